@@ -1,0 +1,43 @@
+"""Accuracy regression tests for TensorRT-LLM.
+
+Every pytest run in the environment imports this module, so the public names load on first use.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .core.generation import Adapter as Adapter
+    from .core.generation import GenerationOutput as GenerationOutput
+    from .core.generation import Request as Request
+    from .core.llm import LLM as LLM
+    from .core.sampling import OutputConfig as OutputConfig
+    from .core.sampling import SamplingConfig as SamplingConfig
+    from .core.spec import LLMSpec as LLMSpec
+    from .core.verdict import Verdict as Verdict
+    from .tasks.drift import Drift as Drift
+    from .tasks.similarity import Similarity as Similarity
+    from .tasks.summarization import Summarization as Summarization
+
+_HOMES = {
+    "Adapter": "core.generation",
+    "Drift": "tasks.drift",
+    "GenerationOutput": "core.generation",
+    "LLM": "core.llm",
+    "LLMSpec": "core.spec",
+    "OutputConfig": "core.sampling",
+    "Request": "core.generation",
+    "SamplingConfig": "core.sampling",
+    "Similarity": "tasks.similarity",
+    "Summarization": "tasks.summarization",
+    "Verdict": "core.verdict",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,58 @@
+"""The Hugging Face tokenizer, used in the same way by every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import date
+from functools import cached_property
+
+from ..core.errors import ConfigError
+from ..core.frozen import thaw
+from ..core.generation import Prompt, is_token_ids
+
+_FIXED_DAY = date(2025, 1, 1)
+
+
+class Tokenizer:
+    def __init__(self, folder: str, trust_remote_code: bool = False) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self.raw = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"cannot load a tokenizer from {folder}: {error}\nPut the model's tokenizer "
+                "files there, or set trust_remote_code if it needs its own code"
+            ) from error
+        self.folder = folder
+
+    def encode(self, prompt: Prompt, limit: int | None = None) -> tuple[int, ...]:
+        if isinstance(prompt, str):
+            return tuple(self.raw.encode(prompt, truncation=bool(limit), max_length=limit))
+        if is_token_ids(prompt):
+            return tuple(thaw(prompt)[:limit])
+        if not self.raw.chat_template:
+            raise ConfigError(
+                f"a prompt is a list of chat messages, but the tokenizer in {self.folder} has "
+                "no chat template; give plain text for this model"
+            )
+        text = self.raw.apply_chat_template(
+            thaw(prompt),
+            tokenize=False,
+            add_generation_prompt=True,
+            # Some templates print today's date, which would change the prompt every day.
+            strftime_now=_FIXED_DAY.strftime,
+        )
+        # The template writes the special tokens itself.
+        return tuple(self.raw.encode(text, add_special_tokens=False)[:limit])
+
+    def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
+        # A model's vocabulary is often padded beyond its tokenizer's.
+        known = [token for token in token_ids if 0 <= token < self.size]
+        return self.raw.decode(
+            known, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.raw)

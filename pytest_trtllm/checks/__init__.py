@@ -1,0 +1,1 @@
+"""The verbs: plan, record, check and accept."""

@@ -1,0 +1,1 @@
+"""Frozen values and protocols. Imports only the standard library."""

@@ -1,0 +1,94 @@
+"""A spec with everything resolved: what a worker is told to build or load."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .spec import LLMSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelShape:
+    """The sizes in a model's config.json. For an encoder-decoder model, the decoder's."""
+
+    model_type: str
+    layers: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    intermediate_size: int | None = None
+    experts: int = 0
+    max_positions: int | None = None
+    original_max_positions: int | None = None
+    sliding_window: int | None = None
+    encoder_decoder: bool = False
+    dtype: str | None = None
+    end_ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """`id` is what CUDA_VISIBLE_DEVICES takes. `memory` is in GiB; `sm` is 90 for Hopper."""
+
+    id: str
+    name: str
+    memory: float
+    sm: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """The lengths of a workload, in tokens."""
+
+    longest_input: int
+    longest_sequence: int
+    mean_input: float
+    mean_output: float
+    requests: int
+
+    @classmethod
+    def of(cls, lengths: Sequence[tuple[int, int]]) -> Demand:
+        """From each request's input length and the most that it may generate."""
+        return cls(
+            longest_input=max(read for read, _ in lengths),
+            longest_sequence=max(read + written for read, written in lengths),
+            mean_input=round(sum(read for read, _ in lengths) / len(lengths), 1),
+            mean_output=round(sum(written for _, written in lengths) / len(lengths), 1),
+            requests=len(lengths),
+        )
+
+    def __add__(self, other: Demand) -> Demand:
+        total = self.requests + other.requests
+        mine, theirs = self.requests / total, other.requests / total
+        return Demand(
+            longest_input=max(self.longest_input, other.longest_input),
+            longest_sequence=max(self.longest_sequence, other.longest_sequence),
+            mean_input=mine * self.mean_input + theirs * other.mean_input,
+            mean_output=mine * self.mean_output + theirs * other.mean_output,
+            requests=total,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """`spec.backend` is never "auto" here.
+
+    `model_dir` is the reference model. `weights_dir` is what to load or build from: the
+    checkpoint or prebuilt engine if there is one, else the model. `engine_dir` is the cache entry
+    that the backend built, if it asked for one. `scratch_dir` is removed when the worker ends.
+    `gpus` are the leased ones: none on a CPU, or where a launcher hands them out.
+    """
+
+    spec: LLMSpec
+    shape: ModelShape
+    model_dir: str
+    weights_dir: str
+    tokenizer_dir: str
+    scratch_dir: str = ""
+    engine_dir: str | None = None
+    convert_script: str | None = None
+    gpus: Sequence[Gpu] = ()
+    demand: Demand | None = None

@@ -1,0 +1,168 @@
+"""One request, and what comes back for it."""
+
+from __future__ import annotations
+
+import os
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import validation as check
+from .errors import ConfigError
+from .frozen import FrozenMap, freeze
+from .sampling import OutputConfig, SamplingConfig
+
+# Text, token ids, or chat messages with a role and content each.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Logprobs = Mapping[int, float]
+
+
+def checked_prompt(prompt: Any) -> Prompt:
+    """The prompt as an immutable value."""
+    if isinstance(prompt, str) and prompt:
+        return prompt
+    if isinstance(prompt, list | tuple) and prompt:
+        if all(type(token) is int and token >= 0 for token in prompt):
+            return tuple(prompt)
+        if all(isinstance(turn, Mapping) and {"role", "content"} <= set(turn) for turn in prompt):
+            return freeze(prompt)
+    raise ConfigError(
+        f"the prompt {prompt!r:.80} is not usable; give text, a list of token ids, or a list of "
+        "chat messages with 'role' and 'content'"
+    )
+
+
+def is_token_ids(prompt: Prompt) -> bool:
+    return isinstance(prompt[0], int)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter on disk: a Hugging Face folder, or a NeMo `.nemo` archive."""
+
+    path: str
+
+    def __post_init__(self) -> None:
+        if isinstance(self.path, os.PathLike):
+            object.__setattr__(self, "path", os.fspath(self.path))
+        check.text("an adapter's path", self.path)
+
+    @property
+    def source(self) -> str:
+        return "nemo" if self.path.endswith(".nemo") else "hf"
+
+
+@dataclass(frozen=True)
+class Request:
+    """`prefix` holds tokens to take as already generated; the output starts after them.
+
+    A decoder-only model reads them after the prompt, an encoder-decoder model in its decoder.
+    `max_prompt_tokens` cuts a longer prompt at the end, as the tokenizer does.
+    """
+
+    prompt: Prompt
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    output: OutputConfig = field(default_factory=OutputConfig)
+    adapter: Adapter | None = None
+    prefix: Sequence[int] = ()
+    max_prompt_tokens: int | None = None
+    stream: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "prompt", checked_prompt(self.prompt))
+        object.__setattr__(self, "prefix", tuple(self.prefix))
+        for token in self.prefix:
+            check.whole("a prefix token", token)
+        check.whole("max_prompt_tokens", self.max_prompt_tokens, 1, optional=True)
+        check.flag("stream", self.stream)
+        for name, kind in (("sampling", SamplingConfig), ("output", OutputConfig)):
+            if not isinstance(getattr(self, name), kind):
+                raise ConfigError(f"{name} is {getattr(self, name)!r}; give a {kind.__name__}")
+        if not isinstance(self.adapter, Adapter | None):
+            raise ConfigError(f"adapter is {self.adapter!r}; give Adapter(path)")
+
+
+@dataclass(frozen=True)
+class Logits:
+    """A float32 matrix with one row a position. `numpy.asarray` takes it."""
+
+    rows: int
+    width: int
+    data: bytes = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if len(self.data) != 4 * self.rows * self.width:
+            raise ConfigError(f"{len(self.data)} bytes are not {self.rows} x {self.width} floats")
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitem__(self, row: int) -> array[float]:
+        start = 4 * self.width * range(self.rows)[row]
+        return array("f", self.data[start : start + 4 * self.width])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Beam:
+    """One continuation.
+
+    When the model ended it, `token_ids` closes with the end token, which `text` leaves out. A
+    stop word is cut from `text`, while its tokens stay. `logprobs` has one entry a generated
+    token, or none at all; the end token's entry is empty if the engine did not report it.
+    `chunks` are the pieces of text of a streamed request.
+    """
+
+    text: str
+    token_ids: Sequence[int]
+    finish_reason: str
+    logprobs: Sequence[Logprobs] = ()
+    cumulative_logprob: float | None = None
+    generation_logits: Logits | None = None
+    chunks: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check.one_of("finish_reason", self.finish_reason, ("stop", "length"))
+        object.__setattr__(self, "token_ids", tuple(self.token_ids))
+        object.__setattr__(self, "logprobs", tuple(FrozenMap(step) for step in self.logprobs))
+        object.__setattr__(self, "chunks", tuple(self.chunks))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOutput:
+    """The beams of one request, best first. `text` and its like are the best beam's.
+
+    Row i of `context_logits` and entry i of `prompt_logprobs` predict token i + 1 of the prompt
+    and prefix, so there is one entry fewer than there are rows. `cached_tokens` is how much of the
+    prompt came from a prefix cache, where the engine tells.
+    """
+
+    prompt_token_ids: Sequence[int]
+    beams: Sequence[Beam]
+    prompt_logprobs: Sequence[Logprobs] = ()
+    context_logits: Logits | None = None
+    cached_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.beams:
+            raise ConfigError("an output needs at least one beam")
+        object.__setattr__(self, "prompt_token_ids", tuple(self.prompt_token_ids))
+        object.__setattr__(self, "beams", tuple(self.beams))
+        steps = tuple(FrozenMap(step) for step in self.prompt_logprobs)
+        object.__setattr__(self, "prompt_logprobs", steps)
+
+    @property
+    def text(self) -> str:
+        return self.beams[0].text
+
+    @property
+    def token_ids(self) -> Sequence[int]:
+        return self.beams[0].token_ids
+
+    @property
+    def logprobs(self) -> Sequence[Logprobs]:
+        return self.beams[0].logprobs
+
+    @property
+    def finish_reason(self) -> str:
+        return self.beams[0].finish_reason

@@ -1,0 +1,76 @@
+"""A Hugging Face config.json, whatever its family calls each size."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..core.deployment import ModelShape
+from ..core.errors import ConfigError
+from ..core.precision import DTYPES, spelled
+from .text import read_json_object
+
+_NAMES = {
+    "layers": (
+        "num_decoder_layers",
+        "decoder_layers",
+        "num_hidden_layers",
+        "n_layer",
+        "num_layers",
+        "n_layers",
+    ),
+    "hidden_size": ("hidden_size", "n_embd", "d_model", "n_embed"),
+    "heads": ("num_attention_heads", "decoder_attention_heads", "n_head", "num_heads", "n_heads"),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads", "multi_query_group_num"),
+    "head_dim": ("head_dim", "d_kv"),
+    "vocab_size": ("vocab_size", "padded_vocab_size"),
+    "intermediate_size": ("intermediate_size", "n_inner", "d_ff", "decoder_ffn_dim", "ffn_dim"),
+    "experts": ("num_local_experts", "n_routed_experts", "num_experts"),
+    "max_positions": ("max_position_embeddings", "n_positions", "seq_length"),
+}
+
+
+def read_shape(folder: Path) -> ModelShape:
+    path = folder / "config.json"
+    outer = read_json_object(path)
+    config = {**outer, **(outer.get("text_config") or {})}
+    sizes = {size: _first(config, names) for size, names in _NAMES.items()}
+    for size in ("layers", "hidden_size", "vocab_size"):
+        if sizes[size] is None:
+            raise ConfigError(
+                f"{path} has none of {', '.join(_NAMES[size])}; "
+                "give the folder of a Hugging Face language model"
+            )
+    heads = sizes["heads"] = sizes["heads"] or 1
+    shared = config.get("multi_query") and not config.get("new_decoder_architecture")
+    sizes["kv_heads"] = 1 if shared else sizes["kv_heads"] or heads
+    sizes["head_dim"] = sizes["head_dim"] or sizes["hidden_size"] // heads
+    sizes["experts"] = sizes["experts"] or 0
+    if "relative_attention_num_buckets" in config:
+        sizes["max_positions"] = None  # T5's positions are relative, and have no end
+    rope = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+    dtype = spelled(str(config.get("dtype") or config.get("torch_dtype")))
+    windowed = config.get("use_sliding_window", True)
+    return ModelShape(
+        model_type=str(outer.get("model_type", "")),
+        original_max_positions=_first(rope, ("original_max_position_embeddings",)),
+        sliding_window=_first(config, ("sliding_window",)) if windowed else None,
+        encoder_decoder=bool(config.get("is_encoder_decoder")),
+        dtype=dtype if dtype in DTYPES else None,
+        end_ids=_end_ids(folder, config),
+        **sizes,
+    )
+
+
+def _first(config: Mapping[str, Any], names: tuple[str, ...]) -> Any:
+    return next((config[name] for name in names if type(config.get(name)) is int), None)
+
+
+def _end_ids(folder: Path, config: Mapping[str, Any]) -> tuple[int, ...]:
+    extra = folder / "generation_config.json"
+    found: list[Any] = []
+    for source in (config, read_json_object(extra) if extra.is_file() else {}):
+        ids = source.get("eos_token_id")
+        found += ids if isinstance(ids, list) else [ids]
+    return tuple(dict.fromkeys(token for token in found if type(token) is int))

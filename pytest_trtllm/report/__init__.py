@@ -1,0 +1,1 @@
+"""Results as a terminal table, JUnit properties and JSON."""

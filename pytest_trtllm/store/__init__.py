@@ -1,0 +1,1 @@
+"""What is on disk: models, datasets, the engine cache and references."""

@@ -1,0 +1,1 @@
+"""The child process, which serves one backend over a channel."""
