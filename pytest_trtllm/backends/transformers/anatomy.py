@@ -1,0 +1,46 @@
+"""Finding the parts of a model, whatever its family calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+_ATTENTION_OUTPUTS = ("o_proj", "out_proj", "dense", "c_proj", "o", "wo")
+
+
+def stacks(module: Any) -> Iterator[Any]:
+    """The outermost lists of layers: the encoder's, if any, then the decoder's."""
+    for child in module.children():
+        if isinstance(child, torch.nn.ModuleList):
+            yield child
+        else:
+            yield from stacks(child)
+
+
+def layers(model: Any) -> list[Any]:
+    return [layer for stack in stacks(model) for layer in stack]
+
+
+def decoder_layers(model: Any) -> list[Any]:
+    return list(list(stacks(model))[-1])
+
+
+def linears(module: Any) -> list[Any]:
+    return [part for part in module.modules() if isinstance(part, torch.nn.Linear | Conv1D)]
+
+
+def matrix(linear: Any) -> Any:
+    """A view of the weight as [outputs, inputs]; GPT-2 stores it the other way round."""
+    return linear.weight.data.T if isinstance(linear, Conv1D) else linear.weight.data
+
+
+def attention_output(layer: Any) -> Any:
+    """The projection that merges the heads of a layer's self-attention."""
+    return next(
+        part
+        for name, part in layer.named_modules()
+        if name.rpartition(".")[2] in _ATTENTION_OUTPUTS and "att" in name.lower()
+    )

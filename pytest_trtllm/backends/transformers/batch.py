@@ -1,0 +1,112 @@
+"""Rows that go through the model together, with their KV cache."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...core.generation import Request
+
+
+@dataclass(frozen=True)
+class Row:
+    request: Request
+    prompt: tuple[int, ...]
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return (*self.prompt, *self.request.prefix)
+
+
+class Batch:
+    """For a decoder-only model. Rows are padded on the left."""
+
+    def __init__(self, model: Any, rows: Sequence[Row]) -> None:
+        self.model = model
+        self.rows = list(rows)
+        self.accepted = inspect.signature(type(model).forward).parameters
+        self.cache_name = next(
+            name for name in ("cache", "past_key_values", "cache_params") if name in self.accepted
+        )
+        self.cache: Any = None
+        self.mask: Any = None
+
+    def prefill(self, keep: int = 1) -> Any:
+        """Float32 logits of the last `keep` positions, as [rows, keep, vocabulary]."""
+        ids, self.mask = self.padded([row.tokens for row in self.rows], left=True)
+        return self.forward(ids, keep)
+
+    def step(self, tokens: Sequence[int]) -> Any:
+        """Feed one token a row, and give the next logits as [rows, vocabulary]."""
+        ids = torch.tensor(tokens, device=self.model.device)[:, None]
+        self.mask = torch.cat([self.mask, torch.ones_like(ids)], dim=1)
+        return self.forward(ids, 1)[:, 0]
+
+    def select(self, indices: Sequence[int]) -> None:
+        """Keep, repeat or reorder rows."""
+        index = torch.tensor(indices, device=self.model.device)
+        self.rows = [self.rows[i] for i in indices]
+        self.mask = self.mask[index]
+        self.select_cache(index)
+
+    def select_cache(self, index: Any) -> None:
+        self.cache.reorder_cache(index)
+
+    def inputs(self, ids: Any) -> dict[str, Any]:
+        found = {"input_ids": ids, "attention_mask": self.mask}
+        if "position_ids" in self.accepted:
+            found["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        return found
+
+    def forward(self, ids: Any, keep: int) -> Any:
+        inputs = self.inputs(ids)
+        if "logits_to_keep" in self.accepted:
+            inputs["logits_to_keep"] = keep
+        output = self.model(**inputs, use_cache=True, **{self.cache_name: self.cache})
+        self.cache = getattr(output, self.cache_name)
+        return output.logits[:, -keep:].float()
+
+    def padded(self, sequences: Sequence[Sequence[int]], left: bool) -> tuple[Any, Any]:
+        width = max(map(len, sequences))
+        ids = torch.zeros(len(sequences), width, dtype=torch.long)
+        mask = torch.zeros_like(ids)
+        for index, (row, tokens) in enumerate(zip(self.rows, sequences, strict=True)):
+            span = slice(width - len(tokens), width) if left else slice(len(tokens))
+            ids[index] = row.request.sampling.pad_id or 0
+            ids[index, span] = torch.tensor(tokens)
+            mask[index, span] = 1
+        return ids.to(self.model.device), mask.to(self.model.device)
+
+
+class EncoderDecoderBatch(Batch):
+    """Prefixes must be equally long, as such decoders take no position ids."""
+
+    def prefill(self, keep: int = 1) -> Any:
+        ids, self.encoder_mask = self.padded([row.prompt for row in self.rows], left=False)
+        encoder = self.model.get_encoder()
+        self.encoded = encoder(input_ids=ids, attention_mask=self.encoder_mask).last_hidden_state
+        config = self.model.generation_config
+        first = (config.decoder_start_token_id, config.forced_bos_token_id)
+        start = tuple(token for token in first if token is not None)
+        ids, self.mask = self.padded([(*start, *row.request.prefix) for row in self.rows], False)
+        return self.forward(ids, keep)
+
+    def select(self, indices: Sequence[int]) -> None:
+        super().select(indices)
+        self.encoded = self.encoded[list(indices)]
+        self.encoder_mask = self.encoder_mask[list(indices)]
+
+    def inputs(self, ids: Any) -> dict[str, Any]:
+        return {
+            "encoder_outputs": (self.encoded,),
+            "attention_mask": self.encoder_mask,
+            "decoder_input_ids": ids,
+        }
+
+
+def batch_class(model: Any) -> type[Batch]:
+    return EncoderDecoderBatch if model.config.is_encoder_decoder else Batch

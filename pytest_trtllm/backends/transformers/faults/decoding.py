@@ -1,0 +1,56 @@
+"""Faults in the decode loop, with the weights intact."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ....core.errors import Unsupported
+from ..engine import Engine
+from ..sampler import Sampler
+
+
+def decode_position(engine: Engine) -> None:
+    """Decode steps, and only they, are one position too far."""
+
+    class Shifted(engine.batch_class):  # type: ignore[name-defined]
+        def inputs(self, ids: Any) -> dict[str, Any]:
+            found = super().inputs(ids)
+            if "position_ids" not in found:
+                raise Unsupported("this model takes no position ids, so they cannot be shifted")
+            found["position_ids"] += self.cache is not None
+            return found
+
+    engine.batch_class = Shifted
+
+
+def bad_row(engine: Engine) -> None:
+    """The sixth row of a batch cannot see the first half of its prompt while decoding."""
+
+    class Blinded(engine.batch_class):  # type: ignore[name-defined]
+        def prefill(self, keep: int = 1) -> Any:
+            logits = super().prefill(keep)
+            if len(self.rows) > 5:
+                self.mask[5, : -len(self.rows[5].tokens) // 2] = 0
+            return logits
+
+    engine.batch_class = Blinded
+
+
+def wrong_token(engine: Engine) -> None:
+    """The tenth token is the runner-up, while every logprob is right."""
+
+    class RunnerUp(Sampler):
+        def choose(self, logits: Any, generated: Sequence[int]) -> int:
+            if len(generated) == 9:
+                return int(logits.topk(2).indices[1])
+            return super().choose(logits, generated)
+
+    engine.sampler_class = RunnerUp
+
+
+FAULTS: dict[str, Callable[[Engine], None]] = {
+    "decode-position": decode_position,
+    "bad-row": bad_row,
+    "wrong-token": wrong_token,
+}

@@ -1,0 +1,105 @@
+"""From a folder to a model in memory."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import transformers
+
+from ...core.deployment import Deployment
+from ...core.errors import ConfigError, Unavailable, Unsupported
+
+_RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+DTYPE_ARGUMENT = "dtype" if _RELEASE >= (4, 56) else "torch_dtype"
+
+
+def pick_device(deployment: Deployment) -> str:
+    wanted = deployment.spec.device
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return "cpu"
+    if not torch.cuda.is_available():
+        raise Unavailable(f"the device is cuda, but torch {torch.__version__} sees no GPU")
+    return "cuda"
+
+
+def device_name(device: str) -> str:
+    return torch.cuda.get_device_name() if device == "cuda" else "cpu"
+
+
+def versions() -> dict[str, str]:
+    found = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
+    return found | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
+
+
+def load_config(folder: str, trust_remote_code: bool) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, KeyError) as error:
+        raise Unsupported(
+            f"transformers {transformers.__version__} cannot run the model in {folder}: "
+            f"{str(error).splitlines()[0]}\nUpgrade transformers, set trust_remote_code if the "
+            "model brings its own code, or let a trusted engine be the oracle (oracle: engine)"
+        ) from error
+
+
+def model_class(config: Any) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map"):
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise Unsupported(
+        f"the model type {config.model_type!r} does not generate text in transformers "
+        f"{transformers.__version__}; give a decoder-only or encoder-decoder language model"
+    )
+
+
+def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **options: Any) -> Any:
+    transformers.logging.disable_progress_bar()
+    config = load_config(folder, trust_remote_code)
+    try:
+        model, found = model_class(config).from_pretrained(
+            folder,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            **{DTYPE_ARGUMENT: getattr(torch, dtype)},
+            **options,
+        )
+    except Exception as error:
+        if type(error).__name__ != "SafetensorError":
+            raise
+        raise ConfigError(
+            f"a weight file in {folder} is damaged or cut off ({error}); fetch it again"
+        ) from error
+    # transformers would go on with random values in their place.
+    if found["missing_keys"] and "distributed_config" not in options:
+        raise ConfigError(
+            f"the checkpoint in {folder} lacks {len(found['missing_keys'])} weights, such as "
+            f"{min(found['missing_keys'])}; fetch or export it again"
+        )
+    model.eval().requires_grad_(False)
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and _is_half_on_cpu(module):
+            module.forward = functools.partial(_linear_in_float32, module)
+    return model
+
+
+def _is_half_on_cpu(linear: Any) -> bool:
+    weight = linear.weight
+    plain = type(weight) is torch.nn.Parameter and "forward" not in vars(linear)
+    return plain and weight.device.type == "cpu" and weight.element_size() == 2
+
+
+def _linear_in_float32(linear: Any, inputs: Any) -> Any:
+    """Half inputs and output with a float32 sum, as on a GPU.
+
+    Most CPUs have no half matrix units, and torch's fallback is several times slower than this.
+    """
+    weight, bias = linear.weight, linear.bias
+    if inputs.numel() <= 4 * inputs.shape[-1]:
+        return torch.nn.functional.linear(inputs, weight, bias)
+    bias = None if bias is None else bias.float()
+    return torch.nn.functional.linear(inputs.float(), weight.float(), bias).to(inputs.dtype)

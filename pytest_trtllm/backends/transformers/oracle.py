@@ -1,0 +1,194 @@
+"""The oracle: what a model should believe in float32, and how far healthy half runs are from it."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from ...core.deployment import Deployment
+from ...core.errors import EngineError, Unsupported
+from ...core.generation import GenerationOutput, Logprobs, Request
+from ...core.llm import FEATURES, EngineInfo
+from ...core.precision import Precision
+from ..base import Backend
+from . import loading, variants
+from .batch import Row
+from .continuation import top_logprobs
+from .engine import Engine
+from .upcast import compute_in_float32
+
+# Far above float32's noise in a logprob, and far below any fault's.
+_SAME = 2e-3
+
+
+class OracleBackend(Backend):
+    """Holds the model in one precision at a time."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment)
+        self.device = loading.pick_device(deployment)
+        self.dtype = "float32"
+        self._loaded: tuple[str, Engine] | None = None
+        torch.set_float32_matmul_precision("highest")
+        self.info = EngineInfo(
+            backend="transformers",
+            device=loading.device_name(self.device),
+            precision=Precision("float32"),
+            features=sorted(FEATURES - {"json_schema", "cached_tokens", "adapter"}),
+            max_logprobs=1000,
+            end_ids=deployment.shape.end_ids,
+            max_seq_len=deployment.shape.max_positions,
+            versions=loading.versions(),
+        )
+
+    def generate_in(self, requests: Sequence[Request], dtype: str) -> list[GenerationOutput]:
+        self.dtype = dtype
+        return self.generate(requests)
+
+    def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
+        engine = self.engine(self.dtype)
+        outputs = engine.run(requests)
+        if self.dtype != "float32":
+            return outputs
+        return [self._unpadded(engine, *pair) for pair in zip(requests, outputs, strict=True)]
+
+    @torch.no_grad()
+    def _unpadded(
+        self, engine: Engine, request: Request, out: GenerationOutput
+    ) -> GenerationOutput:
+        """The batch only finds the path. Its logprobs come from a pass with no padding or cache."""
+        if request.output.logprobs is None or len(out.beams) > 1:
+            return out
+        steps = _read(engine, engine.row(request), out.token_ids)
+        pairs = list(zip(out.token_ids, steps, out.logprobs, strict=True))
+        if not all(math.isfinite(step[token]) for token, step, _ in pairs):
+            raise EngineError(
+                f"the model in {self.deployment.model_dir} gives NaN or infinity even in "
+                "float32, so it cannot be a reference; check its weights"
+            )
+        if any(abs(step[token] - batched[token]) > _SAME for token, step, batched in pairs):
+            return engine.run([request])[0]
+        return replace(out, beams=[replace(out.beams[0], logprobs=steps)])
+
+    @torch.no_grad()
+    def follow(
+        self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
+    ) -> Mapping[str, list[list[Logprobs]]]:
+        engine = self.engine(dtype)
+        rows = [engine.row(request) for request in requests]
+        runs = {"batched decode": _decode(engine, rows, paths)}
+        for name, variant in (
+            ("eager attention", variants.eager_attention(engine.model)),
+            ("split sums", variants.split_sums(engine.model)),
+        ):
+            with variant:
+                runs[name] = [_read(engine, *pair) for pair in zip(rows, paths, strict=True)]
+        return runs
+
+    def engine(self, dtype: str) -> Engine:
+        if self._loaded is None or self._loaded[0] != dtype:
+            self._loaded = None
+            gc.collect()
+            torch.cuda.empty_cache()
+            end_ids = self.deployment.shape.end_ids
+            self._loaded = dtype, Engine(self._load(dtype), self.tokenizer, end_ids, 32, 8192)
+        return self._loaded[1]
+
+    def _load(self, dtype: str) -> Any:
+        folder, trusted = self.deployment.model_dir, self.spec.trust_remote_code
+        options = _dequantising(folder, trusted)
+        held = _stored_dtype(folder) if dtype == "float32" and not options else dtype
+        if self.device == "cuda":
+            options |= {"device_map": "auto", "max_memory": _memory_limits()}
+        model = loading.load_model(folder, held, trusted, **options)
+        if getattr(model, "is_quantized", False) and "quantization_config" not in options:
+            model = _dequantised(model, folder)
+        if held != dtype:
+            compute_in_float32(model)
+        return model
+
+
+def _read(engine: Engine, row: Row, path: Sequence[int]) -> list[Logprobs]:
+    """The logprobs along `path`, from one pass over this row alone."""
+    request = replace(row.request, prefix=(*row.request.prefix, *path[:-1]))
+    logits = engine.batch_class(engine.model, [Row(request, row.prompt)]).prefill(len(path))[0]
+    return list(top_logprobs(logits.log_softmax(-1), path, request.output.logprobs or 0))
+
+
+def _decode(
+    engine: Engine, rows: Sequence[Row], paths: Sequence[Sequence[int]]
+) -> list[list[Logprobs]]:
+    """The logprobs along each path, from batched decoding with a KV cache."""
+    found: list[list[Logprobs]] = [[] for _ in rows]
+    k = max(row.request.output.logprobs or 0 for row in rows)
+    for live in engine.groups(rows):
+        batch = engine.batch_class(engine.model, [rows[index] for index in live])
+        logits = batch.prefill()[:, 0]
+        while True:
+            tokens = [paths[index][len(found[index])] for index in live]
+            steps = top_logprobs(logits.log_softmax(-1), tokens, k)
+            for index, step in zip(live, steps, strict=True):
+                found[index].append(step)
+            going = [at for at, index in enumerate(live) if len(found[index]) < len(paths[index])]
+            if not going:
+                break
+            if len(going) < len(live):
+                batch.select(going)
+                live = [live[at] for at in going]
+            logits = batch.step([tokens[at] for at in going])
+    return found
+
+
+def _stored_dtype(folder: str) -> str:
+    """The half type that holds every weight exactly, if there is one. config.json may be wrong."""
+    kinds = set()
+    for path in Path(folder).glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            kinds |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    floats = "+".join(sorted(kind for kind in kinds if "F" in kind))
+    return {"F16": "float16", "BF16": "bfloat16"}.get(floats, "float32")
+
+
+def _memory_limits() -> dict[int | str, int]:
+    """Leave a fifth of each GPU for activations and the layer in float32; the rest is on the host."""
+    from accelerate.utils import get_max_memory
+
+    return {device: int(0.8 * free) for device, free in get_max_memory().items()}
+
+
+def _dequantising(folder: str, trusted: bool) -> dict[str, Any]:
+    """The options that make transformers dequantise a natively quantised model as it loads."""
+    from transformers.quantizers import AutoQuantizationConfig
+
+    stored = getattr(loading.load_config(folder, trusted), "quantization_config", None)
+    if (Path(folder) / "hf_quant_config.json").exists():
+        raise _no_oracle(folder, "it is a ModelOpt checkpoint")
+    if not stored:
+        return {}
+    config = AutoQuantizationConfig.from_dict(dict(stored))
+    if "dequantize" not in inspect.signature(type(config)).parameters:
+        return {}
+    config.dequantize = True
+    return {"quantization_config": config}
+
+
+def _dequantised(model: Any, folder: str) -> Any:
+    try:
+        return model.dequantize()
+    except NotImplementedError as error:
+        raise _no_oracle(folder, str(error)) from error
+
+
+def _no_oracle(folder: str, reason: str) -> Unsupported:
+    return Unsupported(
+        f"transformers cannot dequantise {folder} ({reason}). Name the original as `model` and "
+        "this one as `checkpoint`, or let a trusted engine be the oracle (oracle: engine)"
+    )

@@ -1,0 +1,59 @@
+"""Choosing one request's next token, with TensorRT-LLM's meaning of each setting."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...core.sampling import SamplingConfig
+
+
+class Sampler:
+    def __init__(self, config: SamplingConfig, prompt: Sequence[int], end_ids: Sequence[int]):
+        self.config = config
+        self.prompt = prompt
+        self.end_ids = end_ids
+        self.top_p = config.top_p
+        self.random = torch.Generator().manual_seed(config.seed or 0)
+
+    def choose(self, logits: Any, generated: Sequence[int]) -> int:
+        scores = self.penalised(logits, generated)
+        if self.config.greedy or not scores.max().isfinite():
+            return int(scores.argmax())
+        token = int(torch.multinomial(self.probabilities(scores.cpu()), 1, generator=self.random))
+        self._decay(token)
+        return token
+
+    def penalised(self, logits: Any, generated: Sequence[int]) -> Any:
+        config = self.config
+        if config.repetition_penalty != 1 or config.presence_penalty or config.frequency_penalty:
+            seen = torch.tensor([*self.prompt, *generated], dtype=torch.long, device=logits.device)
+            counts = torch.bincount(seen, minlength=len(logits))
+            factor = config.repetition_penalty
+            lowered = torch.where(logits > 0, logits / factor, logits * factor)
+            lowered -= config.presence_penalty + config.frequency_penalty * counts
+            logits = torch.where(counts > 0, lowered, logits)
+        if len(generated) < config.min_length:
+            logits = logits.clone()
+            logits[list(self.end_ids)] = -torch.inf
+        return logits
+
+    def probabilities(self, scores: Any) -> Any:
+        scores = scores / (self.config.temperature or 1.0)
+        if self.config.top_k:
+            least = scores.topk(min(self.config.top_k, len(scores))).values[-1]
+            scores = scores.masked_fill(scores < least, -torch.inf)
+        chances = scores.softmax(0)
+        if self.top_p is not None and self.top_p < 1:
+            ranked, order = chances.sort(descending=True)
+            chances[order[ranked.cumsum(0) - ranked >= self.top_p]] = 0
+        return chances
+
+    def _decay(self, token: int) -> None:
+        config = self.config
+        if token == config.top_p_reset_ids:
+            self.top_p = config.top_p
+        elif self.top_p and config.top_p_decay:
+            self.top_p = max(self.top_p * config.top_p_decay, config.top_p_min or 1e-6)

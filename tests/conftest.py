@@ -1,0 +1,44 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from . import models
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Keep our runs out of the developer's own cache and GPU queue.
+    folder = tempfile.TemporaryDirectory(prefix="pytest-trtllm-tests-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["TRTLLM_TEST_CACHE"] = f"{folder.name}/cache"
+    os.environ["TRTLLM_TEST_LEASES"] = f"{folder.name}/leases"
+    os.environ.pop("LLM_MODELS_ROOT", None)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real datasets and users' files, which lie beside the checkout and are not ours to ship."""
+    folder = models.ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the folder ../shared beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pythia() -> Path:
+    return models.folder(models.PYTHIA)
+
+
+@pytest.fixture(scope="session")
+def smollm() -> Path:
+    return models.folder(models.SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def t5() -> Path:
+    return models.folder(models.T5)
