@@ -1,0 +1,1 @@
+"""Servers with an OpenAI-style API: trtllm-serve, vLLM, SGLang, llama.cpp and others."""

@@ -1,0 +1,180 @@
+"""A model behind a server: find out what the server can do, and send it requests."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ...core import validation as check
+from ...core.deployment import Deployment
+from ...core.errors import ConfigError, EngineError, Unsupported
+from ...core.frozen import FrozenMap, changed_fields
+from ...core.generation import Beam, GenerationOutput, Request
+from ...core.llm import EngineInfo
+from ...core.precision import Precision
+from ...core.spec import LIMITS
+from ..base import Backend
+from .client import Client
+from .dialect import Dialect, Input
+from .llama_cpp import LlamaCpp
+from .options import ServerOptions
+from .probe import probe
+from .process import ServerProcess, filled_command, free_port
+from .sglang import SGLang
+from .trtllm import TrtllmServe
+from .vllm import VLLM
+
+# By the owner that a server names for its models.
+_DIALECTS = {"tensorrt_llm": TrtllmServe, "vllm": VLLM, "sglang": SGLang, "llamacpp": LlamaCpp}
+_DECLARED = ("flow", "device", "tp", "pp", "ep", *LIMITS)
+_CONCURRENCY = 64
+
+
+class OpenAIBackend(Backend):
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment)
+        self._options = options = ServerOptions.of(self.spec)
+        precision = self._declared_precision()
+        port = 0 if self.spec.url else free_port()
+        url = self.spec.url or f"http://127.0.0.1:{port}"
+        self._client = Client(url, options.api_key(), options.timeout)
+        self._server: ServerProcess | None = None
+        with contextlib.ExitStack() as unless_loaded:
+            unless_loaded.callback(self.close)
+            if self.spec.server:
+                self._server = ServerProcess(filled_command(deployment, port), self._client.redact)
+                self._server.wait_until(
+                    lambda: self._client.answers("/v1/models"), options.startup_timeout
+                )
+            with self._explained():
+                card = self._model_card()
+                kind = _DIALECTS.get(card.get("owned_by", ""), Dialect)
+                self._dialect = kind(self._client, card, self)
+                self.info = self._describe(precision)
+            unless_loaded.pop_all()
+
+    def close(self) -> None:
+        if self._server:
+            self._server.stop()
+
+    def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
+        # Here, as a tokenizer cannot encode in several threads.
+        ids = [self.prompt_ids(request) for request in requests]
+        inputs = [self._input(*pair) for pair in zip(requests, ids, strict=True)]
+        width = self._options.concurrency or self.info.max_batch_size or _CONCURRENCY
+        with self._explained(), ThreadPoolExecutor(width) as threads:
+            return list(threads.map(self._output, requests, inputs, ids))
+
+    def _declared_precision(self) -> Precision:
+        spec = self.spec
+        dtype = self.deployment.shape.dtype if spec.dtype == "auto" else spec.dtype
+        if dtype is None:
+            raise ConfigError(
+                f"the config.json of {spec.model} names no dtype, and a server cannot be asked; "
+                "set dtype (--trtllm-dtype) to what the server computes in"
+            )
+        cache = None if spec.kv_cache_dtype == "auto" else spec.kv_cache_dtype
+        return Precision(dtype, spec.quantization, cache)
+
+    def _model_card(self) -> Mapping[str, Any]:
+        cards = {card["id"]: card for card in self._client.get("/v1/models")["data"]}
+        name = self._options.served_model
+        if name is None and len(cards) == 1:
+            [name] = cards
+        if name not in cards:
+            problem = f"has no model {name!r}" if name else f"has {len(cards)} models"
+            hint = self._client.redact(check.suggestion(name, cards))
+            raise ConfigError(f"{self._client.url} {problem}; set the option served_model. {hint}")
+        return cards[name]
+
+    def _describe(self, precision: Precision) -> EngineInfo:
+        dialect, spec, redact = self._dialect, self.spec, self._client.redact
+        limits = {name: int(value) for name, value in dialect.limits.items() if value}
+        for name in ("max_seq_len", "max_batch_size"):
+            if declared := getattr(spec, name):
+                if declared > limits.get(name, declared):
+                    raise ConfigError(
+                        f"{name} is {declared}, but the server has {limits[name]}; "
+                        "lower it, or start the server with more"
+                    )
+                limits[name] = declared
+        found = probe(dialect, self.deployment.shape, limits.get("max_seq_len"))
+        self._takes_ids = found.takes_ids
+        settings = {name: v for name, v in changed_fields(spec).items() if name in _DECLARED}
+        settings |= {"server": dialect.name, "served_model": redact(dialect.card["id"])}
+        return EngineInfo(
+            backend="openai",
+            device=f"{dialect.name} server" + (f" at {self._client.url}" if spec.url else ""),
+            precision=precision,
+            features=tuple(sorted(found.features)),
+            max_logprobs=found.max_logprobs,
+            end_ids=self.deployment.shape.end_ids,
+            tokens_per_block=limits.get("tokens_per_block", EngineInfo.tokens_per_block),
+            max_batch_size=limits.get("max_batch_size"),
+            max_seq_len=limits.get("max_seq_len"),
+            kv_cache_tokens=limits.get("kv_cache_tokens"),
+            versions=FrozenMap({dialect.name: redact(str(dialect.version))}),
+            settings=FrozenMap(settings),
+            notes=(*dialect.notes, *found.notes),
+        )
+
+    def _input(self, request: Request, ids: Sequence[int]) -> Input:
+        """Text stays text, to put the server's tokenizer under test, unless we cut or extend it."""
+        cut = request.max_prompt_tokens == len(ids)
+        if isinstance(request.prompt, str) and not request.prefix and not cut:
+            return request.prompt
+        if not self._takes_ids:
+            raise Unsupported(
+                f"{self._client.url} takes no token ids, which chat messages and cut prompts "
+                "need too; give plain text"
+            )
+        return (*ids, *request.prefix)
+
+    def _output(self, request: Request, prompt: Input, ids: Sequence[int]) -> GenerationOutput:
+        reply = self._dialect.complete(request, prompt)
+        if isinstance(prompt, str) and reply.prompt_ids is not None:
+            ids = reply.prompt_ids
+        expected = len(ids) + len(request.prefix)
+        # It does not show which tokens it read, but they were not those that we would report.
+        if reply.prompt_length and reply.prompt_length != expected:
+            raise EngineError(
+                f"the server read {reply.prompt_length} tokens of a prompt that has {expected}: "
+                f"{request.prompt!r:.80}. Check its tokenizer, special tokens and input limit"
+            )
+        steps = () if request.output.logprobs is None else reply.logprobs
+        chosen = [step[t] for t, step in zip(reply.token_ids, steps, strict=False) if t in step]
+        beam = Beam(
+            text=reply.text,
+            token_ids=reply.token_ids,
+            finish_reason=reply.finish_reason,
+            logprobs=steps,
+            cumulative_logprob=sum(chosen) if chosen else None,
+            chunks=[chunk for chunk in reply.chunks if chunk] if request.stream else (),
+        )
+        counts = "cached_tokens" in self.info.features
+        return GenerationOutput(
+            prompt_token_ids=ids,
+            beams=[beam],
+            prompt_logprobs=reply.prompt_logprobs,
+            cached_tokens=reply.cached_tokens or 0 if counts else None,
+        )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Name a dead server or a malformed reply as the cause, without the API key."""
+        try:
+            yield
+        except ConfigError:
+            raise
+        except EngineError as error:
+            if self._server:
+                self._server.check_alive()
+            raise EngineError(self._client.redact(str(error))) from None
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise EngineError(
+                f"{self._client.url} sent a reply of an unexpected form "
+                f"({type(error).__name__}: {self._client.redact(str(error)):.200}); check that "
+                "it serves the completions API"
+            ) from None

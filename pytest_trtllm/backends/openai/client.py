@@ -1,0 +1,187 @@
+"""JSON over HTTP to one server, with a deadline, bounded retries and a key that stays secret."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import socket
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...core.errors import ConfigError, EngineError
+
+MAX_REPLY_BYTES = 256 * 2**20
+RETRY_PAUSES = (0.5, 2.0, 4.0)
+_BUSY = (429, 502, 503, 504)
+
+
+class Refused(EngineError):
+    """The server answered with an error that trying again would not cure."""
+
+
+class Unreachable(EngineError):
+    """The server is down or busy, perhaps only for now."""
+
+
+class Client:
+    """Talks to the host in `url` alone: it uses no proxy and follows no redirect."""
+
+    def __init__(self, url: str, key: str, timeout: float) -> None:
+        if set("@?#") & set(url):
+            # Not quoted, as that is where a secret would be.
+            raise ConfigError(
+                "the url has a user name, a query or a fragment; give the bare address, and "
+                "put an API key in the environment (see the option api_key_env)"
+            )
+        try:
+            parts = urlsplit(url)
+            self._host, self._port = parts.hostname or "", parts.port
+            usable = parts.scheme in ("http", "https") and self._host and " " not in url
+        except ValueError:
+            usable = False
+        if not usable:
+            raise ConfigError(f"url is {url!r}; give an address such as http://localhost:8000")
+        self._secure = parts.scheme == "https"
+        self._root = parts.path.rstrip("/").removesuffix("/v1")
+        self._key, self._timeout = key, timeout
+        self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
+
+    def redact(self, text: str) -> str:
+        if not self._key:
+            return text
+        return text.replace(self._key, "***").replace(json.dumps(self._key)[1:-1], "***")
+
+    def answers(self, path: str) -> bool:
+        """One try, for a server that may still be loading."""
+        try:
+            self._once(path, None)
+        except Unreachable:
+            return False
+        return True
+
+    def get(self, path: str) -> Any:
+        return self._parsed(path, self._exchange(path, None))
+
+    def optional(self, path: str) -> str:
+        """The page's text; empty where a release lacks it, or a gateway does not pass it on."""
+        try:
+            return self._exchange(path, None).decode(errors="replace")
+        except (Refused, ConfigError):
+            return ""
+
+    def facts(self, path: str) -> Mapping[str, Any]:
+        """An optional page that holds a JSON object."""
+        with contextlib.suppress(ValueError):
+            if isinstance(found := json.loads(self.optional(path)), dict):
+                return found
+        return {}
+
+    def post(self, path: str, body: Mapping[str, Any]) -> list[Any]:
+        """The events of a streamed reply, or the whole reply as one event."""
+        reply = self._exchange(path, json.dumps(body).encode())
+        if not body.get("stream"):
+            return [self._parsed(path, reply)]
+        fields = (line.partition(b":") for line in reply.splitlines())
+        events = [data.strip() for name, _, data in fields if name == b"data"]
+        return [self._parsed(path, event) for event in events if event != b"[DONE]"]
+
+    def _parsed(self, path: str, reply: bytes) -> Any:
+        try:
+            value = json.loads(reply)
+        except ValueError:
+            raise EngineError(
+                f"{self.url}{path} did not answer in JSON: {self._excerpt(reply)}. "
+                "Check that the url is the server's own"
+            ) from None
+        if isinstance(value, dict) and (value.get("error") or value.get("object") == "error"):
+            raise Refused(f"{self.url}{path} reported an error: {self._excerpt(reply)}")
+        return value
+
+    def _excerpt(self, reply: bytes) -> str:
+        return repr(self.redact(reply.decode(errors="replace"))[:500])
+
+    def _exchange(self, path: str, body: bytes | None) -> bytes:
+        for pause in RETRY_PAUSES:
+            try:
+                return self._once(path, body)
+            except Unreachable as error:
+                print(f"{error}; trying again in {pause:g} s", file=sys.stderr)
+                time.sleep(pause)
+        try:
+            return self._once(path, body)
+        except Unreachable as error:
+            raise EngineError(
+                f"{error}, at the last of {len(RETRY_PAUSES) + 1} tries; check that the server "
+                "is running, and read its log"
+            ) from None
+
+    def _once(self, path: str, body: bytes | None) -> bytes:
+        where = self.url + path
+        deadline = time.monotonic() + self._timeout
+        try:
+            response, reply = self._transfer(path, body, deadline)
+        except (OSError, http.client.HTTPException) as error:
+            if time.monotonic() < deadline:
+                raise Unreachable(f"{where} failed: {self.redact(str(error))[:500]}") from None
+        # A reply of no stated length that was cut at the deadline looks complete.
+        if time.monotonic() >= deadline:
+            raise EngineError(
+                f"{where} did not finish its answer in {self._timeout:g} s; "
+                "if the server is only slow, raise the option timeout"
+            )
+        if response.status == 200:
+            return reply
+        answered = f"{where} answered HTTP {response.status}"
+        if 300 <= response.status < 400:
+            target = self._excerpt(response.getheader("Location", "").encode())
+            raise ConfigError(f"{answered}, a redirect to {target}; give that address as the url")
+        if response.status in (401, 403):
+            raise ConfigError(
+                f"{answered} to a request {'with' if self._key else 'without'} an API key; put "
+                "the right one in TRTLLM_API_KEY, or in the variable that api_key_env names"
+            )
+        kind = Unreachable if response.status in _BUSY else Refused
+        raise kind(f"{answered}: {self._excerpt(reply)}")
+
+    def _transfer(
+        self, path: str, body: bytes | None, deadline: float
+    ) -> tuple[http.client.HTTPResponse, bytes]:
+        headers = {"Content-Type": "application/json"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
+        connection = kind(self._host, self._port or kind.default_port, timeout=self._timeout)
+        with contextlib.closing(connection):
+            connection.connect()
+            # A socket's own timeout starts anew with each byte, so a trickle would never end.
+            alarm = threading.Timer(deadline - time.monotonic(), _cut, [connection.sock])
+            alarm.start()
+            try:
+                connection.request("POST" if body else "GET", self._root + path, body, headers)
+                with connection.getresponse() as response:
+                    return response, self._read(path, response)
+            finally:
+                alarm.cancel()
+
+    def _read(self, path: str, response: http.client.HTTPResponse) -> bytes:
+        reply = bytearray()
+        while piece := response.read(2**16):
+            reply += piece
+            if len(reply) > MAX_REPLY_BYTES:
+                raise EngineError(
+                    f"the reply of {self.url}{path} is over {MAX_REPLY_BYTES} bytes; "
+                    "ask for fewer tokens or logprobs"
+                )
+        if response.length:
+            raise http.client.IncompleteRead(bytes(reply), response.length)
+        return bytes(reply)
+
+
+def _cut(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

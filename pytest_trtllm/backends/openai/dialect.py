@@ -1,0 +1,107 @@
+"""The plain completions API, from which each server's dialect departs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.errors import EngineError
+from ...core.generation import Logprobs, Request
+from ...core.sampling import SamplingConfig
+from ..base import Backend
+from .client import Client
+
+# What a server is sent: text for its own tokenizer, or ids.
+Input = str | Sequence[int]
+
+
+@dataclass(kw_only=True)
+class Completion:
+    """A reply in our terms. None and empty stand for what the server did not tell."""
+
+    text: str
+    finish_reason: str
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[Logprobs] = ()
+    chunks: Sequence[str] = ()
+    prompt_ids: Sequence[int] | None = None
+    prompt_length: int | None = None
+    prompt_logprobs: Sequence[Logprobs] = ()
+    cached_tokens: int | None = None
+
+
+class Dialect:
+    """`features` are those that the server has by its source; probes add the rest.
+
+    `logprob_sizes` are the values of k to try, largest first. `limits` are EngineInfo's fields.
+    """
+
+    name = "plain"
+    features = frozenset({"temperature", "top_p", "stop_words", "stream"})
+    logprob_sizes: Sequence[int] = ()
+    notes: Sequence[str] = ()
+
+    def __init__(self, client: Client, card: Mapping[str, Any], backend: Backend) -> None:
+        self.client, self.card, self.backend = client, card, backend
+        self.version = "unknown"
+        self.limits: dict[str, int | None] = {"max_seq_len": card.get("max_model_len")}
+        self.inspect()
+
+    def inspect(self) -> None:
+        """Ask the server for its version and limits."""
+
+    def complete(self, request: Request, prompt: Input) -> Completion:
+        return self.completion(self.post(request, prompt))
+
+    def post(self, request: Request, prompt: Input, **extra: Any) -> list[Any]:
+        sampling = request.sampling
+        body = {
+            "model": self.card["id"],
+            "prompt": prompt,
+            "max_tokens": sampling.max_new_tokens,
+            "temperature": temperature(sampling),
+            "top_p": sampling.top_p or 1.0,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "stop": sampling.stop_words or None,
+            "stream": request.stream,
+            "stream_options": {"include_usage": True} if request.stream else None,
+            **extra,
+        }
+        given = {name: value for name, value in body.items() if value is not None}
+        return self.client.post("/v1/completions", given)
+
+    def completion(self, events: Sequence[Any]) -> Completion:
+        parts = choices(events)
+        usage = next((event["usage"] for event in reversed(events) if event.get("usage")), {})
+        pieces = [part["text"] for part in parts]
+        return Completion(
+            text="".join(pieces),
+            finish_reason=finish_reason(parts[-1].get("finish_reason") if parts else None),
+            chunks=pieces,
+            prompt_length=usage.get("prompt_tokens"),
+            cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
+        )
+
+
+def choices(events: Sequence[Any]) -> list[Any]:
+    return [choice for event in events for choice in event["choices"]]
+
+
+def temperature(sampling: SamplingConfig) -> float:
+    return 0.0 if sampling.greedy else sampling.temperature or 1.0
+
+
+def finish_reason(reason: Any) -> str:
+    if reason not in ("stop", "length"):
+        raise EngineError(
+            f"the server broke off a request (its finish reason is {reason!r}); read its log"
+        )
+    return reason
+
+
+def logprob(value: float | None) -> float:
+    """JSON has no NaN, so servers write null. It must reach the gate as what it was."""
+    return math.nan if value is None else float(value)

@@ -1,0 +1,152 @@
+"""llama.cpp, through its own /completion, which alone lists every generated id.
+
+It reports nothing else about a token that ends inside a character, whether streamed or not, and
+drops the logprobs of a stop word. We ask again for what is missing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...core.errors import EngineError
+from ...core.frozen import thaw
+from ...core.generation import Logprobs, Request
+from .dialect import Completion, Dialect, Input, finish_reason, logprob, temperature
+
+_REASONS = {"eos": "stop", "word": "stop", "limit": "length"}
+_RANDOM_SEED = 2**32 - 1
+
+
+class LlamaCpp(Dialect):
+    name = "llama.cpp"
+    # Its ignore_eos bans the end token, where ours goes on after it.
+    features = Dialect.features | {
+        "top_k",
+        "seed",
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+        "json_schema",
+    }
+    logprob_sizes = (100,)
+    notes = ("llama.cpp omits the logprobs of tokens that end inside a character; we ask again",)
+
+    def inspect(self) -> None:
+        facts = self.client.facts("/props")
+        self.version = facts.get("build_info", self.version)
+        slots = self.limits["max_batch_size"] = facts.get("total_slots")
+        room = self.limits["max_seq_len"] = facts.get("default_generation_settings", {}).get(
+            "n_ctx"
+        )
+        # Several slots may share one cache or each have their own, and it does not say which.
+        self.limits["kv_cache_tokens"] = room if slots == 1 else None
+
+    def complete(self, request: Request, prompt: Input) -> Completion:
+        ids = self._tokenize(prompt) if isinstance(prompt, str) else prompt
+        body = _body(request, prompt, len(ids))
+        events = self._post("/completion", body)
+        last = events[-1]
+        result = Completion(
+            text="".join(event["content"] for event in events),
+            finish_reason=finish_reason(_REASONS.get(last.get("stop_type"))),
+            token_ids=[token for event in events for token in event["tokens"]],
+            chunks=[event["content"] for event in events],
+            prompt_ids=ids,
+            prompt_length=last["tokens_evaluated"],
+            cached_tokens=last["timings"].get("cache_n"),
+        )
+        if request.stream and len(result.token_ids) < last["tokens_predicted"]:
+            whole = self.complete(replace(request, stream=False), prompt)
+            known = {e["tokens_predicted"] - 1: e["tokens"][0] for e in events if e["tokens"]}
+            same = len(whole.token_ids) == last["tokens_predicted"] and all(
+                whole.token_ids[position] == token for position, token in known.items()
+            )
+            # If the second run went another way, the stream's ids stay unknown.
+            result.token_ids, result.logprobs = (
+                (whole.token_ids, whole.logprobs) if same else ((), ())
+            )
+        elif request.output.logprobs is not None:
+            sources = events[:-1] if request.stream else events
+            entries = [entry for e in sources for entry in e.get("completion_probabilities", ())]
+            result.logprobs = self._steps(ids, result.token_ids, entries, request.output.logprobs)
+        return result
+
+    def _post(self, path: str, body: dict[str, Any]) -> list[Any]:
+        return self.client.post(path, {"model": self.card["id"], **body})
+
+    def _tokenize(self, text: str) -> Sequence[int]:
+        return self._post("/tokenize", {"content": text, "add_special": True})[0]["tokens"]
+
+    def _steps(
+        self, prompt: Sequence[int], tokens: Sequence[int], entries: Sequence[Any], k: int
+    ) -> list[Logprobs]:
+        # A token accepted from a draft has an entry with no true values in it.
+        entries = [entry for entry in entries if entry["top_logprobs"]]
+        places = certain_places([entry["id"] for entry in entries], tokens)
+        steps = {
+            place: _scores([*entry["top_logprobs"][:k], entry])
+            for place, entry in zip(places, entries, strict=True)
+            if place is not None
+        }
+        # Backwards, so that each finds all but its last token in the server's cache.
+        for place in reversed(range(len(tokens))):
+            if place not in steps:
+                steps[place] = self._rescored([*prompt, *tokens[:place]], tokens[place], k)
+        return [steps[place] for place in range(len(tokens))]
+
+    def _rescored(self, context: Sequence[int], token: int, k: int) -> Logprobs:
+        """Make the server pick a whole letter here, for which it does list the raw logprobs."""
+        forced = {"prompt": context, "n_predict": 1, "temperature": 0, "logit_bias": [["a", 1e4]]}
+        for size in (k + 20, self.backend.deployment.shape.vocab_size):
+            [reply] = self._post("/completion", {**forced, "n_probs": size})
+            top = reply["completion_probabilities"][0]["top_logprobs"]
+            if own := [entry for entry in top if entry["id"] == token]:
+                return _scores([*top[:k], *own])
+        raise EngineError(f"llama.cpp generated token {token}, which is not in the model")
+
+
+def certain_places(part: Sequence[int], whole: Sequence[int]) -> list[int | None]:
+    """Where each item of a subsequence stands in `whole`; None if it could be in several places."""
+
+    def earliest(items: Sequence[int], among: Sequence[int]) -> list[int]:
+        places = [-1]
+        for item in items:
+            places.append(among.index(item, places[-1] + 1))
+        return places[1:]
+
+    latest = [len(whole) - 1 - place for place in earliest(part[::-1], whole[::-1])][::-1]
+    return [a if a == b else None for a, b in zip(earliest(part, whole), latest, strict=True)]
+
+
+def _scores(entries: Sequence[Any]) -> Logprobs:
+    return {entry["id"]: logprob(entry["logprob"]) for entry in entries}
+
+
+def _body(request: Request, prompt: Input, prompt_length: int) -> dict[str, Any]:
+    sampling, k = request.sampling, request.output.logprobs
+    body = {
+        "prompt": prompt,
+        "n_predict": sampling.max_new_tokens,
+        # Our order. It also leaves out min-p and the rest of the server's default chain.
+        "samplers": ["penalties", "temperature", "top_k", "top_p"],
+        "mirostat": 0,
+        "dynatemp_range": 0.0,
+        "ignore_eos": False,
+        "temperature": temperature(sampling),
+        "top_k": 1 if sampling.greedy else sampling.top_k or 0,
+        "top_p": sampling.top_p or 1.0,
+        "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
+        "repeat_penalty": sampling.repetition_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repeat_last_n": prompt_length + sampling.max_new_tokens,
+        "stop": sampling.stop_words,
+        "n_probs": 0 if k is None else max(k, 1),
+        "return_tokens": True,
+        "stream": request.stream,
+    }
+    if sampling.json_schema is not None:
+        body["json_schema"] = thaw(sampling.json_schema)
+    return body

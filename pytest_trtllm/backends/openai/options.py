@@ -1,0 +1,60 @@
+"""What a spec may ask of a server."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+
+from ...core import validation as check
+from ...core.errors import ConfigError, Unsupported
+from ...core.spec import LLMSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    """A spec's `options`. Times are in seconds."""
+
+    served_model: str | None = None
+    concurrency: int | None = None
+    timeout: float = 600
+    startup_timeout: float = 1800
+    api_key_env: str | None = None
+
+    def __post_init__(self) -> None:
+        check.text("served_model", self.served_model, optional=True)
+        check.whole("concurrency", self.concurrency, 1, optional=True)
+        check.number("timeout", self.timeout, 0, above=True)
+        check.number("startup_timeout", self.startup_timeout, 0, above=True)
+
+    @classmethod
+    def of(cls, spec: LLMSpec) -> ServerOptions:
+        if bool(spec.url) == bool(spec.server):
+            raise ConfigError(
+                "the openai backend needs either url (--trtllm-url) or server, a command that "
+                "starts one; give exactly one"
+            )
+        asked = {
+            "lora": spec.lora,
+            "no_weights": spec.no_weights,
+            "max_beam_width": spec.max_beam_width > 1,
+        }
+        if refused := [name for name, value in asked.items() if value]:
+            raise Unsupported(
+                f"the openai backend cannot honour {', '.join(refused)}; leave it out, or use "
+                "another backend"
+            )
+        try:
+            check.known_keys(spec.options, cls.__dataclass_fields__, "option")
+        except ConfigError as error:
+            raise ConfigError(f"{error}. An engine's options go in its server's command") from None
+        return cls(**spec.options)
+
+    def api_key(self) -> str:
+        """Errors quote neither the key nor the variable's name, which may be a key by mistake."""
+        key = os.environ.get(str(self.api_key_env or "TRTLLM_API_KEY"), "").strip()
+        if self.api_key_env and not key:
+            raise ConfigError("the environment variable that api_key_env names is empty; set it")
+        if not re.fullmatch(r"[!-~]*", key):
+            raise ConfigError("the API key has a space or a character beyond ASCII; set it again")
+        return key

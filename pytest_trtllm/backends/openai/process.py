@@ -1,0 +1,103 @@
+"""A server that we start from the user's command, and stop."""
+
+from __future__ import annotations
+
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from ...core import validation as check
+from ...core.deployment import Deployment
+from ...core.errors import ConfigError, EngineError
+from ...core.spec import LIMITS
+
+# Braces around anything but one word, as in JSON, are the user's own.
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_GRACE = 10
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def filled_command(deployment: Deployment, port: int) -> list[str]:
+    spec = deployment.spec
+    fields = ("dtype", "quantization", "kv_cache_dtype", "tp", "pp", "ep", *LIMITS)
+    values = {name: getattr(spec, name) for name in fields} | {
+        "port": port,
+        "model": deployment.model_dir,
+        "checkpoint": deployment.weights_dir,
+    }
+    used = {name for word in spec.server for name in _PLACEHOLDER.findall(word)}
+    check.known_keys(sorted(used), values, "placeholder in the server command")
+    if unset := sorted(name for name in used if values[name] is None):
+        raise ConfigError(f"the server command uses {{{unset[0]}}}, which is not set; set it")
+    if "port" not in used:
+        raise ConfigError("the server command has no {port}; pass it as the port to listen on")
+    if spec.checkpoint and "checkpoint" not in used:
+        raise ConfigError(
+            f"the server command has no {{checkpoint}}, so {spec.checkpoint} might not be what "
+            "is tested; pass it as the model to load"
+        )
+    return [_PLACEHOLDER.sub(lambda found: str(values[found[1]]), word) for word in spec.server]
+
+
+class ServerProcess:
+    """Its output goes to our stderr through `redact`, as servers print their settings."""
+
+    def __init__(self, command: list[str], redact: Callable[[str], str]) -> None:
+        self._program = command[0]
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+            )
+        except OSError as error:
+            raise ConfigError(
+                f"cannot start the server {self._program!r}: {error.strerror}; give the command "
+                "as a list of words, the first being a program on PATH"
+            ) from None
+        self._relay = threading.Thread(target=self._copy_output, args=[redact], daemon=True)
+        self._relay.start()
+
+    def _copy_output(self, redact: Callable[[str], str]) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                print(redact(line), end="", file=sys.stderr, flush=True)
+
+    def wait_until(self, ready: Callable[[], bool], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not ready():
+            self.check_alive()
+            if time.monotonic() > deadline:
+                raise EngineError(
+                    f"the server {self._program} was not ready on 127.0.0.1 after {timeout:g} s; "
+                    "read its log, or raise the option startup_timeout"
+                )
+            time.sleep(0.1)
+
+    def check_alive(self) -> None:
+        if (code := self._process.poll()) is not None:
+            self._relay.join(1)
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            raise EngineError(f"the server {self._program} {how}; read its log")
+
+    def stop(self) -> None:
+        """Whatever the server started in turn ends with the worker."""
+        self._process.terminate()
+        try:
+            self._process.wait(_GRACE)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._relay.join(1)

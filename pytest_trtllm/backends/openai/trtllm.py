@@ -1,0 +1,86 @@
+"""trtllm-serve, which gives either text or ids, and refuses fields that it does not know."""
+
+from __future__ import annotations
+
+import itertools
+import os.path
+import re
+from collections.abc import Sequence
+
+from ...core.generation import Logprobs, Request
+from .dialect import Completion, Dialect, Input, choices, logprob
+
+# Older samplers accept these and ignore them, so no reply would tell.
+_SINCE_1_2 = {"temperature", "top_k", "top_p", "min_length"}
+_SINCE_1_3 = {"seed", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+
+
+class TrtllmServe(Dialect):
+    name = "trtllm-serve"
+    features = frozenset({"stop_words", "stream", "ignore_eos"})
+    notes: Sequence[str] = (
+        "trtllm-serve gives either token ids or text, so its detokenizer is not under test",
+    )
+
+    def inspect(self) -> None:
+        self.version = self.client.facts("/version").get("version", self.version)
+        found = re.match(r"(\d+)\.(\d+)(\.0\.?(?:rc|dev))?", self.version)
+        release = (int(found[1]), int(found[2]), not found[3]) if found else (0, 0, False)
+        if release >= (1, 2, True):
+            self.features |= _SINCE_1_2
+        # Earlier ones refuse logprobs, or die of them under speculative decoding: never probe.
+        if release >= (1, 3, True):
+            self.features |= _SINCE_1_3
+            self.logprob_sizes = (0,)
+            why = "trtllm-serve names other tokens by text, so only the chosen one's logprob counts"
+        else:
+            why = "trtllm-serve is not asked for logprobs, seeds or penalties before 1.3.0"
+        self.notes = (*self.notes, why)
+
+    def complete(self, request: Request, prompt: Input) -> Completion:
+        sampling = request.sampling
+        events = self.post(
+            request,
+            prompt,
+            top_k=sampling.top_k,
+            seed=sampling.seed,
+            min_tokens=sampling.min_length,
+            ignore_eos=sampling.ignore_eos,
+            repetition_penalty=sampling.repetition_penalty,
+            logprobs=None if request.output.logprobs is None else 1,
+            detokenize=False,
+            include_stop_str_in_output=True,
+        )
+        result, parts = self.completion(events), choices(events)
+        deltas = [part["token_ids"] or () for part in parts]
+        tokens = [token for delta in deltas for token in delta]
+        scores = [
+            s for part in parts for s in (part.get("logprobs") or {}).get("token_logprobs", ())
+        ]
+        steps: list[Logprobs] = []
+        if scores:
+            steps = [{token: logprob(s)} for token, s in zip(tokens, scores, strict=True)]
+        said = tokens
+        if result.finish_reason == "stop" and not isinstance(parts[-1].get("stop_reason"), str):
+            eos = self.backend.tokenizer.raw.eos_token_id
+            if tokens and tokens[-1] in (eos, *self.backend.deployment.shape.end_ids):
+                said = tokens[:-1]
+            elif parts[-1].get("stop_reason") is None:  # The engine flow leaves the end token out.
+                tokens, steps = [*tokens, eos], [*steps, {}]
+        result.token_ids, result.logprobs = tokens, steps
+        result.text = self.backend.decode(said)
+        if isinstance(word := parts[-1].get("stop_reason"), str):
+            # The server matches a stop word's tokens, so only the last occurrence stopped it.
+            result.text = result.text.rsplit(word, 1)[0]
+        result.chunks = self._chunks(result.text, said, deltas) if request.stream else ()
+        return result
+
+    def _chunks(
+        self, text: str, tokens: Sequence[int], deltas: Sequence[Sequence[int]]
+    ) -> list[str]:
+        """The text, cut where the server's events ended."""
+        cuts = [0]
+        for count in itertools.accumulate(map(len, deltas)):
+            settled = os.path.commonprefix([text, self.backend.decode(tokens[:count])])
+            cuts.append(max(cuts[-1], len(settled)))
+        return [text[start:end] for start, end in itertools.pairwise(cuts)]

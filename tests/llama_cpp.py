@@ -1,0 +1,112 @@
+"""SmolLM2 as GGUF files, and a real llama.cpp server for them."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import safetensors
+from huggingface_hub import snapshot_download
+
+from pytest_trtllm.core.deployment import Deployment
+from pytest_trtllm.core.spec import LLMSpec
+from pytest_trtllm.formats.model_config import read_shape
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TYPES = {
+    "float32": gguf.GGMLQuantizationType.F32,
+    "float16": gguf.GGMLQuantizationType.F16,
+    "bfloat16": gguf.GGMLQuantizationType.BF16,
+    "q8_0": gguf.GGMLQuantizationType.Q8_0,
+}
+
+
+def server_command(*extra):
+    """Four slots of 1,024 tokens, on one thread."""
+    program = shutil.which("llama-server") or pytest.skip("llama-server is not on PATH")
+    place = ["--model", "{checkpoint}", "--host", "127.0.0.1", "--port", "{port}"]
+    return [program, *place, "--ctx-size", "4096", "--parallel", "4", "--threads", "1", *extra]
+
+
+def write_gguf(model_dir, path, kind, permute=True):
+    config = json.loads((model_dir / "config.json").read_text())
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    _add_tokenizer(writer, model_dir)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    for name, weight in _weights(model_dir):
+        if permute and name.endswith(("q_proj.weight", "k_proj.weight")):
+            # transformers rotates row i of a head with row i + half; llama.cpp, neighbouring rows.
+            halves = weight.reshape(-1, 2, head_dim // 2, weight.shape[1])
+            weight = halves.swapaxes(1, 2).reshape(weight.shape)
+        stored = TYPES[kind if weight.ndim == 2 else "float32"]
+        target = names.get_name(name, try_suffixes=(".weight",))
+        writer.add_tensor(target, gguf.quantize(weight, stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _weights(model_dir):
+    """In float32, widened from bfloat16 without the seconds that importing torch takes."""
+    for name, tensor in safetensors.deserialize((model_dir / "model.safetensors").read_bytes()):
+        assert tensor["dtype"] == "BF16"
+        bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16
+        yield name, bits.view(np.float32).reshape(tensor["shape"])
+
+
+def _add_tokenizer(writer, model_dir):
+    tokenizer = json.loads((model_dir / "tokenizer.json").read_text(encoding="utf-8"))
+    vocab = tokenizer["model"]["vocab"]
+    tokens = sorted(vocab, key=vocab.get)
+    special = {added["content"] for added in tokenizer["added_tokens"] if added["special"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
+    )
+    writer.add_add_bos_token(False)
+    gguf.SpecialVocab(model_dir, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+@functools.cache
+def _model_dir():
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+@functools.cache
+def smollm_gguf(tmp_path_factory, kind, permute=True):
+    """The file is written once a session."""
+    name = f"smollm2-{kind}{'' if permute else '-unpermuted'}.gguf"
+    path = tmp_path_factory.mktemp("gguf") / name
+    write_gguf(_model_dir(), path, kind, permute)
+    return path
+
+
+@pytest.fixture(scope="session")
+def llama_deployment(tmp_path_factory):
+    """SmolLM2 in float16, behind a server that OpenAIBackend starts and its `close` stops."""
+    command = server_command()
+    weights = str(smollm_gguf(tmp_path_factory, "float16"))
+    return Deployment(
+        spec=LLMSpec(MODEL, checkpoint=weights, backend="openai", dtype="float16", server=command),
+        shape=read_shape(_model_dir()),
+        model_dir=str(_model_dir()),
+        weights_dir=weights,
+        tokenizer_dir=str(_model_dir()),
+        scratch_dir=str(tmp_path_factory.mktemp("scratch")),
+    )
