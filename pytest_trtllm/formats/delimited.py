@@ -1,0 +1,199 @@
+"""CSV and its relatives, as spreadsheets save them and people type them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from ..core.errors import ConfigError
+from .text import MAX_BYTES, naming
+
+Record = tuple[int, list[str]]
+
+SEPARATORS = ("\t", ",", ";", "|")
+# For one column, where a comma is part of the text.
+_NO_SEPARATOR = "\x1f"
+_HEAD_ROWS = 20
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?(?=\n)', re.IGNORECASE)
+
+
+def column_name(cell: str) -> str:
+    """`Max new-tokens` is `max_new_tokens`."""
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+
+
+def parse_table(
+    text: str, path: Path, known: Collection[str] = ()
+) -> list[tuple[int, dict[str, str]]] | None:
+    """The rows under the header. With `known`, the header must have one of these names, or None."""
+    separators: Sequence[str] = SEPARATORS
+    if hint := _EXCEL_HINT.match(text):
+        separators, text = [s for s in SEPARATORS if s == hint[1]] or SEPARATORS, text[hint.end() :]
+    heads = {separator: _head(text, separator) for separator in separators}
+    found = _named_header(heads, known) if known else _widest_header(heads)
+    if found is None:
+        return None
+    separator, (start, header) = found
+    if len(header) == 1:
+        _check_title(path, heads[separator], start, header[0])
+        separator = _NO_SEPARATOR
+    names = _names(path, start, header)
+    below = text.split("\n", start - 1)[-1]
+    padded = len(header) > 1 and separator + " " in below.partition("\n")[0]
+    rows = []
+    for line, cells in _records(below, path, separator, start, padded)[1:]:
+        if [column_name(cell) for cell in cells[:1]] == names[:1] and _same(cells, names):
+            continue  # the header again, where files were joined
+        rows.append((line, _row(path, line, names, cells, separator)))
+    return rows
+
+
+def parse_column(text: str, path: Path) -> list[tuple[int, str]]:
+    """The cells of a file with one column and no header."""
+    native = "\t" if path.suffix.lower() == ".tsv" else ","
+    for separator in SEPARATORS:
+        records = list(_lenient(text, separator))
+        split = [(line, cells) for line, cells in records if len(cells) > 1]
+        if split and (separator in (native, "\t") or 2 * len(split) > len(records)):
+            line, cells = split[0]
+            raise ConfigError(
+                f"{path}, line {line}: {separator!r} makes {len(cells)} columns, {cells!r:.80}, "
+                "and no header says which is the prompt; add a header with a 'prompt' column, "
+                "or name the file .txt if each line is one prompt"
+            )
+    column = [(line, "".join(cells)) for line, cells in _records(text, path, _NO_SEPARATOR)]
+    one_word = [bool(re.fullmatch(r"[A-Za-z_]+", cell.strip())) for _, cell in column]
+    if len(column) > 1 and one_word[0] and not any(one_word[1:]):
+        raise ConfigError(
+            f"{path}, line {column[0][0]}: {column[0][1]!r} may be a header or a prompt; "
+            "make 'prompt' the first line"
+        )
+    return column
+
+
+def _read(text: str, separator: str, first: int, *, strict: bool, padded: bool) -> Iterator[Record]:
+    """The records that are not empty, each with the line where it starts."""
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, strict=strict, skipinitialspace=padded
+    )
+    while True:
+        line = first + reader.line_num
+        # The limit is shared by the whole process, and too small for a long prompt.
+        limit = csv.field_size_limit(MAX_BYTES)
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise ConfigError(
+                f"line {line}: a quote is not closed, or text follows it ({error}); put the whole "
+                "cell in quotes and double each quote inside it"
+            ) from None
+        finally:
+            csv.field_size_limit(limit)
+        if cells is None:
+            return
+        if any(cell.strip() for cell in cells):
+            yield line, [cell.strip() for cell in cells] if padded else cells
+
+
+def _records(
+    text: str, path: Path, separator: str, first: int = 1, padded: bool = False
+) -> list[Record]:
+    with naming(path):
+        return list(_read(text, separator, first, strict=True, padded=padded))
+
+
+def _lenient(text: str, separator: str) -> Iterator[Record]:
+    """For trying a separator, which may well be the wrong one."""
+    with suppress(ConfigError):
+        yield from _read(text, separator, 1, strict=False, padded=True)
+
+
+def _head(text: str, separator: str) -> list[Record]:
+    return list(islice(_lenient(text, separator), _HEAD_ROWS))
+
+
+def _named_header(
+    heads: dict[str, list[Record]], known: Collection[str]
+) -> tuple[str, Record] | None:
+    """The first row with a known name. A title such as `Prompts` gives way to a fuller row."""
+    found = [
+        (separator, record)
+        for separator, head in heads.items()
+        for record in head
+        if any(column_name(cell) in known for cell in record[1])
+    ]
+    first = min(found, key=lambda one: (one[1][0], -len(one[1][1])), default=None)
+    if first is None or _filled(first[1]) > 1:
+        return first
+    return next(
+        (one for one in found if sum(map(_is_name, one[1][1])) > 1 and _all_names(one[1])), first
+    )
+
+
+def _widest_header(heads: dict[str, list[Record]]) -> tuple[str, Record] | None:
+    """The separator that gives most rows one width, and the first row that fills it."""
+    best, score = None, (0, 0)
+    for separator, head in heads.items():
+        widths = [len(cells) for _, cells in head]
+        for width in set(widths) - {1}:
+            rows = [record for record in head if len(record[1]) == width]
+            header = next((record for record in rows if _filled(record) > 1), rows[0])
+            titles = [record for record in head if record[0] < header[0]]
+            if (len(rows), width) > score and all(_filled(title) < width for title in titles):
+                best, score = (separator, header), (len(rows), width)
+    separator, head = next(iter(heads.items()))
+    if 2 * score[0] < len(head) - 2 or best is None:
+        return (separator, head[0]) if head else None
+    return best
+
+
+def _filled(record: Record) -> int:
+    return sum(bool(cell) for cell in record[1])
+
+
+def _is_name(cell: str) -> bool:
+    return column_name(cell).isidentifier() and len(cell.split()) <= 3
+
+
+def _all_names(record: Record) -> bool:
+    return all(_is_name(cell) for cell in record[1] if cell)
+
+
+def _check_title(path: Path, head: list[Record], start: int, name: str) -> None:
+    """In one column, only an empty line tells a title from the first rows of the data."""
+    above = [line for line, _ in head if line < start]
+    if above and above[-1] == start - 1:
+        raise ConfigError(
+            f"{path}, line {start}: {name!r} may be a header under a title, or one more row; "
+            "put the header on the first line, or an empty line above it"
+        )
+
+
+def _names(path: Path, line: int, header: list[str]) -> list[str]:
+    names = [column_name(cell) for cell in header]
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise ConfigError(f"{path}, line {line}: two columns are named {name!r}; rename one")
+    return names
+
+
+def _same(cells: list[str], names: list[str]) -> bool:
+    return len(names) > 1 and [column_name(cell) for cell in cells] == names
+
+
+def _row(
+    path: Path, line: int, names: list[str], cells: list[str], separator: str
+) -> dict[str, str]:
+    width = max((index for index, name in enumerate(names, 1) if name), default=0)
+    if any(cell.strip() for cell in cells[width:]):
+        raise ConfigError(
+            f"{path}, line {line}: more cells than the header's {width}; put a cell that holds "
+            f"{separator!r} in quotes, or name the extra column"
+        )
+    cells = cells + [""] * (width - len(cells))
+    return {name: cell for name, cell in zip(names, cells, strict=False) if name}

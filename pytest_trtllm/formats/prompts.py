@@ -1,0 +1,161 @@
+"""Users' prompts: text, JSON, JSON Lines, CSV and trtllm-bench datasets."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..core import validation as check
+from ..core.errors import ConfigError
+from ..core.frozen import thaw
+from ..core.generation import Prompt, checked_prompt
+from .delimited import SEPARATORS, column_name, parse_column, parse_table
+from .tables import CSV_SUFFIXES, JSON_SUFFIXES, json_rows
+from .text import naming, read_text
+
+_IDS = ("input_ids", "prompt_token_ids", "logits")
+# The first group that a row has is its prompt. Ids come first, as in trtllm-bench.
+_PROMPTS = (_IDS, ("prompt", "prompts", "messages"), ("text", "question", "instruction", "input"))
+_PROMPT_NAMES = tuple(name for group in _PROMPTS for name in group)
+_LENGTHS = ("max_new_tokens", "max_tokens", "output_tokens")
+_EXPECTED = ("expected", "expected_output", "reference")
+_KEYWORDS = ("keywords", "keyword")
+# Leaving these out would test another prompt than the user's.
+_PROMPT_PARTS = ("system", "system_prompt", "context")
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[\[{]\s*["\d{]|\[\s*"|\[\s*\d+\s*,)')
+
+
+@dataclass(frozen=True)
+class PromptRow:
+    """A prompt, with how much to generate and what to expect where the file says."""
+
+    prompt: Prompt
+    max_new_tokens: int | None = None
+    expected: str | None = None
+    keywords: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "prompt", checked_prompt(self.prompt))
+        check.whole("max_new_tokens", self.max_new_tokens, 1, optional=True)
+        check.text("expected", self.expected, optional=True)
+        if not isinstance(self.keywords, list | tuple):
+            raise ConfigError(f"keywords is {self.keywords!r}; give a list of strings")
+        for word in self.keywords:
+            check.text("a keyword", word)
+        object.__setattr__(self, "keywords", tuple(self.keywords))
+
+
+def read_prompts(path: Path) -> list[PromptRow]:
+    """docs/files.md has the formats."""
+    records, from_cells = _records(path)
+    rows = []
+    for line, record in records:
+        with naming(f"{path}, line {line}"):
+            rows.append(_row(record, from_cells))
+    if not rows:
+        raise ConfigError(f"{path} has no prompts; put one on each line")
+    return rows
+
+
+def _records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
+    """What stands for each prompt, and whether its values are a table's cells."""
+    text, suffix = read_text(path), path.suffix.lower()
+    if suffix in (".yaml", ".yml"):
+        raise ConfigError(f"{path} is YAML; give prompts as text, JSON, JSON Lines or CSV")
+    # trtllm-bench's datasets are JSON Lines under any name, often .txt.
+    if suffix in JSON_SUFFIXES or (suffix not in CSV_SUFFIXES and _LOOKS_LIKE_JSON.match(text)):
+        return _rejoined(json_rows(text, path)), False
+    if suffix in CSV_SUFFIXES or _is_header(text.lstrip().partition("\n")[0]):
+        table = parse_table(text, path, _PROMPT_NAMES)
+        return parse_column(text, path) if table is None else table, True
+    return [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()], False
+
+
+def _is_header(line: str) -> bool:
+    for separator in SEPARATORS:
+        names = [column_name(cell).strip('"') for cell in line.split(separator)]
+        if len(names) > 1 and "prompt" in names and all(map(str.isidentifier, names)):
+            return True
+    return False
+
+
+def _rejoined(records: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
+    """A file that holds one list of messages or ids holds one prompt."""
+    values = [value for _, value in records]
+    turns = all(isinstance(value, dict) and {"role", "content"} <= set(value) for value in values)
+    if values and (turns or all(type(value) is int for value in values)):
+        return [(records[0][0], values)]
+    return records
+
+
+def _row(record: Any, from_cells: bool) -> PromptRow:
+    if not isinstance(record, dict):
+        return PromptRow(_usable(record))
+    given: dict[str, Any] = {}
+    for key, value in record.items():
+        if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+            continue
+        if column_name(key) in given:
+            raise ConfigError(f"the key {column_name(key)!r} appears twice; keep one")
+        given[column_name(key)] = _cell(column_name(key), value) if from_cells else value
+    name = next(filter(None, (_only(given, group) for group in _PROMPTS)), None)
+    if name is None:
+        raise ConfigError(
+            f"no prompt in {record!r:.80}; give it under prompt, text, messages or input_ids"
+        )
+    if part := next((part for part in _PROMPT_PARTS if part in given and name not in _IDS), None):
+        raise ConfigError(f"{part!r} is not sent to the model; put it into {name!r}, or remove it")
+    if name in (*_IDS, "messages") and not isinstance(given[name], list):
+        raise ConfigError(f"{name} is {given[name]!r:.40}; give a list")
+    length, expected, keywords = (
+        given.get(_only(given, names)) for names in (_LENGTHS, _EXPECTED, _KEYWORDS)
+    )
+    return PromptRow(
+        _usable(given[name]),
+        _whole(length),
+        str(expected) if type(expected) is int else expected,
+        [keywords] if isinstance(keywords, str) else () if keywords is None else keywords,
+    )
+
+
+def _only(given: Mapping[str, Any], names: Sequence[str]) -> str:
+    """The one of these names that the row has, or the empty string."""
+    found = [name for name in names if name in given]
+    if any(given[name] != given[found[0]] for name in found[1:]):
+        raise ConfigError(f"{' and '.join(found)} mean the same here but differ; keep one")
+    return found[0] if found else ""
+
+
+def _cell(name: str, cell: str) -> Any:
+    """Cells are text, so lists are written in JSON. Keywords may also be separated by , ; or |."""
+    if name in (*_IDS, "messages") or (name in _KEYWORDS and cell.lstrip().startswith("[")):
+        try:
+            return json.loads(cell)
+        except (ValueError, RecursionError):
+            raise ConfigError(f"{name} is {cell!r:.60}; write it as a JSON list") from None
+    if name in _KEYWORDS:
+        return [word.strip() for word in re.split(r"[,;|]", cell) if word.strip()]
+    return cell
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes 32.0 in a column with gaps. 1.000 may be one or a thousand, so it is refused."""
+    if isinstance(value, str | float) and (
+        match := re.fullmatch(r"\+?([0-9]{1,9})([.,]00?)?", str(value).strip())
+    ):
+        return int(match[1])
+    return value
+
+
+def _usable(prompt: Any) -> Prompt:
+    checked = checked_prompt(prompt)
+    try:
+        json.dumps(thaw(checked), ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        half = error.object[error.start]
+        raise ConfigError(f"the prompt has {half!a}, half of a character; remove it") from None
+    return checked

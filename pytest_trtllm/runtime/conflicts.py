@@ -1,0 +1,166 @@
+"""What cannot work, found by arithmetic before anything loads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ..core.deployment import Demand, Gpu, ModelShape
+from ..core.errors import ConfigError, Unavailable
+from ..core.spec import LLMSpec
+
+_TRTLLM = "tensorrt-llm"
+# From the support matrix in TensorRT-LLM 1.3's quantisation guide: the first architecture that
+# has each recipe, and the later ones that lack it. What is not listed is left to the engine.
+_WEIGHT_RECIPES: dict[str, tuple[int, tuple[int, ...]]] = {
+    "fp8": (89, ()),
+    "fp8_block_scales": (90, (120,)),
+    "fp8_per_channel_per_token": (90, (100, 103, 107, 120)),
+    "nvfp4": (100, ()),
+    "w4a8_nvfp4_fp8": (100, ()),
+    "w4a8_mxfp4_fp8": (100, ()),
+    "w4a8_mxfp4_mxfp8": (100, ()),
+    # Hopper runs MXFP4 weights with 16-bit activations.
+    "mxfp4": (90, ()),
+    "w4a16_mxfp4": (90, ()),
+    "w4a8_awq": (89, (120,)),
+    "w4a16_awq": (80, (120,)),
+    "w4a16_gptq": (80, (120,)),
+}
+_CACHE_RECIPES: dict[str, tuple[int, tuple[int, ...]]] = {
+    "fp8": (80, ()),
+    "nvfp4": (100, (107, 120)),
+}
+
+
+def check_layout(spec: LLMSpec, shape: ModelShape) -> None:
+    if fault := _tp_fault(spec, shape, spec.tp):
+        sizes = [n for n in range(1, max(shape.heads, 8) + 1) if not _tp_fault(spec, shape, n)]
+        raise ConfigError(f"tp={spec.tp} cannot divide {spec.name}'s {fault}; use {_any_of(sizes)}")
+    layers = spec.layers or shape.layers
+    if spec.pp > layers:
+        raise ConfigError(
+            f"pp={spec.pp} leaves a stage with none of {spec.name}'s {layers} layers; "
+            f"use at most {layers}"
+        )
+    if spec.ep > 1 and not shape.experts:
+        raise ConfigError(f"ep={spec.ep} divides experts, and {spec.name} has none; leave ep out")
+    if shape.experts % spec.ep:
+        sizes = [n for n in range(1, spec.tp + 1) if spec.tp % n == shape.experts % n == 0]
+        raise ConfigError(
+            f"ep={spec.ep} cannot divide {spec.name}'s {shape.experts} experts; "
+            f"with tp={spec.tp}, use {_any_of(sizes)}"
+        )
+    _check_other_splits(spec)
+
+
+def _tp_fault(spec: LLMSpec, shape: ModelShape, tp: int) -> str | None:
+    # With attention DP every rank has all the heads.
+    if not spec.options.get("enable_attention_dp"):
+        if shape.heads % tp:
+            return f"{shape.heads} attention heads"
+        if shape.kv_heads % tp and tp % shape.kv_heads:
+            return f"{shape.kv_heads} KV heads, nor give each to equally many ranks"
+        if not shape.experts and (shape.intermediate_size or 0) % tp:
+            return f"feed-forward width of {shape.intermediate_size}"
+    return None
+
+
+def _check_other_splits(spec: LLMSpec) -> None:
+    moe_tp = spec.options.get("moe_tensor_parallel_size")
+    if type(moe_tp) is int and moe_tp > 0:
+        # Left out, ep takes whatever remains of the tp group.
+        fits = moe_tp * spec.ep == spec.tp if spec.ep > 1 else spec.tp % moe_tp == 0
+        if not fits:
+            raise ConfigError(
+                f"moe_tensor_parallel_size={moe_tp} x ep={spec.ep} must be tp={spec.tp}; "
+                f"set it to {spec.tp // spec.ep}, or leave it out"
+            )
+    context = spec.options.get("context_parallel_size")
+    if context not in (None, 1) and spec.backend == _TRTLLM:
+        raise ConfigError(
+            f"context_parallel_size={context} needs more GPUs than the tp x pp that a test is "
+            "given; leave it out, or serve the model and pass --trtllm-url"
+        )
+
+
+def _any_of(sizes: Sequence[int]) -> str:
+    *most, last = map(str, sizes)
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+def check_demand(spec: LLMSpec, shape: ModelShape, demand: Demand) -> None:
+    for what, length, name, limit, remedy in _limits(spec, shape, demand):
+        if limit is not None and length > limit:
+            raise ConfigError(
+                f"the longest {what} has {length} tokens, but {name} is {limit}; "
+                f"use shorter prompts or outputs{remedy}"
+            )
+
+
+def _limits(
+    spec: LLMSpec, shape: ModelShape, demand: Demand
+) -> Iterator[tuple[str, int, str, int | None, str]]:
+    engine, trtllm = spec.flow == "engine", spec.backend == _TRTLLM
+    more = ", or raise it" + (" (a prebuilt engine must be built again)" if engine else "")
+    prompt = ("prompt", demand.longest_input)
+    sequence = ("prompt with its output", demand.longest_sequence)
+    positions = f"{spec.name}'s number of positions"
+    if shape.encoder_decoder:
+        # The halves count apart. The decoder also reads its start token.
+        sequence = ("output", demand.longest_sequence - demand.longest_input + 1)
+        yield *prompt, positions, shape.max_positions, ""
+        if not engine:
+            yield *prompt, "max_seq_len", spec.max_seq_len, more
+    yield *sequence, positions, shape.max_positions, ""
+    yield *sequence, "max_seq_len", spec.max_seq_len, more
+    # The PyTorch flow takes max_input_len, and never applies it.
+    if engine or not trtllm:
+        yield *prompt, "max_input_len", spec.max_input_len, more
+    if trtllm and shape.encoder_decoder:
+        yield *prompt, "max_num_tokens", spec.max_num_tokens, more
+    elif trtllm and not spec.options.get("enable_chunked_prefill"):
+        yield *prompt, "max_num_tokens", spec.max_num_tokens, f"{more}, or enable_chunked_prefill"
+
+
+def check_hardware(spec: LLMSpec, gpus: Sequence[Gpu]) -> None:
+    """`gpus` are all that this run may use."""
+    if not _needs_gpus(spec, gpus):
+        return
+    needed = f"{spec.world_size} GPU{'s' if spec.world_size > 1 else ''}"
+    if len(gpus) < spec.world_size:
+        layout = f" for tp={spec.tp} x pp={spec.pp}" if spec.world_size > 1 else ""
+        raise Unavailable(f"needs {needed}{layout}, and this run has {len(gpus) or 'none'}")
+    lacks = [lack for gpu in gpus if (lack := shortfall(spec, gpu))]
+    if (fit := len(gpus) - len(lacks)) < spec.world_size:
+        raise Unavailable(f"needs {needed} with {lacks[0]}" + (f"; only {fit} fit" if fit else ""))
+
+
+def _needs_gpus(spec: LLMSpec, gpus: Sequence[Gpu]) -> bool:
+    if spec.backend == _TRTLLM:
+        return True
+    if spec.url and not spec.server:
+        return False
+    if spec.device != "auto":
+        return spec.device == "cuda"
+    # Without GPUs, the ranks of other backends are processes on the CPU.
+    return bool(gpus or spec.min_gpu_memory or spec.min_sm)
+
+
+def shortfall(spec: LLMSpec, gpu: Gpu) -> str | None:
+    """What this GPU lacks for the spec, if anything."""
+    if spec.min_gpu_memory and gpu.memory < spec.min_gpu_memory:
+        return f"{spec.min_gpu_memory:g} GiB, and the {gpu.name} has {gpu.memory:.1f} GiB"
+    has = f"and the {gpu.name} is SM {gpu.sm}"
+    if spec.min_sm and gpu.sm < spec.min_sm:
+        return f"SM {spec.min_sm} or later, {has}"
+    if spec.backend != _TRTLLM:
+        return None
+    for recipes, name, part in (
+        (_WEIGHT_RECIPES, spec.quantization, "weights"),
+        (_CACHE_RECIPES, spec.kv_cache_dtype, "KV caches"),
+    ):
+        first, gaps = recipes.get(name or "", (0, ()))
+        if gpu.sm < first or gpu.sm in gaps:
+            but = f", but not {_any_of(gaps)}" if gaps else ""
+            return f"TensorRT-LLM's kernels for {name} {part} (SM {first} or later{but}), {has}"
+    return None

@@ -1,0 +1,109 @@
+"""Batch and token limits where the user set none, by trtllm-bench's rule.
+
+The KV cache gets what the weights leave. The batch is as many average requests as fit in it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from ..core.deployment import Deployment, ModelShape
+from ..core.errors import Unavailable
+from ..formats.engine_config import read_engine_config
+from ..formats.quant_config import read_quant_config
+
+GIB = 1 << 30
+_CACHE_SHARE = 0.95
+# Bytes a value. Any other format counts as two.
+_WIDTHS = {"float32": 4.0, "fp8": 1.0, "fp8_block_scales": 1.0, "nvfp4": 0.5}
+# A folder may hold the same weights several times over: the first pattern that matches counts.
+_WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*/*.safetensors")
+
+
+def sized(deployment: Deployment) -> Deployment:
+    spec, shape, demand = deployment.spec, deployment.shape, deployment.demand
+    if spec.backend != "tensorrt-llm" or not deployment.gpus or demand is None:
+        return deployment
+    if spec.max_batch_size and spec.max_num_tokens:
+        return deployment
+    engine = read_engine_config(Path(deployment.weights_dir))
+    if engine and engine.built:
+        return deployment
+    shape = replace(shape, layers=spec.layers or shape.layers)
+    dtype = shape.dtype if spec.dtype == "auto" else spec.dtype
+    memory = min(gpu.memory for gpu in deployment.gpus) * spec.world_size
+    weights = _weight_bytes(deployment, shape, dtype, converted=engine is not None) / GIB
+    if weights >= memory:
+        raise Unavailable(
+            f"{spec.name}'s weights take about {weights:.1f} GiB, and tp={spec.tp} x pp={spec.pp} "
+            f"GPUs have {memory:.1f} GiB; raise tp or pp"
+        )
+    cache = dtype if spec.kv_cache_dtype in (None, "auto") else spec.kv_cache_dtype
+    batch, tokens = bench_limits(
+        free_gib=memory - weights,
+        token_bytes=cache_bytes_per_token(shape, spec.tp, cache),
+        mean_input=demand.mean_input,
+        mean_output=demand.mean_output,
+        pp=spec.pp,
+    )
+    if spec.max_num_tokens:
+        # A decoding step takes one token for each beam of each request.
+        batch = max(1, min(batch, spec.max_num_tokens // spec.max_beam_width))
+    batch = spec.max_batch_size or batch
+    tokens = max(tokens, batch * spec.max_beam_width)
+    if shape.encoder_decoder or not spec.options.get("enable_chunked_prefill"):
+        # Re-anchoring submits a prompt together with most of its output.
+        tokens = max(tokens, demand.longest_sequence + batch)
+    limits = replace(spec, max_batch_size=batch, max_num_tokens=spec.max_num_tokens or tokens)
+    return replace(deployment, spec=limits)
+
+
+def cache_bytes_per_token(shape: ModelShape, tp: int, dtype: str | None) -> float:
+    """Over all ranks. With more ranks than KV heads, each rank has a copy of one."""
+    return 2 * shape.layers * max(tp, shape.kv_heads) * shape.head_dim * _width(dtype)
+
+
+def bench_limits(
+    *, free_gib: float, token_bytes: float, mean_input: float, mean_output: float, pp: int = 1
+) -> tuple[int, int]:
+    """`max_batch_size` and `max_num_tokens`. `free_gib` is what the weights leave on all GPUs."""
+    requests = free_gib * GIB * _CACHE_SHARE / (token_bytes * (mean_input + mean_output))
+    batch = min(requests, 4096) / pp
+    tokens = min(batch * (1 + mean_input / max(mean_output, 1)), 32768)
+    return (
+        max(64, _rounded_up(batch, 32 if batch < 256 else 128 if batch < 1024 else 256)),
+        max(2048, _rounded_up(tokens, 256 if tokens < 4096 else 512 if tokens < 8192 else 1024)),
+    )
+
+
+def _rounded_up(value: float, step: int) -> int:
+    return step * math.ceil(value / step)
+
+
+def _width(name: str | None) -> float:
+    return _WIDTHS.get(name or "", 2.0)
+
+
+def _weight_bytes(
+    deployment: Deployment, shape: ModelShape, dtype: str | None, *, converted: bool
+) -> float:
+    """The size on disk, scaled where the engine casts or quantises as it loads."""
+    spec, folder = deployment.spec, Path(deployment.weights_dir)
+    loaded = _width(spec.quantization or dtype)
+    files = next(filter(None, (list(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+    if not files or (spec.no_weights and deployment.weights_dir == deployment.model_dir):
+        return _parameters(shape) * loaded
+    size = sum(file.stat().st_size for file in files if file.is_file())
+    return size if converted or read_quant_config(folder) else size * loaded / _width(shape.dtype)
+
+
+def _parameters(shape: ModelShape) -> int:
+    """For a model without weight files: a Llama-like stack of these sizes.
+
+    A config's one feed-forward width may or may not be an expert's, so experts count as one.
+    """
+    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+    feed_forward = 3 * (shape.intermediate_size or 2 * shape.hidden_size)
+    return shape.hidden_size * (shape.layers * (attention + feed_forward) + 2 * shape.vocab_size)
