@@ -1,21 +1,16 @@
 """SmolLM2 as GGUF files, and a real llama.cpp server for them."""
 
-import functools
+import dataclasses
 import json
 import shutil
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 import safetensors
-from huggingface_hub import snapshot_download
 
-from pytest_trtllm.core.deployment import Deployment
-from pytest_trtllm.core.spec import LLMSpec
-from pytest_trtllm.formats.model_config import read_shape
+from . import models
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TYPES = {
     "float32": gguf.GGMLQuantizationType.F32,
     "float16": gguf.GGMLQuantizationType.F16,
@@ -83,30 +78,19 @@ def _add_tokenizer(writer, model_dir):
     gguf.SpecialVocab(model_dir, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
-@functools.cache
-def _model_dir():
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-
-
-@functools.cache
 def smollm_gguf(tmp_path_factory, kind, permute=True):
     """The file is written once a session."""
     name = f"smollm2-{kind}{'' if permute else '-unpermuted'}.gguf"
-    path = tmp_path_factory.mktemp("gguf") / name
-    write_gguf(_model_dir(), path, kind, permute)
+    path = tmp_path_factory.getbasetemp() / name
+    if not path.exists():
+        write_gguf(models.folder(models.SMOLLM), path, kind, permute)
     return path
 
 
 @pytest.fixture(scope="session")
-def llama_deployment(tmp_path_factory):
+def llama_deployment(smollm, tmp_path_factory):
     """SmolLM2 in float16, behind a server that OpenAIBackend starts and its `close` stops."""
     command = server_command()
     weights = str(smollm_gguf(tmp_path_factory, "float16"))
-    return Deployment(
-        spec=LLMSpec(MODEL, checkpoint=weights, backend="openai", dtype="float16", server=command),
-        shape=read_shape(_model_dir()),
-        model_dir=str(_model_dir()),
-        weights_dir=weights,
-        tokenizer_dir=str(_model_dir()),
-        scratch_dir=str(tmp_path_factory.mktemp("scratch")),
-    )
+    fields = {"checkpoint": weights, "backend": "openai", "dtype": "float16", "server": command}
+    return dataclasses.replace(models.deployment(smollm, **fields), weights_dir=weights)

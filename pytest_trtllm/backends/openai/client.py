@@ -18,6 +18,7 @@ from ...core.errors import ConfigError, EngineError
 MAX_REPLY_BYTES = 256 * 2**20
 RETRY_PAUSES = (0.5, 2.0, 4.0)
 _BUSY = (429, 502, 503, 504)
+_GLANCE = 10.0
 
 
 class Refused(EngineError):
@@ -57,10 +58,12 @@ class Client:
         return text.replace(self._key, "***").replace(json.dumps(self._key)[1:-1], "***")
 
     def answers(self, path: str) -> bool:
-        """One try, for a server that may still be loading."""
+        """One try, for a server that may still be loading, and may already hold its port."""
         try:
-            self._once(path, None)
-        except Unreachable:
+            self._once(path, None, min(self._timeout, _GLANCE))
+        except Refused:
+            raise
+        except EngineError:
             return False
         return True
 
@@ -108,21 +111,21 @@ class Client:
     def _exchange(self, path: str, body: bytes | None) -> bytes:
         for pause in RETRY_PAUSES:
             try:
-                return self._once(path, body)
+                return self._once(path, body, self._timeout)
             except Unreachable as error:
                 print(f"{error}; trying again in {pause:g} s", file=sys.stderr)
                 time.sleep(pause)
         try:
-            return self._once(path, body)
+            return self._once(path, body, self._timeout)
         except Unreachable as error:
             raise EngineError(
                 f"{error}, at the last of {len(RETRY_PAUSES) + 1} tries; check that the server "
                 "is running, and read its log"
             ) from None
 
-    def _once(self, path: str, body: bytes | None) -> bytes:
+    def _once(self, path: str, body: bytes | None, timeout: float) -> bytes:
         where = self.url + path
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + timeout
         try:
             response, reply = self._transfer(path, body, deadline)
         except (OSError, http.client.HTTPException) as error:
@@ -131,7 +134,7 @@ class Client:
         # A reply of no stated length that was cut at the deadline looks complete.
         if time.monotonic() >= deadline:
             raise EngineError(
-                f"{where} did not finish its answer in {self._timeout:g} s; "
+                f"{where} did not finish its answer in {timeout:g} s; "
                 "if the server is only slow, raise the option timeout"
             )
         if response.status == 200:
@@ -143,7 +146,7 @@ class Client:
         if response.status in (401, 403):
             raise ConfigError(
                 f"{answered} to a request {'with' if self._key else 'without'} an API key; put "
-                "the right one in TRTLLM_API_KEY, or in the variable that api_key_env names"
+                "the right one in TRTLLM_TEST_API_KEY, or in the variable that api_key_env names"
             )
         kind = Unreachable if response.status in _BUSY else Refused
         raise kind(f"{answered}: {self._excerpt(reply)}")
@@ -155,7 +158,8 @@ class Client:
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
         kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
-        connection = kind(self._host, self._port or kind.default_port, timeout=self._timeout)
+        left = deadline - time.monotonic()
+        connection = kind(self._host, self._port or kind.default_port, timeout=left)
         with contextlib.closing(connection):
             connection.connect()
             # A socket's own timeout starts anew with each byte, so a trickle would never end.

@@ -75,7 +75,7 @@ class Dialect:
 
     def completion(self, events: Sequence[Any]) -> Completion:
         parts = choices(events)
-        usage = next((event["usage"] for event in reversed(events) if event.get("usage")), {})
+        usage: Any = next((event["usage"] for event in reversed(events) if event.get("usage")), {})
         pieces = [part["text"] for part in parts]
         return Completion(
             text="".join(pieces),

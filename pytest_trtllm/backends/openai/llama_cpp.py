@@ -31,7 +31,10 @@ class LlamaCpp(Dialect):
         "json_schema",
     }
     logprob_sizes = (100,)
-    notes = ("llama.cpp omits the logprobs of tokens that end inside a character; we ask again",)
+    notes = (
+        "llama.cpp omits the logprobs and streamed ids of tokens that end inside a character, "
+        "so those come from a second request",
+    )
 
     def inspect(self) -> None:
         facts = self.client.facts("/props")

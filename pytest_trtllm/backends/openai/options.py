@@ -52,7 +52,7 @@ class ServerOptions:
 
     def api_key(self) -> str:
         """Errors quote neither the key nor the variable's name, which may be a key by mistake."""
-        key = os.environ.get(str(self.api_key_env or "TRTLLM_API_KEY"), "").strip()
+        key = os.environ.get(str(self.api_key_env or "TRTLLM_TEST_API_KEY"), "").strip()
         if self.api_key_env and not key:
             raise ConfigError("the environment variable that api_key_env names is empty; set it")
         if not re.fullmatch(r"[!-~]*", key):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os.path
 import re
 from collections.abc import Sequence
 
@@ -81,6 +80,7 @@ class TrtllmServe(Dialect):
         """The text, cut where the server's events ended."""
         cuts = [0]
         for count in itertools.accumulate(map(len, deltas)):
-            settled = os.path.commonprefix([text, self.backend.decode(tokens[:count])])
-            cuts.append(max(cuts[-1], len(settled)))
+            so_far = self.backend.decode(tokens[:count])
+            cuts.append(len(so_far) if text.startswith(so_far) else cuts[-1])
+        cuts.append(len(text))
         return [text[start:end] for start, end in itertools.pairwise(cuts)]
