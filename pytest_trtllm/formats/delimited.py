@@ -7,7 +7,7 @@ import io
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from ..core.errors import ConfigError
@@ -19,6 +19,7 @@ SEPARATORS = ("\t", ",", ";", "|")
 # For one column, where a comma is part of the text.
 _NO_SEPARATOR = "\x1f"
 _HEAD_ROWS = 20
+_FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?(?=\n)', re.IGNORECASE)
 
 
@@ -31,30 +32,27 @@ def parse_table(
     text: str, path: Path, known: Collection[str] = ()
 ) -> list[tuple[int, dict[str, str]]] | None:
     """The rows under the header. With `known`, the header must have one of these names, or None."""
-    separators: Sequence[str] = SEPARATORS
-    if hint := _EXCEL_HINT.match(text):
-        separators, text = [s for s in SEPARATORS if s == hint[1]] or SEPARATORS, text[hint.end() :]
+    text, separators = _unwrapped(text)
     heads = {separator: _head(text, separator) for separator in separators}
     found = _named_header(heads, known) if known else _widest_header(heads)
     if found is None:
         return None
     separator, (start, header) = found
-    if len(header) == 1:
-        _check_title(path, heads[separator], start, header[0])
-        separator = _NO_SEPARATOR
+    _check_title(path, heads[separator], (start, header))
     names = _names(path, start, header)
+    separator = separator if len(names) > 1 else _NO_SEPARATOR
     below = text.split("\n", start - 1)[-1]
-    padded = len(header) > 1 and separator + " " in below.partition("\n")[0]
-    rows = []
-    for line, cells in _records(below, path, separator, start, padded)[1:]:
-        if [column_name(cell) for cell in cells[:1]] == names[:1] and _same(cells, names):
-            continue  # the header again, where files were joined
-        rows.append((line, _row(path, line, names, cells, separator)))
-    return rows
+    padded = separator + " " in below.partition("\n")[0]
+    records = _records(below, path, separator, start, padded)[1:]
+    # Where files were joined, the header comes again.
+    records = [record for record in records if not _repeats(record[1], names)]
+    _check_footer(path, records)
+    return [(line, _row(path, line, names, cells, separator)) for line, cells in records]
 
 
 def parse_column(text: str, path: Path) -> list[tuple[int, str]]:
     """The cells of a file with one column and no header."""
+    text, _ = _unwrapped(text)
     native = "\t" if path.suffix.lower() == ".tsv" else ","
     for separator in SEPARATORS:
         records = list(_lenient(text, separator))
@@ -74,6 +72,15 @@ def parse_column(text: str, path: Path) -> list[tuple[int, str]]:
             "make 'prompt' the first line"
         )
     return column
+
+
+def _unwrapped(text: str) -> tuple[str, Sequence[str]]:
+    """The table alone, on the same lines, and the separators that it may have."""
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[1]
+    if (hint := _EXCEL_HINT.match(text)) and hint[1] in SEPARATORS:
+        return text[hint.end() :], (hint[1],)
+    return text, SEPARATORS
 
 
 def _read(text: str, separator: str, first: int, *, strict: bool, padded: bool) -> Iterator[Record]:
@@ -120,19 +127,14 @@ def _head(text: str, separator: str) -> list[Record]:
 def _named_header(
     heads: dict[str, list[Record]], known: Collection[str]
 ) -> tuple[str, Record] | None:
-    """The first row with a known name. A title such as `Prompts` gives way to a fuller row."""
+    """The first row with a known name, split by the separator that gives it most cells."""
     found = [
         (separator, record)
         for separator, head in heads.items()
         for record in head
         if any(column_name(cell) in known for cell in record[1])
     ]
-    first = min(found, key=lambda one: (one[1][0], -len(one[1][1])), default=None)
-    if first is None or _filled(first[1]) > 1:
-        return first
-    return next(
-        (one for one in found if sum(map(_is_name, one[1][1])) > 1 and _all_names(one[1])), first
-    )
+    return min(found, key=lambda one: (one[1][0], -len(one[1][1])), default=None)
 
 
 def _widest_header(heads: dict[str, list[Record]]) -> tuple[str, Record] | None:
@@ -156,22 +158,30 @@ def _filled(record: Record) -> int:
     return sum(bool(cell) for cell in record[1])
 
 
-def _is_name(cell: str) -> bool:
-    return column_name(cell).isidentifier() and len(cell.split()) <= 3
-
-
-def _all_names(record: Record) -> bool:
-    return all(_is_name(cell) for cell in record[1] if cell)
-
-
-def _check_title(path: Path, head: list[Record], start: int, name: str) -> None:
-    """In one column, only an empty line tells a title from the first rows of the data."""
-    above = [line for line, _ in head if line < start]
-    if above and above[-1] == start - 1:
+def _check_title(path: Path, head: list[Record], header: Record) -> None:
+    """A title has fewer cells than the header, or an empty line under it. Else it may be data."""
+    start, cells = header
+    above = [record for record in head if record[0] < start]
+    if not above:
+        return
+    line, last = above[-1]
+    adjacent = line + sum(cell.count("\n") for cell in last) == start - 1
+    if adjacent and _filled(above[-1]) >= _filled(header):
         raise ConfigError(
-            f"{path}, line {start}: {name!r} may be a header under a title, or one more row; "
+            f"{path}, line {start}: {cells!r:.80} may be a header under a title, or one more row; "
             "put the header on the first line, or an empty line above it"
         )
+
+
+def _check_footer(path: Path, records: list[Record]) -> None:
+    for line, (label, *rest) in records[1:][-1:]:
+        figures = [cell.strip() for cell in rest if cell.strip()]
+        totals = label.strip(" :").lower() in ("total", "totals", "sum", "grand total")
+        if totals and figures and all(re.fullmatch(r"[\d.,]+", cell) for cell in figures):
+            raise ConfigError(
+                f"{path}, line {line}: {label!r} looks like a row of sums; "
+                "remove it, or move it up if it is data"
+            )
 
 
 def _names(path: Path, line: int, header: list[str]) -> list[str]:
@@ -182,8 +192,10 @@ def _names(path: Path, line: int, header: list[str]) -> list[str]:
     return names
 
 
-def _same(cells: list[str], names: list[str]) -> bool:
-    return len(names) > 1 and [column_name(cell) for cell in cells] == names
+def _repeats(cells: list[str], names: list[str]) -> bool:
+    return len(names) > 1 and all(
+        column_name(cell[:80]) == name for cell, name in zip_longest(cells, names, fillvalue="")
+    )
 
 
 def _row(

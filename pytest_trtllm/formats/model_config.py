@@ -27,14 +27,37 @@ _NAMES = {
     "vocab_size": ("vocab_size", "padded_vocab_size"),
     "intermediate_size": ("intermediate_size", "n_inner", "d_ff", "decoder_ffn_dim", "ffn_dim"),
     "experts": ("num_local_experts", "n_routed_experts", "num_experts"),
-    "max_positions": ("max_position_embeddings", "n_positions", "seq_length"),
+    "max_positions": ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len"),
+}
+# A multimodal model's config leaves out those sizes of its text model that are the family's own.
+_UNSTATED = {
+    "gemma3_text": {
+        "vocab_size": 262208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131072,
+    },
+    "llama": {
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    },
 }
 
 
 def read_shape(folder: Path) -> ModelShape:
     path = folder / "config.json"
     outer = read_json_object(path)
-    config = {**outer, **(outer.get("text_config") or {})}
+    if "builder_config" in outer or "pretrained_config" in outer:
+        raise ConfigError(
+            f"{folder} is a TensorRT engine, from which no reference can be made; give it as the "
+            "checkpoint, and the Hugging Face model that it was built from as the model"
+        )
+    inner = _inner(outer, ("text_config", "llm_config", "language_config"))
+    config = {**outer, **_UNSTATED.get(str(inner.get("model_type")), {}), **inner}
     sizes = {size: _first(config, names) for size, names in _NAMES.items()}
     for size in ("layers", "hidden_size", "vocab_size"):
         if sizes[size] is None:
@@ -49,12 +72,14 @@ def read_shape(folder: Path) -> ModelShape:
     sizes["experts"] = sizes["experts"] or 0
     if "relative_attention_num_buckets" in config:
         sizes["max_positions"] = None  # T5's positions are relative, and have no end
-    rope = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+    rope = {**config, **_inner(config, ("rope_scaling", "rope_parameters"))}
+    original = _first(rope, ("original_max_position_embeddings",))
+    sizes["max_positions"] = _stretched(sizes["max_positions"], original, rope)
     dtype = spelled(str(config.get("dtype") or config.get("torch_dtype")))
     windowed = config.get("use_sliding_window", True)
     return ModelShape(
         model_type=str(outer.get("model_type", "")),
-        original_max_positions=_first(rope, ("original_max_position_embeddings",)),
+        original_max_positions=original,
         sliding_window=_first(config, ("sliding_window",)) if windowed else None,
         encoder_decoder=bool(config.get("is_encoder_decoder")),
         dtype=dtype if dtype in DTYPES else None,
@@ -63,8 +88,23 @@ def read_shape(folder: Path) -> ModelShape:
     )
 
 
+def _inner(config: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    found: dict[str, Any] = next((config[n] for n in names if isinstance(config.get(n), dict)), {})
+    return {key: value for key, value in found.items() if value is not None}
+
+
 def _first(config: Mapping[str, Any], names: tuple[str, ...]) -> Any:
-    return next((config[name] for name in names if type(config.get(name)) is int), None)
+    sizes = (config.get(name) for name in names)
+    return next((size for size in sizes if type(size) is int and size > 0), None)
+
+
+def _stretched(positions: int | None, original: int | None, rope: Mapping[str, Any]) -> int | None:
+    """Qwen's users switch YaRN on by adding its factor, and leave the stated length as it was."""
+    factor = rope.get("factor")
+    yarn = rope.get("rope_type", rope.get("type")) == "yarn"
+    if not (yarn and positions and isinstance(factor, int | float) and 1 < factor < 1e6):
+        return positions
+    return max(positions, int(original * factor)) if original else positions
 
 
 def _end_ids(folder: Path, config: Mapping[str, Any]) -> tuple[int, ...]:

@@ -20,7 +20,8 @@ from .text import naming, read_text
 _IDS = ("input_ids", "prompt_token_ids", "logits")
 # The first group that a row has is its prompt. Ids come first, as in trtllm-bench.
 _PROMPTS = (_IDS, ("prompt", "prompts", "messages"), ("text", "question", "instruction", "input"))
-_PROMPT_NAMES = tuple(name for group in _PROMPTS for name in group)
+# "Prompts" is more often a title, so it is the header only where there is no other.
+_HEADERS = ({name for group in _PROMPTS for name in group} - {"prompts"}, {"prompts"})
 _LENGTHS = ("max_new_tokens", "max_tokens", "output_tokens")
 _EXPECTED = ("expected", "expected_output", "reference")
 _KEYWORDS = ("keywords", "keyword")
@@ -70,8 +71,10 @@ def _records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
     if suffix in JSON_SUFFIXES or (suffix not in CSV_SUFFIXES and _LOOKS_LIKE_JSON.match(text)):
         return _rejoined(json_rows(text, path)), False
     if suffix in CSV_SUFFIXES or _is_header(text.lstrip().partition("\n")[0]):
-        table = parse_table(text, path, _PROMPT_NAMES)
-        return parse_column(text, path) if table is None else table, True
+        for names in _HEADERS:
+            if (table := parse_table(text, path, names)) is not None:
+                return table, True
+        return parse_column(text, path), True
     return [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()], False
 
 
@@ -143,7 +146,7 @@ def _cell(name: str, cell: str) -> Any:
 
 
 def _whole(value: Any) -> Any:
-    """pandas writes 32.0 in a column with gaps. 1.000 may be one or a thousand, so it is refused."""
+    """pandas writes 32.0 in a column with gaps. 1.000 may mean a thousand, so it is refused."""
     if isinstance(value, str | float) and (
         match := re.fullmatch(r"\+?([0-9]{1,9})([.,]00?)?", str(value).strip())
     ):

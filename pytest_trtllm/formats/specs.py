@@ -20,7 +20,7 @@ _SPELLINGS = {**SPELLINGS, "extra_llm_api_options": "options"}
 
 
 def field_name(key: Any) -> Any:
-    """The spec's field that a key stands for, however it is spelled. Other keys stay as they are."""
+    """The spec's field that a key stands for, however it is spelled; else the key itself."""
     plain = str(key).strip().lower().replace("-", "_")
     return plain if plain in FIELDS else _SPELLINGS.get(plain, key)
 

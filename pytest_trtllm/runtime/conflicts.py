@@ -101,7 +101,8 @@ def _limits(
     spec: LLMSpec, shape: ModelShape, demand: Demand
 ) -> Iterator[tuple[str, int, str, int | None, str]]:
     engine, trtllm = spec.flow == "engine", spec.backend == _TRTLLM
-    more = ", or raise it" + (" (a prebuilt engine must be built again)" if engine else "")
+    chunked = spec.options.get("enable_chunked_prefill") and not shape.encoder_decoder
+    more = ", or raise it"
     prompt = ("prompt", demand.longest_input)
     sequence = ("prompt with its output", demand.longest_sequence)
     positions = f"{spec.name}'s number of positions"
@@ -113,12 +114,12 @@ def _limits(
             yield *prompt, "max_seq_len", spec.max_seq_len, more
     yield *sequence, positions, shape.max_positions, ""
     yield *sequence, "max_seq_len", spec.max_seq_len, more
-    # The PyTorch flow takes max_input_len, and never applies it.
-    if engine or not trtllm:
+    # The PyTorch flow takes max_input_len and never applies it; nor does an engine that chunks.
+    if not trtllm or (engine and not chunked):
         yield *prompt, "max_input_len", spec.max_input_len, more
     if trtllm and shape.encoder_decoder:
         yield *prompt, "max_num_tokens", spec.max_num_tokens, more
-    elif trtllm and not spec.options.get("enable_chunked_prefill"):
+    elif trtllm and not chunked:
         yield *prompt, "max_num_tokens", spec.max_num_tokens, f"{more}, or enable_chunked_prefill"
 
 
