@@ -1,0 +1,186 @@
+"""A spec as plain keyword arguments of `LLM`, for each flow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...core.deployment import Deployment
+from ...core.errors import ConfigError, Unsupported
+from ...core.frozen import thaw
+from ...core.precision import DTYPES, Precision
+from ...core.spec import LIMITS, LLMSpec
+from . import release, weights
+from .adapters import lora_config
+
+# Options with which we would test something other than the spec, or on GPUs that are not ours.
+_HARMLESS_VALUES = {
+    "load_format": ("auto", "set no_weights for random weights that the oracle shares"),
+    "skip_tokenizer_init": (False, "leave it out, as text prompts need the tokenizer"),
+    "context_parallel_size": (1, "leave it out, as only tp x pp GPUs are leased"),
+    "generation_config": ("trtllm", "leave it out, as it changes how every request samples"),
+}
+# These do not change a built engine, so they stay out of its key.
+_RUN_TIME = {
+    "cuda_graph_config",
+    "enable_chunked_prefill",
+    "extended_runtime_perf_knob_config",
+    "gather_generation_logits",
+    "guided_decoding_backend",
+    "kv_cache_config",
+    "peft_cache_config",
+    "scheduler_config",
+}
+_BUILD_TIME = {"build_config", "calib_config", "fast_build", "quant_config"}
+
+
+def merged(ours: Mapping[str, Any], theirs: Mapping[str, Any], at: str = "") -> dict[str, Any]:
+    """The spec's arguments with the user's options, which may not contradict them."""
+    result = {key: value for key, value in ours.items() if value is not None}
+    for key, value in theirs.items():
+        if isinstance(result.get(key), dict) and isinstance(value, dict):
+            result[key] = merged(result[key], value, f"{at}{key}.")
+        elif result.setdefault(key, value) != value and value is not None:
+            raise ConfigError(
+                f"the option {at}{key} is {value!r}, but the configuration makes it "
+                f"{result[key]!r}; leave it out of the options"
+            )
+    return result
+
+
+def _default(arguments: dict[str, Any], section: str, **values: Any) -> None:
+    arguments[section] = {**values, **(arguments.get(section) or {})}
+
+
+def _without(options: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in names}
+
+
+def _options(spec: LLMSpec) -> dict[str, Any]:
+    options = thaw(spec.options)
+    for key, (harmless, step) in _HARMLESS_VALUES.items():
+        if str(options.get(key, harmless)).lower() != str(harmless).lower():
+            raise Unsupported(f"the option {key}={options[key]!r} cannot be tested; {step}")
+    return options
+
+
+def _common(spec: LLMSpec) -> dict[str, Any]:
+    return {
+        "trust_remote_code": spec.trust_remote_code,
+        "tensor_parallel_size": spec.tp,
+        "pipeline_parallel_size": spec.pp,
+        "moe_expert_parallel_size": spec.ep if spec.ep > 1 else None,
+    }
+
+
+def limits(spec: LLMSpec) -> dict[str, int]:
+    names = (*LIMITS, "max_beam_width")
+    return {name: getattr(spec, name) for name in names if getattr(spec, name)}
+
+
+def for_pytorch(deployment: Deployment, precision: Precision) -> dict[str, Any]:
+    spec, fields = deployment.spec, release.field_names(release.args_class("pytorch"))
+    encoder_decoder = deployment.shape.encoder_decoder
+    if encoder_decoder and "encoder_max_batch_size" not in fields:
+        raise Unsupported(
+            f"{release.name()} runs encoder-decoder models only as engines; set flow to 'engine' "
+            "and pass --trtllm-convert-script, or use 1.3"
+        )
+    cache = spec.kv_cache_dtype not in (None, "auto", *DTYPES)
+    ours = {
+        **_common(spec),
+        **limits(spec),
+        "dtype": precision.dtype,
+        "kv_cache_config": {"dtype": spec.kv_cache_dtype} if cache else None,
+        "lora_config": lora_config(spec),
+    }
+    arguments = merged(ours, _options(spec))
+    if spec.max_beam_width > 1 and "enable_trtllm_sampler" in fields:
+        # The default sampler of 1.0 has no beam search.
+        arguments.setdefault("enable_trtllm_sampler", True)
+    if encoder_decoder:
+        _default(
+            arguments, "kv_cache_config", cross_kv_cache_fraction=0.5, enable_block_reuse=False
+        )
+        if spec.max_beam_width > 1:
+            _default(arguments, "kv_cache_config", use_kv_cache_manager_v2=False)
+    model = weights.checkpoint_in(precision.dtype, deployment)
+    return merged({"model": model, "tokenizer": deployment.tokenizer_dir}, arguments)
+
+
+def for_build(deployment: Deployment) -> dict[str, Any]:
+    """All that decides the engine but the model's path."""
+    spec, options = deployment.spec, _options(deployment.spec)
+    # A quantised checkpoint is converted as it is, and the library refuses a second opinion.
+    stored, _ = weights.checkpoint_quantization(deployment.weights_dir)
+    quantized = {
+        "quant_algo": not stored and spec.quantization and weights.algorithm(spec.quantization),
+        "kv_cache_quant_algo": spec.kv_cache_dtype not in (None, "auto", *DTYPES)
+        and str(spec.kv_cache_dtype).upper(),
+    }
+    lora = lora_config(spec)
+    ours = {
+        **_common(spec),
+        "dtype": spec.dtype,
+        "build_config": merged({"lora_config": lora}, limits(spec)),
+        "quant_config": {key: value for key, value in quantized.items() if value} or None,
+        "enable_lora": lora and True,
+        "lora_config": lora,
+    }
+    arguments = merged(ours, _without(options, _RUN_TIME))
+    # They cost memory, and with block reuse their rows would be missing.
+    reuse = (options.get("kv_cache_config") or {}).get("enable_block_reuse", True)
+    _default(arguments, "build_config", gather_context_logits=not reuse)
+    return arguments
+
+
+def run_time(spec: LLMSpec) -> dict[str, Any]:
+    """The options that an engine takes only when it is loaded."""
+    options = {key: value for key, value in _options(spec).items() if key in _RUN_TIME}
+    # The engine flow computes its logprobs from these.
+    options.setdefault("gather_generation_logits", True)
+    if "cuda_graph_config" in options and not options["cuda_graph_config"]:
+        # On or off is all that an engine can be told. Any more is refused by name.
+        graphs = {"cuda_graph_mode": options.pop("cuda_graph_config") is not None}
+        return merged({"extended_runtime_perf_knob_config": graphs}, options)
+    return options
+
+
+def for_engine(deployment: Deployment, engine: weights.BuiltEngine) -> dict[str, Any]:
+    spec, options = deployment.spec, _options(deployment.spec)
+    if not deployment.engine_dir and (fixed := sorted(options.keys() & _BUILD_TIME)):
+        raise Unsupported(
+            f"the option {fixed[0]} cannot change the built engine in {engine.folder}; leave it "
+            "out, or give the checkpoint instead"
+        )
+    sizes = limits(spec)
+    for name, value in sizes.items():
+        # The builder itself lowers a limit that the others put out of reach.
+        built = engine.build.get(name) or value
+        if value > built and not deployment.engine_dir:
+            raise ConfigError(
+                f"{name} is {value}, but the engine in {engine.folder} was built for {built}; "
+                "lower it, or build the engine again"
+            )
+        sizes[name] = min(value, built)
+    lora = lora_config(spec)
+    ours = {
+        **_common(spec),
+        "model": engine.folder,
+        "tokenizer": deployment.tokenizer_dir,
+        # The library takes the other limits from the engine.
+        "max_batch_size": sizes.get("max_batch_size"),
+        "max_num_tokens": sizes.get("max_num_tokens"),
+        "enable_lora": lora and True,
+        "lora_config": lora,
+    }
+    if (options.get("kv_cache_config") or {}).get("tokens_per_block") not in (
+        None,
+        engine.tokens_per_block,
+    ):
+        raise Unsupported(
+            f"the engine has blocks of {engine.tokens_per_block} tokens whatever kv_cache_config "
+            "says; set build_config.plugin_config.tokens_per_block as well"
+        )
+    both_times = _without(options, _BUILD_TIME | _RUN_TIME)
+    return merged(ours, {**both_times, **run_time(spec)})

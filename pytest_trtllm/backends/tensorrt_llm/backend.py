@@ -1,0 +1,76 @@
+"""The `tensorrt-llm` backend: chooses the flow, and builds engines for the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...core.deployment import Deployment
+from ...core.errors import Unsupported
+from ...core.generation import GenerationOutput, Request
+from ..base import Backend
+from . import arguments, encoder_decoder_build, options, release, weights
+from .encoder_decoder import EncoderDecoder, runner_settings
+from .llm_api import LlmApi
+
+
+def _flow(deployment: Deployment) -> str:
+    """Raises if this release cannot run the deployment at all."""
+    if deployment.spec.device == "cpu":
+        raise Unsupported(
+            "TensorRT-LLM needs a GPU; leave device out, or pass --trtllm-backend transformers"
+        )
+    flow = "engine" if weights.is_engine(deployment.weights_dir) else deployment.spec.flow
+    release.llm_class(flow)
+    return flow
+
+
+class TensorRTLLMBackend(Backend):
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment)
+        flow = _flow(deployment)
+        with release.failures("load"):
+            self._engine: LlmApi | EncoderDecoder = (
+                EncoderDecoder(deployment, self.tokenizer)
+                if flow == "engine" and deployment.shape.encoder_decoder
+                else LlmApi(deployment, flow, self.tokenizer)
+            )
+        self.info = self._engine.info
+
+    @classmethod
+    def recipe(cls, deployment: Deployment) -> Mapping[str, Any] | None:
+        if _flow(deployment) == "pytorch" or weights.is_engine(deployment.weights_dir):
+            return None
+        # An option that the release lacks is refused now, rather than after a long build.
+        if deployment.shape.encoder_decoder:
+            runner_settings(deployment.spec)
+            recipe = encoder_decoder_build.recipe(deployment)
+        else:
+            recipe = arguments.for_build(deployment)
+            options.constructed("engine", {**arguments.run_time(deployment.spec), **recipe})
+        versions = {k: v for k, v in release.versions().items() if k.startswith("tensorrt")}
+        architectures = sorted({sm for _, sm in release.devices(deployment.gpus)})
+        return {**recipe, "versions": versions, "sm": architectures}
+
+    @classmethod
+    def build(cls, deployment: Deployment, folder: str) -> None:
+        if deployment.shape.encoder_decoder:
+            encoder_decoder_build.build(deployment, folder)
+            return
+        paths = {
+            "model": deployment.weights_dir,
+            "tokenizer": deployment.tokenizer_dir,
+            "workspace": deployment.scratch_dir or None,
+        }
+        settings = options.constructed(
+            "engine", arguments.merged(paths, arguments.for_build(deployment))
+        )
+        with release.failures("build the engine"), release.llm_class("engine")(**settings) as llm:
+            llm.save(folder)
+
+    def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
+        with release.failures("generate"):
+            return self._engine.run(requests)
+
+    def close(self) -> None:
+        self._engine.close()

@@ -1,0 +1,174 @@
+"""Runs encoder-decoder engines, which the LLM API cannot load."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...core.deployment import Deployment
+from ...core.errors import ConfigError, Unsupported
+from ...core.frozen import thaw
+from ...core.generation import GenerationOutput, Request
+from ...core.llm import EngineInfo
+from ...core.spec import LLMSpec
+from ..tokenizer import Tokenizer
+from . import parameters, release, results, samplers, weights
+from .ranks import Ranks
+
+_FEATURES = {"end_id", "pad_id", "ignore_eos", "prefix", "token_ids", "logprobs"}
+_TOP = 20
+# The LLM options that the runner has too, with its names for them.
+_CACHE_OPTIONS = {
+    "free_gpu_memory_fraction": "kv_cache_free_gpu_memory_fraction",
+    "cross_kv_cache_fraction": "cross_kv_cache_fraction",
+    "max_tokens": "max_tokens_in_paged_kv_cache",
+    "enable_block_reuse": "kv_cache_enable_block_reuse",
+}
+
+
+def runner_settings(spec: LLMSpec) -> dict[str, Any]:
+    """Raises for anything in the spec that the runner cannot do."""
+    options = thaw(spec.options)
+    cache = {"cross_kv_cache_fraction": 0.5, **(options.pop("kv_cache_config", None) or {})}
+    settings = {_CACHE_OPTIONS[key]: cache.pop(key) for key in _CACHE_OPTIONS if key in cache}
+    if "cuda_graph_config" in options and not options["cuda_graph_config"]:
+        settings["cuda_graph_mode"] = options.pop("cuda_graph_config") is not None
+    others = {"pp": spec.pp > 1, "ep": spec.ep > 1, "lora": spec.lora}
+    lacking = [*options, *(f"kv_cache_config.{key}" for key in cache), *filter(others.get, others)]
+    if lacking:
+        raise Unsupported(
+            f"the runner of encoder-decoder engines has no {', '.join(lacking)}; leave it out"
+        )
+    return {**settings, "gather_generation_logits": True}
+
+
+class EncoderDecoder:
+    def __init__(self, deployment: Deployment, tokenizer: Tokenizer) -> None:
+        self._deployment, self._tokenizer = deployment, tokenizer
+        spec, folder = deployment.spec, deployment.engine_dir or deployment.weights_dir
+        encoder, decoder = (
+            weights.BuiltEngine.read(str(Path(folder, half))) for half in ("encoder", "decoder")
+        )
+        self._source_limit, self._decoder = encoder.build["max_input_len"], decoder
+        self._batch = min(decoder.build["max_batch_size"], spec.max_batch_size or 1 << 30)
+        self._start = (decoder.model["decoder_start_token_id"], *weights.forced_start(deployment))
+        features = _FEATURES | samplers.CPP.settings
+        if decoder.build["max_beam_width"] > 1:
+            features |= samplers.BEAMS
+        if decoder.build["max_input_len"] <= len(self._start):
+            features.remove("prefix")
+        settings = runner_settings(spec)
+        self.info = EngineInfo(
+            backend="tensorrt-llm",
+            device=release.device_name(deployment.gpus),
+            precision=decoder.precision(spec),
+            features=sorted(features),
+            max_logprobs=_TOP,
+            end_ids=(decoder.model["eos_token_id"],),
+            tokens_per_block=decoder.tokens_per_block,
+            max_batch_size=self._batch,
+            max_seq_len=max(self._source_limit, decoder.build["max_seq_len"] - len(self._start)),
+            kv_cache_tokens=settings.get("max_tokens_in_paged_kv_cache"),
+            versions=release.versions(),
+            settings={"flow": "engine", **settings},
+        )
+        self._ranks = Ranks(folder, spec.world_size, settings)
+
+    def close(self) -> None:
+        self._ranks.close()
+
+    def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
+        """A batch has one set of settings, so requests go by groups."""
+        groups = defaultdict(list)
+        for index, request in enumerate(requests):
+            self._check(request)
+            groups[request.sampling, request.output].append(index)
+        outputs: dict[int, GenerationOutput] = {}
+        for group in groups.values():
+            for start in range(0, len(group), self._batch):
+                batch = group[start : start + self._batch]
+                outputs.update(
+                    zip(batch, self._generate([requests[i] for i in batch]), strict=True)
+                )
+        return [outputs[index] for index in range(len(requests))]
+
+    def _source(self, request: Request) -> tuple[int, ...]:
+        return self._tokenizer.encode(request.prompt, request.max_prompt_tokens)
+
+    def _check(self, request: Request) -> None:
+        sampling, built = request.sampling, self._decoder.build
+        if sampling.beam_width > 1 and request.output.logprobs is not None:
+            raise Unsupported("an engine gives no logprobs with beams; leave them out")
+        given = len(self._start) + len(request.prefix)
+        for what, needed, limit in (
+            ("encoder's max_input_len", len(self._source(request)), self._source_limit),
+            ("decoder's max_input_len", given, built["max_input_len"]),
+            ("decoder's max_seq_len", given + sampling.max_new_tokens, built["max_seq_len"]),
+            ("max_beam_width", sampling.beam_width, built["max_beam_width"]),
+        ):
+            if needed > limit:
+                raise ConfigError(
+                    f"a request needs {needed} of the {what}, which is {limit}; build with more"
+                )
+
+    def _generate(self, batch: Sequence[Request]) -> list[GenerationOutput]:
+        import torch
+
+        first, model = batch[0], self._decoder.model
+        sampling = first.sampling
+        ends = parameters.end_tokens(sampling, self.info.end_ids)
+        sources = [self._source(request) for request in batch]
+        given = [(*self._start, *request.prefix) for request in batch]
+        settings = parameters.decoding(first)
+        if "seed" in settings:
+            settings["random_seed"] = settings.pop("seed")
+        raw = self._ranks.generate(
+            batch_input_ids=[torch.tensor(ids, dtype=torch.int32) for ids in given],
+            encoder_input_ids=[torch.tensor(ids, dtype=torch.int32) for ids in sources],
+            max_new_tokens=sampling.max_new_tokens,
+            end_id=ends[0] if ends else -1,
+            pad_id=model["pad_token_id"] if sampling.pad_id is None else sampling.pad_id,
+            num_beams=sampling.beam_width,
+            return_dict=True,
+            output_sequence_lengths=True,
+            output_generation_logits=first.output.logprobs is not None,
+            output_log_probs=sampling.beam_width > 1,
+            output_cum_log_probs=sampling.beam_width > 1,
+            **settings,
+        )
+        return [
+            GenerationOutput(
+                prompt_token_ids=sources[row],
+                beams=[
+                    results.as_beam(request, each, ends, self._tokenizer)
+                    for each in self._completions(request, raw, row, len(given[row]))
+                ],
+            )
+            for row, request in enumerate(batch)
+        ]
+
+    def _completions(
+        self, request: Request, raw: dict[str, Any], row: int, given: int
+    ) -> list[results.Completion]:
+        k, found = request.output.logprobs, []
+        for beam, length in enumerate(raw["sequence_lengths"][row].tolist()):
+            tokens = raw["output_ids"][row, beam, given:length].tolist()
+            steps = None
+            if k is not None:
+                logits = raw["generation_logits"][row, beam]
+                rows = results.matrix(logits, self._deployment.shape.vocab_size)
+                steps = results.scored(rows, tokens, k)
+            full = len(tokens) >= request.sampling.max_new_tokens
+            scores = raw.get("cum_log_probs")
+            found.append(
+                results.Completion(
+                    text=self._tokenizer.decode(tokens),
+                    tokens=tokens,
+                    finish_reason="length" if full else "stop",
+                    logprobs=steps,
+                    cumulative_logprob=None if scores is None else scores[row, beam].item(),
+                )
+            )
+        return found

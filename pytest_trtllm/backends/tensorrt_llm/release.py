@@ -1,0 +1,109 @@
+"""The installed release: where it keeps its classes, and which names they take."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module, metadata
+from typing import Any
+
+from ...core.deployment import Gpu
+from ...core.errors import EngineError, TrtllmError, Unsupported
+
+_PACKAGE = "tensorrt_llm"
+# Newest first.
+_LORA_HOMES = ("_torch.peft.lora.config", "lora_helper", "lora_manager")
+
+
+def module(name: str = "") -> Any:
+    # Both are read at import. A user's own values stand.
+    os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("TLLM_LOG_LEVEL", "WARNING")
+    return import_module(f"{_PACKAGE}.{name}" if name else _PACKAGE)
+
+
+def _optional_module(name: str) -> Any:
+    """None where the release lacks it. A missing dependency of the module is still an error."""
+    module()
+    try:
+        return module(name)
+    except ModuleNotFoundError as error:
+        if f"{_PACKAGE}.{name}.".startswith(f"{error.name}."):
+            return None
+        raise
+
+
+def name() -> str:
+    return f"TensorRT-LLM {module().__version__}"
+
+
+def versions() -> dict[str, str]:
+    found = {"tensorrt_llm": module().__version__}
+    for package in ("tensorrt", "torch", "transformers"):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def llm_class(flow: str) -> Any:
+    if flow == "pytorch":
+        return module().LLM
+    if (engines := _optional_module("_tensorrt_engine")) is None:
+        raise Unsupported(
+            f"{name()} has no engine flow, which ended with 1.2. Set flow to 'pytorch' and give "
+            "a Hugging Face checkpoint, or point --trtllm-launcher at a Python with 1.2 or older"
+        )
+    return engines.LLM
+
+
+def args_class(flow: str) -> Any:
+    llm_class(flow)
+    return getattr(module("llmapi.llm_args"), "TorchLlmArgs" if flow == "pytorch" else "TrtLlmArgs")
+
+
+def lora_config_class() -> Any:
+    homes = (_optional_module(home) for home in _LORA_HOMES)
+    return next(home.LoraConfig for home in homes if hasattr(home, "LoraConfig"))
+
+
+def field_names(kind: Any) -> set[str]:
+    """The keywords of a pydantic model or a dataclass. None for any other type."""
+    if dataclasses.is_dataclass(kind):
+        names = {field.name for field in dataclasses.fields(kind)}
+    else:
+        names = set(getattr(kind, "model_fields", ()))
+    return {name for name in names if not name.startswith("_")}
+
+
+def sampling_fields() -> set[str]:
+    return field_names(module().SamplingParams)
+
+
+def devices(gpus: Sequence[Gpu]) -> list[tuple[str, int]]:
+    """The name and architecture of each kind of GPU. Under a launcher only torch knows them."""
+    import torch
+
+    if gpus or not torch.cuda.is_available():
+        return sorted({(gpu.name, gpu.sm) for gpu in gpus})
+    major, minor = torch.cuda.get_device_capability()
+    return [(torch.cuda.get_device_name(), 10 * major + minor)]
+
+
+def device_name(gpus: Sequence[Gpu]) -> str:
+    return ", ".join(name for name, _ in devices(gpus)) or "cpu"
+
+
+@contextmanager
+def failures(doing: str) -> Iterator[None]:
+    """The library raises every kind of exception, bare assertions included."""
+    try:
+        yield
+    except TrtllmError:
+        raise
+    except Exception as error:
+        raise EngineError(
+            f"{name()} failed to {doing}: {type(error).__name__}: {error}\n"
+            "Set TLLM_LOG_LEVEL=INFO to see more of its log"
+        ) from error

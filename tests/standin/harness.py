@@ -1,0 +1,59 @@
+"""Puts a release of the stand-in in place, and loads a backend as a worker would."""
+
+import functools
+import os
+import sys
+import tempfile
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pytest_trtllm.backends.registry import backend_class
+from pytest_trtllm.backends.tokenizer import Tokenizer
+
+FOLDER = Path(__file__).parent
+CONVERT_SCRIPT = str(FOLDER / "examples" / "convert_checkpoint.py")
+# Loading one takes longer than most of these tests do.
+_tokenizer = functools.cache(Tokenizer)
+
+
+def environment(release):
+    def first(name, folder):
+        return os.pathsep.join(filter(None, (str(folder), os.environ.get(name))))
+
+    return {
+        "TRTLLM_STANDIN_RELEASE": release,
+        "PYTHONPATH": first("PYTHONPATH", FOLDER),
+        "PATH": first("PATH", FOLDER / "bin"),
+    }
+
+
+def _forget():
+    for name in [name for name in sys.modules if name.partition(".")[0] == "tensorrt_llm"]:
+        del sys.modules[name]
+
+
+@contextmanager
+def installed(release):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(FOLDER)
+        patch.setattr("pytest_trtllm.backends.base.Tokenizer", _tokenizer)
+        for name, value in environment(release).items():
+            patch.setenv(name, value)
+        _forget()
+        try:
+            yield
+        finally:
+            _forget()
+
+
+def load(deployment, scratch):
+    kind = backend_class(deployment.spec.backend)
+    deployment = replace(deployment, scratch_dir=str(scratch))
+    if kind.recipe(deployment) is not None:
+        folder = tempfile.mkdtemp(prefix="engine-", dir=scratch)
+        kind.build(deployment, folder)
+        deployment = replace(deployment, engine_dir=folder)
+    return kind(deployment)

@@ -1,0 +1,11 @@
+"""A stand-in for NVIDIA's package. The README beside this folder says how far to trust it."""
+
+from ._release import VERSION
+from .llmapi.llm import LLM
+from .llmapi.mpi_session import mpi_barrier, mpi_rank
+from .sampling_params import SamplingParams
+
+__all__ = ["LLM", "SamplingParams", "mpi_barrier", "mpi_rank"]
+__version__ = VERSION
+
+print(f"[TensorRT-LLM] TensorRT LLM version: {__version__}", flush=True)

@@ -1,0 +1,168 @@
+"""What both flows do with a request."""
+
+import json
+from collections import defaultdict
+from dataclasses import replace
+from types import SimpleNamespace
+
+import standin_model
+
+from .._lora import DEFAULT_MODULES
+from .._release import RELEASE
+from ..executor.result import RequestOutput, completion, top_logprobs
+
+_PENALTIES = "repetition_penalty presence_penalty frequency_penalty"
+_ALL = f"""{_PENALTIES} temperature top_k top_p min_tokens seed top_p_decay top_p_min
+    top_p_reset_ids length_penalty beam_search_diversity_rate"""
+# What each sampler honours. It ignores the rest without a word.
+_HONOURED = {
+    "engine": _ALL,
+    "cpp": _ALL,
+    "speculative": "",
+    "mixed": "top_k top_p",
+    "torch": {"1.0": "", "1.2": "temperature top_k top_p min_tokens", "1.3": _ALL}[RELEASE],
+}
+_BLOCK = 32
+
+
+class BaseLLM:
+    """A subclass sets `network`, `sampler` and `max_seq_len`, and implements `check`."""
+
+    def __init__(self, args_class, **kwargs):
+        for key in kwargs.keys() - args_class.model_fields.keys():
+            raise ValueError(f"LLM got invalid argument: {key}")
+        self.args = args_class(**kwargs)
+        self.tokenizer = standin_model.tokenizer(self.args.tokenizer or self.args.model)
+        self.pending, self.dead, self._adapters, self._blocks = [], None, {}, set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+
+    def shutdown(self):
+        self.dead = "LLM is shutting down"
+
+    def generate_async(self, inputs, *, sampling_params, lora_request=None, streaming=False):
+        if self.dead:
+            raise RuntimeError(self.dead)
+        params, text = sampling_params, inputs if isinstance(inputs, str) else None
+        if text is None and type(inputs) is not list:
+            raise TypeError(f"The inputs must be type str or list of int, but got {type(inputs)}")
+        cut = params.truncate_prompt_tokens
+        ids = self.tokenizer.encode(text, truncation=bool(cut), max_length=cut) if text else inputs
+        stops = self._set_up(params)
+        future = RequestOutput(self, text, ids)
+        future.error = self.check(len(ids), params)
+        if lora_request and not self.args.lora_config:
+            future.error = "LoRA is not enabled"
+        if not future.error:
+            job = SimpleNamespace(future=future, params=params, stops=stops, lora=lora_request)
+            self.pending.append(job)
+        return future
+
+    def _set_up(self, params):
+        """Writes to `params`. Only this step tokenises stop words, and an end id skips it."""
+        if params.end_id is None:
+            params.end_id = self.tokenizer.eos_token_id
+            params.pad_id = params.end_id if params.pad_id is None else params.pad_id
+            ends = self.network.generation_config.eos_token_id
+            if RELEASE == "1.3" and isinstance(ends, list):
+                more = [end for end in ends if end != params.end_id]
+                params.stop_token_ids = [*(params.stop_token_ids or ()), *more]
+        elif params.stop:
+            raise RuntimeError(f"SamplingParams.stop ({params.stop}) is not processed by tokenizer")
+        words = [(w, self.tokenizer.encode(w, add_special_tokens=False)) for w in params.stop or ()]
+        return [*((token, [token]) for token in params.stop_token_ids or ()), *words]
+
+    def _sequence(self, job):
+        params, ids = job.params, job.future.prompt_token_ids
+        settings = {name: getattr(params, name) for name in _HONOURED[self.sampler].split()}
+        settings = {name: value for name, value in settings.items() if value is not None}
+        if self.sampler == "mixed" and "top_p" in settings:
+            settings.pop("top_k", None)
+        if self.sampler == "torch" and "temperature" in settings:
+            settings.setdefault("top_p", 1.0)
+        sequence = standin_model.Sequence(
+            prompt=ids,
+            limit=min(params.max_tokens, self.max_seq_len - len(ids)),
+            end_id=-1 if params.ignore_eos else params.end_id,
+            settings=settings,
+            stops=[tokens for _, tokens in job.stops],
+            keep_context=params.return_context_logits or params.prompt_logprobs,
+        )
+        if params.guided_decoding and self.args.guided_decoding_backend:
+            answer = json.dumps(params.guided_decoding.json["const"])
+            sequence.script = self.tokenizer.encode(answer, add_special_tokens=False)
+        if self.network.config.is_encoder_decoder:
+            config = self.network.generation_config
+            forced = [] if config.forced_bos_token_id is None else [config.forced_bos_token_id]
+            start = [config.decoder_start_token_id, *forced]
+            limit = params.max_tokens - len(forced)
+            sequence = replace(sequence, source=ids, prompt=start, limit=limit)
+        return sequence
+
+    def _adapter(self, request):
+        if request is None:
+            return {}
+        config = self.args.lora_config
+        spelling = config.trtllm_modules_to_hf_modules or DEFAULT_MODULES
+        assert spelling.items() <= DEFAULT_MODULES.items(), "the modules do not fit this model"
+        if request.lora_int_id not in self._adapters:
+            modules = [spelling[name] for name in config.lora_target_modules]
+            read = standin_model.read_adapter(request.lora_path, modules)
+            self._adapters[request.lora_int_id] = read
+        return self._adapters[request.lora_int_id]
+
+    def work(self):
+        jobs, self.pending, batches = self.pending, [], defaultdict(list)
+        for job in jobs:
+            alone = job.params.use_beam_search or self.network.config.is_encoder_decoder
+            batches[id(job) if alone else None, job.lora and job.lora.lora_int_id].append(job)
+        for batch in batches.values():
+            rows, params = [self._sequence(job) for job in batch], batch[0].params
+            with standin_model.adapted(self.network, self._adapter(batch[0].lora)):
+                if params.use_beam_search:
+                    found = [standin_model.beams(self.network, rows[0], params.best_of)[: params.n]]
+                else:
+                    standin_model.decode(self.network, rows)
+                    found = [[row] for row in rows]
+            for job, sequences in zip(batch, found, strict=True):
+                self._finish(job, sequences)
+
+    def _reused_blocks(self, ids):
+        if not self.args.kv_cache_config.enable_block_reuse:
+            return 0
+        blocks = {tuple(ids[:end]) for end in range(_BLOCK, len(ids), _BLOCK)}
+        reused, self._blocks = len(blocks & self._blocks), self._blocks | blocks
+        return reused
+
+    def _finish(self, job, sequences):
+        future, params = job.future, job.params
+        future.outputs = [
+            completion(each, params, job.stops, self.sampler, self.tokenizer) for each in sequences
+        ]
+        for output in future.outputs if self.network.config.is_encoder_decoder else ():
+            forced = sequences[0].prompt[1:]
+            output.token_ids[:0] = forced
+            certain = [{token: SimpleNamespace(logprob=0.0, rank=1)} for token in forced]
+            output.logprobs[:0] = certain if output.logprobs else []
+        reused, first = self._reused_blocks(future.prompt_token_ids), future.outputs[0]
+        if hasattr(future, "cached_tokens") and self.sampler != "engine":
+            future.cached_tokens = reused * _BLOCK
+        if params.return_perf_metrics:
+            counts = SimpleNamespace(num_reused_blocks=reused)
+            first.request_perf_metrics = SimpleNamespace(kv_cache_metrics=counts)
+        if sequences[0].context is None:
+            return
+        # The rows of a cached prefix are never computed.
+        rows = sequences[0].context[reused * _BLOCK :]
+        if params.return_context_logits:
+            future.context_logits = rows[None] if self.sampler == "engine" else rows
+        if params.prompt_logprobs:
+            own = [*future.prompt_token_ids[1:], first.token_ids[0]]
+            first.prompt_logprobs = [
+                top_logprobs(row, params.prompt_logprobs, token if RELEASE == "1.3" else None)
+                for row, token in zip(rows, own, strict=False)
+            ]
