@@ -25,7 +25,7 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?(?=\n)', re.IGNORECASE)
 
 def column_name(cell: str) -> str:
     """`Max new-tokens` is `max_new_tokens`."""
-    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+    return "_".join(cell.lower().replace("-", " ").split())
 
 
 def parse_table(
@@ -34,7 +34,7 @@ def parse_table(
     """The rows under the header. With `known`, the header must have one of these names, or None."""
     text, separators = _unwrapped(text)
     heads = {separator: _head(text, separator) for separator in separators}
-    found = _named_header(heads, known) if known else _widest_header(heads)
+    found = _named_header(heads, known) if known else _likely_header(heads)
     if found is None:
         return None
     separator, (start, header) = found
@@ -137,21 +137,15 @@ def _named_header(
     return min(found, key=lambda one: (one[1][0], -len(one[1][1])), default=None)
 
 
-def _widest_header(heads: dict[str, list[Record]]) -> tuple[str, Record] | None:
-    """The separator that gives most rows one width, and the first row that fills it."""
-    best, score = None, (0, 0)
+def _likely_header(heads: dict[str, list[Record]]) -> tuple[str, Record] | None:
+    """The first row of several cells whose width the next row, and most others, have too."""
+    found = []
     for separator, head in heads.items():
-        widths = [len(cells) for _, cells in head]
-        for width in set(widths) - {1}:
-            rows = [record for record in head if len(record[1]) == width]
-            header = next((record for record in rows if _filled(record) > 1), rows[0])
-            titles = [record for record in head if record[0] < header[0]]
-            if (len(rows), width) > score and all(_filled(title) < width for title in titles):
-                best, score = (separator, header), (len(rows), width)
-    separator, head = next(iter(heads.items()))
-    if 2 * score[0] < len(head) - 2 or best is None:
-        return (separator, head[0]) if head else None
-    return best
+        for index, record in enumerate(head):
+            alike = [len(cells) == len(record[1]) for _, cells in head[index + 1 :]]
+            fits = _filled(record) > 1 and any(alike[:1]) and 2 * sum(alike) >= len(alike)
+            found.append(((not fits, record[0], -len(record[1])), separator, record))
+    return min(found, key=lambda one: one[0])[1:] if found else None
 
 
 def _filled(record: Record) -> int:

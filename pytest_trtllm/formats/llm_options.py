@@ -72,7 +72,7 @@ class Settings:
 def split_options(options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
     """The spec's fields that these options set, and the LLM's remaining keyword arguments."""
     fields, rest = Settings(), Settings()
-    for key, value in _entries(_without_dynamo(_plain(options, "options"))):
+    for key, value in _without_dynamo(list(_entries(_plain(options, "options")))):
         if key in _LIFTED:
             if value is not None:
                 fields.put(_LIFTED[key], checked_field(_LIFTED[key], value, key), key)
@@ -144,13 +144,12 @@ def _plain(value: Any, where: str) -> Any:
     return value
 
 
-def _without_dynamo(options: dict[str, Any]) -> dict[str, Any]:
-    """Dynamo names the model, may give a path for it, and names the endpoint after it."""
-    options.pop("served_model_name", None)
-    name, path = options.pop("model_name", None), options.pop("model_path", None)
-    if path or name:
-        options["model"] = options.get("model") or path or name
-    return options
+def _without_dynamo(entries: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Dynamo names the model, may give a path to load it from, and names the endpoint."""
+    given = dict(entries)
+    model = given.get("model") or given.get("model_path") or given.get("model_name")
+    names = ("model", "model_path", "model_name", "served_model_name")
+    return [("model", model), *((key, value) for key, value in entries if key not in names)]
 
 
 def _entries(options: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:

@@ -131,7 +131,7 @@ def check_hardware(spec: LLMSpec, gpus: Sequence[Gpu]) -> None:
     if len(gpus) < spec.world_size:
         layout = f" for tp={spec.tp} x pp={spec.pp}" if spec.world_size > 1 else ""
         raise Unavailable(f"needs {needed}{layout}, and this run has {len(gpus) or 'none'}")
-    lacks = [lack for gpu in gpus if (lack := shortfall(spec, gpu))]
+    lacks = [lack for gpu in gpus if (lack := _shortfall(spec, gpu))]
     if (fit := len(gpus) - len(lacks)) < spec.world_size:
         raise Unavailable(f"needs {needed} with {lacks[0]}" + (f"; only {fit} fit" if fit else ""))
 
@@ -147,7 +147,7 @@ def _needs_gpus(spec: LLMSpec, gpus: Sequence[Gpu]) -> bool:
     return bool(gpus or spec.min_gpu_memory or spec.min_sm)
 
 
-def shortfall(spec: LLMSpec, gpu: Gpu) -> str | None:
+def _shortfall(spec: LLMSpec, gpu: Gpu) -> str | None:
     """What this GPU lacks for the spec, if anything."""
     if spec.min_gpu_memory and gpu.memory < spec.min_gpu_memory:
         return f"{spec.min_gpu_memory:g} GiB, and the {gpu.name} has {gpu.memory:.1f} GiB"

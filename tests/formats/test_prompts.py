@@ -161,6 +161,11 @@ def test_tables_have_rows_and_lines(write, name, content, lines, columns):
     assert read_table(write(name, content), columns) == list(zip(lines, rows, strict=True))
 
 
+def test_separators_inside_the_cells_do_not_outvote_the_header(write):
+    table = read_table(write("t.csv", 'body,id\n"a;b\nc;d\ne;f",1\n"g;h",2\n'))
+    assert table == [(2, {"body": "a;b\nc;d\ne;f", "id": "1"}), (5, {"body": "g;h", "id": "2"})]
+
+
 def test_a_one_column_table_keeps_its_commas(write):
     table = read_table(write("t.csv", "body\na, b\nc, d\ne, f\n"), ["body"])
     assert [row for _, row in table] == [{"body": "a, b"}, {"body": "c, d"}, {"body": "e, f"}]

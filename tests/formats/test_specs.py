@@ -168,7 +168,8 @@ def test_a_bad_row_is_named(row, message):
 def test_a_files_model_may_be_the_checkpoint_or_a_local_copy():
     options = {"model_name": "nvidia/m-FP8", "model_path": None, "served_model_name": "prod"}
     expected = LLMSpec("org/m", checkpoint="/models/m-FP8")
-    assert spec_of(options, checkpoint="/models/m-FP8") == expected
+    for style in (options, {"llm_api_args": options}):
+        assert spec_of(style, checkpoint="/models/m-FP8") == expected
 
 
 def test_paths_are_relative_to_the_file_that_names_them(write):
