@@ -13,10 +13,12 @@ from typing import Any
 from ...core.errors import EngineError
 from ...core.frozen import thaw
 from ...core.generation import Logprobs, Request
+from ...core.sampling import SamplingConfig
 from .dialect import Completion, Dialect, Input, finish_reason, logprob, temperature
 
 _REASONS = {"eos": "stop", "word": "stop", "limit": "length"}
 _RANDOM_SEED = 2**32 - 1
+_ROUNDING = 0.25
 
 
 class LlamaCpp(Dialect):
@@ -73,7 +75,7 @@ class LlamaCpp(Dialect):
         elif request.output.logprobs is not None:
             sources = events[:-1] if request.stream else events
             entries = [entry for e in sources for entry in e.get("completion_probabilities", ())]
-            result.logprobs = self._steps(ids, result.token_ids, entries, request.output.logprobs)
+            result.logprobs = self._steps(ids, result.token_ids, entries, request)
         return result
 
     def _post(self, path: str, body: dict[str, Any]) -> list[Any]:
@@ -83,8 +85,9 @@ class LlamaCpp(Dialect):
         return self._post("/tokenize", {"content": text, "add_special": True})[0]["tokens"]
 
     def _steps(
-        self, prompt: Sequence[int], tokens: Sequence[int], entries: Sequence[Any], k: int
+        self, prompt: Sequence[int], tokens: Sequence[int], entries: Sequence[Any], request: Request
     ) -> list[Logprobs]:
+        k = request.output.logprobs or 0
         # A token accepted from a draft has an entry with no true values in it.
         entries = [entry for entry in entries if entry["top_logprobs"]]
         places = certain_places([entry["id"] for entry in entries], tokens)
@@ -96,7 +99,8 @@ class LlamaCpp(Dialect):
         # Backwards, so that each finds all but its last token in the server's cache.
         for place in reversed(range(len(tokens))):
             if place not in steps:
-                steps[place] = self._rescored([*prompt, *tokens[:place]], tokens[place], k)
+                step = self._rescored([*prompt, *tokens[:place]], tokens[place], k)
+                steps[place] = reconciled(step, tokens[place], request.sampling)
         return [steps[place] for place in range(len(tokens))]
 
     def _rescored(self, context: Sequence[int], token: int, k: int) -> Logprobs:
@@ -121,6 +125,18 @@ def certain_places(part: Sequence[int], whole: Sequence[int]) -> list[int | None
 
     latest = [len(whole) - 1 - place for place in earliest(part[::-1], whole[::-1])][::-1]
     return [a if a == b else None for a, b in zip(earliest(part, whole), latest, strict=True)]
+
+
+def reconciled(step: Logprobs, token: int, sampling: SamplingConfig) -> Logprobs:
+    """A second pass rounds differently, and may reverse a near-tie that the first one decided.
+
+    A greedy choice shows that no rival was ahead then. A lead beyond rounding is left to be seen.
+    """
+    penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
+    took_best = sampling.greedy and penalties == (1, 0, 0) and sampling.json_schema is None
+    if took_best and max(step.values()) - step[token] <= _ROUNDING:
+        return {rival: min(value, step[token]) for rival, value in step.items()}
+    return step
 
 
 def _scores(entries: Sequence[Any]) -> Logprobs:
