@@ -37,6 +37,8 @@ class Gpu:
     name: str
     memory: float
     sm: int
+    uuid: str = ""
+    driver: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,1 +1,98 @@
+"""The pytest plugin. In a project that does not use it, only this file and two others load."""
 
+from __future__ import annotations
+
+import re
+from collections.abc import Generator
+from types import FunctionType
+from typing import Any
+
+import pytest
+
+from . import options
+from .fixtures import (  # noqa: F401 - pytest finds fixtures by their names here
+    llm,
+    llm_engine_dir,
+    llm_factory,
+    llm_model_dir,
+    llm_models_root,
+    llm_reference,
+    llm_task,
+    trtllm_case,
+    trtllm_test,
+)
+
+MARKERS = (
+    "accuracy: checks whether a model still says the right things",
+    "llm(model, **fields): the model and configuration that the `llm` fixture loads",
+    "parallel(tp=1, pp=1, ep=1): the tensor, pipeline and expert parallel sizes",
+    "trtllm_suite(name): runs once for each row of the config that names this suite",
+)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.declare(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    selected = re.findall(r"\w+", config.getoption("markexpr", "") or "")
+    if selected:
+        from .marks import register_known
+
+        register_known(config, selected)
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Listener(config))
+    # The xdist controller sees no tests, so it can only go by what was asked for.
+    if options.any_given(config) or "accuracy" in selected:
+        from .startup import configure
+
+        configure(config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> list[Any] | None:
+    """A suite that the config does not name has no tests, not one skipped test."""
+    marks = obj.__dict__.get("pytestmark", ()) if isinstance(obj, FunctionType) else ()
+    for mark in marks:
+        if mark.name == "trtllm_suite":
+            from .collection import cases_of
+
+            return None if cases_of(collector.config, mark) else []
+    return None
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if mark := metafunc.definition.get_closest_marker("trtllm_suite"):
+        from .collection import cases_of
+
+        cases = cases_of(metafunc.config, mark)
+        metafunc.parametrize("trtllm_case", cases, ids=[case.name for case in cases], indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None, None, None]:
+    """Marks go on before `-m` selects, and sorting comes after pytest's own."""
+    if not any("trtllm_test" in getattr(item, "fixturenames", ()) for item in items):
+        return (yield)
+    from . import collection
+
+    collection.plan(config, items)
+    yield
+    collection.arrange(config, items)
+
+
+class _Listener:
+    """Wakes the reporter at the first report of one of our tests, which may be a worker's."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if hasattr(report, "trtllm") or self.config.pluginmanager.has_plugin("trtllm-reporter"):
+            from .reporter import Reporter
+
+            Reporter.of(self.config).add(report)

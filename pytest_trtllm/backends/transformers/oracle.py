@@ -158,7 +158,7 @@ def _stored_dtype(folder: str) -> str:
 
 
 def _memory_limits() -> dict[int | str, int]:
-    """Leave a fifth of each GPU for activations and the layer in float32; the rest is on the host."""
+    """Leave a fifth of each device for activations and the layer that is in float32."""
     from accelerate.utils import get_max_memory
 
     return {device: int(0.8 * free) for device, free in get_max_memory().items()}

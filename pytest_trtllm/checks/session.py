@@ -1,0 +1,159 @@
+"""Everything that one pytest process keeps for its run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import datetime, timezone
+from functools import reduce
+from importlib.metadata import PackageNotFoundError, version
+from operator import add
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..core.deployment import Demand, Deployment
+from ..core.errors import TrtllmError
+from ..core.frozen import digest, thaw
+from ..core.llm import EngineInfo
+from ..core.settings import Settings
+from ..core.spec import LLMSpec
+from ..runtime.handles import PooledLLM, TrustedEngine, WorkerOracle
+from ..runtime.pool import Pool
+from ..runtime.resolver import Resolver
+from ..store.datasets import Datasets
+from ..store.models import Models
+from ..store.references import Key, Reference, References
+from ..tasks.task import Context, Task
+
+
+class Session:
+    def __init__(self, settings: Settings, progress: TextIO, controller: int | None = None) -> None:
+        self.settings = settings
+        self.progress = progress
+        self.models = Models(settings, progress)
+        self.pool = Pool(settings, progress, controller)
+        self.resolver = Resolver(self.pool, self.models)
+        self.references = References(settings.references)
+        self.recorded: set[str] = set()
+        self._datasets = Datasets(settings, progress)
+        self._upcoming: dict[str, list[Task | None]] = {}
+        self._resolved: dict[str, str] = {}
+        self._bound: dict[tuple[Task, str], tuple[Task, Key | None]] = {}
+
+    def expect(self, spec: LLMSpec, task: Task | None) -> None:
+        """Note a selected test. `task` is None for a test whose work is only known as it runs."""
+        self._upcoming.setdefault(spec.key, []).append(task)
+
+    def llm(self, spec: LLMSpec) -> PooledLLM:
+        deployment = self.resolver.deployment(spec)
+        self._resolved[spec.key] = deployment.spec.key
+        upcoming = self._upcoming.get(spec.key, [])
+        self._upcoming.setdefault(deployment.spec.key, upcoming)
+        return PooledLLM(self.pool, deployment, lambda: self._demand(deployment))
+
+    def release(self, keep: LLMSpec | None = None) -> None:
+        self.pool.release([self._resolved.get(keep.key, keep.key)] if keep else [])
+
+    def close(self) -> None:
+        self.release()
+        self.resolver.close()
+
+    def bind(self, deployment: Deployment, task: Task) -> tuple[Task, Key | None]:
+        """The task fitted to this deployment, and the key of its reference if it needs one."""
+        if (task, deployment.spec.key) not in self._bound:
+            prints = self.pool.fingerprints
+            context = Context(
+                deployment, self._datasets, prints, self.settings.cache, self.progress
+            )
+            bound = task.bind(context)
+            identity = bound.identity()
+            key = None
+            if identity is not None:
+                parts = {name: digest(value) for name, value in identity.items()}
+                if deployment.spec.oracle != "transformers":
+                    parts["oracle"] = deployment.spec.oracle
+                model = prints.model(Path(deployment.model_dir))
+                key = Key(deployment.spec.name, bound.name, model | parts)
+            self._bound[task, deployment.spec.key] = bound, key
+        return self._bound[task, deployment.spec.key]
+
+    def _siblings(self, deployment: Deployment) -> Iterator[tuple[Task, Key]]:
+        """The selected tasks on this engine. One that cannot be bound fails in its own test."""
+        for task in filter(None, self._upcoming.get(deployment.spec.key, [])):
+            with suppress(TrtllmError):
+                bound, key = self.bind(deployment, task)
+                if key:
+                    yield bound, key
+
+    def _demand(self, deployment: Deployment) -> Demand | None:
+        """The lengths to size an engine for, when all its work is known beforehand."""
+        if None in self._upcoming.get(deployment.spec.key, [None]):
+            return None
+        found = [demand_of(self._peek(key)) for _, key in self._siblings(deployment)]
+        known = [demand for demand in found if demand]
+        return reduce(add, known) if known else None
+
+    def _peek(self, key: Key) -> Reference | None:
+        with suppress(TrtllmError):
+            return self.references.find(key)
+        return None
+
+    def record(self, deployment: Deployment, task: Task, key: Key) -> None:
+        """Record this reference, and with the same oracle those that the engine's tests lack.
+
+        That way the engine loads once, after the oracle has made way.
+        """
+        missing = {k.stem: (t, k) for t, k in self._siblings(deployment) if not self._peek(k)}
+        # Never wait for another run's lock while holding GPUs that it may be waiting for.
+        self.pool.release_gpus()
+        with self.references.guard(key.model):
+            if self.references.find(key):
+                return
+            with self._oracle(deployment) as oracle:
+                self._record(oracle, deployment, task, key)
+                for other, other_key in missing.values():
+                    with suppress(TrtllmError):
+                        if not self.references.find(other_key):
+                            self._record(oracle, deployment, other, other_key)
+
+    @contextmanager
+    def _oracle(self, deployment: Deployment) -> Iterator[WorkerOracle]:
+        if deployment.spec.oracle == "engine":
+            yield TrustedEngine(self.pool.running(deployment.spec) or self.pool.load(deployment))
+            return
+        plain = replace(
+            deployment, weights_dir=deployment.model_dir, tokenizer_dir=deployment.model_dir
+        )
+        with self.pool.oracle(plain) as loaded:
+            yield WorkerOracle(loaded)
+
+    def _record(self, oracle: WorkerOracle, deployment: Deployment, task: Task, key: Key) -> None:
+        print(f"\nrecording {key.model} {key.task}", file=self.progress, flush=True)
+        oracle.lengths.clear()
+        recording = task.record(oracle)
+        demand = {"demand": Demand.of(oracle.lengths)} if oracle.lengths else {}
+        source = "a trusted engine" if deployment.spec.oracle == "engine" else "transformers"
+        made = provenance(oracle.info) | {"oracle": source, "revision": deployment.spec.revision}
+        facts = thaw({**recording.facts, **demand})
+        self.references.save(key, Reference(thaw(recording.rows), facts, made))
+        self.recorded.add(key.stem)
+
+
+def demand_of(reference: Reference | None) -> Demand | None:
+    stored = reference.facts.get("demand") if reference else None
+    return Demand(**stored) if stored else None
+
+
+def provenance(info: EngineInfo) -> dict[str, Any]:
+    """Where and with what something ran. Never part of a key."""
+    versions = dict(info.versions)
+    with suppress(PackageNotFoundError):
+        versions["pytest-trtllm"] = version("pytest-trtllm")
+    return {
+        "date": datetime.now(timezone.utc).date().isoformat(),
+        "backend": info.backend,
+        "device": info.device,
+        "precision": str(info.precision),
+        "versions": versions,
+    }

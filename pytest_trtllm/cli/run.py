@@ -1,0 +1,17 @@
+"""`pytest-trtllm run`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+
+def pytest_command(arguments: Sequence[str]) -> list[str]:
+    return [sys.executable, "-m", "pytest", "--trtllm-bundled", *arguments]
+
+
+def main(arguments: Sequence[str]) -> NoReturn:
+    # In place of this process, so that signals and the exit status are pytest's own.
+    os.execv(sys.executable, pytest_command(arguments))

@@ -1,0 +1,57 @@
+"""Under xdist: the tests of one spec go to one worker, in the order that we sorted them."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import pytest
+from xdist.scheduler import LoadGroupScheduling
+
+from ..store import durations
+from .state import State
+
+
+def configure(config: pytest.Config) -> None:
+    state = State.of(config)
+    if hasattr(config, "workerinput"):
+        # Workers parse the command line again, and so do not see the controller's choice.
+        config.option.loadgroup = config.option.loadgroup or state.from_controller.get("grouped")
+    elif config.getoption("dist") != "no":
+        if config.known_args_namespace.dist == "no" and not config.getoption("distload"):
+            config.option.dist = "loadgroup"
+        config.option.loadscopereorder = False
+        config.pluginmanager.register(_Controller(state))
+
+
+class _Scheduler(LoadGroupScheduling):
+    def remove_node(self, node: Any) -> str | None:
+        """Stock xdist runs a test that killed its worker again, until it gives up on the rest."""
+        units = self.assigned_work[node].values()
+        pending = [(unit, test) for unit in units for test, done in unit.items() if not done]
+        if not pending:
+            return super().remove_node(node)
+        unit, crashed = pending[0]
+        unit[crashed] = True
+        super().remove_node(node)
+        return crashed if self._split_scope(crashed) == crashed else crashed.rpartition("@")[0]
+
+
+class _Controller:
+    def __init__(self, state: State) -> None:
+        self.grouped = state.config.getoption("dist") == "loadgroup"
+        self.shared = {
+            "run": state.run,
+            "pid": os.getpid(),
+            "grouped": self.grouped,
+            # Read once, as every worker must sort alike while another run may rewrite them.
+            "durations": durations.read(state.settings.cache),
+        }
+
+    def pytest_configure_node(self, node: Any) -> None:
+        local = node.gateway.spec.popen
+        node.workerinput["trtllm"] = {**self.shared, "pid": self.shared["pid"] if local else None}
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        return _Scheduler(config, log) if self.grouped else None

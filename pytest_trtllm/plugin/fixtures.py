@@ -1,0 +1,73 @@
+"""The fixtures. Each depends only on prefixed ones, so a project's own `llm` breaks none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from ..runtime.handles import PooledLLM
+    from ..tasks.task import Task
+    from .running import RunningTest
+
+
+@pytest.fixture
+def trtllm_case(request: pytest.FixtureRequest) -> object:
+    """Internal: the row of the config that a suite's test runs for."""
+    return getattr(request, "param", None)
+
+
+@pytest.fixture
+def trtllm_test(request: pytest.FixtureRequest, trtllm_case: object) -> Iterator[RunningTest]:
+    """Internal: what the other fixtures are made from."""
+    from .running import RunningTest
+
+    with RunningTest(request.node) as test:
+        yield test
+
+
+@pytest.fixture(scope="session")
+def llm_models_root(pytestconfig: pytest.Config) -> Path | None:
+    """The folder in --trtllm-models-root or LLM_MODELS_ROOT, or None if neither is set."""
+    from .state import State
+
+    return State.of(pytestconfig).session.models.root
+
+
+@pytest.fixture
+def llm_model_dir(trtllm_test: RunningTest) -> Path:
+    """The folder of the test's model, downloaded if need be."""
+    return trtllm_test.model_dir()
+
+
+@pytest.fixture
+def llm_engine_dir(trtllm_test: RunningTest) -> Path:
+    """The test's engine or prepared checkpoint, built once and cached."""
+    return trtllm_test.engine_dir()
+
+
+@pytest.fixture
+def llm(trtllm_test: RunningTest) -> PooledLLM:
+    """The engine that the `llm` and `parallel` markers describe, shared with like tests."""
+    return trtllm_test.llm()
+
+
+@pytest.fixture
+def llm_factory(trtllm_test: RunningTest) -> Callable[..., PooledLLM]:
+    """`llm_factory(model=None, **fields)` gives an engine that differs from the marked one."""
+    return trtllm_test.other_llm
+
+
+@pytest.fixture
+def llm_reference(trtllm_test: RunningTest) -> RunningTest:
+    """`llm_reference.check(llm, task)` judges the engine against the task's stored reference."""
+    return trtllm_test
+
+
+@pytest.fixture
+def llm_task(trtllm_test: RunningTest) -> Task:
+    """In a suite's test, the task with the settings that the config gives it."""
+    return trtllm_test.task()

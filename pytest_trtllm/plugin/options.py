@@ -1,0 +1,96 @@
+"""Our flags. Each is also a setting: --trtllm-models-root is trtllm_models_root."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+# name: (kind, metavar, help)
+OPTIONS = {
+    "config": (
+        "path",
+        "FILE",
+        "models x configurations x suites (default: the bundled quick.yaml)",
+    ),
+    "model": ("text", "MODEL", "test this path, hub id or folder under the models root instead"),
+    "checkpoint": ("text", "MODEL", "load this, and judge it against the model's references"),
+    "suites": ("text", "A,B", "the suites to run on the model (default: drift)"),
+    "dtype": ("text", "A,B", "float32, float16, bfloat16 or auto"),
+    "tp": ("text", "N,M", "tensor parallel sizes"),
+    "pp": ("text", "N,M", "pipeline parallel sizes"),
+    "options": ("path", "FILE", "the engine's options, such as an extra_llm_api_options file"),
+    "prompts": ("path", "FILE", "your own prompts: text, JSONL or CSV"),
+    "backend": ("text", "NAME", "tensorrt-llm (the default), transformers, openai or auto"),
+    "url": ("text", "URL", "a running OpenAI-compatible server"),
+    "launcher": ("text", "COMMAND", "prefixes the worker's command; may end in another Python"),
+    "address": ("text", "HOST", "this host's address, for workers on other hosts"),
+    "models_root": ("path", "DIR", "where models lie (default: $LLM_MODELS_ROOT)"),
+    "datasets": ("path", "DIR", "where datasets lie (default: the hub)"),
+    "references": ("path", "DIR", "where references lie (default: references/, then the bundled)"),
+    "cache": ("path", "DIR", "for built engines (default: ~/.cache/pytest-trtllm)"),
+    "cache_size": ("number", "GIB", "the most that built engines may take (default: 200)"),
+    "convert_script": ("path", "FILE", "TensorRT-LLM's enc_dec/convert_checkpoint.py"),
+    "report": ("path", "DIR", "write results.json here"),
+    "record": ("flag", None, "create the references that are missing"),
+    "accept": ("flag", None, "store this run as its configurations' baseline"),
+    "accept_reason": ("text", "TEXT", "why a baseline may be far from the oracle"),
+    "load_timeout": ("number", "SECONDS", "for building, loading or recording (default: 3600)"),
+    "generate_timeout": ("number", "SECONDS", "for one call to the engine (default: 1800)"),
+    "strict": ("flag", None, "fail the tests that this machine cannot run, instead of skipping"),
+    "own_checks": ("number", "N", "checks in your own tests, for the false-alarm budget (10)"),
+    "only": ("text", "A,B", "run only these tests or groups of tests"),
+}
+
+
+def flag(name: str) -> str:
+    return f"--trtllm-{name.replace('_', '-')}"
+
+
+def declare(parser: pytest.Parser) -> None:
+    group = parser.getgroup("trtllm", "accuracy tests for TensorRT-LLM")
+    for name, (kind, metavar, text) in OPTIONS.items():
+        if kind == "flag":
+            group.addoption(flag(name), action="store_true", default=None, help=text)
+            parser.addini(f"trtllm_{name}", text, "bool", None)
+        else:
+            group.addoption(flag(name), metavar=metavar, help=text)
+            parser.addini(f"trtllm_{name}", text, default=None)
+    # How `pytest-trtllm run` asks for the bundled suites alone.
+    group.addoption("--trtllm-bundled", action="store_true", help=argparse.SUPPRESS)
+
+
+def on_command_line(config: pytest.Config, name: str) -> bool:
+    return config.getoption(f"trtllm_{name}") is not None
+
+
+def value(config: pytest.Config, name: str) -> Any:
+    """The flag, else the setting, else None. A path is relative to where it was written."""
+    kind = OPTIONS[name][0]
+    found, base = config.getoption(f"trtllm_{name}"), config.invocation_params.dir
+    if found == "":
+        # Most likely a variable that is not set, and ignoring it would test something else.
+        raise pytest.UsageError(f"{flag(name)} is empty; give it a value or leave it out")
+    if found is None:
+        try:
+            found = config.getini(f"trtllm_{name}")
+        except (TypeError, ValueError) as error:
+            raise pytest.UsageError(
+                f"{error}; write trtllm_{name} as a {kind}, in quotes"
+            ) from None
+        base = config.inipath.parent if config.inipath else base
+    if found is None or found == "" or found is False:
+        return None
+    if kind == "path":
+        return base / Path(found).expanduser()
+    try:
+        return float(found) if kind == "number" else found
+    except ValueError:
+        raise pytest.UsageError(f"{flag(name)} is {found!r}; give a number") from None
+
+
+def any_given(config: pytest.Config) -> bool:
+    given = any(value(config, name) is not None for name in OPTIONS)
+    return given or config.getoption("trtllm_bundled")

@@ -1,0 +1,108 @@
+"""In the controller, or a serial run: gathering results, and what the run ends with."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from typing import Any
+
+import pytest
+
+from ..core.errors import EngineError, TrtllmError
+from ..core.verdict import Result
+from ..report import terminal
+from ..report.results import HARMLESS, Run
+from ..store import durations
+from ..store.files import write_atomically
+from .state import State, as_usage_error
+
+_NAME = "trtllm-reporter"
+
+
+class Reporter:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.run = Run()
+        self.selected = False
+        self._started: set[str] = set()
+        self._next_save = 0.0
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> Reporter:
+        if not config.pluginmanager.has_plugin(_NAME):
+            config.pluginmanager.register(cls(State.of(config)), _NAME)
+        found: Any = config.pluginmanager.getplugin(_NAME)
+        return found
+
+    def pytest_sessionstart(self) -> None:
+        # At once, so that an earlier run's file can never pass for this one's.
+        with as_usage_error():
+            self._save()
+
+    def add(self, report: Any) -> None:
+        run, message = self.run, getattr(report, "trtllm", None)
+        if message:
+            self._started.add(report.nodeid)
+            self.selected |= message["accuracy"]
+            run.results += [Result(**result) for result in message["results"]]
+            run.loads += message["loads"]
+            run.planned = message.get("planned", run.planned)
+            run.notes = list(dict.fromkeys((*run.notes, *message.get("notes", ()))))
+            seconds = run.durations.get(message["group"], 0.0) + report.duration
+            run.durations[message["group"]] = round(seconds, 3)
+        elif report.when == "???" and report.nodeid in self._started:
+            crash = Result(
+                status=EngineError.status, test=report.nodeid, summary=str(report.longrepr)
+            )
+            run.results.append(crash)
+        if message and message["results"] and time.monotonic() >= self._next_save:
+            with suppress(TrtllmError):
+                self._save()
+
+    def _save(self) -> None:
+        """After each test, to survive a kill, but never for more than a twentieth of the time."""
+        folder = self.state.option("report")
+        if folder and not self.state.config.getoption("collectonly"):
+            started = time.monotonic()
+            write_atomically(folder / "results.json", self.run.to_json())
+            self._next_save = started + 20 * (time.monotonic() - started)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
+        error = getattr(report, "trtllm", {}).get("error")
+        return ("error", "E", error.upper()) if error else None
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        run, config = self.run, self.state.config
+        codes = pytest.ExitCode
+        finished = session.exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
+        run.complete = finished and not session.shouldfail and not session.shouldstop
+        self._note_own_checks()
+        only_looking = config.getoption("setuponly", False) or config.getoption("setupplan", False)
+        # A test may have caught what `check` raised.
+        troubled = any(result.status not in HARMLESS for result in run.results)
+        empty = self.selected and not run.compared_something and not only_looking
+        try:
+            self._save()
+        except TrtllmError as error:
+            run.notes.append(str(error))
+            troubled = True
+        if (troubled or empty) and session.exitstatus == codes.OK:
+            session.exitstatus = codes.TESTS_FAILED
+        if run.complete and run.compared_something:
+            durations.update(self.state.settings.cache, run.durations)
+
+    def _note_own_checks(self) -> None:
+        own = sum(1 for result in self.run.results if result.gate and "::" in result.case)
+        if own > self.state.own_checks:
+            self.run.notes.append(
+                f"Your own tests made {own} checks; set trtllm_own_checks to at least that, "
+                "to keep false alarms under 1% a run."
+            )
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.selected or any(result.gate for result in self.run.results):
+            terminalreporter.section("accuracy")
+            for line, colour in terminal.lines(self.run):
+                terminalreporter.line(line, **({colour: True} if colour else {}))

@@ -1,0 +1,88 @@
+"""One of our tests while it runs: what its fixtures do."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..checks.cases import Case
+from ..core.errors import ConfigError, Inconclusive, Regression
+from ..core.spec import LLMSpec
+from ..core.verdict import INCONCLUSIVE, REGRESSION, Verdict
+from ..formats.specs import field_name
+from ..runtime.handles import PooledLLM
+from ..tasks.task import Task
+from .collection import case_of
+from .state import PLANNED, State
+
+
+class RunningTest:
+    def __init__(self, item: pytest.Item) -> None:
+        if PLANNED not in item.stash:
+            raise ConfigError("name the llm fixtures as arguments, so that collection sees them")
+        self._item = item
+        self._planned = item.stash[PLANNED]
+        self._state = State.of(item.config)
+        self._session = self._state.session
+        self._held = ExitStack()
+
+    def __enter__(self) -> RunningTest:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def check(self, llm: PooledLLM, task: Task) -> Verdict:
+        """Returns a verdict of passed or recorded, and raises for any other."""
+        __tracebackhide__ = True
+        verdict, result = self._state.checker.check(llm, task)
+        self._planned.results.append(result)
+        if verdict.status not in (REGRESSION, INCONCLUSIVE):
+            return verdict
+        rerun = self._state.command("--trtllm-only", self._planned.name)
+        where = f"{result.model} {result.configuration}, {result.backend} on {result.device}"
+        kind = Regression if verdict.status == REGRESSION else Inconclusive
+        raise kind(f"{verdict}\n  {where}\nTo run it again: {rerun}")
+
+    def _case(self) -> Case:
+        if self._planned.case is None:
+            raise ConfigError(
+                'this test names no model; mark it with @pytest.mark.llm("MODEL"), '
+                "or pass --trtllm-model"
+            )
+        return self._planned.case
+
+    def _runnable(self, case: Case) -> LLMSpec:
+        if case.backends:
+            backend = self._session.pool.backend(case.spec.backend)
+            if backend not in case.backends:
+                pytest.skip(f"needs the backend {' or '.join(case.backends)}, not {backend}")
+        return case.spec
+
+    def llm(self) -> PooledLLM:
+        return self._session.llm(self._runnable(self._case()))
+
+    def other_llm(self, model: str | Path | None = None, **fields: Any) -> PooledLLM:
+        # Another model's revision, checkpoint and options would not fit.
+        marked = {"model": model} if model else self._planned.marked
+        changes = {field_name(key): value for key, value in fields.items()}
+        case = case_of(self._state, self._item, {**marked, **changes})
+        return self._session.llm(self._runnable(case))
+
+    def model_dir(self) -> Path:
+        return self._session.resolver.model_dir(self._case().spec)
+
+    def engine_dir(self) -> Path:
+        spec = replace(self._runnable(self._case()), flow="engine")
+        deployment = self._session.resolver.deployment(spec)
+        return self._held.enter_context(self._session.pool.engine_dir(deployment))
+
+    def task(self) -> Task:
+        task = self._case().task
+        if task is None:
+            raise ConfigError('llm_task needs the marker trtllm_suite("NAME") on the test')
+        return task

@@ -1,0 +1,168 @@
+"""From pytest's options to our own objects, made once for each process."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import secrets
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+import pytest
+
+from ..checks.cases import Case, Planner
+from ..checks.checker import Checker
+from ..checks.session import Session
+from ..core import validation as check
+from ..core.errors import ConfigError, TrtllmError
+from ..core.settings import Settings
+from ..core.verdict import Result
+from ..formats.config import Row, read_config
+from ..store.bundled import bundled
+from . import options
+
+_OF_THE_MODEL = ("checkpoint", "suites", "dtype", "tp", "pp", "options", "prompts")
+_OWN_CHECKS = 10
+
+
+@dataclass
+class Planned:
+    """One of our tests. `name` is the same wherever the test is collected."""
+
+    name: str
+    case: Case | None
+    marked: dict[str, Any]
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def group(self) -> str:
+        return self.case.group if self.case else "other"
+
+
+PLANNED = pytest.StashKey[Planned]()
+_STATE = pytest.StashKey["State"]()
+
+
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except TrtllmError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+class State:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.from_controller = getattr(config, "workerinput", {}).get("trtllm", {})
+        self.run = self.from_controller.get("run") or secrets.token_hex(4)
+        # Every test of the selection, before sharding; and remarks for the summary.
+        self.planned: list[str] = []
+        self.notes: list[str] = []
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> State:
+        if _STATE not in config.stash:
+            config.stash[_STATE] = cls(config)
+        return config.stash[_STATE]
+
+    def option(self, name: str) -> Any:
+        return options.value(self.config, name)
+
+    @cached_property
+    def settings(self) -> Settings:
+        given = {entry.name: self.option(entry.name) for entry in fields(Settings)}
+        default = (self.config.rootpath / "references", bundled("references"))
+        given["references"] = (
+            [given["references"]] if given["references"] else list(dict.fromkeys(default))
+        )
+        try:
+            given["launcher"] = shlex.split(given["launcher"] or "")
+        except ValueError as error:
+            raise ConfigError(f"--trtllm-launcher {given['launcher']!r}: {error}") from None
+        return Settings(**{name: value for name, value in given.items() if value is not None})
+
+    @cached_property
+    def session(self) -> Session:
+        # The terminal itself, for progress bars, while pytest captures everything else.
+        capture = self.config.pluginmanager.getplugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else nullcontext():
+            progress = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+        self.config.add_cleanup(progress.close)
+        session = Session(self.settings, progress, self.from_controller.get("pid"))
+        self.config.add_cleanup(session.close)
+        return session
+
+    @cached_property
+    def planner(self) -> Planner:
+        return Planner(self.session.models, self.option("backend"), self.option("url"))
+
+    @cached_property
+    def model(self) -> str | None:
+        """--trtllm-model, unless it is only a setting and a config is on the command line."""
+        model, config = (options.on_command_line(self.config, name) for name in ("model", "config"))
+        if self.option("model") and self.option("config") and model == config:
+            raise ConfigError("--trtllm-config and --trtllm-model exclude each other; give one")
+        if config or not self.option("model"):
+            for name in _OF_THE_MODEL:
+                if options.on_command_line(self.config, name) or (self.option(name) and not config):
+                    raise ConfigError(
+                        f"{options.flag(name)} describes --trtllm-model, which is not given; "
+                        "add it, or put this in the config or marker. -m selects among tests"
+                    )
+            return None
+        return self.option("model")
+
+    @cached_property
+    def rows(self) -> Sequence[Row]:
+        if self.model is None:
+            return read_config(self.option("config") or bundled("suites") / "quick.yaml")
+        shared = {name: self.option(name) for name in ("model", "checkpoint", "options")}
+        suites: list[tuple[str, Any]] = [(name, {}) for name in self._listed("suites") if name]
+        prompts = self.option("prompts")
+        grid = itertools.product(self._listed("dtype"), self._sizes("tp"), self._sizes("pp"))
+        named_here = options.on_command_line(self.config, "model")
+        return [
+            Row(
+                "--trtllm-model",
+                self.config.invocation_params.dir if named_here else self.config.rootpath,
+                {**shared, "dtype": dtype, "tp": tp, "pp": pp},
+                suites or Row.suites,
+                prompts=prompts and str(prompts),
+            )
+            for dtype, tp, pp in grid
+        ]
+
+    def _listed(self, name: str) -> Sequence[str | None]:
+        found = self.option(name)
+        return [part.strip().lower() for part in found.split(",")] if found else [None]
+
+    def _sizes(self, name: str) -> list[Any]:
+        return [int(part) if part and part.isdecimal() else part for part in self._listed(name)]
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        return self.planner.suite_cases(self.rows)
+
+    @cached_property
+    def own_checks(self) -> int:
+        given = self.option("own_checks")
+        check.number("--trtllm-own-checks", given, 1, optional=True)
+        return int(given or _OWN_CHECKS)
+
+    @cached_property
+    def checker(self) -> Checker:
+        # From the whole config, so that selecting or sharding changes no verdict.
+        checks = len(self.cases) + self.own_checks
+        return Checker(self.session, checks, self.run, self.command("--trtllm-record"))
+
+    def command(self, *added: str) -> str:
+        """This run's own command line, without what writes references, and with more."""
+        dropped = ("--trtllm-bundled", "--trtllm-record", "--trtllm-accept")
+        given = [str(word) for word in self.config.invocation_params.args]
+        program = ["pytest-trtllm", "run"] if dropped[0] in given else ["pytest"]
+        return shlex.join([*program, *(word for word in given if word not in dropped), *added])

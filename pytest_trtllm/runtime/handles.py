@@ -1,0 +1,113 @@
+"""An engine or the oracle in a worker, as objects in the parent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from ..core.deployment import Demand, Deployment
+from ..core.generation import GenerationOutput, Logprobs, Prompt, Request, checked_prompt
+from ..core.llm import EngineInfo, as_requests
+from ..core.precision import DTYPES
+from ..core.sampling import OutputConfig, SamplingConfig
+from ..core.spec import LLMSpec
+from .pool import Loaded, Pool
+
+
+class _Remote:
+    def _loaded(self) -> Loaded:
+        raise NotImplementedError
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._loaded().info
+
+    def encode(self, prompt: Prompt) -> Sequence[int]:
+        return tuple(
+            self._loaded().process.call("encode", checked_prompt(prompt), doing="encoding")
+        )
+
+    def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
+        return self._loaded().process.call("decode", tuple(token_ids), special, doing="decoding")
+
+
+class PooledLLM(_Remote):
+    """What the `llm` fixture gives.
+
+    The engine loads on first use, so a missing reference is reported before minutes are spent on
+    it, and again if it had to make way or crashed in an earlier test.
+    """
+
+    def __init__(
+        self, pool: Pool, deployment: Deployment, demand: Callable[[], Demand | None]
+    ) -> None:
+        self.deployment = deployment
+        self.generated_tokens = 0
+        self._pool = pool
+        self._demand = demand
+
+    @property
+    def spec(self) -> LLMSpec:
+        return self.deployment.spec
+
+    def _loaded(self) -> Loaded:
+        running = self._pool.running(self.spec)
+        return running or self._pool.load(replace(self.deployment, demand=self._demand()))
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt | Request],
+        sampling: SamplingConfig | None = None,
+        output: OutputConfig | None = None,
+    ) -> list[GenerationOutput]:
+        requests = as_requests(prompts, sampling, output)
+        outputs = self._loaded().process.call("generate", requests, doing="generating")
+        self.generated_tokens += sum(len(beam.token_ids) for out in outputs for beam in out.beams)
+        return outputs
+
+    def prefill(
+        self, prompts: Sequence[Prompt], output: OutputConfig | None = None
+    ) -> list[GenerationOutput]:
+        """Read the prompts without a decode step: the one token comes from the prefill."""
+        return self.generate(prompts, SamplingConfig(max_new_tokens=1), output)
+
+
+class WorkerOracle(_Remote):
+    dtypes: Sequence[str] = DTYPES
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._worker = loaded
+        self.lengths: list[tuple[int, int]] = []
+
+    def _loaded(self) -> Loaded:
+        return self._worker
+
+    def generate(
+        self, requests: Sequence[Request], dtype: str = "float32"
+    ) -> list[GenerationOutput]:
+        outputs = self._generate(requests, dtype)
+        if dtype == "float32":
+            self.lengths += [
+                (len(out.prompt_token_ids) + len(request.prefix), request.sampling.max_new_tokens)
+                for request, out in zip(requests, outputs, strict=True)
+            ]
+        return outputs
+
+    def _generate(self, requests: Sequence[Request], dtype: str) -> list[GenerationOutput]:
+        call = self._worker.process.call
+        return call("generate_in", requests, dtype, doing="recording", phase="load")
+
+    def follow(
+        self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
+    ) -> Mapping[str, Sequence[Sequence[Logprobs]]]:
+        call = self._worker.process.call
+        return call("follow", requests, paths, dtype, doing="recording", phase="load")
+
+
+class TrustedEngine(WorkerOracle):
+    """Stands in where transformers cannot run a model. It has no floors to give."""
+
+    dtypes = ()
+
+    def _generate(self, requests: Sequence[Request], dtype: str) -> list[GenerationOutput]:
+        return self._worker.process.call("generate", requests, doing="recording")

@@ -1,0 +1,44 @@
+"""The command and environment that start a worker."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..core.deployment import Gpu
+from ..store.bundled import PACKAGE
+
+BOOT = str(PACKAGE / "worker" / "boot.py")
+# A second MPI start inside an inherited MPI environment is undefined.
+_INHERITED_RANK = ("OMPI_COMM_", "OMPI_UNIVERSE", "PMIX_", "PMI_", "SLURM_PROCID")
+
+
+def names_interpreter(launcher: Sequence[str]) -> bool:
+    return bool(launcher and re.fullmatch(r"python[\d.]*", Path(launcher[-1]).name))
+
+
+def may_leave_host(launcher: Sequence[str]) -> bool:
+    return len(launcher) > names_interpreter(launcher)
+
+
+def command(launcher: Sequence[str], ranks: int, ticket: Path) -> list[str]:
+    words = [word.replace("{ranks}", str(ranks)) for word in launcher]
+    interpreter = [] if names_interpreter(launcher) else [sys.executable]
+    return [*words, *interpreter, BOOT, "serve", str(ticket)]
+
+
+def environment(gpus: Sequence[Gpu], leased: bool) -> dict[str, str]:
+    """If we hand out the GPUs, the worker sees only its own, which may be none."""
+    found = {n: value for n, value in os.environ.items() if not n.startswith(_INHERITED_RANK)}
+    found["PYTHONUNBUFFERED"] = "1"
+    if leased:
+        if "CUDA_VISIBLE_DEVICES" not in found:
+            found["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order of nvidia-smi's indices
+        found["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in gpus)
+    sharing = int(found.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    if sharing > 1:
+        found.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // sharing)))
+    return found

@@ -1,0 +1,191 @@
+"""The workers of one pytest process. Each distinct spec is loaded once."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..core.deployment import Deployment, Gpu
+from ..core.errors import EngineError, TrtllmError, Unsupported
+from ..core.generation import Request
+from ..core.llm import EngineInfo
+from ..core.sampling import SamplingConfig
+from ..core.settings import Settings
+from ..core.spec import LLMSpec
+from ..store.checkpoint_files import weight_files
+from ..store.engines import EngineCache, Held
+from ..store.fingerprints import Fingerprints
+from ..worker.environment import chosen_backend
+from . import leases, placement
+from .devices import visible_gpus
+from .launcher import may_leave_host
+from .process import WorkerProcess
+from .sizing import sized
+
+
+@dataclass(frozen=True)
+class Loaded:
+    process: WorkerProcess
+    info: EngineInfo
+    deployment: Deployment
+    resources: ExitStack
+
+
+@dataclass(frozen=True)
+class Load:
+    """One start of an engine, for the report."""
+
+    spec: str
+    seconds: float
+    built: bool
+
+
+class Pool:
+    def __init__(self, settings: Settings, progress: TextIO, controller: int | None = None) -> None:
+        self.settings = settings
+        self.progress = progress
+        self.controller = controller
+        self.cache = EngineCache(settings.cache, settings.cache_size)
+        self.fingerprints = Fingerprints(settings.cache)
+        self.loads: list[Load] = []
+        self._loaded: dict[str, Loaded] = {}
+        self._failed: dict[str, TrtllmError] = {}
+        self._backends: dict[str, str] = {}
+        self._remote = may_leave_host(settings.launcher)
+
+    @cached_property
+    def gpus(self) -> list[Gpu]:
+        return visible_gpus()
+
+    def backend(self, name: str) -> str:
+        """Resolve "auto", and refuse a missing TensorRT-LLM, in the worker's environment."""
+        if not self.settings.launcher or name not in ("auto", "tensorrt-llm"):
+            return chosen_backend(name)
+        if name not in self._backends:
+            with self.cpu_worker() as process:
+                found = process.call("chosen_backend", name, doing="starting", phase="load")
+            self._backends[name] = found
+        return self._backends[name]
+
+    def place(self, spec: LLMSpec) -> placement.Placement:
+        unneeded = spec.url or spec.device == "cpu"
+        return placement.for_engine(spec, () if unneeded else self.gpus, self._remote)
+
+    @contextmanager
+    def cpu_worker(self) -> Iterator[WorkerProcess]:
+        with ExitStack() as resources:
+            yield self._start(None if self._remote else leases.Lease(), 1, resources)
+
+    def running(self, spec: LLMSpec) -> Loaded | None:
+        loaded = self._loaded.get(spec.key)
+        if loaded and not loaded.process.alive:
+            self._unload(spec.key)
+            return None
+        return loaded
+
+    def load(self, deployment: Deployment) -> Loaded:
+        key = deployment.spec.key
+        if failure := self._failed.get(key):
+            raise type(failure)(f"not tried again, as it failed to load before: {failure}")
+        started = time.monotonic()
+        try:
+            with ExitStack() as resources:
+                process, deployment, built = self._prepare(deployment, resources, loading=True)
+                info = process.call("load", deployment, doing="loading", phase="load")
+                if deployment.spec.warmup:
+                    warm_up = [Request((0,) * 8, SamplingConfig(max_new_tokens=4))]
+                    process.call("generate", warm_up, doing="warming up", phase="load")
+                self._loaded[key] = Loaded(process, info, deployment, resources.pop_all())
+        except TrtllmError as error:
+            self._failed[key] = error
+            raise
+        self.loads.append(Load(key, time.monotonic() - started, built))
+        return self._loaded[key]
+
+    @contextmanager
+    def engine_dir(self, deployment: Deployment) -> Iterator[Path]:
+        """The built engine, which stays in the cache while the block runs."""
+        with ExitStack() as resources:
+            _, built, _ = self._prepare(deployment, resources, loading=False)
+            if not built.engine_dir and not built.spec.checkpoint:
+                raise Unsupported(f"the {built.spec.backend} backend has no engine to build")
+            yield Path(built.engine_dir or built.weights_dir)
+
+    def _prepare(
+        self, deployment: Deployment, resources: ExitStack, *, loading: bool
+    ) -> tuple[WorkerProcess, Deployment, bool]:
+        """Lease GPUs, start a worker and have it build what the backend needs."""
+        where = self.place(deployment.spec)
+        lease = self._lease(where, resources)
+        process = self._start(lease, where.ranks, resources)
+        gpus = lease.gpus if lease else ()
+        deployment = sized(replace(deployment, gpus=gpus, scratch_dir=str(process.scratch)))
+        held = self._built(process, deployment)
+        if held:
+            resources.enter_context(held.lock)
+            deployment = replace(deployment, engine_dir=str(held.folder))
+        built = bool(held and held.built)
+        if built or not loading:
+            # Only an exit gives back the memory that a build took.
+            process.stop()
+        if not loading and lease:
+            lease.release()
+        elif built and loading:
+            process = self._start(lease, where.ranks, resources)
+        return process, replace(deployment, scratch_dir=str(process.scratch)), built
+
+    def _built(self, process: WorkerProcess, deployment: Deployment) -> Held | None:
+        recipe: Mapping[str, Any] | None
+        recipe = process.call("recipe", deployment, doing="starting", phase="load")
+        if recipe is None:
+            return None
+        source = Path(deployment.weights_dir)
+        content = {"backend": deployment.spec.backend, **self.fingerprints.model(source), **recipe}
+
+        def build(folder: Path) -> None:
+            print(f"\nbuilding {deployment.spec.name} {deployment.spec.label}", file=self.progress)
+            process.call("build", deployment, str(folder), doing="building", phase="load")
+
+        return self.cache.hold(deployment.spec.name, content, build)
+
+    @contextmanager
+    def oracle(self, deployment: Deployment) -> Iterator[Loaded]:
+        spec = deployment.spec
+        gib = sum(path.stat().st_size for path in weight_files(Path(deployment.model_dir))) / 2**30
+        gpus = () if spec.device == "cpu" else self.gpus
+        with ExitStack() as resources:
+            lease = self._lease(placement.for_oracle(spec, gib, gpus, self._remote), resources)
+            process = self._start(lease, 1, resources)
+            deployment = replace(deployment, scratch_dir=str(process.scratch))
+            info = process.call("load_oracle", deployment, doing="loading the oracle", phase="load")
+            yield Loaded(process, info, deployment, resources)
+
+    def _lease(self, where: placement.Placement, resources: ExitStack) -> leases.Lease | None:
+        if where.count is None:
+            return None
+        lease = leases.acquire(where.candidates, where.count, self.release_gpus)
+        resources.callback(lease.release)
+        return lease
+
+    def _start(self, lease: leases.Lease | None, ranks: int, resources: ExitStack) -> WorkerProcess:
+        process = WorkerProcess(self.settings, lease, ranks, self.controller)
+        resources.callback(process.stop)
+        return process
+
+    def release_gpus(self) -> None:
+        self.release([key for key, loaded in self._loaded.items() if not loaded.deployment.gpus])
+
+    def release(self, keep: Collection[str] = ()) -> None:
+        """Unload every spec whose key is not in `keep`."""
+        for key in [key for key in self._loaded if key not in keep]:
+            self._unload(key)
+
+    def _unload(self, key: str) -> None:
+        loaded = self._loaded.pop(key)
+        with loaded.resources, suppress(EngineError):
+            loaded.process.call("close", doing="shutting down", phase="close")

@@ -1,0 +1,70 @@
+"""From a spec to a deployment: the backend, the folders and the model's shape."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..core.deployment import Deployment
+from ..core.spec import LLMSpec
+from ..formats.checkpoints import with_checkpoint
+from ..formats.model_config import read_shape
+from ..store.checkpoint_files import has_tokenizer
+from ..store.engines import Held
+from ..store.models import Models
+from .conflicts import check_layout
+from .pool import Pool
+
+# Raise this whenever the same config would give other random weights.
+_SYNTHESIS = 1
+
+
+class Resolver:
+    def __init__(self, pool: Pool, models: Models) -> None:
+        self.pool = pool
+        self.models = models
+        self._deployments: dict[str, Deployment] = {}
+        self._synthetic: list[Held] = []
+
+    def model_dir(self, spec: LLMSpec) -> Path:
+        folder = self.models.locate(spec.model, spec.revision, weights=not spec.no_weights)
+        return self._random_weights(spec, folder) if spec.no_weights else folder
+
+    def deployment(self, spec: LLMSpec) -> Deployment:
+        """Whatever can be refused without the weights is refused before they are fetched."""
+        if spec.key not in self._deployments:
+            resolved = replace(spec, backend=self.pool.backend(spec.backend))
+            shape = read_shape(self.models.locate(spec.model, spec.revision, weights=False))
+            shape = replace(shape, layers=min(shape.layers, spec.layers or shape.layers))
+            check_layout(resolved, shape)
+            self.pool.place(resolved)
+            model = self.model_dir(spec)
+            weights = self.models.locate(spec.checkpoint) if spec.checkpoint else model
+            if weights.is_dir():
+                resolved = with_checkpoint(resolved, weights)
+                check_layout(resolved, shape)
+            script = self.pool.settings.convert_script
+            self._deployments[spec.key] = Deployment(
+                spec=resolved,
+                shape=shape,
+                model_dir=str(model),
+                weights_dir=str(weights),
+                tokenizer_dir=str(weights if has_tokenizer(weights) else model),
+                convert_script=str(script) if script else None,
+            )
+        return self._deployments[spec.key]
+
+    def _random_weights(self, spec: LLMSpec, source: Path) -> Path:
+        def build(folder: Path) -> None:
+            arguments = (str(source), spec.layers, spec.trust_remote_code, str(folder))
+            with self.pool.cpu_worker() as process:
+                process.call("synthesize", *arguments, doing="making weights", phase="load")
+
+        config = self.pool.fingerprints.config(source)
+        recipe = {"no_weights": _SYNTHESIS, "config": config, "layers": spec.layers}
+        self._synthetic.append(self.pool.cache.hold(spec.name, recipe, build))
+        return self._synthetic[-1].folder
+
+    def close(self) -> None:
+        while self._synthetic:
+            self._synthetic.pop().lock.release()

@@ -1,0 +1,49 @@
+"""Which files of a model's folder are its weights, its config and its tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fnmatch import fnmatch
+from pathlib import Path
+
+from ..formats.text import read_json_object
+
+CONFIG = ("config.json", "generation_config.json", "hf_quant_config.json")
+TOKENIZER = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "*.model", "*.tiktoken",
+)  # fmt: skip
+# Repositories often hold the same weights several times; the first kind found is the one in use.
+_WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.engine", "*.gguf")
+
+
+def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    return sorted(n for n in names if "/" not in n and any(fnmatch(n, p) for p in patterns))
+
+
+def weights_among(names: Iterable[str]) -> list[str]:
+    names = list(names)
+    return next(filter(None, (matching(names, [pattern]) for pattern in _WEIGHTS)), [])
+
+
+def names_in(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir() if path.is_file()]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if folder.is_file():
+        return [folder]
+    places = (folder, folder / "encoder", folder / "decoder")
+    return [p / name for p in places if p.is_dir() for name in weights_among(names_in(p))]
+
+
+def missing_shards(folder: Path) -> list[str]:
+    names = names_in(folder)
+    used = {Path(name).suffix for name in weights_among(names)}
+    indices = matching(names, [f"*model{suffix}.index.json" for suffix in used])
+    maps = [read_json_object(folder / index).get("weight_map", {}) for index in indices]
+    return sorted({shard for found in maps for shard in found.values()} - set(names))
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return folder.is_dir() and bool(matching(names_in(folder), TOKENIZER))

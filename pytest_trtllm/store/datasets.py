@@ -1,0 +1,70 @@
+"""Datasets: from a local folder where one is given, else from the hub through `datasets`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import redirect_stderr
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..core.errors import ConfigError
+from ..core.settings import Settings
+from ..formats.tables import read_table
+
+
+class Datasets:
+    def __init__(self, settings: Settings, progress: TextIO) -> None:
+        self.settings = settings
+        self.progress = progress
+
+    def folder(self, name: str, *also: str) -> Path | None:
+        """The dataset's local folder. `also` are its names under LLM_MODELS_ROOT/datasets."""
+        given, root = self.settings.datasets, self.settings.models_root
+        base = given or (root and root / "datasets")
+        places = [base / entry for entry in (name, *also)] if base else []
+        found = next((place for place in places if place.is_dir()), None)
+        if given and not found:
+            raise ConfigError(
+                f"cannot find the dataset {name} in {' or '.join(map(str, places))}; "
+                "correct --trtllm-datasets, or leave it out to use the hub"
+            )
+        return found
+
+    def rows(
+        self,
+        name: str,
+        split: str,
+        columns: Sequence[str],
+        *,
+        hub: str,
+        config: str | None = None,
+        also: Sequence[str] = (),
+    ) -> Sequence[dict[str, Any]]:
+        """From `name/split.jsonl`, a local copy of the hub's repository, or the hub."""
+        folder = self.folder(name, hub, *also)
+        if folder and (path := folder / f"{split}.jsonl").exists():
+            return checked_rows(path, columns)
+        import datasets
+
+        source = str(folder or hub)
+        try:
+            with redirect_stderr(self.progress):
+                loaded = datasets.load_dataset(source, config, split=split)
+                return loaded.select_columns(list(columns))
+        except Exception as error:  # `datasets` has no common base for its errors
+            raise ConfigError(
+                f"cannot load the {split} split of {source}: {str(error).strip():.200}\n"
+                f"Pass --trtllm-datasets with a folder that holds {name}/{split}.jsonl"
+            ) from None
+
+
+def checked_rows(path: Path, columns: Sequence[str]) -> list[dict[str, Any]]:
+    rows = read_table(path, columns)
+    for line, row in rows:
+        for column in columns:
+            if row.get(column) in (None, ""):
+                raise ConfigError(
+                    f"{path}, line {line}: {column!r} is missing or empty; "
+                    f"give each row {', '.join(columns)}"
+                )
+    return [row for _, row in rows]

@@ -1,0 +1,90 @@
+"""Atomic writes, and locks that the kernel frees when their holder dies."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..core.errors import ConfigError
+
+
+def safe_name(name: str) -> str:
+    """One path component, whatever `name` holds."""
+    return re.sub(r"[^\w.+-]+", "_", name).strip(".")[:100] or "_"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write {path}: {error.strerror}; make room there, or choose another folder"
+        ) from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+
+class Lock:
+    """A held flock. It lasts until every process that has `descriptor` closes it or dies."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def release(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
+
+    def __enter__(self) -> Lock:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def lock(path: Path, *, shared: bool = False) -> Lock:
+    return _take(path, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+
+
+def try_lock(path: Path) -> Lock | None:
+    try:
+        return _take(path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return None
+
+
+def _take(path: Path, how: int) -> Lock:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            held = Lock(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666))
+        except PermissionError:
+            # Another user's lock file, which can still be locked through a reader.
+            if not path.exists():
+                raise
+            held = Lock(os.open(path, os.O_RDONLY | os.O_NOFOLLOW))
+    try:
+        fcntl.flock(held.descriptor, how)
+    except BaseException:
+        held.release()
+        raise
+    return held

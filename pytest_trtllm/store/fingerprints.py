@@ -1,0 +1,70 @@
+"""What a model is, by content."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from ..core.errors import ConfigError
+from ..core.frozen import digest
+from ..formats.text import read_json_object
+from . import checkpoint_files as files
+from .files import write_atomically
+
+# These tell where a config was saved, not what the model is.
+_PROVENANCE = ("transformers_version", "_name_or_path", "_from_model_config")
+_SETTLED_SECONDS = 2
+
+
+class Fingerprints:
+    """Hashing a large model takes minutes, so each file's hash is kept until the file changes."""
+
+    def __init__(self, cache: Path) -> None:
+        self.folder = cache / "fingerprints"
+
+    def model(self, folder: Path) -> dict[str, str]:
+        tokenizer = files.matching(files.names_in(folder), files.TOKENIZER)
+        return {
+            "weights": self.weights(folder),
+            "config": self.config(folder),
+            "tokenizer": digest({name: self.file(folder / name) for name in tokenizer}),
+        }
+
+    def weights(self, folder: Path) -> str:
+        with ThreadPoolExecutor(8) as threads:
+            return digest(list(threads.map(self.file, files.weight_files(folder))))
+
+    def adapter(self, path: Path) -> str:
+        found = sorted(path.glob("adapter_*")) if path.is_dir() else [path]
+        if not found or not path.exists():
+            raise ConfigError(f"there is no adapter at {path}; give its folder or .nemo file")
+        return digest([self.file(part) for part in found])
+
+    def config(self, folder: Path) -> str:
+        found = [folder / name for name in files.CONFIG if (folder / name).is_file()]
+        configs = {path.name: read_json_object(path) for path in found}
+        for config in configs.values():
+            for key in _PROVENANCE:
+                config.pop(key, None)
+        return digest(configs)
+
+    def file(self, path: Path) -> str:
+        stat = path.stat()
+        # The change time cannot be set back, as `cp -p` does with the modification time.
+        stamp = (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        note = self.folder / digest(stamp, 32)
+        with suppress(OSError):
+            if len(known := note.read_text()) == 64:
+                return known
+        hasher = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                hasher.update(block)
+        # A file written this instant could change again within one tick of its clock.
+        if time.time() - stat.st_ctime > _SETTLED_SECONDS:
+            with suppress(ConfigError):
+                write_atomically(note, hasher.hexdigest())
+        return hasher.hexdigest()

@@ -1,0 +1,143 @@
+"""Summaries scored by ROUGE: the user's own, a bundled set, and CNN/DailyMail."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core import validation as check
+from ..core.errors import ConfigError
+from ..core.generation import GenerationOutput, Request
+from ..core.sampling import SamplingConfig
+from ..gates.paired import Metric
+from ..store.datasets import checked_rows
+from . import prompted, rouge
+from .scored import Item, ScoredTask
+from .task import DATA, Context
+
+COLUMNS = ("article", "highlights")
+# The first article of CNN/DailyMail's validation split, which copies often pass off as the test's.
+_FIRST_OF_VALIDATION = "a4942dd663020ca54575471657a0af38d82897d6"
+
+
+class Summarization(ScoredTask):
+    """Each of `rows` has an `article` and its `highlights`. ROUGE-1 is judged.
+
+    `template` holds "{article}". By default it is TensorRT-LLM's for a decoder-only model, and
+    the one that an encoder-decoder model was trained with.
+    """
+
+    metrics = tuple(Metric(kind) for kind in rouge.KINDS)
+
+    def __init__(
+        self,
+        rows: Sequence[Mapping[str, Any]] = (),
+        *,
+        template: str | None = None,
+        max_prompt_tokens: int = 924,
+        max_new_tokens: int = 100,
+        budget: float | None = None,
+        name: str = "summarization",
+    ) -> None:
+        super().__init__(name, budget)
+        if template is not None and "{article}" not in str(template):
+            raise ConfigError(f"the template {template!r} lacks {{article}}; put it in")
+        check.whole("max_prompt_tokens", max_prompt_tokens, 1)
+        for index, row in enumerate(rows):
+            for column in COLUMNS:
+                check.text(f"{column} of row {index}", row.get(column))
+        self.rows = rows
+        self.template = template
+        self.max_prompt_tokens = max_prompt_tokens
+        self.sampling = SamplingConfig(max_new_tokens=max_new_tokens)
+
+    @staticmethod
+    def from_file(path: prompted.PathLike, **settings: Any) -> Summarization:
+        name = f"summarization-{Path(path).stem}"
+        return Summarization(checked_rows(Path(path), COLUMNS), **{"name": name, **settings})
+
+    def load(self, context: Context) -> Sequence[Mapping[str, Any]]:
+        return self.rows
+
+    def bind(self, context: Context) -> Summarization:
+        bound = copy.copy(self)
+        bound.progress = context.progress
+        shape = context.deployment.shape
+        usual = "summarize: {article}" if "t5" in shape.model_type else "{article}"
+        template = self.template or (usual if shape.encoder_decoder else "{article} TL;DR:")
+        bound.items = [
+            Item(str(row.get("id", index)), self._request(template, row), row["highlights"])
+            for index, row in enumerate(bound.load(context))
+        ]
+        if not bound.items:
+            raise ConfigError(f"{self.name} has no articles; give at least one")
+        return bound
+
+    def _request(self, template: str, row: Mapping[str, Any]) -> Request:
+        prompt = template.replace("{article}", row["article"]).strip().replace(" n't", "n't")
+        return Request(prompt, self.sampling, max_prompt_tokens=self.max_prompt_tokens)
+
+    def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:
+        return rouge.rouge(item.target, output.text)
+
+
+class CnnDailyMail(Summarization):
+    def __init__(self, samples: int, **settings: Any) -> None:
+        super().__init__(name="cnn_dailymail", **settings)
+        check.whole("samples", samples, 1)
+        self.samples = samples
+
+    def load(self, context: Context) -> Sequence[Mapping[str, Any]]:
+        rows = context.datasets.rows(
+            "cnn_dailymail", "test", ("id", *COLUMNS), hub="abisee/cnn_dailymail", config="3.0.0",
+            also=["ccdv/cnn_dailymail"],
+        )  # fmt: skip
+        if len(rows) < self.samples:
+            raise ConfigError(f"cnn_dailymail has {len(rows)} rows; lower samples ({self.samples})")
+        split = "validation" if rows[0]["id"] == _FIRST_OF_VALIDATION else "test"
+        self.source = f"{self.samples} of {len(rows)} articles of CNN/DailyMail's {split} split"
+        # The order of `Dataset.shuffle(seed=0)`, which TensorRT-LLM's own test takes.
+        order = np.random.default_rng(0).permutation(len(rows))[: self.samples]
+        return [rows[int(index)] for index in order]
+
+
+def configured(
+    base: Path,
+    *,
+    file: str | None = None,
+    template: str | None = None,
+    max_prompt_tokens: int = 924,
+    max_new_tokens: int = 40,
+    budget: float | None = None,
+) -> Summarization:
+    path = DATA / "summaries.jsonl" if file is None else prompted.anchored(base, "file", file)
+    return Summarization.from_file(
+        path,
+        template=template,
+        max_prompt_tokens=max_prompt_tokens,
+        max_new_tokens=max_new_tokens,
+        budget=budget,
+        **({"name": "summarization"} if file is None else {}),
+    )
+
+
+def cnn_dailymail(
+    base: Path,
+    *,
+    samples: int = 512,
+    template: str | None = None,
+    max_prompt_tokens: int = 924,
+    max_new_tokens: int = 100,
+    budget: float | None = None,
+) -> Summarization:
+    return CnnDailyMail(
+        samples,
+        template=template,
+        max_prompt_tokens=max_prompt_tokens,
+        max_new_tokens=max_new_tokens,
+        budget=budget,
+    )

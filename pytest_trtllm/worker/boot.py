@@ -1,0 +1,23 @@
+"""The file that child processes start from: `boot.py serve TICKET` or `boot.py keep ...`.
+
+It loads the package by its place, so that another interpreter or a container needs no
+installation, and sees none of the other packages of the parent's environment.
+"""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+_HERE = Path(__file__).resolve().parent
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _HERE]
+
+# Not under the guard below: ranks import this file again, and need the package too.
+if "pytest_trtllm" not in sys.modules:
+    _spec = importlib.util.spec_from_file_location("pytest_trtllm", _HERE.parent / "__init__.py")
+    if _spec and _spec.loader:
+        sys.modules["pytest_trtllm"] = importlib.util.module_from_spec(_spec)
+        _spec.loader.exec_module(sys.modules["pytest_trtllm"])
+
+if __name__ == "__main__":
+    _role = {"serve": "server", "keep": "keeper"}[sys.argv[1]]
+    importlib.import_module(f"pytest_trtllm.worker.{_role}").main(sys.argv[2:])

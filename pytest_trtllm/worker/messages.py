@@ -1,0 +1,79 @@
+"""The channel between parent and worker: length-prefixed JSON of core's values.
+
+It may cross hosts and interpreters, so it is not pickle. It is not stdout, where engines print.
+"""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import json
+import socket
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+from ..core import errors
+from ..core.deployment import Demand, Deployment, Gpu, ModelShape
+from ..core.frozen import FrozenMap
+from ..core.generation import Adapter, Beam, GenerationOutput, Logits, Request
+from ..core.llm import EngineInfo
+from ..core.precision import Precision
+from ..core.sampling import OutputConfig, SamplingConfig
+from ..core.spec import LLMSpec, LoraSlots
+
+_VALUES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        Adapter, Beam, Demand, Deployment, EngineInfo, GenerationOutput, Gpu, LLMSpec, Logits,
+        LoraSlots, ModelShape, OutputConfig, Precision, Request, SamplingConfig,
+    )
+}  # fmt: skip
+ERRORS = {
+    kind.__name__: kind
+    for kind in (errors.ConfigError, errors.Unsupported, errors.Unavailable, errors.EngineError)
+}
+_LENGTH = struct.Struct("!Q")
+
+
+def _tagged(value: Any) -> Any:
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, list | tuple):
+        return [_tagged(item) for item in value]
+    if isinstance(value, Mapping):
+        return {"map": [[key, _tagged(item)] for key, item in value.items()]}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if type(value).__name__ not in _VALUES:
+        raise errors.ConfigError(f"{value!r} cannot be sent to a worker; use plain values")
+    fields = dataclasses.fields(value)
+    return {type(value).__name__: [[f.name, _tagged(getattr(value, f.name))] for f in fields]}
+
+
+def _untagged(tagged: dict[str, Any]) -> Any:
+    ((tag, content),) = tagged.items()
+    if tag == "bytes":
+        return base64.b64decode(content)
+    items = {key: tuple(item) if isinstance(item, list) else item for key, item in content}
+    return FrozenMap(items) if tag == "map" else _VALUES[tag](**items)
+
+
+def send(connection: socket.socket, message: Any) -> None:
+    data = json.dumps(_tagged(message), separators=(",", ":")).encode()
+    connection.sendall(_LENGTH.pack(len(data)) + data)
+
+
+def receive(connection: socket.socket) -> Any:
+    (size,) = _LENGTH.unpack(read_exactly(connection, _LENGTH.size))
+    return json.loads(read_exactly(connection, size), object_hook=_untagged)
+
+
+def read_exactly(connection: socket.socket, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        piece = connection.recv(min(size - len(data), 1 << 20))
+        if not piece:
+            raise EOFError("the channel closed")
+        data += piece
+    return bytes(data)

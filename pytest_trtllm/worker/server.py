@@ -1,0 +1,117 @@
+"""The worker: connects to the parent and answers its calls."""
+
+from __future__ import annotations
+
+import faulthandler
+import hmac
+import json
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..backends.base import Backend
+from ..backends.registry import backend_class
+from ..core.deployment import Deployment
+from ..core.llm import EngineInfo
+from . import messages
+from .environment import chosen_backend
+from .family import signal_descendants
+
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+_BACKEND_CALLS = ("generate", "encode", "decode", "close", "generate_in", "follow")
+
+
+class Service:
+    backend: Backend
+
+    def chosen_backend(self, name: str) -> str:
+        return chosen_backend(name)
+
+    def recipe(self, deployment: Deployment) -> Mapping[str, Any] | None:
+        return backend_class(deployment.spec.backend).recipe(deployment)
+
+    def build(self, deployment: Deployment, folder: str) -> None:
+        backend_class(deployment.spec.backend).build(deployment, folder)
+
+    def synthesize(self, source: str, layers: int | None, trusted: bool, folder: str) -> None:
+        from ..backends.transformers.synthetic import synthesize
+
+        synthesize(source, layers, trusted, folder)
+
+    def load(self, deployment: Deployment) -> EngineInfo:
+        self.backend = backend_class(deployment.spec.backend)(deployment)
+        return self.backend.info
+
+    def load_oracle(self, deployment: Deployment) -> EngineInfo:
+        from ..backends.transformers.oracle import OracleBackend
+
+        self.backend = OracleBackend(deployment)
+        return self.backend.info
+
+    def answer(self, name: str, arguments: Sequence[Any]) -> tuple[str, Any]:
+        try:
+            return "ok", getattr(self.backend if name in _BACKEND_CALLS else self, name)(*arguments)
+        except tuple(messages.ERRORS.values()) as error:
+            kind = next(n for n, known in messages.ERRORS.items() if isinstance(error, known))
+            return kind, str(error)
+        except Exception as error:
+            traceback.print_exc()
+            return "EngineError", f"{type(error).__name__}: {error}"
+        finally:
+            sys.stdout.flush()
+
+
+def main(arguments: Sequence[str]) -> None:
+    # A launcher that starts one copy a rank must not give us several workers.
+    if next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") != "0":
+        return
+    ticket = json.loads(Path(arguments[0]).read_text())
+    os.environ.update(ticket["environment"])
+    faulthandler.enable()
+    connection = _connect(ticket)
+    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, calls), daemon=True).start()
+    service = Service()
+    while True:
+        messages.send(connection, service.answer(*calls.get()))
+
+
+def _connect(ticket: Mapping[str, Any]) -> socket.socket:
+    """Each side shows a secret that is in the ticket, which only our user can read."""
+    local = ticket["host"] == socket.gethostname()
+    address = ("127.0.0.1" if local else ticket["host"], ticket["port"])
+    try:
+        connection = socket.create_connection(address, timeout=30)
+        connection.sendall(ticket["worker"].encode())
+        proof = messages.read_exactly(connection, len(ticket["parent"]))
+    except (OSError, EOFError) as error:
+        sys.exit(
+            f"cannot reach pytest at {address[0]}:{address[1]} ({error}); "
+            "set --trtllm-address to an address of its host that this one can reach"
+        )
+    if not hmac.compare_digest(proof, ticket["parent"].encode()):
+        sys.exit(f"{address[0]}:{address[1]} is not the pytest that started this worker")
+    connection.settimeout(None)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return connection
+
+
+def _listen(connection: socket.socket, calls: queue.SimpleQueue[Any]) -> NoReturn:
+    """On another host, the channel closing is the only sign that pytest is gone."""
+    try:
+        with suppress(EOFError, OSError):
+            while True:
+                calls.put(messages.receive(connection))
+    except Exception:
+        traceback.print_exc()
+    signal_descendants(signal.SIGKILL)
+    os._exit(0)
