@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from . import models
+from .project import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -42,3 +43,8 @@ def smollm() -> Path:
 @pytest.fixture(scope="session")
 def t5() -> Path:
     return models.folder(models.T5)
+
+
+@pytest.fixture
+def project(tmp_path) -> Project:
+    return Project(tmp_path)
