@@ -53,7 +53,6 @@ class LlmApi:
         beams, single = spec.max_beam_width > 1, spec.max_beam_width == 1 or bool(self._engine)
         conditional = {
             "adapter": self._arguments.get("lora_config"),
-            "cached_tokens": cache.enable_block_reuse,
             "json_schema": args.guided_decoding_backend and single,
             "prefix": not shape.encoder_decoder,
             "stream": single,
@@ -69,6 +68,7 @@ class LlmApi:
             notes.append(f"Some sampling settings need the option {sampler.step}")
         ends = (self._tokenizer.raw.eos_token_id, *shape.end_ids)
         block = self._engine.tokens_per_block if self._engine else None
+        settings = {k: v for k, v in self._arguments.items() if k not in ("model", "tokenizer")}
         return EngineInfo(
             backend="tensorrt-llm",
             device=release.device_name(deployment.gpus),
@@ -83,7 +83,7 @@ class LlmApi:
             max_seq_len=built.get("max_seq_len") or args.max_seq_len or shape.max_positions,
             kv_cache_tokens=cache.max_tokens,
             versions=release.versions(),
-            settings={"flow": self._flow, "sampler": sampler.name, **self._arguments},
+            settings={"flow": self._flow, "sampler": sampler.name, **settings},
             notes=notes,
         )
 
@@ -138,7 +138,7 @@ class LlmApi:
             return_generation_logits=logits,
             # The library's prompt logprobs lack the prompt's own tokens before 1.3.
             return_context_logits=wanted.context_logits or wanted.prompt_logprobs is not None,
-            return_perf_metrics="cached_tokens" in self.info.features,
+            return_perf_metrics=self._evidence.reuse_unit == "blocks",
         )
 
     def _submit(self, request: Request, params: Any, lora: Any) -> Any:
@@ -196,13 +196,9 @@ class LlmApi:
         )
 
     def _cached_tokens(self, result: Any) -> int | None:
-        if "cached_tokens" not in self.info.features:
-            return None
-        if hasattr(result, "cached_tokens") and not self._engine:
-            return result.cached_tokens
-        metrics = getattr(result.outputs[0], "request_perf_metrics", None)
-        if metrics is None:
-            return None
+        if self._evidence.reuse_unit != "blocks":
+            return result.cached_tokens if self._evidence.reuse_unit else None
+        metrics = result.outputs[0].request_perf_metrics
         # The last block may have been reused only in part, so this is an upper bound.
         reused = metrics.kv_cache_metrics.num_reused_blocks * self.info.tokens_per_block
         return min(reused, len(result.prompt_token_ids) - 1)

@@ -14,9 +14,13 @@ _STEPS = 2
 
 @dataclass
 class Evidence:
-    """`top` is the largest k; 0 is the chosen token alone, and None is no logprobs."""
+    """`top` is the largest k; 0 is the chosen token alone, and None is no logprobs.
+
+    `reuse_unit` is what the engine counts its prefix cache's hits in: "tokens" or "blocks".
+    """
 
     top: int | None = None
+    reuse_unit: str | None = None
     generation_logits: bool = False
     context_logits: bool = False
     notes: list[str] = field(default_factory=list)
@@ -25,6 +29,7 @@ class Evidence:
     def features(self) -> set[str]:
         found = {
             "logprobs": self.top is not None,
+            "cached_tokens": self.reuse_unit is not None,
             "generation_logits": self.generation_logits,
             "context_logits": self.context_logits,
             "prompt_logprobs": self.context_logits,
@@ -33,15 +38,16 @@ class Evidence:
 
 
 class _Probe:
-    def __init__(self, llm: Any, vocab_size: int) -> None:
+    def __init__(self, llm: Any, vocab_size: int, width: int) -> None:
         self._llm = llm
+        self._beams = {"use_beam_search": True, "n": width} if width > 1 else {}
         # No workload starts with these, so none finds them in the prefix cache.
         self.prompt = [vocab_size // 2 + offset for offset in range(3)]
         self.refusal = ""
 
     def ask(self, **wanted: Any) -> Any:
         params = release.module().SamplingParams(
-            max_tokens=_STEPS, ignore_eos=True, end_id=self.prompt[0], **wanted
+            max_tokens=_STEPS, ignore_eos=True, end_id=self.prompt[0], **self._beams, **wanted
         )
         return self._llm.generate_async(list(self.prompt), sampling_params=params).result()
 
@@ -63,18 +69,26 @@ class _Probe:
 
 def probe(llm: Any, flow: str, shape: ModelShape) -> Evidence:
     args = llm.args
+    # The PyTorch flow takes only the width that it was loaded for.
+    width = args.max_beam_width or 1 if flow == "pytorch" else 1
+    trial, found = _Probe(llm, shape.vocab_size, width), Evidence()
+    reuse, first = args.kv_cache_config.enable_block_reuse, trial.ask(return_perf_metrics=True)
+    if reuse and flow == "pytorch" and hasattr(first, "cached_tokens"):
+        found.reuse_unit = "tokens"
+    elif reuse and getattr(first.outputs[0], "request_perf_metrics", None):
+        found.reuse_unit = "blocks"
     if flow == "pytorch" and samplers.speculates_in_one_model(args):
         # Never asked: through 1.2 the question kills the engine.
-        return Evidence(notes=["One-model speculation gives no logprobs or logits, only tokens"])
-    if flow == "pytorch" and (args.max_beam_width or 1) > 1:
-        return Evidence(notes=["An LLM loaded for beams gives no logprobs or logits, only tokens"])
-    trial, found = _Probe(llm, shape.vocab_size), Evidence()
-    _find_logprobs(trial, found)
-    # The rows of an encoder-decoder model's logits have no documented alignment.
-    if not shape.encoder_decoder:
-        _find_logits(trial, found, args.kv_cache_config.enable_block_reuse)
-    # The refusals mean something only if the engine still works.
-    trial.ask()
+        found.notes.append("One-model speculation gives no logprobs or logits, only tokens")
+    elif width > 1:
+        found.notes.append("An LLM loaded for beams gives no logprobs or logits, only tokens")
+    else:
+        _find_logprobs(trial, found)
+        # The rows of an encoder-decoder model's logits have no documented alignment.
+        if not shape.encoder_decoder:
+            _find_logits(trial, found, reuse)
+        # The refusals mean something only if the engine still works.
+        trial.ask()
     return found
 
 

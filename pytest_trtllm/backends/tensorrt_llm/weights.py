@@ -55,8 +55,8 @@ def _named(spec: LLMSpec, found: list[str], where: str, step: str) -> str | None
 def checkpoint_quantization(folder: str) -> tuple[list[str], str | None]:
     """The names by which a checkpoint's quantisation may go, and that of its KV cache."""
     config = read_json(Path(folder, "config.json"))
-    stated = read_json(Path(folder, "hf_quant_config.json"))
-    stated = stated.get("quantization") or stated or config.get("quantization_config")
+    modelopt = read_json(Path(folder, "hf_quant_config.json"))
+    stated = modelopt.get("quantization") or modelopt or config.get("quantization_config") or {}
     stated = stated or (config.get("text_config") or {}).get("quantization_config") or {}
     method = _lower(stated.get("quant_method"))
     names = [_lower(stated.get("quant_algo")) or method]

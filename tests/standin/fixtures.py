@@ -1,0 +1,49 @@
+"""Fixtures for tests that load the tensorrt-llm backend on the stand-in."""
+
+import json
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import pytest
+
+from .. import models
+from . import harness
+
+
+def deployment(model, **fields):
+    """Keywords are fields of the spec or of the deployment."""
+    names = ("weights_dir", "convert_script", "gpus")
+    places = {"convert_script": harness.CONVERT_SCRIPT}
+    places |= {name: fields.pop(name) for name in names if name in fields}
+    fields = {"backend": "tensorrt-llm", "device": "auto", "dtype": "float32", **fields}
+    return replace(models.deployment(model, **fields), **places)
+
+
+def variant(source, folder, **files):
+    """Links to a model's files, with some keys added to the JSON files that are named."""
+    folder.mkdir()
+    for path in source.iterdir():
+        if path.stem not in files:
+            (folder / path.name).symlink_to(path.resolve())
+    for name, keys in files.items():
+        path = source / f"{name}.json"
+        found = json.loads(path.read_text()) if path.is_file() else {}
+        (folder / path.name).write_text(json.dumps(found | keys))
+    return folder
+
+
+@pytest.fixture
+def release():
+    """Call it with the release to install until the test ends."""
+    with ExitStack() as exits:
+        yield lambda name: exits.enter_context(harness.installed(name))
+
+
+@pytest.fixture
+def load(release, pythia, tmp_path):
+    def loaded(name, model=pythia, **fields):
+        release(name)
+        return exits.enter_context(closing(harness.load(deployment(model, **fields), tmp_path)))
+
+    with ExitStack() as exits:
+        yield loaded
