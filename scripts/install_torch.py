@@ -8,8 +8,7 @@ import sys
 
 PIP = [sys.executable, "-m", "pip", "install", "--quiet"]
 VERSION = "2.13.0"
-# pip's own sources first, as a mirror may hold the build; then PyTorch's index.
-SOURCES = ([], ["--extra-index-url", "https://download.pytorch.org/whl/cpu"])
+UV = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
 
 
 def has_gpu() -> bool:
@@ -21,14 +20,15 @@ def has_gpu() -> bool:
 def main() -> None:
     if importlib.util.find_spec("torch") or platform.system() != "Linux" or has_gpu():
         return
-    for source in SOURCES:
-        done = subprocess.run([*PIP, f"torch=={VERSION}+cpu", *source], capture_output=True)
-        if done.returncode == 0:
-            return
-    sys.exit(
-        f"{done.stderr.decode()[-2000:]}\nFound no CPU build of torch {VERSION}. Install any "
-        f"torch with `{sys.executable} -m pip install torch`, and run this again."
-    )
+    # pip's own sources first, as a mirror may hold the build. uv knows where PyTorch keeps it.
+    if subprocess.run([*PIP, f"torch=={VERSION}+cpu"], capture_output=True).returncode == 0:
+        return
+    subprocess.run([*PIP, "uv>=0.7"], check=True)
+    if subprocess.run([*UV, "--torch-backend", "cpu", "torch"]).returncode:
+        sys.exit(
+            "Found no CPU build of torch. Install any torch with "
+            f"`{sys.executable} -m pip install torch`, and run this again."
+        )
 
 
 if __name__ == "__main__":

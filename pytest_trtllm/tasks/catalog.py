@@ -22,6 +22,21 @@ SUITES = {
     "similarity": "similarity:configured",
     "summarization": "summarization:configured",
     "cnn_dailymail": "summarization:cnn_dailymail",
+    "long": "workloads.long:configured",
+    "ragged": "workloads.ragged:configured",
+    "reuse": "workloads.reuse:configured",
+    "pressure": "workloads.pressure:configured",
+    "text": "workloads.text:configured",
+    "sampler": "workloads.sampler:configured",
+    "lora": "lora.suite:configured",
+    "beams": "beams:configured",
+    "mmlu": "benchmarks.mmlu:configured",
+    "gsm8k": "benchmarks.gsm8k:configured",
+    "passkey": "benchmarks.passkey:configured",
+    "json_schema": "benchmarks.json_schema:configured",
+    "perplexity": "benchmarks.perplexity:configured",
+    "custom": "benchmarks.custom:configured",
+    "aggregate": "benchmarks.aggregate:configured",
 }
 ALIASES = {"short": "drift"}
 

@@ -1,0 +1,1 @@
+"""The situations where engines go wrong and a short prompt never goes."""
