@@ -22,7 +22,7 @@ from .engine import Engine
 from .quantize import SCHEMES, quantize
 from .ranks import Ranks, rank_options
 
-OPTIONS = ("attention", "threads", "tf32", "fault")
+OPTIONS = ("attention", "threads", "tf32", "kv_cache_config", "fault")
 _BATCH_SIZE = 32
 _BATCH_TOKENS = 8192
 
@@ -42,7 +42,9 @@ class TransformersBackend(Backend):
         except BaseException:
             self.close()
             raise
-        lacking = {"json_schema", "cached_tokens", "adapter"}
+        lacking = {"json_schema", "adapter"}
+        if not self.engine.reports_cached_tokens:
+            lacking.add("cached_tokens")
         if deployment.shape.encoder_decoder:
             lacking |= {"context_logits", "prompt_logprobs"}
         self.info = EngineInfo(
@@ -56,8 +58,10 @@ class TransformersBackend(Backend):
             features=sorted(FEATURES - lacking),
             max_logprobs=100,
             end_ids=deployment.shape.end_ids,
+            tokens_per_block=self.engine.tokens_per_block,
             max_batch_size=self.engine.max_batch_size,
             max_seq_len=self.spec.max_seq_len or deployment.shape.max_positions,
+            kv_cache_tokens=self.engine.kv_cache_tokens,
             versions=loading.versions(),
             settings={"attention": self.engine.model.config._attn_implementation},
         )
@@ -109,13 +113,19 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
     if "attention" in options:
         placement["attn_implementation"] = options["attention"]
     folder = deployment.engine_dir or deployment.weights_dir
-    engine = Engine(
+    parts = (
         loading.load_model(folder, _dtype(deployment), spec.trust_remote_code, **placement),
         Tokenizer(deployment.tokenizer_dir, spec.trust_remote_code),
         deployment.shape.end_ids,
         spec.max_batch_size or _BATCH_SIZE,
         spec.max_num_tokens or _BATCH_TOKENS,
     )
+    if "kv_cache_config" in options:
+        from .paging import PagedEngine
+
+        engine: Engine = PagedEngine(*parts, config=options["kv_cache_config"])
+    else:
+        engine = Engine(*parts)
     if "fault" in options:
         faults.plant(options["fault"], engine)
     return engine

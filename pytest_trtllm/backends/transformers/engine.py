@@ -20,6 +20,10 @@ from .sampler import Sampler
 
 
 class Engine:
+    tokens_per_block = 32
+    kv_cache_tokens: int | None = None
+    reports_cached_tokens = False
+
     def __init__(
         self,
         model: Any,
