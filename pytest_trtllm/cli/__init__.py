@@ -11,6 +11,10 @@ from ..core.errors import TrtllmError
 
 COMMANDS = {
     "run": "run the bundled suites from any folder; takes pytest's arguments",
+    "doctor": "describe this machine for a bug report, and try a model's engine",
+    "matrix": "print CI jobs that together run each selected test once",
+    "report": "merge the results of jobs, and fail if any is missing or failed",
+    "cache": "list or prune the built engines",
 }
 _USAGE_ERROR = 4  # as pytest's
 

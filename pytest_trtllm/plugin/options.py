@@ -42,6 +42,11 @@ OPTIONS = {
     "strict": ("flag", None, "fail the tests that this machine cannot run, instead of skipping"),
     "own_checks": ("number", "N", "checks in your own tests, for the false-alarm budget (10)"),
     "only": ("text", "A,B", "run only these tests or groups of tests"),
+    "shard": ("text", "I/N", "run the I-th of N parts of the selection, from 1"),
+    "durations": ("path", "FILE", "an earlier results.json, to balance shards and jobs by"),
+    "test_list": ("path", "FILE", "run only the tests in this list, in TensorRT-LLM's format"),
+    "waives": ("path", "FILE", "waive the tests in this list, in TensorRT-LLM's format"),
+    "platform": ("text", "A,B", "this machine's names in `full:NAME/` lines (default: its GPUs')"),
 }
 
 
