@@ -19,11 +19,12 @@ TYPES = {
 }
 
 
-def server_command(*extra):
-    """Four slots of 1,024 tokens, on one thread."""
+def server_command(*extra, slots=4):
+    """Slots of 1,024 tokens each, on one thread."""
     program = shutil.which("llama-server") or pytest.skip("llama-server is not on PATH")
     place = ["--model", "{checkpoint}", "--host", "127.0.0.1", "--port", "{port}"]
-    return [program, *place, "--ctx-size", "4096", "--parallel", "4", "--threads", "1", *extra]
+    sizes = ["--ctx-size", str(1024 * slots), "--parallel", str(slots), "--threads", "1"]
+    return [program, *place, *sizes, *extra]
 
 
 def write_gguf(model_dir, path, kind, permute=True):

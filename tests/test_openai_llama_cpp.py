@@ -80,3 +80,10 @@ def test_penalties_count_the_prompt(llm, name):
     [step] = output.logprobs
     assert max(step, key=step.get) in output.prompt_token_ids
     assert output.token_ids[0] not in output.prompt_token_ids
+
+
+def test_the_end_token_closes_the_ids_and_stays_out_of_the_text(llm):
+    chat, said = [{"role": "user", "content": "Say hi"}], llm.encode("Hi! How can I help you today")
+    [output] = llm.generate([Request(chat, output=TOP, prefix=said)])
+    assert (output.text, output.finish_reason) == ("?", "stop")
+    assert output.token_ids == (*llm.encode("?"), *llm.info.end_ids)
