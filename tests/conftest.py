@@ -1,5 +1,3 @@
-import os
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,13 +10,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    # Keep our runs out of the developer's own cache and GPU queue.
-    folder = tempfile.TemporaryDirectory(prefix="pytest-trtllm-tests-")
-    config.add_cleanup(folder.cleanup)
-    os.environ["TRTLLM_TEST_CACHE"] = f"{folder.name}/cache"
-    os.environ["TRTLLM_TEST_LEASES"] = f"{folder.name}/leases"
-    os.environ.pop("LLM_MODELS_ROOT", None)
+@pytest.fixture(scope="session", autouse=True)
+def _own_places(tmp_path_factory):
+    """Keeps our runs out of the developer's own cache, models and GPU queue."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRTLLM_TEST_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TRTLLM_TEST_LEASES", str(tmp_path_factory.mktemp("leases")))
+        patch.delenv("LLM_MODELS_ROOT", raising=False)
+        yield
 
 
 @pytest.fixture(scope="session")

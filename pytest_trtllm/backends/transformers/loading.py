@@ -98,8 +98,10 @@ def _linear_in_float32(linear: Any, inputs: Any) -> Any:
 
     Most CPUs have no half matrix units, and torch's fallback is several times slower than this.
     """
-    weight, bias = linear.weight, linear.bias
-    if inputs.numel() <= 4 * inputs.shape[-1]:
-        return torch.nn.functional.linear(inputs, weight, bias)
-    bias = None if bias is None else bias.float()
-    return torch.nn.functional.linear(inputs.float(), weight.float(), bias).to(inputs.dtype)
+    columns = inputs.reshape(-1, linear.in_features).float().T
+    # In slices that stay in the CPU's cache between being widened and being used.
+    slices = linear.weight.split(max(1, (1 << 19) // linear.in_features))
+    sums = torch.cat([part.float() @ columns for part in slices]).T
+    if linear.bias is not None:
+        sums = sums + linear.bias.float()
+    return sums.to(inputs.dtype).contiguous().view(*inputs.shape[:-1], linear.out_features)
