@@ -1,0 +1,40 @@
+"""Faults in what a token may attend to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ....core.errors import Unsupported
+from ..engine import Engine
+
+_TILE = 128
+
+
+def window_off_by_one(engine: Engine) -> None:
+    """The sliding window is one token too wide."""
+    modules = list(engine.model.modules())
+    owners = {id(owner): owner for m in modules for owner in (m, getattr(m, "config", m))}
+    windowed = [owner for owner in owners.values() if vars(owner).get("sliding_window")]
+    if not windowed:
+        raise Unsupported("this fault needs a model with a sliding window")
+    for owner in windowed:
+        owner.sliding_window += 1
+
+
+def padding_leak(engine: Engine) -> None:
+    """Only a tile's worth of each row's padding is masked, so rows of like length are right."""
+
+    class Leaking(engine.batch_class):  # type: ignore[name-defined]
+        def inputs(self, ids: Any) -> dict[str, Any]:
+            found = super().inputs(ids)
+            mask = found["attention_mask"]
+            return found | {"attention_mask": mask | ((1 - mask).cumsum(1) > _TILE)}
+
+    engine.batch_class = Leaking
+
+
+FAULTS: dict[str, Callable[[Engine], None]] = {
+    "window-off-by-one": window_off_by_one,
+    "padding-leak": padding_leak,
+}
