@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Generator
 from types import FunctionType
@@ -32,6 +33,22 @@ MARKERS = (
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.declare(parser)
+
+
+@pytest.hookimpl(tryfirst=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
+    """Settings alone do not count beside test paths, which may hold no test of ours."""
+    asked = (
+        re.search(r"(?<!not )\baccuracy\b", config.getoption("markexpr", "") or "")
+        or config.getoption("trtllm_bundled")
+        or any(options.on_command_line(config, name) for name in options.OPTIONS)
+        or (config.args_source != pytest.Config.ArgsSource.ARGS and options.any_given(config))
+    )
+    if not asked or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
+        return None
+    from .distribution import auto_workers
+
+    return auto_workers()
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 from xdist.scheduler import LoadGroupScheduling
 
+from ..runtime.devices import visible_gpus
 from ..store import durations
-from .state import State
+from .state import State, as_usage_error
+
+_MOST_CPU_WORKERS = 4
+
+
+def auto_workers() -> int:
+    """One a GPU, as more could only wait. Without GPUs a few, as each holds a model in memory."""
+    with as_usage_error():
+        return len(visible_gpus()) or min(len(os.sched_getaffinity(0)), _MOST_CPU_WORKERS)
 
 
 def configure(config: pytest.Config) -> None:
     state = State.of(config)
+    config.pluginmanager.register(_Stopwatch(state))
     if hasattr(config, "workerinput"):
         # Workers parse the command line again, and so do not see the controller's choice.
         config.option.loadgroup = config.option.loadgroup or state.from_controller.get("grouped")
@@ -24,7 +35,27 @@ def configure(config: pytest.Config) -> None:
         config.pluginmanager.register(_Controller(state))
 
 
+class _Stopwatch:
+    """Waiting for GPUs is no part of a test's duration, by which the next run is ordered."""
+
+    def __init__(self, state: State) -> None:
+        self.pool = state.session.pool
+        self.counted = 0.0
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
+        report = yield
+        report.duration = max(0.0, report.duration - (self.pool.seconds_waited - self.counted))
+        self.counted = self.pool.seconds_waited
+        return report
+
+
 class _Scheduler(LoadGroupScheduling):
+    def _reschedule(self, node: Any) -> None:
+        """A worker must know its next test. Any more would queue behind it while others idle."""
+        if not self.workqueue or self._pending_of(self.assigned_work[node]) < 2:
+            super()._reschedule(node)
+
     def remove_node(self, node: Any) -> str | None:
         """Stock xdist runs a test that killed its worker again, until it gives up on the rest."""
         units = self.assigned_work[node].values()

@@ -13,6 +13,11 @@ from ..core.deployment import Gpu
 from ..core.errors import ConfigError, EngineError
 
 _QUERY = "--query-gpu=index,uuid,name,memory.total,compute_cap,driver_version"
+_NO_GPU = re.compile(r"|-\d+|NoDevFiles|none|void")
+# Warnings are printed among the rows.
+_ROW = re.compile(r"\d+, GPU-")
+# The exit status for a damaged record of the board's history, with which a GPU still works.
+_CORRUPT_INFOROM = 14
 _MIG = re.compile(r"MIG (\S*?(\d+)gb\S*)\s+Device\s+\d+: \(UUID: (MIG-[^)]+)\)")
 
 
@@ -21,16 +26,24 @@ def visible_gpus() -> list[Gpu]:
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in (allowed or "").split(",")]
     # To CUDA, an empty or negative entry ends the list.
-    ends = [at for at, name in enumerate(names) if name in ("", "-1", "NoDevFiles", "none", "void")]
+    ends = [at for at, name in enumerate(names) if _NO_GPU.fullmatch(name)]
     names = names[: min(ends, default=None)]
     if (allowed is not None and not names) or not shutil.which("nvidia-smi"):
         return []
-    whole = [_gpu(line) for line in _nvidia_smi(_QUERY, "--format=csv,noheader,nounits") if line]
+    rows = _nvidia_smi(_QUERY, "--format=csv,noheader,nounits")
+    whole = [_gpu(row) for row in rows if _ROW.match(row)]
     slices = _mig_slices(whole) if whole else {}
     if allowed is None:
         return [part for gpu in whole for part in slices.get(gpu.uuid, [gpu])]
     known = [*whole, *(part for parts in slices.values() for part in parts)]
-    return list({gpu.uuid: gpu for gpu in (_named(name, known) for name in names)}.values())
+    named = [_named(name, known) for name in names]
+    # Given a GPU that is sliced, CUDA uses its first slice.
+    used = [slices.get(gpu.uuid, [gpu])[0] for gpu in named]
+    return list({gpu.uuid: gpu for gpu in used}.values())
+
+
+def is_slice(gpu: Gpu) -> bool:
+    return gpu.uuid.startswith("MIG-")
 
 
 def _nvidia_smi(*arguments: str) -> list[str]:
@@ -40,13 +53,14 @@ def _nvidia_smi(*arguments: str) -> list[str]:
         )
     except subprocess.TimeoutExpired:
         raise EngineError("nvidia-smi hangs; check this node's driver") from None
+    failed = done.returncode not in (0, _CORRUPT_INFOROM)
     # A broken driver must not look like a CPU machine, where the run could pass without a GPU.
-    if done.returncode and Path("/dev/nvidiactl").exists():
+    if failed and Path("/dev/nvidiactl").exists():
         raise EngineError(
             f"nvidia-smi failed: {(done.stdout + done.stderr).strip():.300}\n"
             "Check this node's driver, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
         )
-    return [] if done.returncode else done.stdout.splitlines()
+    return [] if failed else done.stdout.splitlines()
 
 
 def _gpu(line: str) -> Gpu:
@@ -57,7 +71,7 @@ def _gpu(line: str) -> Gpu:
         name=", ".join(name),
         # GPUs that share the host's memory report none of their own.
         memory=(int(memory) * 2**20 if memory.isdigit() else _host_memory()) / 2**30,
-        sm=int(capability.replace(".", "")),
+        sm=int(re.sub(r"\D", "", capability) or 0),
         driver=driver,
     )
 

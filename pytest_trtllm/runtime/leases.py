@@ -1,24 +1,26 @@
 """Sharing a node's GPUs between processes, of one pytest run or several.
 
-Waiters are served in order of arrival, so a wide job cannot starve. Each takes all its GPUs or
-none and holds nothing while it waits, so none can deadlock. Places in the queue and leases are
-flocks, so a dead process holds neither.
+Waiters stand in one queue, and none takes a GPU that one before it could use, so a wide job cannot
+starve. Each takes all its GPUs or none and holds nothing while it waits, so none can deadlock.
+Places in the queue and leases are flocks, so a dead process holds neither.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.deployment import Gpu
+from ..core.frozen import thaw
 from ..store.files import Lock, lock, safe_name, try_lock, writing
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.05
 
 
 def lease_folder() -> Path:
@@ -36,57 +38,93 @@ class Lease:
             held.release()
 
 
+@dataclass(frozen=True)
+class _Waiter:
+    arrival: int
+    run: int
+    count: int
+    uuids: list[str]
+
+
 def acquire(
-    candidates: Sequence[Gpu], count: int, before_waiting: Callable[[], None] = lambda: None
+    candidates: Sequence[Gpu],
+    count: int,
+    before_waiting: Callable[[], None] = lambda: None,
+    run: int | None = None,
 ) -> Lease:
-    """Lease `count` of `candidates`. `before_waiting` must release the caller's other leases."""
+    """Lease `count` of `candidates`. `before_waiting` must release the caller's other leases.
+
+    `run` is the same in all the processes of one pytest run.
+    """
     if count == 0:
         return Lease()
     folder = lease_folder()
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    with suppress(PermissionError):
+    with writing(folder), suppress(FileExistsError):
+        folder.mkdir(parents=True)
         folder.chmod(0o777)
-    with lock(folder / "queue"):
-        place = folder / f"waiting-{time.monotonic_ns():020}-{secrets.token_hex(4)}"
-        waiting = lock(place)
-        os.write(waiting.descriptor, "\n".join(gpu.uuid for gpu in candidates).encode())
-    try:
-        if lease := _attempt(place, candidates, count):
+    me = _Waiter(time.monotonic_ns(), run or os.getpid(), count, [gpu.uuid for gpu in candidates])
+    with _queueing(folder, me):
+        if lease := _attempt(folder, me, candidates):
             return lease
         before_waiting()
-        while not (lease := _attempt(place, candidates, count)):
+        while not (lease := _attempt(folder, me, candidates)):
             time.sleep(_POLL_SECONDS)
         return lease
-    finally:
-        place.unlink(missing_ok=True)
-        waiting.release()
 
 
-def _attempt(place: Path, candidates: Sequence[Gpu], count: int) -> Lease | None:
-    with lock(place.parent / "queue"):
-        reserved = _wanted_by_earlier(place)
-        gpus, locks = [], []
+def _for_all_users(held: Lock) -> Lock:
+    with suppress(PermissionError):
+        os.fchmod(held.descriptor, 0o644)
+    return held
+
+
+@contextmanager
+def _queueing(folder: Path, me: _Waiter) -> Iterator[None]:
+    place = folder / f"waiting-{secrets.token_hex(8)}"
+    with ExitStack() as standing:
+        with _for_all_users(lock(folder / "queue")), writing(place):
+            waiting = standing.enter_context(_for_all_users(lock(place)))
+            os.write(waiting.descriptor, json.dumps(thaw(me)).encode())
+        try:
+            yield
+        finally:
+            with lock(folder / "queue"):
+                place.unlink(missing_ok=True)
+
+
+def _attempt(folder: Path, me: _Waiter, candidates: Sequence[Gpu]) -> Lease | None:
+    gpus, locks = [], []
+    with lock(folder / "queue"):
+        queue = _in_turn([me, *(other for other in _waiters(folder) if other != me)])
+        reserved = {uuid for other in queue[: queue.index(me)] for uuid in other.uuids}
         for gpu in candidates:
-            path = place.parent / f"gpu-{safe_name(gpu.uuid)}"
+            path = folder / f"gpu-{safe_name(gpu.uuid)}"
             if gpu.uuid not in reserved and (held := try_lock(path)):
                 gpus.append(gpu)
-                locks.append(held)
-                if len(gpus) == count:
+                locks.append(_for_all_users(held))
+                if len(gpus) == me.count:
                     return Lease(gpus, locks)
         Lease(gpus, locks).release()
     return None
 
 
-def _wanted_by_earlier(place: Path) -> set[str]:
-    wanted: set[str] = set()
-    for other in place.parent.glob("waiting-*"):
-        if other.name >= place.name:
-            continue
-        if abandoned := try_lock(other):
-            other.unlink(missing_ok=True)
-            abandoned.release()
+def _waiters(folder: Path) -> Iterator[_Waiter]:
+    for place in folder.glob("waiting-*"):
+        if abandoned := try_lock(place):
+            with abandoned, suppress(OSError):
+                place.unlink()
         else:
-            with suppress(FileNotFoundError):
-                wanted.update(other.read_text().split("\n"))
-    return wanted
+            yield _Waiter(**json.loads(place.read_text()))
+
+
+def _in_turn(waiters: Sequence[_Waiter]) -> list[_Waiter]:
+    """By arrival, except that a job steps back behind the wider ones of its own run.
+
+    The workers of a run arrive in any order, and narrow jobs between wide ones leave GPUs idle.
+    """
+
+    def turn(waiter: _Waiter) -> tuple[int, int, int]:
+        wider = [w.arrival for w in waiters if w.run == waiter.run and w.count > waiter.count]
+        return max([waiter.arrival, *wider]), -waiter.count, waiter.arrival
+
+    return sorted(waiters, key=turn)

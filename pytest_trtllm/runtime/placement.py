@@ -10,6 +10,7 @@ from ..core.deployment import Gpu
 from ..core.errors import Unavailable
 from ..core.spec import LLMSpec
 from .conflicts import check_hardware
+from .devices import is_slice
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,14 @@ class Placement:
     ranks: int = 1
 
 
+def avoids_gpus(spec: LLMSpec) -> bool:
+    """A server that we start runs on our GPUs; one that is already running has its own."""
+    return spec.device == "cpu" or bool(spec.url and not spec.server)
+
+
 def for_engine(spec: LLMSpec, gpus: Sequence[Gpu], may_leave_host: bool) -> Placement:
     ranks = spec.world_size
-    if spec.url or spec.device == "cpu":
+    if avoids_gpus(spec):
         return Placement(ranks=ranks)
     if may_leave_host and len(gpus) < ranks:
         return Placement(None, ranks=ranks)
@@ -33,7 +39,10 @@ def for_engine(spec: LLMSpec, gpus: Sequence[Gpu], may_leave_host: bool) -> Plac
     suitable = [gpu for gpu in gpus if _suits(spec, gpu)]
     if len(suitable) < ranks:
         check_hardware(spec, gpus)
-        raise Unavailable(f"needs {ranks} suitable GPUs, and this node has {len(suitable)}")
+        raise Unavailable(
+            f"needs {ranks} whole GPUs, as ranks cannot span MIG slices, "
+            f"and this run has {len(suitable) or 'none'}"
+        )
     return Placement(ranks, suitable, ranks)
 
 
@@ -42,12 +51,15 @@ def _suits(spec: LLMSpec, gpu: Gpu) -> bool:
         check_hardware(replace(spec, tp=1, pp=1, ep=1), [gpu])
     except Unavailable:
         return False
-    return True
+    return spec.world_size == 1 or not is_slice(gpu)
 
 
 def for_oracle(spec: LLMSpec, gib: float, gpus: Sequence[Gpu], may_leave_host: bool) -> Placement:
     """Enough GPUs for the weights if there are; what does not fit stays in the host's memory."""
     if spec.device == "cpu" or not gpus:
         return Placement(None if may_leave_host and spec.device != "cpu" else 0)
-    needed = math.ceil(gib / (0.7 * min(gpu.memory for gpu in gpus)))
-    return Placement(min(max(needed, 1), len(gpus)), gpus)
+    whole = [gpu for gpu in gpus if not is_slice(gpu)]
+    if not whole:
+        return Placement(1, gpus)
+    needed = math.ceil(gib / (0.7 * min(gpu.memory for gpu in whole)))
+    return Placement(min(max(needed, 1), len(whole)), whole)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..core.deployment import Deployment, Gpu
-from ..core.errors import EngineError, TrtllmError, Unsupported
+from ..core.errors import TrtllmError, Unsupported
 from ..core.generation import Request
 from ..core.llm import EngineInfo
 from ..core.sampling import SamplingConfig
@@ -53,6 +53,7 @@ class Pool:
         self.cache = EngineCache(settings.cache, settings.cache_size)
         self.fingerprints = Fingerprints(settings.cache)
         self.loads: list[Load] = []
+        self.seconds_waited = 0.0
         self._loaded: dict[str, Loaded] = {}
         self._failed: dict[str, TrtllmError] = {}
         self._backends: dict[str, str] = {}
@@ -67,19 +68,31 @@ class Pool:
         if not self.settings.launcher or name not in ("auto", "tensorrt-llm"):
             return chosen_backend(name)
         if name not in self._backends:
-            with self.cpu_worker() as process:
+            with self._one_try(f"backend {name}"), self.cpu_worker() as process:
                 found = process.call("chosen_backend", name, doing="starting", phase="load")
             self._backends[name] = found
         return self._backends[name]
 
     def place(self, spec: LLMSpec) -> placement.Placement:
-        unneeded = spec.url or spec.device == "cpu"
-        return placement.for_engine(spec, () if unneeded else self.gpus, self._remote)
+        gpus = () if placement.avoids_gpus(spec) else self.gpus
+        return placement.for_engine(spec, gpus, self._remote)
+
+    @contextmanager
+    def _one_try(self, key: str) -> Iterator[None]:
+        """A start that fails may have taken an hour to do so."""
+        if failure := self._failed.get(key):
+            raise type(failure)(f"not tried again, as it failed before: {failure}")
+        try:
+            yield
+        except TrtllmError as error:
+            self._failed[key] = error
+            raise
 
     @contextmanager
     def cpu_worker(self) -> Iterator[WorkerProcess]:
         with ExitStack() as resources:
-            yield self._start(None if self._remote else leases.Lease(), 1, resources)
+            lease = self._lease(placement.Placement(None if self._remote else 0), resources)
+            yield self._start(lease, 1, resources)
 
     def running(self, spec: LLMSpec) -> Loaded | None:
         loaded = self._loaded.get(spec.key)
@@ -90,28 +103,23 @@ class Pool:
 
     def load(self, deployment: Deployment) -> Loaded:
         key = deployment.spec.key
-        if failure := self._failed.get(key):
-            raise type(failure)(f"not tried again, as it failed to load before: {failure}")
-        started = time.monotonic()
-        try:
-            with ExitStack() as resources:
-                process, deployment, built = self._prepare(deployment, resources, loading=True)
-                info = process.call("load", deployment, doing="loading", phase="load")
-                if deployment.spec.warmup:
-                    warm_up = [Request((0,) * 8, SamplingConfig(max_new_tokens=4))]
-                    process.call("generate", warm_up, doing="warming up", phase="load")
-                self._loaded[key] = Loaded(process, info, deployment, resources.pop_all())
-        except TrtllmError as error:
-            self._failed[key] = error
-            raise
-        self.loads.append(Load(key, time.monotonic() - started, built))
+        started = time.monotonic() - self.seconds_waited
+        with self._one_try(key), ExitStack() as resources:
+            process, deployment, built = self._prepare(deployment, resources, loading=True)
+            info = process.call("load", deployment, doing="loading", phase="load")
+            if deployment.spec.warmup:
+                warm_up = [Request((0,) * 8, SamplingConfig(max_new_tokens=4))]
+                process.call("generate", warm_up, doing="warming up", phase="load")
+            self._loaded[key] = Loaded(process, info, deployment, resources.pop_all())
+        self.loads.append(Load(key, time.monotonic() - self.seconds_waited - started, built))
         return self._loaded[key]
 
     @contextmanager
     def engine_dir(self, deployment: Deployment) -> Iterator[Path]:
         """The built engine, which stays in the cache while the block runs."""
         with ExitStack() as resources:
-            _, built, _ = self._prepare(deployment, resources, loading=False)
+            with self._one_try(f"build {deployment.spec.key}"):
+                _, built, _ = self._prepare(deployment, resources, loading=False)
             if not built.engine_dir and not built.spec.checkpoint:
                 raise Unsupported(f"the {built.spec.backend} backend has no engine to build")
             yield Path(built.engine_dir or built.weights_dir)
@@ -144,11 +152,12 @@ class Pool:
         recipe = process.call("recipe", deployment, doing="starting", phase="load")
         if recipe is None:
             return None
-        source = Path(deployment.weights_dir)
-        content = {"backend": deployment.spec.backend, **self.fingerprints.model(source), **recipe}
+        source = self.fingerprints.model(Path(deployment.weights_dir))
+        content = {**recipe, "backend": deployment.spec.backend, "source": source}
 
         def build(folder: Path) -> None:
             print(f"\nbuilding {deployment.spec.name} {deployment.spec.label}", file=self.progress)
+            process.remove_if_orphaned(folder)
             process.call("build", deployment, str(folder), doing="building", phase="load")
 
         return self.cache.hold(deployment.spec.name, content, build)
@@ -159,17 +168,23 @@ class Pool:
         gib = sum(path.stat().st_size for path in weight_files(Path(deployment.model_dir))) / 2**30
         gpus = () if spec.device == "cpu" else self.gpus
         with ExitStack() as resources:
-            lease = self._lease(placement.for_oracle(spec, gib, gpus, self._remote), resources)
-            process = self._start(lease, 1, resources)
-            deployment = replace(deployment, scratch_dir=str(process.scratch))
-            info = process.call("load_oracle", deployment, doing="loading the oracle", phase="load")
+            with self._one_try(f"oracle {spec.key}"):
+                lease = self._lease(placement.for_oracle(spec, gib, gpus, self._remote), resources)
+                process = self._start(lease, 1, resources)
+                deployment = replace(deployment, scratch_dir=str(process.scratch))
+                doing = "loading the oracle"
+                info = process.call("load_oracle", deployment, doing=doing, phase="load")
             yield Loaded(process, info, deployment, resources)
 
     def _lease(self, where: placement.Placement, resources: ExitStack) -> leases.Lease | None:
         if where.count is None:
+            # The launcher may well wait for the GPUs that it gave to our last engine.
+            self.release_gpus()
             return None
-        lease = leases.acquire(where.candidates, where.count, self.release_gpus)
+        started = time.monotonic()
+        lease = leases.acquire(where.candidates, where.count, self.release_gpus, self.controller)
         resources.callback(lease.release)
+        self.seconds_waited += time.monotonic() - started
         return lease
 
     def _start(self, lease: leases.Lease | None, ranks: int, resources: ExitStack) -> WorkerProcess:
@@ -178,7 +193,7 @@ class Pool:
         return process
 
     def release_gpus(self) -> None:
-        self.release([key for key, loaded in self._loaded.items() if not loaded.deployment.gpus])
+        self.release([key for key, held in self._loaded.items() if not held.process.has_gpus])
 
     def release(self, keep: Collection[str] = ()) -> None:
         """Unload every spec whose key is not in `keep`."""
@@ -187,5 +202,5 @@ class Pool:
 
     def _unload(self, key: str) -> None:
         loaded = self._loaded.pop(key)
-        with loaded.resources, suppress(EngineError):
+        with loaded.resources, suppress(TrtllmError):
             loaded.process.call("close", doing="shutting down", phase="close")

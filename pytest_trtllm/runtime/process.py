@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import hmac
-import json
 import os
 import secrets
-import select
+import selectors
 import shutil
 import signal
 import socket
@@ -14,19 +12,23 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ..core.errors import EngineError
 from ..core.settings import Settings
 from ..store.files import writing
-from ..worker import messages
+from ..worker import family, keeper, messages
 from . import launcher
+from .doorway import Doorway
 from .leases import Lease
 
 _LOG_LINES = 40
+_LOG_BYTES = 16384
 _CLOSE_SECONDS = 30.0
+_EXIT_SECONDS = 60.0
 _POLL_SECONDS = 0.1
 
 
@@ -41,6 +43,9 @@ class WorkerProcess:
         self, settings: Settings, lease: Lease | None, ranks: int = 1, controller: int | None = None
     ) -> None:
         self.settings = settings
+        self.has_gpus = lease is None or bool(lease.gpus)
+        # Under the cache, which a worker on another host can reach too.
+        self.scratch = settings.cache / "workers" / secrets.token_hex(8)
         self._timeouts = {
             "load": settings.load_timeout,
             "generate": settings.generate_timeout,
@@ -48,16 +53,19 @@ class WorkerProcess:
         }
         self._connection: socket.socket | None = None
         self._keeper: subprocess.Popen[bytes] | None = None
-        # Under the cache, which a worker on another host can reach too.
         with writing(settings.cache):
-            (settings.cache / "workers").mkdir(parents=True, exist_ok=True)
-            self.scratch = Path(tempfile.mkdtemp(dir=settings.cache / "workers"))
-            self._log = tempfile.TemporaryFile(dir=self.scratch)  # noqa: SIM115
+            self.scratch.parent.mkdir(parents=True, exist_ok=True)
+            self._log = tempfile.TemporaryFile(dir=self.scratch.parent)  # noqa: SIM115
+        deadline = time.monotonic() + settings.load_timeout
         try:
-            with self._listener() as listener:
-                ticket = self._write_ticket(listener)
-                self._start(lease, ranks, controller or os.getpid())
-                self._accept(listener, ticket)
+            with closing(Doorway(settings)) as door:
+                self._start(door.ticket(), lease, ranks, controller or os.getpid())
+                try:
+                    self._connection = door.admit(
+                        lambda sockets: self._readable(sockets, deadline, "starting", "load")
+                    )
+                except ConnectionError:
+                    self._died("starting")
         except BaseException:
             self.stop()
             raise
@@ -66,128 +74,94 @@ class WorkerProcess:
     def alive(self) -> bool:
         return self._keeper is not None
 
-    def _listener(self) -> socket.socket:
-        remote = launcher.may_leave_host(self.settings.launcher)
-        host = self.settings.address or ("" if remote else "127.0.0.1")
-        try:
-            return socket.create_server((host, 0))
-        except OSError as error:
-            raise EngineError(
-                f"cannot listen on {host!r}: {error}; check --trtllm-address"
-            ) from None
-
-    def _write_ticket(self, listener: socket.socket) -> dict[str, Any]:
-        """A file, as a command line is public and launchers do not all pass on the environment."""
-        ticket = {
-            "host": self.settings.address or socket.gethostname(),
-            "port": listener.getsockname()[1],
-            "worker": secrets.token_hex(32),
-            "parent": secrets.token_hex(32),
-            "environment": {n: os.environ[n] for n in ("TLLM_LOG_LEVEL",) if n in os.environ},
-        }
-        with writing(self.scratch):
-            (self.scratch / "ticket").write_text(json.dumps(ticket))
-        return ticket
-
-    def _start(self, lease: Lease | None, ranks: int, controller: int) -> None:
-        theirs, self._lifeline = os.pipe()
-        keeper = [sys.executable, "-I", "-S", launcher.BOOT, "keep", str(theirs), str(controller)]
-        worker = launcher.command(self.settings.launcher, ranks, self.scratch / "ticket")
-        try:
+    def _start(self, ticket: bytes, lease: Lease | None, ranks: int, controller: int) -> None:
+        keep = [launcher.BOOT, "keep", str(os.getpid()), str(controller), str(self.scratch)]
+        worker = launcher.command(self.settings.launcher, ranks, self.scratch / keeper.TICKET)
+        theirs, ours = os.pipe()
+        with os.fdopen(theirs, "rb") as handed:
+            with os.fdopen(ours, "wb") as pipe:
+                pipe.write(ticket)
             self._keeper = subprocess.Popen(
-                [*keeper, str(self.scratch), *worker],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-I", "-S", *keep, *worker],
+                stdin=handed,
                 stdout=self._log,
                 stderr=subprocess.STDOUT,
                 env=launcher.environment(lease.gpus if lease else (), lease is not None),
-                pass_fds=[theirs, *(held.descriptor for held in (lease.locks if lease else ()))],
+                pass_fds=[held.descriptor for held in (lease.locks if lease else ())],
                 start_new_session=True,
             )
-        finally:
-            os.close(theirs)
 
-    def _accept(self, listener: socket.socket, ticket: dict[str, Any]) -> None:
-        """Strangers get no answer, and cannot hold up our worker by staying silent."""
-        deadline = time.monotonic() + self.settings.load_timeout
-        secret = ticket["worker"].encode()
-        heard: dict[socket.socket, bytes] = {}
-        with ExitStack() as callers:
-            while self._connection is None:
-                ready = self._wait([listener, *heard], deadline, "starting", "load")
-                if ready is listener:
-                    heard[callers.enter_context(listener.accept()[0])] = b""
-                    if len(heard) > 64:
-                        heard.pop(oldest := next(iter(heard)))
-                        oldest.close()
-                    continue
-                piece = b""
-                with suppress(OSError):
-                    piece = ready.recv(len(secret) - len(heard[ready]))
-                heard[ready] += piece
-                if hmac.compare_digest(heard[ready], secret):
-                    self._connection = ready.dup()
-                elif not piece or len(heard[ready]) == len(secret):
-                    del heard[ready]
-                    ready.close()
-        self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._connection.sendall(ticket["parent"].encode())
+    def remove_if_orphaned(self, folder: Path) -> None:
+        """Have `folder` removed if this process is killed before it can see to that itself."""
+        # With no scratch folder the worker is dead, which the next call reports.
+        with suppress(OSError):
+            (self.scratch / keeper.UNFINISHED).symlink_to(folder.absolute())
 
-    def _wait(
-        self, sockets: list[socket.socket], deadline: float, doing: str, phase: str
+    def _readable(
+        self, sockets: Sequence[socket.socket], deadline: float, doing: str, phase: str
     ) -> socket.socket:
-        while not (ready := select.select(sockets, [], [], _POLL_SECONDS)[0]):
-            if self._keeper and self._keeper.poll() is not None:
-                self._died(doing)
-            if time.monotonic() > deadline:
-                seconds = self._timeouts[phase]
-                self.fail(
-                    f"the engine was still {doing} after {seconds:g} s and was stopped; "
-                    f"if it is only slow, raise --trtllm-{phase}-timeout"
-                )
-        return ready[-1]
+        """The first of `sockets` that has something to read."""
+        with selectors.PollSelector() as selector:
+            for candidate in sockets:
+                selector.register(candidate, selectors.EVENT_READ)
+            while time.monotonic() < deadline:
+                if ready := [key.fileobj for key, _ in selector.select(_POLL_SECONDS)]:
+                    return next(candidate for candidate in sockets if candidate in ready)
+                if self._keeper and self._keeper.poll() is not None:
+                    self._died(doing)
+        self._overdue(doing, phase)
 
     def call(self, name: str, *arguments: Any, doing: str, phase: str = "generate") -> Any:
         """An EngineError leaves the worker stopped, as its state is then unknown."""
         connection = self._connection
         if connection is None:
             raise EngineError("the worker has stopped")
+        message = messages.framed((name, arguments))
         seconds = self._timeouts[phase]
+        deadline = time.monotonic() + seconds
         try:
             connection.settimeout(seconds)
-            messages.send(connection, (name, arguments))
-            self._wait([connection], time.monotonic() + seconds, doing, phase)
+            connection.sendall(message)
+            self._readable([connection], deadline, doing, phase)
             kind, answer = messages.receive(connection)
+        except TimeoutError:
+            self._overdue(doing, phase)
         except (OSError, EOFError):
             self._died(doing)
-        except BaseException as error:
+        except BaseException:
             # An answer that came later would be taken for the next call's.
-            if not isinstance(error, ValueError):
-                self.stop()
+            self.stop()
             raise
         if kind == "EngineError":
-            memory = "out of memory" in answer.lower() or "MemoryError" in answer
-            self.fail(
+            memory = any(sign in answer.lower() for sign in ("out of memory", "memoryerror"))
+            self._fail(
                 f"the engine {'ran out of memory' if memory else 'failed'} while {doing}: {answer}"
             )
         if kind != "ok":
             raise messages.ERRORS[kind](answer)
         return answer
 
-    def _died(self, doing: str) -> NoReturn:
-        status = None
-        with suppress(subprocess.TimeoutExpired):
-            status = self._keeper.wait(2) if self._keeper else None
-        cause = "" if status is None else f" with status {status}"
-        with suppress(ValueError):
-            cause = f" of {signal.Signals((status or 0) - 128).name}"
-        hint = "; if nobody killed it, the host ran out of memory" if "KILL" in cause else ""
-        self.fail(f"the engine died{cause} while {doing}{hint}")
+    def _overdue(self, doing: str, phase: str) -> NoReturn:
+        self._fail(
+            f"the engine was still {doing} after {self._timeouts[phase]:g} s and was stopped; "
+            f"if it is only slow, raise --trtllm-{phase}-timeout"
+        )
 
-    def fail(self, reason: str) -> NoReturn:
+    def _died(self, doing: str) -> NoReturn:
+        cause = ""
+        with suppress(subprocess.TimeoutExpired, ValueError):
+            if self._keeper:
+                status = self._keeper.wait(keeper.GRACE_SECONDS + 2)
+                cause = f" with status {status}"
+                cause = f" of {signal.Signals(-status if status < 0 else status - 128).name}"
+        hint = "; if nobody killed it, the host ran out of memory" if "KILL" in cause else ""
+        self._fail(f"the engine died{cause} while {doing}{hint}")
+
+    def _fail(self, reason: str) -> NoReturn:
         self._end()
-        size = os.fstat(self._log.fileno()).st_size
-        tail = os.pread(self._log.fileno(), 16384, max(0, size - 16384)).decode(errors="replace")
-        self._log.close()
+        with self._log as log:
+            start = max(0, os.fstat(log.fileno()).st_size - _LOG_BYTES)
+            tail = os.pread(log.fileno(), _LOG_BYTES, start).decode(errors="replace")
         lines = [line for line in tail.splitlines() if line.strip()][-_LOG_LINES:]
         ending = ["The end of its log:", *(f"  | {line}" for line in lines)] if lines else []
         raise EngineError("\n".join((reason, *ending))) from None
@@ -199,14 +173,22 @@ class WorkerProcess:
 
     def _end(self) -> None:
         connection, self._connection = self._connection, None
-        keeper, self._keeper = self._keeper, None
+        process, self._keeper = self._keeper, None
         if connection:
             connection.close()
-        if keeper:
-            os.close(self._lifeline)
-            with suppress(subprocess.TimeoutExpired):
-                if keeper.wait(60) < 0:
-                    # Somebody killed the keeper itself; its group is ours while it has members.
-                    with suppress(ProcessLookupError):
-                        os.killpg(keeper.pid, signal.SIGKILL)
+        if process is None:
+            return
+        # A process that is stuck in the driver keeps its lease, but need not keep us.
+        deadline = time.monotonic() + _EXIT_SECONDS
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            if process.wait(_EXIT_SECONDS) < 0:
+                _end_unkept(process.pid, deadline)
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def _end_unkept(session: int, deadline: float) -> None:
+    """Somebody killed the keeper itself. Its session's id is ours while it has members."""
+    while (strays := family.of(session)) and time.monotonic() < deadline:
+        family.send(signal.SIGKILL, strays)
+        time.sleep(_POLL_SECONDS)

@@ -15,11 +15,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import EngineError
 from ..core.frozen import digest, thaw
 from .files import Lock, lock, safe_name, try_lock, write_atomically, writing
 
 FORMAT = 1
 MANIFEST = "pytest-trtllm.json"
+_DIGITS = 24
+# Nothing else in the folder is ours to remove.
+_NAMED = f"*-{'[0-9a-f]' * _DIGITS}"
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class EngineCache:
 
     def hold(self, label: str, recipe: Mapping[str, Any], build: Callable[[Path], None]) -> Held:
         """`build` fills a folder, and runs once however many processes ask."""
-        folder = self.folder / f"{safe_name(label)}-{digest([FORMAT, recipe], 24)}"
+        folder = self.folder / f"{safe_name(label)}-{digest([FORMAT, recipe], _DIGITS)}"
         in_use = lock(self._lock_path(folder.name, "use"), shared=True)
         try:
             with lock(self._lock_path(folder.name, "build")):
@@ -81,6 +85,8 @@ class EngineCache:
         try:
             build(draft)
             found = [path for path in draft.rglob("*") if path.is_file()]
+            if not found:
+                raise EngineError(f"the build of {folder.name} ended well, but wrote no file")
             sizes = {str(path.relative_to(draft)): path.stat().st_size for path in found}
             manifest = {"format": FORMAT, "recipe": thaw(recipe), "files": sizes}
             write_atomically(draft / MANIFEST, json.dumps(manifest, indent=1, sort_keys=True))
@@ -97,7 +103,7 @@ class EngineCache:
 
     def entries(self) -> list[Entry]:
         """Least recently used first."""
-        found = filter(None, map(_entry, self.folder.glob("[!.]*")))
+        found = filter(None, map(_entry, self.folder.glob(_NAMED)))
         return sorted(found, key=lambda entry: entry.last_used)
 
     def _claim(self, name: str) -> Lock | None:
@@ -110,7 +116,13 @@ class EngineCache:
         return claim is None
 
     def prune(self, cap: int) -> list[Entry]:
-        """Remove what killed builds left, then unused entries until `cap` bytes remain."""
+        """Remove what is unfinished or damaged, then unused entries until `cap` bytes remain."""
+        for folder in list(self.folder.glob(_NAMED)):
+            if _entry(folder) is None and (claim := self._claim(folder.name)):
+                with claim, suppress(OSError):
+                    # Looked at again, since it may have been rebuilt before the claim.
+                    if _entry(folder) is None:
+                        self._remove(folder)
         for draft in list(self.folder.glob(".drafts/*")):
             if claim := self._claim(draft.name.rpartition(".")[0]):
                 with claim:
@@ -120,16 +132,17 @@ class EngineCache:
         removed = []
         for entry in entries:
             if total > cap and (claim := self._claim(entry.folder.name)):
-                with claim, writing(entry.folder):
+                # Another user's entry may not be ours to remove.
+                with claim, suppress(PermissionError):
                     self._remove(entry.folder)
-                total -= entry.size
-                removed.append(entry)
+                    total -= entry.size
+                    removed.append(entry)
         return removed
 
 
 def _entry(folder: Path) -> Entry | None:
     """The entry in `folder`, unless a file of it is lost or has another size."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         manifest = json.loads((folder / MANIFEST).read_text())
         sizes = manifest["files"]
         if all((folder / name).stat().st_size == size for name, size in sizes.items()):

@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import ClassVar
 
 from ..core.errors import ConfigError
 
@@ -46,11 +47,20 @@ def write_atomically(path: Path, text: str) -> None:
 class Lock:
     """A held flock. It lasts until every process that has `descriptor` closes it or dies."""
 
+    _open: ClassVar[set[Lock]] = set()
+
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
+        self._open.add(self)
+
+    @classmethod
+    def _disown(cls) -> None:
+        for held in list(cls._open):
+            held.release()
 
     def release(self) -> None:
         if self.descriptor >= 0:
+            self._open.discard(self)
             os.close(self.descriptor)
             self.descriptor = -1
 
@@ -59,6 +69,10 @@ class Lock:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+
+# A process pool that a test forks would otherwise keep our GPUs for as long as it lives.
+os.register_at_fork(after_in_child=Lock._disown)
 
 
 def lock(path: Path, *, shared: bool = False) -> Lock:
@@ -84,7 +98,11 @@ def _take(path: Path, how: int) -> Lock:
             held = Lock(os.open(path, os.O_RDONLY | os.O_NOFOLLOW))
     try:
         fcntl.flock(held.descriptor, how)
-    except BaseException:
+    except BaseException as error:
         held.release()
+        if isinstance(error, OSError) and not isinstance(error, BlockingIOError):
+            raise ConfigError(
+                f"cannot lock {path}: {error.strerror}; choose a folder on a file system with flock"
+            ) from None
         raise
     return held

@@ -1,26 +1,47 @@
-"""This process's descendants, which are the only processes that we ever signal."""
+"""The processes that we started, and theirs: the only ones that we ever signal."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 
-def descendants() -> list[int]:
-    """Found by parentage, as MPI puts its ranks in process groups of their own."""
-    children: dict[int, list[int]] = {}
-    for entry in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, IndexError):
-            parent = int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(entry.name))
-    found = [os.getpid()]
-    for pid in found:
-        found += children.pop(pid, [])
+class _Kin(NamedTuple):
+    parent: int
+    session: int
+
+
+def _kin(pid: int) -> _Kin | None:
+    """None for a process that has ended. A zombie has not while its threads still exit."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        ended = fields[0] == b"Z" and fields[17] == b"1"
+        return None if ended else _Kin(int(fields[1]), int(fields[3]))
+    except (OSError, IndexError):
+        return None
+
+
+def alive(pid: int) -> bool:
+    return _kin(pid) is not None
+
+
+def of(head: int) -> list[int]:
+    """Its descendants, and the session that it leads or led.
+
+    Not its process group, as MPI gives each rank one of its own.
+    """
+    pids = (int(entry.name) for entry in Path("/proc").glob("[0-9]*"))
+    living = {pid: kin for pid in pids if (kin := _kin(pid))}
+    found = [head, *(pid for pid, kin in living.items() if kin.session == head and pid != head)]
+    for parent in found:
+        found += [pid for pid, kin in living.items() if kin.parent == parent and pid not in found]
     return found[1:]
 
 
-def signal_descendants(number: int) -> None:
-    for pid in descendants():
+def send(number: int, pids: Iterable[int]) -> None:
+    for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

@@ -59,9 +59,9 @@ def _untagged(tagged: dict[str, Any]) -> Any:
     return FrozenMap(items) if tag == "map" else _VALUES[tag](**items)
 
 
-def send(connection: socket.socket, message: Any) -> None:
+def framed(message: Any) -> bytes:
     data = json.dumps(_tagged(message), separators=(",", ":")).encode()
-    connection.sendall(_LENGTH.pack(len(data)) + data)
+    return _LENGTH.pack(len(data)) + data
 
 
 def receive(connection: socket.socket) -> Any:

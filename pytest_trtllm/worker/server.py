@@ -21,9 +21,8 @@ from ..backends.base import Backend
 from ..backends.registry import backend_class
 from ..core.deployment import Deployment
 from ..core.llm import EngineInfo
-from . import messages
+from . import family, messages
 from .environment import chosen_backend
-from .family import signal_descendants
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _BACKEND_CALLS = ("generate", "encode", "decode", "close", "generate_in", "follow")
@@ -73,7 +72,13 @@ def main(arguments: Sequence[str]) -> None:
     # A launcher that starts one copy a rank must not give us several workers.
     if next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") != "0":
         return
-    ticket = json.loads(Path(arguments[0]).read_text())
+    try:
+        ticket = json.loads(Path(arguments[0]).read_text())
+    except OSError as error:
+        sys.exit(
+            f"cannot read {arguments[0]}: {error.strerror}; the worker must see --trtllm-cache "
+            "at the same path as pytest, and as the same user"
+        )
     os.environ.update(ticket["environment"])
     faulthandler.enable()
     connection = _connect(ticket)
@@ -81,13 +86,13 @@ def main(arguments: Sequence[str]) -> None:
     threading.Thread(target=_listen, args=(connection, calls), daemon=True).start()
     service = Service()
     while True:
-        messages.send(connection, service.answer(*calls.get()))
+        connection.sendall(messages.framed(service.answer(*calls.get())))
 
 
 def _connect(ticket: Mapping[str, Any]) -> socket.socket:
     """Each side shows a secret that is in the ticket, which only our user can read."""
-    local = ticket["host"] == socket.gethostname()
-    address = ("127.0.0.1" if local else ticket["host"], ticket["port"])
+    host = "127.0.0.1" if ticket["host"] == socket.gethostname() else ticket["host"]
+    address = (ticket["address"] or host, ticket["port"])
     try:
         connection = socket.create_connection(address, timeout=30)
         connection.sendall(ticket["worker"].encode())
@@ -101,7 +106,10 @@ def _connect(ticket: Mapping[str, Any]) -> socket.socket:
         sys.exit(f"{address[0]}:{address[1]} is not the pytest that started this worker")
     connection.settimeout(None)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A host that loses power closes nothing; by default it would be missed after two hours.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 20)
     return connection
 
 
@@ -113,5 +121,5 @@ def _listen(connection: socket.socket, calls: queue.SimpleQueue[Any]) -> NoRetur
                 calls.put(messages.receive(connection))
     except Exception:
         traceback.print_exc()
-    signal_descendants(signal.SIGKILL)
+    family.send(signal.SIGKILL, family.of(os.getpid()))
     os._exit(0)
