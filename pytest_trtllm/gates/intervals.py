@@ -8,6 +8,10 @@ from collections.abc import Sequence
 
 from scipy import special
 
+# A sum of fixed values with random signs has tails of at most this many times the normal's
+# (Bentkus and Dzindzalieva, 2015).
+_SIGN_TAILS = 3.1787
+
 
 def reach(values: Sequence[float], alpha: float) -> float:
     """How far the true mean may lie to one side of the sample's, by Student's t."""
@@ -17,6 +21,34 @@ def reach(values: Sequence[float], alpha: float) -> float:
     return -float(special.stdtrit(len(values) - 1, alpha)) * error
 
 
-def least_share(hits: int, trials: int, alpha: float) -> float:
+def least_centre(values: Sequence[float], alpha: float) -> float:
+    """A lower bound of the centre of symmetric values, however few, sparse or heavy-tailed.
+
+    Below it, flipping signs about the centre gives so large a sum with a chance under `alpha`.
+    Student's t promises that only for normal values, and breaks its word on a few lumpy ones.
+    """
+    count, mean = len(values), statistics.fmean(values)
+    all_above = min(values) if 0.5**count <= alpha else -math.inf
+    z = -float(special.ndtri(alpha / _SIGN_TAILS))
+    if count <= z * z:
+        return all_above
+    deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(count)
+    return max(all_above, mean - z * deviation / math.sqrt(count - z * z))
+
+
+def least_share(hits: float, trials: float, alpha: float) -> float:
     """The exact (Clopper-Pearson) lower bound of a proportion."""
     return float(special.betaincinv(hits, trials - hits + 1, alpha)) if hits else 0.0
+
+
+def least_net_share(lost: float, gained: float, trials: int, alpha: float) -> float:
+    """An exact lower bound of the share lost less the share gained.
+
+    That is the share which changed, times how far the changes lean to losses, and each is bounded
+    with half of `alpha`. It is above zero when McNemar's exact test says so.
+    """
+    changed = lost + gained
+    lean = 2 * least_share(lost, changed, alpha / 2) - 1
+    if lean > 0:
+        return lean * least_share(changed, trials, alpha / 2)
+    return lean * (1 - least_share(trials - changed, trials, alpha / 2))

@@ -7,6 +7,8 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
+
 from ..core.errors import ConfigError
 from ..core.settings import Settings
 from ..formats.tables import read_table
@@ -47,9 +49,12 @@ class Datasets:
         import datasets
 
         source = str(folder or hub)
+        # A copy without its dataset card has its configs only as folders.
+        bare = folder and config and (folder / config).is_dir() and not any(folder.glob("README*"))
+        which = {"data_dir": config} if bare else {"name": config}
         try:
             with redirect_stderr(self.progress):
-                loaded = datasets.load_dataset(source, config, split=split)
+                loaded = datasets.load_dataset(source, split=split, **which)
                 return loaded.select_columns(list(columns))
         except Exception as error:  # `datasets` has no common base for its errors
             raise ConfigError(
@@ -68,3 +73,8 @@ def checked_rows(path: Path, columns: Sequence[str]) -> list[dict[str, Any]]:
                     f"give each row {', '.join(columns)}"
                 )
     return [row for _, row in rows]
+
+
+def shuffled(count: int) -> list[int]:
+    """The order of `Dataset.shuffle(seed=0)`, in which TensorRT-LLM's own tests take rows."""
+    return [int(index) for index in np.random.default_rng(0).permutation(count)]

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import random
+import re
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -12,16 +16,21 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from ..core import validation as check
+from ..core.errors import ConfigError, EngineError
 from ..core.frozen import digest
 from ..core.generation import GenerationOutput, Request
 from ..core.llm import LLM, Oracle
-from ..core.verdict import REGRESSION
+from ..core.verdict import REGRESSION, Verdict
 from ..gates import paired
 from ..gates.paired import Metric
 from . import traces
-from .task import Judgement, Recording, Standard, Task, needs_baseline
+from .task import Context, Judgement, Recording, Rows, Standard, Task, needs_baseline
 
-_CHUNK = 64
+# Points, a percentage of the reference's score such as "1%", or None for a healthy run's loss.
+Budget = float | str | None
+Generate = Callable[[list[Request]], list[GenerationOutput]]
+
+_CHUNK = 128
 
 
 @dataclass(frozen=True)
@@ -32,23 +41,35 @@ class Item:
     request: Request
     target: Any
 
+    def with_sampling(self, **changes: Any) -> Item:
+        sampling = replace(self.request.sampling, **changes)
+        return replace(self, request=replace(self.request, sampling=sampling))
+
 
 class ScoredTask(Task):
     """A subclass sets `items` in `bind`. The first of `metrics` is judged, the others reported.
 
-    References hold ids, hashes and scores, and never a dataset's text.
+    References hold ids, hashes and scores, and never a dataset's text. `source` says what the
+    items are, and `caveat` how they differ from those behind published scores.
     """
 
     metrics: Sequence[Metric]
     items: Sequence[Item] = ()
     source = ""
+    caveat = ""
     progress: TextIO | None = None
 
-    def __init__(self, name: str, budget: float | None) -> None:
+    def __init__(self, name: str, budget: Budget) -> None:
         check.text("name", name)
-        check.number("budget", budget, 0, optional=True)
+        if not isinstance(budget, str):
+            check.number("budget", budget, 0, optional=True)
+        elif not re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)? ?%", budget):
+            raise ConfigError(f'budget is {budget!r}; give points, or a percentage such as "1%"')
         self.name = name
         self.budget = budget
+
+    @abstractmethod
+    def bind(self, context: Context) -> ScoredTask: ...
 
     @abstractmethod
     def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:
@@ -61,58 +82,114 @@ class ScoredTask(Task):
             "metrics": [metric.name for metric in self.metrics],
         }
 
-    def _run(
-        self, generate: Callable[[list[Request]], list[GenerationOutput]]
-    ) -> list[dict[str, Any]]:
-        rows = []
+    def allowance(self, score: float, healthy_loss: float) -> float:
+        """The budget in points, below a mean of `score`."""
+        if isinstance(self.budget, str):
+            return score * float(self.budget[:-1]) / 100
+        return max(healthy_loss, 0.0) if self.budget is None else self.budget
+
+    def compares_lengths(self, llm: LLM, standard: Standard) -> bool:
+        return "token_ids" in llm.info.features
+
+    def means(self, rows: Rows) -> dict[str, float]:
+        return {m.name: fmean(r["scores"][i] for r in rows) for i, m in enumerate(self.metrics)}
+
+    def run(self, generate: Generate) -> list[dict[str, Any]]:
+        """Every item's row."""
+        (rows,) = self._stages(generate, [len(self.items)])
+        return list(rows.values())
+
+    def _stages(
+        self, generate: Generate, sizes: Sequence[int]
+    ) -> Generator[dict[int, dict[str, Any]], None, None]:
+        """The rows so far by their item's index, each time that there are one of `sizes`."""
+        order = list(range(len(self.items)))
+        if len(paired.looks(len(order), 1)) > 1:
+            # Files are often sorted by subject or length, and an early look needs a fair sample.
+            random.Random(0).shuffle(order)
+        rows: dict[int, dict[str, Any]] = {}
         bar = tqdm(
-            desc=self.name, total=len(self.items), file=self.progress, delay=10, leave=False,
+            desc=self.name, total=len(order), file=self.progress, delay=10, leave=False,
             disable=self.progress is None,
         )  # fmt: skip
         with bar:
-            for start in range(0, len(self.items), _CHUNK):
-                items = self.items[start : start + _CHUNK]
-                for item, out in zip(items, generate([i.request for i in items]), strict=True):
-                    scores = [round(float(score), 4) for score in self.score(item, out)]
-                    rows.append({"id": item.id, "scores": scores, "tokens": len(out.token_ids)})
-                bar.update(len(items))
-        return rows
+            for size in sizes:
+                while chunk := order[len(rows) : min(len(rows) + _CHUNK, size)]:
+                    outputs = generate([self.items[index].request for index in chunk])
+                    for index, output in zip(chunk, outputs, strict=True):
+                        rows[index] = self._row(self.items[index], output)
+                    bar.update(len(chunk))
+                yield dict(sorted(rows.items()))
+
+    def _row(self, item: Item, output: GenerationOutput) -> dict[str, Any]:
+        scores = [round(float(score), 4) for score in self.score(item, output)]
+        return {"id": item.id, "scores": scores, "tokens": len(output.token_ids)}
 
     def record(self, oracle: Oracle) -> Recording:
-        rows = self._run(oracle.generate)
+        rows = self.run(oracle.generate)
+        if not _finite(rows):
+            raise EngineError(
+                f"the oracle's scores in {self.name} are NaN or infinite, so they cannot be a "
+                "reference; check the model's weights"
+            )
         losses = {}
         for dtype in oracle.dtypes:
-            run = rows if dtype == "float32" else self._run(partial(oracle.generate, dtype=dtype))
-            losses[dtype] = round(fmean(_first(rows)) - fmean(_first(run)), 4)
+            run = rows if dtype == "float32" else self.run(partial(oracle.generate, dtype=dtype))
+            if _finite(run):
+                losses[dtype] = round(fmean(_first(rows)) - fmean(_first(run)), 4)
         for row, item in zip(rows, self.items, strict=True):
             row["hash"] = digest([item.request.prompt, item.target], 8)
         return Recording(rows, {"healthy_loss": losses, "source": self.source})
 
     def judge(self, llm: LLM, standard: Standard) -> Judgement:
         precision = llm.info.precision
-        loss = standard.reference.facts["healthy_loss"].get(precision.lowest)
-        budget = max(loss or 0.0, 0.0) if self.budget is None else self.budget
-        before = (standard.baseline or standard.reference).rows
-        rows = self._run(llm.generate)
-        alpha = standard.alpha / 2
-        verdict = paired.judge(_first(before), _first(rows), self.metrics[0], budget, alpha)
-        if verdict.status != REGRESSION and "token_ids" in llm.info.features:
-            lengths = ([row["tokens"] for row in side] for side in (before, rows))
-            verdict = paired.judge_lengths(next(lengths), next(lengths), alpha) or verdict
+        stored = (standard.baseline or standard.reference).rows
+        loss = standard.reference.facts["healthy_loss"].get(precision.lowest, 0.0)
+        budget = self.allowance(fmean(_first(stored)), loss)
+        lengths = self.compares_lengths(llm, standard)
+        unfounded = bool(precision.quantized) and not standard.baseline and self.budget is None
+        looks = paired.looks(len(stored), standard.alpha, early=not standard.accepting)
+        with closing(self._stages(llm.generate, [size for size, _ in looks])) as stages:
+            for (_, alpha), done in zip(looks, stages, strict=True):
+                rows = list(done.values())
+                verdict = self._look([stored[i] for i in done], rows, budget, alpha, lengths)
+                if verdict.status == REGRESSION:
+                    break
         excess = verdict.summary if verdict.status == REGRESSION else None
-        if precision.quantized and not standard.baseline and self.budget is None:
+        if not _finite(rows):
+            return Judgement(verdict)
+        if unfounded:
             verdict = replace(needs_baseline("paired", precision), details=[verdict.summary])
-        means = {m.name: fmean(r["scores"][i] for r in rows) for i, m in enumerate(self.metrics)}
+        whole, means = len(rows) == len(stored), self.means(rows)
         details = [
             *verdict.details,
+            not whole and f"stopped early, after {len(rows)} of {len(stored)} samples",
             ", ".join(f"{name} {mean:.2f}" for name, mean in means.items()),
+            standard.baseline and f"the oracle scores {fmean(_first(standard.reference.rows)):.2f}",
+            not lengths and "output lengths were not compared",
+            self.source,
         ]
-        if standard.baseline:
-            details.append(f"the oracle scores {fmean(_first(standard.reference.rows)):.2f}")
-        details += filter(None, [self.source])
-        verdict = replace(verdict, details=details, data={**verdict.data, "means": means})
-        return Judgement(verdict, Recording(rows), excess)
+        verdict = replace(
+            verdict,
+            summary=verdict.summary + (self.caveat and f" ({self.caveat})"),
+            details=[line for line in details if isinstance(line, str) and line],
+            data={**verdict.data, "means": means},
+        )
+        return Judgement(verdict, Recording(rows) if whole else None, excess)
+
+    def _look(self, old: Rows, new: Rows, budget: float, alpha: float, lengths: bool) -> Verdict:
+        for_scores, for_lengths = paired.shares(alpha)
+        names = [row["id"] for row in new]
+        verdict = paired.judge(_first(old), _first(new), self.metrics[0], budget, for_scores, names)
+        if verdict.status == REGRESSION or not lengths:
+            return verdict
+        before, after = ([row["tokens"] for row in side] for side in (old, new))
+        return paired.judge_lengths(before, after, for_lengths) or verdict
 
 
-def _first(rows: Sequence[Mapping[str, Any]]) -> list[float]:
+def _first(rows: Rows) -> list[float]:
     return [row["scores"][0] for row in rows]
+
+
+def _finite(rows: Rows) -> bool:
+    return all(map(math.isfinite, _first(rows)))

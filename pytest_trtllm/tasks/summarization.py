@@ -7,21 +7,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.generation import GenerationOutput, Request
 from ..core.sampling import SamplingConfig
 from ..gates.paired import Metric
-from ..store.datasets import checked_rows
+from ..store.datasets import checked_rows, shuffled
 from . import prompted, rouge
-from .scored import Item, ScoredTask
+from .scored import Budget, Item, ScoredTask
 from .task import DATA, Context
 
 COLUMNS = ("article", "highlights")
-# The first article of CNN/DailyMail's validation split, which copies often pass off as the test's.
-_FIRST_OF_VALIDATION = "a4942dd663020ca54575471657a0af38d82897d6"
+# CNN/DailyMail's splits by their first article, as copies often pass one off as another.
+_SPLITS = {
+    "f001ec5c4704938247d27a44948eebb37ae98d01": "test",
+    "a4942dd663020ca54575471657a0af38d82897d6": "validation",
+}
+_TEST_ARTICLES = 11490
 
 
 class Summarization(ScoredTask):
@@ -40,7 +42,7 @@ class Summarization(ScoredTask):
         template: str | None = None,
         max_prompt_tokens: int = 924,
         max_new_tokens: int = 100,
-        budget: float | None = None,
+        budget: Budget = None,
         name: str = "summarization",
     ) -> None:
         super().__init__(name, budget)
@@ -48,6 +50,8 @@ class Summarization(ScoredTask):
             raise ConfigError(f"the template {template!r} lacks {{article}}; put it in")
         check.whole("max_prompt_tokens", max_prompt_tokens, 1)
         for index, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                raise ConfigError(f"row {index} is {row!r:.40}; give an article and its highlights")
             for column in COLUMNS:
                 check.text(f"{column} of row {index}", row.get(column))
         self.rows = rows
@@ -98,11 +102,13 @@ class CnnDailyMail(Summarization):
         )  # fmt: skip
         if len(rows) < self.samples:
             raise ConfigError(f"cnn_dailymail has {len(rows)} rows; lower samples ({self.samples})")
-        split = "validation" if rows[0]["id"] == _FIRST_OF_VALIDATION else "test"
+        split = _SPLITS.get(str(rows[0]["id"]), "unknown")
         self.source = f"{self.samples} of {len(rows)} articles of CNN/DailyMail's {split} split"
-        # The order of `Dataset.shuffle(seed=0)`, which TensorRT-LLM's own test takes.
-        order = np.random.default_rng(0).permutation(len(rows))[: self.samples]
-        return [rows[int(index)] for index in order]
+        if split != "test":
+            self.caveat = f"{split} split, not the test split"
+        elif len(rows) != _TEST_ARTICLES:
+            self.caveat = "a part of the test split"
+        return [rows[index] for index in shuffled(len(rows))[: self.samples]]
 
 
 def configured(
@@ -112,7 +118,7 @@ def configured(
     template: str | None = None,
     max_prompt_tokens: int = 924,
     max_new_tokens: int = 40,
-    budget: float | None = None,
+    budget: Budget = None,
 ) -> Summarization:
     path = DATA / "summaries.jsonl" if file is None else prompted.anchored(base, "file", file)
     return Summarization.from_file(
@@ -132,7 +138,7 @@ def cnn_dailymail(
     template: str | None = None,
     max_prompt_tokens: int = 924,
     max_new_tokens: int = 100,
-    budget: float | None = None,
+    budget: Budget = None,
 ) -> Summarization:
     return CnnDailyMail(
         samples,
