@@ -19,6 +19,8 @@ from ..base import Backend
 from ..tokenizer import Tokenizer
 from . import faults, loading
 from .engine import Engine
+from .lora.batches import adapted
+from .lora.slots import Slots
 from .quantize import SCHEMES, quantize
 from .ranks import Ranks, rank_options
 
@@ -42,7 +44,7 @@ class TransformersBackend(Backend):
         except BaseException:
             self.close()
             raise
-        lacking = {"json_schema", "adapter"}
+        lacking = {"json_schema"} if self.spec.lora else {"json_schema", "adapter"}
         if not self.engine.reports_cached_tokens:
             lacking.add("cached_tokens")
         if deployment.shape.encoder_decoder:
@@ -92,6 +94,8 @@ class TransformersBackend(Backend):
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
         # Seeded here, so that every rank draws the same tokens.
         requests = [_seeded(request) for request in requests]
+        if slots := self.engine.adapters:
+            requests = [replace(r, adapter=r.adapter and slots.admit(r.adapter)) for r in requests]
         if self.ranks:
             self.ranks.submit(requests)
         return self.engine.run(requests)
@@ -126,6 +130,9 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
         engine: Engine = PagedEngine(*parts, config=options["kv_cache_config"])
     else:
         engine = Engine(*parts)
+    if spec.lora:
+        engine.adapters = Slots(engine.model, deployment.shape, spec.lora)
+        engine.batch_class = adapted(engine.batch_class, engine.adapters)
     if "fault" in options:
         faults.plant(options["fault"], engine)
     return engine
@@ -136,8 +143,6 @@ def _check(deployment: Deployment) -> None:
     foreign = [name for name in spec.options if name not in OPTIONS]
     if spec.kv_cache_dtype not in (None, "auto", _dtype(deployment)):
         foreign.append(f"kv_cache_dtype={spec.kv_cache_dtype}")
-    if spec.lora:
-        foreign.append("lora")
     if foreign:
         raise Unsupported(
             f"the transformers backend cannot honour {', '.join(foreign)}; its options are "

@@ -16,6 +16,7 @@ from ..tokenizer import Tokenizer
 from . import beams
 from .batch import Row, batch_class
 from .continuation import Continuation, packed, top_logprobs
+from .lora.slots import Slots
 from .sampler import Sampler
 
 
@@ -40,6 +41,7 @@ class Engine:
         self.batch_class = batch_class(model)
         self.sampler_class = Sampler
         self.continuation_class = Continuation
+        self.adapters: Slots | None = None
 
     def row(self, request: Request) -> Row:
         return Row(request, self.tokenizer.encode(request.prompt, request.max_prompt_tokens))
@@ -62,12 +64,19 @@ class Engine:
         for indices in kinds.values():
             group: list[int] = []
             for index in indices:
-                padded = (len(group) + 1) * max(len(rows[i].tokens) for i in (*group, index))
-                if group and (len(group) == self.max_batch_size or padded > self.max_num_tokens):
+                if group and not self.fits([rows[i] for i in (*group, index)]):
                     yield group
                     group = []
                 group.append(index)
             yield group
+
+    def fits(self, rows: Sequence[Row]) -> bool:
+        """Whether these can be one batch."""
+        adapters = {row.request.adapter for row in rows} - {None}
+        if self.adapters and len(adapters) > self.adapters.gpu:
+            return False
+        padded = len(rows) * max(len(row.tokens) for row in rows)
+        return len(rows) <= self.max_batch_size and padded <= self.max_num_tokens
 
     def _run_batch(self, rows: Sequence[Row]) -> list[GenerationOutput]:
         batch = self.batch_class(self.model, rows)

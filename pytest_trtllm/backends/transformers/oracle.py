@@ -19,6 +19,8 @@ from . import loading, oracle_model, variants
 from .batch import Row
 from .continuation import top_logprobs
 from .engine import Engine
+from .lora.batches import adapted
+from .lora.plain import PlainAdapters
 
 # Far above float32's noise in a logprob, and far below any fault's.
 _SAME = 2e-3
@@ -37,7 +39,7 @@ class OracleBackend(Backend):
             backend="transformers",
             device=loading.device_name(self.device),
             precision=Precision("float32"),
-            features=sorted(FEATURES - {"json_schema", "cached_tokens", "adapter"}),
+            features=sorted(FEATURES - {"json_schema", "cached_tokens"}),
             max_logprobs=1000,
             end_ids=deployment.shape.end_ids,
             max_seq_len=deployment.shape.max_positions,
@@ -96,7 +98,10 @@ class OracleBackend(Backend):
             end_ids = self.deployment.shape.end_ids
             folder = self.deployment.model_dir
             model = oracle_model.load(folder, dtype, self.device, self.spec.trust_remote_code)
-            self._loaded = dtype, Engine(model, self.tokenizer, end_ids, 32, 8192)
+            engine = Engine(model, self.tokenizer, end_ids, 32, 8192)
+            adapters = PlainAdapters(model, self.deployment.shape)
+            engine.batch_class = adapted(engine.batch_class, adapters)
+            self._loaded = dtype, engine
         return self._loaded[1]
 
 

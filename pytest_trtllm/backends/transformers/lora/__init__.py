@@ -1,0 +1,1 @@
+"""LoRA: PEFT for the engine, and plain arithmetic for the oracle."""

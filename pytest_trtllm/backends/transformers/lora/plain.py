@@ -1,0 +1,45 @@
+"""The oracle's adapters: the definition of LoRA in a few lines, with no PEFT and no slots.
+
+Hooks hold the matrices outside the model, so upcasting a layer neither rounds nor misses them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ....core.deployment import ModelShape
+from ....core.generation import Adapter
+from .changes import Change, Fitter
+
+
+class PlainAdapters:
+    def __init__(self, model: Any, shape: ModelShape) -> None:
+        self._model = model
+        fitter = functools.cache(lambda: Fitter(model, shape))
+        self._read = functools.cache(lambda adapter: fitter().read(adapter))
+        self._hooks: list[Any] = []
+
+    def use(self, adapters: Sequence[Adapter | None]) -> None:
+        # Hooked anew each time, to come after any variant's hook that replaces the output.
+        while self._hooks:
+            self._hooks.pop().remove()
+        for adapter in dict.fromkeys(filter(None, adapters)):
+            rows = [index for index, own in enumerate(adapters) if own == adapter]
+            for name, change in self._read(adapter).items():
+                hook = functools.partial(_add, change, rows, len(adapters))
+                self._hooks.append(self._model.get_submodule(name).register_forward_hook(hook))
+
+
+def _add(change: Change, rows: list[int], count: int, _: Any, args: Any, output: Any) -> Any:
+    # Some layers fold the rows and positions into one axis.
+    inputs = args[0].reshape(count, -1, args[0].shape[-1])[rows].to(output)
+    summed = output.reshape(count, -1, output.shape[-1])
+    summed[rows] += _linear(_linear(inputs, change.down), change.up) * change.scale
+    return summed.reshape(output.shape)
+
+
+def _linear(inputs: Any, weight: Any) -> Any:
+    """Rounded to the inputs' type, with a float32 sum as on a GPU."""
+    return (inputs.float() @ weight.to(inputs).float().T).to(inputs.dtype)

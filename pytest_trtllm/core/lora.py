@@ -1,0 +1,109 @@
+"""What an adapter's config says about its ranks and scales."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import validation as check
+from .errors import ConfigError
+from .frozen import FrozenMap
+
+HF_CONFIG = "adapter_config.json"
+HF_WEIGHTS = "adapter_model.safetensors"
+NEMO_CONFIG = "model_config.yaml"
+NEMO_WEIGHTS = "model_weights.ckpt"
+NEMO_MODULE = "self_attention.adapter_layer.lora_kqv_adapter"
+# With any of these, the change is more than two matrices beside a linear layer.
+_EXTRAS = (
+    "alora_invocation_tokens", "layer_replication", "lora_bias", "modules_to_save",
+    "target_parameters", "trainable_token_indices", "use_dora",
+)  # fmt: skip
+# These ways to start training also change the base model's weights.
+_REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraSettings:
+    """`targets` is empty where the config gives a pattern. `extras` go beyond plain LoRA."""
+
+    rank: int
+    alpha: float
+    rslora: bool = False
+    targets: Sequence[str] = ()
+    rank_pattern: Mapping[str, int] = field(default_factory=FrozenMap)
+    alpha_pattern: Mapping[str, float] = field(default_factory=FrozenMap)
+    extras: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for rank in (self.rank, *self.rank_pattern.values()):
+            check.whole("a rank", rank, 1)
+        for alpha in (self.alpha, *self.alpha_pattern.values()):
+            check.number("an alpha", alpha)
+        check.flag("use_rslora", self.rslora)
+
+    @classmethod
+    def from_hf(cls, config: Any) -> LoraSettings:
+        if not isinstance(config, Mapping) or config.get("peft_type", "LORA") != "LORA":
+            raise ConfigError("it is not the config of a LoRA adapter; give one of peft_type LORA")
+        named = config.get("target_modules")
+        names = named if isinstance(named, list) else []
+        extras = [key for key in _EXTRAS if config.get(key)]
+        if config.get("bias", "none") != "none":
+            extras.append("bias")
+        if str(config.get("init_lora_weights")).lower().startswith(_REWRITING):
+            extras.append(f"init_lora_weights={config['init_lora_weights']}")
+        return cls(
+            rank=config.get("r"),  # type: ignore[arg-type]
+            alpha=config.get("lora_alpha"),  # type: ignore[arg-type]
+            rslora=config.get("use_rslora") or False,
+            targets=tuple(sorted({last_part(str(name)) for name in names})),
+            rank_pattern=_patterns(config, "rank_pattern"),
+            alpha_pattern=_patterns(config, "alpha_pattern"),
+            extras=tuple(extras),
+        )
+
+    @classmethod
+    def from_nemo(cls, config: Any) -> LoraSettings:
+        tuning = _section(_section(config, "peft"), "lora_tuning") or _section(config, "lora")
+        rank: Any = tuning.get("adapter_dim") or tuning.get("rank")
+        return cls(rank=rank, alpha=tuning.get("alpha") or rank)
+
+    @property
+    def max_rank(self) -> int:
+        return max((self.rank, *self.rank_pattern.values()))
+
+    def rank_of(self, module: str) -> int:
+        return _matched(self.rank_pattern, module, self.rank)
+
+    def alpha_of(self, module: str) -> float:
+        return _matched(self.alpha_pattern, module, self.alpha)
+
+
+def last_part(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+def _section(config: Any, key: str) -> Mapping[str, Any]:
+    found = config.get(key) if isinstance(config, Mapping) else None
+    return found if isinstance(found, Mapping) else {}
+
+
+def _patterns(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    found = config.get(key) or {}
+    if not isinstance(found, Mapping):
+        raise ConfigError(f"{key} is {found!r:.60}; give a mapping from modules to numbers")
+    for pattern in found:
+        try:
+            _matched({pattern: 0}, "", 0)
+        except re.error as error:
+            raise ConfigError(f"{key} has the bad pattern {pattern!r} ({error}); mend it") from None
+    return FrozenMap(found)
+
+
+def _matched(patterns: Mapping[str, Any], module: str, default: Any) -> Any:
+    """As in PEFT, the first pattern that fits the end of the name, from a dot on."""
+    fitting = (key for key in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next((patterns[key] for key in fitting), default)

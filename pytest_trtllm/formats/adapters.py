@@ -1,0 +1,73 @@
+"""LoRA adapters in Hugging Face's format and NeMo's: reading their settings, and writing them."""
+
+from __future__ import annotations
+
+import io
+import json
+import tarfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from ..core import lora
+from ..core.errors import ConfigError
+from ..core.generation import Adapter
+from ..core.lora import LoraSettings
+from . import tensors
+from .text import naming, read_json_object
+
+_MAX_CONFIG = 1 << 20
+
+
+def read_settings(adapter: Adapter) -> LoraSettings:
+    """The targets come from the weights where possible, as the config may list more, or none."""
+    path = Path(adapter.path)
+    if adapter.source == "nemo":
+        with naming(path):
+            return LoraSettings.from_nemo(_nemo_config(path))
+    config = read_json_object(path / lora.HF_CONFIG)
+    with naming(path / lora.HF_CONFIG):
+        settings = LoraSettings.from_hf(config)
+    if not (path / lora.HF_WEIGHTS).is_file():
+        return settings
+    names = tensors.read_header(path / lora.HF_WEIGHTS)
+    modules = {lora.last_part(name.partition(".lora_")[0]) for name in names if ".lora_" in name}
+    return replace(settings, targets=tuple(sorted(modules)))
+
+
+def _nemo_config(path: Path) -> Any:
+    wanted = PurePosixPath(lora.NEMO_CONFIG)
+    try:
+        with tarfile.open(path) as archive:
+            member = next(m for m in archive if m.isfile() and PurePosixPath(m.name) == wanted)
+            if member.size > _MAX_CONFIG:
+                raise ValueError("too large")
+            return yaml.safe_load(archive.extractfile(member) or "")
+    except (OSError, EOFError, ValueError, StopIteration, tarfile.TarError, yaml.YAMLError):
+        raise ConfigError(
+            f"there is no tar archive with a readable {wanted} here; check the path, or export "
+            "the adapter again"
+        ) from None
+
+
+def hf_files(config: Mapping[str, Any], matrices: tensors.Matrices) -> dict[str, bytes]:
+    return {lora.HF_CONFIG: _json(config), lora.HF_WEIGHTS: tensors.as_safetensors(matrices)}
+
+
+def nemo_archive(config: Mapping[str, Any], matrices: tensors.Matrices) -> bytes:
+    # JSON is YAML too, and is written in only one way.
+    members = {lora.NEMO_CONFIG: _json(config), lora.NEMO_WEIGHTS: tensors.as_torch_file(matrices)}
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def _json(config: Mapping[str, Any]) -> bytes:
+    return json.dumps(config, indent=2).encode() + b"\n"

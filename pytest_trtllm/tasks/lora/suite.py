@@ -1,0 +1,93 @@
+"""From the lora suite's settings to its tasks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...core import validation as check
+from ...core.errors import ConfigError
+from ...core.spec import LLMSpec, LoraSlots
+from ...formats.prompts import read_prompts
+from .. import prompted
+from ..similarity import Similarity
+from ..task import DATA, Task
+from . import variants as situations
+from .drift import AdapterDrift
+from .sources import Given, room_for, with_room
+
+_VARIANTS = ("mixed", "switching", "eviction", "nemo", "fused")
+
+
+class Texts(Similarity):
+    """The texts that a user expects of their adapter."""
+
+    def __init__(self, given: Given, path: Path, threshold: float, room: LoraSlots) -> None:
+        name = f"lora-texts-{given.name}"
+        super().__init__(read_prompts(path), threshold=threshold, adapter=given.path, name=name)
+        self.room = room
+
+    def spec_for(self, spec: LLMSpec) -> LLMSpec:
+        return with_room(spec, self.room)
+
+
+def configured(
+    base: Path,
+    *,
+    variants: Sequence[str] | None = None,
+    adapters: Sequence[str | Mapping[str, Any]] = (),
+    prompts: str | None = None,
+    threshold: float = 0.8,
+) -> list[Task]:
+    """By default, the variants that can share one engine."""
+    entries = [_entry(entry) for entry in _listed("adapters", adapters)]
+    given = _named([Given.at(prompted.anchored(base, "path", entry["path"])) for entry in entries])
+    room, sources = room_for(given), given or situations.PAIR
+    if prompts is None:
+        asked = [row.prompt for row in read_prompts(DATA / "short.jsonl")]
+        some, few = asked[::4], asked[1::6]
+    else:
+        rows = read_prompts(prompted.anchored(base, "prompts", prompts))
+        asked = some = few = [row.prompt for row in rows]
+    known: dict[str, Task] = {
+        "mixed": AdapterDrift("lora-mixed", situations.together(some, sources), room),
+        "switching": situations.Switching(few, sources, room),
+        "eviction": situations.Eviction(asked),
+        "nemo": situations.nemo(some),
+        "fused": situations.Fused(some),
+    }
+    wanted = _VARIANTS[: 2 if given else 3] if variants is None else _listed("variants", variants)
+    check.known_keys(wanted, known, "variant of lora")
+    tasks = [known[name] for name in dict.fromkeys(wanted)]
+    tasks += [
+        Texts(one, prompted.anchored(base, "texts", entry["texts"]), threshold, room)
+        for one, entry in zip(given, entries, strict=True)
+        if "texts" in entry
+    ]
+    if not tasks:
+        raise ConfigError(f"variants is empty; choose from: {', '.join(known)}")
+    return tasks
+
+
+def _listed(name: str, value: Any) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise ConfigError(f"{name} is {value!r}; give a list")
+    return value
+
+
+def _entry(entry: Any) -> Mapping[str, Any]:
+    found = {"path": None, **entry} if isinstance(entry, Mapping) else {"path": entry}
+    check.known_keys(found, ("path", "texts"), "key of an adapter")
+    return found
+
+
+def _named(given: Sequence[Given]) -> list[Given]:
+    """Trainers give many adapters the same last name, such as `final`."""
+    counts = Counter(one.name for one in given)
+    return [
+        replace(one, name=f"{one.name}-{number}") if counts[one.name] > 1 else one
+        for number, one in enumerate(given, 1)
+    ]
