@@ -21,6 +21,7 @@ from ..core.frozen import thaw
 from ..store.files import Lock, lock, safe_name, try_lock, writing
 
 _POLL_SECONDS = 0.05
+_POLLS_FOR_A_DEATH = 20
 
 
 def lease_folder() -> Path:
@@ -64,12 +65,22 @@ def acquire(
         folder.chmod(0o777)
     me = _Waiter(time.monotonic_ns(), run or os.getpid(), count, [gpu.uuid for gpu in candidates])
     with _queueing(folder, me):
-        if lease := _attempt(folder, me, candidates):
-            return lease
-        before_waiting()
-        while not (lease := _attempt(folder, me, candidates)):
-            time.sleep(_POLL_SECONDS)
-        return lease
+        while True:
+            with lock(folder / "queue"):
+                unreserved = _unreserved(folder, me, candidates)
+                if lease := _take(folder, unreserved, count):
+                    return lease
+                seen = _names(folder)
+            before_waiting()
+            # Behind others, only a change of the queue can help, or a death in it.
+            for _ in range(1 if len(unreserved) >= count else _POLLS_FOR_A_DEATH):
+                time.sleep(_POLL_SECONDS)
+                if _names(folder) != seen:
+                    break
+
+
+def _names(folder: Path) -> set[str]:
+    return set(os.listdir(folder))  # noqa: PTH208 - polled, so it must be cheap
 
 
 def _for_all_users(held: Lock) -> Lock:
@@ -92,19 +103,21 @@ def _queueing(folder: Path, me: _Waiter) -> Iterator[None]:
                 place.unlink(missing_ok=True)
 
 
-def _attempt(folder: Path, me: _Waiter, candidates: Sequence[Gpu]) -> Lease | None:
+def _unreserved(folder: Path, me: _Waiter, candidates: Sequence[Gpu]) -> list[Gpu]:
+    queue = _in_turn([me, *(other for other in _waiters(folder) if other != me)])
+    reserved = {uuid for other in queue[: queue.index(me)] for uuid in other.uuids}
+    return [gpu for gpu in candidates if gpu.uuid not in reserved]
+
+
+def _take(folder: Path, candidates: Sequence[Gpu], count: int) -> Lease | None:
     gpus, locks = [], []
-    with lock(folder / "queue"):
-        queue = _in_turn([me, *(other for other in _waiters(folder) if other != me)])
-        reserved = {uuid for other in queue[: queue.index(me)] for uuid in other.uuids}
-        for gpu in candidates:
-            path = folder / f"gpu-{safe_name(gpu.uuid)}"
-            if gpu.uuid not in reserved and (held := try_lock(path)):
-                gpus.append(gpu)
-                locks.append(_for_all_users(held))
-                if len(gpus) == me.count:
-                    return Lease(gpus, locks)
-        Lease(gpus, locks).release()
+    for gpu in candidates:
+        if held := try_lock(folder / f"gpu-{safe_name(gpu.uuid)}"):
+            gpus.append(gpu)
+            locks.append(_for_all_users(held))
+            if len(gpus) == count:
+                return Lease(gpus, locks)
+    Lease(gpus, locks).release()
     return None
 
 
