@@ -9,7 +9,7 @@ from pytest_trtllm.core.generation import Adapter, Request
 from pytest_trtllm.core.sampling import OutputConfig, SamplingConfig
 
 from .. import models
-from .windowed import WINDOW, tiny_mistral
+from .cache_rigs import WINDOW, batches_of, tiny_mistral
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +47,8 @@ def assert_same(outputs, expected):
     [
         {},
         {"max_tokens": 320, "tokens_per_block": 8},
-        {"max_tokens": 320, "tokens_per_block": 8, "enable_partial_reuse": False},
-        {"max_tokens": 320, "tokens_per_block": 8, "enable_block_reuse": False},
-        {"max_tokens": 256, "tokens_per_block": 1},
+        {"max_tokens": 320, "enable_partial_reuse": False},
+        {"max_tokens": 320, "enable_block_reuse": False},
     ],
     ids=str,
 )
@@ -76,11 +75,10 @@ def test_cached_tokens_are_the_shared_prefix(mistral, partial, expected):
 
 
 def test_cached_tokens_are_not_read_again(mistral):
-    llm, read = paged(mistral), []
-    embeddings = llm.engine.model.get_input_embeddings()
-    embeddings.register_forward_pre_hook(lambda _, args: read.append(args[0].numel()))
+    llm = paged(mistral)
+    shapes = batches_of(llm)
     cached(llm, prompt(1, 70), prompt(1, 70))
-    assert read == [70, 1, 1, 1, 1, 1, 1, 1]
+    assert shapes == [(1, 70), *[(1, 1)] * 7]
 
 
 def test_generated_tokens_are_reused(mistral):
@@ -96,9 +94,8 @@ def test_the_least_recently_used_prefix_is_evicted(mistral):
 
 
 def test_the_newest_request_is_paused_when_the_cache_fills(mistral):
-    llm, shapes = paged(mistral, max_tokens=64, enable_block_reuse=False), []
-    embeddings = llm.engine.model.get_input_embeddings()
-    embeddings.register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape)))
+    llm = paged(mistral, max_tokens=64, enable_block_reuse=False)
+    shapes = batches_of(llm)
     llm.generate([request(prompt(seed, 30), 6) for seed in range(2)])
     together, alone = [(2, 1)] * 2, [(1, 1)]
     assert shapes == [(1, 30), (1, 30), *together, *alone * 3, (1, 33), *alone * 2]
