@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ....core.errors import Unsupported
 from ..engine import Engine
 
 _TILE = 128
+_RING = 48
 
 
 def window_off_by_one(engine: Engine) -> None:
@@ -34,7 +35,30 @@ def padding_leak(engine: Engine) -> None:
     engine.batch_class = Leaking
 
 
+def decode_forgets(engine: Engine) -> None:
+    """What decoding wrote is lost after a while, as in a ring buffer. A new prefill heals it."""
+    if engine.model.config.is_encoder_decoder:
+        raise Unsupported("this fault needs a decoder-only model")
+
+    class Forgetful(engine.batch_class):  # type: ignore[name-defined]
+        steps = 0
+
+        def step(self, tokens: Sequence[int]) -> Any:
+            self.steps += 1
+            return super().step(tokens)
+
+        def inputs(self, ids: Any) -> dict[str, Any]:
+            found = super().inputs(ids)
+            if self.steps > _RING:
+                found["attention_mask"] = self.mask.clone()
+                found["attention_mask"][:, -self.steps : -_RING] = 0
+            return found
+
+    engine.batch_class = Forgetful
+
+
 FAULTS: dict[str, Callable[[Engine], None]] = {
     "window-off-by-one": window_off_by_one,
     "padding-leak": padding_leak,
+    "decode-forgets": decode_forgets,
 }

@@ -1,0 +1,109 @@
+"""The `ragged` workload: very different lengths in one batch, and each request also alone.
+
+Requests end at different steps, so the batch shrinks through every size around a CUDA graph's.
+"""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from ...core import validation as check
+from ...core.generation import Request
+from ...core.llm import LLM, EngineInfo
+from ...core.verdict import Verdict
+from .. import anchoring
+from ..anchoring import Walk
+from ..task import Context
+from ..traces import Trace
+from . import limits
+from .filler import Filler, Item
+from .staged import Reach, Stage, Workload
+
+MAX_LENGTH = 448
+MAX_REQUESTS = 65
+_USUAL_GRAPHS = (1, 2, 4, 8, 16)
+_SHORTEST = 2
+_LEAST_STEPS = 8
+# An overlap scheduler learns of an ending a step late.
+_STEPS_AT_A_SIZE = 2
+
+
+class Ragged(Workload):
+    name = "ragged"
+
+    def __init__(self, max_length: int = MAX_LENGTH, max_requests: int = MAX_REQUESTS) -> None:
+        check.whole("max_length", max_length, 64)
+        check.whole("max_requests", max_requests, 8)
+        self.max_length = max_length
+        self.max_requests = max_requests
+        self.sizes: Sequence[int] = ()
+        self.encoder_decoder = False
+
+    def bind(self, context: Context) -> Ragged:
+        bound = copy.copy(self)
+        stated = partial(limits.counts, context.deployment.spec, "cuda_graph_config")
+        graphs = {*_USUAL_GRAPHS, *stated("batch_sizes"), *stated("max_batch_size")}
+        bound.sizes = sorted({size + offset for size in graphs for offset in (-1, 0, 1)} - {0})
+        bound.encoder_decoder = context.deployment.shape.encoder_decoder
+        sizes = [size for size in bound.sizes if size <= self.max_requests]
+        steps = [
+            _LEAST_STEPS + _STEPS_AT_A_SIZE * sum(size > rank for size in sizes)
+            for rank in range(max(sizes))
+        ]
+        longest = max(limits.room(context.deployment, self.max_length) - steps[0], _SHORTEST)
+        last = len(steps) - 1
+        lengths = [_SHORTEST + (longest - _SHORTEST) * n**2 // last**2 for n in range(last + 1)]
+        # Length, place in the batch and time of ending have nothing to do with each other.
+        pairs = zip(_shuffled(lengths, "lengths"), _shuffled(steps, "steps"), strict=True)
+        bound.items = [Item(f"ragged {index}", *pair) for index, pair in enumerate(pairs)]
+        return bound
+
+    def obstacle(self, info: EngineInfo) -> str | None:
+        if info.max_batch_size == 1:
+            return "the engine runs one request at a time; raise its batch size to test batches"
+        return None
+
+    def stages(self, info: EngineInfo, text: Filler) -> list[Stage]:
+        everyone = range(len(self.items))
+        # Together first, as afterwards a prefix cache would spare the engine the ragged prefill.
+        return [Stage("together", everyone, self._together), Stage("alone", everyone, self._alone)]
+
+    def _together(
+        self, llm: LLM, requests: Sequence[Request], paths: Sequence[Trace], rounds: int
+    ) -> list[Walk]:
+        return anchoring.follow(llm, requests, paths, rounds, self.encoder_decoder)
+
+    def _alone(
+        self, llm: LLM, requests: Sequence[Request], paths: Sequence[Trace], rounds: int
+    ) -> list[Walk]:
+        pairs = zip(requests, paths, strict=True)
+        return [self._together(llm, [request], [path], rounds)[0] for request, path in pairs]
+
+    def reach(self, info: EngineInfo, walks: Mapping[str, Sequence[Walk]], first: Verdict) -> Reach:
+        pairs = zip(self.items, walks["together"], strict=True)
+        lengths = [item.length for item, walk in pairs if walk.seen] or [0]
+        widest = min(len(lengths), info.max_batch_size or len(lengths))
+        offered = ", ".join(str(size) for size in reversed(self.sizes) if size <= widest)
+        notes = [
+            f"{len(lengths)} prompts of {min(lengths)} to {max(lengths)} tokens were submitted at "
+            f"once, to end in batches of {offered}; the engine does not tell how it batched them"
+        ]
+        if beyond := [str(size) for size in self.sizes if size > widest]:
+            cause = "the engine's batch size" if widest < len(lengths) else "max_requests"
+            notes.append(f"Not reached: batches of {', '.join(beyond)}, which are above {cause}")
+        return Reach(notes)
+
+
+def _shuffled(values: Sequence[int], seed: str) -> list[int]:
+    draw = random.Random(seed).random
+    return sorted(values, key=lambda _: draw())
+
+
+def configured(
+    base: Path, *, max_length: int = MAX_LENGTH, max_requests: int = MAX_REQUESTS
+) -> Ragged:
+    return Ragged(max_length, max_requests)
