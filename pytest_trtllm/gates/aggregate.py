@@ -1,0 +1,83 @@
+"""The aggregate gate: TensorRT-LLM's own test of one score against one stored number."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from ..core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Verdict
+
+_quantile = NormalDist().inv_cdf
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """`alpha` and `beta` are the rates of false alarms and misses; `sigma` is a sample's spread."""
+
+    alpha: float
+    sigma: float
+    num_samples: int
+    higher_is_better: bool = True
+    beta: float = 0.2
+
+    @property
+    def _error(self) -> float:
+        return math.sqrt(2 * self.sigma**2 / self.num_samples)
+
+    @property
+    def theta(self) -> float:
+        """The smallest change that it is likely to detect."""
+        return -(_quantile(self.alpha) + _quantile(self.beta)) * self._error
+
+    def threshold(self, reference: float) -> float:
+        margin = -_quantile(self.alpha) * self._error
+        return reference - margin if self.higher_is_better else reference + margin
+
+
+# By the name of the reference file. An entry in it may override any field.
+HYPOTHESES = {
+    "cnn_dailymail": Hypothesis(0.002, 11.06, 512),
+    "gpqa_diamond": Hypothesis(0.05, 50, 198),
+    "gsm8k": Hypothesis(0.05, 50, 1319),
+    "humaneval": Hypothesis(0.002, 15.08, 164),
+    "json_mode_eval": Hypothesis(0.05, 50, 100),
+    "longbench_v2": Hypothesis(0.05, 50, 215),
+    "mmlu": Hypothesis(0.05, 50, 4096),
+    "mmmu": Hypothesis(0.05, 50, 900),
+    "passkey_retrieval_64k": Hypothesis(0.5, 0, 20),
+    "passkey_retrieval_128k": Hypothesis(0.5, 0, 20),
+    "SlimPajama-6B": Hypothesis(0.01, 4.48, 86, higher_is_better=False),
+    "voxpopuli": Hypothesis(0.05, 50, 32, higher_is_better=False),
+    "zero_scrolls": Hypothesis(0.002, 6.97, 80),
+}
+
+
+def unfailable(reference: float, hypothesis: Hypothesis) -> Verdict | None:
+    """No score is below 0, so a placeholder such as `accuracy: 0` would pass anything."""
+    threshold = hypothesis.threshold(reference)
+    if threshold > 0 or not hypothesis.higher_is_better:
+        return None
+    summary = (
+        f"the reference is {reference:g} and its threshold {threshold:.3f}, which no score could "
+        "miss; put a measured score in the file, or raise num_samples"
+    )
+    return Verdict(INCONCLUSIVE, "aggregate", summary, None, threshold)
+
+
+def judge(name: str, score: float, reference: float, hypothesis: Hypothesis) -> Verdict:
+    if not math.isfinite(score):
+        return Verdict(REGRESSION, "aggregate", f"{name} is not finite")
+    if vacuous := unfailable(reference, hypothesis):
+        return vacuous
+    threshold, higher = hypothesis.threshold(reference), hypothesis.higher_is_better
+    passed = score >= threshold if higher else score <= threshold
+    summary = (
+        f"{name} {score:.3f} against {reference:.3f}: it must be at "
+        f"{'least' if higher else 'most'} {threshold:.3f}; the smallest detectable change is "
+        f"{hypothesis.theta:.3f}"
+    )
+    data = {"reference": reference, "theta": hypothesis.theta, **vars(hypothesis)}
+    return Verdict(
+        PASSED if passed else REGRESSION, "aggregate", summary, score, threshold, (), data
+    )

@@ -1,0 +1,189 @@
+"""A benchmark's one score against TensorRT-LLM's reference file. It needs no reference of ours."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ...core import validation as check
+from ...core.errors import ConfigError, Unsupported
+from ...core.llm import LLM, Oracle
+from ...core.precision import DTYPES
+from ...core.spec import LLMSpec
+from ...core.verdict import INCONCLUSIVE, Verdict
+from ...formats.accuracy_references import SELECTORS, Entry, read_accuracy_references
+from ...gates import aggregate
+from ...gates.aggregate import HYPOTHESES, Hypothesis
+from ...store.datasets import Datasets, shuffled
+from .. import prompted
+from ..scored import ScoredTask
+from ..summarization import CnnDailyMail
+from ..task import Context, Judgement, Recording, Standard, Task
+from .gsm8k import Gsm8k
+from .json_schema import JsonSchema
+from .mmlu import Mmlu
+from .passkey import Passkey
+from .perplexity import Perplexity
+
+_ALGORITHMS = {"int8": "w8a16", "int4": "w4a16"}
+# The parts of an `extra_acc_spec` that are about requests. The others describe the engine.
+_SAMPLING = {"beam_width": int, "temperature": float, "top_p": float, "top_k": int}
+_LEAST_TOKENS = 10_000
+
+
+class _SlimPajama(Perplexity):
+    """The documents of over 10,000 tokens, which only the engine's tokenizer can tell."""
+
+    def passages(self, datasets: Datasets) -> tuple[str, list[tuple[int, str]]]:
+        rows = datasets.rows("SlimPajama-6B", "test", ["text"], hub="DKYoon/SlimPajama-6B")
+        texts = [(i, rows[i]["text"].strip().replace(" n't", "n't")) for i in shuffled(len(rows))]
+        long = [(index, text) for index, text in texts if len(text.encode()) >= _LEAST_TOKENS]
+        return f"documents of SlimPajama-6B with over {_LEAST_TOKENS} tokens", long
+
+    def long_enough(self, llm: LLM) -> _SlimPajama:
+        task = copy.copy(self)
+        long = (item for item in self.items if len(llm.encode(item.request.prompt)) > _LEAST_TOKENS)
+        task.items = list(islice(long, self.samples))
+        return task
+
+
+@dataclass(frozen=True)
+class _Protocol:
+    """The task for a number of samples. The score is the mean of `metrics`."""
+
+    task: Callable[[int], ScoredTask]
+    metrics: tuple[str, ...]
+
+
+_PROTOCOLS = {
+    "cnn_dailymail": _Protocol(CnnDailyMail, ("rouge1",)),
+    "gsm8k": _Protocol(Gsm8k, ("flexible-extract", "strict-match")),
+    "json_mode_eval": _Protocol(JsonSchema, ("correct",)),
+    "mmlu": _Protocol(Mmlu, ("accuracy",)),
+    "passkey_retrieval_64k": _Protocol(lambda n: Passkey(n, 2610, step=45), ("accuracy",)),
+    "passkey_retrieval_128k": _Protocol(lambda n: Passkey(n, 5220, step=90), ("accuracy",)),
+    "SlimPajama-6B": _Protocol(lambda n: _SlimPajama(n, 16384), ("perplexity",)),
+}
+
+
+class Aggregate(Task):
+    entry: Entry
+    hypothesis: Hypothesis
+    task: ScoredTask
+
+    def __init__(
+        self, file: Path, dataset: str, model: str | None, select: Mapping[str, Any], own_data: bool
+    ) -> None:
+        if dataset in HYPOTHESES and dataset not in _PROTOCOLS:
+            raise ConfigError(f"{dataset} cannot be run; these can: {', '.join(_PROTOCOLS)}")
+        check.one_of("task", dataset, _PROTOCOLS)
+        check.text("model", model, optional=True)
+        check.flag("own_data", own_data)
+        if not isinstance(select, Mapping):
+            raise ConfigError(f"select is {select!r}; give a mapping such as {{dtype: auto}}")
+        check.known_keys(select, SELECTORS, "selector")
+        self.name = f"aggregate-{dataset}"
+        self.references = read_accuracy_references(file)
+        self.dataset = dataset
+        self.protocol = _PROTOCOLS[dataset]
+        self.model = model
+        self.select = select
+        self.own_data = own_data
+        self.sampling = _sampling_of(select.get("extra_acc_spec"))
+
+    def spec_for(self, spec: LLMSpec) -> LLMSpec:
+        spec = replace(spec, max_beam_width=self.sampling.get("beam_width", spec.max_beam_width))
+        return self.protocol.task(HYPOTHESES[self.dataset].num_samples).spec_for(spec)
+
+    def bind(self, context: Context) -> Aggregate:
+        spec = context.deployment.spec
+        bound = copy.copy(self)
+        bound.entry = self.references.pick(
+            self.model or spec.model, {**selectors(spec), **self.select}
+        )
+        bound.hypothesis = replace(HYPOTHESES[self.dataset], **bound.entry.overrides)
+        bound.task = self.protocol.task(bound.hypothesis.num_samples).bind(context)
+        bound.task.items = [item.with_sampling(**self.sampling) for item in bound.task.items]
+        return bound
+
+    def identity(self) -> None:
+        return None
+
+    def record(self, oracle: Oracle) -> Recording:
+        raise Unsupported(f"{self.name} takes its reference from {self.references.path}")
+
+    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+        verdict = aggregate.unfailable(self.entry.score, self.hypothesis) or self._measured(llm)
+        lines = filter(None, (f"reference: {self.entry.place}", self.task.source))
+        return Judgement(replace(verdict, details=(*verdict.details, *lines)))
+
+    def _measured(self, llm: LLM) -> Verdict:
+        task, wanted = self.task, self.hypothesis.num_samples
+        if task.caveat and not self.own_data:
+            return _unjudged(
+                f"the data is not TensorRT-LLM's ({task.caveat}); give the whole dataset, or set "
+                "own_data if the file's scores were measured on this one"
+            )
+        if isinstance(task, JsonSchema):
+            if "json_schema" not in llm.info.features:
+                return _unjudged("the reference is for guided decoding, which this engine lacks")
+            task = task.guided()
+        if isinstance(task, _SlimPajama):
+            task = task.long_enough(llm)
+        if len(task.items) < wanted:
+            return _unjudged(
+                f"the threshold is for {wanted} samples, and the data has {len(task.items)}; "
+                "give more, or set num_samples in the entry"
+            )
+        rows = task.run(llm.generate)
+        means = task.means(rows)
+        score = fmean(means[name] for name in self.protocol.metrics)
+        name = " and ".join(self.protocol.metrics)
+        verdict = aggregate.judge(name, score, self.entry.score, self.hypothesis)
+        return replace(verdict, summary=verdict.summary + (task.caveat and f" ({task.caveat})"))
+
+
+def _unjudged(reason: str) -> Verdict:
+    return Verdict(INCONCLUSIVE, "aggregate", reason)
+
+
+def selectors(spec: LLMSpec) -> dict[str, Any]:
+    """The configuration in TensorRT-LLM's words."""
+    weights, cache = spec.quantization, spec.kv_cache_dtype
+    speculation = (spec.options.get("speculative_config") or {}).get("decoding_type")
+    return {
+        "dtype": spec.dtype,
+        "quant_algo": weights and _ALGORITHMS.get(weights, weights).upper(),
+        "kv_cache_quant_algo": cache.upper() if cache and cache not in ("auto", *DTYPES) else None,
+        "spec_dec_algo": "NGram" if speculation == "AUTO" else speculation,
+    }
+
+
+def _sampling_of(extra: Any) -> dict[str, Any]:
+    check.text("extra_acc_spec", extra, optional=True)
+    parts = dict(part.partition("=")[::2] for part in (extra or "").replace(";", ",").split(","))
+    if "beam_width_array" in parts:
+        raise ConfigError(f"{extra!r} varies the beam width, which requests cannot; select another")
+    try:
+        return {key: kind(parts[key]) for key, kind in _SAMPLING.items() if key in parts}
+    except ValueError as error:
+        raise ConfigError(f"extra_acc_spec is {extra!r}: {error}; give a number") from None
+
+
+def configured(
+    base: Path,
+    *,
+    file: str | None = None,
+    task: str | None = None,
+    model: str | None = None,
+    select: Mapping[str, Any] | None = None,
+    own_data: bool = False,
+) -> Aggregate:
+    path = prompted.anchored(base, "file", file)
+    check.text("task", task, optional=True)
+    return Aggregate(path, task or path.stem, model, select or {}, own_data)

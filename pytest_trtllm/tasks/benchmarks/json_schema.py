@@ -1,0 +1,175 @@
+"""JSON that must fit a schema and hold the right values, guided where the engine can guide."""
+
+from __future__ import annotations
+
+import copy
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jsonschema
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from ...core import validation as check
+from ...core.errors import ConfigError
+from ...core.generation import GenerationOutput, Prompt, Request
+from ...core.llm import LLM
+from ...core.sampling import SamplingConfig
+from ...core.spec import LLMSpec
+from ...core.verdict import INCONCLUSIVE, REGRESSION, Verdict
+from ...formats.text import naming
+from ...gates.paired import Metric
+from ...store.datasets import Datasets, checked_rows, shuffled
+from ..scored import Budget, Item, ScoredTask
+from ..task import Context, Judgement, Standard
+
+_HUB = "NousResearch/json-mode-eval"
+_ROWS = 100
+_FENCED = re.compile(r"\s*```(?:json)?(.*?)```.*", re.DOTALL)
+
+
+class JsonSchema(ScoredTask):
+    """`correct` is judged, as a guide makes even a broken model's output `valid`.
+
+    The oracle has no guide, so its requests have no schema, and an engine's get theirs if it can.
+    """
+
+    metrics = (Metric("correct"), Metric("valid"), Metric("not JSON"))
+
+    def __init__(
+        self, samples: int | None, max_new_tokens: int = 512, budget: Budget = None
+    ) -> None:
+        super().__init__("json_schema", budget)
+        check.whole("samples", samples, 1, optional=True)
+        self.samples = samples
+        self.sampling = SamplingConfig(max_new_tokens=max_new_tokens)
+
+    def spec_for(self, spec: LLMSpec) -> LLMSpec:
+        if spec.backend != "tensorrt-llm" or spec.options.get("guided_decoding_backend"):
+            return spec
+        return replace(spec, options={**spec.options, "guided_decoding_backend": "xgrammar"})
+
+    def bind(self, context: Context) -> JsonSchema:
+        source, rows = _rows(context.datasets)
+        if len(rows) < (self.samples or 0):
+            raise ConfigError(f"{source} has {len(rows)} rows; lower samples ({self.samples})")
+        bound = copy.copy(self)
+        bound.items = items = []
+        for index in shuffled(len(rows))[: self.samples]:
+            with naming(f"{source}, row {index}"):
+                prompt, schema, answer = _case(rows[index])
+                request = Request(prompt, self.sampling, max_prompt_tokens=1024)
+            items.append(Item(str(index), request, {"schema": schema, "answer": answer}))
+        bound.progress = context.progress
+        bound.source = f"{len(items)} of {len(rows)} schemas"
+        if any("prompt" not in row for row in rows):
+            bound.caveat = "prompts made from the answers, not json-mode-eval's"
+        elif len(rows) != _ROWS:
+            bound.caveat = f"{len(rows)} rows, not json-mode-eval's {_ROWS}"
+        return bound
+
+    def guided(self) -> JsonSchema:
+        """The task with each request held to its schema."""
+        task = copy.copy(self)
+        task.items = [item.with_sampling(json_schema=item.target["schema"]) for item in self.items]
+        return task
+
+    def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:
+        # With no guide to stop them, chat models put their JSON in a Markdown block.
+        fenced = item.request.sampling.json_schema is None and _FENCED.fullmatch(output.text)
+        try:
+            value = json.loads(fenced[1] if fenced else output.text)
+        except (ValueError, RecursionError):
+            return [0, 0, 100 * (output.finish_reason == "stop")]
+        valid = _fits(value, item.target["schema"])
+        return [100 * (valid and value == item.target["answer"]), 100 * valid, 0]
+
+    def compares_lengths(self, llm: LLM, standard: Standard) -> bool:
+        alike = _guides(llm) == _was_guided(standard)
+        return alike and super().compares_lengths(llm, standard)
+
+    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+        guided = _guides(llm)
+        if _was_guided(standard) and not guided:
+            summary = (
+                "the baseline's decoding was guided, and this engine's is not; switch guided "
+                "decoding on, or run with --trtllm-accept"
+            )
+            return Judgement(Verdict(INCONCLUSIVE, "paired", summary))
+        found = ScoredTask.judge(self.guided() if guided else self, llm, standard)
+        verdict = found.verdict
+        if guided and (escaped := verdict.data["means"]["not JSON"]):
+            summary = f"decoding was guided, yet {escaped:.3g}% of outputs ended and are not JSON"
+            details = (verdict.summary, *verdict.details)
+            return Judgement(Verdict(REGRESSION, "guide", summary, escaped, 0, details))
+        how = "guided" if guided else "not guided, as this engine has no guided decoding"
+        verdict = replace(verdict, summary=f"{verdict.summary}; decoding was {how}")
+        baseline = found.baseline and replace(found.baseline, facts={"guided": guided})
+        return Judgement(verdict, baseline, found.excess)
+
+
+def _guides(llm: LLM) -> bool:
+    return "json_schema" in llm.info.features
+
+
+def _was_guided(standard: Standard) -> bool:
+    return bool(standard.baseline and standard.baseline.facts["guided"])
+
+
+def _fits(value: Any, schema: Mapping[str, Any]) -> bool:
+    # The default registry would fetch any address that a schema refers to.
+    validator = jsonschema.validators.validator_for(schema)(schema, registry=Registry())
+    try:
+        return validator.is_valid(value)
+    except Unresolvable:
+        return False
+
+
+def _rows(datasets: Datasets) -> tuple[object, Sequence[Mapping[str, Any]]]:
+    folder = datasets.folder("json_mode", _HUB)
+    if folder and (path := folder / "schemas.jsonl").exists():
+        return path, checked_rows(path, ("schema", "tests"))
+    columns = ("prompt", "schema", "completion")
+    return folder or _HUB, list(datasets.rows("json_mode", "train", columns, hub=_HUB))
+
+
+def _case(row: Mapping[str, Any]) -> tuple[Prompt, Any, Any]:
+    """The prompt, schema and answer of json-mode-eval's row, or of JSONSchemaBench's."""
+    try:
+        schema = _parsed(row["schema"])
+        jsonschema.validators.validator_for(schema).check_schema(schema)
+        if "prompt" in row:
+            return row["prompt"], schema, _parsed(row["completion"])
+        answer = [test["data"] for test in row["tests"] if test["valid"]][0]  # noqa: RUF015
+    except (ValueError, LookupError, TypeError, jsonschema.SchemaError) as error:
+        raise ConfigError(
+            f"{error!r:.120}; give a JSON schema, and a completion in JSON or a valid test"
+        ) from None
+    shown, facts = json.dumps(schema, ensure_ascii=False), "\n".join(_facts(answer, ""))
+    text = f"Schema: {shown}\n{facts}\nWrite these values as JSON that fits the schema."
+    return [{"role": "user", "content": text}], schema, answer
+
+
+def _parsed(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _facts(value: Any, path: str) -> Iterator[str]:
+    if value and isinstance(value, dict):
+        for key, item in value.items():
+            yield from _facts(item, f"{path}.{key}" if path else key)
+    elif value and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _facts(item, f"{path}[{index}]")
+    else:
+        yield f"{path or 'value'} is {json.dumps(value, ensure_ascii=False)}"
+
+
+def configured(
+    base: Path, *, samples: int | None = None, max_new_tokens: int = 512, budget: Budget = None
+) -> JsonSchema:
+    return JsonSchema(samples, max_new_tokens, budget)

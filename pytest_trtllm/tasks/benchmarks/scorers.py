@@ -1,0 +1,84 @@
+"""Scoring functions for a task of the user's own: the built-in ones, and theirs by name."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import runpy
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ...core import validation as check
+from ...core.errors import ConfigError
+from ..rouge import rouge
+
+# Takes the generated text and its row. Gives right or wrong, or a number from 0 to 1.
+Scorer = Callable[[str, Mapping[str, Any]], bool | float]
+
+_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)")
+
+
+def _last_number(text: str) -> Decimal | None:
+    found = _NUMBER.findall(text)
+    return Decimal(found[-1].replace(",", "")) if found else None
+
+
+def _same_number(text: str, answer: str) -> bool:
+    if not _NUMBER.fullmatch(answer):
+        raise ConfigError(f"the answer {answer!r:.40} is not a number such as -1,234.5")
+    return _last_number(text) == _last_number(answer)
+
+
+_COMPARISONS: dict[str, Callable[[str, str], bool | float]] = {
+    "exact": str.__eq__,
+    "starts_with": str.startswith,
+    "contains": str.__contains__,
+    "number": _same_number,
+    "rouge1": lambda text, answer: rouge(answer, text)[0] / 100,
+}
+
+
+def _against_answers(name: str, text: str, row: Mapping[str, Any]) -> bool | float:
+    given = row.get("answer")
+    answers = given if isinstance(given, list | tuple) else [given]
+    usable = (type(answer) in (str, int, float) and str(answer).strip() for answer in answers)
+    if not answers or not all(usable):
+        raise ConfigError(f"answer is {given!r:.40}; give a text, a number or a list of them")
+    return max(_COMPARISONS[name](text.strip(), str(answer).strip()) for answer in answers)
+
+
+def built_in(name: str) -> Scorer:
+    check.one_of("scorer", name, _COMPARISONS)
+    return partial(_against_answers, name)
+
+
+def imported(name: str, base: Path) -> Scorer:
+    """`module:function`, from a file beside the config or else an installed module."""
+    module, _, function = name.partition(":")
+    beside = base / f"{module.removesuffix('.py').replace('.', '/')}.py"
+    try:
+        names = runpy.run_path(str(beside)) if beside.is_file() else vars(import_module(module))
+    except Exception as error:  # the user's module may raise anything
+        raise ConfigError(
+            f"cannot load the scorer {name!r}: {error!r}; put working code in {beside}, or "
+            "install the module"
+        ) from None
+    functions = {key: value for key, value in names.items() if callable(value)}
+    check.one_of(f"function of {module}", function, functions)
+    return functions[function]
+
+
+def fingerprint(scorer: Callable[..., Any]) -> Any:
+    """Its source, as stored scores mean nothing once that changes. What it calls is not seen."""
+    if isinstance(scorer, partial):
+        ours = scorer.func is _against_answers
+        return [None if ours else fingerprint(scorer.func), repr((scorer.args, scorer.keywords))]
+    named = scorer if inspect.isroutine(scorer) else type(scorer)
+    try:
+        return inspect.getsource(named)
+    except (OSError, TypeError):
+        return named.__qualname__
