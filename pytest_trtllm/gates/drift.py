@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import fmean
 
 from ..core.generation import Logprobs
@@ -136,11 +137,21 @@ class _Figures:
         return math.log((fmean(step.drift for step in steps) + EPSILON) / (floor + EPSILON))
 
     def _how_far(self, track: Track) -> float:
+        """Each unbroken run counts on its own too.
+
+        A bad row of the batch parts from the oracle at once, and is then re-anchored in another
+        row, where the healthy rest of the request would hide it.
+        """
+        starts = [at for at, step in enumerate(track.steps) if at == 0 or step.phase == "prefill"]
+        runs = [track.steps[start:end] for start, end in pairwise([*starts, None])]
+        return max(map(self._shrunk_ratio, (track.steps, *runs)))
+
+    def _shrunk_ratio(self, steps: Sequence[Step]) -> float:
         tokens_only = self.rules.level == "tokens"
         prior = _PRIOR_STEPS * (self.noise if tokens_only else self.floor)
-        prior += EPSILON * len(track.steps)
-        floor = sum(step.noise if tokens_only else step.floor for step in track.steps)
-        return (sum(step.drift for step in track.steps) + prior) / (floor + prior)
+        prior += EPSILON * (_PRIOR_STEPS + len(steps))
+        floor = sum(step.noise if tokens_only else step.floor for step in steps)
+        return (sum(step.drift for step in steps) + prior) / (floor + prior)
 
     def _blame(self, reason: str, phases: Sequence[str] = PHASES) -> Verdict:
         having = [t for t in self.tracks if any(step.phase in phases for step in t.steps)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -12,6 +13,7 @@ from . import distance
 # What rounding to so few bits usually adds to the drift. More than this needs a stated reason.
 _EIGHT_BITS = 0.06
 _FOUR_BITS = 0.25
+_FOUR_BIT_NAMES = re.compile(r"(int|fp|nf|w|q)[234]|awq|gptq|mixed")
 
 
 def is_healthy(run: Sequence[Sequence[Logprobs]]) -> bool:
@@ -36,7 +38,7 @@ def envelope(
 
 def explained(precision: Precision, floor: float) -> float:
     """The most drift that this precision accounts for, given the floor of its float type."""
-    four = [name for name in precision.quantized if any(bits in name for bits in "234")]
+    four = [name for name in precision.quantized if _FOUR_BIT_NAMES.search(name)]
     added = _FOUR_BITS if four else _EIGHT_BITS if precision.quantized else 0.0
     return 2 * (floor + distance.EPSILON) + added
 
