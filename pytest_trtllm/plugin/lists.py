@@ -1,0 +1,140 @@
+"""Applying a test list and a waives file to the collected tests."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timezone
+from functools import cached_property
+
+import pytest
+
+from ..checks import platforms
+from ..core.errors import ConfigError
+from ..formats.lists import WAIVERS, Line, read_list
+from ..store.bundled import bundled
+from .state import PLANNED, State
+from .waivers import MINUTES, WAIVER, Waivers
+
+_SHOWN = 10
+
+
+def listed(state: State, items: Sequence[pytest.Item]) -> list[pytest.Item]:
+    """The tests that the list names, if there is one, each with its waiver and time limit."""
+    test_list, waives = state.option("test_list"), state.option("waives")
+    if not test_list and not waives:
+        return list(items)
+    state.config.pluginmanager.register(Waivers(), "trtllm-waivers")
+    lists = _Lists(state, items)
+    if test_list:
+        named = lists.select(read_list(test_list))
+        if not named:
+            raise ConfigError(
+                f"{test_list} names no test for this machine; add a line, or name the "
+                "machine with --trtllm-platform"
+            )
+        items = [item for item in items if item in named]
+    if waives:
+        lists.waive(read_list(waives))
+    return list(items)
+
+
+class _Lists:
+    def __init__(self, state: State, items: Sequence[pytest.Item]) -> None:
+        self.state = state
+        # A line for a test that -m or -k has just left out is no typo.
+        terminal = state.config.pluginmanager.getplugin("terminalreporter")
+        left_out = terminal.stats.get("deselected", ()) if terminal else ()
+        self.index: dict[str, list[pytest.Item]] = {}
+        for item in (*items, *left_out):
+            for target in set(_targets(item)):
+                self.index.setdefault(target, []).append(item)
+
+    def select(self, lines: Sequence[Line]) -> set[pytest.Item]:
+        """A mistyped line is an error, as the run would otherwise pass without that test."""
+        found = self._matches(lines)
+        if typos := [line for line, items in found if not items]:
+            told = [self._unmatched(line) for line in typos[:_SHOWN]]
+            more = [f"So do {len(typos) - _SHOWN} more lines."] if typos[_SHOWN:] else []
+            raise ConfigError("\n".join((*told, *more, "Correct or remove each such line.")))
+        for line, items in found:
+            self._mark(line, items)
+        return {item for _, items in found for item in items}
+
+    def waive(self, lines: Sequence[Line]) -> None:
+        for line, items in self._matches(lines):
+            if not items:
+                self.state.notes.append(self._unmatched(line, len(self.state.notes) < _SHOWN))
+            elif not line.marker:
+                self.state.notes.append(
+                    f"{line.place}: {line.target} is not waived; add SKIP or XFAIL and a (reason)."
+                )
+            self._mark(line, items)
+
+    def _mark(self, line: Line, items: Sequence[pytest.Item]) -> None:
+        if items and line.expires and line.expires < datetime.now(timezone.utc).date():
+            self.state.notes.append(
+                f"{line.place}: the waiver of {line.target} expired on {line.expires}, so it no "
+                "longer applies; remove or renew it."
+            )
+            return
+        for item in items:
+            if line.minutes:
+                item.stash[MINUTES] = line.minutes
+            elif line.marker in WAIVERS:
+                item.stash[WAIVER] = line
+
+    def _matches(self, lines: Sequence[Line]) -> list[tuple[Line, list[pytest.Item]]]:
+        return [
+            (line, _filtered(line, self.index.get(line.target, [])))
+            for line in lines
+            if not line.platform or platforms.is_among(line.platform, self._platform)
+        ]
+
+    @cached_property
+    def _platform(self) -> set[str]:
+        given = self.state.option("platform")
+        return set(given.split(",")) if given else platforms.names_of(self.state.session.pool.gpus)
+
+    def _unmatched(self, line: Line, suggest: bool = True) -> str:
+        if line.target in self.index:
+            return f"{line.place}: its -k or -m matches no test of {line.target}."
+        near = difflib.get_close_matches(line.target, self.index, n=1) if suggest else []
+        hint = f" Did you mean {near[0]}?" if near else ""
+        return f"{line.place}: {line.target} matches no collected test.{hint}"
+
+
+def _targets(item: pytest.Item) -> Iterator[str]:
+    """Everything that names this test: its ids, its group, and what it lies in."""
+    ids = [item.nodeid]
+    if planned := item.stash.get(PLANNED, None):
+        ids.append(planned.name)
+        yield planned.group
+        if planned.name != item.nodeid and item.path.parent == bundled("suites"):
+            # Their node ids depend on where we are installed.
+            ids.append(f"suites/{item.path.name}::{item.name}")
+    for whole in ids:
+        yield whole
+        plain = whole.partition("[")[0]
+        yield from (plain[: end.start()] for end in re.finditer("/|::|$", plain))
+
+
+def _filtered(line: Line, items: list[pytest.Item]) -> list[pytest.Item]:
+    if not line.keywords and not line.marks:
+        return items
+    # pytest has no public way to evaluate these, and a copy of its grammar would drift from it.
+    from _pytest.mark import KeywordMatcher, MarkMatcher
+    from _pytest.mark.expression import Expression
+
+    filters = (line.keywords, KeywordMatcher.from_item), (line.marks, MarkMatcher.from_item)
+    for text, matcher in filters:
+        if text:
+            try:
+                expression = Expression.compile(text)
+                items = [item for item in items if expression.evaluate(matcher(item))]
+            except Exception as error:  # its kind differs between pytest 8 and 9
+                raise ConfigError(
+                    f"{line.place}: {text!r} is not an expression for -k or -m ({error}); mend it"
+                ) from None
+    return items

@@ -1,0 +1,79 @@
+"""How `pytest-trtllm` asks pytest, which alone knows the settings and tests. Loaded by -p."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..checks.cases import DEFAULT_BACKEND
+from ..checks.doctor import Doctor
+from ..checks.runs import read_durations
+from ..core.errors import ConfigError, TrtllmError
+from ..report.results import plain
+from . import options
+from .state import State, as_usage_error
+from .work import work_of
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--trtllm-query", help=argparse.SUPPRESS)
+    parser.addoption("--trtllm-answer", help=argparse.SUPPRESS)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    query, state = config.getoption("trtllm_query"), State.of(config)
+    if query == "tests":
+        return None
+    if config.args_source == pytest.Config.ArgsSource.ARGS:
+        raise pytest.UsageError("this command takes only flags, such as --trtllm-model MODEL")
+    if query == "doctor":
+        return _doctor(state)
+    with as_usage_error():
+        _answer(config, {"cache": state.settings.cache, "cache_size": state.settings.cache_size})
+    return 0
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if session.testsfailed:
+        return
+    state = State.of(session.config)
+    with as_usage_error():
+        for name in ("only", "shard"):
+            if state.option(name):
+                raise ConfigError(
+                    f"a matrix divides the tests itself, so leave out {options.flag(name)}; "
+                    "select with -m, -k or --trtllm-test-list"
+                )
+        # What is installed here says nothing of the machines that will run the jobs.
+        work = work_of(state, session.items, lambda: DEFAULT_BACKEND)
+        answer = {
+            "tests": work,
+            "others": len(session.items) - len(work),
+            "durations": read_durations(state.option("durations")),
+            "report": session.config.getoption("trtllm_report") or state.option("report"),
+            "notes": state.notes,
+        }
+    _answer(session.config, answer)
+
+
+def _answer(config: pytest.Config, answer: dict[str, Any]) -> None:
+    Path(config.getoption("trtllm_answer")).write_text(json.dumps(plain(answer)))
+
+
+def _doctor(state: State) -> int:
+    with as_usage_error():
+        doctor = Doctor(state.session)
+    doctor.describe_machine()
+    try:
+        asked = state.model or options.on_command_line(state.config, "config")
+        cases = [state.planner.case(row) for row in state.rows] if asked else []
+    except TrtllmError as error:
+        doctor.complain("configuration", error)
+        return pytest.ExitCode.USAGE_ERROR
+    doctor.examine(cases)
+    return pytest.ExitCode.OK if doctor.healthy else pytest.ExitCode.TESTS_FAILED

@@ -1,0 +1,65 @@
+"""The results of several jobs as one run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from .results import Run
+
+_SHOWN = 10
+
+
+def merge(jobs: Mapping[str, Run], lost: Sequence[str] = ()) -> Run:
+    """It is complete if every job is, and together they ran one selection exactly once.
+
+    `lost` says why other jobs' results could not be read. The notes tell each fault.
+    """
+    merged = Run(planned=list(dict.fromkeys(name for j in jobs.values() for name in j.planned)))
+    for job in jobs.values():
+        # An empty shard's one result says only that it was empty.
+        merged.results += [r for r in job.results if r.case or r.status != "skipped"]
+        merged.loads += job.loads
+        merged.notes += job.notes
+        for group, seconds in job.durations.items():
+            merged.durations[group] = round(merged.durations.get(group, 0) + seconds, 3)
+    faults = [*lost, *_job_faults(jobs), *_test_faults(jobs, merged.planned)]
+    merged.notes = list(dict.fromkeys((*merged.notes, *faults)))
+    merged.complete = not faults
+    return merged
+
+
+def _job_faults(jobs: Mapping[str, Run]) -> Iterator[str]:
+    first = next((source for source, job in jobs.items() if job.planned), "")
+    for source, job in jobs.items():
+        if not job.complete:
+            yield f"Incomplete: {source} is of a run that was cut short; run that job again."
+        elif not job.planned:
+            yield f"Incomplete: {source} is of a run that reached no test; see that job's log."
+        if job.planned and (odd := set(job.planned) ^ set(jobs[first].planned)):
+            yield (
+                f"Different selections: only one of {first} and {source} planned "
+                f"{_some(sorted(odd))}. Merge the jobs of one matrix."
+            )
+
+
+def _test_faults(jobs: Mapping[str, Run], planned: Sequence[str]) -> Iterator[str]:
+    sources: dict[str, list[str]] = {name: [] for name in planned}
+    for source, job in jobs.items():
+        for name in {result.case for result in job.results} & sources.keys():
+            sources[name].append(source)
+    if missing := [name for name, found in sources.items() if not found]:
+        yield (
+            f"Missing: no job has a result for {len(missing)} of {len(planned)} tests: "
+            f"{_some(missing)}. Run their jobs, and give every job's results."
+        )
+    repeated: dict[str, list[str]] = {}
+    for name, found in sources.items():
+        if len(found) > 1:
+            repeated.setdefault(" and ".join(found), []).append(name)
+    for where, names in repeated.items():
+        yield f"Duplicated: {where} each ran {_some(names)}. Remove the results of earlier runs."
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more
