@@ -1,0 +1,152 @@
+"""How often the paired gates fail a healthy engine, early looks included.
+
+    python -m benchmarks.false_alarms [--alpha 0.00025] [--trials 200000]
+
+Each population is a table of (before, after) pairs whose true change is exactly what is allowed.
+A trial draws its samples from it and goes through the looks, as a task does.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from pytest_trtllm.gates import paired
+from pytest_trtllm.gates.intervals import least_share
+
+PAIRS = 20_000
+# Trials whose z is this far short of the limit are not put to the gate. They could not fail.
+SCREEN = 1.5
+
+
+@dataclass(frozen=True)
+class Population:
+    name: str
+    before: np.ndarray
+    after: np.ndarray
+    sizes: tuple[int, ...] = (24, 512)
+    lengths: bool = False
+    covered: bool = True
+
+    @cached_property
+    def budget(self) -> float:
+        return max(float(np.mean(self.before - self.after)), 0.0)
+
+    @cached_property
+    def excesses(self) -> list[np.ndarray]:
+        """For each way to fail, how far each pair is beyond what is allowed."""
+        drops = self.before - self.after
+        if not self.lengths:
+            return [drops - self.budget]
+        return [sign * drops - paired.LENGTH_TOLERANCE * self.before for sign in (1, -1)]
+
+
+def flips(lost: float, gained: float) -> tuple[np.ndarray, np.ndarray]:
+    place = (np.arange(PAIRS) + 0.5) / PAIRS
+    before = place < 0.6
+    return 100.0 * before, 100.0 * (before ^ (place < lost) ^ (place > 1 - gained))
+
+
+def both_ways(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rounding favours neither run, so each pair is as likely as its mirror image."""
+    return np.concatenate((one, other)), np.concatenate((other, one))
+
+
+def populations() -> Iterator[Population]:
+    random = np.random.default_rng(0)
+
+    def sometimes(share: float, changed: np.ndarray, same: np.ndarray) -> np.ndarray:
+        return np.where(random.random(len(same)) < share, changed, same)
+
+    def rouge() -> np.ndarray:
+        return 100 * random.beta(4.5, 11, PAIRS)
+
+    def length() -> np.ndarray:
+        return np.clip(random.lognormal(4, 0.6, PAIRS), 1, 256).round()
+
+    many = (100, 1319)
+    yield Population("right or wrong, 10% flip", *flips(0.05, 0.05), many)
+    yield Population("right or wrong, at a budget of 1", *flips(0.04, 0.03), many)
+    yield Population("right or wrong, at a budget of 5, no gains", *flips(0.05, 0), many)
+    scores = rouge()
+    sparse = both_ways(scores, sometimes(0.05, rouge(), scores))
+    dense = both_ways(scores, sometimes(0.7, rouge(), scores))
+    yield Population("ROUGE, 5% of texts change", *sparse)
+    yield Population("ROUGE, 70% of texts change", *dense)
+    yield Population(
+        "ROUGE, half move by one word", *both_ways(scores, sometimes(0.5, scores + 2, scores))
+    )
+    yield Population(
+        "ROUGE, at the budget, 3% collapse", sparse[0], sometimes(0.03, 0 * sparse[1], sparse[1])
+    )
+    yield Population("ROUGE, at the budget, all lose 3%", dense[0], 0.97 * dense[1])
+    tokens = length()
+    loops = both_ways(tokens, sometimes(0.05, np.full(PAIRS, 256.0), tokens))
+    moved = both_ways(tokens, sometimes(0.5, length(), tokens))
+    yield Population("length, 5% loop to the limit", *loops, lengths=True)
+    yield Population("length, 10% longer", moved[0], 1.1 * moved[1], lengths=True)
+    yield Population("length, 10% shorter", moved[0], 0.9 * moved[1], lengths=True)
+    lopsided = scores + random.exponential(2, PAIRS) - 2
+    yield Population("small losses, offset by rare large gains", scores, lopsided, covered=False)
+
+
+def fails(population: Population, drawn: np.ndarray, alpha: float) -> bool:
+    before, after = population.before[drawn].tolist(), population.after[drawn].tolist()
+    for size, share in paired.looks(len(drawn), alpha):
+        for_scores, for_lengths = paired.shares(share)
+        sides = before[:size], after[:size]
+        if population.lengths:
+            if paired.judge_lengths(*sides, for_lengths):
+                return True
+            continue
+        # The whole of `paired.judge` would also search for the smallest drop that fails.
+        low = paired.least_drop(*sides, for_scores, binary=paired.is_binary(*sides))
+        if low > population.budget:
+            return True
+    return False
+
+
+def alarms(
+    population: Population, size: int, alpha: float, trials: int, screen: float = SCREEN
+) -> int:
+    random, count = np.random.default_rng(size), 0
+    excesses, limit = population.excesses, -special.ndtri(alpha) - screen
+    for start in range(0, trials, 500):
+        drawn = random.integers(len(population.before), size=(min(500, trials - start), size))
+        near = np.zeros(len(drawn), bool)
+        for values in (excess[drawn] for excess in excesses):
+            for seen in (values[:, :look] for look, _ in paired.looks(size, alpha)):
+                spread = np.sqrt(np.einsum("ij,ij->i", seen, seen))
+                near |= (seen.sum(1) > limit * spread) | (seen.min(1) > 0)
+        count += sum(fails(population, trial, alpha) for trial in drawn[near])
+    return count
+
+
+def stated(population: Population, alpha: float) -> float:
+    return paired.shares(alpha)[population.lengths]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--alpha", type=float, default=0.00025, help="one check's share")
+    parser.add_argument("--trials", type=int, default=200_000)
+    arguments = parser.parse_args()
+    alpha, trials = arguments.alpha, arguments.trials
+    print("| Population | Samples | Alarms | Rate (95% interval) | Stated |\n|---|---|---|---|---|")
+    for population in populations():
+        for size in population.sizes:
+            count = alarms(population, size, alpha, trials)
+            low = least_share(count, trials, 0.025)
+            high = 1 - least_share(trials - count, trials, 0.025)
+            promise = f"{stated(population, alpha):.1e}" if population.covered else "none"
+            rate = f"{count / trials:.1e} ({low:.1e} to {high:.1e})"
+            print(f"| {population.name} | {size} | {count} | {rate} | {promise} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,155 @@
+"""Users' own tasks, and through them what every scored task shares."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from pytest_trtllm.core.errors import ConfigError
+from pytest_trtllm.core.precision import Precision
+from pytest_trtllm.tasks import catalog
+from pytest_trtllm.tasks.benchmarks.custom import Benchmark
+from pytest_trtllm.tasks.benchmarks.scorers import built_in
+
+from ..bench import Bench
+from .pupil import write_lines
+
+ROWS = [{"prompt": f"Question: Double {n} pears. Answer:", "answer": 2 * n} for n in range(32)]
+SCORER = "def doubled(text, row):\n    return text.split()[-1:] == [str(row['answer'])]\n"
+
+
+class Watched:
+    """A real engine, with each output passed through `change`."""
+
+    def __init__(self, engine, change=lambda beam: beam):
+        self.engine, self.change, self.info, self.asked = engine, change, engine.info, 0
+
+    def generate(self, requests):
+        self.asked += len(requests)
+        outputs = self.engine.generate(requests)
+        return [replace(out, beams=[self.change(out.beams[0])]) for out in outputs]
+
+
+def bench_of(pupil, rows=ROWS, scorer="number", **settings):
+    return Bench(pupil, Benchmark(rows, scorer, max_new_tokens=4, **settings))
+
+
+@pytest.fixture(scope="module")
+def large(pupil):
+    """Sorted, with 100 rows first that the model gets wrong and so no fault can spoil."""
+    return bench_of(pupil, [{**ROWS[1], "answer": -1}] * 100 + ROWS * 14)
+
+
+def test_a_file_and_a_scorer_beside_the_config_make_a_task_that_can_fail(pupil, tmp_path):
+    write_lines(tmp_path / "pears.jsonl", ROWS)
+    (tmp_path / "marks.py").write_text(SCORER)
+    settings = {"file": "pears.jsonl", "scorer": "marks:doubled", "max_new_tokens": 4}
+    bench = Bench(pupil, *catalog.tasks("custom", settings, tmp_path))
+    assert bench.task.name == "custom-pears"
+    assert bench.verdict().status == "passed"
+    assert bench.verdict("lost-head").status == "regression"
+    assert "pears" not in json.dumps([bench.reference.rows, bench.reference.facts])
+    before = bench.task.identity()["scorer"]
+    (tmp_path / "other.py").write_text(SCORER.replace("==", "!="))
+    (edited,) = catalog.tasks("custom", {**settings, "scorer": "other.py:doubled"}, tmp_path)
+    assert Bench(pupil, edited).task.identity()["scorer"] != before
+
+
+def test_a_clear_regression_stops_at_the_first_look_even_in_a_sorted_file(large):
+    llm = Watched(large.engine("lost-head"))
+    judgement = large.judgement(llm)
+    assert (judgement.verdict.status, llm.asked, judgement.baseline) == ("regression", 64, None)
+    assert "stopped early, after 64 of 548 samples" in judgement.verdict.details
+
+
+def test_a_pass_and_an_acceptance_take_every_sample(large):
+    healthy, broken = Watched(large.engine()), Watched(large.engine("lost-head"))
+    passed, accepted = large.judgement(healthy), large.judgement(broken, accepting=True)
+    assert (passed.verdict.status, healthy.asked, broken.asked) == ("passed", 548, 548)
+    assert [row["id"] for row in accepted.baseline.rows] == [str(n) for n in range(548)]
+    assert accepted.excess
+
+
+@pytest.mark.parametrize(
+    ("budget", "status"),
+    [(None, "regression"), ("2%", "regression"), (20, "passed"), ("25%", "passed")],
+)
+def test_a_budget_allows_a_loss(large, monkeypatch, budget, status):
+    monkeypatch.setattr(large.task, "budget", budget)
+    llm = Watched(large.engine(), lambda beam: replace(beam, text=beam.text.replace("6", "7")))
+    verdict = large.judgement(llm).verdict
+    assert verdict.status == status
+    if budget == "25%":
+        assert verdict.data["budget"] == pytest.approx(25 * 448 / 548)
+
+
+def test_right_answers_that_never_end_fail_on_length(pupil):
+    bench = bench_of(pupil)
+    llm = Watched(bench.engine(), lambda beam: replace(beam, token_ids=beam.token_ids * 2))
+    verdict = bench.judgement(llm).verdict
+    assert (verdict.status, verdict.gate) == ("regression", "length")
+
+
+def test_a_quantised_engine_needs_a_baseline_or_a_budget(pupil):
+    bench = bench_of(pupil)
+    llm = bench.engine("int8-weights")
+    llm.info = replace(llm.info, precision=Precision("float32", "int8"))
+    first = bench.judgement(llm)
+    assert first.verdict.status == "inconclusive"
+    assert bench.judgement(llm, first.baseline).verdict.status == "passed"
+    assert bench_of(pupil, budget="1%").judgement(llm).verdict.status == "passed"
+
+
+def test_a_scorer_that_is_content_with_anything_cannot_pass(pupil):
+    assert bench_of(pupil, scorer=lambda text, row: True).verdict().status == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("scorer", "message"),
+    [
+        (lambda text, row: 85, "on row 0 and the output '#### 0', gave 85"),
+        (lambda text, row: None, "gave None"),
+        (lambda text, row: float("nan"), "gave nan"),
+        (lambda text, row: row["label"], "raised KeyError('label')"),
+    ],
+)
+def test_a_bad_scorer_is_named_with_its_row(pupil, scorer, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        bench_of(pupil, scorer=scorer)
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "right", "wrong"),
+    [
+        ("exact", ["Paris", "巴黎"], " 巴黎\n", "Paris."),
+        ("starts_with", "B", " B. two", "A or B"),
+        ("contains", "Paris", "It is Paris.", "paris"),
+        ("number", 1200, "3 x 400 = $1,200.00.", "-1200"),
+        ("number", "5", "pages 3-5", "0.5"),
+        ("number", 0.5, "about .5", "5"),
+        ("rouge1", "the bridge closed", "The bridge closed.", "a road"),
+    ],
+)
+def test_built_in_scorers(name, answer, right, wrong):
+    assert [built_in(name)(text, {"answer": answer}) for text in (right, wrong, "")] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        ({"question": "?"}, {}, "qa.jsonl: row 0: it is {'question': '?'}"),
+        ({"prompt": "?", "answer": " "}, {"scorer": "contains"}, "row 0: answer is ' '"),
+        ({"prompt": "?", "answer": "ten"}, {"scorer": "number"}, "'ten' is not a number"),
+        (ROWS[0], {"scorer": "exakt"}, "Did you mean 'exact'"),
+        (ROWS[0], {"scorer": "absent:f"}, "cannot load the scorer 'absent:f'"),
+        (ROWS[0], {"scorer": "json:load_s"}, "Did you mean 'loads'"),
+        (ROWS[0], {"budget": "1 percent"}, "budget is '1 percent'"),
+        (ROWS[0], {"budget": -1}, "budget is -1"),
+        (ROWS[0], {"file": None}, "file is None"),
+    ],
+)
+def test_bad_settings_and_rows_are_refused_before_any_model_loads(tmp_path, row, settings, message):
+    write_lines(tmp_path / "qa.jsonl", [row])
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        catalog.tasks("custom", {"file": "qa.jsonl", **settings}, tmp_path)
