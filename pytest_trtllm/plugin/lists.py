@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timezone
 from functools import cached_property
 
@@ -124,10 +124,10 @@ def _filtered(line: Line, items: list[pytest.Item]) -> list[pytest.Item]:
     if not line.keywords and not line.marks:
         return items
     # pytest has no public way to evaluate these, and a copy of its grammar would drift from it.
-    from _pytest.mark import KeywordMatcher, MarkMatcher
+    from _pytest.mark import KeywordMatcher
     from _pytest.mark.expression import Expression
 
-    filters = (line.keywords, KeywordMatcher.from_item), (line.marks, MarkMatcher.from_item)
+    filters = (line.keywords, KeywordMatcher.from_item), (line.marks, _mark_matcher)
     for text, matcher in filters:
         if text:
             try:
@@ -138,3 +138,12 @@ def _filtered(line: Line, items: list[pytest.Item]) -> list[pytest.Item]:
                     f"{line.place}: {text!r} is not an expression for -k or -m ({error}); mend it"
                 ) from None
     return items
+
+
+def _mark_matcher(item: pytest.Item) -> Callable[..., bool]:
+    """Our own, as pytest's changes between releases."""
+
+    def marked(name: str, /, **wanted: object) -> bool:
+        return any(wanted.items() <= mark.kwargs.items() for mark in item.iter_markers(name))
+
+    return marked
