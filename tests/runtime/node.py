@@ -70,11 +70,12 @@ class Node:
         (folder / "pytest.ini").write_text("[pytest]\n")
         self.install(folder / "site")
         self.environment = {n: v for n, v in os.environ.items() if not n.startswith("PYTEST_")}
+        paths = [ROOT, folder / "site", *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         self.environment |= {
             "COLUMNS": "200",
             "PYTEST_ADDOPTS": "-p xdist -p pytest_trtllm.plugin",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            "PYTHONPATH": os.pathsep.join(map(str, (ROOT, folder / "site"))),
+            "PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in paths if path),
             "SLEEPER_DIARY": str(folder / "diary"),
             "STARTED_ON_NODE": secrets.token_hex(8),
             "TRTLLM_TEST_CACHE": str(self.cache),
