@@ -1,0 +1,171 @@
+"""Holding an engine's beams against the oracle's search.
+
+The oracle is not there when an engine is judged, so the reference keeps its scores for the beams
+of a wider search too. A healthy engine's beams are nearly always among them.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import cycle, pairwise
+from statistics import fmean
+from typing import Any
+
+from ..core.generation import Beam, GenerationOutput, Request
+from ..core.llm import LLM, Oracle
+from ..core.sampling import OutputConfig, SamplingConfig
+from ..core.spec import LLMSpec
+from ..core.verdict import INCONCLUSIVE, REGRESSION, Verdict
+from ..gates import beams as gate
+from ..gates import floors
+from . import traces
+from .summarization import Summarization
+from .task import Context, Judgement, Recording, Standard, Task, needs_baseline, request_name
+
+# Short searches stay among the scored beams even in bfloat16; long ones reorder more often.
+LENGTHS = (4, 8, 12)
+_Row = Mapping[str, Any]
+
+
+def without_beams(llm: LLM, *more: str) -> Judgement | None:
+    """The judgement on an engine that lacks beam search, or one of the features in `more`."""
+    lacking = [name for name in ("beam_width", *more) if name not in llm.info.features]
+    if not lacking:
+        return None
+    reason = f"the engine lacks {', '.join(lacking)}; limit this row with `backends`"
+    return Judgement(Verdict(INCONCLUSIVE, "beams", reason, details=llm.info.notes))
+
+
+class BeamDrift(Task):
+    """Searches of a fixed length on the prompts of `articles`."""
+
+    requests: Sequence[Request] = ()
+
+    def __init__(self, articles: Summarization, width: int, name: str) -> None:
+        self.articles = articles
+        self.width = width
+        self.name = name
+
+    def spec_for(self, spec: LLMSpec) -> LLMSpec:
+        return replace(spec, max_beam_width=self.width)
+
+    def bind(self, context: Context) -> BeamDrift:
+        bound = copy.copy(self)
+        # Engines differ on whether a total counts the end token, so none ends a beam here.
+        sampling = SamplingConfig(beam_width=self.width, ignore_eos=True)
+        bound.requests = [
+            replace(item.request, sampling=replace(sampling, max_new_tokens=length))
+            for item, length in zip(self.articles.bind(context).items, cycle(LENGTHS))
+        ]
+        return bound
+
+    def identity(self) -> Mapping[str, Any]:
+        return traces.identity_of(self.requests)
+
+    def record(self, oracle: Oracle) -> Recording:
+        wider = [_with(request, beam_width=3 * self.width) for request in self.requests]
+        rows: list[dict[str, Any]] = []
+        for own, wide in zip(oracle.generate(self.requests), oracle.generate(wider), strict=True):
+            totals = {tuple(b.token_ids): b.cumulative_logprob for b in (*own.beams, *wide.beams)}
+            rounded = [round(total or 0.0, 5) for total in totals.values()]
+            rows.append({"beams": list(totals), "totals": rounded, "floors": {}})
+        single = [
+            replace(_with(request, beam_width=1), output=OutputConfig(logprobs=0))
+            for request in self.requests
+        ]
+        best = [row["beams"][0] for row in rows]
+        for dtype in oracle.dtypes:
+            runs = list(filter(floors.is_healthy, oracle.follow(single, best, dtype).values()))
+            if not runs:
+                continue
+            searched = None if dtype == "float32" else oracle.generate(self.requests, dtype)
+            for index, (row, path) in enumerate(zip(rows, best, strict=True)):
+                sums = [sum(s[t] for s, t in zip(run[index], path, strict=True)) for run in runs]
+                row["floors"][dtype] = {
+                    "error": round(max(abs(total - row["totals"][0]) for total in sums), 5),
+                    "missed": self._missed(row, searched[index]) if searched else 0.0,
+                }
+        return Recording(rows)
+
+    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+        if unable := without_beams(llm, "token_ids", "ignore_eos"):
+            return unable
+        outputs, rows = llm.generate(self.requests), standard.reference.rows
+        names = [request_name(index, r.prompt) for index, r in enumerate(self.requests)]
+        for name, request, output in zip(names, self.requests, outputs, strict=True):
+            if fault := _malfunction(request, output.beams):
+                return Judgement(Verdict(REGRESSION, "beams", f"{name}: {fault}"))
+        precision = llm.info.precision
+        has_floor = precision.lowest in rows[0]["floors"]
+        usual = [row["floors"].get(precision.lowest, {"error": 0, "missed": 0}) for row in rows]
+        if standard.baseline:
+            usual = [_larger(*pair) for pair in zip(usual, standard.baseline.rows, strict=True)]
+        searches = [
+            self._search(llm, *each) for each in zip(names, rows, outputs, usual, strict=True)
+        ]
+        verdict = gate.judge(searches, precision.lowest, standard.alpha)
+        excess = verdict.summary if verdict.status == REGRESSION and has_floor else None
+        if precision.quantized:
+            errors = [search.error for search in searches if search.error is not None]
+            explained = fmean(LENGTHS) * floors.explained(precision, 0) + verdict.data["floor"]
+            excess = None if errors and fmean(errors) <= explained else excess
+        if not standard.baseline and (precision.quantized or not has_floor):
+            verdict = replace(needs_baseline("beams", precision), details=[verdict.summary])
+        measured = [{"error": round(s.error or 0.0, 5), "missed": s.missed} for s in searches]
+        return Judgement(verdict, Recording(measured), excess)
+
+    def _missed(self, row: _Row, output: GenerationOutput) -> float:
+        found = {tuple(beam.token_ids) for beam in output.beams}
+        return round(fmean(tuple(beam) not in found for beam in row["beams"][: self.width]), 4)
+
+    def _search(
+        self, llm: LLM, name: str, row: _Row, output: GenerationOutput, floor: _Row
+    ) -> gate.Search:
+        totals = dict(zip(map(tuple, row["beams"]), row["totals"], strict=True))
+        errors = {
+            beam: abs(beam.cumulative_logprob - totals[tuple(beam.token_ids)])
+            for beam in output.beams
+            if beam.cumulative_logprob is not None and tuple(beam.token_ids) in totals
+        }
+        # A total that is plainly wrong says more than a beam that the oracle never met.
+        unscored = 2 * (floor["error"] + gate.EPSILON)
+        odd = max(output.beams, key=lambda beam: errors.get(beam, unscored))
+        example = (
+            f"the beam {odd.text!r} (engine {_spelled(odd.cumulative_logprob)}, oracle "
+            f"{_spelled(totals.get(tuple(odd.token_ids)))}); the oracle's best is "
+            f"{llm.decode(row['beams'][0])!r} ({row['totals'][0]:.3f})"
+        )
+        error = fmean(errors.values()) if errors else None
+        missed = self._missed(row, output)
+        return gate.Search(name, error, floor["error"], missed, floor["missed"], example)
+
+
+def _with(request: Request, beam_width: int) -> Request:
+    return replace(request, sampling=replace(request.sampling, beam_width=beam_width))
+
+
+def _larger(floor: _Row, baseline: _Row) -> _Row:
+    """One run's error can be near nil by chance, so a baseline only ever raises a floor."""
+    return {name: max(value, baseline[name]) for name, value in floor.items()}
+
+
+def _spelled(total: float | None) -> str:
+    return "unscored" if total is None else f"{total:.3f}"
+
+
+def _malfunction(request: Request, beams: Sequence[Beam]) -> str | None:
+    """Faults that no floor or baseline can excuse."""
+    wanted = request.sampling.max_new_tokens
+    totals = [beam.cumulative_logprob for beam in beams if beam.cumulative_logprob is not None]
+    if lengths := {len(beam.token_ids) for beam in beams} - {wanted}:
+        return f"a beam has {min(lengths)} tokens, and not {wanted}"
+    if len({tuple(beam.token_ids) for beam in beams}) < len(beams):
+        return "two of its beams are the same"
+    if not all(map(math.isfinite, totals)):
+        return "a beam's total logprob is NaN or infinite"
+    if any(later > earlier + gate.EPSILON for earlier, later in pairwise(totals)):
+        return f"the beams are not best first: their totals are {', '.join(map(_spelled, totals))}"
+    return None

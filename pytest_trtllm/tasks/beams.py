@@ -1,0 +1,75 @@
+"""The `beams` suite: for each width, drift and ROUGE on an engine loaded for that width."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..core import validation as check
+from ..core.errors import ConfigError
+from ..core.llm import LLM
+from ..core.spec import LLMSpec
+from ..store.datasets import checked_rows
+from . import prompted
+from .beam_drift import BeamDrift, without_beams
+from .drift import Drift
+from .scored import Budget
+from .summarization import COLUMNS, Summarization
+from .task import DATA, Judgement, Standard, Task
+
+
+class BeamSummarization(Summarization):
+    """The best beam is the summary."""
+
+    def __init__(
+        self, rows: Sequence[Mapping[str, Any]], width: int, length_penalty: float, **settings: Any
+    ) -> None:
+        super().__init__(rows, **settings)
+        self.sampling = replace(self.sampling, beam_width=width, length_penalty=length_penalty)
+
+    def spec_for(self, spec: LLMSpec) -> LLMSpec:
+        return replace(spec, max_beam_width=self.sampling.beam_width)
+
+    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+        more = ["length_penalty"] if self.sampling.length_penalty else []
+        return without_beams(llm, *more) or super().judge(llm, standard)
+
+
+def configured(
+    base: Path,
+    *,
+    widths: Sequence[int] = (1, 2, 4),
+    file: str | None = None,
+    samples: int | None = None,
+    template: str | None = None,
+    max_new_tokens: int = 40,
+    length_penalty: float = 0.0,
+    budget: Budget = None,
+) -> list[Task]:
+    if not isinstance(widths, list | tuple) or not widths:
+        raise ConfigError(f"widths is {widths!r}; give a list such as [1, 2, 4]")
+    for width in widths:
+        check.whole("a beam width", width, 1)
+    check.whole("samples", samples, 2, optional=True)
+    path = DATA / "summaries.jsonl" if file is None else prompted.anchored(base, "file", file)
+    rows = checked_rows(path, COLUMNS)
+    if len(rows) < (samples or 0):
+        raise ConfigError(f"{path} has {len(rows)} articles; lower samples ({samples})")
+    rows, own = rows[:samples], "" if file is None else f"-{path.stem}"
+    settings: dict[str, Any]
+    settings = {"template": template, "max_new_tokens": max_new_tokens, "budget": budget}
+    greedy = Summarization(rows, name=f"summarization{own}", **settings)
+    tasks: list[Task] = []
+    for width in dict.fromkeys(widths):
+        if width == 1:
+            # The tasks of the drift and summarization suites, so that they share references.
+            tasks += [Drift.short(), greedy]
+            continue
+        name = f"beams-{width}{own}"
+        tasks += [
+            BeamDrift(greedy, width, f"{name}-drift"),
+            BeamSummarization(rows, width, length_penalty, name=f"{name}-rouge", **settings),
+        ]
+    return tasks
