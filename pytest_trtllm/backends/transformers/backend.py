@@ -21,6 +21,7 @@ from . import faults, loading
 from .engine import Engine
 from .lora.batches import adapted
 from .lora.slots import Slots
+from .paging import PagedEngine
 from .quantize import SCHEMES, quantize
 from .ranks import Ranks, rank_options
 
@@ -125,8 +126,6 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
         spec.max_num_tokens or _BATCH_TOKENS,
     )
     if "kv_cache_config" in options:
-        from .paging import PagedEngine
-
         engine: Engine = PagedEngine(*parts, config=options["kv_cache_config"])
     else:
         engine = Engine(*parts)
