@@ -10,6 +10,10 @@ from pathlib import Path
 
 import yaml
 
+# Other packages' plugins would add a second to each of hundreds of runs.
+_FOREIGN = ("anyio", "huggingface_hub", "hypothesispytest", "platformdirs")
+_QUICK_START = {"COLUMNS": "200", "PYTEST_ADDOPTS": " ".join(f"-p no:{name}" for name in _FOREIGN)}
+
 
 @dataclass
 class Outcome:
@@ -43,7 +47,7 @@ class Project:
 
     def environment(self, **changes):
         inherited = {n: v for n, v in os.environ.items() if not n.startswith("PYTEST_")}
-        return inherited | {"COLUMNS": "200"} | {n: str(v) for n, v in changes.items()}
+        return inherited | _QUICK_START | {n: str(v) for n, v in changes.items()}
 
     def python(self, *arguments, timeout=900, **environment):
         report = self.folder / "report" / "results.json"

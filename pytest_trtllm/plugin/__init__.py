@@ -94,6 +94,12 @@ def pytest_collection_modifyitems(
 ) -> Generator[None, None, None]:
     """Marks go on before `-m` selects, and sorting comes after pytest's own."""
     if not any("trtllm_test" in getattr(item, "fixturenames", ()) for item in items):
+        for name in ("only", "shard", "test_list"):
+            if options.on_command_line(config, name):
+                raise pytest.UsageError(
+                    f"{options.flag(name)} selects accuracy tests, but none was collected; "
+                    "check the paths, or give --trtllm-config"
+                )
         return (yield)
     from . import collection
 

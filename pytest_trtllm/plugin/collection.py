@@ -14,6 +14,7 @@ from ..formats.config import Row
 from ..formats.specs import field_name
 from ..formats.text import naming
 from ..store import durations
+from ..store.bundled import bundled
 from ..tasks import catalog
 from . import marks, selection
 from .outcomes import Outcomes
@@ -28,6 +29,7 @@ def cases_of(config: pytest.Config, mark: pytest.Mark) -> list[Case]:
 
 def plan(config: pytest.Config, items: list[pytest.Item]) -> None:
     state = State.of(config)
+    state.collected = list(items)
     for item in items:
         if "trtllm_test" in getattr(item, "fixturenames", ()):
             with as_usage_error():
@@ -43,7 +45,9 @@ def _suite_case(item: pytest.Item) -> Case | None:
 
 def _planned(state: State, item: pytest.Item) -> Planned:
     if case := _suite_case(item):
-        return Planned(item.name, case, {})
+        # A bundled test's node id depends on where we are installed.
+        ours = item.path.parent == bundled("suites")
+        return Planned(item.name if ours else item.nodeid, case, {})
     with naming(item.nodeid):
         marked = _marked(item)
         if "model" not in marked and state.model:

@@ -26,7 +26,7 @@ def listed(state: State, items: Sequence[pytest.Item]) -> list[pytest.Item]:
     if not test_list and not waives:
         return list(items)
     state.config.pluginmanager.register(Waivers(), "trtllm-waivers")
-    lists = _Lists(state, items)
+    lists = _Lists(state)
     if test_list:
         named = lists.select(read_list(test_list))
         if not named:
@@ -41,13 +41,11 @@ def listed(state: State, items: Sequence[pytest.Item]) -> list[pytest.Item]:
 
 
 class _Lists:
-    def __init__(self, state: State, items: Sequence[pytest.Item]) -> None:
+    def __init__(self, state: State) -> None:
         self.state = state
         # A line for a test that -m or -k has just left out is no typo.
-        terminal = state.config.pluginmanager.getplugin("terminalreporter")
-        left_out = terminal.stats.get("deselected", ()) if terminal else ()
         self.index: dict[str, list[pytest.Item]] = {}
-        for item in (*items, *left_out):
+        for item in state.collected:
             for target in set(_targets(item)):
                 self.index.setdefault(target, []).append(item)
 

@@ -24,7 +24,6 @@ class Reporter:
         self.state = state
         self.run = Run()
         self.selected = False
-        self._started: set[str] = set()
         self._next_save = 0.0
 
     @classmethod
@@ -42,7 +41,6 @@ class Reporter:
     def add(self, report: Any) -> None:
         run, message = self.run, getattr(report, "trtllm", None)
         if message:
-            self._started.add(report.nodeid)
             self.selected |= message["accuracy"]
             run.results += [Result(**result) for result in message["results"]]
             run.loads += message["loads"]
@@ -50,7 +48,7 @@ class Reporter:
             run.notes = list(dict.fromkeys((*run.notes, *message.get("notes", ()))))
             seconds = run.durations.get(message["group"], 0.0) + report.duration
             run.durations[message["group"]] = round(seconds, 3)
-        elif report.when == "???" and report.nodeid in self._started:
+        elif report.when == "???":
             crash = Result(
                 status=EngineError.status, test=report.nodeid, summary=str(report.longrepr)
             )
@@ -60,12 +58,12 @@ class Reporter:
                 self._save()
 
     def _save(self) -> None:
-        """After each test, to survive a kill, but never for more than a twentieth of the time."""
+        """After each test, to survive a kill. Only a file that is slow to make is saved less."""
         folder = self.state.option("report")
         if folder and not self.state.config.getoption("collectonly"):
-            started = time.monotonic()
+            started = time.thread_time()
             write_atomically(folder / "results.json", self.run.to_json())
-            self._next_save = started + 20 * (time.monotonic() - started)
+            self._next_save = time.monotonic() + 20 * (time.thread_time() - started - 0.1)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:

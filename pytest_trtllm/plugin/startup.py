@@ -20,7 +20,7 @@ def configure(config: pytest.Config) -> None:
         # Here a mistake is one clear line; in an xdist worker it would be a traceback each.
         _ = state.session.models.root, state.cases, state.own_checks
     _add_suites(config, state)
-    if config.pluginmanager.has_plugin("xdist"):
+    if hasattr(config.option, "dist"):
         distribution.configure(config)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Header(state))

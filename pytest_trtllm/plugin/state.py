@@ -60,6 +60,7 @@ class State:
         self.config = config
         self.from_controller = getattr(config, "workerinput", {}).get("trtllm", {})
         self.run = self.from_controller.get("run") or secrets.token_hex(4)
+        self.collected: list[pytest.Item] = []
         # Every test of the selection, before sharding; and remarks for the summary.
         self.planned: list[str] = []
         self.notes: list[str] = []

@@ -58,6 +58,7 @@ class Resolver:
         def build(folder: Path) -> None:
             arguments = (str(source), spec.layers, spec.trust_remote_code, str(folder))
             with self.pool.cpu_worker() as process:
+                process.remove_if_orphaned(folder)
                 process.call("synthesize", *arguments, doing="making weights", phase="load")
 
         config = self.pool.fingerprints.config(source)
