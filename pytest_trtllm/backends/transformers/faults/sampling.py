@@ -13,6 +13,7 @@ from ..batch import Row
 from ..engine import Engine
 
 Fault = Callable[[Engine], None]
+Ids = Sequence[int]
 
 
 def overriding(**values: Any) -> Fault:
@@ -20,8 +21,8 @@ def overriding(**values: Any) -> Fault:
 
     def plant(engine: Engine) -> None:
         class Deaf(engine.sampler_class):  # type: ignore[name-defined]
-            def __init__(self, config: SamplingConfig, *rest: Any) -> None:
-                super().__init__(_changed(config, values), *rest)
+            def __init__(self, config: SamplingConfig, prompt: Ids, end_ids: Ids) -> None:
+                super().__init__(_changed(config, values), prompt, end_ids)
 
         engine.sampler_class = Deaf
 
@@ -30,6 +31,7 @@ def overriding(**values: Any) -> Fault:
 
 def _changed(config: SamplingConfig, values: dict[str, Any]) -> SamplingConfig:
     """A greedy request stays greedy, and one that samples goes on sampling."""
+    kept: dict[str, Any]
     if config.greedy:
         kept = {"temperature": None, "top_k": None, "top_p": None}
     else:
@@ -41,7 +43,7 @@ def penalty_misses_output(engine: Engine) -> None:
     """Penalties count the prompt, and never the generated tokens."""
 
     class Forgetful(engine.sampler_class):  # type: ignore[name-defined]
-        def penalised(self, logits: Any, generated: Sequence[int]) -> Any:
+        def penalised(self, logits: Any, generated: Ids) -> Any:
             return super().penalised(logits, generated if self.config.min_length else ())
 
     engine.sampler_class = Forgetful
@@ -52,8 +54,8 @@ def ignored_seed(engine: Engine) -> None:
     shared = torch.Generator().manual_seed(0)
 
     class Unseeded(engine.sampler_class):  # type: ignore[name-defined]
-        def __init__(self, *arguments: Any) -> None:
-            super().__init__(*arguments)
+        def __init__(self, config: SamplingConfig, prompt: Ids, end_ids: Ids) -> None:
+            super().__init__(config, prompt, end_ids)
             self.random = shared
 
     engine.sampler_class = Unseeded
@@ -69,8 +71,8 @@ def leaking_settings(engine: Engine) -> None:
             first[:] = [rows[0].request.sampling]
 
     class Borrowing(engine.sampler_class):  # type: ignore[name-defined]
-        def __init__(self, config: SamplingConfig, *rest: Any) -> None:
-            super().__init__(replace(first[0], seed=config.seed), *rest)
+        def __init__(self, config: SamplingConfig, prompt: Ids, end_ids: Ids) -> None:
+            super().__init__(replace(first[0], seed=config.seed), prompt, end_ids)
 
     engine.batch_class, engine.sampler_class = Noting, Borrowing
 

@@ -65,8 +65,8 @@ def ignored_eos(engine: Engine) -> None:
     """The end token ends nothing."""
 
     class Endless(engine.continuation_class):  # type: ignore[name-defined]
-        def __init__(self, request: Request, end_ids: Sequence[int], *rest: Any) -> None:
-            super().__init__(request, (), *rest)
+        def __init__(self, request: Request, end_ids: Sequence[int], decode: Any) -> None:
+            super().__init__(request, (), decode)
 
     engine.continuation_class = Endless
 
