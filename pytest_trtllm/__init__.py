@@ -17,12 +17,15 @@ if TYPE_CHECKING:
     from .core.sampling import SamplingConfig as SamplingConfig
     from .core.spec import LLMSpec as LLMSpec
     from .core.verdict import Verdict as Verdict
+    from .store.adapters import make_adapter as make_adapter
+    from .tasks.benchmarks.custom import Benchmark as Benchmark
     from .tasks.drift import Drift as Drift
     from .tasks.similarity import Similarity as Similarity
     from .tasks.summarization import Summarization as Summarization
 
 _HOMES = {
     "Adapter": "core.generation",
+    "Benchmark": "tasks.benchmarks.custom",
     "Drift": "tasks.drift",
     "GenerationOutput": "core.generation",
     "LLM": "core.llm",
@@ -33,6 +36,7 @@ _HOMES = {
     "Similarity": "tasks.similarity",
     "Summarization": "tasks.summarization",
     "Verdict": "core.verdict",
+    "make_adapter": "store.adapters",
 }
 __all__ = list(_HOMES)
 
