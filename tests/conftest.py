@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from .project import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# As in a worker: collections while torch and transformers are imported take seconds.
+gc.set_threshold(200_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

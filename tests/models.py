@@ -1,11 +1,14 @@
 """The real models that the tests run, and engines on them inside the test's own process."""
 
 import functools
+import io
 from pathlib import Path
 
 from pytest_trtllm.core.deployment import Deployment
+from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.formats.model_config import read_shape
+from pytest_trtllm.store.models import Models
 
 ROOT = Path(__file__).parent.parent
 PYTHIA = "EleutherAI/pythia-14m"
@@ -20,10 +23,7 @@ REVISIONS = {
 
 @functools.cache
 def folder(model):
-    from huggingface_hub import snapshot_download
-
-    patterns = ["*.json", "model.safetensors", "*.txt", "*.model"]
-    return Path(snapshot_download(model, revision=REVISIONS[model], allow_patterns=patterns))
+    return Models(Settings(models_root=None), io.StringIO()).locate(model, REVISIONS[model])
 
 
 def deployment(path, **fields):

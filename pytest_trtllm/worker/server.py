@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import hmac
 import json
 import os
@@ -81,6 +82,8 @@ def main(arguments: Sequence[str]) -> None:
         )
     os.environ.update(ticket["environment"])
     faulthandler.enable()
+    # Importing an engine makes millions of objects that stay, and collecting them wastes seconds.
+    gc.set_threshold(200_000)
     connection = _connect(ticket)
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, calls), daemon=True).start()
