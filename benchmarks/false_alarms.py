@@ -1,6 +1,6 @@
 """How often the paired gates fail a healthy engine, early looks included.
 
-    python -m benchmarks.false_alarms [--alpha 0.00025] [--trials 200000]
+    python -m benchmarks.false_alarms [--alpha 0.00025] [--trials 100000]
 
 Each population is a table of (before, after) pairs whose true change is exactly what is allowed.
 A trial draws its samples from it and goes through the looks, as a task does.
@@ -134,7 +134,7 @@ def stated(population: Population, alpha: float) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--alpha", type=float, default=0.00025, help="one check's share")
-    parser.add_argument("--trials", type=int, default=200_000)
+    parser.add_argument("--trials", type=int, default=100_000)
     arguments = parser.parse_args()
     alpha, trials = arguments.alpha, arguments.trials
     print("| Population | Samples | Alarms | Rate (95% interval) | Stated |\n|---|---|---|---|---|")

@@ -28,12 +28,13 @@ def least_centre(values: Sequence[float], alpha: float) -> float:
     Student's t promises that only for normal values, and breaks its word on a few lumpy ones.
     """
     count, mean = len(values), statistics.fmean(values)
-    all_above = min(values) if 0.5**count <= alpha else -math.inf
+    # Rounded, or the last bit of a subtraction would put ties above the centre.
+    all_above = round(min(values), 9) if 0.5**count <= alpha else -math.inf
     z = -float(special.ndtri(alpha / _SIGN_TAILS))
     if count <= z * z:
         return all_above
     deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(count)
-    return max(all_above, mean - z * deviation / math.sqrt(count - z * z))
+    return max(all_above, round(mean - z * deviation / math.sqrt(count - z * z), 9))
 
 
 def least_share(hits: float, trials: float, alpha: float) -> float:

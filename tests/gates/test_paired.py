@@ -65,6 +65,11 @@ def test_a_loss_within_chance_of_the_budget_passes():
     assert paired.judge(*flipped(300, 0, 2000, 1796), SCORE, 5, ALPHA).status == "regression"
 
 
+def test_a_drop_equal_to_the_budget_but_for_its_last_bit_passes():
+    assert 30.1 - 30.0 > 0.1
+    assert paired.judge([30.1] * 30, [30.0] * 30, SCORE, 0.1, ALPHA).status == "passed"
+
+
 def test_a_regression_names_its_worst_samples():
     before, after = [50.0] * 30, [40.0] * 29 + [1.0]
     verdict = paired.judge(before, after, SCORE, 0, ALPHA, [f"q{i}" for i in range(30)])
