@@ -26,13 +26,14 @@ def tiny_mistral(tmp_path_factory):
     return folder
 
 
-def on_pythia(task, **fields):
-    return Bench(models.folder(models.PYTHIA), task, name="pythia-14m", **fields)
+def shipped(tmp_path_factory, task):
+    """The task on the tiny model, with the reference that we ship."""
+    return Bench(tiny_mistral(tmp_path_factory), task, name="tiny-mistral-random")
 
 
 @functools.cache
 def short():
-    return on_pythia(Drift.short())
+    return Bench(models.folder(models.PYTHIA), Drift.short(), name="pythia-14m")
 
 
 def bound(task, shape=(), **fields):

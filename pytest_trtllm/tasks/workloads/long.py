@@ -61,7 +61,7 @@ class Long(Workload):
         ran = [(item.length, len(walk.seen)) for item, walk in pairs if walk.seen]
         lengths = [length for length, _ in ran]
         furthest = max(map(sum, ran), default=0)
-        edges = [*self.edges, *self._found_late(info)]
+        edges = [*self.edges, *self._found_late(info, lengths)]
         crossed = [e for e in edges if {e.tokens - 1, e.tokens, e.tokens + 1} <= set(lengths)]
         top = self.ceiling
         # A window as long as the model's positions is no edge.
@@ -80,10 +80,12 @@ class Long(Workload):
             notes.append(f"by prompt length: {', '.join(each)}")
         return Reach(notes, None if crossed else f"no limit was reached. {self._advice(info)}")
 
-    def _found_late(self, info: EngineInfo) -> list[Limit]:
+    def _found_late(self, info: EngineInfo, lengths: Sequence[int]) -> list[Limit]:
         """Edges that the options did not state, so that no prompt was made for them."""
         found = []
-        if all(edge.tokens % info.tokens_per_block for edge in self.edges):
+        if all(
+            edge.tokens % info.tokens_per_block for edge in self.edges if edge.tokens in lengths
+        ):
             found.append(Limit("the engine's own cache block", info.tokens_per_block))
         chunk = info.settings.get("max_num_tokens")
         known = {edge.tokens for edge in self.edges}
