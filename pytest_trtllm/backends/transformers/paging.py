@@ -57,7 +57,7 @@ class PagedEngine(Engine):
         config = _checked(config, self.model)
         size = self.tokens_per_block = config["tokens_per_block"]
         blocks = config["max_tokens"] // size
-        self.kv_cache_tokens = blocks * size
+        self.kv_cache_tokens: int = blocks * size
         reuse = self.reports_cached_tokens = config["enable_block_reuse"]
         self.pool = BlockPool(blocks, size, reuse=reuse, partial=config["enable_partial_reuse"])
 
