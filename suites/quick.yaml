@@ -14,9 +14,17 @@ models:
       - {dtype: float32, suites: [drift, similarity]}
       - {dtype: float16}
       - {dtype: bfloat16}
+      - {dtype: float32, tp: 2}
 
   - model: google-t5/t5-small
     revision: df1b051c49625cf57a3d0d8d3863ed4d13564fe4
     backends: [transformers]
     configs:
       - {dtype: float32, suites: [drift, summarization]}
+
+  # A small Llama with seeded random weights, whose heads divide by two.
+  - model: ./models/llama
+    no_weights: true
+    configs:
+      - {dtype: float16, tp: 2}
+      - {dtype: float16, pp: 2}

@@ -10,6 +10,7 @@ import transformers
 
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, Unavailable, Unsupported
+from . import anatomy
 
 _RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 DTYPE_ARGUMENT = "dtype" if _RELEASE >= (4, 56) else "torch_dtype"
@@ -84,7 +85,23 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
     for module in model.modules():
         if type(module) is torch.nn.Linear and _is_half_on_cpu(module):
             module.forward = functools.partial(_linear_in_float32, module)
+    if "distributed_config" in options:
+        for index, layer in enumerate(anatomy.decoder_layers(model)):
+            if isinstance(layer, torch.nn.Identity):
+                hook = functools.partial(_keep_cache_length, index)
+                layer.register_forward_pre_hook(hook, with_kwargs=True)
     return model
+
+
+def _keep_cache_length(index: int, _: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Give a layer of another pipeline stage an empty entry for each token.
+
+    transformers sizes the attention mask by the first layer's cache. Later stages never fill it,
+    and would decode a padded batch under the wrong mask.
+    """
+    if (cache := kwargs.get("cache", kwargs.get("past_key_values"))) is not None:
+        blank = args[0].new_zeros(len(args[0]), 1, args[0].shape[1], 1)
+        cache.update(blank, blank, index)
 
 
 def _is_half_on_cpu(linear: Any) -> bool:
