@@ -1,4 +1,4 @@
-# What `pytest -m accuracy` runs: small public models and bundled prompts, in minutes on a CPU.
+# What `pytest -m accuracy` runs: small models and bundled prompts, in minutes on a CPU.
 version: 1
 backend: auto
 models:
@@ -11,10 +11,12 @@ models:
     revision: cf967c0a9a04383db6f7b1108d86b2962634b4ac
     backends: [transformers]  # TensorRT-LLM's PyTorch flow has no GPT-NeoX
     configs:
-      - {dtype: float32, suites: [drift, similarity]}
+      - {dtype: float32, suites: [drift, similarity, text, sampler]}
       - {dtype: float16}
       - {dtype: bfloat16}
-      - {dtype: float32, tp: 2}
+      - dtype: float32
+        options: {kv_cache_config: {enable_block_reuse: true}}
+        suites: [{lora: {variants: [mixed, switching]}}]
 
   - model: google-t5/t5-small
     revision: df1b051c49625cf57a3d0d8d3863ed4d13564fe4
@@ -22,9 +24,17 @@ models:
     configs:
       - {dtype: float32, suites: [drift, summarization]}
 
-  # A small Llama with seeded random weights, whose heads divide by two.
+  # Seeded random weights: a Llama whose heads divide by two, and a Mistral with a short window.
   - model: ./models/llama
     no_weights: true
     configs:
       - {dtype: float16, tp: 2}
       - {dtype: float16, pp: 2}
+
+  - model: ./models/tiny-mistral
+    no_weights: true
+    backends: [transformers]
+    options: {kv_cache_config: {enable_block_reuse: true, max_tokens: 2048}}
+    suites: [{long: {max_length: 256, decode: 96}}, {ragged: {max_length: 256}}, reuse, pressure]
+    configs:
+      - {dtype: float16}

@@ -5,12 +5,18 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
-
-from scipy import special
+from typing import Any
 
 # A sum of fixed values with random signs has tails of at most this many times the normal's
 # (Bentkus and Dzindzalieva, 2015).
 _SIGN_TAILS = 3.1787
+
+
+def _special() -> Any:
+    """Imported late, as collecting tests would otherwise spend half a second on it."""
+    from scipy import special
+
+    return special
 
 
 def reach(values: Sequence[float], alpha: float) -> float:
@@ -18,7 +24,7 @@ def reach(values: Sequence[float], alpha: float) -> float:
     if len(values) < 2:
         return math.inf
     error = statistics.stdev(values) / math.sqrt(len(values))
-    return -float(special.stdtrit(len(values) - 1, alpha)) * error
+    return -float(_special().stdtrit(len(values) - 1, alpha)) * error
 
 
 def least_centre(values: Sequence[float], alpha: float) -> float:
@@ -30,7 +36,7 @@ def least_centre(values: Sequence[float], alpha: float) -> float:
     count, mean = len(values), statistics.fmean(values)
     # Rounded, or the last bit of a subtraction would put ties above the centre.
     all_above = round(min(values), 9) if 0.5**count <= alpha else -math.inf
-    z = -float(special.ndtri(alpha / _SIGN_TAILS))
+    z = -float(_special().ndtri(alpha / _SIGN_TAILS))
     if count <= z * z:
         return all_above
     deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(count)
@@ -39,7 +45,7 @@ def least_centre(values: Sequence[float], alpha: float) -> float:
 
 def least_share(hits: float, trials: float, alpha: float) -> float:
     """The exact (Clopper-Pearson) lower bound of a proportion."""
-    return float(special.betaincinv(hits, trials - hits + 1, alpha)) if hits else 0.0
+    return float(_special().betaincinv(hits, trials - hits + 1, alpha)) if hits else 0.0
 
 
 def least_net_share(lost: float, gained: float, trials: int, alpha: float) -> float:

@@ -64,7 +64,7 @@ def case_of(state: State, item: pytest.Item, marked: dict[str, Any]) -> Case:
     fields = {key: value for key, value in marked.items() if key != "backends"}
     backends = marked.get("backends", ())
     backends = [backends] if isinstance(backends, str) else backends
-    return state.planner.case(Row(item.nodeid, state.config.rootpath, fields, backends=backends))
+    return state.planner.case(Row(item.nodeid, state.root, fields, backends=backends))
 
 
 def _marked(item: pytest.Item) -> dict[str, Any]:

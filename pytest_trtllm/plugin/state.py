@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, fields
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -75,9 +76,17 @@ class State:
         return options.value(self.config, name)
 
     @cached_property
+    def root(self) -> Path:
+        """pytest's root, unless it took the value of one of our flags for a test path."""
+        root, here = self.config.rootpath, self.config.invocation_params.dir
+        chosen = self.config.inipath or self.config.getoption("rootdir")
+        elsewhere = self.config.args_source.name == "ARGS" and not here.is_relative_to(root)
+        return root if chosen or elsewhere else here
+
+    @cached_property
     def settings(self) -> Settings:
         given = {entry.name: self.option(entry.name) for entry in fields(Settings)}
-        default = (self.config.rootpath / "references", bundled("references"))
+        default = (self.root / "references", bundled("references"))
         given["references"] = (
             [given["references"]] if given["references"] else list(dict.fromkeys(default))
         )
@@ -130,7 +139,7 @@ class State:
         return [
             Row(
                 "--trtllm-model",
-                self.config.invocation_params.dir if named_here else self.config.rootpath,
+                self.config.invocation_params.dir if named_here else self.root,
                 {**shared, "dtype": dtype, "tp": tp, "pp": pp},
                 suites or Row.suites,
                 prompts=prompts and str(prompts),

@@ -24,7 +24,7 @@ from .traces import Trace
 STEPS = 36
 ROUNDS = 4
 # A baseline must cover the steps that later runs will reach.
-_ACCEPT_ROUNDS = 4 * ROUNDS
+ACCEPT_ROUNDS = 4 * ROUNDS
 
 
 class Drift(Task):
@@ -93,7 +93,7 @@ class Drift(Task):
             return Judgement(Verdict(INCONCLUSIVE, "drift", reason, details=llm.info.notes))
         rows = zip(standard.reference.rows, self.requests, strict=True)
         paths = [Trace.from_row(*pair) for pair in rows]
-        rounds = _ACCEPT_ROUNDS if standard.accepting else ROUNDS
+        rounds = ACCEPT_ROUNDS if standard.accepting else ROUNDS
         names = [self.request_name(index) for index in range(len(paths))]
         comparison = Comparison(llm, standard, paths, names, self.needs_crossings)
         return comparison.judge(lambda: self.walk(llm, paths, rounds))

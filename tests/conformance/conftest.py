@@ -49,7 +49,11 @@ def _transformers(llama):
     def on(model, **fields):
         return lambda: models.deployment(_folder(model), dtype="float32", **fields)
 
-    return {"plain": on(models.PYTHIA, max_beam_width=3), "chat": on(llama), "t5": on(models.T5)}
+    return {
+        "plain": on(models.PYTHIA, max_beam_width=3),
+        "chat": on(llama, lora={"max_rank": 8}),
+        "t5": on(models.T5),
+    }
 
 
 def _folder(model):

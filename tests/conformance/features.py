@@ -12,7 +12,7 @@ SCORING = {"context_logits", "prompt_logprobs"}
 
 def transformers():
     plain = FEATURES - {"json_schema", "cached_tokens", "adapter"}
-    return {"plain": plain, "chat": plain, "t5": plain - SCORING}
+    return {"plain": plain, "chat": plain | {"adapter"}, "t5": plain - SCORING}
 
 
 def llama_cpp():

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
 
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.precision import DTYPES
@@ -118,17 +117,10 @@ def test_an_adapter_that_changes_nothing_is_no_pass(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("release", "variant", "evidence"), [("1.0", "mixed", "chosen"), ("1.3", "eviction", "top-k")]
 )
-def test_on_the_stand_in_for_tensorrt_llm(
-    bench, tiny, tmp_path, monkeypatch, release, variant, evidence
-):
+def test_on_the_stand_in_for_tensorrt_llm(bench, tiny, tmp_path, release, variant, evidence):
     spec = replace(bench("mixed").spec, backend="tensorrt-llm", device="auto")
     deployment = replace(models.deployment(tiny("llama")), spec=spec)
     with harness.installed(release), closing(harness.load(deployment, tmp_path)) as llm:
-        # The stand-in multiplies the two matrices in their stored type, which rounds the product.
-        monkeypatch.setattr(
-            "standin_model.load_file",
-            lambda path: {name: tensor.float() for name, tensor in load_file(path).items()},
-        )
         verdict = bench(variant).judgement(llm).verdict
     assert (verdict.status, verdict.data["evidence"]) == ("passed", evidence), verdict
 

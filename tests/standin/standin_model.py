@@ -162,7 +162,9 @@ def read_adapter(folder, modules):
         path, _, half = name.removeprefix("base_model.model.").partition(".lora_")
         if half.startswith("A") and path.rpartition(".")[2] in modules:
             scale = config["lora_alpha"] / len(first) ** (0.5 if config.get("use_rslora") else 1)
-            changes[path] = scale * tensors[name.replace("lora_A", "lora_B")] @ first
+            changes[path] = (
+                scale * tensors[name.replace("lora_A", "lora_B")].float() @ first.float()
+            )
     return changes
 
 

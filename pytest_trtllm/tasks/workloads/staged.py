@@ -18,14 +18,13 @@ from ...core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Verdict
 from .. import anchoring, traces
 from ..anchoring import Walk
 from ..comparison import Comparison
-from ..drift import ROUNDS
+from ..drift import ACCEPT_ROUNDS, ROUNDS
 from ..task import Judgement, Recording, Standard, Task
 from ..traces import Trace
 from . import filler, limits
 from .filler import Filler, Item
 
 # A baseline must cover the steps that later runs will reach.
-_ACCEPT_ROUNDS = 4 * ROUNDS
 _WORST_FIRST = (REGRESSION, INCONCLUSIVE, PASSED)
 
 Follow = Callable[[LLM, Sequence[Request], Sequence[Trace], int], list[Walk]]
@@ -106,7 +105,7 @@ class Workload(Task):
             for index, request in zip(stage.items, requests, strict=True)
         ]
         sent = [at for at, item in enumerate(items) if limits.fits(llm.info, item.total)]
-        rounds = _ACCEPT_ROUNDS if standard.accepting else ROUNDS
+        rounds = ACCEPT_ROUNDS if standard.accepting else ROUNDS
         runs: list[list[Walk]] = []
 
         def walk() -> list[Walk]:
