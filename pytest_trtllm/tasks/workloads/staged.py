@@ -24,7 +24,6 @@ from ..traces import Trace
 from . import filler, limits
 from .filler import Filler, Item
 
-# A baseline must cover the steps that later runs will reach.
 _WORST_FIRST = (REGRESSION, INCONCLUSIVE, PASSED)
 
 Follow = Callable[[LLM, Sequence[Request], Sequence[Trace], int], list[Walk]]
