@@ -13,7 +13,9 @@ from typing import Any
 from ...core.errors import EngineError
 from ...core.frozen import thaw
 from ...core.generation import Logprobs, Request
+from ...core.llm import features_used
 from ...core.sampling import SamplingConfig
+from .client import Refused
 from .dialect import Completion, Dialect, Input, finish_reason, logprob, temperature
 
 _REASONS = {"eos": "stop", "word": "stop", "limit": "length"}
@@ -51,7 +53,12 @@ class LlamaCpp(Dialect):
     def complete(self, request: Request, prompt: Input) -> Completion:
         ids = self._tokenize(prompt) if isinstance(prompt, str) else prompt
         body = _body(request, prompt, len(ids))
-        events = self._post("/completion", body)
+        try:
+            events = self._post("/completion", body)
+        except Refused as error:
+            if "Failed to parse input" not in str(error) or not _plain_greedy(request):
+                raise
+            return self._stepwise(request, ids)
         last = events[-1]
         result = Completion(
             text="".join(event["content"] for event in events),
@@ -77,6 +84,26 @@ class LlamaCpp(Dialect):
             entries = [entry for e in sources for entry in e.get("completion_probabilities", ())]
             result.logprobs = self._steps(ids, result.token_ids, entries, request)
         return result
+
+    def _stepwise(self, request: Request, prompt: Sequence[int]) -> Completion:
+        """It answers with an error when the text is not UTF-8, as after a prefix that ends inside
+        a character. So take each greedy token from the logprobs, one request a step.
+        """
+        k, end_ids = request.output.logprobs, self.backend.deployment.shape.end_ids
+        tokens: list[int] = []
+        steps = []
+        while len(tokens) < request.sampling.max_new_tokens and not set(tokens[-1:]) & {*end_ids}:
+            top = self._likeliest([*prompt, *tokens], k or 1)
+            tokens.append(top[0]["id"])
+            steps.append(_scores(top))
+        return Completion(
+            text=self.backend.decode(tokens),
+            finish_reason="stop" if tokens[-1] in end_ids else "length",
+            token_ids=tokens,
+            logprobs=() if k is None else steps,
+            prompt_ids=prompt,
+            prompt_length=len(prompt),
+        )
 
     def _post(self, path: str, body: dict[str, Any]) -> list[Any]:
         return self.client.post(path, {"model": self.card["id"], **body})
@@ -104,14 +131,21 @@ class LlamaCpp(Dialect):
         return [steps[place] for place in range(len(tokens))]
 
     def _rescored(self, context: Sequence[int], token: int, k: int) -> Logprobs:
-        """Make the server pick a whole letter here, for which it does list the raw logprobs."""
-        forced = {"prompt": context, "n_predict": 1, "temperature": 0, "logit_bias": [["a", 1e4]]}
         for size in (k + 20, self.backend.deployment.shape.vocab_size):
-            [reply] = self._post("/completion", {**forced, "n_probs": size})
-            top = reply["completion_probabilities"][0]["top_logprobs"]
+            top = self._likeliest(context, size)
             if own := [entry for entry in top if entry["id"] == token]:
                 return _scores([*top[:k], *own])
         raise EngineError(f"llama.cpp generated token {token}, which is not in the model")
+
+    def _likeliest(self, context: Sequence[int], size: int) -> Sequence[Any]:
+        """Make the server pick a whole letter here, for which it does list the raw logprobs."""
+        forced = {"prompt": context, "n_predict": 1, "temperature": 0, "logit_bias": [["a", 1e4]]}
+        [reply] = self._post("/completion", {**forced, "n_probs": size})
+        return reply["completion_probabilities"][0]["top_logprobs"]
+
+
+def _plain_greedy(request: Request) -> bool:
+    return features_used(request) <= {"logprobs", "prefix"}
 
 
 def certain_places(part: Sequence[int], whole: Sequence[int]) -> list[int | None]:
