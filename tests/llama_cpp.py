@@ -90,8 +90,11 @@ def smollm_gguf(tmp_path_factory, kind, permute=True):
 
 @pytest.fixture(scope="session")
 def llama_deployment(smollm, tmp_path_factory):
-    """SmolLM2 in float16, behind a server that OpenAIBackend starts and its `close` stops."""
+    """SmolLM2 behind a server that OpenAIBackend starts and its `close` stops.
+
+    Float32 weights run three times as fast here, and the KV cache keeps the precision float16.
+    """
     command = server_command()
-    weights = str(smollm_gguf(tmp_path_factory, "float16"))
+    weights = str(smollm_gguf(tmp_path_factory, "float32"))
     fields = {"checkpoint": weights, "backend": "openai", "dtype": "float16", "server": command}
     return dataclasses.replace(models.deployment(smollm, **fields), weights_dir=weights)

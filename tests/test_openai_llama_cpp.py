@@ -39,6 +39,14 @@ def test_the_server_tells_its_limits_and_reuse(llm):
         llm.generate([prompt], SamplingConfig(ignore_eos=True))
 
 
+def test_a_prefix_may_end_inside_a_character(llm):
+    [whole] = llm.generate([Request(PARROTS, SamplingConfig(max_new_tokens=5), TOP)])
+    assert "\N{REPLACEMENT CHARACTER}" in llm.decode(whole.token_ids[:1])
+    request = Request(PARROTS, SamplingConfig(max_new_tokens=4), TOP, prefix=whole.token_ids[:1])
+    [rest] = llm.generate([request])
+    assert rest.token_ids == whole.token_ids[1:]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_tokens_inside_a_character_keep_their_ids_and_logprobs(llm, stream):
     [output] = llm.generate(

@@ -63,7 +63,7 @@ def test_an_unused_plugin_imports_nothing_heavy_writes_nothing_and_keeps_the_ord
         PYTEST_DISABLE_PLUGIN_AUTOLOAD=1,
     )
     assert outcome.code == 0, outcome
-    assert outcome.text.index("test_b") < outcome.text.index("test_a")
+    assert outcome.text.index("::test_b") < outcome.text.index("::test_a")
     assert "trtllm:" not in outcome.text
     assert [path.name for path in project.folder.iterdir()] == ["test_it.py"]
     assert project.python("-m", "pytest", "-m", "accuracy", TRTLLM_TEST_CACHE=cache).code == 0
