@@ -162,4 +162,4 @@ class TestSimilarity:
             task = Similarity(["1 2 3 4 5 6 7 8"], expected=[expected], max_new_tokens=3)
             return Bench(pythia, task).verdict().status
 
-        assert (status(" 9 10 11"), status(" a b c")) == ("passed", "regression")
+        assert (status(" 7 8 7"), status(" a b c")) == ("passed", "regression")

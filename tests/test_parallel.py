@@ -9,20 +9,23 @@ from pytest_trtllm.store.bundled import bundled
 LLAMA = {"model": str(bundled("suites") / "models" / "llama"), "no_weights": True}
 
 
-@pytest.mark.parametrize(
-    ("layout", "fault"),
-    [
-        ("tp", "dropped-all-reduce"),
-        ("tp", "doubled-all-reduce"),
-        ("pp", "dropped-handover"),
-        ("pp", "doubled-handover"),
-    ],
-)
-def test_a_wrong_exchange_between_ranks_is_a_regression(project, layout, fault):
-    row = {**LLAMA, layout: 2, "dtype": "float32", "device": "cpu", "options": {"fault": fault}}
+FAULTS = {
+    "tp": ("dropped-all-reduce", "doubled-all-reduce"),
+    "pp": ("dropped-handover", "doubled-handover"),
+}
+
+
+@pytest.mark.parametrize("layout", FAULTS)
+def test_a_wrong_exchange_between_ranks_is_a_regression(project, layout):
+    """suites/quick.yaml has the healthy ranks. Few steps are enough here, and ranks are slow."""
+    row = {**LLAMA, layout: 2, "dtype": "float32", "device": "cpu"}
+    row["suites"] = [{"drift": {"max_new_tokens": 3}}]
+    row["configs"] = [{"options": {"fault": fault}} for fault in FAULTS[layout]]
     project.write("accuracy.yaml", {"backend": "transformers", "models": [row]})
-    outcome = project.run("--trtllm-config", "accuracy.yaml", "-m", f"accuracy and {layout}2")
-    assert (outcome.code, outcome.statuses) == (1, ["regression"]), outcome
+    selection = ("-m", f"accuracy and {layout}2")
+    outcome = project.run("--trtllm-config", "accuracy.yaml", "--trtllm-record", *selection)
+    assert (outcome.code, outcome.statuses) == (1, ["regression"] * 2), outcome
+    assert all(result["measured"] > result["limit"] for result in outcome.results)
 
 
 def test_a_layout_that_cannot_divide_the_model_is_refused_before_loading(project, pythia):

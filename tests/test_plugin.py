@@ -142,7 +142,7 @@ class TestAModelThatWeShipNothingFor:
         project.write("prompts.txt", "Something else\n")
         outcome = project.run(*self.ARGUMENTS)
         assert (outcome.code, outcome.statuses) == (1, ["stale reference"])
-        assert "the weights and prompts changed" in outcome.text
+        assert "the prompts, sampling and weights changed" in outcome.text
         assert "To record it: " in outcome.text
 
 
@@ -154,16 +154,16 @@ def test_tests_of_one_spec_share_a_load_however_they_are_spread(project, pythia)
         from pytest_trtllm import *
 
         pytestmark = [pytest.mark.accuracy, pytest.mark.llm({str(pythia)!r}, dtype="float32")]
-        COUNTING = Similarity(["1 2 3 4 5 6 7 8"], expected=[" 9 10 11"], max_new_tokens=3)
+        KNOWN = Similarity(["1 2 3 4 5 6 7 8"], expected=[" 7 8 7"], max_new_tokens=3)
 
         def test_first(llm, llm_reference, llm_model_dir, llm_models_root):
             assert (llm_model_dir / "config.json").exists() and llm_models_root is None
-            assert llm_reference.check(llm, COUNTING).status == "passed"
+            assert llm_reference.check(llm, KNOWN).status == "passed"
 
         @pytest.mark.llm(dtype="float16")
         def test_between(llm, llm_reference):
             assert llm.info.precision.dtype == "float16"
-            llm_reference.check(llm, COUNTING)
+            llm_reference.check(llm, KNOWN)
 
         def test_last(llm, llm_factory):
             (read,) = llm_factory().prefill(["1 2 3"], OutputConfig(context_logits=True))

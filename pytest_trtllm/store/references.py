@@ -80,8 +80,10 @@ class References:
             for path, old in others
         }
         nearest = min(changes, key=lambda path: len(changes[path]))
+        *some, last = sorted(changes[nearest]) or ["file's name"]
+        parts = f"{', '.join(some)} and {last}" if some else last
         return StaleReference(
-            f"{nearest} is stale: the {' and '.join(changes[nearest])} changed since it was "
+            f"{nearest} is stale: the {parts} changed since it was "
             "recorded. If that is a surprise, find out why first; to test changed weights "
             "against the old ones, name them as the checkpoint"
         )
