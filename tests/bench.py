@@ -18,6 +18,11 @@ from . import models
 ALPHA = 0.01 / 40
 
 
+def key_of(folder, name, task):
+    parts = {part: digest(value) for part, value in task.identity().items()}
+    return Key(name, task.name, Fingerprints(Settings().cache).model(folder) | parts)
+
+
 class LocalOracle:
     """Fewer `dtypes` make recording quicker."""
 
@@ -47,12 +52,10 @@ class Bench:
         self.task = task.bind(
             Context(deployment, Datasets(settings, progress), prints, settings.cache, progress)
         )
-        identity = self.task.identity()
-        if identity is None:
+        if self.task.identity() is None:
             self.reference = Reference((), {}, {})
         elif name:
-            parts = {part: digest(value) for part, value in identity.items()}
-            key = Key(name, self.task.name, prints.model(folder) | parts)
+            key = key_of(folder, name, self.task)
             self.reference = References([bundled("references")]).find(key)
             assert self.reference, f"no bundled reference {key.stem}"
         else:

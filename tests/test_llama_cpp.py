@@ -1,41 +1,51 @@
 """The drift suite on an engine that we did not write, against the stored references.
 
-conda-forge builds llama.cpp without AVX, so these take many minutes. TRTLLM_LLAMA_CPP=1 runs them.
+conda-forge builds llama.cpp without AVX, so all 24 prompts take twenty minutes.
+TRTLLM_LLAMA_CPP=all asks for that; by default every third is used.
 """
 
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 
-import pytest
-
+from pytest_trtllm import Drift
 from pytest_trtllm.backends.openai.client import Client
 from pytest_trtllm.backends.openai.process import ServerProcess, free_port
+from pytest_trtllm.core.spec import short_name
+from pytest_trtllm.store.references import References
+from pytest_trtllm.tasks.task import DATA
 
 from . import models
+from .bench import Bench, key_of
 from .llama_cpp import server_command, smollm_gguf
 
 PROGRAM = Path(sysconfig.get_path("scripts"), "pytest-trtllm")
-# One for each of the suite's prompts, so that they share a batch.
-SLOTS = 24
+EVERY = 1 if os.environ.get("TRTLLM_LLAMA_CPP") == "all" else 3
+# One for each prompt, so that they share a batch.
+SLOTS = 24 // EVERY
 KEY = "sk-not-a-real-key"
 
 
-@pytest.fixture(autouse=True)
-def _asked_for():
-    if os.environ.get("TRTLLM_LLAMA_CPP") != "1":
-        pytest.skip("takes many minutes; set TRTLLM_LLAMA_CPP=1")
-    assert shutil.which("llama-server"), "TRTLLM_LLAMA_CPP is set, but llama-server is not on PATH"
+def part_of_the_suite(folder):
+    """Some of the bundled prompts, with their rows of the stored reference. Nothing is recorded."""
+    lines = (DATA / "short.jsonl").read_text(encoding="utf-8").splitlines()
+    (folder / "part.jsonl").write_text("\n".join(lines[::EVERY]), encoding="utf-8")
+    model, name = models.folder(models.SMOLLM), short_name(models.SMOLLM)
+    whole = Bench(model, Drift.short(), name=name).reference
+    key = key_of(model, name, Drift.from_file(folder / "part.jsonl"))
+    References([folder / "references"]).save(key, replace(whole, rows=whole.rows[::EVERY]))
+    return {"drift": {"prompts": "part.jsonl"}}
 
 
 def drift(folder, row, *flags):
     """The exit status and the one result of a user's run in `folder`."""
     model = {"model": models.SMOLLM, "revision": models.REVISIONS[models.SMOLLM]}
-    config = {"models": [{**model, "suites": ["drift"], "configs": [row]}]}
+    suite = "drift" if EVERY == 1 else part_of_the_suite(folder)
+    config = {"models": [{**model, "suites": [suite], "configs": [row]}]}
     (folder / "accuracy.yaml").write_text(json.dumps(config))
     command = [PROGRAM, "run", "--trtllm-config", "accuracy.yaml"]
     command += ["--trtllm-report", "report", *flags]
