@@ -13,7 +13,6 @@ models:
     revision: cf967c0a9a04383db6f7b1108d86b2962634b4ac
     backends: [transformers]
     configs:
-      - {dtype: float32, tp: 2}
       - {dtype: float32, suites: [{lora: {variants: [eviction, nemo, fused]}}]}
 
   - model: google-t5/t5-small

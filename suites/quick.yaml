@@ -14,6 +14,7 @@ models:
       - {dtype: float32, suites: [drift, similarity, text, sampler]}
       - {dtype: float16}
       - {dtype: bfloat16}
+      - {dtype: float32, tp: 2}
       - dtype: float32
         options: {kv_cache_config: {enable_block_reuse: true}}
         suites: [{lora: {variants: [mixed, switching]}}]

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from pytest_trtllm.store.bundled import bundled
+
 from .project import Project
 
 EMBEDDED = ("--trtllm-backend", "transformers")
@@ -174,6 +176,16 @@ def test_tests_of_one_spec_share_a_load_however_they_are_spread(project, pythia)
     outcome = project.pytest(*EMBEDDED)
     assert (outcome.code, sorted(outcome.statuses)) == (0, ["passed", "passed", "ran"]), outcome
     assert len(outcome.report["loads"]) == 2
+
+
+def test_two_xdist_workers_record_a_reference_once(project):
+    project.write("prompts.txt", "The ferry leaves at\nimport os\n")
+    row = {"model": str(bundled("suites") / "models/llama"), "no_weights": True, "dtype": "float32"}
+    row |= {"prompts": "prompts.txt", "configs": [{}, {"max_batch_size": 1, "warmup": True}]}
+    project.write("accuracy.yaml", {"models": [row]})
+    outcome = project.run("--trtllm-config=accuracy.yaml", *EMBEDDED, "--trtllm-record", "-n", "2")
+    assert (outcome.code, sorted(outcome.statuses)) == (0, ["passed", "recorded"]), outcome
+    assert outcome.text.count("recording llama-random") == 1
 
 
 def test_catching_a_regression_does_not_make_the_run_green(project, pythia):
