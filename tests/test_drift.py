@@ -138,7 +138,8 @@ def test_an_encoder_decoder_model_is_re_anchored_in_its_decoder(t5):
 
 class TestSimilarity:
     @pytest.fixture(scope="class")
-    def bench(self, pythia):
+    @classmethod
+    def bench(cls, pythia):
         return Bench(pythia, similarity.configured(Path()), name="pythia-14m")
 
     def test_a_healthy_half_run_passes(self, bench):

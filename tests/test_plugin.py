@@ -80,11 +80,12 @@ class TestAModelThatWeShipNothingFor:
                  "--trtllm-references", "refs")  # fmt: skip
 
     @pytest.fixture(scope="class")
-    def recorded(self, tmp_path_factory, pythia):
+    @classmethod
+    def recorded(cls, tmp_path_factory, pythia):
         project = Project(tmp_path_factory.mktemp("recorded"))
         shutil.copytree(pythia, project.folder / "mine")
         project.write("prompts.txt", "The ferry leaves at\nimport os\nMon chat est\nOnce upon a\n")
-        missing = project.run(*self.ARGUMENTS, "--junitxml=junit.xml")
+        missing = project.run(*cls.ARGUMENTS, "--junitxml=junit.xml")
         assert (missing.code, missing.statuses) == (1, ["missing reference"])
         assert missing.report["loads"] == []
         assert not (project.folder / "refs").exists()
