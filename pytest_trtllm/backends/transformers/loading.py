@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, Unavailable, Unsupported
@@ -83,7 +84,7 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
         )
     model.eval().requires_grad_(False)
     for module in model.modules():
-        if type(module) is torch.nn.Linear and _is_half_on_cpu(module):
+        if type(module) in (torch.nn.Linear, Conv1D) and _is_half_on_cpu(module):
             module.forward = functools.partial(_linear_in_float32, module)
     if "distributed_config" in options:
         for index, layer in enumerate(anatomy.decoder_layers(model)):
@@ -115,10 +116,12 @@ def _linear_in_float32(linear: Any, inputs: Any) -> Any:
 
     Most CPUs have no half matrix units, and torch's fallback is several times slower than this.
     """
-    columns = inputs.reshape(-1, linear.in_features).float().T
+    weight = anatomy.matrix(linear)
+    outputs, width = weight.shape
+    columns = inputs.reshape(-1, width).float().T
     # In slices that stay in the CPU's cache between being widened and being used.
-    slices = linear.weight.split(max(1, (1 << 19) // linear.in_features))
+    slices = weight.split(max(1, (1 << 19) // width))
     sums = torch.cat([part.float() @ columns for part in slices]).T
     if linear.bias is not None:
         sums = sums + linear.bias.float()
-    return sums.to(inputs.dtype).contiguous().view(*inputs.shape[:-1], linear.out_features)
+    return sums.to(inputs.dtype).contiguous().view(*inputs.shape[:-1], outputs)
