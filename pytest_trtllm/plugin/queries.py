@@ -16,18 +16,21 @@ from ..core.errors import ConfigError, TrtllmError
 from ..report.results import plain
 from . import options
 from .state import State, as_usage_error
+from .verbs import HIDDEN, VERBS, Verb
 from .work import work_of
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--trtllm-query", help=argparse.SUPPRESS)
-    parser.addoption("--trtllm-answer", help=argparse.SUPPRESS)
+    for name in HIDDEN:
+        parser.addoption(f"--trtllm-{name}", help=argparse.SUPPRESS)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     query, state = config.getoption("trtllm_query"), State.of(config)
-    if query == "tests":
+    if query in VERBS:
+        config.pluginmanager.register(Verb(state, VERBS[query]))
+    if query == "tests" or query in VERBS:
         return None
     if config.args_source == pytest.Config.ArgsSource.ARGS:
         raise pytest.UsageError("this command takes only flags, such as --trtllm-model MODEL")
@@ -39,7 +42,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    if session.testsfailed:
+    if session.testsfailed or session.config.getoption("trtllm_query") != "tests":
         return
     state = State.of(session.config)
     with as_usage_error():
