@@ -12,6 +12,15 @@ _TILE = 128
 _RING = 48
 
 
+def attention_scale(engine: Engine) -> None:
+    """Attention scores are 5% too large."""
+    scaled = [m for m in engine.model.modules() if isinstance(vars(m).get("scaling"), float)]
+    if not scaled:
+        raise Unsupported("this fault needs a model that scales its attention scores")
+    for module in scaled:
+        module.scaling *= 1.05
+
+
 def window_off_by_one(engine: Engine) -> None:
     """The sliding window is one token too wide."""
     modules = list(engine.model.modules())
@@ -58,6 +67,7 @@ def decode_forgets(engine: Engine) -> None:
 
 
 FAULTS: dict[str, Callable[[Engine], None]] = {
+    "attention-scale": attention_scale,
     "window-off-by-one": window_off_by_one,
     "padding-leak": padding_leak,
     "decode-forgets": decode_forgets,

@@ -5,23 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ....core.errors import Unsupported
 from ..engine import Engine
 from ..sampler import Sampler
-
-
-def decode_position(engine: Engine) -> None:
-    """Decode steps, and only they, are one position too far."""
-
-    class Shifted(engine.batch_class):  # type: ignore[name-defined]
-        def inputs(self, ids: Any) -> dict[str, Any]:
-            found = super().inputs(ids)
-            if "position_ids" not in found:
-                raise Unsupported("this model takes no position ids, so they cannot be shifted")
-            found["position_ids"] += self.cache is not None
-            return found
-
-    engine.batch_class = Shifted
 
 
 def bad_row(engine: Engine) -> None:
@@ -50,7 +35,6 @@ def wrong_token(engine: Engine) -> None:
 
 
 FAULTS: dict[str, Callable[[Engine], None]] = {
-    "decode-position": decode_position,
     "bad-row": bad_row,
     "wrong-token": wrong_token,
 }
