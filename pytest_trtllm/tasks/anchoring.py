@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..core.generation import GenerationOutput, Logprobs, Request
 from ..core.llm import LLM
 from ..core.sampling import OutputConfig
 from ..gates.distance import TOP_K
+from ..gates.drift import CROSSINGS
 from .traces import Trace
 
 
@@ -36,30 +37,50 @@ def follow(
     traces: Sequence[Trace],
     rounds: int,
     encoder_decoder: bool = False,
+    budget: int | None = None,
 ) -> list[Walk]:
-    """Each round decodes freely from just after the last differing token, in one batch."""
+    """Each round decodes freely from just after the last differing token, in one batch.
+
+    Later rounds share what is left of `budget`, in generated tokens, unless a pass needs more.
+    """
     features = llm.info.features
-    walks = [Walk() for _ in traces]
+    walks, spent = [Walk() for _ in traces], 0
     for _ in range(rounds if "prefix" in features else 1):
         going = [
             index
             for index, walk in enumerate(walks)
             if len(walk.seen) < len(traces[index].tokens) and not walk.broken
         ]
-        if not going:
+        lengths = {index: len(traces[index].tokens) - len(walks[index].seen) for index in going}
+        if budget is not None and sum(walk.crossings for walk in walks) >= CROSSINGS:
+            lengths = _shared(lengths, budget - spent)
+        if not lengths:
             break
-        batch = [_resumed(llm, requests[i], traces[i], len(walks[i].seen)) for i in going]
-        for index, request, output in zip(going, batch, llm.generate(batch), strict=True):
+        batch = [
+            _resumed(llm, requests[index], traces[index], len(walks[index].seen), length)
+            for index, length in lengths.items()
+        ]
+        for index, request, output in zip(lengths, batch, llm.generate(batch), strict=True):
             before = 1 if encoder_decoder else len(traces[index].prompt)
             _advance(llm, walks[index], traces[index], request, output, before)
+            spent += len(output.token_ids)
     return walks
 
 
-def _resumed(llm: LLM, request: Request, trace: Trace, done: int) -> Request:
+def _shared(wanted: Mapping[int, int], tokens: int) -> dict[int, int]:
+    """Even shares of `tokens`, where none gets more than it wants. Those with none drop out."""
+    given = {}
+    for rank, index in enumerate(sorted(wanted, key=wanted.__getitem__)):
+        given[index] = min(wanted[index], max(tokens, 0) // (len(wanted) - rank))
+        tokens -= given[index]
+    return {index: given[index] for index in wanted if given[index]}
+
+
+def _resumed(llm: LLM, request: Request, trace: Trace, done: int, length: int) -> Request:
     # An engine that cannot go on past the end token is re-anchored after it instead.
     sampling = replace(
         request.sampling,
-        max_new_tokens=len(trace.tokens) - done,
+        max_new_tokens=length,
         ignore_eos="ignore_eos" in llm.info.features,
     )
     return replace(
@@ -91,9 +112,10 @@ def _advance(
     block = llm.info.tokens_per_block
     walk.crossings += last // block > first // block
     ended = len(walk.seen) > start and walk.seen[-1].token in llm.info.end_ids
-    if len(walk.seen) < len(trace.tokens) and not parted and not ended:
+    lacking = start + request.sampling.max_new_tokens - len(walk.seen)
+    if lacking > 0 and not parted and not ended:
         phase = "decode" if output.token_ids else "prefill"
         walk.broken = (
             f"the output ends at position {len(walk.seen)}, {phase}, with no end token, "
-            f"{len(trace.tokens) - len(walk.seen)} tokens early"
+            f"{lacking} tokens early"
         )

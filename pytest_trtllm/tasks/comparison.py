@@ -10,6 +10,7 @@ from ..core.llm import LLM
 from ..core.verdict import INCONCLUSIVE, REGRESSION, Verdict
 from ..gates import distance, floors
 from ..gates import drift as gate
+from ..gates.tracks import Step, Track
 from . import traces
 from .anchoring import Seen, Walk
 from .task import Judgement, Recording, Standard, needs_baseline
@@ -26,10 +27,14 @@ class Comparison:
         paths: Sequence[Trace],
         names: Sequence[str],
         needs_crossings: bool = True,
+        groups: Sequence[str] = (),
+        encoder_decoder: bool = False,
     ) -> None:
         self.standard = standard
         self.paths = paths
         self.names = names
+        self.groups = groups or [""] * len(paths)
+        self.offsets = [0 if encoder_decoder else len(path.prompt) for path in paths]
         self.info = llm.info
         self.dtype = self.info.precision.lowest
         self.has_floor = all(self.dtype in path.floors for path in paths)
@@ -39,8 +44,9 @@ class Comparison:
             self.dtype,
             level,
             standard.alpha,
-            lambda token: repr(llm.decode([token], special=True) or f"#{token}"),
+            speller(llm),
             needs_crossings,
+            gate.STRAYS if standard.baseline or level == "tokens" else gate.STRAYS_OF_ENVELOPE,
         )
 
     def judge(self, walk: Callable[[], Sequence[Walk]]) -> Judgement:
@@ -74,10 +80,10 @@ class Comparison:
             )
         return Judgement(verdict, self._baseline(walks), excess)
 
-    def _tracks(self, walks: Sequence[Walk], on_baseline: bool) -> list[gate.Track]:
+    def _tracks(self, walks: Sequence[Walk], on_baseline: bool) -> list[Track]:
         return [self._track(index, walk, on_baseline) for index, walk in enumerate(walks)]
 
-    def _track(self, index: int, walk: Walk, on_baseline: bool) -> gate.Track:
+    def _track(self, index: int, walk: Walk, on_baseline: bool) -> Track:
         path, level = self.paths[index], self.rules.level
         floor: Sequence[float | None] = [0.0] * len(path.tokens)
         noise = floor
@@ -89,7 +95,7 @@ class Comparison:
         for seen in walk.seen:
             at, drift = seen.position, _drift(path, seen, level)
             steps.append(
-                gate.Step(
+                Step(
                     position=at,
                     phase=seen.phase,
                     wanted=path.tokens[at],
@@ -102,7 +108,14 @@ class Comparison:
                     counts=floor[at] is not None and drift is not None,
                 )
             )
-        return gate.Track(self.names[index], steps, walk.crossings, walk.broken)
+        return Track(
+            self.names[index],
+            steps,
+            walk.crossings,
+            walk.broken,
+            self.offsets[index],
+            self.groups[index],
+        )
 
     def _total(self, walks: Sequence[Walk]) -> str:
         """The oracle never moves, so small accepted steps stay visible as a sum."""
@@ -124,11 +137,15 @@ class Comparison:
         return Recording(rows, {"evidence": self.evidence})
 
 
+def speller(llm: LLM) -> Callable[[int], str]:
+    return lambda token: llm.decode([token], special=True) or f"#{token}"
+
+
 def _drift(path: Trace, seen: Seen, level: str) -> float | None:
     if level != "tokens" and not (seen.logprobs and distance.is_finite(seen.logprobs, seen.token)):
         return None
     return distance.drift(path.expected[seen.position], seen.token, seen.logprobs, level)
 
 
-def _mean_drift(tracks: Sequence[gate.Track]) -> float:
+def _mean_drift(tracks: Sequence[Track]) -> float:
     return fmean([step.drift for track in tracks for step in track.steps] or [0.0])

@@ -25,6 +25,9 @@ STEPS = 36
 ROUNDS = 4
 # A baseline must cover the steps that later runs will reach.
 ACCEPT_ROUNDS = 4 * ROUNDS
+# Late rounds buy few steps for many tokens, so a check stops at the larger of these.
+TOKENS = 1000
+_SPARE = 1.15
 
 
 class Drift(Task):
@@ -82,10 +85,16 @@ class Drift(Task):
 
     def walk(self, llm: LLM, paths: Sequence[Trace], rounds: int) -> list[Walk]:
         """One walk a request. A workload overrides this to submit them in its own way."""
-        return anchoring.follow(llm, self.requests, paths, rounds, self.encoder_decoder)
+        steps = sum(len(path.tokens) for path in paths)
+        budget = None if rounds == ACCEPT_ROUNDS else max(TOKENS, round(_SPARE * steps))
+        return anchoring.follow(llm, self.requests, paths, rounds, self.encoder_decoder, budget)
 
     def request_name(self, index: int) -> str:
         return request_name(index, self.requests[index].prompt)
+
+    def groups(self) -> Sequence[str]:
+        """What each request shares with some others, if a fault may be of that alone."""
+        return ()
 
     def judge(self, llm: LLM, standard: Standard) -> Judgement:
         if "token_ids" not in llm.info.features:
@@ -95,7 +104,9 @@ class Drift(Task):
         paths = [Trace.from_row(*pair) for pair in rows]
         rounds = ACCEPT_ROUNDS if standard.accepting else ROUNDS
         names = [self.request_name(index) for index in range(len(paths))]
-        comparison = Comparison(llm, standard, paths, names, self.needs_crossings)
+        comparison = Comparison(
+            llm, standard, paths, names, self.needs_crossings, self.groups(), self.encoder_decoder
+        )
         return comparison.judge(lambda: self.walk(llm, paths, rounds))
 
 

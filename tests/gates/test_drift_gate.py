@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_trtllm.gates.drift import Rules, Step, Track, judge
+from pytest_trtllm.gates.drift import Rules, judge
+from pytest_trtllm.gates.tracks import Step, Track
 
 RULES = Rules("float16", "top-k", alpha=0.001)
 BELIEF = {1: math.log(0.6), 2: math.log(0.3)}

@@ -85,6 +85,9 @@ class AdapterDrift(Drift):
         adapter = f"adapter {source.name}" if source else "no adapter"
         return f"{super().request_name(index)} with {adapter}{call}"
 
+    def groups(self) -> list[str]:
+        return [f"adapter {one.name}" if one else "the base model" for one in self.sources]
+
     def walk(self, llm: LLM, paths: Sequence[Trace], rounds: int) -> list[Walk]:
         walks = []
         for call in dict.fromkeys(self.calls):

@@ -30,6 +30,7 @@ _REQUESTS = 16
 # The requests need twice this.
 _SMALL_CACHE_BLOCKS = 32
 _OVERFLOW = 1.5
+_EVICTED = "warm cache only, after eviction: blocks that are found after they were given away"
 
 
 class Pressure(Workload):
@@ -77,7 +78,7 @@ class Pressure(Workload):
         # Backwards, so that the prefixes that survived are used before they are evicted too.
         return [
             Stage("crowded", order, partial(_crowded, ballast)),
-            Stage("after eviction", order[::-1]),
+            Stage("after eviction", order[::-1], sign=_EVICTED),
         ]
 
     def _capacity(self, info: EngineInfo) -> int | None:

@@ -27,6 +27,7 @@ MAX_LENGTH = 448
 MAX_REQUESTS = 65
 _USUAL_GRAPHS = (1, 2, 4, 8, 16)
 _SHORTEST = 2
+_BATCHED = "in a batch only, as each request is right alone: padding, masks or CUDA graphs"
 _LEAST_STEPS = 8
 # An overlap scheduler learns of an ending a step late.
 _STEPS_AT_A_SIZE = 2
@@ -70,7 +71,10 @@ class Ragged(Workload):
     def stages(self, info: EngineInfo, text: Filler) -> list[Stage]:
         everyone = range(len(self.items))
         # Together first, as afterwards a prefix cache would spare the engine the ragged prefill.
-        return [Stage("together", everyone, self._together), Stage("alone", everyone, self._alone)]
+        return [
+            Stage("together", everyone, self._together, sign=_BATCHED),
+            Stage("alone", everyone, self._alone),
+        ]
 
     def _together(
         self, llm: LLM, requests: Sequence[Request], paths: Sequence[Trace], rounds: int

@@ -18,6 +18,7 @@ from .staged import Reach, Stage, Workload
 
 _STEPS = 24
 _LATER_STEPS = 16
+_WARM = "warm cache only: how prefix reuse finds, keys or copies its blocks"
 # In whole blocks, and tokens more. Some fill a block as they decode.
 _LENGTHS = ((2, 0), (2, 1), (3, -9), (3, -1), (3, 0), (3, 13), (4, -5), (4, 7))
 
@@ -61,10 +62,10 @@ class Reuse(Workload):
         return [
             Stage("cold", firsts),
             # As a chat's next turn does, this reads blocks that were written while decoding.
-            Stage("continued", firsts, given=_STEPS // 2),
-            Stage("warm", firsts),
-            Stage("near-identical", twins),
-            Stage("shared", branches),
+            Stage("continued", firsts, given=_STEPS // 2, sign=_WARM),
+            Stage("warm", firsts, sign=_WARM),
+            Stage("near-identical", twins, sign=_WARM),
+            Stage("shared", branches, sign=_WARM),
         ]
 
     def reach(self, info: EngineInfo, walks: Mapping[str, Sequence[Walk]], first: Verdict) -> Reach:

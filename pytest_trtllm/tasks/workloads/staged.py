@@ -15,6 +15,7 @@ from ...core.frozen import thaw
 from ...core.generation import Request
 from ...core.llm import LLM, EngineInfo, Oracle
 from ...core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Verdict
+from ...gates import drift as gate
 from .. import anchoring, traces
 from ..anchoring import Walk
 from ..comparison import Comparison
@@ -31,12 +32,16 @@ Follow = Callable[[LLM, Sequence[Request], Sequence[Trace], int], list[Walk]]
 
 @dataclass(frozen=True)
 class Stage:
-    """`items` index the workload's. The first `given` of the oracle's tokens join each prompt."""
+    """`items` index the workload's. The first `given` of the oracle's tokens join each prompt.
+
+    `sign` is what it points to if this stage fails while one with no sign passes.
+    """
 
     name: str
     items: Sequence[int]
     follow: Follow = anchoring.follow
     given: int = 0
+    sign: str = ""
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ class Workload(Task):
                 f"{unfit} of {len(self.items)} requests are too long for the engine, and not sent"
             )
             reach = replace(reach, notes=(*reach.notes, note))
-        return _combined(judgements, reach)
+        return _combined(judgements, reach, {stage.name: stage.sign for stage in stages})
 
     def _stage(
         self, llm: LLM, standard: Standard, text: Filler, stage: Stage
@@ -139,18 +144,24 @@ def _after(path: Trace, given: int) -> Trace:
     return Trace(prompt, path.tokens[given:], path.expected[given:], floors)
 
 
-def _combined(judgements: Mapping[str, Judgement], reach: Reach) -> Judgement:
+def _combined(
+    judgements: Mapping[str, Judgement], reach: Reach, signs: Mapping[str, str]
+) -> Judgement:
     """The worst stage's verdict, with the others' figures beside it."""
     verdicts = {name: judgement.verdict for name, judgement in judgements.items()}
     name, worst = min(
         verdicts.items(), key=lambda pair: (_WORST_FIRST.index(pair[1].status), -_near(pair[1]))
     )
+    healthy = [n for n, verdict in verdicts.items() if verdict.status == PASSED]
+    if worst.status == REGRESSION and signs[name] and not all(map(signs.get, healthy)):
+        worst = gate.pointing(worst, signs[name])
     summary, overview = worst.summary, []
     if len(verdicts) > 1:
         summary = f"{name}: {summary}"
         overview = [f"by stage: {', '.join(f'{n} {_figure(v)}' for n, v in verdicts.items())}"]
     stages = {
         n: {"status": v.status, "measured": v.measured, "limit": v.limit}
+        | {key: v.data[key] for key in gate.LIMITED if key in v.data}
         for n, v in verdicts.items()
     }
     verdict = replace(

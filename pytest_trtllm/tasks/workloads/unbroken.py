@@ -23,7 +23,9 @@ from ...core.spec import LLMSpec
 from ...core.verdict import INCONCLUSIVE, REGRESSION, Verdict
 from ...gates import distance, floors
 from ...gates import drift as gate
+from ...gates.tracks import Step, Track, ratio
 from .. import traces
+from ..comparison import speller
 from ..task import Context, Judgement, Recording, Standard, Task, needs_baseline
 from ..traces import Trace
 from . import filler, limits
@@ -110,11 +112,11 @@ class UnbrokenDecode(Task):
             info.precision.lowest,
             level,
             standard.alpha,
-            lambda token: repr(llm.decode([token], special=True) or f"#{token}"),
+            speller(llm),
             needs_crossings=False,
         )
 
-        def tracks_of(runs: Sequence[_Run]) -> list[gate.Track]:
+        def tracks_of(runs: Sequence[_Run]) -> list[Track]:
             return [self._track(info, index, run, rate, level) for index, run in enumerate(runs)]
 
         runs = _run(llm, requests)
@@ -131,9 +133,7 @@ class UnbrokenDecode(Task):
             return _cannot(reason, info, str(verdict))
         return _acceptable(verdict, info, steps, level, healthy)
 
-    def _track(
-        self, info: EngineInfo, index: int, run: _Run, rate: float, level: str
-    ) -> gate.Track:
+    def _track(self, info: EngineInfo, index: int, run: _Run, rate: float, level: str) -> Track:
         output, steps = run.output, []
         broken = None
         for at, token in enumerate(output.token_ids):
@@ -146,24 +146,20 @@ class UnbrokenDecode(Task):
             drift = distance.drift(expected, token, actual, level) if counts else 0.0
             wanted = _best(expected)
             steps.append(
-                gate.Step(
-                    at, "decode", wanted, token, expected, actual, drift, floor, floor, counts
-                )
+                Step(at, "decode", wanted, token, expected, actual, drift, floor, floor, counts)
             )
         ended = output.finish_reason == "stop" and output.token_ids
         if len(steps) < self.steps and not ended:
             broken = f"the output ends after {len(steps)} of {self.steps} tokens, with no end token"
         name = f"request {index} ({len(output.prompt_token_ids)} tokens)"
-        return gate.Track(name, steps, broken=broken)
+        return Track(name, steps, broken=broken, offset=len(output.prompt_token_ids))
 
-    def _notes(
-        self, info: EngineInfo, runs: Sequence[_Run], steps: Sequence[gate.Step]
-    ) -> list[str]:
-        parts: dict[int, list[gate.Step]] = {}
+    def _notes(self, info: EngineInfo, runs: Sequence[_Run], steps: Sequence[Step]) -> list[str]:
+        parts: dict[int, list[Step]] = {}
         size = math.ceil(self.steps / _PARTS)
         for step in steps:
             parts.setdefault(step.position // size * size, []).append(step)
-        each = (f"from {start} {_ratio(part):.2f}x" for start, part in sorted(parts.items()))
+        each = (f"from {start} {ratio(part):.2f}x" for start, part in sorted(parts.items()))
         whole = sum(len(run.output.token_ids) == self.steps for run in runs)
         notes = [
             f"by position: {', '.join(each)}",
@@ -174,7 +170,7 @@ class UnbrokenDecode(Task):
             notes.append("The engine reports no cached tokens, so its prefill may not be cold")
         return notes
 
-    def _shortfall(self, runs: Sequence[_Run], steps: Sequence[gate.Step]) -> str | None:
+    def _shortfall(self, runs: Sequence[_Run], steps: Sequence[Step]) -> str | None:
         if warm := sum(not run.cold for run in runs):
             return (
                 f"in {warm} of {len(runs)} requests the prefill reused the blocks that the decode "
@@ -248,11 +244,6 @@ def _healthy_rate(standard: Standard, dtype: str, level: str) -> float | None:
     return _SIDES * floor / (sum(row["doubt"][level] for row in rows) + distance.EPSILON)
 
 
-def _ratio(steps: Sequence[gate.Step]) -> float:
-    drift, floor = fmean(s.drift for s in steps), fmean(s.floor for s in steps)
-    return (drift + distance.EPSILON) / (floor + distance.EPSILON)
-
-
 def _cannot(reason: str, info: EngineInfo, *details: str) -> Judgement:
     summary = (
         f"the decode was not held against a cold prefill: {reason}. Set decode to 0 to omit it"
@@ -263,7 +254,7 @@ def _cannot(reason: str, info: EngineInfo, *details: str) -> Judgement:
 def _acceptable(
     verdict: Verdict,
     info: EngineInfo,
-    steps: Sequence[gate.Step],
+    steps: Sequence[Step],
     level: str,
     healthy: float | None,
 ) -> Judgement:

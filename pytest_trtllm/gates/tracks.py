@@ -1,0 +1,66 @@
+"""What the drift gate is given: each request's comparable steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ..core.generation import Logprobs
+from .distance import EPSILON
+
+PHASES = ("prefill", "decode")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One comparable step. `noise` is the floor at the strongest level of evidence.
+
+    It does not `count` as evidence if it lacks logprobs or the baseline never reached it.
+    """
+
+    position: int
+    phase: str
+    wanted: int
+    token: int
+    expected: Logprobs
+    actual: Logprobs
+    drift: float
+    floor: float
+    noise: float
+    counts: bool = True
+
+    @property
+    def log_ratio(self) -> float:
+        return math.log((self.drift + EPSILON) / (self.floor + EPSILON))
+
+
+@dataclass(frozen=True)
+class Track:
+    """One request. `crossings` counts its unbroken decode runs that crossed a cache block.
+
+    `offset` tokens lie before its first step. Requests of one `group` share an adapter.
+    """
+
+    name: str
+    steps: Sequence[Step]
+    crossings: int = 0
+    broken: str | None = None
+    offset: int = 0
+    group: str = ""
+
+    def runs(self) -> list[Sequence[Step]]:
+        """The steps between one prefill and the next."""
+        starts = [at for at, step in enumerate(self.steps) if at == 0 or step.phase == "prefill"]
+        return [self.steps[start:end] for start, end in pairwise([*starts, None])]
+
+
+def mean(values: Sequence[float]) -> float:
+    """Several times quicker than statistics.fmean on the short lists here."""
+    return sum(values) / len(values)
+
+
+def ratio(steps: Sequence[Step]) -> float:
+    drift, floor = mean([step.drift for step in steps]), mean([step.floor for step in steps])
+    return (drift + EPSILON) / (floor + EPSILON)
