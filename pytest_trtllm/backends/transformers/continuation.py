@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -44,11 +45,16 @@ class Continuation:
         return twin
 
     def add(self, token: int, logits: Any, logprobs: Any) -> None:
+        [top] = top_logprobs(logprobs[None], [token], self.request.output.logprobs or 0)
+        self.keep(token, logits, top)
+
+    def keep(self, token: int, logits: Any, top: Mapping[int, float]) -> None:
+        """`top` is from top_logprobs, with at least as many tokens as the request wants."""
         sampling, wanted = self.request.sampling, self.request.output
         self.tokens.append(token)
-        self.total += float(logprobs[token])
+        self.total += top[token]
         if wanted.logprobs is not None:
-            self.logprobs += top_logprobs(logprobs[None], [token], wanted.logprobs)
+            self.logprobs.append({**dict(islice(top.items(), wanted.logprobs)), token: top[token]})
         if wanted.generation_logits:
             self.logits.append(logits.cpu().clone())
         if token in self.end_ids or (sampling.stop_words and self.stop_index() is not None):

@@ -104,10 +104,7 @@ class Engine:
     @staticmethod
     def _decode(batch: Any, logits: Any, live: list[tuple[Continuation, Sampler]]) -> None:
         while True:
-            logprobs = logits.log_softmax(-1)
-            for index, (state, sampler) in enumerate(live):
-                token = sampler.choose(logits[index], state.tokens)
-                state.add(token, logits[index], logprobs[index])
+            advance(logits, live)
             going = [index for index, (state, _) in enumerate(live) if not state.finish_reason]
             if not going:
                 return
@@ -115,6 +112,19 @@ class Engine:
                 batch.select(going)
                 live = [live[index] for index in going]
             logits = batch.step([state.tokens[-1] for state, _ in live])
+
+
+def advance(logits: Any, live: Sequence[tuple[Continuation, Sampler]]) -> None:
+    """Give each row its next token. Each read of a GPU waits for it, so all rows share one."""
+    logprobs, rows = logits.log_softmax(-1), logits.unbind()
+    tokens = [
+        sampler.choose(row, state.tokens, best)
+        for (state, sampler), row, best in zip(live, rows, logits.argmax(-1).tolist(), strict=True)
+    ]
+    k = max(state.request.output.logprobs or 0 for state, _ in live)
+    tops = top_logprobs(logprobs, tokens, k)
+    for (state, _), token, row, top in zip(live, tokens, rows, tops, strict=True):
+        state.keep(token, row, top)
 
 
 def _scores_prompt(request: Request) -> bool:

@@ -24,6 +24,8 @@ from .lora.plain import PlainAdapters
 
 # Far above float32's noise in a logprob, and far below any fault's.
 _SAME = 2e-3
+# Bounds the logits of one pass: 1 GiB with the largest vocabularies.
+_READ_TOKENS = 1024
 
 
 class OracleBackend(Backend):
@@ -55,16 +57,21 @@ class OracleBackend(Backend):
         outputs = engine.run(requests)
         if self.dtype != "float32":
             return outputs
-        return [self._unpadded(engine, *pair) for pair in zip(requests, outputs, strict=True)]
+        # The batch only finds the path. Its logprobs come from a pass with no padding or cache.
+        scored = [
+            index
+            for index, request in enumerate(requests)
+            if request.output.logprobs is not None and request.sampling.beam_width == 1
+        ]
+        rows = [engine.row(requests[index]) for index in scored]
+        reads = _read(engine, rows, [outputs[index].token_ids for index in scored])
+        for index, steps in zip(scored, reads, strict=True):
+            outputs[index] = self._rescored(engine, requests[index], outputs[index], steps)
+        return outputs
 
-    @torch.no_grad()
-    def _unpadded(
-        self, engine: Engine, request: Request, out: GenerationOutput
+    def _rescored(
+        self, engine: Engine, request: Request, out: GenerationOutput, steps: Sequence[Logprobs]
     ) -> GenerationOutput:
-        """The batch only finds the path. Its logprobs come from a pass with no padding or cache."""
-        if request.output.logprobs is None or len(out.beams) > 1:
-            return out
-        steps = _read(engine, engine.row(request), out.token_ids)
         pairs = list(zip(out.token_ids, steps, out.logprobs, strict=True))
         if not all(math.isfinite(step[token]) for token, step, _ in pairs):
             raise EngineError(
@@ -87,7 +94,7 @@ class OracleBackend(Backend):
             ("split sums", variants.split_sums(engine.model)),
         ):
             with variant:
-                runs[name] = [_read(engine, *pair) for pair in zip(rows, paths, strict=True)]
+                runs[name] = _read(engine, rows, paths)
         return runs
 
     def engine(self, dtype: str) -> Engine:
@@ -105,11 +112,29 @@ class OracleBackend(Backend):
         return self._loaded[1]
 
 
-def _read(engine: Engine, row: Row, path: Sequence[int]) -> list[Logprobs]:
-    """The logprobs along `path`, from one pass over this row alone."""
-    request = replace(row.request, prefix=(*row.request.prefix, *path[:-1]))
-    logits = engine.batch_class(engine.model, [Row(request, row.prompt)]).prefill(len(path))[0]
-    return list(top_logprobs(logits.log_softmax(-1), path, request.output.logprobs or 0))
+@torch.no_grad()
+def _read(
+    engine: Engine, rows: Sequence[Row], paths: Sequence[Sequence[int]]
+) -> list[list[Logprobs]]:
+    """The logprobs along each path, from one pass. Rows of one shape share it, with no padding."""
+    whole = [
+        Row(replace(row.request, prefix=(*row.request.prefix, *path[:-1])), row.prompt)
+        for row, path in zip(rows, paths, strict=True)
+    ]
+    alike: dict[object, list[int]] = {}
+    for index, (row, path) in enumerate(zip(whole, paths, strict=True)):
+        shape = len(row.prompt), len(row.tokens), len(path)
+        alike.setdefault((shape, row.request.adapter), []).append(index)
+    found: list[list[Logprobs]] = [[] for _ in rows]
+    for indices in alike.values():
+        size = max(1, _READ_TOKENS // len(whole[indices[0]].tokens))
+        for start in range(0, len(indices), size):
+            part = indices[start : start + size]
+            batch = engine.batch_class(engine.model, [whole[index] for index in part])
+            for index, logits in zip(part, batch.prefill(len(paths[part[0]])), strict=True):
+                k = rows[index].request.output.logprobs or 0
+                found[index] += top_logprobs(logits.log_softmax(-1), paths[index], k)
+    return found
 
 
 def _decode(

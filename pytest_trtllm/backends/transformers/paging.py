@@ -22,7 +22,7 @@ from . import anatomy
 from .batch import Row
 from .blocks import Block, BlockPool, Tokens
 from .continuation import Continuation
-from .engine import Engine
+from .engine import Engine, advance
 from .sampler import Sampler
 
 _DEFAULTS = {"enable_block_reuse": True, "enable_partial_reuse": True, "tokens_per_block": 32}
@@ -43,10 +43,6 @@ class _Job:
     @property
     def tokens(self) -> Tokens:
         return (*self.row.tokens, *self.state.tokens)
-
-    def choose(self, logits: Any) -> None:
-        token = self.sampler.choose(logits, self.state.tokens)
-        self.state.add(token, logits, logits.log_softmax(-1))
 
 
 class PagedEngine(Engine):
@@ -123,7 +119,7 @@ class PagedEngine(Engine):
             job.reused = cached
         batch = self._batch([job], [_joined(found, cached)], [len(tokens)])
         logits = batch.forward(torch.tensor([tokens[cached:]], device=self.model.device), 1)
-        job.choose(logits[0, -1])
+        advance(logits[:, -1], [(job.state, job.sampler)])
         self._store(batch, [job])
         return True
 
@@ -144,8 +140,7 @@ class PagedEngine(Engine):
         batch = self._batch(jobs, pasts, [job.stored for job in jobs])
         while all(not job.state.finish_reason and self._grow(job) for job in jobs):
             logits = batch.step([job.state.tokens[-1] for job in jobs])
-            for job, row in zip(jobs, logits, strict=True):
-                job.choose(row)
+            advance(logits, [(job.state, job.sampler) for job in jobs])
         self._store(batch, jobs)
 
     def _batch(self, jobs: Sequence[_Job], pasts: Sequence[list[Any]], seen: Sequence[int]) -> Any:

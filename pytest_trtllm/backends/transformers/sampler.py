@@ -18,8 +18,11 @@ class Sampler:
         self.top_p = config.top_p
         self.random = torch.Generator().manual_seed(config.seed or 0)
 
-    def choose(self, logits: Any, generated: Sequence[int]) -> int:
+    def choose(self, logits: Any, generated: Sequence[int], best: int | None = None) -> int:
+        """`best` is the likeliest token, if the caller has found it for a whole batch."""
         scores = self.penalised(logits, generated)
+        if self.config.greedy and scores is logits and best is not None:
+            return best
         if self.config.greedy or not scores.max().isfinite():
             return int(scores.argmax())
         token = int(torch.multinomial(self.probabilities(scores.cpu()), 1, generator=self.random))

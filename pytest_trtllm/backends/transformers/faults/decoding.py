@@ -26,10 +26,10 @@ def wrong_token(engine: Engine) -> None:
     """The tenth token is the runner-up, while every logprob is right."""
 
     class RunnerUp(Sampler):
-        def choose(self, logits: Any, generated: Sequence[int]) -> int:
+        def choose(self, logits: Any, generated: Sequence[int], best: int | None = None) -> int:
             if len(generated) == 9:
                 return int(logits.topk(2).indices[1])
-            return super().choose(logits, generated)
+            return super().choose(logits, generated, best)
 
     engine.sampler_class = RunnerUp
 
