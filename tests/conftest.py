@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from . import models
+from . import models, warm
 from .project import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -20,7 +20,14 @@ def _own_places(tmp_path_factory):
         patch.setenv("TRTLLM_TEST_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TRTLLM_TEST_LEASES", str(tmp_path_factory.mktemp("leases")))
         patch.delenv("LLM_MODELS_ROOT", raising=False)
-        yield
+        with warm.serving():
+            yield
+
+
+@pytest.fixture
+def cold(monkeypatch):
+    """Workers start as users' do, and not from the warm server: see tests/warm."""
+    monkeypatch.setenv(warm.VARIABLE, "0")
 
 
 @pytest.fixture(scope="session")

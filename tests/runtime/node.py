@@ -80,6 +80,8 @@ class Node:
             "STARTED_ON_NODE": secrets.token_hex(8),
             "TRTLLM_TEST_CACHE": str(self.cache),
             "TRTLLM_TEST_LEASES": str(folder / "leases"),
+            # How real processes start and end is what is tested here.
+            "TRTLLM_WARM": "0",
         }
         if gpus is not None:
             nvidia_smi(folder / "bin", [H100] * gpus)
