@@ -4,13 +4,33 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from pytest_trtllm.backends.tokenizer import Tokenizer
+
 from . import models, warm
+from .no_skips import NoSkips
 from .project import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 # As in a worker: collections while torch and transformers are imported take seconds.
 gc.set_threshold(200_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail the tests that would skip")
+
+
+def pytest_configure(config):
+    if config.getoption("no_skips", False):
+        config.pluginmanager.register(NoSkips())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _tokenizers_once():
+    """Loading one takes a third of the time of a check on pythia-14m in this process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Tokenizer, "__init__", models.load_tokenizer)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

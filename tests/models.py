@@ -4,6 +4,7 @@ import functools
 import io
 from pathlib import Path
 
+from pytest_trtllm.backends.tokenizer import Tokenizer
 from pytest_trtllm.core.deployment import Deployment
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.core.spec import LLMSpec
@@ -19,11 +20,21 @@ REVISIONS = {
     SMOLLM: "12fd25f77366fa6b3b4b768ec3050bf629380bac",
     T5: "df1b051c49625cf57a3d0d8d3863ed4d13564fe4",
 }
+_TOKENIZERS = {}
 
 
 @functools.cache
 def folder(model):
     return Models(Settings(models_root=None), io.StringIO()).locate(model, REVISIONS[model])
+
+
+def load_tokenizer(tokenizer, path, *arguments, _load=Tokenizer.__init__, **keywords):
+    """For `Tokenizer.__init__`. Only the pinned snapshots are kept, as no test changes those."""
+    if path not in _TOKENIZERS:
+        _load(tokenizer, path, *arguments, **keywords)
+        if Path(path).name in REVISIONS.values():
+            _TOKENIZERS[path] = dict(vars(tokenizer))
+    vars(tokenizer).update(_TOKENIZERS.get(path, {}))
 
 
 def deployment(path, **fields):

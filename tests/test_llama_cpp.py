@@ -100,7 +100,9 @@ def test_8_bit_weights_declared_as_float16_fail(tmp_path, tmp_path_factory):
 
 def test_an_8_bit_cache_declared_as_float16_fails(tmp_path, tmp_path_factory):
     cache = ["--cache-type-k", "q8_0", "--cache-type-v", "q8_0"]
-    row = started(smollm_gguf(tmp_path_factory, "float16"), "float16", *cache)
+    # Float32 weights are four times as fast here, and leave the cache as all that is wrong.
+    weights = smollm_gguf(tmp_path_factory, "float16" if EVERY == 1 else "float32")
+    row = started(weights, "float16", *cache)
     assert_drifted(*drift(tmp_path, row))
 
 
