@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from pytest_trtllm.backends.openai import client
+from pytest_trtllm.core import limits
 from pytest_trtllm.core.errors import ConfigError, EngineError, Unsupported
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.core.sampling import SamplingConfig
@@ -119,12 +120,12 @@ def test_a_busy_server_gets_four_tries(connect, app, capsys):
         ((200, {"choices": [{"text": None}]}), "unexpected form"),
         ((200, {"choices": [{"text": "a", "finish_reason": "abort"}]}), "broke off.*abort"),
         ((200, {"choices": []}), "broke off"),
-        ((200, " " * 200_000), "over 100000 bytes"),
+        ((200, " " * 200_000), "over 100,000 bytes"),
     ],
     ids=range(8),
 )
 def test_a_broken_reply_is_an_engine_error_at_once(connect, app, monkeypatch, reply, message):
-    monkeypatch.setattr(client, "MAX_REPLY_BYTES", 100_000)
+    monkeypatch.setattr(limits, "REPLY_BYTES", 100_000)
     llm = connect(app)
     answer(app, reply)
     with pytest.raises(EngineError, match=message):

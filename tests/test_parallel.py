@@ -28,6 +28,14 @@ def test_a_wrong_exchange_between_ranks_is_a_regression(project, layout):
     assert all(result["measured"] > result["limit"] for result in outcome.results)
 
 
+def test_a_pipeline_runs_a_model_whose_norm_and_cache_have_other_names(project, pythia):
+    project.write("prompts.txt", "The ferry leaves at\nOnce\n")
+    row = {"model": str(pythia), "pp": 2, "device": "cpu", "prompts": "prompts.txt"}
+    project.write("accuracy.yaml", {"backend": "transformers", "models": [row]})
+    outcome = project.run("--trtllm-config=accuracy.yaml", "--trtllm-record")
+    assert (outcome.code, outcome.statuses) == (0, ["recorded"]), outcome
+
+
 def test_a_layout_that_cannot_divide_the_model_is_refused_before_loading(project, pythia):
     outcome = project.run(
         "--trtllm-model", pythia, "--trtllm-backend=transformers", "--trtllm-tp=3"

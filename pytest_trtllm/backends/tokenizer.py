@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from datetime import date
 from functools import cached_property
+from pathlib import Path
 
+from ..core.contents import check_pointer
 from ..core.errors import ConfigError
 from ..core.frozen import thaw
 from ..core.generation import Prompt, is_token_ids
 
 _FIXED_DAY = date(2025, 1, 1)
+_OWN_FILE = re.compile(r"token|vocab|merges|\.model$")
 
 
 class Tokenizer:
@@ -19,10 +23,14 @@ class Tokenizer:
 
         try:
             self.raw = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # `tokenizers` raises the base class itself
+            for path in sorted(Path(folder).glob("*")):
+                if path.is_file() and _OWN_FILE.search(path.name):
+                    check_pointer(path)
             raise ConfigError(
                 f"cannot load a tokenizer from {folder}: {error}\nPut the model's tokenizer "
-                "files there, or set trust_remote_code if it needs its own code"
+                "files there, fetch them again if they may be cut off, or set trust_remote_code "
+                "if it needs its own code"
             ) from error
         self.folder = folder
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .precision import Precision
 from .spec import LLMSpec
 
 
@@ -94,3 +95,14 @@ class Deployment:
     convert_script: str | None = None
     gpus: Sequence[Gpu] = ()
     demand: Demand | None = None
+
+    @property
+    def dtype(self) -> str:
+        """The spec's, with "auto" resolved."""
+        return (self.shape.dtype or "float32") if self.spec.dtype == "auto" else self.spec.dtype
+
+    @property
+    def declared_precision(self) -> Precision:
+        """By the spec alone. A loaded engine may know better."""
+        cache = None if self.spec.kv_cache_dtype == "auto" else self.spec.kv_cache_dtype
+        return Precision(self.dtype, self.spec.quantization, cache)

@@ -14,6 +14,9 @@ from .errors import ConfigError
 from .frozen import FrozenMap, changed_fields, digest, freeze
 from .precision import checked_dtype, spelled
 
+BACKENDS = ("tensorrt-llm", "transformers", "openai")
+# The entry-point group in which other packages add theirs.
+BACKEND_GROUP = "pytest_trtllm.backends"
 LIMITS = ("max_batch_size", "max_num_tokens", "max_input_len", "max_seq_len")
 
 

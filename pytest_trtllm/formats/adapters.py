@@ -7,50 +7,34 @@ import json
 import tarfile
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-import yaml
-
-from ..core import lora
-from ..core.errors import ConfigError
+from ..core import archives, contents, limits, lora
 from ..core.generation import Adapter
 from ..core.lora import LoraSettings
 from . import tensors
-from .text import naming, read_json_object
-
-_MAX_CONFIG = 1 << 20
+from .text import decoded, naming, parse_yaml, read_json_object
 
 
 def read_settings(adapter: Adapter) -> LoraSettings:
     """The targets come from the weights where possible, as the config may list more, or none."""
     path = Path(adapter.path)
     if adapter.source == "nemo":
+        data = archives.tar_member(path, lora.NEMO_CONFIG, limits.SETTINGS_BYTES)
+        config = parse_yaml(decoded(data, path / lora.NEMO_CONFIG), path / lora.NEMO_CONFIG)
         with naming(path):
-            return LoraSettings.from_nemo(_nemo_config(path))
+            return LoraSettings.from_nemo(config)
     config = read_json_object(path / lora.HF_CONFIG)
-    with naming(path / lora.HF_CONFIG):
+    with naming(path / lora.HF_CONFIG), limits.matching("rank_pattern or alpha_pattern"):
         settings = LoraSettings.from_hf(config)
     if not (path / lora.HF_WEIGHTS).is_file():
+        for pickled in path.glob("adapter_model.bin"):
+            contents.check_whole(pickled)
         return settings
     names = tensors.read_header(path / lora.HF_WEIGHTS)
     modules = {lora.last_part(name.partition(".lora_")[0]) for name in names if ".lora_" in name}
     return replace(settings, targets=tuple(sorted(modules)))
-
-
-def _nemo_config(path: Path) -> Any:
-    wanted = PurePosixPath(lora.NEMO_CONFIG)
-    try:
-        with tarfile.open(path) as archive:
-            member = next(m for m in archive if m.isfile() and PurePosixPath(m.name) == wanted)
-            if member.size > _MAX_CONFIG:
-                raise ValueError("too large")
-            return yaml.safe_load(archive.extractfile(member) or "")
-    except (OSError, EOFError, ValueError, StopIteration, tarfile.TarError, yaml.YAMLError):
-        raise ConfigError(
-            f"there is no tar archive with a readable {wanted} here; check the path, or export "
-            "the adapter again"
-        ) from None
 
 
 def hf_files(config: Mapping[str, Any], matrices: tensors.Matrices) -> dict[str, bytes]:

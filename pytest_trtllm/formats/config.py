@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core import limits
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.frozen import freeze
-from .specs import FIELDS, field_name
+from ..core.spec import BACKENDS
+from .specs import FIELDS, check_key, field_name
 from .text import naming, read_yaml
 
 FORMAT = 1
 _ROW_KEYS = ("suites", "backends", "prompts")
+_BACKENDS = {name.replace("-", ""): name for name in ("auto", *BACKENDS)}
+_BACKENDS["trtllm"] = "tensorrt-llm"
 
 
 @dataclass(frozen=True)
@@ -37,27 +42,38 @@ def read_config(path: Path) -> list[Row]:
     stored = read_yaml(path)
     with naming(path):
         top = _mapping(stored, "the file")
-        check.known_keys(top, ("version", "backend", "models"))
-        if top.get("version", FORMAT) != FORMAT:
+        # First, as a newer file may well have keys that this release lacks.
+        check.whole("version", version := top.get("version", FORMAT), 1)
+        if version > FORMAT:
             raise ConfigError(
-                f"version is {top['version']!r}, and this release reads {FORMAT}; "
+                f"version is {version}, and this release reads up to {FORMAT}; "
                 "upgrade pytest-trtllm"
             )
+        check.known_keys(top, ("version", "backend", "models"))
         check.text("backend", top.get("backend"), optional=True)
         models = _list(top.get("models"), "models")
-    rows = []
+    rows, tests = [], 0
     for number, entry in enumerate(models, 1):
         with naming(f"{path}, model {number}"):
-            model = _mapping({"model": entry} if isinstance(entry, str) else entry, "a model")
-            check.known_keys(model, {*FIELDS, *_ROW_KEYS, "configs"})
+            model = _keys(
+                {"model": entry} if isinstance(entry, str) else entry, "a model", "configs"
+            )
             configs = _list(model.pop("configs", [{}]), "configs")
         for count, config in enumerate(configs, 1):
             place = f"{path}, model {number}, config {count}"
             with naming(place):
-                own = _mapping(config, "a config")
-                check.known_keys(own, {*FIELDS, *_ROW_KEYS})
-                rows.append(_row(place, path.parent, model | own, top.get("backend")))
+                fields = model | _keys(config, "a config")
+                rows.append(_row(place, path.parent, fields, _backend(top.get("backend"))))
+            with naming(path):
+                limits.at_most(tests := tests + len(rows[-1].suites), limits.TESTS, "tests")
     return rows
+
+
+def _keys(value: Any, what: str, *also: str) -> dict[str, Any]:
+    found, known = _mapping(value, what), {*FIELDS, *_ROW_KEYS, *also}
+    for name in found:
+        check_key(name, known)
+    return found
 
 
 def _row(place: str, base: Path, fields: dict[str, Any], backend: str | None) -> Row:
@@ -65,26 +81,40 @@ def _row(place: str, base: Path, fields: dict[str, Any], backend: str | None) ->
     backends = _list(fields.pop("backends"), "backends") if "backends" in fields else []
     prompts = fields.pop("prompts", None)
     check.text("prompts", prompts, optional=True)
-    return Row(place, base, fields, suites, backends, prompts, backend)
+    if "backend" in fields:
+        fields["backend"] = _backend(fields["backend"])
+    return Row(place, base, fields, suites, list(map(_backend, backends)), prompts, backend)
+
+
+def _backend(name: Any) -> Any:
+    """`TensorRT-LLM` and `trtllm` are ours. Another package's name stays as it is."""
+    return _BACKENDS.get(re.sub(r"[\s_-]", "", str(name).lower()), name)
 
 
 def _suite(entry: Any) -> tuple[str, Mapping[str, Any]]:
     if isinstance(entry, str):
         entry = {entry: None}
     if not isinstance(entry, Mapping) or len(entry) != 1:
-        raise ConfigError(f"a suite is {entry!r}; write `name` or `name: {{setting: value}}`")
+        raise ConfigError(f"a suite is {entry!r:.200}; write `name` or `name: {{setting: value}}`")
     ((name, settings),) = entry.items()
     if not isinstance(settings, Mapping | None):
-        raise ConfigError(f"the settings of {name} are {settings!r}; give a mapping")
-    return str(name).strip().lower(), freeze(settings or {})
+        raise ConfigError(f"the settings of {name} are {settings!r:.200}; give a mapping")
+    return _plain(name), freeze(_mapping(settings or {}, name, _plain))
 
 
-def _mapping(value: Any, what: str) -> dict[str, Any]:
+def _plain(key: Any) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def _mapping(
+    value: Any, what: str, spell: Callable[[Any], str] = lambda key: field_name(_plain(key))
+) -> dict[str, Any]:
     if not isinstance(value, Mapping):
-        raise ConfigError(f"{what} is {value!r:.60}; give a mapping of keys to values")
+        given = "empty" if value is None else f"{value!r:.60}"
+        raise ConfigError(f"{what} is {given}; give a mapping of keys to values")
     found: dict[str, Any] = {}
     for key, item in value.items():
-        name = field_name(str(key).strip().lower())
+        name = spell(key)
         if name in found:
             raise ConfigError(f"{name} is given twice, once as {key!r}; keep one")
         found[name] = item

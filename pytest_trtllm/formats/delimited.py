@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path
 
+from ..core import limits
 from ..core.errors import ConfigError
-from .text import MAX_BYTES, naming
+from .text import naming
 
 Record = tuple[int, list[str]]
 
@@ -19,6 +20,7 @@ SEPARATORS = ("\t", ",", ";", "|")
 # For one column, where a comma is part of the text.
 _NO_SEPARATOR = "\x1f"
 _HEAD_ROWS = 20
+_LINE = re.compile(r".*\n|.+")
 _FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?(?=\n)', re.IGNORECASE)
 
@@ -32,7 +34,7 @@ def parse_table(
     text: str, path: Path, known: Collection[str] = ()
 ) -> list[tuple[int, dict[str, str]]] | None:
     """The rows under the header. With `known`, the header must have one of these names, or None."""
-    text, separators = _unwrapped(text)
+    text, separators = _unwrapped(text, path)
     heads = {separator: _head(text, separator) for separator in separators}
     found = _named_header(heads, known) if known else _likely_header(heads)
     if found is None:
@@ -47,15 +49,29 @@ def parse_table(
     # Where files were joined, the header comes again.
     records = [record for record in records if not _repeats(record[1], names)]
     _check_footer(path, records)
-    return [(line, _row(path, line, names, cells, separator)) for line, cells in records]
+    width = max((index for index, name in enumerate(names, 1) if name), default=0)
+    _check_ending(path, text, records, width)
+    with naming(path):
+        limits.at_most(len(records) * len(names), limits.VALUES, "cells")
+    return [(line, _row(path, line, names[:width], cells, separator)) for line, cells in records]
+
+
+def parse_rows(text: str, path: Path, fits: Callable[[list[str]], bool]) -> list[Record]:
+    """The records of a file with no header, split so that most of the first ones fit."""
+    text, separators = _unwrapped(text, path)
+    separator = max(
+        sorted(separators, key=",".__ne__),
+        key=lambda one: sum(fits(cells) for _, cells in _head(text, one)),
+    )
+    return _records(text, path, separator)
 
 
 def parse_column(text: str, path: Path) -> list[tuple[int, str]]:
     """The cells of a file with one column and no header."""
-    text, _ = _unwrapped(text)
+    text, _ = _unwrapped(text, path)
     native = "\t" if path.suffix.lower() == ".tsv" else ","
     for separator in SEPARATORS:
-        records = list(_lenient(text, separator))
+        records = list(islice(_lenient(text, separator), limits.ROWS))
         split = [(line, cells) for line, cells in records if len(cells) > 1]
         if split and (separator in (native, "\t") or 2 * len(split) > len(records)):
             line, cells = split[0]
@@ -74,8 +90,10 @@ def parse_column(text: str, path: Path) -> list[tuple[int, str]]:
     return column
 
 
-def _unwrapped(text: str) -> tuple[str, Sequence[str]]:
+def _unwrapped(text: str, path: Path) -> tuple[str, Sequence[str]]:
     """The table alone, on the same lines, and the separators that it may have."""
+    with naming(path):
+        limits.check_values(text, "".join(SEPARATORS))
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1]
     if (hint := _EXCEL_HINT.match(text)) and hint[1] in SEPARATORS:
@@ -85,18 +103,18 @@ def _unwrapped(text: str) -> tuple[str, Sequence[str]]:
 
 def _read(text: str, separator: str, first: int, *, strict: bool, padded: bool) -> Iterator[Record]:
     """The records that are not empty, each with the line where it starts."""
-    reader = csv.reader(
-        io.StringIO(text), delimiter=separator, strict=strict, skipinitialspace=padded
-    )
+    lines = (line[0] for line in _LINE.finditer(text))
+    reader = csv.reader(lines, delimiter=separator, strict=strict, skipinitialspace=padded)
     while True:
         line = first + reader.line_num
         # The limit is shared by the whole process, and too small for a long prompt.
-        limit = csv.field_size_limit(MAX_BYTES)
+        limit = csv.field_size_limit(limits.TEXT_BYTES)
         try:
             cells = next(reader, None)
         except csv.Error as error:
+            cause = "the file is cut off" if "end of data" in str(error) else "text follows it"
             raise ConfigError(
-                f"line {line}: a quote is not closed, or text follows it ({error}); put the whole "
+                f"line {line}: a quote is not closed, or {cause} ({error}); put the whole "
                 "cell in quotes and double each quote inside it"
             ) from None
         finally:
@@ -111,7 +129,10 @@ def _records(
     text: str, path: Path, separator: str, first: int = 1, padded: bool = False
 ) -> list[Record]:
     with naming(path):
-        return list(_read(text, separator, first, strict=True, padded=padded))
+        records = _read(text, separator, first, strict=True, padded=padded)
+        found = list(islice(records, limits.ROWS + 1))
+        limits.at_most(len(found), limits.ROWS, "rows")
+    return found
 
 
 def _lenient(text: str, separator: str) -> Iterator[Record]:
@@ -178,10 +199,20 @@ def _check_footer(path: Path, records: list[Record]) -> None:
             )
 
 
+def _check_ending(path: Path, text: str, records: list[Record], width: int) -> None:
+    """People leave out trailing cells, but not in the last row alone and with no line ending."""
+    short = [line for line, cells in records if len(cells) < width]
+    if len(records) > 2 and short == [records[-1][0]] and not text.endswith("\n"):
+        raise ConfigError(
+            f"{path}, line {short[0]}: the last row stops short, as if cut off; fetch the file "
+            "again, or end that line if it is whole"
+        )
+
+
 def _names(path: Path, line: int, header: list[str]) -> list[str]:
     names = [column_name(cell) for cell in header]
-    for name in filter(None, names):
-        if names.count(name) > 1:
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
             raise ConfigError(f"{path}, line {line}: two columns are named {name!r}; rename one")
     return names
 
@@ -195,7 +226,7 @@ def _repeats(cells: list[str], names: list[str]) -> bool:
 def _row(
     path: Path, line: int, names: list[str], cells: list[str], separator: str
 ) -> dict[str, str]:
-    width = max((index for index, name in enumerate(names, 1) if name), default=0)
+    width = len(names)
     if any(cell.strip() for cell in cells[width:]):
         raise ConfigError(
             f"{path}, line {line}: more cells than the header's {width}; put a cell that holds "

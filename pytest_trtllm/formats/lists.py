@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
+from ..core import limits
 from ..core.errors import ConfigError
 from .text import naming, read_text
 
@@ -47,7 +48,10 @@ class Line:
 
 def read_list(path: Path) -> list[Line]:
     lines = []
-    for number, text in enumerate(map(str.strip, read_text(path).split("\n")), 1):
+    written = read_text(path, limits.SETTINGS_BYTES).split("\n")
+    with naming(path):
+        limits.at_most(len(written), limits.TESTS, "lines")
+    for number, text in enumerate(map(str.strip, written), 1):
         if text and not text.startswith("#"):
             place = f"{path}, line {number}"
             with naming(place):
@@ -56,6 +60,10 @@ def read_list(path: Path) -> list[Line]:
 
 
 def _line(place: str, text: str) -> Line:
+    if len(text) > limits.LIST_LINE:
+        raise ConfigError(
+            f"the line has over {limits.LIST_LINE:,} characters; give one test a line"
+        )
     if _TEMPLATE.match(text):
         raise ConfigError(f"{text!r:.120} is template code, which is never run; render the file")
     found = _LINE.fullmatch(text)

@@ -104,6 +104,8 @@ def checked_field(name: str, value: Any, key: str) -> Any:
         check.flag(key, value)
     elif name in _NAMES:
         check.text(key, value)
+    if name in ("flow", "device", "oracle") and isinstance(value, str):
+        return value.strip().lower()
     if name == "dtype":
         return checked_dtype(value)
     return spelled(value) if name in ("quantization", "kv_cache_dtype") else value

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +9,11 @@ from typing import Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
+from .delimited import parse_rows
 from .text import read_text
 
 LETTERS = ("A", "B", "C", "D")
+_HEADER = ["question", "a", "b", "c", "d", "answer"]
 
 
 @dataclass(frozen=True)
@@ -24,23 +24,23 @@ class Question:
 
 
 def read_questions(path: Path) -> list[Question]:
-    """Only the published layout: a prompt that differs by a space scores differently."""
-    reader = csv.reader(io.StringIO(read_text(path)), strict=True)
-    step = "MMLU's rows are a question, four choices and a letter, with commas and no header"
+    """Cells are kept exactly: a prompt that differs by a space scores differently."""
     questions = []
-    try:
-        for cells in filter(any, reader):
-            if len(cells) != len(LETTERS) + 2 or cells[-1] not in LETTERS:
-                raise ConfigError(
-                    f"{path}, line {reader.line_num}: {len(cells)} cells, the last "
-                    f"{cells[-1]!r:.40}; {step}"
-                )
-            questions.append(Question(cells[0], cells[1:-1], cells[-1]))
-    except csv.Error as error:
-        raise ConfigError(f"{path}, line {reader.line_num}: {error}; {step}") from None
+    for number, (line, cells) in enumerate(parse_rows(read_text(path), path, _is_question)):
+        if _is_question(cells):
+            questions.append(Question(cells[0], cells[1:5], cells[5].upper()))
+        elif number or [cell.strip().lower() for cell in cells] != _HEADER:
+            raise ConfigError(
+                f"{path}, line {line}: {len(cells)} cells, the last {cells[-1]!r:.40}; MMLU's rows "
+                "are a question, four choices and a bare letter, with no title above them"
+            )
     if not questions:
         raise ConfigError(f"{path} has no questions; fetch it again")
     return questions
+
+
+def _is_question(cells: Sequence[str]) -> bool:
+    return len(cells) > 5 and bool(cells[0]) and cells[5].upper() in LETTERS and not any(cells[6:])
 
 
 def question_of(row: Mapping[str, Any]) -> Question:

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..core import validation as check
 from ..core.deployment import ModelShape
 from ..core.errors import ConfigError
 from ..core.precision import DTYPES, spelled
-from .text import read_json_object
+from .text import naming, read_json_object
 
 _NAMES = {
     "layers": (
@@ -58,7 +59,12 @@ def read_shape(folder: Path) -> ModelShape:
         )
     inner = _inner(outer, ("text_config", "llm_config", "language_config"))
     config = {**outer, **_UNSTATED.get(str(inner.get("model_type")), {}), **inner}
-    sizes = {size: _first(config, names) for size, names in _NAMES.items()}
+    rope = {**config, **_inner(config, ("rope_scaling", "rope_parameters"))}
+    windowed = config.get("use_sliding_window", True)
+    with naming(path):
+        sizes = {size: _first(config, names) for size, names in _NAMES.items()}
+        original = _first(rope, ("original_max_position_embeddings",))
+        window = _first(config, ("sliding_window",)) if windowed else None
     for size in ("layers", "hidden_size", "vocab_size"):
         if sizes[size] is None:
             raise ConfigError(
@@ -72,15 +78,12 @@ def read_shape(folder: Path) -> ModelShape:
     sizes["experts"] = sizes["experts"] or 0
     if "relative_attention_num_buckets" in config:
         sizes["max_positions"] = None  # T5's positions are relative, and have no end
-    rope = {**config, **_inner(config, ("rope_scaling", "rope_parameters"))}
-    original = _first(rope, ("original_max_position_embeddings",))
     sizes["max_positions"] = _stretched(sizes["max_positions"], original, rope)
     dtype = spelled(str(config.get("dtype") or config.get("torch_dtype")))
-    windowed = config.get("use_sliding_window", True)
     return ModelShape(
         model_type=str(outer.get("model_type", "")),
         original_max_positions=original,
-        sliding_window=_first(config, ("sliding_window",)) if windowed else None,
+        sliding_window=window,
         encoder_decoder=bool(config.get("is_encoder_decoder")),
         dtype=dtype if dtype in DTYPES else None,
         end_ids=_end_ids(folder, config),
@@ -94,8 +97,14 @@ def _inner(config: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _first(config: Mapping[str, Any], names: tuple[str, ...]) -> Any:
-    sizes = (config.get(name) for name in names)
-    return next((size for size in sizes if type(size) is int and size > 0), None)
+    """Some families have a list here, or -1 for none."""
+    for name in names:
+        size = config.get(name)
+        if isinstance(size, str) and size.strip().isdigit():
+            check.whole(name, size, 1)
+        if isinstance(size, int | float) and size is not True and 1 <= size < 2**63:
+            return int(size)
+    return None
 
 
 def _stretched(positions: int | None, original: int | None, rope: Mapping[str, Any]) -> int | None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..core import limits
 from ..core import validation as check
 from ..core.errors import ConfigError
 from .llm_options import Settings
@@ -40,7 +41,7 @@ def _is_hydra(config: Mapping[str, Any]) -> bool:
 
 def optimum_options(config: Mapping[str, Any], folder: Path, source: str) -> dict[str, Any]:
     """`folder` holds the fragments that `defaults` names. `source` is the file, for warnings."""
-    backend = _composed(config, folder, ()) if _is_hydra(config) else config
+    backend = _composed(config, folder, (), []) if _is_hydra(config) else config
     if (name := backend.get("name", "tensorrt-llm")) != "tensorrt-llm":
         raise ConfigError(f"its backend is {name!r}; give a config for the tensorrt-llm backend")
     options = Settings()
@@ -77,7 +78,9 @@ def _one_node(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _composed(config: Any, folder: Path, above: tuple[Path, ...]) -> dict[str, Any]:
+def _composed(
+    config: Any, folder: Path, above: tuple[Path, ...], included: list[Path]
+) -> dict[str, Any]:
     """The `backend` section after Hydra's defaults list, in which later entries win."""
     where = above[-1] if above else "the config"
     if not isinstance(config, Mapping) or not isinstance(config.get("backend") or {}, Mapping):
@@ -96,9 +99,12 @@ def _composed(config: Any, folder: Path, above: tuple[Path, ...]) -> dict[str, A
                     backend["name"] = choice
         elif entry not in _SCHEMAS:
             path = folder / f"{str(entry).removesuffix('.yaml')}.yaml"
-            if path in above or len(above) > 16:
+            if path in above:
                 raise ConfigError(f"{path} includes itself through `defaults`; break the circle")
-            fragment = _composed(read_yaml_frozen(path) or {}, path.parent, (*above, path))
+            included.append(path)
+            limits.at_most(len(included), limits.FRAGMENTS, "files included through `defaults`")
+            stored = read_yaml_frozen(path) or {}
+            fragment = _composed(stored, path.parent, (*above, path), included)
             backend = _merged(backend, fragment)
     return backend
 

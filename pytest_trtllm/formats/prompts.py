@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from ..core import limits
 from ..core import validation as check
 from ..core.errors import ConfigError
-from ..core.frozen import thaw
 from ..core.generation import Prompt, checked_prompt
 from .delimited import SEPARATORS, column_name, parse_column, parse_table
-from .tables import CSV_SUFFIXES, JSON_SUFFIXES, json_rows
-from .text import naming, read_text
+from .tables import CSV_SUFFIXES, JSON_SUFFIXES, check_characters, json_rows
+from .text import naming, parse_json, read_text
 
 _IDS = ("input_ids", "prompt_token_ids", "logits")
 # The first group that a row has is its prompt. Ids come first, as in trtllm-bench.
@@ -75,12 +75,15 @@ def _records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
             if (table := parse_table(text, path, names)) is not None:
                 return table, True
         return parse_column(text, path), True
-    return [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()], False
+    lines = text.split("\n")
+    with naming(path):
+        limits.at_most(sum(map(bool, lines)), limits.ROWS, "rows")
+    return [(n, line) for n, line in enumerate(lines, 1) if line.strip()], False
 
 
 def _is_header(line: str) -> bool:
     for separator in SEPARATORS:
-        names = [column_name(cell).strip('"') for cell in line.split(separator)]
+        names = [column_name(cell).strip('"') for cell in line[:10_000].split(separator)]
         if len(names) > 1 and "prompt" in names and all(map(str.isidentifier, names)):
             return True
     return False
@@ -97,7 +100,8 @@ def _rejoined(records: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
 
 def _row(record: Any, from_cells: bool) -> PromptRow:
     if not isinstance(record, dict):
-        return PromptRow(_usable(record))
+        check_characters(record)
+        return PromptRow(record)
     given: dict[str, Any] = {}
     for key, value in record.items():
         if value is None or value == [] or (isinstance(value, str) and not value.strip()):
@@ -106,6 +110,10 @@ def _row(record: Any, from_cells: bool) -> PromptRow:
             raise ConfigError(f"the key {column_name(key)!r} appears twice; keep one")
         given[column_name(key)] = _cell(column_name(key), value) if from_cells else value
     name = next(filter(None, (_only(given, group) for group in _PROMPTS)), None)
+    for key in given:
+        meant = _misspelt(key)
+        if meant and meant not in given and (name is None or meant not in _HEADERS[0]):
+            raise ConfigError(f"unknown key {key!r}. Did you mean {meant!r}? If not, rename it")
     if name is None:
         raise ConfigError(
             f"no prompt in {record!r:.80}; give it under prompt, text, messages or input_ids"
@@ -117,12 +125,20 @@ def _row(record: Any, from_cells: bool) -> PromptRow:
     length, expected, keywords = (
         given.get(_only(given, names)) for names in (_LENGTHS, _EXPECTED, _KEYWORDS)
     )
+    check_characters([given[name], expected, keywords])
     return PromptRow(
-        _usable(given[name]),
+        given[name],
         _whole(length),
         str(expected) if type(expected) is int else expected,
         [keywords] if isinstance(keywords, str) else () if keywords is None else keywords,
     )
+
+
+@lru_cache(maxsize=1024)
+def _misspelt(key: str) -> str | None:
+    """Other keys are ignored, so a slip in one of ours would drop its value without a word."""
+    known = {*_HEADERS[0], *_LENGTHS, *_EXPECTED, *_KEYWORDS}
+    return None if key in known or key in _HEADERS[1] else check.nearest(key, known, 0.9)
 
 
 def _only(given: Mapping[str, Any], names: Sequence[str]) -> str:
@@ -137,8 +153,8 @@ def _cell(name: str, cell: str) -> Any:
     """Cells are text, so lists are written in JSON. Keywords may also be separated by , ; or |."""
     if name in (*_IDS, "messages") or (name in _KEYWORDS and cell.lstrip().startswith("[")):
         try:
-            return json.loads(cell)
-        except (ValueError, RecursionError):
+            return parse_json(cell, name)
+        except ConfigError:
             raise ConfigError(f"{name} is {cell!r:.60}; write it as a JSON list") from None
     if name in _KEYWORDS:
         return [word.strip() for word in re.split(r"[,;|]", cell) if word.strip()]
@@ -152,13 +168,3 @@ def _whole(value: Any) -> Any:
     ):
         return int(match[1])
     return value
-
-
-def _usable(prompt: Any) -> Prompt:
-    checked = checked_prompt(prompt)
-    try:
-        json.dumps(thaw(checked), ensure_ascii=False).encode()
-    except UnicodeEncodeError as error:
-        half = error.object[error.start]
-        raise ConfigError(f"the prompt has {half!a}, half of a character; remove it") from None
-    return checked

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,10 @@ def field_name(key: Any) -> Any:
     """The spec's field that a key stands for, however it is spelled; else the key itself."""
     plain = str(key).strip().lower().replace("-", "_")
     return plain if plain in FIELDS else _SPELLINGS.get(plain, key)
+
+
+def check_key(name: Any, known: Collection[str] = FIELDS) -> None:
+    check.one_of("key", name, known, _SPELLINGS)
 
 
 def build_spec(fields: Mapping[str, Any], base: Path) -> LLMSpec:
@@ -50,7 +54,7 @@ def _row(fields: Mapping[str, Any], base: Path) -> Settings:
     row = Settings()
     for key, value in fields.items():
         name = field_name(key)
-        check.one_of("key", name, FIELDS)
+        check_key(name)
         if value is None:
             continue
         if name in ("model", "checkpoint") and isinstance(value, str | os.PathLike):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ..core import limits
 from ..core.errors import ConfigError
-from .delimited import parse_table
-from .text import json_records, read_text
+from .delimited import column_name, parse_table
+from .text import json_records, naming, read_text
 
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -19,21 +21,40 @@ def read_table(path: Path, columns: Collection[str] = ()) -> list[tuple[int, dic
     """Each row with the line where it starts.
 
     CSV cells are text, and CSV column names come in lower case with underscores. `columns` are
-    names of which the header has at least one: they make finding it under a title certain.
+    names of which the header has at least one: they make finding it under a title certain. JSON
+    may spell them in any way that a header may.
     """
     text, suffix = read_text(path), path.suffix.lower()
     if suffix not in CSV_SUFFIXES and (suffix in JSON_SUFFIXES or text.lstrip()[:1] in ("[", "{")):
-        rows = json_rows(text, path)
+        rows = [(line, _named(path, line, row, columns)) for line, row in json_rows(text, path)]
     elif (table := parse_table(text, path, columns)) is None and text.strip():
         raise ConfigError(f"{path} has no header; name its columns ({', '.join(sorted(columns))})")
     else:
         rows = table or []
     if not rows:
         raise ConfigError(f"{path} has no rows; add some, or give another file")
-    for line, row in rows:
-        if not isinstance(row, dict):
-            raise ConfigError(f"{path}, line {line}: {row!r:.40} is no row; give a JSON object")
     return rows
+
+
+def _named(path: Path, line: int, row: Any, columns: Collection[str]) -> dict[str, Any]:
+    with naming(f"{path}, line {line}"):
+        if not isinstance(row, dict):
+            raise ConfigError(f"{row!r:.40} is no row; give a JSON object")
+        check_characters(row)
+    spelt = {key: column_name(key) for key in row}
+    names = {key: name for key, name in spelt.items() if name in columns and name not in row}
+    if len(set(names.values())) < len(names):
+        raise ConfigError(f"{path}, line {line}: {' and '.join(names)} repeat a key; keep one")
+    return {str(names.get(key, key)): value for key, value in row.items()}
+
+
+def check_characters(value: Any) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        half = error.object[error.start]
+        raise ConfigError(f"it has {half!a}, half of a character; remove it") from None
 
 
 def json_rows(text: str, path: Path) -> list[tuple[int, Any]]:
@@ -42,5 +63,7 @@ def json_rows(text: str, path: Path) -> list[tuple[int, Any]]:
     if len(records) == 1 and isinstance(whole := records[0][1], dict):
         held = [whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)]
         if len(held) == 1 and text.lstrip().startswith("{"):
+            with naming(path):
+                limits.at_most(len(held[0]), limits.ROWS, "rows")
             return [(records[0][0], row) for row in held[0]]
     return records

@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ..core.contents import safetensors_header
 from ..core.errors import ConfigError
 
 Matrices = Mapping[str, NDArray[np.float16]]
-_MAX_HEADER = 100_000_000
 _LAYOUTS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
@@ -39,7 +39,12 @@ class Stored:
         if self.dtype not in _LAYOUTS:
             return None
         size = math.prod(self.shape)
-        values = np.memmap(self.path, _LAYOUTS[self.dtype], "r", self.start, size)
+        try:
+            values = np.memmap(self.path, _LAYOUTS[self.dtype], "r", self.start, size)
+        except (ValueError, OverflowError):
+            raise ConfigError(
+                f"{self.path} has a shape that its data does not fill; fetch or export it again"
+            ) from None
         # An odd step does not stay in one column.
         some = np.array(values[:: size // count | 1])
         if self.dtype == "BF16":
@@ -48,23 +53,11 @@ class Stored:
 
 
 def read_header(path: Path) -> dict[str, Stored]:
-    try:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            header = json.loads(file.read(min(length, _MAX_HEADER)))
-        header.pop("__metadata__", None)
-        end = max((entry["data_offsets"][1] for entry in header.values()), default=0)
-        if 8 + length + end > path.stat().st_size:
-            raise ValueError("cut off")
-        return {
-            name: Stored(path, e["dtype"], tuple(e["shape"]), 8 + length + e["data_offsets"][0])
-            for name, e in header.items()
-        }
-    except (OSError, struct.error, ValueError, LookupError, TypeError, AttributeError):
-        raise ConfigError(
-            f"{path} is not a whole safetensors file; fetch it again, with `git lfs pull` if it "
-            "is in a repository"
-        ) from None
+    start, header = safetensors_header(path)
+    return {
+        name: Stored(path, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
+        for name, entry in header.items()
+    }
 
 
 def as_safetensors(matrices: Matrices) -> bytes:

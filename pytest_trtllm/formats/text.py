@@ -13,18 +13,36 @@ from typing import Any
 
 import yaml
 
+from ..core import contents, limits
 from ..core.errors import ConfigError
 from ..core.frozen import freeze
 
-MAX_BYTES = 512 << 20
-MAX_YAML_NODES = 1_000_000
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-LFS_POINTER = b"version https://git-lfs"
+_NOT_TEXT = {
+    b"\x1f\x8b": "compressed with gzip; unpack it",
+    contents.ZIP: "a zip archive or an Excel workbook; unpack it, or save it as CSV",
+    b"PAR1\x15": "Parquet; export it as JSON Lines",
+}
+_CONFLICT_MARKS = ("<<<<<<< ", ">>>>>>> ")
+_CUT_OFF = "it ends too soon, as if cut off"
+# Parsers say what they expected. These say what people wrote there instead.
+_SLIPS = {
+    r"```": "it has a Markdown fence",
+    r"(?i:<!doctype html|<html)": "it is a web page",
+    r"[“”‘’]": "it has curly quotes",
+}
+_JSON_SLIPS = {
+    **_SLIPS,
+    r"//|/\*|#": "JSON has no comments",
+    r"'": "JSON takes double quotes",
+    r"True|False|None": "JSON has true, false and null",
+}
+_YAML_SLIPS = {**_SLIPS, r"\t": "it has a tab where YAML takes spaces"}
 
 
 @contextmanager
@@ -36,49 +54,54 @@ def naming(source: object) -> Iterator[None]:
         raise ConfigError(f"{source}: {error}") from None
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int | None = None) -> str:
     """The file's text, with any line ending turned into a newline."""
-    data = _read_bytes(path)
-    if data.startswith(LFS_POINTER):
-        raise ConfigError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
+    return decoded(contents.read_bytes(path, limit or limits.TEXT_BYTES), path)
+
+
+def decoded(data: bytes, path: Path) -> str:
+    for start, kind in _NOT_TEXT.items():
+        if data.startswith(start):
+            raise ConfigError(f"{path} is {kind}")
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
+        ended = error.reason in ("unexpected end of data", "truncated data")
         raise ConfigError(
-            f"{path}, line {line}: byte {data[error.start]:#04x} is not valid "
-            f"{encoding.upper()}; save the file as UTF-8"
+            f"{path}, line {line}: byte {data[error.start]:#04x} is not valid {encoding.upper()}; "
+            + "the file may be cut off, so fetch it again, or else " * ended
+            + "save the file as UTF-8"
         ) from None
+    if text.endswith("\0" * 8):
+        raise contents.cut_off(path, "it ends in NUL bytes")
     if "\0" in text:
         raise ConfigError(f"{path} has NUL bytes, so it is not plain text; save it as UTF-8")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Files joined by `cat` have a byte-order mark at each seam.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
-    if text.startswith("<<<<<<< ") or "\n<<<<<<< " in text:
-        raise ConfigError(f"{path} has merge-conflict marks; finish the merge, keeping one side")
+    for mark in _CONFLICT_MARKS:
+        if (at := 0 if text.startswith(mark) else text.find(f"\n{mark}")) >= 0:
+            line = text.count("\n", 0, at + 1) + 1
+            raise ConfigError(
+                f"{path} has merge-conflict marks at line {line}; finish the merge, keeping one "
+                "side"
+            )
+    with naming(path):
+        limits.at_most(text.count("\n"), limits.LINES, "lines")
     return text
 
 
-def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            # A pipe has no size, so it is read up to the limit.
-            size = path.stat().st_size if path.is_file() else MAX_BYTES
-            data = file.read(size + 1) if size <= MAX_BYTES else b""
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        raise ConfigError(f"cannot read {path}: {reason}; check the path") from None
-    if max(size, len(data)) > MAX_BYTES:
-        raise ConfigError(f"{path} is larger than {MAX_BYTES >> 20} MiB; give a part of it")
-    return data
+def _slip(slips: dict[str, str], rest: str) -> str | None:
+    return next((said for sign, said in slips.items() if re.match(sign, rest)), None)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
-            raise ConfigError(f"the key {key!r} appears twice; keep one")
+            raise ConfigError(f"the key {key!r:.80} appears twice; keep one")
         found[key] = value
     return found
 
@@ -89,28 +112,43 @@ _COMMA = re.compile(r"\s*,?\s*")
 
 
 @contextmanager
-def _json_errors(path: Path, line: int, offset: int = 0) -> Iterator[None]:
-    """For the value that starts on `line`, in a text that has `offset` lines of the file above."""
+def _json_errors(source: object, line: int) -> Iterator[None]:
+    """For the value that starts on `line`."""
     try:
         yield
     except json.JSONDecodeError as error:
-        ended = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
-        cause = "it ends too soon, as if cut off" if ended else error.msg.removesuffix(" at")
-        at = offset + error.lineno
-        start = f", in the value that starts on line {line}" if 1 < line < at else ""
+        start = f", in the value that starts on line {line}" if 1 < line < error.lineno else ""
         raise ConfigError(
-            f"{path}, line {at}: not valid JSON ({cause}{start}); mend it or fetch it again"
+            f"{source}, line {error.lineno}: not valid JSON ({_json_cause(error)}{start}); "
+            "mend it or fetch it again"
         ) from None
-    except RecursionError:
-        raise ConfigError(f"{path}, line {line}: nested too deeply; flatten it") from None
-    except ValueError as error:
-        raise ConfigError(f"{path}, in the value from line {line}: {error}") from None
+    except (RecursionError, ValueError) as error:
+        cause = limits.too_deep() if isinstance(error, RecursionError) else error
+        raise ConfigError(f"{source}, in the value from line {line}: {cause}") from None
+
+
+def _json_cause(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].rstrip()
+    # The parser points at the start of a word, an escape or a fraction that is not finished.
+    unfinished = re.fullmatch(r"-|[.eE][-+]?|\\?u[0-9a-fA-F]{0,4}", rest) or any(
+        word.startswith(rest) for word in ("true", "false", "null")
+    )
+    if unfinished or error.msg.startswith("Unterminated"):
+        return _CUT_OFF
+    if before.endswith(",") and rest.startswith(("]", "}")):
+        return "a comma follows the last item"
+    return _slip(_JSON_SLIPS, rest) or error.msg.removesuffix(" at")
+
+
+def parse_json(text: str, source: object) -> Any:
+    with _json_errors(source, 1):
+        limits.check_values(text)
+        limits.check_depth(value := _JSON.decode(text))
+    return value
 
 
 def read_json(path: Path) -> Any:
-    text = read_text(path)
-    with _json_errors(path, 1):
-        return _JSON.decode(text)
+    return parse_json(read_text(path), path)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -121,19 +159,16 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def read_json_lines(path: Path) -> list[tuple[int, Any]]:
-    """Each value with its line number."""
-    found = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            with _json_errors(path, number, number - 1):
-                found.append((number, _JSON.decode(line)))
-    return found
+    return json_records(read_text(path), path)
 
 
 def json_records(text: str, path: Path) -> list[tuple[int, Any]]:
     """The values of JSON Lines, or the items of one JSON array, each with its line number."""
+    with naming(path):
+        limits.check_values(text)
     found = _json_run(text, path, 0, _SPACE)
     if len(found) == 1 and isinstance(found[0][1], list):
+        found.clear()
         return _json_run(text[: text.rindex("]")], path, text.index("[") + 1, _COMMA)
     return found
 
@@ -148,58 +183,73 @@ def _json_run(text: str, path: Path, start: int, gap: re.Pattern[str]) -> list[t
             if found and gap is _SPACE and "\n" not in between[0]:
                 raise json.JSONDecodeError("more follows the value on its line", text, counted)
             value, end = _JSON.raw_decode(text, counted)
+            limits.check_depth(value)
+            if isinstance(value, list) and not found and gap is _SPACE:
+                limits.at_most(len(value), limits.ROWS, "rows")
+            limits.at_most(len(found) + 1, limits.ROWS, "rows")
         found.append((line, value))
     return found
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    line = key.start_mark.line + 1
-                    raise ConfigError(f"line {line}: the key {key.value!r} appears twice; keep one")
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_nodes(node, set())
+        return super().construct_document(node)
 
 
-def _check_expansion(text: str) -> None:
-    """Aliases can make a small file stand for billions of values."""
-    sizes: dict[str, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    total = 0
-    for event in yaml.parse(text, _Loader):
-        if isinstance(event, yaml.AliasEvent):
-            total += sizes.get(event.anchor or "", MAX_YAML_NODES + 1)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            total += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor or ""] = total - before
-        elif isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor or ""] = 1
-            total += 1
-        if total > MAX_YAML_NODES or len(opened) > 64:
+# As in YAML 1.2 and JSON, where 1e-5 is a number. The sign keeps a commit such as 12e4567 text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+[eE][-+][0-9]+$"), list("-+0123456789")
+)
+
+
+def _check_nodes(node: yaml.Node, done: set[int]) -> None:
+    """Before anything is built, which copies the keys of each `<<` among a mapping's own."""
+    if isinstance(node, yaml.ScalarNode):
+        if node.tag.endswith((":int", ":float")) and len(node.value) > limits.DIGITS:
             raise ConfigError(
-                f"line {event.start_mark.line + 1}: an alias is undefined, or the file has over "  # type: ignore[union-attr]
-                f"{MAX_YAML_NODES:,} values or 64 levels; simplify it"
+                f"line {node.start_mark.line + 1}: a number has over {limits.DIGITS} digits; "
+                "put it in quotes if it is text"
             )
+    elif id(node) not in done:
+        done.add(id(node))
+        keys = set()
+        for item in node.value:
+            if isinstance(item, tuple) and isinstance(key := item[0], yaml.ScalarNode):
+                if key.value in keys:
+                    raise ConfigError(
+                        f"line {key.start_mark.line + 1}: the key {key.value!r:.80} appears twice; "
+                        "keep one"
+                    )
+                keys.add(key.value)
+            for inner in item if isinstance(item, tuple) else (item,):
+                _check_nodes(inner, done)
 
 
 def read_yaml(path: Path) -> Any:
-    text = read_text(path)
+    return parse_yaml(read_text(path, limits.SETTINGS_BYTES), path)
+
+
+def parse_yaml(text: str, source: object) -> Any:
+    # Text copied from a web page has these, and YAML would make them part of the key or value.
+    if found := re.search(r"^ *(?:- +)?(?:[\w./-]+: ?|-)?\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, found.end()) + 1
+        raise ConfigError(f"{source}, line {line}: a no-break space; type a plain space there")
     try:
-        with naming(path):
-            _check_expansion(text)
+        with naming(source):
+            limits.check_yaml(yaml.parse(text, _Loader))
             return yaml.load(text, _Loader)
     except ConfigError:
         raise
     # PyYAML lets Python's own errors through for a value that does not fit its tag.
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise ConfigError(f"{path} is not valid YAML: {reason}; mend that line") from None
+        if mark := getattr(error, "problem_mark", None):
+            below = text.split("\n", mark.line)[mark.line :]
+            rest = "".join(below)[mark.column :]
+            if cause := _slip(_YAML_SLIPS, rest) if rest.strip() else _CUT_OFF:
+                reason = f"{cause} ({reason})"
+        raise ConfigError(f"{source} is not valid YAML: {reason:.400}; mend that line") from None
 
 
 def read_yaml_frozen(path: Path) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
+from ..core.errors import ConfigError
 from ..formats.text import read_json_object
 
 CONFIG = ("config.json", "generation_config.json", "hf_quant_config.json")
@@ -41,8 +42,14 @@ def missing_shards(folder: Path) -> list[str]:
     names = names_in(folder)
     used = {Path(name).suffix for name in weights_among(names)}
     indices = matching(names, [f"*model{suffix}.index.json" for suffix in used])
-    maps = [read_json_object(folder / index).get("weight_map", {}) for index in indices]
-    return sorted({shard for found in maps for shard in found.values()} - set(names))
+    return sorted({shard for index in indices for shard in _shards(folder / index)} - set(names))
+
+
+def _shards(index: Path) -> list[str]:
+    found = read_json_object(index).get("weight_map", {})
+    if not isinstance(found, dict) or not all(isinstance(shard, str) for shard in found.values()):
+        raise ConfigError(f"{index}: weight_map should map tensors to files; fetch it again")
+    return list(found.values())
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -9,9 +9,14 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from ..core import contents
+from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.settings import Settings
 from ..formats.tables import read_table
+
+_BINARY = (".parquet", ".arrow", ".gz", ".zip", ".zst")
+_TEXT = (".json", ".jsonl", ".csv", ".txt")
 
 
 class Datasets:
@@ -52,15 +57,26 @@ class Datasets:
         # A copy without its dataset card has its configs only as folders.
         bare = folder and config and (folder / config).is_dir() and not any(folder.glob("README*"))
         which = {"data_dir": config} if bare else {"name": config}
+        own = folder / config if folder and config and (folder / config).is_dir() else folder
+        # A pointer in place of plain text would load as three rows.
+        _check_files(own, (".txt",))
         try:
             with redirect_stderr(self.progress):
                 loaded = datasets.load_dataset(source, split=split, **which)
                 return loaded.select_columns(list(columns))
         except Exception as error:  # `datasets` has no common base for its errors
+            _check_files(own, (*_BINARY, *_TEXT))
             raise ConfigError(
                 f"cannot load the {split} split of {source}: {str(error).strip():.200}\n"
                 f"Pass --trtllm-datasets with a folder that holds {name}/{split}.jsonl"
             ) from None
+
+
+def _check_files(folder: Path | None, suffixes: Sequence[str]) -> None:
+    for path in sorted(folder.rglob("*")) if folder else ():
+        hidden = folder and any(part[0] == "." for part in path.relative_to(folder).parts)
+        if path.suffix in suffixes and path.is_file() and not hidden:
+            (contents.check_whole if path.suffix in _BINARY else contents.check_pointer)(path)
 
 
 def checked_rows(path: Path, columns: Sequence[str]) -> list[dict[str, Any]]:
@@ -68,9 +84,11 @@ def checked_rows(path: Path, columns: Sequence[str]) -> list[dict[str, Any]]:
     for line, row in rows:
         for column in columns:
             if row.get(column) in (None, ""):
+                near = column not in row and check.nearest(column, row.keys() - columns, 0.75)
                 raise ConfigError(
                     f"{path}, line {line}: {column!r} is missing or empty; "
-                    f"give each row {', '.join(columns)}"
+                    + (f"rename {near!r}, or " if near else "")
+                    + f"give each row {', '.join(columns)}"
                 )
     return [row for _, row in rows]
 

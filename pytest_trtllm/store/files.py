@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import re
@@ -13,10 +14,16 @@ from typing import ClassVar
 
 from ..core.errors import ConfigError
 
+LONGEST_NAME = 100
+_STEPS = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "make room there"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "make its folder writable"),
+}
+
 
 def safe_name(name: str) -> str:
     """One path component, whatever `name` holds."""
-    return re.sub(r"[^\w.+-]+", "_", name).strip(".")[:100] or "_"
+    return re.sub(r"[^\w.+-]+", "_", name).strip(".")[:LONGEST_NAME] or "_"
 
 
 @contextmanager
@@ -24,8 +31,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        step = _STEPS.get(error.errno or 0, "correct that")
         raise ConfigError(
-            f"cannot write {path}: {error.strerror}; make room there, or choose another folder"
+            f"cannot write {path}: {error.strerror}; {step}, or choose another folder"
         ) from None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -52,19 +53,33 @@ class Fingerprints:
         return digest(configs)
 
     def file(self, path: Path) -> str:
-        stat = path.stat()
-        # The change time cannot be set back, as `cp -p` does with the modification time.
-        stamp = (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        try:
+            return self._hash(path)
+        except OSError as error:
+            raise ConfigError(
+                f"cannot read {path}: {error.strerror}; restore it, or make it readable"
+            ) from None
+
+    def _hash(self, path: Path) -> str:
+        now, stamp = time.time_ns(), _stamp(path)
         note = self.folder / digest(stamp, 32)
         with suppress(OSError):
-            if len(known := note.read_text()) == 64:
-                return known
+            if re.fullmatch(b"[0-9a-f]{64}", known := note.read_bytes()):
+                return known.decode()
         hasher = hashlib.sha256()
         with path.open("rb") as file:
             while block := file.read(1 << 22):
                 hasher.update(block)
-        # A file written this instant could change again within one tick of its clock.
-        if time.time() - stat.st_ctime > _SETTLED_SECONDS:
+        if _stamp(path) != stamp:
+            raise ConfigError(f"{path} changed while it was read; run again once it is written")
+        # A file written just before could change again within one tick of its clock.
+        if now - stamp[-1] > _SETTLED_SECONDS * 10**9:
             with suppress(ConfigError):
                 write_atomically(note, hasher.hexdigest())
         return hasher.hexdigest()
+
+
+def _stamp(path: Path) -> tuple[str, int, int, int, int]:
+    stat = path.stat()
+    # The change time cannot be set back, as `cp -p` does with the modification time.
+    return str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

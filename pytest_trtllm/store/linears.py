@@ -13,7 +13,7 @@ from ..core.errors import ConfigError
 from ..formats import tensors
 from . import checkpoint_files
 
-_IN_A_LAYER = re.compile(r"(.+\.\d+\..+)\.weight")
+_IN_A_LAYER = re.compile(r".\.\d+\..")
 # Tables, routers and experts are not plain linear layers once loaded, and text skips the towers.
 _OTHERS = re.compile(r"embed|relative_attention|expert|router|\.gate$|vision|visual|audio|mtp")
 _TRANSPOSED = ("gpt2", "openai-gpt")
@@ -35,12 +35,12 @@ def read_linears(folder: Path, model_type: str) -> list[Linear]:
     found = []
     for path in paths:
         for key, stored in tensors.read_header(path).items():
-            match = _IN_A_LAYER.fullmatch(key)
+            name, _, kind = key.rpartition(".")
             # Integers are packed, so their shape is not the layer's.
-            plain = len(stored.shape) == 2 and "F" in stored.dtype
-            if match and plain and not _OTHERS.search(match[1]):
+            plain = len(stored.shape) == 2 and all(stored.shape) and "F" in stored.dtype
+            if kind == "weight" and plain and _IN_A_LAYER.search(name) and not _OTHERS.search(name):
                 outputs, inputs = stored.shape[:: -1 if model_type in _TRANSPOSED else 1]
-                found.append(Linear(match[1], outputs, inputs, _typical(stored, inputs)))
+                found.append(Linear(name, outputs, inputs, _typical(stored, inputs)))
     if not found:
         raise ConfigError(
             f"{folder} has no linear layers of floats in safetensors files; give the folder of "

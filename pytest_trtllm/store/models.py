@@ -7,10 +7,10 @@ from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from typing import TextIO
 
+from ..core.contents import check_whole
 from ..core.errors import ConfigError
 from ..core.settings import Settings
 from ..core.spec import short_name
-from ..formats.text import LFS_POINTER
 from . import checkpoint_files as files
 from .files import lock, safe_name
 
@@ -124,6 +124,4 @@ def _check_weights(folder: Path) -> None:
     if folder.is_dir() and (missing := files.missing_shards(folder)):
         raise ConfigError(f"{folder} lacks {', '.join(missing)}; finish the download")
     for path in found:
-        with path.open("rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise ConfigError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
+        check_whole(path)

@@ -7,19 +7,24 @@ models or tasks that share a name do not take each other's place.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from ..core.errors import ConfigError, MissingReference, StaleReference
 from ..core.frozen import digest, thaw
 from ..formats.text import read_json_object
 from .bundled import PACKAGE
-from .files import Lock, lock, safe_name, write_atomically
+from .files import LONGEST_NAME, Lock, lock, safe_name, try_lock, write_atomically
 
 FORMAT = 1
+# In bytes. A file's name has 255, of which its draft's needs 14.
+_LONGEST_FOLDER, _LONGEST_FILE, _LONGEST_TASK = 255, 241, 227
+_BASELINE = ".baseline.json"
+_OURS = re.compile(r".+\.[0-9a-f]{8}(\..+\.baseline)?\.json")
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,8 @@ class Key:
 
     @property
     def stem(self) -> str:
-        return f"{safe_name(self.model)}/{safe_name(self.task)}.{digest(self.fingerprint, 8)}"
+        folder, task = _fitted(self.model, _LONGEST_FOLDER), _fitted(self.task, _LONGEST_TASK)
+        return f"{folder}/{task}.{digest(self.fingerprint, 8)}"
 
 
 @dataclass(frozen=True)
@@ -48,23 +54,38 @@ class Reference:
         return digest([self.facts, self.rows])
 
 
+@dataclass(frozen=True)
+class Stored:
+    """A file's content. `baseline` is the part of its name that says whose baseline it is."""
+
+    path: Path
+    key: Key
+    reference: Reference
+    baseline: str | None
+
+
 class References:
-    def __init__(self, folders: Sequence[Path]) -> None:
+    """`used` gathers the files that were found."""
+
+    def __init__(self, folders: Sequence[Path], progress: TextIO | None = None) -> None:
         self.folders = folders
+        self.progress = progress
+        self.used: set[Path] = set()
 
     def find(self, key: Key, baseline: str | None = None) -> Reference | None:
         for folder in self.folders:
-            if (path := folder / _file_name(key, baseline)).exists():
-                fingerprint, reference = _read(path)
-                if fingerprint != key.fingerprint:
+            if _exists(path := folder / file_name(key, baseline)):
+                stored = read(path)
+                if stored.key.fingerprint != key.fingerprint:
                     raise ConfigError(f"{path} was renamed or edited; restore or delete it")
-                return reference
+                self.used.add(path)
+                return stored.reference
         return None
 
     def absence(self, key: Key) -> MissingReference | StaleReference:
         """Why `find` found nothing."""
         others = [
-            (path, _read(path)[0])
+            (path, read(path).key.fingerprint)
             for folder in self.folders
             for path in sorted(folder.glob(f"{key.stem[:-8]}{'[0-9a-f]' * 8}.json"))
         ]
@@ -88,12 +109,17 @@ class References:
             "against the old ones, name them as the checkpoint"
         )
 
-    def guard(self, name: str) -> Lock:
+    def guard(self, name: str, doing: str) -> Lock:
         """Held around a look and a write, so that several runs write once."""
         locks = self._writable() / ".locks"
-        if not (locks / ".gitignore").exists():
-            write_atomically(locks / ".gitignore", "*\n")
-        return lock(locks / digest(name))
+        path = locks / digest(name)
+        # Each time, to learn of a full or read-only folder before an hour's recording.
+        write_atomically(locks / ".gitignore", "*\n")
+        if held := try_lock(path):
+            return held
+        if self.progress:
+            print(f"\nwaiting for another run that is {doing}", file=self.progress, flush=True)
+        return lock(path)
 
     def save(self, key: Key, reference: Reference, baseline: str | None = None) -> Path:
         header = {
@@ -108,7 +134,7 @@ class References:
         }
         lines = [f'"{name}": {_compact(value)},' for name, value in header.items()]
         rows = ",\n".join(map(_compact, reference.rows))
-        path = self._writable() / _file_name(key, baseline)
+        path = self._writable() / file_name(key, baseline)
         write_atomically(path, "\n".join(("{", *lines, '"rows": [', rows, "]", "}\n")))
         return path
 
@@ -125,8 +151,40 @@ class References:
         return folder
 
 
-def _file_name(key: Key, baseline: str | None) -> str:
-    return f"{key.stem}.{safe_name(baseline)}.baseline.json" if baseline else f"{key.stem}.json"
+def files_in(folder: Path) -> list[Path]:
+    """Those named as we name ours. The folder may hold others, such as TensorRT-LLM's YAML."""
+    return sorted(p for p in folder.glob("*/*.json") if _OURS.fullmatch(p.name) and p.is_file())
+
+
+def file_name(key: Key, baseline: str | None = None) -> str:
+    if not baseline:
+        return f"{key.stem}.json"
+    name = safe_name(baseline)
+    whole = f"{key.stem}.{name}{_BASELINE}"
+    folder, _, file = whole.partition("/")
+    # What safe_name cuts off is the precision, and each precision needs a file of its own.
+    if len(file.encode()) <= _LONGEST_FILE and not len(baseline) > len(name) >= LONGEST_NAME:
+        return whole
+    return f"{folder}/{_cut(key.task)}.{digest(key.fingerprint, 8)}.{_cut(baseline)}{_BASELINE}"
+
+
+def _fitted(name: str, room: int) -> str:
+    return safe_name(name) if len(safe_name(name).encode()) <= room else _cut(name)
+
+
+def _cut(name: str) -> str:
+    start = safe_name(name).encode()[: LONGEST_NAME - 9].decode(errors="ignore")
+    return f"{start}-{digest(name, 8)}"
+
+
+def _exists(path: Path) -> bool:
+    try:
+        path.stat()
+    except PermissionError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}; make it readable") from None
+    except OSError:
+        return False
+    return True
 
 
 def _compact(value: Any) -> str:
@@ -135,7 +193,7 @@ def _compact(value: Any) -> str:
     )
 
 
-def _read(path: Path) -> tuple[Mapping[str, str], Reference]:
+def read(path: Path) -> Stored:
     stored = read_json_object(path)
     version = stored.get("format")
     if type(version) is int and version > FORMAT:
@@ -146,10 +204,14 @@ def _read(path: Path) -> tuple[Mapping[str, str], Reference]:
     reference = Reference(
         stored.get("rows", ()), stored.get("facts", {}), stored.get("provenance", {})
     )
-    whole = version == FORMAT and isinstance(stored.get("fingerprint"), dict)
+    whole = version == FORMAT and all(
+        isinstance(stored.get(name), dict) for name in ("fingerprint", "facts", "provenance")
+    )
     if not whole or reference.checksum != stored.get("checksum"):
         raise ConfigError(
             f"{path} does not match its checksum, so it was edited or badly merged; "
             "restore it, or delete it and record it again"
         )
-    return stored["fingerprint"], reference
+    key = Key(str(stored.get("model")), str(stored.get("task")), stored["fingerprint"])
+    whose = path.name.rpartition(f".{digest(key.fingerprint, 8)}.")[2].removesuffix(_BASELINE)
+    return Stored(path, key, reference, whose if path.name.endswith(_BASELINE) else None)

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from ..core import errors
+from ..core import errors, limits
 from ..core.deployment import Demand, Deployment, Gpu, ModelShape
 from ..core.frozen import FrozenMap
 from ..core.generation import Adapter, Beam, GenerationOutput, Logits, Request
@@ -66,7 +66,21 @@ def framed(message: Any) -> bytes:
 
 def receive(connection: socket.socket) -> Any:
     (size,) = _LENGTH.unpack(read_exactly(connection, _LENGTH.size))
-    return json.loads(read_exactly(connection, size), object_hook=_untagged)
+    if size > limits.MESSAGE_BYTES:
+        raise errors.EngineError(
+            f"a message between pytest and the worker is over {limits.MESSAGE_BYTES >> 30} GiB; "
+            "ask for fewer requests or logits in one call"
+        )
+    data = read_exactly(connection, size)
+    try:
+        return json.loads(data, object_hook=_untagged)
+    except errors.TrtllmError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise errors.EngineError(
+            f"cannot read a message between pytest and the worker ({error!r:.200}); "
+            "run the same release of pytest-trtllm on both sides"
+        ) from None
 
 
 def read_exactly(connection: socket.socket, size: int) -> bytes:

@@ -47,6 +47,9 @@ class Service:
         synthesize(source, layers, trusted, folder)
 
     def load(self, deployment: Deployment) -> EngineInfo:
+        # An engine before this one must give back its memory first.
+        if vars(self).pop("backend", None):
+            gc.collect()
         self.backend = backend_class(deployment.spec.backend)(deployment)
         return self.backend.info
 

@@ -19,6 +19,7 @@ from pytest_trtllm.store.files import try_lock
 ROOT = Path(__file__).resolve().parents[2]
 H100 = "NVIDIA H100 80GB HBM3, 81559, 9.0"
 _IMPORTS = "import os, sys, time, pytest\nfrom nap import Nap\n"
+_NO_TENSORS = (56).to_bytes(8, "little") + b"{}".ljust(56)
 _SHAPE = {
     "model_type": "llama",
     "num_hidden_layers": 8,
@@ -66,7 +67,7 @@ class Node:
         self.model = folder / "model"
         self.model.mkdir(parents=True)
         (self.model / "config.json").write_text(json.dumps(_SHAPE))
-        (self.model / "model.safetensors").write_bytes(bytes(64))
+        (self.model / "model.safetensors").write_bytes(_NO_TENSORS)
         (folder / "pytest.ini").write_text("[pytest]\n")
         self.install(folder / "site")
         self.environment = {n: v for n, v in os.environ.items() if not n.startswith("PYTEST_")}

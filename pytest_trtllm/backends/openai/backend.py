@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
 from ...core import validation as check
@@ -65,18 +65,23 @@ class OpenAIBackend(Backend):
         inputs = [self._input(*pair) for pair in zip(requests, ids, strict=True)]
         width = self._options.concurrency or self.info.max_batch_size or _CONCURRENCY
         with self._explained(), ThreadPoolExecutor(width) as threads:
-            return list(threads.map(self._output, requests, inputs, ids))
+            jobs = zip(requests, inputs, ids, strict=True)
+            outputs = [threads.submit(self._output, *job) for job in jobs]
+            done, _ = wait(outputs, return_when=FIRST_EXCEPTION)
+            # The rest might each take until their deadline to fail in the same way.
+            if failed := [output for output in outputs if output in done and output.exception()]:
+                with self._client.cancelling():
+                    threads.shutdown(cancel_futures=True)
+            return [output.result() for output in failed or outputs]
 
     def _declared_precision(self) -> Precision:
         spec = self.spec
-        dtype = self.deployment.shape.dtype if spec.dtype == "auto" else spec.dtype
-        if dtype is None:
+        if spec.dtype == "auto" and not self.deployment.shape.dtype:
             raise ConfigError(
                 f"the config.json of {spec.model} names no dtype, and a server cannot be asked; "
                 "set dtype (--trtllm-dtype) to what the server computes in"
             )
-        cache = None if spec.kv_cache_dtype == "auto" else spec.kv_cache_dtype
-        return Precision(dtype, spec.quantization, cache)
+        return self.deployment.declared_precision
 
     def _model_card(self) -> Mapping[str, Any]:
         cards = {card["id"]: card for card in self._client.get("/v1/models")["data"]}
@@ -172,7 +177,7 @@ class OpenAIBackend(Backend):
             if self._server:
                 self._server.check_alive()
             raise EngineError(self._client.redact(str(error))) from None
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise EngineError(
                 f"{self._client.url} sent a reply of an unexpected form "
                 f"({type(error).__name__}: {self._client.redact(str(error)):.200}); check that "

@@ -5,20 +5,25 @@ from __future__ import annotations
 import contextlib
 import http.client
 import json
+import re
 import socket
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from ...core import limits
 from ...core.errors import ConfigError, EngineError
 
-MAX_REPLY_BYTES = 256 * 2**20
 RETRY_PAUSES = (0.5, 2.0, 4.0)
 _BUSY = (429, 502, 503, 504)
 _GLANCE = 10.0
+_DATA = re.compile(rb"(?<![^\r\n])data:([^\r\n]*)")
+_ASK_LESS = "ask for fewer tokens or logprobs, or lower the option concurrency"
+# This much of a key is blanked even where the rest was cut off.
+_KEY_START = 16
 
 
 class Refused(EngineError):
@@ -51,11 +56,24 @@ class Client:
         self._root = parts.path.rstrip("/").removesuffix("/v1")
         self._key, self._timeout = key, timeout
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
+        self._key_forms = _forms(key)
+        self._cancelled = threading.Event()
+        # The bytes received so far on each open connection.
+        self._open: dict[socket.socket, int] = {}
 
     def redact(self, text: str) -> str:
-        if not self._key:
-            return text
-        return text.replace(self._key, "***").replace(json.dumps(self._key)[1:-1], "***")
+        return self._key_forms.sub("***", text) if self._key else text
+
+    @contextlib.contextmanager
+    def cancelling(self) -> Iterator[None]:
+        """Meanwhile, the requests of all threads fail at once."""
+        self._cancelled.set()
+        for connection in self._open.copy():
+            _cut(connection)
+        try:
+            yield
+        finally:
+            self._cancelled.clear()
 
     def answers(self, path: str) -> bool:
         """One try, for a server that may still be loading, and may already hold its port."""
@@ -80,7 +98,7 @@ class Client:
     def facts(self, path: str) -> Mapping[str, Any]:
         """An optional page that holds a JSON object."""
         with contextlib.suppress(ValueError):
-            if isinstance(found := json.loads(self.optional(path)), dict):
+            if isinstance(found := _json(self.optional(path)), dict):
                 return found
         return {}
 
@@ -89,13 +107,16 @@ class Client:
         reply = self._exchange(path, json.dumps(body).encode())
         if not body.get("stream"):
             return [self._parsed(path, reply)]
-        fields = (line.partition(b":") for line in reply.splitlines())
-        events = [data.strip() for name, _, data in fields if name == b"data"]
-        return [self._parsed(path, event) for event in events if event != b"[DONE]"]
+        if sum(map(reply.count, (b"data:", b",", b"[", b"{"))) > limits.VALUES:
+            raise EngineError(f"{self.url}{path} sent over {limits.VALUES:,} values; {_ASK_LESS}")
+        lines = (line.strip() for line in _DATA.findall(reply))
+        return [self._parsed(path, event) for event in lines if event != b"[DONE]"]
 
     def _parsed(self, path: str, reply: bytes) -> Any:
         try:
-            value = json.loads(reply)
+            value = _json(reply.decode("utf-8-sig"))
+        except ConfigError as error:
+            raise EngineError(f"the reply of {self.url}{path} is refused: {error}") from None
         except ValueError:
             raise EngineError(
                 f"{self.url}{path} did not answer in JSON: {self._excerpt(reply)}. "
@@ -106,15 +127,17 @@ class Client:
         return value
 
     def _excerpt(self, reply: bytes) -> str:
-        return repr(self.redact(reply.decode(errors="replace"))[:500])
+        return repr(self.redact(reply[:10_000].decode(errors="replace"))[:500])
 
     def _exchange(self, path: str, body: bytes | None) -> bytes:
         for pause in RETRY_PAUSES:
             try:
                 return self._once(path, body, self._timeout)
             except Unreachable as error:
+                if self._cancelled.is_set():
+                    raise
                 print(f"{error}; trying again in {pause:g} s", file=sys.stderr)
-                time.sleep(pause)
+                self._cancelled.wait(pause)
         try:
             return self._once(path, body, self._timeout)
         except Unreachable as error:
@@ -163,27 +186,51 @@ class Client:
         with contextlib.closing(connection):
             connection.connect()
             # A socket's own timeout starts anew with each byte, so a trickle would never end.
-            alarm = threading.Timer(deadline - time.monotonic(), _cut, [connection.sock])
+            alarm = threading.Timer(deadline - time.monotonic(), _cut, [line := connection.sock])
             alarm.start()
+            self._open[line] = 0
             try:
+                if self._cancelled.is_set():
+                    raise ConnectionAbortedError("another request failed")
                 connection.request("POST" if body else "GET", self._root + path, body, headers)
                 with connection.getresponse() as response:
-                    return response, self._read(path, response)
+                    return response, self._read(path, line, response)
             finally:
                 alarm.cancel()
+                del self._open[line]
 
-    def _read(self, path: str, response: http.client.HTTPResponse) -> bytes:
+    def _read(self, path: str, line: socket.socket, response: http.client.HTTPResponse) -> bytes:
         reply = bytearray()
-        while piece := response.read(2**16):
+        while (piece := response.read(2**16)) and not self._cancelled.is_set():
             reply += piece
-            if len(reply) > MAX_REPLY_BYTES:
+            self._open[line] = len(reply)
+            # Together, as each of many requests may get a reply without end.
+            if sum(self._open.copy().values()) > limits.REPLY_BYTES:
                 raise EngineError(
-                    f"the reply of {self.url}{path} is over {MAX_REPLY_BYTES} bytes; "
-                    "ask for fewer tokens or logprobs"
+                    f"the unfinished replies of {self.url}{path} are over "
+                    f"{limits.REPLY_BYTES:,} bytes; {_ASK_LESS}"
                 )
         if response.length:
             raise http.client.IncompleteRead(bytes(reply), response.length)
         return bytes(reply)
+
+
+def _json(text: str) -> Any:
+    limits.check_values(text)
+    try:
+        limits.check_depth(value := json.loads(text))
+    except RecursionError:
+        raise limits.too_deep() from None
+    return value
+
+
+def _forms(key: str) -> re.Pattern[str]:
+    """The key as it is, and as JSON, a URL or `repr` would escape it."""
+    letters = [
+        rf"(?:\\{{0,3}}{re.escape(letter)}|(?i:%{ord(letter):02x}|\\{{1,2}}u{ord(letter):04x}))"
+        for letter in key
+    ]
+    return re.compile("".join(letters[:_KEY_START] + [f"{one}?" for one in letters[_KEY_START:]]))
 
 
 def _cut(connection: socket.socket) -> None:

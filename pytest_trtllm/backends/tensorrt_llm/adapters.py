@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...core import contents, limits, lora
 from ...core import validation as check
 from ...core.errors import ConfigError, Unsupported
 from ...core.generation import Adapter
+from ...core.lora import LoraSettings
 from ...core.spec import LLMSpec
+from .. import adapter_files
 from . import release
-from .weights import read_json
 
 # The library's "gate" is Hugging Face's up_proj, and this is no slip.
 _SPLIT = {
@@ -73,30 +74,28 @@ class Adapters:
 
     def request(self, adapter: Adapter) -> Any:
         path = Path(adapter.path).resolve()
-        files = [path] if adapter.source == "nemo" else sorted(path.glob("adapter_*"))
-        if not files or not files[0].is_file():
-            raise ConfigError(f"there is no adapter at {path}; give its folder or .nemo file")
-        key = (path, _content(files))
+        key = (path, _content(adapter_files.paths(adapter)))
         if key not in self._ids:
-            if fault := self._fault(adapter.source, path):
+            if fault := self._fault(adapter):
                 raise Unsupported(f"{release.name()} cannot serve the adapter {path}: {fault}")
             self._ids[key] = len(self._ids) + 1
         number = self._ids[key]
         kind = release.module("executor.request").LoRARequest
         return kind(f"adapter-{number}", number, str(path), lora_ckpt_source=adapter.source)
 
-    def _fault(self, source: str, path: Path) -> str | None:
+    def _fault(self, adapter: Adapter) -> str | None:
+        source, path = adapter.source, Path(adapter.path)
         if source != self._config.get("lora_ckpt_source", "hf"):
             return f"the engine was loaded for another format; set lora.source to {source!r}"
+        config = adapter_files.read_config(adapter)
         if source == "nemo":
-            return _nemo_fault(path)
-        config = read_json(path / "adapter_config.json")
+            return _nemo_fault(_settings(adapter, config))
         unread = [key for key in _UNREAD if config.get(key)]
         plain = (("bias", "none"), ("peft_type", "LORA"))
         unread += [key for key, value in plain if config.get(key, value) != value]
         if unread:
             return f"it would ignore {', '.join(unread)}; merge the adapter into the model instead"
-        rank = max([config.get("r", 0), *(config.get("rank_pattern") or {}).values()])
+        rank = _settings(adapter, config).max_rank
         if rank > self._config.get("max_lora_rank", 64):
             return f"its rank is above the engine's; raise lora.max_rank to {rank}"
         served = self._config.get("lora_target_modules") or _SPLIT.values()
@@ -106,6 +105,15 @@ class Adapters:
         if skipped:
             return f"it would skip {', '.join(skipped)}; add them to lora.targets"
         return None
+
+
+def _settings(adapter: Adapter, config: Mapping[str, Any]) -> LoraSettings:
+    read = LoraSettings.from_nemo if adapter.source == "nemo" else LoraSettings.from_hf
+    try:
+        with limits.matching("rank_pattern"):
+            return read(config)
+    except ConfigError as error:
+        raise ConfigError(f"the adapter {adapter.path}: {error}") from None
 
 
 def _content(files: list[Path]) -> str:
@@ -119,30 +127,15 @@ def _content(files: list[Path]) -> str:
 
 def _modules(folder: Path, config: Mapping[str, Any]) -> set[str]:
     """From the tensors' names where possible, as `target_modules` may be a pattern."""
-    from safetensors import safe_open
-
     names = config.get("target_modules") or []
-    if (path := folder / "adapter_model.safetensors").is_file():
-        with safe_open(path, "pt") as tensors:
-            names = [name.partition(".lora_")[0] for name in list(tensors.keys())]
-    return {name.rpartition(".")[2] for name in ([names] if isinstance(names, str) else names)}
+    if (path := folder / lora.HF_WEIGHTS).is_file():
+        names = [name.partition(".lora_")[0] for name in contents.safetensors_header(path)[1]]
+    elif (path := folder / "adapter_model.bin").is_file():
+        contents.check_whole(path)
+    return {lora.last_part(str(name)) for name in (names if isinstance(names, list) else [names])}
 
 
-def _nemo_fault(path: Path) -> str | None:
-    import yaml
-
-    try:
-        with tarfile.open(path) as archive:
-            member = next(m for m in archive if m.name.endswith("model_config.yaml"))
-            config = yaml.safe_load(archive.extractfile(member) or "") or {}
-    except (tarfile.TarError, StopIteration, yaml.YAMLError) as error:
-        raise ConfigError(
-            f"{path} is not a tar archive with a readable model_config.yaml; export it again"
-        ) from error
-    tuning = (config.get("peft") or {}).get("lora_tuning") or config.get("lora") or {}
-    rank = tuning.get("adapter_dim") or tuning.get("rank")
-    if tuning.get("alpha") not in (None, rank):
-        return (
-            "it would ignore alpha; multiply linear_out by alpha / rank and set alpha to the rank"
-        )
-    return None
+def _nemo_fault(settings: LoraSettings) -> str | None:
+    if settings.alpha == settings.rank:
+        return None
+    return "it would ignore alpha; multiply linear_out by alpha / rank and set alpha to the rank"

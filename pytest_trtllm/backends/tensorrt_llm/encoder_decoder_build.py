@@ -41,7 +41,7 @@ def recipe(deployment: Deployment) -> dict[str, Any]:
             f"no engine can be built here for the model type {shape.model_type!r}, only for "
             f"{', '.join(_MODEL_TYPES)}; build it yourself and give it as the checkpoint"
         )
-    dtype = spec.dtype if spec.dtype != "auto" else shape.dtype or "float32"
+    dtype = deployment.dtype
     if spec.quantization or spec.kv_cache_dtype not in (None, "auto", dtype):
         raise Unsupported("the encoder-decoder conversion cannot quantise; leave that out")
     family = _MODEL_TYPES[shape.model_type]

@@ -54,7 +54,7 @@ class TransformersBackend(Backend):
             backend="transformers",
             device=loading.device_name(device),
             precision=Precision(
-                _dtype(deployment),
+                deployment.dtype,
                 self.spec.quantization,
                 tf32=device == "cuda" and self.spec.options.get("tf32", False),
             ),
@@ -76,7 +76,7 @@ class TransformersBackend(Backend):
         if _native(deployment) or (spec.flow != "engine" and not spec.quantization):
             return None
         return {
-            "dtype": _dtype(deployment),
+            "dtype": deployment.dtype,
             "quantization": spec.quantization,
             "builder": {"transformers": loading.versions()["transformers"], "rounding": 1},
         }
@@ -84,10 +84,10 @@ class TransformersBackend(Backend):
     @classmethod
     def build(cls, deployment: Deployment, folder: str) -> None:
         spec = deployment.spec
-        if not _native(deployment) and spec.quantization:
+        if spec.quantization:
             check.one_of("quantization for the transformers backend", spec.quantization, SCHEMES)
         source = deployment.weights_dir
-        model = loading.load_model(source, _dtype(deployment), spec.trust_remote_code)
+        model = loading.load_model(source, deployment.dtype, spec.trust_remote_code)
         if spec.quantization:
             quantize(model, spec.quantization)
         model.save_pretrained(folder)
@@ -119,7 +119,7 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
         placement["attn_implementation"] = options["attention"]
     folder = deployment.engine_dir or deployment.weights_dir
     parts = (
-        loading.load_model(folder, _dtype(deployment), spec.trust_remote_code, **placement),
+        loading.load_model(folder, deployment.dtype, spec.trust_remote_code, **placement),
         Tokenizer(deployment.tokenizer_dir, spec.trust_remote_code),
         deployment.shape.end_ids,
         spec.max_batch_size or _BATCH_SIZE,
@@ -140,7 +140,7 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
 def _check(deployment: Deployment) -> None:
     spec = deployment.spec
     foreign = [name for name in spec.options if name not in OPTIONS]
-    if spec.kv_cache_dtype not in (None, "auto", _dtype(deployment)):
+    if spec.kv_cache_dtype not in (None, "auto", deployment.dtype):
         foreign.append(f"kv_cache_dtype={spec.kv_cache_dtype}")
     if foreign:
         raise Unsupported(
@@ -149,11 +149,6 @@ def _check(deployment: Deployment) -> None:
         )
     check.whole("threads", spec.options.get("threads"), 1, optional=True)
     check.flag("tf32", spec.options.get("tf32", False))
-
-
-def _dtype(deployment: Deployment) -> str:
-    wanted = deployment.spec.dtype
-    return (deployment.shape.dtype or "float32") if wanted == "auto" else wanted
 
 
 def _native(deployment: Deployment) -> bool:

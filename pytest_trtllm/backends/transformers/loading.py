@@ -87,11 +87,21 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
         if type(module) in (torch.nn.Linear, Conv1D) and _is_half_on_cpu(module):
             module.forward = functools.partial(_linear_in_float32, module)
     if "distributed_config" in options:
-        for index, layer in enumerate(anatomy.decoder_layers(model)):
-            if isinstance(layer, torch.nn.Identity):
-                hook = functools.partial(_keep_cache_length, index)
-                layer.register_forward_pre_hook(hook, with_kwargs=True)
+        _mend_stage(model)
     return model
+
+
+def _mend_stage(model: Any) -> None:
+    layers = anatomy.decoder_layers(model)
+    for index, layer in enumerate(layers):
+        if isinstance(layer, torch.nn.Identity):
+            hook = functools.partial(_keep_cache_length, index)
+            layer.register_forward_pre_hook(hook, with_kwargs=True)
+    if isinstance(layers[-1], torch.nn.Identity):
+        # transformers takes the final norm off an earlier stage only if it is named `norm`.
+        plan = list(model.config.base_model_pp_plan)
+        for name in plan[plan.index("layers") + 1 :]:
+            setattr(model.base_model, name, torch.nn.Identity())
 
 
 def _keep_cache_length(index: int, _: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -100,7 +110,8 @@ def _keep_cache_length(index: int, _: Any, args: Any, kwargs: dict[str, Any]) ->
     transformers sizes the attention mask by the first layer's cache. Later stages never fill it,
     and would decode a padded batch under the wrong mask.
     """
-    if (cache := kwargs.get("cache", kwargs.get("past_key_values"))) is not None:
+    # Models pass it under several names.
+    for cache in (one for one in (*args, *kwargs.values()) if isinstance(one, transformers.Cache)):
         blank = args[0].new_zeros(len(args[0]), 1, args[0].shape[1], 1)
         cache.update(blank, blank, index)
 

@@ -3,75 +3,62 @@
 from __future__ import annotations
 
 import io
-import json
 import pickle
-import tarfile
-import zipfile
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from ....core import lora
+from ....core import archives, contents, limits, lora
 from ....core.errors import ConfigError
 from ....core.generation import Adapter
 from ....core.lora import LoraSettings
-
-_DAMAGE = (
-    OSError, EOFError, ValueError, RuntimeError, SafetensorError, tarfile.TarError, yaml.YAMLError,
-)  # fmt: skip
-
-
-def paths(adapter: Adapter) -> list[Path]:
-    path = Path(adapter.path)
-    found = [path] if adapter.source == "nemo" else sorted(path.glob("adapter_*"))
-    if not found or not found[0].is_file():
-        raise ConfigError(f"there is no adapter at {path}; give its folder or .nemo file")
-    return found
+from ...adapter_files import paths, read_config
 
 
 def read(adapter: Adapter) -> tuple[LoraSettings, Mapping[str, Any]]:
     paths(adapter)
+    config, path = read_config(adapter), Path(adapter.path)
     try:
-        return (_nemo if adapter.source == "nemo" else _hf)(Path(adapter.path))
+        if adapter.source == "nemo":
+            data = archives.tar_member(path, lora.NEMO_WEIGHTS, limits.ADAPTER_BYTES)
+            return LoraSettings.from_nemo(config), _torch_file(lora.NEMO_WEIGHTS, data)
+        tensors = _hf_tensors(path)
+        return _hf_settings(config, tensors), tensors
     except ConfigError as error:
-        raise ConfigError(f"the adapter {adapter.path}: {error}") from None
-    except _DAMAGE as error:
+        raise ConfigError(f"the adapter {path}: {error}") from None
+    except (EOFError, ValueError, RuntimeError, SafetensorError) as error:
         raise ConfigError(
-            f"cannot read the adapter {adapter.path} ({error!s:.200}); fetch or export it again"
+            f"cannot read the adapter {path} ({error!s:.200}); fetch or export it again"
         ) from None
 
 
-def _hf(folder: Path) -> tuple[LoraSettings, Mapping[str, Any]]:
-    settings = LoraSettings.from_hf(json.loads((folder / lora.HF_CONFIG).read_bytes()))
-    weights, pickled = folder / lora.HF_WEIGHTS, folder / "adapter_model.bin"
-    if pickled.is_file() and not weights.is_file():
-        return settings, _torch_file(pickled.read_bytes())
+def _hf_tensors(folder: Path) -> Mapping[str, Any]:
+    plain, pickled = folder / lora.HF_WEIGHTS, folder / "adapter_model.bin"
+    path = pickled if pickled.is_file() and not plain.is_file() else plain
+    contents.check_whole(path)
     # Not mapped, so that writing the file again cannot change an adapter that is in use.
-    return settings, load(weights.read_bytes())
+    data = contents.read_bytes(path, limits.ADAPTER_BYTES)
+    return load(data) if path == plain else _torch_file(path.name, data)
 
 
-def _nemo(path: Path) -> tuple[LoraSettings, Mapping[str, Any]]:
-    with tarfile.open(path) as archive:
-        config, weights = (_member(archive, name) for name in (lora.NEMO_CONFIG, lora.NEMO_WEIGHTS))
-    return LoraSettings.from_nemo(yaml.safe_load(config)), _torch_file(weights)
+def _hf_settings(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> LoraSettings:
+    """Each pattern is tried here, where there is a limit on how long that takes."""
+    names = (str(name).removeprefix("base_model.model.") for name in tensors)
+    with limits.matching("rank_pattern or alpha_pattern"):
+        settings = LoraSettings.from_hf(config)
+    for module in {name.partition(".lora_")[0] for name in names}:
+        with limits.matching("rank_pattern or alpha_pattern"):
+            settings.rank_of(module), settings.alpha_of(module)
+    return settings
 
 
-def _member(archive: tarfile.TarFile, name: str) -> bytes:
-    for member in archive:
-        if member.isfile() and PurePosixPath(member.name) == PurePosixPath(name):
-            return archive.extractfile(member).read()  # type: ignore[union-attr]
-    raise ConfigError(f"the archive has no file {name} at its top; export it unsharded")
-
-
-def _torch_file(data: bytes) -> Mapping[str, Any]:
+def _torch_file(name: str, data: bytes) -> Mapping[str, Any]:
     # Before torch 2.6, `weights_only` does not guard its older formats.
-    if not (data.startswith(b"PK\x03\x04") and zipfile.is_zipfile(io.BytesIO(data))):
-        raise ConfigError("its weights are not a whole zip file of torch's; save them again")
+    archives.check_zip(name, data)
     try:
         found = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:

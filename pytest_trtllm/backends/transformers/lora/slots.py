@@ -16,7 +16,7 @@ from ....core.errors import ConfigError, EngineError, Unsupported
 from ....core.generation import Adapter
 from ....core.lora import last_part
 from ....core.spec import LoraSlots
-from . import files
+from ... import adapter_files
 from .changes import Change, Fitter
 
 _GPU_SLOTS = 4
@@ -51,7 +51,7 @@ class Slots:
 
     def admit(self, adapter: Adapter) -> Adapter:
         """Refuse a bad adapter here, before other ranks see it and die of it."""
-        stats = [path.stat() for path in files.paths(adapter)]
+        stats = [path.stat() for path in adapter_files.paths(adapter)]
         stamps = tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)
         version = Version(adapter.path, stamps)
         if version not in self._admitted:
