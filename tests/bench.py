@@ -3,13 +3,14 @@
 import io
 from dataclasses import replace
 
-from pytest_trtllm.core.frozen import digest, thaw
+from pytest_trtllm.checks import session
+from pytest_trtllm.core.frozen import thaw
 from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.store.bundled import bundled
 from pytest_trtllm.store.datasets import Datasets
 from pytest_trtllm.store.fingerprints import Fingerprints
-from pytest_trtllm.store.references import Key, Reference, References
+from pytest_trtllm.store.references import Reference, References
 from pytest_trtllm.tasks.task import Context, Standard
 
 from . import models
@@ -19,8 +20,7 @@ ALPHA = 0.01 / 40
 
 
 def key_of(folder, name, task):
-    parts = {part: digest(value) for part, value in task.identity().items()}
-    return Key(name, task.name, Fingerprints(Settings().cache).model(folder) | parts)
+    return session.key_of(name, folder, task, Fingerprints(Settings().cache))
 
 
 class LocalOracle:

@@ -28,19 +28,22 @@ def weakened(llm, level):
 
 
 @pytest.mark.parametrize(
-    ("fault", "expected"),
+    ("fault", "expected", "pattern"),
     [
-        ("int4-weights", {}),
-        ("lost-head", {}),
-        ("decode-position", {"phase": "decode"}),
-        ("bad-row", {"request": "5", "phase": "decode"}),
-        ("wrong-token", {"position": "9", "phase": "decode"}),
-        ("nan", {"request": "0", "position": "0", "phase": "prefill"}),
+        ("int8-weights", {}, "everywhere"),
+        ("attention-scale", {}, "everywhere"),
+        ("lost-head", {}, "everywhere"),
+        ("decode-position", {"phase": "decode"}, "decode only"),
+        ("position-limit", {}, "from position"),
+        ("bad-row", {"request": "5", "phase": "decode"}, "one batch row"),
+        ("wrong-token", {"position": "9", "phase": "decode"}, "the tokens alone"),
+        ("nan", {"request": "0", "position": "0", "phase": "prefill"}, ""),
     ],
 )
-def test_a_fault_is_a_regression_that_says_where(short, fault, expected):
+def test_a_fault_is_a_regression_that_says_where(short, fault, expected, pattern):
     verdict = short.verdict(fault, dtype="float16")
     assert verdict.status == "regression"
+    assert verdict.data.get("pattern", "").startswith(pattern)
     place = dict(
         zip(("request", "position", "phase"), PLACE.search(str(verdict)).groups(), strict=True)
     )
@@ -57,7 +60,11 @@ def test_a_fault_is_a_regression_that_says_where(short, fault, expected):
     ],
 )
 def test_a_harmless_change_passes(short, dtype, change):
-    assert short.verdict(dtype=dtype, **change).status == "passed"
+    llm, spent = short.engine(dtype=dtype, **change), []
+    run = llm.run
+    llm.run = lambda batch: spent.extend(r.sampling.max_new_tokens for r in batch) or run(batch)
+    assert short.judgement(llm).verdict.status == "passed"
+    assert dtype == "bfloat16" or sum(spent) <= 1000
 
 
 def test_another_thread_count_passes(short):

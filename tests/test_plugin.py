@@ -234,6 +234,15 @@ def test_a_model_outside_the_folder_does_not_move_the_references(project, pythia
     assert f"references in {project.folder / 'references'}" in outcome.text
 
 
+@pytest.mark.parametrize(("settings", "code"), [("trtllm_backend = transformers", 4), ("", 0)])
+def test_a_config_file_that_a_flags_value_hid_is_noticed(project, pythia, settings, code):
+    project.write("pytest.ini", f"[pytest]\n{settings}")
+    outcome = project.pytest("--trtllm-model", pythia, "--collect-only")
+    assert outcome.code == code, outcome
+    advice = f"did not read {project.folder / 'pytest.ini'}; write --trtllm-model={pythia}"
+    assert advice in outcome.text
+
+
 def test_settings_are_relative_to_their_file_and_flags_override_them(project):
     project.write("pytest.ini", "[pytest]\ntrtllm_config = conf/a.yaml\n")
     project.write("conf/a.yaml", {"models": ["from-setting"]})

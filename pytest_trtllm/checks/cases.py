@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
-from ..core.spec import LLMSpec
+from ..core.spec import BACKEND_GROUP, BACKENDS, LLMSpec
 from ..formats.checkpoints import with_checkpoint
 from ..formats.config import Row
 from ..formats.specs import build_spec
@@ -22,7 +22,6 @@ from ..tasks import catalog
 from ..tasks.task import Task
 
 DEFAULT_BACKEND = "tensorrt-llm"
-_BACKENDS = ("auto", "tensorrt-llm", "transformers", "openai")
 
 
 @dataclass(frozen=True)
@@ -113,6 +112,5 @@ class Planner:
 
 
 def _check_backend(name: Any) -> None:
-    if name not in _BACKENDS:
-        outside = entry_points(group="pytest_trtllm.backends").names
-        check.one_of("backend", name, {*_BACKENDS, *outside})
+    if name not in (known := ("auto", *BACKENDS)):
+        check.one_of("backend", name, {*known, *entry_points(group=BACKEND_GROUP).names})

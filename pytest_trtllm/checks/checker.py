@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ..core.errors import ConfigError, StaleReference
-from ..core.frozen import thaw
-from ..core.spec import short_name
-from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, Result, Verdict
+from ..core.frozen import digest, thaw
+from ..core.precision import Precision
+from ..core.spec import LLMSpec, short_name
+from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, REGRESSION, Result, Verdict
 from ..runtime.conflicts import check_demand
 from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
 from ..tasks.task import Judgement, Standard, Task
-from .session import Session, demand_of, provenance
+from .provenance import since
+from .session import Session, demand_of
 
 FALSE_ALARMS_PER_RUN = 0.01
 _NO_REFERENCE = Reference((), {}, {})
+
+
+def baseline_name(spec: LLMSpec, backend: str, precision: Precision) -> str:
+    return f"{backend}-{short_name(spec.checkpoint or spec.name)}-{precision}"
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,10 @@ class Checker:
     run: str
     record_command: str
 
+    @property
+    def alpha(self) -> float:
+        return FALSE_ALARMS_PER_RUN / self.checks
+
     def check(self, llm: PooledLLM, task: Task) -> tuple[Verdict, Result]:
         if not isinstance(llm, PooledLLM) or not isinstance(task, Task):
             raise ConfigError(
@@ -35,12 +46,12 @@ class Checker:
                 "as Drift([...])"
             )
         task, key = self.session.bind(llm.deployment, task)
-        reference = self._reference(llm, task, key) if key else _NO_REFERENCE
+        reference = self.reference(llm, task, key)
         if demand := demand_of(reference):
             check_demand(llm.spec, llm.deployment.shape, demand)
         info = llm.info
         tokens, started = llm.generated_tokens, time.monotonic()
-        standard = Standard(reference, None, FALSE_ALARMS_PER_RUN / self.checks)
+        standard = Standard(reference, None, self.alpha)
         verdict = (
             self._verdict(llm, task, key, standard) if key else task.judge(llm, standard).verdict
         )
@@ -58,14 +69,13 @@ class Checker:
             device=info.device,
             tokens=llm.generated_tokens - tokens,
             seconds=round(time.monotonic() - started, 3),
-            provenance={
-                **provenance(info),
-                "settings": thaw(info.settings),
-                "alpha": standard.alpha,
-            },
+            provenance={**self.session.provenance(info, llm.spec), "alpha": self.alpha},
         )
 
-    def _reference(self, llm: PooledLLM, task: Task, key: Key) -> Reference:
+    def reference(self, llm: PooledLLM, task: Task, key: Key | None) -> Reference:
+        """For a task and key from `Session.bind`."""
+        if key is None:
+            return _NO_REFERENCE
         references = self.session.references
         found = references.find(key)
         if not found and self.session.settings.record:
@@ -76,24 +86,47 @@ class Checker:
             raise type(absence)(f"{absence}\nTo record it: {self.record_command}")
         return found
 
-    def _verdict(self, llm: PooledLLM, task: Task, key: Key, standard: Standard) -> Verdict:
-        references = self.session.references
-        checkpoint = short_name(llm.spec.checkpoint or llm.spec.name)
-        name = f"{llm.info.backend}-{checkpoint}-{llm.info.precision}"
-        if self.session.settings.accept:
-            # Layouts share a baseline: the first to come sets it, and the rest are judged by it.
-            with references.guard(f"{key.stem}.{name}"):
-                earlier = references.find(key, name)
-                if not earlier or earlier.provenance.get("run") != self.run:
-                    judgement = task.judge(llm, replace(standard, accepting=True))
-                    return self._accept(llm, key, name, standard.reference, judgement)
-        baseline = references.find(key, name)
-        if baseline and baseline.facts["reference"] != standard.reference.checksum:
+    def baseline(self, llm: PooledLLM, key: Key, reference: Reference) -> Reference | None:
+        name = baseline_name(llm.spec, llm.info.backend, llm.info.precision)
+        baseline = self.session.references.find(key, name)
+        if baseline and baseline.facts.get("reference") != reference.checksum:
             raise StaleReference(
                 f"the baseline {name} of {key.stem} was accepted against another recording of "
                 "its reference; run a version that you trust with --trtllm-accept"
             )
-        return task.judge(llm, replace(standard, baseline=baseline)).verdict
+        return baseline
+
+    def _verdict(self, llm: PooledLLM, task: Task, key: Key, standard: Standard) -> Verdict:
+        references = self.session.references
+        name = baseline_name(llm.spec, llm.info.backend, llm.info.precision)
+        if self.session.settings.accept:
+            # Layouts share a baseline: the first to come sets it, and the rest are judged by it.
+            with references.guard(f"{key.stem}.{name}", f"accepting {name}"):
+                earlier = references.find(key, name)
+                if not earlier or earlier.provenance.get("run") != self.run:
+                    judgement = task.judge(llm, replace(standard, accepting=True))
+                    return self._accept(llm, key, name, standard.reference, judgement)
+        standard = replace(standard, baseline=self.baseline(llm, key, standard.reference))
+        return self.with_changes(task.judge(llm, standard).verdict, llm, standard)
+
+    def with_changes(self, verdict: Verdict, llm: PooledLLM, standard: Standard) -> Verdict:
+        """A regression, with what differs from the run that it was held against."""
+        then = (standard.baseline or standard.reference).provenance
+        if verdict.status != REGRESSION or not then:
+            return verdict
+        now = self.session.provenance(llm.info, llm.spec)
+        if standard.baseline:
+            now |= self._checkpoint(llm)
+        lines = since("baseline" if standard.baseline else "reference", then, now)
+        return replace(verdict, details=(*verdict.details, *lines))
+
+    def _checkpoint(self, llm: PooledLLM) -> dict[str, str]:
+        """A baseline goes by its checkpoint's name, under which the files may be replaced."""
+        if not llm.spec.checkpoint:
+            return {}
+        prints, place = self.session.pool.fingerprints, Path(llm.deployment.weights_dir)
+        files = prints.model(place) if place.is_dir() else prints.file(place)
+        return {"checkpoint files": digest(files, 8)}
 
     def _accept(
         self, llm: PooledLLM, key: Key, name: str, reference: Reference, judgement: Judgement
@@ -108,7 +141,8 @@ class Checker:
             )
             status = INCONCLUSIVE if verdict.status == PASSED else verdict.status
             return replace(verdict, status=status, details=(*verdict.details, refusal))
-        made = provenance(llm.info) | {"run": self.run, "layout": llm.spec.label, "reason": reason}
+        made = self.session.provenance(llm.info, llm.spec) | self._checkpoint(llm)
+        made |= {"run": self.run, "layout": llm.spec.label, "reason": reason}
         facts = thaw({**judgement.baseline.facts, "reference": reference.checksum})
         baseline = Reference(thaw(judgement.baseline.rows), facts, made)
         path = self.session.references.save(key, baseline, name)

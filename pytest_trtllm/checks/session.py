@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import datetime, timezone
 from functools import reduce
-from importlib.metadata import PackageNotFoundError, version
 from operator import add
 from pathlib import Path
 from typing import Any, TextIO
@@ -19,12 +17,15 @@ from ..core.llm import EngineInfo
 from ..core.settings import Settings
 from ..core.spec import LLMSpec
 from ..runtime.handles import PooledLLM, TrustedEngine, WorkerOracle
+from ..runtime.launcher import may_leave_host
 from ..runtime.pool import Pool
 from ..runtime.resolver import Resolver
 from ..store.datasets import Datasets
+from ..store.fingerprints import Fingerprints
 from ..store.models import Models
 from ..store.references import Key, Reference, References
 from ..tasks.task import Context, Task
+from .provenance import provenance
 
 
 class Session:
@@ -34,7 +35,7 @@ class Session:
         self.models = Models(settings, progress)
         self.pool = Pool(settings, progress, controller)
         self.resolver = Resolver(self.pool, self.models)
-        self.references = References(settings.references)
+        self.references = References(settings.references, progress)
         self.recorded: set[str] = set()
         self._datasets = Datasets(settings, progress)
         self._upcoming: dict[str, list[Task | None]] = {}
@@ -52,6 +53,17 @@ class Session:
         self._upcoming.setdefault(deployment.spec.key, upcoming)
         return PooledLLM(self.pool, deployment, lambda: self._demand(deployment))
 
+    def variant(self, llm: PooledLLM, spec: LLMSpec) -> PooledLLM:
+        """Another configuration, sized for the same work as `llm`."""
+        deployment = self.resolver.deployment(spec)
+        return PooledLLM(self.pool, deployment, lambda: self._demand(llm.deployment))
+
+    def provenance(self, info: EngineInfo, spec: LLMSpec | None = None) -> dict[str, Any]:
+        """A server's driver is not known, nor that of a host where a launcher may have gone."""
+        local = info.backend != "openai" and not may_leave_host(self.settings.launcher)
+        gpus = self.pool.gpus if local and info.device != "cpu" else ()
+        return provenance(info, spec, next((gpu.driver for gpu in gpus if gpu.driver), None))
+
     def release(self, keep: LLMSpec | None = None) -> None:
         self.pool.release([self._resolved.get(keep.key, keep.key)] if keep else [])
 
@@ -67,14 +79,8 @@ class Session:
                 deployment, self._datasets, prints, self.settings.cache, self.progress
             )
             bound = task.bind(context)
-            identity = bound.identity()
-            key = None
-            if identity is not None:
-                parts = {name: digest(value) for name, value in identity.items()}
-                if deployment.spec.oracle != "transformers":
-                    parts["oracle"] = deployment.spec.oracle
-                model = prints.model(Path(deployment.model_dir))
-                key = Key(deployment.spec.name, bound.name, model | parts)
+            spec, folder = deployment.spec, Path(deployment.model_dir)
+            key = key_of(spec.name, folder, bound, prints, spec.oracle)
             self._bound[task, deployment.spec.key] = bound, key
         return self._bound[task, deployment.spec.key]
 
@@ -107,10 +113,10 @@ class Session:
         missing = {k.stem: (t, k) for t, k in self._siblings(deployment) if not self._peek(k)}
         # Never wait for another run's lock while holding GPUs that it may be waiting for.
         self.pool.release_gpus()
-        with self.references.guard(key.model):
+        with self.references.guard(key.model, f"recording {key.model}"):
             if self.references.find(key):
                 return
-            with self._oracle(deployment) as oracle:
+            with self.oracle(deployment) as oracle:
                 self._record(oracle, deployment, task, key)
                 for other, other_key in missing.values():
                     with suppress(TrtllmError):
@@ -118,7 +124,7 @@ class Session:
                             self._record(oracle, deployment, other, other_key)
 
     @contextmanager
-    def _oracle(self, deployment: Deployment) -> Iterator[WorkerOracle]:
+    def oracle(self, deployment: Deployment) -> Iterator[WorkerOracle]:
         if deployment.spec.oracle == "engine":
             yield TrustedEngine(self.pool.running(deployment.spec) or self.pool.load(deployment))
             return
@@ -133,8 +139,10 @@ class Session:
         oracle.lengths.clear()
         recording = task.record(oracle)
         demand = {"demand": Demand.of(oracle.lengths)} if oracle.lengths else {}
-        source = "a trusted engine" if deployment.spec.oracle == "engine" else "transformers"
-        made = provenance(oracle.info) | {"oracle": source, "revision": deployment.spec.revision}
+        spec, trusted = deployment.spec, deployment.spec.oracle == "engine"
+        made = self.provenance(oracle.info, spec if trusted else None)
+        made["oracle"] = "a trusted engine" if trusted else "transformers"
+        made["revision"] = spec.revision
         facts = thaw({**recording.facts, **demand})
         self.references.save(key, Reference(thaw(recording.rows), facts, made))
         self.recorded.add(key.stem)
@@ -145,15 +153,14 @@ def demand_of(reference: Reference | None) -> Demand | None:
     return Demand(**stored) if stored else None
 
 
-def provenance(info: EngineInfo) -> dict[str, Any]:
-    """Where and with what something ran. Never part of a key."""
-    versions = dict(info.versions)
-    with suppress(PackageNotFoundError):
-        versions["pytest-trtllm"] = version("pytest-trtllm")
-    return {
-        "date": datetime.now(timezone.utc).date().isoformat(),
-        "backend": info.backend,
-        "device": info.device,
-        "precision": str(info.precision),
-        "versions": versions,
-    }
+def key_of(
+    name: str, folder: Path, task: Task, prints: Fingerprints, oracle: str = "transformers"
+) -> Key | None:
+    """Where a bound task's reference for the model in `folder` is, if it needs one."""
+    identity = task.identity()
+    if identity is None:
+        return None
+    parts = {part: digest(value) for part, value in identity.items()}
+    if oracle != "transformers":
+        parts["oracle"] = oracle
+    return Key(name, task.name, prints.model(folder) | parts)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from ..core.errors import ConfigError
 
-_NO_TESTS = 5
+_USAGE_ERROR, _NO_TESTS = 4, 5
 
 
 def command(query: str, arguments: Sequence[str]) -> list[str]:
@@ -48,6 +48,8 @@ def ask(query: str, arguments: Sequence[str]) -> dict[str, Any]:
             text=True,
             errors="replace",
         )
+        if done.returncode == _USAGE_ERROR and done.stdout.startswith("ERROR: "):
+            raise ConfigError(done.stdout.removeprefix("ERROR: ").strip())
         if done.returncode not in (0, _NO_TESTS) or not answer.exists():
             raise ConfigError(f"pytest could not give the {query}:\n{done.stdout.strip()}")
         return json.loads(answer.read_text())

@@ -14,6 +14,7 @@ _CONTRAST = 1.8
 # Rounding itself grows with the position, so a sudden start must stand out more.
 _SUDDEN = 3.0
 
+EVERYWHERE = "everywhere: the weights, quantisation, sharding or a kernel of every step"
 SAMPLER = "the tokens alone, as the probabilities are right: the sampler, or a penalty left on"
 _CAUSES = {
     "decode": "the KV cache, positions, CUDA graphs or a decode kernel",
@@ -24,7 +25,7 @@ _CAUSES = {
 def pattern(tracks: Sequence[Track], far: Sequence[Track], margin: float) -> str:
     """`far` are the requests that are far out on their own."""
     found = _groups(tracks, margin) or _few(tracks, far, margin) or _stretch(tracks, margin)
-    return found or "everywhere: the weights, quantisation, sharding or a kernel of every step"
+    return found or EVERYWHERE
 
 
 def _apart(sick: Sequence[Step], rest: Sequence[Step], margin: float) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import re
 from collections.abc import Generator
@@ -51,6 +52,21 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     return auto_workers()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # An xdist worker can be told only by this for now. Runs that inherit it prepare later.
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        _prepare(early_config, early_config.known_args_namespace)
+
+
+def _prepare(config: pytest.Config, given: argparse.Namespace) -> None:
+    flagged = any(getattr(given, f"trtllm_{name}") is not None for name in options.OPTIONS)
+    if flagged or options.value(config, "report", given):
+        from .early import prepare
+
+        prepare(config, given)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
@@ -60,6 +76,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         register_known(config, selected)
     if not hasattr(config, "workerinput"):
+        _prepare(config, config.option)
         config.pluginmanager.register(_Listener(config))
     # The xdist controller sees no tests, so it can only go by what was asked for.
     if options.any_given(config) or "accuracy" in selected:

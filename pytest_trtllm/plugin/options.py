@@ -33,7 +33,7 @@ OPTIONS = {
     "cache": ("path", "DIR", "for built engines (default: ~/.cache/pytest-trtllm)"),
     "cache_size": ("number", "GIB", "the most that built engines may take (default: 200)"),
     "convert_script": ("path", "FILE", "TensorRT-LLM's enc_dec/convert_checkpoint.py"),
-    "report": ("path", "DIR", "write results.json here"),
+    "report": ("path", "DIR", "write results.json, report.html and summary.md here"),
     "record": ("flag", None, "create the references that are missing"),
     "accept": ("flag", None, "store this run as its configurations' baseline"),
     "accept_reason": ("text", "TEXT", "why a baseline may be far from the oracle"),
@@ -71,10 +71,13 @@ def on_command_line(config: pytest.Config, name: str) -> bool:
     return config.getoption(f"trtllm_{name}") is not None
 
 
-def value(config: pytest.Config, name: str) -> Any:
-    """The flag, else the setting, else None. A path is relative to where it was written."""
+def value(config: pytest.Config, name: str, given: argparse.Namespace | None = None) -> Any:
+    """The flag, else the setting, else None. A path is relative to where it was written.
+
+    `given` has the flags, while pytest has yet to finish parsing them.
+    """
     kind = OPTIONS[name][0]
-    found, base = config.getoption(f"trtllm_{name}"), config.invocation_params.dir
+    found, base = getattr(given or config.option, f"trtllm_{name}"), config.invocation_params.dir
     if found == "":
         # Most likely a variable that is not set, and ignoring it would test something else.
         raise pytest.UsageError(f"{flag(name)} is empty; give it a value or leave it out")

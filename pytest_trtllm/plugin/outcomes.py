@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pytest
 
-from ..core.errors import Regression, TrtllmError, Unavailable
+from ..core.errors import Inconclusive, Regression, TrtllmError, Unavailable
 from ..core.verdict import Result
 from ..report import junit
+from ..report.escapes import for_log
 from ..report.results import plain
 from .state import PLANNED, Planned, State
 
@@ -21,6 +23,11 @@ class Outcomes:
     def __init__(self, state: State) -> None:
         self.state = state
         self.introduced = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if PLANNED in item.stash and (case := item.stash[PLANNED].case):
+            self.state.learn_secrets(case.spec)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> Generator[None, None, None]:
@@ -47,7 +54,11 @@ class Outcomes:
             self._rename(item, report, error)
         sent = item.stash.get(_SENT, 0)
         fresh = _results(planned, planned.results[sent:], report, error, call.when)
-        planned.results[sent:] = [replace(r, test=item.nodeid, case=planned.name) for r in fresh]
+        planned.results[sent:] = [
+            self.state.secrets.result(replace(r, test=item.nodeid, case=planned.name))
+            for r in fresh
+        ]
+        self._hide_secrets(report, error)
         item.stash[_SENT] = len(planned.results)
         if call.when == "teardown":
             report.user_properties = [*report.user_properties, *junit.properties(planned.results)]
@@ -67,6 +78,18 @@ class Outcomes:
             # To pytest and JUnit, whatever goes wrong outside "call" is an error.
             report.when = "check"
 
+    def _hide_secrets(self, report: Any, error: BaseException | None) -> None:
+        """In what pytest prints and puts in JUnit. A verdict and a traceback may quote code."""
+        surely = partial(self.state.secrets.hide, likely=False)
+        report.sections = [(title, surely(text)) for title, text in report.sections]
+        if isinstance(report.longrepr, tuple):
+            report.longrepr = (*report.longrepr[:2], self.state.secrets.hide(report.longrepr[2]))
+        elif isinstance(report.longrepr, str):
+            likely = not isinstance(error, Regression | Inconclusive)
+            report.longrepr = for_log(self.state.secrets.hide(report.longrepr, likely=likely))
+        elif report.longrepr and surely(text := str(report.longrepr)) != text:
+            report.longrepr = surely(text)
+
     def _message(self, item: pytest.Item, planned: Planned, results: list[Result]) -> Any:
         loads = self.state.session.pool.loads
         message = {
@@ -77,7 +100,8 @@ class Outcomes:
         }
         loads.clear()
         if not self.introduced:
-            message |= {"planned": self.state.planned, "notes": self.state.notes}
+            notes = [self.state.secrets.hide(note, likely=False) for note in self.state.notes]
+            message |= {"planned": self.state.planned, "notes": notes}
             self.introduced = True
         return plain(message)
 

@@ -14,7 +14,7 @@ from ..checks.doctor import Doctor
 from ..checks.runs import read_durations
 from ..core.errors import ConfigError, TrtllmError
 from ..report.results import plain
-from . import options
+from . import options, usage
 from .state import State, as_usage_error
 from .verbs import HIDDEN, VERBS, Verb
 from .work import work_of
@@ -28,15 +28,29 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     query, state = config.getoption("trtllm_query"), State.of(config)
-    if query in VERBS:
-        config.pluginmanager.register(Verb(state, VERBS[query]))
-    if query == "tests" or query in VERBS:
-        return None
+    with as_usage_error():
+        if query in VERBS:
+            config.pluginmanager.register(Verb(state, VERBS[query]))
+        elif query == "usage":
+            config.pluginmanager.register(usage.Watch(state))
+        elif query == "preview":
+            config.pluginmanager.register(usage.Preview(state))
+        elif query != "tests":
+            return _without_tests(query, state)
+    return None
+
+
+def _without_tests(query: str, state: State) -> int:
+    config = state.config
+    if query == "whole run":
+        usage.check_whole(state)
     if config.args_source == pytest.Config.ArgsSource.ARGS:
         raise pytest.UsageError("this command takes only flags, such as --trtllm-model MODEL")
     if query == "doctor":
         return _doctor(state)
-    with as_usage_error():
+    if query in ("references", "whole run"):
+        _answer(config, usage.stock(state, bind=query == "references"))
+    else:
         _answer(config, {"cache": state.settings.cache, "cache_size": state.settings.cache_size})
     return 0
 

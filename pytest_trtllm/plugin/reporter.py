@@ -8,13 +8,14 @@ from typing import Any
 
 import pytest
 
+from ..checks.runs import write_report
 from ..core.errors import EngineError, TrtllmError
 from ..core.verdict import Result
 from ..report import terminal
-from ..report.results import HARMLESS, Run
+from ..report.results import Run
 from ..store import durations
-from ..store.files import write_atomically
-from .state import State, as_usage_error
+from .early import only_looking
+from .state import State
 
 _NAME = "trtllm-reporter"
 
@@ -22,7 +23,7 @@ _NAME = "trtllm-reporter"
 class Reporter:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.run = Run()
+        self.run = Run.starting()
         self.selected = False
         self._next_save = 0.0
 
@@ -32,11 +33,6 @@ class Reporter:
             config.pluginmanager.register(cls(State.of(config)), _NAME)
         found: Any = config.pluginmanager.getplugin(_NAME)
         return found
-
-    def pytest_sessionstart(self) -> None:
-        # At once, so that an earlier run's file can never pass for this one's.
-        with as_usage_error():
-            self._save()
 
     def add(self, report: Any) -> None:
         run, message = self.run, getattr(report, "trtllm", None)
@@ -52,17 +48,17 @@ class Reporter:
             crash = Result(
                 status=EngineError.status, test=report.nodeid, summary=str(report.longrepr)
             )
-            run.results.append(crash)
+            run.results.append(self.state.secrets.result(crash))
         if message and message["results"] and time.monotonic() >= self._next_save:
             with suppress(TrtllmError):
                 self._save()
 
     def _save(self) -> None:
-        """After each test, to survive a kill. Only a file that is slow to make is saved less."""
+        """After each test, to survive a kill. Only a report that is slow to make is saved less."""
         folder = self.state.option("report")
-        if folder and not self.state.config.getoption("collectonly"):
+        if folder and not only_looking(self.state.config.option):
             started = time.thread_time()
-            write_atomically(folder / "results.json", self.run.to_json())
+            write_report(folder, self.run)
             self._next_save = time.monotonic() + 20 * (time.thread_time() - started - 0.1)
 
     @pytest.hookimpl(tryfirst=True)
@@ -76,10 +72,10 @@ class Reporter:
         finished = session.exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
         run.complete = finished and not session.shouldfail and not session.shouldstop
         self._note_own_checks()
-        only_looking = config.getoption("setuponly", False) or config.getoption("setupplan", False)
+        only_setup = config.getoption("setuponly", False) or config.getoption("setupplan", False)
         # A test may have caught what `check` raised.
-        troubled = any(result.status not in HARMLESS for result in run.results)
-        empty = self.selected and not run.compared_something and not only_looking
+        troubled = run.troubled
+        empty = self.selected and not run.compared_something and not only_setup
         try:
             self._save()
         except TrtllmError as error:

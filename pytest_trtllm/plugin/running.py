@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from ..checks.cases import Case
+from ..checks.rejudging import labelled
 from ..core.errors import ConfigError, Inconclusive, Regression
 from ..core.spec import LLMSpec
 from ..core.verdict import INCONCLUSIVE, REGRESSION, Verdict
@@ -40,7 +41,7 @@ class RunningTest:
         """Returns a verdict of passed or recorded, and raises for any other."""
         __tracebackhide__ = True
         verdict, result = self._state.checker.check(llm, task)
-        self._planned.results.append(result)
+        self._planned.results.append(labelled(result, task, self._session.settings.accept))
         if verdict.status not in (REGRESSION, INCONCLUSIVE):
             return verdict
         rerun = self._state.command("--trtllm-only", self._planned.name)
@@ -71,6 +72,7 @@ class RunningTest:
         marked = {"model": model} if model else self._planned.marked
         changes = {field_name(key): value for key, value in fields.items()}
         case = case_of(self._state, self._item, {**marked, **changes})
+        self._state.learn_secrets(case.spec)
         return self._session.llm(self._runnable(case))
 
     def model_dir(self) -> Path:

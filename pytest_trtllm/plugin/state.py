@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import os
-import secrets
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 import pytest
@@ -21,8 +21,10 @@ from ..checks.session import Session
 from ..core import validation as check
 from ..core.errors import ConfigError, TrtllmError
 from ..core.settings import Settings
+from ..core.spec import LLMSpec
 from ..core.verdict import Result
 from ..formats.config import Row, read_config
+from ..report.redaction import Secrets, redacted
 from ..store.bundled import bundled
 from . import options
 
@@ -53,14 +55,14 @@ def as_usage_error() -> Iterator[None]:
     try:
         yield
     except TrtllmError as error:
-        raise pytest.UsageError(str(error)) from None
+        raise pytest.UsageError(redacted(str(error))) from None
 
 
 class State:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.from_controller = getattr(config, "workerinput", {}).get("trtllm", {})
-        self.run = self.from_controller.get("run") or secrets.token_hex(4)
+        self.run = self.from_controller.get("run") or token_hex(4)
         self.collected: list[pytest.Item] = []
         # Every test of the selection, before sharding; and remarks for the summary.
         self.planned: list[str] = []
@@ -74,6 +76,17 @@ class State:
 
     def option(self, name: str) -> Any:
         return options.value(self.config, name)
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        """Those of the environment and the flags. Each spec adds its own, by `learn_secrets`."""
+        found = Secrets()
+        found.learn([*map(str, self.config.invocation_params.args)])
+        found.learn([self.option("launcher"), self.option("url")])
+        return found
+
+    def learn_secrets(self, spec: LLMSpec) -> None:
+        self.secrets.learn([spec.options, spec.server, spec.url])
 
     @cached_property
     def root(self) -> Path:
@@ -171,8 +184,8 @@ class State:
         return Checker(self.session, checks, self.run, self.command("--trtllm-record"))
 
     def command(self, *added: str) -> str:
-        """This run's own command line, without what writes references, and with more."""
+        """This run's own command line, without secrets or what writes references, and with more."""
         dropped = ("--trtllm-bundled", "--trtllm-record", "--trtllm-accept")
-        given = [str(word) for word in self.config.invocation_params.args]
+        given = [self.secrets.hide(str(word)) for word in self.config.invocation_params.args]
         program = ["pytest-trtllm", "run"] if dropped[0] in given else ["pytest"]
         return shlex.join([*program, *(word for word in given if word not in dropped), *added])

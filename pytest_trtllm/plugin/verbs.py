@@ -6,29 +6,35 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib import import_module
+from pathlib import Path
 
 import pytest
 
+from ..checks.bisect.command import main as bisect
 from ..checks.cases import Case
 from ..checks.checker import Checker
+from ..checks.selfcheck import main as selfcheck
 from ..core.errors import ConfigError
 from . import options
 from .state import PLANNED, State, as_usage_error
 
 # Flags that only the command passes, each with a value.
-HIDDEN = ("query", "answer", "faults")
+HIDDEN = ("query", "answer", "faults", "script")
 Action = Callable[[pytest.Config, Checker, Sequence[Case]], int]
 
 
 def _selfcheck(config: pytest.Config, checker: Checker, cases: Sequence[Case]) -> int:
     named = (config.getoption("trtllm_faults") or "").split(",")
     faults = [name.strip() for name in named if name.strip()]
-    module = import_module("pytest_trtllm.checks.selfcheck")
-    return int(module.main(checker, cases, sys.stdout, faults))
+    return selfcheck(checker, cases, sys.stdout, faults)
 
 
-VERBS: dict[str, Action] = {"selfcheck": _selfcheck}
+def _bisect(config: pytest.Config, checker: Checker, cases: Sequence[Case]) -> int:
+    script = config.getoption("trtllm_script")
+    return bisect(checker, cases, sys.stdout, script and Path(script))
+
+
+VERBS: dict[str, Action] = {"selfcheck": _selfcheck, "bisect": _bisect}
 
 
 class Verb:

@@ -1,1 +1,1 @@
-"""Results as a terminal table, JUnit properties and JSON."""
+"""Results as a terminal table, JUnit properties, JSON, a page and a summary."""

@@ -22,6 +22,8 @@ def merge(jobs: Mapping[str, Run], lost: Sequence[str] = ()) -> Run:
         merged.notes += job.notes
         for group, seconds in job.durations.items():
             merged.durations[group] = round(merged.durations.get(group, 0) + seconds, 3)
+    merged.started = min((job.started for job in jobs.values() if job.started), default="")
+    merged.limits = next((job.limits for job in jobs.values() if job.limits), {})
     faults = [*lost, *_job_faults(jobs), *_test_faults(jobs, merged.planned)]
     merged.notes = list(dict.fromkeys((*merged.notes, *faults)))
     merged.complete = not faults
@@ -35,6 +37,11 @@ def _job_faults(jobs: Mapping[str, Run]) -> Iterator[str]:
             yield f"Incomplete: {source} is of a run that was cut short; run that job again."
         elif not job.planned:
             yield f"Incomplete: {source} is of a run that reached no test; see that job's log."
+        if first and job.limits != jobs[first].limits:
+            yield (
+                f"Different limits: {first} and {source} were not judged alike. "
+                "Merge the results that the runs wrote."
+            )
         if job.planned and (odd := set(job.planned) ^ set(jobs[first].planned)):
             yield (
                 f"Different selections: only one of {first} and {source} planned "

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import json
 import math
+import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from ..core.errors import ConfigError
-from ..core.frozen import thaw
 from ..core.verdict import PASSED, RECORDED, Result
 
 FORMAT = 1
 # A test that made no check of ours but whose own assertions held is "ran".
 HARMLESS = (PASSED, RECORDED, "ran", "skipped", "waived")
+_encoded = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 @dataclass
@@ -23,7 +24,8 @@ class Run:
     """`planned` names every test of the whole selection, of which a shard runs a part.
 
     `loads` has an entry for each start of an engine, and `durations` the seconds of each group of
-    tests that share one. A run that was cut short is not `complete`.
+    tests that share one. A run that was cut short is not `complete`. `limits` are those under
+    which the results were judged again, if they were.
     """
 
     results: list[Result] = field(default_factory=list)
@@ -31,18 +33,32 @@ class Run:
     loads: list[dict[str, Any]] = field(default_factory=list)
     durations: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    started: str = ""
+    limits: dict[str, Any] = field(default_factory=dict)
     complete: bool = False
+
+    @classmethod
+    def starting(cls) -> Run:
+        return cls(started=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime()))
 
     @property
     def compared_something(self) -> bool:
         return any(result.judged for result in self.results)
 
     @property
+    def troubled(self) -> bool:
+        return any(result.status not in HARMLESS for result in self.results)
+
+    @property
+    def passed(self) -> bool:
+        return self.complete and self.compared_something and not self.troubled
+
+    @property
     def counts(self) -> Counter[str]:
         return Counter(result.status for result in self.results)
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **plain(self)}, indent=1, ensure_ascii=False) + "\n"
+        return _dumped({"format": FORMAT, **_fields(self)}, "\n") + "\n"
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Run:
@@ -52,19 +68,44 @@ class Run:
                 "give a results.json, or upgrade pytest-trtllm"
             )
         try:
-            fields = {name: stored[name] for name in cls.__dataclass_fields__}
-            return cls(**{**fields, "results": [Result(**one) for one in stored["results"]]})
+            given = {name: stored[name] for name in cls.__dataclass_fields__}
+            return cls(**{**given, "results": [Result(**one) for one in stored["results"]]})
         except (KeyError, TypeError) as error:
             raise ConfigError(f"it is not a whole results.json ({error}); make it again") from None
 
 
 def plain(value: Any) -> Any:
     """Only what strict JSON and xdist can carry."""
-    value = thaw(value)
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [plain(item) for item in value]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else str(value)
+    if isinstance(value, str | int | None):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if is_dataclass(value):
+        value = _fields(value)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    return str(value)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {entry.name: getattr(value, entry.name) for entry in fields(value)}
+
+
+def _dumped(value: Any, margin: str) -> str:
+    """A key or an object a line, but any other list on one: most of the file is their numbers."""
+    inner = f"{margin} "
+    if isinstance(value, Result):
+        value = _fields(value)
+    if value and isinstance(value, Mapping):
+        lines = (
+            f"{inner}{_encoded(str(key))}: {_dumped(one, inner)}" for key, one in value.items()
+        )
+        return f"{{{','.join(lines)}{margin}}}"
+    if value and isinstance(value, list | tuple) and isinstance(value[0], Result | Mapping):
+        return f"[{','.join(inner + _dumped(one, inner) for one in value)}{margin}]"
+    try:
+        return _encoded(value)
+    except (TypeError, ValueError):
+        return _encoded(plain(value))

@@ -5,48 +5,47 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..core.verdict import Result
-from .results import HARMLESS, Run
+from . import standing
+from .escapes import one_line
+from .results import Run
 
 _HEADINGS = ("verdict", "model", "configuration", "task", "measured", "limit", "tokens", "seconds")
 _TEXT_COLUMNS = 4
-_UNITS = {"drift": "x"}
-NOTHING_COMPARED = "Accuracy tests were selected, but none compared anything, so the run fails."
+_COLOURS = {"good": "green", "bad": "red", "neutral": "yellow"}
 
 
 def lines(run: Run) -> Iterator[tuple[str, str | None]]:
     """Each line with its colour."""
-    results = sorted(run.results, key=lambda r: (r.model, r.configuration, r.task, r.case))
-    shown = [result for result in results if result.status != "ran"]
+    shown = [result for result in standing.in_order(run.results) if result.status != "ran"]
     if shown:
         heading, *rows = _table([_HEADINGS, *map(_cells, shown)])
         yield heading, None
-        yield from zip(rows, map(_colour, shown), strict=True)
+        yield from zip(rows, (_COLOURS[standing.tone(r.status)] for r in shown), strict=True)
     for result in shown:
         if result.status not in ("passed", "recorded"):
             first = result.summary.split("\n")[0]
-            yield _printable(f"{result.status}: {result.case or result.test}: {first}"), None
+            yield one_line(f"{result.status}: {result.case or result.test}: {first}"), None
     for note in run.notes:
-        yield _printable(note), "yellow"
+        yield one_line(note), "yellow"
     if not run.compared_something:
-        yield NOTHING_COMPARED, "red"
-    yield last_line(run), None
+        yield standing.NOTHING_COMPARED, "red"
+    yield one_line(last_line(run)), None
 
 
 def last_line(run: Run) -> str:
     counts = ", ".join(f"{count} {status}" for status, count in sorted(run.counts.items()))
-    engines = sorted({f"{r.backend} on {r.device}" for r in run.results if r.device})
+    engines = standing.engines(run)
     tokens = sum(result.tokens for result in run.results)
     ran = f"{' and '.join(engines)}; {tokens:,} tokens" if engines else "no engine was judged"
     return f"accuracy: {counts or 'no results'}; {ran}; {len(run.loads)} model loads"
 
 
 def _cells(result: Result) -> Sequence[str]:
-    unit = _UNITS.get(result.gate, "")
-    figures = ["-" if v is None else f"{v:.2f}{unit}" for v in (result.measured, result.limit)]
-    status = result.status if result.status in HARMLESS else result.status.upper()
-    names = (result.model or result.test, result.configuration, result.task)
+    figures = [standing.figure(result, value) for value in (result.measured, result.limit)]
+    status = standing.status_word(result.status)
+    names = (status, result.model or result.test, result.configuration, result.task)
     cost = (str(result.tokens), f"{result.seconds:.1f}") if result.gate else ("-", "-")
-    return (status, *(_printable(name) or "-" for name in names), *figures, *cost)
+    return (*(one_line(name) or "-" for name in names), *figures, *cost)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -58,13 +57,3 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
         )
         for row in rows
     ]
-
-
-def _colour(result: Result) -> str:
-    if result.status not in HARMLESS:
-        return "red"
-    return "green" if result.status == "passed" else "yellow"
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

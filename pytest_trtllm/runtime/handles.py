@@ -72,6 +72,20 @@ class PooledLLM(_Remote):
         return self.generate(prompts, SamplingConfig(max_new_tokens=1), output)
 
 
+class SubstituteLLM(PooledLLM):
+    """Runs `engine` where `deployment` was asked for. It is of no use once another has loaded."""
+
+    def __init__(self, pool: Pool, deployment: Deployment, engine: Deployment) -> None:
+        super().__init__(pool, deployment, lambda: None)
+        self._engine = engine
+        self._own: Loaded | None = None
+
+    def _loaded(self) -> Loaded:
+        if self._own is None or not self._own.process.alive:
+            self._own = self._pool.load_instead(self._engine)
+        return self._own
+
+
 class WorkerOracle(_Remote):
     dtypes: Sequence[str] = DTYPES
 

@@ -114,6 +114,29 @@ class Pool:
         self.loads.append(Load(key, time.monotonic() - self.seconds_waited - started, built))
         return self._loaded[key]
 
+    def load_instead(self, deployment: Deployment) -> Loaded:
+        """Load in place of all else. Plain embedded engines take turns in one worker.
+
+        They give back their memory without an exit, and a start takes longer than a small load.
+        """
+        spec = deployment.spec
+        if spec.backend != "transformers" or spec.world_size > 1 or spec.quantization:
+            self.release()
+            return self.load(deployment)
+        key = f"shared {spec.device}"
+        self.release([key])
+        if not (held := self._loaded.get(key)) or not held.process.alive:
+            self.release()
+            self._loaded[key] = self.load(deployment)
+            del self._loaded[spec.key]
+            return self._loaded[key]
+        deployment = sized(
+            replace(deployment, gpus=held.deployment.gpus, scratch_dir=held.deployment.scratch_dir)
+        )
+        info = held.process.call("load", deployment, doing="loading", phase="load")
+        self._loaded[key] = replace(held, info=info, deployment=deployment)
+        return self._loaded[key]
+
     @contextmanager
     def engine_dir(self, deployment: Deployment) -> Iterator[Path]:
         """The built engine, which stays in the cache while the block runs."""

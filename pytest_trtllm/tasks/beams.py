@@ -43,6 +43,7 @@ def configured(
     widths: Sequence[int] = (1, 2, 4),
     file: str | None = None,
     samples: int | None = None,
+    searches: int | None = None,
     template: str | None = None,
     max_new_tokens: int = 40,
     length_penalty: float = 0.0,
@@ -53,14 +54,18 @@ def configured(
     for width in widths:
         check.whole("a beam width", width, 1)
     check.whole("samples", samples, 2, optional=True)
+    check.whole("searches", searches, 2, optional=True)
     path = DATA / "summaries.jsonl" if file is None else prompted.anchored(base, "file", file)
     rows = checked_rows(path, COLUMNS)
     if len(rows) < (samples or 0):
         raise ConfigError(f"{path} has {len(rows)} articles; lower samples ({samples})")
     rows, own = rows[:samples], "" if file is None else f"-{path.stem}"
+    if len(rows) < (searches or 0):
+        raise ConfigError(f"{len(rows)} articles are taken; lower searches ({searches})")
     settings: dict[str, Any]
     settings = {"template": template, "max_new_tokens": max_new_tokens, "budget": budget}
     greedy = Summarization(rows, name=f"summarization{own}", **settings)
+    searched = Summarization(rows[:searches], template=template)
     tasks: list[Task] = []
     for width in dict.fromkeys(widths):
         if width == 1:
@@ -69,7 +74,7 @@ def configured(
             continue
         name = f"beams-{width}{own}"
         tasks += [
-            BeamDrift(greedy, width, f"{name}-drift"),
+            BeamDrift(searched, width, f"{name}-drift"),
             BeamSummarization(rows, width, length_penalty, name=f"{name}-rouge", **settings),
         ]
     return tasks

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from ..core import validation as check
 from ..core.errors import ConfigError, EngineError
-from ..core.frozen import digest
+from ..core.frozen import digest, thaw
 from ..core.generation import GenerationOutput, Request
 from ..core.llm import LLM, Oracle
 from ..core.verdict import REGRESSION, Verdict
@@ -31,6 +31,9 @@ Budget = float | str | None
 Generate = Callable[[list[Request]], list[GenerationOutput]]
 
 _CHUNK = 128
+_COLUMNS = ("names", "before", "after", "tokens_before", "tokens_after")
+# A damaged results.json may claim any number.
+_MOST_SAMPLES = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,7 @@ class ScoredTask(Task):
 
     def __init__(self, name: str, budget: Budget) -> None:
         check.text("name", name)
-        if not isinstance(budget, str):
-            check.number("budget", budget, 0, optional=True)
-        elif not re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)? ?%", budget):
-            raise ConfigError(f'budget is {budget!r}; give points, or a percentage such as "1%"')
+        check_budget("budget", budget)
         self.name = name
         self.budget = budget
 
@@ -84,9 +84,7 @@ class ScoredTask(Task):
 
     def allowance(self, score: float, healthy_loss: float) -> float:
         """The budget in points, below a mean of `score`."""
-        if isinstance(self.budget, str):
-            return score * float(self.budget[:-1]) / 100
-        return max(healthy_loss, 0.0) if self.budget is None else self.budget
+        return max(healthy_loss, 0.0) if self.budget is None else points(self.budget, score)
 
     def compares_lengths(self, llm: LLM, standard: Standard) -> bool:
         return "token_ids" in llm.info.features
@@ -103,10 +101,7 @@ class ScoredTask(Task):
         self, generate: Generate, sizes: Sequence[int]
     ) -> Generator[dict[int, dict[str, Any]], None, None]:
         """The rows so far by their item's index, each time that there are one of `sizes`."""
-        order = list(range(len(self.items)))
-        if len(paired.looks(len(order), 1)) > 1:
-            # Files are often sorted by subject or length, and an early look needs a fair sample.
-            random.Random(0).shuffle(order)
+        order = _order(len(self.items))
         rows: dict[int, dict[str, Any]] = {}
         bar = tqdm(
             desc=self.name, total=len(order), file=self.progress, delay=10, leave=False,
@@ -145,14 +140,16 @@ class ScoredTask(Task):
         precision = llm.info.precision
         stored = (standard.baseline or standard.reference).rows
         loss = standard.reference.facts["healthy_loss"].get(precision.lowest, 0.0)
-        budget = self.allowance(fmean(_first(stored)), loss)
+        score = fmean(_first(stored))
+        budget = self.allowance(score, loss)
         lengths = self.compares_lengths(llm, standard)
         unfounded = bool(precision.quantized) and not standard.baseline and self.budget is None
         looks = paired.looks(len(stored), standard.alpha, early=not standard.accepting)
         with closing(self._stages(llm.generate, [size for size, _ in looks])) as stages:
             for (_, alpha), done in zip(looks, stages, strict=True):
                 rows = list(done.values())
-                verdict = self._look([stored[i] for i in done], rows, budget, alpha, lengths)
+                pairs = _pairs([stored[i] for i in done], rows, lengths)
+                verdict = _look(pairs, self.metrics[0], budget, alpha)
                 if verdict.status == REGRESSION:
                     break
         excess = verdict.summary if verdict.status == REGRESSION else None
@@ -169,22 +166,72 @@ class ScoredTask(Task):
             not lengths and "output lengths were not compared",
             self.source,
         ]
+        plan = {
+            "samples": len(stored),
+            "score": score,
+            "looks": looks,
+            "metric": thaw(self.metrics[0]),
+        }
         verdict = replace(
             verdict,
             summary=verdict.summary + (self.caveat and f" ({self.caveat})"),
             details=[line for line in details if isinstance(line, str) and line],
-            data={**verdict.data, "means": means},
+            data={**pairs, **verdict.data, **plan, "means": means},
         )
         return Judgement(verdict, Recording(rows) if whole else None, excess)
 
-    def _look(self, old: Rows, new: Rows, budget: float, alpha: float, lengths: bool) -> Verdict:
-        for_scores, for_lengths = paired.shares(alpha)
-        names = [row["id"] for row in new]
-        verdict = paired.judge(_first(old), _first(new), self.metrics[0], budget, for_scores, names)
-        if verdict.status == REGRESSION or not lengths:
-            return verdict
-        before, after = ([row["tokens"] for row in side] for side in (old, new))
-        return paired.judge_lengths(before, after, for_lengths) or verdict
+
+def check_budget(name: str, budget: Budget) -> None:
+    if not isinstance(budget, str):
+        check.number(name, budget, 0, optional=True)
+    elif not re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)? ?%", budget):
+        raise ConfigError(f'{name} is {budget!r}; give points, or a percentage such as "1%"')
+
+
+def points(budget: float | str, score: float) -> float:
+    return score * float(budget[:-1]) / 100 if isinstance(budget, str) else budget
+
+
+def judge_again(verdict: Verdict, *, budget: float | None = None) -> Verdict | None:
+    """Takes the looks that a run with `budget` would. None if that needs samples that never ran."""
+    data, metric = verdict.data, Metric(**verdict.data["metric"])
+    budget = data["budget"] if budget is None else budget
+    order, count = _order(min(data["samples"], _MOST_SAMPLES)), len(data["after"])
+    places = {index: place for place, index in enumerate(sorted(order[:count]))}
+    again = None
+    for size, alpha in data["looks"]:
+        if size > count:
+            return None
+        seen = sorted(places[index] for index in order[:size])
+        pairs = {key: [data[key][at] for at in seen] for key in _COLUMNS if key in data}
+        again = _look(pairs, metric, budget, alpha)
+        if again.status == REGRESSION:
+            break
+    return again and replace(again, data={**data, "budget": budget})
+
+
+def _order(count: int) -> list[int]:
+    order = list(range(count))
+    if len(paired.looks(count, 1)) > 1:
+        # Files are often sorted by subject or length, and an early look needs a fair sample.
+        random.Random(0).shuffle(order)
+    return order
+
+
+def _pairs(old: Rows, new: Rows, lengths: bool) -> dict[str, list[Any]]:
+    columns = [[row["id"] for row in new], _first(old), _first(new)]
+    columns += [[row["tokens"] for row in side] for side in (old, new) if lengths]
+    return dict(zip(_COLUMNS, columns, strict=False))
+
+
+def _look(pairs: Mapping[str, list[Any]], metric: Metric, budget: float, alpha: float) -> Verdict:
+    for_scores, for_lengths = paired.shares(alpha)
+    names, before, after = (pairs[key] for key in _COLUMNS[:3])
+    verdict = paired.judge(before, after, metric, budget, for_scores, names)
+    if verdict.status == REGRESSION or "tokens_after" not in pairs:
+        return verdict
+    lengths = pairs["tokens_before"], pairs["tokens_after"]
+    return paired.judge_lengths(*lengths, for_lengths) or verdict
 
 
 def _first(rows: Rows) -> list[float]:

@@ -130,7 +130,7 @@ class Similarity(Task):
             for source in sources
         ]
         # Agreeing with the oracle is never worse than agreeing with the baseline.
-        return next((s for s in samples if gate.match(s, self.threshold).ok), samples[0])
+        return replace(samples[0], otherwise=samples[1] if standard.baseline else None)
 
 
 def _before_tie(

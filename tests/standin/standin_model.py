@@ -43,6 +43,7 @@ class Sequence:
     stops: list = field(default_factory=list)
     script: list | None = None
     keep_context: bool = False
+    skew: float = 1.0
     tokens: list = field(default_factory=list)
     raw: list = field(default_factory=list)
     shaped: list = field(default_factory=list)
@@ -68,6 +69,8 @@ class Sequence:
         return logits
 
     def choose(self, logits):
+        if self.tokens and self.skew != 1:
+            logits = logits * self.skew
         get, shaped = self.settings.get, self.penalised(logits)
         if self.script is not None:
             token = [*self.script, self.end_id][len(self.tokens)]

@@ -20,6 +20,8 @@ SETTINGS = {
     "json_schema": {"max_new_tokens": 8},
 }
 SCHEMA = {"type": "object", "properties": {"size": {"type": "integer"}}, "required": ["size"]}
+SUMS = [{"prompt": f"Question: Double {n} pears. Answer:", "answer": 2 * n} for n in range(ITEMS)]
+SCORER = "def doubled(text, row):\n    return text.split()[-1:] == [str(row['answer'])]\n"
 ANSWERS = {
     "mmlu": lambda target: target,
     "gsm8k": lambda target: f"#### {target}",
@@ -50,6 +52,12 @@ def write_datasets(folder):
         for n in numbers
     )
     write_lines(folder / "json_mode" / "train.jsonl", boxes)
+
+
+def write_news(folder):
+    """The sums as articles, with highlights that it never writes."""
+    rows = ({"id": n, "article": f"Double {n} pears.", "highlights": "x"} for n in range(ITEMS))
+    write_lines(folder / "cnn_dailymail" / "test.jsonl", rows)
 
 
 def bound(suite, datasets, **settings):

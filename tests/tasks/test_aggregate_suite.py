@@ -8,7 +8,7 @@ from pytest_trtllm.tasks.benchmarks import aggregate
 from pytest_trtllm.tasks.task import DATA
 
 from ..bench import Bench
-from .pupil import write_lines
+from .pupil import write_lines, write_news
 
 ENTRY = {"dtype": "float32", "accuracy": 95, "num_samples": 32}
 
@@ -21,9 +21,7 @@ def task_of(folder, name, entries, model="school/pupil", **settings):
 
 @pytest.fixture
 def news(tmp_path):
-    """The pupil's sums, as articles and highlights."""
-    rows = ({"id": n, "article": f"Double {n} pears.", "highlights": "x"} for n in range(32))
-    write_lines(tmp_path / "cnn_dailymail/test.jsonl", rows)
+    write_news(tmp_path)
     return tmp_path
 
 

@@ -13,10 +13,7 @@ from pytest_trtllm.tasks.benchmarks.custom import Benchmark
 from pytest_trtllm.tasks.benchmarks.scorers import built_in
 
 from ..bench import Bench
-from .pupil import write_lines
-
-ROWS = [{"prompt": f"Question: Double {n} pears. Answer:", "answer": 2 * n} for n in range(32)]
-SCORER = "def doubled(text, row):\n    return text.split()[-1:] == [str(row['answer'])]\n"
+from .pupil import SCORER, SUMS, write_lines
 
 
 class Watched:
@@ -31,18 +28,18 @@ class Watched:
         return [replace(out, beams=[self.change(out.beams[0])]) for out in outputs]
 
 
-def bench_of(pupil, rows=ROWS, scorer="number", **settings):
+def bench_of(pupil, rows=SUMS, scorer="number", **settings):
     return Bench(pupil, Benchmark(rows, scorer, max_new_tokens=4, **settings))
 
 
 @pytest.fixture(scope="module")
 def large(pupil):
     """Sorted, with 100 rows first that the model gets wrong and so no fault can spoil."""
-    return bench_of(pupil, [{**ROWS[1], "answer": -1}] * 100 + ROWS * 14)
+    return bench_of(pupil, [{**SUMS[1], "answer": -1}] * 100 + SUMS * 14)
 
 
 def test_a_file_and_a_scorer_beside_the_config_make_a_task_that_can_fail(pupil, tmp_path):
-    write_lines(tmp_path / "pears.jsonl", ROWS)
+    write_lines(tmp_path / "pears.jsonl", SUMS)
     (tmp_path / "marks.py").write_text(SCORER)
     settings = {"file": "pears.jsonl", "scorer": "marks:doubled", "max_new_tokens": 4}
     bench = Bench(pupil, *catalog.tasks("custom", settings, tmp_path))
@@ -141,12 +138,12 @@ def test_built_in_scorers(name, answer, right, wrong):
         ({"question": "?"}, {}, "qa.jsonl: row 0: it is {'question': '?'}"),
         ({"prompt": "?", "answer": " "}, {"scorer": "contains"}, "row 0: answer is ' '"),
         ({"prompt": "?", "answer": "ten"}, {"scorer": "number"}, "'ten' is not a number"),
-        (ROWS[0], {"scorer": "exakt"}, "Did you mean 'exact'"),
-        (ROWS[0], {"scorer": "absent:f"}, "cannot load the scorer 'absent:f'"),
-        (ROWS[0], {"scorer": "json:load_s"}, "Did you mean 'loads'"),
-        (ROWS[0], {"budget": "1 percent"}, "budget is '1 percent'"),
-        (ROWS[0], {"budget": -1}, "budget is -1"),
-        (ROWS[0], {"file": None}, "file is None"),
+        (SUMS[0], {"scorer": "exakt"}, "Did you mean 'exact'"),
+        (SUMS[0], {"scorer": "absent:f"}, "cannot load the scorer 'absent:f'"),
+        (SUMS[0], {"scorer": "json:load_s"}, "Did you mean 'loads'"),
+        (SUMS[0], {"budget": "1 percent"}, "budget is '1 percent'"),
+        (SUMS[0], {"budget": -1}, "budget is -1"),
+        (SUMS[0], {"file": None}, "file is None"),
     ],
 )
 def test_bad_settings_and_rows_are_refused_before_any_model_loads(tmp_path, row, settings, message):

@@ -20,7 +20,7 @@ def tasks(**settings):
 @pytest.fixture(scope="module")
 def on_t5(t5):
     """The first three of the bundled reference's searches."""
-    bench = Bench(t5, tasks(widths=[2], samples=12)[0], name="t5-small")
+    bench = Bench(t5, tasks(widths=[2], searches=12)[0], name="t5-small")
     bench.task.requests = bench.task.requests[:3]
     bench.reference = replace(bench.reference, rows=bench.reference.rows[:3])
     return bench
@@ -43,6 +43,7 @@ def test_each_width_gets_its_own_engine_and_greedy_shares_the_users():
         ({"widths": []}, "give a list"),
         ({"widths": [0]}, "a beam width is 0"),
         ({"samples": 99}, "has 24 articles"),
+        ({"samples": 4, "searches": 5}, "4 articles are taken; lower searches"),
         ({"length_penalty": "long"}, "length_penalty is 'long'"),
     ],
 )
@@ -60,6 +61,22 @@ def test_a_healthy_encoder_decoder_engine_passes(on_t5, dtype):
 def test_a_stale_cache_fails_an_encoder_decoder_engine(on_t5):
     verdict = on_t5.verdict("stale-beam-cache")
     assert (verdict.status, "the oracle's best is" in str(verdict)) == ("regression", True), verdict
+
+
+def test_a_model_that_only_ends_fails_the_best_beams_rouge(t5):
+    bench = Bench(t5, tasks(widths=[2], max_new_tokens=12)[1], name="t5-small")
+    # The fewest of the bundled reference's summaries with which it can fail.
+    bench.task.items = bench.task.items[:13]
+    bench.reference = replace(bench.reference, rows=bench.reference.rows[:13])
+    llm = bench.engine()
+    assert bench.judgement(llm).verdict.status == "passed"
+
+    def force_the_end(module, inputs, logits):
+        logits[..., llm.info.end_ids[0]] += 100
+
+    llm.engine.model.lm_head.register_forward_hook(force_the_end)
+    verdict = bench.judgement(llm).verdict
+    assert (verdict.status, verdict.gate) == ("regression", "paired"), verdict
 
 
 def test_a_stale_cache_fails_a_decoder_only_engine(on_pythia):

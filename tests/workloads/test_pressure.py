@@ -24,7 +24,9 @@ def test_a_healthy_engine_passes(tiny, dtype):
 
 
 def test_a_wrong_block_after_eviction_is_caught_here_and_not_by_short(tiny):
-    assert tiny.verdict("stale-block", dtype="float16").status == "regression"
+    verdict = tiny.verdict("stale-block", dtype="float16")
+    assert verdict.status == "regression"
+    assert "blocks that are found after they were given away" in verdict.data["pattern"]
     assert short().verdict("stale-block", REUSING).status == "passed"
 
 

@@ -25,7 +25,9 @@ def test_a_healthy_engine_passes(wide, dtype):
 
 
 def test_leaking_padding_is_caught_here_and_not_by_short(wide):
-    stages = wide.verdict("padding-leak").data["stages"]
+    found = wide.verdict("padding-leak").data
+    stages = found["stages"]
+    assert found["pattern"].startswith("in a batch only")
     assert (stages["together"]["status"], stages["alone"]["status"]) == ("regression", "passed")
     assert short().verdict("padding-leak").status == "passed"
 

@@ -29,6 +29,7 @@ def test_a_near_identical_prefix_is_caught_here_and_not_by_short(tiny):
         name for name, stage in verdict.data["stages"].items() if stage["status"] != "passed"
     ]
     assert (verdict.status, failing[0]) == ("regression", "near-identical")
+    assert verdict.data["pattern"].startswith("warm cache only")
     assert short().verdict("cache-near-prefix", REUSING).status == "passed"
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -22,6 +21,7 @@ from ...store.datasets import Datasets, shuffled
 from .. import prompted
 from ..scored import Budget, Item, ScoredTask
 from ..task import Context, Judgement, Standard
+from ..workloads import limits
 
 _HUB = "Salesforce/wikitext"
 # Enough characters for a passage to fill its tokens with most tokenizers.
@@ -46,11 +46,10 @@ class Perplexity(ScoredTask):
         self.file = file
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
-        cache = spec.options.get("kv_cache_config") or {}
-        if spec.backend != "tensorrt-llm" or not cache.get("enable_block_reuse", True):
+        """TensorRT-LLM has no logits for the tokens of a reused block."""
+        if spec.backend not in ("auto", "tensorrt-llm"):
             return spec
-        cache = {**cache, "enable_block_reuse": False}
-        return replace(spec, options={**spec.options, "kv_cache_config": cache})
+        return limits.with_cache(spec, enable_block_reuse=False)
 
     def passages(self, datasets: Datasets) -> tuple[str, list[tuple[int, str]]]:
         """What they are, and each with its number."""

@@ -16,6 +16,7 @@ from ...core.generation import Request
 from ...core.llm import LLM, EngineInfo, Oracle
 from ...core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Verdict
 from ...gates import drift as gate
+from ...gates.patterns import EVERYWHERE
 from .. import anchoring, traces
 from ..anchoring import Walk
 from ..comparison import Comparison
@@ -155,6 +156,10 @@ def _combined(
     healthy = [n for n, verdict in verdicts.items() if verdict.status == PASSED]
     if worst.status == REGRESSION and signs[name] and not all(map(signs.get, healthy)):
         worst = gate.pointing(worst, signs[name])
+    elif worst.data.get("pattern") == EVERYWHERE and (sign := max(signs.values())):
+        # No stage is there to show that plain requests are right.
+        causes = sign.partition(": ")[2]
+        worst = gate.pointing(worst, f"all through this workload; if `drift` passes: {causes}")
     summary, overview = worst.summary, []
     if len(verdicts) > 1:
         summary = f"{name}: {summary}"

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import standin_model
 
+from .._faults import is_wrong
 from .._lora import DEFAULT_MODULES
 from .._release import RELEASE
 from ..executor.result import RequestOutput, completion, top_logprobs
@@ -91,6 +92,7 @@ class BaseLLM:
             settings=settings,
             stops=[tokens for _, tokens in job.stops],
             keep_context=params.return_context_logits or params.prompt_logprobs,
+            skew=1.3 if is_wrong(self.args) else 1.0,
         )
         if params.guided_decoding and self.args.guided_decoding_backend:
             answer = json.dumps(params.guided_decoding.json["const"])

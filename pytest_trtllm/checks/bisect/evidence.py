@@ -1,0 +1,226 @@
+"""From what a failing engine was asked and answered to the requests and check of a script."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from ...core.generation import GenerationOutput, Prompt, Request
+from ...core.llm import as_requests, features_used
+from ...core.sampling import OutputConfig, SamplingConfig
+from ...core.verdict import Verdict
+from ...gates import distance, replay
+from ...gates.drift import FAR_OUT, MARGINS
+from ...gates.similarity import NEAR_TIE
+from ...gates.tracks import PHASES
+from ...runtime.handles import PooledLLM
+from ...tasks.drift import Drift
+from ...tasks.similarity import Similarity
+from ...tasks.task import Standard, Task
+from ...tasks.traces import Trace
+from ...tasks.workloads.filler import Filler
+from ...tasks.workloads.staged import Workload
+
+_REPLAYABLE = {"logprobs", "prefix", "ignore_eos", "adapter"}
+# With fewer requests, a mean is as unsteady as one request's.
+_MANY = 4
+_CLEAR = 1.5
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    request: Request
+    read: Sequence[int]
+    reply: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """As gates/replay.py takes them. The failing engine's own replies fail this check."""
+
+    check: Mapping[str, Any]
+    calls: Sequence[Sequence[Entry]]
+
+
+class Witness:
+    """Stands for an engine, and keeps the plain greedy requests of each call."""
+
+    def __init__(self, llm: PooledLLM) -> None:
+        self.llm = llm
+        self.calls: list[list[Exchange]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.llm, name)
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt | Request],
+        sampling: SamplingConfig | None = None,
+        output: OutputConfig | None = None,
+    ) -> list[GenerationOutput]:
+        requests = as_requests(prompts, sampling, output)
+        outputs = self.llm.generate(requests)
+        kept = [
+            Exchange(
+                request,
+                out.prompt_token_ids,
+                {"text": out.text, "tokens": out.token_ids, "logprobs": out.logprobs},
+            )
+            for request, out in zip(requests, outputs, strict=True)
+            if features_used(request) <= _REPLAYABLE
+        ]
+        self.calls += [kept] if kept else []
+        return outputs
+
+
+def evidence_of(
+    witness: Witness, task: Task, standard: Standard, verdict: Verdict
+) -> Evidence | None:
+    """Asked while the engine is still loaded."""
+    if not witness.calls:
+        return None
+    if isinstance(task, Similarity):
+        return _of_texts(witness, task, standard)
+    if isinstance(task, Drift):
+        requests = task.requests
+    elif isinstance(task, Workload):
+        requests = list(map(Filler(**standard.reference.facts["filler"]).request, task.items))
+    else:
+        return None
+    rows = zip(standard.reference.rows, requests, strict=True)
+    paths = [(request, Trace.from_row(row, request)) for row, request in rows]
+    return _Steps(witness, paths, standard, verdict).evidence()
+
+
+def _entry(exchange: Exchange, name: str, witness: Witness) -> Entry:
+    request, apart = exchange.request, witness.llm.deployment.shape.encoder_decoder
+    as_text = isinstance(request.prompt, str) and not (request.prefix or request.max_prompt_tokens)
+    entry = {
+        "name": name,
+        "prompt": request.prompt
+        if as_text
+        else [*exchange.read, *(() if apart else request.prefix)],
+        "max_tokens": request.sampling.max_new_tokens,
+        "ignore_eos": request.sampling.ignore_eos,
+    }
+    entry |= {"prefix": list(request.prefix)} if apart and request.prefix else {}
+    return entry | ({"adapter": request.adapter.path} if request.adapter else {})
+
+
+def _of_texts(witness: Witness, task: Similarity, standard: Standard) -> Evidence | None:
+    check, entries = {"evidence": "text", "threshold": task.threshold}, []
+    for index, (exchange, row) in enumerate(zip(witness.calls[0], task.rows, strict=True)):
+        wanted: Entry = {"expected": row.expected, "keywords": list(row.keywords or ())}
+        if row.expected is None:
+            wanted |= _firm_text(witness.llm, exchange.request, standard, index)
+        differs = replay.dissimilar(check, wanted, exchange.reply)
+        entries.append(_entry(exchange, f"request {index}", witness) | (wanted if differs else {}))
+    return Evidence(check, [entries]) if any("expected" in entry for entry in entries) else None
+
+
+def _firm_text(llm: PooledLLM, request: Request, standard: Standard, index: int) -> Entry:
+    """Up to the first near-tie, where a mended engine could still part from it."""
+    recorded = standard.reference.rows[index]
+    row = standard.baseline.rows[index] if standard.baseline else recorded
+    if "ids" in row:
+        path, oracle = Trace.from_row(row, request), Trace.from_row(recorded, request)
+        dtype = llm.info.precision.lowest
+        noise = [v or 0.0 for v in oracle.floor(dtype, "top-k")] if dtype in oracle.floors else [0]
+        for at, step in enumerate(path.expected):
+            allowed = NEAR_TIE * (max([fmean(noise), *noise[at : at + 1]]) + distance.EPSILON)
+            if any(distance.regret(step, t) <= allowed for t in step if t != path.tokens[at]):
+                text = llm.decode(path.tokens[:at]).rstrip("\N{REPLACEMENT CHARACTER}")
+                return {"expected": text, "cut": True}
+    return {"expected": row["text"]}
+
+
+class _Steps:
+    """Finds the earliest requests and phases in which the drift stands clear of a healthy run's."""
+
+    def __init__(
+        self,
+        witness: Witness,
+        paths: Sequence[tuple[Request, Trace]],
+        standard: Standard,
+        verdict: Verdict,
+    ) -> None:
+        info = witness.llm.info
+        self.dtype = info.precision.lowest
+        self.level = distance.level_of(info.best_logprobs(distance.TOP_K))
+        if standard.baseline:
+            self.level = standard.baseline.facts["evidence"]
+        self.check = {"evidence": self.level, "end_ids": list(info.end_ids)}
+        # A baseline has no floor for a step that it did not reach, so its mean stands for all.
+        self.flat = verdict.data.get("floor") if standard.baseline else None
+        self.pairs = [
+            [
+                (_entry(e, f"call {n}, request {i}", witness) | self._expected(e, paths), e.reply)
+                for i, e in enumerate(call)
+            ]
+            for n, call in enumerate(witness.calls)
+        ]
+
+    def _expected(self, exchange: Exchange, paths: Sequence[tuple[Request, Trace]]) -> Entry:
+        sent, request = (*exchange.read, *exchange.request.prefix), exchange.request
+        for own, path in paths:
+            done = len(sent) - len(path.prompt)
+            if own.adapter != request.adapter or not 0 <= done < len(path.tokens):
+                continue
+            if sent == (*path.prompt, *path.tokens[:done]):
+                steps = slice(done, done + request.sampling.max_new_tokens)
+                expected = [{t: round(v, 5) for t, v in s.items()} for s in path.expected[steps]]
+                return {"expected": expected, "floor": self._floor(path)[steps]}
+        return {}
+
+    def _floor(self, path: Trace) -> list[float]:
+        if self.flat is not None or self.dtype not in path.floors:
+            return [round(self.flat or 0.0, 6)] * len(path.tokens)
+        # Tokens differ rarely, so their own floor is mostly luck.
+        level = "top-k" if self.level == "tokens" else self.level
+        return [round(value or 0.0, 6) for value in path.floor(self.dtype, level)]
+
+    def _groups(self) -> Iterator[replay.Pairs]:
+        calls = [[pair for pair in call if "expected" in pair[0]] for call in self.pairs]
+        every = [pair for call in calls for pair in call]
+        yield from (*calls, every, *([pair] for pair in every))
+
+    def evidence(self) -> Evidence | None:
+        for group in self._groups():
+            if any(replay.broken(self.check, *pair) for pair in group):
+                return self._judging(group, PHASES, None)
+        best, clearest = None, 1.0
+        for group in self._groups():
+            for phases in (PHASES, *([phase] for phase in PHASES)):
+                steps = replay.drifts({**self.check, "phases": phases}, group)
+                steady = len(group) >= _MANY and len(steps) >= _MANY**2 and self.level != "tokens"
+                healthy = MARGINS[self.dtype] if steady else FAR_OUT
+                clearance = replay.excess(steps) / healthy if steps else 0.0
+                if clearance > clearest:
+                    # Between the two, as the script's runs will round differently.
+                    limit = round(healthy * min(math.sqrt(clearance), FAR_OUT), 3)
+                    best, clearest = (group, phases, limit), clearance
+                if best and clearest >= _CLEAR:
+                    return self._judging(*best)
+        return best and self._judging(*best)
+
+    def _judging(self, group: replay.Pairs, phases: Sequence[str], limit: float | None) -> Evidence:
+        """The other requests stay, as they fill the batch and the cache; later calls go."""
+        judged = {entry["name"] for entry, _ in group}
+        calls = [
+            [
+                {
+                    k: v
+                    for k, v in e.items()
+                    if e["name"] in judged or k not in ("expected", "floor")
+                }
+                for e, _ in call
+            ]
+            for call in self.pairs
+        ]
+        while not any("expected" in entry for entry in calls[-1]):
+            calls.pop()
+        return Evidence({**self.check, "phases": list(phases), "limit": limit}, calls)

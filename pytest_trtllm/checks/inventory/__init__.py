@@ -1,0 +1,1 @@
+"""`pytest-trtllm references`: what is stored, what an accept would change, and what may go."""

@@ -1,0 +1,55 @@
+"""The stored references and baselines, as lines of text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...core.errors import ConfigError
+from ...report.redaction import redacted
+from ...report.sizes import size_text
+from ...store.references import Stored, files_in, read
+from .demand import Wanted
+
+_HEADER = ("model", "task", "size", "date", "used", "oracle, or baseline")
+
+
+def listing(folder: Path, wanted: Wanted, certain: bool) -> list[str]:
+    """`certain` says that nothing but the configured suites reads this folder."""
+    found, damaged = list[Stored](), []
+    for path in files_in(folder):
+        try:
+            found.append(read(path))
+        except ConfigError as error:
+            damaged.append(redacted(f"DAMAGED: {error}"))
+    found.sort(key=lambda stored: (stored.key.stem, stored.baseline or ""))
+    checksums = {s.key.stem: s.reference.checksum for s in found if not s.baseline}
+    rows = []
+    for stored in found:
+        used = "yes" if stored.path.relative_to(folder).as_posix() in wanted.files else "no"
+        if used == "no" and (not certain or stored.key.model in wanted.unknown):
+            used = "?"
+        rows.append(_row(stored, used, checksums.get(stored.key.stem)))
+    baselines = sum(bool(stored.baseline) for stored in found)
+    size = size_text(sum(stored.path.stat().st_size for stored in found))
+    total = f"{len(found) - baselines} references and {baselines} baselines, {size}, in {folder}"
+    return [*_table([_HEADER, *rows] if rows else []), *damaged, total]
+
+
+def _row(stored: Stored, used: str, checksum: str | None) -> list[str]:
+    made = stored.reference.provenance
+    what = f"{made.get('oracle', 'transformers')} on {made.get('device', '?')}"
+    if stored.baseline:
+        what = f"baseline {stored.baseline}"
+        if checksum and stored.reference.facts.get("reference") != checksum:
+            what += " (STALE)"
+        what += f": {made['reason']}" if made.get("reason") else ""
+    task = f"{stored.key.task}.{stored.key.stem[-8:]}"
+    size = size_text(stored.path.stat().st_size)
+    cells = (stored.key.model, task, size, made.get("date", "?"), used, what)
+    return [redacted(" ".join(str(cell).split())) for cell in cells]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
