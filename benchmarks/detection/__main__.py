@@ -1,0 +1,50 @@
+"""Our gates and four other methods on the catalogue: python -m benchmarks.detection
+
+Each row is appended to --results as it ends, and a row that is there is not run again.
+`python -m benchmarks.detection.tables` sums them up.
+"""
+
+import functools
+import json
+from pathlib import Path
+
+from pytest_trtllm.checks.catalogue import FAULTS
+from pytest_trtllm.core.precision import DTYPES
+
+from ..setting import arguments, session_for
+from .experiment import Experiment
+from .harmless import HARMLESS
+from .tables import RESULTS, read_rows
+
+
+def main():
+    parser = arguments(__doc__)
+    parser.add_argument("--dtype", choices=DTYPES, default="float16")
+    parser.add_argument("--rouge", action="store_true", help="run the ROUGE test too; needs a GPU")
+    parser.add_argument("--only", help="names of faults and changes, or `healthy`, with commas")
+    parser.add_argument("--part", default="1/1", metavar="I/N", help="run every N-th row")
+    parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR")
+    given = parser.parse_args()
+    given.results.mkdir(parents=True, exist_ok=True)
+    path = given.results / f"{given.device}.jsonl"
+    setting = {"model": given.model, "dtype": given.dtype, "device": given.device}
+    done = {row["name"] for row in read_rows(path) if setting.items() <= row.items()}
+    part, parts = map(int, given.part.split("/"))
+    with session_for(given, [given.dtype]) as session:
+        trial = Experiment(session, given)
+        work = [
+            ("healthy", "healthy", trial.healthy),
+            *(("fault", f.name, functools.partial(trial.fault, f)) for f in FAULTS),
+            *(("harmless", c.name, functools.partial(trial.harmless, c)) for c in HARMLESS),
+        ]
+        for kind, name, run in work[part - 1 :: parts]:
+            wanted = name not in done and (not given.only or name in given.only.split(","))
+            if wanted and (found := run()):
+                with path.open("a") as file:
+                    file.write(json.dumps({**setting, "kind": kind, "name": name, **found}) + "\n")
+                alarms = [method for method, m in found.get("methods", {}).items() if m["alarm"]]
+                print(f"{name}: {found.get('absent') or alarms}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The tables of docs/benchmarks.md, from the stored rows: python -m benchmarks.detection.tables"""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_trtllm.gates.intervals import least_share
+
+RESULTS = Path(__file__).parent / "results"
+METHODS = ("ours", "exact text", "difflib 0.8", "top 5", "ROUGE")
+_NAN = "the logprobs are NaN or infinite"
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The rows of one model, precision and device."""
+
+    name: str
+    rows: list
+
+    def of(self, kind):
+        """A kernel that really gives NaN is not harmless, whichever method sees it."""
+        return {
+            row["name"]: row["methods"]
+            for row in self.rows
+            if row["kind"] == kind
+            and "methods" in row
+            and not (kind == "harmless" and row["methods"]["ours"]["trials"][0][4] == _NAN)
+        }
+
+    def alarms(self, kind, method):
+        return [name for name, found in self.of(kind).items() if found[method]["alarm"]]
+
+    @property
+    def methods(self):
+        return [m for m in METHODS if all(m in found for found in self.of("fault").values())]
+
+    @property
+    def healthy(self):
+        return self.of("healthy")["healthy"]
+
+
+def settings(folder=RESULTS):
+    found = {}
+    for device, word in (("cpu", "CPU"), ("cuda", "GPU")):
+        rows = read_rows(folder / f"{device}.jsonl")
+        for row in sorted(rows, key=lambda r: ("random" in r["model"], r["model"].lower())):
+            found.setdefault(f"{row['model']}, {row['dtype']}, {word}", []).append(row)
+    return [Setting(name, rows) for name, rows in found.items()]
+
+
+def table(headings, rows):
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def cost(found):
+    return f"{found['tokens']:,}; {found['seconds']:.1f} s"
+
+
+def detection(all_settings):
+    rows = []
+    for one in all_settings:
+        cells = [
+            f"{len(one.alarms('fault', m))} ({len(one.alarms('harmless', m))})"
+            if m in one.methods
+            else "-"
+            for m in METHODS
+        ]
+        rows.append([one.name, f"{len(one.of('fault'))} ({len(one.of('harmless'))})", *cells])
+    return table(["Model", "Faults (harmless)", *METHODS], rows)
+
+
+def costs(all_settings):
+    rows = []
+    for one in all_settings:
+        ours, rouge = one.healthy["ours"], one.healthy.get("ROUGE")
+        short = dict(zip(("tokens", "seconds"), ours["trials"][0][2:4], strict=True))
+        cells = map(cost, (short, ours, one.healthy["top 5"]))
+        rows.append([one.name, *cells, cost(rouge) if rouge else "-"])
+    return table(["Model", "`short`", "All our suites", "Each text method", "ROUGE"], rows)
+
+
+def misses(all_settings):
+    """A star marks one that another method caught with no false alarm in that setting."""
+    rows = []
+    for one in all_settings:
+        quiet = [m for m in one.methods[1:] if not one.alarms("harmless", m)]
+        theirs = {name for method in quiet for name in one.alarms("fault", method)}
+        missed = [name for name in one.of("fault") if name not in one.alarms("fault", "ours")]
+        names = [f"`{name}`" + "\\*" * (name in theirs) for name in missed]
+        rows += [[one.name, ", ".join(names)]] if names else []
+    return table(["Model", "We miss"], rows)
+
+
+def false_alarms(folder=RESULTS):
+    runs = [run for run in read_rows(folder / "alarms.jsonl") if run["summary"] != _NAN]
+    groups = {}
+    for run in sorted(runs, key=lambda run: run["model"]):
+        groups.setdefault(
+            f"{run['model']}, {run['device'].replace('cuda', 'gpu').upper()}", []
+        ).append(run)
+    rows = []
+    for name, own in {**groups, "All": runs}.items():
+        counts, total = Counter(run["status"] for run in own), len(own)
+        bound = 1 - least_share(total - counts["regression"], total, 0.05)
+        other = total - counts["regression"] - counts["passed"]
+        rows.append([name, total, counts["regression"], other, f"{bound:.2%}"])
+    return table(["Model", "Runs", "False alarms", "No verdict", "95% upper bound"], rows)
+
+
+def tables(folder=RESULTS):
+    found = settings(folder)
+    return [detection(found), costs(found), misses(found), false_alarms(folder)]
+
+
+if __name__ == "__main__":
+    print(*tables(), sep="\n\n")

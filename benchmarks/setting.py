@@ -1,0 +1,65 @@
+"""What the benchmarks on real engines share: the models, the flags and a session."""
+
+import argparse
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from pytest_trtllm.checks.cases import Planner
+from pytest_trtllm.checks.session import Session
+from pytest_trtllm.core.precision import DTYPES
+from pytest_trtllm.core.settings import Settings, default_cache
+from pytest_trtllm.formats.config import Row
+from pytest_trtllm.store.bundled import bundled
+from tests.models import PYTHIA, REVISIONS, ROOT, SMOLLM
+
+MODELS = {
+    "pythia-14m": {"model": PYTHIA, "revision": REVISIONS[PYTHIA]},
+    "SmolLM2-135M": {"model": SMOLLM, "revision": REVISIONS[SMOLLM]},
+    "distilgpt2": {
+        "model": "distilbert/distilgpt2",
+        "revision": "2290a62682d06624634c1f46a6ad5be0f47f38aa",
+    },
+    "llama-1b-random": {"model": "./benchmarks/models/llama-1b", "no_weights": True},
+    "mixtral-random": {"model": "./benchmarks/models/mixtral-small", "no_weights": True},
+    "mistral-random": {"model": "./suites/models/tiny-mistral", "no_weights": True},
+}
+
+
+def arguments(description, model="pythia-14m"):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", choices=MODELS, default=model)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--datasets", type=Path, help="as --trtllm-datasets (default: the hub)")
+    return parser
+
+
+class _Frugal(Session):
+    """Records only the floors that will be used, which halves the time."""
+
+    dtypes = DTYPES
+
+    @contextmanager
+    def oracle(self, deployment):
+        with super().oracle(deployment) as oracle:
+            oracle.dtypes = self.dtypes
+            yield oracle
+
+
+@contextmanager
+def session_for(given, dtypes=DTYPES):
+    """References that we do not ship are recorded into the cache, once."""
+    references = [default_cache() / "benchmarks" / "-".join(dtypes), bundled("references")]
+    settings = Settings(references=references, datasets=given.datasets, record=True)
+    session = _Frugal(settings, sys.stderr)
+    session.dtypes = dtypes
+    try:
+        yield session
+    finally:
+        session.close()
+
+
+def cases_of(session, given, suites, **fields):
+    fields = {**MODELS[given.model], "device": given.device, **fields}
+    row = Row("the benchmark", ROOT, fields, suites, backend="transformers")
+    return Planner(session.models).suite_cases([row])
