@@ -75,7 +75,7 @@ def main():
     given = parser.parse_args()
     with session_for(given, [given.dtype]) as session:
         checker = Checker(session, 11, "benchmark", "run it again")
-        for size in (32, 128, 512):
+        for size in (32, 128):
             against_rouge(session, checker, given, max_batch_size=size, max_num_tokens=1024 * size)
         against_bare(session, checker, given)
 

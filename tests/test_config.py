@@ -58,7 +58,7 @@ def test_the_flag_overrides_the_files_backend_but_not_a_rows_own(project):
         ("modles: [a]", "Did you mean 'models'"),
         ("models: []", "at least one"),
         ("version: 2\nmodels: [a]", "upgrade pytest-trtllm"),
-        ("backend: trtllm\nmodels: [a]", "unknown backend"),
+        ("backend: tensorrt\nmodels: [a]", "unknown backend"),
         ("models: [{dtype: half}]", "no model is named"),
         ("models: [{model: a, configs: []}]", "at least one"),
         ("models: [{model: a, configs: [{dtpye: half}]}]", "config 1: .*Did you mean 'dtype'"),

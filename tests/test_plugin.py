@@ -186,7 +186,7 @@ def test_two_xdist_workers_record_a_reference_once(project):
     project.write("accuracy.yaml", {"models": [row]})
     outcome = project.run("--trtllm-config=accuracy.yaml", *EMBEDDED, "--trtllm-record", "-n", "2")
     assert (outcome.code, sorted(outcome.statuses)) == (0, ["passed", "recorded"]), outcome
-    assert outcome.text.count("recording llama-random") == 1
+    assert outcome.text.count("\nrecording llama-random") == 1
 
 
 def test_catching_a_regression_does_not_make_the_run_green(project, pythia):

@@ -22,22 +22,24 @@ def main():
     parser.add_argument("--dtype", choices=DTYPES, default="float16")
     parser.add_argument("--rouge", action="store_true", help="run the ROUGE test too; needs a GPU")
     parser.add_argument("--only", help="names of faults and changes, or `healthy`, with commas")
+    parser.add_argument("--short", action="store_true", help="only `short`, and its own faults")
     parser.add_argument("--part", default="1/1", metavar="I/N", help="run every N-th row")
     parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR")
     given = parser.parse_args()
     given.results.mkdir(parents=True, exist_ok=True)
     path = given.results / f"{given.device}.jsonl"
     setting = {"model": given.model, "dtype": given.dtype, "device": given.device}
-    done = {row["name"] for row in read_rows(path) if setting.items() <= row.items()}
+    faults = [fault for fault in FAULTS if fault.suite == "drift" or not given.short]
     part, parts = map(int, given.part.split("/"))
     with session_for(given, [given.dtype]) as session:
         trial = Experiment(session, given)
         work = [
             ("healthy", "healthy", trial.healthy),
-            *(("fault", f.name, functools.partial(trial.fault, f)) for f in FAULTS),
+            *(("fault", f.name, functools.partial(trial.fault, f)) for f in faults),
             *(("harmless", c.name, functools.partial(trial.harmless, c)) for c in HARMLESS),
         ]
         for kind, name, run in work[part - 1 :: parts]:
+            done = {row["name"] for row in read_rows(path) if setting.items() <= row.items()}
             wanted = name not in done and (not given.only or name in given.only.split(","))
             if wanted and (found := run()):
                 with path.open("a") as file:

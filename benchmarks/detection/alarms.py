@@ -50,7 +50,7 @@ def main():
         tasks = {
             n: Drift(prompts[n * PROMPTS :][:PROMPTS], name=f"set-{n}") for n in range(*given.sets)
         }
-        for turn, dtype in enumerate(DTYPES):
+        for turn, dtype in reversed(list(enumerate(DTYPES))):
             [plain] = cases_of(session, given, [("drift", {})], dtype=dtype)
             for task in tasks.values():
                 session.expect(plain.spec, task)

@@ -63,6 +63,8 @@ class Experiment:
         self.short = self.cases[0]
         self.layouts = [*planned(SUITES[:1], tp=2), *planned(SUITES[:1], pp=2)]
         checks = len(self.cases) + len(self.layouts) + OWN_CHECKS
+        if given.short:
+            del self.cases[1:]
         self.planter = Turning(Checker(session, checks, "benchmark", "run it again"))
         [self.articles] = planned([("cnn_dailymail", {"samples": rivals.ROUGE_SAMPLES})])
         self._healthy_texts = {}
@@ -76,6 +78,8 @@ class Experiment:
 
     def fault(self, fault):
         cases = self.layouts if {"tp", "pp"} & set(fault.needs) else self.cases
+        # The other suites would cost ten times as much on each miss.
+        cases = [case for case in cases if case.suite in (fault.suite, "drift")]
         trials = list(self.planter.hunt(cases, fault))
         return self._row(trials, lambda case: embedded(case, fault), lora="lora" in fault.needs)
 

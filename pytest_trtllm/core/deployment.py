@@ -29,6 +29,11 @@ class ModelShape:
     dtype: str | None = None
     end_ids: Sequence[int] = ()
 
+    @property
+    def routed(self) -> bool:
+        """Then rounding alone can send a token to another expert, which moves that step far."""
+        return self.experts > 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:

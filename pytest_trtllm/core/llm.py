@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from .deployment import Deployment
 from .errors import ConfigError
 from .frozen import FrozenMap, changed_fields
 from .generation import GenerationOutput, Logprobs, Prompt, Request
@@ -58,6 +59,9 @@ class EngineInfo:
 
 
 class LLM(Protocol):
+    @property
+    def deployment(self) -> Deployment: ...
+
     @property
     def info(self) -> EngineInfo: ...
 

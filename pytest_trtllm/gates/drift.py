@@ -27,6 +27,9 @@ STRAYS = 0.5
 # A request is shrunk towards the average by this many steps, so that a short one is not far out
 # by chance.
 _PRIOR_STEPS = 4
+# In a mixture of experts, a quarter of the requests and at least this many must be far out, and a
+# token is wrong only beyond this many times the largest healthy step.
+_ROUTED = 4
 _TIE = 1e-4
 _TEXTS_OF_A_FAILURE = 4
 # The part of a verdict's data that judge_again needs of each stage.
@@ -37,7 +40,8 @@ LIMITED = ("ratios", "margin", "fixed", "floor")
 class Rules:
     """`spell` gives a token's text, for messages.
 
-    A task that does not need crossings has conditions of its own for a pass.
+    A task that does not need crossings has conditions of its own for a pass. In a `routed` model,
+    a mixture of experts, rounding alone moves a few steps far.
     """
 
     dtype: str
@@ -46,6 +50,7 @@ class Rules:
     spell: Callable[[int], str] = str
     needs_crossings: bool = True
     strays: float = STRAYS
+    routed: bool = False
 
 
 def malfunction(tracks: Sequence[Track], rules: Rules) -> Verdict | None:
@@ -157,7 +162,7 @@ class _Figures:
                 if any(groups)
             },
             [round(mean([step.log_ratio for step in t.steps]), 5) for t in self.tracks],
-            max(self.how_far.values()),
+            self._furthest(),
             rules.alpha,
             rules.strays,
         )
@@ -169,6 +174,10 @@ class _Figures:
             # Tokens differ rarely, so one request's own floor is mostly luck.
             floor = max(floor, self.floor)
         return round(math.log((mean([s.drift for s in steps]) + EPSILON) / (floor + EPSILON)), 5)
+
+    def _furthest(self) -> float:
+        needed = max(_ROUTED, math.ceil(len(self.tracks) / 4)) if self.rules.routed else 1
+        return next(iter(sorted(self.how_far.values(), reverse=True)[needed - 1 :]), 1.0)
 
     def _how_far(self, track: Track) -> float:
         """Each unbroken run counts on its own too.
@@ -206,20 +215,21 @@ class _Figures:
         )
 
     def wrong_token(self) -> Verdict | None:
+        rerouting = _ROUTED * max(step.noise for step in self.steps) * self.rules.routed
         for index, track in self.numbered.items():
             for step in track.steps:
-                allowed = WRONG_TOKEN * (max(step.noise, self.noise) + EPSILON)
+                allowed = max(WRONG_TOKEN * (max(step.noise, self.noise) + EPSILON), rerouting)
                 if step.token != step.wanted and regret(step.expected, step.token) > allowed:
                     reason = "a token that rounding cannot explain"
                     return _failure(reason, index, track, step, self.rules)
         return None
 
     def outlier(self) -> Verdict | None:
-        if not (far := self._far()):
+        if self.ratios.furthest <= FAR_OUT:
             return None
         return self._blame(
-            f"{len(far)} of {len(self.tracks)} requests far out, at up to "
-            f"{self.ratios.furthest:.1f}x the floor (limit {FAR_OUT:g}x)"
+            f"{len(self._far())} of {len(self.tracks)} requests far out, at up to "
+            f"{max(self.how_far.values()):.1f}x the floor (limit {FAR_OUT:g}x)"
         )
 
     def shortfall(self) -> Verdict | None:

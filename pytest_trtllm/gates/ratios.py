@@ -18,7 +18,7 @@ _TESTS = len(PHASES) + 1
 
 @dataclass(frozen=True)
 class Ratios:
-    """The lists hold logarithms, one a request. `furthest` is the worst request's ratio.
+    """The lists hold logarithms, one a request. `furthest` is held against the far-out limit.
 
     `whole` and `phases` are of a request's mean drift, and `stepwise` of its typical step, in
     which a few large steps do not count. By that, at most a share of `strays` of a healthy

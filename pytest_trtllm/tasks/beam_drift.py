@@ -106,7 +106,8 @@ class BeamDrift(Task):
         searches = [
             self._search(llm, *each) for each in zip(names, rows, outputs, usual, strict=True)
         ]
-        verdict = gate.judge(searches, precision.lowest, standard.alpha)
+        routed = llm.deployment.shape.routed
+        verdict = gate.judge(searches, precision.lowest, standard.alpha, routed)
         excess = verdict.summary if verdict.status == REGRESSION and has_floor else None
         if precision.quantized:
             errors = [search.error for search in searches if search.error is not None]

@@ -28,8 +28,8 @@ class Comparison:
         names: Sequence[str],
         needs_crossings: bool = True,
         groups: Sequence[str] = (),
-        encoder_decoder: bool = False,
     ) -> None:
+        encoder_decoder = llm.deployment.shape.encoder_decoder
         self.standard = standard
         self.paths = paths
         self.names = names
@@ -47,6 +47,7 @@ class Comparison:
             speller(llm),
             needs_crossings,
             gate.STRAYS if standard.baseline or level == "tokens" else gate.STRAYS_OF_ENVELOPE,
+            llm.deployment.shape.routed,
         )
 
     def judge(self, walk: Callable[[], Sequence[Walk]]) -> Judgement:

@@ -104,9 +104,7 @@ class Drift(Task):
         paths = [Trace.from_row(*pair) for pair in rows]
         rounds = ACCEPT_ROUNDS if standard.accepting else ROUNDS
         names = [self.request_name(index) for index in range(len(paths))]
-        comparison = Comparison(
-            llm, standard, paths, names, self.needs_crossings, self.groups(), self.encoder_decoder
-        )
+        comparison = Comparison(llm, standard, paths, names, self.needs_crossings, self.groups())
         return comparison.judge(lambda: self.walk(llm, paths, rounds))
 
 

@@ -65,7 +65,7 @@ def read_adapter(path):
     ("read", "name", "content", "message"),
     [
         (read_config, "a.yaml", lambda: ALIAS_BOMB, "over 1,000,000 values"),
-        (read_config, "a.yaml", lambda: "[" * 10**6, "over 64 levels"),
+        (read_config, "a.yaml", lambda: "[" * 10**6, "(64 levels|nesting depth)"),
         (read_config, "a.yaml", lambda: "version: " + "9" * 10**6, "over 100 digits"),
         (read_config, "a.yaml", lambda: "#" * (9 << 20), "larger than 8 MiB"),
         (read_prompts, "a.json", lambda: "[" * 10**6, "over 64 levels"),

@@ -26,6 +26,12 @@ def test_verdicts(found, status, words):
     assert (verdict.status, words in str(verdict)) == (status, True), verdict
 
 
+def test_in_a_mixture_of_experts_one_request_far_out_is_not_enough():
+    odd = Search("odd", 2.0, 0.1, 0.25, 0.25)
+    assert judge([*searches(), odd], "float16", 0.001, routed=True).status == "passed"
+    assert judge(searches(error=0.2), "float16", 0.001, routed=True).status == "regression"
+
+
 @pytest.mark.parametrize(("astray", "status"), [(1, "passed"), (2, "regression")])
 def test_in_float32_two_searches_that_go_astray_are_enough(astray, status):
     found = searches(missed=0, missed_floor=0) + searches(None, 1, 0, count=astray)

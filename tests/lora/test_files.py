@@ -148,7 +148,7 @@ def test_a_link_in_an_archive_is_not_followed(engines, members, tmp_path):
     path = archived(tmp_path / "a.nemo", members | {"model_config.yaml": outside})
     with pytest.raises(ConfigError, match=r"no file model_config\.yaml"):
         run(engines, path)
-    with pytest.raises(ConfigError, match=r"readable model_config\.yaml"):
+    with pytest.raises(ConfigError, match=r"no file model_config\.yaml"):
         read_settings(Adapter(path))
 
 
@@ -214,7 +214,7 @@ def test_damaged_or_missing_weights_are_named(engines, folder):
     with pytest.raises(Unsupported, match=r"has base_model\.model\.lm_head\.weight"):
         run(engines, folder)
     path.write_bytes(whole[:-9])
-    with pytest.raises(ConfigError, match="cannot read the adapter"):
+    with pytest.raises(ConfigError, match="safetensors is cut off"):
         run(engines, folder)
     with pytest.raises(ConfigError, match="there is no adapter"):
         run(engines, folder / "elsewhere")

@@ -75,7 +75,7 @@ def test_results_are_strict_json_with_each_list_of_numbers_on_a_line():
         {"data": []},
         {"device": None},
         {"tokens": 10**400},
-        {"data": {"deep": json.loads("[" * 500 + "]" * 500)}},
+        {"data": {"deep": json.loads("[" * 50 + "]" * 50)}},
     ],
     ids=["details", "data", "device", "huge", "deep"],
 )

@@ -58,11 +58,11 @@ def test_mmlu_gives_one_prompt_from_either_layout(tmp_path):
         bound("mmlu", tmp_path / "csv", subjects=["easy sums"])
 
 
-@pytest.mark.parametrize("text", ["q,a,b,c,d,answer\n", "q;a;b;c;d;A\n", '"q,a,b,c,d,A\n', ""])
+@pytest.mark.parametrize("text", ["q,a,b,c,d,answer\n", "q;a;b;c;A\n", '"q,a,b,c,d,A\n', ""])
 def test_an_mmlu_file_in_another_layout_is_refused(tmp_path, text):
     (tmp_path / "mmlu/test").mkdir(parents=True)
     (tmp_path / "mmlu/test/x_test.csv").write_text(text)
-    with pytest.raises(ConfigError, match=r"x_test\.csv(, line 1| has no questions)"):
+    with pytest.raises(ConfigError, match=r"x_test\.csv([,:] line 1| has no questions)"):
         bound("mmlu", tmp_path, shots=0)
 
 

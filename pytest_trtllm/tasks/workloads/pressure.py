@@ -146,6 +146,7 @@ class _Ballasted:
 
     def __init__(self, llm: LLM, ballast: Sequence[Request]) -> None:
         self.info, self.encode, self.decode = llm.info, llm.encode, llm.decode
+        self.deployment = llm.deployment
         self._llm = llm
         self._ballast = ballast
 

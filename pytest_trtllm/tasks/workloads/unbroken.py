@@ -114,6 +114,7 @@ class UnbrokenDecode(Task):
             standard.alpha,
             speller(llm),
             needs_crossings=False,
+            routed=llm.deployment.shape.routed,
         )
 
         def tracks_of(runs: Sequence[_Run]) -> list[Track]:
