@@ -1,5 +1,5 @@
-# What quick.yaml leaves out. CNN/DailyMail's reference is of 600 rows of the validation split, in
-# cnn_dailymail/test.jsonl under --trtllm-datasets; other rows need their own (--trtllm-record).
+# What quick.yaml leaves out. Two references are of data under --trtllm-datasets: 600 rows of
+# CNN/DailyMail's validation split, and word-level WikiText. Other data needs --trtllm-record.
 version: 1
 backend: auto
 models:
@@ -14,6 +14,10 @@ models:
     backends: [transformers]
     configs:
       - {dtype: float32, suites: [{lora: {variants: [eviction, nemo, fused]}}]}
+      - dtype: float16
+        suites:
+          - passkey: {samples: 24, lines: 2, max_new_tokens: 6}
+          - perplexity: {max_prompt_tokens: 128}
 
   - model: google-t5/t5-small
     revision: df1b051c49625cf57a3d0d8d3863ed4d13564fe4
@@ -23,3 +27,14 @@ models:
     configs:
       - {dtype: float32}
       - {dtype: bfloat16}
+      - {dtype: float32, suites: [{beams: {widths: [2, 4], searches: 12, max_new_tokens: 12}}]}
+
+  # Short, model-written texts, as this one is slow on a CPU.
+  - model: facebook/bart-large-cnn
+    revision: 37f520fa929c961707657b28798b30c003dd100b
+    backends: [transformers]
+    dtype: float32
+    suites:
+      - drift: {prompts: prompts/news.txt}
+      - summarization: {file: prompts/briefs.jsonl, max_new_tokens: 6}
+      - beams: {widths: [2, 4], file: prompts/briefs.jsonl, searches: 6, max_new_tokens: 6}

@@ -2,8 +2,12 @@
 
 import pytest
 
-# These skip on every machine.
-NOT_APPLICABLE = ("this server has a decoder-only model",)
+# The first skips on every machine; the others need more of one than CI is given.
+ALLOWED = (
+    "this server has a decoder-only model",
+    "needs a working srun",
+    "needs network namespaces",
+)
 
 
 class NoSkips:
@@ -19,6 +23,6 @@ class NoSkips:
 def _unskipped(report):
     if report.skipped and not hasattr(report, "wasxfail"):
         reason = report.longrepr[2].removeprefix("Skipped: ")
-        if reason not in NOT_APPLICABLE:
+        if not reason.startswith(ALLOWED):
             report.outcome, report.longrepr = "failed", f"--no-skips forbids this skip: {reason}"
     return report

@@ -3,12 +3,15 @@
 import dataclasses
 import json
 import re
+import shlex
 import shutil
 
 import pytest
 
 import pytest_trtllm
-from pytest_trtllm.plugin import fixtures, options
+from benchmarks.detection.tables import tables
+from pytest_trtllm.cli import COMMANDS
+from pytest_trtllm.plugin import MARKERS, fixtures, options
 from pytest_trtllm.tasks.catalog import SUITES
 
 from .models import ROOT
@@ -82,13 +85,42 @@ def test_every_public_name_is_listed():
     ]
     assert [name for name in names if f"`{name}`" not in page] == []
     assert all(getattr(pytest_trtllm, name) for name in pytest_trtllm.__all__)
+    commands = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
+    assert [name for name in COMMANDS if f"`{name}`" not in commands] == []
+    assert [mark for mark in MARKERS if "`" + re.match(r"\w+", mark)[0] not in page] == []
+
+
+def anchors(page):
+    titles = re.findall("^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_flags_exist(page):
     text = page.read_text(encoding="utf-8")
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", text):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
     assert set(re.findall(r"--trtllm-[a-z-]*[a-z]", text)) <= set(
         map(options.flag, options.OPTIONS)
     )
+
+
+def test_the_benchmarks_tables_are_those_of_the_stored_rows():
+    page = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+    assert [table for table in tables() if table not in page] == []
+
+
+def test_the_first_gate_goes_as_its_page_says(reader, pythia):
+    """With pythia-14m under the page's model's name, and in one dtype."""
+    page = (ROOT / "docs/start.md").read_text(encoding="utf-8")
+    shutil.copytree(pythia, reader.folder / "models/distilgpt2")
+    config = dict(examples("yaml"))["start_0"]
+    reader.write("accuracy.yaml", config.replace("      - {dtype: float16}\n", ""))
+    commands = re.findall("^pytest-trtllm (.*)", page, re.M)
+    assert len(commands) == 5
+    for command in commands:
+        outcome = reader.command(*shlex.split(command, comments=True), LLM_MODELS_ROOT="models")
+        assert outcome.code == 0, outcome
+    assert len(json.loads(outcome.text)["include"]) == 1

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_trtllm.checks.catalogue import FAULTS
 from pytest_trtllm.gates.intervals import least_share
 
 RESULTS = Path(__file__).parent / "results"
@@ -24,11 +25,11 @@ class Setting:
     rows: list
 
     def of(self, kind):
-        """A kernel that really gives NaN is not harmless, whichever method sees it."""
+        """The healthy run counts as harmless. A kernel that really gives NaN does not."""
         return {
             row["name"]: row["methods"]
             for row in self.rows
-            if row["kind"] == kind
+            if (row["kind"] == "fault") == (kind == "fault")
             and "methods" in row
             and not (kind == "harmless" and row["methods"]["ours"]["trials"][0][4] == _NAN)
         }
@@ -42,7 +43,7 @@ class Setting:
 
     @property
     def healthy(self):
-        return self.of("healthy")["healthy"]
+        return self.of("harmless")["healthy"]
 
 
 def settings(folder=RESULTS):
@@ -59,8 +60,8 @@ def table(headings, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def cost(found):
-    return f"{found['tokens']:,}; {found['seconds']:.1f} s"
+def cost(tokens, seconds):
+    return f"{tokens:,}; {seconds:.1f} s"
 
 
 def detection(all_settings):
@@ -77,12 +78,25 @@ def detection(all_settings):
 
 
 def costs(all_settings):
+    """Tokens of the healthy run. Seconds of the quickest like it, as jobs shared a machine."""
     rows = []
     for one in all_settings:
-        ours, rouge = one.healthy["ours"], one.healthy.get("ROUGE")
-        short = dict(zip(("tokens", "seconds"), ours["trials"][0][2:4], strict=True))
-        cells = map(cost, (short, ours, one.healthy["top 5"]))
-        rows.append([one.name, *cells, cost(rouge) if rouge else "-"])
+        runs = [*one.of("fault").values(), *one.of("harmless").values()]
+        passed = [trial for run in runs for trial in run["ours"]["trials"] if trial[1] == "passed"]
+        suites = [
+            (tokens, min([own, *(trial[3] for trial in passed if trial[0] == name)]))
+            for name, _, tokens, own, *_ in one.healthy["ours"]["trials"]
+        ]
+        cells = [
+            cost(*suites[0]),
+            cost(*map(sum, zip(*suites, strict=True))) if suites[1:] else "-",
+        ]
+        for method in ("top 5", "ROUGE"):
+            tokens = one.healthy.get(method, {}).get("tokens")
+            alike = [run[method] for run in runs if tokens and "tokens" in run[method]]
+            times = [run["seconds"] for run in alike if run["tokens"] >= 0.9 * tokens]
+            cells.append(cost(tokens, min(times)) if tokens else "-")
+        rows.append([one.name, *cells])
     return table(["Model", "`short`", "All our suites", "Each text method", "ROUGE"], rows)
 
 
@@ -108,15 +122,22 @@ def false_alarms(folder=RESULTS):
     rows = []
     for name, own in {**groups, "All": runs}.items():
         counts, total = Counter(run["status"] for run in own), len(own)
-        bound = 1 - least_share(total - counts["regression"], total, 0.05)
-        other = total - counts["regression"] - counts["passed"]
-        rows.append([name, total, counts["regression"], other, f"{bound:.2%}"])
-    return table(["Model", "Runs", "False alarms", "No verdict", "95% upper bound"], rows)
+        judged = counts["passed"] + counts["regression"]
+        bound = 1 - least_share(counts["passed"], judged, 0.05)
+        rows.append([name, total, total - judged, counts["regression"], f"{bound:.2%}"])
+    return table(["Model", "Runs", "No verdict", "False alarms", "95% upper bound"], rows)
+
+
+def catalogue():
+    areas = {}
+    for fault in FAULTS:
+        areas.setdefault(fault.area, []).append(f"`{fault.name}`")
+    return table(["Area", "Faults"], [[area, ", ".join(names)] for area, names in areas.items()])
 
 
 def tables(folder=RESULTS):
     found = settings(folder)
-    return [detection(found), costs(found), misses(found), false_alarms(folder)]
+    return [detection(found), costs(found), misses(found), false_alarms(folder), catalogue()]
 
 
 if __name__ == "__main__":

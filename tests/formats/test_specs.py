@@ -227,6 +227,8 @@ def test_the_later_of_hydras_defaults_wins(write, order, tp):
 
 def test_many_rows_parse_their_file_once(write, monkeypatch):
     path, reads, read = write("o.yaml", "use_cuda_graph: true"), [], text.read_text
-    monkeypatch.setattr(text, "read_text", lambda path, most: reads.append(path) or read(path, most))
+    monkeypatch.setattr(
+        text, "read_text", lambda path, most: reads.append(path) or read(path, most)
+    )
     assert len({spec_of(path, max_batch_size=n) for n in range(1, 51)}) == 50
     assert reads == [path]
