@@ -66,6 +66,12 @@ def test_a_download_shows_progress_and_fetches_the_pinned_revision(project, tmp_
     assert "100%" in outcome.text
 
 
+def test_a_model_that_is_up_to_date_is_found_quietly(pythia):
+    Models(Settings(models_root=None), io.StringIO()).locate(models.PYTHIA)
+    Models(Settings(models_root=None), progress := io.StringIO()).locate(models.PYTHIA)
+    assert progress.getvalue() == ""
+
+
 def test_incomplete_weights_are_named(pythia, tmp_path):
     shutil.copy(pythia / "config.json", tmp_path)
     with pytest.raises(ConfigError, match="no weights"):

@@ -59,7 +59,7 @@ def test_a_preview_shows_the_change_and_writes_nothing(project):
 def test_a_whole_run_prunes_only_what_it_did_not_read(project, unused):
     before = files(project)
     outcome = project.command("references", "--prune", "--yes")
-    assert (outcome.code, "Removed 1 files." in outcome.text) == (0, True), outcome
+    assert (outcome.code, "Files removed: 1" in outcome.text) == (0, True), outcome
     del before[unused]
     assert files(project) == before
 

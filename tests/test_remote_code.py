@@ -33,9 +33,9 @@ def test_it_needs_trust_remote_code(project, pythia, row, status):
     model, sign = shutil.copytree(pythia, project.folder / "model"), project.folder / "ran"
     config = json.loads((model / "config.json").read_text())
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
-    project.write(
-        "model/config.json", json.dumps(config | {"model_type": "homemade", "auto_map": classes})
-    )
+    # Tied, as transformers finds this checkpoint's head only for its own model type.
+    config |= {"model_type": "homemade", "auto_map": classes, "tie_word_embeddings": True}
+    project.write("model/config.json", json.dumps(config))
     project.write("model/own.py", CODE.format(sign=str(sign)))
     project.write("prompts.txt", "The ferry leaves at\n")
     suites = [{"similarity": {"prompts": "prompts.txt", "max_new_tokens": 4}}]

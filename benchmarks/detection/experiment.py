@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_trtllm.checks.checker import Checker
-from pytest_trtllm.checks.planting import ABSENT, Planter, embedded
-from pytest_trtllm.core.errors import EngineError, Unavailable, Unsupported
+from pytest_trtllm.checks.planting import ABSENT, Planter, Trial, embedded
+from pytest_trtllm.core.errors import ConfigError, EngineError, Unavailable, Unsupported
 from pytest_trtllm.core.llm import as_requests
 
 from ..setting import cases_of
@@ -45,6 +45,15 @@ class Backwards:
 
 class Turning(Planter):
     reverse = False
+
+    def trial(self, case, engine):
+        try:
+            return super().trial(case, engine)
+        except ConfigError as error:
+            if engine.world_size == 1:
+                raise
+            # Not every model's heads divide by two.
+            return Trial(case, ABSENT, str(error))
 
     def seen_as(self, llm):
         return Backwards(llm) if self.reverse else llm

@@ -68,13 +68,13 @@ def _remove(going: Sequence[Path], kept: Mapping[Path, str], confirmed: bool) ->
         print(f"unused {path} ({size_text(path.stat().st_size)})", flush=True)
     if not going:
         print("Nothing to prune.")
-    elif confirmed or _agreed(f"Remove these {len(going)} files? [y/N] "):
+    elif confirmed or _agreed("Remove what is unused? [y/N] "):
         for path in going:
             with writing(path):
                 path.unlink(missing_ok=True)
             with suppress(OSError):
                 path.parent.rmdir()
-        print(f"Removed {len(going)} files.")
+        print(f"Files removed: {len(going)}")
     else:
         print("Nothing was removed; --yes removes them without asking.")
     return 0

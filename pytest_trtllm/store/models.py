@@ -86,6 +86,8 @@ class Models:
             small = (*files.CONFIG, *files.TOKENIZER, "*.index.json", "*.py")
             # The weights come last, so that having them means having everything.
             stages = [files.matching(names, small), files.weights_among(names) if weights else []]
+            if cached and cached.name == found.sha:
+                stages = [[name for name in s if not (cached / name).exists()] for s in stages]
             with redirect_stderr(self.progress):
                 for stage in filter(None, stages):
                     hub.snapshot_download(repository, revision=revision, allow_patterns=stage)

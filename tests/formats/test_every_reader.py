@@ -82,7 +82,7 @@ def test_conflict_marks_are_named(write, name):
 def test_a_cut_off_download_is_named(write, name):
     read, whole = EVERY[name]
     with pytest.raises(ConfigError, match="cut off"):
-        read(write(name, whole[: 520 if name == "plain.nemo" else -8]))
+        read(write(name, whole[: {"plain.nemo": 520, "packed.nemo": 60}.get(name, -8)]))
 
 
 edits = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 9), noise), min_size=1, max_size=3)

@@ -32,7 +32,7 @@ def listing(folder: Path, wanted: Wanted, certain: bool) -> list[str]:
         rows.append(_row(stored, used, checksums.get(stored.key.stem)))
     baselines = sum(bool(stored.baseline) for stored in found)
     size = size_text(sum(stored.path.stat().st_size for stored in found))
-    total = f"{len(found) - baselines} references and {baselines} baselines, {size}, in {folder}"
+    total = f"references: {len(found) - baselines}, baselines: {baselines}; {size} in {folder}"
     return [*_table([_HEADER, *rows] if rows else []), *damaged, total]
 
 
