@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 
 from ...core.generation import Request
 
@@ -68,6 +69,11 @@ class Batch:
             inputs["logits_to_keep"] = keep
         output = self.model(**inputs, use_cache=True, **{self.cache_name: self.cache})
         self.cache = getattr(output, self.cache_name)
+        # Some models in transformers 4 start with one, which cannot reorder its rows.
+        if isinstance(self.cache, tuple):
+            halves = self.model.config.is_encoder_decoder
+            kind = transformers.EncoderDecoderCache if halves else transformers.DynamicCache
+            self.cache = kind.from_legacy_cache(self.cache)
         return output.logits[:, -keep:].float()
 
     def padded(self, sequences: Sequence[Sequence[int]], left: bool) -> tuple[Any, Any]:
