@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 CONFIGURATIONS = 1000
 WITHOUT = ("-p", "no:pytest_trtllm.plugin")
@@ -32,8 +33,10 @@ def seconds(folder, arguments, tests):
 
 def compare(name, folder, ours, theirs, tests, rounds):
     pairs = [[seconds(folder, side, tests) for side in (ours, theirs)] for _ in range(rounds)]
-    slow, fast = map(min, zip(*pairs, strict=True))
-    print(f"{name}: {slow:.2f} s against {fast:.2f} s, {slow / fast:.2f}x", flush=True)
+    slow, fast = map(median, zip(*pairs, strict=True))
+    # Within pairs, as a machine's speed wanders by more than this.
+    more = 1000 * median(one - other for one, other in pairs)
+    print(f"{name}: {slow:.2f} s against {fast:.2f} s, {slow / fast:.2f}x; {more:+.0f} ms")
 
 
 def main(rounds):
@@ -51,7 +54,7 @@ def main(rounds):
         ours = ("--trtllm-bundled", "--trtllm-config=many.yaml")
         bare = (*WITHOUT, "test_bare.py")
         compare("1,000 configurations", folder, ours, bare, CONFIGURATIONS, rounds)
-        compare("unused plugin", folder, ("test_one.py",), (*WITHOUT, "test_one.py"), 1, rounds)
+        compare("unused plugin", folder, ("test_one.py",), (*WITHOUT, "test_one.py"), 1, 8 * rounds)
 
 
 if __name__ == "__main__":

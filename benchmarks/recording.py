@@ -1,13 +1,16 @@
 """The size of drift references, and recording's peak memory: python -m benchmarks.recording
 
-The memory is a process's peak resident size on a CPU, mapped checkpoint pages included, less that
-of the same recording of a tiny model, which is the libraries' own.
+The memory is a process's peak resident size on a CPU, with and without the checkpoint's mapped
+pages, less that of the same recording of a tiny model, which is the libraries' own.
 """
 
 import argparse
 import multiprocessing
+import re
 import resource
 import tempfile
+import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -26,9 +29,19 @@ def peak(folder):
     from pytest_trtllm import Drift
     from tests import bench, models
 
+    own = 0
+
+    def watch():
+        nonlocal own
+        while True:
+            status = Path("/proc/self/status").read_text()
+            own = max(own, 1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1]))
+            time.sleep(0.02)
+
+    threading.Thread(target=watch, daemon=True).start()
     # Short, so that activations do not count.
     Drift(["One", "Two"], max_new_tokens=2).record(bench.LocalOracle(models.deployment(folder)))
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, own
 
 
 def allowance(folder):
@@ -58,11 +71,12 @@ def main():
     with tempfile.TemporaryDirectory() as tiny, tempfile.TemporaryDirectory() as large:
         alone(make, ROOT / "suites/models/llama", 1, tiny)
         alone(make, ROOT / "benchmarks/models/llama-1b", layers, large)
-        used = alone(peak, large) - alone(peak, tiny)
+        used, own = (a - b for a, b in zip(alone(peak, large), alone(peak, tiny), strict=True))
         checkpoint, more = alone(allowance, large)
     print(
         f"checkpoint {checkpoint / MIB:.0f} MiB, allowed {(checkpoint + more) / MIB:.0f} MiB, "
-        f"peak {used / MIB:.0f} MiB: {used / (checkpoint + more):.2f} of the allowance"
+        f"peak {used / MIB:.0f} MiB: {used / (checkpoint + more):.2f} of the allowance; "
+        f"without mapped files {own / MIB:.0f} MiB: {own / (checkpoint + more):.2f}"
     )
 
 

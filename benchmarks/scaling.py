@@ -3,6 +3,7 @@
 Each is our own work, with no engine: CPU time, and the peak of Python's allocations.
 """
 
+import gc
 import io
 import json
 import random
@@ -78,13 +79,16 @@ WORK = {
 }
 
 
-def cost(prepare, count):
+def cost(prepare, count, repeats):
     with tempfile.TemporaryDirectory() as folder:
         work, times = prepare(count, Path(folder)), []
-        for _ in range(4):
+        for _ in range(3):
             started = time.process_time()
-            work()
-            times.append(time.process_time() - started)
+            for _ in range(repeats):
+                work()
+            times.append((time.process_time() - started) / repeats)
+        # Empties Python's free lists, which would hide the small size's allocations.
+        gc.collect()
         tracemalloc.start()
         work()
         peak = tracemalloc.get_traced_memory()[1]
@@ -95,7 +99,7 @@ def cost(prepare, count):
 def main():
     print("| Work | Usual | Time at 10x | Memory at 10x |\n|---|---|---|---|")
     for name, (prepare, usual) in WORK.items():
-        small, large = cost(prepare, usual), cost(prepare, 10 * usual)
+        small, large = cost(prepare, usual, 10), cost(prepare, 10 * usual, 1)
         ratios = " | ".join(f"{b / a:.1f}x" for a, b in zip(small, large, strict=True))
         print(f"| {name} | {usual:,} | {ratios} |", flush=True)
 

@@ -61,10 +61,11 @@ def against_bare(session, checker, given):
     replay()
     # In turns, as a machine's speed wanders.
     pairs = [(seconds(checker.check, llm, task), seconds(replay)) for _ in range(given.rounds)]
-    whole, engine = map(min, zip(*pairs, strict=True))
+    whole, engine = map(median, zip(*pairs, strict=True))
+    shares = ", ".join(f"{1 - bare / checked:.1%}" for checked, bare in pairs)
     print(
         f"{PROMPTS} prompts of {READ} + {WRITTEN} tokens: {result.status}, {result.tokens} tokens; "
-        f"the check {whole:.3f} s, bare {engine:.3f} s: our share is {1 - engine / whole:.1%}"
+        f"the check {whole:.3f} s, bare {engine:.3f} s: our share in each round is {shares}"
     )
 
 
@@ -72,10 +73,11 @@ def main():
     parser = arguments(__doc__, "llama-1b-random")
     parser.add_argument("--dtype", default="float16")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batches", type=int, nargs="*", default=(32, 128), help="for ROUGE")
     given = parser.parse_args()
     with session_for(given, [given.dtype]) as session:
         checker = Checker(session, 11, "benchmark", "run it again")
-        for size in (32, 128):
+        for size in given.batches:
             against_rouge(session, checker, given, max_batch_size=size, max_num_tokens=1024 * size)
         against_bare(session, checker, given)
 
