@@ -30,7 +30,7 @@ def test_an_engine_is_built_once_for_each_content_of_the_weights(make_node):
 
     weights = node.model / "model.safetensors"
     before = weights.stat()
-    weights.write_bytes(bytes(63) + b"\1")
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\n")
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert folders(node.pytest()) != [folder]
     assert len(node.diary("build")) == 2

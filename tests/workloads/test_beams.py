@@ -89,6 +89,7 @@ class Replay:
 
     def __init__(self, llm, outputs, change=list, **info):
         self.info, self.decode = replace(llm.info, **info), llm.decode
+        self.deployment = llm.deployment
         self.outputs = [replace(output, beams=change(output.beams)) for output in outputs]
 
     def generate(self, requests):
