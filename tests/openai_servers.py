@@ -175,7 +175,7 @@ class SGLang(Plain):
     def events(self, body):
         ids, cached = self.read(body.get("text") or body["input_ids"])
         settings, k, events = body["sampling_params"], body["top_logprobs_num"], []
-        stop = settings["stop"]
+        stop = settings.get("stop")
         for _, end, reason in self.spans(settings["max_new_tokens"], stop, body["stream"]):
             tops = [[(v, t, None) for t, v in self.top(n, k).items()] for n in range(end)]
             meta = {
