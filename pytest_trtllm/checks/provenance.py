@@ -17,10 +17,9 @@ from ..core.frozen import changed_fields, thaw
 from ..core.llm import EngineInfo
 from ..core.spec import LIMITS, LLMSpec, short_name
 from ..formats.llm_options import SPELLINGS
-from ..report.redaction import redacted
+from ..report.redaction import HIDDEN, redacted
 from ..report.results import plain
 
-HIDDEN = "***"
 _CONFIGURED = ("flow", "tp", "pp", "ep", "max_beam_width", "lora", "server", "warmup", *LIMITS)
 _COMPARED = ("backend", "device", "driver", "precision", "checkpoint files")
 _MOST_CHANGES = 20

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from ..core import validation as check
 from ..core.verdict import PASSED, REGRESSION
-from ..report.escapes import one_line
+from ..report.escapes import first_line, one_line
 from .cases import Case
 from .catalogue import FAULTS, Fault
 from .checker import Checker
@@ -58,14 +58,14 @@ def _finding(fault: Fault, cases: Sequence[Case], trials: Sequence[Trial]) -> tu
         lacking = [n for n in fault.needs if not any(has(case.spec, n) for case in cases)]
         return "n/a", f"no configuration has {' and '.join(lacking or fault.needs)}"
     if trials[-1].status == REGRESSION:
-        return "caught", f"by {_name(trials[-1].case)}: {_first_line(trials[-1].summary)}"
+        return "caught", f"by {_name(trials[-1].case)}: {first_line(trials[-1].summary)}"
     ran = [trial for trial in trials if trial.status != ABSENT]
     if not ran:
-        return "n/a", _first_line(trials[0].summary)
+        return "n/a", first_line(trials[0].summary)
     if odd := [trial for trial in ran if trial.status != PASSED]:
         return "MISSED", f"but {_name(odd[0].case)} is {_ending(odd[0])}"
     if own := [trial for trial in ran if trial.case.suite == fault.suite]:
-        return "MISSED", f"{_name(own[0].case)}: {_first_line(own[0].summary)}"
+        return "MISSED", f"{_name(own[0].case)}: {first_line(own[0].summary)}"
     return "MISSED", f"add the suite {fault.suite}"
 
 
@@ -75,8 +75,4 @@ def _name(case: Case) -> str:
 
 def _ending(trial: Trial) -> str:
     status = "not possible" if trial.status == ABSENT else trial.status
-    return f"{status}: {_first_line(trial.summary)}"
-
-
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0]
+    return f"{status}: {first_line(trial.summary)}"

@@ -27,9 +27,10 @@ STRAYS = 0.5
 # A request is shrunk towards the average by this many steps, so that a short one is not far out
 # by chance.
 _PRIOR_STEPS = 4
-# In a mixture of experts, a quarter of the requests and at least this many must be far out, and a
-# token is wrong only beyond this many times the largest healthy step.
-_ROUTED = 4
+# In a mixture of experts, a quarter of the requests and at least this many must be far out.
+_ROUTED_REQUESTS = 4
+# There, a token is wrong only beyond this many times the largest healthy step.
+_ROUTED_TOKEN = 4
 _TIE = 1e-4
 _TEXTS_OF_A_FAILURE = 4
 # The part of a verdict's data that judge_again needs of each stage.
@@ -176,7 +177,7 @@ class _Figures:
         return round(math.log((mean([s.drift for s in steps]) + EPSILON) / (floor + EPSILON)), 5)
 
     def _furthest(self) -> float:
-        needed = max(_ROUTED, math.ceil(len(self.tracks) / 4)) if self.rules.routed else 1
+        needed = max(_ROUTED_REQUESTS, math.ceil(len(self.tracks) / 4)) if self.rules.routed else 1
         return next(iter(sorted(self.how_far.values(), reverse=True)[needed - 1 :]), 1.0)
 
     def _how_far(self, track: Track) -> float:
@@ -215,7 +216,7 @@ class _Figures:
         )
 
     def wrong_token(self) -> Verdict | None:
-        rerouting = _ROUTED * max(step.noise for step in self.steps) * self.rules.routed
+        rerouting = _ROUTED_TOKEN * max(step.noise for step in self.steps) * self.rules.routed
         for index, track in self.numbered.items():
             for step in track.steps:
                 allowed = max(WRONG_TOKEN * (max(step.noise, self.noise) + EPSILON), rerouting)

@@ -29,3 +29,7 @@ def for_log(text: str) -> str:
 
 def one_line(text: str) -> str:
     return for_log(text.replace("\n", r"\n"))
+
+
+def first_line(text: str) -> str:
+    return text.partition("\n")[0]

@@ -36,14 +36,13 @@ def follow(
     requests: Sequence[Request],
     traces: Sequence[Trace],
     rounds: int,
-    encoder_decoder: bool = False,
     budget: int | None = None,
 ) -> list[Walk]:
     """Each round decodes freely from just after the last differing token, in one batch.
 
     Later rounds share what is left of `budget`, in generated tokens, unless a pass needs more.
     """
-    features = llm.info.features
+    features, encoder_decoder = llm.info.features, llm.deployment.shape.encoder_decoder
     walks, spent = [Walk() for _ in traces], 0
     for _ in range(rounds if "prefix" in features else 1):
         going = [

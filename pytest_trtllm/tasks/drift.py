@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from ..formats.prompts import PromptRow, read_prompts
 from . import anchoring, prompted, traces
 from .anchoring import Walk
 from .comparison import Comparison
-from .task import DATA, Context, Judgement, Recording, Standard, Task, request_name
+from .task import DATA, Judgement, Recording, Standard, Task, request_name
 from .traces import Trace
 
 # A little more than a cache block, so that an unbroken run always crosses one.
@@ -44,7 +43,6 @@ class Drift(Task):
     ) -> None:
         check.text("name", name)
         self.name = name
-        self.encoder_decoder = False
         self.requests = [
             Request(
                 row.prompt,
@@ -67,11 +65,6 @@ class Drift(Task):
             read_prompts(DATA / "short.jsonl"), max_new_tokens=max_new_tokens, name="short"
         )
 
-    def bind(self, context: Context) -> Drift:
-        bound = copy.copy(self)
-        bound.encoder_decoder = context.deployment.shape.encoder_decoder
-        return bound
-
     def identity(self) -> Mapping[str, Any]:
         return traces.identity_of(self.requests)
 
@@ -87,7 +80,7 @@ class Drift(Task):
         """One walk a request. A workload overrides this to submit them in its own way."""
         steps = sum(len(path.tokens) for path in paths)
         budget = None if rounds == ACCEPT_ROUNDS else max(TOKENS, round(_SPARE * steps))
-        return anchoring.follow(llm, self.requests, paths, rounds, self.encoder_decoder, budget)
+        return anchoring.follow(llm, self.requests, paths, rounds, budget)
 
     def request_name(self, index: int) -> str:
         return request_name(index, self.requests[index].prompt)

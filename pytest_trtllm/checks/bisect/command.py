@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from ...core.errors import ConfigError, TrtllmError, Unsupported
+from ...report.escapes import first_line
 from ...report.redaction import redacted
 from ...store.files import safe_name, write_atomically
 from ..cases import Case
@@ -94,7 +95,7 @@ class Bisection:
         except ConfigError as error:
             trial = Trial(NO_VERDICT, str(error))
         self.tried[on] = trial
-        why = f": {_first_line(trial.said)}" if trial.outcome == NO_VERDICT else ""
+        why = f": {first_line(trial.said)}" if trial.outcome == NO_VERDICT else ""
         self._say(f"  {self._described(on)}, it {_told(trial.outcome)}{why}")
         return trial.outcome
 
@@ -122,11 +123,11 @@ class Bisection:
         return [*lines, f"With {off} off and the rest as configured, it {_told(finding.rest)}."]
 
     def _doubt(self, cause: Cause, name: str) -> str:
-        said = _first_line(self.tried[frozenset(cause.features) - {name}].said)
+        said = first_line(self.tried[frozenset(cause.features) - {name}].said)
         return f"  Whether {name} is at fault is not shown: without it there is no verdict ({said})"
 
     def _script(self, trial: Trial, conclusion: Sequence[str]) -> str:
-        about = [f"{self.name}: {_first_line(trial.said)}", *conclusion]
+        about = [f"{self.name}: {first_line(trial.said)}", *conclusion]
         if not trial.evidence:
             self._say("Looking for the failure in the logprobs of the same prompts.")
             trial = self.trials.as_drift(trial) or trial
@@ -139,10 +140,6 @@ class Bisection:
 
 def _told(outcome: str) -> str:
     return "gives no verdict" if outcome == NO_VERDICT else outcome
-
-
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0]
 
 
 def _listed(names: Sequence[str]) -> str:

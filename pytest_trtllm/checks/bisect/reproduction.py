@@ -11,10 +11,10 @@ from ...core.errors import Unsupported
 from ...core.llm import EngineInfo
 from ...formats.text import read_json_object
 from ...gates.distance import TOP_K
-from ...report.redaction import redacted
+from ...report.redaction import HIDDEN, redacted
 from ...report.script import Script
 from ...store.engines import MANIFEST
-from ..provenance import HIDDEN, without_secrets
+from ..provenance import without_secrets
 from .evidence import Evidence
 
 # The rest of a cached engine's recipe are the arguments that built it.

@@ -57,11 +57,11 @@ class AdapterDrift(Drift):
         return with_room(spec, self.room)
 
     def bind(self, context: Context) -> AdapterDrift:
-        bound: Any = super().bind(context)
+        bound = copy.copy(self)
         made = {source: source.adapter(context) for source in set(filter(None, self.sources))}
         prints = {s: context.fingerprints.adapter(Path(one.path)) for s, one in made.items()}
         bound.spec = context.deployment.spec
-        bound.contents = [source and prints[source] for source in self.sources]
+        bound.contents = [prints[source] if source else None for source in self.sources]
         bound.requests = [
             replace(request, adapter=made[source] if source else None)
             for request, source in zip(self.requests, self.sources, strict=True)
@@ -93,7 +93,7 @@ class AdapterDrift(Drift):
         for call in dict.fromkeys(self.calls):
             own = [index for index, number in enumerate(self.calls) if number == call]
             requests, traced = [self.requests[i] for i in own], [paths[i] for i in own]
-            walks += anchoring.follow(llm, requests, traced, rounds, self.encoder_decoder)
+            walks += anchoring.follow(llm, requests, traced, rounds)
         self.walks = self.walks or walks
         return walks
 

@@ -42,14 +42,12 @@ class Ragged(Workload):
         self.max_length = max_length
         self.max_requests = max_requests
         self.sizes: Sequence[int] = ()
-        self.encoder_decoder = False
 
     def bind(self, context: Context) -> Ragged:
         bound = copy.copy(self)
         stated = partial(limits.counts, context.deployment.spec, "cuda_graph_config")
         graphs = {*_USUAL_GRAPHS, *stated("batch_sizes"), *stated("max_batch_size")}
         bound.sizes = sorted({size + offset for size in graphs for offset in (-1, 0, 1)} - {0})
-        bound.encoder_decoder = context.deployment.shape.encoder_decoder
         sizes = [size for size in bound.sizes if size <= self.max_requests]
         steps = [
             _LEAST_STEPS + _STEPS_AT_A_SIZE * sum(size > rank for size in sizes)
@@ -72,20 +70,15 @@ class Ragged(Workload):
         everyone = range(len(self.items))
         # Together first, as afterwards a prefix cache would spare the engine the ragged prefill.
         return [
-            Stage("together", everyone, self._together, sign=_BATCHED),
+            Stage("together", everyone, sign=_BATCHED),
             Stage("alone", everyone, self._alone),
         ]
-
-    def _together(
-        self, llm: LLM, requests: Sequence[Request], paths: Sequence[Trace], rounds: int
-    ) -> list[Walk]:
-        return anchoring.follow(llm, requests, paths, rounds, self.encoder_decoder)
 
     def _alone(
         self, llm: LLM, requests: Sequence[Request], paths: Sequence[Trace], rounds: int
     ) -> list[Walk]:
         pairs = zip(requests, paths, strict=True)
-        return [self._together(llm, [request], [path], rounds)[0] for request, path in pairs]
+        return [anchoring.follow(llm, [request], [path], rounds)[0] for request, path in pairs]
 
     def reach(self, info: EngineInfo, walks: Mapping[str, Sequence[Walk]], first: Verdict) -> Reach:
         pairs = zip(self.items, walks["together"], strict=True)
