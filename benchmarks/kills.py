@@ -23,8 +23,8 @@ import psutil
 
 from pytest_trtllm.runtime.devices import visible_gpus
 from pytest_trtllm.store.engines import MANIFEST
-from tests import models
 from tests.runtime.node import Node, until
+from tests.support import models
 
 TESTS = """
 from pathlib import Path

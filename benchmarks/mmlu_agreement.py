@@ -27,7 +27,7 @@ from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.formats.mmlu import LETTERS, read_questions
 from pytest_trtllm.store.datasets import Datasets
 from pytest_trtllm.tasks.benchmarks.mmlu import Mmlu
-from tests import models
+from tests.support import models
 
 HARNESS_TASKS = Path(lm_eval.__file__).parent / "tasks" / "mmlu" / "default"
 

@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tests.models import ROOT
+from tests.support.models import ROOT
 
 MIB = 1 << 20
 
@@ -27,7 +27,7 @@ def make(source, layers, folder):
 
 def peak(folder):
     from pytest_trtllm import Drift
-    from tests import bench, models
+    from tests.support import bench, models
 
     own = 0
 

@@ -12,17 +12,17 @@ import time
 import tracemalloc
 from pathlib import Path
 
-from pytest_trtllm.checks.cases import Planner
-from pytest_trtllm.checks.runs import read_run, write_report
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.formats.config import read_config
 from pytest_trtllm.formats.prompts import read_prompts
 from pytest_trtllm.gates import drift, paired
 from pytest_trtllm.gates.tracks import Step, Track
+from pytest_trtllm.runner.cases import Planner
+from pytest_trtllm.runner.runs import read_run, write_report
 from pytest_trtllm.store.models import Models
 from pytest_trtllm.store.references import Key, Reference, References, read
-from tests.models import ROOT
 from tests.report.samples import drifted, result_of, run_of
+from tests.support.models import ROOT
 
 ALPHA = 0.00025
 

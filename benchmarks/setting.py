@@ -5,13 +5,13 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from pytest_trtllm.checks.cases import Planner
-from pytest_trtllm.checks.session import Session
 from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.core.settings import Settings, default_cache
 from pytest_trtllm.formats.config import Row
+from pytest_trtllm.runner.cases import Planner
+from pytest_trtllm.runner.session import Session
 from pytest_trtllm.store.bundled import bundled
-from tests.models import PYTHIA, REVISIONS, ROOT, SMOLLM
+from tests.support.models import PYTHIA, REVISIONS, ROOT, SMOLLM
 
 MODELS = {
     "pythia-14m": {"model": PYTHIA, "revision": REVISIONS[PYTHIA]},

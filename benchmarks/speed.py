@@ -11,7 +11,7 @@ from statistics import median
 
 from pytest_trtllm import Drift
 from pytest_trtllm.backends.transformers.backend import TransformersBackend
-from pytest_trtllm.checks.checker import Checker
+from pytest_trtllm.runner.checker import Checker
 
 from .detection import rivals
 from .setting import arguments, cases_of, session_for

@@ -6,9 +6,10 @@ from hypothesis import settings
 
 from pytest_trtllm.backends.tokenizer import Tokenizer
 
-from . import models, warm
-from .no_skips import NoSkips
-from .project import Project
+from . import warm
+from .support import models
+from .support.no_skips import NoSkips
+from .support.project import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -23,6 +24,13 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("no_skips", False):
         config.pluginmanager.register(NoSkips())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"pythia", "smollm", "t5"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)

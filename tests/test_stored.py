@@ -9,8 +9,7 @@ from pytest_trtllm import cli
 from pytest_trtllm.formats import config
 from pytest_trtllm.report import results
 from pytest_trtllm.store import durations, engines, references
-
-from .project import Project
+from tests.support.project import Project
 
 STORED = Path(__file__).with_name("stored")
 

@@ -8,7 +8,7 @@ import functools
 import json
 from pathlib import Path
 
-from pytest_trtllm.checks.catalogue import FAULTS
+from pytest_trtllm.commands.faults import FAULTS
 from pytest_trtllm.core.precision import DTYPES
 
 from ..setting import arguments, session_for

@@ -12,9 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_trtllm import Drift
-from pytest_trtllm.checks.checker import Checker
-from pytest_trtllm.checks.planting import ABSENT, embedded
+from pytest_trtllm.commands.fault_injection import ABSENT, embedded
 from pytest_trtllm.core.precision import DTYPES
+from pytest_trtllm.runner.checker import Checker
 from pytest_trtllm.store.datasets import Datasets
 
 from ..setting import arguments, cases_of, session_for

@@ -6,10 +6,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_trtllm.checks.checker import Checker
-from pytest_trtllm.checks.planting import ABSENT, Planter, Trial, embedded
+from pytest_trtllm.commands.fault_injection import ABSENT, Planter, Trial, embedded
 from pytest_trtllm.core.errors import ConfigError, EngineError, Unavailable, Unsupported
 from pytest_trtllm.core.llm import as_requests
+from pytest_trtllm.runner.checker import Checker
 
 from ..setting import cases_of
 from . import rivals
@@ -111,7 +111,7 @@ class Experiment:
     def _on_llama_cpp(self):
         if self.given.model != "SmolLM2-135M" or not shutil.which("llama-server"):
             return None
-        from tests import llama_cpp
+        from tests.support import llama_cpp
 
         with tempfile.TemporaryDirectory() as folder:
             gguf = Path(folder) / "model.gguf"

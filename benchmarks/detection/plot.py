@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import matplotlib.pyplot as plt
 
-from tests.models import ROOT
+from tests.support.models import ROOT
 
 from .tables import settings
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_trtllm.checks.catalogue import FAULTS
+from pytest_trtllm.commands.faults import FAULTS
 from pytest_trtllm.gates.intervals import least_share
 
 RESULTS = Path(__file__).parent / "results"

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from ..core import archives, contents, limits, lora
+from ..core import archives, contents, input_limits, lora
 from ..core.errors import ConfigError
 from ..core.generation import Adapter
 
@@ -24,14 +24,14 @@ def paths(adapter: Adapter) -> list[Path]:
 def read_config(adapter: Adapter) -> dict[str, Any]:
     path, nemo = Path(adapter.path), adapter.source == "nemo"
     if nemo:
-        data = archives.tar_member(path, lora.NEMO_CONFIG, limits.SETTINGS_BYTES)
+        data = archives.tar_member(path, lora.NEMO_CONFIG, input_limits.SETTINGS_BYTES)
     else:
-        data = contents.read_bytes(path := path / lora.HF_CONFIG, limits.SETTINGS_BYTES)
+        data = contents.read_bytes(path := path / lora.HF_CONFIG, input_limits.SETTINGS_BYTES)
     try:
         if nemo:
-            limits.check_yaml(yaml.parse(data, yaml.SafeLoader))
+            input_limits.check_yaml(yaml.parse(data, yaml.SafeLoader))
             return dict(yaml.safe_load(data))
-        limits.check_depth(config := json.loads(data))
+        input_limits.check_depth(config := json.loads(data))
         return dict(config)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None

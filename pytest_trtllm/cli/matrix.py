@@ -12,9 +12,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..checks import jobs
 from ..core import validation as check
 from ..core.errors import ConfigError
+from ..runner import jobs
 from .queries import ask
 
 _GITHUB_JOBS = 256

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..checks.inventory.pruning import Usage, unused
+from ..commands.inventory.pruning import Usage, unused
 from ..report.sizes import size_text
 from ..store.files import writing
 from .queries import ask, command

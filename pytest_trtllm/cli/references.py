@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..checks.inventory.demand import Wanted
-from ..checks.inventory.listing import listing
-from ..checks.inventory.preview import preview
-from ..checks.runs import read_run
+from ..commands.inventory.demand import Wanted
+from ..commands.inventory.listing import listing
+from ..commands.inventory.preview import preview
 from ..core.errors import ConfigError
 from ..report.results import HARMLESS
+from ..runner.runs import read_run
 from ..store.bundled import bundled
 from .pruning import left_out, prune
 from .queries import ask, command, joined

@@ -6,14 +6,14 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..checks import rejudging
-from ..checks.runs import RESULTS, read_run, start_report, write_report
+from ..commands import rejudging
 from ..core.errors import ConfigError
-from ..report import standing, terminal
+from ..report import run_status, terminal
 from ..report.escapes import one_line
 from ..report.merging import merge
 from ..report.redaction import Secrets
 from ..report.results import Run
+from ..runner.runs import RESULTS, read_run, start_report, write_report
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
     if given.output:
         write_report(given.output, run)
     outcome = "passed" if run.passed else "FAILED"
-    outcome += f" with {standing.limits_text(run)}" * bool(run.limits)
+    outcome += f" with {run_status.limits_text(run)}" * bool(run.limits)
     print(one_line(f"{outcome}: {len(jobs)} jobs, {len(run.planned)} planned tests"))
     return 0 if run.passed else 1
 

@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from . import contents, limits
+from . import contents, input_limits
 from .errors import ConfigError
 
 _GZIP = b"\x1f\x8b"
@@ -21,13 +21,16 @@ _DAMAGE = (
 
 
 def _room(packed: int) -> int:
-    return min(limits.ADAPTER_BYTES, max(limits.SETTINGS_BYTES, limits.COMPRESSION * packed))
+    return min(
+        input_limits.ADAPTER_BYTES,
+        max(input_limits.SETTINGS_BYTES, input_limits.COMPRESSION * packed),
+    )
 
 
 def _check_size(what: object, size: int, room: int) -> None:
     if size > room:
         raise ConfigError(
-            f"{what} unpacks to over {room // limits.MIB:,} MiB; export the adapter alone, "
+            f"{what} unpacks to over {room // input_limits.MIB:,} MiB; export the adapter alone, "
             "uncompressed"
         )
 
@@ -75,9 +78,10 @@ def _find(path: Path, archive: tarfile.TarFile, name: str) -> tarfile.TarInfo:
     """Looks at all members, so that an archive that is cut off after this one is noticed."""
     found = None
     for count, member in enumerate(archive, 1):
-        if count > limits.ARCHIVE_MEMBERS:
+        if count > input_limits.ARCHIVE_MEMBERS:
             raise ConfigError(
-                f"{path} has over {limits.ARCHIVE_MEMBERS:,} members; export the adapter alone"
+                f"{path} has over {input_limits.ARCHIVE_MEMBERS:,} members; "
+                "export the adapter alone"
             )
         if not found and member.isfile() and PurePosixPath(member.name) == PurePosixPath(name):
             found = member

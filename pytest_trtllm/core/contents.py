@@ -13,7 +13,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from . import limits
+from . import input_limits
 from .errors import ConfigError
 
 LFS_POINTER = b"version https://git-lfs"
@@ -36,7 +36,9 @@ def read_bytes(path: Path, limit: int) -> bytes:
                 if (size := size + len(piece)) > limit:
                     break
     if size > limit:
-        raise ConfigError(f"{path} is larger than {limit // limits.MIB:,} MiB; give a part of it")
+        raise ConfigError(
+            f"{path} is larger than {limit // input_limits.MIB:,} MiB; give a part of it"
+        )
     data = b"".join(pieces)
     _refuse_pointer(path, data)
     return data
@@ -56,16 +58,16 @@ def _opened(path: Path) -> Iterator[FileIO]:
 
 
 def _pieces(path: Path, file: FileIO) -> Iterator[bytes]:
-    deadline = None if path.is_file() else time.monotonic() + limits.PIPE_SECONDS
+    deadline = None if path.is_file() else time.monotonic() + input_limits.PIPE_SECONDS
     ready = select.poll()
     ready.register(file, select.POLLIN)
     while True:
         if deadline and not ((left := deadline - time.monotonic()) > 0 and ready.poll(1000 * left)):
             raise ConfigError(
-                f"{path} is a stream that did not end in {limits.PIPE_SECONDS} s; "
+                f"{path} is a stream that did not end in {input_limits.PIPE_SECONDS} s; "
                 "write it to a file first"
             )
-        if (piece := file.read(limits.MIB)) == b"":
+        if (piece := file.read(input_limits.MIB)) == b"":
             return
         yield piece or b""
 
@@ -111,9 +113,9 @@ def safetensors_header(path: Path) -> tuple[int, dict[str, Any]]:
     """Where the data starts, and each tensor's `dtype`, `shape` and `data_offsets`."""
     length = int.from_bytes(_start(path)[:8], "little")
     start, size = 8 + length, path.stat().st_size
-    if length > limits.HEADER_BYTES:
+    if length > input_limits.HEADER_BYTES:
         raise ConfigError(
-            f"{path} states a header of over {limits.HEADER_BYTES:,} bytes, so it is no "
+            f"{path} states a header of over {input_limits.HEADER_BYTES:,} bytes, so it is no "
             "safetensors file; fetch or export it again"
         )
     if start > size:
@@ -122,7 +124,7 @@ def safetensors_header(path: Path) -> tuple[int, dict[str, Any]]:
         file.seek(8)
         data = file.read(length)
     try:
-        limits.check_values(text := data.decode())
+        input_limits.check_values(text := data.decode())
         header = json.loads(text)
         header.pop("__metadata__", None)
         end = start + max(map(_end, header.values()), default=0)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..core import archives, contents, limits, lora
+from ..core import archives, contents, input_limits, lora
 from ..core.generation import Adapter
 from ..core.lora import LoraSettings
 from . import tensors
@@ -21,12 +21,12 @@ def read_settings(adapter: Adapter) -> LoraSettings:
     """The targets come from the weights where possible, as the config may list more, or none."""
     path = Path(adapter.path)
     if adapter.source == "nemo":
-        data = archives.tar_member(path, lora.NEMO_CONFIG, limits.SETTINGS_BYTES)
+        data = archives.tar_member(path, lora.NEMO_CONFIG, input_limits.SETTINGS_BYTES)
         config = parse_yaml(decoded(data, path / lora.NEMO_CONFIG), path / lora.NEMO_CONFIG)
         with naming(path):
             return LoraSettings.from_nemo(config)
     config = read_json_object(path / lora.HF_CONFIG)
-    with naming(path / lora.HF_CONFIG), limits.matching("rank_pattern or alpha_pattern"):
+    with naming(path / lora.HF_CONFIG), input_limits.matching("rank_pattern or alpha_pattern"):
         settings = LoraSettings.from_hf(config)
     if not (path / lora.HF_WEIGHTS).is_file():
         for pickled in path.glob("adapter_model.bin"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core import limits
+from ..core import input_limits
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.frozen import freeze
@@ -65,7 +65,9 @@ def read_config(path: Path) -> list[Row]:
                 fields = model | _keys(config, "a config")
                 rows.append(_row(place, path.parent, fields, _backend(top.get("backend"))))
             with naming(path):
-                limits.at_most(tests := tests + len(rows[-1].suites), limits.TESTS, "tests")
+                input_limits.at_most(
+                    tests := tests + len(rows[-1].suites), input_limits.TESTS, "tests"
+                )
     return rows
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from ..core import limits
+from ..core import input_limits
 from ..core.errors import ConfigError
 from .text import naming
 
@@ -52,7 +52,7 @@ def parse_table(
     width = max((index for index, name in enumerate(names, 1) if name), default=0)
     _check_ending(path, text, records, width)
     with naming(path):
-        limits.at_most(len(records) * len(names), limits.VALUES, "cells")
+        input_limits.at_most(len(records) * len(names), input_limits.VALUES, "cells")
     return [(line, _row(path, line, names[:width], cells, separator)) for line, cells in records]
 
 
@@ -71,7 +71,7 @@ def parse_column(text: str, path: Path) -> list[tuple[int, str]]:
     text, _ = _unwrapped(text, path)
     native = "\t" if path.suffix.lower() == ".tsv" else ","
     for separator in SEPARATORS:
-        records = list(islice(_lenient(text, separator), limits.ROWS))
+        records = list(islice(_lenient(text, separator), input_limits.ROWS))
         split = [(line, cells) for line, cells in records if len(cells) > 1]
         if split and (separator in (native, "\t") or 2 * len(split) > len(records)):
             line, cells = split[0]
@@ -93,7 +93,7 @@ def parse_column(text: str, path: Path) -> list[tuple[int, str]]:
 def _unwrapped(text: str, path: Path) -> tuple[str, Sequence[str]]:
     """The table alone, on the same lines, and the separators that it may have."""
     with naming(path):
-        limits.check_values(text, "".join(SEPARATORS))
+        input_limits.check_values(text, "".join(SEPARATORS))
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1]
     if (hint := _EXCEL_HINT.match(text)) and hint[1] in SEPARATORS:
@@ -108,7 +108,7 @@ def _read(text: str, separator: str, first: int, *, strict: bool, padded: bool) 
     while True:
         line = first + reader.line_num
         # The limit is shared by the whole process, and too small for a long prompt.
-        limit = csv.field_size_limit(limits.TEXT_BYTES)
+        limit = csv.field_size_limit(input_limits.TEXT_BYTES)
         try:
             cells = next(reader, None)
         except csv.Error as error:
@@ -130,8 +130,8 @@ def _records(
 ) -> list[Record]:
     with naming(path):
         records = _read(text, separator, first, strict=True, padded=padded)
-        found = list(islice(records, limits.ROWS + 1))
-        limits.at_most(len(found), limits.ROWS, "rows")
+        found = list(islice(records, input_limits.ROWS + 1))
+        input_limits.at_most(len(found), input_limits.ROWS, "rows")
     return found
 
 

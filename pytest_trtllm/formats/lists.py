@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
-from ..core import limits
+from ..core import input_limits
 from ..core.errors import ConfigError
 from .text import naming, read_text
 
@@ -48,9 +48,9 @@ class Line:
 
 def read_list(path: Path) -> list[Line]:
     lines = []
-    written = read_text(path, limits.SETTINGS_BYTES).split("\n")
+    written = read_text(path, input_limits.SETTINGS_BYTES).split("\n")
     with naming(path):
-        limits.at_most(len(written), limits.TESTS, "lines")
+        input_limits.at_most(len(written), input_limits.TESTS, "lines")
     for number, text in enumerate(map(str.strip, written), 1):
         if text and not text.startswith("#"):
             place = f"{path}, line {number}"
@@ -60,9 +60,9 @@ def read_list(path: Path) -> list[Line]:
 
 
 def _line(place: str, text: str) -> Line:
-    if len(text) > limits.LIST_LINE:
+    if len(text) > input_limits.LIST_LINE:
         raise ConfigError(
-            f"the line has over {limits.LIST_LINE:,} characters; give one test a line"
+            f"the line has over {input_limits.LIST_LINE:,} characters; give one test a line"
         )
     if _TEMPLATE.match(text):
         raise ConfigError(f"{text!r:.120} is template code, which is never run; render the file")

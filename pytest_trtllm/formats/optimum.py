@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core import limits
+from ..core import input_limits
 from ..core import validation as check
 from ..core.errors import ConfigError
 from .llm_options import Settings
@@ -102,7 +102,9 @@ def _composed(
             if path in above:
                 raise ConfigError(f"{path} includes itself through `defaults`; break the circle")
             included.append(path)
-            limits.at_most(len(included), limits.FRAGMENTS, "files included through `defaults`")
+            input_limits.at_most(
+                len(included), input_limits.FRAGMENTS, "files included through `defaults`"
+            )
             stored = read_yaml_frozen(path) or {}
             fragment = _composed(stored, path.parent, (*above, path), included)
             backend = _merged(backend, fragment)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..core import limits
+from ..core import input_limits
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.generation import Prompt, checked_prompt
@@ -77,7 +77,7 @@ def _records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
         return parse_column(text, path), True
     lines = text.split("\n")
     with naming(path):
-        limits.at_most(sum(map(bool, lines)), limits.ROWS, "rows")
+        input_limits.at_most(sum(map(bool, lines)), input_limits.ROWS, "rows")
     return [(n, line) for n, line in enumerate(lines, 1) if line.strip()], False
 
 

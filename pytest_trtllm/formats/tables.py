@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ..core import limits
+from ..core import input_limits
 from ..core.errors import ConfigError
 from .delimited import column_name, parse_table
 from .text import json_records, naming, read_text
@@ -64,6 +64,6 @@ def json_rows(text: str, path: Path) -> list[tuple[int, Any]]:
         held = [whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)]
         if len(held) == 1 and text.lstrip().startswith("{"):
             with naming(path):
-                limits.at_most(len(held[0]), limits.ROWS, "rows")
+                input_limits.at_most(len(held[0]), input_limits.ROWS, "rows")
             return [(records[0][0], row) for row in held[0]]
     return records

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from ..core import contents, limits
+from ..core import contents, input_limits
 from ..core.errors import ConfigError
 from ..core.frozen import freeze
 
@@ -56,7 +56,7 @@ def naming(source: object) -> Iterator[None]:
 
 def read_text(path: Path, limit: int | None = None) -> str:
     """The file's text, with any line ending turned into a newline."""
-    return decoded(contents.read_bytes(path, limit or limits.TEXT_BYTES), path)
+    return decoded(contents.read_bytes(path, limit or input_limits.TEXT_BYTES), path)
 
 
 def decoded(data: bytes, path: Path) -> str:
@@ -89,7 +89,7 @@ def decoded(data: bytes, path: Path) -> str:
                 "side"
             )
     with naming(path):
-        limits.at_most(text.count("\n"), limits.LINES, "lines")
+        input_limits.at_most(text.count("\n"), input_limits.LINES, "lines")
     return text
 
 
@@ -123,7 +123,7 @@ def _json_errors(source: object, line: int) -> Iterator[None]:
             "mend it or fetch it again"
         ) from None
     except (RecursionError, ValueError) as error:
-        cause = limits.too_deep() if isinstance(error, RecursionError) else error
+        cause = input_limits.too_deep() if isinstance(error, RecursionError) else error
         raise ConfigError(f"{source}, in the value from line {line}: {cause}") from None
 
 
@@ -142,8 +142,8 @@ def _json_cause(error: json.JSONDecodeError) -> str:
 
 def parse_json(text: str, source: object) -> Any:
     with _json_errors(source, 1):
-        limits.check_values(text)
-        limits.check_depth(value := _JSON.decode(text))
+        input_limits.check_values(text)
+        input_limits.check_depth(value := _JSON.decode(text))
     return value
 
 
@@ -165,7 +165,7 @@ def read_json_lines(path: Path) -> list[tuple[int, Any]]:
 def json_records(text: str, path: Path) -> list[tuple[int, Any]]:
     """The values of JSON Lines, or the items of one JSON array, each with its line number."""
     with naming(path):
-        limits.check_values(text)
+        input_limits.check_values(text)
     found = _json_run(text, path, 0, _SPACE)
     if len(found) == 1 and isinstance(found[0][1], list):
         found.clear()
@@ -183,10 +183,10 @@ def _json_run(text: str, path: Path, start: int, gap: re.Pattern[str]) -> list[t
             if found and gap is _SPACE and "\n" not in between[0]:
                 raise json.JSONDecodeError("more follows the value on its line", text, counted)
             value, end = _JSON.raw_decode(text, counted)
-            limits.check_depth(value)
+            input_limits.check_depth(value)
             if isinstance(value, list) and not found and gap is _SPACE:
-                limits.at_most(len(value), limits.ROWS, "rows")
-            limits.at_most(len(found) + 1, limits.ROWS, "rows")
+                input_limits.at_most(len(value), input_limits.ROWS, "rows")
+            input_limits.at_most(len(found) + 1, input_limits.ROWS, "rows")
         found.append((line, value))
     return found
 
@@ -206,9 +206,9 @@ _Loader.add_implicit_resolver(
 def _check_nodes(node: yaml.Node, done: set[int]) -> None:
     """Before anything is built, which copies the keys of each `<<` among a mapping's own."""
     if isinstance(node, yaml.ScalarNode):
-        if node.tag.endswith((":int", ":float")) and len(node.value) > limits.DIGITS:
+        if node.tag.endswith((":int", ":float")) and len(node.value) > input_limits.DIGITS:
             raise ConfigError(
-                f"line {node.start_mark.line + 1}: a number has over {limits.DIGITS} digits; "
+                f"line {node.start_mark.line + 1}: a number has over {input_limits.DIGITS} digits; "
                 "put it in quotes if it is text"
             )
     elif id(node) not in done:
@@ -227,7 +227,7 @@ def _check_nodes(node: yaml.Node, done: set[int]) -> None:
 
 
 def read_yaml(path: Path) -> Any:
-    return parse_yaml(read_text(path, limits.SETTINGS_BYTES), path)
+    return parse_yaml(read_text(path, input_limits.SETTINGS_BYTES), path)
 
 
 def parse_yaml(text: str, source: object) -> Any:
@@ -237,7 +237,7 @@ def parse_yaml(text: str, source: object) -> Any:
         raise ConfigError(f"{source}, line {line}: a no-break space; type a plain space there")
     try:
         with naming(source):
-            limits.check_yaml(yaml.parse(text, _Loader))
+            input_limits.check_yaml(yaml.parse(text, _Loader))
             return yaml.load(text, _Loader)
     except ConfigError:
         raise

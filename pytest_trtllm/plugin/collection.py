@@ -6,16 +6,16 @@ from typing import Any
 
 import pytest
 
-from ..checks.cases import Case
-from ..checks.order import start_order
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..formats.config import Row
 from ..formats.specs import field_name
 from ..formats.text import naming
+from ..runner.cases import Case
+from ..runner.order import start_order
 from ..store import durations
 from ..store.bundled import bundled
-from ..tasks import catalog
+from ..tasks import suites
 from . import marks, selection
 from .outcomes import Outcomes
 from .state import PLANNED, Planned, State, as_usage_error
@@ -23,7 +23,7 @@ from .state import PLANNED, Planned, State, as_usage_error
 
 def cases_of(config: pytest.Config, mark: pytest.Mark) -> list[Case]:
     with as_usage_error():
-        suite = catalog.canonical(*mark.args)
+        suite = suites.canonical(*mark.args)
         return [case for case in State.of(config).cases if case.suite == suite]
 
 

@@ -10,9 +10,9 @@ from functools import cached_property
 
 import pytest
 
-from ..checks import platforms
 from ..core.errors import ConfigError
 from ..formats.lists import WAIVERS, Line, read_list
+from ..runner import platforms
 from ..store.bundled import bundled
 from .state import PLANNED, State
 from .waivers import MINUTES, WAIVER, Waivers

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ..tasks.catalog import ALIASES, SUITES
+from ..tasks.suites import ALIASES, SUITES
 
 if TYPE_CHECKING:
-    from ..checks.cases import Case
+    from ..runner.cases import Case
 
 _DERIVED = re.compile(r"(tp|pp|ep|gpus)[1-9]\d*|b?float(16|32)")
 _REGISTERED = pytest.StashKey[set[str]]()

@@ -9,11 +9,11 @@ from typing import Any
 
 import pytest
 
-from ..checks.cases import DEFAULT_BACKEND
-from ..checks.doctor import Doctor
-from ..checks.runs import read_durations
+from ..commands.doctor import Doctor
 from ..core.errors import ConfigError, TrtllmError
 from ..report.results import plain
+from ..runner.cases import DEFAULT_BACKEND
+from ..runner.runs import read_durations
 from . import options, usage
 from .state import State, as_usage_error
 from .verbs import HIDDEN, VERBS, Verb

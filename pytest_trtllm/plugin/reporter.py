@@ -8,11 +8,11 @@ from typing import Any
 
 import pytest
 
-from ..checks.runs import write_report
 from ..core.errors import EngineError, TrtllmError
 from ..core.verdict import Result
 from ..report import terminal
 from ..report.results import Run
+from ..runner.runs import write_report
 from ..store import durations
 from .early import only_looking
 from .state import State

@@ -9,12 +9,12 @@ from typing import Any
 
 import pytest
 
-from ..checks.cases import Case
-from ..checks.rejudging import labelled
+from ..commands.rejudging import labelled
 from ..core.errors import ConfigError, Inconclusive, Regression
 from ..core.spec import LLMSpec
 from ..core.verdict import INCONCLUSIVE, REGRESSION, Verdict
 from ..formats.specs import field_name
+from ..runner.cases import Case
 from ..runtime.handles import PooledLLM
 from ..tasks.task import Task
 from .collection import case_of

@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 
 import pytest
 
-from ..checks import jobs
-from ..checks.runs import read_durations
 from ..core.errors import ConfigError
+from ..runner import jobs
+from ..runner.runs import read_durations
 from .lists import listed
 from .state import PLANNED, Planned, State
 from .work import work_of

@@ -15,9 +15,6 @@ from typing import Any
 
 import pytest
 
-from ..checks.cases import Case, Planner
-from ..checks.checker import Checker
-from ..checks.session import Session
 from ..core import validation as check
 from ..core.errors import ConfigError, TrtllmError
 from ..core.settings import Settings
@@ -25,6 +22,9 @@ from ..core.spec import LLMSpec
 from ..core.verdict import Result
 from ..formats.config import Row, read_config
 from ..report.redaction import Secrets, redacted
+from ..runner.cases import Case, Planner
+from ..runner.checker import Checker
+from ..runner.session import Session
 from ..store.bundled import bundled
 from . import options
 

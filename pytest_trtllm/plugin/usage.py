@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from ..checks.inventory.demand import wanted_by
+from ..commands.inventory.demand import wanted_by
 from ..core.errors import ConfigError
 from ..report.results import plain
 from ..store.bundled import bundled

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from ..checks.bisect.command import main as bisect
-from ..checks.cases import Case
-from ..checks.checker import Checker
-from ..checks.selfcheck import main as selfcheck
+from ..commands.bisect.command import main as bisect
+from ..commands.selfcheck import main as selfcheck
 from ..core.errors import ConfigError
+from ..runner.cases import Case
+from ..runner.checker import Checker
 from . import options
 from .state import PLANNED, State, as_usage_error
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 import pytest
 
-from ..checks.cases import DEFAULT_BACKEND
-from ..checks.jobs import Work
+from ..runner.cases import DEFAULT_BACKEND
+from ..runner.jobs import Work
 from .state import PLANNED, State
 from .waivers import WAIVER
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..core.verdict import Result
-from . import evidence, standing
+from . import evidence, run_status
 from .markup import Content, Markup, tag
 from .results import HARMLESS, Run, plain
 
@@ -30,7 +30,7 @@ def page(run: Run) -> str:
     policy = (
         f"default-src 'none'; style-src 'sha256-{checksum}'; base-uri 'none'; form-action 'none'"
     )
-    stands = standing.standing(run)
+    stands = run_status.standing(run)
     headline = stands.headline + " (judged again)" * bool(run.limits)
     head = tag(
         "head",
@@ -46,7 +46,7 @@ def page(run: Run) -> str:
         tag("header", banner, class_=f"{stands.tone}{' unfinished' * (not run.complete)}"),
         _facts(run),
         _notes(run.notes),
-        _results(list(enumerate(standing.worst_first(run.results)))),
+        _results(list(enumerate(run_status.worst_first(run.results)))),
     )
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en').html}\n"
 
@@ -65,11 +65,11 @@ def _facts(run: Run) -> Markup:
     tokens = sum(result.tokens for result in run.results)
     return _terms(
         {
-            "Engines": "; ".join(standing.engines(run)) or "none was judged",
+            "Engines": "; ".join(run_status.engines(run)) or "none was judged",
             "Results": counts or "none",
             "Cost": f"{tokens:,} tokens, {len(run.loads):,} model loads",
             "Started": run.started,
-            "Judged again with": standing.limits_text(run),
+            "Judged again with": run_status.limits_text(run),
         }
     )
 
@@ -107,11 +107,11 @@ def _where(result: Result) -> Markup:
 
 
 def _chip(number: int, result: Result) -> Markup:
-    tone = standing.tone(result.status)
+    tone = run_status.tone(result.status)
     measured = result.measured is not None and result.judged
-    word = standing.figure(result, result.measured) if measured else result.status
+    word = run_status.figure(result, result.measured) if measured else result.status
     text = f"{_SIGNS[tone]} {_cut(result.task or 'test', 60)} "
-    about = f"{result.status} {standing.engine(result)}".strip()
+    about = f"{result.status} {run_status.engine(result)}".strip()
     return tag("a", text, tag("b", word), href=f"#c{number}", class_=f"chip {tone}", title=about)
 
 
@@ -150,11 +150,11 @@ def _grid(numbered: Numbered) -> Markup:
 
 
 def _check(number: int, result: Result, opened: bool) -> Markup:
-    tone = standing.tone(result.status)
-    figures = [standing.figure(result, value) for value in (result.measured, result.limit)]
+    tone = run_status.tone(result.status)
+    figures = [run_status.figure(result, value) for value in (result.measured, result.limit)]
     line = tag(
         "summary",
-        tag("span", f"{_SIGNS[tone]} {standing.status_word(result.status)}", class_="status"),
+        tag("span", f"{_SIGNS[tone]} {run_status.status_word(result.status)}", class_="status"),
         _where(result),
         tag("span", _cut(result.task, 200), class_="task"),
         tag("span", "{}, limit {}".format(*figures), class_="figures")
@@ -187,7 +187,7 @@ def _origin(result: Result) -> Markup:
     return _terms(
         {
             "Test": result.case or result.test,
-            "Engine": standing.engine(result),
+            "Engine": run_status.engine(result),
             "Precision": str(result.provenance.get("precision", "")),
             "Options": _options(result),
             "Cost": result.gate and f"{result.tokens:,} tokens, {result.seconds:.1f} s",

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..core.verdict import Result
-from . import standing
+from . import run_status
 from .escapes import one_line
 from .results import HARMLESS, Run
 
@@ -22,17 +22,17 @@ _HEADING = (
 
 
 def summary(run: Run) -> str:
-    stands = standing.standing(run)
+    stands = run_status.standing(run)
     again = " (judged again)" * bool(run.limits)
     counts = (f"{count:,} {_status(status)}" for status, count in sorted(run.counts.items()))
-    engines = _within("list", map(_code, standing.engines(run)))
+    engines = _within("list", map(_code, run_status.engines(run)))
     facts = [
         f"Results: {', '.join(_within('list', counts)) or 'none'}",
         f"Engines: {', '.join(engines) or 'none was judged'}",
         run.started and f"Started: {_code(run.started)}",
-        run.limits and f"Judged again with {_code(standing.limits_text(run))}",
+        run.limits and f"Judged again with {_code(run_status.limits_text(run))}",
     ]
-    shown = [result for result in standing.worst_first(run.results) if result.status != "ran"]
+    shown = [result for result in run_status.worst_first(run.results) if result.status != "ran"]
     reasons = _within("reasons", (_reason(r) for r in shown if r.status not in HARMLESS))
     notes = _within("notes", (_code(note, 600) for note in run.notes))
     blocks = [
@@ -53,7 +53,7 @@ def _code(text: str, most: int = 100) -> str:
 
 def _status(status: str) -> str:
     """A file may hold any status."""
-    word = standing.status_word(status)
+    word = run_status.status_word(status)
     return word if re.fullmatch("[a-z][a-z ]{0,30}", status) else _code(word)
 
 
@@ -64,9 +64,9 @@ def _reason(result: Result) -> str:
 
 def _row(result: Result) -> str:
     cells = (
-        f"{_ICONS[standing.tone(result.status)]} {_status(result.status)}",
+        f"{_ICONS[run_status.tone(result.status)]} {_status(result.status)}",
         *map(_code, (result.model or result.test, result.configuration, result.task)),
-        *(standing.figure(result, value) for value in (result.measured, result.limit)),
+        *(run_status.figure(result, value) for value in (result.measured, result.limit)),
     )
     return f"| {' | '.join(cells)} |"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..core.verdict import Result
-from . import standing
+from . import run_status
 from .escapes import one_line
 from .results import Run
 
@@ -16,11 +16,11 @@ _COLOURS = {"good": "green", "bad": "red", "neutral": "yellow"}
 
 def lines(run: Run) -> Iterator[tuple[str, str | None]]:
     """Each line with its colour."""
-    shown = [result for result in standing.in_order(run.results) if result.status != "ran"]
+    shown = [result for result in run_status.in_order(run.results) if result.status != "ran"]
     if shown:
         heading, *rows = _table([_HEADINGS, *map(_cells, shown)])
         yield heading, None
-        yield from zip(rows, (_COLOURS[standing.tone(r.status)] for r in shown), strict=True)
+        yield from zip(rows, (_COLOURS[run_status.tone(r.status)] for r in shown), strict=True)
     for result in shown:
         if result.status not in ("passed", "recorded"):
             first = result.summary.split("\n")[0]
@@ -28,21 +28,21 @@ def lines(run: Run) -> Iterator[tuple[str, str | None]]:
     for note in run.notes:
         yield one_line(note), "yellow"
     if not run.compared_something:
-        yield standing.NOTHING_COMPARED, "red"
+        yield run_status.NOTHING_COMPARED, "red"
     yield one_line(last_line(run)), None
 
 
 def last_line(run: Run) -> str:
     counts = ", ".join(f"{count} {status}" for status, count in sorted(run.counts.items()))
-    engines = standing.engines(run)
+    engines = run_status.engines(run)
     tokens = sum(result.tokens for result in run.results)
     ran = f"{' and '.join(engines)}; {tokens:,} tokens" if engines else "no engine was judged"
     return f"accuracy: {counts or 'no results'}; {ran}; {len(run.loads)} model loads"
 
 
 def _cells(result: Result) -> Sequence[str]:
-    figures = [standing.figure(result, value) for value in (result.measured, result.limit)]
-    status = standing.status_word(result.status)
+    figures = [run_status.figure(result, value) for value in (result.measured, result.limit)]
+    status = run_status.status_word(result.status)
     names = (status, result.model or result.test, result.configuration, result.task)
     cost = (str(result.tokens), f"{result.seconds:.1f}") if result.gate else ("-", "-")
     return (*(one_line(name) or "-" for name in names), *figures, *cost)

@@ -20,10 +20,10 @@ from typing import Any, NoReturn
 from ..core.errors import EngineError
 from ..core.settings import Settings
 from ..store.files import writing
-from ..worker import family, keeper, messages
+from ..worker import messages, process_tree, supervisor
 from . import launcher
-from .doorway import Doorway
 from .leases import Lease
+from .listener import Listener
 
 _LOG_LINES = 40
 _LOG_BYTES = 16384
@@ -33,7 +33,7 @@ _POLL_SECONDS = 0.1
 
 
 class WorkerProcess:
-    """Starts a worker under a keeper (worker/keeper.py), and calls it with deadlines.
+    """Starts a worker under a supervisor (worker/supervisor.py), and calls it with deadlines.
 
     With no `lease`, the launcher decides which GPUs the worker sees. `controller` is a process
     whose death must end the worker, besides this one's.
@@ -52,13 +52,13 @@ class WorkerProcess:
             "close": _CLOSE_SECONDS,
         }
         self._connection: socket.socket | None = None
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._supervisor: subprocess.Popen[bytes] | None = None
         with writing(settings.cache):
             self.scratch.parent.mkdir(parents=True, exist_ok=True)
             self._log = tempfile.TemporaryFile(dir=self.scratch.parent)  # noqa: SIM115
         deadline = time.monotonic() + settings.load_timeout
         try:
-            with closing(Doorway(settings)) as door:
+            with closing(Listener(settings)) as door:
                 self._start(door.ticket(), lease, ranks, controller or os.getpid())
                 try:
                     self._connection = door.admit(
@@ -72,16 +72,16 @@ class WorkerProcess:
 
     @property
     def alive(self) -> bool:
-        return self._keeper is not None
+        return self._supervisor is not None
 
     def _start(self, ticket: bytes, lease: Lease | None, ranks: int, controller: int) -> None:
         keep = [launcher.BOOT, "keep", str(os.getpid()), str(controller), str(self.scratch)]
-        worker = launcher.command(self.settings.launcher, ranks, self.scratch / keeper.TICKET)
+        worker = launcher.command(self.settings.launcher, ranks, self.scratch / supervisor.TICKET)
         theirs, ours = os.pipe()
         with os.fdopen(theirs, "rb") as handed:
             with os.fdopen(ours, "wb") as pipe:
                 pipe.write(ticket)
-            self._keeper = subprocess.Popen(
+            self._supervisor = subprocess.Popen(
                 [sys.executable, "-I", "-S", *keep, *worker],
                 stdin=handed,
                 stdout=self._log,
@@ -95,7 +95,7 @@ class WorkerProcess:
         """Have `folder` removed if this process is killed before it can see to that itself."""
         # With no scratch folder the worker is dead, which the next call reports.
         with suppress(OSError):
-            (self.scratch / keeper.UNFINISHED).symlink_to(folder.absolute())
+            (self.scratch / supervisor.UNFINISHED).symlink_to(folder.absolute())
 
     def _readable(
         self, sockets: Sequence[socket.socket], deadline: float, doing: str, phase: str
@@ -107,7 +107,7 @@ class WorkerProcess:
             while time.monotonic() < deadline:
                 if ready := [key.fileobj for key, _ in selector.select(_POLL_SECONDS)]:
                     return next(candidate for candidate in sockets if candidate in ready)
-                if self._keeper and self._keeper.poll() is not None:
+                if self._supervisor and self._supervisor.poll() is not None:
                     self._died(doing)
         self._overdue(doing, phase)
 
@@ -150,8 +150,8 @@ class WorkerProcess:
     def _died(self, doing: str) -> NoReturn:
         cause = ""
         with suppress(subprocess.TimeoutExpired, ValueError):
-            if self._keeper:
-                status = self._keeper.wait(keeper.GRACE_SECONDS + 2)
+            if self._supervisor:
+                status = self._supervisor.wait(supervisor.GRACE_SECONDS + 2)
                 cause = f" with status {status}"
                 cause = f" of {signal.Signals(-status if status < 0 else status - 128).name}"
         hint = "; if nobody killed it, the host ran out of memory" if "KILL" in cause else ""
@@ -173,7 +173,7 @@ class WorkerProcess:
 
     def _end(self) -> None:
         connection, self._connection = self._connection, None
-        process, self._keeper = self._keeper, None
+        process, self._supervisor = self._supervisor, None
         if connection:
             connection.close()
         if process is None:
@@ -188,7 +188,7 @@ class WorkerProcess:
 
 
 def _end_unkept(session: int, deadline: float) -> None:
-    """Somebody killed the keeper itself. Its session's id is ours while it has members."""
-    while (strays := family.of(session)) and time.monotonic() < deadline:
-        family.send(signal.SIGKILL, strays)
+    """Somebody killed the supervisor itself. Its session's id is ours while it has members."""
+    while (strays := process_tree.of(session)) and time.monotonic() < deadline:
+        process_tree.send(signal.SIGKILL, strays)
         time.sleep(_POLL_SECONDS)

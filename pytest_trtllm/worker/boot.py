@@ -19,5 +19,5 @@ if "pytest_trtllm" not in sys.modules:
         _spec.loader.exec_module(sys.modules["pytest_trtllm"])
 
 if __name__ == "__main__":
-    _role = {"serve": "server", "keep": "keeper"}[sys.argv[1]]
+    _role = {"serve": "server", "keep": "supervisor"}[sys.argv[1]]
     importlib.import_module(f"pytest_trtllm.worker.{_role}").main(sys.argv[2:])

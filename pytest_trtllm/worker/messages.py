@@ -13,7 +13,7 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from ..core import errors, limits
+from ..core import errors, input_limits
 from ..core.deployment import Demand, Deployment, Gpu, ModelShape
 from ..core.frozen import FrozenMap
 from ..core.generation import Adapter, Beam, GenerationOutput, Logits, Request
@@ -66,10 +66,10 @@ def framed(message: Any) -> bytes:
 
 def receive(connection: socket.socket) -> Any:
     (size,) = _LENGTH.unpack(read_exactly(connection, _LENGTH.size))
-    if size > limits.MESSAGE_BYTES:
+    if size > input_limits.MESSAGE_BYTES:
         raise errors.EngineError(
-            f"a message between pytest and the worker is over {limits.MESSAGE_BYTES >> 30} GiB; "
-            "ask for fewer requests or logits in one call"
+            f"a message between pytest and the worker is over {input_limits.MESSAGE_BYTES >> 30} "
+            "GiB; ask for fewer requests or logits in one call"
         )
     data = read_exactly(connection, size)
     try:

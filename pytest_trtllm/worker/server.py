@@ -22,7 +22,7 @@ from ..backends.base import Backend
 from ..backends.registry import backend_class
 from ..core.deployment import Deployment
 from ..core.llm import EngineInfo
-from . import family, messages
+from . import messages, process_tree
 from .environment import chosen_backend
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
@@ -127,5 +127,5 @@ def _listen(connection: socket.socket, calls: queue.SimpleQueue[Any]) -> NoRetur
                 calls.put(messages.receive(connection))
     except Exception:
         traceback.print_exc()
-    family.send(signal.SIGKILL, family.of(os.getpid()))
+    process_tree.send(signal.SIGKILL, process_tree.of(os.getpid()))
     os._exit(0)

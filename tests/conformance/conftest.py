@@ -11,8 +11,9 @@ from importlib import metadata
 
 import pytest
 
-from .. import models
-from ..llama_cpp import llama_deployment  # noqa: F401 - a fixture
+from tests.support import models
+from tests.support.llama_cpp import llama_deployment  # noqa: F401 - a fixture
+
 from ..standin import harness
 from . import features
 

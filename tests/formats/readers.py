@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_trtllm.backends import adapter_files
-from pytest_trtllm.checks.runs import read_run
 from pytest_trtllm.core import contents, lora
 from pytest_trtllm.core.generation import Adapter
 from pytest_trtllm.formats.config import read_config
@@ -16,6 +15,7 @@ from pytest_trtllm.formats.lists import read_list
 from pytest_trtllm.formats.mmlu import read_questions
 from pytest_trtllm.formats.prompts import read_prompts
 from pytest_trtllm.formats.specs import build_spec
+from pytest_trtllm.runner.runs import read_run
 from pytest_trtllm.store import references
 from pytest_trtllm.store.datasets import checked_rows
 

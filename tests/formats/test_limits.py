@@ -16,7 +16,7 @@ import pytest
 
 from pytest_trtllm.backends import adapter_files
 from pytest_trtllm.backends.openai.client import Client
-from pytest_trtllm.core import archives, contents, limits, lora
+from pytest_trtllm.core import archives, contents, input_limits, lora
 from pytest_trtllm.core.errors import ConfigError, EngineError
 from pytest_trtllm.core.generation import Adapter
 from pytest_trtllm.formats.config import read_config
@@ -24,11 +24,10 @@ from pytest_trtllm.formats.lists import read_list
 from pytest_trtllm.formats.prompts import read_prompts
 from pytest_trtllm.formats.text import read_text
 from pytest_trtllm.store import references
+from tests.support.models import ROOT
+from tests.support.openai_servers import Plain, serving
 
-from ..models import ROOT
-from ..openai_servers import Plain, serving
-
-MEMORY, CPU_SECONDS = 1024 * limits.MIB, 60
+MEMORY, CPU_SECONDS = 1024 * input_limits.MIB, 60
 _LEVELS = (f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 10)}]" for n in range(1, 12))
 ALIAS_BOMB = "\n".join(["l0: &l0 x", *_LEVELS])
 
@@ -107,7 +106,7 @@ def test_an_endless_file_is_refused(capped):
 
 
 def test_a_pipe_that_nobody_writes_to_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "PIPE_SECONDS", 0.1)
+    monkeypatch.setattr(input_limits, "PIPE_SECONDS", 0.1)
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ConfigError, match="a stream that did not end"):
         read_text(tmp_path / "pipe")
@@ -121,8 +120,8 @@ def test_weights_that_would_unpack_to_much_more_are_refused():
 
 
 def test_a_pattern_that_would_backtrack_for_years_is_stopped(monkeypatch):
-    monkeypatch.setattr(limits, "PATTERN_SECONDS", 0.1)
-    with pytest.raises(ConfigError, match="took over"), limits.matching("the pattern"):
+    monkeypatch.setattr(input_limits, "PATTERN_SECONDS", 0.1)
+    with pytest.raises(ConfigError, match="took over"), input_limits.matching("the pattern"):
         re.fullmatch("(a*)*b", "a" * 80)
 
 
@@ -133,9 +132,9 @@ def ask(url):
 @pytest.mark.parametrize(
     ("piece", "count", "message"),
     [
-        (b" " * limits.MIB, 10**9, "over 536,870,912 bytes"),
-        (b"[" * limits.MIB, 1, "over 64 levels"),
-        (b"[]," * limits.MIB, 16, "over 30,000,000 values"),
+        (b" " * input_limits.MIB, 10**9, "over 536,870,912 bytes"),
+        (b"[" * input_limits.MIB, 1, "over 64 levels"),
+        (b"[]," * input_limits.MIB, 16, "over 30,000,000 values"),
     ],
     ids=["endless", "deep", "many"],
 )
@@ -153,7 +152,7 @@ def test_a_reply_past_a_limit_is_an_engine_error(capped, pythia, piece, count, m
 
 def test_the_manual_states_each_limit():
     page = (ROOT / "docs/limits.md").read_text(encoding="utf-8")
-    for name, value in vars(limits).items():
+    for name, value in vars(input_limits).items():
         if name.isupper() and name != "MIB":
             forms = (f"{value:,}", f"{value / 2**20:g} MiB", f"{value / 2**30:g} GiB")
             assert any(re.search(rf"(?<![\d,]){form}(?![\d,]\d)", page) for form in forms), name

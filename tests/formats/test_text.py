@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from pytest_trtllm.core import limits
+from pytest_trtllm.core import input_limits
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.formats.text import (
     json_records,
@@ -52,7 +52,7 @@ def test_unreadable_paths(tmp_path, name):
 
 
 def test_size_limit_holds_for_files_and_pipes(tmp_path, write, monkeypatch):
-    monkeypatch.setattr(limits, "TEXT_BYTES", 10)
+    monkeypatch.setattr(input_limits, "TEXT_BYTES", 10)
     assert read_text(write("a", "x" * 10)) == "x" * 10
     with pytest.raises(ConfigError, match="larger than"):
         read_text(write("a", "x" * 11))

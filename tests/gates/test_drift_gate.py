@@ -1,4 +1,4 @@
-"""The drift gate on numbers. tests/test_drift.py has it on real models."""
+"""The drift gate on numbers. tests/tasks/test_drift.py has it on real models."""
 
 import math
 import random

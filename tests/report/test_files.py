@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from pytest_trtllm import cli
-from pytest_trtllm.checks.runs import read_run, write_report
 from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.report.results import plain
+from pytest_trtllm.runner.runs import read_run, write_report
 
 from .samples import drifted, marked_up, result_of, run_of
 

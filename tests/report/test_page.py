@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_trtllm import cli
-from pytest_trtllm.checks.runs import write_report
 from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.report.page import page
+from pytest_trtllm.runner.runs import write_report
+from tests.support import models
 
-from .. import models
 from .browser import chromium, set_scheme
 from .samples import drifted, marked_up, result_of, run_of, scores, texts
 

@@ -12,20 +12,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_trtllm import Drift, Similarity, cli
-from pytest_trtllm.checks import rejudging
+from pytest_trtllm.commands import rejudging
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.gates import checklist, similarity
 from pytest_trtllm.gates.paired import Metric
 from pytest_trtllm.report.results import Run
 from pytest_trtllm.store.references import Reference
-from pytest_trtllm.tasks import catalog
 from pytest_trtllm.tasks.benchmarks import perplexity
 from pytest_trtllm.tasks.scored import Item, ScoredTask
 from pytest_trtllm.tasks.task import Standard
+from tests.support.bench import Bench
+from tests.support.models import ROOT
 
-from ..bench import Bench
-from ..models import ROOT
 from .samples import drifted, result_of, run_of, texts
 
 LOOSEST = {"margin": 50.0, "far_out": 1000.0, "threshold": 0.001, "budget": 30.0}
@@ -155,7 +154,7 @@ def test_tasks_with_conditions_of_their_own_are_told_from_the_rest():
         return {result.provenance["decided_by"] for result in results}
 
     def tasks(*suites):
-        return [task for suite in suites for task in catalog.tasks(suite, {}, Path())]
+        return [task for suite in suites for task in suites.tasks(suite, {}, Path())]
 
     class Mine(Similarity):
         def judge(self, llm, standard):

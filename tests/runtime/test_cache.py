@@ -5,8 +5,8 @@ import pytest
 
 from pytest_trtllm.core.errors import EngineError
 from pytest_trtllm.store.engines import MANIFEST, EngineCache
+from tests.support import models
 
-from .. import models
 from .node import until
 
 ENGINE_DIR = {"fixtures": "llm_engine_dir", "body": "print('engine:', llm_engine_dir)"}

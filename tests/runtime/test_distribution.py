@@ -4,7 +4,7 @@ import json
 import time
 import xml.etree.ElementTree as ET
 
-from pytest_trtllm.checks.order import start_order
+from pytest_trtllm.runner.order import start_order
 from pytest_trtllm.store import durations
 
 from .node import until

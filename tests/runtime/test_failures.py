@@ -93,11 +93,11 @@ def test_nothing_survives_pytest_but_its_results(make_node, name, workers):
     assert not run.report["complete"]
 
 
-def test_the_ranks_of_a_killed_keeper_are_ended_too(make_node):
+def test_the_ranks_of_a_killed_supervisor_are_ended_too(make_node):
     node = make_node(gpus=1)
     run = stuck(node)
-    (keeper,) = psutil.Process(run.process.pid).children()
-    keeper.kill()
+    (supervisor,) = psutil.Process(run.process.pid).children()
+    supervisor.kill()
     assert run.finish().statuses == {"done": "passed", "stuck": "engine error"}, run
     assert node.leftovers() == []
 

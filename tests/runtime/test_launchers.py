@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from pytest_trtllm.core.settings import Settings
-from pytest_trtllm.runtime.doorway import Doorway
 from pytest_trtllm.runtime.launcher import BOOT
+from pytest_trtllm.runtime.listener import Listener
 
 from .node import until
 
@@ -127,7 +127,7 @@ def first_readable(sockets):
 
 def test_only_the_holder_of_the_ticket_gets_in():
     with ExitStack() as stack:
-        door = stack.enter_context(closing(Doorway(Settings())))
+        door = stack.enter_context(closing(Listener(Settings())))
         ticket = json.loads(door.ticket())
         assert ticket["address"] == "127.0.0.1"
         admitted = stack.enter_context(ThreadPoolExecutor(1)).submit(door.admit, first_readable)
@@ -147,7 +147,7 @@ def test_only_the_holder_of_the_ticket_gets_in():
 
 
 def test_a_worker_serves_only_the_pytest_that_started_it(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as other, closing(Doorway(Settings())) as door:
+    with socket.create_server(("127.0.0.1", 0)) as other, closing(Listener(Settings())) as door:
         ticket = json.loads(door.ticket()) | {"port": other.getsockname()[1]}
         (tmp_path / "ticket").write_text(json.dumps(ticket))
         command = [sys.executable, BOOT, "serve", tmp_path / "ticket"]

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from .. import models
+from tests.support import models
+
 from . import harness
 
 

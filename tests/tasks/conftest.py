@@ -2,9 +2,9 @@ import functools
 
 import pytest
 
-from pytest_trtllm.tasks import catalog
+from pytest_trtllm.tasks import suites
+from tests.support.bench import Bench
 
-from ..bench import Bench
 from . import pupil as lessons
 
 
@@ -28,7 +28,7 @@ def exam(pupil, easy):
 
     @functools.cache
     def bench(suite):
-        (task,) = catalog.tasks(suite, lessons.SETTINGS[suite], easy)
+        (task,) = suites.tasks(suite, lessons.SETTINGS[suite], easy)
         return Bench(pupil, task, datasets=easy, dtypes=("float32", "float16", "bfloat16"))
 
     return bench

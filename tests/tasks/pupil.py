@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from pytest_trtllm.core.frozen import thaw
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.store.datasets import Datasets
-from pytest_trtllm.tasks import catalog
+from pytest_trtllm.tasks import suites
 
 ITEMS = 32
 SETTINGS = {
@@ -62,7 +62,7 @@ def write_news(folder):
 
 def bound(suite, datasets, **settings):
     """For a task that does not look at the model."""
-    (task,) = catalog.tasks(suite, settings, datasets)
+    (task,) = suites.tasks(suite, settings, datasets)
     found = Datasets(Settings(datasets=datasets), io.StringIO())
     return task.bind(SimpleNamespace(datasets=found, progress=None))
 

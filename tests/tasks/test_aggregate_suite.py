@@ -3,11 +3,11 @@ import yaml
 
 from pytest_trtllm.core.errors import ConfigError, MissingReference
 from pytest_trtllm.core.spec import LLMSpec
-from pytest_trtllm.tasks import catalog
+from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.benchmarks import aggregate
 from pytest_trtllm.tasks.task import DATA
+from tests.support.bench import Bench
 
-from ..bench import Bench
 from .pupil import write_lines, write_news
 
 ENTRY = {"dtype": "float32", "accuracy": 95, "num_samples": 32}
@@ -15,7 +15,7 @@ ENTRY = {"dtype": "float32", "accuracy": 95, "num_samples": 32}
 
 def task_of(folder, name, entries, model="school/pupil", **settings):
     (folder / f"{name}.yaml").write_text(yaml.safe_dump({model: entries}))
-    (task,) = catalog.tasks("aggregate", {"file": f"{name}.yaml", **settings}, folder)
+    (task,) = suites.tasks("aggregate", {"file": f"{name}.yaml", **settings}, folder)
     return task
 
 

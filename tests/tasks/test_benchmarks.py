@@ -7,14 +7,14 @@ import pytest
 
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.spec import LLMSpec
-from pytest_trtllm.tasks import catalog
+from pytest_trtllm.tasks import suites
+from tests.support.bench import Bench
 
-from ..bench import Bench
 from . import pupil as lessons
 
 
 def task_of(suite, base=None, **settings):
-    (task,) = catalog.tasks(suite, settings, base)
+    (task,) = suites.tasks(suite, settings, base)
     return task
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.precision import Precision
-from pytest_trtllm.tasks import catalog
+from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.benchmarks.custom import Benchmark
 from pytest_trtllm.tasks.benchmarks.scorers import built_in
+from tests.support.bench import Bench
 
-from ..bench import Bench
 from .pupil import SCORER, SUMS, write_lines
 
 
@@ -42,14 +42,14 @@ def test_a_file_and_a_scorer_beside_the_config_make_a_task_that_can_fail(pupil, 
     write_lines(tmp_path / "pears.jsonl", SUMS)
     (tmp_path / "marks.py").write_text(SCORER)
     settings = {"file": "pears.jsonl", "scorer": "marks:doubled", "max_new_tokens": 4}
-    bench = Bench(pupil, *catalog.tasks("custom", settings, tmp_path))
+    bench = Bench(pupil, *suites.tasks("custom", settings, tmp_path))
     assert bench.task.name == "custom-pears"
     assert bench.verdict().status == "passed"
     assert bench.verdict("lost-head").status == "regression"
     assert "pears" not in json.dumps([bench.reference.rows, bench.reference.facts])
     before = bench.task.identity()["scorer"]
     (tmp_path / "other.py").write_text(SCORER.replace("==", "!="))
-    (edited,) = catalog.tasks("custom", {**settings, "scorer": "other.py:doubled"}, tmp_path)
+    (edited,) = suites.tasks("custom", {**settings, "scorer": "other.py:doubled"}, tmp_path)
     assert Bench(pupil, edited).task.identity()["scorer"] != before
 
 
@@ -149,4 +149,4 @@ def test_built_in_scorers(name, answer, right, wrong):
 def test_bad_settings_and_rows_are_refused_before_any_model_loads(tmp_path, row, settings, message):
     write_lines(tmp_path / "qa.jsonl", [row])
     with pytest.raises(ConfigError, match=re.escape(message)):
-        catalog.tasks("custom", {"file": "qa.jsonl", **settings}, tmp_path)
+        suites.tasks("custom", {"file": "qa.jsonl", **settings}, tmp_path)

@@ -7,11 +7,10 @@ import pytest
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.store.datasets import Datasets, checked_rows
-from pytest_trtllm.tasks import catalog
+from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.rouge import KINDS, rouge
 from pytest_trtllm.tasks.summarization import COLUMNS, CnnDailyMail
-
-from ..bench import Bench
+from tests.support.bench import Bench
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +68,7 @@ def test_partial_overlap_counts_characters_in_chinese_and_words_in_russian():
 
 
 def test_a_real_model_that_cannot_see_the_article_fails_the_bundled_summaries(t5):
-    (task,) = catalog.tasks("summarization", {"max_new_tokens": 16}, None)
+    (task,) = suites.tasks("summarization", {"max_new_tokens": 16}, None)
     bench = Bench(t5, task)
     llm = bench.engine()
     assert bench.judgement(llm).verdict.status == "passed"

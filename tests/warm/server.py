@@ -1,6 +1,6 @@
 """Imports what workers import, then forks a guard for each caller, and the guard a worker.
 
-The guard does what the keeper would, since the worker is no descendant of the keeper.
+The guard does what the supervisor would, since the worker is no descendant of the supervisor.
 """
 
 import ctypes

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from ...core import limits
+from ...core import input_limits
 from ...core.errors import ConfigError, EngineError
 
 RETRY_PAUSES = (0.5, 2.0, 4.0)
@@ -107,8 +107,10 @@ class Client:
         reply = self._exchange(path, json.dumps(body).encode())
         if not body.get("stream"):
             return [self._parsed(path, reply)]
-        if sum(map(reply.count, (b"data:", b",", b"[", b"{"))) > limits.VALUES:
-            raise EngineError(f"{self.url}{path} sent over {limits.VALUES:,} values; {_ASK_LESS}")
+        if sum(map(reply.count, (b"data:", b",", b"[", b"{"))) > input_limits.VALUES:
+            raise EngineError(
+                f"{self.url}{path} sent over {input_limits.VALUES:,} values; {_ASK_LESS}"
+            )
         lines = (line.strip() for line in _DATA.findall(reply))
         return [self._parsed(path, event) for event in lines if event != b"[DONE]"]
 
@@ -205,10 +207,10 @@ class Client:
             reply += piece
             self._open[line] = len(reply)
             # Together, as each of many requests may get a reply without end.
-            if sum(self._open.copy().values()) > limits.REPLY_BYTES:
+            if sum(self._open.copy().values()) > input_limits.REPLY_BYTES:
                 raise EngineError(
                     f"the unfinished replies of {self.url}{path} are over "
-                    f"{limits.REPLY_BYTES:,} bytes; {_ASK_LESS}"
+                    f"{input_limits.REPLY_BYTES:,} bytes; {_ASK_LESS}"
                 )
         if response.length:
             raise http.client.IncompleteRead(bytes(reply), response.length)
@@ -216,11 +218,11 @@ class Client:
 
 
 def _json(text: str) -> Any:
-    limits.check_values(text)
+    input_limits.check_values(text)
     try:
-        limits.check_depth(value := json.loads(text))
+        input_limits.check_depth(value := json.loads(text))
     except RecursionError:
-        raise limits.too_deep() from None
+        raise input_limits.too_deep() from None
     return value
 
 

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ...core import limits
+from ...core import input_limits
 from ...core import validation as check
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, EngineError
@@ -73,10 +73,10 @@ class ServerProcess:
     def _copy_output(self, redact: Callable[[str], str]) -> None:
         assert self._process.stdout
         with self._process.stdout as lines:
-            while line := lines.readline(limits.LOG_LINE):
+            while line := lines.readline(input_limits.LOG_LINE):
                 shown = redact(line)
-                while len(line) == limits.LOG_LINE and not line.endswith("\n"):
-                    line = lines.readline(limits.LOG_LINE)
+                while len(line) == input_limits.LOG_LINE and not line.endswith("\n"):
+                    line = lines.readline(input_limits.LOG_LINE)
                 print(shown.removesuffix("\n"), file=sys.stderr, flush=True)
 
     def wait_until(self, ready: Callable[[], bool], timeout: float) -> None:

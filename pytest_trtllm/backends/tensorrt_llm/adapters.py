@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...core import contents, limits, lora
+from ...core import contents, input_limits, lora
 from ...core import validation as check
 from ...core.errors import ConfigError, Unsupported
 from ...core.generation import Adapter
@@ -110,7 +110,7 @@ class Adapters:
 def _settings(adapter: Adapter, config: Mapping[str, Any]) -> LoraSettings:
     read = LoraSettings.from_nemo if adapter.source == "nemo" else LoraSettings.from_hf
     try:
-        with limits.matching("rank_pattern"):
+        with input_limits.matching("rank_pattern"):
             return read(config)
     except ConfigError as error:
         raise ConfigError(f"the adapter {adapter.path}: {error}") from None

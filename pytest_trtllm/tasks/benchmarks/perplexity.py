@@ -21,7 +21,7 @@ from ...store.datasets import Datasets, shuffled
 from .. import prompted
 from ..scored import Budget, Item, ScoredTask
 from ..task import Context, Judgement, Standard
-from ..workloads import limits
+from ..workloads import length_boundaries
 
 _HUB = "Salesforce/wikitext"
 # Enough characters for a passage to fill its tokens with most tokenizers.
@@ -49,7 +49,7 @@ class Perplexity(ScoredTask):
         """TensorRT-LLM has no logits for the tokens of a reused block."""
         if spec.backend not in ("auto", "tensorrt-llm"):
             return spec
-        return limits.with_cache(spec, enable_block_reuse=False)
+        return length_boundaries.with_cache(spec, enable_block_reuse=False)
 
     def passages(self, datasets: Datasets) -> tuple[str, list[tuple[int, str]]]:
         """What they are, and each with its number."""

@@ -13,9 +13,9 @@ from ...core.verdict import Verdict
 from ...gates.distance import EPSILON
 from ..anchoring import Walk
 from ..task import Context, Task
-from . import limits
+from . import length_boundaries
 from .filler import Filler, Item
-from .limits import Limit
+from .length_boundaries import Limit
 from .staged import Reach, Stage, Workload
 from .unbroken import UnbrokenDecode
 
@@ -39,9 +39,9 @@ class Long(Workload):
 
     def bind(self, context: Context) -> Long:
         bound = copy.copy(self)
-        bound.edges = limits.edges(context.deployment)
-        bound.ceiling = limits.ceiling(context.deployment)
-        room = limits.room(context.deployment, self.max_length)
+        bound.edges = length_boundaries.edges(context.deployment)
+        bound.ceiling = length_boundaries.ceiling(context.deployment)
+        room = length_boundaries.room(context.deployment, self.max_length)
         if room < _LEAST_LENGTH:
             raise ConfigError(
                 f"{bound.ceiling} leaves no room for long prompts; raise it, or leave the long "
@@ -94,7 +94,7 @@ class Long(Workload):
         return found
 
     def _advice(self, info: EngineInfo) -> str:
-        if not all(limits.fits(info, item.total) for item in self.items):
+        if not all(length_boundaries.fits(info, item.total) for item in self.items):
             return "Give the engine a longer context"
         if self.ceiling and self.ceiling.tokens <= self.max_length:
             return f"Lengths come from the options, and end at {self.ceiling}"

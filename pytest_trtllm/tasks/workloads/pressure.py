@@ -21,7 +21,7 @@ from ..anchoring import Walk
 from ..drift import STEPS
 from ..task import Context
 from ..traces import Trace
-from . import limits
+from . import length_boundaries
 from .filler import Filler, Item
 from .staged import Reach, Stage, Workload, within_features
 
@@ -45,11 +45,11 @@ class Pressure(Workload):
         self.cache_tokens = cache_tokens
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
-        stated = limits.counts(spec, "kv_cache_config", "max_tokens")
+        stated = length_boundaries.counts(spec, "kv_cache_config", "max_tokens")
         fillable = stated and _OVERFLOW * stated[0] <= self.max_tokens
         if fillable or spec.backend not in ("auto", "tensorrt-llm", "transformers"):
             return spec
-        return limits.with_cache(spec, max_tokens=_SMALL_CACHE_BLOCKS * _block(spec))
+        return length_boundaries.with_cache(spec, max_tokens=_SMALL_CACHE_BLOCKS * _block(spec))
 
     def bind(self, context: Context) -> Pressure:
         if context.deployment.shape.encoder_decoder:
@@ -88,7 +88,7 @@ class Pressure(Workload):
         """Requests that only take up room. They are not judged, so the reference fits any cache."""
         model = max(self.items, key=lambda item: item.total)
         lacking = _OVERFLOW * (self._capacity(info) or 0) - sum(item.total for item in self.items)
-        count = math.ceil(lacking / model.total) if limits.fits(info, model.total) else 0
+        count = math.ceil(lacking / model.total) if length_boundaries.fits(info, model.total) else 0
         return [replace(model, seed=f"ballast {n}") for n in range(count)]
 
     def reach(self, info: EngineInfo, walks: Mapping[str, Sequence[Walk]], first: Verdict) -> Reach:
@@ -128,7 +128,7 @@ def _advice(capacity: int | None) -> str:
 
 
 def _block(spec: LLMSpec) -> int:
-    return max(limits.block_size(spec), EngineInfo.tokens_per_block)
+    return max(length_boundaries.block_size(spec), EngineInfo.tokens_per_block)
 
 
 def _crowded(

@@ -19,7 +19,7 @@ from .. import anchoring
 from ..anchoring import Walk
 from ..task import Context
 from ..traces import Trace
-from . import limits
+from . import length_boundaries
 from .filler import Filler, Item
 from .staged import Reach, Stage, Workload
 
@@ -45,7 +45,7 @@ class Ragged(Workload):
 
     def bind(self, context: Context) -> Ragged:
         bound = copy.copy(self)
-        stated = partial(limits.counts, context.deployment.spec, "cuda_graph_config")
+        stated = partial(length_boundaries.counts, context.deployment.spec, "cuda_graph_config")
         graphs = {*_USUAL_GRAPHS, *stated("batch_sizes"), *stated("max_batch_size")}
         bound.sizes = sorted({size + offset for size in graphs for offset in (-1, 0, 1)} - {0})
         sizes = [size for size in bound.sizes if size <= self.max_requests]
@@ -53,7 +53,9 @@ class Ragged(Workload):
             _LEAST_STEPS + _STEPS_AT_A_SIZE * sum(size > rank for size in sizes)
             for rank in range(max(sizes))
         ]
-        longest = max(limits.room(context.deployment, self.max_length) - steps[0], _SHORTEST)
+        longest = max(
+            length_boundaries.room(context.deployment, self.max_length) - steps[0], _SHORTEST
+        )
         last = len(steps) - 1
         lengths = [_SHORTEST + (longest - _SHORTEST) * n**2 // last**2 for n in range(last + 1)]
         # Length, place in the batch and time of ending have nothing to do with each other.

@@ -12,7 +12,7 @@ from ...core.spec import LLMSpec
 from ...core.verdict import Verdict
 from ..anchoring import Walk
 from ..task import Context
-from . import limits
+from . import length_boundaries
 from .filler import Filler, Item
 from .staged import Reach, Stage, Workload
 
@@ -30,13 +30,13 @@ class Reuse(Workload):
         """The embedded engine only has a prefix cache when asked; TensorRT-LLM has it anyway."""
         if "kv_cache_config" in spec.options or spec.backend not in ("auto", "transformers"):
             return spec
-        return limits.with_cache(spec, enable_block_reuse=True)
+        return length_boundaries.with_cache(spec, enable_block_reuse=True)
 
     def bind(self, context: Context) -> Reuse:
         if context.deployment.shape.encoder_decoder:
             raise Unavailable("prefix reuse is only checked on decoder-only models")
         bound = copy.copy(self)
-        block = max(limits.block_size(context.deployment.spec), 16)
+        block = max(length_boundaries.block_size(context.deployment.spec), 16)
         firsts = [
             Item(f"reuse {index}", blocks * block + more, _STEPS)
             for index, (blocks, more) in enumerate(_LENGTHS)

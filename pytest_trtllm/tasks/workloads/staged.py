@@ -23,7 +23,7 @@ from ..comparison import Comparison
 from ..drift import ACCEPT_ROUNDS, ROUNDS
 from ..task import Judgement, Recording, Standard, Task
 from ..traces import Trace
-from . import filler, limits
+from . import filler, length_boundaries
 from .filler import Filler, Item
 
 _WORST_FIRST = (REGRESSION, INCONCLUSIVE, PASSED)
@@ -92,7 +92,7 @@ class Workload(Task):
         for stage in stages:
             judgements[stage.name], walks[stage.name] = self._stage(llm, share, text, stage)
         reach = self.reach(info, walks, judgements[stages[0].name].verdict)
-        unfit = sum(not limits.fits(info, item.total) for item in self.items)
+        unfit = sum(not length_boundaries.fits(info, item.total) for item in self.items)
         if unfit:
             note = (
                 f"{unfit} of {len(self.items)} requests are too long for the engine, and not sent"
@@ -109,7 +109,7 @@ class Workload(Task):
             _after(Trace.from_row(standard.reference.rows[index], request), stage.given)
             for index, request in zip(stage.items, requests, strict=True)
         ]
-        sent = [at for at, item in enumerate(items) if limits.fits(llm.info, item.total)]
+        sent = [at for at, item in enumerate(items) if length_boundaries.fits(llm.info, item.total)]
         rounds = ACCEPT_ROUNDS if standard.accepting else ROUNDS
         runs: list[list[Walk]] = []
 

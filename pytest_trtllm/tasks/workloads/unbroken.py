@@ -28,7 +28,7 @@ from .. import traces
 from ..comparison import speller
 from ..task import Context, Judgement, Recording, Standard, Task, needs_baseline
 from ..traces import Trace
-from . import filler, limits
+from . import filler, length_boundaries
 from .filler import Filler, Item
 from .staged import within_features
 
@@ -61,18 +61,20 @@ class UnbrokenDecode(Task):
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         """With reuse, TensorRT-LLM's prefill would read the very blocks that the decode wrote."""
-        stated = "enable_block_reuse" in limits.section(spec, "kv_cache_config")
+        stated = "enable_block_reuse" in length_boundaries.section(spec, "kv_cache_config")
         if stated or spec.backend not in ("auto", "tensorrt-llm"):
             return spec
-        return limits.with_cache(spec, enable_block_reuse=False)
+        return length_boundaries.with_cache(spec, enable_block_reuse=False)
 
     def bind(self, context: Context) -> UnbrokenDecode:
         if context.deployment.shape.encoder_decoder:
             raise Unavailable("an unbroken decode is only checked on decoder-only models")
         bound = copy.copy(self)
-        room = limits.room(context.deployment, self.max_length)
+        room = length_boundaries.room(context.deployment, self.max_length)
         steps = bound.steps = max(min(self.steps, room - max(_PROMPT_LENGTHS)), 1)
-        across = [edge.tokens - steps // 2 for edge in limits.model_edges(context.deployment)]
+        across = [
+            edge.tokens - steps // 2 for edge in length_boundaries.model_edges(context.deployment)
+        ]
         lengths = sorted({*_PROMPT_LENGTHS, *(n for n in across if 0 < n <= room - steps)})
         bound.items = [Item(f"decode {length}", length, steps) for length in lengths]
         return bound
@@ -102,7 +104,9 @@ class UnbrokenDecode(Task):
         if baseline and baseline.facts["evidence"] != level:
             return _cannot(f"its baseline had {baseline.facts['evidence']} evidence", info)
         text = Filler(**standard.reference.facts["filler"])
-        requests = [text.request(item) for item in self.items if limits.fits(info, item.total)]
+        requests = [
+            text.request(item) for item in self.items if length_boundaries.fits(info, item.total)
+        ]
         if not requests:
             return _cannot(f"the engine has no room for {self.steps} steps", info)
         healthy = _healthy_rate(standard, info.precision.lowest, level)

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from ....core import archives, contents, limits, lora
+from ....core import archives, contents, input_limits, lora
 from ....core.errors import ConfigError
 from ....core.generation import Adapter
 from ....core.lora import LoraSettings
@@ -24,7 +24,7 @@ def read(adapter: Adapter) -> tuple[LoraSettings, Mapping[str, Any]]:
     config, path = read_config(adapter), Path(adapter.path)
     try:
         if adapter.source == "nemo":
-            data = archives.tar_member(path, lora.NEMO_WEIGHTS, limits.ADAPTER_BYTES)
+            data = archives.tar_member(path, lora.NEMO_WEIGHTS, input_limits.ADAPTER_BYTES)
             return LoraSettings.from_nemo(config), _torch_file(lora.NEMO_WEIGHTS, data)
         tensors = _hf_tensors(path)
         return _hf_settings(config, tensors), tensors
@@ -41,17 +41,17 @@ def _hf_tensors(folder: Path) -> Mapping[str, Any]:
     path = pickled if pickled.is_file() and not plain.is_file() else plain
     contents.check_whole(path)
     # Not mapped, so that writing the file again cannot change an adapter that is in use.
-    data = contents.read_bytes(path, limits.ADAPTER_BYTES)
+    data = contents.read_bytes(path, input_limits.ADAPTER_BYTES)
     return load(data) if path == plain else _torch_file(path.name, data)
 
 
 def _hf_settings(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> LoraSettings:
     """Each pattern is tried here, where there is a limit on how long that takes."""
     names = (str(name).removeprefix("base_model.model.") for name in tensors)
-    with limits.matching("rank_pattern or alpha_pattern"):
+    with input_limits.matching("rank_pattern or alpha_pattern"):
         settings = LoraSettings.from_hf(config)
     for module in {name.partition(".lora_")[0] for name in names}:
-        with limits.matching("rank_pattern or alpha_pattern"):
+        with input_limits.matching("rank_pattern or alpha_pattern"):
             settings.rank_of(module), settings.alpha_of(module)
     return settings
 

@@ -1,1 +1,0 @@
-"""The verbs: plan, record, check and accept."""

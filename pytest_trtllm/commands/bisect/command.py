@@ -1,0 +1,152 @@
+"""The course of a bisection, told as it goes."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Collection, Sequence
+from itertools import count
+from pathlib import Path
+from typing import TextIO
+
+from ...core.errors import ConfigError, TrtllmError, Unsupported
+from ...report.escapes import first_line
+from ...report.redaction import redacted
+from ...runner.cases import Case
+from ...runner.checker import Checker
+from ...store.files import safe_name, write_atomically
+from .features import features_of, with_only
+from .narrowing import FAILS, NO_VERDICT, PASSES, Cause, Finding, Narrowing
+from .reproduction import script_of
+from .trials import Trial, Trials
+
+
+def main(checker: Checker, cases: Sequence[Case], out: TextIO, script: Path | None = None) -> int:
+    """Bisects the first case that is a regression, and returns 0; 1 if none is."""
+    outcomes = []
+    for number, case in enumerate(cases, 1):
+        bisection = Bisection(checker, case, out)
+        outcomes.append(bisection.start())
+        if outcomes[-1] == FAILS:
+            bisection.finish(script)
+            if left := len(cases) - number:
+                print(f"Not looked at: {left} more of the selected tests.", file=out)
+            return 0
+    if set(outcomes) == {PASSES}:
+        ending = "It does not fail here. If it does in a whole run, an earlier test may lead to it."
+    else:
+        ending = "Only a regression can be bisected, and there was none."
+    print(ending, file=out)
+    return 1
+
+
+class Bisection:
+    def __init__(self, checker: Checker, case: Case, out: TextIO) -> None:
+        self.checker, self.case, self.out = checker, case, out
+        self.name = f"{case.suite} of {case.name}"
+        self.tried: dict[frozenset[str], Trial] = {}
+
+    def _say(self, text: str) -> None:
+        variable = self.case.spec.options.get("api_key_env")
+        print(redacted(text, [str(variable)] if variable else []), file=self.out, flush=True)
+
+    def start(self) -> str:
+        session, case = self.checker.session, self.case
+        assert case.task
+        try:
+            if case.backends and session.pool.backend(case.spec.backend) not in case.backends:
+                raise Unsupported(f"it needs the backend {' or '.join(case.backends)}")
+            session.release(case.spec)
+            self.trials = Trials(self.checker, case.spec, case.task)
+            self.first = self.trials.as_configured()
+        except TrtllmError as error:
+            self.first = Trial(NO_VERDICT, f"{error.status}: {error}")
+        self._say(f"{self.name}, as configured, {_told(self.first.outcome)}: {self.first.said}")
+        return self.first.outcome
+
+    def finish(self, script: Path | None) -> None:
+        self.features, fixed = features_of(self.trials.llm.deployment)
+        self.names = [feature.name for feature in self.features]
+        self.tried[frozenset(self.names)] = self.first
+        self._say(f"\nSwitched on: {_listed(self.names) or 'nothing that can be switched off'}")
+        if fixed:
+            self._say(f"Kept on by the model's files: {_listed(fixed)}")
+        if self.trials.llm.spec.backend == "openai":
+            self._say("The server's own options stay as they are.")
+        finding = Narrowing(self.names, self._try).run()
+        conclusion = self._conclusion(finding)
+        self._say("\n" + "\n".join(conclusion))
+        smallest = min((cause.features for cause in finding.causes), key=len)
+        try:
+            text = self._script(self.tried[frozenset(smallest)], conclusion)
+        except TrtllmError as error:
+            return self._say(f"No script: {error}.")
+        finally:
+            self.checker.session.release()
+        path = script or _free_name(self.case)
+        try:
+            write_atomically(path, text)
+        except ConfigError as error:
+            raise ConfigError(f"{error} with --script") from None
+        self._say(f"To reproduce it with the engine alone: python {shlex.quote(str(path))}")
+
+    def _try(self, on: frozenset[str]) -> str:
+        try:
+            trial = self.trials.under(with_only(self.trials.llm.spec, self.features, on))
+        except ConfigError as error:
+            trial = Trial(NO_VERDICT, str(error))
+        self.tried[on] = trial
+        why = f": {first_line(trial.said)}" if trial.outcome == NO_VERDICT else ""
+        self._say(f"  {self._described(on)}, it {_told(trial.outcome)}{why}")
+        return trial.outcome
+
+    def _described(self, on: Collection[str]) -> str:
+        off = [name for name in self.names if name not in on]
+        if not on:
+            return "with everything off"
+        if len(off) < len(on):
+            return f"without {_listed(off)}"
+        return f"with only {_listed([name for name in self.names if name in on])}"
+
+    def _conclusion(self, finding: Finding) -> list[str]:
+        if not finding.causes[-1].features:
+            return [
+                "It still fails with everything off. Look at the engine's version, the machine, "
+                "the dtype and the model's files."
+            ]
+        lines = []
+        for number, cause in enumerate(finding.causes):
+            together = " together" if len(cause.features) > 1 else ""
+            lead = "It also fails" if number else "It fails"
+            lines.append(f"{lead} with only {_listed(cause.features)} on{together}.")
+            lines += [self._doubt(cause, name) for name in cause.unproven]
+        off = _listed([name for cause in finding.causes for name in cause.suspects])
+        return [*lines, f"With {off} off and the rest as configured, it {_told(finding.rest)}."]
+
+    def _doubt(self, cause: Cause, name: str) -> str:
+        said = first_line(self.tried[frozenset(cause.features) - {name}].said)
+        return f"  Whether {name} is at fault is not shown: without it there is no verdict ({said})"
+
+    def _script(self, trial: Trial, conclusion: Sequence[str]) -> str:
+        about = [f"{self.name}: {first_line(trial.said)}", *conclusion]
+        if not trial.evidence:
+            self._say("Looking for the failure in the logprobs of the same prompts.")
+            trial = self.trials.as_drift(trial) or trial
+        if not trial.evidence or not trial.loaded:
+            raise Unsupported(
+                "it does not stand out in plain greedy requests, which a script sends"
+            )
+        return str(script_of(trial.loaded.deployment, trial.loaded.info, trial.evidence, about))
+
+
+def _told(outcome: str) -> str:
+    return "gives no verdict" if outcome == NO_VERDICT else outcome
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def _free_name(case: Case) -> Path:
+    stem = safe_name(f"reproduce-{case.suite}-{case.name}")
+    paths = (Path(f"{stem}{f'-{number}' if number > 1 else ''}.py") for number in count(1))
+    return next(path for path in paths if not path.exists())

@@ -1,0 +1,97 @@
+"""One case, run again under other configurations.
+
+Every trial gets the failing case's own requests and reference, whatever its options would make of
+the workload.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ...core.errors import TrtllmError
+from ...core.frozen import thaw
+from ...core.precision import Precision
+from ...core.spec import LLMSpec
+from ...core.verdict import PASSED, REGRESSION
+from ...runner.checker import Checker
+from ...runtime.handles import PooledLLM
+from ...runtime.pool import Loaded
+from ...store.references import Reference
+from ...tasks.drift import STEPS, Drift
+from ...tasks.task import Standard, Task
+from .evidence import Evidence, Witness, evidence_of
+from .narrowing import FAILS, NO_VERDICT, PASSES
+
+_MOST_PROMPTS = 24
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`said` is the verdict or the error. The rest is kept of a failure only."""
+
+    outcome: str
+    said: str
+    witness: Witness | None = None
+    loaded: Loaded | None = None
+    evidence: Evidence | None = None
+
+
+class Trials:
+    def __init__(self, checker: Checker, spec: LLMSpec, task: Task) -> None:
+        self.checker, self.session = checker, checker.session
+        self.llm = self.session.llm(spec)
+        self.task, self.key = self.session.bind(self.llm.deployment, task)
+        self.reference = checker.reference(self.llm, self.task, self.key)
+        self._first: tuple[Precision, Reference | None] | None = None
+
+    def as_configured(self) -> Trial:
+        return self._judged(self.llm, self.task, self._standard(self.llm))
+
+    def under(self, spec: LLMSpec) -> Trial:
+        self.session.release()
+        try:
+            llm = self.session.variant(self.llm, spec)
+            return self._judged(llm, self.task, self._standard(llm))
+        except TrtllmError as error:
+            return Trial(NO_VERDICT, f"{error.status}: {error}")
+
+    def _standard(self, llm: PooledLLM) -> Standard:
+        """The failing run's own floor where that applies, or else a looser one could pass."""
+        precision = llm.info.precision
+        if self._first and self._first[0] == precision:
+            return Standard(self.reference, self._first[1], self.checker.alpha)
+        baseline = self.checker.baseline(llm, self.key, self.reference) if self.key else None
+        self._first = self._first or (precision, baseline)
+        if precision.quantized and not baseline:
+            # Less quantised than the failing run, so it should be no worse than that one's.
+            baseline = self._first[1]
+        return Standard(self.reference, baseline, self.checker.alpha)
+
+    def _judged(self, llm: PooledLLM, task: Task, standard: Standard) -> Trial:
+        witness = Witness(llm)
+        verdict = task.judge(witness, standard).verdict
+        if verdict.status == PASSED:
+            return Trial(PASSES, verdict.summary)
+        if verdict.status != REGRESSION:
+            return Trial(NO_VERDICT, f"{verdict.status}: {verdict.summary}")
+        said = str(self.checker.with_changes(verdict, llm, standard))
+        evidence = evidence_of(witness, task, standard, verdict)
+        return Trial(FAILS, said, witness, self.session.pool.running(llm.spec), evidence)
+
+    def as_drift(self, failed: Trial) -> Trial | None:
+        """The drift on the prompts of a task whose reference has no logprobs. Takes two loads."""
+        if not failed.witness or not failed.loaded:
+            return None
+        llm, info = failed.witness.llm, failed.loaded.info
+        sent = [e for call in failed.witness.calls for e in call if not e.request.adapter]
+        judgeable = "token_ids" in info.features and not info.precision.quantized
+        if not sent or not judgeable or llm.spec.oracle != "transformers":
+            return None
+        prompts = list(dict.fromkeys(tuple(exchange.read) for exchange in sent))[:_MOST_PROMPTS]
+        steps = min(STEPS, *(exchange.request.sampling.max_new_tokens for exchange in sent))
+        task, _ = self.session.bind(llm.deployment, Drift(prompts, max_new_tokens=steps))
+        self.session.release()
+        with self.session.oracle(llm.deployment) as oracle:
+            recording = task.record(oracle)
+        reference = replace(self.reference, rows=thaw(recording.rows), facts={}, provenance={})
+        return self._judged(llm, task, Standard(reference, None, self.checker.alpha))

@@ -1,0 +1,128 @@
+"""Judging a user's cases on the embedded engine, healthy or with a planted fault."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..core.errors import EngineError, Unavailable, Unsupported
+from ..core.llm import LLM
+from ..core.spec import LLMSpec
+from ..core.verdict import REGRESSION
+from ..runner.cases import Case
+from ..runner.checker import Checker, baseline_name
+from ..runtime.handles import SubstituteLLM
+from ..tasks.task import Standard, Task
+from .faults import Fault
+
+# The fault cannot exist in this engine or model, or this machine cannot run it.
+ABSENT = "absent"
+_CACHE = "kv_cache_config"
+_CACHE_KEYS = ("enable_block_reuse", "enable_partial_reuse", "tokens_per_block", "max_tokens")
+_KEPT = (
+    "revision", "device", "dtype", "max_batch_size", "max_beam_width", "lora", "no_weights",
+    "layers", "trust_remote_code",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`status` is a verdict's, an error's or ABSENT. The cost leaves out loading."""
+
+    case: Case
+    status: str
+    summary: str
+    tokens: int = 0
+    seconds: float = 0.0
+    measured: float | None = None
+    pattern: str | None = None
+
+
+def has(spec: LLMSpec, feature: str) -> bool:
+    """Whether the configuration has one of a Fault's `needs`."""
+    usual = spec.backend != "transformers" or _CACHE in spec.options
+    return {
+        "tp": spec.tp > 1,
+        "pp": spec.pp > 1,
+        "lora": spec.lora is not None,
+        "beams": spec.max_beam_width > 1,
+        "reuse": bool((spec.options.get(_CACHE) or {}).get("enable_block_reuse", usual)),
+    }[feature]
+
+
+def embedded(case: Case, fault: Fault | None) -> LLMSpec:
+    """The plain model in the case's dtype, with those of its features that the trial needs."""
+    spec, needs = case.spec, fault.needs if fault else ()
+    options: dict[str, Any] = {}
+    cache: Mapping[str, Any] = spec.options.get(_CACHE) or {}
+    if "reuse" in needs or case.suite in ("reuse", "pressure"):
+        options[_CACHE] = {key: cache[key] for key in _CACHE_KEYS if key in cache}
+    plain = LLMSpec(
+        spec.model,
+        backend="transformers",
+        tp=spec.tp if "tp" in needs else 1,
+        pp=spec.pp if "pp" in needs else 1,
+        options=options | ({"fault": fault.name} if fault else {}),
+        **{name: getattr(spec, name) for name in _KEPT},
+    )
+    return case.task.spec_for(plain) if case.task else plain
+
+
+class Planter:
+    def __init__(self, checker: Checker) -> None:
+        self.checker = checker
+        self.session = checker.session
+
+    def hunt(self, cases: Sequence[Case], fault: Fault) -> Iterator[Trial]:
+        """The trials of one fault, the likeliest first, up to the one that catches it."""
+        able = [case for case in cases if all(has(case.spec, need) for need in fault.needs)]
+        for case in sorted(able, key=lambda case: case.suite != fault.suite):
+            trial = self.trial(case, embedded(case, fault))
+            yield trial
+            if trial.status == REGRESSION:
+                return
+
+    def trial(self, case: Case, engine: LLMSpec) -> Trial:
+        try:
+            llm = self.llm(case, engine)
+            task, standard = self.standard(case, llm)
+            # Loads it, so that the clock leaves that out.
+            llm.info  # noqa: B018
+            started = time.monotonic()
+            verdict = task.judge(self.seen_as(llm), standard).verdict
+        except (Unavailable, Unsupported) as error:
+            return Trial(case, ABSENT, str(error))
+        except EngineError as error:
+            return Trial(case, error.status, str(error))
+        cost = llm.generated_tokens, time.monotonic() - started
+        pattern = verdict.data.get("pattern")
+        return Trial(case, verdict.status, verdict.summary, *cost, verdict.measured, pattern)
+
+    def seen_as(self, llm: LLM) -> LLM:
+        """For a subclass that stands between a task and its engine."""
+        return llm
+
+    def llm(self, case: Case, engine: LLMSpec) -> SubstituteLLM:
+        """Tasks are fitted to the user's own spec, so that they find the user's references."""
+        if case.spec.oracle == "engine":
+            raise Unsupported("faults are planted in transformers, which is not this one's oracle")
+        found = self.session.resolver.deployment(engine)
+        return SubstituteLLM(self.session.pool, replace(found, spec=case.spec), found)
+
+    def standard(self, case: Case, llm: SubstituteLLM) -> tuple[Task, Standard]:
+        """With the user's baseline, if any, as that is the floor that their engine is held to."""
+        assert case.task
+        task, key = self.session.bind(llm.deployment, case.task)
+        reference = self.checker.reference(llm, task, key)
+        precision = llm.deployment.declared_precision
+        backend = case.spec.backend
+        backend = self.session.pool.backend(backend) if backend == "auto" else backend
+        name = baseline_name(case.spec, backend, precision)
+        baseline = self.session.references.find(key, name) if key else None
+        if baseline and baseline.facts.get("reference") != reference.checksum:
+            raise Unavailable(f"the baseline {name} is stale; accept a new one")
+        if key and not baseline and precision.quantized:
+            raise Unavailable(f"{precision} has no floor until you accept a baseline")
+        return task, Standard(reference, baseline, self.checker.alpha)

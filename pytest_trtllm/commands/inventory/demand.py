@@ -1,0 +1,53 @@
+"""Which files the configured suites would read, found without loading an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ...core.deployment import Deployment
+from ...core.errors import TrtllmError
+from ...formats.model_config import read_shape
+from ...runner.cases import Case
+from ...runner.checker import baseline_name
+from ...runner.session import Session
+from ...store.references import file_name
+
+
+@dataclass
+class Wanted:
+    """`files` are relative to a folder. Nothing is known of the models in `unknown`."""
+
+    files: list[str] = field(default_factory=list)
+    unknown: dict[str, str] = field(default_factory=dict)
+
+
+def wanted_by(session: Session, cases: Sequence[Case]) -> Wanted:
+    wanted = Wanted()
+    for case in cases:
+        if case.spec.no_weights:
+            wanted.unknown[case.spec.name] = "its weights are only made for a run"
+            continue
+        try:
+            wanted.files += _files(session, case)
+        except TrtllmError as error:
+            wanted.unknown[case.spec.name] = str(error).partition("\n")[0]
+    return wanted
+
+
+def _files(session: Session, case: Case) -> list[str]:
+    """Not through the resolver, which would refuse a machine without the engine or its GPUs."""
+    spec, folder = case.spec, session.resolver.model_dir(case.spec)
+    if spec.backend == "auto":
+        spec = replace(spec, backend=session.pool.backend(spec.backend))
+    shape, place = read_shape(folder), str(folder)
+    deployment = Deployment(
+        spec=spec, shape=shape, model_dir=place, weights_dir=place, tokenizer_dir=place
+    )
+    assert case.task
+    _, key = session.bind(deployment, case.task)
+    if key is None:
+        return []
+    precisions = [replace(deployment.declared_precision, tf32=tf32) for tf32 in (False, True)]
+    names = [baseline_name(spec, spec.backend, precision) for precision in precisions]
+    return [file_name(key, name) for name in (None, *names)]

@@ -1,0 +1,1 @@
+"""Drives a check: plan, measure, judge, report."""

@@ -1,0 +1,116 @@
+"""From config rows and markers to the tests that they ask for. Nothing is loaded or fetched."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from ..core import validation as check
+from ..core.errors import ConfigError
+from ..core.spec import BACKEND_GROUP, BACKENDS, LLMSpec
+from ..formats.checkpoints import with_checkpoint
+from ..formats.config import Row
+from ..formats.specs import build_spec
+from ..formats.text import naming
+from ..store.files import safe_name
+from ..store.models import Models
+from ..tasks import suites
+from ..tasks.task import Task
+
+DEFAULT_BACKEND = "tensorrt-llm"
+
+
+@dataclass(frozen=True)
+class Case:
+    """One test's spec. `backends`, if any, are the only ones able to run it."""
+
+    spec: LLMSpec
+    backends: Sequence[str] = ()
+    suite: str | None = None
+    task: Task | None = None
+    name: str = ""
+
+    @property
+    def group(self) -> str:
+        """Names the tests that share an engine, in the same way on every machine."""
+        return safe_name(f"{self.spec.name}-{self.spec.label}")
+
+
+class Planner:
+    """`backend` and `url` are the command line's."""
+
+    def __init__(self, models: Models, backend: str | None = None, url: str | None = None) -> None:
+        self.models = models
+        self.backend = backend or (url and "openai")
+        self.url = url
+        self._tasks: dict[Any, list[Task]] = {}
+        if self.backend:
+            _check_backend(self.backend)
+
+    def case(self, row: Row) -> Case:
+        """The row's own spec, before any task derives another from it."""
+        with naming(row.place):
+            fields, backends = dict(row.fields), list(row.backends)
+            pinned = fields.pop("backend", None) or (
+                (fields.get("url") or fields.get("server")) and "openai"
+            )
+            if pinned and pinned != "auto":
+                backends = backends or [pinned]
+            backend = self.backend or pinned or row.backend or DEFAULT_BACKEND
+            for name in (backend, *backends):
+                _check_backend(name)
+            if self.url and "server" not in fields:
+                fields["url"] = self.url
+            if backend != "openai" and pinned == "openai":
+                # Not for this run's backend, so it will be skipped.
+                fields = {key: fields[key] for key in fields if key not in ("url", "server")}
+            spec = build_spec({**fields, "backend": backend}, row.base)
+            folder = self.models.local(spec.checkpoint or spec.model)
+            if folder and not spec.no_weights and folder.is_dir():
+                spec = with_checkpoint(spec, folder)
+            return Case(spec, tuple(backends))
+
+    def suite_cases(self, rows: Sequence[Row]) -> list[Case]:
+        if self.url and len({str(row.fields.get("model")) for row in rows}) > 1:
+            raise ConfigError("--trtllm-url is one server, but the config has several models")
+        cases = [case for row in rows for case in self._row_cases(row)]
+        seen: Counter[tuple[str | None, str]] = Counter()
+        for index, case in enumerate(cases):
+            seen[case.suite, case.name] += 1
+            if seen[case.suite, case.name] > 1:
+                cases[index] = replace(case, name=f"{case.name}-{seen[case.suite, case.name]}")
+        return cases
+
+    def _row_cases(self, row: Row) -> list[Case]:
+        plain = self.case(row)
+        cases = []
+        with naming(row.place):
+            named = [(suites.canonical(name), settings) for name, settings in row.suites]
+            prompted = {name for name, _ in named if "prompts" in suites.settings_of(name)}
+            if row.prompts and not prompted:
+                raise ConfigError("none of the suites takes prompts; add drift or similarity")
+            for suite, settings in named:
+                if row.prompts and suite in prompted:
+                    settings = {"prompts": row.prompts, **settings}
+                for task in self._suite_tasks(suite, settings, row.base):
+                    case = replace(plain, spec=task.spec_for(plain.spec), suite=suite, task=task)
+                    variant = task.name.removeprefix(suite).strip("-_")
+                    variant = "" if suites.ALIASES.get(variant) == suite else variant
+                    name = "-".join(filter(None, (case.group, variant and safe_name(variant))))
+                    cases.append(replace(case, name=name))
+        return cases
+
+    def _suite_tasks(self, suite: str, settings: Mapping[str, Any], base: Path) -> list[Task]:
+        key = (suite, repr(settings), base)
+        if key not in self._tasks:
+            self._tasks[key] = suites.tasks(suite, settings, base)
+        return self._tasks[key]
+
+
+def _check_backend(name: Any) -> None:
+    if name not in (known := ("auto", *BACKENDS)):
+        check.one_of("backend", name, {*known, *entry_points(group=BACKEND_GROUP).names})

@@ -1,0 +1,115 @@
+"""The drift suite on an engine that we did not write, against the stored references.
+
+conda-forge builds llama.cpp without AVX, so all 24 prompts take twenty minutes.
+TRTLLM_LLAMA_CPP=all asks for that; by default every third is used.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sysconfig
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_trtllm import Drift
+from pytest_trtllm.backends.openai.client import Client
+from pytest_trtllm.backends.openai.process import ServerProcess, free_port
+from pytest_trtllm.core.spec import short_name
+from pytest_trtllm.store.references import References
+from pytest_trtllm.tasks.task import DATA
+from tests.support import models
+from tests.support.bench import Bench, key_of
+from tests.support.llama_cpp import server_command, smollm_gguf
+
+PROGRAM = Path(sysconfig.get_path("scripts"), "pytest-trtllm")
+EVERY = 1 if os.environ.get("TRTLLM_LLAMA_CPP") == "all" else 3
+# One for each prompt, so that they share a batch.
+SLOTS = 24 // EVERY
+KEY = "sk-not-a-real-key"
+
+
+def part_of_the_suite(folder):
+    """Some of the bundled prompts, with their rows of the stored reference. Nothing is recorded."""
+    lines = (DATA / "short.jsonl").read_text(encoding="utf-8").splitlines()
+    (folder / "part.jsonl").write_text("\n".join(lines[::EVERY]), encoding="utf-8")
+    model, name = models.folder(models.SMOLLM), short_name(models.SMOLLM)
+    whole = Bench(model, Drift.short(), name=name).reference
+    key = key_of(model, name, Drift.from_file(folder / "part.jsonl"))
+    References([folder / "references"]).save(key, replace(whole, rows=whole.rows[::EVERY]))
+    return {"drift": {"prompts": "part.jsonl"}}
+
+
+def drift(folder, row, *flags):
+    """The exit status and the one result of a user's run in `folder`."""
+    model = {"model": models.SMOLLM, "revision": models.REVISIONS[models.SMOLLM]}
+    suite = "drift" if EVERY == 1 else part_of_the_suite(folder)
+    config = {"models": [{**model, "suites": [suite], "configs": [row]}]}
+    (folder / "accuracy.yaml").write_text(json.dumps(config))
+    command = [PROGRAM, "run", "--trtllm-config", "accuracy.yaml"]
+    command += ["--trtllm-report", "report", *flags]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=1800)
+    print(done.stdout, done.stderr)
+    reports = [path.read_text() for path in (folder / "report").iterdir()]
+    assert KEY not in "".join([done.stdout, done.stderr, *reports])
+    [result] = json.loads((folder / "report/results.json").read_text())["results"]
+    assert result["backend"] == "openai"
+    return done.returncode, result
+
+
+def started(weights, dtype, *extra):
+    server = server_command(*extra, slots=SLOTS)
+    return {"backend": "openai", "dtype": dtype, "checkpoint": str(weights), "server": server}
+
+
+@contextlib.contextmanager
+def running(weights, *extra):
+    port = free_port()
+    words = server_command(*extra, slots=SLOTS)
+    command = [word.format(checkpoint=weights, port=port) for word in words]
+    client = Client(f"http://127.0.0.1:{port}", "", timeout=10)
+    server = ServerProcess(command, client.redact)
+    try:
+        server.wait_until(lambda: client.answers("/health"), timeout=120)
+        yield client.url
+    finally:
+        server.stop()
+
+
+def assert_passed(code, result):
+    assert (code, result["status"], result["data"]["evidence"]) == (0, "passed", "top-k")
+
+
+def assert_drifted(code, result):
+    """By its ratio, which a server that merely broke would not have."""
+    assert (code, result["status"]) == (1, "regression")
+    assert result["measured"] > result["limit"]
+
+
+def test_float16_passes_at_a_url_with_an_api_key(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TRTLLM_TEST_API_KEY", KEY)
+    with running(smollm_gguf(tmp_path_factory, "float16"), "--api-key", KEY) as url:
+        flags = ["--trtllm-backend", "openai", "--trtllm-url", url]
+        assert_passed(*drift(tmp_path, {"dtype": "float16"}, *flags))
+
+
+def test_8_bit_weights_declared_as_float16_fail(tmp_path, tmp_path_factory):
+    assert_drifted(*drift(tmp_path, started(smollm_gguf(tmp_path_factory, "q8_0"), "float16")))
+
+
+def test_an_8_bit_cache_declared_as_float16_fails(tmp_path, tmp_path_factory):
+    cache = ["--cache-type-k", "q8_0", "--cache-type-v", "q8_0"]
+    # Float32 weights are four times as fast here, and leave the cache as all that is wrong.
+    weights = smollm_gguf(tmp_path_factory, "float16" if EVERY == 1 else "float32")
+    row = started(weights, "float16", *cache)
+    assert_drifted(*drift(tmp_path, row))
+
+
+def test_bfloat16_passes(tmp_path, tmp_path_factory):
+    assert_passed(*drift(tmp_path, started(smollm_gguf(tmp_path_factory, "bfloat16"), "bfloat16")))
+
+
+def test_weights_without_the_rope_permutation_fail(tmp_path, tmp_path_factory):
+    # In float32, so that the permutation is all that is wrong. It also runs three times as fast.
+    weights = smollm_gguf(tmp_path_factory, "float32", permute=False)
+    assert_drifted(*drift(tmp_path, started(weights, "float16")))

@@ -1,0 +1,186 @@
+"""Each dialect against a server of our own. test_llama_cpp.py has the real one."""
+
+import itertools
+import math
+from functools import partial
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_trtllm.backends.openai.llama_cpp import certain_places, reconciled
+from pytest_trtllm.core.errors import EngineError, Unsupported
+from pytest_trtllm.core.generation import Request
+from pytest_trtllm.core.sampling import OutputConfig, SamplingConfig
+from tests.support import openai_fixtures
+from tests.support.openai_servers import END, SCRIPT, VLLM, Plain, SGLang, Trtllm
+
+connect = openai_fixtures.connect
+PROMPT = "What is it?"
+WITH_IDS = [VLLM, SGLang, Trtllm]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", [*WITH_IDS, partial(Trtllm, version="1.2.1", engine_flow=True)])
+def test_text_and_ids_of_each_way_to_end(connect, smollm, kind, stream):
+    app = kind(smollm)
+    llm = connect(app)
+    settings = [{}, {"max_new_tokens": 2}, {"stop_words": [" The"]}]
+    whole, short, stopped = llm.generate(
+        [Request(PROMPT, SamplingConfig(**each), stream=stream) for each in settings]
+    )
+    assert (whole.text, whole.finish_reason) == (SCRIPT, "stop")
+    assert list(whole.token_ids) == app.script
+    assert whole.prompt_token_ids == llm.encode(PROMPT)
+    assert (short.text, short.finish_reason, len(short.token_ids)) == (" It is", "length", 2)
+    assert (stopped.text, stopped.finish_reason) == (" It is 世界.", "stop")
+    assert llm.decode(stopped.token_ids) == " It is 世界. The"
+    for output in (whole, short, stopped):
+        chunks = output.beams[0].chunks
+        assert "".join(chunks) == output.text and len(chunks) > 1 if stream else not chunks
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("kind", "most"), [(VLLM, 20), (SGLang, 20), (Trtllm, 0)])
+def test_logprobs_are_keyed_by_id(connect, smollm, kind, most, stream):
+    app = kind(smollm)
+    llm = connect(app)
+    assert llm.info.max_logprobs == most
+    for k in (0, llm.info.best_logprobs(5)):
+        [output] = llm.generate([Request(PROMPT, output=OutputConfig(logprobs=k), stream=stream)])
+        assert list(output.logprobs) == [app.top(n, k) for n in range(len(app.script))]
+    assert llm.generate([PROMPT])[0].logprobs == ()
+
+
+@pytest.mark.parametrize("kind", [Plain, *WITH_IDS])
+def test_text_goes_as_text_unless_we_extend_or_cut_it(connect, smollm, kind):
+    app = kind(smollm)
+    llm = connect(app, options={"concurrency": 1})
+    ids = list(llm.encode(PROMPT))
+    chat = [{"role": "user", "content": PROMPT}]
+    outputs = llm.generate(
+        [PROMPT, Request(PROMPT, prefix=[7, 8]), Request(PROMPT, max_prompt_tokens=2), chat]
+    )
+    sent = [b.get("prompt") or b.get("text") or b["input_ids"] for b in app.bodies[-4:]]
+    assert sent == [PROMPT, [*ids, 7, 8], ids[:2], list(llm.encode(chat))]
+    assert list(outputs[1].prompt_token_ids) == ids
+
+
+@pytest.mark.parametrize("kind", WITH_IDS)
+def test_sampling_settings_reach_the_server(connect, smollm, kind):
+    app = kind(smollm)
+    llm = connect(app)
+    llm.generate([PROMPT])
+    llm.generate([PROMPT], SamplingConfig(top_k=7, top_p=0.5, min_length=3, ignore_eos=True))
+    greedy, sampled = (body.get("sampling_params", body) for body in app.bodies[-2:])
+    assert greedy["temperature"] == 0
+    assert [sampled[name] for name in ("temperature", "top_k", "top_p")] == [1, 7, 0.5]
+    assert sampled.get("min_tokens", sampled.get("min_new_tokens")) == 3
+    assert sampled["ignore_eos"] is True
+
+
+@pytest.mark.parametrize("kind", [Plain, VLLM, SGLang])
+def test_a_penalty_that_means_something_else_there_is_refused(connect, smollm, kind):
+    with pytest.raises(Unsupported, match="presence_penalty"):
+        connect(kind(smollm)).generate([PROMPT], SamplingConfig(presence_penalty=1))
+
+
+def test_a_plain_server_gives_text_and_no_guessed_ids(connect, smollm):
+    llm = connect(Plain(smollm))
+    [output] = llm.generate([PROMPT])
+    assert (output.text, output.token_ids, output.cached_tokens) == (SCRIPT, (), None)
+    assert not {"token_ids", "logprobs", "cached_tokens"} & set(llm.info.features)
+    assert "only texts can be judged" in llm.info.notes[-1]
+
+
+def test_a_plain_server_may_take_only_text(connect, smollm):
+    app = Plain(smollm)
+    app.refusal = lambda path, body: not isinstance(body["prompt"], str) and "not a string"
+    llm = connect(app)
+    assert "prefix" not in llm.info.features
+    assert llm.generate([PROMPT])[0].text == SCRIPT
+    with pytest.raises(Unsupported, match="takes no token ids"):
+        llm.generate([[5, 6]])
+
+
+def test_a_second_start_token_is_shown_or_is_an_error(connect, smollm):
+    def with_start_token(kind):
+        app = kind(smollm)
+        read = app.read
+        app.read = lambda p: read(f"<|im_start|>{p}" if isinstance(p, str) else p)
+        return connect(app)
+
+    llm = with_start_token(VLLM)
+    assert llm.generate([PROMPT])[0].prompt_token_ids == (1, *llm.encode(PROMPT))
+    with pytest.raises(EngineError, match="read 5 tokens of a prompt that has 4"):
+        with_start_token(Trtllm).generate([PROMPT])
+
+
+@pytest.mark.parametrize(("kind", "block", "room"), [(VLLM, 16, 1600), (SGLang, 32, 9000)])
+def test_limits_and_reuse_are_reported(connect, smollm, kind, block, room):
+    llm = connect(kind(smollm))
+    info = llm.info
+    assert (info.max_seq_len, info.tokens_per_block, info.kv_cache_tokens) == (512, block, room)
+    assert [llm.generate([PROMPT])[0].cached_tokens for _ in range(2)] == [0, 3]
+
+
+def test_vllm_steps_down_to_its_limit_and_scores_prompts(connect, smollm):
+    app = VLLM(smollm)
+    app.max_logprobs = 5
+    llm = connect(app)
+    assert (llm.info.max_logprobs, llm.info.versions) == (5, {"vllm": "0.11.0"})
+    [output] = llm.generate([[5, 6, 7]], output=OutputConfig(prompt_logprobs=0))
+    assert output.prompt_logprobs == ({6: -6}, {7: -7})
+
+
+def test_a_null_logprob_stays_not_a_number(connect, smollm):
+    app = SGLang(smollm)
+    llm = connect(app)
+    app.top = lambda position, k: {app.script[position]: None}
+    [output] = llm.generate([PROMPT], output=OutputConfig(logprobs=0))
+    assert math.isnan(output.logprobs[-1][END])
+
+
+def test_sglang_does_not_pass_off_tempered_logprobs_as_raw(connect, smollm):
+    llm = connect(SGLang(smollm))
+    with pytest.raises(Unsupported, match="after temperature"):
+        llm.generate([PROMPT], SamplingConfig(temperature=0.5), OutputConfig(logprobs=1))
+
+
+@pytest.mark.parametrize(
+    ("version", "features"),
+    [
+        ("1.0.0", set()),
+        ("1.2.1", {"temperature"}),
+        ("1.3.0rc4", {"temperature"}),
+        ("1.3.0", {"temperature", "seed", "logprobs"}),
+        ("1.10.0rc1", {"temperature", "seed", "logprobs"}),
+        ("custom", set()),
+    ],
+)
+def test_trtllm_serve_is_not_asked_for_what_it_would_ignore_or_die_of(
+    connect, smollm, version, features
+):
+    app = Trtllm(smollm, version)
+    info = connect(app).info
+    assert set(info.features) & {"temperature", "seed", "logprobs"} == features
+    assert any("logprobs" in body for body in app.bodies) == ("logprobs" in features)
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), max_size=8))
+def test_a_place_is_certain_only_if_every_alignment_agrees(marked):
+    whole = [token for token, _ in marked]
+    part = [token for token, kept in marked if kept]
+    choices = itertools.combinations(range(len(whole)), len(part))
+    fits = [places for places in choices if [whole[place] for place in places] == part]
+    expected = [each[0] if len(set(each)) == 1 else None for each in zip(*fits, strict=True)]
+    assert certain_places(part, whole) == expected
+
+
+def test_a_second_pass_may_not_reverse_a_near_tie_but_a_wrong_choice_stays_visible():
+    near, far = {1: -1.0, 2: -1.01, 3: -4.0}, {1: -1.0, 2: -2.0}
+    assert reconciled(near, 2, SamplingConfig()) == {1: -1.01, 2: -1.01, 3: -4.0}
+    assert reconciled(near, 1, SamplingConfig()) == near
+    assert reconciled(far, 2, SamplingConfig()) == far
+    assert reconciled(near, 2, SamplingConfig(temperature=1)) == near
+    assert reconciled(near, 2, SamplingConfig(presence_penalty=1)) == near

@@ -1,0 +1,79 @@
+"""`pytest-trtllm selfcheck`, and the catalogue that it shares with the detection benchmark."""
+
+import pkgutil
+import re
+from importlib import import_module
+
+import pytest
+
+from pytest_trtllm import LLMSpec
+from pytest_trtllm.backends.transformers import faults
+from pytest_trtllm.commands.fault_injection import has
+from pytest_trtllm.commands.faults import FAULTS
+from pytest_trtllm.tasks.suites import SUITES
+from tests.support.models import PYTHIA, REVISIONS
+
+MODEL = f"--trtllm-model={PYTHIA}@{REVISIONS[PYTHIA]}"
+
+
+def findings(outcome):
+    found = re.findall(r"^  (caught|MISSED|n/a) +(\S+) +(.*)$", outcome.text, re.M)
+    return {name: (word, reason) for word, name, reason in found}
+
+
+def test_the_catalogue_is_every_fault_that_can_be_planted():
+    names = (module.name for module in pkgutil.iter_modules(faults.__path__))
+    planted = [f for name in names for f in import_module(f"{faults.__name__}.{name}").FAULTS]
+    assert sorted(fault.name for fault in FAULTS) == sorted(planted)
+    assert {fault.suite for fault in FAULTS} <= set(SUITES)
+
+
+@pytest.mark.parametrize(
+    ("backend", "cache", "reuse"),
+    [
+        ("tensorrt-llm", None, True),
+        ("tensorrt-llm", {"enable_block_reuse": False}, False),
+        ("transformers", None, False),
+        ("transformers", {"max_tokens": 512}, True),
+    ],
+)
+def test_prefix_reuse_is_assumed_where_it_is_the_default(backend, cache, reuse):
+    spec = LLMSpec("m", backend=backend, options={"kv_cache_config": cache} if cache else {})
+    assert has(spec, "reuse") is reuse
+
+
+def test_it_tells_caught_from_missed_and_needs_no_tensorrt_llm(project):
+    named = "lost-head,window-off-by-one,ignored-eos,ignored-alpha,decode-position"
+    outcome = project.command("selfcheck", MODEL, "--trtllm-dtype=fp32", f"--faults={named}")
+    found = findings(outcome)
+    assert outcome.code == 1, outcome
+    assert {name: word for name, (word, _) in found.items()} == {
+        "lost-head": "caught",
+        "window-off-by-one": "n/a",
+        # In the same worker as the faults before it, so none of them has stayed.
+        "ignored-eos": "MISSED",
+        "ignored-alpha": "n/a",
+        "decode-position": "caught",
+    }
+    assert found["ignored-eos"][1] == "add the suite text"
+    assert "2 of 3 faults caught; 2 do not apply" in outcome.text
+
+
+def test_the_advised_suite_catches_it(project):
+    flags = ("--trtllm-dtype=fp32", "--trtllm-suites=text", "--faults=ignored-eos")
+    outcome = project.command("selfcheck", MODEL, *flags)
+    assert (outcome.code, findings(outcome)["ignored-eos"][0]) == (0, "caught"), outcome
+
+
+def test_a_quantised_model_is_not_credited_with_the_float_floor(project):
+    row = {"model": PYTHIA, "revision": REVISIONS[PYTHIA], "quantization": "fp8"}
+    project.write("accuracy.yaml", {"models": [row]})
+    outcome = project.command("selfcheck", "--trtllm-config=accuracy.yaml")
+    assert (outcome.code, findings(outcome)) == (1, {}), outcome
+    assert "until you accept a baseline" in outcome.text
+
+
+def test_an_unknown_fault_gets_the_nearest_name(project):
+    outcome = project.command("selfcheck", MODEL, "--faults=lost-heads")
+    assert (outcome.code, "'lost-head'" in outcome.text) == (4, True), outcome
+    assert "Traceback" not in outcome.text

@@ -1,0 +1,125 @@
+"""The docs' examples run, and the list of the public interface is whole."""
+
+import dataclasses
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+
+import pytest_trtllm
+from benchmarks.detection.tables import tables
+from pytest_trtllm.cli import COMMANDS
+from pytest_trtllm.plugin import MARKERS, fixtures, options
+from pytest_trtllm.tasks.suites import SUITES
+from tests.runner.test_config import cases
+from tests.support.models import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CITIES = ["Oslo", "Paris", "Rome", "Berlin", "London", "Madrid", "Tokyo", "Boston"] * 5
+
+
+def examples(language):
+    return [
+        (f"{page.stem.replace('-', '_')}_{number}", block)
+        for page in PAGES
+        for number, block in enumerate(
+            re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+        )
+    ]
+
+
+@pytest.fixture
+def reader(project):
+    """A project with the files that the examples name."""
+    project.write(
+        "prompts.txt", "My order has not\nTo reset a password,\nMa carte est\nimport os\n"
+    )
+    project.write("prod.yaml", {"enable_chunked_prefill": True})
+    for name in ("support.jsonl", "japanese.jsonl"):
+        project.write(name, json.dumps({"prompt": "東京は", "expected": "日本"}))
+    rows = [
+        {"prompt": f"{n}. " + f"{city}, " * 5 + city, "city": city} for n, city in enumerate(CITIES)
+    ]
+    project.write("capitals.jsonl", "\n".join(map(json.dumps, rows)))
+    project.write(
+        "references/mmlu.yaml", {"meta-llama/Llama-3.1-8B-Instruct": [{"accuracy": 68.0}]}
+    )
+    return project
+
+
+@pytest.mark.parametrize(("name", "text"), examples("yaml"), ids=dict(examples("yaml")))
+def test_a_config_example_gives_tests(reader, pythia, name, text):
+    for adapter in re.findall(r"adapters/\w+", text):
+        pytest_trtllm.make_adapter(reader.folder / adapter, pythia, seed=1)
+    assert cases(reader.write(f"{name}.yaml", text))
+
+
+def test_the_python_examples_record_and_pass(reader, pythia):
+    """pythia-14m answers to every model's name here, as larger ones take minutes to record."""
+    for name, text in examples("python"):
+        reader.write(f"test_{name}.py", text)
+        for model in re.findall(r'mark\.llm\(\s*"([^"]+)"', text):
+            shutil.copytree(pythia, reader.folder / "models" / model, dirs_exist_ok=True)
+    outcome = reader.pytest(
+        "-m",
+        "accuracy",
+        "--trtllm-backend=transformers",
+        "--trtllm-record",
+        LLM_MODELS_ROOT="models",
+    )
+    assert (outcome.code, outcome.statuses) == (0, ["recorded"] * len(examples("python"))), outcome
+
+
+def test_every_public_name_is_listed():
+    page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+    values = (pytest_trtllm.LLMSpec, pytest_trtllm.SamplingConfig, pytest_trtllm.OutputConfig)
+    names = [
+        *pytest_trtllm.__all__,
+        *SUITES,
+        *map(options.flag, options.OPTIONS),
+        *(name for name in vars(fixtures) if name.startswith("llm")),
+        *(field.name for value in values for field in dataclasses.fields(value)),
+    ]
+    assert [name for name in names if f"`{name}`" not in page] == []
+    assert all(getattr(pytest_trtllm, name) for name in pytest_trtllm.__all__)
+    commands = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
+    assert [name for name in COMMANDS if f"`{name}`" not in commands] == []
+    assert [mark for mark in MARKERS if "`" + re.match(r"\w+", mark)[0] not in page] == []
+
+
+def anchors(page):
+    titles = re.findall("^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", text):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+    assert set(re.findall(r"--trtllm-[a-z-]*[a-z]", text)) <= set(
+        map(options.flag, options.OPTIONS)
+    )
+
+
+def test_the_benchmarks_tables_are_those_of_the_stored_rows():
+    page = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+    assert [table for table in tables() if table not in page] == []
+
+
+def test_the_first_gate_goes_as_its_page_says(reader, pythia):
+    """With pythia-14m under the page's model's name, and in one dtype."""
+    page = (ROOT / "docs/start.md").read_text(encoding="utf-8")
+    shutil.copytree(pythia, reader.folder / "models/distilgpt2")
+    config = dict(examples("yaml"))["start_0"]
+    reader.write("accuracy.yaml", config.replace("      - {dtype: float16}\n", ""))
+    commands = re.findall("^pytest-trtllm (.*)", page, re.M)
+    assert len(commands) == 5
+    for command in commands:
+        outcome = reader.command(*shlex.split(command, comments=True), LLM_MODELS_ROOT="models")
+        assert outcome.code == 0, outcome
+    assert len(json.loads(outcome.text)["include"]) == 1

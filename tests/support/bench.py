@@ -1,0 +1,78 @@
+"""Judging tasks inside the test's own process, where a worker each would cost seconds."""
+
+import io
+from dataclasses import replace
+
+from pytest_trtllm.core.frozen import thaw
+from pytest_trtllm.core.precision import DTYPES
+from pytest_trtllm.core.settings import Settings
+from pytest_trtllm.runner import session
+from pytest_trtllm.store.bundled import bundled
+from pytest_trtllm.store.datasets import Datasets
+from pytest_trtllm.store.fingerprints import Fingerprints
+from pytest_trtllm.store.references import Reference, References
+from pytest_trtllm.tasks.task import Context, Standard
+
+from . import models
+
+# As in a config of thirty tests, which is no kinder to a subtle fault than suites/quick.yaml.
+ALPHA = 0.01 / 40
+
+
+def key_of(folder, name, task):
+    return session.key_of(name, folder, task, Fingerprints(Settings().cache))
+
+
+class LocalOracle:
+    """Fewer `dtypes` make recording quicker."""
+
+    def __init__(self, deployment, dtypes=DTYPES):
+        from pytest_trtllm.backends.transformers.oracle import OracleBackend
+
+        self.backend = OracleBackend(deployment)
+        self.dtypes = dtypes
+
+    def generate(self, requests, dtype="float32"):
+        return self.backend.generate_in(requests, dtype)
+
+    def __getattr__(self, name):
+        return getattr(self.backend, name)
+
+
+class Bench:
+    """One task on one model. With `name`, the reference is the one that we ship under it."""
+
+    def __init__(self, folder, task, *, name=None, dtypes=("float32",), datasets=None, **fields):
+        self.folder = folder
+        plain = models.deployment(folder, **{"dtype": "float32", **fields})
+        deployment = replace(plain, spec=task.spec_for(plain.spec))
+        self.spec = deployment.spec
+        settings, progress = Settings(datasets=datasets), io.StringIO()
+        prints = Fingerprints(settings.cache)
+        self.task = task.bind(
+            Context(deployment, Datasets(settings, progress), prints, settings.cache, progress)
+        )
+        if self.task.identity() is None:
+            self.reference = Reference((), {}, {})
+        elif name:
+            key = key_of(folder, name, self.task)
+            self.reference = References([bundled("references")]).find(key)
+            assert self.reference, f"no bundled reference {key.stem}"
+        else:
+            recording = self.task.record(LocalOracle(deployment, dtypes))
+            self.reference = Reference(thaw(recording.rows), thaw(recording.facts), {})
+
+    def engine(self, fault=None, options=None, **fields):
+        from pytest_trtllm.backends.transformers.backend import TransformersBackend
+
+        options = {**self.spec.options, **(options or {}), **({"fault": fault} if fault else {})}
+        spec = replace(self.spec, options=options, **fields)
+        return TransformersBackend(replace(models.deployment(self.folder), spec=spec))
+
+    def judgement(self, llm, baseline=None, accepting=False):
+        """`baseline` is an earlier judgement's."""
+        stored = baseline and Reference(thaw(baseline.rows), thaw(baseline.facts), {})
+        return self.task.judge(llm, Standard(self.reference, stored, ALPHA, accepting))
+
+    def verdict(self, fault=None, options=None, **fields):
+        return self.judgement(self.engine(fault, options, **fields)).verdict

@@ -1,0 +1,49 @@
+"""The real models that the tests run, and engines on them inside the test's own process."""
+
+import functools
+import io
+from pathlib import Path
+
+from pytest_trtllm.backends.tokenizer import Tokenizer
+from pytest_trtllm.core.deployment import Deployment
+from pytest_trtllm.core.settings import Settings
+from pytest_trtllm.core.spec import LLMSpec
+from pytest_trtllm.formats.model_config import read_shape
+from pytest_trtllm.store.models import Models
+
+ROOT = Path(__file__).parents[2]
+PYTHIA = "EleutherAI/pythia-14m"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
+REVISIONS = {
+    PYTHIA: "cf967c0a9a04383db6f7b1108d86b2962634b4ac",
+    SMOLLM: "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    T5: "df1b051c49625cf57a3d0d8d3863ed4d13564fe4",
+}
+_TOKENIZERS = {}
+
+
+@functools.cache
+def folder(model):
+    return Models(Settings(models_root=None), io.StringIO()).locate(model, REVISIONS[model])
+
+
+def load_tokenizer(tokenizer, path, *arguments, _load=Tokenizer.__init__, **keywords):
+    """For `Tokenizer.__init__`. Only the pinned snapshots are kept, as no test changes those."""
+    if path not in _TOKENIZERS:
+        _load(tokenizer, path, *arguments, **keywords)
+        if Path(path).name in REVISIONS.values():
+            _TOKENIZERS[path] = dict(vars(tokenizer))
+    vars(tokenizer).update(_TOKENIZERS.get(path, {}))
+
+
+def deployment(path, **fields):
+    spec = LLMSpec(str(path), **{"backend": "transformers", "device": "cpu", **fields})
+    places = dict.fromkeys(("model_dir", "weights_dir", "tokenizer_dir"), str(path))
+    return Deployment(spec=spec, shape=read_shape(Path(path)), **places)
+
+
+def engine(path, **fields):
+    from pytest_trtllm.backends.transformers.backend import TransformersBackend
+
+    return TransformersBackend(deployment(path, **fields))
