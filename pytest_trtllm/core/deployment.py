@@ -30,7 +30,7 @@ class ModelShape:
     end_ids: Sequence[int] = ()
 
     @property
-    def routed(self) -> bool:
+    def is_moe(self) -> bool:
         """Then rounding alone can send a token to another expert, which moves that step far."""
         return self.experts > 1
 
@@ -48,7 +48,7 @@ class Gpu:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Demand:
+class RequiredLengths:
     """The lengths of a workload, in tokens."""
 
     longest_input: int
@@ -58,7 +58,7 @@ class Demand:
     requests: int
 
     @classmethod
-    def of(cls, lengths: Sequence[tuple[int, int]]) -> Demand:
+    def of(cls, lengths: Sequence[tuple[int, int]]) -> RequiredLengths:
         """From each request's input length and the most that it may generate."""
         return cls(
             longest_input=max(read for read, _ in lengths),
@@ -68,10 +68,10 @@ class Demand:
             requests=len(lengths),
         )
 
-    def __add__(self, other: Demand) -> Demand:
+    def __add__(self, other: RequiredLengths) -> RequiredLengths:
         total = self.requests + other.requests
         mine, theirs = self.requests / total, other.requests / total
-        return Demand(
+        return RequiredLengths(
             longest_input=max(self.longest_input, other.longest_input),
             longest_sequence=max(self.longest_sequence, other.longest_sequence),
             mean_input=mine * self.mean_input + theirs * other.mean_input,
@@ -99,7 +99,7 @@ class Deployment:
     engine_dir: str | None = None
     convert_script: str | None = None
     gpus: Sequence[Gpu] = ()
-    demand: Demand | None = None
+    lengths: RequiredLengths | None = None
 
     @property
     def dtype(self) -> str:

@@ -38,8 +38,8 @@ class Search:
     example: str = ""
 
 
-def judge(searches: Sequence[Search], dtype: str, alpha: float, routed: bool = False) -> Verdict:
-    """In a `routed` model, a mixture of experts, one request far out shows nothing."""
+def judge(searches: Sequence[Search], dtype: str, alpha: float, is_moe: bool = False) -> Verdict:
+    """In a mixture of experts, one request far out shows nothing."""
     margin, alpha = MARGINS[dtype], alpha / 2
     scored = [search for search in searches if search.error is not None]
     logs = [math.log(_ratio(search, search.error_floor)) for search in scored]
@@ -65,7 +65,7 @@ def judge(searches: Sequence[Search], dtype: str, alpha: float, routed: bool = F
         totals = f"total logprobs are off by {ratio:.2f}x the floor"
         if ratio > limit:
             return verdict(REGRESSION, f"{totals} of {floor:.2g}", *blame)
-        if how_far(worst) > FAR_OUT and not routed:
+        if how_far(worst) > FAR_OUT and not is_moe:
             far = f"a request's total logprobs are off by {how_far(worst):.1f}x the floor"
             return verdict(REGRESSION, f"{far} (limit {FAR_OUT:g}x)", *blame)
     # In float32 only an exact tie can lead a whole search astray, and two such are beyond chance.

@@ -28,9 +28,9 @@ STRAYS = 0.5
 # by chance.
 _PRIOR_STEPS = 4
 # In a mixture of experts, a quarter of the requests and at least this many must be far out.
-_ROUTED_REQUESTS = 4
+_MOE_REQUESTS = 4
 # There, a token is wrong only beyond this many times the largest healthy step.
-_ROUTED_TOKEN = 4
+_MOE_TOKEN = 4
 _TIE = 1e-4
 _TEXTS_OF_A_FAILURE = 4
 # The part of a verdict's data that judge_again needs of each stage.
@@ -41,7 +41,7 @@ LIMITED = ("ratios", "margin", "fixed", "floor")
 class Rules:
     """`spell` gives a token's text, for messages.
 
-    A task that does not need crossings has conditions of its own for a pass. In a `routed` model,
+    A task that does not need crossings has conditions of its own for a pass. With `is_moe`,
     a mixture of experts, rounding alone moves a few steps far.
     """
 
@@ -51,7 +51,7 @@ class Rules:
     spell: Callable[[int], str] = str
     needs_crossings: bool = True
     strays: float = STRAYS
-    routed: bool = False
+    is_moe: bool = False
 
 
 def malfunction(tracks: Sequence[Track], rules: Rules) -> Verdict | None:
@@ -177,7 +177,7 @@ class _Figures:
         return round(math.log((mean([s.drift for s in steps]) + EPSILON) / (floor + EPSILON)), 5)
 
     def _furthest(self) -> float:
-        needed = max(_ROUTED_REQUESTS, math.ceil(len(self.tracks) / 4)) if self.rules.routed else 1
+        needed = max(_MOE_REQUESTS, math.ceil(len(self.tracks) / 4)) if self.rules.is_moe else 1
         return next(iter(sorted(self.how_far.values(), reverse=True)[needed - 1 :]), 1.0)
 
     def _how_far(self, track: Track) -> float:
@@ -216,7 +216,7 @@ class _Figures:
         )
 
     def wrong_token(self) -> Verdict | None:
-        rerouting = _ROUTED_TOKEN * max(step.noise for step in self.steps) * self.rules.routed
+        rerouting = _MOE_TOKEN * max(step.noise for step in self.steps) * self.rules.is_moe
         for index, track in self.numbered.items():
             for step in track.steps:
                 allowed = max(WRONG_TOKEN * (max(step.noise, self.noise) + EPSILON), rerouting)

@@ -11,12 +11,12 @@ from ..core.frozen import digest, thaw
 from ..core.precision import Precision
 from ..core.spec import LLMSpec, short_name
 from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, REGRESSION, Result, Verdict
-from ..runtime.conflicts import check_demand
+from ..runtime.conflicts import check_lengths
 from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
 from ..tasks.task import Judgement, Standard, Task
 from .provenance import since
-from .session import Session, demand_of
+from .session import Session, required_lengths
 
 FALSE_ALARMS_PER_RUN = 0.01
 _NO_REFERENCE = Reference((), {}, {})
@@ -47,8 +47,8 @@ class Checker:
             )
         task, key = self.session.bind(llm.deployment, task)
         reference = self.reference(llm, task, key)
-        if demand := demand_of(reference):
-            check_demand(llm.spec, llm.deployment.shape, demand)
+        if lengths := required_lengths(reference):
+            check_lengths(llm.spec, llm.deployment.shape, lengths)
         info = llm.info
         tokens, started = llm.generated_tokens, time.monotonic()
         standard = Standard(reference, None, self.alpha)

@@ -10,7 +10,7 @@ from operator import add
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..core.deployment import Demand, Deployment
+from ..core.deployment import Deployment, RequiredLengths
 from ..core.errors import TrtllmError
 from ..core.frozen import digest, thaw
 from ..core.llm import EngineInfo
@@ -51,12 +51,12 @@ class Session:
         self._resolved[spec.key] = deployment.spec.key
         upcoming = self._upcoming.get(spec.key, [])
         self._upcoming.setdefault(deployment.spec.key, upcoming)
-        return PooledLLM(self.pool, deployment, lambda: self._demand(deployment))
+        return PooledLLM(self.pool, deployment, lambda: self._lengths(deployment))
 
     def variant(self, llm: PooledLLM, spec: LLMSpec) -> PooledLLM:
         """Another configuration, sized for the same work as `llm`."""
         deployment = self.resolver.deployment(spec)
-        return PooledLLM(self.pool, deployment, lambda: self._demand(llm.deployment))
+        return PooledLLM(self.pool, deployment, lambda: self._lengths(llm.deployment))
 
     def provenance(self, info: EngineInfo, spec: LLMSpec | None = None) -> dict[str, Any]:
         """A server's driver is not known, nor that of a host where a launcher may have gone."""
@@ -92,12 +92,12 @@ class Session:
                 if key:
                     yield bound, key
 
-    def _demand(self, deployment: Deployment) -> Demand | None:
+    def _lengths(self, deployment: Deployment) -> RequiredLengths | None:
         """The lengths to size an engine for, when all its work is known beforehand."""
         if None in self._upcoming.get(deployment.spec.key, [None]):
             return None
-        found = [demand_of(self._peek(key)) for _, key in self._siblings(deployment)]
-        known = [demand for demand in found if demand]
+        found = [required_lengths(self._peek(key)) for _, key in self._siblings(deployment)]
+        known = list(filter(None, found))
         return reduce(add, known) if known else None
 
     def _peek(self, key: Key) -> Reference | None:
@@ -138,19 +138,19 @@ class Session:
         print(f"\nrecording {key.model} {key.task}", file=self.progress, flush=True)
         oracle.lengths.clear()
         recording = task.record(oracle)
-        demand = {"demand": Demand.of(oracle.lengths)} if oracle.lengths else {}
+        lengths = {"demand": RequiredLengths.of(oracle.lengths)} if oracle.lengths else {}
         spec, trusted = deployment.spec, deployment.spec.oracle == "engine"
         made = self.provenance(oracle.info, spec if trusted else None)
         made["oracle"] = "a trusted engine" if trusted else "transformers"
         made["revision"] = spec.revision
-        facts = thaw({**recording.facts, **demand})
+        facts = thaw({**recording.facts, **lengths})
         self.references.save(key, Reference(thaw(recording.rows), facts, made))
         self.recorded.add(key.stem)
 
 
-def demand_of(reference: Reference | None) -> Demand | None:
+def required_lengths(reference: Reference | None) -> RequiredLengths | None:
     stored = reference.facts.get("demand") if reference else None
-    return Demand(**stored) if stored else None
+    return RequiredLengths(**stored) if stored else None
 
 
 def key_of(

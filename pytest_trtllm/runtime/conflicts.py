@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..core.deployment import Demand, Gpu, ModelShape
+from ..core.deployment import Gpu, ModelShape, RequiredLengths
 from ..core.errors import ConfigError, Unavailable
 from ..core.spec import LLMSpec
 
@@ -88,8 +88,8 @@ def _any_of(sizes: Sequence[int]) -> str:
     return f"{', '.join(most)} or {last}" if most else last
 
 
-def check_demand(spec: LLMSpec, shape: ModelShape, demand: Demand) -> None:
-    for what, length, name, limit, remedy in _limits(spec, shape, demand):
+def check_lengths(spec: LLMSpec, shape: ModelShape, lengths: RequiredLengths) -> None:
+    for what, length, name, limit, remedy in _limits(spec, shape, lengths):
         if limit is not None and length > limit:
             raise ConfigError(
                 f"the longest {what} has {length} tokens, but {name} is {limit}; "
@@ -98,17 +98,17 @@ def check_demand(spec: LLMSpec, shape: ModelShape, demand: Demand) -> None:
 
 
 def _limits(
-    spec: LLMSpec, shape: ModelShape, demand: Demand
+    spec: LLMSpec, shape: ModelShape, lengths: RequiredLengths
 ) -> Iterator[tuple[str, int, str, int | None, str]]:
     engine, trtllm = spec.flow == "engine", spec.backend == _TRTLLM
     chunked = spec.options.get("enable_chunked_prefill") and not shape.encoder_decoder
     more = ", or raise it"
-    prompt = ("prompt", demand.longest_input)
-    sequence = ("prompt with its output", demand.longest_sequence)
+    prompt = ("prompt", lengths.longest_input)
+    sequence = ("prompt with its output", lengths.longest_sequence)
     positions = f"{spec.name}'s number of positions"
     if shape.encoder_decoder:
         # The halves count apart. The decoder also reads its start token.
-        sequence = ("output", demand.longest_sequence - demand.longest_input + 1)
+        sequence = ("output", lengths.longest_sequence - lengths.longest_input + 1)
         yield *prompt, positions, shape.max_positions, ""
         if not engine:
             yield *prompt, "max_seq_len", spec.max_seq_len, more

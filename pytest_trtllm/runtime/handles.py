@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from ..core.deployment import Demand, Deployment
+from ..core.deployment import Deployment, RequiredLengths
 from ..core.generation import GenerationOutput, Logprobs, Prompt, Request, checked_prompt
 from ..core.llm import EngineInfo, as_requests
 from ..core.precision import DTYPES
@@ -39,12 +39,12 @@ class PooledLLM(_Remote):
     """
 
     def __init__(
-        self, pool: Pool, deployment: Deployment, demand: Callable[[], Demand | None]
+        self, pool: Pool, deployment: Deployment, lengths: Callable[[], RequiredLengths | None]
     ) -> None:
         self.deployment = deployment
         self.generated_tokens = 0
         self._pool = pool
-        self._demand = demand
+        self._lengths = lengths
 
     @property
     def spec(self) -> LLMSpec:
@@ -52,7 +52,7 @@ class PooledLLM(_Remote):
 
     def _loaded(self) -> Loaded:
         running = self._pool.running(self.spec)
-        return running or self._pool.load(replace(self.deployment, demand=self._demand()))
+        return running or self._pool.load(replace(self.deployment, lengths=self._lengths()))
 
     def generate(
         self,

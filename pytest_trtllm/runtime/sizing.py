@@ -23,8 +23,8 @@ _WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*
 
 
 def sized(deployment: Deployment) -> Deployment:
-    spec, shape, demand = deployment.spec, deployment.shape, deployment.demand
-    if spec.backend != "tensorrt-llm" or not deployment.gpus or demand is None:
+    spec, shape, lengths = deployment.spec, deployment.shape, deployment.lengths
+    if spec.backend != "tensorrt-llm" or not deployment.gpus or lengths is None:
         return deployment
     if spec.max_batch_size and spec.max_num_tokens:
         return deployment
@@ -44,8 +44,8 @@ def sized(deployment: Deployment) -> Deployment:
     batch, tokens = bench_limits(
         free_gib=memory - weights,
         token_bytes=cache_bytes_per_token(shape, spec.tp, cache),
-        mean_input=demand.mean_input,
-        mean_output=demand.mean_output,
+        mean_input=lengths.mean_input,
+        mean_output=lengths.mean_output,
         pp=spec.pp,
     )
     if spec.max_num_tokens:
@@ -55,7 +55,7 @@ def sized(deployment: Deployment) -> Deployment:
     tokens = max(tokens, batch * spec.max_beam_width)
     if shape.encoder_decoder or not spec.options.get("enable_chunked_prefill"):
         # Re-anchoring submits a prompt together with most of its output.
-        tokens = max(tokens, demand.longest_sequence + batch)
+        tokens = max(tokens, lengths.longest_sequence + batch)
     limits = replace(spec, max_batch_size=batch, max_num_tokens=spec.max_num_tokens or tokens)
     return replace(deployment, spec=limits)
 

@@ -106,8 +106,8 @@ class BeamDrift(Task):
         searches = [
             self._search(llm, *each) for each in zip(names, rows, outputs, usual, strict=True)
         ]
-        routed = llm.deployment.shape.routed
-        verdict = gate.judge(searches, precision.lowest, standard.alpha, routed)
+        is_moe = llm.deployment.shape.is_moe
+        verdict = gate.judge(searches, precision.lowest, standard.alpha, is_moe)
         excess = verdict.summary if verdict.status == REGRESSION and has_floor else None
         if precision.quantized:
             errors = [search.error for search in searches if search.error is not None]

@@ -47,7 +47,7 @@ class Comparison:
             speller(llm),
             needs_crossings,
             gate.STRAYS if standard.baseline or level == "tokens" else gate.STRAYS_OF_ENVELOPE,
-            llm.deployment.shape.routed,
+            llm.deployment.shape.is_moe,
         )
 
     def judge(self, walk: Callable[[], Sequence[Walk]]) -> Judgement:

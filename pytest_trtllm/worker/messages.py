@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core import errors, input_limits
-from ..core.deployment import Demand, Deployment, Gpu, ModelShape
+from ..core.deployment import Deployment, Gpu, ModelShape, RequiredLengths
 from ..core.frozen import FrozenMap
 from ..core.generation import Adapter, Beam, GenerationOutput, Logits, Request
 from ..core.llm import EngineInfo
@@ -25,8 +25,8 @@ from ..core.spec import LLMSpec, LoraSlots
 _VALUES: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
-        Adapter, Beam, Demand, Deployment, EngineInfo, GenerationOutput, Gpu, LLMSpec, Logits,
-        LoraSlots, ModelShape, OutputConfig, Precision, Request, SamplingConfig,
+        Adapter, Beam, Deployment, EngineInfo, GenerationOutput, Gpu, LLMSpec, Logits,
+        LoraSlots, ModelShape, OutputConfig, Precision, Request, RequiredLengths, SamplingConfig,
     )
 }  # fmt: skip
 ERRORS = {

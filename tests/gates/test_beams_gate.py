@@ -28,8 +28,8 @@ def test_verdicts(found, status, words):
 
 def test_in_a_mixture_of_experts_one_request_far_out_is_not_enough():
     odd = Search("odd", 2.0, 0.1, 0.25, 0.25)
-    assert judge([*searches(), odd], "float16", 0.001, routed=True).status == "passed"
-    assert judge(searches(error=0.2), "float16", 0.001, routed=True).status == "regression"
+    assert judge([*searches(), odd], "float16", 0.001, is_moe=True).status == "passed"
+    assert judge(searches(error=0.2), "float16", 0.001, is_moe=True).status == "regression"
 
 
 @pytest.mark.parametrize(("astray", "status"), [(1, "passed"), (2, "regression")])

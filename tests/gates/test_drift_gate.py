@@ -51,7 +51,7 @@ def test_bfloat16_has_a_wider_margin():
 def test_in_a_mixture_of_experts_a_quarter_of_the_requests_must_be_far_out(far, status):
     tracks = [*noisy(0.5, count=24 - far), *[track(8)] * far]
     assert judge(tracks, RULES).status == "regression"
-    assert judge(tracks, replace(RULES, routed=True)).status == status
+    assert judge(tracks, replace(RULES, is_moe=True)).status == status
 
 
 @pytest.mark.parametrize(("largest", "status"), [(0.1, "passed"), (0.001, "regression")])
@@ -61,7 +61,7 @@ def test_another_expert_may_change_a_token_where_healthy_steps_go_that_far(large
     turned = replace(second.steps[-1], token=2, actual={2: -0.1})
     tracks = [first, replace(second, steps=[*second.steps[:-1], turned]), *rest]
     assert judge(tracks, RULES).status == "regression"
-    assert judge(tracks, replace(RULES, routed=True)).status == status
+    assert judge(tracks, replace(RULES, is_moe=True)).status == status
 
 
 def test_a_lone_outlier_fails_only_if_it_stays():

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_trtllm.core.deployment import Demand, Gpu, ModelShape
+from pytest_trtllm.core.deployment import Gpu, ModelShape, RequiredLengths
 from pytest_trtllm.core.errors import ConfigError, Unavailable
 from pytest_trtllm.core.spec import LLMSpec
-from pytest_trtllm.runtime.conflicts import check_demand, check_hardware, check_layout
+from pytest_trtllm.runtime.conflicts import check_hardware, check_layout, check_lengths
 
 DENSE = ModelShape(
     model_type="llama",
@@ -78,15 +78,15 @@ def test_layouts(shape, allowed, refused, message):
 )
 def test_the_longest_prompt_passes_and_one_token_more_is_refused(shape, fields, longest, message):
     spec = LLMSpec("m", **fields)
-    check_demand(spec, shape, Demand.of([(5, 20), (longest, 20)]))
+    check_lengths(spec, shape, RequiredLengths.of([(5, 20), (longest, 20)]))
     with pytest.raises(ConfigError, match=message):
-        check_demand(spec, shape, Demand.of([(5, 20), (longest + 1, 20)]))
+        check_lengths(spec, shape, RequiredLengths.of([(5, 20), (longest + 1, 20)]))
 
 
 def test_a_decoder_engine_counts_its_start_token():
     spec = LLMSpec("m", flow="engine", max_seq_len=20)
     with pytest.raises(ConfigError, match="output has 21 tokens, but max_seq_len is 20"):
-        check_demand(spec, SEQ2SEQ, Demand.of([(500, 20)]))
+        check_lengths(spec, SEQ2SEQ, RequiredLengths.of([(500, 20)]))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_trtllm.core.deployment import Demand, Deployment, Gpu, ModelShape
+from pytest_trtllm.core.deployment import Deployment, Gpu, ModelShape, RequiredLengths
 from pytest_trtllm.core.errors import Unavailable
 from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.runtime.sizing import GIB, bench_limits, cache_bytes_per_token, sized
@@ -40,7 +40,7 @@ def deploy(tmp_path):
             shape=SHAPE,
             **dict.fromkeys(("model_dir", "weights_dir", "tokenizer_dir"), str(tmp_path)),
             gpus=[Gpu(id=str(n), name="g", memory=memory, sm=90) for n in range(spec.world_size)],
-            demand=Demand.of(lengths),
+            lengths=RequiredLengths.of(lengths),
         )
 
     return deployment
@@ -132,7 +132,7 @@ def test_weights_that_do_not_fit_are_a_reason_to_skip(deploy):
 
 def test_other_deployments_stay_as_they_are(deploy, tmp_path):
     plain = deploy()
-    for other in (deploy(backend="openai"), replace(plain, gpus=()), replace(plain, demand=None)):
+    for other in (deploy(backend="openai"), replace(plain, gpus=()), replace(plain, lengths=None)):
         assert sized(other) is other
     engine = {"builder_config": {"precision": "float16", "max_batch_size": 8}}
     (tmp_path / "config.json").write_text(json.dumps(engine))

@@ -118,7 +118,7 @@ class UnbrokenDecode(Task):
             standard.alpha,
             speller(llm),
             needs_crossings=False,
-            routed=llm.deployment.shape.routed,
+            is_moe=llm.deployment.shape.is_moe,
         )
 
         def tracks_of(runs: Sequence[_Run]) -> list[Track]:
