@@ -94,7 +94,7 @@ class Oracle(Protocol):
         self, requests: Sequence[Request], dtype: str = "float32"
     ) -> list[GenerationOutput]: ...
 
-    def follow(
+    def force_decode(
         self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
     ) -> Mapping[str, Sequence[Sequence[Logprobs]]]:
         """For each harmless variant, each request's top logprobs when forced along its path."""

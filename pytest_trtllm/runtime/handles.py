@@ -111,11 +111,11 @@ class WorkerOracle(_Remote):
         call = self._worker.process.call
         return call("generate_in", requests, dtype, doing="recording", phase="load")
 
-    def follow(
+    def force_decode(
         self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
     ) -> Mapping[str, Sequence[Sequence[Logprobs]]]:
         call = self._worker.process.call
-        return call("follow", requests, paths, dtype, doing="recording", phase="load")
+        return call("force_decode", requests, paths, dtype, doing="recording", phase="load")
 
 
 class TrustedEngine(WorkerOracle):

@@ -78,7 +78,9 @@ class BeamDrift(Task):
         ]
         best = [row["beams"][0] for row in rows]
         for dtype in oracle.dtypes:
-            runs = list(filter(floors.is_healthy, oracle.follow(single, best, dtype).values()))
+            runs = list(
+                filter(floors.is_healthy, oracle.force_decode(single, best, dtype).values())
+            )
             if not runs:
                 continue
             searched = None if dtype == "float32" else oracle.generate(self.requests, dtype)

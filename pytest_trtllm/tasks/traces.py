@@ -85,7 +85,7 @@ def record(
     traces = [Trace.from_row(*pair) for pair in zip(rows, requests, strict=True)]
     variants = {}
     for dtype in oracle.dtypes:
-        runs = oracle.follow(requests, [trace.tokens for trace in traces], dtype)
+        runs = oracle.force_decode(requests, [trace.tokens for trace in traces], dtype)
         healthy = {name: run for name, run in runs.items() if floors.is_healthy(run)}
         if not healthy:
             continue

@@ -26,7 +26,7 @@ from . import messages, process_tree
 from .environment import chosen_backend
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
-_BACKEND_CALLS = ("generate", "encode", "decode", "close", "generate_in", "follow")
+_BACKEND_CALLS = ("generate", "encode", "decode", "close", "generate_in", "force_decode")
 
 
 class Service:

@@ -83,7 +83,7 @@ class OracleBackend(Backend):
         return replace(out, beams=[replace(out.beams[0], logprobs=steps)])
 
     @torch.no_grad()
-    def follow(
+    def force_decode(
         self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
     ) -> Mapping[str, list[list[Logprobs]]]:
         engine = self.engine(dtype)

@@ -61,7 +61,7 @@ class Text(Task):
         noise = {}
         for dtype in oracle.dtypes:
             if runs := list(
-                filter(floors.is_healthy, oracle.follow(requests, paths, dtype).values())
+                filter(floors.is_healthy, oracle.force_decode(requests, paths, dtype).values())
             ):
                 steps = ([step for steps in run for step in steps] for run in runs)
                 pairs = (pair for each in steps for pair in zip(truth, each, strict=True))

@@ -78,7 +78,7 @@ def test_every_variant_of_the_floor_keeps_the_adapter(tiny, tmp_path):
     oracle = LocalOracle(models.deployment(tiny("llama")))
     request = ask(make_adapter(tmp_path, tiny("llama")))
     (truth,) = oracle.generate([request])
-    runs = oracle.follow([request], [truth.token_ids], "float32")
+    runs = oracle.force_decode([request], [truth.token_ids], "float32")
     assert len(runs) == 3
     for (steps,) in runs.values():
         found = [step[token] for step, token in zip(steps, truth.token_ids, strict=True)]
