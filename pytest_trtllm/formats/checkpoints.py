@@ -56,7 +56,7 @@ def _limit(spec: LLMSpec, engine: EngineConfig, name: str, source: str) -> int |
 
 
 def _with_quantisation(spec: LLMSpec, found: QuantConfig) -> LLMSpec:
-    if found.quantization and spec.quantization not in (None, found.quantization):
+    if found.quantization and spec.quantization not in (None, found.quantization, *found.aliases):
         raise _conflict(spec, "quantization", found.quantization, str(found.path))
     if found.kv_cache_dtype and spec.kv_cache_dtype not in (None, "auto", found.kv_cache_dtype):
         raise _conflict(spec, "kv_cache_dtype", found.kv_cache_dtype, str(found.path))

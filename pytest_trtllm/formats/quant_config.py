@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
-from ..core.precision import spelled
+from ..core.precision import Precision, spelled
+from .bit_widths import BITS, UNQUANTISED
 from .text import naming, read_json_object
 
 _SYNONYMS = {"no_quant": None, "none": None, "fp8_pb_wo": "fp8_block_scales"}
@@ -17,20 +18,23 @@ _SYNONYMS = {"no_quant": None, "none": None, "fp8_pb_wo": "fp8_block_scales"}
 
 @dataclass(frozen=True, kw_only=True)
 class QuantConfig:
-    """`layer_recipes` are those of a mixed-precision checkpoint's layers."""
+    """`layer_recipes` are those of a mixed-precision checkpoint's layers.
+
+    `bits` is the narrowest width that it states, and `aliases` are what else a user may call it.
+    """
 
     path: Path
     quantization: str | None
     kv_cache_dtype: str | None = None
     layer_recipes: frozenset[str | None] = frozenset()
+    bits: int | None = None
+    aliases: frozenset[str] = frozenset()
 
 
 def read_quant_config(folder: Path) -> QuantConfig | None:
     """hf_quant_config.json wins over config.json, as in TensorRT-LLM."""
     if (path := folder / "hf_quant_config.json").is_file():
-        config = read_json_object(path)
-        with naming(path):
-            return _modelopt(path, section(config, "quantization") or config)
+        return _read_modelopt(path)
     if not (path := folder / "config.json").is_file():
         return None
     config = read_json_object(path)
@@ -41,7 +45,26 @@ def read_quant_config(folder: Path) -> QuantConfig | None:
             return None
         if "quant_algo" in found:
             return _modelopt(path, found)
-        return QuantConfig(path=path, quantization=_method(found), kv_cache_dtype=_cache(found))
+        return _transformers(path, found)
+
+
+def fewest_bits(precision: Precision, folder: Path | None) -> int | None:
+    """The narrowest of the quantised formats: 16 if there is none, None if any is unknown."""
+    name, widths = precision.quantization, BITS
+    if name and folder:
+        # Where an engine, or a checkpoint converted for one, keeps its layers' recipes.
+        if (path := folder / "quant_cfg.json").is_file():
+            stated: QuantConfig | None = _read_modelopt(path)
+        else:
+            stated = read_quant_config(folder)
+        if stated and stated.bits and (name == stated.quantization or name not in BITS):
+            widths = {**BITS, name: stated.bits}
+    return _narrowest([UNQUANTISED, *map(widths.get, precision.quantized)])
+
+
+def _narrowest(widths: Iterable[Any]) -> int | None:
+    found = list(widths)
+    return min(found) if found and all(type(w) is int and w > 0 for w in found) else None
 
 
 def section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
@@ -57,19 +80,53 @@ def algorithm(name: Any) -> str | None:
     return name and _SYNONYMS.get(spelled(name), spelled(name))
 
 
+def _read_modelopt(path: Path) -> QuantConfig:
+    config = read_json_object(path)
+    with naming(path):
+        return _modelopt(path, section(config, "quantization") or config)
+
+
 def _modelopt(path: Path, config: Mapping[str, Any]) -> QuantConfig:
     if "quant_algo" not in config:
         raise ConfigError("it has no quantization.quant_algo; export the checkpoint again")
     layers = section(config, "quantized_layers")
+    recipes = frozenset(algorithm(section(layers, n).get("quant_algo")) for n in layers)
+    name = algorithm(config["quant_algo"])
     return QuantConfig(
         path=path,
-        quantization=algorithm(config["quant_algo"]),
+        quantization=name,
         kv_cache_dtype=algorithm(config.get("kv_cache_quant_algo")) or _cache(config),
-        layer_recipes=frozenset(algorithm(section(layers, n).get("quant_algo")) for n in layers),
+        layer_recipes=recipes,
+        bits=_narrowest(map(BITS.get, recipes or [name])) if name else None,
     )
 
 
-def _method(config: Mapping[str, Any]) -> str:
+def _transformers(path: Path, config: Mapping[str, Any]) -> QuantConfig:
+    named = section(config, "config_groups")
+    groups = [section(named, name) for name in named]
+    parts = [section(g, part) for g in groups for part in ("weights", "input_activations")]
+    widths = [part.get("num_bits") for part in parts if part]
+    widths += [bits for bits in (4, 8) if config.get(f"load_in_{bits}bit")]
+    aliases = {_aliases(group) for group in groups}
+    return QuantConfig(
+        path=path,
+        quantization=_method(config, groups),
+        kv_cache_dtype=_cache(config),
+        bits=_narrowest(widths or [config.get("bits")]),
+        aliases=aliases.pop() if len(aliases) == 1 else frozenset(),
+    )
+
+
+def _aliases(group: Mapping[str, Any]) -> frozenset[str]:
+    """TensorRT-LLM has no name for compressed-tensors' integers, so users write int4 or w4a16."""
+    weights = section(group, "weights")
+    if weights.get("type") != "int":
+        return frozenset()
+    bits, inputs = weights.get("num_bits"), section(group, "input_activations").get("num_bits", 16)
+    return frozenset((f"int{bits}", f"w{bits}a{inputs}"))
+
+
+def _method(config: Mapping[str, Any], groups: list[Mapping[str, Any]]) -> str:
     """A method that TensorRT-LLM has no name for keeps its own."""
     method = algorithm(config.get("quant_method"))
     if method is None and (config.get("load_in_4bit") or config.get("load_in_8bit")):
@@ -81,8 +138,7 @@ def _method(config: Mapping[str, Any]) -> str:
     if method in ("awq", "gptq"):
         return f"w{config.get('bits', 4)}a16_{method}"
     if method == "compressed-tensors":
-        groups = section(config, "config_groups")
-        recipes = {_compressed(section(section(groups, name), "weights")) for name in groups}
+        recipes = {_compressed(section(group, "weights")) for group in groups}
         return "mixed_precision" if len(recipes) > 1 else next(iter(recipes), None) or method
     return method
 
