@@ -32,10 +32,10 @@ def main(arguments: Sequence[str]) -> int:
         print(line)
     if given.output:
         write_report(given.output, run)
-    outcome = "passed" if run.passed else "FAILED"
+    outcome = "FAILED" if run.failed else "passed"
     outcome += f" with {run_status.limits_text(run)}" * bool(run.limits)
     print(one_line(f"{outcome}: {len(jobs)} jobs, {len(run.planned)} planned tests"))
-    return 0 if run.passed else 1
+    return int(run.failed)
 
 
 def _parser() -> argparse.ArgumentParser:

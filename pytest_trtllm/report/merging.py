@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from .results import Run
+from .results import NOT_ASKED, Run
 
 _SHOWN = 10
 
@@ -19,7 +19,7 @@ def merge(jobs: Mapping[str, Run], lost: Sequence[str] = ()) -> Run:
         # An empty shard's one result says only that it was empty.
         merged.results += [r for r in job.results if r.case or r.status != "skipped"]
         merged.loads += job.loads
-        merged.notes += job.notes
+        merged.notes += [note for note in job.notes if note != NOT_ASKED]
         for group, seconds in job.durations.items():
             merged.durations[group] = round(merged.durations.get(group, 0) + seconds, 3)
     merged.started = min((job.started for job in jobs.values() if job.started), default="")

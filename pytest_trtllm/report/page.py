@@ -31,7 +31,7 @@ def page(run: Run) -> str:
         f"default-src 'none'; style-src 'sha256-{checksum}'; base-uri 'none'; form-action 'none'"
     )
     stands = run_status.standing(run)
-    headline = stands.headline + " (judged again)" * bool(run.limits)
+    headline = stands.headline
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -45,6 +45,7 @@ def page(run: Run) -> str:
         "body",
         tag("header", banner, class_=f"{stands.tone}{' unfinished' * (not run.complete)}"),
         _facts(run),
+        [tag("aside", _cut(text)) for text in run_status.notices(run)],
         _notes(run.notes),
         _results(list(enumerate(run_status.worst_first(run.results)))),
     )
@@ -112,7 +113,15 @@ def _chip(number: int, result: Result) -> Markup:
     word = run_status.figure(result, result.measured) if measured else result.status
     text = f"{_SIGNS[tone]} {_cut(result.task or 'test', 60)} "
     about = f"{result.status} {run_status.engine(result)}".strip()
-    return tag("a", text, tag("b", word), href=f"#c{number}", class_=f"chip {tone}", title=about)
+    return tag(
+        "a",
+        text,
+        tag("b", word),
+        run_status.caveat(result),
+        href=f"#c{number}",
+        class_=f"chip {tone}",
+        title=about,
+    )
 
 
 def _grid(numbered: Numbered) -> Markup:
@@ -156,6 +165,7 @@ def _check(number: int, result: Result, opened: bool) -> Markup:
         "summary",
         tag("span", f"{_SIGNS[tone]} {run_status.status_word(result.status)}", class_="status"),
         _where(result),
+        tag("span", run_status.caveat(result)),
         tag("span", _cut(result.task, 200), class_="task"),
         tag("span", "{}, limit {}".format(*figures), class_="figures")
         if result.measured is not None
@@ -188,6 +198,7 @@ def _origin(result: Result) -> Markup:
         {
             "Test": result.case or result.test,
             "Engine": run_status.engine(result),
+            "Weaker evidence": run_status.weaker_evidence(result),
             "Precision": str(result.provenance.get("precision", "")),
             "Options": _options(result),
             "Cost": result.gate and f"{result.tokens:,} tokens, {result.seconds:.1f} s",

@@ -16,6 +16,8 @@ from ..core.verdict import PASSED, RECORDED, Result
 FORMAT = 1
 # A test that made no check of ours but whose own assertions held is "ran".
 HARMLESS = (PASSED, RECORDED, "ran", "skipped", "waived")
+# The note of a run that may end well without comparing anything.
+NOT_ASKED = "Nothing was compared, and nothing had to be."
 _encoded = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
@@ -50,8 +52,22 @@ class Run:
         return any(result.status not in HARMLESS for result in self.results)
 
     @property
-    def passed(self) -> bool:
-        return self.complete and self.compared_something and not self.troubled
+    def empty(self) -> bool:
+        """Whether it had to compare something, and did not."""
+        return not self.compared_something and NOT_ASKED not in self.notes
+
+    @property
+    def failed(self) -> bool:
+        return not self.complete or self.empty or self.troubled
+
+    def end(self, status: int, *, must_compare: bool) -> int:
+        """From pytest's exit status, the one to use. It is 0 exactly if the run has not failed."""
+        if self.empty and not must_compare:
+            self.notes.append(NOT_ASKED)
+        if status and not self.failed:
+            why = f"it exited with {status:d} for a cause outside these checks; see its log"
+            self.results.append(Result(status="failed", test="pytest", summary=why))
+        return status or int(self.failed)
 
     @property
     def counts(self) -> Counter[str]:

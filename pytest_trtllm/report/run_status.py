@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..core.verdict import PASSED, RECORDED, REGRESSION, Result
 from .results import HARMLESS, Run
 
-NOTHING_COMPARED = "Accuracy tests were selected, but none compared anything, so the run fails."
 _UNITS = {"drift": "x"}
+# Each kind of evidence below top-k: its label, and what it misses.
+_WEAKER = {
+    "chosen": (
+        "one logprob",
+        "only the chosen token's logprob was compared, so a fault among the other tokens can pass",
+    ),
+    "tokens": (
+        "tokens only",
+        "no logprobs were compared, so a fault can pass unless it changes a token",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -22,26 +33,65 @@ class Standing:
 
 
 def standing(run: Run) -> Standing:
+    """Its tone is bad exactly if the run has failed."""
+    tone, headline, why = _outcome(run)
+    weaker = Counter(map(_weaker, run.results))
+    for label, misses in _WEAKER.values():
+        if count := weaker[label, misses]:
+            why += f" {_checks(count)} had weaker evidence ({label}): {misses}."
+    return Standing(tone, headline + " (judged again)" * bool(run.limits), why)
+
+
+def _outcome(run: Run) -> tuple[str, str, str]:
     if not run.complete:
         why = "This run is still going, was cut short, or lacks some of its jobs. It is not a pass."
-        return Standing("bad", "INCOMPLETE", why)
-    if not run.compared_something:
-        return Standing("bad", "NOTHING COMPARED", "No output was judged, so the run fails.")
+        return "bad", "INCOMPLETE", why
+    if run.empty:
+        why = "Accuracy tests were asked for, but none compared anything, so the run fails."
+        return "bad", "NOTHING COMPARED", why
     counts = run.counts
     if run.troubled:
         others = sum(n for status, n in counts.items() if status not in (*HARMLESS, REGRESSION))
         why = f"{_checks(counts[REGRESSION])} found a regression." * bool(counts[REGRESSION])
         why += f" {_checks(others)} broke or could not tell." * bool(others)
-        return Standing("bad", "FAILED", why.strip())
+        return "bad", "FAILED", why.strip()
+    if not run.compared_something:
+        return "neutral", "NOT TESTED", "This run says nothing about accuracy."
     why = f"{_checks(counts[PASSED])} passed."
     if counts[RECORDED]:
         why += f" {_checks(counts[RECORDED])} stored a new reference or baseline."
     if absent := len(set(run.planned) - {result.case for result in run.results}):
         why += f" {absent:,} of {len(run.planned):,} planned tests are not part of this run."
-        return Standing("neutral", "PARTIAL", why)
-    if not counts[PASSED]:
-        return Standing("neutral", "RECORDED", why)
-    return Standing("good", "PASSED", why)
+        return "neutral", "PARTIAL", why
+    return ("good", "PASSED", why) if counts[PASSED] else ("neutral", "RECORDED", why)
+
+
+def _weaker(result: Result) -> tuple[str, str]:
+    return _WEAKER.get(str(result.data.get("evidence")), ("", ""))
+
+
+def caveat(result: Result) -> str:
+    """What follows a status or a figure that rests on weaker evidence."""
+    label, _ = _weaker(result)
+    return label and f" ({label})"
+
+
+def weaker_evidence(result: Result) -> str:
+    return _weaker(result)[1]
+
+
+def notices_of(result: Result) -> list[str]:
+    found = result.data.get("notices") or []
+    return list(map(str, found if isinstance(found, list | tuple) else [found]))
+
+
+def notices(run: Run) -> list[str]:
+    """Each once. One that only a single test gave has that test's name in front."""
+    tests: dict[str, set[str]] = {}
+    for result in in_order(run.results):
+        for notice in notices_of(result):
+            tests.setdefault(notice, set()).add(result.case or result.test)
+    return [text if len(names) > 1 else f"{min(names)}: {text}" for text, names in tests.items()]
 
 
 def _checks(count: int) -> str:

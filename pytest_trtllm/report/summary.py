@@ -11,7 +11,7 @@ from .escapes import one_line
 from .results import HARMLESS, Run
 
 # In bytes. Together they stay under the 65,536 characters that GitHub takes in a comment.
-_ROOM = {"list": 2_000, "notes": 6_000, "reasons": 20_000, "table": 28_000}
+_ROOM = {"list": 2_000, "notices": 14_000, "notes": 6_000, "reasons": 16_000, "table": 22_000}
 _ICONS = {"good": "✅", "bad": "❌", "neutral": "⚪"}
 # A code span stops markup, links and mentions. These would end it or its table cell, or reach the
 # bots and templates that read a comment's source, so their full-width twins stand in.
@@ -23,7 +23,6 @@ _HEADING = (
 
 def summary(run: Run) -> str:
     stands = run_status.standing(run)
-    again = " (judged again)" * bool(run.limits)
     counts = (f"{count:,} {_status(status)}" for status, count in sorted(run.counts.items()))
     engines = _within("list", map(_code, run_status.engines(run)))
     facts = [
@@ -34,13 +33,14 @@ def summary(run: Run) -> str:
     ]
     shown = [result for result in run_status.worst_first(run.results) if result.status != "ran"]
     reasons = _within("reasons", (_reason(r) for r in shown if r.status not in HARMLESS))
+    notices = _within("notices", (_code(text, 2_000) for text in run_status.notices(run)))
     notes = _within("notes", (_code(note, 600) for note in run.notes))
     blocks = [
-        f"## {_ICONS[stands.tone]} Accuracy: {stands.headline}{again}",
+        f"## {_ICONS[stands.tone]} Accuracy: {stands.headline}",
         stands.explanation,
         _bullets([fact for fact in facts if isinstance(fact, str) and fact]),
         reasons and f"### What went wrong\n\n{_bullets(reasons)}",
-        notes and f"### Notes\n\n{_bullets(notes)}",
+        (notices or notes) and f"### Notes\n\n{_bullets([*notices, *notes])}",
         shown and "### Checks\n\n" + "\n".join((_HEADING, *_within("table", map(_row, shown)))),
     ]
     return "\n\n".join(block for block in blocks if isinstance(block, str)) + "\n"
@@ -64,7 +64,8 @@ def _reason(result: Result) -> str:
 
 def _row(result: Result) -> str:
     cells = (
-        f"{_ICONS[run_status.tone(result.status)]} {_status(result.status)}",
+        f"{_ICONS[run_status.tone(result.status)]} {_status(result.status)}"
+        + run_status.caveat(result),
         *map(_code, (result.model or result.test, result.configuration, result.task)),
         *(run_status.figure(result, value) for value in (result.measured, result.limit)),
     )

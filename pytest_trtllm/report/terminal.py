@@ -25,10 +25,10 @@ def lines(run: Run) -> Iterator[tuple[str, str | None]]:
         if result.status not in ("passed", "recorded"):
             first = result.summary.split("\n")[0]
             yield one_line(f"{result.status}: {result.case or result.test}: {first}"), None
-    for note in run.notes:
+    for note in (*run_status.notices(run), *run.notes):
         yield one_line(note), "yellow"
-    if not run.compared_something:
-        yield run_status.NOTHING_COMPARED, "red"
+    stands = run_status.standing(run)
+    yield f"{stands.headline}: {stands.explanation}", _COLOURS[stands.tone]
     yield one_line(last_line(run)), None
 
 
@@ -42,7 +42,7 @@ def last_line(run: Run) -> str:
 
 def _cells(result: Result) -> Sequence[str]:
     figures = [run_status.figure(result, value) for value in (result.measured, result.limit)]
-    status = run_status.status_word(result.status)
+    status = run_status.status_word(result.status) + run_status.caveat(result)
     names = (status, result.model or result.test, result.configuration, result.task)
     cost = (str(result.tokens), f"{result.seconds:.1f}") if result.gate else ("-", "-")
     return (*(one_line(name) or "-" for name in names), *figures, *cost)

@@ -18,7 +18,7 @@ MARKUP = (
 def result_of(verdict, name="a", basis="gate", **fields):
     known = {"model": name, "configuration": "float16", "task": verdict.gate, "case": name}
     known |= {"backend": "transformers", "device": "cpu", "provenance": {"decided_by": basis}}
-    return Result(**thaw(verdict), **known | fields)
+    return Result(**thaw(verdict) | known | fields)
 
 
 def run_of(*results, **fields):
