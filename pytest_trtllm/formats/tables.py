@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..core import input_limits
 from ..core.errors import ConfigError
 from .delimited import column_name, parse_table
-from .text import json_records, naming, read_text
+from .text import json_records, naming, parse_json, read_text
 
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _WRAPPERS = ("data", "examples", "items", "prompts", "records", "rows")
 
 
-def read_table(path: Path, columns: Collection[str] = ()) -> list[tuple[int, dict[str, Any]]]:
+def read_table(
+    path: Path, columns: Collection[str] = (), lists: Collection[str] = ()
+) -> list[tuple[int, dict[str, Any]]]:
     """Each row with the line where it starts.
 
     CSV cells are text, and CSV column names come in lower case with underscores. `columns` are
     names of which the header has at least one: they make finding it under a title certain. JSON
-    may spell them in any way that a header may.
+    may spell them in any way that a header may. A cell in one of the columns `lists` may be a list.
     """
     text, suffix = read_text(path), path.suffix.lower()
     if suffix not in CSV_SUFFIXES and (suffix in JSON_SUFFIXES or text.lstrip()[:1] in ("[", "{")):
@@ -30,10 +33,20 @@ def read_table(path: Path, columns: Collection[str] = ()) -> list[tuple[int, dic
     elif (table := parse_table(text, path, columns)) is None and text.strip():
         raise ConfigError(f"{path} has no header; name its columns ({', '.join(sorted(columns))})")
     else:
-        rows = table or []
+        rows = [
+            (line, {name: _listed(cell) if name in lists else cell for name, cell in row.items()})
+            for line, row in table or ()
+        ]
     if not rows:
         raise ConfigError(f"{path} has no rows; add some, or give another file")
     return rows
+
+
+def _listed(cell: str) -> Any:
+    with suppress(ConfigError):
+        if cell.lstrip().startswith("["):
+            return parse_json(cell, "a cell")
+    return cell
 
 
 def _named(path: Path, line: int, row: Any, columns: Collection[str]) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from ..core.generation import Adapter
 from ..core.lora import NEMO_MODULE, last_part
 from ..formats import adapters as formats
 from ..formats.model_config import read_shape
-from .files import writing
+from .files import drafting, write_durably
 from .linears import Linear, read_linears
 
 # Raise this whenever the same arguments would give other bytes.
@@ -138,22 +137,16 @@ def _nemo(draw: _Draw, shape: ModelShape, linears: Sequence[Linear]) -> bytes:
 
 def _write(path: Path, files: Mapping[str, bytes]) -> None:
     """All or nothing, and never over something else. The name "" stands for `path` itself."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=path.parent) as scratch:
-            draft = Path(scratch) / "adapter"
-            for name, data in files.items():
-                (draft / name).parent.mkdir(exist_ok=True)
-                with (draft / name).open("wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-            try:
-                # A folder can only replace an empty one.
-                if not path.is_file():
-                    draft.rename(path)
-            except OSError:
-                if not path.exists():
-                    raise
+    with drafting(path) as draft:
+        for name, data in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            write_durably(draft / name, data)
+        try:
+            # A folder can only replace an empty one.
+            if not path.is_file():
+                draft.rename(path)
+        except OSError:
+            if not path.exists():
+                raise
         if not all((path / n).is_file() and (path / n).read_bytes() == files[n] for n in files):
             raise ConfigError(f"{path} already holds something else; remove it, or choose another")

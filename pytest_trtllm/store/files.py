@@ -7,6 +7,9 @@ import fcntl
 import os
 import re
 import secrets
+import shutil
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +18,7 @@ from typing import ClassVar
 from ..core.errors import ConfigError
 
 LONGEST_NAME = 100
+_DRAFTS = f".*.{'[0-9a-f]' * 8}.tmp"
 _STEPS = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "make room there"),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "make its folder writable"),
@@ -38,18 +42,69 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    with writing(path):
+    with drafting(path) as draft:
+        write_durably(draft, text.encode(errors="backslashreplace"))
+        draft.replace(path)
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A name for a file or folder that is to become `path`, of which nothing is left behind.
+
+    A locked file beside it tells it from the drafts of killed runs, which are removed.
+    """
+    with writing(path), _uninterrupted():
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+        for left in path.parent.glob(_DRAFTS):
+            with suppress(OSError), left.open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _discard(left)
+        while True:
+            mark = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+            with mark.open("xb") as file:
+                # Where nothing can be locked, no other run removes it either.
+                with suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                # Another run may have removed it before it was locked.
+                if mark.exists():
+                    try:
+                        yield mark.with_suffix(".new")
+                    finally:
+                        _discard(mark)
+                    return
+
+
+def _discard(mark: Path) -> None:
+    with suppress(OSError):
+        draft = mark.with_suffix(".new")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.unlink(missing_ok=True)
+        mark.unlink()
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A signal that would end the process with no clean-up ends it afterwards."""
+    main = threading.current_thread() is threading.main_thread()
+    ours = (signal.SIGTERM, signal.SIGHUP) if main else ()
+    fatal = [number for number in ours if signal.getsignal(number) is signal.SIG_DFL]
+    caught = []
+    for number in fatal:
+        signal.signal(number, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        for received in caught:
+            signal.raise_signal(received)
 
 
 class Lock:

@@ -6,14 +6,14 @@ import hashlib
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..core.errors import ConfigError
 from ..core.frozen import digest
 from ..formats.text import read_json_object
 from . import checkpoint_files as files
-from .files import write_atomically
+from .files import lock, write_atomically
 
 # These tell where a config was saved, not what the model is.
 _PROVENANCE = ("transformers_version", "_name_or_path", "_from_model_config")
@@ -25,6 +25,7 @@ class Fingerprints:
 
     def __init__(self, cache: Path) -> None:
         self.folder = cache / "fingerprints"
+        self.locks = cache / "locks"
 
     def model(self, folder: Path) -> dict[str, str]:
         tokenizer = files.matching(files.names_in(folder), files.TOKENIZER)
@@ -54,7 +55,11 @@ class Fingerprints:
 
     def file(self, path: Path) -> str:
         try:
-            return self._hash(path)
+            with ExitStack() as held:
+                # Other processes wait for the first one's hash. A read-only cache only costs time.
+                with suppress(ConfigError):
+                    held.enter_context(lock(self.locks / f"hash-{digest(str(path.resolve()))}"))
+                return self._hash(path)
         except OSError as error:
             raise ConfigError(
                 f"cannot read {path}: {error.strerror}; restore it, or make it readable"

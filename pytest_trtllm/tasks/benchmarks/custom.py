@@ -50,6 +50,8 @@ class Benchmark(ScoredTask):
             raise ConfigError(f"rows is {rows!r:.60}; give a list of at least one row")
         self.scorer = scorer if callable(scorer) else scorers.built_in(scorer)
         sampling = SamplingConfig(max_new_tokens=max_new_tokens, stop_words=stop_words)
+        if not callable(scorer):
+            rows = [scorers.with_whole_numbers(scorer, row) for row in rows]
         self.items = items = []
         for index, row in enumerate(rows):
             with naming(f"row {index}"):
@@ -59,7 +61,9 @@ class Benchmark(ScoredTask):
 
     @staticmethod
     def from_file(path: prompted.PathLike, scorer: str | Scorer, **settings: Any) -> Benchmark:
-        rows = [row for _, row in read_table(Path(path), _PROMPT_KEYS)]
+        # The user's own scorer gets each cell as it is written.
+        lists = ("messages",) if callable(scorer) else ("messages", "answer")
+        rows = [row for _, row in read_table(Path(path), _PROMPT_KEYS, lists)]
         with naming(path):
             return Benchmark(rows, scorer, **{"name": f"custom-{Path(path).stem}", **settings})
 

@@ -20,6 +20,7 @@ from ..rouge import rouge
 Scorer = Callable[[str, Mapping[str, Any]], bool | float]
 
 _NUMBER = re.compile(r"(?:(?<!\w)-)?(?:[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)")
+_WHOLE = re.compile(r"(-?[0-9]+)\.0+")
 
 
 def _last_number(text: str) -> Decimal | None:
@@ -49,6 +50,17 @@ def _against_answers(name: str, text: str, row: Mapping[str, Any]) -> bool | flo
     if not answers or not all(usable):
         raise ConfigError(f"answer is {given!r:.40}; give a text, a number or a list of them")
     return max(_COMPARISONS[name](text.strip(), str(answer).strip()) for answer in answers)
+
+
+def with_whole_numbers(name: str, row: Any) -> Any:
+    """pandas saves the answer 4 as 4.0 in a column that also holds a fraction, so both are right.
+
+    They go into the row, so that scores stored for only one of them become stale.
+    """
+    given = row.get("answer") if isinstance(row, Mapping) and name != "number" else None
+    answers = given if isinstance(given, list | tuple) else [given]
+    whole = [found[1] for one in answers if (found := _WHOLE.fullmatch(str(one).strip()))]
+    return {**row, "answer": [*answers, *whole]} if whole else row
 
 
 def built_in(name: str) -> Scorer:
