@@ -40,6 +40,7 @@ class Settings:
     record: bool = False
     accept: bool = False
     accept_reason: str | None = None
+    strict: bool = False
 
     def __post_init__(self) -> None:
         for name in ("cache_size", "load_timeout", "generate_timeout"):

@@ -69,7 +69,7 @@ class Outcomes:
 
     def _rename(self, item: pytest.Item, report: Any, error: TrtllmError) -> None:
         """Only a regression is a failure, and none of our errors needs a traceback."""
-        if isinstance(error, Unavailable) and not self.state.option("strict"):
+        if isinstance(error, Unavailable) and not self.state.settings.strict:
             report.outcome = "skipped"
             report.longrepr = (str(item.path), item.location[1] or 0, f"Skipped: {error}")
             return
