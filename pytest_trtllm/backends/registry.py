@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 
-from ..core import validation as check
-from ..core.spec import BACKEND_GROUP
+from ..core.capabilities import BACKEND_GROUP, check_backend
 from .base import Backend
 
 _BUILT_IN = {
-    "tensorrt-llm": ("tensorrt_llm.backend", "TensorRTLLMBackend"),
-    "transformers": ("transformers.backend", "TransformersBackend"),
-    "openai": ("openai.backend", "OpenAIBackend"),
+    "tensorrt-llm": "tensorrt_llm.backend:TensorRTLLMBackend",
+    "transformers": "transformers.backend:TransformersBackend",
+    "openai": "openai.backend:OpenAIBackend",
 }
 
 
 def backend_class(name: str) -> type[Backend]:
     if name in _BUILT_IN:
-        module, attribute = _BUILT_IN[name]
-        return getattr(import_module(f"{__package__}.{module}"), attribute)
-    outside = {entry.name: entry for entry in entry_points(group=BACKEND_GROUP)}
-    check.one_of("backend", name, {*_BUILT_IN, *outside})
-    return outside[name].load()
+        return resolve_name(f"{__package__}.{_BUILT_IN[name]}")
+    check_backend(name)
+    return entry_points(group=BACKEND_GROUP)[name].load()

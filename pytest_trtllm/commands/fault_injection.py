@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..core.capabilities import EMBEDDED_BACKEND, Capabilities
 from ..core.errors import EngineError, Unavailable, Unsupported
 from ..core.llm import LLM
 from ..core.spec import LLMSpec
@@ -42,13 +43,12 @@ class Trial:
 
 def has(spec: LLMSpec, feature: str) -> bool:
     """Whether the configuration has one of a Fault's `needs`."""
-    usual = spec.backend != "transformers" or _CACHE in spec.options
     return {
         "tp": spec.tp > 1,
         "pp": spec.pp > 1,
         "lora": spec.lora is not None,
         "beams": spec.max_beam_width > 1,
-        "reuse": bool((spec.options.get(_CACHE) or {}).get("enable_block_reuse", usual)),
+        "reuse": Capabilities.of(spec).reuses_prefixes(),
     }[feature]
 
 
@@ -61,7 +61,7 @@ def embedded(case: Case, fault: Fault | None) -> LLMSpec:
         options[_CACHE] = {key: cache[key] for key in _CACHE_KEYS if key in cache}
     plain = LLMSpec(
         spec.model,
-        backend="transformers",
+        backend=EMBEDDED_BACKEND,
         tp=spec.tp if "tp" in needs else 1,
         pp=spec.pp if "pp" in needs else 1,
         options=options | ({"fault": fault.name} if fault else {}),

@@ -10,13 +10,11 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from . import validation as check
+from .capabilities import DEFAULT_BACKEND, capabilities_of
 from .errors import ConfigError
 from .frozen import FrozenMap, changed_fields, digest, freeze
 from .precision import checked_dtype, spelled
 
-BACKENDS = ("tensorrt-llm", "transformers", "openai")
-# The entry-point group in which other packages add theirs.
-BACKEND_GROUP = "pytest_trtllm.backends"
 LIMITS = ("max_batch_size", "max_num_tokens", "max_input_len", "max_seq_len")
 
 
@@ -54,7 +52,7 @@ class LLMSpec:
     _: KW_ONLY
     revision: str | None = None
     checkpoint: str | None = None
-    backend: str = "tensorrt-llm"
+    backend: str = DEFAULT_BACKEND
     flow: str = "pytorch"
     device: str = "auto"
     dtype: str = "auto"
@@ -100,7 +98,7 @@ class LLMSpec:
             raise ConfigError(f"ep={self.ep} splits the tp group, so it must divide tp={self.tp}")
         if self.layers and not self.no_weights:
             raise ConfigError("layers cuts a model with random weights; set no_weights too")
-        if (self.url or self.server) and self.backend in ("auto", "tensorrt-llm", "transformers"):
+        if (self.url or self.server) and not capabilities_of(self.backend).takes_url:
             raise ConfigError(
                 f"a url or server needs the backend 'openai', not {self.backend!r}; "
                 "pass --trtllm-backend openai"
@@ -160,3 +158,10 @@ class LLMSpec:
         changed = changed_fields(self)
         rest = {name: changed[name] for name in (*LIMITS, "options") if name in changed}
         return "-".join(filter(None, (*words, digest(rest, 6) if rest else None)))
+
+
+def section(spec: LLMSpec, name: str) -> Mapping[str, Any]:
+    found = spec.options.get(name) or {}
+    if not isinstance(found, Mapping):
+        raise ConfigError(f"the option {name} is {found!r}; give a mapping")
+    return found

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..core.capabilities import Capabilities
 from ..core.errors import ConfigError
 from ..core.spec import LIMITS, LLMSpec
 from .engine_config import EngineConfig, read_engine_config
@@ -61,7 +62,7 @@ def _with_quantisation(spec: LLMSpec, found: QuantConfig) -> LLMSpec:
     if found.kv_cache_dtype and spec.kv_cache_dtype not in (None, "auto", found.kv_cache_dtype):
         raise _conflict(spec, "kv_cache_dtype", found.kv_cache_dtype, str(found.path))
     cache, min_sm = spec.kv_cache_dtype or found.kv_cache_dtype, spec.min_sm
-    if spec.backend in ("tensorrt-llm", "auto"):
+    if Capabilities.of(spec).runs_modelopt:
         # trtllm-bench's default, so that we test what users measure.
         if found.path.name == "hf_quant_config.json" and found.quantization in ("fp8", "nvfp4"):
             cache = cache or "fp8"

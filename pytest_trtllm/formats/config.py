@@ -10,15 +10,15 @@ from typing import Any
 
 from ..core import input_limits
 from ..core import validation as check
+from ..core.capabilities import BUILT_IN
 from ..core.errors import ConfigError
 from ..core.frozen import freeze
-from ..core.spec import BACKENDS
 from .specs import FIELDS, check_key, field_name
 from .text import naming, read_yaml
 
 FORMAT = 1
 _ROW_KEYS = ("suites", "backends", "prompts")
-_BACKENDS = {name.replace("-", ""): name for name in ("auto", *BACKENDS)}
+_BACKENDS = {name.replace("-", ""): name for name in BUILT_IN}
 _BACKENDS["trtllm"] = "tensorrt-llm"
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import pytest
 
 from ..commands.doctor import Doctor
+from ..core.capabilities import DEFAULT_BACKEND
 from ..core.errors import ConfigError, TrtllmError
 from ..report.results import plain
-from ..runner.cases import DEFAULT_BACKEND
 from ..runner.runs import read_durations
 from . import options, usage
 from .state import State, as_usage_error

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from ..core.capabilities import DEFAULT_BACKEND
 from ..core.errors import ConfigError
 from ..store.bundled import bundled
 from ..worker.environment import chosen_backend
@@ -56,7 +57,7 @@ class _Header:
         state = self.state
         names = {case.spec.backend for case in state.cases}
         if not (state.option("config") or state.model or state.config.getoption("trtllm_bundled")):
-            names = {state.planner.backend or "tensorrt-llm"}
+            names = {state.planner.backend or DEFAULT_BACKEND}
         backends = ", ".join(sorted({self._backend(name) for name in names}))
         references = state.settings.references[0]
         return [f"trtllm: backend {backends}, on {self._devices()}; references in {references}"]

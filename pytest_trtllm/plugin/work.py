@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import pytest
 
-from ..runner.cases import DEFAULT_BACKEND
+from ..core.capabilities import DEFAULT_BACKEND
 from ..runner.jobs import Work
 from .state import PLANNED, State
 from .waivers import WAIVER

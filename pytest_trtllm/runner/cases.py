@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from ..core import validation as check
+from ..core.capabilities import DEFAULT_BACKEND, SERVER_BACKEND, capabilities_of, check_backend
 from ..core.errors import ConfigError
-from ..core.spec import BACKEND_GROUP, BACKENDS, LLMSpec
+from ..core.spec import LLMSpec
 from ..formats.checkpoints import with_checkpoint
 from ..formats.config import Row
 from ..formats.specs import build_spec
@@ -20,8 +19,6 @@ from ..store.files import safe_name
 from ..store.models import Models
 from ..tasks import suites
 from ..tasks.task import Task
-
-DEFAULT_BACKEND = "tensorrt-llm"
 
 
 @dataclass(frozen=True)
@@ -45,27 +42,27 @@ class Planner:
 
     def __init__(self, models: Models, backend: str | None = None, url: str | None = None) -> None:
         self.models = models
-        self.backend = backend or (url and "openai")
+        self.backend = backend or (url and SERVER_BACKEND)
         self.url = url
         self._tasks: dict[Any, list[Task]] = {}
         if self.backend:
-            _check_backend(self.backend)
+            check_backend(self.backend)
 
     def case(self, row: Row) -> Case:
         """The row's own spec, before any task derives another from it."""
         with naming(row.place):
             fields, backends = dict(row.fields), list(row.backends)
             pinned = fields.pop("backend", None) or (
-                (fields.get("url") or fields.get("server")) and "openai"
+                (fields.get("url") or fields.get("server")) and SERVER_BACKEND
             )
             if pinned and pinned != "auto":
                 backends = backends or [pinned]
             backend = self.backend or pinned or row.backend or DEFAULT_BACKEND
             for name in (backend, *backends):
-                _check_backend(name)
+                check_backend(name)
             if self.url and "server" not in fields:
                 fields["url"] = self.url
-            if backend != "openai" and pinned == "openai":
+            if pinned and backend != pinned and capabilities_of(pinned).is_server:
                 # Not for this run's backend, so it will be skipped.
                 fields = {key: fields[key] for key in fields if key not in ("url", "server")}
             spec = build_spec({**fields, "backend": backend}, row.base)
@@ -109,8 +106,3 @@ class Planner:
         if key not in self._tasks:
             self._tasks[key] = suites.tasks(suite, settings, base)
         return self._tasks[key]
-
-
-def _check_backend(name: Any) -> None:
-    if name not in (known := ("auto", *BACKENDS)):
-        check.one_of("backend", name, {*known, *entry_points(group=BACKEND_GROUP).names})

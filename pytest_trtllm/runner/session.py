@@ -10,6 +10,7 @@ from operator import add
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..core.capabilities import capabilities_of
 from ..core.deployment import Deployment, RequiredLengths
 from ..core.errors import TrtllmError
 from ..core.frozen import digest, thaw
@@ -60,8 +61,8 @@ class Session:
 
     def provenance(self, info: EngineInfo, spec: LLMSpec | None = None) -> dict[str, Any]:
         """A server's driver is not known, nor that of a host where a launcher may have gone."""
-        local = info.backend != "openai" and not may_leave_host(self.settings.launcher)
-        gpus = self.pool.gpus if local and info.device != "cpu" else ()
+        remote = capabilities_of(info.backend).is_server or may_leave_host(self.settings.launcher)
+        gpus = self.pool.gpus if not remote and info.device != "cpu" else ()
         return provenance(info, spec, next((gpu.driver for gpu in gpus if gpu.driver), None))
 
     def release(self, keep: LLMSpec | None = None) -> None:

@@ -4,32 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ..core.capabilities import Capabilities
 from ..core.deployment import Gpu, ModelShape, RequiredLengths
 from ..core.errors import ConfigError, Unavailable
 from ..core.spec import LLMSpec
-
-_TRTLLM = "tensorrt-llm"
-# From the support matrix in TensorRT-LLM 1.3's quantisation guide: the first architecture that
-# has each recipe, and the later ones that lack it. What is not listed is left to the engine.
-_WEIGHT_RECIPES: dict[str, tuple[int, tuple[int, ...]]] = {
-    "fp8": (89, ()),
-    "fp8_block_scales": (90, (120,)),
-    "fp8_per_channel_per_token": (90, (100, 103, 107, 120)),
-    "nvfp4": (100, ()),
-    "w4a8_nvfp4_fp8": (100, ()),
-    "w4a8_mxfp4_fp8": (100, ()),
-    "w4a8_mxfp4_mxfp8": (100, ()),
-    # Hopper runs MXFP4 weights with 16-bit activations.
-    "mxfp4": (90, ()),
-    "w4a16_mxfp4": (90, ()),
-    "w4a8_awq": (89, (120,)),
-    "w4a16_awq": (80, (120,)),
-    "w4a16_gptq": (80, (120,)),
-}
-_CACHE_RECIPES: dict[str, tuple[int, tuple[int, ...]]] = {
-    "fp8": (80, ()),
-    "nvfp4": (100, (107, 120)),
-}
 
 
 def check_layout(spec: LLMSpec, shape: ModelShape) -> None:
@@ -51,6 +29,7 @@ def check_layout(spec: LLMSpec, shape: ModelShape) -> None:
             f"with tp={spec.tp}, use {_any_of(sizes)}"
         )
     _check_other_splits(spec)
+    Capabilities.of(spec).check()
 
 
 def _tp_fault(spec: LLMSpec, shape: ModelShape, tp: int) -> str | None:
@@ -75,12 +54,6 @@ def _check_other_splits(spec: LLMSpec) -> None:
                 f"moe_tensor_parallel_size={moe_tp} x ep={spec.ep} must be tp={spec.tp}; "
                 f"set it to {spec.tp // spec.ep}, or leave it out"
             )
-    context = spec.options.get("context_parallel_size")
-    if context not in (None, 1) and spec.backend == _TRTLLM:
-        raise ConfigError(
-            f"context_parallel_size={context} needs more GPUs than the tp x pp that a test is "
-            "given; leave it out, or serve the model and pass --trtllm-url"
-        )
 
 
 def _any_of(sizes: Sequence[int]) -> str:
@@ -100,7 +73,7 @@ def check_lengths(spec: LLMSpec, shape: ModelShape, lengths: RequiredLengths) ->
 def _limits(
     spec: LLMSpec, shape: ModelShape, lengths: RequiredLengths
 ) -> Iterator[tuple[str, int, str, int | None, str]]:
-    engine, trtllm = spec.flow == "engine", spec.backend == _TRTLLM
+    engine, budget = spec.flow == "engine", Capabilities.of(spec).has_token_budget
     chunked = spec.options.get("enable_chunked_prefill") and not shape.encoder_decoder
     more = ", or raise it"
     prompt = ("prompt", lengths.longest_input)
@@ -115,11 +88,11 @@ def _limits(
     yield *sequence, positions, shape.max_positions, ""
     yield *sequence, "max_seq_len", spec.max_seq_len, more
     # The PyTorch flow takes max_input_len and never applies it; nor does an engine that chunks.
-    if not trtllm or (engine and not chunked):
+    if not budget or (engine and not chunked):
         yield *prompt, "max_input_len", spec.max_input_len, more
-    if trtllm and shape.encoder_decoder:
+    if budget and shape.encoder_decoder:
         yield *prompt, "max_num_tokens", spec.max_num_tokens, more
-    elif trtllm and not chunked:
+    elif budget and not chunked:
         yield *prompt, "max_num_tokens", spec.max_num_tokens, f"{more}, or enable_chunked_prefill"
 
 
@@ -137,7 +110,7 @@ def check_hardware(spec: LLMSpec, gpus: Sequence[Gpu]) -> None:
 
 
 def _needs_gpus(spec: LLMSpec, gpus: Sequence[Gpu]) -> bool:
-    if spec.backend == _TRTLLM:
+    if Capabilities.of(spec).needs_gpu:
         return True
     if spec.url and not spec.server:
         return False
@@ -154,14 +127,13 @@ def _shortfall(spec: LLMSpec, gpu: Gpu) -> str | None:
     has = f"and the {gpu.name} is SM {gpu.sm}"
     if spec.min_sm and gpu.sm < spec.min_sm:
         return f"SM {spec.min_sm} or later, {has}"
-    if spec.backend != _TRTLLM:
-        return None
+    engine = Capabilities.of(spec)
     for recipes, name, part in (
-        (_WEIGHT_RECIPES, spec.quantization, "weights"),
-        (_CACHE_RECIPES, spec.kv_cache_dtype, "KV caches"),
+        (engine.weight_kernels, spec.quantization, "weights"),
+        (engine.cache_kernels, spec.kv_cache_dtype, "KV caches"),
     ):
         first, gaps = recipes.get(name or "", (0, ()))
         if gpu.sm < first or gpu.sm in gaps:
             but = f", but not {_any_of(gaps)}" if gaps else ""
-            return f"TensorRT-LLM's kernels for {name} {part} (SM {first} or later{but}), {has}"
+            return f"{engine.title}'s kernels for {name} {part} (SM {first} or later{but}), {has}"
     return None

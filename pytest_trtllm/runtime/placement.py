@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..core.capabilities import Capabilities
 from ..core.deployment import Gpu
 from ..core.errors import Unavailable
 from ..core.spec import LLMSpec
@@ -34,7 +35,7 @@ def for_engine(spec: LLMSpec, gpus: Sequence[Gpu], may_leave_host: bool) -> Plac
     if may_leave_host and len(gpus) < ranks:
         return Placement(None, ranks=ranks)
     needs_gpu = spec.device == "cuda" or spec.min_gpu_memory or spec.min_sm
-    if not gpus and not needs_gpu and spec.backend != "tensorrt-llm":
+    if not gpus and not needs_gpu and not Capabilities.of(spec).needs_gpu:
         return Placement(ranks=ranks)
     suitable = [gpu for gpu in gpus if _suits(spec, gpu)]
     if len(suitable) < ranks:

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..core.capabilities import Capabilities, capabilities_of
 from ..core.deployment import Deployment, Gpu
 from ..core.errors import TrtllmError, Unsupported
 from ..core.generation import Request
@@ -64,8 +65,9 @@ class Pool:
         return visible_gpus()
 
     def backend(self, name: str) -> str:
-        """Resolve "auto", and refuse a missing TensorRT-LLM, in the worker's environment."""
-        if not self.settings.launcher or name not in ("auto", "tensorrt-llm"):
+        """Resolve "auto", and refuse a missing engine, in the worker's environment."""
+        stated = capabilities_of(name)
+        if not self.settings.launcher or not (stated.stands_for or stated.package):
             return chosen_backend(name)
         if name not in self._backends:
             with self._one_try(f"backend {name}"), self.cpu_worker() as process:
@@ -120,7 +122,7 @@ class Pool:
         They give back their memory without an exit, and a start takes longer than a small load.
         """
         spec = deployment.spec
-        if spec.backend != "transformers" or spec.world_size > 1 or spec.quantization:
+        if not Capabilities.of(spec).shares_worker():
             self.release()
             return self.load(deployment)
         key = f"shared {spec.device}"

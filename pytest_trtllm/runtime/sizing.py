@@ -9,6 +9,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from ..core.capabilities import Capabilities
 from ..core.deployment import Deployment, ModelShape
 from ..core.errors import Unavailable
 from ..formats.engine_config import read_engine_config
@@ -24,7 +25,7 @@ _WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*
 
 def sized(deployment: Deployment) -> Deployment:
     spec, shape, lengths = deployment.spec, deployment.shape, deployment.lengths
-    if spec.backend != "tensorrt-llm" or not deployment.gpus or lengths is None:
+    if not Capabilities.of(spec).has_token_budget or not deployment.gpus or lengths is None:
         return deployment
     if spec.max_batch_size and spec.max_num_tokens:
         return deployment

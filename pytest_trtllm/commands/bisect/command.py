@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import TextIO
 
+from ...core.capabilities import Capabilities
 from ...core.errors import ConfigError, TrtllmError, Unsupported
 from ...report.escapes import first_line
 from ...report.redaction import redacted
@@ -70,7 +71,7 @@ class Bisection:
         self._say(f"\nSwitched on: {_listed(self.names) or 'nothing that can be switched off'}")
         if fixed:
             self._say(f"Kept on by the model's files: {_listed(fixed)}")
-        if self.trials.llm.spec.backend == "openai":
+        if Capabilities.of(self.trials.llm.spec).is_server:
             self._say("The server's own options stay as they are.")
         finding = Narrowing(self.names, self._try).run()
         conclusion = self._conclusion(finding)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...core.capabilities import Capabilities
 from ...core.deployment import Deployment
 from ...core.errors import Unsupported
 from ...core.llm import EngineInfo
@@ -26,13 +27,14 @@ def script_of(
 ) -> Script:
     """`deployment` is as it was loaded. Raises Unsupported where the engine alone cannot do it."""
     logprobs = {"top-k": TOP_K, "chosen": 1}.get(evidence.check["evidence"])
-    if info.backend == "tensorrt-llm":
-        runner, engine = "llm_api", _library(deployment, info) | {"logprobs": logprobs}
-    elif info.backend == "transformers":
-        runner, engine = "plain_transformers", _transformers(deployment, info, evidence)
-    elif info.backend == "openai":
+    runner = Capabilities.of(deployment.spec).standalone
+    if runner == "llm_api":
+        engine = _library(deployment, info) | {"logprobs": logprobs}
+    elif runner == "plain_transformers":
+        engine = _transformers(deployment, info, evidence)
+    elif runner == "server":
         text = evidence.check["evidence"] == "text"
-        runner, engine = "server", _server(deployment, info) | {"logprobs": logprobs, "text": text}
+        engine = _server(deployment, info) | {"logprobs": logprobs, "text": text}
     else:
         raise Unsupported(f"there is none for the backend {info.backend}")
     versions = ", ".join(f"{name} {version}" for name, version in info.versions.items())

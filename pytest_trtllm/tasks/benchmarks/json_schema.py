@@ -15,6 +15,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from ...core import validation as check
+from ...core.capabilities import Capabilities
 from ...core.errors import ConfigError
 from ...core.generation import GenerationOutput, Prompt, Request
 from ...core.llm import LLM
@@ -49,9 +50,7 @@ class JsonSchema(ScoredTask):
         self.sampling = SamplingConfig(max_new_tokens=max_new_tokens)
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
-        if spec.backend != "tensorrt-llm" or spec.options.get("guided_decoding_backend"):
-            return spec
-        return replace(spec, options={**spec.options, "guided_decoding_backend": "xgrammar"})
+        return Capabilities.of(spec).with_guided_decoding()
 
     def bind(self, context: Context) -> JsonSchema:
         source, rows = _rows(context.datasets)

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from ...core import validation as check
+from ...core.capabilities import Capabilities
 from ...core.errors import ConfigError
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import LLM
@@ -21,7 +22,6 @@ from ...store.datasets import Datasets, shuffled
 from .. import prompted
 from ..scored import Budget, Item, ScoredTask
 from ..task import Context, Judgement, Standard
-from ..workloads import length_boundaries
 
 _HUB = "Salesforce/wikitext"
 # Enough characters for a passage to fill its tokens with most tokenizers.
@@ -47,9 +47,7 @@ class Perplexity(ScoredTask):
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         """TensorRT-LLM has no logits for the tokens of a reused block."""
-        if spec.backend not in ("auto", "tensorrt-llm"):
-            return spec
-        return length_boundaries.with_cache(spec, enable_block_reuse=False)
+        return Capabilities.of(spec).without_prefix_reuse()
 
     def passages(self, datasets: Datasets) -> tuple[str, list[tuple[int, str]]]:
         """What they are, and each with its number."""

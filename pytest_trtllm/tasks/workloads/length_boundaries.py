@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from ...core import validation as check
+from ...core.capabilities import Capabilities
 from ...core.deployment import Deployment
-from ...core.errors import ConfigError
 from ...core.llm import EngineInfo
-from ...core.spec import LLMSpec
+from ...core.spec import LLMSpec, section
 
 
 @dataclass(frozen=True)
@@ -20,13 +18,6 @@ class Limit:
 
     def __str__(self) -> str:
         return f"{self.name} ({self.tokens})"
-
-
-def section(spec: LLMSpec, name: str) -> Mapping[str, Any]:
-    found = spec.options.get(name) or {}
-    if not isinstance(found, Mapping):
-        raise ConfigError(f"the option {name} is {found!r}; give a mapping")
-    return found
 
 
 def counts(spec: LLMSpec, within: str, name: str) -> list[int]:
@@ -40,11 +31,6 @@ def counts(spec: LLMSpec, within: str, name: str) -> list[int]:
 
 def block_size(spec: LLMSpec) -> int:
     return max(counts(spec, "kv_cache_config", "tokens_per_block") or [EngineInfo.tokens_per_block])
-
-
-def with_cache(spec: LLMSpec, **settings: Any) -> LLMSpec:
-    cache = {**section(spec, "kv_cache_config"), **settings}
-    return replace(spec, options={**spec.options, "kv_cache_config": cache})
 
 
 def edges(deployment: Deployment) -> list[Limit]:
@@ -69,7 +55,8 @@ def model_edges(deployment: Deployment) -> list[Limit]:
 def ceiling(deployment: Deployment) -> Limit | None:
     """The lowest limit on a prompt with its output. Re-anchoring submits both as a prompt."""
     spec, shape = deployment.spec, deployment.shape
-    whole = spec.backend == "tensorrt-llm" and not spec.options.get("enable_chunked_prefill")
+    chunked = spec.options.get("enable_chunked_prefill")
+    whole = Capabilities.of(spec).has_token_budget and not chunked
     # Past a window that is not the model's own, the engine is meant to differ from the oracle.
     windows = {*counts(spec, "kv_cache_config", "max_attention_window")} - {shape.sliding_window}
     block = block_size(spec)

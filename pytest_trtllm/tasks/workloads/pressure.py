@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from ...core import validation as check
+from ...core.capabilities import Capabilities
 from ...core.errors import Unavailable
 from ...core.generation import GenerationOutput, Prompt, Request
 from ...core.llm import LLM, EngineInfo, as_requests
@@ -46,10 +47,9 @@ class Pressure(Workload):
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         stated = length_boundaries.counts(spec, "kv_cache_config", "max_tokens")
-        fillable = stated and _OVERFLOW * stated[0] <= self.max_tokens
-        if fillable or spec.backend not in ("auto", "tensorrt-llm", "transformers"):
+        if stated and _OVERFLOW * stated[0] <= self.max_tokens:
             return spec
-        return length_boundaries.with_cache(spec, max_tokens=_SMALL_CACHE_BLOCKS * _block(spec))
+        return Capabilities.of(spec).with_cache_tokens(_SMALL_CACHE_BLOCKS * _block(spec))
 
     def bind(self, context: Context) -> Pressure:
         if context.deployment.shape.encoder_decoder:

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ...core.capabilities import Capabilities
 from ...core.errors import Unavailable
 from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec
@@ -27,10 +28,7 @@ class Reuse(Workload):
     name = "reuse"
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
-        """The embedded engine only has a prefix cache when asked; TensorRT-LLM has it anyway."""
-        if "kv_cache_config" in spec.options or spec.backend not in ("auto", "transformers"):
-            return spec
-        return length_boundaries.with_cache(spec, enable_block_reuse=True)
+        return Capabilities.of(spec).with_prefix_reuse()
 
     def bind(self, context: Context) -> Reuse:
         if context.deployment.shape.encoder_decoder:

@@ -14,12 +14,13 @@ from statistics import fmean
 from typing import Any
 
 from ...core import validation as check
+from ...core.capabilities import Capabilities
 from ...core.errors import Unavailable
 from ...core.frozen import thaw
 from ...core.generation import GenerationOutput, Logprobs, Request
 from ...core.llm import LLM, EngineInfo, Oracle
 from ...core.sampling import OutputConfig, SamplingConfig
-from ...core.spec import LLMSpec
+from ...core.spec import LLMSpec, section
 from ...core.verdict import INCONCLUSIVE, REGRESSION, Verdict
 from ...gates import distance, floors
 from ...gates import drift as gate
@@ -61,10 +62,8 @@ class UnbrokenDecode(Task):
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         """With reuse, TensorRT-LLM's prefill would read the very blocks that the decode wrote."""
-        stated = "enable_block_reuse" in length_boundaries.section(spec, "kv_cache_config")
-        if stated or spec.backend not in ("auto", "tensorrt-llm"):
-            return spec
-        return length_boundaries.with_cache(spec, enable_block_reuse=False)
+        stated = "enable_block_reuse" in section(spec, "kv_cache_config")
+        return spec if stated else Capabilities.of(spec).without_prefix_reuse()
 
     def bind(self, context: Context) -> UnbrokenDecode:
         if context.deployment.shape.encoder_decoder:

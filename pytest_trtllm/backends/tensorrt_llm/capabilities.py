@@ -1,0 +1,74 @@
+"""TensorRT-LLM before it is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...core.capabilities import Feature, Kernels
+from ...core.deployment import Deployment
+from ...core.errors import ConfigError
+from ...core.spec import LLMSpec, section
+from ..llm_api_options import LlmApiOptions
+
+# From the support matrix in TensorRT-LLM 1.3's quantisation guide: the first architecture that
+# has each recipe, and the later ones that lack it. What is not listed is left to the engine.
+_WEIGHT_RECIPES: Kernels = {
+    "fp8": (89, ()),
+    "fp8_block_scales": (90, (120,)),
+    "fp8_per_channel_per_token": (90, (100, 103, 107, 120)),
+    "nvfp4": (100, ()),
+    "w4a8_nvfp4_fp8": (100, ()),
+    "w4a8_mxfp4_fp8": (100, ()),
+    "w4a8_mxfp4_mxfp8": (100, ()),
+    # Hopper runs MXFP4 weights with 16-bit activations.
+    "mxfp4": (90, ()),
+    "w4a16_mxfp4": (90, ()),
+    "w4a8_awq": (89, (120,)),
+    "w4a16_awq": (80, (120,)),
+    "w4a16_gptq": (80, (120,)),
+}
+_CACHE_RECIPES: Kernels = {
+    "fp8": (80, ()),
+    "nvfp4": (100, (107, 120)),
+}
+
+
+class TensorRTLLM(LlmApiOptions):
+    title = "TensorRT-LLM"
+    package = "tensorrt_llm"
+    needs_gpu = True
+    has_token_budget = True
+    runs_modelopt = True
+    weight_kernels = _WEIGHT_RECIPES
+    cache_kernels = _CACHE_RECIPES
+    standalone = "llm_api"
+
+    def check(self) -> None:
+        if (context := self.spec.options.get("context_parallel_size")) not in (None, 1):
+            raise ConfigError(
+                f"context_parallel_size={context} needs more GPUs than the tp x pp that a test is "
+                "given; leave it out, or serve the model and pass --trtllm-url"
+            )
+
+    def without_prefix_reuse(self) -> LLMSpec:
+        return self.with_cache(enable_block_reuse=False)
+
+    def with_guided_decoding(self) -> LLMSpec:
+        guide = self.spec.options.get("guided_decoding_backend") or "xgrammar"
+        return replace(self.spec, options={**self.spec.options, "guided_decoding_backend": guide})
+
+    def named_features(self, deployment: Deployment) -> Iterator[Feature]:
+        """From 1.0 on, the PyTorch flow has these three on unless told otherwise."""
+        yield from super().named_features(deployment)
+        options, knobs = self.spec.options, "extended_runtime_perf_knob_config"
+        if self.spec.flow == "engine":
+            if section(self.spec, knobs).get("cuda_graph_mode"):
+                yield Feature("CUDA graphs", options={(knobs, "cuda_graph_mode"): False})
+            return
+        if options.get("cuda_graph_config", {}) is not None:
+            yield Feature("CUDA graphs", options={("cuda_graph_config",): None})
+        if not options.get("disable_overlap_scheduler"):
+            yield Feature("the overlap scheduler", options={("disable_overlap_scheduler",): True})
+        if options.get("enable_autotuner", True):
+            yield Feature("the autotuner", options={("enable_autotuner",): False})
