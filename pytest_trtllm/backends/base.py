@@ -56,7 +56,7 @@ class Backend(ABC):
         return self.tokenizer.decode(token_ids, special)
 
     def prompt_ids(self, request: Request) -> tuple[int, ...]:
-        return self.tokenizer.encode(request.prompt, request.max_prompt_tokens)
+        return self.tokenizer.prompt_ids(request)
 
     def generate(
         self,

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from ..core.contents import check_pointer
 from ..core.errors import ConfigError
 from ..core.frozen import thaw
-from ..core.generation import Prompt, is_token_ids
+from ..core.generation import Prompt, Request, is_token_ids
 
 _FIXED_DAY = date(2025, 1, 1)
 _OWN_FILE = re.compile(r"token|vocab|merges|\.model$")
+# A tag of transformers' own, which marks the assistant's text and prints nothing.
+_GENERATION_TAG = re.compile(r"{%[-+\s]*(end)?generation[-+\s]*%}")
 
 
 class Tokenizer:
@@ -34,25 +37,47 @@ class Tokenizer:
             ) from error
         self.folder = folder
 
-    def encode(self, prompt: Prompt, limit: int | None = None) -> tuple[int, ...]:
+    def encode(self, prompt: Prompt) -> tuple[int, ...]:
+        return self.prompt_ids(Request(prompt))
+
+    def prompt_ids(self, request: Request) -> tuple[int, ...]:
+        prompt, limit = thaw(request.prompt), request.max_prompt_tokens
         if isinstance(prompt, str):
             return tuple(self.raw.encode(prompt, truncation=bool(limit), max_length=limit))
         if is_token_ids(prompt):
-            return tuple(thaw(prompt)[:limit])
+            return tuple(prompt[:limit])
+        arguments = request.template_arguments
+        text = self.render(prompt, arguments)
+        if unread := [name for name in arguments if name not in self.template_variables["load"]]:
+            raise ConfigError(
+                f"a prompt comes with {', '.join(unread)}, which the chat template in "
+                f"{self.folder} does not use; remove that from the prompts for this model"
+            )
+        # The template writes the special tokens itself.
+        return tuple(self.raw.encode(text, add_special_tokens=False)[:limit])
+
+    def render(self, messages: Sequence[Any], arguments: Mapping[str, Any]) -> str:
         if not self.raw.chat_template:
             raise ConfigError(
                 f"a prompt is a list of chat messages, but the tokenizer in {self.folder} has "
                 "no chat template; give plain text for this model"
             )
-        text = self.raw.apply_chat_template(
-            thaw(prompt),
-            tokenize=False,
-            add_generation_prompt=True,
-            # Some templates print today's date, which would change the prompt every day.
-            strftime_now=_FIXED_DAY.strftime,
-        )
-        # The template writes the special tokens itself.
-        return tuple(self.raw.encode(text, add_special_tokens=False)[:limit])
+        # Some templates print today's date, which would change the prompt every day.
+        defaults = {"add_generation_prompt": True, "strftime_now": _FIXED_DAY.strftime}
+        return self.raw.apply_chat_template(messages, tokenize=False, **{**defaults, **arguments})
+
+    @cached_property
+    def template_variables(self) -> Mapping[str, set[str]]:
+        """Those that the chat templates read (`load`), assign (`store`) or take as a `param`."""
+        import jinja2
+
+        parser = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+        found: dict[str, set[str]] = {"load": set(), "store": set(), "param": set()}
+        named = self.raw.chat_template or ""
+        for source in named.values() if isinstance(named, dict) else [named]:
+            for node in parser.parse(_GENERATION_TAG.sub("", source)).find_all(jinja2.nodes.Name):
+                found[node.ctx].add(node.name)
+        return found
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
         # A model's vocabulary is often padded beyond its tokenizer's.

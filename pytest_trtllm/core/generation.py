@@ -10,7 +10,7 @@ from typing import Any
 
 from . import validation as check
 from .errors import ConfigError
-from .frozen import FrozenMap, freeze
+from .frozen import FrozenMap, freeze, thaw
 from .sampling import OutputConfig, SamplingConfig
 
 # Text, token ids, or chat messages with a role and content each.
@@ -37,6 +37,10 @@ def is_token_ids(prompt: Prompt) -> bool:
     return isinstance(prompt[0], int)
 
 
+def is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt[0], Mapping)
+
+
 @dataclass(frozen=True)
 class Adapter:
     """A LoRA adapter on disk: a Hugging Face folder, or a NeMo `.nemo` archive."""
@@ -59,6 +63,7 @@ class Request:
 
     A decoder-only model reads them after the prompt, an encoder-decoder model in its decoder.
     `max_prompt_tokens` cuts a longer prompt at the end, as the tokenizer does.
+    `tools` and `chat_template_kwargs` go to the chat template; token ids count as its result.
     """
 
     prompt: Prompt
@@ -68,6 +73,8 @@ class Request:
     prefix: Sequence[int] = ()
     max_prompt_tokens: int | None = None
     stream: bool = False
+    tools: Sequence[Mapping[str, Any]] = ()
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=FrozenMap)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt", checked_prompt(self.prompt))
@@ -81,6 +88,20 @@ class Request:
                 raise ConfigError(f"{name} is {getattr(self, name)!r}; give a {kind.__name__}")
         if not isinstance(self.adapter, Adapter | None):
             raise ConfigError(f"adapter is {self.adapter!r}; give Adapter(path)")
+        tools, switches = freeze(self.tools), freeze(self.chat_template_kwargs)
+        if not isinstance(tools, tuple) or not all(isinstance(tool, Mapping) for tool in tools):
+            raise ConfigError(f"tools is {self.tools!r:.80}; give a list of JSON schemas")
+        if not isinstance(switches, Mapping):
+            raise ConfigError(f"chat_template_kwargs is {switches!r:.80}; give a mapping")
+        if isinstance(self.prompt, str) and (tools or switches):
+            raise ConfigError("tools and chat_template_kwargs need chat messages as the prompt")
+        object.__setattr__(self, "tools", tools)
+        object.__setattr__(self, "chat_template_kwargs", switches)
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        """What the chat template is given beside the messages."""
+        return thaw({**self.chat_template_kwargs, **({"tools": self.tools} if self.tools else {})})
 
 
 @dataclass(frozen=True)

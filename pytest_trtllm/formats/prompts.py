@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from typing import Any
 from ..core import input_limits
 from ..core import validation as check
 from ..core.errors import ConfigError
-from ..core.generation import Prompt, checked_prompt
+from ..core.frozen import FrozenMap, freeze
+from ..core.generation import Prompt, Request, checked_prompt, is_chat
 from .delimited import SEPARATORS, column_name, parse_column, parse_table
 from .tables import CSV_SUFFIXES, JSON_SUFFIXES, check_characters, json_rows
 from .text import naming, parse_json, read_text
@@ -22,22 +23,30 @@ _IDS = ("input_ids", "prompt_token_ids", "logits")
 _PROMPTS = (_IDS, ("prompt", "prompts", "messages"), ("text", "question", "instruction", "input"))
 # "Prompts" is more often a title, so it is the header only where there is no other.
 _HEADERS = ({name for group in _PROMPTS for name in group} - {"prompts"}, {"prompts"})
-_LENGTHS = ("max_new_tokens", "max_tokens", "output_tokens")
+_LENGTHS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "output_tokens")
 _EXPECTED = ("expected", "expected_output", "reference")
 _KEYWORDS = ("keywords", "keyword")
+_TEMPLATE = ("tools", "chat_template_kwargs")
 # Leaving these out would test another prompt than the user's.
 _PROMPT_PARTS = ("system", "system_prompt", "context")
+# These only tell rows apart, so nothing is lost with them.
+_LABELS = {"", "id", "task_id", "question_id", "custom_id", "index", "category", "source", "tags"}
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[\[{]\s*["\d{]|\[\s*"|\[\s*\d+\s*,)')
 
 
 @dataclass(frozen=True)
 class PromptRow:
-    """A prompt, with how much to generate and what to expect where the file says."""
+    """A prompt, with how much to generate and what to expect where the file says.
+
+    `template` holds the chat's `tools` and `chat_template_kwargs`; `unread` names the other keys.
+    """
 
     prompt: Prompt
     max_new_tokens: int | None = None
     expected: str | None = None
     keywords: Sequence[str] = ()
+    template: Mapping[str, Any] = field(default_factory=FrozenMap)
+    unread: Sequence[str] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt", checked_prompt(self.prompt))
@@ -48,6 +57,8 @@ class PromptRow:
         for word in self.keywords:
             check.text("a keyword", word)
         object.__setattr__(self, "keywords", tuple(self.keywords))
+        if self.template:
+            Request(self.prompt, **self.template)  # for its checks, while the line is known
 
 
 def read_prompts(path: Path) -> list[PromptRow]:
@@ -104,7 +115,7 @@ def _row(record: Any, from_cells: bool) -> PromptRow:
         return PromptRow(record)
     given: dict[str, Any] = {}
     for key, value in record.items():
-        if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+        if value in (None, [], {}) or (isinstance(value, str) and not value.strip()):
             continue
         if column_name(key) in given:
             raise ConfigError(f"the key {column_name(key)!r} appears twice; keep one")
@@ -120,24 +131,34 @@ def _row(record: Any, from_cells: bool) -> PromptRow:
         )
     if part := next((part for part in _PROMPT_PARTS if part in given and name not in _IDS), None):
         raise ConfigError(f"{part!r} is not sent to the model; put it into {name!r}, or remove it")
+    if "lora_request" in given:
+        raise ConfigError(
+            "'lora_request' is not used, so the base model would be tested; remove it, and give "
+            "the adapter to the lora suite under `adapters`"
+        )
     if name in (*_IDS, "messages") and not isinstance(given[name], list):
         raise ConfigError(f"{name} is {given[name]!r:.40}; give a list")
     length, expected, keywords = (
         given.get(_only(given, names)) for names in (_LENGTHS, _EXPECTED, _KEYWORDS)
     )
-    check_characters([given[name], expected, keywords])
+    prompt = checked_prompt(given[name])
+    template = {key: given[key] for key in _TEMPLATE if key in given and is_chat(prompt)}
+    check_characters([given[name], expected, keywords, template])
+    read = {*template, *_LENGTHS, *_EXPECTED, *_KEYWORDS, *_LABELS}
     return PromptRow(
-        given[name],
+        prompt,
         _whole(length),
         str(expected) if type(expected) is int else expected,
         [keywords] if isinstance(keywords, str) else () if keywords is None else keywords,
+        freeze(template),
+        tuple(key for key in given if key not in read and given[key] != given[name]),
     )
 
 
 @lru_cache(maxsize=1024)
 def _misspelt(key: str) -> str | None:
-    """Other keys are ignored, so a slip in one of ours would drop its value without a word."""
-    known = {*_HEADERS[0], *_LENGTHS, *_EXPECTED, *_KEYWORDS}
+    """Other keys only get a notice, which is too little for a slip in one of ours."""
+    known = {*_HEADERS[0], *_LENGTHS, *_EXPECTED, *_KEYWORDS, *_TEMPLATE}
     return None if key in known or key in _HEADERS[1] else check.nearest(key, known, 0.9)
 
 
@@ -151,11 +172,13 @@ def _only(given: Mapping[str, Any], names: Sequence[str]) -> str:
 
 def _cell(name: str, cell: str) -> Any:
     """Cells are text, so lists are written in JSON. Keywords may also be separated by , ; or |."""
-    if name in (*_IDS, "messages") or (name in _KEYWORDS and cell.lstrip().startswith("[")):
+    optional = name in (*_KEYWORDS, *_TEMPLATE) and cell.lstrip().startswith(("[", "{"))
+    if optional or name in (*_IDS, "messages"):
         try:
             return parse_json(cell, name)
         except ConfigError:
-            raise ConfigError(f"{name} is {cell!r:.60}; write it as a JSON list") from None
+            kind = "object" if name == "chat_template_kwargs" else "list"
+            raise ConfigError(f"{name} is {cell!r:.60}; write it as a JSON {kind}") from None
     if name in _KEYWORDS:
         return [word.strip() for word in re.split(r"[,;|]", cell) if word.strip()]
     return cell

@@ -43,14 +43,17 @@ class Drift(Task):
     ) -> None:
         check.text("name", name)
         self.name = name
+        rows = prompted.prompt_rows(prompts)
+        self.notices = prompted.notices(rows, "expected", "keywords")
         self.requests = [
             Request(
                 row.prompt,
                 SamplingConfig(
                     max_new_tokens=row.max_new_tokens or max_new_tokens, ignore_eos=True
                 ),
+                **row.template,
             )
-            for row in prompted.prompt_rows(prompts)
+            for row in rows
         ]
 
     @staticmethod

@@ -54,12 +54,14 @@ class Similarity(Task):
         self.name = name
         self.threshold = threshold
         self.rows = rows
+        self.notices = prompted.notices(rows)
         self.adapter_content: dict[str, str] = {}
         self.requests = [
             Request(
                 row.prompt,
                 SamplingConfig(max_new_tokens=row.max_new_tokens or max_new_tokens),
                 adapter=adapter,
+                **row.template,
             )
             for row in rows
         ]

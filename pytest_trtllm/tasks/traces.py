@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -53,7 +54,16 @@ def unpack_drift(values: Sequence[int | None]) -> list[float | None]:
 
 def identity_of(requests: Sequence[Request]) -> dict[str, Any]:
     return {
-        "prompts": [[r.prompt, r.prefix, r.max_prompt_tokens] for r in requests],
+        "prompts": [
+            # As text, since a template prints a schema's keys in the order that they come in.
+            [
+                r.prompt,
+                r.prefix,
+                r.max_prompt_tokens,
+                *map(json.dumps, r.template_arguments.items()),
+            ]
+            for r in requests
+        ],
         "sampling": [changed_fields(request.sampling) for request in requests],
     }
 

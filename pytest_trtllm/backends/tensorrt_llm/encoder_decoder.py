@@ -95,7 +95,7 @@ class EncoderDecoder:
         return [outputs[index] for index in range(len(requests))]
 
     def _source(self, request: Request) -> tuple[int, ...]:
-        return self._tokenizer.encode(request.prompt, request.max_prompt_tokens)
+        return self._tokenizer.prompt_ids(request)
 
     def _check(self, request: Request) -> None:
         sampling, built = request.sampling, self._decoder.build

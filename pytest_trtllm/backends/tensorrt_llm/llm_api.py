@@ -144,7 +144,7 @@ class LlmApi:
     def _submit(self, request: Request, params: Any, lora: Any) -> Any:
         prompt: Any = request.prompt
         if not _as_text(request):
-            prompt = [*self._tokenizer.encode(prompt, request.max_prompt_tokens), *request.prefix]
+            prompt = [*self._tokenizer.prompt_ids(request), *request.prefix]
         try:
             return self._llm.generate_async(
                 prompt, sampling_params=params, lora_request=lora, streaming=request.stream

@@ -44,7 +44,7 @@ class Engine:
         self.adapters: Slots | None = None
 
     def row(self, request: Request) -> Row:
-        return Row(request, self.tokenizer.encode(request.prompt, request.max_prompt_tokens))
+        return Row(request, self.tokenizer.prompt_ids(request))
 
     @torch.no_grad()
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:

@@ -46,12 +46,15 @@ def configured(
     entries = [_entry(entry) for entry in _listed("adapters", adapters)]
     given = _named([Given.at(prompted.anchored(base, "path", entry["path"])) for entry in entries])
     room, sources = room_for(given), given or situations.PAIR
+    notices: Sequence[str] = ()
     if prompts is None:
         asked = [row.prompt for row in read_prompts(DATA / "short.jsonl")]
         some, few = asked[::4], asked[1::6]
     else:
         rows = read_prompts(prompted.anchored(base, "prompts", prompts))
         asked = some = few = [row.prompt for row in rows]
+        unused = ("max_new_tokens", "expected", "keywords", "tools", "chat_template_kwargs")
+        notices = prompted.notices(rows, *unused)
     known: dict[str, Task] = {
         "mixed": AdapterDrift("lora-mixed", situations.together(some, sources), room),
         "switching": situations.Switching(few, sources, room),
@@ -62,6 +65,8 @@ def configured(
     wanted = _VARIANTS[: 2 if given else 3] if variants is None else _listed("variants", variants)
     check.known_keys(wanted, known, "variant of lora")
     tasks = [known[name] for name in dict.fromkeys(wanted)]
+    for task in tasks:
+        task.notices = notices
     tasks += [
         Texts(one, prompted.anchored(base, "texts", entry["texts"]), threshold, room)
         for one, entry in zip(given, entries, strict=True)
