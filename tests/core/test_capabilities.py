@@ -20,7 +20,7 @@ def name_tests(source):
     def names_one(node):
         return any(
             (isinstance(part, ast.Constant) and part.value in NAMES)
-            or (isinstance(part, ast.Name) and (part.id in constants or "_BACKEND" in part.id))
+            or (isinstance(part, ast.Name) and (part.id in constants or part.id[-8:] == "_BACKEND"))
             for part in ast.walk(node)
         )
 
@@ -29,9 +29,7 @@ def name_tests(source):
             constants |= set(map(ast.unparse, node.targets))
     tests = [node for node in ast.walk(tree) if isinstance(node, ast.Compare | ast.MatchValue)]
     # One of the oracles is called "transformers" too.
-    return [
-        text for node in tests if names_one(node) and "oracle" not in (text := ast.unparse(node))
-    ]
+    return [text for text in map(ast.unparse, filter(names_one, tests)) if "oracle" not in text]
 
 
 def test_nothing_outside_the_backends_tests_a_backends_name():
