@@ -12,8 +12,9 @@ from ..core.errors import EngineError, Unavailable, Unsupported
 from ..core.llm import LLM
 from ..core.spec import LLMSpec
 from ..core.verdict import REGRESSION
+from ..runner.baselines import baseline_name
 from ..runner.cases import Case
-from ..runner.checker import Checker, baseline_name
+from ..runner.checker import Checker
 from ..runtime.handles import SubstituteLLM
 from ..tasks.task import Standard, Task
 from .faults import Fault
@@ -119,8 +120,9 @@ class Planter:
         precision = llm.deployment.declared_precision
         backend = case.spec.backend
         backend = self.session.pool.backend(backend) if backend == "auto" else backend
-        name = baseline_name(case.spec, backend, precision)
-        baseline = self.session.references.find(key, name) if key else None
+        references = self.session.references
+        name = key and baseline_name(references, key, case.spec, backend, precision)
+        baseline = references.find(key, name) if key else None
         if baseline and baseline.facts.get("reference") != reference.checksum:
             raise Unavailable(f"the baseline {name} is stale; accept a new one")
         if key and not baseline and precision.quantized:

@@ -46,6 +46,7 @@ class LLMSpec:
     """Tests with equal specs share one loaded engine. docs/configuration.md has the fields.
 
     References belong to `model`; `checkpoint`, if given, is what the engine loads instead.
+    `server_id` is no key: planning sets it where only the server tells two specs apart.
     """
 
     model: str
@@ -77,6 +78,7 @@ class LLMSpec:
     min_gpu_memory: float | None = None
     min_sm: int | None = None
     oracle: str = "transformers"
+    server_id: str | None = None
 
     def __post_init__(self) -> None:
         self._normalise()
@@ -157,7 +159,8 @@ class LLMSpec:
         ]
         changed = changed_fields(self)
         rest = {name: changed[name] for name in (*LIMITS, "options") if name in changed}
-        return "-".join(filter(None, (*words, digest(rest, 6) if rest else None)))
+        words += [digest(rest, 6) if rest else None, self.server_id]
+        return "-".join(filter(None, words))
 
 
 def section(spec: LLMSpec, name: str) -> Mapping[str, Any]:

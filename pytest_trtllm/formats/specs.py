@@ -15,7 +15,7 @@ from .llm_options import SPELLINGS, Settings, checked_field, for_engine_flow, sp
 from .optimum import is_optimum, optimum_options
 from .text import naming, read_yaml_frozen
 
-FIELDS = frozenset(field.name for field in dataclasses.fields(LLMSpec))
+FIELDS = frozenset(field.name for field in dataclasses.fields(LLMSpec)) - {"server_id"}
 _SPELLINGS = {**SPELLINGS, "extra_llm_api_options": "options"}
 
 

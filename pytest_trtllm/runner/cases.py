@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..core.capabilities import DEFAULT_BACKEND, SERVER_BACKEND, capabilities_of, check_backend
 from ..core.errors import ConfigError
-from ..core.spec import LLMSpec
+from ..core.frozen import digest
+from ..core.spec import LLMSpec, short_name
 from ..formats.checkpoints import with_checkpoint
 from ..formats.config import Row
 from ..formats.specs import build_spec
@@ -20,21 +22,58 @@ from ..store.models import Models
 from ..tasks import suites
 from ..tasks.task import Task
 
+# Baselines are named by what this leaves, so it cannot follow the reports' rules for secrets.
+_CREDENTIALS = re.compile(r"(?<=://)[^\s/]*@|(token|key|secret|password)[= ][^\s&]+", re.I)
+
 
 @dataclass(frozen=True)
 class Case:
-    """One test's spec. `backends`, if any, are the only ones able to run it."""
+    """One test's spec. `backends`, if any, are the only ones able to run it.
+
+    `server` is the id of its server, even in a run whose backend leaves that out of the spec.
+    """
 
     spec: LLMSpec
     backends: Sequence[str] = ()
     suite: str | None = None
     task: Task | None = None
     name: str = ""
+    server: str | None = None
 
     @property
     def group(self) -> str:
         """Names the tests that share an engine, in the same way on every machine."""
-        return safe_name(f"{self.spec.name}-{self.spec.label}")
+        label = self.spec.label.removesuffix(f"-{self.spec.server_id}")
+        return safe_name(f"{self.spec.name}-{label}")
+
+    @property
+    def weights(self) -> str:
+        """The same for all tests that may share a baseline."""
+        return safe_name(f"{self.spec.name}-{short_name(self.spec.checkpoint or self.spec.name)}")
+
+
+def server_id(url: str | None, command: Sequence[str]) -> str | None:
+    """It stays the same when a password or key changes."""
+    written = _CREDENTIALS.sub("", url or " ".join(command)).rstrip("/")
+    return digest(written, 6) if written else None
+
+
+def told_apart(cases: Sequence[Case]) -> list[Case]:
+    """With the server's id in each label that several servers would share."""
+    rivals = _with_rivals(cases, lambda case: case.group)
+    return [
+        replace(case, spec=replace(case.spec, server_id=case.server)) if rival else case
+        for case, rival in zip(cases, rivals, strict=True)
+    ]
+
+
+def _with_rivals(cases: Sequence[Case], name: Callable[[Case], Hashable]) -> list[bool]:
+    """For each case, whether another server's has the same name."""
+    servers = defaultdict[Hashable, set[str]](set)
+    for case in cases:
+        if case.server:
+            servers[name(case)].add(case.server)
+    return [bool(case.server) and len(servers[name(case)]) > 1 for case in cases]
 
 
 class Planner:
@@ -60,26 +99,32 @@ class Planner:
             backend = self.backend or pinned or row.backend or DEFAULT_BACKEND
             for name in (backend, *backends):
                 check_backend(name)
-            if self.url and "server" not in fields:
+            if self._takes_url(row):
                 fields["url"] = self.url
-            if pinned and backend != pinned and capabilities_of(pinned).is_server:
+            elsewhere = pinned and backend != pinned and capabilities_of(pinned).is_server
+            spec = build_spec({**fields, "backend": pinned if elsewhere else backend}, row.base)
+            server = server_id(spec.url, spec.server)
+            if elsewhere:
                 # Not for this run's backend, so it will be skipped.
-                fields = {key: fields[key] for key in fields if key not in ("url", "server")}
-            spec = build_spec({**fields, "backend": backend}, row.base)
+                spec = replace(spec, backend=backend, url=None, server=())
             folder = self.models.local(spec.checkpoint or spec.model)
             if folder and not spec.no_weights and folder.is_dir():
                 spec = with_checkpoint(spec, folder)
-            return Case(spec, tuple(backends))
+            return Case(spec, tuple(backends), server=server)
+
+    def _takes_url(self, row: Row) -> bool:
+        return bool(self.url) and row.fields.get("url") is None and not row.fields.get("server")
 
     def suite_cases(self, rows: Sequence[Row]) -> list[Case]:
-        if self.url and len({str(row.fields.get("model")) for row in rows}) > 1:
+        if len({str(row.fields.get("model")) for row in rows if self._takes_url(row)}) > 1:
             raise ConfigError("--trtllm-url is one server, but the config has several models")
-        cases = [case for row in rows for case in self._row_cases(row)]
+        cases = told_apart([case for row in rows for case in self._row_cases(row)])
+        rivals = _with_rivals(cases, lambda case: (case.suite, case.name))
         seen: Counter[tuple[str | None, str]] = Counter()
         for index, case in enumerate(cases):
-            seen[case.suite, case.name] += 1
-            if seen[case.suite, case.name] > 1:
-                cases[index] = replace(case, name=f"{case.name}-{seen[case.suite, case.name]}")
+            name = f"{case.name}-{case.server}" if rivals[index] else case.name
+            count = seen[case.suite, name] = seen[case.suite, name] + 1
+            cases[index] = replace(case, name=f"{name}-{count}" if count > 1 else name)
         return cases
 
     def _row_cases(self, row: Row) -> list[Case]:

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..core.errors import ConfigError, StaleReference
 from ..core.frozen import digest, thaw
-from ..core.precision import Precision
-from ..core.spec import LLMSpec, short_name
 from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, REGRESSION, Result, Verdict
 from ..runtime.conflicts import check_lengths
 from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
 from ..tasks.task import Judgement, Standard, Task
+from .baselines import Layouts, baseline_name
 from .provenance import since
 from .session import Session, required_lengths
 
 FALSE_ALARMS_PER_RUN = 0.01
 _NO_REFERENCE = Reference((), {}, {})
-
-
-def baseline_name(spec: LLMSpec, backend: str, precision: Precision) -> str:
-    return f"{backend}-{short_name(spec.checkpoint or spec.name)}-{precision}"
 
 
 @dataclass(frozen=True)
@@ -34,6 +29,7 @@ class Checker:
     checks: int
     run: str
     record_command: str
+    layouts: Layouts = field(default_factory=Layouts)
 
     @property
     def alpha(self) -> float:
@@ -87,7 +83,8 @@ class Checker:
         return found
 
     def baseline(self, llm: PooledLLM, key: Key, reference: Reference) -> Reference | None:
-        name = baseline_name(llm.spec, llm.info.backend, llm.info.precision)
+        info = llm.info
+        name = baseline_name(self.session.references, key, llm.spec, info.backend, info.precision)
         baseline = self.session.references.find(key, name)
         if baseline and baseline.facts.get("reference") != reference.checksum:
             raise StaleReference(
@@ -97,13 +94,17 @@ class Checker:
         return baseline
 
     def _verdict(self, llm: PooledLLM, task: Task, key: Key, standard: Standard) -> Verdict:
-        references = self.session.references
-        name = baseline_name(llm.spec, llm.info.backend, llm.info.precision)
+        references, info = self.session.references, llm.info
         if self.session.settings.accept:
-            # Layouts share a baseline: the first to come sets it, and the rest are judged by it.
+            name = baseline_name(
+                references, key, llm.spec, info.backend, info.precision, accepting=True
+            )
+            # Layouts share a baseline: the narrowest sets it, and the rest are judged by it.
             with references.guard(f"{key.stem}.{name}", f"accepting {name}"):
                 earlier = references.find(key, name)
-                if not earlier or earlier.provenance.get("run") != self.run:
+                accepted = bool(earlier and earlier.provenance.get("run") == self.run)
+                self.layouts.admit(self.session, llm.deployment, key, name, accepted=accepted)
+                if not accepted:
                     judgement = task.judge(llm, replace(standard, accepting=True))
                     return self._accept(llm, key, name, standard.reference, judgement)
         standard = replace(standard, baseline=self.baseline(llm, key, standard.reference))

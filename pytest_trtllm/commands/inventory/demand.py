@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from ...core.deployment import Deployment
 from ...core.errors import TrtllmError
 from ...formats.model_config import read_shape
+from ...runner.baselines import baseline_names
 from ...runner.cases import Case
-from ...runner.checker import baseline_name
 from ...runner.session import Session
 from ...store.references import file_name
 
@@ -49,5 +49,5 @@ def _files(session: Session, case: Case) -> list[str]:
     if key is None:
         return []
     precisions = [replace(deployment.declared_precision, tf32=tf32) for tf32 in (False, True)]
-    names = [baseline_name(spec, spec.backend, precision) for precision in precisions]
+    names = [name for one in precisions for name in baseline_names(spec, spec.backend, one)]
     return [file_name(key, name) for name in (None, *names)]
