@@ -36,7 +36,9 @@ class EngineInfo:
     `features` are the names in FEATURES that this engine honours with these options.
     `max_logprobs` is the largest k it gives; 0 is the chosen token alone. `notes` say why
     evidence is weaker than it might be. `versions` and `settings` are provenance.
-    `kv_cache_tokens` is the cache's capacity, where it is bounded and known.
+    `kv_cache_tokens` is the cache's capacity, where it is bounded and known. Unless
+    `block_size_known`, `tokens_per_block` is a guess, for planning only. It is known, too, where
+    the cache has no blocks.
     """
 
     backend: str
@@ -46,6 +48,7 @@ class EngineInfo:
     max_logprobs: int = 0
     end_ids: Sequence[int] = ()
     tokens_per_block: int = 32
+    block_size_known: bool = True
     max_batch_size: int | None = None
     max_seq_len: int | None = None
     kv_cache_tokens: int | None = None

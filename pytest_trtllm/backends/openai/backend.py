@@ -30,6 +30,10 @@ from .vllm import VLLM
 _DIALECTS = {"tensorrt_llm": TrtllmServe, "vllm": VLLM, "sglang": SGLang, "llamacpp": LlamaCpp}
 _DECLARED = ("flow", "device", "tp", "pp", "ep", *LIMITS)
 _CONCURRENCY = 64
+_UNKNOWN_BLOCK = (
+    "the server does not tell the size of its cache blocks; state it in the option "
+    "kv_cache_config.tokens_per_block"
+)
 
 
 class OpenAIBackend(Backend):
@@ -105,6 +109,8 @@ class OpenAIBackend(Backend):
                         "lower it, or start the server with more"
                     )
                 limits[name] = declared
+        block = self._block_size(limits.get("tokens_per_block"))
+        known = bool(block) or not dialect.paged
         found = probe(dialect, self.deployment.shape, limits.get("max_seq_len"))
         self._takes_ids = found.takes_ids
         settings = {name: v for name, v in changed_fields(spec).items() if name in _DECLARED}
@@ -116,14 +122,24 @@ class OpenAIBackend(Backend):
             features=tuple(sorted(found.features)),
             max_logprobs=found.max_logprobs,
             end_ids=self.deployment.shape.end_ids,
-            tokens_per_block=limits.get("tokens_per_block", EngineInfo.tokens_per_block),
+            tokens_per_block=block or EngineInfo.tokens_per_block,
+            block_size_known=known,
             max_batch_size=limits.get("max_batch_size"),
             max_seq_len=limits.get("max_seq_len"),
             kv_cache_tokens=limits.get("kv_cache_tokens"),
             versions=FrozenMap({dialect.name: redact(str(dialect.version))}),
             settings=FrozenMap(settings),
-            notes=(*dialect.notes, *found.notes),
+            notes=(*([] if known else [_UNKNOWN_BLOCK]), *dialect.notes, *found.notes),
         )
+
+    def _block_size(self, told: int | None) -> int | None:
+        stated = self._options.tokens_per_block
+        if stated and told and stated != told:
+            raise ConfigError(
+                f"kv_cache_config.tokens_per_block is {stated}, but the server has {told}; "
+                "correct it, or start the server with that size"
+            )
+        return stated or told
 
     def _input(self, request: Request, ids: Sequence[int]) -> Input:
         """Text stays text, to put the server's tokenizer under test, unless we cut or extend it."""

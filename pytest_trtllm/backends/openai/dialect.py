@@ -36,12 +36,14 @@ class Dialect:
     """`features` are those that the server has by its source; probes add the rest.
 
     `logprob_sizes` are the values of k to try, largest first. `limits` are EngineInfo's fields.
+    A cache that is not `paged` has no blocks whose size we would need to know.
     """
 
     name = "plain"
     features = frozenset({"temperature", "top_p", "stop_words", "stream"})
     logprob_sizes: Sequence[int] = ()
     notes: Sequence[str] = ()
+    paged = True
 
     def __init__(self, client: Client, card: Mapping[str, Any], backend: Backend) -> None:
         self.client, self.card, self.backend = client, card, backend

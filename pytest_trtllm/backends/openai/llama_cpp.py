@@ -35,6 +35,7 @@ class LlamaCpp(Dialect):
         "json_schema",
     }
     logprob_sizes = (100,)
+    paged = False
     notes = (
         "llama.cpp omits the logprobs and streamed ids of tokens that end inside a character, "
         "so those come from a second request",

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...core import validation as check
 from ...core.errors import ConfigError, Unsupported
-from ...core.spec import LLMSpec
+from ...core.spec import LLMSpec, section
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +21,19 @@ class ServerOptions:
     timeout: float = 600
     startup_timeout: float = 1800
     api_key_env: str | None = None
+    # Only to state `tokens_per_block`, under the name that it has for other backends.
+    kv_cache_config: Mapping[str, int] | None = None
+
+    @property
+    def tokens_per_block(self) -> int | None:
+        return (self.kv_cache_config or {}).get("tokens_per_block")
 
     def __post_init__(self) -> None:
         check.text("served_model", self.served_model, optional=True)
         check.whole("concurrency", self.concurrency, 1, optional=True)
         check.number("timeout", self.timeout, 0, above=True)
         check.number("startup_timeout", self.startup_timeout, 0, above=True)
+        check.whole("kv_cache_config.tokens_per_block", self.tokens_per_block, 1, optional=True)
 
     @classmethod
     def of(cls, spec: LLMSpec) -> ServerOptions:
@@ -44,8 +52,10 @@ class ServerOptions:
                 f"the openai backend cannot honour {', '.join(refused)}; leave it out, or use "
                 "another backend"
             )
+        cache = section(spec, "kv_cache_config")
         try:
             check.known_keys(spec.options, cls.__dataclass_fields__, "option")
+            check.known_keys(cache, ["tokens_per_block"], "key of kv_cache_config")
         except ConfigError as error:
             raise ConfigError(f"{error}. An engine's options go in its server's command") from None
         return cls(**spec.options)

@@ -22,8 +22,8 @@ class SGLang(Dialect):
         self.version = facts.get("version", self.version)
         self.limits["max_batch_size"] = facts.get("max_running_requests")
         self.limits["kv_cache_tokens"] = facts.get("max_total_num_tokens")
-        if (facts.get("page_size") or 1) > 1:
-            self.limits["tokens_per_block"] = facts["page_size"]
+        self.paged = facts.get("page_size") != 1
+        self.limits["tokens_per_block"] = facts.get("page_size") if self.paged else None
         if facts.get("stream_output") or facts.get("incremental_streaming_output"):
             self.features -= {"stream"}
             self.notes = ("SGLang's incremental streams are not read",)

@@ -23,6 +23,7 @@ class TrtllmServe(Dialect):
 
     def inspect(self) -> None:
         self.version = self.client.facts("/version").get("version", self.version)
+        self.limits["tokens_per_block"] = self.client.facts("/server_info").get("tokens_per_block")
         found = re.match(r"(\d+)\.(\d+)(\.0\.?(?:rc|dev))?", self.version)
         release = (int(found[1]), int(found[2]), not found[3]) if found else (0, 0, False)
         if release >= (1, 2, True):

@@ -30,9 +30,8 @@ class VLLM(Dialect):
         self.version = self.client.facts("/version").get("version", self.version)
         cache = re.search(r"^vllm:cache_config_info\{.*", self.client.optional("/metrics"), re.M)
         sizes = dict(re.findall(r'(\w+)="(\d+)"', cache[0] if cache else ""))
-        if {"block_size", "num_gpu_blocks"} <= set(sizes):
-            block = self.limits["tokens_per_block"] = int(sizes["block_size"])
-            self.limits["kv_cache_tokens"] = block * int(sizes["num_gpu_blocks"])
+        block = self.limits["tokens_per_block"] = int(sizes.get("block_size", 0))
+        self.limits["kv_cache_tokens"] = block * int(sizes.get("num_gpu_blocks", 0))
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         sampling, output = request.sampling, request.output

@@ -124,6 +124,36 @@ def test_limits_and_reuse_are_reported(connect, smollm, kind, block, room):
     assert [llm.generate([PROMPT])[0].cached_tokens for _ in range(2)] == [0, 3]
 
 
+@pytest.mark.parametrize(
+    ("kind", "pages", "block"),
+    [
+        (VLLM, {}, 16),
+        (SGLang, {}, 32),
+        (SGLang, {"/get_server_info": {"page_size": 64}}, 64),
+        (Trtllm, {"/server_info": {"tokens_per_block": 128}}, 128),
+    ],
+)
+def test_a_block_size_is_known_if_it_is_told_or_there_are_no_blocks(
+    connect, smollm, kind, pages, block
+):
+    app = kind(smollm)
+    app.pages |= pages
+    info = connect(app).info
+    assert (info.block_size_known, info.tokens_per_block) == (True, block)
+    assert "tokens_per_block" not in str(info.notes)
+
+
+@pytest.mark.parametrize("kind", [Plain, *WITH_IDS])
+def test_an_untold_block_size_is_unknown_until_the_config_states_it(connect, smollm, kind):
+    app = kind(smollm)
+    app.pages = {"/v1/models": app.pages["/v1/models"]}
+    info = connect(app).info
+    assert not info.block_size_known
+    assert "state it in the option kv_cache_config.tokens_per_block" in info.notes[0]
+    info = connect(app, options={"kv_cache_config": {"tokens_per_block": 256}}).info
+    assert (info.block_size_known, info.tokens_per_block) == (True, 256)
+
+
 def test_vllm_steps_down_to_its_limit_and_scores_prompts(connect, smollm):
     app = VLLM(smollm)
     app.max_logprobs = 5

@@ -30,6 +30,7 @@ def llm(llama_deployment):
 def test_the_server_tells_its_limits_and_reuse(llm):
     info = llm.info
     assert (info.max_seq_len, info.max_batch_size, info.max_logprobs) == (1024, 4, 100)
+    assert info.block_size_known
     prompt, one = "Only this test asks about herons and", SamplingConfig(max_new_tokens=1)
     cold, warm = (llm.generate([prompt], one)[0] for _ in range(2))
     assert cold.prompt_token_ids == llm.encode(prompt)
