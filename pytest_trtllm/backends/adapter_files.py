@@ -27,16 +27,9 @@ def read_config(adapter: Adapter) -> dict[str, Any]:
         data = archives.tar_member(path, lora.NEMO_CONFIG, input_limits.SETTINGS_BYTES)
     else:
         data = contents.read_bytes(path := path / lora.HF_CONFIG, input_limits.SETTINGS_BYTES)
-    try:
+    with contents.parsing(path, "YAML" if nemo else "JSON"):
         if nemo:
             input_limits.check_yaml(yaml.parse(data, yaml.SafeLoader))
             return dict(yaml.safe_load(data))
         input_limits.check_depth(config := json.loads(data))
         return dict(config)
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
-    # PyYAML lets Python's own errors through for a value that does not fit its tag.
-    except Exception as error:
-        raise ConfigError(
-            f"cannot read the config in {path} ({error!s:.200}); fetch or export it again"
-        ) from None

@@ -26,8 +26,6 @@ FRAGMENTS = 100
 PIPE_SECONDS = 60
 PATTERN_SECONDS = 5
 
-# The safetensors library's own limit.
-HEADER_BYTES = 100_000_000
 ADAPTER_BYTES = 8192 * MIB
 ARCHIVE_MEMBERS = 10_000
 # An archive may unpack to this many times its size, or to SETTINGS_BYTES if that is more.

@@ -12,7 +12,7 @@ from ..core.errors import ConfigError
 from ..core.precision import checked_dtype
 from ..core.spec import LIMITS
 from .quant_config import algorithm, section
-from .text import naming, read_json_object
+from .text import naming, read_json_config
 
 # The bits of the old style's `quant_mode`.
 _INT4, _INT8, _ACTIVATIONS, _PER_GROUP, _INT8_KV, _FP8_KV, _FP8 = 1, 2, 4, 32, 64, 128, 256
@@ -49,9 +49,8 @@ class EngineConfig:
 
 def read_engine_config(folder: Path) -> EngineConfig | None:
     """None for a folder that TensorRT-LLM's tools did not write."""
-    whole = _read(folder / "config.json")
-    if whole or (folder / "config.json").is_file():
-        return whole
+    if (folder / "config.json").is_file():
+        return _read(folder / "config.json")
     encoder, decoder = (_read(folder / half / "config.json") for half in ("encoder", "decoder"))
     if encoder is None and decoder is None:
         return None
@@ -74,9 +73,7 @@ def read_engine_config(folder: Path) -> EngineConfig | None:
 
 
 def _read(path: Path) -> EngineConfig | None:
-    if not path.is_file():
-        return None
-    config = read_json_object(path)
+    config = read_json_config(path)
     with naming(path):
         if "builder_config" in config:
             return _old_style(section(config, "builder_config"))

@@ -10,7 +10,7 @@ from ..core import validation as check
 from ..core.deployment import ModelShape
 from ..core.errors import ConfigError
 from ..core.precision import DTYPES, spelled
-from .text import naming, read_json_object
+from .text import naming, read_json_config
 
 _NAMES = {
     "layers": (
@@ -51,7 +51,7 @@ _UNSTATED = {
 
 def read_shape(folder: Path) -> ModelShape:
     path = folder / "config.json"
-    outer = read_json_object(path)
+    outer = read_json_config(path)
     if "builder_config" in outer or "pretrained_config" in outer:
         raise ConfigError(
             f"{folder} is a TensorRT engine, from which no reference can be made; give it as the "
@@ -68,7 +68,7 @@ def read_shape(folder: Path) -> ModelShape:
     for size in ("layers", "hidden_size", "vocab_size"):
         if sizes[size] is None:
             raise ConfigError(
-                f"{path} has none of {', '.join(_NAMES[size])}; "
+                f"{path} is missing, or has none of {', '.join(_NAMES[size])}; "
                 "give the folder of a Hugging Face language model"
             )
     heads = sizes["heads"] = sizes["heads"] or 1
@@ -117,9 +117,8 @@ def _stretched(positions: int | None, original: int | None, rope: Mapping[str, A
 
 
 def _end_ids(folder: Path, config: Mapping[str, Any]) -> tuple[int, ...]:
-    extra = folder / "generation_config.json"
     found: list[Any] = []
-    for source in (config, read_json_object(extra) if extra.is_file() else {}):
+    for source in (config, read_json_config(folder / "generation_config.json")):
         ids = source.get("eos_token_id")
         found += ids if isinstance(ids, list) else [ids]
     return tuple(dict.fromkeys(token for token in found if type(token) is int))

@@ -11,7 +11,7 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.precision import Precision, spelled
 from .bit_widths import BITS, UNQUANTISED
-from .text import naming, read_json_object
+from .text import naming, read_json_config
 
 _SYNONYMS = {"no_quant": None, "none": None, "fp8_pb_wo": "fp8_block_scales"}
 
@@ -35,9 +35,7 @@ def read_quant_config(folder: Path) -> QuantConfig | None:
     """hf_quant_config.json wins over config.json, as in TensorRT-LLM."""
     if (path := folder / "hf_quant_config.json").is_file():
         return _read_modelopt(path)
-    if not (path := folder / "config.json").is_file():
-        return None
-    config = read_json_object(path)
+    config = read_json_config(path := folder / "config.json")
     with naming(path):
         found = section(config, "quantization_config")
         found = found or section(section(config, "text_config"), "quantization_config")
@@ -81,7 +79,7 @@ def algorithm(name: Any) -> str | None:
 
 
 def _read_modelopt(path: Path) -> QuantConfig:
-    config = read_json_object(path)
+    config = read_json_config(path)
     with naming(path):
         return _modelopt(path, section(config, "quantization") or config)
 

@@ -19,13 +19,12 @@ _WRAPPERS = ("data", "examples", "items", "prompts", "records", "rows")
 
 
 def read_table(
-    path: Path, columns: Collection[str] = (), lists: Collection[str] = ()
+    path: Path, columns: Collection[str], lists: Collection[str] = ()
 ) -> list[tuple[int, dict[str, Any]]]:
     """Each row with the line where it starts.
 
-    CSV cells are text, and CSV column names come in lower case with underscores. `columns` are
-    names of which the header has at least one: they make finding it under a title certain. JSON
-    may spell them in any way that a header may. A cell in one of the columns `lists` may be a list.
+    CSV cells are text, or JSON lists in the columns `lists`. The header has at least one of
+    `columns`, and names come in lower case with underscores. JSON may spell those as a header may.
     """
     text, suffix = read_text(path), path.suffix.lower()
     if suffix not in CSV_SUFFIXES and (suffix in JSON_SUFFIXES or text.lstrip()[:1] in ("[", "{")):

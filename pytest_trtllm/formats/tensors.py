@@ -17,9 +17,9 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import safe_open
 
-from ..core.contents import safetensors_header
-from ..core.errors import ConfigError
+from ..core import contents
 
 Matrices = Mapping[str, NDArray[np.float16]]
 _LAYOUTS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -39,12 +39,7 @@ class Stored:
         if self.dtype not in _LAYOUTS:
             return None
         size = math.prod(self.shape)
-        try:
-            values = np.memmap(self.path, _LAYOUTS[self.dtype], "r", self.start, size)
-        except (ValueError, OverflowError):
-            raise ConfigError(
-                f"{self.path} has a shape that its data does not fill; fetch or export it again"
-            ) from None
+        values = np.memmap(self.path, _LAYOUTS[self.dtype], "r", self.start, size)
         # An odd step does not stay in one column.
         some = np.array(values[:: size // count | 1])
         if self.dtype == "BF16":
@@ -52,11 +47,23 @@ class Stored:
         return some.astype(np.float32)
 
 
+def check_weights(path: Path) -> None:
+    contents.check_whole(path)
+    if path.suffix == ".safetensors":
+        with contents.parsing(path, "safetensors"):
+            safe_open(path, "numpy")
+
+
 def read_header(path: Path) -> dict[str, Stored]:
-    start, header = safetensors_header(path)
+    """The library tells no tensor's place in the file."""
+    check_weights(path)
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
     return {
         name: Stored(path, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
         for name, entry in header.items()
+        if name != "__metadata__"
     }
 
 

@@ -2,47 +2,29 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import yaml
 
-from ..core import contents, input_limits
+from ..core import input_limits
+from ..core.contents import parsing, read_bytes
 from ..core.errors import ConfigError
 from ..core.frozen import freeze
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_NOT_TEXT = {
-    b"\x1f\x8b": "compressed with gzip; unpack it",
-    contents.ZIP: "a zip archive or an Excel workbook; unpack it, or save it as CSV",
-    b"PAR1\x15": "Parquet; export it as JSON Lines",
-}
-_CONFLICT_MARKS = ("<<<<<<< ", ">>>>>>> ")
-_CUT_OFF = "it ends too soon, as if cut off"
-# Parsers say what they expected. These say what people wrote there instead.
-_SLIPS = {
-    r"```": "it has a Markdown fence",
-    r"(?i:<!doctype html|<html)": "it is a web page",
-    r"[“”‘’]": "it has curly quotes",
-}
-_JSON_SLIPS = {
-    **_SLIPS,
-    r"//|/\*|#": "JSON has no comments",
-    r"'": "JSON takes double quotes",
-    r"True|False|None": "JSON has true, false and null",
-}
-_YAML_SLIPS = {**_SLIPS, r"\t": "it has a tab where YAML takes spaces"}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
+# The parsers would take these for content: the second for part of a key or a value.
+_CONFLICT_MARK = re.compile(r"^(<{7}|>{7}) ", re.MULTILINE)
+_NO_BREAK_SPACE = re.compile(r"^ *(?:- +)?(?:[\w./-]+: ?|-)?\xa0", re.MULTILINE)
+_SPACE = re.compile(r"\s*")
+_COMMA = re.compile(r"\s*,?\s*")
 
 
 @contextmanager
@@ -56,106 +38,66 @@ def naming(source: object) -> Iterator[None]:
 
 def read_text(path: Path, limit: int | None = None) -> str:
     """The file's text, with any line ending turned into a newline."""
-    return decoded(contents.read_bytes(path, limit or input_limits.TEXT_BYTES), path)
+    return decoded(read_bytes(path, limit or input_limits.TEXT_BYTES), path)
 
 
 def decoded(data: bytes, path: Path) -> str:
-    for start, kind in _NOT_TEXT.items():
-        if data.startswith(start):
-            raise ConfigError(f"{path} is {kind}")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        ended = error.reason in ("unexpected end of data", "truncated data")
+    # No threshold, as a prompt may be any text, however odd it looks.
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1e9).best()
+    if match is None or "\0" in (text := str(match)):
         raise ConfigError(
-            f"{path}, line {line}: byte {data[error.start]:#04x} is not valid {encoding.upper()}; "
-            + "the file may be cut off, so fetch it again, or else " * ended
-            + "save the file as UTF-8"
-        ) from None
-    if text.endswith("\0" * 8):
-        raise contents.cut_off(path, "it ends in NUL bytes")
-    if "\0" in text:
-        raise ConfigError(f"{path} has NUL bytes, so it is not plain text; save it as UTF-8")
+            f"{path} is not plain text in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark; "
+            "save it as UTF-8 text, or unpack it"
+        )
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Files joined by `cat` have a byte-order mark at each seam.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
-    for mark in _CONFLICT_MARKS:
-        if (at := 0 if text.startswith(mark) else text.find(f"\n{mark}")) >= 0:
-            line = text.count("\n", 0, at + 1) + 1
-            raise ConfigError(
-                f"{path} has merge-conflict marks at line {line}; finish the merge, keeping one "
-                "side"
-            )
     with naming(path):
         input_limits.at_most(text.count("\n"), input_limits.LINES, "lines")
+    if line := _line_of(_CONFLICT_MARK, text):
+        raise ConfigError(f"{path} has merge-conflict marks at line {line}; finish the merge")
     return text
 
 
-def _slip(slips: dict[str, str], rest: str) -> str | None:
-    return next((said for sign, said in slips.items() if re.match(sign, rest)), None)
+def _line_of(pattern: re.Pattern[str], text: str) -> int | None:
+    found = pattern.search(text)
+    return text.count("\n", 0, found.start()) + 1 if found else None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ConfigError(f"the key {key!r:.80} appears twice; keep one")
-        found[key] = value
+    if len(found := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ConfigError(f"the key {key!r:.80} appears twice; keep one")
     return found
 
 
 _JSON = json.JSONDecoder(object_pairs_hook=_unique)
-_SPACE = re.compile(r"\s*")
-_COMMA = re.compile(r"\s*,?\s*")
-
-
-@contextmanager
-def _json_errors(source: object, line: int) -> Iterator[None]:
-    """For the value that starts on `line`."""
-    try:
-        yield
-    except json.JSONDecodeError as error:
-        start = f", in the value that starts on line {line}" if 1 < line < error.lineno else ""
-        raise ConfigError(
-            f"{source}, line {error.lineno}: not valid JSON ({_json_cause(error)}{start}); "
-            "mend it or fetch it again"
-        ) from None
-    except (RecursionError, ValueError) as error:
-        cause = input_limits.too_deep() if isinstance(error, RecursionError) else error
-        raise ConfigError(f"{source}, in the value from line {line}: {cause}") from None
-
-
-def _json_cause(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].rstrip()
-    # The parser points at the start of a word, an escape or a fraction that is not finished.
-    unfinished = re.fullmatch(r"-|[.eE][-+]?|\\?u[0-9a-fA-F]{0,4}", rest) or any(
-        word.startswith(rest) for word in ("true", "false", "null")
-    )
-    if unfinished or error.msg.startswith("Unterminated"):
-        return _CUT_OFF
-    if before.endswith(",") and rest.startswith(("]", "}")):
-        return "a comma follows the last item"
-    return _slip(_JSON_SLIPS, rest) or error.msg.removesuffix(" at")
 
 
 def parse_json(text: str, source: object) -> Any:
-    with _json_errors(source, 1):
+    with parsing(source, "JSON"):
         input_limits.check_values(text)
         input_limits.check_depth(value := _JSON.decode(text))
     return value
 
 
-def read_json(path: Path) -> Any:
-    return parse_json(read_text(path), path)
-
-
 def read_json_object(path: Path) -> dict[str, Any]:
-    found = read_json(path)
+    return _json_object(read_bytes(path, input_limits.TEXT_BYTES), path)
+
+
+def read_json_config(path: Path) -> dict[str, Any]:
+    """For a checkpoint's files, which many readers share and none may change. Empty if absent."""
+    return _json_config(read_bytes(path, input_limits.TEXT_BYTES), path) if path.is_file() else {}
+
+
+def _json_object(data: bytes, path: Path) -> dict[str, Any]:
+    found = parse_json(decoded(data, path), path)
     if not isinstance(found, dict):
         raise ConfigError(f"{path} holds {found!r:.40}; it should hold a JSON object")
     return found
+
+
+_json_config = lru_cache(maxsize=256)(_json_object)
 
 
 def read_json_lines(path: Path) -> list[tuple[int, Any]]:
@@ -179,14 +121,13 @@ def _json_run(text: str, path: Path, start: int, gap: re.Pattern[str]) -> list[t
     while (between := gap.match(text, end)) and between.end() < len(text):
         line += text.count("\n", counted, between.end())
         counted = between.end()
-        with _json_errors(path, line):
+        with parsing(f"{path}, line {line}", "JSON"):
             if found and gap is _SPACE and "\n" not in between[0]:
-                raise json.JSONDecodeError("more follows the value on its line", text, counted)
+                raise ConfigError("more follows the value; put one on each line")
             value, end = _JSON.raw_decode(text, counted)
             input_limits.check_depth(value)
-            if isinstance(value, list) and not found and gap is _SPACE:
-                input_limits.at_most(len(value), input_limits.ROWS, "rows")
-            input_limits.at_most(len(found) + 1, input_limits.ROWS, "rows")
+            array = isinstance(value, list) and not found and gap is _SPACE
+            input_limits.at_most(len(value) if array else len(found) + 1, input_limits.ROWS, "rows")
         found.append((line, value))
     return found
 
@@ -231,25 +172,11 @@ def read_yaml(path: Path) -> Any:
 
 
 def parse_yaml(text: str, source: object) -> Any:
-    # Text copied from a web page has these, and YAML would make them part of the key or value.
-    if found := re.search(r"^ *(?:- +)?(?:[\w./-]+: ?|-)?\xa0", text, re.MULTILINE):
-        line = text.count("\n", 0, found.end()) + 1
+    if line := _line_of(_NO_BREAK_SPACE, text):
         raise ConfigError(f"{source}, line {line}: a no-break space; type a plain space there")
-    try:
-        with naming(source):
-            input_limits.check_yaml(yaml.parse(text, _Loader))
-            return yaml.load(text, _Loader)
-    except ConfigError:
-        raise
-    # PyYAML lets Python's own errors through for a value that does not fit its tag.
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
-        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        if mark := getattr(error, "problem_mark", None):
-            below = text.split("\n", mark.line)[mark.line :]
-            rest = "".join(below)[mark.column :]
-            if cause := _slip(_YAML_SLIPS, rest) if rest.strip() else _CUT_OFF:
-                reason = f"{cause} ({reason})"
-        raise ConfigError(f"{source} is not valid YAML: {reason:.400}; mend that line") from None
+    with parsing(source, "YAML"):
+        input_limits.check_yaml(yaml.parse(text, _Loader))
+        return yaml.load(text, _Loader)
 
 
 def read_yaml_frozen(path: Path) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..core.errors import ConfigError
 from ..core.frozen import digest
-from ..formats.text import read_json_object
+from ..formats.text import read_json_config
 from . import checkpoint_files as files
 from .files import lock, write_atomically
 
@@ -46,11 +46,11 @@ class Fingerprints:
         return digest([self.file(part) for part in found])
 
     def config(self, folder: Path) -> str:
-        found = [folder / name for name in files.CONFIG if (folder / name).is_file()]
-        configs = {path.name: read_json_object(path) for path in found}
-        for config in configs.values():
-            for key in _PROVENANCE:
-                config.pop(key, None)
+        configs = {
+            name: {k: v for k, v in read_json_config(folder / name).items() if k not in _PROVENANCE}
+            for name in files.CONFIG
+            if (folder / name).is_file()
+        }
         return digest(configs)
 
     def file(self, path: Path) -> str:

@@ -7,10 +7,10 @@ from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from typing import TextIO
 
-from ..core.contents import check_whole
 from ..core.errors import ConfigError
 from ..core.settings import Settings
 from ..core.spec import short_name
+from ..formats.tensors import check_weights
 from . import checkpoint_files as files
 from .files import lock, safe_name
 
@@ -50,7 +50,7 @@ class Models:
         if key not in self._found:
             folder = self.local(name) or self._from_hub(name, revision, weights)
             if weights:
-                _check_weights(folder)
+                _check_folder(folder)
             self._found[key] = folder
         return self._found[key]
 
@@ -116,7 +116,7 @@ def _cached(repository: str, revision: str | None, weights: bool) -> Path | None
     return None
 
 
-def _check_weights(folder: Path) -> None:
+def _check_folder(folder: Path) -> None:
     found = files.weight_files(folder)
     if not found:
         raise ConfigError(
@@ -126,4 +126,4 @@ def _check_weights(folder: Path) -> None:
     if folder.is_dir() and (missing := files.missing_shards(folder)):
         raise ConfigError(f"{folder} lacks {', '.join(missing)}; finish the download")
     for path in found:
-        check_whole(path)
+        check_weights(path)

@@ -170,7 +170,7 @@ def job(planned="ab", complete=True, **statuses):
         (job("b", b="passed"), "Different selections"),
         (job(b="regression"), "1 regression"),
         (job(b="engine error"), "1 engine error"),
-        (job(b="passed")[:-9], "as if cut off"),
+        (job(b="passed")[:-9], "not valid JSON"),
         (job(b="passed").replace("true", '"no"'), "not a results.json"),
         (job(b="passed").replace('"tokens": 0', '"tokens": null'), "tokens is None"),
         ("{}", "its format is None"),

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_trtllm.backends import adapter_files
-from pytest_trtllm.core import contents, lora
+from pytest_trtllm.core import lora
 from pytest_trtllm.core.generation import Adapter
 from pytest_trtllm.formats.config import read_config
 from pytest_trtllm.formats.lists import read_list
 from pytest_trtllm.formats.mmlu import read_questions
 from pytest_trtllm.formats.prompts import read_prompts
 from pytest_trtllm.formats.specs import build_spec
+from pytest_trtllm.formats.tensors import read_header
 from pytest_trtllm.runner.runs import read_run
 from pytest_trtllm.store import references
 from pytest_trtllm.store.datasets import checked_rows
@@ -76,5 +77,5 @@ def _adapter(path):
 BINARIES = {
     "plain.nemo": (_adapter, _nemo()),
     "packed.nemo": (_adapter, gzip.compress(_nemo(), mtime=0)),
-    "model.safetensors": (contents.safetensors_header, _safetensors()),
+    "model.safetensors": (read_header, _safetensors()),
 }

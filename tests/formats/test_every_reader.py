@@ -56,8 +56,8 @@ def test_other_spellings_separators_and_titles_change_nothing(write, name, text)
         (readers.config, "a.yaml", "models:\n\xa0 - m", "no-break space"),
         (readers.articles, "a.jsonl", '{"article": "a", "highlight": "b"}', "rename 'highlight'"),
         (readers.read_prompts, "a.jsonl", '{"prompt": "a", "max_new_token": 1}', "Did you mean"),
-        (readers.read_prompts, "a.jsonl", "{'prompt': 'a'}", "double quotes"),
-        (readers.read_prompts, "a.csv", b"PK\x03\x04", "Excel"),
+        (readers.read_prompts, "a.jsonl", "{'prompt': 'a'}", "in double quotes"),
+        (readers.read_prompts, "a.csv", b"PK\x03\x04\x14\0", "not plain text"),
     ],
 )
 def test_a_slip_is_named(write, read, name, text, message):

@@ -16,12 +16,13 @@ import pytest
 
 from pytest_trtllm.backends import adapter_files
 from pytest_trtllm.backends.openai.client import Client
-from pytest_trtllm.core import archives, contents, input_limits, lora
+from pytest_trtllm.core import archives, input_limits, lora
 from pytest_trtllm.core.errors import ConfigError, EngineError
 from pytest_trtllm.core.generation import Adapter
 from pytest_trtllm.formats.config import read_config
 from pytest_trtllm.formats.lists import read_list
 from pytest_trtllm.formats.prompts import read_prompts
+from pytest_trtllm.formats.tensors import check_weights
 from pytest_trtllm.formats.text import read_text
 from pytest_trtllm.store import references
 from tests.support.models import ROOT
@@ -44,15 +45,16 @@ def capped():
         yield lambda *call: pool.submit(*call).result()
 
 
+@pytest.mark.slow
 def test_the_cap_is_real(capped):
     with pytest.raises(MemoryError):
         capped(bytearray, 2 * MEMORY)
 
 
-def member(name, size, data=b""):
+def member(name, size, data=b"", kind=tarfile.REGTYPE):
     """A tar member's header, which may claim more than follows."""
     info = tarfile.TarInfo(name)
-    info.size = size
+    info.size, info.type = size, kind
     return info.tobuf() + data.ljust(-(-len(data) // 512) * 512, b"\0")
 
 
@@ -74,7 +76,7 @@ def read_adapter(path):
         (read_prompts, "a.csv", lambda: "prompt" + "," * 31_000_000, "30,000,000 values"),
         (read_list, "a.txt", lambda: "a" + "[" * 10**6, "over 4,096 characters"),
         (references.read, "a.json", lambda: '{"rows":' * 10**5, "over 64 levels"),
-        (contents.check_whole, "a.safetensors", lambda: b"\xff" * 64, "header of over"),
+        (check_weights, "a.safetensors", lambda: b"\xff" * 64, "header.?too.?large"),
         (read_adapter, "a.nemo", lambda: member(lora.NEMO_CONFIG, 7 << 30), "unpacks to over"),
         (
             read_adapter,
@@ -88,18 +90,26 @@ def read_adapter(path):
             lambda: member(lora.NEMO_CONFIG, len(ALIAS_BOMB), ALIAS_BOMB.encode()) + bytes(1024),
             "over 1,000,000 values",
         ),
+        (
+            read_adapter,
+            "a.nemo",
+            lambda: gzip.compress(member("name", 7 << 30, kind=tarfile.GNUTYPE_LONGNAME)),
+            "unpacks to over",
+        ),
         (read_adapter, "a.nemo", lambda: member("empty", 0) * 10_001, "over 10,000 members"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
+@pytest.mark.slow
 def test_a_file_past_a_limit_is_named(capped, tmp_path, read, name, content, message):
     path, data = tmp_path / name, content()
     path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    with pytest.raises(ConfigError, match=f"{path}.*{message}"):
+    with pytest.raises(ConfigError, match=f"(?i){path}.*{message}"):
         capped(read, path)
     path.unlink()
 
 
+@pytest.mark.slow
 def test_an_endless_file_is_refused(capped):
     with pytest.raises(ConfigError, match="/dev/zero is larger than 256 MiB"):
         capped(read_prompts, Path("/dev/zero"))
@@ -138,6 +148,7 @@ def ask(url):
     ],
     ids=["endless", "deep", "many"],
 )
+@pytest.mark.slow
 def test_a_reply_past_a_limit_is_an_engine_error(capped, pythia, piece, count, message):
     def flood(http):
         http.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
@@ -158,6 +169,7 @@ def test_the_manual_states_each_limit():
             assert any(re.search(rf"(?<![\d,]){form}(?![\d,]\d)", page) for form in forms), name
 
 
+@pytest.mark.slow
 def test_a_config_of_too_many_tests_is_refused(capped, tmp_path):
     suites = json.dumps(["drift"] * 100)
     path = tmp_path / "a.yaml"

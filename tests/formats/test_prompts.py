@@ -25,6 +25,7 @@ PLAIN = [PromptRow("Hello, world"), PromptRow("北京; ok")]
         ("p.csv", ',text,output_tokens,\n0,"Hello, world",16.0,\n1,北京; ok,,\n'),
         ("p.csv", 'prompt,max_tokens\n"Hello, world",16\nprompt,max_tokens\n北京; ok,\n'),
         ("p.csv", '```csv\nprompt,max_tokens\n"Hello, world",16\n北京; ok,\n```\n'),
+        ("p.csv", 'prompt;max_tokens;Note, if any\nHello, world;16;\n"北京; ok";;\n'),
         ("p.tsv", "id\tprompt\tmax_tokens\n1\tHello, world\t16\n2\t北京; ok\t\n"),
         ("p.txt", "Prompt\tmax_tokens\r\nHello, world\t16\r\n北京; ok\t\r\n".encode("utf-16")),
         ("p.jsonl", '{"Prompt": "Hello, world", "max_tokens": "16"}\n\n"北京; ok"\n'),
@@ -114,20 +115,21 @@ def test_a_long_cell_is_read_and_the_csv_limit_is_left_alone(write):
         ("p.csv", "Say hi\ntext\nSay more\n", "line 2: .* may be a header under a title"),
         ("p.csv", "id,kind,body\n1,text,Hi\n2,code,Ho\n", "line 2: .* may be a header under"),
         ("p.csv", "prompt,id\nHi,1\nHello, world,2\n", "line 3: more cells .* in quotes"),
-        ("p.csv", 'prompt,id\n"a\nb",1\n"Hi,2\nHo,3\n', "line 4: a quote is not closed"),
-        ("p.csv", 'prompt\n"Hi" she said\n', "line 2: a quote is not closed, or text follows"),
+        ("p.csv", 'prompt,id\n"a\nb",1\n"Hi,2\nHo,3\n', "line 4 is not valid CSV .unexpected end"),
+        ("p.csv", 'prompt\n"Hi" she said\n', "line 2 is not valid CSV .*expected after"),
         ("p.csv", "prompt,Prompt\na,b\n", "line 1: two columns are named 'prompt'"),
         ("p.csv", "prompt,id\n,1\n", "line 2: no prompt"),
         ("p.csv", "prompt,max_tokens\nHi,1.200\n", "line 2: max_new_tokens is '1.200'"),
-        ("p.csv", "prompt,max_tokens\nHi,1\nHo,2\nTotal,3\n", "line 4: 'Total' looks like"),
+        ("p.csv", "prompt,max_tokens\nHi,1\nHo,2\nTotal,3\n", "line 4 looks like a row of sums"),
+        ("p.csv", "prompt,id\nHi,1\nHo,2\nHel", "line 4 stops short"),
         ("p.csv", "input_ids\n1 2 3\n", "line 2: .* write it as a JSON list"),
         ("p.jsonl", '"a"\n{"prompt": "b", "max_tokens": 0}', "line 2: max_new_tokens is 0"),
-        ("p.jsonl", '"a"\n{"prompt": "b', "line 2: .* cut off"),
-        ("p.jsonl", '"a"\n{"prompt": "b",\n"c"\n"d"', "starts on line 2"),
+        ("p.jsonl", '"a"\n{"prompt": "b', "line 2 is not valid JSON .Unterminated"),
+        ("p.jsonl", '"a"\n{"prompt": "b",\n"c"\n"d"', "line 2 is not valid JSON"),
         ("p.jsonl", '"a" "b"', "line 1: .*more follows"),
         ("p.jsonl", '"a"\n7', "line 2: the prompt 7 is not usable"),
         ("p.jsonl", '"a\\ud83d"', "half of a character"),
-        ("p.txt", '{"prompt": "a"}\nplain text', "line 2: not valid JSON"),
+        ("p.txt", '{"prompt": "a"}\nplain text', "line 2 is not valid JSON"),
         ("p.json", '[\n"a",\n{"body": "b"}\n]', "line 3: no prompt .* give it under prompt"),
         ("p.json", {"prompt": "a", "messages": CHAT}, "prompt and messages .* keep one"),
         ("p.json", {"instruction": "Translate", "input": "Hi"}, "instruction and input"),
@@ -146,7 +148,6 @@ def test_what_is_wrong_or_ambiguous_is_named(write, name, content, message):
     assert str(path) in str(caught.value)
 
 
-@pytest.mark.parametrize("columns", [(), ("article",)])
 @pytest.mark.parametrize(
     ("name", "content", "lines"),
     [
@@ -156,13 +157,13 @@ def test_what_is_wrong_or_ambiguous_is_named(write, name, content, message):
         ("t", '{"article":"a, b\\nc","gold_text":"d"}\n{"article":"e","gold_text":"f"}', [1, 2]),
     ],
 )
-def test_tables_have_rows_and_lines(write, name, content, lines, columns):
+def test_tables_have_rows_and_lines(write, name, content, lines):
     rows = [{"article": "a, b\nc", "gold_text": "d"}, {"article": "e", "gold_text": "f"}]
-    assert read_table(write(name, content), columns) == list(zip(lines, rows, strict=True))
+    assert read_table(write(name, content), ["article"]) == list(zip(lines, rows, strict=True))
 
 
 def test_separators_inside_the_cells_do_not_outvote_the_header(write):
-    table = read_table(write("t.csv", 'body,id\n"a;b\nc;d\ne;f",1\n"g;h",2\n'))
+    table = read_table(write("t.csv", 'body,id\n"a;b\nc;d\ne;f",1\n"g;h",2\n'), ["body"])
     assert table == [(2, {"body": "a;b\nc;d\ne;f", "id": "1"}), (5, {"body": "g;h", "id": "2"})]
 
 

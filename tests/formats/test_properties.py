@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -57,7 +58,9 @@ def test_csv_round_trip(write, rows, separator, ending, encoding, titled):
     writer.writerows((row.prompt, row.max_new_tokens, row.expected) for row in rows)
     path = write("p.csv", buffer.getvalue().encode(encoding))
     assert read_prompts(path) == rows
-    assert [row["prompt"] for _, row in read_table(path)] == [row.prompt for row in rows]
+    assert [row["prompt"] for _, row in read_table(path, ["prompt"])] == [
+        row.prompt for row in rows
+    ]
 
 
 @given(rows, encodings, st.sampled_from(["p.json", "p.jsonl", "p.txt"]), st.booleans())
@@ -71,7 +74,7 @@ def test_json_round_trip(write, rows, encoding, name, as_array):
 def test_any_file_is_read_or_refused(write, content):
     for name in ("p.csv", "p.json", "p.txt"):
         path = write(name, content)
-        for read in (read_prompts, read_table):
+        for read in (read_prompts, partial(read_table, columns=["prompt"])):
             with suppress(ConfigError):
                 assert read(path)
     with suppress(ConfigError):

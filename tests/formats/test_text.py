@@ -1,13 +1,16 @@
+import gzip
 import os
 import threading
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from pytest_trtllm.core import input_limits
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.formats.text import (
     json_records,
-    read_json,
+    read_json_config,
     read_json_lines,
     read_json_object,
     read_text,
@@ -23,19 +26,38 @@ def test_marks_and_line_endings(write, encoding, ending):
     assert read_text(path) == "é 北\nb\n"
 
 
+@given(
+    st.text("a \n\x1b\x7f\x85éÃ¤\u0301я北ｱ\u200d\ufffd\ufffe👩"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+)
+@example("", "utf-8-sig")
+@example("\x1b[31m\x01\x02Ã©¤¤¤" * 999, "utf-8")
+@example("+/v8 <meta charset=utf-16> é", "utf-8")
+def test_any_text_is_read_however_odd_it_looks(write, text, encoding):
+    assert read_text(write("a.txt", text.encode(encoding))) == text
+
+
+def test_a_checkpoints_config_is_parsed_again_only_when_it_has_changed(write):
+    path = write("config.json", {"a": 1})
+    assert read_json_config(path) is read_json_config(path)
+    assert read_json_config(write("config.json", {"a": 2}, path.parent)) == {"a": 2}
+
+
 def test_joined_files_have_a_mark_at_each_seam(write):
     path = write("a.jsonl", '\ufeff{"a": 1}\n\ufeff{"a": 2}\n')
     assert read_json_lines(path) == [(1, {"a": 1}), (2, {"a": 2})]
 
 
-@pytest.mark.parametrize("read", [read_text, read_json, read_json_lines, read_yaml])
+@pytest.mark.parametrize("read", [read_text, read_json_object, read_json_lines, read_yaml])
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\n", "git lfs pull"),
         (b"a: 1\n<<<<<<< HEAD\nb: 1\n=======\nb: 2\n>>>>>>> x\n", "merge-conflict"),
-        ("a\ncafé".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
-        ("abc".encode("utf-16-le"), "NUL bytes"),
+        ("a\ncafé".encode("cp1252"), "save it as UTF-8"),
+        ("abc".encode("utf-16-le"), "save it as UTF-8"),
+        ("caf\xe9".encode("cp1252"), "save it as UTF-8"),
+        (gzip.compress(b"a: 1", mtime=0), "unpack it"),
     ],
 )
 def test_what_is_not_the_text_is_named(write, read, content, message):
@@ -68,16 +90,16 @@ def test_size_limit_holds_for_files_and_pipes(tmp_path, write, monkeypatch):
 @pytest.mark.parametrize(
     ("read", "content", "message"),
     [
-        (read_json, '{"a": 1,\n "b": [1, 2', "line 2: .* cut off"),
-        (read_json, '{"a": "unfinis', "cut off"),
-        (read_json, "", "cut off"),
-        (read_json, '{"a": {"b": 1, "b": 2}}', "'b' appears twice"),
-        (read_json, "[" * 100_000, "nested over 64 levels"),
+        (read_json_object, '{"a": 1,\n "b": [1, 2', "not valid JSON .*line 2 column 12"),
+        (read_json_object, '{"a": "unfinis', "Unterminated string.* cut off"),
+        (read_json_object, "", "not valid JSON"),
+        (read_json_object, '{"a": {"b": 1, "b": 2}}', "'b' appears twice"),
+        (read_json_object, "[" * 100_000, "nested over 64 levels"),
         (read_json_object, "[1]", "should hold a JSON object"),
         (
             read_json_lines,
             '{"a": 1}\n\n{"a": \n{"a": 3}',
-            "cut off, in the value that starts on line 3",
+            "line 3 is not valid JSON .*line 4",
         ),
         (read_json_lines, '{"a": 1}\n{"a": 1, "a": 2}', "line 2: the key 'a' appears twice"),
         (read_yaml, "a:\n  b: 1\n  b: 2\n", "line 3: the key 'b' appears twice"),

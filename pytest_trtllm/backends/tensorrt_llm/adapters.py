@@ -129,7 +129,12 @@ def _modules(folder: Path, config: Mapping[str, Any]) -> set[str]:
     """From the tensors' names where possible, as `target_modules` may be a pattern."""
     names = config.get("target_modules") or []
     if (path := folder / lora.HF_WEIGHTS).is_file():
-        names = [name.partition(".lora_")[0] for name in contents.safetensors_header(path)[1]]
+        from safetensors import safe_open
+
+        contents.check_whole(path)
+        with contents.parsing(path, "safetensors"):
+            keys = safe_open(path, "numpy").keys()
+        names = [name.partition(".lora_")[0] for name in keys]
     elif (path := folder / "adapter_model.bin").is_file():
         contents.check_whole(path)
     return {lora.last_part(str(name)) for name in (names if isinstance(names, list) else [names])}

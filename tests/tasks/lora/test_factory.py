@@ -102,5 +102,5 @@ def test_a_model_that_is_cut_off_or_has_no_safetensors_is_named(tiny, tmp_path):
         make_adapter(tmp_path / "a", tmp_path)
     whole = (tiny("llama") / "model.safetensors").read_bytes()
     (tmp_path / "model.safetensors").write_bytes(whole[:-100])
-    with pytest.raises(ConfigError, match="safetensors is cut off"):
+    with pytest.raises(ConfigError, match="safetensors is not valid safetensors"):
         make_adapter(tmp_path / "a", tmp_path)
