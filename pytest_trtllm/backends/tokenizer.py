@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
@@ -42,10 +43,14 @@ class Tokenizer:
 
     def prompt_ids(self, request: Request) -> tuple[int, ...]:
         prompt, limit = thaw(request.prompt), request.max_prompt_tokens
+        kept = slice(-limit, None) if limit and request.truncate_left else slice(limit)
         if isinstance(prompt, str):
-            return tuple(self.raw.encode(prompt, truncation=bool(limit), max_length=limit))
+            raw = copy.copy(self.raw)
+            if request.truncate_left:
+                raw.truncation_side = "left"
+            return tuple(raw.encode(prompt, truncation=bool(limit), max_length=limit))
         if is_token_ids(prompt):
-            return tuple(prompt[:limit])
+            return tuple(prompt[kept])
         arguments = request.template_arguments
         text = self.render(prompt, arguments)
         if unread := [name for name in arguments if name not in self.template_variables["load"]]:
@@ -54,7 +59,7 @@ class Tokenizer:
                 f"{self.folder} does not use; remove that from the prompts for this model"
             )
         # The template writes the special tokens itself.
-        return tuple(self.raw.encode(text, add_special_tokens=False)[:limit])
+        return tuple(self.raw.encode(text, add_special_tokens=False)[kept])
 
     def render(self, messages: Sequence[Any], arguments: Mapping[str, Any]) -> str:
         if not self.raw.chat_template:

@@ -62,7 +62,7 @@ class Request:
     """`prefix` holds tokens to take as already generated; the output starts after them.
 
     A decoder-only model reads them after the prompt, an encoder-decoder model in its decoder.
-    `max_prompt_tokens` cuts a longer prompt at the end, as the tokenizer does.
+    `max_prompt_tokens` cuts a longer prompt at the end, or with `truncate_left` at the start.
     `tools` and `chat_template_kwargs` go to the chat template; token ids count as its result.
     """
 
@@ -75,6 +75,7 @@ class Request:
     stream: bool = False
     tools: Sequence[Mapping[str, Any]] = ()
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=FrozenMap)
+    truncate_left: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt", checked_prompt(self.prompt))
@@ -83,6 +84,7 @@ class Request:
             check.whole("a prefix token", token)
         check.whole("max_prompt_tokens", self.max_prompt_tokens, 1, optional=True)
         check.flag("stream", self.stream)
+        check.flag("truncate_left", self.truncate_left)
         for name, kind in (("sampling", SamplingConfig), ("output", OutputConfig)):
             if not isinstance(getattr(self, name), kind):
                 raise ConfigError(f"{name} is {getattr(self, name)!r}; give a {kind.__name__}")

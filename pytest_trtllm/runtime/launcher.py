@@ -12,8 +12,9 @@ from ..core.deployment import Gpu
 from ..store.bundled import PACKAGE
 
 BOOT = str(PACKAGE / "worker" / "boot.py")
-# A second MPI start inside an inherited MPI environment is undefined.
-_INHERITED_RANK = ("OMPI_COMM_", "OMPI_UNIVERSE", "PMIX_", "PMI_", "SLURM_PROCID")
+# These make MPI take a worker, or the server that it starts, for a rank of pytest's own job.
+# Slurm's other variables stay: an srun finds its allocation by them.
+_INHERITED_RANK = ("OMPI_COMM_", "OMPI_UNIVERSE", "PMIX_", "PMI_", "SLURM_PROCID", "SLURM_STEP_ID")
 
 
 def names_interpreter(launcher: Sequence[str]) -> bool:

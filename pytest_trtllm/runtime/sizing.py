@@ -17,6 +17,9 @@ from ..formats.quant_config import read_quant_config
 
 GIB = 1 << 30
 _CACHE_SHARE = 0.95
+_LEAST_BATCH = 64
+# Room for requests that the oracle never saw.
+_LEAST_WINDOW = 8192
 # Bytes a value. Any other format counts as two.
 _WIDTHS = {"float32": 4.0, "fp8": 1.0, "fp8_block_scales": 1.0, "nvfp4": 0.5}
 # A folder may hold the same weights several times over: the first pattern that matches counts.
@@ -49,6 +52,11 @@ def sized(deployment: Deployment) -> Deployment:
         mean_output=lengths.mean_output,
         pp=spec.pp,
     )
+    # The C++ sampler has buffers of batch x beams x max_seq_len, whatever is sent.
+    batch = min(batch, max(lengths.requests, _LEAST_BATCH))
+    window = max(_LEAST_WINDOW, 2 * lengths.longest_sequence)
+    if not spec.max_seq_len and window < (shape.max_positions or 0):
+        spec = replace(spec, max_seq_len=window)
     if spec.max_num_tokens:
         # A decoding step takes one token for each beam of each request.
         batch = max(1, min(batch, spec.max_num_tokens // spec.max_beam_width))
@@ -74,7 +82,7 @@ def bench_limits(
     batch = min(requests, 4096) / pp
     tokens = min(batch * (1 + mean_input / max(mean_output, 1)), 32768)
     return (
-        max(64, _rounded_up(batch, 32 if batch < 256 else 128 if batch < 1024 else 256)),
+        max(_LEAST_BATCH, _rounded_up(batch, 32 if batch < 256 else 128 if batch < 1024 else 256)),
         max(2048, _rounded_up(tokens, 256 if tokens < 4096 else 512 if tokens < 8192 else 1024)),
     )
 

@@ -79,7 +79,7 @@ def assert_beams(llm, output, width, length_penalty=0.0):
         rows = truth.logprobs(llm, output.prompt_token_ids, beam.token_ids)
         total = sum(truth.chosen(rows, beam.token_ids))
         assert beam.text == llm.decode(beam.token_ids)
-        if beam.cumulative_logprob is not None:
+        if width > 1 or beam.cumulative_logprob is not None:
             assert beam.cumulative_logprob == pytest.approx(total, abs=3 * tolerance(llm))
         ranks.append(total / len(beam.token_ids) ** length_penalty)
     assert ranks == pytest.approx(sorted(ranks, reverse=True), abs=tolerance(llm))

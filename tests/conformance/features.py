@@ -33,7 +33,7 @@ def tensorrt_llm(release, flow):
             "t5": plain - {"prefix", "cached_tokens", "generation_logits"},
         }
     else:
-        plain |= set() if release == "1.0" else SHAPING
+        plain |= set() if release == "1.0" else SHAPING - {"min_length"}
         more = {"beams": always | BEAMS | PENALTIES | {"min_length"}}
     scoring = plain - {"cached_tokens"} | SCORING | {"json_schema"}
     return {"plain": plain, "scoring": scoring, "chat": plain | {"adapter"}, **more}

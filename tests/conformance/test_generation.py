@@ -52,11 +52,13 @@ def test_a_prefix_counts_as_generated(engine):
 
 
 @pytest.mark.parametrize("form", ["text", "ids"])
-def test_a_long_prompt_is_cut_at_its_end(engine, form):
-    ids = engine.encode(STORY)
-    output = run(engine, STORY if form == "text" else ids, max_prompt_tokens=4, max_new_tokens=2)
-    assert output.prompt_token_ids == ids[:4]
-    assert_greedy(engine, output)
+def test_a_long_prompt_is_cut_on_the_side_that_the_request_names(engine, form):
+    ids, limits = engine.encode(STORY), {"max_prompt_tokens": 4, "max_new_tokens": 2}
+    prompt = STORY if form == "text" else ids
+    for more, kept in (({}, ids[:4]), ({"truncate_left": True}, ids[-4:])):
+        output = run(engine, prompt, **limits, **more)
+        assert output.prompt_token_ids == kept
+        assert_greedy(engine, output)
 
 
 def test_the_input_can_be_kept_in_the_output(engine):

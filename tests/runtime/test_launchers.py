@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from pytest_trtllm.core.settings import Settings
-from pytest_trtllm.runtime.launcher import BOOT
+from pytest_trtllm.runtime.launcher import BOOT, environment
 from pytest_trtllm.runtime.listener import Listener
 
 from .node import until
@@ -69,8 +69,8 @@ def test_a_launcher_gives_one_worker_however_many_copies_it_starts(make_node, la
     node.job("two_engines", body=both, fixtures="llm, llm_factory")
     run = node.pytest(f"--trtllm-launcher={launcher}", LOOPBACK, "--trtllm-load-timeout=120")
     assert run.statuses == {"three": "passed", "crash": "engine error", "two_engines": "ran"}, run
-    environment = seen_by_worker(run, "three")["environment"]
-    assert environment.get("OMPI_COMM_WORLD_SIZE", environment.get("SLURM_NTASKS")) == "3"
+    seen = seen_by_worker(run, "three")["environment"]
+    assert seen.get("OMPI_COMM_WORLD_SIZE", seen.get("SLURM_NTASKS")) == "3"
     assert "last words were generate" in run.results["crash"]["summary"]
     assert [entry["name"] for entry in node.diary("load")].count("three") == 1
     assert node.settle() == []
@@ -119,6 +119,14 @@ def test_the_channel_crosses_hosts(make_node, flags):
     node.job("far")
     run = node.pytest(*flags, prefix=[*private, "sh", "-c", TWO_HOSTS, "sh"])
     assert run.statuses == {"far": "passed"}, run
+
+
+def test_a_worker_leaves_the_step_that_runs_pytest_and_keeps_its_allocation(monkeypatch):
+    job = {"SLURM_JOB_ID", "SLURM_NODELIST"}
+    step = {"SLURM_STEP_ID", "SLURM_PROCID", "PMI_RANK"}
+    for name in job | step:
+        monkeypatch.setenv(name, "1")
+    assert environment((), leased=False).keys() & (job | step) == job
 
 
 def first_readable(sockets):

@@ -18,6 +18,7 @@ SHAPE = ModelShape(
     head_dim=128,
     vocab_size=128256,
     intermediate_size=14336,
+    max_positions=131072,
     dtype="bfloat16",
 )
 
@@ -33,7 +34,7 @@ def deploy(tmp_path):
     weights(tmp_path / "model-00001-of-00002.safetensors", 10)
     weights(tmp_path / "model-00002-of-00002.safetensors", 5)
 
-    def deployment(lengths=((1000, 1000),), memory=80, **fields):
+    def deployment(lengths=((1000, 1000),) * 1000, memory=80, **fields):
         spec = LLMSpec("m", **fields)
         return Deployment(
             spec=spec,
@@ -103,8 +104,23 @@ def test_only_what_the_user_left_out_is_derived(deploy, fields, expected):
 
 
 def test_one_long_prompt_fits_with_its_output_for_re_anchoring(deploy):
-    batch, tokens = limits(deploy([(30_000, 500)] + [(700, 700)] * 99))
+    batch, tokens = limits(deploy([(30_000, 500)] + [(700, 700)] * 999))
     assert (batch, tokens) == (384, 30_500 + 384)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "fields", "expected"),
+    [
+        ([(16, 40)] * 24, {}, (64, 8192)),
+        ([(16, 40)] * 130, {"pp": 2}, (130, 8192)),
+        ([(9000, 100)], {}, (64, 18_200)),
+        ([(70_000, 100)], {}, (64, None)),
+        ([(16, 40)], {"max_seq_len": 100_000}, (64, 100_000)),
+    ],
+)
+def test_no_room_is_made_for_far_more_than_is_sent(deploy, lengths, fields, expected):
+    spec = sized(deploy(lengths, **fields)).spec
+    assert (spec.max_batch_size, spec.max_seq_len) == expected
 
 
 def test_copies_of_the_weights_count_once(deploy, tmp_path):

@@ -20,6 +20,11 @@ def deployment(model, **fields):
     return replace(models.deployment(model, **fields), **places)
 
 
+def native(llm):
+    """The library's own LLM."""
+    return llm._engine._llm
+
+
 def variant(source, folder, **files):
     """Links to a model's files, with some keys added to the JSON files that are named."""
     folder.mkdir()

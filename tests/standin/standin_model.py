@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 @functools.cache
 def tokenizer(folder):
-    return transformers.AutoTokenizer.from_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder, truncation_side="left")
 
 
 @functools.lru_cache(maxsize=4)
@@ -44,6 +44,7 @@ class Sequence:
     script: list | None = None
     keep_context: bool = False
     skew: float = 1.0
+    min_counts_prompt: bool = False
     tokens: list = field(default_factory=list)
     raw: list = field(default_factory=list)
     shaped: list = field(default_factory=list)
@@ -64,7 +65,8 @@ class Sequence:
         lowered = torch.where(logits > 0, logits / factor, logits * factor)
         logits = torch.where(counts > 0, lowered - (get("presence_penalty") or 0.0), logits)
         logits = logits - counts * (get("frequency_penalty") or 0.0)
-        if len(self.tokens) < (get("min_tokens") or 0) and self.end_id >= 0:
+        length = len(self.tokens) + self.min_counts_prompt * len(self.prompt)
+        if length < (get("min_tokens") or 0) and (self.end_id >= 0 or self.min_counts_prompt):
             logits[self.end_id] = -math.inf
         return logits
 
@@ -157,7 +159,7 @@ def beams(network, start, width):
     return sorted(found, key=lambda b: -b.total / len(b.tokens) ** (get("length_penalty") or 0))
 
 
-def read_adapter(folder, modules):
+def read_adapter(folder, modules, swap):
     """Each module's change of weight. Modules that were not set up are skipped without a word."""
     config = json.loads(Path(folder, "adapter_config.json").read_text())
     tensors, changes = load_file(Path(folder, "adapter_model.safetensors")), {}
@@ -165,16 +167,22 @@ def read_adapter(folder, modules):
         path, _, half = name.removeprefix("base_model.model.").partition(".lora_")
         if half.startswith("A") and path.rpartition(".")[2] in modules:
             scale = config["lora_alpha"] / len(first) ** (0.5 if config.get("use_rslora") else 1)
-            changes[path] = (
-                scale * tensors[name.replace("lora_A", "lora_B")].float() @ first.float()
-            )
+            second = tensors[name.replace("lora_A", "lora_B")]
+            if swap and path.endswith("gate_up_proj"):
+                second = second.roll(len(second) // 2, 0)
+            changes[path] = scale * second.float() @ first.float()
     return changes
 
 
 @contextmanager
-def adapted(network, changes):
+def adapted(network, changes, prefill_only):
     def hook(change):
-        return lambda _, inputs, output: output + inputs[0] @ change.to(output.dtype).T
+        def add(_, inputs, output):
+            if prefill_only and output.shape[1] == 1:
+                return output
+            return output + inputs[0] @ change.to(output.dtype).T
+
+        return add
 
     hooks = [network.get_submodule(p).register_forward_hook(hook(c)) for p, c in changes.items()]
     try:

@@ -80,6 +80,7 @@ def test_select_picks_an_entry_and_its_sampling_is_used(pupil, news):
     bench = Bench(pupil, task, datasets=news)
     assert bench.spec.max_beam_width == 2
     assert [item.request.sampling.beam_width for item in bench.task.task.items] == [2] * 32
+    assert all(item.request.truncate_left for item in bench.task.task.items)
     verdict = bench.verdict()
     assert (verdict.status, verdict.measured) == ("regression", 0)
     assert verdict.limit == pytest.approx(30 - 4 * 1.990, abs=5e-3)
@@ -91,6 +92,8 @@ def test_a_spec_selects_in_tensorrt_llms_words():
     assert list(aggregate.selectors(spec).values()) == ["auto", "W4A16", "FP8", "NGram"]
     plain = LLMSpec("m", dtype="fp16", kv_cache_dtype="auto")
     assert list(aggregate.selectors(plain).values()) == ["float16", None, None, None]
+    drafted = LLMSpec("m", options={"speculative_config": {"decoding_type": "DraftTarget"}})
+    assert aggregate.selectors(drafted)["spec_dec_algo"] == "Draft_Target"
 
 
 @pytest.mark.parametrize(

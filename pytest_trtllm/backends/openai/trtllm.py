@@ -10,8 +10,9 @@ from ...core.generation import Logprobs, Request
 from .dialect import Completion, Dialect, Input, choices, logprob
 
 # Older samplers accept these and ignore them, so no reply would tell.
-_SINCE_1_2 = {"temperature", "top_k", "top_p", "min_length"}
-_SINCE_1_3 = {"seed", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+_SINCE_1_2 = {"temperature", "top_k", "top_p"}
+# In 1.2, min_tokens counts the prompt too.
+_SINCE_1_3 = {"min_length", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
 class TrtllmServe(Dialect):

@@ -1,5 +1,5 @@
-"""How a stand-alone script runs each engine. These files are copied into it, never imported.
+"""How a stand-alone script runs each engine. These files are copied into it.
 
-So they import nothing of ours. Each has `engine(settings)`, a context manager that gives a
-function from a batch of requests to their replies; gates/replay.py judges those.
+So they import nothing of ours, though a backend may import from them. Each has `engine(settings)`,
+a context manager that gives a function from a batch of requests to their replies.
 """

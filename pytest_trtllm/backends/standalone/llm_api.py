@@ -11,29 +11,49 @@ from pathlib import Path
 from typing import Any
 
 
-def built(name: str, value: Any) -> Any:
-    """The library turns most mappings into objects itself, but not these."""
-    llmapi = import_module("tensorrt_llm.llmapi")
+def lora_config_class() -> Any:
+    for home in ("_torch.peft.lora.config", "lora_helper"):
+        with suppress(ImportError, AttributeError):
+            return import_module(f"tensorrt_llm.{home}").LoraConfig
+    return import_module("tensorrt_llm.lora_manager").LoraConfig
+
+
+def built(name: str, value: Any, check: Any = lambda *_: None) -> Any:
+    """The library turns most mappings into objects itself, but not these.
+
+    `check` is shown each mapping with the class that is to take its keys.
+    """
     if not isinstance(value, dict):
         return value
+    llmapi, fields = import_module("tensorrt_llm.llmapi"), dict(value)
     if name == "speculative_config":
-        base = import_module("tensorrt_llm.llmapi.llm_args").DecodingBaseConfig
-        return base.from_dict(dict(value)) if hasattr(base, "from_dict") else value
-    if name == "quant_config":
-        named = {key: llmapi.QuantAlgo[v] for key, v in value.items() if key.endswith("algo") and v}
-        return llmapi.QuantConfig(**{**value, **named})
-    if name == "build_config":
-        config = llmapi.BuildConfig(
-            **{key: built(key, item) for key, item in value.items() if key != "plugin_config"}
-        )
-        for key, item in (value.get("plugin_config") or {}).items():
-            setattr(config.plugin_config, key, item)
-        return config
-    if name == "lora_config":
-        for home in ("_torch.peft.lora.config", "lora_helper", "lora_manager"):
-            with suppress(ImportError, AttributeError):
-                return import_module(f"tensorrt_llm.{home}").LoraConfig(**value)
-    return value
+        kinds = import_module("tensorrt_llm.llmapi.llm_args")
+        # No one spelling of this is read by every release.
+        if str(fields.pop("decoding_type", "")).replace("_", "") == "DraftTarget":
+            kind = kinds.DraftTargetDecodingConfig
+        elif hasattr(kinds.DecodingBaseConfig, "from_dict"):
+            config = kinds.DecodingBaseConfig.from_dict(dict(value))
+            check(name, fields, type(config))
+            return config
+        else:
+            return value
+    elif name == "quant_config":
+        kind = llmapi.QuantConfig
+        fields |= {k: llmapi.QuantAlgo[v] for k, v in value.items() if k.endswith("algo") and v}
+    elif name == "lora_config":
+        kind = lora_config_class()
+    elif name == "build_config":
+        kind = llmapi.BuildConfig
+        fields = {k: built(k, v, check) for k, v in value.items() if k != "plugin_config"}
+    else:
+        return value
+    check(name, fields, kind)
+    config = kind(**fields)
+    for key, item in (value.get("plugin_config") or {}).items():
+        if not hasattr(config.plugin_config, key):
+            raise ValueError(f"plugin_config has no {key}")
+        setattr(config.plugin_config, key, item)
+    return config
 
 
 def in_dtype(model: str, dtype: str, scratch: str) -> str:
@@ -41,13 +61,14 @@ def in_dtype(model: str, dtype: str, scratch: str) -> str:
     config = json.loads(Path(model, "config.json").read_text(encoding="utf-8-sig"))
     if (config.get("dtype") or config.get("torch_dtype")) == dtype:
         return model
+    folder = tempfile.mkdtemp(prefix=f"{dtype}-", dir=scratch or None)
     for path in Path(model).iterdir():
         if path.name != "config.json":
-            Path(scratch, path.name).symlink_to(path.resolve())
+            Path(folder, path.name).symlink_to(path.resolve())
     for part in filter(None, (config, config.get("text_config"))):
         part.update(dtype=dtype, torch_dtype=dtype)
-    Path(scratch, "config.json").write_text(json.dumps(config), encoding="utf-8")
-    return scratch
+    Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
+    return folder
 
 
 @contextmanager

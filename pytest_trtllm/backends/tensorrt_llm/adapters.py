@@ -14,6 +14,7 @@ from ...core.generation import Adapter
 from ...core.lora import LoraSettings
 from ...core.spec import LLMSpec
 from .. import adapter_files
+from ..standalone.llm_api import lora_config_class
 from . import release
 
 # The library's "gate" is Hugging Face's up_proj, and this is no slip.
@@ -39,6 +40,7 @@ _UNREAD = (
     "use_dora",
 )
 _SLOTS = 4
+_SWAP = "swap_gate_up_proj_lora_b_weight"
 
 
 def lora_config(spec: LLMSpec) -> dict[str, Any] | None:
@@ -63,6 +65,17 @@ def lora_config(spec: LLMSpec) -> dict[str, Any] | None:
         "max_loras": gpu,
         "max_cpu_loras": slots.cpu or max(gpu, 2 * _SLOTS),
     }
+
+
+def keep_gate_first(config: dict[str, Any]) -> None:
+    """The loader puts up before gate, as engines have them. The PyTorch flow has gate first."""
+    if "mlp_gate_up" in config.get("lora_target_modules", ()):
+        if _SWAP not in release.field_names(lora_config_class()):
+            raise Unsupported(
+                f"{release.name()} swaps the halves of gate_up_proj's adapters; leave it out of "
+                "lora.targets, set flow to 'engine', or use a later release"
+            )
+        config.setdefault(_SWAP, False)
 
 
 class Adapters:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...core.deployment import Deployment
@@ -10,8 +10,9 @@ from ...core.errors import ConfigError, Unsupported
 from ...core.frozen import thaw
 from ...core.precision import DTYPES, Precision
 from ...core.spec import LIMITS, LLMSpec
+from ..standalone.llm_api import in_dtype
 from . import release, weights
-from .adapters import lora_config
+from .adapters import keep_gate_first, lora_config
 
 # Options with which we would test something other than the spec, or on GPUs that are not ours.
 _HARMLESS_VALUES = {
@@ -32,6 +33,7 @@ _RUN_TIME = {
     "scheduler_config",
 }
 _BUILD_TIME = {"build_config", "calib_config", "fast_build", "quant_config"}
+_OFF = {"cuda_graph_config": None, "disable_overlap_scheduler": True}
 
 
 def merged(ours: Mapping[str, Any], theirs: Mapping[str, Any], at: str = "") -> dict[str, Any]:
@@ -78,8 +80,28 @@ def limits(spec: LLMSpec) -> dict[str, int]:
     return {name: getattr(spec, name) for name in names if getattr(spec, name)}
 
 
+def _unsafe(spec: LLMSpec) -> dict[str, str]:
+    """The PyTorch flow's options whose defaults give wrong output here, and of what."""
+    found = {}
+    if spec.max_beam_width > 1 and "enable_trtllm_sampler" in release.torch_fields():
+        found = dict.fromkeys(_OFF, "beams")
+    if (spec.lora or spec.options.get("lora_config")) and release.before_1_3():
+        found["cuda_graph_config"] = "LoRA"
+    return found
+
+
+def warnings(spec: LLMSpec) -> Iterator[str]:
+    """What `for_pytorch` turned off, and what it would have if the user had not chosen."""
+    for name, what in _unsafe(spec).items():
+        off = f"{name} is {_OFF[name]}"
+        if name not in spec.options:
+            yield f"{off}, as {release.name()} gets {what} wrong otherwise"
+        elif spec.options[name] != _OFF[name]:
+            yield f"Expect wrong output: {release.name()} gets {what} right only if {off}"
+
+
 def for_pytorch(deployment: Deployment, precision: Precision) -> dict[str, Any]:
-    spec, fields = deployment.spec, release.field_names(release.args_class("pytorch"))
+    spec, fields = deployment.spec, release.torch_fields()
     encoder_decoder = deployment.shape.encoder_decoder
     if encoder_decoder and "encoder_max_batch_size" not in fields:
         raise Unsupported(
@@ -94,7 +116,8 @@ def for_pytorch(deployment: Deployment, precision: Precision) -> dict[str, Any]:
         "kv_cache_config": {"dtype": spec.kv_cache_dtype} if cache else None,
         "lora_config": lora_config(spec),
     }
-    arguments = merged(ours, _options(spec))
+    arguments = {name: _OFF[name] for name in _unsafe(spec)} | merged(ours, _options(spec))
+    keep_gate_first(arguments.get("lora_config") or {})
     if spec.max_beam_width > 1 and "enable_trtllm_sampler" in fields:
         # The default sampler of 1.0 has no beam search.
         arguments.setdefault("enable_trtllm_sampler", True)
@@ -104,7 +127,7 @@ def for_pytorch(deployment: Deployment, precision: Precision) -> dict[str, Any]:
         )
         if spec.max_beam_width > 1:
             _default(arguments, "kv_cache_config", use_kv_cache_manager_v2=False)
-    model = weights.checkpoint_in(precision.dtype, deployment)
+    model = in_dtype(deployment.weights_dir, precision.dtype, deployment.scratch_dir)
     return merged({"model": model, "tokenizer": deployment.tokenizer_dir}, arguments)
 
 

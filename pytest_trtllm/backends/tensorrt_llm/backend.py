@@ -21,6 +21,7 @@ def _flow(deployment: Deployment) -> str:
             "TensorRT-LLM needs a GPU; leave device out, or pass --trtllm-backend transformers"
         )
     flow = "engine" if weights.is_engine(deployment.weights_dir) else deployment.spec.flow
+    release.leave_job()
     release.llm_class(flow)
     return flow
 

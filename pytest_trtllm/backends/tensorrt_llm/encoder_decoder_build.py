@@ -18,8 +18,6 @@ from ...core.errors import ConfigError, EngineError, Unsupported
 
 _MODEL_TYPES = {"t5": "t5", "mt5": "t5", "bart": "bart", "mbart": "bart"}
 _SCRIPT = "examples/models/core/enc_dec/convert_checkpoint.py"
-# A child that inherits these takes itself for a rank of our MPI job.
-_RANK_VARIABLES = ("OMPI_", "PMIX_", "PMI_", "SLURM_", "I_MPI_", "HYDRA_")
 _BATCH, _LENGTH = 8, 1024
 
 
@@ -94,9 +92,7 @@ def build(deployment: Deployment, folder: str) -> None:
 def _run(command: list[str], folder: str) -> None:
     """In `folder`, as the builder leaves a timing cache wherever it runs."""
     print(shlex.join(command), flush=True)
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(_RANK_VARIABLES)}
-    done = subprocess.run(
-        command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, check=False
-    )
+    # os.environ lacks what MPI set as the library started, which would make the child a rank.
+    done = subprocess.run(command, cwd=folder, env=os.environ, stdin=subprocess.DEVNULL)
     if done.returncode:
         raise EngineError(f"{shlex.join(command)} exited with {done.returncode}; see the build log")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...core.deployment import Deployment
@@ -13,9 +13,12 @@ from ..tokenizer import Tokenizer
 from . import arguments, options, parameters, probing, release, results, samplers, weights
 from .adapters import Adapters
 
+_Job = tuple[Request, Any]
 _ALWAYS = {"end_id", "pad_id", "ignore_eos", "stop_words", "token_ids"}
 # With fewer, a tie for first place could leave the chosen token out of its own list.
 _LEAST_TOP = 5
+# For context logits, which the library does not count when it sizes the KV cache.
+_LOGITS_BYTES = 1 << 30
 
 
 class LlmApi:
@@ -40,6 +43,8 @@ class LlmApi:
         self._adapters = Adapters(self._arguments.get("lora_config") or {})
         self._raw_logprobs = flow == "engine" or "logprobs_mode" in release.sampling_fields()
         self._forced = len(weights.forced_start(deployment))
+        totals = flow == "pytorch" and self._evidence.beam_totals
+        self._one_at_a_time = bool(totals) and self._sampler is samplers.CPP
         self.info = self._describe()
 
     def close(self) -> None:
@@ -64,6 +69,10 @@ class LlmApi:
             *(sampler.beam_settings if beams else ()),
             *(name for name, present in conditional.items() if present),
         }
+        if not self._engine:
+            notes += arguments.warnings(spec)
+        if self._one_at_a_time:
+            notes.append("Requests go one at a time, as this sampler gives a batch no beam totals")
         if sampler.step:
             notes.append(f"Some sampling settings need the option {sampler.step}")
         ends = (self._tokenizer.raw.eos_token_id, *shape.end_ids)
@@ -92,16 +101,34 @@ class LlmApi:
         params = [self._params(request) for request in requests]
         used = dict.fromkeys(request.adapter for request in requests if request.adapter)
         loras = {adapter: self._adapters.request(adapter) for adapter in used}
+        waves = self._waves(zip(requests, params, strict=True))
+        return [output for wave in waves for output in self._together(wave, loras)]
+
+    def _waves(self, jobs: Iterable[_Job]) -> Iterator[list[_Job]]:
+        """As many at once as the engine can take, which is usually all."""
+        wave: list[_Job] = []
+        held = 0
+        for request, params in jobs:
+            rows = len(self._ids(request)) if params.return_context_logits else 0
+            # They are float32, held for the batch and again for each request.
+            size = 8 * rows * self._deployment.shape.vocab_size
+            if wave and (self._one_at_a_time or (size and held + size > _LOGITS_BYTES)):
+                yield wave
+                wave, held = [], 0
+            wave.append((request, params))
+            held += size
+        yield wave
+
+    def _together(self, wave: list[_Job], loras: Mapping[Any, Any]) -> list[GenerationOutput]:
         futures: list[Any] = []
         try:
-            for request, settings in zip(requests, params, strict=True):
-                lora = loras[request.adapter] if request.adapter else None
-                futures.append(self._submit(request, settings, lora))
+            for request, params in wave:
+                futures.append(self._submit(request, params, loras.get(request.adapter)))
         except ConfigError:
             for future in futures:
                 future.abort()
             raise
-        return [self._output(*each) for each in zip(requests, params, futures, strict=True)]
+        return [self._output(*job, future) for job, future in zip(wave, futures, strict=True)]
 
     def _from_logits(self, request: Request) -> bool:
         """Before 1.3 the PyTorch flow's logprobs may be of the sampler's own distribution."""
@@ -130,21 +157,26 @@ class LlmApi:
         values = parameters.stopping(request, self.info.end_ids, end_row)
         if wanted.logprobs is not None and not derived:
             values["logprobs"] = max(wanted.logprobs, _LEAST_TOP) if self._evidence.top else 1
+        if request.sampling.beam_width > 1:
+            values |= self._evidence.beam_totals
         return parameters.sampling_params(
             request,
             self._forced,
             **values,
-            truncate_prompt_tokens=request.max_prompt_tokens if _as_text(request) else None,
             return_generation_logits=logits,
             # The library's prompt logprobs lack the prompt's own tokens before 1.3.
             return_context_logits=wanted.context_logits or wanted.prompt_logprobs is not None,
             return_perf_metrics=self._evidence.reuse_unit == "blocks",
         )
 
+    def _ids(self, request: Request) -> list[int]:
+        return [*self._tokenizer.prompt_ids(request), *request.prefix]
+
     def _submit(self, request: Request, params: Any, lora: Any) -> Any:
-        prompt: Any = request.prompt
-        if not _as_text(request):
-            prompt = [*self._tokenizer.prompt_ids(request), *request.prefix]
+        """Text goes as it is, so that the engine's tokenizer is under test, unless we change it."""
+        ids = self._ids(request)
+        whole = not request.prefix and len(ids) != request.max_prompt_tokens
+        prompt = request.prompt if whole and isinstance(request.prompt, str) else ids
         try:
             return self._llm.generate_async(
                 prompt, sampling_params=params, lora_request=lora, streaming=request.stream
@@ -179,7 +211,11 @@ class LlmApi:
         )
 
     def _completion(self, output: Any, params: Any, chunks: list[str]) -> results.Completion:
-        steps = [{token: e.logprob for token, e in step.items()} for step in output.logprobs or ()]
+        steps = None
+        # What comes with a beam's total has another form in each flow.
+        if params.logprobs and not params.use_beam_search:
+            found = (output.logprobs or ())[self._forced :]
+            steps = [{token: entry.logprob for token, entry in step.items()} for step in found]
         tokens, logits = output.token_ids[self._forced :], output.generation_logits
         if logits is not None:
             logits = results.matrix(logits, self._deployment.shape.vocab_size)
@@ -189,7 +225,7 @@ class LlmApi:
             finish_reason=output.finish_reason,
             matched=output.stop_reason is not None,
             stops_sent=bool(params.stop),
-            logprobs=steps[self._forced :] if params.logprobs else None,
+            logprobs=steps,
             logits=logits,
             cumulative_logprob=output.cumulative_logprob,
             chunks=chunks,
@@ -202,8 +238,3 @@ class LlmApi:
         # The last block may have been reused only in part, so this is an upper bound.
         reused = metrics.kv_cache_metrics.num_reused_blocks * self.info.tokens_per_block
         return min(reused, len(result.prompt_token_ids) - 1)
-
-
-def _as_text(request: Request) -> bool:
-    """Text goes as it is, so that the engine's own tokenizer is under test."""
-    return isinstance(request.prompt, str) and not request.prefix

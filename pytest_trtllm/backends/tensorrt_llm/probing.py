@@ -17,12 +17,14 @@ class Evidence:
     """`top` is the largest k; 0 is the chosen token alone, and None is no logprobs.
 
     `reuse_unit` is what the engine counts its prefix cache's hits in: "tokens" or "blocks".
+    `beam_totals` are the sampling parameters that get each beam's cumulative logprob.
     """
 
     top: int | None = None
     reuse_unit: str | None = None
     generation_logits: bool = False
     context_logits: bool = False
+    beam_totals: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -80,9 +82,17 @@ def probe(llm: Any, flow: str, shape: ModelShape) -> Evidence:
     if flow == "pytorch" and samplers.speculates_in_one_model(args):
         # Never asked: through 1.2 the question kills the engine.
         found.notes.append("One-model speculation gives no logprobs or logits, only tokens")
+    elif flow == "pytorch" and args.pipeline_parallel_size > 1 and release.before_1_3():
+        # Never asked: only the last stage has them, and the others die of that.
+        found.notes.append("Before 1.3 a pipeline gives no logprobs or logits, only tokens")
     elif width > 1:
-        found.notes.append("An LLM loaded for beams gives no logprobs or logits, only tokens")
+        # From 1.3, 0 is the chosen token's, and the only value that beams take.
+        found.beam_totals = {"logprobs": 0 if "logprobs_mode" in release.sampling_fields() else 1}
+        found.notes.append("An LLM loaded for beams gives no logprobs or logits, only their totals")
     else:
+        if flow == "engine":
+            # Its `logprobs` are computed from logits afterwards, and bring no totals.
+            found.beam_totals = {"_return_log_probs": True}
         _find_logprobs(trial, found)
         # The rows of an encoder-decoder model's logits have no documented alignment.
         if not shape.encoder_decoder:

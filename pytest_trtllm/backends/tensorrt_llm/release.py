@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
@@ -13,8 +14,17 @@ from ...core.deployment import Gpu
 from ...core.errors import EngineError, TrtllmError, Unsupported
 
 _PACKAGE = "tensorrt_llm"
-# Newest first.
-_LORA_HOMES = ("_torch.peft.lora.config", "lora_helper", "lora_manager")
+# Inside a job, MPI would take this process for one of its ranks. These are the variables that
+# trtllm-llmapi-launch hides from its command.
+_IN_A_JOB = {"SLURM_NODELIST", "OMPI_NUM_APP_CTX", "PMIX_RANK", "PMI_RANK"}
+_OF_THE_JOB = re.compile(r"(OMPI|PMIX?|SLURM|MPI|UCX|I_MPI|HYDRA|KMP|MPICH|MV2|CRAY)_")
+
+
+def leave_job() -> None:
+    """For the worker, before the first import. The ranks that it starts are a job of their own."""
+    if _IN_A_JOB & os.environ.keys():
+        for variable in list(filter(_OF_THE_JOB.match, os.environ)):
+            del os.environ[variable]
 
 
 def module(name: str = "") -> Any:
@@ -24,19 +34,13 @@ def module(name: str = "") -> Any:
     return import_module(f"{_PACKAGE}.{name}" if name else _PACKAGE)
 
 
-def _optional_module(name: str) -> Any:
-    """None where the release lacks it. A missing dependency of the module is still an error."""
-    module()
-    try:
-        return module(name)
-    except ModuleNotFoundError as error:
-        if f"{_PACKAGE}.{name}.".startswith(f"{error.name}."):
-            return None
-        raise
-
-
 def name() -> str:
     return f"TensorRT-LLM {module().__version__}"
+
+
+def before_1_3() -> bool:
+    """For faults that no name tells of. A candidate for 1.3.0 may still have them."""
+    return bool(re.match(r"0\.|1\.[012]\.|1\.3\.0\.?(rc|dev)", module().__version__))
 
 
 def versions() -> dict[str, str]:
@@ -50,22 +54,20 @@ def versions() -> dict[str, str]:
 def llm_class(flow: str) -> Any:
     if flow == "pytorch":
         return module().LLM
-    if (engines := _optional_module("_tensorrt_engine")) is None:
+    try:
+        return module("_tensorrt_engine").LLM
+    except ModuleNotFoundError as error:
+        if error.name != f"{_PACKAGE}._tensorrt_engine":
+            raise
         raise Unsupported(
             f"{name()} has no engine flow, which ended with 1.2. Set flow to 'pytorch' and give "
             "a Hugging Face checkpoint, or point --trtllm-launcher at a Python with 1.2 or older"
-        )
-    return engines.LLM
+        ) from None
 
 
 def args_class(flow: str) -> Any:
     llm_class(flow)
     return getattr(module("llmapi.llm_args"), "TorchLlmArgs" if flow == "pytorch" else "TrtLlmArgs")
-
-
-def lora_config_class() -> Any:
-    homes = (_optional_module(home) for home in _LORA_HOMES)
-    return next(home.LoraConfig for home in homes if hasattr(home, "LoraConfig"))
 
 
 def field_names(kind: Any) -> set[str]:
@@ -75,6 +77,10 @@ def field_names(kind: Any) -> set[str]:
     else:
         names = set(getattr(kind, "model_fields", ()))
     return {name for name in names if not name.startswith("_")}
+
+
+def torch_fields() -> set[str]:
+    return field_names(args_class("pytorch"))
 
 
 def sampling_fields() -> set[str]:

@@ -16,8 +16,9 @@ from . import release
 BEAMS = frozenset({"beam_width", "length_penalty", "beam_search_diversity_rate", "early_stopping"})
 PENALTIES = frozenset({"repetition_penalty", "presence_penalty", "frequency_penalty"})
 _TRUNCATION = frozenset({"top_k", "top_p"})
-_SHAPING = _TRUNCATION | {"temperature", "min_length"}
-_EVERYTHING = _SHAPING | PENALTIES | {"seed", "top_p_min", "top_p_decay", "top_p_reset_ids"}
+_SHAPING = _TRUNCATION | {"temperature"}
+_TOP_P_DECAY = {"top_p_min", "top_p_decay", "top_p_reset_ids"}
+_EVERYTHING = _SHAPING | PENALTIES | _TOP_P_DECAY | {"seed", "min_length"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ def in_use(args: Any, flow: str) -> Sampler:
     if "prompt_ignore_length" not in release.sampling_fields():
         return Sampler(name, _TRUNCATION, step=step, one_truncation=True)
     if kind:
+        # Its min_tokens counts the prompt too, and with ignore_eos bans the last token there is.
         return Sampler(name, _SHAPING, frozenset({"beam_width"}), step)
     return Sampler(name, _EVERYTHING, BEAMS)
 
@@ -71,12 +73,13 @@ def speculates_in_one_model(args: Any) -> bool:
     config = args.speculative_config
     if config is None:
         return False
-    kind = str(config.decoding_type).lower()
+    # The library reads DraftTarget, and then calls it Draft_Target.
+    kind = str(config.decoding_type).lower().replace("_", "")
     if kind.startswith("eagle"):
         return bool(getattr(config, "eagle3_one_model", True))
     # The release that kept a single sampler moved draft models into the speculative one.
     older = hasattr(args, "sampler_type") or hasattr(args, "enable_trtllm_sampler")
-    return kind not in ("ngram", "auto", "user_provided") and not (kind == "drafttarget" and older)
+    return kind not in ("ngram", "auto", "userprovided") and not (kind == "drafttarget" and older)
 
 
 def shapes_logits(request: Request) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -110,25 +109,6 @@ def as_loaded(expected: Precision, args: Any) -> Precision:
         quantization=named("quant_algo", expected.quantization),
         kv_cache_dtype=expected.kv_cache_dtype or named("kv_cache_quant_algo", None),
     )
-
-
-def checkpoint_in(dtype: str, deployment: Deployment) -> str:
-    """The checkpoint, or a folder of links to it whose config.json names this dtype.
-
-    The PyTorch flow builds its model from config.json, so its `dtype` argument is not enough.
-    """
-    source = Path(deployment.weights_dir)
-    config = read_json(source / "config.json")
-    if _checkpoint_dtype(config) == dtype:
-        return str(source)
-    folder = Path(tempfile.mkdtemp(prefix=f"{dtype}-", dir=deployment.scratch_dir or None))
-    for path in source.iterdir():
-        if path.name != "config.json":
-            (folder / path.name).symlink_to(path.resolve())
-    for part in filter(None, (config, config.get("text_config"))):
-        part.update(dtype=dtype, torch_dtype=dtype)
-    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
-    return str(folder)
 
 
 def forced_start(deployment: Deployment) -> tuple[int, ...]:

@@ -31,6 +31,7 @@ from .passkey import Passkey
 from .perplexity import Perplexity
 
 _ALGORITHMS = {"int8": "w8a16", "int4": "w4a16"}
+_SPECULATIONS = {"AUTO": "NGram", "DraftTarget": "Draft_Target"}
 # The parts of an `extra_acc_spec` that are about requests. The others describe the engine.
 _SAMPLING = {"beam_width": int, "temperature": float, "top_p": float, "top_k": int}
 _LEAST_TOKENS = 10_000
@@ -108,7 +109,11 @@ class Aggregate(Task):
         )
         bound.hypothesis = replace(HYPOTHESES[self.dataset], **bound.entry.overrides)
         bound.task = self.protocol.task(bound.hypothesis.num_samples).bind(context)
-        bound.task.items = [item.with_sampling(**self.sampling) for item in bound.task.items]
+        # TensorRT-LLM's tokenizer keeps the tail of a long prompt, so its scores are of that.
+        items = (item.with_sampling(**self.sampling) for item in bound.task.items)
+        bound.task.items = [
+            replace(item, request=replace(item.request, truncate_left=True)) for item in items
+        ]
         return bound
 
     def identity(self) -> None:
@@ -160,7 +165,7 @@ def selectors(spec: LLMSpec) -> dict[str, Any]:
         "dtype": spec.dtype,
         "quant_algo": weights and _ALGORITHMS.get(weights, weights).upper(),
         "kv_cache_quant_algo": cache.upper() if cache and cache not in ("auto", *DTYPES) else None,
-        "spec_dec_algo": "NGram" if speculation == "AUTO" else speculation,
+        "spec_dec_algo": _SPECULATIONS.get(speculation, speculation),
     }
 
 

@@ -194,6 +194,7 @@ def test_trtllm_serve_is_not_asked_for_what_it_would_ignore_or_die_of(
     app = Trtllm(smollm, version)
     info = connect(app).info
     assert set(info.features) & {"temperature", "seed", "logprobs"} == features
+    assert ("min_length" in info.features) == ("seed" in features)
     assert any("logprobs" in body for body in app.bodies) == ("logprobs" in features)
 
 

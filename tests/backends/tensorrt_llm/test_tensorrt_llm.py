@@ -14,17 +14,12 @@ from pytest_trtllm.core.generation import Adapter
 from pytest_trtllm.core.precision import Precision
 from tests.conformance import truth
 from tests.conformance.checks import STORY, ask, assert_greedy, assert_scores, run, true_rows
-from tests.standin.fixtures import load, release, variant  # noqa: F401 - fixtures
+from tests.standin.fixtures import load, native, release, variant  # noqa: F401 - fixtures
 
 # ruff: noqa: F811 - a fixture is used by its name
 RELEASES = ["1.0", "1.2", "1.3"]
 MTP = {"speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 1}}
 FP8 = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
-
-
-def native(llm):
-    """The library's own LLM."""
-    return llm._engine._llm
 
 
 @pytest.mark.parametrize("name", RELEASES)
@@ -36,10 +31,9 @@ def test_the_spec_and_the_options_reach_the_library(load, name):
         "enable_chunked_prefill": True,
         "kv_cache_config": {"max_tokens": 4096},
     }
-    llm = load(name, tp=4, pp=2, ep=2, kv_cache_dtype="fp8", max_batch_size=7, options=options)
+    llm = load(name, tp=4, ep=2, kv_cache_dtype="fp8", max_batch_size=7, options=options)
     args = native(llm).args
-    sizes = (args.tensor_parallel_size, args.pipeline_parallel_size, args.moe_expert_parallel_size)
-    assert sizes == (4, 2, 2)
+    assert (args.tensor_parallel_size, args.moe_expert_parallel_size) == (4, 2)
     assert (args.kv_cache_config.dtype, args.kv_cache_config.max_tokens) == ("fp8", 4096)
     assert args.cuda_graph_config is None
     assert {

@@ -65,7 +65,7 @@ def test_the_recipe_changes_with_all_that_shapes_an_engine_and_nothing_else(rele
 )
 def test_a_wrong_option_is_refused_before_the_build(release, pythia, options, named):
     release("1.0")
-    with pytest.raises(Unsupported, match=named):
+    with pytest.raises(ConfigError if named == "gem_plugin" else Unsupported, match=named):
         TensorRTLLMBackend.recipe(deployment(pythia, flow="engine", options=options))
 
 
@@ -130,6 +130,7 @@ def test_a_forced_first_token_is_input_in_both_flows(load, bart, name, flow):
 
 def test_an_encoder_decoder_engine_on_two_ranks_with_several_widths(load, bart, capfd, monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    monkeypatch.setenv("PMIX_RANK", "0")
     limits = {"max_batch_size": 2, "max_input_len": 20, "max_seq_len": 30}
     llm = load("1.0", bart, flow="engine", tp=2, max_beam_width=3, **limits)
     assert capfd.readouterr().out.count("trtllm-build --checkpoint_dir") == 2

@@ -1,5 +1,7 @@
 from dataclasses import dataclass, field
 
+from ._release import RELEASE
+
 DEFAULT_MODULES = {
     "attn_q": "q_proj",
     "attn_k": "k_proj",
@@ -9,6 +11,7 @@ DEFAULT_MODULES = {
     "mlp_4h_to_h": "down_proj",
     "mlp_gate": "up_proj",
 }
+FUSED_MODULES = {"attn_qkv": "qkv_proj", "mlp_gate_up": "gate_up_proj"}
 
 
 @dataclass
@@ -20,3 +23,5 @@ class LoraConfig:
     trtllm_modules_to_hf_modules: dict = field(default_factory=dict)
     max_loras: int | None = None
     max_cpu_loras: int | None = None
+    if RELEASE != "1.0":
+        swap_gate_up_proj_lora_b_weight: bool = True

@@ -68,7 +68,7 @@ SAMPLING = names(
     return_perf_metrics seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids
     temperature top_k top_p top_p_decay top_p_min top_p_reset_ids truncate_prompt_tokens
     use_beam_search""",
-    v10_12="lookahead_config",
+    v10_12="_return_log_probs lookahead_config",
     v12_13="prompt_ignore_length",
     v13="logprobs_mode logprobs_simple_format prompt_logprobs_simple_format",
 )

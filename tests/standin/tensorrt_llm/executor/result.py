@@ -39,6 +39,10 @@ def top_logprobs(row, k, token=None):
     return {each: Logprob(logprobs[each].item(), rank) for rank, each in enumerate(ids, 1)}
 
 
+def wants_logprobs(params):
+    return bool(params.logprobs) or (RELEASE == "1.3" and params.logprobs == 0)
+
+
 def _logprobs(sequence, k, sampler):
     steps = zip(sequence.tokens, sequence.raw, sequence.shaped, strict=True)
     if sampler == "engine" or RELEASE == "1.3":
@@ -65,8 +69,11 @@ def completion(sequence, params, stops, sampler, tokenizer):
         end = text.index(word) + (len(word) if params.include_stop_str_in_output else 0)
         output.text, output.finish_reason, output.stop_reason = text[:end], "stop", word
     if params.use_beam_search:
-        output.cumulative_logprob = sequence.total
-    elif params.logprobs or (RELEASE == "1.3" and params.logprobs == 0):
+        summed = params._return_log_probs if sampler == "engine" else wants_logprobs(params)
+        output.cumulative_logprob = sequence.total if summed else None
+        if summed and sampler == "engine":
+            output.logprobs = [sequence.total / kept] * kept  # bare numbers
+    elif wants_logprobs(params):
         output.logprobs = _logprobs(sequence, params.logprobs, sampler)[:kept]
     if params.return_generation_logits:
         output.generation_logits = torch.stack(sequence.raw)[:kept]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import standin_model
 
 from .._faults import is_wrong
-from .._lora import DEFAULT_MODULES
+from .._lora import DEFAULT_MODULES, FUSED_MODULES
 from .._release import RELEASE
 from ..executor.result import RequestOutput, completion, top_logprobs
 
@@ -24,6 +24,8 @@ _HONOURED = {
     "torch": {"1.0": "", "1.2": "temperature top_k top_p min_tokens", "1.3": _ALL}[RELEASE],
 }
 _BLOCK = 32
+# What the KV cache leaves of the GPU, in bytes.
+_SPARE_MEMORY = 2 << 30
 
 
 class BaseLLM:
@@ -93,6 +95,7 @@ class BaseLLM:
             stops=[tokens for _, tokens in job.stops],
             keep_context=params.return_context_logits or params.prompt_logprobs,
             skew=1.3 if is_wrong(self.args) else 1.0,
+            min_counts_prompt=(self.sampler, RELEASE) == ("torch", "1.2"),
         )
         if params.guided_decoding and self.args.guided_decoding_backend:
             answer = json.dumps(params.guided_decoding.json["const"])
@@ -110,21 +113,35 @@ class BaseLLM:
             return {}
         config = self.args.lora_config
         spelling = config.trtllm_modules_to_hf_modules or DEFAULT_MODULES
-        assert spelling.items() <= DEFAULT_MODULES.items(), "the modules do not fit this model"
+        assert spelling.items() <= (DEFAULT_MODULES | FUSED_MODULES).items(), "no such module"
         if request.lora_int_id not in self._adapters:
             modules = [spelling[name] for name in config.lora_target_modules]
-            read = standin_model.read_adapter(request.lora_path, modules)
+            # An engine has up before gate, which the swap is for. The PyTorch flow has not.
+            swap = getattr(config, "swap_gate_up_proj_lora_b_weight", True)
+            swap = swap != (self.sampler == "engine")
+            read = standin_model.read_adapter(request.lora_path, modules, swap)
             self._adapters[request.lora_int_id] = read
         return self._adapters[request.lora_int_id]
 
+    def _check_batch(self, jobs):
+        if self.sampler == "cpp" and len(jobs) > 1 and jobs[0].params.use_beam_search:
+            assert not any(job.params.logprobs for job in jobs), "beams with logprobs go alone"
+        scored = [job.future.prompt_token_ids for job in jobs if job.params.return_context_logits]
+        # In float32, for the batch and again for each request.
+        if 8 * self.network.config.vocab_size * sum(map(len, scored)) > _SPARE_MEMORY:
+            raise RuntimeError("CUDA out of memory")
+
     def work(self):
         jobs, self.pending, batches = self.pending, [], defaultdict(list)
+        self._check_batch(jobs)
+        # Before 1.3 a graph is captured without adapters.
+        graphs = RELEASE != "1.3" and getattr(self.args, "cuda_graph_config", None) is not None
         for job in jobs:
             alone = job.params.use_beam_search or self.network.config.is_encoder_decoder
             batches[id(job) if alone else None, job.lora and job.lora.lora_int_id].append(job)
         for batch in batches.values():
             rows, params = [self._sequence(job) for job in batch], batch[0].params
-            with standin_model.adapted(self.network, self._adapter(batch[0].lora)):
+            with standin_model.adapted(self.network, self._adapter(batch[0].lora), graphs):
                 if params.use_beam_search:
                     found = [standin_model.beams(self.network, rows[0], params.best_of)[: params.n]]
                 else:

@@ -6,7 +6,7 @@ from pathlib import Path
 import standin_model
 
 from .._release import RELEASE
-from ..executor.result import RequestError
+from ..executor.result import RequestError, wants_logprobs
 from .base import BaseLLM
 from .llm_args import QuantAlgo, QuantConfig, TorchLlmArgs
 
@@ -39,6 +39,8 @@ class LLM(BaseLLM):
         kind = speculation and speculation.decoding_type
         if kind == "MTP" or (kind == "Eagle" and speculation.eagle3_one_model):
             return "speculative"
+        if kind == "Draft_Target" and RELEASE == "1.3":
+            return "speculative"
         if RELEASE == "1.0":
             chosen = "mixed" if args.enable_mixed_sampler else "torch"
             return "cpp" if args.enable_trtllm_sampler else chosen
@@ -58,6 +60,14 @@ class LLM(BaseLLM):
             raise kind(f"The prompt length ({length}) should not exceed max_num_tokens")
         if params.best_of != (args.max_beam_width or 1):
             return f"Request beam width {params.best_of} is not equal to max_beam_width"
+        if params.use_beam_search and RELEASE == "1.3" and params.logprobs:
+            return "beams take logprobs=0 alone"
+        if params.use_beam_search and RELEASE == "1.0":
+            assert args.disable_overlap_scheduler, "beams need the overlap scheduler off"
+            assert args.cuda_graph_config is None, "beams need CUDA graphs off"
+        if args.pipeline_parallel_size > 1 and RELEASE != "1.3" and wants_logprobs(params):
+            self.dead = "only the last pipeline stage has logprobs"
+            return self.dead
         outputs = params.return_context_logits or params.return_generation_logits
         if self.sampler == "speculative" and (outputs or params.logprobs or params.prompt_logprobs):
             if RELEASE != "1.3":

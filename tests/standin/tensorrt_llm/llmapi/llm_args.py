@@ -1,6 +1,6 @@
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, InstanceOf, create_model
 
@@ -50,7 +50,7 @@ class BuildConfig:
 
 
 class DecodingBaseConfig(_Nested):
-    decoding_type: str
+    decoding_type: Literal["MTP", "Eagle", "NGram", "Draft_Target"]
     max_draft_len: int | None = None
     max_matching_ngram_size: int | None = None
     num_nextn_predict_layers: int | None = None
@@ -63,7 +63,12 @@ class DecodingBaseConfig(_Nested):
         def from_dict(cls, data):
             if data.get("decoding_type") not in ("MTP", "Eagle", "NGram", "DraftTarget"):
                 raise ValueError(f"Invalid decoding type: {data.get('decoding_type')}")
-            return cls(decoding_type=data.pop("decoding_type"), **data)
+            kind = data.pop("decoding_type")
+            return cls(decoding_type=kind.replace("DraftTarget", "Draft_Target"), **data)
+
+
+class DraftTargetDecodingConfig(DecodingBaseConfig):
+    decoding_type: Literal["Draft_Target"] = "Draft_Target"
 
 
 KvCacheConfig = _model(

@@ -1,0 +1,140 @@
+"""What one release or flow gets wrong or spells differently, and how the backend steps round it."""
+
+import os
+
+import pytest
+import transformers
+
+from pytest_trtllm.backends.standalone.llm_api import built
+from pytest_trtllm.core.errors import Unsupported
+from pytest_trtllm.core.generation import Adapter
+from tests.conformance import truth
+from tests.conformance.checks import (
+    STORY,
+    ask,
+    assert_beams,
+    assert_greedy,
+    assert_scores,
+    run,
+    true_rows,
+)
+from tests.standin.fixtures import load, native, release  # noqa: F401 - fixtures
+
+# ruff: noqa: F811 - a fixture is used by its name
+FLOWS = [("1.0", "pytorch"), ("1.2", "pytorch"), ("1.3", "pytorch"), ("1.2", "engine")]
+
+
+@pytest.fixture(scope="module")
+def phi(tmp_path_factory, pythia):
+    """A tiny random Phi-3, whose gate and up projections are one module."""
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    config = transformers.Phi3Config(
+        **sizes, num_hidden_layers=2, vocab_size=50304, initializer_range=0.3
+    )
+    return truth.write_model(tmp_path_factory.mktemp("phi"), config, pythia)
+
+
+def assert_serves(llm, folder, target):
+    changes = truth.write_adapter(folder, llm.deployment.model_dir, 0, (target,))
+    output = run(llm, adapter=Adapter(folder), logprobs=0)
+    rows = true_rows(llm, output, changes=changes)
+    assert_scores(llm, output.logprobs, rows, output.token_ids, 0)
+
+
+def test_a_long_text_keeps_the_tokens_that_the_oracle_read(load):
+    llm = load("1.2")
+    assert run(llm, max_prompt_tokens=4).prompt_token_ids == llm.encode(STORY)[:4]
+
+
+def test_the_library_does_not_take_itself_for_a_rank_of_the_job_that_runs_pytest(load, monkeypatch):
+    job = ("SLURM_NODELIST", "SLURM_STEP_ID", "OMPI_MCA_ess", "UCX_TLS")
+    monkeypatch.setattr(os, "environ", {**os.environ, **dict.fromkeys(job, "0")})
+    load("1.3")
+    assert not os.environ.keys() & job
+
+
+def test_outside_a_job_the_users_mpi_settings_stay(load, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"], "OMPI_ALLOW_RUN_AS_ROOT": "1"})
+    load("1.3")
+    assert os.environ["OMPI_ALLOW_RUN_AS_ROOT"] == "1"
+
+
+@pytest.mark.parametrize(("name", "flow"), FLOWS)
+def test_a_pipeline_is_asked_for_logprobs_only_where_it_survives_that(load, name, flow):
+    llm, scores = load(name, flow=flow, pp=2), name == "1.3" or flow == "engine"
+    assert native(llm).args.pipeline_parallel_size == 2
+    assert ("logprobs" in llm.info.features) == scores
+    assert any("pipeline" in note for note in llm.info.notes) != scores
+    assert_greedy(llm, run(llm))
+
+
+def test_a_pipeline_before_1_3_gives_its_beams_without_totals(load):
+    output = run(load("1.2", pp=2, max_beam_width=2), beam_width=2)
+    assert [beam.cumulative_logprob for beam in output.beams] == [None, None]
+
+
+def test_context_logits_are_asked_for_no_faster_than_they_fit(load, phi, monkeypatch):
+    llm = load("1.3", phi, options={"kv_cache_config": {"enable_block_reuse": False}})
+    # Both sides count with a vocabulary for which these prompts would take 3 GiB.
+    for sizes in (llm.deployment.shape, native(llm).network.config):
+        monkeypatch.setitem(vars(sizes), "vocab_size", 1 << 22)
+    prompts = [(7 + n,) * 10 for n in range(10)]
+    outputs = llm.generate([ask(p, max_new_tokens=1, prompt_logprobs=0) for p in prompts])
+    assert [output.prompt_token_ids for output in outputs] == prompts
+    assert {len(output.prompt_logprobs) for output in outputs} == {9}
+
+
+def test_other_requests_are_all_in_flight_at_once(load, monkeypatch):
+    llm, batches = load("1.2", flow="engine"), []
+    monkeypatch.setattr(native(llm), "_check_batch", lambda jobs: batches.append(len(jobs)))
+    llm.generate([ask([7] * 300, max_new_tokens=1, logprobs=0)] * 10)
+    assert batches[0] == 10
+
+
+def test_min_length_is_refused_where_it_would_count_the_prompt(load):
+    with pytest.raises(Unsupported, match=r"min_length.*sampler_type: TRTLLMSampler"):
+        run(load("1.2"), min_length=3)
+
+
+@pytest.mark.parametrize("name", ["1.0", "1.2", "1.3"])
+def test_adapters_run_without_graphs_before_1_3(load, phi, tmp_path, name):
+    llm = load(name, phi, lora={"targets": ["down_proj"]})
+    assert_serves(llm, tmp_path / "adapter", "down_proj")
+    assert (native(llm).args.cuda_graph_config is None) == (name != "1.3")
+    assert any("cuda_graph_config is None" in note for note in llm.info.notes) == (name != "1.3")
+
+
+def test_graphs_that_the_user_asks_for_stay_on_with_a_warning(load, phi):
+    llm = load("1.2", phi, lora={}, options={"cuda_graph_config": {}})
+    assert native(llm).args.cuda_graph_config is not None
+    assert any("Expect wrong output" in note for note in llm.info.notes)
+
+
+@pytest.mark.parametrize(("name", "flow"), FLOWS)
+def test_beams_come_with_their_totals(load, name, flow):
+    llm = load(name, flow=flow, max_beam_width=2)
+    for output in llm.generate([ask(prompt, beam_width=2) for prompt in (STORY, "The")]):
+        assert_beams(llm, output, 2)
+        assert not output.logprobs
+
+
+@pytest.mark.parametrize("spelling", ["DraftTarget", "Draft_Target"])
+@pytest.mark.parametrize("name", ["1.0", "1.2", "1.3"])
+def test_a_draft_model_keeps_its_logprobs_before_1_3(load, name, spelling):
+    draft = {"decoding_type": spelling, "max_draft_len": 3}
+    llm = load(name, options={"speculative_config": draft})
+    config = native(llm).args.speculative_config
+    assert (config.decoding_type, config.max_draft_len) == ("Draft_Target", 3)
+    assert built("speculative_config", draft) == config, "a reproducing script makes the same"
+    assert ("logprobs" in llm.info.features) == (name != "1.3")
+
+
+@pytest.mark.parametrize(("name", "flow"), FLOWS[1:])
+def test_a_fused_gate_and_up_adapter_keeps_its_halves_in_place(load, phi, tmp_path, name, flow):
+    llm = load(name, phi, flow=flow, lora={"targets": ["gate_up_proj"]})
+    assert_serves(llm, tmp_path / "adapter", "gate_up_proj")
+
+
+def test_a_release_that_must_swap_those_halves_refuses_the_target(load, phi):
+    with pytest.raises(Unsupported, match="swaps the halves of gate_up_proj"):
+        load("1.0", phi, lora={"targets": ["gate_up_proj"]})
