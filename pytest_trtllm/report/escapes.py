@@ -33,3 +33,7 @@ def one_line(text: str) -> str:
 
 def first_line(text: str) -> str:
     return text.partition("\n")[0]
+
+
+def cut(text: str, most: int) -> str:
+    return text[:most] + "..." * (len(text) > most)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from ..core.verdict import PASSED, RECORDED, REGRESSION, Result
 from .results import HARMLESS, Run
 
-_UNITS = {"drift": "x"}
 # Each kind of evidence below top-k: its label, and what it misses.
 _WEAKER = {
     "chosen": (
@@ -104,8 +103,8 @@ def tone(status: str) -> str:
     return "good" if status == PASSED else "neutral"
 
 
-def status_word(status: str) -> str:
-    return status if status in HARMLESS else status.upper()
+def verdict(result: Result) -> str:
+    return (result.status if result.status in HARMLESS else result.status.upper()) + caveat(result)
 
 
 def in_order(results: Iterable[Result]) -> list[Result]:
@@ -117,16 +116,27 @@ def worst_first(results: Iterable[Result]) -> list[Result]:
     return sorted(in_order(results), key=lambda result: ranks.get(result.status, 1))
 
 
-def figure(result: Result, value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}{_UNITS.get(result.gate, '')}"
+def figures(result: Result) -> list[str]:
+    """What was measured, and its limit."""
+    unit = "x" if result.gate == "drift" else ""
+    return ["-" if n is None else f"{n:.2f}{unit}" for n in (result.measured, result.limit)]
 
 
 def engine(result: Result) -> str:
     return f"{result.backend} on {result.device}" if result.device else ""
 
 
-def engines(run: Run) -> list[str]:
-    return sorted({engine(result) for result in run.results} - {""})
+def facts(run: Run) -> dict[str, str]:
+    counts = ", ".join(f"{count:,} {status}" for status, count in sorted(run.counts.items()))
+    tokens = sum(result.tokens for result in run.results)
+    return {
+        "Results": counts or "no results",
+        "Engines": " and ".join(sorted({*map(engine, run.results)} - {""}))
+        or "no engine was judged",
+        "Cost": f"{tokens:,} tokens; {len(run.loads):,} model loads",
+        "Started": run.started,
+        "Judged again with": limits_text(run),
+    }
 
 
 def limits_text(run: Run) -> str:

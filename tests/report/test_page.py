@@ -60,7 +60,7 @@ def test_a_real_run_is_shown_and_judged_again(browser, show, project):
     assert each(browser, "#grid small") == ["fault: decode-position"]
     heights = "e.points.length && [...e.points].reduce((sum, p) => sum - p.y, 0) / e.points.length"
     floor, drift = each(browser, ".check.bad polyline", heights)
-    assert drift > floor + 5
+    assert drift > floor + 0.03  # of the drawing's height
     (failed,) = (result for result in outcome.results if result["status"] == "regression")
     steps = failed["data"]["texts"][0]["steps"]
     shown = each(browser, ".check.bad .text")[:2]
