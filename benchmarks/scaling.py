@@ -17,8 +17,8 @@ from pytest_trtllm.formats.config import read_config
 from pytest_trtllm.formats.prompts import read_prompts
 from pytest_trtllm.gates import drift, paired
 from pytest_trtllm.gates.tracks import Step, Track
+from pytest_trtllm.report.files import read_run, write_report
 from pytest_trtllm.runner.cases import Planner
-from pytest_trtllm.runner.runs import read_run, write_report
 from pytest_trtllm.store.models import Models
 from pytest_trtllm.store.references import Key, Reference, References, read
 from tests.report.samples import drifted, result_of, run_of

@@ -24,6 +24,7 @@ def test_each_format_has_its_sample(module):
     assert (STORED / f"format-{module.FORMAT}").is_dir()
 
 
+@pytest.mark.slow
 def test_the_config_passes_against_its_references_and_baselines(stored):
     outcome = stored.run("--trtllm-config=accuracy.yaml")
     assert (outcome.code, outcome.statuses) == (0, ["passed"] * 3), outcome

@@ -14,8 +14,8 @@ from ..commands.inventory.demand import Wanted
 from ..commands.inventory.listing import listing
 from ..commands.inventory.preview import preview
 from ..core.errors import ConfigError
+from ..report.files import read_run
 from ..report.results import HARMLESS
-from ..runner.runs import read_run
 from ..store.bundled import bundled
 from .pruning import left_out, prune
 from .queries import ask, command, joined

@@ -10,10 +10,10 @@ from ..commands import rejudging
 from ..core.errors import ConfigError
 from ..report import run_status, terminal
 from ..report.escapes import one_line
+from ..report.files import RESULTS, read_run, start_report, write_report
 from ..report.merging import merge
 from ..report.redaction import Secrets
 from ..report.results import Run
-from ..runner.runs import RESULTS, read_run, start_report, write_report
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -38,7 +38,7 @@ def prepare(config: pytest.Config, given: argparse.Namespace) -> None:
     config.stash[_DONE] = True
     folder = options.value(config, "report", given)
     if folder and not only_looking(given):
-        from ..runner.runs import start_report
+        from ..report.files import start_report
         from .state import as_usage_error
 
         with as_usage_error():

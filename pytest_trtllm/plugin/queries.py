@@ -12,8 +12,8 @@ import pytest
 from ..commands.doctor import Doctor
 from ..core.capabilities import DEFAULT_BACKEND
 from ..core.errors import ConfigError, TrtllmError
+from ..report.files import read_durations
 from ..report.results import plain
-from ..runner.runs import read_durations
 from . import options, usage
 from .state import State, as_usage_error
 from .verbs import HIDDEN, VERBS, Verb

@@ -11,8 +11,8 @@ import pytest
 from ..core.errors import EngineError, TrtllmError
 from ..core.verdict import Result
 from ..report import terminal
+from ..report.files import write_report
 from ..report.results import Run
-from ..runner.runs import write_report
 from ..store import durations
 from .early import only_looking
 from .state import State

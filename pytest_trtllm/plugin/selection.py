@@ -9,8 +9,8 @@ from collections.abc import Collection, Sequence
 import pytest
 
 from ..core.errors import ConfigError
+from ..report.files import read_durations
 from ..runner import jobs
-from ..runner.runs import read_durations
 from .lists import listed
 from .state import PLANNED, Planned, State
 from .work import work_of

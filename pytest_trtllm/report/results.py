@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ..core.errors import ConfigError
 from ..core.verdict import PASSED, RECORDED, Result
@@ -29,6 +29,13 @@ class Run:
     tests that share one. A run that was cut short is not `complete`. `limits` are those under
     which the results were judged again, if they were.
     """
+
+    # pydantic holds each field of a stored run, and of its results, to its annotation.
+    __pydantic_config__: ClassVar = {
+        "strict": True,
+        "revalidate_instances": "always",
+        "allow_inf_nan": False,
+    }
 
     results: list[Result] = field(default_factory=list)
     planned: list[str] = field(default_factory=list)
@@ -78,13 +85,14 @@ class Run:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Run:
-        if stored.get("format") != FORMAT:
+        """A format is also read by every later release, which converts it here."""
+        if stored.get("format") not in range(1, FORMAT + 1):
             raise ConfigError(
-                f"its format is {stored.get('format')!r}, and this release reads {FORMAT}; "
+                f"its format is {stored.get('format')!r}, and this release reads up to {FORMAT}; "
                 "give a results.json, or upgrade pytest-trtllm"
             )
         try:
-            given = {name: stored[name] for name in cls.__dataclass_fields__}
+            given = {entry.name: stored[entry.name] for entry in fields(cls)}
             return cls(**{**given, "results": [Result(**one) for one in stored["results"]]})
         except (KeyError, TypeError) as error:
             raise ConfigError(f"it is not a whole results.json ({error}); make it again") from None

@@ -89,6 +89,8 @@ def test_the_wheel_has_the_licence_and_all_that_is_bundled(wheel):
     found = (path for top in ("suites", "references") for path in (ROOT / top).rglob("*.*"))
     kept = (path for path in found if path.suffix != ".pyc" and ".locks" not in path.parts)
     assert {f"pytest_trtllm/{path.relative_to(ROOT)}" for path in kept} <= names
+    templates = (ROOT / "pytest_trtllm/report/templates").iterdir()
+    assert {str(path.relative_to(ROOT)) for path in templates} <= names
     assert any(name.endswith("/LICENSE") for name in names)
 
 

@@ -16,7 +16,7 @@ from pytest_trtllm.formats.mmlu import read_questions
 from pytest_trtllm.formats.prompts import read_prompts
 from pytest_trtllm.formats.specs import build_spec
 from pytest_trtllm.formats.tensors import read_header
-from pytest_trtllm.runner.runs import read_run
+from pytest_trtllm.report.files import read_run
 from pytest_trtllm.store import references
 from pytest_trtllm.store.datasets import checked_rows
 

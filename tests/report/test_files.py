@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 from pytest_trtllm import cli
+from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.verdict import Result
+from pytest_trtllm.report import terminal
+from pytest_trtllm.report.files import read_run, write_report
 from pytest_trtllm.report.results import plain
-from pytest_trtllm.runner.runs import read_run, write_report
 
 from .samples import drifted, marked_up, result_of, run_of
 
@@ -37,6 +39,7 @@ def stale(folder):
     ],
     ids=["config", "conftest", "typo"],
 )
+@pytest.mark.slow
 def test_a_run_that_cannot_start_leaves_no_earlier_report(project, earlier, flags, files):
     for name, text in files.items():
         project.write(name, text)
@@ -47,6 +50,7 @@ def test_a_run_that_cannot_start_leaves_no_earlier_report(project, earlier, flag
 
 
 @pytest.mark.parametrize("flag", ["--collect-only", "--help"])
+@pytest.mark.slow
 def test_only_looking_leaves_the_report(project, earlier, flag):
     assert project.python("-m", "pytest", "--trtllm-report=earlier", flag).code in (0, 5)
     assert stale(earlier) == list(FILES)
@@ -74,14 +78,47 @@ def test_results_are_strict_json_with_each_list_of_numbers_on_a_line():
         {"details": [1]},
         {"data": []},
         {"device": None},
-        {"tokens": 10**400},
-        {"data": {"deep": json.loads("[" * 50 + "]" * 50)}},
+        {"seconds": 10**400},
+        {"tokens": "7"},
+        {"measured": math.nan},
     ],
-    ids=["details", "data", "device", "huge", "deep"],
+    ids=lambda change: next(iter(change)),
 )
 def test_a_damaged_result_is_named(project, capsys, change):
     stored = json.loads(run_of(Result(status="passed", case="a")).to_json())
     stored["results"][0] |= change
     path = project.write("results.json", json.dumps(stored))
     assert cli.main(["report", str(path), f"--output={project.folder / 'out'}"]) == 1
-    assert f"{path}: it is not a results.json" in capsys.readouterr().out
+    said = f"{path}: it is not a results.json as a run writes it: results.0.{next(iter(change))}"
+    assert said in capsys.readouterr().out
+
+
+def test_any_text_is_read_back(tmp_path):
+    write_report(tmp_path, run := marked_up())
+    assert plain(read_run(tmp_path / "results.json")) == plain(run)
+
+
+def test_a_pass_that_cannot_be_written_whole_leaves_no_file_that_says_passed(tmp_path):
+    (tmp_path / "summary.md").mkdir()
+    with pytest.raises(ConfigError, match=r"cannot write .*summary\.md"):
+        write_report(tmp_path, run_of(result_of(drifted(1))))
+    assert [path.name for path in tmp_path.iterdir()] == ["summary.md"]
+
+
+@pytest.mark.parametrize("status", [0, 1, 5])
+@pytest.mark.parametrize("complete", [True, False])
+@pytest.mark.parametrize("must_compare", [True, False])
+@pytest.mark.parametrize("outcome", ["passed", "recorded", "regression", "skipped", "ran"])
+def test_the_exit_status_and_every_report_agree(tmp_path, outcome, must_compare, complete, status):
+    run = run_of(Result(status=outcome, case="a"), complete=complete)
+    code = run.end(status, must_compare=must_compare)
+    fine = outcome in ("passed", "recorded") or (outcome != "regression" and not must_compare)
+    assert code == (status or int(not (fine and complete)))
+    write_report(tmp_path, run)
+    said = [
+        read_run(tmp_path / "results.json").failed,
+        '<header class="bad' in (tmp_path / "report.html").read_text(encoding="utf-8"),
+        (tmp_path / "summary.md").read_text(encoding="utf-8").startswith("## ❌"),
+        list(terminal.lines(run))[-2][1] == "red",
+    ]
+    assert said == [bool(code)] * 4

@@ -19,6 +19,7 @@ from pytest_trtllm.gates import checklist, similarity
 from pytest_trtllm.gates.paired import Metric
 from pytest_trtllm.report.results import Run
 from pytest_trtllm.store.references import Reference
+from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.benchmarks import perplexity
 from pytest_trtllm.tasks.scored import Item, ScoredTask
 from pytest_trtllm.tasks.task import Standard
@@ -153,8 +154,8 @@ def test_tasks_with_conditions_of_their_own_are_told_from_the_rest():
         results = (rejudging.labelled(Result(status="passed"), task, accepting) for task in tasks)
         return {result.provenance["decided_by"] for result in results}
 
-    def tasks(*suites):
-        return [task for suite in suites for task in suites.tasks(suite, {}, Path())]
+    def tasks(*names):
+        return [task for name in names for task in suites.tasks(name, {}, Path())]
 
     class Mine(Similarity):
         def judge(self, llm, standard):

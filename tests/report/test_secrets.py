@@ -20,6 +20,7 @@ exec "$@"
 
 
 @pytest.mark.parametrize("workers", ["0", "1"])
+@pytest.mark.slow
 def test_a_run_shows_none_wherever_they_come_from(tmp_path, workers):
     node = Node(tmp_path)
     options = {"headers": {"Authorization": "Bearer hunter2-header"}, "api_key_env": "MY_LOGIN"}
