@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -80,8 +81,10 @@ class Tokenizer:
         found: dict[str, set[str]] = {"load": set(), "store": set(), "param": set()}
         named = self.raw.chat_template or ""
         for source in named.values() if isinstance(named, dict) else [named]:
-            for node in parser.parse(_GENERATION_TAG.sub("", source)).find_all(jinja2.nodes.Name):
-                found[node.ctx].add(node.name)
+            with suppress(jinja2.TemplateSyntaxError):  # rendering reports it
+                tree = parser.parse(_GENERATION_TAG.sub("", source))
+                for node in tree.find_all(jinja2.nodes.Name):
+                    found[node.ctx].add(node.name)
         return found
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:

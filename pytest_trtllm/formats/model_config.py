@@ -10,8 +10,10 @@ from ..core import validation as check
 from ..core.deployment import ModelShape
 from ..core.errors import ConfigError
 from ..core.precision import DTYPES, spelled
+from .engine_config import read_engine_config
 from .text import naming, read_json_config
 
+_TEXT_MODEL = ("text_config", "llm_config", "language_config")
 _NAMES = {
     "layers": (
         "num_decoder_layers",
@@ -57,7 +59,7 @@ def read_shape(folder: Path) -> ModelShape:
             f"{folder} is a TensorRT engine, from which no reference can be made; give it as the "
             "checkpoint, and the Hugging Face model that it was built from as the model"
         )
-    inner = _inner(outer, ("text_config", "llm_config", "language_config"))
+    inner = _inner(outer, _TEXT_MODEL)
     config = {**outer, **_UNSTATED.get(str(inner.get("model_type")), {}), **inner}
     rope = {**config, **_inner(config, ("rope_scaling", "rope_parameters"))}
     windowed = config.get("use_sliding_window", True)
@@ -86,7 +88,7 @@ def read_shape(folder: Path) -> ModelShape:
         sliding_window=window,
         encoder_decoder=bool(config.get("is_encoder_decoder")),
         dtype=dtype if dtype in DTYPES else None,
-        end_ids=_end_ids(folder, config),
+        end_ids=read_end_ids(folder, folder),
         **sizes,
     )
 
@@ -116,9 +118,20 @@ def _stretched(positions: int | None, original: int | None, rope: Mapping[str, A
     return max(positions, int(original * factor)) if original else positions
 
 
-def _end_ids(folder: Path, config: Mapping[str, Any]) -> tuple[int, ...]:
-    found: list[Any] = []
-    for source in (config, read_json_config(folder / "generation_config.json")):
-        ids = source.get("eos_token_id")
-        found += ids if isinstance(ids, list) else [ids]
-    return tuple(dict.fromkeys(token for token in found if type(token) is int))
+def read_end_ids(model: Path, checkpoint: Path) -> tuple[int, ...]:
+    config, extra = end_ids_by_file(model, checkpoint).values()
+    return tuple(dict.fromkeys(config + extra))
+
+
+def end_ids_by_file(model: Path, checkpoint: Path) -> dict[str, list[int]]:
+    """A checkpoint's own. An engine or a GGUF file has no such configs, so the model's stand in."""
+    own = (checkpoint / "config.json").is_file() and not read_engine_config(checkpoint)
+    extra = "generation_config.json"
+    folders = {"config.json": own, extra: own or (checkpoint / extra).is_file()}
+    return {name: _end_ids((checkpoint if has else model) / name) for name, has in folders.items()}
+
+
+def _end_ids(path: Path) -> list[int]:
+    outer = read_json_config(path)
+    ids = {**outer, **_inner(outer, _TEXT_MODEL)}.get("eos_token_id")
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if type(token) is int]

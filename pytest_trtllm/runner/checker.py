@@ -14,6 +14,7 @@ from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
 from ..tasks.task import Judgement, Standard, Task
 from .baselines import Layouts, baseline_name
+from .checkpoint_text import text_differences
 from .provenance import since
 from .session import Session, required_lengths
 
@@ -41,6 +42,10 @@ class Checker:
                 "check takes an LLM from the `llm` or `llm_factory` fixture, then a task such "
                 "as Drift([...])"
             )
+        if differences := text_differences(self.session.pool, llm.deployment):
+            verdict = Verdict(REGRESSION, "checkpoint text", differences[0], details=differences[1])
+            names = {"model": llm.spec.name, "configuration": llm.spec.label, "task": task.name}
+            return verdict, Result(**thaw(verdict) | names, backend=llm.spec.backend, device="none")
         task, key = self.session.bind(llm.deployment, task)
         reference = self.reference(llm, task, key)
         if lengths := required_lengths(reference):

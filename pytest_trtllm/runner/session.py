@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import reduce
 from operator import add
 from pathlib import Path
@@ -20,7 +19,7 @@ from ..core.spec import LLMSpec
 from ..runtime.handles import PooledLLM, TrustedEngine, WorkerOracle
 from ..runtime.launcher import may_leave_host
 from ..runtime.pool import Pool
-from ..runtime.resolver import Resolver
+from ..runtime.resolver import Resolver, original
 from ..store.datasets import Datasets
 from ..store.fingerprints import Fingerprints
 from ..store.models import Models
@@ -129,10 +128,7 @@ class Session:
         if deployment.spec.oracle == "engine":
             yield TrustedEngine(self.pool.running(deployment.spec) or self.pool.load(deployment))
             return
-        plain = replace(
-            deployment, weights_dir=deployment.model_dir, tokenizer_dir=deployment.model_dir
-        )
-        with self.pool.oracle(plain) as loaded:
+        with self.pool.oracle(original(deployment)) as loaded:
             yield WorkerOracle(loaded)
 
     def _record(self, oracle: WorkerOracle, deployment: Deployment, task: Task, key: Key) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..core.deployment import Deployment
 from ..core.spec import LLMSpec
 from ..formats.checkpoints import with_checkpoint
-from ..formats.model_config import read_shape
+from ..formats.model_config import read_end_ids, read_shape
 from ..store.checkpoint_files import has_tokenizer
 from ..store.engines import Held
 from ..store.models import Models
@@ -46,7 +46,7 @@ class Resolver:
             script = self.pool.settings.convert_script
             self._deployments[spec.key] = Deployment(
                 spec=resolved,
-                shape=shape,
+                shape=replace(shape, end_ids=read_end_ids(model, weights)),
                 model_dir=str(model),
                 weights_dir=str(weights),
                 tokenizer_dir=str(weights if has_tokenizer(weights) else model),
@@ -69,3 +69,10 @@ class Resolver:
     def close(self) -> None:
         while self._synthetic:
             self._synthetic.pop().lock.release()
+
+
+def original(deployment: Deployment) -> Deployment:
+    """With nothing of the checkpoint, for the oracle."""
+    model = deployment.model_dir
+    shape = replace(deployment.shape, end_ids=read_end_ids(Path(model), Path(model)))
+    return replace(deployment, shape=shape, weights_dir=model, tokenizer_dir=model)

@@ -46,6 +46,11 @@ class Service:
 
         synthesize(source, layers, trusted, folder)
 
+    def compare_text(self, model: str, checkpoint: str, trusted: bool) -> list[tuple[str, str]]:
+        from ..backends.text_comparison import compare
+
+        return compare(model, checkpoint, trusted)
+
     def load(self, deployment: Deployment) -> EngineInfo:
         # An engine before this one must give back its memory first.
         if vars(self).pop("backend", None):

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ...core.errors import TrtllmError
+from ...core.errors import ConfigError, TrtllmError
 from ...core.frozen import thaw
 from ...core.precision import Precision
 from ...core.spec import LLMSpec
 from ...core.verdict import PASSED, REGRESSION
 from ...runner.checker import Checker
+from ...runner.checkpoint_text import text_differences
 from ...runtime.handles import PooledLLM
 from ...runtime.pool import Loaded
 from ...store.references import Reference
@@ -40,6 +41,8 @@ class Trials:
     def __init__(self, checker: Checker, spec: LLMSpec, task: Task) -> None:
         self.checker, self.session = checker, checker.session
         self.llm = self.session.llm(spec)
+        if differences := text_differences(self.session.pool, self.llm.deployment):
+            raise ConfigError(differences[0])
         self.task, self.key = self.session.bind(self.llm.deployment, task)
         self.reference = checker.reference(self.llm, self.task, self.key)
         self._first: tuple[Precision, Reference | None] | None = None

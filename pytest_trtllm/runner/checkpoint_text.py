@@ -1,0 +1,65 @@
+"""Whether a checkpoint treats text as its model does. No engine is needed to tell."""
+
+from __future__ import annotations
+
+from filecmp import cmpfiles
+from functools import lru_cache
+from pathlib import Path
+
+from ..core.deployment import Deployment
+from ..formats.model_config import end_ids_by_file
+from ..runtime.pool import Pool
+from ..store import checkpoint_files as files
+
+_SOURCES = {
+    "tokenizer": [name for name in files.TOKENIZER if name != "chat_template.jinja"],
+    "template": ["chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json"],
+}
+_Found = list[tuple[list[str], str]]
+
+
+def text_differences(pool: Pool, deployment: Deployment) -> tuple[str, list[str]] | None:
+    """A summary, and a line for each difference with its files and a case. None if it does."""
+    model, checkpoint = Path(deployment.model_dir), Path(deployment.weights_dir)
+    if model.resolve() == checkpoint.resolve():
+        return None
+    found = _of_tokenizers(pool, model, checkpoint, deployment.spec.trust_remote_code)
+    if not (found := found + _of_end_ids(model, checkpoint)):
+        return None
+    names = ", ".join(dict.fromkeys(name for sources, _ in found for name in sources))
+    return f"the checkpoint treats text otherwise than its model; see {names}", [
+        *(f"{' or '.join(sources)}: {case}" for sources, case in found),
+        f"No engine ran, and no baseline can excuse this. Mend {checkpoint} with the files of "
+        f"{model}; if the difference is intended, name the checkpoint as the model.",
+    ]
+
+
+@lru_cache(maxsize=256)
+def _of_tokenizers(pool: Pool, model: Path, checkpoint: Path, trusted: bool) -> _Found:
+    if not (files.has_tokenizer(model) and files.has_tokenizer(checkpoint)):
+        return []
+    with pool.cpu_worker() as process:
+        arguments = (str(model), str(checkpoint), trusted)
+        cases = process.call("compare_text", *arguments, doing="comparing text", phase="load")
+    return [(_changed(model, checkpoint, _SOURCES[part]), case) for part, case in cases]
+
+
+def _changed(model: Path, checkpoint: Path, patterns: list[str]) -> list[str]:
+    names = files.matching({*files.names_in(model), *files.names_in(checkpoint)}, patterns)
+    _, unequal, unpaired = cmpfiles(model, checkpoint, names, shallow=False)
+    return [_named(checkpoint, name) for name in unequal + unpaired] or ["config.json or *.py"]
+
+
+def _of_end_ids(model: Path, checkpoint: Path) -> _Found:
+    stated = end_ids_by_file(model, checkpoint), end_ids_by_file(model, model)
+    names = [_named(checkpoint, n) for n, ids in stated[0].items() if {*ids} != {*stated[1][n]}]
+    # Some engines take the end ids of both files, and some let generation_config.json win.
+    for rule in (lambda config, extra: config + extra, lambda config, extra: extra or config):
+        got, wanted = (sorted(set(rule(*ids.values()))) for ids in stated)
+        if got != wanted:
+            return [(names, f"the end ids are {got} where the model has {wanted}")]
+    return []
+
+
+def _named(checkpoint: Path, name: str) -> str:
+    return name if (checkpoint / name).exists() else f"the missing {name}"
