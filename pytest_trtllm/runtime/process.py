@@ -15,8 +15,9 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
+from ..core import input_limits
 from ..core.errors import EngineError
 from ..core.settings import Settings
 from ..store.files import writing
@@ -54,8 +55,7 @@ class WorkerProcess:
         self._connection: socket.socket | None = None
         self._supervisor: subprocess.Popen[bytes] | None = None
         with writing(settings.cache):
-            self.scratch.parent.mkdir(parents=True, exist_ok=True)
-            self._log = tempfile.TemporaryFile(dir=self.scratch.parent)  # noqa: SIM115
+            self._log = self._new_file()
         deadline = time.monotonic() + settings.load_timeout
         try:
             with closing(Listener(settings)) as door:
@@ -73,6 +73,10 @@ class WorkerProcess:
     @property
     def alive(self) -> bool:
         return self._supervisor is not None
+
+    def _new_file(self) -> IO[bytes]:
+        self.scratch.parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(dir=self.scratch.parent)
 
     def _start(self, ticket: bytes, lease: Lease | None, ranks: int, controller: int) -> None:
         keep = [launcher.BOOT, "keep", str(os.getpid()), str(controller), str(self.scratch)]
@@ -158,8 +162,13 @@ class WorkerProcess:
         self._fail(f"the engine died{cause} while {doing}{hint}")
 
     def _fail(self, reason: str) -> NoReturn:
-        self._end()
         with self._log as log:
+            try:
+                # A worker that cannot write its ticket or its log dies without saying why.
+                with writing(self.settings.cache), self._new_file() as room:
+                    room.write(bytes(input_limits.MIB))
+            finally:
+                self._end()
             start = max(0, os.fstat(log.fileno()).st_size - _LOG_BYTES)
             tail = os.pread(log.fileno(), _LOG_BYTES, start).decode(errors="replace")
         lines = [line for line in tail.splitlines() if line.strip()][-_LOG_LINES:]

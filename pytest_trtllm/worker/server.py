@@ -71,10 +71,10 @@ class Service:
             kind = next(n for n, known in messages.ERRORS.items() if isinstance(error, known))
             return kind, str(error)
         except Exception as error:
-            traceback.print_exc()
+            # The log's disk may be full.
+            with suppress(OSError):
+                traceback.print_exc()
             return "EngineError", f"{type(error).__name__}: {error}"
-        finally:
-            sys.stdout.flush()
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -90,6 +90,7 @@ def main(arguments: Sequence[str]) -> None:
         )
     os.environ.update(ticket["environment"])
     faulthandler.enable()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     # Importing an engine makes millions of objects that stay, and collecting them wastes seconds.
     gc.set_threshold(200_000)
     connection = _connect(ticket)

@@ -34,6 +34,10 @@ def exhaust():
     raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
 
+def shout():
+    print("!" * 10_000)
+
+
 def scatter():
     """Start ranks in a group of their own, in a session of their own, and with no parent."""
     rank = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
@@ -46,7 +50,7 @@ def resist():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
-MISDEEDS = {deed.__name__: deed for deed in (crash, hang, exhaust, scatter, resist)}
+MISDEEDS = {deed.__name__: deed for deed in (crash, hang, exhaust, shout, scatter, resist)}
 
 
 def note(event, spec):

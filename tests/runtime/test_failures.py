@@ -1,6 +1,7 @@
 """Engines that break, and runs that are killed."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -9,7 +10,14 @@ import time
 import psutil
 import pytest
 
+from pytest_trtllm.core.errors import ConfigError
+from pytest_trtllm.core.settings import Settings
+from pytest_trtllm.runtime.process import WorkerProcess
+from tests.support import models
+
 from .node import ROOT, until
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_broken_engine_is_one_error_with_its_log_and_the_run_goes_on(make_node):
@@ -58,6 +66,21 @@ def test_loading_has_a_deadline(make_node):
     run = node.pytest("--trtllm-load-timeout=2")
     assert run.statuses == {"slow": "engine error"}
     assert "raise --trtllm-load-timeout" in run.results["slow"]["summary"]
+    assert node.leftovers() == []
+
+
+@pytest.mark.parametrize("room", [0, 4096], ids=["for the ticket", "for the log"])
+def test_a_full_cache_disk_is_named(make_node, monkeypatch, room):
+    node = make_node()
+    monkeypatch.setattr(os, "environ", node.environment)
+    loud = models.deployment(node.model, backend="sleeper", options={"load": "shout"})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(ConfigError, match=f"cannot write {node.cache}: .*; make room there"):
+            WorkerProcess(Settings(cache=node.cache), None).call("load", loud, doing="loading")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert node.leftovers() == []
 
 
