@@ -67,16 +67,19 @@ class OpenAIBackend(Backend):
         # Here, as a tokenizer cannot encode in several threads.
         ids = [self.prompt_ids(request) for request in requests]
         inputs = [self._input(*pair) for pair in zip(requests, ids, strict=True)]
-        width = self._options.concurrency or self.info.max_batch_size or _CONCURRENCY
-        with self._explained(), ThreadPoolExecutor(width) as threads:
-            jobs = zip(requests, inputs, ids, strict=True)
-            outputs = [threads.submit(self._output, *job) for job in jobs]
-            done, _ = wait(outputs, return_when=FIRST_EXCEPTION)
-            # The rest might each take until their deadline to fail in the same way.
-            if failed := [output for output in outputs if output in done and output.exception()]:
-                with self._client.cancelling():
-                    threads.shutdown(cancel_futures=True)
-            return [output.result() for output in failed or outputs]
+        threads = ThreadPoolExecutor(
+            self._options.concurrency or self.info.max_batch_size or _CONCURRENCY
+        )
+        jobs = zip(requests, inputs, ids, strict=True)
+        outputs = [threads.submit(self._output, *job) for job in jobs]
+        done, _ = wait(outputs, return_when=FIRST_EXCEPTION)
+        failure = next(filter(None, (one.exception() for one in outputs if one in done)), None)
+        # Any other failure ends the worker, and the rest might each take until their deadline.
+        threads.shutdown(wait=isinstance(failure, ConfigError | Unsupported), cancel_futures=True)
+        with self._explained():
+            if failure:
+                raise failure
+        return [output.result() for output in outputs]
 
     def _declared_precision(self) -> Precision:
         spec = self.spec

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import http.client
 import json
 import re
-import socket
+import ssl
 import sys
-import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
+
+import httpx
 
 from ...core import input_limits
 from ...core.errors import ConfigError, EngineError
@@ -46,34 +47,19 @@ class Client:
             )
         try:
             parts = urlsplit(url)
-            self._host, self._port = parts.hostname or "", parts.port
-            usable = parts.scheme in ("http", "https") and self._host and " " not in url
-        except ValueError:
+            usable = parts.scheme in ("http", "https") and parts.port != 0 and httpx.URL(url).host
+        except (ValueError, httpx.InvalidURL):
             usable = False
-        if not usable:
+        if not usable or " " in url:
             raise ConfigError(f"url is {url!r}; give an address such as http://localhost:8000")
-        self._secure = parts.scheme == "https"
-        self._root = parts.path.rstrip("/").removesuffix("/v1")
-        self._key, self._timeout = key, timeout
-        self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
-        self._key_forms = _forms(key)
-        self._cancelled = threading.Event()
-        # The bytes received so far on each open connection.
-        self._open: dict[socket.socket, int] = {}
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._key, self._key_forms, self._timeout = key, _forms(key), timeout
+        self._certificates = ssl.create_default_context()
+        # The bytes received so far of each unfinished reply.
+        self._received: dict[httpx.Response, int] = {}
 
     def redact(self, text: str) -> str:
         return self._key_forms.sub("***", text) if self._key else text
-
-    @contextlib.contextmanager
-    def cancelling(self) -> Iterator[None]:
-        """Meanwhile, the requests of all threads fail at once."""
-        self._cancelled.set()
-        for connection in self._open.copy():
-            _cut(connection)
-        try:
-            yield
-        finally:
-            self._cancelled.clear()
 
     def answers(self, path: str) -> bool:
         """One try, for a server that may still be loading, and may already hold its port."""
@@ -86,12 +72,12 @@ class Client:
         return True
 
     def get(self, path: str) -> Any:
-        return self._parsed(path, self._exchange(path, None))
+        return self._parsed(path, self._exchange(path))
 
     def optional(self, path: str) -> str:
         """The page's text; empty where a release lacks it, or a gateway does not pass it on."""
         try:
-            return self._exchange(path, None).decode(errors="replace")
+            return self._exchange(path).decode(errors="replace")
         except (Refused, ConfigError):
             return ""
 
@@ -104,7 +90,7 @@ class Client:
 
     def post(self, path: str, body: Mapping[str, Any]) -> list[Any]:
         """The events of a streamed reply, or the whole reply as one event."""
-        reply = self._exchange(path, json.dumps(body).encode())
+        reply = self._exchange(path, body)
         if not body.get("stream"):
             return [self._parsed(path, reply)]
         if sum(map(reply.count, (b"data:", b",", b"[", b"{"))) > input_limits.VALUES:
@@ -131,15 +117,13 @@ class Client:
     def _excerpt(self, reply: bytes) -> str:
         return repr(self.redact(reply[:10_000].decode(errors="replace"))[:500])
 
-    def _exchange(self, path: str, body: bytes | None) -> bytes:
+    def _exchange(self, path: str, body: Any = None) -> bytes:
         for pause in RETRY_PAUSES:
             try:
                 return self._once(path, body, self._timeout)
             except Unreachable as error:
-                if self._cancelled.is_set():
-                    raise
                 print(f"{error}; trying again in {pause:g} s", file=sys.stderr)
-                self._cancelled.wait(pause)
+                time.sleep(pause)
         try:
             return self._once(path, body, self._timeout)
         except Unreachable as error:
@@ -148,73 +132,54 @@ class Client:
                 "is running, and read its log"
             ) from None
 
-    def _once(self, path: str, body: bytes | None, timeout: float) -> bytes:
+    def _once(self, path: str, body: Any, timeout: float) -> bytes:
         where = self.url + path
-        deadline = time.monotonic() + timeout
         try:
-            response, reply = self._transfer(path, body, deadline)
-        except (OSError, http.client.HTTPException) as error:
-            if time.monotonic() < deadline:
-                raise Unreachable(f"{where} failed: {self.redact(str(error))[:500]}") from None
-        # A reply of no stated length that was cut at the deadline looks complete.
-        if time.monotonic() >= deadline:
+            # httpx's own timeouts start anew with each byte, so a trickle would never end.
+            response, reply = asyncio.run(asyncio.wait_for(self._transfer(where, body), timeout))
+        except asyncio.TimeoutError:
             raise EngineError(
                 f"{where} did not finish its answer in {timeout:g} s; "
                 "if the server is only slow, raise the option timeout"
-            )
-        if response.status == 200:
+            ) from None
+        except (OSError, httpx.TransportError) as error:
+            raise Unreachable(f"{where} failed: {self.redact(repr(error))[:500]}") from None
+        if response.status_code == 200:
             return reply
-        answered = f"{where} answered HTTP {response.status}"
-        if 300 <= response.status < 400:
-            target = self._excerpt(response.getheader("Location", "").encode())
+        answered = f"{where} answered HTTP {response.status_code}"
+        if response.is_redirect:
+            target = self._excerpt(response.headers.get("Location", "").encode())
             raise ConfigError(f"{answered}, a redirect to {target}; give that address as the url")
-        if response.status in (401, 403):
+        if response.status_code in (401, 403):
             raise ConfigError(
                 f"{answered} to a request {'with' if self._key else 'without'} an API key; put "
                 "the right one in TRTLLM_TEST_API_KEY, or in the variable that api_key_env names"
             )
-        kind = Unreachable if response.status in _BUSY else Refused
+        kind = Unreachable if response.status_code in _BUSY else Refused
         raise kind(f"{answered}: {self._excerpt(reply)}")
 
-    def _transfer(
-        self, path: str, body: bytes | None, deadline: float
-    ) -> tuple[http.client.HTTPResponse, bytes]:
-        headers = {"Content-Type": "application/json"}
+    async def _transfer(self, url: str, body: Any) -> tuple[httpx.Response, bytes]:
+        headers = {"Accept-Encoding": "identity"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
-        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
-        left = deadline - time.monotonic()
-        connection = kind(self._host, self._port or kind.default_port, timeout=left)
-        with contextlib.closing(connection):
-            connection.connect()
-            # A socket's own timeout starts anew with each byte, so a trickle would never end.
-            alarm = threading.Timer(deadline - time.monotonic(), _cut, [line := connection.sock])
-            alarm.start()
-            self._open[line] = 0
+        async with (
+            httpx.AsyncClient(verify=self._certificates, trust_env=False, timeout=None) as client,
+            client.stream("POST" if body else "GET", url, json=body, headers=headers) as response,
+        ):
+            reply = bytearray()
             try:
-                if self._cancelled.is_set():
-                    raise ConnectionAbortedError("another request failed")
-                connection.request("POST" if body else "GET", self._root + path, body, headers)
-                with connection.getresponse() as response:
-                    return response, self._read(path, line, response)
+                async for piece in response.aiter_raw():
+                    reply += piece
+                    self._received[response] = len(reply)
+                    # Together, as each of many requests may get a reply without end.
+                    if sum(self._received.copy().values()) > input_limits.REPLY_BYTES:
+                        raise EngineError(
+                            f"the unfinished replies of {url} are over "
+                            f"{input_limits.REPLY_BYTES:,} bytes; {_ASK_LESS}"
+                        )
             finally:
-                alarm.cancel()
-                del self._open[line]
-
-    def _read(self, path: str, line: socket.socket, response: http.client.HTTPResponse) -> bytes:
-        reply = bytearray()
-        while (piece := response.read(2**16)) and not self._cancelled.is_set():
-            reply += piece
-            self._open[line] = len(reply)
-            # Together, as each of many requests may get a reply without end.
-            if sum(self._open.copy().values()) > input_limits.REPLY_BYTES:
-                raise EngineError(
-                    f"the unfinished replies of {self.url}{path} are over "
-                    f"{input_limits.REPLY_BYTES:,} bytes; {_ASK_LESS}"
-                )
-        if response.length:
-            raise http.client.IncompleteRead(bytes(reply), response.length)
-        return bytes(reply)
+                self._received.pop(response, None)
+            return response, bytes(reply)
 
 
 def _json(text: str) -> Any:
@@ -233,8 +198,3 @@ def _forms(key: str) -> re.Pattern[str]:
         for letter in key
     ]
     return re.compile("".join(letters[:_KEY_START] + [f"{one}?" for one in letters[_KEY_START:]]))
-
-
-def _cut(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)

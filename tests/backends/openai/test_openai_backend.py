@@ -101,6 +101,36 @@ def test_requests_overlap_up_to_the_concurrency_and_keep_their_order(connect, ap
     assert sum(len(body["prompt"]) == 1 for body in app.bodies) == 9
 
 
+def test_one_failure_does_not_wait_for_the_other_requests(connect, app):
+    llm = connect(app, options={"concurrency": 2})
+    together, over = threading.Barrier(2, timeout=30), threading.Event()
+
+    def refusal(path, body):
+        together.wait()
+        if body["prompt"] == "stuck":
+            over.wait(30)
+            over.set()
+        return "refused"
+
+    app.refusal = refusal
+    with pytest.raises(EngineError, match="refused"):
+        llm.generate(["stuck", "broken"])
+    assert not over.is_set()
+    over.set()
+
+
+def test_a_reply_that_is_cut_short_is_asked_for_again(connect, app, capsys):
+    llm, usual = connect(app), app.handle
+
+    def cut_short(http):
+        app.handle = usual
+        http.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 99\r\n\r\n{}")
+
+    app.handle = cut_short
+    assert llm.generate(["Hi"])[0].text == SCRIPT
+    assert capsys.readouterr().err.count("trying again") == 1
+
+
 def test_a_busy_server_gets_four_tries(connect, app, capsys):
     llm = connect(app)
     answer(app, (429, "wait"), (503, "wait"), (502, "wait"))
