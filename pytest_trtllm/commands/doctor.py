@@ -66,7 +66,7 @@ class Doctor:
         try:
             gpus = self.session.pool.gpus
         except TrtllmError as error:
-            return self.complain("nvidia-smi", error)
+            return self.complain("driver", error)
         for number, gpu in enumerate(gpus):
             facts = f"{gpu.name}, {gpu.memory:.1f} GiB, sm{gpu.sm}, driver {gpu.driver}"
             self._say(f"gpu {number}", facts)

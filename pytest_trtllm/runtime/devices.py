@@ -1,44 +1,33 @@
-"""The GPUs that this run may use. Asking creates no CUDA context."""
+"""The GPUs that this run may use, as NVML tells them. Asking creates no CUDA context."""
 
 from __future__ import annotations
 
+import itertools
+import multiprocessing.pool
 import os
 import re
-import shutil
-import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..core.deployment import Gpu
 from ..core.errors import ConfigError, EngineError
 
-_QUERY = "--query-gpu=index,uuid,name,memory.total,compute_cap,driver_version"
-_NO_GPU = re.compile(r"|-\d+|NoDevFiles|none|void")
-# Warnings are printed among the rows.
-_ROW = re.compile(r"\d+, GPU-")
-# The exit status for a damaged record of the board's history, with which a GPU still works.
-_CORRUPT_INFOROM = 14
-_MIG = re.compile(r"MIG (\S*?(\d+)gb\S*)\s+Device\s+\d+: \(UUID: (MIG-[^)]+)\)")
+# To CUDA, an empty or negative entry ends the list.
+_A_GPU = re.compile(r"(?!(-\d+|NoDevFiles|none|void)?$)")
+_SECONDS = 60
 
 
 def visible_gpus() -> list[Gpu]:
     """The node's GPUs, or those in CUDA_VISIBLE_DEVICES under the caller's own names for them."""
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [name.strip() for name in (allowed or "").split(",")]
-    # To CUDA, an empty or negative entry ends the list.
-    ends = [at for at, name in enumerate(names) if _NO_GPU.fullmatch(name)]
-    names = names[: min(ends, default=None)]
-    if (allowed is not None and not names) or not shutil.which("nvidia-smi"):
-        return []
-    rows = _nvidia_smi(_QUERY, "--format=csv,noheader,nounits")
-    whole = [_gpu(row) for row in rows if _ROW.match(row)]
-    slices = _mig_slices(whole) if whole else {}
     if allowed is None:
-        return [part for gpu in whole for part in slices.get(gpu.uuid, [gpu])]
-    known = [*whole, *(part for parts in slices.values() for part in parts)]
-    named = [_named(name, known) for name in names]
-    # Given a GPU that is sliced, CUDA uses its first slice.
-    used = [slices.get(gpu.uuid, [gpu])[0] for gpu in named]
+        return [part for gpu, slices in _boards().items() for part in slices or [gpu]]
+    names = list(itertools.takewhile(_A_GPU.match, map(str.strip, allowed.split(","))))
+    boards = _boards() if names else {}
+    used = [_named(name, boards) for name in names] if boards else []
     return list({gpu.uuid: gpu for gpu in used}.values())
 
 
@@ -46,61 +35,67 @@ def is_slice(gpu: Gpu) -> bool:
     return gpu.uuid.startswith("MIG-")
 
 
-def _nvidia_smi(*arguments: str) -> list[str]:
+def _boards() -> dict[Gpu, list[Gpu]]:
+    """Each with its MIG slices."""
+    import pynvml as nvml
+
     try:
-        done = subprocess.run(
-            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60
-        )
-    except subprocess.TimeoutExpired:
-        raise EngineError("nvidia-smi hangs; check this node's driver") from None
-    failed = done.returncode not in (0, _CORRUPT_INFOROM)
-    # A broken driver must not look like a CPU machine, where the run could pass without a GPU.
-    if failed and Path("/dev/nvidiactl").exists():
+        with multiprocessing.pool.ThreadPool(1) as thread:
+            return thread.apply_async(dict, [_asked(nvml)]).get(_SECONDS)
+    except nvml.NVMLError_LibraryNotFound:
+        return {}
+    except (nvml.NVMLError, multiprocessing.TimeoutError) as error:
+        # A broken driver must not look like a CPU machine, where the run could pass without a GPU.
+        if (
+            isinstance(error, nvml.NVMLError_DriverNotLoaded)
+            and not Path("/dev/nvidiactl").exists()
+        ):
+            return {}
         raise EngineError(
-            f"nvidia-smi failed: {(done.stdout + done.stderr).strip():.300}\n"
-            "Check this node's driver, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
-        )
-    return [] if failed else done.stdout.splitlines()
+            f"NVIDIA's driver failed: {str(error) or 'it hangs'}. Check it with nvidia-smi, or set "
+            "CUDA_VISIBLE_DEVICES= to run on the CPU"
+        ) from None
 
 
-def _gpu(line: str) -> Gpu:
-    index, uuid, *name, memory, capability, driver = (part.strip() for part in line.split(","))
-    return Gpu(
-        id=index,
-        uuid=uuid,
-        name=", ".join(name),
+def _asked(nvml: Any) -> Iterator[tuple[Gpu, list[Gpu]]]:
+    absent = (nvml.NVMLError_NotFound, nvml.NVMLError_NotSupported, nvml.NVMLError_NoPermission)
+
+    def handles(count: Callable[..., int], handle: Callable[..., Any], *of: Any) -> Iterator[Any]:
+        with suppress(*absent):
+            for index in range(count(*of)):
+                with suppress(*absent):
+                    yield handle(*of, index)
+
+    def described(device: Any, board: Any, index: int | None = None) -> Gpu:
         # GPUs that share the host's memory report none of their own.
-        memory=(int(memory) * 2**20 if memory.isdigit() else _host_memory()) / 2**30,
-        sm=int(re.sub(r"\D", "", capability) or 0),
-        driver=driver,
-    )
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        with suppress(*absent):
+            memory = nvml.nvmlDeviceGetMemoryInfo(device).total
+        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(board)
+        uuid = nvml.nvmlDeviceGetUUID(device)
+        return Gpu(
+            id=uuid if index is None else str(index),
+            uuid=uuid,
+            name=nvml.nvmlDeviceGetName(device),
+            memory=memory / 2**30,
+            sm=10 * major + minor,
+            driver=nvml.nvmlSystemGetDriverVersion(),
+        )
+
+    nvml.nvmlInit()
+    slicing = (nvml.nvmlDeviceGetMaxMigDeviceCount, nvml.nvmlDeviceGetMigDeviceHandleByIndex)
+    for at, board in enumerate(handles(nvml.nvmlDeviceGetCount, nvml.nvmlDeviceGetHandleByIndex)):
+        yield described(board, board, at), [described(s, board) for s in handles(*slicing, board)]
+    nvml.nvmlShutdown()
 
 
-def _host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def _mig_slices(whole: list[Gpu]) -> dict[str, list[Gpu]]:
-    slices: dict[str, list[Gpu]] = {}
-    parent = whole[0]
-    for line in _nvidia_smi("-L"):
-        if found := _MIG.search(line):
-            profile, gigabytes, uuid = found.groups()
-            name = f"{parent.name} MIG {profile}"
-            part = replace(
-                parent, id=uuid, uuid=uuid, name=name, memory=int(gigabytes) / 1.073741824
-            )
-            slices.setdefault(parent.uuid, []).append(part)
-        else:
-            parent = next((gpu for gpu in whole if gpu.uuid in line), parent)
-    return slices
-
-
-def _named(name: str, known: list[Gpu]) -> Gpu:
+def _named(name: str, boards: dict[Gpu, list[Gpu]]) -> Gpu:
+    known = itertools.chain(boards, *boards.values())
     found = [gpu for gpu in known if gpu.id == name or gpu.uuid.startswith(name)]
     if len(found) != 1:
         raise ConfigError(
             f"CUDA_VISIBLE_DEVICES has {name!r}, which names {len(found)} of this node's GPUs; "
             "see `nvidia-smi -L` for their indices and UUIDs"
         )
-    return replace(found[0], id=name)
+    # Given a GPU that is sliced, CUDA uses its first slice.
+    return next(iter(boards.get(found[0], ())), replace(found[0], id=name))

@@ -6,15 +6,13 @@ import pytest
 from pytest_trtllm.commands.probes import Probes
 from pytest_trtllm.core.sampling import SamplingConfig
 from pytest_trtllm.report.redaction import redacted
-from tests.support import models
-from tests.support.planning import write_program
+from tests.support import gpus, models
 
 
 def test_the_machine_is_described_without_the_launchers_arguments(project):
-    smi = "#!/bin/sh\necho '0, GPU-a, NVIDIA H200, 143360, 9.0, 580.1'"
-    path = write_program(project, "nvidia-smi", smi)
+    node = gpus.environment([{"name": "NVIDIA H200", "mib": 143360, "sm": 90}])
     project.write("pytest.ini", "[pytest]\ntrtllm_launcher = env PRIVATE=hunter22\n")
-    outcome = project.command("doctor", PATH=path, CUDA_VISIBLE_DEVICES="0")
+    outcome = project.command("doctor", **node, CUDA_VISIBLE_DEVICES="0")
     assert outcome.code == 0, outcome
     assert "NVIDIA H200, 140.0 GiB, sm90, driver 580.1" in outcome.text
     assert re.search(rf"pytest +{pytest.__version__}\n", outcome.text)

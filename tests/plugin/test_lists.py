@@ -13,7 +13,8 @@ from pytest_trtllm.core.deployment import Gpu
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.formats.lists import Line, read_list
 from pytest_trtllm.runner import platforms
-from tests.support.planning import collected, marked, verdicts, write_program, write_tests
+from tests.support import gpus
+from tests.support.planning import collected, marked, verdicts, write_tests
 
 
 @pytest.fixture(scope="module")
@@ -202,9 +203,9 @@ def test_a_typo_in_a_list_stops_the_run(own, text, message):
 
 
 def test_platform_lines_follow_the_gpu_or_the_flag(own):
-    path = write_program(own, "nvidia-smi", "#!/bin/sh\necho '0, GPU-a, NVIDIA H200, 9, 9.0, 5'")
+    node = gpus.environment([{"name": "NVIDIA H200", "mib": 9, "sm": 90}])
     text = "full:H200/b-auto\nfull:H20/a-auto\nfull:DGX_H100/a-auto-tp2\nfull:L40S/absent.py"
-    seen = listed(own, text, PATH=path, CUDA_VISIBLE_DEVICES="0")
+    seen = listed(own, text, **node, CUDA_VISIBLE_DEVICES="0")
     assert collected(seen) == ["test_bad"]
     assert collected(listed(own, text, "--trtllm-platform=DGX_H100-4")) == ["test_good_too"]
 

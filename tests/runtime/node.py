@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import secrets
-import shlex
 import shutil
 import subprocess
 import sys
@@ -15,9 +14,9 @@ from pathlib import Path
 import psutil
 
 from pytest_trtllm.store.files import try_lock
+from tests.support import gpus as pretend
 
 ROOT = Path(__file__).resolve().parents[2]
-H100 = "NVIDIA H100 80GB HBM3, 81559, 9.0"
 _IMPORTS = "import os, sys, time, pytest\nfrom nap import Nap\n"
 _NO_TENSORS = (56).to_bytes(8, "little") + b"{}".ljust(56)
 _SHAPE = {
@@ -27,27 +26,6 @@ _SHAPE = {
     "num_attention_heads": 8,
     "vocab_size": 100,
 }
-
-
-def uuid(index):
-    return f"GPU-{index:x}faf0136-7870-5767-10be-a0827a158829"
-
-
-def nvidia_smi(folder, boards, slices=None, warning="", status=0):
-    """Write a program that answers our two questions in the formats of the real one."""
-    rows = [f"{at}, {uuid(at)}, {board}, 550.54.15" for at, board in enumerate(boards)]
-    listing = []
-    for at, board in enumerate(boards):
-        listing.append(f"GPU {at}: {board.partition(',')[0]} (UUID: {uuid(at)})")
-        for number, (profile, name) in enumerate((slices or {}).get(at, ())):
-            listing.append(f"  MIG {profile:11} Device {number:2}: (UUID: {name})")
-    listed, queried = (shlex.quote("\n".join([*lines, warning])) for lines in (listing, rows))
-    folder.mkdir(parents=True, exist_ok=True)
-    program = folder / "nvidia-smi"
-    program.write_text(
-        f'#!/bin/sh\nif [ "$1" = -L ]; then echo {listed}; else echo {queried}; fi\nexit {status}\n'
-    )
-    program.chmod(0o755)
 
 
 def until(condition, seconds=120):
@@ -85,8 +63,8 @@ class Node:
             "TRTLLM_WARM": "0",
         }
         if gpus is not None:
-            nvidia_smi(folder / "bin", [H100] * gpus)
-            self.environment["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+            paths = self.environment["PYTHONPATH"]
+            self.environment |= pretend.environment([pretend.H100] * gpus, paths)
             self.environment.pop("CUDA_VISIBLE_DEVICES", None)
 
     @staticmethod

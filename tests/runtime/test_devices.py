@@ -1,37 +1,38 @@
-import os
+import threading
 
 import pytest
 
-from pytest_trtllm.core.errors import ConfigError, Unavailable
+from pytest_trtllm.core.errors import ConfigError, EngineError, Unavailable
 from pytest_trtllm.core.spec import LLMSpec
-from pytest_trtllm.runtime import placement
-from pytest_trtllm.runtime.devices import visible_gpus
+from pytest_trtllm.runtime import devices, placement
+from tests.support.gpus import H100, install, uuid
 
-from .node import H100, nvidia_smi, uuid
-
-T4 = "Tesla T4, 15360, 7.5"
-# In a container, a sliced GPU does not tell its memory.
-SLICED = "NVIDIA A100-SXM4-80GB, [Insufficient Permissions], 8.0"
+T4 = {"name": "Tesla T4", "mib": 15360, "sm": 75}
 BIG, SMALL = "MIG-56679450-0984-50db-83a3-7e549eb60883", f"MIG-{uuid(2)}/1/0"
+SLICES = [
+    {"name": "A100 MIG 3g.40gb", "uuid": BIG, "mib": 40192},
+    "NOT_FOUND",
+    {"name": "A100 MIG 1g.10gb", "uuid": SMALL, "mib": 9728},
+]
+# In a container, a sliced GPU does not tell its memory.
+SLICED = {"name": "A100", "mib": "NO_PERMISSION", "sm": 80, "slices": SLICES}
 
 
 @pytest.fixture
-def gpus(tmp_path, monkeypatch):
-    def find(allowed=None, boards=(H100, T4, SLICED), **keywords):
-        slices = {2: [("3g.40gb", BIG), ("1g.10gb+me", SMALL)]}
-        nvidia_smi(tmp_path, boards, slices, **keywords)
-        monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+def gpus(monkeypatch):
+    def find(allowed=None, boards=(H100, T4, SLICED)):
+        install(monkeypatch, boards)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         if allowed is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", allowed)
-        return visible_gpus()
+        return devices.visible_gpus()
 
     return find
 
 
 def test_each_gpu_and_slice_has_its_memory_and_architecture(gpus):
     found = [(gpu.id, round(gpu.memory, 1), gpu.sm) for gpu in gpus()]
-    assert found == [("0", 79.6, 90), ("1", 15.0, 75), (BIG, 37.3, 80), (SMALL, 9.3, 80)]
+    assert found == [("0", 79.6, 90), ("1", 15.0, 75), (BIG, 39.2, 80), (SMALL, 9.5, 80)]
 
 
 @pytest.mark.parametrize(
@@ -59,12 +60,30 @@ def test_a_name_for_no_single_gpu_is_refused(gpus, allowed):
         gpus(allowed)
 
 
-def test_a_warning_or_a_missing_value_loses_no_gpu(gpus):
-    warning = "WARNING: infoROM is corrupted at gpu 0000:01:00.0"
-    boards = [H100, "NVIDIA GB10, [N/A], 12.1", "Tesla T4, 15360, [N/A]"]
-    found = gpus("0,1", boards, warning=warning, status=14)
+def test_a_gpu_without_memory_of_its_own_has_the_hosts_and_a_forbidden_one_no_index(gpus):
+    found = gpus("0,1", [H100, "NO_PERMISSION", {"name": "NVIDIA GB10", "sm": 121}])
     assert [gpu.sm for gpu in found] == [90, 121]
     assert found[1].memory > 0
+
+
+def test_without_a_driver_there_is_no_gpu(gpus):
+    assert gpus(None, "LIBRARY_NOT_FOUND") == gpus("0", "LIBRARY_NOT_FOUND") == []
+
+
+@pytest.mark.parametrize("boards", ["LIB_RM_VERSION_MISMATCH", [H100, "GPU_IS_LOST"]])
+def test_a_broken_driver_does_not_pass_for_none(gpus, boards):
+    with pytest.raises(EngineError, match=r"driver failed: .*(mismatch|lost)"):
+        gpus(None, boards)
+    assert gpus("", boards) == []
+
+
+def test_a_driver_that_hangs_is_given_up(gpus, monkeypatch):
+    over = threading.Event()
+    monkeypatch.setattr(devices, "_SECONDS", 0.01)
+    monkeypatch.setattr(devices, "_asked", lambda _: iter(over.wait, True))
+    with pytest.raises(EngineError, match="it hangs"):
+        gpus()
+    over.set()
 
 
 def place(gpus, remote=False, **fields):
@@ -111,6 +130,7 @@ def test_what_the_node_cannot_run_is_skipped_unless_strict(make_node, flags, sta
     assert [entry["gpus"] for entry in node.diary("load")] == [["2", uuid(1)]]
 
 
+@pytest.mark.slow
 def test_collection_loads_no_cuda_library_and_starts_no_worker(make_node):
     node = make_node(gpus=2)
     (node.folder / "conftest.py").write_text(

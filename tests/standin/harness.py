@@ -12,9 +12,12 @@ import pytest
 
 from pytest_trtllm.backends.registry import backend_class
 from pytest_trtllm.backends.tokenizer import Tokenizer
+from tests.support import gpus
 
 FOLDER = Path(__file__).parent
 CONVERT_SCRIPT = str(FOLDER / "examples" / "convert_checkpoint.py")
+# For the runtime to lease. The stand-in computes on the CPU all the same.
+GPU = {"name": "Stand-in", "mib": 81920, "sm": 90}
 # Loading one takes longer than most of these tests do.
 _tokenizer = functools.cache(Tokenizer)
 
@@ -25,7 +28,7 @@ def environment(release):
 
     return {
         "TRTLLM_STANDIN_RELEASE": release,
-        "PYTHONPATH": first("PYTHONPATH", FOLDER),
+        **gpus.environment([GPU], first("PYTHONPATH", FOLDER)),
         "PATH": first("PATH", FOLDER / "bin"),
     }
 
@@ -38,6 +41,7 @@ def _forget():
 @contextmanager
 def installed(release):
     with pytest.MonkeyPatch.context() as patch:
+        gpus.install(patch, [GPU])
         patch.syspath_prepend(FOLDER)
         patch.setattr("pytest_trtllm.backends.base.Tokenizer", _tokenizer)
         for name, value in environment(release).items():
