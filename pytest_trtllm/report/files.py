@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from ..core import validation as check
@@ -44,6 +45,11 @@ def read_run(path: Path) -> Run:
     stored = read_json_object(path)
     with naming(path):
         run = Run.from_stored(stored)
+    # Tools that rewrite JSON may spell 72 as 72.0.
+    run.results = [
+        replace(r, tokens=int(r.tokens)) if isinstance(r.tokens, float) and r.tokens % 1 == 0 else r
+        for r in run.results
+    ]
     with naming(f"{path}: it is not a results.json as a run writes it"):
         validated(Run, run)
         for group, seconds in run.durations.items():

@@ -98,6 +98,11 @@ def test_any_text_is_read_back(tmp_path):
     assert plain(read_run(tmp_path / "results.json")) == plain(run)
 
 
+def test_a_count_may_have_a_point(tmp_path):
+    write_report(tmp_path, run_of(Result(status="passed", tokens=72.0)))
+    assert repr(read_run(tmp_path / "results.json").results[0].tokens) == "72"
+
+
 def test_a_pass_that_cannot_be_written_whole_leaves_no_file_that_says_passed(tmp_path):
     (tmp_path / "summary.md").mkdir()
     with pytest.raises(ConfigError, match=r"cannot write .*summary\.md"):
