@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from ..core import validation as check
-from ..core.errors import ConfigError, MissingReference
+from ..core.errors import MissingReference
 from ..core.spec import short_name
+from .schema import validated
 from .text import naming, read_yaml
 
 # An absent selector has this value. It is no wildcard.
@@ -22,6 +25,7 @@ SELECTORS = {
 }
 _SCORES = ("accuracy", "wer")
 _OVERRIDES = ("alpha", "beta", "sigma", "num_samples", "higher_is_better")
+_Models: Any = Annotated[dict[Any, list[dict[Any, Any]]], Field(min_length=1)]
 
 
 @dataclass(frozen=True)
@@ -65,14 +69,8 @@ class AccuracyReferences:
 
 def read_accuracy_references(path: Path) -> AccuracyReferences:
     stored = read_yaml(path)
-    if not isinstance(stored, dict) or not stored:
-        raise ConfigError(f"{path} holds {stored!r:.40}; it should map models to lists of entries")
-    for model, entries in stored.items():
-        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-            raise ConfigError(
-                f"{path}: {model} is {entries!r:.40}; give a list of entries such as "
-                "`- accuracy: 68.2`"
-            )
+    with naming(f"{path} should map models to lists of entries such as `- accuracy: 68.2`"):
+        validated(_Models, stored)
     return AccuracyReferences(path, {str(model): entries for model, entries in stored.items()})
 
 

@@ -1,7 +1,7 @@
 """CSV and its relatives, as spreadsheets save them and people type them.
 
-The separator is the one that gives the expected cells. csv.Sniffer goes by how often each occurs,
-which a title, or a comma in a column's name, misleads.
+The separator is the one that gives the expected cells. csv.Sniffer guesses from the quotes and
+from how often each occurs: a quoted cell, or a comma in a column's name, misleads it.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from __future__ import annotations
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import islice, zip_longest
+from collections.abc import Callable, Collection, Sequence
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from ..core import input_limits
-from ..core.contents import parsing
 from ..core.errors import ConfigError
 from .text import naming
 
@@ -43,19 +43,19 @@ def parse_table(
     headers = [
         (line, cells, separator)
         for separator in separators
-        for line, cells in _head(text, separator)
+        for line, cells in _head(text, path, separator)
         if any(column_name(cell) in known for cell in cells)
     ]
     if not headers:
         return None
     start, header, separator = min(headers, key=lambda one: (one[0], -len(one[1])))
     with naming(f"{path}, line {start}"):
-        _check_title(_head(text, separator), start, header)
+        _check_title(_head(text, path, separator), start, header)
         names = _names(header)
     separator = separator if len(names) > 1 else _NO_SEPARATOR
     below = text.split("\n", start - 1)[-1]
     padded = separator + " " in below.partition("\n")[0]
-    records = _records(below, path, separator, start, padded)[1:]
+    records = _records(below, path, separator, start, skipinitialspace=padded)[1:]
     if len(names) > 1:
         # Where files were joined, the header comes again.
         records = [(line, cells) for line, cells in records if not _repeats(cells, names)]
@@ -72,7 +72,7 @@ def parse_rows(text: str, path: Path, fits: Callable[[list[str]], bool]) -> list
     text, separators = _unwrapped(text, path)
     separator = max(
         sorted(separators, key=",".__ne__),
-        key=lambda one: sum(fits(cells) for _, cells in _head(text, one)),
+        key=lambda one: sum(fits(cells) for _, cells in _head(text, path, one)),
     )
     return _records(text, path, separator)
 
@@ -82,7 +82,7 @@ def parse_column(text: str, path: Path) -> list[tuple[int, str]]:
     text, _ = _unwrapped(text, path)
     native = "\t" if path.suffix.lower() == ".tsv" else ","
     for separator in SEPARATORS:
-        records = _head(text, separator, input_limits.ROWS)
+        records = _head(text, path, separator, input_limits.ROWS)
         split = [(line, cells) for line, cells in records if len(cells) > 1]
         if split and (separator in (native, "\t") or 2 * len(split) > len(records)):
             line, cells = split[0]
@@ -111,40 +111,40 @@ def _unwrapped(text: str, path: Path) -> tuple[str, Sequence[str]]:
     return (text[hint.end() :], (hint[1],)) if hint else (text, SEPARATORS)
 
 
-def _read(
-    text: str, path: object, separator: str, first: int, padded: bool, strict: bool
-) -> Iterator[Record]:
-    """The records that are not empty, each with the line where it starts."""
-    lines = (line[0] for line in _LINE.finditer(text))
-    reader = csv.reader(lines, delimiter=separator, strict=strict, skipinitialspace=padded)
-    while True:
-        line = first + reader.line_num
-        # The limit is shared by the whole process, and too small for a long prompt.
-        limit = csv.field_size_limit(input_limits.TEXT_BYTES)
-        try:
-            with parsing(f"{path}, line {line}", "CSV"):
-                cells = next(reader, None)
-        finally:
-            csv.field_size_limit(limit)
-        if cells is None:
-            return
-        if any(cell.strip() for cell in cells):
-            yield line, [cell.strip() for cell in cells] if padded else cells
-
-
-def _records(
-    text: str, path: Path, separator: str, first: int = 1, padded: bool = False
-) -> list[Record]:
-    records = _read(text, path, separator, first, padded, strict=True)
-    found = list(islice(records, input_limits.ROWS + 1))
-    with naming(path):
-        input_limits.at_most(len(found), input_limits.ROWS, "rows")
+def _read(text: str, path: Path, most: int, first: int = 1, **dialect: Any) -> list[Record]:
+    """The first records that are not empty, each with the line where it starts."""
+    reader = csv.reader((line[0] for line in _LINE.finditer(text)), **dialect)
+    found, line, padded = [], first, reader.dialect.skipinitialspace
+    # The limit is shared by the whole process, and too small for a long prompt.
+    limit = csv.field_size_limit(input_limits.TEXT_BYTES)
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                found.append((line, [cell.strip() for cell in cells] if padded else cells))
+            if len(found) == most:
+                break
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise ConfigError(
+            f"{path}, line {line} is not valid CSV ({error}); put the whole cell in quotes and "
+            "double each quote inside it, or fetch the file again if it is cut off"
+        ) from None
+    finally:
+        csv.field_size_limit(limit)
     return found
 
 
-def _head(text: str, separator: str, count: int = _HEAD_ROWS) -> list[Record]:
+def _records(text: str, path: Path, separator: str, first: int = 1, **dialect: Any) -> list[Record]:
+    most = input_limits.ROWS
+    found = _read(text, path, most + 1, first, delimiter=separator, strict=True, **dialect)
+    with naming(path):
+        input_limits.at_most(len(found), most, "rows")
+    return found
+
+
+def _head(text: str, path: Path, separator: str, most: int = _HEAD_ROWS) -> list[Record]:
     """For trying a separator, which may well be the wrong one."""
-    return list(islice(_read(text, "the file", separator, 1, padded=True, strict=False), count))
+    return _read(text, path, most, delimiter=separator, skipinitialspace=True)
 
 
 def _check_title(head: list[Record], start: int, header: list[str]) -> None:

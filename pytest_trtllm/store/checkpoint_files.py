@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
-from ..core.errors import ConfigError
-from ..formats.text import read_json_object
+from ..formats.schema import validated
+from ..formats.text import naming, read_json_object
 
 CONFIG = ("config.json", "generation_config.json", "hf_quant_config.json")
 TOKENIZER = (
@@ -45,11 +45,10 @@ def missing_shards(folder: Path) -> list[str]:
     return sorted({shard for index in indices for shard in _shards(folder / index)} - set(names))
 
 
-def _shards(index: Path) -> list[str]:
+def _shards(index: Path) -> Iterable[str]:
     found = read_json_object(index).get("weight_map", {})
-    if not isinstance(found, dict) or not all(isinstance(shard, str) for shard in found.values()):
-        raise ConfigError(f"{index}: weight_map should map tensors to files; fetch it again")
-    return list(found.values())
+    with naming(f"{index}, weight_map"):
+        return validated(dict[str, str], found).values()
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -74,12 +74,13 @@ class Models:
 
     def _download(self, repository: str, revision: str | None, weights: bool) -> Path:
         import huggingface_hub as hub
+        from huggingface_hub.constants import HF_HUB_OFFLINE
 
         cached = _cached(repository, revision, weights)
         if cached and re.fullmatch("[0-9a-f]{40}", revision or ""):
             return cached
         try:
-            if hub.constants.HF_HUB_OFFLINE:
+            if HF_HUB_OFFLINE:
                 raise ConnectionError("offline mode is on, and the model is not in the hub's cache")
             found = hub.HfApi().model_info(repository, revision=revision)
             names = [sibling.rfilename for sibling in found.siblings]

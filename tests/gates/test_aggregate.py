@@ -101,7 +101,7 @@ def test_verdicts(task, score, reference, status):
     ("text", "message"),
     [
         ("", "should map models"),
-        ("m: 3", "give a list of entries"),
+        ("m: 3", "lists of entries.*m is 3; it should be a valid list"),
         ("m: [{}]", "entry 1: accuracy is None"),
         ("m: [{accuracy: '68,2'}]", "accuracy is '68,2'"),
         ("m: [{accuracy: 5, quant_alg: FP8}]", "Did you mean 'quant_algo'"),
