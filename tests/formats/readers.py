@@ -70,12 +70,12 @@ def _safetensors():
     return len(header).to_bytes(8, "little") + header + bytes(8)
 
 
-def _adapter(path):
+def read_adapter(path):
     return adapter_files.read_config(Adapter(str(path)))
 
 
 BINARIES = {
-    "plain.nemo": (_adapter, _nemo()),
-    "packed.nemo": (_adapter, gzip.compress(_nemo(), mtime=0)),
+    "plain.nemo": (read_adapter, _nemo()),
+    "packed.nemo": (read_adapter, gzip.compress(_nemo(), mtime=0)),
     "model.safetensors": (read_header, _safetensors()),
 }

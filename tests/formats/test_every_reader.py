@@ -58,6 +58,7 @@ def test_other_spellings_separators_and_titles_change_nothing(write, name, text)
         (readers.read_prompts, "a.jsonl", '{"prompt": "a", "max_new_token": 1}', "Did you mean"),
         (readers.read_prompts, "a.jsonl", "{'prompt': 'a'}", "in double quotes"),
         (readers.read_prompts, "a.csv", b"PK\x03\x04\x14\0", "not plain text"),
+        (readers.read_prompts, "a.csv", 'prompt\n"a" b', "double each quote"),
     ],
 )
 def test_a_slip_is_named(write, read, name, text, message):
@@ -67,7 +68,7 @@ def test_a_slip_is_named(write, read, name, text, message):
 
 @pytest.mark.parametrize("name", EVERY)
 def test_a_pointer_is_named(write, name):
-    with pytest.raises(ConfigError, match=f"{name} is a Git LFS pointer"):
+    with pytest.raises(ConfigError, match=f"{name} is a Git LFS pointer.*git lfs pull"):
         EVERY[name][0](write(name, POINTER))
 
 

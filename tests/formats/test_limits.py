@@ -14,11 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_trtllm.backends import adapter_files
 from pytest_trtllm.backends.openai.client import Client
 from pytest_trtllm.core import archives, input_limits, lora
 from pytest_trtllm.core.errors import ConfigError, EngineError
-from pytest_trtllm.core.generation import Adapter
 from pytest_trtllm.formats.config import read_config
 from pytest_trtllm.formats.lists import read_list
 from pytest_trtllm.formats.prompts import read_prompts
@@ -27,6 +25,8 @@ from pytest_trtllm.formats.text import read_text
 from pytest_trtllm.store import references
 from tests.support.models import ROOT
 from tests.support.openai_servers import Plain, serving
+
+from .readers import read_adapter
 
 MEMORY, CPU_SECONDS = 1024 * input_limits.MIB, 60
 _LEVELS = (f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 10)}]" for n in range(1, 12))
@@ -56,10 +56,6 @@ def member(name, size, data=b"", kind=tarfile.REGTYPE):
     info = tarfile.TarInfo(name)
     info.size, info.type = size, kind
     return info.tobuf() + data.ljust(-(-len(data) // 512) * 512, b"\0")
-
-
-def read_adapter(path):
-    return adapter_files.read_config(Adapter(str(path)))
 
 
 @pytest.mark.parametrize(

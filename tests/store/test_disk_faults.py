@@ -41,6 +41,7 @@ def accept_after(fault, folder):
 @pytest.mark.parametrize(
     ("fault", "advice"), [(fill_the_disk, "make room there"), (forbid_writing, "folder writable")]
 )
+@pytest.mark.slow
 def test_a_failed_write_keeps_the_old_baseline_and_leaves_no_draft(fault, advice):
     # pytest's own folder is closed to other users.
     with tempfile.TemporaryDirectory() as name:

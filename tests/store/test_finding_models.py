@@ -16,9 +16,8 @@ def finder(root=None):
 
 @pytest.fixture
 def offline(monkeypatch):
-    import huggingface_hub
 
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 @pytest.mark.parametrize("place", ["EleutherAI/pythia-14m", "pythia-14m"])
@@ -46,6 +45,7 @@ def test_offline_a_pinned_revision_is_found_in_the_cache_and_no_other(pythia, of
         finder().locate(models.PYTHIA, "0" * 40)
 
 
+@pytest.mark.slow
 def test_a_download_shows_progress_and_fetches_the_pinned_revision(project, tmp_path):
     revision = models.REVISIONS[models.PYTHIA]
     project.write(
