@@ -8,6 +8,7 @@ from pytest_trtllm.backends.tokenizer import Tokenizer
 
 from . import warm
 from .support import models
+from .support.inline import InlineProject
 from .support.no_skips import NoSkips
 from .support.project import Project
 
@@ -17,7 +18,8 @@ settings.load_profile("seeded")
 gc.set_threshold(200_000)
 
 
-def pytest_addoption(parser):
+def pytest_addoption(parser, pluginmanager):
+    pluginmanager.import_plugin("pytester")
     parser.addoption("--no-skips", action="store_true", help="fail the tests that would skip")
 
 
@@ -85,3 +87,8 @@ def t5() -> Path:
 @pytest.fixture
 def project(tmp_path) -> Project:
     return Project(tmp_path)
+
+
+@pytest.fixture
+def inline(pytester, tmp_path_factory) -> InlineProject:
+    return InlineProject(pytester, tmp_path_factory.mktemp("site"))

@@ -48,7 +48,7 @@ class Line:
 
 def read_list(path: Path) -> list[Line]:
     lines = []
-    written = read_text(path, input_limits.SETTINGS_BYTES).split("\n")
+    written = read_text(path, input_limits.SETTINGS_BYTES).removesuffix("\n").split("\n")
     with naming(path):
         input_limits.at_most(len(written), input_limits.TESTS, "lines")
     for number, text in enumerate(map(str.strip, written), 1):

@@ -29,11 +29,11 @@ _COMMA = re.compile(r"\s*,?\s*")
 
 @contextmanager
 def naming(source: object) -> Iterator[None]:
-    """Put the file or place in front of any ConfigError raised inside."""
+    """Put the file or place, if any, in front of any ConfigError raised inside."""
     try:
         yield
     except ConfigError as error:
-        raise ConfigError(f"{source}: {error}") from None
+        raise ConfigError(f"{source}: {error}" if source else str(error)) from None
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
@@ -177,6 +177,18 @@ def parse_yaml(text: str, source: object) -> Any:
     with parsing(source, "YAML"):
         input_limits.check_yaml(yaml.parse(text, _Loader))
         return yaml.load(text, _Loader)
+
+
+def blank_keys(text: str) -> Iterator[tuple[int, list[str]]]:
+    """In YAML that parses, each key with nothing after it: its line, and the keys down to it."""
+    nodes: list[tuple[yaml.Node, list[str]]] = [(yaml.compose(text, _Loader), [])]
+    for node, keys in nodes:
+        if isinstance(node, yaml.MappingNode):
+            nodes += [(value, [*keys, key.value]) for key, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += [(item, keys) for item in node.value]
+        elif keys and node.value == "" and node.tag.endswith(":null"):
+            yield node.start_mark.line + 1, keys
 
 
 def read_yaml_frozen(path: Path) -> Any:

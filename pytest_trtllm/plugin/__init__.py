@@ -42,7 +42,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     asked = (
         re.search(r"(?<!not )\baccuracy\b", config.getoption("markexpr", "") or "")
         or config.getoption("trtllm_bundled")
-        or any(options.on_command_line(config, name) for name in options.OPTIONS)
+        or options.on_command_line(config, *options.OPTIONS)
         or (config.args_source != pytest.Config.ArgsSource.ARGS and options.any_given(config))
     )
     if not asked or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
@@ -70,6 +70,9 @@ def _prepare(config: pytest.Config, given: argparse.Namespace) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
+    if config.getoption("help"):
+        return
+    options.check_spelling(config)
     selected = re.findall(r"\w+", config.getoption("markexpr", "") or "")
     if selected:
         from .marks import register_known
@@ -107,22 +110,20 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(
-    config: pytest.Config, items: list[pytest.Item]
+    session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, None, None]:
     """Marks go on before `-m` selects, and sorting comes after pytest's own."""
-    if not any("trtllm_test" in getattr(item, "fixturenames", ()) for item in items):
-        for name in ("only", "shard", "test_list"):
-            if options.on_command_line(config, name):
-                raise pytest.UsageError(
-                    f"{options.flag(name)} selects accuracy tests, but none was collected; "
-                    "check the paths, or give --trtllm-config"
-                )
+    ours = any("trtllm_test" in getattr(item, "fixturenames", ()) for item in items)
+    if not ours and not options.any_given(config):
         return (yield)
-    from . import collection
+    from . import collection, selection
 
     collection.plan(config, items)
+    if not session.testsfailed:
+        selection.check_flags_are_used(config, items)
     yield
-    collection.arrange(config, items)
+    if ours:
+        collection.arrange(config, items)
 
 
 class _Listener:

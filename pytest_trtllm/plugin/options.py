@@ -48,6 +48,8 @@ OPTIONS = {
     "waives": ("path", "FILE", "waive the tests in this list, in TensorRT-LLM's format"),
     "platform": ("text", "A,B", "this machine's names in `full:NAME/` lines (default: its GPUs')"),
 }
+# Beside --trtllm-model, in place of a config's keys.
+OF_THE_MODEL = ("checkpoint", "suites", "dtype", "tp", "pp", "options", "prompts")
 
 
 def flag(name: str) -> str:
@@ -67,8 +69,20 @@ def declare(parser: pytest.Parser) -> None:
     group.addoption("--trtllm-bundled", action="store_true", help=argparse.SUPPRESS)
 
 
-def on_command_line(config: pytest.Config, name: str) -> bool:
-    return config.getoption(f"trtllm_{name}") is not None
+def check_spelling(config: pytest.Config) -> None:
+    """pytest only warns of an unknown setting, and has no public way to list them."""
+    for key in sorted(config._get_unknown_ini_keys()):
+        from ..core.validation import nearest
+
+        ours = key.lower().startswith("trtllm")
+        if meant := nearest(key, (f"trtllm_{name}" for name in OPTIONS), 0 if ours else 0.8):
+            raise pytest.UsageError(
+                f"{config.inipath or '-o'}: unknown setting {key!r}. Did you mean {meant!r}?"
+            )
+
+
+def on_command_line(config: pytest.Config, *names: str) -> bool:
+    return any(config.getoption(f"trtllm_{name}") is not None for name in names)
 
 
 def value(config: pytest.Config, name: str, given: argparse.Namespace | None = None) -> Any:
@@ -88,6 +102,11 @@ def value(config: pytest.Config, name: str, given: argparse.Namespace | None = N
             raise pytest.UsageError(
                 f"{error}; write trtllm_{name} as a {kind}, in quotes"
             ) from None
+        unset = f"trtllm_{name}=" in (config.known_args_namespace.override_ini or ())
+        if found == "" and name in OF_THE_MODEL and not unset:
+            raise pytest.UsageError(
+                f"{config.inipath}: trtllm_{name} is empty; give it a value or leave it out"
+            )
         base = config.inipath.parent if config.inipath else base
     if found is None or found == "" or found is False:
         return None

@@ -61,6 +61,8 @@ class Outcomes:
         self._hide_secrets(report, error)
         item.stash[_SENT] = len(planned.results)
         if call.when == "teardown":
+            if self.state.settings.accept and planned.case and any(r.gate for r in planned.results):
+                self.state.checker.layouts.selected.remove(planned.case)
             report.user_properties = [*report.user_properties, *junit.properties(planned.results)]
         report.trtllm = self._message(item, planned, planned.results[sent:])
         if isinstance(error, TrtllmError) and report.failed and not isinstance(error, Regression):
@@ -94,6 +96,7 @@ class Outcomes:
         loads = self.state.session.pool.loads
         message = {
             "accuracy": item.get_closest_marker("accuracy") is not None,
+            "empty shard": not planned.name,
             "group": planned.group,
             "results": results,
             "loads": loads[:],

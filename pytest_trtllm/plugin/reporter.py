@@ -10,21 +10,23 @@ import pytest
 
 from ..core.errors import EngineError, TrtllmError
 from ..core.verdict import Result
-from ..report import terminal
+from ..report import run_status, terminal
 from ..report.files import write_report
 from ..report.results import Run
 from ..store import durations
+from . import options
 from .early import only_looking
 from .state import State
 
 _NAME = "trtllm-reporter"
+_JUDGING = ("config", "checkpoint", "suites", "prompts", "record", "accept")
 
 
 class Reporter:
     def __init__(self, state: State) -> None:
         self.state = state
         self.run = Run.starting()
-        self.selected = False
+        self.selected = self.empty_shard = False
         self._next_save = 0.0
 
     @classmethod
@@ -38,6 +40,7 @@ class Reporter:
         run, message = self.run, getattr(report, "trtllm", None)
         if message:
             self.selected |= message["accuracy"]
+            self.empty_shard |= message["empty shard"]
             run.results += [Result(**result) for result in message["results"]]
             run.loads += message["loads"]
             run.planned = message.get("planned", run.planned)
@@ -66,25 +69,43 @@ class Reporter:
         error = getattr(report, "trtllm", {}).get("error")
         return ("error", "E", error.upper()) if error else None
 
+    @property
+    def _must_compare(self) -> bool:
+        config = self.state.config
+        idle = config.getoption("setuponly", False) or config.getoption("setupplan", False)
+        if idle or only_looking(config.option) or self.empty_shard:
+            return False
+        judging = config.getoption("trtllm_bundled") or options.on_command_line(config, *_JUDGING)
+        # A test's own assertions may be all that a model's name, or one job of many, asks for.
+        if self.run.counts["ran"] and (not judging or self.state.option("only")):
+            return self.selected
+        return self.selected or judging or options.on_command_line(config, "model", "url")
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        run, config = self.run, self.state.config
-        codes = pytest.ExitCode
+        run, codes = self.run, pytest.ExitCode
         finished = session.exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
         run.complete = finished and not session.shouldfail and not session.shouldstop
         self._note_own_checks()
-        only_setup = config.getoption("setuponly", False) or config.getoption("setupplan", False)
-        # A test may have caught what `check` raised.
-        troubled = run.troubled
-        empty = self.selected and not run.compared_something and not only_setup
+        session.exitstatus = run.end(session.exitstatus, must_compare=self._must_compare)
         try:
             self._save()
         except TrtllmError as error:
-            run.notes.append(str(error))
-            troubled = True
-        if (troubled or empty) and session.exitstatus == codes.OK:
-            session.exitstatus = codes.TESTS_FAILED
+            run.results.append(Result(status=error.status, test="report", summary=str(error)))
+            session.exitstatus = session.exitstatus or codes.TESTS_FAILED
+        if run.failed and not session.testsfailed:
+            self._tell_junit()
         if run.complete and run.compared_something:
             durations.update(self.state.settings.cache, run.durations)
+
+    def _tell_junit(self) -> None:
+        """No test failed, as when all skipped or one caught a regression, so it would be green."""
+        stands, plugins = run_status.standing(self.run), self.state.config.pluginmanager
+        why = f"{stands.headline}: {stands.explanation}"
+        report = pytest.TestReport("accuracy", ("", None, "accuracy"), {}, "failed", why, "setup")
+        for plugin in plugins.get_plugins():
+            if type(plugin).__name__ == "LogXML":
+                plugin.pytest_runtest_logreport(report)
 
     def _note_own_checks(self) -> None:
         own = sum(1 for result in self.run.results if result.gate and "::" in result.case)
@@ -96,7 +117,7 @@ class Reporter:
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self.selected or any(result.gate for result in self.run.results):
+        if self._must_compare or any(r.gate or r.test == "report" for r in self.run.results):
             terminalreporter.section("accuracy")
             for line, colour in terminal.lines(self.run):
                 terminalreporter.line(line, **({colour: True} if colour else {}))

@@ -14,10 +14,10 @@ from ..core.errors import ConfigError, Inconclusive, Regression
 from ..core.spec import LLMSpec
 from ..core.verdict import INCONCLUSIVE, REGRESSION, Verdict
 from ..formats.specs import field_name
-from ..runner.cases import Case
+from ..runner.cases import Case, told_apart
 from ..runtime.handles import PooledLLM
 from ..tasks.task import Task
-from .collection import case_of
+from .collection import case_of, takes_flags
 from .state import PLANNED, State
 
 
@@ -30,6 +30,7 @@ class RunningTest:
         self._state = State.of(item.config)
         self._session = self._state.session
         self._held = ExitStack()
+        self._cases = [self._planned.case] if self._planned.case else []
 
     def __enter__(self) -> RunningTest:
         return self
@@ -71,7 +72,16 @@ class RunningTest:
         # Another model's revision, checkpoint and options would not fit.
         marked = {"model": model} if model else self._planned.marked
         changes = {field_name(key): value for key, value in fields.items()}
-        case = case_of(self._state, self._item, {**marked, **changes})
+        flagged = self._state.flags[0] if model and takes_flags(self._state, model) else {}
+        if dropped := sorted(flagged.keys() - {"model", *changes}):
+            raise ConfigError(
+                f"llm_factory({model!r}) would leave out --trtllm-{dropped[0]}; call it without "
+                f"the model to take the flags, or pass {dropped[0]} too, if only as None"
+            )
+        self._cases.append(case_of(self._state, {**marked, **changes}))
+        # The first server keeps the label that it has alone.
+        first = self._cases[-1].server == self._cases[0].server
+        case = self._cases[-1] if first else told_apart(self._cases)[-1]
         self._state.learn_secrets(case.spec)
         return self._session.llm(self._runnable(case))
 

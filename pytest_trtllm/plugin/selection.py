@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Collection, Sequence
 
 import pytest
 
 from ..core.errors import ConfigError
+from ..core.validation import nearest
 from ..report.files import read_durations
 from ..runner import jobs
+from . import options
 from .lists import listed
 from .state import PLANNED, Planned, State
 from .work import work_of
@@ -23,15 +24,39 @@ class _EmptyShard(pytest.Item):
         pytest.skip(self.name)
 
 
+def check_flags_are_used(config: pytest.Config, items: Sequence[pytest.Item]) -> None:
+    """Against all that was collected, as -m, -k and a job's share leave tests out on purpose."""
+    state = State.of(config)
+    ours = state.ours(items)
+    suites = any(planned.case and planned.case.suite for planned in ours)
+    served = any(not p.case or p.case.spec.url == state.option("url") for p in ours)
+    no_suite = "test paths leave out the suites, so drop them, or use `pytest-trtllm run`"
+    needs = {
+        ("config", "suites", "prompts"): (suites, no_suite),
+        ("model",): (any(p.flagged for p in ours), f"none runs that model, and {no_suite}"),
+        ("url",): (served, "a test or row with its own url or server keeps it"),
+        ("only", "shard", "test_list"): (bool(ours), "check the paths, or give --trtllm-config"),
+    }
+    for names, (used, advice) in needs.items():
+        for name in names:
+            if not used and options.on_command_line(config, name):
+                raise pytest.UsageError(f"no collected test uses {options.flag(name)}; {advice}")
+    if options.on_command_line(config, "model"):
+        if not suites:
+            state.notes.append("The suites did not run, as test paths were given.")
+        if others := sum(not planned.flagged for planned in ours):
+            state.notes.append(f"{others} tests name another model, so the flags do not apply.")
+
+
 def select(state: State, items: list[pytest.Item]) -> None:
     kept = listed(state, items)
-    state.planned = [item.stash[PLANNED].name for item in kept if PLANNED in item.stash]
+    state.planned = [planned.name for planned in state.ours(kept)]
     shard, only = state.option("shard"), state.option("only")
     # The shard comes first, so that a failure's rerun command finds its test in it again.
     if shard:
         kept = _shard(state, kept, shard)
     if only:
-        kept = _named(kept, only, f"shard {shard}" if shard else "the selection")
+        kept = _named(state, kept, only, f"shard {shard}" if shard else "the selection")
     if len(kept) < len(items):
         staying = set(kept)
         state.config.hook.pytest_deselected(items=[item for item in items if item not in staying])
@@ -40,7 +65,7 @@ def select(state: State, items: list[pytest.Item]) -> None:
         kept = [
             _EmptyShard.from_parent(items[0].session, name=name, nodeid=name.replace("/", " of "))
         ]
-        kept[0].stash[PLANNED] = Planned("", None, {})
+        kept[0].stash[PLANNED] = Planned("")
     items[:] = kept
 
 
@@ -59,16 +84,17 @@ def _shard(state: State, items: Sequence[pytest.Item], shard: str) -> list[pytes
     ]
 
 
-def _named(items: Sequence[pytest.Item], only: str, where: str) -> list[pytest.Item]:
+def _named(state: State, items: Sequence[pytest.Item], only: str, where: str) -> list[pytest.Item]:
     ours = {item: item.stash[PLANNED] for item in items if PLANNED in item.stash}
-    known = {name for planned in ours.values() for name in (planned.name, planned.group)}
+    names = {item: {p.name, p.group, state.unit(p)} for item, p in ours.items()}
+    known = set[str]().union(*names.values())
     wanted = _names(only, known)
     for name in wanted:
         if name not in known:
-            near = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {near[0]!r}?" if near else "--collect-only lists the tests."
+            near = nearest(name, known)
+            hint = f"Did you mean {near!r}?" if near else "--collect-only lists the tests."
             raise ConfigError(f"--trtllm-only: {name!r} is no test or group of {where}. {hint}")
-    return [item for item, planned in ours.items() if wanted.keys() & {planned.name, planned.group}]
+    return [item for item in ours if wanted.keys() & names[item]]
 
 
 def _names(text: str, known: Collection[str]) -> dict[str, None]:

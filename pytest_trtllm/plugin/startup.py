@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import pytest
 
 from ..core.capabilities import DEFAULT_BACKEND
 from ..core.errors import ConfigError
 from ..store.bundled import bundled
 from ..worker.environment import chosen_backend
-from . import distribution, options
+from . import distribution
 from .reporter import Reporter
 from .state import State, as_usage_error
 
@@ -43,10 +41,6 @@ def _add_suites(config: pytest.Config, state: State) -> None:
         paths = [(config.invocation_params.dir / path).resolve() for path in config.args]
         if suites not in paths:
             config.args.append(str(suites))
-    elif not default_paths and any(options.on_command_line(config, n) for n in ("config", "model")):
-        paths = [Path(path.partition("::")[0]).resolve() for path in config.args]
-        if not any(suites.is_relative_to(path) or path.is_relative_to(suites) for path in paths):
-            state.notes.append("The suites did not run, as test paths were given.")
 
 
 class _Header:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -28,17 +28,22 @@ from ..runner.session import Session
 from ..store.bundled import bundled
 from . import options
 
-_OF_THE_MODEL = ("checkpoint", "suites", "dtype", "tp", "pp", "options", "prompts")
 _OWN_CHECKS = 10
 
 
-@dataclass
+@dataclass(eq=False)
 class Planned:
-    """One of our tests. `name` is the same wherever the test is collected."""
+    """One of our tests. `name` is the same wherever the test is collected.
+
+    It is `flagged` if the flags or the config say what it runs. A `conflict` with them is an error
+    only if the test is selected.
+    """
 
     name: str
-    case: Case | None
-    marked: dict[str, Any]
+    case: Case | None = None
+    marked: dict[str, Any] = field(default_factory=dict)
+    flagged: bool = False
+    conflict: str = ""
     results: list[Result] = field(default_factory=list)
 
     @property
@@ -76,6 +81,14 @@ class State:
 
     def option(self, name: str) -> Any:
         return options.value(self.config, name)
+
+    @staticmethod
+    def ours(items: Iterable[pytest.Item]) -> list[Planned]:
+        return [item.stash[PLANNED] for item in items if PLANNED in item.stash]
+
+    def unit(self, planned: Planned) -> str:
+        """Names the tests that stay in one process: those of an engine, or of a new baseline."""
+        return planned.case.weights if planned.case and self.settings.accept else planned.group
 
     @cached_property
     def secrets(self) -> Secrets:
@@ -131,7 +144,7 @@ class State:
         if self.option("model") and self.option("config") and model == config:
             raise ConfigError("--trtllm-config and --trtllm-model exclude each other; give one")
         if config or not self.option("model"):
-            for name in _OF_THE_MODEL:
+            for name in options.OF_THE_MODEL:
                 if options.on_command_line(self.config, name) or (self.option(name) and not config):
                     raise ConfigError(
                         f"{options.flag(name)} describes --trtllm-model, which is not given; "
@@ -151,14 +164,22 @@ class State:
         named_here = options.on_command_line(self.config, "model")
         return [
             Row(
-                "--trtllm-model",
+                "",
                 self.config.invocation_params.dir if named_here else self.root,
                 {**shared, "dtype": dtype, "tp": tp, "pp": pp},
-                suites or Row.suites,
+                suites if self.option("suites") else Row.suites,
                 prompts=prompts and str(prompts),
             )
             for dtype, tp, pp in grid
         ]
+
+    @cached_property
+    def flags(self) -> list[dict[str, Any]]:
+        """The rows of --trtllm-model as a marker's keys, whose paths start elsewhere."""
+        spec = self.planner.case(self.rows[0]).spec
+        names = {"model": spec.model, "checkpoint": spec.checkpoint}
+        rows = ({**row.fields, **names} for row in self.rows)
+        return [{key: value for key, value in row.items() if value is not None} for row in rows]
 
     def _listed(self, name: str) -> Sequence[str | None]:
         found = self.option(name)

@@ -36,7 +36,7 @@ def _work(state: State, item: pytest.Item, auto: Callable[[], str]) -> Work:
     checks = "llm_reference" in getattr(item, "fixturenames", ())
     return Work(
         name=planned.name,
-        group=planned.group,
+        group=state.unit(planned),
         backend=backend,
         gpus=gpus,
         runs=runs,

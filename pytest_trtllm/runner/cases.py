@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -60,20 +60,16 @@ def server_id(url: str | None, command: Sequence[str]) -> str | None:
 
 def told_apart(cases: Sequence[Case]) -> list[Case]:
     """With the server's id in each label that several servers would share."""
-    rivals = _with_rivals(cases, lambda case: case.group)
-    return [
-        replace(case, spec=replace(case.spec, server_id=case.server)) if rival else case
-        for case, rival in zip(cases, rivals, strict=True)
-    ]
-
-
-def _with_rivals(cases: Sequence[Case], name: Callable[[Case], Hashable]) -> list[bool]:
-    """For each case, whether another server's has the same name."""
-    servers = defaultdict[Hashable, set[str]](set)
+    servers = defaultdict[str, set[str]](set)
     for case in cases:
         if case.server:
-            servers[name(case)].add(case.server)
-    return [bool(case.server) and len(servers[name(case)]) > 1 for case in cases]
+            servers[case.group].add(case.server)
+    return [
+        replace(case, spec=replace(case.spec, server_id=case.server))
+        if case.server and len(servers[case.group]) > 1
+        else case
+        for case in cases
+    ]
 
 
 class Planner:
@@ -119,12 +115,10 @@ class Planner:
         if len({str(row.fields.get("model")) for row in rows if self._takes_url(row)}) > 1:
             raise ConfigError("--trtllm-url is one server, but the config has several models")
         cases = told_apart([case for row in rows for case in self._row_cases(row)])
-        rivals = _with_rivals(cases, lambda case: (case.suite, case.name))
         seen: Counter[tuple[str | None, str]] = Counter()
         for index, case in enumerate(cases):
-            name = f"{case.name}-{case.server}" if rivals[index] else case.name
-            count = seen[case.suite, name] = seen[case.suite, name] + 1
-            cases[index] = replace(case, name=f"{name}-{count}" if count > 1 else name)
+            count = seen[case.suite, case.name] = seen[case.suite, case.name] + 1
+            cases[index] = replace(case, name=f"{case.name}-{count}") if count > 1 else case
         return cases
 
     def _row_cases(self, row: Row) -> list[Case]:

@@ -14,7 +14,7 @@ from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.formats.lists import Line, read_list
 from pytest_trtllm.runner import platforms
 from tests.support import gpus
-from tests.support.planning import collected, marked, verdicts, write_tests
+from tests.support.planning import SERIAL_AND_XDIST, collected, marked, verdicts, write_tests
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +78,14 @@ def test_a_line(parse, text, expected):
 def test_a_bad_line_is_named(parse, text, cause):
     with pytest.raises(ConfigError, match=f"list.txt, line 2: .*{cause}"):
         parse(f"fine.py\n{text}\n")
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_a_list_may_have_as_many_lines_as_the_limit(parse, ending):
+    full = "#\n" * 99_999 + "a.py"
+    assert parse(full + ending) == [line("a.py")]
+    with pytest.raises(ConfigError, match="100,000 lines"):
+        parse(f"#\n{full}{ending}")
 
 
 @given(st.lists(st.sampled_from([*" \t[]()#\"'/:aé", " SKIP", " TIMEOUT", " -k ", "full:", "1"])))
@@ -180,7 +188,9 @@ def test_bundled_suites_have_one_name_wherever_they_lie(project):
         "--trtllm-dtype=float16,float32",
         "--trtllm-suites=drift,similarity",
     )
-    assert collected(project.run(*flags, "--trtllm-test-list=list.txt", "--co", "-q")) == [
+    assert collected(
+        project.pytest("--trtllm-bundled", *flags, "--trtllm-test-list=list.txt", "--co", "-q")
+    ) == [
         "test_drift[m-float16]",
         "test_similarity[m-float16]",
         "test_similarity[m-float32]",
@@ -202,15 +212,15 @@ def test_a_typo_in_a_list_stops_the_run(own, text, message):
     assert message in outcome.text
 
 
-def test_platform_lines_follow_the_gpu_or_the_flag(own):
-    node = gpus.environment([{"name": "NVIDIA H200", "mib": 9, "sm": 90}])
+def test_platform_lines_follow_the_gpu_or_the_flag(own, monkeypatch):
+    gpus.install(monkeypatch, [{"name": "NVIDIA H200", "mib": 9, "sm": 90}])
     text = "full:H200/b-auto\nfull:H20/a-auto\nfull:DGX_H100/a-auto-tp2\nfull:L40S/absent.py"
-    seen = listed(own, text, **node, CUDA_VISIBLE_DEVICES="0")
+    seen = listed(own, text, CUDA_VISIBLE_DEVICES="0")
     assert collected(seen) == ["test_bad"]
     assert collected(listed(own, text, "--trtllm-platform=DGX_H100-4")) == ["test_good_too"]
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize("workers", SERIAL_AND_XDIST)
 def test_waivers_show_with_their_reasons(own, workers):
     text = """
         unit/test_own.py::test_bad XFAIL (bug 1, expires 2999-01-01)
@@ -219,7 +229,7 @@ def test_waivers_show_with_their_reasons(own, workers):
         unit/test_own.py::test_good
         unit/test_gone.py SKIP (bug 4)
     """
-    outcome = waived(own, text, "-n", workers)
+    outcome = waived(own, text, *workers)
     assert outcome.code == 0, outcome
     assert verdicts(outcome) == {
         "test_bad": "waived",

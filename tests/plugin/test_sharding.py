@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pytest_trtllm.report.results import Run
 from pytest_trtllm.runner import jobs
-from tests.support.planning import collected, marked, verdicts, write_tests
+from tests.support.planning import SERIAL_AND_XDIST, collected, marked, verdicts, write_tests
 
 ENGINE = {
     "version": "1.2.1",
@@ -84,6 +84,7 @@ def test_a_wrong_selection_is_an_error(own, flags, message):
     assert message in outcome.text
 
 
+@pytest.mark.slow
 def test_a_wrong_name_fails_under_xdist(own):
     outcome = own.pytest("--trtllm-only=a-auto,b-atuo", "-n", "1")
     assert outcome.code not in (0, 5)
@@ -99,9 +100,9 @@ def test_shards_follow_the_given_durations_and_not_the_cache(own):
     assert second == ["test_a1", "test_a2", "test_c[1,2]", "test_c[1]"]
 
 
-@pytest.mark.parametrize("workers", ["0", "1"])
+@pytest.mark.parametrize("workers", SERIAL_AND_XDIST)
 def test_an_empty_shard_neither_fails_nor_counts(own, workers):
-    outcome = own.pytest("--trtllm-shard=4/4", "-n", workers, "-rs")
+    outcome = own.pytest("--trtllm-shard=4/4", *workers, "-rs")
     assert (outcome.code, outcome.statuses) == (0, ["skipped"])
     assert "shard 4/4 is empty, so nothing was tested here" in outcome.text
     assert "passed" not in outcome.text

@@ -4,6 +4,12 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
+SERIAL_AND_XDIST = [
+    pytest.param((), id="serial"),
+    pytest.param(("-n", "2"), id="xdist", marks=pytest.mark.slow),
+]
 # The plugin's own reports, from tests that bring a verdict instead of asking an engine for it.
 CONFTEST = """
     import pytest
