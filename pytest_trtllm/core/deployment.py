@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from . import validation as check
 from .precision import Precision
-from .spec import LLMSpec
+from .spec import LIMITS, LLMSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,11 +29,55 @@ class ModelShape:
     encoder_decoder: bool = False
     dtype: str | None = None
     end_ids: Sequence[int] = ()
+    # BART's first token is fixed. To us it is part of the decoder's input, not generated.
+    forced_start: Sequence[int] = ()
 
     @property
     def is_moe(self) -> bool:
         """Then rounding alone can send a token to another expert, which moves that step far."""
         return self.experts > 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsConfig:
+    """The number formats that a checkpoint's files state."""
+
+    dtype: str | None = None
+    quantization: str | None = None
+    kv_cache_dtype: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig(WeightsConfig):
+    """A TensorRT engine, or a checkpoint converted for one, which is not `built` and has no limits.
+
+    With packed inputs and fused attention it takes prompts beyond `max_input_len`; then
+    `input_len_binds` is false. An encoder-decoder engine's input limits are its encoder's.
+    """
+
+    built: bool
+    dtype: str
+    tp: int
+    pp: int
+    ep: int = 1
+    max_batch_size: int | None = None
+    max_num_tokens: int | None = None
+    max_input_len: int | None = None
+    max_seq_len: int | None = None
+    max_beam_width: int = 1
+    input_len_binds: bool = True
+    tokens_per_block: int = 32
+    old_style: bool = False
+    max_decoder_input_len: int | None = None
+    decoder_start_token_id: int | None = None
+    eos_token_id: int | None = None
+    pad_token_id: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("tp", "pp", "ep", "max_beam_width", "tokens_per_block"):
+            check.whole(name, getattr(self, name), 1)
+        for name in LIMITS:
+            check.whole(name, getattr(self, name), 1, optional=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +131,8 @@ class Deployment:
 
     `model_dir` is the reference model. `weights_dir` is what to load or build from: the
     checkpoint or prebuilt engine if there is one, else the model. `engine_dir` is the cache entry
-    that the backend built, if it asked for one. `scratch_dir` is removed when the worker ends.
+    that the backend built, if it asked for one. `weights` and `built` are what those two folders
+    say of themselves. `scratch_dir` is removed when the worker ends.
     `gpus` are the leased ones: none on a CPU, or where a launcher hands them out.
     """
 
@@ -100,6 +146,14 @@ class Deployment:
     convert_script: str | None = None
     gpus: Sequence[Gpu] = ()
     lengths: RequiredLengths | None = None
+    weights: WeightsConfig = WeightsConfig()
+    built: EngineConfig | None = None
+
+    @property
+    def engine(self) -> EngineConfig | None:
+        """The TensorRT engine to load, once there is one."""
+        found = self.built or self.weights
+        return found if isinstance(found, EngineConfig) and found.built else None
 
     @property
     def dtype(self) -> str:

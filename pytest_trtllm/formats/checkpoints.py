@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.capabilities import Capabilities
+from ..core.deployment import EngineConfig
 from ..core.errors import ConfigError
 from ..core.spec import LIMITS, LLMSpec
-from .engine_config import EngineConfig, read_engine_config
+from .engine_config import read_engine_config
 from .llm_options import for_engine_flow
 from .quant_config import QuantConfig, read_quant_config
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..core import validation as check
+from ..core.deployment import EngineConfig
 from ..core.errors import ConfigError
 from ..core.precision import checked_dtype
 from ..core.spec import LIMITS
@@ -16,35 +17,6 @@ from .text import naming, read_json_config
 
 # The bits of the old style's `quant_mode`.
 _INT4, _INT8, _ACTIVATIONS, _PER_GROUP, _INT8_KV, _FP8_KV, _FP8 = 1, 2, 4, 32, 64, 128, 256
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineConfig:
-    """A converted checkpoint is not `built`, and has no limits yet.
-
-    An engine with packed inputs and fused attention takes prompts beyond its `max_input_len`;
-    for it, `input_len_binds` is false.
-    """
-
-    built: bool
-    dtype: str
-    tp: int
-    pp: int
-    ep: int = 1
-    quantization: str | None = None
-    kv_cache_dtype: str | None = None
-    max_batch_size: int | None = None
-    max_num_tokens: int | None = None
-    max_input_len: int | None = None
-    max_seq_len: int | None = None
-    max_beam_width: int = 1
-    input_len_binds: bool = True
-
-    def __post_init__(self) -> None:
-        for name in ("tp", "pp", "ep", "max_beam_width"):
-            check.whole(name, getattr(self, name), 1)
-        for name in LIMITS:
-            check.whole(name, getattr(self, name), 1, optional=True)
 
 
 def read_engine_config(folder: Path) -> EngineConfig | None:
@@ -69,6 +41,7 @@ def read_engine_config(folder: Path) -> EngineConfig | None:
         max_num_tokens=encoder.max_num_tokens,
         max_batch_size=min(encoder.max_batch_size or 0, decoder.max_batch_size or 0) or None,
         input_len_binds=True,
+        max_decoder_input_len=decoder.max_input_len,
     )
 
 
@@ -108,7 +81,14 @@ def _converted(model: Mapping[str, Any]) -> EngineConfig:
 def _built(model: Mapping[str, Any], build: Mapping[str, Any]) -> EngineConfig:
     plugins = section(build, "plugin_config")
     packed = plugins.get("remove_input_padding") and plugins.get("context_fmha")
-    return replace(_converted(model), built=True, input_len_binds=not packed, **_limits(build))
+    tokens = ("decoder_start_token_id", "eos_token_id", "pad_token_id")
+    return replace(
+        _converted(model),
+        built=True,
+        input_len_binds=not packed,
+        tokens_per_block=plugins.get("tokens_per_block") or EngineConfig.tokens_per_block,
+        **_limits(build) | {name: model.get(name) for name in tokens},
+    )
 
 
 def _old_style(build: Mapping[str, Any]) -> EngineConfig:
@@ -124,6 +104,7 @@ def _old_style(build: Mapping[str, Any]) -> EngineConfig:
         weights = "int8" if build.get("int8") and "quant_mode" not in build else None
     return EngineConfig(
         built=True,
+        old_style=True,
         dtype=checked_dtype(build.get("precision")),
         tp=build.get("tensor_parallel", 1),
         pp=build.get("pipeline_parallel", 1),

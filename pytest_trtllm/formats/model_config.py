@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ..core import validation as check
-from ..core.deployment import ModelShape
+from ..core.deployment import ModelShape, WeightsConfig
 from ..core.errors import ConfigError
 from ..core.precision import DTYPES, spelled
 from .engine_config import read_engine_config
+from .quant_config import read_quant_config
 from .text import naming, read_json_config
 
 _TEXT_MODEL = ("text_config", "llm_config", "language_config")
@@ -81,16 +82,35 @@ def read_shape(folder: Path) -> ModelShape:
     if "relative_attention_num_buckets" in config:
         sizes["max_positions"] = None  # T5's positions are relative, and have no end
     sizes["max_positions"] = _stretched(sizes["max_positions"], original, rope)
-    dtype = spelled(str(config.get("dtype") or config.get("torch_dtype")))
+    halves = bool(config.get("is_encoder_decoder"))
+    configs = (read_json_config(folder / "generation_config.json"), outer) if halves else ()
+    forced = (one.get("forced_bos_token_id") for one in configs)
     return ModelShape(
         model_type=str(outer.get("model_type", "")),
         original_max_positions=original,
         sliding_window=window,
-        encoder_decoder=bool(config.get("is_encoder_decoder")),
-        dtype=dtype if dtype in DTYPES else None,
+        encoder_decoder=halves,
+        dtype=_dtype(config),
+        forced_start=tuple(token for token in forced if token is not None)[:1],
         end_ids=read_end_ids(folder, folder),
         **sizes,
     )
+
+
+def read_weights(folder: Path) -> WeightsConfig:
+    if engine := read_engine_config(folder):
+        return engine
+    outer, quantised = read_json_config(folder / "config.json"), read_quant_config(folder)
+    return WeightsConfig(
+        dtype=_dtype(outer) or _dtype(_inner(outer, _TEXT_MODEL)),
+        quantization=quantised.quantization if quantised else None,
+        kv_cache_dtype=quantised.kv_cache_dtype if quantised else None,
+    )
+
+
+def _dtype(config: Mapping[str, Any]) -> str | None:
+    dtype = spelled(str(config.get("dtype") or config.get("torch_dtype")))
+    return dtype if dtype in DTYPES else None
 
 
 def _inner(config: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ..core.llm import EngineInfo
 from ..core.sampling import SamplingConfig
 from ..core.settings import Settings
 from ..core.spec import LLMSpec
+from ..formats.engine_config import read_engine_config
 from ..store.checkpoint_files import weight_files
 from ..store.engines import EngineCache, Held
 from ..store.fingerprints import Fingerprints
@@ -161,7 +162,8 @@ class Pool:
         held = self._built(process, deployment)
         if held:
             resources.enter_context(held.lock)
-            deployment = replace(deployment, engine_dir=str(held.folder))
+            engine = read_engine_config(held.folder)
+            deployment = replace(deployment, engine_dir=str(held.folder), built=engine)
         built = bool(held and held.built)
         if built or not loading:
             # Only an exit gives back the memory that a build took.

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..core.deployment import Deployment
 from ..core.spec import LLMSpec
 from ..formats.checkpoints import with_checkpoint
-from ..formats.model_config import read_end_ids, read_shape
+from ..formats.model_config import read_end_ids, read_shape, read_weights
 from ..store.checkpoint_files import has_tokenizer
 from ..store.engines import Held
 from ..store.models import Models
@@ -49,6 +49,7 @@ class Resolver:
                 shape=replace(shape, end_ids=read_end_ids(model, weights)),
                 model_dir=str(model),
                 weights_dir=str(weights),
+                weights=read_weights(weights),
                 tokenizer_dir=str(weights if has_tokenizer(weights) else model),
                 convert_script=str(script) if script else None,
             )
@@ -75,4 +76,5 @@ def original(deployment: Deployment) -> Deployment:
     """With nothing of the checkpoint, for the oracle."""
     model = deployment.model_dir
     shape = replace(deployment.shape, end_ids=read_end_ids(Path(model), Path(model)))
-    return replace(deployment, shape=shape, weights_dir=model, tokenizer_dir=model)
+    weights = read_weights(Path(model))
+    return replace(deployment, shape=shape, weights=weights, weights_dir=model, tokenizer_dir=model)

@@ -10,10 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..core.capabilities import Capabilities
-from ..core.deployment import Deployment, ModelShape
+from ..core.deployment import Deployment, EngineConfig, ModelShape
 from ..core.errors import Unavailable
-from ..formats.engine_config import read_engine_config
-from ..formats.quant_config import read_quant_config
 
 GIB = 1 << 30
 _CACHE_SHARE = 0.95
@@ -30,15 +28,12 @@ def sized(deployment: Deployment) -> Deployment:
     spec, shape, lengths = deployment.spec, deployment.shape, deployment.lengths
     if not Capabilities.of(spec).has_token_budget or not deployment.gpus or lengths is None:
         return deployment
-    if spec.max_batch_size and spec.max_num_tokens:
-        return deployment
-    engine = read_engine_config(Path(deployment.weights_dir))
-    if engine and engine.built:
+    if deployment.engine or (spec.max_batch_size and spec.max_num_tokens):
         return deployment
     shape = replace(shape, layers=spec.layers or shape.layers)
     dtype = shape.dtype if spec.dtype == "auto" else spec.dtype
     memory = min(gpu.memory for gpu in deployment.gpus) * spec.world_size
-    weights = _weight_bytes(deployment, shape, dtype, converted=engine is not None) / GIB
+    weights = _weight_bytes(deployment, shape, dtype) / GIB
     if weights >= memory:
         raise Unavailable(
             f"{spec.name}'s weights take about {weights:.1f} GiB, and tp={spec.tp} x pp={spec.pp} "
@@ -95,9 +90,7 @@ def _width(name: str | None) -> float:
     return _WIDTHS.get(name or "", 2.0)
 
 
-def _weight_bytes(
-    deployment: Deployment, shape: ModelShape, dtype: str | None, *, converted: bool
-) -> float:
+def _weight_bytes(deployment: Deployment, shape: ModelShape, dtype: str | None) -> float:
     """The size on disk, scaled where the engine casts or quantises as it loads."""
     spec, folder = deployment.spec, Path(deployment.weights_dir)
     loaded = _width(spec.quantization or dtype)
@@ -105,7 +98,8 @@ def _weight_bytes(
     if not files or (spec.no_weights and deployment.weights_dir == deployment.model_dir):
         return _parameters(shape) * loaded
     size = sum(file.stat().st_size for file in files if file.is_file())
-    return size if converted or read_quant_config(folder) else size * loaded / _width(shape.dtype)
+    ready = isinstance(deployment.weights, EngineConfig) or deployment.weights.quantization
+    return size if ready else size * loaded / _width(shape.dtype)
 
 
 def _parameters(shape: ModelShape) -> int:

@@ -13,22 +13,15 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from ..core import errors, input_limits
-from ..core.deployment import Deployment, Gpu, ModelShape, RequiredLengths
+from ..core import deployment, errors, generation, input_limits, llm, sampling, spec
 from ..core.frozen import FrozenMap
-from ..core.generation import Adapter, Beam, GenerationOutput, Logits, Request
-from ..core.llm import EngineInfo
-from ..core.precision import Precision
-from ..core.sampling import OutputConfig, SamplingConfig
-from ..core.spec import LLMSpec, LoraSlots
 
 _VALUES: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        Adapter, Beam, Deployment, EngineInfo, GenerationOutput, Gpu, LLMSpec, Logits,
-        LoraSlots, ModelShape, OutputConfig, Precision, Request, RequiredLengths, SamplingConfig,
-    )
-}  # fmt: skip
+    name: kind
+    for module in (deployment, generation, llm, sampling, spec)
+    for name, kind in vars(module).items()
+    if dataclasses.is_dataclass(kind)
+}
 ERRORS = {
     kind.__name__: kind
     for kind in (errors.ConfigError, errors.Unsupported, errors.Unavailable, errors.EngineError)

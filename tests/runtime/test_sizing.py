@@ -6,6 +6,7 @@ import pytest
 from pytest_trtllm.core.deployment import Deployment, Gpu, ModelShape, RequiredLengths
 from pytest_trtllm.core.errors import Unavailable
 from pytest_trtllm.core.spec import LLMSpec
+from pytest_trtllm.formats.model_config import read_weights
 from pytest_trtllm.runtime.sizing import GIB, bench_limits, cache_bytes_per_token, sized
 
 # Llama 3.1 8B: a token takes 2 x 32 x 8 x 128 x 2 bytes, so a GiB holds 8,192 of them.
@@ -37,6 +38,7 @@ def deploy(tmp_path):
     def deployment(lengths=((1000, 1000),) * 1000, memory=80, **fields):
         spec = LLMSpec("m", **fields)
         return Deployment(
+            weights=read_weights(tmp_path),
             spec=spec,
             shape=SHAPE,
             **dict.fromkeys(("model_dir", "weights_dir", "tokenizer_dir"), str(tmp_path)),
@@ -152,4 +154,5 @@ def test_other_deployments_stay_as_they_are(deploy, tmp_path):
         assert sized(other) is other
     engine = {"builder_config": {"precision": "float16", "max_batch_size": 8}}
     (tmp_path / "config.json").write_text(json.dumps(engine))
-    assert sized(plain) is plain
+    built = deploy()
+    assert sized(built) is built

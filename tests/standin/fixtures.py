@@ -17,7 +17,8 @@ def deployment(model, **fields):
     places = {"convert_script": harness.CONVERT_SCRIPT}
     places |= {name: fields.pop(name) for name in names if name in fields}
     fields = {"backend": "tensorrt-llm", "device": "auto", "dtype": "float32", **fields}
-    return replace(models.deployment(model, **fields), **places)
+    found = replace(models.deployment(model, **fields), **places)
+    return models.with_weights(found, found.weights_dir)
 
 
 def native(llm):

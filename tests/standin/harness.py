@@ -12,6 +12,8 @@ import pytest
 
 from pytest_trtllm.backends.registry import backend_class
 from pytest_trtllm.backends.tokenizer import Tokenizer
+from pytest_trtllm.formats.engine_config import read_engine_config
+from pytest_trtllm.formats.model_config import read_weights
 from tests.support import gpus
 
 FOLDER = Path(__file__).parent
@@ -55,9 +57,10 @@ def installed(release):
 
 def load(deployment, scratch):
     kind = backend_class(deployment.spec.backend)
-    deployment = replace(deployment, scratch_dir=str(scratch))
+    weights = read_weights(Path(deployment.weights_dir))
+    deployment = replace(deployment, weights=weights, scratch_dir=str(scratch))
     if kind.recipe(deployment) is not None:
         folder = tempfile.mkdtemp(prefix="engine-", dir=scratch)
         kind.build(deployment, folder)
-        deployment = replace(deployment, engine_dir=folder)
+        deployment = replace(deployment, engine_dir=folder, built=read_engine_config(Path(folder)))
     return kind(deployment)

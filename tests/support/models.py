@@ -2,13 +2,15 @@
 
 import functools
 import io
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_trtllm.backends.tokenizer import Tokenizer
 from pytest_trtllm.core.deployment import Deployment
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.core.spec import LLMSpec
-from pytest_trtllm.formats.model_config import read_shape
+from pytest_trtllm.formats.checkpoints import with_checkpoint
+from pytest_trtllm.formats.model_config import read_shape, read_weights
 from pytest_trtllm.store.models import Models
 
 ROOT = Path(__file__).parents[2]
@@ -41,6 +43,12 @@ def deployment(path, **fields):
     spec = LLMSpec(str(path), **{"backend": "transformers", "device": "cpu", **fields})
     places = dict.fromkeys(("model_dir", "weights_dir", "tokenizer_dir"), str(path))
     return Deployment(spec=spec, shape=read_shape(Path(path)), **places)
+
+
+def with_weights(deployment, folder):
+    """As the resolver completes it."""
+    spec, weights = with_checkpoint(deployment.spec, Path(folder)), read_weights(Path(folder))
+    return replace(deployment, spec=spec, weights=weights, weights_dir=str(folder))
 
 
 def engine(path, **fields):

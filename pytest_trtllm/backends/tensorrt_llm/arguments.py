@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...core.deployment import Deployment
+from ...core.deployment import Deployment, EngineConfig
 from ...core.errors import ConfigError, Unsupported
 from ...core.frozen import thaw
 from ...core.precision import DTYPES, Precision
-from ...core.spec import LIMITS, LLMSpec
+from ...core.spec import LIMITS, LLMSpec, section
+from ..llm_api_options import CACHE, REUSE
 from ..standalone.llm_api import in_dtype
-from . import release, weights
+from . import release
 from .adapters import keep_gate_first, lora_config
+from .precision import algorithm
 
 # Options with which we would test something other than the spec, or on GPUs that are not ours.
 _HARMLESS_VALUES = {
@@ -33,7 +35,7 @@ _RUN_TIME = {
     "scheduler_config",
 }
 _BUILD_TIME = {"build_config", "calib_config", "fast_build", "quant_config"}
-_OFF = {"cuda_graph_config": None, "disable_overlap_scheduler": True}
+_OFF: dict[str, Any] = {"cuda_graph_config": None, "disable_overlap_scheduler": True}
 
 
 def merged(ours: Mapping[str, Any], theirs: Mapping[str, Any], at: str = "") -> dict[str, Any]:
@@ -135,9 +137,9 @@ def for_build(deployment: Deployment) -> dict[str, Any]:
     """All that decides the engine but the model's path."""
     spec, options = deployment.spec, _options(deployment.spec)
     # A quantised checkpoint is converted as it is, and the library refuses a second opinion.
-    stored, _ = weights.checkpoint_quantization(deployment.weights_dir)
+    stored = deployment.weights.quantization
     quantized = {
-        "quant_algo": not stored and spec.quantization and weights.algorithm(spec.quantization),
+        "quant_algo": not stored and spec.quantization and algorithm(spec.quantization),
         "kv_cache_quant_algo": spec.kv_cache_dtype not in (None, "auto", *DTYPES)
         and str(spec.kv_cache_dtype).upper(),
     }
@@ -152,7 +154,7 @@ def for_build(deployment: Deployment) -> dict[str, Any]:
     }
     arguments = merged(ours, _without(options, _RUN_TIME))
     # They cost memory, and with block reuse their rows would be missing.
-    reuse = (options.get("kv_cache_config") or {}).get("enable_block_reuse", True)
+    reuse = section(spec, CACHE).get(REUSE, True)
     _default(arguments, "build_config", gather_context_logits=not reuse)
     return arguments
 
@@ -169,38 +171,27 @@ def run_time(spec: LLMSpec) -> dict[str, Any]:
     return options
 
 
-def for_engine(deployment: Deployment, engine: weights.BuiltEngine) -> dict[str, Any]:
+def for_engine(deployment: Deployment, engine: EngineConfig) -> dict[str, Any]:
     spec, options = deployment.spec, _options(deployment.spec)
     if not deployment.engine_dir and (fixed := sorted(options.keys() & _BUILD_TIME)):
         raise Unsupported(
-            f"the option {fixed[0]} cannot change the built engine in {engine.folder}; leave it "
-            "out, or give the checkpoint instead"
+            f"the option {fixed[0]} cannot change the built engine in {deployment.weights_dir}; "
+            "leave it out, or give the checkpoint instead"
         )
-    sizes = limits(spec)
-    for name, value in sizes.items():
-        # The builder itself lowers a limit that the others put out of reach.
-        built = engine.build.get(name) or value
-        if value > built and not deployment.engine_dir:
-            raise ConfigError(
-                f"{name} is {value}, but the engine in {engine.folder} was built for {built}; "
-                "lower it, or build the engine again"
-            )
-        sizes[name] = min(value, built)
     lora = lora_config(spec)
     ours = {
         **_common(spec),
-        "model": engine.folder,
+        "model": deployment.engine_dir or deployment.weights_dir,
         "tokenizer": deployment.tokenizer_dir,
-        # The library takes the other limits from the engine.
-        "max_batch_size": sizes.get("max_batch_size"),
-        "max_num_tokens": sizes.get("max_num_tokens"),
         "enable_lora": lora and True,
         "lora_config": lora,
     }
-    if (options.get("kv_cache_config") or {}).get("tokens_per_block") not in (
-        None,
-        engine.tokens_per_block,
-    ):
+    # The library takes the other limits from the engine.
+    for name in ("max_batch_size", "max_num_tokens"):
+        if asked := getattr(spec, name):
+            # The builder itself lowers a limit that the others put out of reach.
+            ours[name] = min(asked, getattr(engine, name) or asked)
+    if section(spec, CACHE).get("tokens_per_block") not in (None, engine.tokens_per_block):
         raise Unsupported(
             f"the engine has blocks of {engine.tokens_per_block} tokens whatever kv_cache_config "
             "says; set build_config.plugin_config.tokens_per_block as well"

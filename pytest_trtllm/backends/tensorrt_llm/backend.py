@@ -9,38 +9,42 @@ from ...core.deployment import Deployment
 from ...core.errors import Unsupported
 from ...core.generation import GenerationOutput, Request
 from ..base import Backend
-from . import arguments, encoder_decoder_build, options, release, weights
+from . import arguments, encoder_decoder_build, options, release
 from .encoder_decoder import EncoderDecoder, runner_settings
 from .llm_api import LlmApi
 
 
-def _flow(deployment: Deployment) -> str:
+def _check(deployment: Deployment) -> None:
     """Raises if this release cannot run the deployment at all."""
     if deployment.spec.device == "cpu":
         raise Unsupported(
             "TensorRT-LLM needs a GPU; leave device out, or pass --trtllm-backend transformers"
         )
-    flow = "engine" if weights.is_engine(deployment.weights_dir) else deployment.spec.flow
+    if deployment.engine and deployment.engine.old_style:
+        raise Unsupported(
+            f"the engine in {deployment.weights_dir} is from a release before 1.0. An engine runs "
+            "only on the release that built it; build it again"
+        )
     release.leave_job()
-    release.llm_class(flow)
-    return flow
+    release.llm_class(deployment.spec.flow)
 
 
 class TensorRTLLMBackend(Backend):
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment)
-        flow = _flow(deployment)
+        _check(deployment)
         with release.failures("load"):
             self._engine: LlmApi | EncoderDecoder = (
                 EncoderDecoder(deployment, self.tokenizer)
-                if flow == "engine" and deployment.shape.encoder_decoder
-                else LlmApi(deployment, flow, self.tokenizer)
+                if deployment.engine and deployment.shape.encoder_decoder
+                else LlmApi(deployment, self.tokenizer)
             )
         self.info = self._engine.info
 
     @classmethod
     def recipe(cls, deployment: Deployment) -> Mapping[str, Any] | None:
-        if _flow(deployment) == "pytorch" or weights.is_engine(deployment.weights_dir):
+        _check(deployment)
+        if deployment.spec.flow == "pytorch" or deployment.engine:
             return None
         # An option that the release lacks is refused now, rather than after a long build.
         if deployment.shape.encoder_decoder:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ...core.deployment import Deployment
@@ -14,7 +13,7 @@ from ...core.generation import GenerationOutput, Request
 from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec
 from ..tokenizer import Tokenizer
-from . import parameters, release, results, samplers, weights
+from . import parameters, precision, release, results, samplers
 from .ranks import Ranks
 
 _FEATURES = {"end_id", "pad_id", "ignore_eos", "prefix", "token_ids", "logprobs"}
@@ -48,28 +47,26 @@ class EncoderDecoder:
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer) -> None:
         self._deployment, self._tokenizer = deployment, tokenizer
         spec, folder = deployment.spec, deployment.engine_dir or deployment.weights_dir
-        encoder, decoder = (
-            weights.BuiltEngine.read(str(Path(folder, half))) for half in ("encoder", "decoder")
-        )
-        self._source_limit, self._decoder = encoder.build["max_input_len"], decoder
-        self._batch = min(decoder.build["max_batch_size"], spec.max_batch_size or 1 << 30)
-        self._start = (decoder.model["decoder_start_token_id"], *weights.forced_start(deployment))
+        engine: Any = deployment.engine
+        self._engine = engine
+        self._batch = min(engine.max_batch_size, spec.max_batch_size or 1 << 30)
+        self._start = (engine.decoder_start_token_id, *deployment.shape.forced_start)
         features = _FEATURES | samplers.CPP.settings
-        if decoder.build["max_beam_width"] > 1:
+        if engine.max_beam_width > 1:
             features |= samplers.BEAMS
-        if decoder.build["max_input_len"] <= len(self._start):
+        if engine.max_decoder_input_len <= len(self._start):
             features.remove("prefix")
         settings = runner_settings(spec)
         self.info = EngineInfo(
             backend="tensorrt-llm",
             device=release.device_name(deployment.gpus),
-            precision=decoder.precision(spec),
+            precision=precision.of_engine(spec, engine),
             features=sorted(features),
             max_logprobs=_TOP,
-            end_ids=(decoder.model["eos_token_id"],),
-            tokens_per_block=decoder.tokens_per_block,
+            end_ids=(engine.eos_token_id,),
+            tokens_per_block=engine.tokens_per_block,
             max_batch_size=self._batch,
-            max_seq_len=max(self._source_limit, decoder.build["max_seq_len"] - len(self._start)),
+            max_seq_len=max(engine.max_input_len, engine.max_seq_len - len(self._start)),
             kv_cache_tokens=settings.get("max_tokens_in_paged_kv_cache"),
             versions=release.versions(),
             settings={"flow": "engine", **settings},
@@ -94,19 +91,17 @@ class EncoderDecoder:
                 )
         return [outputs[index] for index in range(len(requests))]
 
-    def _source(self, request: Request) -> tuple[int, ...]:
-        return self._tokenizer.prompt_ids(request)
-
     def _check(self, request: Request) -> None:
-        sampling, built = request.sampling, self._decoder.build
+        sampling, built = request.sampling, self._engine
         if sampling.beam_width > 1 and request.output.logprobs is not None:
             raise Unsupported("an engine gives no logprobs with beams; leave them out")
+        read = len(self._tokenizer.prompt_ids(request))
         given = len(self._start) + len(request.prefix)
         for what, needed, limit in (
-            ("encoder's max_input_len", len(self._source(request)), self._source_limit),
-            ("decoder's max_input_len", given, built["max_input_len"]),
-            ("decoder's max_seq_len", given + sampling.max_new_tokens, built["max_seq_len"]),
-            ("max_beam_width", sampling.beam_width, built["max_beam_width"]),
+            ("encoder's max_input_len", read, built.max_input_len),
+            ("decoder's max_input_len", given, built.max_decoder_input_len),
+            ("decoder's max_seq_len", given + sampling.max_new_tokens, built.max_seq_len),
+            ("max_beam_width", sampling.beam_width, built.max_beam_width),
         ):
             if needed > limit:
                 raise ConfigError(
@@ -116,10 +111,9 @@ class EncoderDecoder:
     def _generate(self, batch: Sequence[Request]) -> list[GenerationOutput]:
         import torch
 
-        first, model = batch[0], self._decoder.model
-        sampling = first.sampling
+        first, sampling = batch[0], batch[0].sampling
         ends = parameters.end_tokens(sampling, self.info.end_ids)
-        sources = [self._source(request) for request in batch]
+        sources = [self._tokenizer.prompt_ids(request) for request in batch]
         given = [(*self._start, *request.prefix) for request in batch]
         settings = parameters.decoding(first)
         if "seed" in settings:
@@ -129,7 +123,7 @@ class EncoderDecoder:
             encoder_input_ids=[torch.tensor(ids, dtype=torch.int32) for ids in sources],
             max_new_tokens=sampling.max_new_tokens,
             end_id=ends[0] if ends else -1,
-            pad_id=model["pad_token_id"] if sampling.pad_id is None else sampling.pad_id,
+            pad_id=self._engine.pad_token_id if sampling.pad_id is None else sampling.pad_id,
             num_beams=sampling.beam_width,
             return_dict=True,
             output_sequence_lengths=True,

@@ -10,7 +10,7 @@ from ...core.errors import ConfigError, Unsupported
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import EngineInfo
 from ..tokenizer import Tokenizer
-from . import arguments, options, parameters, probing, release, results, samplers, weights
+from . import arguments, options, parameters, precision, probing, release, results, samplers
 from .adapters import Adapters
 
 _Job = tuple[Request, Any]
@@ -22,16 +22,15 @@ _LOGITS_BYTES = 1 << 30
 
 
 class LlmApi:
-    def __init__(self, deployment: Deployment, flow: str, tokenizer: Tokenizer) -> None:
-        self._deployment, self._flow, self._tokenizer = deployment, flow, tokenizer
-        spec, shape = deployment.spec, deployment.shape
-        self._engine = None
+    def __init__(self, deployment: Deployment, tokenizer: Tokenizer) -> None:
+        self._deployment, self._engine, self._tokenizer = deployment, deployment.engine, tokenizer
+        flow, shape = deployment.spec.flow, deployment.shape
         if flow == "engine":
-            self._engine = weights.BuiltEngine.read(deployment.engine_dir or deployment.weights_dir)
-            self._precision = self._engine.precision(spec)
+            assert self._engine
+            self._precision = precision.of_engine(deployment.spec, self._engine)
             self._arguments = arguments.for_engine(deployment, self._engine)
         else:
-            self._precision = weights.checkpoint_precision(deployment)
+            self._precision = precision.of_checkpoint(deployment)
             self._arguments = arguments.for_pytorch(deployment, self._precision)
         self._llm = release.llm_class(flow)(**options.constructed(flow, self._arguments))
         try:
@@ -42,7 +41,7 @@ class LlmApi:
             raise
         self._adapters = Adapters(self._arguments.get("lora_config") or {})
         self._raw_logprobs = flow == "engine" or "logprobs_mode" in release.sampling_fields()
-        self._forced = len(weights.forced_start(deployment))
+        self._forced = len(shape.forced_start)
         totals = flow == "pytorch" and self._evidence.beam_totals
         self._one_at_a_time = bool(totals) and self._sampler is samplers.CPP
         self.info = self._describe()
@@ -53,7 +52,7 @@ class LlmApi:
     def _describe(self) -> EngineInfo:
         deployment, args = self._deployment, self._llm.args
         spec, shape, cache = deployment.spec, deployment.shape, args.kv_cache_config
-        built = self._engine.build if self._engine else {}
+        limits = self._engine or args
         sampler, notes = self._sampler, list(self._evidence.notes)
         beams, single = spec.max_beam_width > 1, spec.max_beam_width == 1 or bool(self._engine)
         conditional = {
@@ -70,29 +69,27 @@ class LlmApi:
             *(name for name, present in conditional.items() if present),
         }
         if not self._engine:
+            self._precision = precision.as_loaded(self._precision, args)
             notes += arguments.warnings(spec)
         if self._one_at_a_time:
             notes.append("Requests go one at a time, as this sampler gives a batch no beam totals")
         if sampler.step:
             notes.append(f"Some sampling settings need the option {sampler.step}")
         ends = (self._tokenizer.raw.eos_token_id, *shape.end_ids)
-        block = self._engine.tokens_per_block if self._engine else None
         settings = {k: v for k, v in self._arguments.items() if k not in ("model", "tokenizer")}
         return EngineInfo(
             backend="tensorrt-llm",
             device=release.device_name(deployment.gpus),
-            precision=self._precision if self._engine else weights.as_loaded(self._precision, args),
+            precision=self._precision,
             features=sorted(features),
             max_logprobs=self._evidence.top or 0,
             end_ids=tuple(dict.fromkeys(end for end in ends if end is not None)),
-            tokens_per_block=block or getattr(cache, "tokens_per_block", 32),
-            max_batch_size=spec.max_batch_size
-            or built.get("max_batch_size")
-            or args.max_batch_size,
-            max_seq_len=built.get("max_seq_len") or args.max_seq_len or shape.max_positions,
+            tokens_per_block=getattr(self._engine or cache, "tokens_per_block", 32),
+            max_batch_size=spec.max_batch_size or limits.max_batch_size,
+            max_seq_len=limits.max_seq_len or shape.max_positions,
             kv_cache_tokens=cache.max_tokens,
             versions=release.versions(),
-            settings={"flow": self._flow, "sampler": sampler.name, **settings},
+            settings={"flow": spec.flow, "sampler": sampler.name, **settings},
             notes=notes,
         )
 

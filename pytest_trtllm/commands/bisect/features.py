@@ -15,7 +15,6 @@ from ...core.frozen import thaw
 from ...core.precision import DTYPES
 from ...core.spec import LLMSpec, short_name
 from ...formats.checkpoints import with_checkpoint
-from ...formats.quant_config import read_quant_config
 from ...report.redaction import redacted
 
 
@@ -58,8 +57,7 @@ def _is_fixed(feature: Feature, deployment: Deployment) -> bool:
     weights = Path(deployment.weights_dir)
     if not feature.fields or not weights.is_dir():
         return False
-    stored = "kv_cache_dtype" in feature.fields and read_quant_config(weights)
-    if stored and stored.kv_cache_dtype:
+    if "kv_cache_dtype" in feature.fields and deployment.weights.kv_cache_dtype:
         return True
     also: dict[str, Any] = {"ep": 1} if "tp" in feature.fields else {}
     with suppress(ConfigError):

@@ -43,14 +43,10 @@ def script_of(
 
 
 def _files(deployment: Deployment) -> dict[str, Any]:
-    """`forced` is BART's first token, which to us is input."""
-    configs = (Path(deployment.model_dir, n) for n in ("generation_config.json", "config.json"))
-    named = [read_json_object(p).get("forced_bos_token_id") for p in configs if p.is_file()]
-    forced = [token for token in named if token is not None and deployment.shape.encoder_decoder]
     return {
         "model": deployment.weights_dir,
         "tokenizer": deployment.tokenizer_dir,
-        "forced": forced[:1],
+        "forced": list(deployment.shape.forced_start),
     }
 
 

@@ -92,9 +92,9 @@ def test_a_quantised_checkpoint_sets_the_precision(load, pythia, tmp_path):
     for stated in (None, "fp8"):
         precision = load("1.2", folder, quantization=stated).info.precision
         assert precision == Precision("float32", "fp8", "fp8")
-    with pytest.raises(Unsupported, match="holds fp8 weights"):
+    with pytest.raises(ConfigError, match="has quantization=fp8"):
         load("1.2", folder, quantization="nvfp4")
-    with pytest.raises(Unsupported, match="fixes it at fp8"):
+    with pytest.raises(ConfigError, match="has kv_cache_dtype=fp8"):
         load("1.2", folder, kv_cache_dtype="float32")
 
 

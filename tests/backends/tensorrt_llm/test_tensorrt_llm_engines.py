@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import transformers
 
+from pytest_trtllm.backends.tensorrt_llm import arguments
 from pytest_trtllm.backends.tensorrt_llm.backend import TensorRTLLMBackend
 from pytest_trtllm.core.deployment import Gpu
 from pytest_trtllm.core.errors import ConfigError, EngineError, Unsupported
@@ -91,8 +92,8 @@ def test_a_prebuilt_engine_is_loaded_as_it_is(load):
     assert "gather_context_logits" in llm.info.notes[0]
     assert_greedy(llm, run(llm))
     for name, fields, error, named in (
-        ("1.2", {"dtype": "float16"}, Unsupported, "was built with float32"),
-        ("1.2", {"max_batch_size": 5}, ConfigError, "was built for 4"),
+        ("1.2", {"dtype": "float16"}, ConfigError, "has dtype=float32"),
+        ("1.2", {"max_batch_size": 5}, ConfigError, "has max_batch_size=4"),
         ("1.2", {"options": {"fast_build": True}}, Unsupported, "cannot change the built engine"),
         ("1.0", {}, EngineError, "built by 1.2.1"),
         ("1.3", {}, Unsupported, "no engine flow"),
@@ -101,11 +102,19 @@ def test_a_prebuilt_engine_is_loaded_as_it_is(load):
             load(name, weights_dir=folder, **fields)
 
 
+@pytest.mark.parametrize("asked", [{"quantization": "fp8"}, {"kv_cache_dtype": "float16"}])
+def test_an_engine_that_was_not_built_as_asked_is_refused(load, monkeypatch, asked):
+    build = arguments.for_build
+    monkeypatch.setattr(arguments, "for_build", lambda it: build(it) | {"quant_config": {}})
+    with pytest.raises(Unsupported, match="but the engine was built with"):
+        load("1.2", flow="engine", **asked)
+
+
 def test_an_engine_from_before_1_0_is_refused(load, tmp_path):
     (tmp_path / "config.json").write_text('{"builder_config": {"precision": "float16"}}')
     (tmp_path / "rank0.engine").touch()
     with pytest.raises(Unsupported, match="build it again"):
-        load("1.2", weights_dir=str(tmp_path))
+        load("1.2", weights_dir=str(tmp_path), dtype="auto")
 
 
 @pytest.fixture(scope="module")

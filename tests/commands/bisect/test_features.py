@@ -5,7 +5,6 @@ import pytest
 
 from pytest_trtllm.commands.bisect.features import features_of, with_only
 from pytest_trtllm.core.frozen import thaw
-from pytest_trtllm.formats.checkpoints import with_checkpoint
 from tests.support import models
 
 DEFAULTS = ["batching", "block reuse", "CUDA graphs", "the overlap scheduler", "the autotuner"]
@@ -24,8 +23,7 @@ def switched(pythia):
     def look(weights=None, **fields):
         deployment = models.deployment(pythia, **{"backend": "tensorrt-llm", **fields})
         if weights:
-            spec = with_checkpoint(deployment.spec, weights)
-            deployment = replace(deployment, spec=spec, weights_dir=str(weights))
+            deployment = models.with_weights(deployment, weights)
         features, fixed = features_of(deployment)
         names = [feature.name for feature in features]
         assert with_only(deployment.spec, features, names) == deployment.spec
