@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from . import validation as check
+from .errors import ConfigError
 
 if TYPE_CHECKING:
     from .deployment import Deployment
@@ -46,6 +48,8 @@ class Capabilities:
     """The defaults. A backend's subclass is imported by pytest itself, so it imports no engine."""
 
     title: ClassVar[str] = "The engine"
+    # Its Backend under pytest_trtllm.backends, if it is one of ours.
+    implementation: ClassVar[str | None] = None
     # The module without which it cannot run.
     package: ClassVar[str | None] = None
     # The backends of which the first that is installed is meant.
@@ -115,3 +119,24 @@ def capabilities_of(backend: str) -> type[Capabilities]:
 def check_backend(name: Any) -> None:
     if name not in list(BUILT_IN):
         check.one_of("backend", name, {*BUILT_IN, *entry_points(group=BACKEND_GROUP).names})
+
+
+def chosen_backend(name: str) -> str:
+    """Resolve "auto" by what is installed. An import that fails later is no reason to fall back."""
+    for candidate in capabilities_of(name).stands_for or [name]:
+        stated = capabilities_of(candidate)
+        if not stated.package or find_spec(stated.package):
+            return candidate
+    raise ConfigError(
+        f"{stated.title} is not installed in the worker's environment. Install it, or point "
+        "--trtllm-launcher at a Python that has it. To test the embedded engine instead, "
+        "pass --trtllm-backend transformers"
+    )
+
+
+def backend_class(name: str) -> Any:
+    """This imports the engine, so only a worker calls it."""
+    if name in BUILT_IN:
+        return resolve_name(f"pytest_trtllm.backends.{capabilities_of(name).implementation}")
+    check_backend(name)
+    return entry_points(group=BACKEND_GROUP)[name].load()

@@ -91,6 +91,10 @@ class Gpu:
     uuid: str = ""
     driver: str = ""
 
+    @property
+    def is_slice(self) -> bool:
+        return self.uuid.startswith("MIG-")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RequiredLengths:

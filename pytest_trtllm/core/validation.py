@@ -73,6 +73,11 @@ def suggestion(value: Any, known: Iterable[str], spellings: Iterable[str] = ()) 
     return (f"Did you mean {near!r}? " if near else "") + f"Choose from: {', '.join(choices)}"
 
 
+def listed(items: Iterable[Any], conjunction: str = "and") -> str:
+    words = list(map(str, items))
+    return f" {conjunction} ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
 def one_of(name: str, value: Any, known: Collection[str], spellings: Iterable[str] = ()) -> None:
     if not isinstance(value, str) or value not in known:
         raise ConfigError(f"unknown {name} {value!r:.200}. {suggestion(value, known, spellings)}")

@@ -87,7 +87,8 @@ def _built(model: Mapping[str, Any], build: Mapping[str, Any]) -> EngineConfig:
         built=True,
         input_len_binds=not packed,
         tokens_per_block=plugins.get("tokens_per_block") or EngineConfig.tokens_per_block,
-        **_limits(build) | {name: model.get(name) for name in tokens},
+        **{name: model[name] for name in tokens if name in model},
+        **_limits(build),
     )
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import pytest
 
-from ..core.capabilities import DEFAULT_BACKEND
+from ..core.capabilities import DEFAULT_BACKEND, chosen_backend
 from ..core.errors import ConfigError
 from ..store.bundled import bundled
-from ..worker.environment import chosen_backend
 from . import distribution
 from .reporter import Reporter
 from .state import State, as_usage_error

@@ -31,10 +31,6 @@ def visible_gpus() -> list[Gpu]:
     return list({gpu.uuid: gpu for gpu in used}.values())
 
 
-def is_slice(gpu: Gpu) -> bool:
-    return gpu.uuid.startswith("MIG-")
-
-
 def _boards() -> dict[Gpu, list[Gpu]]:
     """Each with its MIG slices."""
     import pynvml as nvml

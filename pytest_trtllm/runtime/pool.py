@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..core.capabilities import Capabilities, capabilities_of
+from ..core.capabilities import Capabilities, capabilities_of, chosen_backend
 from ..core.deployment import Deployment, Gpu
 from ..core.errors import TrtllmError, Unsupported
 from ..core.generation import Request
@@ -22,7 +22,6 @@ from ..formats.engine_config import read_engine_config
 from ..store.checkpoint_files import weight_files
 from ..store.engines import EngineCache, Held
 from ..store.fingerprints import Fingerprints
-from ..worker.environment import chosen_backend
 from . import leases, placement
 from .devices import visible_gpus
 from .launcher import may_leave_host

@@ -12,6 +12,7 @@ from pathlib import Path
 from ..core.capabilities import Capabilities
 from ..core.deployment import Deployment, EngineConfig, ModelShape
 from ..core.errors import Unavailable
+from ..store.checkpoint_files import weight_files
 
 GIB = 1 << 30
 _CACHE_SHARE = 0.95
@@ -20,8 +21,6 @@ _LEAST_BATCH = 64
 _LEAST_WINDOW = 8192
 # Bytes a value. Any other format counts as two.
 _WIDTHS = {"float32": 4.0, "fp8": 1.0, "fp8_block_scales": 1.0, "nvfp4": 0.5}
-# A folder may hold the same weights several times over: the first pattern that matches counts.
-_WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*/*.safetensors")
 
 
 def sized(deployment: Deployment) -> Deployment:
@@ -92,12 +91,12 @@ def _width(name: str | None) -> float:
 
 def _weight_bytes(deployment: Deployment, shape: ModelShape, dtype: str | None) -> float:
     """The size on disk, scaled where the engine casts or quantises as it loads."""
-    spec, folder = deployment.spec, Path(deployment.weights_dir)
+    spec = deployment.spec
     loaded = _width(spec.quantization or dtype)
-    files = next(filter(None, (list(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+    files = weight_files(Path(deployment.weights_dir))
     if not files or (spec.no_weights and deployment.weights_dir == deployment.model_dir):
         return _parameters(shape) * loaded
-    size = sum(file.stat().st_size for file in files if file.is_file())
+    size = sum(file.stat().st_size for file in files)
     ready = isinstance(deployment.weights, EngineConfig) or deployment.weights.quantization
     return size if ready else size * loaded / _width(shape.dtype)
 

@@ -6,20 +6,14 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 
-class _Kin(NamedTuple):
-    parent: int
-    session: int
-
-
-def _kin(pid: int) -> _Kin | None:
-    """None for a process that has ended. A zombie has not while its threads still exit."""
+def _kin(pid: int) -> tuple[int, int] | None:
+    """Its parent and session; None once it has ended. A zombie has not while threads still exit."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         ended = fields[0] == b"Z" and fields[17] == b"1"
-        return None if ended else _Kin(int(fields[1]), int(fields[3]))
+        return None if ended else (int(fields[1]), int(fields[3]))
     except (OSError, IndexError):
         return None
 
@@ -35,9 +29,12 @@ def of(head: int) -> list[int]:
     """
     pids = (int(entry.name) for entry in Path("/proc").glob("[0-9]*"))
     living = {pid: kin for pid in pids if (kin := _kin(pid))}
-    found = [head, *(pid for pid, kin in living.items() if kin.session == head and pid != head)]
+    found = [
+        head,
+        *(pid for pid, (_, session) in living.items() if session == head and pid != head),
+    ]
     for parent in found:
-        found += [pid for pid, kin in living.items() if kin.parent == parent and pid not in found]
+        found += [pid for pid, (its, _) in living.items() if its == parent and pid not in found]
     return found[1:]
 
 

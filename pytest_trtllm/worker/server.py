@@ -19,11 +19,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..backends.base import Backend
-from ..backends.registry import backend_class
+from ..core.capabilities import backend_class, chosen_backend
 from ..core.deployment import Deployment
 from ..core.llm import EngineInfo
 from . import messages, process_tree
-from .environment import chosen_backend
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _BACKEND_CALLS = ("generate", "encode", "decode", "close", "generate_in", "force_decode")
@@ -31,9 +30,7 @@ _BACKEND_CALLS = ("generate", "encode", "decode", "close", "generate_in", "force
 
 class Service:
     backend: Backend
-
-    def chosen_backend(self, name: str) -> str:
-        return chosen_backend(name)
+    chosen_backend = staticmethod(chosen_backend)
 
     def recipe(self, deployment: Deployment) -> Mapping[str, Any] | None:
         return backend_class(deployment.spec.backend).recipe(deployment)

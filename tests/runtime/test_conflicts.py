@@ -5,7 +5,8 @@ import pytest
 from pytest_trtllm.core.deployment import Gpu, ModelShape, RequiredLengths
 from pytest_trtllm.core.errors import ConfigError, Unavailable
 from pytest_trtllm.core.spec import LLMSpec
-from pytest_trtllm.runtime.conflicts import check_hardware, check_layout, check_lengths
+from pytest_trtllm.runtime.conflicts import check_layout, check_lengths
+from pytest_trtllm.runtime.placement import for_engine
 
 DENSE = ModelShape(
     model_type="llama",
@@ -108,9 +109,9 @@ def test_a_decoder_engine_counts_its_start_token():
 )
 def test_hardware(fields, enough, lacking, message):
     spec = LLMSpec("m", **fields)
-    check_hardware(spec, enough)
+    for_engine(spec, enough, False)
     with pytest.raises(Unavailable, match=message):
-        check_hardware(spec, lacking)
+        for_engine(spec, lacking, False)
 
 
 @pytest.mark.parametrize(
@@ -125,5 +126,5 @@ def test_hardware(fields, enough, lacking, message):
 def test_what_does_not_run_in_its_kernels_is_not_held_to_them(change):
     spec = LLMSpec("m", tp=8, quantization="nvfp4")
     with pytest.raises(Unavailable):
-        check_hardware(spec, gpus(80))
-    check_hardware(replace(spec, **change), gpus(80))
+        for_engine(spec, gpus(80), False)
+    for_engine(replace(spec, **change), gpus(80), False)

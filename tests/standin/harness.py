@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_trtllm.backends.registry import backend_class
 from pytest_trtllm.backends.tokenizer import Tokenizer
+from pytest_trtllm.core.capabilities import backend_class
 from pytest_trtllm.formats.engine_config import read_engine_config
 from pytest_trtllm.formats.model_config import read_weights
 from tests.support import gpus

@@ -13,8 +13,7 @@ from ...core.errors import ConfigError, EngineError, Unsupported
 from ...core.frozen import FrozenMap, changed_fields
 from ...core.generation import Beam, GenerationOutput, Request
 from ...core.llm import EngineInfo
-from ...core.precision import Precision
-from ...core.spec import LIMITS
+from ...core.spec import LIMITS, section
 from ..base import Backend
 from .client import Client
 from .dialect import Dialect, Input
@@ -40,7 +39,11 @@ class OpenAIBackend(Backend):
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment)
         self._options = options = ServerOptions.of(self.spec)
-        precision = self._declared_precision()
+        if self.spec.dtype == "auto" and not deployment.shape.dtype:
+            raise ConfigError(
+                f"the config.json of {self.spec.model} names no dtype, and a server cannot be "
+                "asked; set dtype (--trtllm-dtype) to what the server computes in"
+            )
         port = 0 if self.spec.url else free_port()
         url = self.spec.url or f"http://127.0.0.1:{port}"
         self._client = Client(url, options.api_key(), options.timeout)
@@ -56,7 +59,7 @@ class OpenAIBackend(Backend):
                 card = self._model_card()
                 kind = _DIALECTS.get(card.get("owned_by", ""), Dialect)
                 self._dialect = kind(self._client, card, self)
-                self.info = self._describe(precision)
+                self.info = self._describe()
             unless_loaded.pop_all()
 
     def close(self) -> None:
@@ -81,15 +84,6 @@ class OpenAIBackend(Backend):
                 raise failure
         return [output.result() for output in outputs]
 
-    def _declared_precision(self) -> Precision:
-        spec = self.spec
-        if spec.dtype == "auto" and not self.deployment.shape.dtype:
-            raise ConfigError(
-                f"the config.json of {spec.model} names no dtype, and a server cannot be asked; "
-                "set dtype (--trtllm-dtype) to what the server computes in"
-            )
-        return self.deployment.declared_precision
-
     def _model_card(self) -> Mapping[str, Any]:
         cards = {card["id"]: card for card in self._client.get("/v1/models")["data"]}
         name = self._options.served_model
@@ -101,7 +95,7 @@ class OpenAIBackend(Backend):
             raise ConfigError(f"{self._client.url} {problem}; set the option served_model. {hint}")
         return cards[name]
 
-    def _describe(self, precision: Precision) -> EngineInfo:
+    def _describe(self) -> EngineInfo:
         dialect, spec, redact = self._dialect, self.spec, self._client.redact
         limits = {name: int(value) for name, value in dialect.limits.items() if value}
         for name in ("max_seq_len", "max_batch_size"):
@@ -112,18 +106,23 @@ class OpenAIBackend(Backend):
                         "lower it, or start the server with more"
                     )
                 limits[name] = declared
-        block = self._block_size(limits.get("tokens_per_block"))
+        stated = section(spec, "kv_cache_config").get("tokens_per_block")
+        block = limits.get("tokens_per_block", stated)
+        if stated not in (None, block):
+            raise ConfigError(
+                f"kv_cache_config.tokens_per_block is {stated}, but the server has {block}; "
+                "correct it, or start the server with that size"
+            )
         known = bool(block) or not dialect.paged
-        found = probe(dialect, self.deployment.shape, limits.get("max_seq_len"))
-        self._takes_ids = found.takes_ids
+        probe(dialect, self.deployment.shape, limits.get("max_seq_len"))
         settings = {name: v for name, v in changed_fields(spec).items() if name in _DECLARED}
         settings |= {"server": dialect.name, "served_model": redact(dialect.card["id"])}
         return EngineInfo(
             backend="openai",
             device=f"{dialect.name} server" + (f" at {self._client.url}" if spec.url else ""),
-            precision=precision,
-            features=tuple(sorted(found.features)),
-            max_logprobs=found.max_logprobs,
+            precision=self.deployment.declared_precision,
+            features=tuple(sorted(dialect.features)),
+            max_logprobs=dialect.max_logprobs,
             end_ids=self.deployment.shape.end_ids,
             tokens_per_block=block or EngineInfo.tokens_per_block,
             block_size_known=known,
@@ -132,24 +131,15 @@ class OpenAIBackend(Backend):
             kv_cache_tokens=limits.get("kv_cache_tokens"),
             versions=FrozenMap({dialect.name: redact(str(dialect.version))}),
             settings=FrozenMap(settings),
-            notes=(*([] if known else [_UNKNOWN_BLOCK]), *dialect.notes, *found.notes),
+            notes=(*([] if known else [_UNKNOWN_BLOCK]), *dialect.notes),
         )
-
-    def _block_size(self, told: int | None) -> int | None:
-        stated = self._options.tokens_per_block
-        if stated and told and stated != told:
-            raise ConfigError(
-                f"kv_cache_config.tokens_per_block is {stated}, but the server has {told}; "
-                "correct it, or start the server with that size"
-            )
-        return stated or told
 
     def _input(self, request: Request, ids: Sequence[int]) -> Input:
         """Text stays text, to put the server's tokenizer under test, unless we cut or extend it."""
         cut = request.max_prompt_tokens == len(ids)
         if isinstance(request.prompt, str) and not request.prefix and not cut:
             return request.prompt
-        if not self._takes_ids:
+        if not self._dialect.takes_ids:
             raise Unsupported(
                 f"{self._client.url} takes no token ids, which chat messages and cut prompts "
                 "need too; give plain text"

@@ -9,6 +9,7 @@ from ...core.deployment import Deployment
 
 
 class Server(Capabilities):
+    implementation = "openai.backend:OpenAIBackend"
     is_server = True
     standalone = "server"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,8 +41,9 @@ class Dialect:
     name = "plain"
     features = frozenset({"temperature", "top_p", "stop_words", "stream"})
     logprob_sizes: Sequence[int] = ()
-    notes: Sequence[str] = ()
-    paged = True
+    notes: tuple[str, ...] = ()
+    paged = takes_ids = True
+    max_logprobs = 0
 
     def __init__(self, client: Client, card: Mapping[str, Any], backend: Backend) -> None:
         self.client, self.card, self.backend = client, card, backend
@@ -102,8 +102,3 @@ def finish_reason(reason: Any) -> str:
             f"the server broke off a request (its finish reason is {reason!r}); read its log"
         )
     return reason
-
-
-def logprob(value: float | None) -> float:
-    """JSON has no NaN, so servers write null. It must reach the gate as what it was."""
-    return math.nan if value is None else float(value)

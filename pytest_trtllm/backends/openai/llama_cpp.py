@@ -15,8 +15,9 @@ from ...core.frozen import thaw
 from ...core.generation import Logprobs, Request
 from ...core.llm import features_used
 from ...core.sampling import SamplingConfig
+from ..standalone.server import logprob
 from .client import Refused
-from .dialect import Completion, Dialect, Input, finish_reason, logprob, temperature
+from .dialect import Completion, Dialect, Input, finish_reason, temperature
 
 _REASONS = {"eos": "stop", "word": "stop", "limit": "length"}
 _RANDOM_SEED = 2**32 - 1

@@ -24,16 +24,11 @@ class ServerOptions:
     # Only to state `tokens_per_block`, under the name that it has for other backends.
     kv_cache_config: Mapping[str, int] | None = None
 
-    @property
-    def tokens_per_block(self) -> int | None:
-        return (self.kv_cache_config or {}).get("tokens_per_block")
-
     def __post_init__(self) -> None:
         check.text("served_model", self.served_model, optional=True)
         check.whole("concurrency", self.concurrency, 1, optional=True)
         check.number("timeout", self.timeout, 0, above=True)
         check.number("startup_timeout", self.startup_timeout, 0, above=True)
-        check.whole("kv_cache_config.tokens_per_block", self.tokens_per_block, 1, optional=True)
 
     @classmethod
     def of(cls, spec: LLMSpec) -> ServerOptions:
@@ -58,6 +53,8 @@ class ServerOptions:
             check.known_keys(cache, ["tokens_per_block"], "key of kv_cache_config")
         except ConfigError as error:
             raise ConfigError(f"{error}. An engine's options go in its server's command") from None
+        block = cache.get("tokens_per_block")
+        check.whole("kv_cache_config.tokens_per_block", block, 1, optional=True)
         return cls(**spec.options)
 
     def api_key(self) -> str:

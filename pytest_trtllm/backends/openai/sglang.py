@@ -8,7 +8,8 @@ import json
 from ...core.errors import Unsupported
 from ...core.frozen import thaw
 from ...core.generation import Request
-from .dialect import Completion, Dialect, Input, finish_reason, logprob, temperature
+from ..standalone.server import logprob
+from .dialect import Completion, Dialect, Input, finish_reason, temperature
 
 
 class SGLang(Dialect):

@@ -7,20 +7,19 @@ import re
 from collections.abc import Sequence
 
 from ...core.generation import Logprobs, Request
-from .dialect import Completion, Dialect, Input, choices, logprob
+from ..standalone.server import logprob
+from .dialect import Completion, Dialect, Input, choices
 
 # Older samplers accept these and ignore them, so no reply would tell.
 _SINCE_1_2 = {"temperature", "top_k", "top_p"}
 # In 1.2, min_tokens counts the prompt too.
 _SINCE_1_3 = {"min_length", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+_NO_TEXT = "trtllm-serve gives either token ids or text, so its detokenizer is not under test"
 
 
 class TrtllmServe(Dialect):
     name = "trtllm-serve"
     features = frozenset({"stop_words", "stream", "ignore_eos"})
-    notes: Sequence[str] = (
-        "trtllm-serve gives either token ids or text, so its detokenizer is not under test",
-    )
 
     def inspect(self) -> None:
         self.version = self.client.facts("/version").get("version", self.version)
@@ -36,7 +35,7 @@ class TrtllmServe(Dialect):
             why = "trtllm-serve names other tokens by text, so only the chosen one's logprob counts"
         else:
             why = "trtllm-serve is not asked for logprobs, seeds or penalties before 1.3.0"
-        self.notes = (*self.notes, why)
+        self.notes = (_NO_TEXT, why)
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         sampling = request.sampling

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import Any
 
 from ...core.errors import Unsupported
 from ...core.frozen import thaw
-from ...core.generation import Logprobs, Request
-from .dialect import Completion, Dialect, Input, choices, logprob
+from ...core.generation import Request
+from ..standalone.server import logprob, vllm_steps
+from .dialect import Completion, Dialect, Input, choices
 
 
 class VLLM(Dialect):
@@ -57,18 +56,10 @@ class VLLM(Dialect):
         )
         result, parts = self.completion(events), choices(events)
         result.token_ids = [token for part in parts for token in part.get("token_ids") or ()]
-        result.logprobs = [step for part in parts for step in _steps(part.get("logprobs"))]
+        result.logprobs = [step for part in parts for step in vllm_steps(part.get("logprobs"))]
         result.prompt_ids = parts[0].get("prompt_token_ids")
         result.prompt_logprobs = [
             {int(token): logprob(entry["logprob"]) for token, entry in step.items()}
             for step in (parts[0].get("prompt_logprobs") or ())[1:]
         ]
         return result
-
-
-def _steps(scores: Any) -> Sequence[Logprobs]:
-    # The chosen token is always among the keys, which read "token_id:N".
-    return [
-        {int(name.partition("token_id:")[2]): logprob(value) for name, value in top.items()}
-        for top in (scores["top_logprobs"] if scores else ())
-    ]

@@ -34,9 +34,17 @@ def post(settings: dict[str, Any], path: str, body: dict[str, Any]) -> Any:
     return json.loads(text)
 
 
-def number(value: float | None) -> float:
-    """JSON has no NaN, so servers write null."""
-    return math.nan if value is None else value
+def logprob(value: float | None) -> float:
+    """JSON has no NaN, so servers write null. It must reach the gate as what it was."""
+    return math.nan if value is None else float(value)
+
+
+def vllm_steps(scores: Any) -> list[dict[int, float]]:
+    # The chosen token is always among the keys, which read "token_id:N".
+    return [
+        {int(name.partition("token_id:")[2]): logprob(value) for name, value in top.items()}
+        for top in (scores["top_logprobs"] if scores else ())
+    ]
 
 
 def completions(settings: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
@@ -52,13 +60,10 @@ def completions(settings: dict[str, Any], request: dict[str, Any]) -> dict[str, 
     choice = post(settings, "/v1/completions", body)["choices"][0]
     tokens, scores = choice.get("token_ids") or [], choice.get("logprobs") or {}
     if dialect == "vllm":
-        steps = [
-            {int(name.partition("token_id:")[2]): number(value) for name, value in step.items()}
-            for step in scores.get("top_logprobs", ())
-        ]
+        steps = vllm_steps(scores)
     else:
         chosen = zip(tokens, scores.get("token_logprobs", ()), strict=False)
-        steps = [{token: number(value)} for token, value in chosen]
+        steps = [{token: logprob(value)} for token, value in chosen]
     return {"text": choice["text"], "tokens": tokens, "logprobs": steps}
 
 
@@ -74,7 +79,7 @@ def llama_cpp(settings: dict[str, Any], request: dict[str, Any]) -> dict[str, An
     ):
         if entry["id"] != token:
             break
-        steps.append({top["id"]: number(top["logprob"]) for top in entry["top_logprobs"]})
+        steps.append({top["id"]: logprob(top["logprob"]) for top in entry["top_logprobs"]})
     return {"text": found["content"], "tokens": found["tokens"], "logprobs": steps}
 
 
@@ -89,7 +94,7 @@ def sglang(settings: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
     return {
         "text": found["text"],
         "tokens": [token for _, token, _ in meta["output_token_logprobs"]],
-        "logprobs": [{token: number(value) for value, token, _ in step} for step in steps],
+        "logprobs": [{token: logprob(value) for value, token, _ in step} for step in steps],
     }
 
 

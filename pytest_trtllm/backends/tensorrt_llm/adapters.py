@@ -102,7 +102,9 @@ class Adapters:
             return f"the engine was loaded for another format; set lora.source to {source!r}"
         config = adapter_files.read_config(adapter)
         if source == "nemo":
-            return _nemo_fault(_settings(adapter, config))
+            settings = _settings(adapter, config)
+            step = "multiply linear_out by alpha / rank and set alpha to the rank"
+            return None if settings.alpha == settings.rank else f"it would ignore alpha; {step}"
         unread = [key for key in _UNREAD if config.get(key)]
         plain = (("bias", "none"), ("peft_type", "LORA"))
         unread += [key for key, value in plain if config.get(key, value) != value]
@@ -151,9 +153,3 @@ def _modules(folder: Path, config: Mapping[str, Any]) -> set[str]:
     elif (path := folder / "adapter_model.bin").is_file():
         contents.check_whole(path)
     return {lora.last_part(str(name)) for name in (names if isinstance(names, list) else [names])}
-
-
-def _nemo_fault(settings: LoraSettings) -> str | None:
-    if settings.alpha == settings.rank:
-        return None
-    return "it would ignore alpha; multiply linear_out by alpha / rank and set alpha to the rank"

@@ -36,6 +36,7 @@ _CACHE_RECIPES: Kernels = {
 
 class TensorRTLLM(LlmApiOptions):
     title = "TensorRT-LLM"
+    implementation = "tensorrt_llm.backend:TensorRTLLMBackend"
     package = "tensorrt_llm"
     needs_gpu = True
     has_token_budget = True

@@ -35,13 +35,12 @@ class LlmApi:
         self._llm = release.llm_class(flow)(**options.constructed(flow, self._arguments))
         try:
             self._sampler = samplers.in_use(self._llm.args, flow)
-            self._evidence = probing.probe(self._llm, flow, shape)
+            self._evidence = probing.Evidence(self._llm, flow, shape)
         except BaseException:
             self.close()
             raise
         self._adapters = Adapters(self._arguments.get("lora_config") or {})
         self._raw_logprobs = flow == "engine" or "logprobs_mode" in release.sampling_fields()
-        self._forced = len(shape.forced_start)
         totals = flow == "pytorch" and self._evidence.beam_totals
         self._one_at_a_time = bool(totals) and self._sampler is samplers.CPP
         self.info = self._describe()
@@ -82,7 +81,7 @@ class LlmApi:
             device=release.device_name(deployment.gpus),
             precision=self._precision,
             features=sorted(features),
-            max_logprobs=self._evidence.top or 0,
+            max_logprobs=self._evidence.top,
             end_ids=tuple(dict.fromkeys(end for end in ends if end is not None)),
             tokens_per_block=getattr(self._engine or cache, "tokens_per_block", 32),
             max_batch_size=spec.max_batch_size or limits.max_batch_size,
@@ -140,7 +139,7 @@ class LlmApi:
             )
         if width > 1 and (logits or request.output.logprobs is not None or request.stream):
             return "logprobs, generation logits or streaming with beams; leave them out"
-        if logits and (request.stream or not self._evidence.generation_logits):
+        if logits and (request.stream or "generation_logits" not in self.info.features):
             return "generation logits here, nor logprobs of a request that samples; leave them out"
         ignored = self._sampler.refusal(request)
         return ignored and f"{ignored} with {self._sampler.name}; leave it out"
@@ -158,12 +157,12 @@ class LlmApi:
             values |= self._evidence.beam_totals
         return parameters.sampling_params(
             request,
-            self._forced,
+            len(self._deployment.shape.forced_start),
             **values,
             return_generation_logits=logits,
             # The library's prompt logprobs lack the prompt's own tokens before 1.3.
             return_context_logits=wanted.context_logits or wanted.prompt_logprobs is not None,
-            return_perf_metrics=self._evidence.reuse_unit == "blocks",
+            return_perf_metrics=self._evidence.counts_blocks,
         )
 
     def _ids(self, request: Request) -> list[int]:
@@ -208,14 +207,15 @@ class LlmApi:
         )
 
     def _completion(self, output: Any, params: Any, chunks: list[str]) -> results.Completion:
-        steps = None
+        shape, steps = self._deployment.shape, None
+        forced = len(shape.forced_start)
         # What comes with a beam's total has another form in each flow.
         if params.logprobs and not params.use_beam_search:
-            found = (output.logprobs or ())[self._forced :]
+            found = (output.logprobs or ())[forced:]
             steps = [{token: entry.logprob for token, entry in step.items()} for step in found]
-        tokens, logits = output.token_ids[self._forced :], output.generation_logits
+        tokens, logits = output.token_ids[forced:], output.generation_logits
         if logits is not None:
-            logits = results.matrix(logits, self._deployment.shape.vocab_size)
+            logits = results.matrix(logits, shape.vocab_size)
         return results.Completion(
             text=output.text,
             tokens=tokens,
@@ -229,8 +229,8 @@ class LlmApi:
         )
 
     def _cached_tokens(self, result: Any) -> int | None:
-        if self._evidence.reuse_unit != "blocks":
-            return result.cached_tokens if self._evidence.reuse_unit else None
+        if not self._evidence.counts_blocks:
+            return result.cached_tokens if "cached_tokens" in self.info.features else None
         metrics = result.outputs[0].request_perf_metrics
         # The last block may have been reused only in part, so this is an upper bound.
         reused = metrics.kv_cache_metrics.num_reused_blocks * self.info.tokens_per_block

@@ -11,17 +11,7 @@ from ...core.llm import features_used
 from ...core.sampling import SamplingConfig
 from . import release, samplers
 
-_SAME_NAME = samplers.PENALTIES | {
-    "beam_search_diversity_rate",
-    "length_penalty",
-    "seed",
-    "temperature",
-    "top_k",
-    "top_p",
-    "top_p_decay",
-    "top_p_min",
-    "top_p_reset_ids",
-}
+_SAME_NAME = (samplers.EVERYTHING | samplers.BEAMS) - {"beam_width", "early_stopping", "min_length"}
 
 
 def decoding(request: Request) -> dict[str, Any]:
@@ -29,7 +19,7 @@ def decoding(request: Request) -> dict[str, Any]:
     sampling = request.sampling
     used = features_used(request) & _SAME_NAME
     if sampling.greedy:
-        used -= {"top_p_decay", "top_p_min", "top_p_reset_ids"}
+        used -= samplers.TOP_P_DECAY
     values = {name: getattr(sampling, name) for name in used}
     if not sampling.greedy and sampling.top_k is None:
         # The C++ sampler, and every sampler before 1.2, takes a lone temperature for greedy.

@@ -17,8 +17,8 @@ BEAMS = frozenset({"beam_width", "length_penalty", "beam_search_diversity_rate",
 PENALTIES = frozenset({"repetition_penalty", "presence_penalty", "frequency_penalty"})
 _TRUNCATION = frozenset({"top_k", "top_p"})
 _SHAPING = _TRUNCATION | {"temperature"}
-_TOP_P_DECAY = {"top_p_min", "top_p_decay", "top_p_reset_ids"}
-_EVERYTHING = _SHAPING | PENALTIES | _TOP_P_DECAY | {"seed", "min_length"}
+TOP_P_DECAY = {"top_p_min", "top_p_decay", "top_p_reset_ids"}
+EVERYTHING = _SHAPING | PENALTIES | TOP_P_DECAY | {"seed", "min_length"}
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class Sampler:
         """What it ignores in a request, although it has each setting."""
         used = features_used(request)
         honoured = self.beam_settings if request.sampling.beam_width > 1 else self.settings
-        if lost := sorted(used & _EVERYTHING - honoured):
+        if lost := sorted(used & EVERYTHING - honoured):
             return f"{', '.join(lost)} at a beam width of {request.sampling.beam_width}"
         return "top_k together with top_p" if self.one_truncation and used >= _TRUNCATION else None
 
 
-CPP = Sampler("the C++ sampler", _EVERYTHING, BEAMS | PENALTIES | {"min_length"})
+CPP = Sampler("the C++ sampler", EVERYTHING, BEAMS | PENALTIES | {"min_length"})
 SPECULATIVE = Sampler("the sampler of one-model speculation")
 
 
@@ -65,7 +65,7 @@ def in_use(args: Any, flow: str) -> Sampler:
     if kind:
         # Its min_tokens counts the prompt too, and with ignore_eos bans the last token there is.
         return Sampler(name, _SHAPING, frozenset({"beam_width"}), step)
-    return Sampler(name, _EVERYTHING, BEAMS)
+    return Sampler(name, EVERYTHING, BEAMS)
 
 
 def speculates_in_one_model(args: Any) -> bool:
@@ -84,4 +84,4 @@ def speculates_in_one_model(args: Any) -> bool:
 
 def shapes_logits(request: Request) -> bool:
     """Whether the sampler's distribution differs from the model's."""
-    return bool(features_used(request) & _EVERYTHING)
+    return bool(features_used(request) & EVERYTHING)

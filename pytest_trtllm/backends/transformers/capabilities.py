@@ -9,6 +9,7 @@ from ..llm_api_options import CACHE, REUSE, LlmApiOptions
 
 
 class Embedded(LlmApiOptions):
+    implementation = "transformers.backend:TransformersBackend"
     standalone = "plain_transformers"
 
     def shares_worker(self) -> bool:

@@ -10,6 +10,7 @@ from typing import TextIO
 
 from ...core.capabilities import Capabilities
 from ...core.errors import ConfigError, TrtllmError, Unsupported
+from ...core.validation import listed
 from ...report.escapes import first_line
 from ...report.redaction import redacted
 from ...runner.cases import Case
@@ -68,9 +69,9 @@ class Bisection:
         self.features, fixed = features_of(self.trials.llm.deployment)
         self.names = [feature.name for feature in self.features]
         self.tried[frozenset(self.names)] = self.first
-        self._say(f"\nSwitched on: {_listed(self.names) or 'nothing that can be switched off'}")
+        self._say(f"\nSwitched on: {listed(self.names) or 'nothing that can be switched off'}")
         if fixed:
-            self._say(f"Kept on by the model's files: {_listed(fixed)}")
+            self._say(f"Kept on by the model's files: {listed(fixed)}")
         if Capabilities.of(self.trials.llm.spec).is_server:
             self._say("The server's own options stay as they are.")
         finding = Narrowing(self.names, self._try).run()
@@ -105,8 +106,8 @@ class Bisection:
         if not on:
             return "with everything off"
         if len(off) < len(on):
-            return f"without {_listed(off)}"
-        return f"with only {_listed([name for name in self.names if name in on])}"
+            return f"without {listed(off)}"
+        return f"with only {listed([name for name in self.names if name in on])}"
 
     def _conclusion(self, finding: Finding) -> list[str]:
         if not finding.causes[-1].features:
@@ -118,9 +119,9 @@ class Bisection:
         for number, cause in enumerate(finding.causes):
             together = " together" if len(cause.features) > 1 else ""
             lead = "It also fails" if number else "It fails"
-            lines.append(f"{lead} with only {_listed(cause.features)} on{together}.")
+            lines.append(f"{lead} with only {listed(cause.features)} on{together}.")
             lines += [self._doubt(cause, name) for name in cause.unproven]
-        off = _listed([name for cause in finding.causes for name in cause.suspects])
+        off = listed([name for cause in finding.causes for name in cause.suspects])
         return [*lines, f"With {off} off and the rest as configured, it {_told(finding.rest)}."]
 
     def _doubt(self, cause: Cause, name: str) -> str:
@@ -141,10 +142,6 @@ class Bisection:
 
 def _told(outcome: str) -> str:
     return "gives no verdict" if outcome == NO_VERDICT else outcome
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
 def _free_name(case: Case) -> Path:

@@ -31,7 +31,7 @@ from .passkey import Passkey
 from .perplexity import Perplexity
 
 _ALGORITHMS = {"int8": "w8a16", "int4": "w4a16"}
-_SPECULATIONS = {"AUTO": "NGram", "DraftTarget": "Draft_Target"}
+_SPECULATIONS: dict[Any, str] = {"AUTO": "NGram", "DraftTarget": "Draft_Target"}
 # The parts of an `extra_acc_spec` that are about requests. The others describe the engine.
 _SAMPLING = {"beam_width": int, "temperature": float, "top_p": float, "top_k": int}
 _LEAST_TOKENS = 10_000
