@@ -1,6 +1,7 @@
 """Accuracy regression tests for TensorRT-LLM.
 
 Every pytest run in the environment imports this module, so the public names load on first use.
+The commands import it before they start pytest, which would warn of that: PYTEST_DONT_REWRITE.
 """
 
 from __future__ import annotations

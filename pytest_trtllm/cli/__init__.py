@@ -1,13 +1,14 @@
-"""The `pytest-trtllm` command. Each subcommand is a module with `main(arguments)`."""
+"""The `pytest-trtllm` command. Each subcommand is a function of its arguments."""
 
 from __future__ import annotations
 
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import import_module
+from pkgutil import resolve_name
 
 from ..core.errors import TrtllmError
+from ..report.redaction import redacted
 
 COMMANDS = {
     "run": "run the bundled suites from any folder; takes pytest's arguments",
@@ -19,6 +20,7 @@ COMMANDS = {
     "report": "merge the results of jobs, and fail if any is missing or failed",
     "cache": "list or prune the built engines",
 }
+_OF_ENGINES = ("run", "doctor", "selfcheck", "bisect")
 _USAGE_ERROR = 4  # as pytest's
 
 
@@ -31,8 +33,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS)
     words = list(sys.argv[1:] if arguments is None else arguments)
     command = parser.parse_args(words[:1]).command
+    home = f"engines:{command}" if command in _OF_ENGINES else f"{command}:main"
     try:
-        return import_module(f"{__name__}.{command}").main(words[1:])
+        return int(resolve_name(f"{__name__}.{home}")(words[1:]))
     except TrtllmError as error:
-        print(f"pytest-trtllm: {error}", file=sys.stderr)
+        print(f"pytest-trtllm: {redacted(str(error))}", file=sys.stderr)
         return _USAGE_ERROR
+
+
+def parser_of(command: str, description: str) -> argparse.ArgumentParser:
+    """With no abbreviations, as the flags that it does not know are pytest's."""
+    return argparse.ArgumentParser(
+        f"pytest-trtllm {command}", None, description, allow_abbrev=False
+    )

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Sequence
 from datetime import datetime
-from pathlib import Path
 
 from ..core import validation as check
 from ..core.errors import ConfigError
+from ..plugin import driver
 from ..report.sizes import size_text
 from ..store.engines import EngineCache
-from .queries import ask
+from . import parser_of
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pytest-trtllm cache",
-        description="List the built engines, least recently used first. Takes --trtllm-cache and "
+    parser = parser_of(
+        "cache",
+        "List the built engines, least recently used first. Takes --trtllm-cache and "
         "--trtllm-cache-size, and reads the project's settings.",
-        allow_abbrev=False,
     )
     parser.add_argument(
         "--prune", action="store_true", help="remove unused engines down to the cache's size"
@@ -29,8 +27,8 @@ def main(arguments: Sequence[str]) -> int:
     check.number("--keep", own.keep, 0, optional=True)
     if own.keep is not None and not own.prune:
         raise ConfigError("--keep is the size to prune to; add --prune")
-    settings = ask("settings", rest)
-    cache = EngineCache(Path(settings["cache"]), settings["cache_size"])
+    settings = driver.with_settings(rest, lambda state: state.settings)
+    cache = EngineCache(settings.cache, settings.cache_size)
     if own.prune:
         for entry in cache.prune(cache.cap if own.keep is None else int(own.keep * 2**30)):
             print(f"removed {entry.folder.name} ({size_text(entry.size)})")

@@ -2,61 +2,95 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import re
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from ..core import validation as check
+from ..core.capabilities import DEFAULT_BACKEND
 from ..core.errors import ConfigError
+from ..plugin import driver, options
+from ..plugin.state import State
+from ..plugin.work import work_of
+from ..report.files import read_durations
 from ..runner import jobs
-from .queries import ask
+from . import parser_of
 
 _GITHUB_JOBS = 256
+_Described = dict[str, Any]
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pytest-trtllm matrix",
-        description="Print CI jobs that together run each selected test once. Other arguments "
-        "are pytest's: they select the tests, and every job gets them.",
-        allow_abbrev=False,
+    parser = parser_of(
+        "matrix",
+        "Print CI jobs that together run each selected test once. Other arguments are pytest's: "
+        "they select the tests, and every job gets them.",
     )
-    parser.add_argument(
-        "--format",
-        choices=("github", "lines"),
-        default="github",
-        help="JSON for a GitHub Actions matrix (the default), or one shell command a line",
-    )
-    parser.add_argument("--max-jobs", type=int, metavar="N", help="pack into at most N jobs")
-    parser.add_argument(
-        "--bundled", action="store_true", help="the bundled suites alone, as `pytest-trtllm run`"
-    )
+    add, formats = parser.add_argument, {"github": _github, "lines": _lines}
+    add("--format", choices=formats, default="github", help="JSON (the default), or shell commands")
+    add("--max-jobs", type=int, metavar="N", help="pack into at most N jobs")
+    add("--bundled", action="store_true", help="the bundled suites alone, as `pytest-trtllm run`")
     own, selection = parser.parse_known_args(arguments)
     check.whole("--max-jobs", own.max_jobs, 1, optional=True)
-    found = ask("tests", ["--collect-only", "-qq", *["--trtllm-bundled"] * own.bundled, *selection])
-    tests = [jobs.Work(**test) for test in found["tests"]]
+    with redirect_stdout(sys.stderr):
+        divide = partial(_jobs, selection, own.max_jobs)
+        described = driver.with_tests([driver.BUNDLED] * own.bundled + selection, divide)
+    print(formats[own.format](described))
+    return 0
+
+
+def _jobs(words: list[str], most: int | None, state: State, items: list[Any]) -> list[_Described]:
+    for name in ("only", "shard"):
+        if state.option(name):
+            raise ConfigError(
+                f"a matrix divides the tests itself, so leave out {options.flag(name)}; "
+                "select with -m, -k or --trtllm-test-list"
+            )
+    # What is installed here says nothing of the machines that will run the jobs.
+    tests = work_of(state, items, lambda: DEFAULT_BACKEND)
     if not tests:
         raise ConfigError(
             "no selected test uses an engine; check -m and -k, or give --trtllm-config or --bundled"
         )
-    divided = jobs.matrix(tests, found["durations"], own.max_jobs)
-    program = ["pytest-trtllm", "run"] if own.bundled else ["pytest"]
+    divided = jobs.matrix(tests, read_durations(state.option("durations")), most)
+    quoted = [*state.program, *(_quoted(state, *pair) for pair in pairwise(["", *words]))]
+    if idle := sum(not test.runs for test in tests):
+        state.notes.append(
+            f"{idle} of {len(tests)} tests are waived, skipped or for another backend; "
+            "their jobs will report them without running them."
+        )
+    if others := len(items) - len(tests):
+        state.notes.append(f"{others} selected tests use no engine, and are in no job.")
+    for note in state.notes:
+        print(f"pytest-trtllm: {state.secrets.hide(note, likely=False)}")
     sizes = Counter(test.group for test in tests)
-    folder = Path(found["report"] or "trtllm-reports")
-    described = [
-        _described(job, _name(job, number), [*program, *selection], sizes, folder)
+    folder = state.config.getoption("trtllm_report") or state.option("report") or "trtllm-reports"
+    return [
+        _described(job, Path(folder, _name(job, number)), quoted, sizes)
         for number, job in enumerate(divided, 1)
     ]
-    print(_github(described) if own.format == "github" else _lines(described))
-    for remark in _remarks(found, tests):
-        print(f"pytest-trtllm: {remark}", file=sys.stderr)
-    return 0
+
+
+def _quoted(state: State, before: str, word: str) -> str:
+    """A value with a secret comes from the job's environment: a blanked one could not run."""
+    if (hidden := state.secrets.hide(word)) == word:
+        return shlex.quote(word)
+    flag = word.partition("=")[0] if re.match(r"--[\w-]+=", word) else ""
+    named = flag or (before if re.fullmatch(r"-[\w-]+", before) else "argument")
+    variable = "TRTLLM_JOB_" + named.removeprefix("--trtllm").strip("-").upper().replace("-", "_")
+    if taken := sum(variable in note for note in state.notes):
+        variable += f"_{taken + 1}"
+    shown = hidden.removeprefix(f"{flag}=")
+    state.notes.append(f"Each job needs {variable} set to {shown!r}, with its secrets filled in.")
+    return f"{flag}=" * bool(flag) + f'"${{{variable}:?}}"'
 
 
 def _name(job: jobs.Job, number: int) -> str:
@@ -66,9 +100,7 @@ def _name(job: jobs.Job, number: int) -> str:
     return f"{number:02}-{first}" + (f"-and-{others}-more" if others else "")
 
 
-def _described(
-    job: jobs.Job, name: str, words: list[str], sizes: Mapping[str, int], folder: Path
-) -> dict[str, Any]:
+def _described(job: jobs.Job, report: Path, words: list[str], sizes: Counter[str]) -> _Described:
     here = Counter(test.group for test in job.tests)
     only = [
         test.group if here[test.group] == sizes[test.group] else test.name for test in job.tests
@@ -77,20 +109,20 @@ def _described(
         f"--trtllm-backend={job.backend}",
         # The job was given its GPUs, so a test that finds too few must not pass as a skip.
         "--trtllm-strict",
-        f"--trtllm-report={folder / name}",
+        f"--trtllm-report={report}",
         f"--trtllm-only={','.join(dict.fromkeys(only))}",
     ]
     end = words.index("--") if "--" in words else len(words)
     return {
-        "name": name,
+        "name": report.name,
         "gpus": job.gpus,
         "backend": job.backend,
-        "report": str(folder / name),
-        "command": shlex.join([*words[:end], *added, *words[end:]]),
+        "report": str(report),
+        "command": " ".join([*words[:end], shlex.join(added), *words[end:]]),
     }
 
 
-def _github(described: Sequence[Mapping[str, Any]]) -> str:
+def _github(described: Sequence[_Described]) -> str:
     if len(described) > _GITHUB_JOBS:
         raise ConfigError(
             f"there are {len(described)} jobs, and GitHub takes {_GITHUB_JOBS}; give --max-jobs"
@@ -98,7 +130,7 @@ def _github(described: Sequence[Mapping[str, Any]]) -> str:
     return json.dumps({"include": described})
 
 
-def _lines(described: Sequence[Mapping[str, Any]]) -> str:
+def _lines(described: Sequence[_Described]) -> str:
     for job in described:
         if len(job["command"].splitlines()) > 1:
             raise ConfigError(
@@ -106,15 +138,3 @@ def _lines(described: Sequence[Mapping[str, Any]]) -> str:
                 "name; remove it, or use --format github"
             )
     return "\n".join(f"{job['command']}  # gpus={job['gpus']}" for job in described)
-
-
-def _remarks(found: Mapping[str, Any], tests: Sequence[jobs.Work]) -> list[str]:
-    remarks = list(found["notes"])
-    if idle := sum(not test.runs for test in tests):
-        remarks.append(
-            f"{idle} of {len(tests)} tests are waived, skipped or for another backend; "
-            "their jobs will report them without running them."
-        )
-    if found["others"]:
-        remarks.append(f"{found['others']} selected tests use no engine, and are in no job.")
-    return remarks

@@ -2,92 +2,69 @@
 
 from __future__ import annotations
 
-import argparse
-import json
+import io
 import os
-import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
-from ..commands.inventory.demand import Wanted
 from ..commands.inventory.listing import listing
-from ..commands.inventory.preview import preview
+from ..commands.inventory.preview import copy_references, preview
+from ..commands.inventory.pruning import prune
 from ..core.errors import ConfigError
-from ..report.files import read_run
-from ..report.results import HARMLESS
-from ..store.bundled import bundled
-from .pruning import left_out, prune
-from .queries import ask, command, joined
+from ..plugin import driver, usage
+from ..plugin.state import State
+from . import parser_of
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pytest-trtllm references",
-        description="List the stored references and baselines. Takes pytest's arguments, and "
-        "reads the project's settings.",
-        allow_abbrev=False,
+    parser = parser_of(
+        "references",
+        "List the stored references and baselines. Takes pytest's arguments, and reads the "
+        "project's settings.",
     )
-    verbs = parser.add_mutually_exclusive_group()
-    verbs.add_argument("--bundled", action="store_true", help="list the bundled ones too")
-    verbs.add_argument(
-        "--preview", action="store_true", help="run, and show what --trtllm-accept would change"
-    )
-    verbs.add_argument(
-        "--prune", action="store_true", help="run every test, and remove the files that none read"
-    )
-    parser.add_argument("--yes", action="store_true", help="prune without asking")
-    parser.add_argument(
-        "--trtllm-config",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="to prune, give each of the project's configs",
-    )
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--bundled", action="store_true", help="list the bundled ones too")
+    add("--preview", action="store_true", help="run, and show what --trtllm-accept would change")
+    add("--prune", action="store_true", help="run every test, and remove the files that none read")
+    add = parser.add_argument
+    add("--yes", action="store_true", help="prune without asking")
+    add("--trtllm-config", action="append", metavar="FILE", help="to prune, give each config")
     own, rest = parser.parse_known_args(arguments)
-    configs = [f"--trtllm-config={config}" for config in own.trtllm_config]
+    runs = [[f"--trtllm-config={config}", *rest] for config in own.trtllm_config or ()] or [rest]
     if own.prune:
-        return prune(configs, joined(rest), own.yes)
-    if own.yes or len(configs) > 1:
+        stocks = [driver.with_settings(flags, usage.stock_of_whole_run) for flags in runs]
+        # The project's own tests run once.
+        runs[1:] = [[driver.BUNDLED, *flags] for flags in runs[1:]]
+        return prune(stocks, map(usage.watch, runs), own.yes)
+    if own.yes or len(runs) > 1:
         raise ConfigError("--yes and a second --trtllm-config are for pruning; add --prune")
-    flags = [*configs, *joined(rest)]
-    return _preview(flags) if own.preview else _list(flags, own.bundled)
-
-
-def _list(flags: Sequence[str], with_bundled: bool) -> int:
+    if own.preview:
+        return _preview(runs[0])
     # A listing is not worth a download.
     os.environ["HF_HUB_OFFLINE"] = "1"
-    stock = ask("references", flags)
-    wanted, folders = Wanted(**stock["wanted"]), list(map(Path, stock["folders"]))
-    others = [*left_out(stock["configs"], [stock["config"]]), *stock["own_tests"]]
-    certain = bool(stock["config"]) and not others
-    if with_bundled:
-        folders.append(bundled("references"))
-    else:
-        del folders[1:]
-    for folder in dict.fromkeys(folders):
-        print("\n".join(listing(folder, wanted, certain)))
-    if others:
-        print(f"? These may use more: {', '.join(others)}")
-    elif not certain:
-        print("? No config is in force, so runs with other flags may use more.")
-    for model, why in wanted.unknown.items():
-        print(f"? {model}: {why}")
+    stock = driver.with_settings(runs[0], partial(usage.stock, bind=True))
+    print("\n".join(listing(stock, own.bundled)))
     return 0
 
 
 def _preview(flags: Sequence[str]) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        scratch, report = Path(folder), Path(folder, "results.json")
-        done = subprocess.run(
-            command("preview", [*flags, f"--trtllm-answer={scratch}"]),
-            stdout=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        )
-        run = read_run(report) if report.exists() else None
-        if not run or not run.complete or not run.results:
-            raise ConfigError(f"no test ran to its end:\n{done.stdout.strip()}")
-        folders = list(map(Path, json.loads((scratch / "folders.json").read_text())))
-        print("\n".join((*preview(scratch, folders, run), "Nothing was written.")))
-    return int(any(result.status not in HARMLESS for result in run.results))
+    """Accepts into a copy of the references."""
+
+    def folders_of(state: State, _: object) -> Sequence[Path]:
+        usage.check_reads_only(state)
+        return state.settings.references
+
+    folders = driver.with_tests(flags, folders_of)
+    with tempfile.TemporaryDirectory() as scratch:
+        copy_references(folders, Path(scratch))
+        end = flags.index("--") if "--" in flags else len(flags)
+        accept = ["--trtllm-accept", f"--trtllm-references={scratch}"]
+        with redirect_stdout(io.StringIO()) as log:
+            run = usage.watch([*flags[:end], *accept, *flags[end:]]).run
+        if not run.complete or not run.results:
+            raise ConfigError(f"no test ran to its end:\n{log.getvalue().strip()}")
+        print("\n".join((*preview(Path(scratch), folders, run), "Nothing was written.")))
+    return int(run.failed)

@@ -181,13 +181,13 @@ def parse_yaml(text: str, source: object) -> Any:
 
 def blank_keys(text: str) -> Iterator[tuple[int, list[str]]]:
     """In YAML that parses, each key with nothing after it: its line, and the keys down to it."""
-    nodes: list[tuple[yaml.Node, list[str]]] = [(yaml.compose(text, _Loader), [])]
+    nodes: list[tuple[yaml.Node | None, list[str]]] = [(yaml.compose(text, _Loader), [])]
     for node, keys in nodes:
         if isinstance(node, yaml.MappingNode):
             nodes += [(value, [*keys, key.value]) for key, value in node.value]
         elif isinstance(node, yaml.SequenceNode):
             nodes += [(item, keys) for item in node.value]
-        elif keys and node.value == "" and node.tag.endswith(":null"):
+        elif keys and node and node.value == "" and node.tag.endswith(":null"):
             yield node.start_mark.line + 1, keys
 
 

@@ -1,4 +1,7 @@
-"""The pytest plugin. In a project that does not use it, only this file and two others load."""
+"""The pytest plugin. In a project that does not use it, only this file and two others load.
+
+The commands import it before they start pytest: PYTEST_DONT_REWRITE.
+"""
 
 from __future__ import annotations
 

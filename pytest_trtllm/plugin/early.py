@@ -22,14 +22,16 @@ _CONFIG_FILES = {
 }
 _ONLY_LOOKING = (
     "collectonly", "help", "version", "markers", "showfixtures", "show_fixtures_per_test",
-    "cacheshow", "trtllm_query",
+    "cacheshow",
 )  # fmt: skip
+COMMAND = "trtllm-command"
 _DONE = pytest.StashKey[bool]()
 
 
-def only_looking(given: argparse.Namespace) -> bool:
-    """Whether no test will run, so that an earlier report must stay."""
-    return any(getattr(given, name, None) for name in _ONLY_LOOKING)
+def only_looking(config: pytest.Config, given: argparse.Namespace) -> bool:
+    """Whether an earlier report must stay, as no test will run or a command only watches them."""
+    watched = config.pluginmanager.has_plugin(COMMAND)
+    return watched or any(getattr(given, name, None) for name in _ONLY_LOOKING)
 
 
 def prepare(config: pytest.Config, given: argparse.Namespace) -> None:
@@ -37,7 +39,7 @@ def prepare(config: pytest.Config, given: argparse.Namespace) -> None:
         return
     config.stash[_DONE] = True
     folder = options.value(config, "report", given)
-    if folder and not only_looking(given):
+    if folder and not only_looking(config, given):
         from ..report.files import start_report
         from .state import as_usage_error
 
@@ -50,8 +52,7 @@ def prepare(config: pytest.Config, given: argparse.Namespace) -> None:
 def _check_config_file(config: pytest.Config, given: argparse.Namespace) -> None:
     """pytest looks for it before it knows our flags, and so takes their values for test paths."""
     here, words = config.invocation_params.dir, list(map(str, config.invocation_params.args))
-    flags = {options.flag(name) for name, (kind, *_) in options.OPTIONS.items() if kind != "flag"}
-    loose = [pair for pair in pairwise(words) if pair[0] in flags and _exists(here / pair[1])]
+    loose = [p for p in pairwise(words) if p[0] in options.WITH_VALUE and _exists(here / p[1])]
     if not loose:
         return
     paths = [here / str(path).partition("::")[0] for path in given.file_or_dir]

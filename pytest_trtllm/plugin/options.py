@@ -56,6 +56,9 @@ def flag(name: str) -> str:
     return f"--trtllm-{name.replace('_', '-')}"
 
 
+WITH_VALUE = {flag(name) for name, (kind, *_) in OPTIONS.items() if kind != "flag"}
+
+
 def declare(parser: pytest.Parser) -> None:
     group = parser.getgroup("trtllm", "accuracy tests for TensorRT-LLM")
     for name, (kind, metavar, text) in OPTIONS.items():

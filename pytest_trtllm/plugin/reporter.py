@@ -27,6 +27,7 @@ class Reporter:
         self.state = state
         self.run = Run.starting()
         self.selected = self.empty_shard = False
+        self._only_looking = only_looking(state.config, state.config.option)
         self._next_save = 0.0
 
     @classmethod
@@ -59,7 +60,7 @@ class Reporter:
     def _save(self) -> None:
         """After each test, to survive a kill. Only a report that is slow to make is saved less."""
         folder = self.state.option("report")
-        if folder and not only_looking(self.state.config.option):
+        if folder and not self._only_looking:
             started = time.thread_time()
             write_report(folder, self.run)
             self._next_save = time.monotonic() + 20 * (time.thread_time() - started - 0.1)
@@ -73,7 +74,7 @@ class Reporter:
     def _must_compare(self) -> bool:
         config = self.state.config
         idle = config.getoption("setuponly", False) or config.getoption("setupplan", False)
-        if idle or only_looking(config.option) or self.empty_shard:
+        if idle or self._only_looking or self.empty_shard:
             return False
         judging = config.getoption("trtllm_bundled") or options.on_command_line(config, *_JUDGING)
         # A test's own assertions may be all that a model's name, or one job of many, asks for.

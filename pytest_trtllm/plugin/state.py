@@ -204,9 +204,12 @@ class State:
         checks = len(self.cases) + self.own_checks
         return Checker(self.session, checks, self.run, self.command("--trtllm-record"))
 
+    @property
+    def program(self) -> list[str]:
+        return ["pytest-trtllm", "run"] if self.config.getoption("trtllm_bundled") else ["pytest"]
+
     def command(self, *added: str) -> str:
         """This run's own command line, without secrets or what writes references, and with more."""
         dropped = ("--trtllm-bundled", "--trtllm-record", "--trtllm-accept")
         given = [self.secrets.hide(str(word)) for word in self.config.invocation_params.args]
-        program = ["pytest-trtllm", "run"] if dropped[0] in given else ["pytest"]
-        return shlex.join([*program, *(word for word in given if word not in dropped), *added])
+        return shlex.join([*self.program, *(word for word in given if word not in dropped), *added])

@@ -1,22 +1,17 @@
-"""pytest's side of `pytest-trtllm references`: what is stored where, and what a run reads."""
+"""pytest's side of `pytest-trtllm references`. As a plugin, for pruning. PYTEST_DONT_REWRITE"""
 
 from __future__ import annotations
 
-import json
-import os
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import pytest
 
-from ..commands.inventory.demand import wanted_by
+from ..commands.inventory.demand import Stock, wanted_by
+from ..commands.inventory.pruning import Watched
 from ..core.errors import ConfigError
-from ..report.results import plain
-from ..store.bundled import bundled
-from ..store.files import write_atomically
 from ..store.project import configs_in, own_tests_in
-from . import options
+from . import driver, options
 from .reporter import Reporter
 from .state import PLANNED, State
 
@@ -33,99 +28,76 @@ _NARROWING = {
     "setuponly": "--setup-only",
     "setupplan": "--setup-plan",
 }
-_OF_ONE_RUN = ("model", "checkpoint", "suites", "dtype", "tp", "pp", "options", "prompts")
 
 
-def stock(state: State, *, bind: bool) -> dict[str, Any]:
-    """The folders, and all in the project that could use them."""
+def stock(state: State, *, bind: bool = False) -> Stock:
     config, asked = state.config, state.option("config") or state.model
     named = config.getini("trtllm_config")
     setting = [config.inipath.parent / named] if named and config.inipath else []
-    return {
-        "root": state.root,
-        "folders": state.settings.references,
-        "config": None if state.model else state.option("config"),
-        "configs": [*setting, *configs_in(state.root)],
-        "own_tests": own_tests_in(state.root, config.getini("python_files")),
-        "wanted": wanted_by(state.session, state.cases if asked and bind else []),
-    }
+    return Stock(
+        root=state.root,
+        folders=state.settings.references,
+        config=None if state.model else state.option("config"),
+        configs=[*setting, *configs_in(state.root)],
+        own_tests=own_tests_in(state.root, config.getini("python_files")),
+        wanted=wanted_by(state.session, state.cases if asked and bind else []),
+    )
 
 
-def check_whole(state: State) -> None:
-    """Before a run that is to show what is unused."""
-    config = state.config
+def stock_of_whole_run(state: State) -> Stock:
+    config, of_one_run = state.config, ("model", *options.OF_THE_MODEL)
     given = [flag for name, flag in _NARROWING.items() if config.getoption(name, None)]
     given += [options.flag(n) for n in ("only", "shard", "test_list") if state.option(n)]
-    given += [options.flag(n) for n in _OF_ONE_RUN if options.on_command_line(config, n)]
-    given += ["a test path"] if config.args_source == pytest.Config.ArgsSource.ARGS else []
+    given += [options.flag(n) for n in of_one_run if options.on_command_line(config, n)]
     if given:
         raise ConfigError(
             f"only a whole run shows what is unused, and {given[0]} leaves tests out; "
             "drop it, from addopts too"
         )
-    _check_reads_only(state)
-    folder = state.settings.references[0].resolve()
-    if folder == bundled("references").resolve():
-        raise ConfigError(f"{folder} holds the bundled references, which are never pruned")
-    if not folder.is_relative_to(state.root.resolve()):
-        raise ConfigError(
-            f"{folder} is outside the project, so others may use it; remove its files yourself"
-        )
+    check_reads_only(state)
+    return stock(state)
 
 
-def _check_reads_only(state: State) -> None:
+def check_reads_only(state: State) -> None:
     for name in ("record", "accept"):
         if state.option(name):
             raise ConfigError(f"this command stores nothing; leave out {options.flag(name)}")
 
 
-class Preview:
-    """Accepts into a scratch folder ahead of the real ones, and leaves the results beside it."""
-
-    def __init__(self, state: State) -> None:
-        _check_reads_only(state)
-        self.state, self.folders = state, state.settings.references
-        self.scratch = Path(state.config.getoption("trtllm_answer"))
-        state.settings = replace(
-            state.settings, accept=True, references=[self.scratch, *self.folders]
-        )
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self) -> None:
-        if not hasattr(self.state.config, "workerinput"):
-            write_atomically(
-                self.scratch / "results.json", Reporter.of(self.state.config).run.to_json()
-            )
-            write_atomically(self.scratch / "folders.json", json.dumps(plain(self.folders)))
+def watch(arguments: Sequence[str]) -> Watched:
+    """Run our tests alone. By -p, the hooks of this module reach xdist's workers too."""
+    watcher = _Watcher()
+    watcher.watched.status = driver.run(["-p", __name__, *arguments], watcher)
+    return watcher.watched
 
 
-class Watch:
-    """Each process, xdist's too, leaves a file of what it collected, passed and read."""
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    items[:] = [item for item in items if PLANNED in item.stash]
 
-    def __init__(self, state: State) -> None:
-        self.state = state
-        self.seen: dict[str, list[str]] = {"passed": [], "skipped": []}
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items[:] = [item for item in items if PLANNED in item.stash]
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    state = State.of(session.config)
+    ours = {item.nodeid: str(item.path) for item in state.collected if PLANNED in item.stash}
+    read = list(map(str, state.session.references.used))
+    vars(session.config).setdefault("workeroutput", {})["trtllm"] = ours, read
+
+
+class _Watcher(driver.Command):
+    def __init__(self) -> None:
+        self.watched = Watched()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.skipped:
-            self.seen["skipped"].append(report.nodeid)
+        self.watched.skipped += [report.nodeid] * report.skipped
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call" and report.passed:
-            self.seen["passed"].append(report.nodeid)
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        tests, read = getattr(node, "workeroutput", {}).get("trtllm", ({}, []))
+        self.watched.tests |= tests
+        self.watched.read += read
 
-    def pytest_sessionfinish(self) -> None:
-        ours = [item for item in self.state.collected if PLANNED in item.stash]
-        results = [result for item in ours for result in item.stash[PLANNED].results]
-        seen = self.seen | {
-            "backends": [result.backend for result in results if result.backend],
-            "tests": [item.nodeid for item in ours],
-            "test_files": [str(item.path) for item in ours],
-            "files": list(map(str, self.state.session.references.used)),
-        }
-        folder = Path(self.state.config.getoption("trtllm_answer"))
-        (folder / f"{os.getpid()}.json").write_text(json.dumps(seen))
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self.pytest_testnodedown(session.config)
+        self.watched.run = Reporter.of(session.config).run

@@ -45,7 +45,7 @@ def _job_faults(jobs: Mapping[str, Run]) -> Iterator[str]:
         if job.planned and (odd := set(job.planned) ^ set(jobs[first].planned)):
             yield (
                 f"Different selections: only one of {first} and {source} planned "
-                f"{_some(sorted(odd))}. Merge the jobs of one matrix."
+                f"{some(sorted(odd))}. Merge the jobs of one matrix."
             )
 
 
@@ -57,16 +57,16 @@ def _test_faults(jobs: Mapping[str, Run], planned: Sequence[str]) -> Iterator[st
     if missing := [name for name, found in sources.items() if not found]:
         yield (
             f"Missing: no job has a result for {len(missing)} of {len(planned)} tests: "
-            f"{_some(missing)}. Run their jobs, and give every job's results."
+            f"{some(missing)}. Run their jobs, and give every job's results."
         )
     repeated: dict[str, list[str]] = {}
     for name, found in sources.items():
         if len(found) > 1:
             repeated.setdefault(" and ".join(found), []).append(name)
     for where, names in repeated.items():
-        yield f"Duplicated: {where} each ran {_some(names)}. Remove the results of earlier runs."
+        yield f"Duplicated: {where} each ran {some(names)}. Remove the results of earlier runs."
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
     return ", ".join(names[:_SHOWN]) + more

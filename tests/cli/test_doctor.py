@@ -7,12 +7,13 @@ from pytest_trtllm.commands.probes import Probes
 from pytest_trtllm.core.sampling import SamplingConfig
 from pytest_trtllm.report.redaction import redacted
 from tests.support import gpus, models
+from tests.support.project import Project
 
 
-def test_the_machine_is_described_without_the_launchers_arguments(project):
-    node = gpus.environment([{"name": "NVIDIA H200", "mib": 143360, "sm": 90}])
+def test_the_machine_is_described_without_the_launchers_arguments(project, monkeypatch):
+    gpus.install(monkeypatch, [{"name": "NVIDIA H200", "mib": 143360, "sm": 90}])
     project.write("pytest.ini", "[pytest]\ntrtllm_launcher = env PRIVATE=hunter22\n")
-    outcome = project.command("doctor", **node, CUDA_VISIBLE_DEVICES="0")
+    outcome = project.command("doctor", CUDA_VISIBLE_DEVICES="0")
     assert outcome.code == 0, outcome
     assert "NVIDIA H200, 140.0 GiB, sm90, driver 580.1" in outcome.text
     assert re.search(rf"pytest +{pytest.__version__}\n", outcome.text)
@@ -28,7 +29,8 @@ def test_an_engine_that_cannot_load_fails(project):
     assert "hunter22" not in outcome.text
 
 
-def test_features_are_tried_through_a_worker(project, pythia):
+def test_features_are_tried_through_a_worker(tmp_path, pythia):
+    project = Project(tmp_path)
     flags = ("--trtllm-backend=transformers", "--trtllm-dtype=float32")
     outcome = project.command("doctor", f"--trtllm-model={pythia}", *flags)
     assert outcome.code == 0, outcome

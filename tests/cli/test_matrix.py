@@ -18,6 +18,7 @@ from pytest_trtllm.report.results import Run
 from pytest_trtllm.runner import jobs
 from tests.support import models
 from tests.support.planning import marked, search_path, write_program, write_tests
+from tests.support.project import Project
 
 EXAMPLES = models.ROOT / "examples"
 
@@ -80,6 +81,28 @@ def test_no_matrix_is_printed_for_a_wrong_selection(project, flags, message):
     assert "--trtllm-only=" not in outcome.text
 
 
+@pytest.mark.parametrize("form", ["github", "lines"])
+@pytest.mark.parametrize("joined", [True, False])
+def test_secrets_reach_a_job_through_its_environment(project, form, joined):
+    write_tests(project, marked("test_a", "'a'"))
+    launcher, url = "env HF_TOKEN=hunter22 python", "http://me:sw0rdfish@127.0.0.1:1/v1"
+    project.write("pytest.ini", "[pytest]\ntrtllm_model = a\n")
+    flags = [("--trtllm-launcher", launcher), ("--trtllm-url", url)]
+    words = ["=".join(pair) for pair in flags] if joined else [w for pair in flags for w in pair]
+    outcome = project.command("matrix", f"--format={form}", *words)
+    assert outcome.code == 0, outcome
+    assert not re.search("hunter22|sw0rdfish", outcome.text)
+    assert "needs TRTLLM_JOB_LAUNCHER set to 'env HF_TOKEN=*** python'" in outcome.text
+    last = outcome.text.splitlines()[-1]
+    command = json.loads(last)["include"][0]["command"] if form == "github" else last
+    path = write_program(project, "pytest", '#!/bin/sh\nprintf "%s\\n" "$@"')
+    assert shell(project, "-c", command, PATH=path).returncode != 0
+    done = shell(
+        project, "-c", command, PATH=path, TRTLLM_JOB_LAUNCHER=launcher, TRTLLM_JOB_URL=url
+    )
+    assert done.stdout.splitlines()[: len(words)] == words
+
+
 KINDS = st.tuples(st.sampled_from("xy"), st.sampled_from([0, 1, 2, 8]), st.integers(0, 99))
 
 
@@ -120,6 +143,7 @@ SBATCH = """\
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lose", "code"), [("nothing", 0), ("--gpus-per-node=2", 1)])
 def test_the_slurm_example_runs_each_test_once_and_text_stays_text(project, lose, code):
     odd = "$(touch ran); 'x' ${{ y }}, # gpus=9"
@@ -209,8 +233,9 @@ def test_a_merged_file_is_not_taken_for_a_job(project):
     assert (len(merged["results"]), merged["durations"]) == (2, {"g": 3})
 
 
-def test_every_way_of_running_gives_the_same_verdicts(project, pythia):
+def test_every_way_of_running_gives_the_same_verdicts(tmp_path, pythia):
     """One healthy and one broken engine: serial, under xdist, in shards and as a matrix."""
+    project = Project(tmp_path)
     configs = [
         {"suites": ["drift", "similarity"]},
         {"options": {"fault": "skipped-feed-forward"}},

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from pytest_trtllm.store.references import Key, Reference, References
+from tests.support.planning import SERIAL_AND_XDIST
 from tests.support.project import Project
 from tests.test_stored import STORED
 
@@ -55,9 +56,11 @@ def test_a_preview_shows_the_change_and_writes_nothing(project):
     assert files(project) == before
 
 
-def test_a_whole_run_prunes_only_what_it_did_not_read(project, unused):
+@pytest.mark.parametrize("workers", SERIAL_AND_XDIST)
+def test_a_whole_run_prunes_only_what_it_did_not_read(project, unused, workers):
+    project.write("test_foreign.py", "def test_it(): assert False")
     before = files(project)
-    outcome = project.command("references", "--prune", "--yes")
+    outcome = project.command("references", "--prune", "--yes", *workers)
     assert (outcome.code, "Files removed: 1" in outcome.text) == (0, True), outcome
     del before[unused]
     assert files(project) == before

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 # pytester forgets the modules that a run imported, and each run would import these again.
+import pytest_trtllm.cli.engines
 import pytest_trtllm.plugin.running
 import pytest_trtllm.plugin.startup
 import pytest_trtllm.tasks.similarity  # noqa: F401
@@ -78,6 +79,8 @@ class InlineProject(Project):
         report, text = self.folder / "report" / "results.json", io.StringIO()
         report.unlink(missing_ok=True)
         with pytest.MonkeyPatch.context() as patch, redirect_stdout(text), redirect_stderr(text):
+            # A command may set it.
+            patch.setenv("HF_HUB_OFFLINE", "1")
             patch.setattr(sys, "path", [str(self.site), *sys.path])
             patch.delenv("PYTEST_XDIST_WORKER", raising=False)
             for name, value in self.environment(**environment).items():

@@ -1,9 +1,10 @@
-"""Which files the configured suites would read, found without loading an engine."""
+"""What in a project may read its references, found without loading an engine."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from ...core.deployment import Deployment
 from ...core.errors import TrtllmError
@@ -20,6 +21,23 @@ class Wanted:
 
     files: list[str] = field(default_factory=list)
     unknown: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stock:
+    """`config` is in force, and `configs` are all that the project has."""
+
+    root: Path
+    folders: Sequence[Path]
+    config: Path | None
+    configs: Sequence[Path]
+    own_tests: Sequence[Path]
+    wanted: Wanted
+
+
+def left_out(found: Iterable[Path], covered: Iterable[Path | str | None]) -> list[str]:
+    known = {Path(path).resolve() for path in covered if path}
+    return list(dict.fromkeys(str(path) for path in found if path.resolve() not in known))
 
 
 def wanted_by(session: Session, cases: Sequence[Case]) -> Wanted:

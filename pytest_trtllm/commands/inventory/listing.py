@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...core.errors import ConfigError
 from ...report.redaction import redacted
 from ...report.sizes import size_text
+from ...store.bundled import bundled
 from ...store.references import Stored, files_in, read
-from .demand import Wanted
+from .demand import Stock, Wanted, left_out
 
 _HEADER = ("model", "task", "size", "date", "used", "oracle, or baseline")
 
 
-def listing(folder: Path, wanted: Wanted, certain: bool) -> list[str]:
+def listing(stock: Stock, with_bundled: bool) -> Iterator[str]:
+    others = [*left_out(stock.configs, [stock.config]), *map(str, stock.own_tests)]
+    folders = [*stock.folders, bundled("references")] if with_bundled else stock.folders[:1]
+    for folder in dict.fromkeys(folders):
+        yield from _folder(folder, stock.wanted, bool(stock.config) and not others)
+    if others:
+        yield f"? These may use more: {', '.join(others)}"
+    elif not stock.config:
+        yield "? No config is in force, so runs with other flags may use more."
+    yield from (f"? {model}: {why}" for model, why in stock.wanted.unknown.items())
+
+
+def _folder(folder: Path, wanted: Wanted, certain: bool) -> list[str]:
     """`certain` says that nothing but the configured suites reads this folder."""
     found, damaged = list[Stored](), []
     for path in files_in(folder):

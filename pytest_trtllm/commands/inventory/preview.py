@@ -1,7 +1,8 @@
-"""How the baselines that a run accepted into a scratch folder differ from the stored ones."""
+"""How the baselines accepted into a copy of the references differ from the stored ones."""
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -15,14 +16,23 @@ from ...store.references import Reference, files_in, read
 from ...tasks.traces import unpack_drift
 
 
+def copy_references(folders: Sequence[Path], scratch: Path) -> None:
+    for folder in reversed(folders):
+        for path in files_in(folder):
+            (scratch / path.parent.name).mkdir(exist_ok=True)
+            shutil.copyfile(path, scratch / path.relative_to(folder))
+
+
 def preview(scratch: Path, folders: Sequence[Path], run: Run) -> list[str]:
     lines = []
     for path in files_in(scratch):
-        name, new = path.relative_to(scratch), read(path).reference
+        name = path.relative_to(scratch)
         earlier = next((folder / name for folder in folders if (folder / name).is_file()), None)
+        if earlier and earlier.read_bytes() == path.read_bytes():
+            continue
         lines.append(f"would {'replace' if earlier else 'create'} {folders[0] / name}")
         old = read(earlier).reference if earlier else None
-        lines += [f"  {line}" for line in _differences(old, new)]
+        lines += [f"  {line}" for line in _differences(old, read(path).reference)]
     lines = lines or ["An accept would store no baseline."]
     for result in run.results:
         if result.status != RECORDED:
