@@ -18,8 +18,8 @@ from ..core import validation as check
 from ..core.capabilities import DEFAULT_BACKEND
 from ..core.errors import ConfigError
 from ..plugin import driver, options
+from ..plugin.selection import work_of
 from ..plugin.state import State
-from ..plugin.work import work_of
 from ..report.files import read_durations
 from ..runner import jobs
 from . import parser_of

@@ -41,7 +41,9 @@ class Settings:
     accept: bool = False
     accept_reason: str | None = None
     strict: bool = False
+    own_checks: float = 10
 
     def __post_init__(self) -> None:
+        check.number("--trtllm-own-checks", self.own_checks, 1)
         for name in ("cache_size", "load_timeout", "generate_timeout"):
             check.number(f"--trtllm-{name.replace('_', '-')}", getattr(self, name), 0, above=True)

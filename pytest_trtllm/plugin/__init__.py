@@ -15,18 +15,9 @@ from typing import Any
 import pytest
 
 from . import options
-from .fixtures import (  # noqa: F401 - pytest finds fixtures by their names here
-    llm,
-    llm_engine_dir,
-    llm_factory,
-    llm_model_dir,
-    llm_models_root,
-    llm_reference,
-    llm_task,
-    trtllm_case,
-    trtllm_test,
-)
 
+pytest_plugins = ["pytest_trtllm.plugin.fixtures"]
+_PREPARED = pytest.StashKey[bool]()
 MARKERS = (
     "accuracy: checks whether a model still says the right things",
     "llm(model, **fields): the model and configuration that the `llm` fixture loads",
@@ -64,9 +55,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def _prepare(config: pytest.Config, given: argparse.Namespace) -> None:
     flagged = any(getattr(given, f"trtllm_{name}") is not None for name in options.OPTIONS)
-    if flagged or options.value(config, "report", given):
+    if _PREPARED not in config.stash and (flagged or options.value(config, "report", given)):
         from .early import prepare
 
+        config.stash[_PREPARED] = True
         prepare(config, given)
 
 

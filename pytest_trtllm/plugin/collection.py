@@ -10,7 +10,7 @@ from ..core.errors import ConfigError
 from ..formats.config import Row
 from ..formats.text import naming
 from ..runner.cases import Case, told_apart
-from ..runner.order import start_order
+from ..runner.jobs import start_order
 from ..store import durations
 from ..store.bundled import bundled
 from ..tasks import suites

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -16,15 +15,14 @@ from .state import State, as_usage_error
 _MOST_CPU_WORKERS = 4
 
 
+@as_usage_error()
 def auto_workers() -> int:
     """One a GPU, as more could only wait. Without GPUs a few, as each holds a model in memory."""
-    with as_usage_error():
-        return len(visible_gpus()) or min(len(os.sched_getaffinity(0)), _MOST_CPU_WORKERS)
+    return len(visible_gpus()) or min(len(os.sched_getaffinity(0)), _MOST_CPU_WORKERS)
 
 
 def configure(config: pytest.Config) -> None:
     state = State.of(config)
-    config.pluginmanager.register(_Stopwatch(state))
     if hasattr(config, "workerinput"):
         # Workers parse the command line again, and so do not see the controller's choice.
         config.option.loadgroup = config.option.loadgroup or state.from_controller.get("grouped")
@@ -33,21 +31,6 @@ def configure(config: pytest.Config) -> None:
             config.option.dist = "loadgroup"
         config.option.loadscopereorder = False
         config.pluginmanager.register(_Controller(state))
-
-
-class _Stopwatch:
-    """Waiting for GPUs is no part of a test's duration, by which the next run is ordered."""
-
-    def __init__(self, state: State) -> None:
-        self.pool = state.session.pool
-        self.counted = 0.0
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
-        report = yield
-        report.duration = max(0.0, report.duration - (self.pool.seconds_waited - self.counted))
-        self.counted = self.pool.seconds_waited
-        return report
 
 
 class _Scheduler(LoadGroupScheduling):

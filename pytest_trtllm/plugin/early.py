@@ -5,27 +5,18 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
-from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
+from _pytest.config.findpaths import get_common_ancestor, get_dirs_from_args, locate_config
 
 from . import options
 
-# pytest's config files in its order, each with the text that makes it one.
-_CONFIG_FILES = {
-    **dict.fromkeys(("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"), ""),
-    "pyproject.toml": "[tool.pytest",
-    "tox.ini": "[pytest]",
-    "setup.cfg": "[tool:pytest]",
-}
 _ONLY_LOOKING = (
     "collectonly", "help", "version", "markers", "showfixtures", "show_fixtures_per_test",
     "cacheshow",
 )  # fmt: skip
 COMMAND = "trtllm-command"
-_DONE = pytest.StashKey[bool]()
 
 
 def only_looking(config: pytest.Config, given: argparse.Namespace) -> bool:
@@ -35,9 +26,6 @@ def only_looking(config: pytest.Config, given: argparse.Namespace) -> bool:
 
 
 def prepare(config: pytest.Config, given: argparse.Namespace) -> None:
-    if _DONE in config.stash:
-        return
-    config.stash[_DONE] = True
     folder = options.value(config, "report", given)
     if folder and not only_looking(config, given):
         from ..report.files import start_report
@@ -52,12 +40,12 @@ def prepare(config: pytest.Config, given: argparse.Namespace) -> None:
 def _check_config_file(config: pytest.Config, given: argparse.Namespace) -> None:
     """pytest looks for it before it knows our flags, and so takes their values for test paths."""
     here, words = config.invocation_params.dir, list(map(str, config.invocation_params.args))
-    loose = [p for p in pairwise(words) if p[0] in options.WITH_VALUE and _exists(here / p[1])]
+    loose = [p for p in pairwise(words) if p[0] in options.WITH_VALUE and os.access(p[1], os.F_OK)]
     if not loose:
         return
-    paths = [here / str(path).partition("::")[0] for path in given.file_or_dir]
-    paths = [Path(os.path.normpath(path)) for path in paths if _exists(path)] or [here]
-    meant = _config_file([Path(os.path.commonpath(paths)), *paths])
+    # pytest has no public way to repeat its search, and a copy would drift from it.
+    paths = get_dirs_from_args(given.file_or_dir)
+    meant = locate_config(here, [get_common_ancestor(here, paths), *paths])[1]
     if meant is None or meant == config.inipath:
         return
     message = (
@@ -65,24 +53,6 @@ def _check_config_file(config: pytest.Config, given: argparse.Namespace) -> None
         f"read {meant}; write {shlex.join('='.join(pair) for pair in loose)}"
     )
     # Without our own settings, the run would test something else.
-    if any("trtllm" in _text(path) for path in (meant, config.inipath) if path):
+    if any(b"trtllm" in path.read_bytes() for path in (meant, config.inipath) if path):
         raise pytest.UsageError(message)
     config.issue_config_time_warning(pytest.PytestConfigWarning(message), stacklevel=2)
-
-
-def _config_file(starts: Sequence[Path]) -> Path | None:
-    folders = (folder for start in starts for folder in (start, *start.parents))
-    files = ((folder / name, sign) for folder in folders for name, sign in _CONFIG_FILES.items())
-    return next((path for path, sign in files if _exists(path) and sign in _text(path)), None)
-
-
-def _exists(path: Path) -> bool:
-    # Path.exists raises for a name that is too long, as a launcher's command may be.
-    return os.access(path, os.F_OK)
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,12 +21,11 @@ def trtllm_case(request: pytest.FixtureRequest) -> object:
 
 
 @pytest.fixture
-def trtllm_test(request: pytest.FixtureRequest, trtllm_case: object) -> Iterator[RunningTest]:
+def trtllm_test(request: pytest.FixtureRequest, trtllm_case: object) -> RunningTest:
     """Internal: what the other fixtures are made from."""
     from .running import RunningTest
 
-    with RunningTest(request.node) as test:
-        yield test
+    return RunningTest(request.node)
 
 
 @pytest.fixture(scope="session")

@@ -1,22 +1,25 @@
-"""Applying a test list and a waives file to the collected tests."""
+"""Applying a test list and a waives file to the collected tests, and as they run."""
 
 from __future__ import annotations
 
-import difflib
 import re
-from collections.abc import Callable, Iterator, Sequence
+import signal
+from collections.abc import Callable, Generator, Iterator, Sequence
 from datetime import datetime, timezone
 from functools import cached_property
+from typing import Any, NoReturn
 
 import pytest
 
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, EngineError
+from ..core.validation import nearest
 from ..formats.lists import WAIVERS, Line, read_list
 from ..runner import platforms
 from ..store.bundled import bundled
 from .state import PLANNED, State
-from .waivers import MINUTES, WAIVER, Waivers
 
+WAIVER = pytest.StashKey[Line]()
+MINUTES = pytest.StashKey[int]()
 _SHOWN = 10
 
 
@@ -98,8 +101,8 @@ class _Lists:
     def _unmatched(self, line: Line, suggest: bool = True) -> str:
         if line.target in self.index:
             return f"{line.place}: its -k or -m matches no test of {line.target}."
-        near = difflib.get_close_matches(line.target, self.index, n=1) if suggest else []
-        hint = f" Did you mean {near[0]}?" if near else ""
+        near = suggest and nearest(line.target, self.index)
+        hint = f" Did you mean {near}?" if near else ""
         return f"{line.place}: {line.target} matches no collected test.{hint}"
 
 
@@ -145,3 +148,44 @@ def _mark_matcher(item: pytest.Item) -> Callable[..., bool]:
         return any(wanted.items() <= mark.kwargs.items() for mark in item.iter_markers(name))
 
     return marked
+
+
+class _Overdue(BaseException):
+    """Not an Exception, so that nothing on its way out takes it for an error to recover from."""
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise _Overdue
+
+
+class Waivers:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if line := item.stash.get(WAIVER, None):
+            item.add_marker(pytest.mark.xfail(reason=str(line.reason), strict=False))
+            if line.marker == "SKIP":
+                pytest.xfail("not run")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if WAIVER in item.stash and hasattr(report, "wasxfail"):
+            report.wasxfail = item.stash[WAIVER].reason
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        if MINUTES not in item.stash:
+            return (yield)
+        handler = signal.signal(signal.SIGALRM, _interrupt)
+        timer = signal.setitimer(signal.ITIMER_REAL, 60 * item.stash[MINUTES])
+        try:
+            return (yield)
+        except _Overdue:
+            raise EngineError(
+                f"the test was stopped at its TIMEOUT of {item.stash[MINUTES]} min; "
+                "if it is only slow, raise that in the list"
+            ) from None
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, *timer)
+            signal.signal(signal.SIGALRM, handler)

@@ -18,20 +18,20 @@ if TYPE_CHECKING:
 _LAYOUT = ("tp", "pp", "ep")
 _DERIVED = re.compile(r"(tp|pp|ep|gpus)[1-9]\d*|b?float(16|32)")
 _LIKE_DERIVED = re.compile(r"(tp|pp|ep|gpus?|b?float|fp|bf|dtype|checkpoint|model)[_\d]*", re.I)
-_REGISTERED = pytest.StashKey[set[str]]()
 
 
 def register_known(config: pytest.Config, names: Iterable[str]) -> None:
     """Strict runs refuse a name that is not registered, in -m as on a test."""
-    registered = config.stash.setdefault(_REGISTERED, set())
-    for name in set(names) - registered:
-        if _DERIVED.fullmatch(name) or name in SUITES or name in ALIASES:
-            config.addinivalue_line("markers", f"{name}: derived by pytest-trtllm")
-            registered.add(name)
+    for name in names:
+        line = f"{name}: derived by pytest-trtllm"
+        ours = _DERIVED.fullmatch(name) or name in SUITES or name in ALIASES
+        if ours and line not in config.getini("markers"):
+            config.addinivalue_line("markers", line)
 
 
 def written(item: pytest.Item) -> dict[str, Any]:
     """The keys of the test's markers; a closer marker overrides a wider one."""
+    # Late, as any project's -m loads this module.
     from ..formats.specs import field_name
 
     found: dict[str, Any] = {}
@@ -64,11 +64,14 @@ def _check_spelling(config: pytest.Config, name: str) -> None:
 
 def derive(item: pytest.Item, planned: Planned) -> None:
     """One that was written by hand must be true, as -m would select by it."""
+    from ..formats.llm_options import checked_field
+
     case = planned.case
-    sizes = {n: getattr(case.spec, n) if case else planned.marked.get(n, 1) for n in _LAYOUT}
-    dtype = case.spec.dtype if case else planned.marked.get("dtype")
+    given = vars(case.spec) if case else planned.marked
+    sizes = {name: checked_field(name, given.get(name) or 1, name) for name in _LAYOUT}
+    dtype = checked_field("dtype", given.get("dtype") or "auto", "dtype")
     names = [*(f"{n}{size}" for n, size in sizes.items()), f"gpus{sizes['tp'] * sizes['pp']}"]
-    names += [dtype] if dtype not in (None, "auto") else []
+    names += [dtype] if dtype != "auto" else []
     for mark in item.iter_markers():
         if _DERIVED.fullmatch(mark.name) and mark.name not in names:
             raise ConfigError(

@@ -23,6 +23,7 @@ class Outcomes:
     def __init__(self, state: State) -> None:
         self.state = state
         self.introduced = False
+        self.waited = 0.0
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -49,6 +50,9 @@ class Outcomes:
         planned = item.stash.get(PLANNED, None)
         if planned is None:
             return report
+        # Waiting for GPUs is no part of a test's duration, by which the next run is ordered.
+        before, self.waited = self.waited, self.state.session.pool.seconds_waited
+        report.duration = max(0.0, report.duration - (self.waited - before))
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, TrtllmError) and report.failed:
             self._rename(item, report, error)
@@ -61,8 +65,8 @@ class Outcomes:
         self._hide_secrets(report, error)
         item.stash[_SENT] = len(planned.results)
         if call.when == "teardown":
-            if self.state.settings.accept and planned.case and any(r.gate for r in planned.results):
-                self.state.checker.layouts.selected.remove(planned.case)
+            if self.state.settings.accept and any(result.gate for result in planned.results):
+                self.state.checker.layouts.checked(planned.case)
             report.user_properties = [*report.user_properties, *junit.properties(planned.results)]
         report.trtllm = self._message(item, planned, planned.results[sent:])
         if isinstance(error, TrtllmError) and report.failed and not isinstance(error, Regression):

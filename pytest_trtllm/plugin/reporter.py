@@ -110,7 +110,7 @@ class Reporter:
 
     def _note_own_checks(self) -> None:
         own = sum(1 for result in self.run.results if result.gate and "::" in result.case)
-        if own > self.state.own_checks:
+        if own > self.state.settings.own_checks:
             self.run.notes.append(
                 f"Your own tests made {own} checks; set trtllm_own_checks to at least that, "
                 "to keep false alarms under 1% a run."

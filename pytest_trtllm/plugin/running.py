@@ -25,18 +25,12 @@ class RunningTest:
     def __init__(self, item: pytest.Item) -> None:
         if PLANNED not in item.stash:
             raise ConfigError("name the llm fixtures as arguments, so that collection sees them")
-        self._item = item
         self._planned = item.stash[PLANNED]
         self._state = State.of(item.config)
         self._session = self._state.session
         self._held = ExitStack()
+        item.addfinalizer(self._held.close)
         self._cases = [self._planned.case] if self._planned.case else []
-
-    def __enter__(self) -> RunningTest:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._held.close()
 
     def check(self, llm: PooledLLM, task: Task) -> Verdict:
         """Returns a verdict of passed or recorded, and raises for any other."""

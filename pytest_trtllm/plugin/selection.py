@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import pytest
 
+from ..core.capabilities import DEFAULT_BACKEND
 from ..core.errors import ConfigError
 from ..core.validation import nearest
 from ..report.files import read_durations
 from ..runner import jobs
 from . import options
-from .lists import listed
+from .lists import WAIVER, listed
 from .state import PLANNED, Planned, State
-from .work import work_of
 
 
 class _EmptyShard(pytest.Item):
@@ -82,6 +82,38 @@ def _shard(state: State, items: Sequence[pytest.Item], shard: str) -> list[pytes
         for item in items
         if (homes[item.stash[PLANNED].name] if PLANNED in item.stash else 1) == int(found[1])
     ]
+
+
+def work_of(state: State, items: Iterable[pytest.Item], auto: Callable[[], str]) -> list[jobs.Work]:
+    """`auto` gives the backend that "auto" stands for."""
+    return [_work(state, item, auto) for item in items if PLANNED in item.stash]
+
+
+def _work(state: State, item: pytest.Item, auto: Callable[[], str]) -> jobs.Work:
+    planned = item.stash[PLANNED]
+    if case := planned.case:
+        backend = case.spec.backend
+        gpus = 0 if case.spec.url or case.spec.device == "cpu" else case.spec.world_size
+    else:
+        backend = state.planner.backend or DEFAULT_BACKEND
+        gpus = planned.marked.get("tp", 1) * planned.marked.get("pp", 1)
+    backend = auto() if backend == "auto" else backend
+    waiver = item.stash.get(WAIVER, None)
+    if waiver and waiver.platform and not state.option("platform"):
+        # It depends on this machine's GPUs, and every machine must divide alike.
+        waiver = None
+    marks = {mark.name for mark in item.iter_markers()}
+    elsewhere = case and case.backends and backend not in case.backends
+    runs = not (elsewhere or "skip" in marks or (waiver and waiver.marker == "SKIP"))
+    checks = "llm_reference" in getattr(item, "fixturenames", ())
+    return jobs.Work(
+        name=planned.name,
+        group=state.unit(planned),
+        backend=backend,
+        gpus=gpus,
+        runs=runs,
+        compares=runs and checks and not waiver and "xfail" not in marks,
+    )
 
 
 def _named(state: State, items: Sequence[pytest.Item], only: str, where: str) -> list[pytest.Item]:

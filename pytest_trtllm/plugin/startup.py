@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from collections import Counter
+
 import pytest
 
 from ..core.capabilities import DEFAULT_BACKEND, chosen_backend
@@ -16,12 +19,12 @@ def configure(config: pytest.Config) -> None:
     state = State.of(config)
     with as_usage_error():
         # Here a mistake is one clear line; in an xdist worker it would be a traceback each.
-        _ = state.session.models.root, state.cases, state.own_checks
+        _ = state.session.models.root, state.cases
     _add_suites(config, state)
     if hasattr(config.option, "dist"):
         distribution.configure(config)
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Header(state))
+        config.pluginmanager.register(sys.modules[__name__])
         Reporter.of(config)
 
 
@@ -42,30 +45,28 @@ def _add_suites(config: pytest.Config, state: State) -> None:
             config.args.append(str(suites))
 
 
-class _Header:
-    def __init__(self, state: State) -> None:
-        self.state = state
+def pytest_report_header(config: pytest.Config) -> str:
+    state = State.of(config)
+    names = {case.spec.backend for case in state.cases}
+    if not (state.option("config") or state.model or config.getoption("trtllm_bundled")):
+        names = {state.planner.backend or DEFAULT_BACKEND}
+    backends = ", ".join(sorted({_backend(state, name) for name in names}))
+    references = state.settings.references[0]
+    return f"trtllm: backend {backends}, on {_devices(state)}; references in {references}"
 
-    def pytest_report_header(self) -> list[str]:
-        state = self.state
-        names = {case.spec.backend for case in state.cases}
-        if not (state.option("config") or state.model or state.config.getoption("trtllm_bundled")):
-            names = {state.planner.backend or DEFAULT_BACKEND}
-        backends = ", ".join(sorted({self._backend(name) for name in names}))
-        references = state.settings.references[0]
-        return [f"trtllm: backend {backends}, on {self._devices()}; references in {references}"]
 
-    def _backend(self, name: str) -> str:
-        if self.state.settings.launcher:
-            return f"{name} (through the launcher)"
-        try:
-            return chosen_backend(name) + (" (by auto)" if name == "auto" else "")
-        except ConfigError:
-            return f"{name} (not installed)"
+def _backend(state: State, name: str) -> str:
+    if state.settings.launcher:
+        return f"{name} (through the launcher)"
+    try:
+        return chosen_backend(name) + (" (by auto)" if name == "auto" else "")
+    except ConfigError:
+        return f"{name} (not installed)"
 
-    def _devices(self) -> str:
-        if self.state.option("url"):
-            return "a server"
-        with as_usage_error():
-            names = [gpu.name for gpu in self.state.session.pool.gpus]
-        return ", ".join(f"{names.count(n)} x {n}" for n in dict.fromkeys(names)) or "cpu"
+
+@as_usage_error()
+def _devices(state: State) -> str:
+    if state.option("url"):
+        return "a server"
+    counts = Counter(gpu.name for gpu in state.session.pool.gpus)
+    return ", ".join(f"{count} x {name}" for name, count in counts.items()) or "cpu"

@@ -15,7 +15,6 @@ from typing import Any
 
 import pytest
 
-from ..core import validation as check
 from ..core.errors import ConfigError, TrtllmError
 from ..core.settings import Settings
 from ..core.spec import LLMSpec
@@ -27,8 +26,6 @@ from ..runner.checker import Checker
 from ..runner.session import Session
 from ..store.bundled import bundled
 from . import options
-
-_OWN_CHECKS = 10
 
 
 @dataclass(eq=False)
@@ -193,15 +190,9 @@ class State:
         return self.planner.suite_cases(self.rows)
 
     @cached_property
-    def own_checks(self) -> int:
-        given = self.option("own_checks")
-        check.number("--trtllm-own-checks", given, 1, optional=True)
-        return int(given or _OWN_CHECKS)
-
-    @cached_property
     def checker(self) -> Checker:
         # From the whole config, so that selecting or sharding changes no verdict.
-        checks = len(self.cases) + self.own_checks
+        checks = len(self.cases) + int(self.settings.own_checks)
         return Checker(self.session, checks, self.run, self.command("--trtllm-record"))
 
     @property

@@ -49,6 +49,10 @@ class Layouts:
     deselected: list[Case] = field(default_factory=list)
     _narrowest: dict[tuple[str, str], LLMSpec] = field(default_factory=dict)
 
+    def checked(self, case: Case | None) -> None:
+        if case in self.selected:
+            self.selected.remove(case)
+
     def admit(
         self, session: Session, deployment: Deployment, key: Key, name: str, *, accepted: bool
     ) -> None:

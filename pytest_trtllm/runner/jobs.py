@@ -1,4 +1,4 @@
-"""Dividing tests among shards or CI jobs. The same tests always divide in the same way."""
+"""Ordering tests, and dividing them among shards or CI jobs. The same tests always divide alike."""
 
 from __future__ import annotations
 
@@ -45,6 +45,19 @@ class Job:
     def take(self, other: Job) -> None:
         self.tests += other.tests
         self.seconds += other.seconds
+
+
+def start_order(
+    widths: Mapping[str, int], durations: Mapping[str, float], *, accepting: bool = False
+) -> list[str]:
+    """Wide groups first, as narrow ones fill the gaps that they leave; then long before short.
+
+    While accepting, narrow ones come first instead: they set the baselines.
+    """
+    known = [durations[group] for group in widths if group in durations]
+    usual = fmean(known) if known else 0.0
+    sign = 1 if accepting else -1
+    return sorted(widths, key=lambda group: (sign * widths[group], -durations.get(group, usual)))
 
 
 def shards(tests: Sequence[Work], durations: Mapping[str, float], count: int) -> list[Job]:

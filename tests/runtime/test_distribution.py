@@ -4,7 +4,7 @@ import json
 import time
 import xml.etree.ElementTree as ET
 
-from pytest_trtllm.runner.order import start_order
+from pytest_trtllm.runner.jobs import start_order
 from pytest_trtllm.store import durations
 
 from .node import until
@@ -14,6 +14,7 @@ def test_wide_groups_start_first_and_then_long_ones():
     widths = {"short": 1, "new": 1, "long": 1, "wide": 4}
     known = {"short": 1.0, "long": 9.0, "wide": 2.0}
     assert start_order(widths, known) == ["wide", "long", "new", "short"]
+    assert start_order(widths, known, accepting=True) == ["long", "new", "short", "wide"]
 
 
 def test_a_second_run_starts_with_what_took_longest(make_node):
