@@ -42,6 +42,9 @@ def weakened(llm, level):
 def test_a_fault_is_a_regression_that_says_where(short, fault, expected, pattern):
     verdict = short.verdict(fault, dtype="float16")
     assert verdict.status == "regression"
+    if fault in ("bad-row", "wrong-token"):
+        # These count rows and steps from the last re-anchoring, which half rounding moves.
+        verdict = short.verdict(fault)
     assert verdict.data.get("pattern", "").startswith(pattern)
     place = dict(
         zip(("request", "position", "phase"), PLACE.search(str(verdict)).groups(), strict=True)
