@@ -8,7 +8,7 @@ from pytest_trtllm.backends.tokenizer import Tokenizer
 
 from . import warm
 from .support import models
-from .support.inline import InlineProject
+from .support.inline import InlineProject, keeping_libraries
 from .support.no_skips import NoSkips
 from .support.project import Project
 
@@ -90,5 +90,6 @@ def project(tmp_path) -> Project:
 
 
 @pytest.fixture
-def inline(pytester, tmp_path_factory) -> InlineProject:
-    return InlineProject(pytester, tmp_path_factory.mktemp("site"))
+def inline(request, tmp_path_factory):
+    with keeping_libraries(tmp_path_factory.getbasetemp()):
+        yield InlineProject(request.getfixturevalue("pytester"), tmp_path_factory.mktemp("site"))

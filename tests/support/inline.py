@@ -8,16 +8,12 @@ import json
 import os
 import shutil
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
+from _pytest import pytester as pytester_module
 
-# pytester forgets the modules that a run imported, and each run would import these again.
-import pytest_trtllm.cli.engines
-import pytest_trtllm.plugin.running
-import pytest_trtllm.plugin.startup
-import pytest_trtllm.tasks.similarity  # noqa: F401
 from pytest_trtllm import cli
 
 from .project import Outcome, Project
@@ -30,6 +26,20 @@ _SHAPE = {
     "vocab_size": 256,
     "torch_dtype": "float32",
 }
+
+
+@contextmanager
+def keeping_libraries(projects):
+    """pytester forgets all that a run imported, and numpy and its like load only once a process."""
+    snapshot = pytester_module.SysModulesSnapshot
+
+    def lasts(name):
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        return not str(file).startswith(str(projects))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pytester_module, "SysModulesSnapshot", lambda preserve: snapshot(lasts))
+        yield
 
 
 class InlineProject(Project):
