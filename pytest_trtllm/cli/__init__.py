@@ -39,6 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except TrtllmError as error:
         print(f"pytest-trtllm: {redacted(str(error))}", file=sys.stderr)
         return _USAGE_ERROR
+    except BrokenPipeError:
+        # As into `head`. Python would complain again when it flushes at its exit.
+        sys.stdout = None
+        return 1
 
 
 def parser_of(command: str, description: str) -> argparse.ArgumentParser:

@@ -47,8 +47,11 @@ def _plain(key: Any) -> str:
 
 def _spelled(value: Any, spell: Callable[[Any], str] = lambda key: field_name(_plain(key))) -> Any:
     """A mapping with its keys in our spelling."""
+    if not isinstance(value, Mapping):
+        given = "nothing" if value is None else f"{value!r:.60}"
+        raise ConfigError(f"found {given}; give a mapping of keys to values")
     found: dict[str, Any] = {}
-    for key, item in validated(dict[Any, Any], value).items():
+    for key, item in value.items():
         if spell(key) in found:
             raise ConfigError(f"{spell(key)} is given twice, once as {key!r}; keep one")
         found[spell(key)] = item

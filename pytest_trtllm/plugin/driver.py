@@ -24,6 +24,10 @@ class Command:
     __name__ = COMMAND
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.prog = "pytest-trtllm COMMAND"
+
+
 def run(arguments: Sequence[str], *commands: Command) -> int:
     """As `python -m pytest`, which looks for its config file before it knows our flags."""
     words: list[str] = []
@@ -32,7 +36,7 @@ def run(arguments: Sequence[str], *commands: Command) -> int:
             word = f"{words.pop()}={word}"
         words.append(word)
     sys.path.insert(0, str(Path.cwd()))
-    return pytest.main(words, plugins=[plugin, *commands])
+    return pytest.main(words, plugins=[plugin, sys.modules[__name__], *commands])
 
 
 def with_settings(arguments: Sequence[str], action: Callable[[State], T]) -> T:

@@ -28,11 +28,13 @@ def check_flags_are_used(config: pytest.Config, items: Sequence[pytest.Item]) ->
     """Against all that was collected, as -m, -k and a job's share leave tests out on purpose."""
     state = State.of(config)
     ours = state.ours(items)
-    suites = any(planned.case and planned.case.suite for planned in ours)
-    served = any(not p.case or p.case.spec.url == state.option("url") for p in ours)
+    suites, url = [p.case for p in ours if p.case and p.case.suite], state.option("url")
+    if url and len({case.spec.model for case in suites if case.spec.url == url}) > 1:
+        raise pytest.UsageError("--trtllm-url is one server, but the config has several models")
+    served = any(not p.case or p.case.spec.url == url for p in ours)
     no_suite = "test paths leave out the suites, so drop them, or use `pytest-trtllm run`"
     needs = {
-        ("config", "suites", "prompts"): (suites, no_suite),
+        ("config", "suites", "prompts"): (bool(suites), no_suite),
         ("model",): (any(p.flagged for p in ours), f"none runs that model, and {no_suite}"),
         ("url",): (served, "a test or row with its own url or server keeps it"),
         ("only", "shard", "test_list"): (bool(ours), "check the paths, or give --trtllm-config"),

@@ -95,7 +95,7 @@ class Planner:
             backend = self.backend or pinned or row.backend or DEFAULT_BACKEND
             for name in (backend, *backends):
                 check_backend(name)
-            if self._takes_url(row):
+            if self.url and fields.get("url") is None and not fields.get("server"):
                 fields["url"] = self.url
             elsewhere = pinned and backend != pinned and capabilities_of(pinned).is_server
             spec = build_spec({**fields, "backend": pinned if elsewhere else backend}, row.base)
@@ -108,12 +108,7 @@ class Planner:
                 spec = with_checkpoint(spec, folder)
             return Case(spec, tuple(backends), server=server)
 
-    def _takes_url(self, row: Row) -> bool:
-        return bool(self.url) and row.fields.get("url") is None and not row.fields.get("server")
-
     def suite_cases(self, rows: Sequence[Row]) -> list[Case]:
-        if len({str(row.fields.get("model")) for row in rows if self._takes_url(row)}) > 1:
-            raise ConfigError("--trtllm-url is one server, but the config has several models")
         cases = told_apart([case for row in rows for case in self._row_cases(row)])
         seen: Counter[tuple[str | None, str]] = Counter()
         for index, case in enumerate(cases):

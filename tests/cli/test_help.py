@@ -6,7 +6,7 @@ from pytest_trtllm.cli import COMMANDS
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(project, command):
     outcome = project.command(command, "--help")
-    assert (outcome.code, outcome.text.startswith("usage: ")) == (0, True), outcome
+    assert (outcome.code, outcome.text.startswith("usage: pytest-trtllm ")) == (0, True), outcome
     assert (
         "--trtllm-checkpoint" if command == "run" else f"pytest-trtllm {command}"
     ) in outcome.text

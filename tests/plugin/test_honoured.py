@@ -147,7 +147,7 @@ def test_the_factory_does_not_drop_the_checkpoint(project):
 def test_a_test_keeps_its_own_url_and_gets_its_own_label(project):
     own = checking("llm('m', backend='fake', url='server/xxxx')", name="test_own")
     write(project, checking("llm('m')"), own)
-    outcome = project.pytest(FAKE, "--trtllm-model=m", "tests", "--trtllm-url=server/good")
+    outcome = project.pytest(FAKE, "--trtllm-url=server/good")
     assert verdicts(outcome) == {"test_it": "passed", "test_own": "regression"}
     assert len({result["configuration"] for result in outcome.results}) == 2
 
@@ -159,11 +159,18 @@ def test_servers_of_the_factory_have_their_own_labels(project):
     assert first == "auto" != second
 
 
-def test_a_url_that_no_row_takes_is_refused(project):
-    project.write("accuracy.yaml", {"models": [{"model": "m", "url": "http://127.0.0.1:1"}]})
+@pytest.mark.parametrize(
+    ("models", "message"),
+    [
+        ([{"model": "m", "url": "http://127.0.0.1:1"}], "no collected test uses --trtllm-url"),
+        (["m", "other"], "one server, but the config has several models"),
+    ],
+)
+def test_a_url_for_no_row_or_for_several_models_is_refused(project, models, message):
+    project.write("accuracy.yaml", {"models": models})
     flags = ("--trtllm-config=accuracy.yaml", "--trtllm-url=http://127.0.0.1:2", "--co")
     outcome = project.pytest(*flags)
-    assert (outcome.code, "no collected test uses --trtllm-url" in outcome.text) == (4, True)
+    assert (outcome.code, message in outcome.text) == (4, True)
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_the_flag_overrides_the_files_backend_but_not_a_rows_own(project):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "should be a .*(mapping|dictionary)"),
+        ("", "found nothing; give a mapping"),
         ("modles: [a]", "Did you mean 'models'"),
         ("models: []", "at least 1"),
         ("version: 2\nmodels: [a]", "upgrade pytest-trtllm"),
