@@ -144,7 +144,7 @@ class Experiment:
     def _by_text(self, case, engine, lora):
         base = case if lora else self.short
         llm = self.planter.llm(base, embedded(base, None))
-        requests = rivals.text_requests(self.planter.standard(case, llm)[0] if lora else None)
+        requests = rivals.text_requests(self.planter.inputs(case, llm)[0] if lora else None)
         if base.name not in self._healthy_texts:
             self._healthy_texts[base.name] = llm.generate(requests)
         try:

@@ -16,7 +16,7 @@ from ..runner.baselines import baseline_name
 from ..runner.cases import Case
 from ..runner.checker import Checker
 from ..runtime.handles import SubstituteLLM
-from ..tasks.task import Standard, Task
+from ..tasks.task import JudgeInputs, Task
 from .faults import Fault
 
 # The fault cannot exist in this engine or model, or this machine cannot run it.
@@ -88,11 +88,11 @@ class Planter:
     def trial(self, case: Case, engine: LLMSpec) -> Trial:
         try:
             llm = self.llm(case, engine)
-            task, standard = self.standard(case, llm)
+            task, inputs = self.inputs(case, llm)
             # Loads it, so that the clock leaves that out.
             llm.info  # noqa: B018
             started = time.monotonic()
-            verdict = task.judge(self.seen_as(llm), standard).verdict
+            verdict = task.judge(self.seen_as(llm), inputs).verdict
         except (Unavailable, Unsupported) as error:
             return Trial(case, ABSENT, str(error))
         except EngineError as error:
@@ -112,7 +112,7 @@ class Planter:
         found = self.session.resolver.deployment(engine)
         return SubstituteLLM(self.session.pool, replace(found, spec=case.spec), found)
 
-    def standard(self, case: Case, llm: SubstituteLLM) -> tuple[Task, Standard]:
+    def inputs(self, case: Case, llm: SubstituteLLM) -> tuple[Task, JudgeInputs]:
         """With the user's baseline, if any, as that is the floor that their engine is held to."""
         assert case.task
         task, key = self.session.bind(llm.deployment, case.task)
@@ -127,4 +127,4 @@ class Planter:
             raise Unavailable(f"the baseline {name} is stale; accept a new one")
         if key and not baseline and precision.quantized:
             raise Unavailable(f"{precision} has no floor until you accept a baseline")
-        return task, Standard(reference, baseline, self.checker.alpha)
+        return task, JudgeInputs(reference, baseline, self.checker.alpha)

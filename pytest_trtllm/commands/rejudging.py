@@ -128,7 +128,7 @@ def _paired(verdict: Verdict, limits: Mapping[str, Any]) -> Verdict | None:
         return scored.judge_again(verdict)
     score = verdict.data["score"]
     if verdict.data["metric"]["name"] == _OF_PERPLEXITY:
-        task = perplexity.configured(Path(), budget=budget)
+        task = perplexity.from_config(Path(), budget=budget)
         return scored.judge_again(verdict, budget=task.allowance(score, 0.0))
     return scored.judge_again(verdict, budget=scored.points(budget, score))
 

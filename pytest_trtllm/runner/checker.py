@@ -12,7 +12,7 @@ from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, REGRESSION, Result, V
 from ..runtime.conflicts import check_lengths
 from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
-from ..tasks.task import Judgement, Standard, Task
+from ..tasks.task import JudgeInputs, Judgement, Task
 from .baselines import Layouts, baseline_name
 from .checkpoint_text import text_differences
 from .provenance import since
@@ -52,10 +52,8 @@ class Checker:
             check_lengths(llm.spec, llm.deployment.shape, lengths)
         info = llm.info
         tokens, started = llm.generated_tokens, time.monotonic()
-        standard = Standard(reference, None, self.alpha)
-        verdict = (
-            self._verdict(llm, task, key, standard) if key else task.judge(llm, standard).verdict
-        )
+        inputs = JudgeInputs(reference, None, self.alpha)
+        verdict = self._verdict(llm, task, key, inputs) if key else task.judge(llm, inputs).verdict
         if reference.provenance.get("oracle", "transformers") != "transformers":
             label = f"the oracle is {reference.provenance['oracle']}, not float32 transformers"
             verdict = replace(verdict, details=(*verdict.details, label))
@@ -98,7 +96,7 @@ class Checker:
             )
         return baseline
 
-    def _verdict(self, llm: PooledLLM, task: Task, key: Key, standard: Standard) -> Verdict:
+    def _verdict(self, llm: PooledLLM, task: Task, key: Key, inputs: JudgeInputs) -> Verdict:
         references, info = self.session.references, llm.info
         if self.session.settings.accept:
             name = baseline_name(
@@ -110,20 +108,20 @@ class Checker:
                 accepted = bool(earlier and earlier.provenance.get("run") == self.run)
                 self.layouts.admit(self.session, llm.deployment, key, name, accepted=accepted)
                 if not accepted:
-                    judgement = task.judge(llm, replace(standard, accepting=True))
-                    return self._accept(llm, key, name, standard.reference, judgement)
-        standard = replace(standard, baseline=self.baseline(llm, key, standard.reference))
-        return self.with_changes(task.judge(llm, standard).verdict, llm, standard)
+                    judgement = task.judge(llm, replace(inputs, accepting=True))
+                    return self._accept(llm, key, name, inputs.reference, judgement)
+        inputs = replace(inputs, baseline=self.baseline(llm, key, inputs.reference))
+        return self.with_changes(task.judge(llm, inputs).verdict, llm, inputs)
 
-    def with_changes(self, verdict: Verdict, llm: PooledLLM, standard: Standard) -> Verdict:
+    def with_changes(self, verdict: Verdict, llm: PooledLLM, inputs: JudgeInputs) -> Verdict:
         """A regression, with what differs from the run that it was held against."""
-        then = (standard.baseline or standard.reference).provenance
+        then = (inputs.baseline or inputs.reference).provenance
         if verdict.status != REGRESSION or not then:
             return verdict
         now = self.session.provenance(llm.info, llm.spec)
-        if standard.baseline:
+        if inputs.baseline:
             now |= self._checkpoint(llm)
-        lines = since("baseline" if standard.baseline else "reference", then, now)
+        lines = since("baseline" if inputs.baseline else "reference", then, now)
         return replace(verdict, details=(*verdict.details, *lines))
 
     def _checkpoint(self, llm: PooledLLM) -> dict[str, str]:

@@ -10,7 +10,7 @@ from ..core.llm import LLM
 from ..core.sampling import OutputConfig
 from ..gates.distance import TOP_K
 from ..gates.drift import CROSSINGS
-from .traces import Trace
+from .traces import OraclePath
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Walk:
 def follow(
     llm: LLM,
     requests: Sequence[Request],
-    traces: Sequence[Trace],
+    traces: Sequence[OraclePath],
     rounds: int,
     budget: int | None = None,
 ) -> list[Walk]:
@@ -75,7 +75,7 @@ def _shared(wanted: Mapping[int, int], tokens: int) -> dict[int, int]:
     return {index: given[index] for index in wanted if given[index]}
 
 
-def _resumed(llm: LLM, request: Request, trace: Trace, done: int, length: int) -> Request:
+def _resumed(llm: LLM, request: Request, trace: OraclePath, done: int, length: int) -> Request:
     # An engine that cannot go on past the end token is re-anchored after it instead.
     sampling = replace(
         request.sampling,
@@ -92,7 +92,7 @@ def _resumed(llm: LLM, request: Request, trace: Trace, done: int, length: int) -
 
 
 def _advance(
-    llm: LLM, walk: Walk, trace: Trace, request: Request, output: GenerationOutput, before: int
+    llm: LLM, walk: Walk, trace: OraclePath, request: Request, output: GenerationOutput, before: int
 ) -> None:
     """`before` tokens lie in the decoder's cache ahead of the first generated one."""
     start = len(walk.seen)

@@ -23,7 +23,7 @@ from ..gates import beams as gate
 from ..gates import floors
 from . import traces
 from .summarization import Summarization
-from .task import Context, Judgement, Recording, Standard, Task, needs_baseline, request_name
+from .task import Context, JudgeInputs, Judgement, Recording, Task, needs_baseline, request_name
 
 # Short searches stay among the scored beams even in bfloat16; long ones reorder more often.
 LENGTHS = (4, 8, 12)
@@ -92,10 +92,10 @@ class BeamDrift(Task):
                 }
         return Recording(rows)
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
         if unable := without_beams(llm, "token_ids", "ignore_eos"):
             return unable
-        outputs, rows = llm.generate(self.requests), standard.reference.rows
+        outputs, rows = llm.generate(self.requests), inputs.reference.rows
         names = [request_name(index, r.prompt) for index, r in enumerate(self.requests)]
         for name, request, output in zip(names, self.requests, outputs, strict=True):
             if fault := _malfunction(request, output.beams):
@@ -103,19 +103,19 @@ class BeamDrift(Task):
         precision = llm.info.precision
         has_floor = precision.lowest in rows[0]["floors"]
         usual = [row["floors"].get(precision.lowest, {"error": 0, "missed": 0}) for row in rows]
-        if standard.baseline:
-            usual = [_larger(*pair) for pair in zip(usual, standard.baseline.rows, strict=True)]
+        if inputs.baseline:
+            usual = [_larger(*pair) for pair in zip(usual, inputs.baseline.rows, strict=True)]
         searches = [
             self._search(llm, *each) for each in zip(names, rows, outputs, usual, strict=True)
         ]
         is_moe = llm.deployment.shape.is_moe
-        verdict = gate.judge(searches, precision.lowest, standard.alpha, is_moe)
+        verdict = gate.judge(searches, precision.lowest, inputs.alpha, is_moe)
         excess = verdict.summary if verdict.status == REGRESSION and has_floor else None
         if precision.quantized:
             errors = [search.error for search in searches if search.error is not None]
             explained = fmean(LENGTHS) * floors.explained(precision, 0) + verdict.data["floor"]
             excess = None if errors and fmean(errors) <= explained else excess
-        if not standard.baseline and (precision.quantized or not has_floor):
+        if not inputs.baseline and (precision.quantized or not has_floor):
             verdict = replace(needs_baseline("beams", precision), details=[verdict.summary])
         measured = [{"error": round(s.error or 0.0, 5), "missed": s.missed} for s in searches]
         return Judgement(verdict, Recording(measured), excess)

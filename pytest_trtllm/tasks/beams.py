@@ -17,7 +17,7 @@ from .beam_drift import BeamDrift, without_beams
 from .drift import Drift
 from .scored import Budget
 from .summarization import COLUMNS, Summarization
-from .task import DATA, Judgement, Standard, Task
+from .task import DATA, JudgeInputs, Judgement, Task
 
 
 class BeamSummarization(Summarization):
@@ -32,12 +32,12 @@ class BeamSummarization(Summarization):
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return replace(spec, max_beam_width=self.sampling.beam_width)
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
         more = ["length_penalty"] if self.sampling.length_penalty else []
-        return without_beams(llm, *more) or super().judge(llm, standard)
+        return without_beams(llm, *more) or super().run_and_judge(llm, inputs)
 
 
-def configured(
+def from_config(
     base: Path,
     *,
     widths: Sequence[int] = (1, 2, 4),

@@ -13,8 +13,8 @@ from ..gates import drift as gate
 from ..gates.tracks import Step, Track
 from . import traces
 from .anchoring import Seen, Walk
-from .task import Judgement, Recording, Standard, needs_baseline
-from .traces import Trace
+from .task import JudgeInputs, Judgement, Recording, needs_baseline
+from .traces import OraclePath
 
 
 class Comparison:
@@ -23,14 +23,14 @@ class Comparison:
     def __init__(
         self,
         llm: LLM,
-        standard: Standard,
-        paths: Sequence[Trace],
+        inputs: JudgeInputs,
+        paths: Sequence[OraclePath],
         names: Sequence[str],
         needs_crossings: bool = True,
         groups: Sequence[str] = (),
     ) -> None:
         encoder_decoder = llm.deployment.shape.encoder_decoder
-        self.standard = standard
+        self.inputs = inputs
         self.paths = paths
         self.names = names
         self.groups = groups or [""] * len(paths)
@@ -39,14 +39,14 @@ class Comparison:
         self.dtype = self.info.precision.lowest
         self.has_floor = all(self.dtype in path.floors for path in paths)
         self.evidence = distance.level_of(self.info.best_logprobs(distance.TOP_K))
-        level = standard.baseline.facts["evidence"] if standard.baseline else self.evidence
+        level = inputs.baseline.facts["evidence"] if inputs.baseline else self.evidence
         self.rules = gate.Rules(
             self.dtype,
             level,
-            standard.alpha,
+            inputs.alpha,
             speller(llm),
             needs_crossings,
-            gate.STRAYS if standard.baseline or level == "tokens" else gate.STRAYS_OF_ENVELOPE,
+            gate.STRAYS if inputs.baseline or level == "tokens" else gate.STRAYS_OF_ENVELOPE,
             llm.deployment.shape.is_moe,
         )
 
@@ -58,12 +58,12 @@ class Comparison:
             )
             return Judgement(Verdict(INCONCLUSIVE, "drift", reason, details=self.info.notes))
         walks = walk()
-        tracks = self._tracks(walks, self.standard.baseline is not None)
+        tracks = self._tracks(walks, self.inputs.baseline is not None)
         if broken := gate.malfunction(tracks, self.rules):
             return Judgement(broken)
         precision = self.info.precision
         drift = _mean_drift(tracks)
-        if self.standard.baseline:
+        if self.inputs.baseline:
             verdict = gate.judge(tracks, self.rules, lambda: self._tracks(walk(), True))
             verdict = replace(verdict, details=(*verdict.details, self._total(walks)))
         elif precision.quantized or not self.has_floor:
@@ -90,8 +90,8 @@ class Comparison:
         noise = floor
         if self.has_floor:
             floor, noise = path.floor(self.dtype, level), path.floor(self.dtype, "top-k")
-        if on_baseline and self.standard.baseline:
-            floor = traces.unpack_drift(self.standard.baseline.rows[index]["drift"][level])
+        if on_baseline and self.inputs.baseline:
+            floor = traces.unpack_drift(self.inputs.baseline.rows[index]["drift"][level])
         steps = []
         for seen in walk.seen:
             at, drift = seen.position, _drift(path, seen, level)
@@ -142,7 +142,7 @@ def speller(llm: LLM) -> Callable[[int], str]:
     return lambda token: llm.decode([token], special=True) or f"#{token}"
 
 
-def _drift(path: Trace, seen: Seen, level: str) -> float | None:
+def _drift(path: OraclePath, seen: Seen, level: str) -> float | None:
     if level != "tokens" and not (seen.logprobs and distance.is_finite(seen.logprobs, seen.token)):
         return None
     return distance.drift(path.expected[seen.position], seen.token, seen.logprobs, level)

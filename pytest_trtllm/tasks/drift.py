@@ -16,8 +16,8 @@ from ..formats.prompts import PromptRow, read_prompts
 from . import anchoring, prompted, traces
 from .anchoring import Walk
 from .comparison import Comparison
-from .task import DATA, Judgement, Recording, Standard, Task, request_name
-from .traces import Trace
+from .task import DATA, JudgeInputs, Judgement, Recording, Task, request_name
+from .traces import OraclePath
 
 # A little more than a cache block, so that an unbroken run always crosses one.
 STEPS = 36
@@ -79,7 +79,7 @@ class Drift(Task):
             ]
         return traces.record(oracle, requests)
 
-    def walk(self, llm: LLM, paths: Sequence[Trace], rounds: int) -> list[Walk]:
+    def walk(self, llm: LLM, paths: Sequence[OraclePath], rounds: int) -> list[Walk]:
         """One walk a request. A workload overrides this to submit them in its own way."""
         steps = sum(len(path.tokens) for path in paths)
         budget = None if rounds == ACCEPT_ROUNDS else max(TOKENS, round(_SPARE * steps))
@@ -92,19 +92,19 @@ class Drift(Task):
         """What each request shares with some others, if a fault may be of that alone."""
         return ()
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
         if "token_ids" not in llm.info.features:
             reason = "the engine does not tell which tokens it chose; use the similarity suite"
             return Judgement(Verdict(INCONCLUSIVE, "drift", reason, details=llm.info.notes))
-        rows = zip(standard.reference.rows, self.requests, strict=True)
-        paths = [Trace.from_row(*pair) for pair in rows]
-        rounds = ACCEPT_ROUNDS if standard.accepting else ROUNDS
+        rows = zip(inputs.reference.rows, self.requests, strict=True)
+        paths = [OraclePath.from_row(*pair) for pair in rows]
+        rounds = ACCEPT_ROUNDS if inputs.accepting else ROUNDS
         names = [self.request_name(index) for index in range(len(paths))]
-        comparison = Comparison(llm, standard, paths, names, self.needs_crossings, self.groups())
+        comparison = Comparison(llm, inputs, paths, names, self.needs_crossings, self.groups())
         return comparison.judge(lambda: self.walk(llm, paths, rounds))
 
 
-def configured(base: Path, *, prompts: str | None = None, max_new_tokens: int = STEPS) -> Drift:
+def from_config(base: Path, *, prompts: str | None = None, max_new_tokens: int = STEPS) -> Drift:
     if prompts is None:
         return Drift.short(max_new_tokens=max_new_tokens)
     path = prompted.anchored(base, "prompts", prompts)

@@ -24,7 +24,7 @@ from ..core.verdict import REGRESSION, Verdict
 from ..gates import paired
 from ..gates.paired import Metric
 from . import traces
-from .task import Context, Judgement, Recording, Rows, Standard, Task, needs_baseline
+from .task import Context, JudgeInputs, Judgement, Recording, Rows, Task, needs_baseline
 
 # Points, a percentage of the reference's score such as "1%", or None for a healthy run's loss.
 Budget = float | str | None
@@ -86,7 +86,7 @@ class ScoredTask(Task):
         """The budget in points, below a mean of `score`."""
         return max(healthy_loss, 0.0) if self.budget is None else points(self.budget, score)
 
-    def compares_lengths(self, llm: LLM, standard: Standard) -> bool:
+    def compares_lengths(self, llm: LLM, inputs: JudgeInputs) -> bool:
         return "token_ids" in llm.info.features
 
     def means(self, rows: Rows) -> dict[str, float]:
@@ -136,15 +136,15 @@ class ScoredTask(Task):
             row["hash"] = digest([item.request.prompt, item.target], 8)
         return Recording(rows, {"healthy_loss": losses, "source": self.source})
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
         precision = llm.info.precision
-        stored = (standard.baseline or standard.reference).rows
-        loss = standard.reference.facts["healthy_loss"].get(precision.lowest, 0.0)
+        stored = (inputs.baseline or inputs.reference).rows
+        loss = inputs.reference.facts["healthy_loss"].get(precision.lowest, 0.0)
         score = fmean(_first(stored))
         budget = self.allowance(score, loss)
-        lengths = self.compares_lengths(llm, standard)
-        unfounded = bool(precision.quantized) and not standard.baseline and self.budget is None
-        looks = paired.looks(len(stored), standard.alpha, early=not standard.accepting)
+        lengths = self.compares_lengths(llm, inputs)
+        unfounded = bool(precision.quantized) and not inputs.baseline and self.budget is None
+        looks = paired.looks(len(stored), inputs.alpha, early=not inputs.accepting)
         with closing(self._stages(llm.generate, [size for size, _ in looks])) as stages:
             for (_, alpha), done in zip(looks, stages, strict=True):
                 rows = list(done.values())
@@ -162,7 +162,7 @@ class ScoredTask(Task):
             *verdict.details,
             not whole and f"stopped early, after {len(rows)} of {len(stored)} samples",
             ", ".join(f"{name} {mean:.2f}" for name, mean in means.items()),
-            standard.baseline and f"the oracle scores {fmean(_first(standard.reference.rows)):.2f}",
+            inputs.baseline and f"the oracle scores {fmean(_first(inputs.reference.rows)):.2f}",
             not lengths and "output lengths were not compared",
             self.source,
         ]

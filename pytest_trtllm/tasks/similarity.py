@@ -19,8 +19,17 @@ from ..formats.prompts import PromptRow, read_prompts
 from ..gates import distance
 from ..gates import similarity as gate
 from . import prompted, traces
-from .task import DATA, Context, Judgement, Recording, Standard, Task, needs_baseline, request_name
-from .traces import Trace
+from .task import (
+    DATA,
+    Context,
+    JudgeInputs,
+    Judgement,
+    Recording,
+    Task,
+    needs_baseline,
+    request_name,
+)
+from .traces import OraclePath
 
 TOKENS = 20
 
@@ -86,23 +95,23 @@ class Similarity(Task):
         recording = traces.record(oracle, self.requests, ["top-k"])
         rows = []
         for row, request in zip(recording.rows, self.requests, strict=True):
-            tokens = Trace.from_row(row, request).tokens
+            tokens = OraclePath.from_row(row, request).tokens
             ended = tokens[-1] in oracle.info.end_ids
             rows.append({**row, "text": oracle.decode(tokens[:-1] if ended else tokens)})
         return Recording(rows, recording.facts)
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
-        top = llm.info.best_logprobs(distance.TOP_K) == distance.TOP_K and standard.accepting
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
+        top = llm.info.best_logprobs(distance.TOP_K) == distance.TOP_K and inputs.accepting
         wanted = OutputConfig(logprobs=distance.TOP_K if top else None)
         outputs = llm.generate([replace(request, output=wanted) for request in self.requests])
-        samples = [self._sample(llm, standard, *pair) for pair in enumerate(outputs)]
+        samples = [self._sample(llm, inputs, *pair) for pair in enumerate(outputs)]
         verdict = gate.judge(samples, self.threshold)
         if self.identity() is None:
             return Judgement(verdict)
         precision = llm.info.precision
         unexplained = verdict.status == REGRESSION and not precision.quantized
         excess = verdict.summary if unexplained else None
-        if precision.quantized and not standard.baseline:
+        if precision.quantized and not inputs.baseline:
             verdict = needs_baseline("similarity", precision)
         steps = [pair for out in outputs for pair in zip(out.logprobs, out.token_ids, strict=False)]
         if not all(distance.is_finite(*pair) for pair in steps) or not any(o.text for o in outputs):
@@ -111,16 +120,16 @@ class Similarity(Task):
         return Judgement(verdict, Recording(rows), excess)
 
     def _sample(
-        self, llm: LLM, standard: Standard, index: int, out: GenerationOutput
+        self, llm: LLM, inputs: JudgeInputs, index: int, out: GenerationOutput
     ) -> gate.Sample:
         row, request = self.rows[index], self.requests[index]
         name = request_name(index, row.prompt)
         if row.expected is not None:
             return gate.Sample(name, row.expected, out.text, row.keywords)
-        recorded = standard.reference.rows[index]
-        floor = Trace.from_row(recorded, request).floors.get(llm.info.precision.lowest)
+        recorded = inputs.reference.rows[index]
+        floor = OraclePath.from_row(recorded, request).floors.get(llm.info.precision.lowest)
         noise = [value or 0.0 for value in traces.unpack_drift(floor["top-k"] if floor else [0])]
-        sources = [standard.baseline.rows[index], recorded] if standard.baseline else [recorded]
+        sources = [inputs.baseline.rows[index], recorded] if inputs.baseline else [recorded]
         samples = [
             gate.Sample(
                 name,
@@ -132,7 +141,7 @@ class Similarity(Task):
             for source in sources
         ]
         # Agreeing with the oracle is never worse than agreeing with the baseline.
-        return replace(samples[0], otherwise=samples[1] if standard.baseline else None)
+        return replace(samples[0], otherwise=samples[1] if inputs.baseline else None)
 
 
 def _before_tie(
@@ -140,7 +149,7 @@ def _before_tie(
 ) -> str | None:
     if "ids" not in row:
         return None
-    trace = Trace.from_row(row, request)
+    trace = OraclePath.from_row(row, request)
     pairs = enumerate(zip(out.token_ids, trace.tokens, strict=False))
     at = next((at for at, (token, wanted) in pairs if token != wanted), None)
     if at is None or out.token_ids[at] not in trace.expected[at]:
@@ -151,7 +160,7 @@ def _before_tie(
     return llm.decode(trace.tokens[:at]).rstrip("\N{REPLACEMENT CHARACTER}")
 
 
-def configured(
+def from_config(
     base: Path, *, prompts: str | None = None, threshold: float = 0.8, max_new_tokens: int = TOKENS
 ) -> Similarity:
     settings: dict[str, Any] = {"threshold": threshold, "max_new_tokens": max_new_tokens}

@@ -111,7 +111,7 @@ class CnnDailyMail(Summarization):
         return [rows[index] for index in shuffled(len(rows))[: self.samples]]
 
 
-def configured(
+def from_config(
     base: Path,
     *,
     file: str | None = None,

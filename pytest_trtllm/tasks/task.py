@@ -42,7 +42,7 @@ class Recording:
 
 
 @dataclass(frozen=True)
-class Standard:
+class JudgeInputs:
     """What the engine is held against. `alpha` is this check's share of the false alarms.
 
     While `accepting` there is no baseline, and the task should measure in full for the new one.
@@ -82,7 +82,7 @@ class Task(ABC):
     def record(self, oracle: Oracle) -> Recording: ...
 
     @abstractmethod
-    def judge(self, llm: LLM, standard: Standard) -> Judgement: ...
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement: ...
 
 
 def request_name(index: int, prompt: Prompt) -> str:

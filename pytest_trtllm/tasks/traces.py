@@ -22,7 +22,7 @@ _DRIFT_UNIT = 1e-6
 
 
 @dataclass(frozen=True)
-class Trace:
+class OraclePath:
     """`floors` is by dtype, then level of evidence, then step."""
 
     prompt: Sequence[int]
@@ -31,7 +31,7 @@ class Trace:
     floors: Mapping[str, Mapping[str, Sequence[int]]]
 
     @classmethod
-    def from_row(cls, row: Mapping[str, Any], request: Request) -> Trace:
+    def from_row(cls, row: Mapping[str, Any], request: Request) -> OraclePath:
         expected = [
             {token: value * _LOGPROB_UNIT for token, value in zip(ids, values, strict=True)}
             for ids, values in zip(row["ids"], row["logprobs"], strict=True)
@@ -92,7 +92,7 @@ def record(
     for request, output in zip(requests, outputs, strict=True):
         prompt = {} if is_token_ids(request.prompt) else {"prompt": list(output.prompt_token_ids)}
         rows.append({**prompt, **row_of(output), "floors": {}})
-    traces = [Trace.from_row(*pair) for pair in zip(rows, requests, strict=True)]
+    traces = [OraclePath.from_row(*pair) for pair in zip(rows, requests, strict=True)]
     variants = {}
     for dtype in oracle.dtypes:
         runs = oracle.force_decode(requests, [trace.tokens for trace in traces], dtype)

@@ -22,7 +22,7 @@ from pytest_trtllm.store.references import Reference
 from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.benchmarks import perplexity
 from pytest_trtllm.tasks.scored import Item, ScoredTask
-from pytest_trtllm.tasks.task import Standard
+from pytest_trtllm.tasks.task import JudgeInputs
 from tests.support.bench import Bench
 from tests.support.models import ROOT
 
@@ -60,8 +60,8 @@ class Marks(ScoredTask):
 
     def result(self):
         rows = [{"id": item.id, "scores": [60.0], "tokens": 10} for item in self.items]
-        standard = Standard(Reference(rows, {"healthy_loss": {}}, {}), None, 0.001)
-        return result_of(self.judge(self, standard).verdict)
+        inputs = JudgeInputs(Reference(rows, {"healthy_loss": {}}, {}), None, 0.001)
+        return result_of(self.judge(self, inputs).verdict)
 
 
 def marks(count, drop):
@@ -113,7 +113,7 @@ def test_drift_goes_either_way():
 def test_a_budget_for_perplexity_is_in_its_own_points(pythia):
     def verdict(budget):
         settings = {"file": "LICENSE", "samples": 16, "max_prompt_tokens": 8, "budget": budget}
-        return Bench(pythia, perplexity.configured(ROOT, **settings)).verdict()
+        return Bench(pythia, perplexity.from_config(ROOT, **settings)).verdict()
 
     assert again(result_of(verdict(None)), budget=3.0).summary == verdict(3.0).summary
 
@@ -158,8 +158,8 @@ def test_tasks_with_conditions_of_their_own_are_told_from_the_rest():
         return [task for name in names for task in suites.tasks(name, {}, Path())]
 
     class Mine(Similarity):
-        def judge(self, llm, standard):
-            return super().judge(llm, standard)
+        def run_and_judge(self, llm, inputs):
+            return super().run_and_judge(llm, inputs)
 
     assert bases(*tasks("drift", "similarity", "mmlu", "perplexity", "json_schema")) == {"gate"}
     assert bases(*tasks("long", "ragged", "reuse", "pressure", "lora"), Mine(["a"])) == {"task"}

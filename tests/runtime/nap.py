@@ -16,6 +16,6 @@ class Nap(Task):
     def record(self, oracle):
         raise AssertionError("a nap needs no reference")
 
-    def judge(self, llm, standard):
+    def run_and_judge(self, llm, inputs):
         (output,) = llm.generate([self.script])
         return Judgement(Verdict(PASSED if output.text == "zzz" else REGRESSION, "nap", "slept"))

@@ -11,7 +11,7 @@ from pytest_trtllm.store.bundled import bundled
 from pytest_trtllm.store.datasets import Datasets
 from pytest_trtllm.store.fingerprints import Fingerprints
 from pytest_trtllm.store.references import Reference, References
-from pytest_trtllm.tasks.task import Context, Standard
+from pytest_trtllm.tasks.task import Context, JudgeInputs
 
 from . import models
 
@@ -72,7 +72,7 @@ class Bench:
     def judgement(self, llm, baseline=None, accepting=False):
         """`baseline` is an earlier judgement's."""
         stored = baseline and Reference(thaw(baseline.rows), thaw(baseline.facts), {})
-        return self.task.judge(llm, Standard(self.reference, stored, ALPHA, accepting))
+        return self.task.judge(llm, JudgeInputs(self.reference, stored, ALPHA, accepting))
 
     def verdict(self, fault=None, options=None, **fields):
         return self.judgement(self.engine(fault, options, **fields)).verdict

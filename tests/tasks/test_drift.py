@@ -149,7 +149,7 @@ class TestSimilarity:
     @pytest.fixture(scope="class")
     @classmethod
     def bench(cls, pythia):
-        return Bench(pythia, similarity.configured(Path()), name="pythia-14m")
+        return Bench(pythia, similarity.from_config(Path()), name="pythia-14m")
 
     def test_a_healthy_half_run_passes(self, bench):
         assert bench.verdict(dtype="float16").status == "passed"

@@ -19,8 +19,8 @@ from ...gates.tracks import PHASES
 from ...runtime.handles import PooledLLM
 from ...tasks.drift import Drift
 from ...tasks.similarity import Similarity
-from ...tasks.task import Standard, Task
-from ...tasks.traces import Trace
+from ...tasks.task import JudgeInputs, Task
+from ...tasks.traces import OraclePath
 from ...tasks.workloads.filler import Filler
 from ...tasks.workloads.staged import Workload
 
@@ -78,22 +78,22 @@ class Witness:
 
 
 def evidence_of(
-    witness: Witness, task: Task, standard: Standard, verdict: Verdict
+    witness: Witness, task: Task, inputs: JudgeInputs, verdict: Verdict
 ) -> Evidence | None:
     """Asked while the engine is still loaded."""
     if not witness.calls:
         return None
     if isinstance(task, Similarity):
-        return _of_texts(witness, task, standard)
+        return _of_texts(witness, task, inputs)
     if isinstance(task, Drift):
         requests = task.requests
     elif isinstance(task, Workload):
-        requests = list(map(Filler(**standard.reference.facts["filler"]).request, task.items))
+        requests = list(map(Filler(**inputs.reference.facts["filler"]).request, task.items))
     else:
         return None
-    rows = zip(standard.reference.rows, requests, strict=True)
-    paths = [(request, Trace.from_row(row, request)) for row, request in rows]
-    return _Steps(witness, paths, standard, verdict).evidence()
+    rows = zip(inputs.reference.rows, requests, strict=True)
+    paths = [(request, OraclePath.from_row(row, request)) for row, request in rows]
+    return _Steps(witness, paths, inputs, verdict).evidence()
 
 
 def _entry(exchange: Exchange, name: str, witness: Witness) -> Entry:
@@ -111,23 +111,23 @@ def _entry(exchange: Exchange, name: str, witness: Witness) -> Entry:
     return entry | ({"adapter": request.adapter.path} if request.adapter else {})
 
 
-def _of_texts(witness: Witness, task: Similarity, standard: Standard) -> Evidence | None:
+def _of_texts(witness: Witness, task: Similarity, inputs: JudgeInputs) -> Evidence | None:
     check, entries = {"evidence": "text", "threshold": task.threshold}, []
     for index, (exchange, row) in enumerate(zip(witness.calls[0], task.rows, strict=True)):
         wanted: Entry = {"expected": row.expected, "keywords": list(row.keywords or ())}
         if row.expected is None:
-            wanted |= _firm_text(witness.llm, exchange.request, standard, index)
+            wanted |= _firm_text(witness.llm, exchange.request, inputs, index)
         differs = replay.dissimilar(check, wanted, exchange.reply)
         entries.append(_entry(exchange, f"request {index}", witness) | (wanted if differs else {}))
     return Evidence(check, [entries]) if any("expected" in entry for entry in entries) else None
 
 
-def _firm_text(llm: PooledLLM, request: Request, standard: Standard, index: int) -> Entry:
+def _firm_text(llm: PooledLLM, request: Request, inputs: JudgeInputs, index: int) -> Entry:
     """Up to the first near-tie, where a mended engine could still part from it."""
-    recorded = standard.reference.rows[index]
-    row = standard.baseline.rows[index] if standard.baseline else recorded
+    recorded = inputs.reference.rows[index]
+    row = inputs.baseline.rows[index] if inputs.baseline else recorded
     if "ids" in row:
-        path, oracle = Trace.from_row(row, request), Trace.from_row(recorded, request)
+        path, oracle = OraclePath.from_row(row, request), OraclePath.from_row(recorded, request)
         dtype = llm.info.precision.lowest
         noise = [v or 0.0 for v in oracle.floor(dtype, "top-k")] if dtype in oracle.floors else [0]
         for at, step in enumerate(path.expected):
@@ -144,18 +144,18 @@ class _Steps:
     def __init__(
         self,
         witness: Witness,
-        paths: Sequence[tuple[Request, Trace]],
-        standard: Standard,
+        paths: Sequence[tuple[Request, OraclePath]],
+        inputs: JudgeInputs,
         verdict: Verdict,
     ) -> None:
         info = witness.llm.info
         self.dtype = info.precision.lowest
         self.level = distance.level_of(info.best_logprobs(distance.TOP_K))
-        if standard.baseline:
-            self.level = standard.baseline.facts["evidence"]
+        if inputs.baseline:
+            self.level = inputs.baseline.facts["evidence"]
         self.check = {"evidence": self.level, "end_ids": list(info.end_ids)}
         # A baseline has no floor for a step that it did not reach, so its mean stands for all.
-        self.flat = verdict.data.get("floor") if standard.baseline else None
+        self.flat = verdict.data.get("floor") if inputs.baseline else None
         self.pairs = [
             [
                 (_entry(e, f"call {n}, request {i}", witness) | self._expected(e, paths), e.reply)
@@ -164,7 +164,7 @@ class _Steps:
             for n, call in enumerate(witness.calls)
         ]
 
-    def _expected(self, exchange: Exchange, paths: Sequence[tuple[Request, Trace]]) -> Entry:
+    def _expected(self, exchange: Exchange, paths: Sequence[tuple[Request, OraclePath]]) -> Entry:
         sent, request = (*exchange.read, *exchange.request.prefix), exchange.request
         for own, path in paths:
             done = len(sent) - len(path.prompt)
@@ -176,7 +176,7 @@ class _Steps:
                 return {"expected": expected, "floor": self._floor(path)[steps]}
         return {}
 
-    def _floor(self, path: Trace) -> list[float]:
+    def _floor(self, path: OraclePath) -> list[float]:
         if self.flat is not None or self.dtype not in path.floors:
             return [round(self.flat or 0.0, 6)] * len(path.tokens)
         # Tokens differ rarely, so their own floor is mostly luck.

@@ -19,7 +19,7 @@ from ...runtime.handles import PooledLLM
 from ...runtime.pool import Loaded
 from ...store.references import Reference
 from ...tasks.drift import STEPS, Drift
-from ...tasks.task import Standard, Task
+from ...tasks.task import JudgeInputs, Task
 from .evidence import Evidence, Witness, evidence_of
 from .narrowing import FAILS, NO_VERDICT, PASSES
 
@@ -48,37 +48,37 @@ class Trials:
         self._first: tuple[Precision, Reference | None] | None = None
 
     def as_configured(self) -> Trial:
-        return self._judged(self.llm, self.task, self._standard(self.llm))
+        return self._judged(self.llm, self.task, self._inputs(self.llm))
 
     def under(self, spec: LLMSpec) -> Trial:
         self.session.release()
         try:
             llm = self.session.variant(self.llm, spec)
-            return self._judged(llm, self.task, self._standard(llm))
+            return self._judged(llm, self.task, self._inputs(llm))
         except TrtllmError as error:
             return Trial(NO_VERDICT, f"{error.status}: {error}")
 
-    def _standard(self, llm: PooledLLM) -> Standard:
+    def _inputs(self, llm: PooledLLM) -> JudgeInputs:
         """The failing run's own floor where that applies, or else a looser one could pass."""
         precision = llm.info.precision
         if self._first and self._first[0] == precision:
-            return Standard(self.reference, self._first[1], self.checker.alpha)
+            return JudgeInputs(self.reference, self._first[1], self.checker.alpha)
         baseline = self.checker.baseline(llm, self.key, self.reference) if self.key else None
         self._first = self._first or (precision, baseline)
         if precision.quantized and not baseline:
             # Less quantised than the failing run, so it should be no worse than that one's.
             baseline = self._first[1]
-        return Standard(self.reference, baseline, self.checker.alpha)
+        return JudgeInputs(self.reference, baseline, self.checker.alpha)
 
-    def _judged(self, llm: PooledLLM, task: Task, standard: Standard) -> Trial:
+    def _judged(self, llm: PooledLLM, task: Task, inputs: JudgeInputs) -> Trial:
         witness = Witness(llm)
-        verdict = task.judge(witness, standard).verdict
+        verdict = task.judge(witness, inputs).verdict
         if verdict.status == PASSED:
             return Trial(PASSES, verdict.summary)
         if verdict.status != REGRESSION:
             return Trial(NO_VERDICT, f"{verdict.status}: {verdict.summary}")
-        said = str(self.checker.with_changes(verdict, llm, standard))
-        evidence = evidence_of(witness, task, standard, verdict)
+        said = str(self.checker.with_changes(verdict, llm, inputs))
+        evidence = evidence_of(witness, task, inputs, verdict)
         return Trial(FAILS, said, witness, self.session.pool.running(llm.spec), evidence)
 
     def as_drift(self, failed: Trial) -> Trial | None:
@@ -97,4 +97,4 @@ class Trials:
         with self.session.oracle(llm.deployment) as oracle:
             recording = task.record(oracle)
         reference = replace(self.reference, rows=thaw(recording.rows), facts={}, provenance={})
-        return self._judged(llm, task, Standard(reference, None, self.checker.alpha))
+        return self._judged(llm, task, JudgeInputs(reference, None, self.checker.alpha))

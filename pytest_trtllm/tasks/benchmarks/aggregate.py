@@ -23,7 +23,7 @@ from ...store.datasets import Datasets, shuffled
 from .. import prompted
 from ..scored import ScoredTask
 from ..summarization import CnnDailyMail
-from ..task import Context, Judgement, Recording, Standard, Task
+from ..task import Context, JudgeInputs, Judgement, Recording, Task
 from .gsm8k import Gsm8k
 from .json_schema import JsonSchema
 from .mmlu import Mmlu
@@ -122,7 +122,7 @@ class Aggregate(Task):
     def record(self, oracle: Oracle) -> Recording:
         raise Unsupported(f"{self.name} takes its reference from {self.references.path}")
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
         verdict = aggregate.unfailable(self.entry.score, self.hypothesis) or self._measured(llm)
         lines = filter(None, (f"reference: {self.entry.place}", self.task.source))
         return Judgement(replace(verdict, details=(*verdict.details, *lines)))
@@ -180,7 +180,7 @@ def _sampling_of(extra: Any) -> dict[str, Any]:
         raise ConfigError(f"extra_acc_spec is {extra!r}: {error}; give a number") from None
 
 
-def configured(
+def from_config(
     base: Path,
     *,
     file: str | None = None,

@@ -107,7 +107,7 @@ def _item(index: int, row: Any, sampling: SamplingConfig) -> Item:
     return Item(str(row.get("id", index)), Request(row[keys[0]], sampling), thaw(row))
 
 
-def configured(
+def from_config(
     base: Path,
     *,
     file: str | None = None,

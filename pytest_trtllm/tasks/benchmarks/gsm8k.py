@@ -89,7 +89,7 @@ def _split(
     return [(index, rows[index]) for index in shuffled(len(rows))]
 
 
-def configured(
+def from_config(
     base: Path,
     *,
     samples: int = _SIZES["test"],

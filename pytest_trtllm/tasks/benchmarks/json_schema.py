@@ -26,7 +26,7 @@ from ...formats.text import naming
 from ...gates.paired import Metric
 from ...store.datasets import Datasets, checked_rows, shuffled
 from ..scored import Budget, Item, ScoredTask
-from ..task import Context, Judgement, Standard
+from ..task import Context, JudgeInputs, Judgement
 
 _HUB = "NousResearch/json-mode-eval"
 _ROWS = 100
@@ -87,19 +87,19 @@ class JsonSchema(ScoredTask):
         valid = _fits(value, item.target["schema"])
         return [100 * (valid and value == item.target["answer"]), 100 * valid, 0]
 
-    def compares_lengths(self, llm: LLM, standard: Standard) -> bool:
-        alike = _guides(llm) == _was_guided(standard)
-        return alike and super().compares_lengths(llm, standard)
+    def compares_lengths(self, llm: LLM, inputs: JudgeInputs) -> bool:
+        alike = _guides(llm) == _was_guided(inputs)
+        return alike and super().compares_lengths(llm, inputs)
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
         guided = _guides(llm)
-        if _was_guided(standard) and not guided:
+        if _was_guided(inputs) and not guided:
             summary = (
                 "the baseline's decoding was guided, and this engine's is not; switch guided "
                 "decoding on, or run with --trtllm-accept"
             )
             return Judgement(Verdict(INCONCLUSIVE, "paired", summary))
-        found = ScoredTask.judge(self.guided() if guided else self, llm, standard)
+        found = ScoredTask.judge(self.guided() if guided else self, llm, inputs)
         verdict = found.verdict
         if guided and (escaped := verdict.data["means"]["not JSON"]):
             summary = f"decoding was guided, yet {escaped:.3g}% of outputs ended and are not JSON"
@@ -115,8 +115,8 @@ def _guides(llm: LLM) -> bool:
     return "json_schema" in llm.info.features
 
 
-def _was_guided(standard: Standard) -> bool:
-    return bool(standard.baseline and standard.baseline.facts["guided"])
+def _was_guided(inputs: JudgeInputs) -> bool:
+    return bool(inputs.baseline and inputs.baseline.facts["guided"])
 
 
 def _fits(value: Any, schema: Mapping[str, Any]) -> bool:
@@ -168,7 +168,7 @@ def _facts(value: Any, path: str) -> Iterator[str]:
         yield f"{path or 'value'} is {json.dumps(value, ensure_ascii=False)}"
 
 
-def configured(
+def from_config(
     base: Path, *, samples: int | None = None, max_new_tokens: int = 512, budget: Budget = None
 ) -> JsonSchema:
     return JsonSchema(samples, max_new_tokens, budget)

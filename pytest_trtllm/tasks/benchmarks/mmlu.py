@@ -101,7 +101,7 @@ def _split(datasets: Datasets, split: str) -> Mapping[str, Sequence[Question]]:
     return found
 
 
-def configured(
+def from_config(
     base: Path,
     *,
     samples: int = 4096,

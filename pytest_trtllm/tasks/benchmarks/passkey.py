@@ -76,7 +76,7 @@ class Passkey(ScoredTask):
         return [100 * (re.findall("[0-9]+", output.text)[:1] == [item.target])]
 
 
-def configured(
+def from_config(
     base: Path,
     *,
     samples: int = 40,

@@ -21,7 +21,7 @@ from ...gates.paired import Metric
 from ...store.datasets import Datasets, shuffled
 from .. import prompted
 from ..scored import Budget, Item, ScoredTask
-from ..task import Context, Judgement, Standard
+from ..task import Context, JudgeInputs, Judgement
 
 _HUB = "Salesforce/wikitext"
 # Enough characters for a passage to fill its tokens with most tokenizers.
@@ -93,11 +93,11 @@ class Perplexity(ScoredTask):
         perplexity = math.exp(-score / 100)
         return 100 * math.log1p(super().allowance(perplexity, 0) / perplexity)
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
         if "prompt_logprobs" not in llm.info.features:
             summary = f"this {llm.info.backend} engine gives no prompt logprobs, so nothing ran"
             return Judgement(Verdict(INCONCLUSIVE, "paired", summary, details=llm.info.notes))
-        return super().judge(llm, standard)
+        return super().run_and_judge(llm, inputs)
 
 
 def _wikitext(datasets: Datasets) -> tuple[str, str]:
@@ -110,7 +110,7 @@ def _wikitext(datasets: Datasets) -> tuple[str, str]:
     return f"WikiText ({'word-level' if ' <unk> ' in text else 'raw'})", text
 
 
-def configured(
+def from_config(
     base: Path,
     *,
     file: str | None = None,

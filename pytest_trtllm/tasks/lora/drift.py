@@ -18,8 +18,8 @@ from ...gates import distance
 from .. import anchoring
 from ..anchoring import Walk
 from ..drift import Drift
-from ..task import Context, Judgement, Recording, Rows, Standard
-from ..traces import Trace
+from ..task import Context, JudgeInputs, Judgement, Recording, Rows
+from ..traces import OraclePath
 from .sources import Seeded, Source, with_room
 
 STEPS = 20
@@ -88,7 +88,7 @@ class AdapterDrift(Drift):
     def groups(self) -> list[str]:
         return [f"adapter {one.name}" if one else "the base model" for one in self.sources]
 
-    def walk(self, llm: LLM, paths: Sequence[Trace], rounds: int) -> list[Walk]:
+    def walk(self, llm: LLM, paths: Sequence[OraclePath], rounds: int) -> list[Walk]:
         walks = []
         for call in dict.fromkeys(self.calls):
             own = [index for index, number in enumerate(self.calls) if number == call]
@@ -105,16 +105,16 @@ class AdapterDrift(Drift):
             return False, "the adapters could not share a batch; raise max_batch_size or lora.gpu"
         return True, f"the base model and {kinds - 1} adapters were sent together"
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
         if "adapter" not in llm.info.features:
             reason = "the engine takes no adapters with these options"
             return Judgement(Verdict(INCONCLUSIVE, "drift", reason, details=llm.info.notes))
         run = copy.copy(self)
-        judgement = Drift.judge(run, llm, standard)
+        judgement = Drift.run_and_judge(run, llm, inputs)
         verdict = judgement.verdict
         if verdict.status != PASSED:
             return judgement
-        difference = run._difference(standard.reference.rows, verdict.data["evidence"])
+        difference = run._difference(inputs.reference.rows, verdict.data["evidence"])
         findings = [run.situation(llm), difference]
         details = (*verdict.details, *(text for shown, text in findings if shown))
         verdict = replace(verdict, details=details)
@@ -128,7 +128,7 @@ class AdapterDrift(Drift):
         drifts: dict[str, list[float]] = {}
         for index, (source, row) in enumerate(zip(self.sources, rows, strict=True)):
             if source and not (isinstance(source, Seeded) and source.zero):
-                expected = Trace.from_row(row, self.requests[index]).expected
+                expected = OraclePath.from_row(row, self.requests[index]).expected
                 effects.setdefault(source.name, []).append(row["effect"][level])
                 drifts.setdefault(source.name, []).extend(
                     distance.drift(expected[seen.position], seen.token, seen.logprobs, level)
@@ -150,7 +150,7 @@ class AdapterDrift(Drift):
 
 def _effect(oracle: Oracle, request: Request, row: Mapping[str, Any]) -> dict[str, float]:
     """The drift of an engine that ignored the adapter, at each level of evidence."""
-    trace = Trace.from_row(row, request)
+    trace = OraclePath.from_row(row, request)
     places = range(0, len(trace.tokens), _PROBED)
     one, scored = SamplingConfig(max_new_tokens=1), OutputConfig(logprobs=distance.TOP_K)
     probes = [Request(trace.prompt, one, scored, prefix=trace.tokens[:at]) for at in places]

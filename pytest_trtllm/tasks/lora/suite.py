@@ -34,7 +34,7 @@ class Texts(Similarity):
         return with_room(spec, self.room)
 
 
-def configured(
+def from_config(
     base: Path,
     *,
     variants: Sequence[str] | None = None,

@@ -107,6 +107,6 @@ def _listed(found: Sequence[Limit]) -> str:
     return ", ".join(map(str, found)) or "no limit"
 
 
-def configured(base: Path, *, max_length: int = MAX_LENGTH, decode: int = DECODE) -> list[Task]:
+def from_config(base: Path, *, max_length: int = MAX_LENGTH, decode: int = DECODE) -> list[Task]:
     check.whole("decode", decode)
     return [Long(max_length), *([UnbrokenDecode(decode, max_length)] if decode else [])]

@@ -21,7 +21,7 @@ from .. import anchoring
 from ..anchoring import Walk
 from ..drift import STEPS
 from ..task import Context
-from ..traces import Trace
+from ..traces import OraclePath
 from . import length_boundaries
 from .filler import Filler, Item
 from .staged import Reach, Stage, Workload, within_features
@@ -135,7 +135,7 @@ def _crowded(
     ballast: Sequence[Request],
     llm: LLM,
     requests: Sequence[Request],
-    paths: Sequence[Trace],
+    paths: Sequence[OraclePath],
     rounds: int,
 ) -> list[Walk]:
     return anchoring.follow(_Ballasted(llm, ballast), requests, paths, rounds)
@@ -165,7 +165,7 @@ class _Ballasted:
         return [outputs[place] for place in places]
 
 
-def configured(
+def from_config(
     base: Path, *, max_tokens: int = MAX_TOKENS, cache_tokens: int | None = None
 ) -> Pressure:
     return Pressure(max_tokens, cache_tokens)

@@ -18,7 +18,7 @@ from ...core.verdict import Verdict
 from .. import anchoring
 from ..anchoring import Walk
 from ..task import Context
-from ..traces import Trace
+from ..traces import OraclePath
 from . import length_boundaries
 from .filler import Filler, Item
 from .staged import Reach, Stage, Workload
@@ -77,7 +77,7 @@ class Ragged(Workload):
         ]
 
     def _alone(
-        self, llm: LLM, requests: Sequence[Request], paths: Sequence[Trace], rounds: int
+        self, llm: LLM, requests: Sequence[Request], paths: Sequence[OraclePath], rounds: int
     ) -> list[Walk]:
         pairs = zip(requests, paths, strict=True)
         return [anchoring.follow(llm, [request], [path], rounds)[0] for request, path in pairs]
@@ -102,7 +102,7 @@ def _shuffled(values: Sequence[int], seed: str) -> list[int]:
     return sorted(values, key=lambda _: draw())
 
 
-def configured(
+def from_config(
     base: Path, *, max_length: int = MAX_LENGTH, max_requests: int = MAX_REQUESTS
 ) -> Ragged:
     return Ragged(max_length, max_requests)

@@ -107,5 +107,5 @@ def _twin(first: Item, index: int, block: int) -> Item:
     return Item(first.seed, end + 1, _LATER_STEPS, altered)
 
 
-def configured(base: Path) -> Reuse:
+def from_config(base: Path) -> Reuse:
     return Reuse()

@@ -20,7 +20,7 @@ from ...core.verdict import INCONCLUSIVE, Verdict
 from ...gates import checklist
 from ...gates.checklist import BROKEN, HELD, UNCHECKED, Finding
 from ...gates.intervals import least_share
-from ..task import Context, Judgement, Recording, Standard, Task
+from ..task import Context, JudgeInputs, Judgement, Recording, Task
 from . import beliefs
 from .trials import Outcome, Trial
 
@@ -91,15 +91,15 @@ class Sampling(Task):
         ]
         return Recording(rows)
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
         if "token_ids" not in llm.info.features:
             reason = "the engine does not tell which tokens it chose"
             return Judgement(Verdict(INCONCLUSIVE, "sampler", reason, details=llm.info.notes))
         # Each trial is judged alone and in the mix, and the seeds once.
-        run = _Run(llm, standard.alpha / (2 * len(TRIALS) + 1))
+        run = _Run(llm, inputs.alpha / (2 * len(TRIALS) + 1))
         parts, trials = {}, {}
         for name, sampling in TRIALS.items():
-            rows = [row for row in standard.reference.rows if row["trial"] == name]
+            rows = [row for row in inputs.reference.rows if row["trial"] == name]
             if lacking := _lacking(llm, sampling):
                 parts[name] = lacking
             elif (slack := beliefs.slack(llm, rows, sampling)) is None:
@@ -117,7 +117,7 @@ class Sampling(Task):
         found = [(name, parts[name]) for name in TRIALS if name != "greedy"]
         sound = {name: trial for name, trial in trials.items() if parts[name].status != BROKEN}
         found += [("mixed batch", run.mixed(sound, self.draws // 2))]
-        found += [("seed", run.seeds(standard.reference.rows[0]["prompt"]))]
+        found += [("seed", run.seeds(inputs.reference.rows[0]["prompt"]))]
         verdict = checklist.judge("sampler", found)
         if UNCHECKED in verdict.data["parts"].values():
             verdict = replace(verdict, details=(*verdict.details, *llm.info.notes))
@@ -196,5 +196,5 @@ def _same_numbers(trials: Mapping[str, Trial], outcomes: Mapping[str, Sequence[O
     )
 
 
-def configured(base: Path, *, draws: int = DRAWS) -> Sampling:
+def from_config(base: Path, *, draws: int = DRAWS) -> Sampling:
     return Sampling(draws)

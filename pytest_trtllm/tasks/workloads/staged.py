@@ -21,14 +21,14 @@ from .. import anchoring, traces
 from ..anchoring import Walk
 from ..comparison import Comparison
 from ..drift import ACCEPT_ROUNDS, ROUNDS
-from ..task import Judgement, Recording, Standard, Task
-from ..traces import Trace
+from ..task import JudgeInputs, Judgement, Recording, Task
+from ..traces import OraclePath
 from . import filler, length_boundaries
 from .filler import Filler, Item
 
 _WORST_FIRST = (REGRESSION, INCONCLUSIVE, PASSED)
 
-Follow = Callable[[LLM, Sequence[Request], Sequence[Trace], int], list[Walk]]
+Follow = Callable[[LLM, Sequence[Request], Sequence[OraclePath], int], list[Walk]]
 
 
 @dataclass(frozen=True)
@@ -78,16 +78,16 @@ class Workload(Task):
         recording = traces.record(oracle, within_features(oracle.info, requests))
         return Recording(recording.rows, {**recording.facts, "filler": thaw(text)})
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
         info = llm.info
         reason = self.obstacle(info)
         if not {"token_ids", "prefix"} <= set(info.features):
             reason = "the engine does not take and give token ids; use the similarity suite"
         if reason:
             return Judgement(Verdict(INCONCLUSIVE, "drift", reason, details=info.notes))
-        text = Filler(**standard.reference.facts["filler"])
+        text = Filler(**inputs.reference.facts["filler"])
         stages = self.stages(info, text)
-        share = replace(standard, alpha=standard.alpha / len(stages))
+        share = replace(inputs, alpha=inputs.alpha / len(stages))
         judgements, walks = {}, {}
         for stage in stages:
             judgements[stage.name], walks[stage.name] = self._stage(llm, share, text, stage)
@@ -101,16 +101,16 @@ class Workload(Task):
         return _combined(judgements, reach, {stage.name: stage.sign for stage in stages})
 
     def _stage(
-        self, llm: LLM, standard: Standard, text: Filler, stage: Stage
+        self, llm: LLM, inputs: JudgeInputs, text: Filler, stage: Stage
     ) -> tuple[Judgement, Sequence[Walk]]:
         items = [self.items[index] for index in stage.items]
         requests = [text.request(item) for item in items]
         paths = [
-            _after(Trace.from_row(standard.reference.rows[index], request), stage.given)
+            _after(OraclePath.from_row(inputs.reference.rows[index], request), stage.given)
             for index, request in zip(stage.items, requests, strict=True)
         ]
         sent = [at for at, item in enumerate(items) if length_boundaries.fits(llm.info, item.total)]
-        rounds = ACCEPT_ROUNDS if standard.accepting else ROUNDS
+        rounds = ACCEPT_ROUNDS if inputs.accepting else ROUNDS
         runs: list[list[Walk]] = []
 
         def walk() -> list[Walk]:
@@ -119,14 +119,14 @@ class Workload(Task):
             runs.append([placed.get(at, Walk()) for at in range(len(items))])
             return runs[-1]
 
-        if baseline := standard.baseline:
+        if baseline := inputs.baseline:
             rows = [row for row in baseline.rows if row["stage"] == stage.name]
-            standard = replace(standard, baseline=replace(baseline, rows=rows) if rows else None)
+            inputs = replace(inputs, baseline=replace(baseline, rows=rows) if rows else None)
         names = [
             f"request {index} ({len(path.prompt)} tokens)"
             for index, path in zip(stage.items, paths, strict=True)
         ]
-        judgement = Comparison(llm, standard, paths, names, needs_crossings=False).judge(walk)
+        judgement = Comparison(llm, inputs, paths, names, needs_crossings=False).judge(walk)
         return judgement, runs[0] if runs else [Walk() for _ in items]
 
 
@@ -136,13 +136,13 @@ def within_features(info: EngineInfo, requests: Sequence[Request]) -> list[Reque
     return [replace(r, sampling=replace(r.sampling, ignore_eos=going_on)) for r in requests]
 
 
-def _after(path: Trace, given: int) -> Trace:
+def _after(path: OraclePath, given: int) -> OraclePath:
     floors = {
         dtype: {level: steps[given:] for level, steps in levels.items()}
         for dtype, levels in path.floors.items()
     }
     prompt = (*path.prompt, *path.tokens[:given])
-    return Trace(prompt, path.tokens[given:], path.expected[given:], floors)
+    return OraclePath(prompt, path.tokens[given:], path.expected[given:], floors)
 
 
 def _combined(

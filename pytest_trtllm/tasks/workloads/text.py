@@ -15,7 +15,7 @@ from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import INCONCLUSIVE, Verdict
 from ...gates import checklist, floors
 from ...gates.checklist import BROKEN, HELD, UNCHECKED, Finding
-from ..task import Judgement, Recording, Standard, Task
+from ..task import JudgeInputs, Judgement, Recording, Task
 from . import endings, writing
 from .writing import Sample
 
@@ -77,17 +77,17 @@ class Text(Task):
         ]
         return Recording(rows, {"noise": noise})
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
         if "token_ids" not in llm.info.features:
             reason = "the engine does not tell which tokens it chose; use the similarity suite"
             return Judgement(Verdict(INCONCLUSIVE, "text", reason, details=llm.info.notes))
-        rows, sampling = standard.reference.rows, SamplingConfig(max_new_tokens=STEPS)
+        rows, sampling = inputs.reference.rows, SamplingConfig(max_new_tokens=STEPS)
         whole = writing.ask(llm, [Request(row["given"], sampling) for row in rows])
         streamed = []
         if "stream" in llm.info.features:
             streamed = writing.ask(llm, [replace(s.request, stream=True) for s in whole])
         given = list(zip(rows, whole, strict=True))
-        noise = standard.reference.facts["noise"].get(llm.info.precision.lowest)
+        noise = inputs.reference.facts["noise"].get(llm.info.precision.lowest)
         parts = [
             ("prompt tokens", _read(llm, [p for p in given if isinstance(p[0]["given"], str)])),
             ("chat template", _read(llm, [p for p in given if _is_chat(p[0]["given"])])),
@@ -160,5 +160,5 @@ def _chosen(
     return Finding(HELD, f"{clear} tokens that lead by {least:.1f} nats or more were chosen")
 
 
-def configured(base: Path) -> Text:
+def from_config(base: Path) -> Text:
     return Text()

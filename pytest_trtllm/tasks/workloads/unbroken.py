@@ -27,8 +27,8 @@ from ...gates import drift as gate
 from ...gates.tracks import Step, Track, ratio
 from .. import traces
 from ..comparison import speller
-from ..task import Context, Judgement, Recording, Standard, Task, needs_baseline
-from ..traces import Trace
+from ..task import Context, JudgeInputs, Judgement, Recording, Task, needs_baseline
+from ..traces import OraclePath
 from . import filler, length_boundaries
 from .filler import Filler, Item
 from .staged import within_features
@@ -86,7 +86,7 @@ class UnbrokenDecode(Task):
         requests = within_features(oracle.info, [text.request(item) for item in self.items])
         recording = traces.record(oracle, requests, _LEVELS)
         rows = []
-        for path in map(Trace.from_row, recording.rows, requests):
+        for path in map(OraclePath.from_row, recording.rows, requests):
             doubt = {n: round(sum(_doubt(s, n) for s in path.expected), 4) for n in _LEVELS}
             floor = {
                 dtype: {n: round(sum(filter(None, path.floor(dtype, n))), 6) for n in _LEVELS}
@@ -95,26 +95,26 @@ class UnbrokenDecode(Task):
             rows.append({"doubt": doubt, "floors": floor})
         return Recording(rows, {**recording.facts, "filler": thaw(text)})
 
-    def judge(self, llm: LLM, standard: Standard) -> Judgement:
-        info, baseline = llm.info, standard.baseline
+    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
+        info, baseline = llm.info, inputs.baseline
         level = distance.level_of(info.best_logprobs(distance.TOP_K))
         if level == "tokens" or not {"token_ids", "prefix"} <= set(info.features):
             return _cannot("the engine gives no logprobs for token ids", info)
         if baseline and baseline.facts["evidence"] != level:
             return _cannot(f"its baseline had {baseline.facts['evidence']} evidence", info)
-        text = Filler(**standard.reference.facts["filler"])
+        text = Filler(**inputs.reference.facts["filler"])
         requests = [
             text.request(item) for item in self.items if length_boundaries.fits(info, item.total)
         ]
         if not requests:
             return _cannot(f"the engine has no room for {self.steps} steps", info)
-        healthy = _healthy_rate(standard, info.precision.lowest, level)
+        healthy = _healthy_rate(inputs, info.precision.lowest, level)
         # A baseline took its own path too, so it never makes the floor lower than a healthy one.
         rate = max(healthy or 0.0, _SIDES * baseline.rows[0]["rate"] if baseline else 0.0)
         rules = gate.Rules(
             info.precision.lowest,
             level,
-            standard.alpha,
+            inputs.alpha,
             speller(llm),
             needs_crossings=False,
             is_moe=llm.deployment.shape.is_moe,
@@ -240,8 +240,8 @@ def _doubt(step: Logprobs, level: str) -> float:
     return sum(chance * max(1 - chance, 0.0) for chance in chances)
 
 
-def _healthy_rate(standard: Standard, dtype: str, level: str) -> float | None:
-    rows = standard.reference.rows
+def _healthy_rate(inputs: JudgeInputs, dtype: str, level: str) -> float | None:
+    rows = inputs.reference.rows
     if not all(dtype in row["floors"] for row in rows):
         return None
     floor = sum(row["floors"][dtype][level] for row in rows)

@@ -15,7 +15,7 @@ from pytest_trtllm.core.spec import LLMSpec, LoraSlots
 from pytest_trtllm.store.adapters import make_adapter
 from pytest_trtllm.store.fingerprints import Fingerprints
 from pytest_trtllm.tasks.drift import Drift
-from pytest_trtllm.tasks.lora.suite import configured
+from pytest_trtllm.tasks.lora.suite import from_config
 from pytest_trtllm.tasks.task import Context
 from tests.standin import harness
 from tests.support import models
@@ -26,7 +26,7 @@ VARIANTS = ["mixed", "switching", "eviction", "nemo"]
 
 
 def task(variant, **settings):
-    (only,) = configured(Path(), variants=[variant], **settings)
+    (only,) = from_config(Path(), variants=[variant], **settings)
     return only
 
 
@@ -137,7 +137,7 @@ def test_an_adapters_content_is_in_the_key_and_its_path_is_not(tiny, tmp_path):
 
 def test_the_default_variants_share_one_engine_and_the_users_room_is_kept():
     def specs(**fields):
-        return {t.name: t.spec_for(LLMSpec("m", **fields)) for t in configured(Path())}
+        return {t.name: t.spec_for(LLMSpec("m", **fields)) for t in from_config(Path())}
 
     assert list(specs()) == ["lora-mixed", "lora-switching", "lora-eviction"]
     assert len(set(specs().values())) == 1
@@ -152,7 +152,7 @@ def test_the_room_for_users_adapters_is_read_from_them(tiny, tmp_path):
     make_adapter(tmp_path / "b/final", tiny("llama"), rank=16, targets=["up_proj"])
     (tmp_path / "texts.jsonl").write_text(json.dumps({"prompt": "a", "expected": "b"}))
     adapters = [{"path": f"{name}/final", "texts": "texts.jsonl"} for name in "ab"]
-    tasks = configured(tmp_path, adapters=adapters)
+    tasks = from_config(tmp_path, adapters=adapters)
     assert [t.name for t in tasks[2:]] == ["lora-texts-final-1", "lora-texts-final-2"]
     wanted = LoraSlots(max_rank=16, targets=["q_proj", "up_proj"], gpu=2, cpu=2)
     assert {t.spec_for(LLMSpec("m")).lora for t in tasks} == {wanted}
@@ -173,4 +173,4 @@ def test_bad_settings(tiny, tmp_path, settings, message):
     for name in ("a", "a.nemo"):
         make_adapter(tmp_path / name, tiny("llama"))
     with pytest.raises(ConfigError, match=message):
-        configured(tmp_path, **settings)
+        from_config(tmp_path, **settings)

@@ -8,7 +8,7 @@ import torch
 
 from pytest_trtllm.backends.tokenizer import Tokenizer
 from pytest_trtllm.backends.transformers import loading
-from pytest_trtllm.tasks.lora.suite import configured
+from pytest_trtllm.tasks.lora.suite import from_config
 from tests.support.bench import Bench
 
 TEXTS = {
@@ -48,7 +48,7 @@ def verdict(tiny, trained, tmp_path):
         ]
         (tmp_path / "texts.jsonl").write_text("\n".join(map(json.dumps, rows)))
         adapters = [{"path": str(trained), "texts": "texts.jsonl"}]
-        (task,) = configured(tmp_path, variants=[], adapters=adapters)
+        (task,) = from_config(tmp_path, variants=[], adapters=adapters)
         return Bench(tiny("llama"), task).verdict(fault)
 
     return judged

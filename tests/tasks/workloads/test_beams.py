@@ -13,7 +13,7 @@ from tests.support.bench import Bench
 
 
 def tasks(**settings):
-    return beams.configured(Path(), **settings)
+    return beams.from_config(Path(), **settings)
 
 
 @pytest.fixture(scope="module")
