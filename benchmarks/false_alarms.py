@@ -98,15 +98,10 @@ def populations() -> Iterator[Population]:
 def fails(population: Population, drawn: np.ndarray, alpha: float) -> bool:
     before, after = population.before[drawn].tolist(), population.after[drawn].tolist()
     for size, share in paired.looks(len(drawn), alpha):
-        for_scores, for_lengths = paired.shares(share)
         sides = before[:size], after[:size]
-        if population.lengths:
-            if paired.judge_lengths(*sides, for_lengths):
-                return True
-            continue
+        look = paired.Look(*sides, paired.Metric(""), population.budget, share, lengths=sides)
         # The whole of `paired.judge` would also search for the smallest drop that fails.
-        low = paired.least_drop(*sides, for_scores, binary=paired.is_binary(*sides))
-        if low > population.budget:
+        if paired.other_length(look) if population.lengths else look.low > look.budget:
             return True
     return False
 

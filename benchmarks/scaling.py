@@ -15,13 +15,14 @@ from pathlib import Path
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.formats.config import read_config
 from pytest_trtllm.formats.prompts import read_prompts
-from pytest_trtllm.gates import drift, paired
-from pytest_trtllm.gates.tracks import Step, Track
+from pytest_trtllm.gates import paired
+from pytest_trtllm.gates.drift.steps import ComparedRequest, Step
 from pytest_trtllm.report.files import read_run, write_report
 from pytest_trtllm.runner.cases import Planner
 from pytest_trtllm.store.models import Models
 from pytest_trtllm.store.references import Key, Reference, References, read
 from tests.report.samples import drifted, result_of, run_of
+from tests.support import drifts
 from tests.support.models import ROOT
 
 ALPHA = 0.00025
@@ -46,15 +47,15 @@ def drift_gate(count, _):
         phase = "decode" if at else "prefill"
         return Step(at, phase, 0, 0, top, top, draw.uniform(0, 0.02), 0.01, 0.01)
 
-    tracks = [Track(str(n), [step(at) for at in range(36)], crossings=1) for n in range(count)]
-    return lambda: drift.judge(tracks, drift.Rules("float16", "top-k", ALPHA))
+    requests = [ComparedRequest([step(at) for at in range(36)], crossings=1) for _ in range(count)]
+    return lambda: drifts.judge(requests, alpha=ALPHA)
 
 
 def paired_gate(count, _):
     draw = random.Random(0)
     before = [draw.uniform(0, 60) for _ in range(count)]
     after = [score + draw.gauss(0, 3) for score in before]
-    return lambda: paired.judge(before, after, paired.Metric("score"), 0, ALPHA)
+    return lambda: paired.judge(paired.Look(before, after, paired.Metric("score"), 0, ALPHA))
 
 
 def configurations(count, folder):

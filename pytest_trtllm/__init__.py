@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     from .core.verdict import Verdict as Verdict
     from .store.adapters import make_adapter as make_adapter
     from .tasks.benchmarks.custom import Benchmark as Benchmark
-    from .tasks.drift import Drift as Drift
+    from .tasks.drift.prompts import Drift as Drift
     from .tasks.similarity import Similarity as Similarity
     from .tasks.summarization import Summarization as Summarization
 
 _HOMES = {
     "Adapter": "core.generation",
     "Benchmark": "tasks.benchmarks.custom",
-    "Drift": "tasks.drift",
+    "Drift": "tasks.drift.prompts",
     "GenerationOutput": "core.generation",
     "LLM": "core.llm",
     "LLMSpec": "core.spec",

@@ -6,6 +6,7 @@ models:
     revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
     configs:
       - {dtype: float16, suites: [drift, similarity]}
+      - {dtype: bfloat16}
 
   - model: EleutherAI/pythia-14m
     revision: cf967c0a9a04383db6f7b1108d86b2962634b4ac
@@ -13,7 +14,6 @@ models:
     configs:
       - {dtype: float32, suites: [drift, similarity, text, sampler]}
       - {dtype: float16}
-      - {dtype: bfloat16}
       - {dtype: float32, tp: 2}
       - dtype: float32
         options: {kv_cache_config: {enable_block_reuse: true}}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -54,6 +54,9 @@ class Backend(ABC):
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
         return self.tokenizer.decode(token_ids, special)
+
+    def token_texts(self, token_ids: Iterable[int]) -> Mapping[int, str]:
+        return {token: self.decode([token], True) or f"#{token}" for token in set(token_ids)}
 
     def prompt_ids(self, request: Request) -> tuple[int, ...]:
         return self.tokenizer.prompt_ids(request)

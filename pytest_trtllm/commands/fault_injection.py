@@ -15,6 +15,7 @@ from ..core.verdict import REGRESSION
 from ..runner.baselines import baseline_name
 from ..runner.cases import Case
 from ..runner.checker import Checker
+from ..runner.flow import examine
 from ..runtime.handles import SubstituteLLM
 from ..tasks.task import JudgeInputs, Task
 from .faults import Fault
@@ -92,7 +93,7 @@ class Planter:
             # Loads it, so that the clock leaves that out.
             llm.info  # noqa: B018
             started = time.monotonic()
-            verdict = task.judge(self.seen_as(llm), inputs).verdict
+            verdict = examine(self.seen_as(llm), task, inputs).verdict()
         except (Unavailable, Unsupported) as error:
             return Trial(case, ABSENT, str(error))
         except EngineError as error:
@@ -121,7 +122,7 @@ class Planter:
         backend = case.spec.backend
         backend = self.session.pool.backend(backend) if backend == "auto" else backend
         references = self.session.references
-        name = key and baseline_name(references, key, case.spec, backend, precision)
+        name = baseline_name(references, key, case.spec, backend, precision) if key else None
         baseline = references.find(key, name) if key else None
         if baseline and baseline.facts.get("reference") != reference.checksum:
             raise Unavailable(f"the baseline {name} is stale; accept a new one")

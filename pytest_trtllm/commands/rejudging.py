@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,28 +10,24 @@ from typing import Any
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.frozen import thaw
-from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, REGRESSION, Result, Verdict
-from ..gates import drift, similarity
+from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, REGRESSION, Finding, Result, Verdict
+from ..gates import paired, similarity
+from ..gates.drift import judging
+from ..gates.drift.rules import LIMITED
+from ..gates.rules import decide, note
 from ..report import run_status
 from ..report.results import Run
 from ..tasks import scored
 from ..tasks.benchmarks import perplexity
-from ..tasks.task import Task
 
 LIMITS = {"margin": "drift", "far_out": "drift", "threshold": "similarity", "budget": "paired"}
-# The tasks whose `judge` adds no condition after its gate's verdict. Any other may have one that
-# it did not look at once the gate had failed, so its failure must never become a pass.
-GATE_ALONE = ("Drift", "Similarity", "ScoredTask", "Perplexity", "JsonSchema", "BeamSummarization")
+# By gate, the rules that are asked again. The findings of all others stand as they were stored.
+_ASKED_AGAIN = {
+    "drift": LIMITED,
+    "similarity": [rule.name for rule in similarity.RULES],
+    "paired": [rule.name for rule in paired.RULES],
+}
 _OF_PERPLEXITY = "log-likelihood"
-
-
-def labelled(result: Result, task: Task, accepting: bool) -> Result:
-    """With what, besides its gate, the result rests on."""
-    judge = type(task).judge
-    ours = judge.__module__.startswith("pytest_trtllm.")
-    alone = ours and judge.__qualname__.removesuffix(".judge") in GATE_ALONE
-    basis = "accept" if accepting else "gate" if alone else "task"
-    return replace(result, provenance={**result.provenance, "decided_by": basis})
 
 
 def judge_again(run: Run, limits: Mapping[str, Any]) -> Run:
@@ -77,14 +73,11 @@ def _check(limits: Mapping[str, Any]) -> None:
 
 def _verdict(result: Result, limits: Mapping[str, Any]) -> Verdict | str:
     """The new verdict, or why there is none."""
-    basis = result.provenance.get("decided_by")
-    if basis == "accept":
+    if result.data.get("accepting") or result.provenance.get("decided_by") == "accept":
         return "its run was accepting baselines"
     status = PASSED if result.status == RECORDED else result.status
-    fields = {name: getattr(result, name) for name in Verdict.__dataclass_fields__}
-    stored, judge = Verdict(**{**fields, "status": status}), _JUDGES[result.gate]
     try:
-        control, verdict = judge(stored, {}), judge(stored, limits)
+        control, verdict = _under(result, {}), _under(result, limits)
     except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
         control = verdict = None
     if control is None or control.status != status:
@@ -93,9 +86,41 @@ def _verdict(result: Result, limits: Mapping[str, Any]) -> Verdict | str:
         return "it does not rest on these limits, or its figures are missing"
     if verdict is None:
         return "it stopped early, and these limits need the other samples"
-    if verdict.status == PASSED != status and basis != "gate":
+    # In format 1, a task did not look at its other conditions once its gate had failed.
+    unknown = "findings" not in result.data and result.provenance.get("decided_by") != "gate"
+    if verdict.status == PASSED != status and unknown:
         return "only a run can show that it meets its task's other conditions"
     return verdict
+
+
+def _under(result: Result, limits: Mapping[str, Any]) -> Verdict | None:
+    data: Mapping[str, Any] = result.data
+    if result.gate == "drift":
+        found: list[Finding] | None = judging.judge_again(data, limits)
+    elif result.gate == "similarity":
+        found = similarity.judge_again(data, limits.get("threshold", result.limit))
+    else:
+        data = {**data, "budget": _points(data, limits.get("budget"))}
+        found = scored.judge_looks(data)
+    kept = [one for one in _stored_findings(data) if one.rule not in _ASKED_AGAIN[result.gate]]
+    return decide(result.gate, [note(**data), *kept, *found]) if found else None
+
+
+def _stored_findings(data: Mapping[str, Any]) -> list[Finding]:
+    if "findings" in data:
+        return [Finding(**stored) for stored in data["findings"]]
+    # Format 1 kept one finding a stage that no margin changes.
+    fixed = (stage.get("fixed") for stage in (data.get("stages") or {"": data}).values())
+    return [Finding(summary, kind=status) for status, summary in filter(None, fixed)]
+
+
+def _points(data: Mapping[str, Any], budget: scored.Budget) -> float:
+    """The budget means what it does in a config, which for perplexity is not points of score."""
+    if budget is None:
+        return data["budget"]
+    if data["metric"]["name"] == _OF_PERPLEXITY:
+        return perplexity.from_config(Path(), budget=budget).allowance(data["score"], 0.0)
+    return scored.points(budget, data["score"])
 
 
 def _replaced(old: Result, verdict: Verdict) -> Result:
@@ -112,29 +137,3 @@ def _kept(old: Result, reason: str) -> Result:
         return replace(old, details=[*old.details, line])
     details = [f"at first {old.status}: {old.summary}", *old.details]
     return replace(old, status=INCONCLUSIVE, summary=line, details=details, limit=None)
-
-
-def _drift(verdict: Verdict, limits: Mapping[str, Any]) -> Verdict | None:
-    return drift.judge_again(verdict, margin=limits.get("margin"), far_out=limits.get("far_out"))
-
-
-def _similarity(verdict: Verdict, limits: Mapping[str, Any]) -> Verdict | None:
-    return similarity.judge_again(verdict, threshold=limits.get("threshold"))
-
-
-def _paired(verdict: Verdict, limits: Mapping[str, Any]) -> Verdict | None:
-    """The budget means what it does in a config, which for perplexity is not points of score."""
-    if (budget := limits.get("budget")) is None:
-        return scored.judge_again(verdict)
-    score = verdict.data["score"]
-    if verdict.data["metric"]["name"] == _OF_PERPLEXITY:
-        task = perplexity.from_config(Path(), budget=budget)
-        return scored.judge_again(verdict, budget=task.allowance(score, 0.0))
-    return scored.judge_again(verdict, budget=scored.points(budget, score))
-
-
-_JUDGES: dict[str, Callable[[Verdict, Mapping[str, Any]], Verdict | None]] = {
-    "drift": _drift,
-    "similarity": _similarity,
-    "paired": _paired,
-}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -81,6 +81,9 @@ class LLM(Protocol):
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
         """The text of these ids; `special` keeps special tokens."""
+
+    def token_texts(self, token_ids: Iterable[int]) -> Mapping[int, str]:
+        """Each token's own text, for messages."""
 
 
 class Oracle(Protocol):

@@ -14,6 +14,34 @@ REGRESSION = "regression"
 INCONCLUSIVE = "inconclusive"
 RECORDED = "recorded"
 
+# A finding is of one of the first three kinds above, or of these.
+HARD_FAILURE = "hard failure"
+NEEDS_BASELINE = "needs a baseline"
+NEEDS_REASON = "needs a reason"
+ACCEPTED = "accepted"
+NOTE = "note"
+NOTICE = "notice"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one rule found. A note only adds details and data; a notice is shown on a pass too.
+
+    `part` is the stage that it is about, `gate` its own where that is not the task's, and `repeat`
+    names more measuring, which could settle it.
+    """
+
+    summary: str
+    details: Sequence[str] = ()
+    kind: str = NOTE
+    rule: str = ""
+    part: str = ""
+    measured: float | None = None
+    limit: float | None = None
+    data: Mapping[str, Any] = field(default_factory=FrozenMap)
+    gate: str = ""
+    repeat: str | None = None
+
 
 @dataclass(frozen=True)
 class Verdict:

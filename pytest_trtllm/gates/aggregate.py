@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from ..core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Verdict
+from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
+from .rules import Rule, apply
 
 _quantile = NormalDist().inv_cdf
 
@@ -53,31 +54,55 @@ HYPOTHESES = {
 }
 
 
-def unfailable(reference: float, hypothesis: Hypothesis) -> Verdict | None:
+def unfailable(reference: float, hypothesis: Hypothesis) -> str | None:
     """No score is below 0, so a placeholder such as `accuracy: 0` would pass anything."""
     threshold = hypothesis.threshold(reference)
     if threshold > 0 or not hypothesis.higher_is_better:
         return None
-    summary = (
+    return (
         f"the reference is {reference:g} and its threshold {threshold:.3f}, which no score could "
         "miss; put a measured score in the file, or raise num_samples"
     )
-    return Verdict(INCONCLUSIVE, "aggregate", summary, None, threshold)
 
 
-def judge(name: str, score: float, reference: float, hypothesis: Hypothesis) -> Verdict:
-    if not math.isfinite(score):
-        return Verdict(REGRESSION, "aggregate", f"{name} is not finite")
-    if vacuous := unfailable(reference, hypothesis):
-        return vacuous
-    threshold, higher = hypothesis.threshold(reference), hypothesis.higher_is_better
-    passed = score >= threshold if higher else score <= threshold
-    summary = (
-        f"{name} {score:.3f} against {reference:.3f}: it must be at "
-        f"{'least' if higher else 'most'} {threshold:.3f}; the smallest detectable change is "
-        f"{hypothesis.theta:.3f}"
-    )
-    data = {"reference": reference, "theta": hypothesis.theta, **vars(hypothesis)}
-    return Verdict(
-        PASSED if passed else REGRESSION, "aggregate", summary, score, threshold, (), data
-    )
+@dataclass(frozen=True)
+class Score:
+    name: str
+    value: float
+    reference: float
+    hypothesis: Hypothesis
+
+    def finding(self) -> Finding:
+        hypothesis, threshold = self.hypothesis, self.hypothesis.threshold(self.reference)
+        summary = (
+            f"{self.name} {self.value:.3f} against {self.reference:.3f}: it must be at "
+            f"{'least' if hypothesis.higher_is_better else 'most'} {threshold:.3f}; the smallest "
+            f"detectable change is {hypothesis.theta:.3f}"
+        )
+        data = {"reference": self.reference, "theta": hypothesis.theta, **vars(hypothesis)}
+        return Finding(summary, measured=self.value, limit=threshold, data=data)
+
+
+def _not_finite(score: Score) -> str | None:
+    return None if math.isfinite(score.value) else f"{score.name} is not finite"
+
+
+def _unfailable(score: Score) -> str | None:
+    return unfailable(score.reference, score.hypothesis)
+
+
+def _beyond(score: Score) -> Finding | None:
+    gap = score.value - score.hypothesis.threshold(score.reference)
+    return score.finding() if (gap < 0 if score.hypothesis.higher_is_better else gap > 0) else None
+
+
+RULES = (
+    Rule("not-finite", HARD_FAILURE, _not_finite, "The score is NaN or infinite"),
+    Rule("unfailable", INCONCLUSIVE, _unfailable, "No score could miss the threshold", final=True),
+    Rule("beyond", REGRESSION, _beyond, "The score is beyond the threshold"),
+    Rule("within-threshold", PASSED, Score.finding, "No rule above found anything"),
+)
+
+
+def judge(score: Score) -> list[Finding]:
+    return apply(RULES, score)

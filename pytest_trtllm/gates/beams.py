@@ -11,14 +11,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ..core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Verdict
-from .drift import MARGINS
+from ..core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Finding
+from . import outliers
+from .drift.comparison import MARGINS
 from .intervals import reach
+from .rules import Rule, apply
 
 # In nats. Keeps float32's noise in a sum of logprobs from being a large ratio.
 EPSILON = 1e-3
 # Wider than for single steps: a request has one error here, and not the mean of dozens.
-FAR_OUT = 10.0
+OUTLIER = 10.0
 # Exact ties cost even a float32 search a few beams.
 SPARE_MISSES = 0.05
 
@@ -37,52 +39,88 @@ class Search:
     missed_floor: float
     example: str = ""
 
+    def ratio(self, least_floor: float = 0.0) -> float:
+        return ((self.error or 0.0) + EPSILON) / (max(self.error_floor, least_floor) + EPSILON)
 
-def judge(searches: Sequence[Search], dtype: str, alpha: float, is_moe: bool = False) -> Verdict:
-    """In a mixture of experts, one request far out shows nothing."""
-    margin, alpha = MARGINS[dtype], alpha / 2
-    scored = [search for search in searches if search.error is not None]
-    logs = [math.log(_ratio(search, search.error_floor)) for search in scored]
-    ratio = math.exp(fmean(logs)) if logs else None
-    limit = min(margin * math.exp(min(reach(logs, alpha), 9.0)), FAR_OUT) if logs else None
-    floor = fmean(search.error_floor for search in searches)
 
-    missed, usual = fmean(s.missed for s in searches), fmean(s.missed_floor for s in searches)
-    extra = [search.missed - margin * search.missed_floor for search in searches]
-    most_missed = margin * usual + SPARE_MISSES + reach(extra, alpha)
-    misses = f"{missed:.0%} of the oracle's beams missed, where a healthy run misses {usual:.0%}"
+class _Searches:
+    def __init__(self, searches: Sequence[Search], dtype: str, alpha: float, is_moe: bool) -> None:
+        margin, alpha = MARGINS[dtype], alpha / 2
+        self.all, self.dtype, self.is_moe = searches, dtype, is_moe
+        self.scored = [search for search in searches if search.error is not None]
+        self.floor = fmean(search.error_floor for search in searches)
+        logs = [math.log(search.ratio()) for search in self.scored]
+        self.ratio = math.exp(fmean(logs or [0.0]))
+        self.limit = min(margin * math.exp(min(reach(logs, alpha), 9.0)), OUTLIER)
+        how_far = [search.ratio(self.floor) for search in self.scored]
+        self.furthest, self.quarter = outliers.telling(how_far, is_moe)
+        self.totals = f"total logprobs are off by {self.ratio:.2f}x the floor"
+        self.has_totals = 2 * len(self.scored) >= len(searches) > 1
+        self.few = f"totals could be compared for only {len(logs)} of {len(searches)} requests"
 
-    def how_far(search: Search) -> float:
-        return _ratio(search, max(search.error_floor, floor))
+        self.missed = fmean(search.missed for search in searches)
+        self.usual = fmean(search.missed_floor for search in searches)
+        extra = [search.missed - margin * search.missed_floor for search in searches]
+        self.most_missed = margin * self.usual + SPARE_MISSES + reach(extra, alpha)
+        self.misses = (
+            f"{self.missed:.0%} of the oracle's beams missed, where a healthy run misses "
+            f"{self.usual:.0%}"
+        )
 
-    def verdict(status: str, summary: str, *details: str) -> Verdict:
-        data = {"floor": floor, "missed": missed, "missed_floor": usual, "scored": len(scored)}
-        return Verdict(status, "beams", summary, ratio, limit, details, data)
+    def blame(self, summary: str) -> Finding:
+        worst = max(self.scored, key=lambda search: search.ratio(self.floor))
+        return Finding(summary, (f"at {worst.name}: {worst.example}", self.misses))
 
-    if ratio and limit:
-        worst = max(scored, key=how_far)
-        blame = (f"at {worst.name}: {worst.example}", misses)
-        totals = f"total logprobs are off by {ratio:.2f}x the floor"
-        if ratio > limit:
-            return verdict(REGRESSION, f"{totals} of {floor:.2g}", *blame)
-        if how_far(worst) > FAR_OUT and not is_moe:
-            far = f"a request's total logprobs are off by {how_far(worst):.1f}x the floor"
-            return verdict(REGRESSION, f"{far} (limit {FAR_OUT:g}x)", *blame)
+
+def _over_margin(run: _Searches) -> Finding | None:
+    return run.blame(f"{run.totals} of {run.floor:.2g}") if run.ratio > run.limit else None
+
+
+def _outlier(run: _Searches) -> Finding | None:
+    far = f"a request's total logprobs are off by {run.furthest:.1f}x the floor"
+    return run.blame(f"{far} (limit {OUTLIER:g}x)") if run.furthest > OUTLIER else None
+
+
+def _missed(run: _Searches) -> Finding | None:
     # In float32 only an exact tie can lead a whole search astray, and two such are beyond chance.
-    astray = dtype == "float32" and not usual and sum(s.missed == 1 for s in searches) > 1
-    if missed > most_missed or astray:
-        worst = max(searches, key=lambda search: search.missed - search.missed_floor)
-        return verdict(REGRESSION, misses, f"at {worst.name}: {worst.example}")
-    if most_missed < 1:
-        misses += f"; would have failed at {most_missed:.0%}, evenly spread"
-    if 2 * len(scored) >= len(searches) > 1:
-        summary = f"{totals}; would have failed at {limit:.2f}x a floor of {floor + EPSILON:.2g}"
-        return verdict(PASSED, summary, misses)
-    few = f"totals could be compared for only {len(scored)} of {len(searches)} requests"
-    if most_missed < 1:
-        return verdict(PASSED, misses, few)
-    return verdict(INCONCLUSIVE, f"{few}; use more samples, or a finer precision", misses)
+    astray = run.dtype == "float32" and not run.usual and sum(s.missed == 1 for s in run.all) > 1
+    if run.missed <= run.most_missed and not astray:
+        return None
+    worst = max(run.all, key=lambda search: search.missed - search.missed_floor)
+    return Finding(run.misses, [f"at {worst.name}: {worst.example}"])
 
 
-def _ratio(search: Search, floor: float) -> float:
-    return ((search.error or 0.0) + EPSILON) / (floor + EPSILON)
+def _unsettled(run: _Searches) -> str | None:
+    return outliers.too_few(len(run.all), run.is_moe) or outliers.unsettled(run.quarter, OUTLIER)
+
+
+def _unfailable(run: _Searches) -> Finding | None:
+    few = Finding(f"{run.few}; use more samples, or a finer precision", [run.misses])
+    return None if run.has_totals or run.most_missed < 1 else few
+
+
+def _within(run: _Searches) -> Finding:
+    limit = f"; would have failed at {run.most_missed:.0%}, evenly spread"
+    misses = run.misses + limit * (run.most_missed < 1)
+    totals = f"{run.totals}; would have failed at {run.limit:.2f}x a floor of "
+    if run.has_totals:
+        return Finding(f"{totals}{run.floor + EPSILON:.2g}", [misses])
+    return Finding(misses, [run.few])
+
+
+RULES = (
+    Rule("over-margin", REGRESSION, _over_margin, "The totals are surely beyond the margin", True),
+    Rule("outlier", REGRESSION, _outlier, f"A request's totals are {OUTLIER:g} floors off", True),
+    Rule("missed", REGRESSION, _missed, "Too many of the oracle's beams are missed", True),
+    Rule("unsettled", INCONCLUSIVE, _unsettled, "A mixture has too few requests to tell"),
+    Rule("unfailable", INCONCLUSIVE, _unfailable, "Few totals are known, and misses cannot fail"),
+    Rule("within-limit", PASSED, _within, "No rule above found anything"),
+)
+
+
+def judge(searches: Sequence[Search], dtype: str, alpha: float, is_moe: bool) -> list[Finding]:
+    run = _Searches(searches, dtype, alpha, is_moe)
+    data = {"floor": run.floor, "missed": run.missed, "missed_floor": run.usual}
+    ratio, limit = (run.ratio, run.limit) if run.scored else (None, None)
+    figures = Finding("", measured=ratio, limit=limit, data=data | {"scored": len(run.scored)})
+    return [*apply(RULES, run), figures]

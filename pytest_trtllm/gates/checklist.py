@@ -1,11 +1,15 @@
-"""One verdict from several separate properties."""
+"""The gate for several separate properties, each of which holds or is broken."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from ..core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Verdict
+from ..core import validation as check
+from ..core.errors import ConfigError
+from ..core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Finding
+from .rules import Rule, apply, note
 
 HELD = "held"
 BROKEN = "broken"
@@ -13,30 +17,58 @@ UNCHECKED = "not checked"
 
 
 @dataclass(frozen=True)
-class Finding:
-    """A part has only `HELD` if the engine was in a situation in which it could have broken."""
+class Part:
+    """A part has only `HELD` if the engine was in a situation in which it could have broken.
+
+    It is not `required` if the model itself never gets into that situation.
+    """
 
     status: str
     note: str
+    required: bool = True
 
 
-def judge(gate: str, parts: Sequence[tuple[str, Finding]]) -> Verdict:
-    def named(status: str) -> list[str]:
-        return [name for name, finding in parts if finding.status == status]
+Parts = Mapping[str, Part]
 
-    held, broken, unchecked = named(HELD), named(BROKEN), named(UNCHECKED)
-    if broken:
-        status, summary = REGRESSION, f"broken: {', '.join(broken)}"
-    elif held:
-        status, summary = PASSED, f"{len(held)} of {len(parts)} parts held"
-        summary += f"; not checked: {', '.join(unchecked)}" if unchecked else ""
-    else:
-        status, summary = INCONCLUSIVE, "no part could be checked on this engine"
-    worst_first = sorted(parts, key=lambda part: (BROKEN, UNCHECKED, HELD).index(part[1].status))
-    return Verdict(
-        status,
-        gate,
-        summary,
-        details=[f"{name} {finding.status}: {finding.note}" for name, finding in worst_first],
-        data={"parts": {name: finding.status for name, finding in parts}},
-    )
+
+def left_out(names: Any, known: Collection[str]) -> Sequence[str]:
+    """The setting `leave_out`, checked."""
+    if not isinstance(names, list | tuple):
+        raise ConfigError(f"leave_out is {names!r}; give a list of parts")
+    check.known_keys(names, known, "part")
+    return names
+
+
+def _named(parts: Parts, status: str) -> list[str]:
+    return [name for name, part in parts.items() if part.status == status]
+
+
+def _broken(parts: Parts) -> str | None:
+    return f"broken: {', '.join(names)}" if (names := _named(parts, BROKEN)) else None
+
+
+def _unchecked(parts: Parts) -> str | None:
+    names = ", ".join(name for name in _named(parts, UNCHECKED) if parts[name].required)
+    advice = f"to go without, give the suite the setting leave_out: [{names}]"
+    return f"not checked: {names}; {advice}" if names else None
+
+
+def _held(parts: Parts) -> str | None:
+    held, unchecked = _named(parts, HELD), _named(parts, UNCHECKED)
+    rest = f"; not checked: {', '.join(unchecked)}" if unchecked else ""
+    return f"{len(held)} of {len(parts)} parts held{rest}" if held else None
+
+
+RULES = (
+    Rule("broken", REGRESSION, _broken, "A part is broken", final=True),
+    Rule("unchecked", INCONCLUSIVE, _unchecked, "A required part could not be checked"),
+    Rule("held", PASSED, _held, "A part has held"),
+)
+
+
+def judge(every: Parts, leave_out: Sequence[str] = ()) -> list[Finding]:
+    parts = {name: part for name, part in every.items() if name not in leave_out}
+    worst_first = [name for status in (BROKEN, UNCHECKED, HELD) for name in _named(parts, status)]
+    lines = [f"{name} {parts[name].status}: {parts[name].note}" for name in worst_first]
+    lines += [f"left out: {', '.join(leave_out)}"] if leave_out else []
+    return [*apply(RULES, parts), note(*lines, parts={n: p.status for n, p in parts.items()})]

@@ -21,6 +21,14 @@ def levels_within(level: str) -> tuple[str, ...]:
     return LEVELS[LEVELS.index(level) :]
 
 
+def best(step: Logprobs) -> int:
+    return max(step, key=step.__getitem__)
+
+
+def top(step: Logprobs, k: int = TOP_K) -> Logprobs:
+    return dict(sorted(step.items(), key=lambda pair: -pair[1])[:k])
+
+
 def is_finite(actual: Logprobs, token: int) -> bool:
     """Minus infinity is a fair logprob for any token but the chosen one."""
     values_ok = all(value < math.inf for value in actual.values())
@@ -45,12 +53,11 @@ def drift(expected: Logprobs, token: int, actual: Logprobs, level: str) -> float
     if level == "tokens":
         return regret(expected, token)
     if level == "top-k":
-        return _total_variation(expected, dict(sorted(actual.items(), key=lambda s: -s[1])[:TOP_K]))
+        return _total_variation(expected, top(actual))
     chosen = {token: actual[token]}
-    best = max(expected, key=expected.__getitem__)
     own = math.exp(actual[token])
     on_its_token = abs(own - chance(expected, token, own))
-    return max(_total_variation({best: expected[best]}, chosen), on_its_token)
+    return max(_total_variation(top(expected, 1), chosen), on_its_token)
 
 
 def _total_variation(expected: Logprobs, actual: Logprobs) -> float:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 
-from ..core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Verdict
+from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
 from .intervals import least_centre, least_net_share
+from .rules import Rule, apply
 
 LENGTH_TOLERANCE = 0.1
 _FIRST_LOOK = 64
@@ -61,75 +64,115 @@ def least_drop(
     return 100 * least_net_share(lost, gained, len(pairs), alpha)
 
 
-def judge(
-    before: Sequence[float],
-    after: Sequence[float],
-    metric: Metric,
-    budget: float,
-    alpha: float,
-    names: Sequence[str] = (),
-) -> Verdict:
-    """A regression when the drop is surely above `budget` points. `names` are the samples'."""
-    if len(after) != len(before) or not all(map(math.isfinite, after)):
-        return Verdict(REGRESSION, "paired", f"{metric.name}: a score is missing or not finite")
-    if not before:
-        return Verdict(INCONCLUSIVE, "paired", "there are no samples")
-    binary, drop = is_binary(before, after), fmean(before) - fmean(after)
-    low = least_drop(before, after, alpha, binary=binary)
-    high = -least_drop(after, before, alpha, binary=binary)
-    scores = f"{metric.name} {fmean(after):.2f} against {fmean(before):.2f} on {len(after)} samples"
-    summary = f"{scores}: drop {drop:.2f} in [{low:.2f}, {high:.2f}], budget {budget:.2f}"
-    data = {"before": list(before), "after": list(after), "budget": budget}
-    limit = budget + drop - low
-    if low > budget:
-        worst = sorted(range(len(after)), key=lambda index: after[index] - before[index])[:3]
-        named = ", ".join(
-            f"sample {names[i] if names else i} ({before[i]:.4g} to {after[i]:.4g})" for i in worst
-        )
-        return Verdict(REGRESSION, "paired", summary, drop, limit, [f"worst: {named}"], data)
-    detectable = _smallest_failing(before, after, metric, budget, alpha)
-    if detectable is None:
-        summary = (
-            f"{scores}: an engine that knows nothing would score {metric.worst:.2f} and still "
-            f"pass with a budget of {budget:.2f}; use more samples, or a task that the model can do"
-        )
-        return Verdict(INCONCLUSIVE, "paired", summary, drop, None, (), data)
-    limit = limit if metric.smooth else detectable
-    summary += f"; would have failed at a drop of {limit:.2f}"
-    return Verdict(PASSED, "paired", summary, drop, limit, (), data)
+@dataclass(frozen=True)
+class Look:
+    """The samples so far. They may drop by `budget` points. `lengths` are before and after."""
+
+    before: Sequence[float]
+    after: Sequence[float]
+    metric: Metric
+    budget: float
+    alpha: float
+    names: Sequence[str] = ()
+    lengths: Sequence[Sequence[int]] = ()
+
+    @property
+    def drop(self) -> float:
+        return fmean(self.before) - fmean(self.after)
+
+    def least(self, before: Sequence[float], after: Sequence[float]) -> float:
+        binary = is_binary(self.before, self.after)
+        return least_drop(before, after, shares(self.alpha)[0], binary=binary)
+
+    @cached_property
+    def low(self) -> float:
+        return self.least(self.before, self.after)
+
+    @property
+    def scores(self) -> str:
+        means = f"{fmean(self.after):.2f} against {fmean(self.before):.2f}"
+        return f"{self.metric.name} {means} on {len(self.after)} samples"
+
+    def __str__(self) -> str:
+        interval = f"[{self.low:.2f}, {-self.least(self.after, self.before):.2f}]"
+        return f"{self.scores}: drop {self.drop:.2f} in {interval}, budget {self.budget:.2f}"
+
+    @cached_property
+    def smallest_failing(self) -> float | None:
+        """The drop that would fail if more and more samples fell to the worst score, if any."""
+
+        def scores(spoiled: int) -> list[float]:
+            return [*[self.metric.worst] * spoiled, *self.after[spoiled:]]
+
+        def fails(spoiled: int) -> bool:
+            return self.least(self.before, scores(spoiled)) > self.budget
+
+        if not fails(len(self.after)):
+            return None
+        spoiled = bisect_left(range(len(self.after)), True, lo=1, key=fails)
+        return max(self.drop, fmean(self.before) - fmean(scores(spoiled)))
 
 
-def _smallest_failing(
-    before: Sequence[float], after: Sequence[float], metric: Metric, budget: float, alpha: float
-) -> float | None:
-    """The drop that would fail if more and more samples fell to the worst score, if any would."""
-    binary = is_binary(before, after)
+def _not_finite(look: Look) -> str | None:
+    whole = len(look.after) == len(look.before) and all(map(math.isfinite, look.after))
+    return None if whole else f"{look.metric.name}: a score is missing or not finite"
 
-    def scores(spoiled: int) -> list[float]:
-        return [*[metric.worst] * spoiled, *after[spoiled:]]
 
-    def fails(spoiled: int) -> bool:
-        return least_drop(before, scores(spoiled), alpha, binary=binary) > budget
+def _no_samples(look: Look) -> str | None:
+    return None if look.before else "there are no samples"
 
-    passing, failing = 0, len(before)
-    if not fails(failing):
+
+def _dropped(look: Look) -> Finding | None:
+    if look.low <= look.budget:
         return None
-    while failing - passing > 1:
-        middle = (passing + failing) // 2
-        passing, failing = (passing, middle) if fails(middle) else (middle, failing)
-    return fmean(before) - fmean(scores(failing))
+    before, after, names = look.before, look.after, look.names or range(len(look.after))
+    worst = sorted(range(len(after)), key=lambda index: after[index] - before[index])[:3]
+    named = ", ".join(f"sample {names[i]} ({before[i]:.4g} to {after[i]:.4g})" for i in worst)
+    limit = look.budget + look.drop - look.low
+    return Finding(str(look), [f"worst: {named}"], measured=look.drop, limit=limit)
 
 
-def judge_lengths(before: Sequence[int], after: Sequence[int], alpha: float) -> Verdict | None:
-    """A regression when outputs surely grew or shrank by more than a tenth."""
-    pairs = list(zip(before, after, strict=True))
+def other_length(look: Look) -> Finding | None:
+    if not look.lengths:
+        return None
+    pairs, alpha = list(zip(*look.lengths, strict=True)), shares(look.alpha)[1] / 2
     grown = [new - old - LENGTH_TOLERANCE * old for old, new in pairs]
     shrunk = [old - new - LENGTH_TOLERANCE * old for old, new in pairs]
-    if max(least_centre(grown, alpha / 2), least_centre(shrunk, alpha / 2)) <= 0:
+    if max(least_centre(grown, alpha), least_centre(shrunk, alpha)) <= 0:
         return None
+    before, after = map(fmean, look.lengths)
     summary = (
-        f"outputs have {fmean(after):.1f} tokens on average against {fmean(before):.1f}, "
+        f"outputs have {after:.1f} tokens on average against {before:.1f}, "
         f"surely more than {LENGTH_TOLERANCE:.0%} apart"
     )
-    change = (fmean(after) - fmean(before)) / max(fmean(before), 1)
-    return Verdict(REGRESSION, "length", summary, change, LENGTH_TOLERANCE)
+    change = (after - before) / max(before, 1)
+    return Finding(summary, measured=change, limit=LENGTH_TOLERANCE, gate="length")
+
+
+def _unfailable(look: Look) -> Finding | None:
+    summary = (
+        f"{look.scores}: an engine that knows nothing would score {look.metric.worst:.2f} and "
+        f"still pass with a budget of {look.budget:.2f}; use more samples, or a task that the "
+        "model can do"
+    )
+    return Finding(summary, measured=look.drop) if look.smallest_failing is None else None
+
+
+def _within(look: Look) -> Finding:
+    limit = look.budget + look.drop - look.low if look.metric.smooth else look.smallest_failing
+    summary = f"{look}; would have failed at a drop of {limit:.2f}"
+    return Finding(summary, measured=look.drop, limit=limit)
+
+
+RULES = (
+    Rule("not-finite", HARD_FAILURE, _not_finite, "A score is missing, NaN or infinite"),
+    Rule("no-samples", INCONCLUSIVE, _no_samples, "There are no samples", final=True),
+    Rule("dropped", REGRESSION, _dropped, "The drop is surely above the budget", final=True),
+    Rule("length", REGRESSION, other_length, "Lengths surely changed by a tenth", final=True),
+    Rule("unfailable", INCONCLUSIVE, _unfailable, "Knowing nothing would pass too", final=True),
+    Rule("within-budget", PASSED, _within, "No rule above found anything"),
+)
+
+
+def judge(look: Look) -> list[Finding]:
+    return apply(RULES, look)

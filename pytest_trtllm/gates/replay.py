@@ -55,7 +55,7 @@ def drifts(check: Plain, pairs: Pairs) -> list[tuple[float, float, str]]:
     return found
 
 
-def excess(steps: Sequence[tuple[float, float, str]]) -> float:
+def over_floor(steps: Sequence[tuple[float, float, str]]) -> float:
     floor = sum(step[1] + EPSILON for step in steps)
     return sum(step[0] + EPSILON for step in steps) / floor
 
@@ -84,9 +84,9 @@ def verdict(check: Plain, pairs: Pairs) -> tuple[int, str]:
     if not steps:
         return 2, "No step could be compared"
     figures = (
-        f"over {len(steps)} steps the drift is {excess(steps):.2f}x a healthy run's "
+        f"over {len(steps)} steps the drift is {over_floor(steps):.2f}x a healthy run's "
         f"(limit {check['limit']:.2f}x)"
     )
-    if excess(steps) <= check["limit"]:
+    if over_floor(steps) <= check["limit"]:
         return 0, f"OK: {figures}"
     return 1, f"FAULT: {figures}\nWorst in {max(steps, key=lambda s: s[0] - s[1])[2]}"

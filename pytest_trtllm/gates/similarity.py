@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from difflib import SequenceMatcher
+from statistics import fmean
 from typing import Any
 
-from ..core import validation as check
-from ..core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Verdict
+from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, NEEDS_REASON, PASSED, REGRESSION, Finding
+from .rules import Rule, apply, note
 
 # A token is a near-tie when the oracle loses less by it than this many times the floor.
 NEAR_TIE = 12.0
+# Unrelated texts of one language score about 0.3.
+FAR_TEXT = 0.5
+_DEGENERATE = re.compile(r"\s*|(.{1,8}?)\1{3,}.{0,8}", re.DOTALL)
+_TEXTS_SHOWN = 5
 _TEXTS_KEPT = 8
 _CHARACTERS_KEPT = 1500
 
@@ -68,8 +74,8 @@ class _Measure:
         if self.has_keywords:
             return _Match(self.whole, max(self.size, 1), True, "has its keywords")
         if self.head is not None:
-            note = f"parted at a near-tie after {self.head_size} characters"
-            return _Match(self.head, self.head_size, self.head >= threshold, note)
+            parted = f"parted at a near-tie after {self.head_size} characters"
+            return _Match(self.head, self.head_size, self.head >= threshold, parted)
         # Two empty texts agree, but that compares nothing.
         return _Match(self.whole, 0, self.blank)
 
@@ -79,63 +85,99 @@ def ratio(actual: str, expected: str) -> float:
     return SequenceMatcher(None, actual, expected, autojunk=False).ratio()
 
 
-def judge(samples: Sequence[Sample], threshold: float) -> Verdict:
+class _Matches:
+    """`picks` says which of each sample's measures counts."""
+
+    def __init__(
+        self, names: Sequence[str], measures: Sequence[Sequence[_Measure]], threshold: float
+    ) -> None:
+        self.names, self.threshold = names, threshold
+        self.picks = [
+            next((i for i, m in enumerate(each) if m.match(threshold).ok), 0) for each in measures
+        ]
+        self.chosen = [each[pick] for each, pick in zip(measures, self.picks, strict=True)]
+        self.matches = [measure.match(threshold) for measure in self.chosen]
+        self.failed = [index for index, match in enumerate(self.matches) if not match.ok]
+        pairs = zip(self.chosen, self.matches, strict=True)
+        total = sum(max(measure.size, match.compared) for measure, match in pairs)
+        self.share = sum(match.compared for match in self.matches) / (total or 1)
+
+    def findings(self) -> list[Finding]:
+        ratios = [match.ratio for match in self.matches]
+        # A text that passes by its keywords does not rest on its ratio.
+        telling = [ratios[i] for i in self.failed] or [r for r in ratios if r >= self.threshold]
+        pairs = zip(self.names, self.matches, strict=True)
+        notes = [f"{name} {match.note}" for name, match in pairs if match.note and not self.failed]
+        data = {"ratios": [round(one, 4) for one in ratios], "compared": self.share}
+        lowest = min(telling, default=None)
+        figures = Finding("", notes, measured=lowest, limit=self.threshold, data=data)
+        return [*apply(RULES, self), figures]
+
+
+def _dissimilar(run: _Matches) -> str | None:
+    under = f"{len(run.failed)} of {len(run.names)} texts are under {run.threshold:g}"
+    return under if run.failed else None
+
+
+def _little_compared(run: _Matches) -> str | None:
+    little = f"only {run.share:.0%} of the reference text could be compared"
+    advice = "use more prompts, or ones that the model is surer of"
+    return f"{little}; {advice}" if run.share < 0.5 else None
+
+
+def _similar(run: _Matches) -> str:
+    return f"{len(run.names)} texts match, with {run.share:.0%} of the reference text compared"
+
+
+RULES = (
+    Rule("dissimilar", REGRESSION, _dissimilar, "A text is under the threshold", final=True),
+    Rule("little-compared", INCONCLUSIVE, _little_compared, "Under half the text was compared"),
+    Rule("similar", PASSED, _similar, "No rule above found anything"),
+)
+
+
+def _degenerate(samples: Sequence[Sample]) -> str | None:
+    sound = [sample for sample in samples if not _DEGENERATE.fullmatch(sample.expected)]
+    found = [sample for sample in sound if _DEGENERATE.fullmatch(sample.actual)]
+    if 2 * len(found) <= len(sound) and any(sample.actual for sample in samples):
+        return None
+    example = (found or samples)[0].actual
+    return f"most texts are empty or repeat a few characters, such as {example!r:.40}"
+
+
+def _far(samples: Sequence[Sample]) -> str | None:
+    mean = fmean(ratio(sample.actual, sample.expected) for sample in samples)
+    return f"the texts are only {mean:.2f} similar to the oracle's" if mean < FAR_TEXT else None
+
+
+# To a run as a baseline, on its samples against the oracle's texts.
+OBJECTIONS = (
+    Rule("degenerate", HARD_FAILURE, _degenerate, "Most texts are empty, or one repeated piece"),
+    Rule("far-text", NEEDS_REASON, _far, f"The texts' mean similarity is under {FAR_TEXT}"),
+)
+
+
+def judge(samples: Sequence[Sample], threshold: float) -> list[Finding]:
     options = [[one, one.otherwise] if one.otherwise else [one] for one in samples]
     measures = [[_Measure.of(option) for option in each] for each in options]
-    names = [sample.name for sample in samples]
-    verdict, picks, matches = _conclude(names, measures, threshold)
-    chosen = [each[pick] for each, pick in zip(options, picks, strict=True)]
-    failed = [pair for pair in zip(chosen, matches, strict=True) if not pair[1].ok]
-    worst = sorted(range(len(names)), key=lambda i: (matches[i].ok, measures[i][picks[i]].whole))
-    return replace(
-        verdict,
-        details=[line for pair in failed[:5] for line in _contrast(*pair)] or verdict.details,
-        data={
-            **verdict.data,
-            "names": names,
-            "measures": [[astuple(measure) for measure in each] for each in measures],
-            "samples": [_kept(chosen[i], measures[i][picks[i]]) for i in worst[:_TEXTS_KEPT]],
-        },
+    run = _Matches([sample.name for sample in samples], measures, threshold)
+    chosen = [each[pick] for each, pick in zip(options, run.picks, strict=True)]
+    worst = sorted(range(len(samples)), key=lambda i: (run.matches[i].ok, run.chosen[i].whole))
+    shown = note(
+        *(line for i in run.failed[:_TEXTS_SHOWN] for line in _contrast(chosen[i], run.matches[i])),
+        names=run.names,
+        measures=[[astuple(measure) for measure in each] for each in measures],
+        samples=[_kept(chosen[i], run.chosen[i]) for i in worst[:_TEXTS_KEPT]],
     )
+    return [*run.findings(), shown]
 
 
-def judge_again(verdict: Verdict, *, threshold: float | None = None) -> Verdict:
+def judge_again(data: Mapping[str, Any], threshold: float) -> list[Finding]:
     """From the stored figures, as the stored texts are few and cut short."""
-    threshold = verdict.limit if threshold is None else threshold
-    check.number("threshold", threshold, 0, 1, above=True)
-    measures = [[_Measure(*stored) for stored in each] for each in verdict.data["measures"]]
-    again, _, _ = _conclude(verdict.data["names"], measures, threshold or 1.0)
-    return replace(again, data={**verdict.data, **again.data})
-
-
-def _conclude(
-    names: Sequence[str], measures: Sequence[Sequence[_Measure]], threshold: float
-) -> tuple[Verdict, list[int], list[_Match]]:
-    """Also which of its measures counted for each sample, and how that matched."""
-    picks = [next((i for i, m in enumerate(ms) if m.match(threshold).ok), 0) for ms in measures]
-    chosen = [each[pick] for each, pick in zip(measures, picks, strict=True)]
-    matches = [measure.match(threshold) for measure in chosen]
-    pairs = list(zip(names, matches, strict=True))
-    failed = [(name, found) for name, found in pairs if not found.ok]
-    total = sum(max(one.size, found.compared) for one, found in zip(chosen, matches, strict=True))
-    share = sum(found.compared for found in matches) / total if total else 0.0
-    lowest = min((found.ratio for _, found in failed or pairs), default=0.0)
-    details = [f"{name} {found.note}" for name, found in pairs if found.note and found.ok]
-    if failed:
-        status = REGRESSION
-        summary = f"{len(failed)} of {len(names)} texts are under {threshold:g}"
-        details = [_heading(name, found) for name, found in failed[:5]]
-    elif share < 0.5:
-        status = INCONCLUSIVE
-        summary = (
-            f"only {share:.0%} of the reference text could be compared; "
-            "use more prompts, or ones that the model is surer of"
-        )
-    else:
-        status = PASSED
-        summary = f"{len(names)} texts match, with {share:.0%} of the reference text compared"
-    data = {"ratios": [round(found.ratio, 4) for found in matches], "compared": share}
-    return Verdict(status, "similarity", summary, lowest, threshold, details, data), picks, matches
+    measures = [[_Measure(*stored) for stored in each] for each in data["measures"]]
+    run = _Matches(data["names"], measures, threshold)
+    headings = (_heading(run.names[i], run.matches[i]) for i in run.failed[:_TEXTS_SHOWN])
+    return [*run.findings(), note(*headings)]
 
 
 def _heading(name: str, found: _Match) -> str:
@@ -143,12 +185,11 @@ def _heading(name: str, found: _Match) -> str:
 
 
 def _contrast(sample: Sample, found: _Match) -> list[str]:
-    keywords = [f"  keywords {list(sample.keywords)}"] if sample.keywords else []
     return [
         _heading(sample.name, found),
         f"  expected {sample.expected!r:.300}",
         f"  got      {sample.actual!r:.300}",
-        *keywords,
+        f"  keywords {list(sample.keywords)}" if sample.keywords else "",
     ]
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import pytest
 
-from ..commands.rejudging import labelled
 from ..core.errors import ConfigError, Inconclusive, Regression
 from ..core.spec import LLMSpec
 from ..core.verdict import INCONCLUSIVE, REGRESSION, Verdict
@@ -36,7 +35,7 @@ class RunningTest:
         """Returns a verdict of passed or recorded, and raises for any other."""
         __tracebackhide__ = True
         verdict, result = self._state.checker.check(llm, task)
-        self._planned.results.append(labelled(result, task, self._session.settings.accept))
+        self._planned.results.append(result)
         if verdict.status not in (REGRESSION, INCONCLUSIVE):
             return verdict
         rerun = self._state.command("--trtllm-only", self._planned.name)

@@ -8,13 +8,16 @@ from pathlib import Path
 
 from ..core.errors import ConfigError, StaleReference
 from ..core.frozen import digest, thaw
-from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, REGRESSION, Result, Verdict
+from ..core.verdict import ACCEPTED, HARD_FAILURE, NOTICE, Finding, Result, Verdict
+from ..gates import accepting
+from ..gates.rules import decide, deciding, fails, note
 from ..runtime.conflicts import check_lengths
 from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
-from ..tasks.task import JudgeInputs, Judgement, Task
+from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name
 from .checkpoint_text import text_differences
+from .flow import Examination, examine
 from .provenance import since
 from .session import Session, required_lengths
 
@@ -42,9 +45,9 @@ class Checker:
                 "check takes an LLM from the `llm` or `llm_factory` fixture, then a task such "
                 "as Drift([...])"
             )
+        names = {"model": llm.spec.name, "configuration": llm.spec.label, "task": task.name}
         if differences := text_differences(self.session.pool, llm.deployment):
-            verdict = Verdict(REGRESSION, "checkpoint text", differences[0], details=differences[1])
-            names = {"model": llm.spec.name, "configuration": llm.spec.label, "task": task.name}
+            verdict = decide("checkpoint text", [Finding(*differences, HARD_FAILURE, "differs")])
             return verdict, Result(**thaw(verdict) | names, backend=llm.spec.backend, device="none")
         task, key = self.session.bind(llm.deployment, task)
         reference = self.reference(llm, task, key)
@@ -52,18 +55,14 @@ class Checker:
             check_lengths(llm.spec, llm.deployment.shape, lengths)
         info = llm.info
         tokens, started = llm.generated_tokens, time.monotonic()
-        inputs = JudgeInputs(reference, None, self.alpha)
-        verdict = self._verdict(llm, task, key, inputs) if key else task.judge(llm, inputs).verdict
-        if reference.provenance.get("oracle", "transformers") != "transformers":
-            label = f"the oracle is {reference.provenance['oracle']}, not float32 transformers"
-            verdict = replace(verdict, details=(*verdict.details, label))
-        if key and key.stem in self.session.recorded and verdict.status == PASSED:
-            verdict = replace(verdict, status=RECORDED)
+        findings = self._findings(llm, task, key, JudgeInputs(reference, None, self.alpha))
+        if (oracle := reference.provenance.get("oracle", "transformers")) != "transformers":
+            findings.append(note(f"the oracle is {oracle}, not float32 transformers"))
+        recorded = self.session.recorded.get(key.stem) if key else None
+        findings += [Finding(notice, kind=NOTICE) for notice in recorded or ()]
+        verdict = decide(task.gate, findings, new_reference=recorded is not None)
         return verdict, Result(
-            **thaw(verdict),
-            model=llm.spec.name,
-            configuration=llm.spec.label,
-            task=task.name,
+            **thaw(verdict) | names,
             backend=info.backend,
             device=info.device,
             tokens=llm.generated_tokens - tokens,
@@ -96,9 +95,11 @@ class Checker:
             )
         return baseline
 
-    def _verdict(self, llm: PooledLLM, task: Task, key: Key, inputs: JudgeInputs) -> Verdict:
+    def _findings(
+        self, llm: PooledLLM, task: Task, key: Key | None, inputs: JudgeInputs
+    ) -> list[Finding]:
         references, info = self.session.references, llm.info
-        if self.session.settings.accept:
+        if key and self.session.settings.accept:
             name = baseline_name(
                 references, key, llm.spec, info.backend, info.precision, accepting=True
             )
@@ -108,21 +109,21 @@ class Checker:
                 accepted = bool(earlier and earlier.provenance.get("run") == self.run)
                 self.layouts.admit(self.session, llm.deployment, key, name, accepted=accepted)
                 if not accepted:
-                    judgement = task.judge(llm, replace(inputs, accepting=True))
-                    return self._accept(llm, key, name, inputs.reference, judgement)
-        inputs = replace(inputs, baseline=self.baseline(llm, key, inputs.reference))
-        return self.with_changes(task.judge(llm, inputs).verdict, llm, inputs)
+                    inputs = replace(inputs, accepting=True, replaced=earlier)
+                    return self._accept(llm, key, name, examine(llm, task, inputs))
+        baseline = self.baseline(llm, key, inputs.reference) if key else None
+        return self.with_changes(llm, examine(llm, task, replace(inputs, baseline=baseline)))
 
-    def with_changes(self, verdict: Verdict, llm: PooledLLM, inputs: JudgeInputs) -> Verdict:
-        """A regression, with what differs from the run that it was held against."""
-        then = (inputs.baseline or inputs.reference).provenance
-        if verdict.status != REGRESSION or not then:
-            return verdict
-        now = self.session.provenance(llm.info, llm.spec)
-        if inputs.baseline:
-            now |= self._checkpoint(llm)
-        lines = since("baseline" if inputs.baseline else "reference", then, now)
-        return replace(verdict, details=(*verdict.details, *lines))
+    def with_changes(self, llm: PooledLLM, run: Examination) -> list[Finding]:
+        """Its findings. A regression's say what differs from the run that it was held against."""
+        baseline = run.inputs.baseline
+        then = (baseline or run.inputs.reference).provenance
+        if not fails(run.findings) or not then:
+            return [*run.findings]
+        now = self.session.provenance(llm.info, llm.spec) | (
+            self._checkpoint(llm) if baseline else {}
+        )
+        return [*run.findings, note(*since("baseline" if baseline else "reference", then, now))]
 
     def _checkpoint(self, llm: PooledLLM) -> dict[str, str]:
         """A baseline goes by its checkpoint's name, under which the files may be replaced."""
@@ -132,22 +133,34 @@ class Checker:
         files = prints.model(place) if place.is_dir() else prints.file(place)
         return {"checkpoint files": digest(files, 8)}
 
-    def _accept(
-        self, llm: PooledLLM, key: Key, name: str, reference: Reference, judgement: Judgement
-    ) -> Verdict:
-        verdict, reason = judgement.verdict, self.session.settings.accept_reason
-        if judgement.baseline is None:
-            return verdict
-        if judgement.excess and not reason:
-            refusal = (
-                f"Not accepted: {judgement.excess}. If that is intended, say why with "
-                "--trtllm-accept-reason"
-            )
-            status = INCONCLUSIVE if verdict.status == PASSED else verdict.status
-            return replace(verdict, status=status, details=(*verdict.details, refusal))
+    def _accept(self, llm: PooledLLM, key: Key, name: str, run: Examination) -> list[Finding]:
+        candidate, reason = run.candidate(), self.session.settings.accept_reason
+        findings = [
+            *run.findings,
+            *(candidate.objections if candidate else ()),
+            note(accepting=True),
+        ]
+        refusals = accepting.refusals(findings, reason)
+        if refusals or not candidate:
+            return findings + refusals
         made = self.session.provenance(llm.info, llm.spec) | self._checkpoint(llm)
         made |= {"run": self.run, "layout": llm.spec.label, "reason": reason}
-        facts = thaw({**judgement.baseline.facts, "reference": reference.checksum})
-        baseline = Reference(thaw(judgement.baseline.rows), facts, made)
-        path = self.session.references.save(key, baseline, name)
-        return replace(verdict, status=RECORDED, summary=f"accepted as the baseline in {path}")
+        facts = thaw({**candidate.facts, "reference": run.inputs.reference.checksum})
+        path = self.session.references.save(key, Reference(thaw(candidate.rows), facts, made), name)
+        summary = f"accepted as the baseline in {path}"
+        accepted = replace(deciding(findings), kind=ACCEPTED, rule="accepted", summary=summary)
+        return [accepted, *findings, *_replacing(name, run)]
+
+
+def _replacing(name: str, run: Examination) -> list[Finding]:
+    """The same measurements, judged against the baseline that they take the place of."""
+    if not (old := run.inputs.replaced):
+        return []
+    against = "which was of another recording of the reference"
+    if old.facts.get("reference") == run.inputs.reference.checksum:
+        verdict = replace(run, inputs=replace(run.inputs, baseline=old)).verdict()
+        against = f"against which this run's verdict is {verdict.status}: {verdict.summary}"
+    date = old.provenance.get("date", "an unknown date")
+    return [
+        Finding(f"{run.task.name} replaced the baseline {name} of {date}, {against}", kind=NOTICE)
+    ]

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from ..core.capabilities import capabilities_of
 from ..core.deployment import Deployment, RequiredLengths
-from ..core.errors import TrtllmError
+from ..core.errors import StaleReference, TrtllmError
 from ..core.frozen import digest, thaw
 from ..core.llm import EngineInfo
 from ..core.settings import Settings
@@ -23,7 +23,7 @@ from ..runtime.resolver import Resolver, original
 from ..store.datasets import Datasets
 from ..store.fingerprints import Fingerprints
 from ..store.models import Models
-from ..store.references import Key, Reference, References
+from ..store.references import Key, Reference, References, baselines_of
 from ..tasks.task import Context, Task
 from .provenance import provenance
 
@@ -36,7 +36,8 @@ class Session:
         self.pool = Pool(settings, progress, controller)
         self.resolver = Resolver(self.pool, self.models)
         self.references = References(settings.references, progress)
-        self.recorded: set[str] = set()
+        # By each new reference's stem, what users must know of it.
+        self.recorded: dict[str, list[str]] = {}
         self._datasets = Datasets(settings, progress)
         self._upcoming: dict[str, list[Task | None]] = {}
         self._resolved: dict[str, str] = {}
@@ -110,6 +111,7 @@ class Session:
 
         That way the engine loads once, after the oracle has made way.
         """
+        self._model_changes(deployment, key)
         missing = {k.stem: (t, k) for t, k in self._siblings(deployment) if not self._peek(k)}
         # Never wait for another run's lock while holding GPUs that it may be waiting for.
         self.pool.release_gpus()
@@ -123,6 +125,26 @@ class Session:
                         if not self.references.find(other_key):
                             self._record(oracle, deployment, other, other_key)
 
+    def _model_changes(self, deployment: Deployment, key: Key) -> list[str]:
+        """A new reference of changed weights passes whatever they are, so say what it replaces."""
+        of_model = self.pool.fingerprints.model(Path(deployment.model_dir))
+        others = self.references.others(key)
+        changes = {path: [part for part in others[path] if part in of_model] for path in others}
+        if not changes or not all(changes.values()):
+            return []
+        nearest = min(others, key=lambda path: len(others[path]))
+        changed = f"the {' and '.join(changes[nearest])} of {key.model} changed since {nearest}"
+        if self.settings.strict:
+            raise StaleReference(
+                f"{changed}, and --trtllm-strict forbids recording over that. To test the change, "
+                "name the new files as the checkpoint; if it is intended, record without the flag"
+            )
+        lost = ", ".join(baselines_of(nearest))
+        return [
+            f"{changed}, so {key.task} was recorded anew, and this run says nothing of that change"
+            + (lost and f". These baselines no longer apply: {lost}")
+        ]
+
     @contextmanager
     def oracle(self, deployment: Deployment) -> Iterator[WorkerOracle]:
         if deployment.spec.oracle == "engine":
@@ -132,6 +154,7 @@ class Session:
             yield WorkerOracle(loaded)
 
     def _record(self, oracle: WorkerOracle, deployment: Deployment, task: Task, key: Key) -> None:
+        notices = self._model_changes(deployment, key)
         print(f"\nrecording {key.model} {key.task}", file=self.progress, flush=True)
         oracle.lengths.clear()
         recording = task.record(oracle)
@@ -142,7 +165,7 @@ class Session:
         made["revision"] = spec.revision
         facts = thaw({**recording.facts, **lengths})
         self.references.save(key, Reference(thaw(recording.rows), facts, made))
-        self.recorded.add(key.stem)
+        self.recorded[key.stem] = notices
 
 
 def required_lengths(reference: Reference | None) -> RequiredLengths | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ..core.deployment import Deployment, RequiredLengths
@@ -29,6 +29,9 @@ class _Remote:
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
         return self._loaded().process.call("decode", tuple(token_ids), special, doing="decoding")
+
+    def token_texts(self, token_ids: Iterable[int]) -> Mapping[int, str]:
+        return self._loaded().process.call("token_texts", tuple(set(token_ids)), doing="decoding")
 
 
 class PooledLLM(_Remote):

@@ -82,26 +82,23 @@ class References:
                 return stored.reference
         return None
 
+    def others(self, key: Key) -> dict[Path, list[str]]:
+        """The task's other references, each with the parts of its fingerprint that differ."""
+        pattern = f"{key.stem[:-8]}{'[0-9a-f]' * 8}.json"
+        paths = [path for folder in self.folders for path in sorted(folder.glob(pattern))]
+        new, olds = key.fingerprint, {path: read(path).key.fingerprint for path in paths}
+        return {
+            path: sorted(part for part in {**old, **new} if old.get(part) != new.get(part))
+            for path, old in olds.items()
+        }
+
     def absence(self, key: Key) -> MissingReference | StaleReference:
         """Why `find` found nothing."""
-        others = [
-            (path, read(path).key.fingerprint)
-            for folder in self.folders
-            for path in sorted(folder.glob(f"{key.stem[:-8]}{'[0-9a-f]' * 8}.json"))
-        ]
-        if not others:
+        if not (changes := self.others(key)):
             places = " or ".join(map(str, self.folders))
             return MissingReference(f"{key.model} has no reference for {key.task} in {places}")
-        changes = {
-            path: [
-                part
-                for part in {**old, **key.fingerprint}
-                if old.get(part) != key.fingerprint.get(part)
-            ]
-            for path, old in others
-        }
         nearest = min(changes, key=lambda path: len(changes[path]))
-        *some, last = sorted(changes[nearest]) or ["file's name"]
+        *some, last = changes[nearest] or ["file's name"]
         parts = f"{', '.join(some)} and {last}" if some else last
         return StaleReference(
             f"{nearest} is stale: the {parts} changed since it was "
@@ -154,6 +151,13 @@ class References:
 def files_in(folder: Path) -> list[Path]:
     """Those named as we name ours. The folder may hold others, such as TensorRT-LLM's YAML."""
     return sorted(p for p in folder.glob("*/*.json") if _OURS.fullmatch(p.name) and p.is_file())
+
+
+def baselines_of(reference: Path) -> list[str]:
+    """The names of the baselines that lie beside a reference."""
+    start = f"{reference.stem}."
+    names = (path.name for path in sorted(reference.parent.glob(f"*{_BASELINE}")))
+    return [name[len(start) : -len(_BASELINE)] for name in names if name.startswith(start)]
 
 
 def file_name(key: Key, baseline: str | None = None) -> str:

@@ -15,33 +15,33 @@ from statistics import fmean
 from typing import Any
 
 from ..core.generation import Beam, GenerationOutput, Request
-from ..core.llm import LLM, Oracle
+from ..core.llm import LLM, EngineInfo, Oracle
+from ..core.measurements import Measurements
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.spec import LLMSpec
-from ..core.verdict import INCONCLUSIVE, REGRESSION, Verdict
-from ..gates import beams as gate
-from ..gates import floors
-from . import traces
+from ..core.verdict import HARD_FAILURE, Finding
+from ..gates import accepting, floors
+from ..gates import beams as beams_gate
+from ..gates.rules import apply, deciding
+from . import oracle_paths
 from .summarization import Summarization
-from .task import Context, JudgeInputs, Judgement, Recording, Task, needs_baseline, request_name
+from .task import BaselineCandidate, Context, JudgeInputs, Recording, Task, request_name
 
 # Short searches stay among the scored beams even in bfloat16; long ones reorder more often.
 LENGTHS = (4, 8, 12)
 _Row = Mapping[str, Any]
 
 
-def without_beams(llm: LLM, *more: str) -> Judgement | None:
-    """The judgement on an engine that lacks beam search, or one of the features in `more`."""
-    lacking = [name for name in ("beam_width", *more) if name not in llm.info.features]
-    if not lacking:
-        return None
-    reason = f"the engine lacks {', '.join(lacking)}; limit this row with `backends`"
-    return Judgement(Verdict(INCONCLUSIVE, "beams", reason, details=llm.info.notes))
+def without_beams(info: EngineInfo, *more: str) -> str | None:
+    """The obstacle of an engine that lacks beam search, or one of the features in `more`."""
+    lacking = ", ".join(name for name in ("beam_width", *more) if name not in info.features)
+    return f"the engine lacks {lacking}; limit this row with `backends`" if lacking else None
 
 
 class BeamDrift(Task):
     """Searches of a fixed length on the prompts of `articles`."""
 
+    gate = "beams"
     requests: Sequence[Request] = ()
 
     def __init__(self, articles: Summarization, width: int, name: str) -> None:
@@ -63,7 +63,7 @@ class BeamDrift(Task):
         return bound
 
     def identity(self) -> Mapping[str, Any]:
-        return traces.identity_of(self.requests)
+        return oracle_paths.identity_of(self.requests)
 
     def record(self, oracle: Oracle) -> Recording:
         wider = [_with(request, beam_width=3 * self.width) for request in self.requests]
@@ -92,41 +92,59 @@ class BeamDrift(Task):
                 }
         return Recording(rows)
 
-    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
-        if unable := without_beams(llm, "token_ids", "ignore_eos"):
-            return unable
-        outputs, rows = llm.generate(self.requests), inputs.reference.rows
-        names = [request_name(index, r.prompt) for index, r in enumerate(self.requests)]
-        for name, request, output in zip(names, self.requests, outputs, strict=True):
-            if fault := _malfunction(request, output.beams):
-                return Judgement(Verdict(REGRESSION, "beams", f"{name}: {fault}"))
-        precision = llm.info.precision
-        has_floor = precision.lowest in rows[0]["floors"]
-        usual = [row["floors"].get(precision.lowest, {"error": 0, "missed": 0}) for row in rows]
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        return without_beams(info, "token_ids", "ignore_eos")
+
+    def measure(
+        self, llm: LLM, inputs: JudgeInputs, repeat: str
+    ) -> list[tuple[GenerationOutput, str]]:
+        """Each output, and the text of the oracle's best beam."""
+        best = [llm.decode(row["beams"][0]) for row in inputs.reference.rows]
+        return list(zip(llm.generate(self.requests), best, strict=True))
+
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        for index, (request, (out, _)) in enumerate(
+            zip(self.requests, measured.first, strict=True)
+        ):
+            if fault := _hard_failure(request, out.beams):
+                name = request_name(index, request.prompt)
+                return [Finding(f"{name}: {fault}", kind=HARD_FAILURE, rule="malformed")]
+        precision, searches = measured.info.precision, self._searches(measured, inputs)
+        findings = beams_gate.judge(searches, precision.lowest, inputs.alpha, measured.shape.is_moe)
+        if inputs.baseline or (_has_floor(measured, inputs) and not precision.quantized):
+            return findings
+        unsettled = [finding for finding in findings if finding.rule == "unsettled"]
+        return [accepting.no_floor(precision, deciding(findings).summary), *unsettled]
+
+    def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
+        precision, searches = measured.info.precision, self._searches(measured, inputs)
+        rows = [{"error": round(s.error or 0.0, 5), "missed": s.missed} for s in searches]
+        errors = {search.name: search.error for search in searches if search.error is not None}
+        floor = fmean(s.error_floor for s in searches) if _has_floor(measured, inputs) else None
+        if floor is not None and not precision.quantized:
+            return BaselineCandidate(rows)
+        # With no beam among the oracle's, nothing bounds the error.
+        mean = fmean(errors.values() or [math.inf])
+        drifts = accepting.Drifts(precision, measured.bits, floor, mean, errors, fmean(LENGTHS))
+        return BaselineCandidate(rows, objections=apply(accepting.OBJECTIONS, drifts))
+
+    def _searches(self, measured: Measurements, inputs: JudgeInputs) -> list[beams_gate.Search]:
+        rows, dtype = inputs.reference.rows, measured.info.precision.lowest
+        usual = [row["floors"].get(dtype, {"error": 0, "missed": 0}) for row in rows]
         if inputs.baseline:
             usual = [_larger(*pair) for pair in zip(usual, inputs.baseline.rows, strict=True)]
-        searches = [
-            self._search(llm, *each) for each in zip(names, rows, outputs, usual, strict=True)
+        return [
+            self._search(request_name(i, request.prompt), rows[i], usual[i], *measured.first[i])
+            for i, request in enumerate(self.requests)
         ]
-        is_moe = llm.deployment.shape.is_moe
-        verdict = gate.judge(searches, precision.lowest, inputs.alpha, is_moe)
-        excess = verdict.summary if verdict.status == REGRESSION and has_floor else None
-        if precision.quantized:
-            errors = [search.error for search in searches if search.error is not None]
-            explained = fmean(LENGTHS) * floors.explained(precision, 0) + verdict.data["floor"]
-            excess = None if errors and fmean(errors) <= explained else excess
-        if not inputs.baseline and (precision.quantized or not has_floor):
-            verdict = replace(needs_baseline("beams", precision), details=[verdict.summary])
-        measured = [{"error": round(s.error or 0.0, 5), "missed": s.missed} for s in searches]
-        return Judgement(verdict, Recording(measured), excess)
 
     def _missed(self, row: _Row, output: GenerationOutput) -> float:
         found = {tuple(beam.token_ids) for beam in output.beams}
         return round(fmean(tuple(beam) not in found for beam in row["beams"][: self.width]), 4)
 
     def _search(
-        self, llm: LLM, name: str, row: _Row, output: GenerationOutput, floor: _Row
-    ) -> gate.Search:
+        self, name: str, row: _Row, floor: _Row, output: GenerationOutput, best: str
+    ) -> beams_gate.Search:
         totals = dict(zip(map(tuple, row["beams"]), row["totals"], strict=True))
         errors = {
             beam: abs(beam.cumulative_logprob - totals[tuple(beam.token_ids)])
@@ -134,16 +152,20 @@ class BeamDrift(Task):
             if beam.cumulative_logprob is not None and tuple(beam.token_ids) in totals
         }
         # A total that is plainly wrong says more than a beam that the oracle never met.
-        unscored = 2 * (floor["error"] + gate.EPSILON)
+        unscored = 2 * (floor["error"] + beams_gate.EPSILON)
         odd = max(output.beams, key=lambda beam: errors.get(beam, unscored))
         example = (
             f"the beam {odd.text!r} (engine {_spelled(odd.cumulative_logprob)}, oracle "
             f"{_spelled(totals.get(tuple(odd.token_ids)))}); the oracle's best is "
-            f"{llm.decode(row['beams'][0])!r} ({row['totals'][0]:.3f})"
+            f"{best!r} ({row['totals'][0]:.3f})"
         )
         error = fmean(errors.values()) if errors else None
         missed = self._missed(row, output)
-        return gate.Search(name, error, floor["error"], missed, floor["missed"], example)
+        return beams_gate.Search(name, error, floor["error"], missed, floor["missed"], example)
+
+
+def _has_floor(measured: Measurements, inputs: JudgeInputs) -> bool:
+    return measured.info.precision.lowest in inputs.reference.rows[0]["floors"]
 
 
 def _with(request: Request, beam_width: int) -> Request:
@@ -159,7 +181,7 @@ def _spelled(total: float | None) -> str:
     return "unscored" if total is None else f"{total:.3f}"
 
 
-def _malfunction(request: Request, beams: Sequence[Beam]) -> str | None:
+def _hard_failure(request: Request, beams: Sequence[Beam]) -> str | None:
     """Faults that no floor or baseline can excuse."""
     wanted = request.sampling.max_new_tokens
     totals = [beam.cumulative_logprob for beam in beams if beam.cumulative_logprob is not None]
@@ -169,6 +191,6 @@ def _malfunction(request: Request, beams: Sequence[Beam]) -> str | None:
         return "two of its beams are the same"
     if not all(map(math.isfinite, totals)):
         return "a beam's total logprob is NaN or infinite"
-    if any(later > earlier + gate.EPSILON for earlier, later in pairwise(totals)):
+    if any(later > earlier + beams_gate.EPSILON for earlier, later in pairwise(totals)):
         return f"the beams are not best first: their totals are {', '.join(map(_spelled, totals))}"
     return None

@@ -9,15 +9,15 @@ from typing import Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
-from ..core.llm import LLM
+from ..core.llm import EngineInfo
 from ..core.spec import LLMSpec
 from ..store.datasets import checked_rows
 from . import prompted
 from .beam_drift import BeamDrift, without_beams
-from .drift import Drift
+from .drift.prompts import Drift
 from .scored import Budget
 from .summarization import COLUMNS, Summarization
-from .task import DATA, JudgeInputs, Judgement, Task
+from .task import DATA, JudgeInputs, Task
 
 
 class BeamSummarization(Summarization):
@@ -32,9 +32,9 @@ class BeamSummarization(Summarization):
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return replace(spec, max_beam_width=self.sampling.beam_width)
 
-    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         more = ["length_penalty"] if self.sampling.length_penalty else []
-        return without_beams(llm, *more) or super().run_and_judge(llm, inputs)
+        return without_beams(info, *more)
 
 
 def from_config(

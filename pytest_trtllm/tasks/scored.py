@@ -6,8 +6,7 @@ import math
 import random
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -19,12 +18,14 @@ from ..core import validation as check
 from ..core.errors import ConfigError, EngineError
 from ..core.frozen import digest, thaw
 from ..core.generation import GenerationOutput, Request
-from ..core.llm import LLM, Oracle
-from ..core.verdict import REGRESSION, Verdict
-from ..gates import paired
+from ..core.llm import LLM, EngineInfo, Oracle
+from ..core.measurements import Measurements
+from ..core.verdict import INCONCLUSIVE, NEEDS_REASON, REGRESSION, Finding
+from ..gates import accepting, paired
 from ..gates.paired import Metric
-from . import traces
-from .task import Context, JudgeInputs, Judgement, Recording, Rows, Task, needs_baseline
+from ..gates.rules import deciding, fails, note, of_kind
+from . import oracle_paths
+from .task import BaselineCandidate, Context, JudgeInputs, Recording, Rows, Task
 
 # Points, a percentage of the reference's score such as "1%", or None for a healthy run's loss.
 Budget = float | str | None
@@ -56,6 +57,7 @@ class ScoredTask(Task):
     items are, and `caveat` how they differ from those behind published scores.
     """
 
+    gate = "paired"
     metrics: Sequence[Metric]
     items: Sequence[Item] = ()
     source = ""
@@ -77,7 +79,7 @@ class ScoredTask(Task):
 
     def identity(self) -> Mapping[str, Any]:
         return {
-            **traces.identity_of([item.request for item in self.items]),
+            **oracle_paths.identity_of([item.request for item in self.items]),
             "targets": [item.target for item in self.items],
             "metrics": [metric.name for metric in self.metrics],
         }
@@ -86,35 +88,32 @@ class ScoredTask(Task):
         """The budget in points, below a mean of `score`."""
         return max(healthy_loss, 0.0) if self.budget is None else points(self.budget, score)
 
-    def compares_lengths(self, llm: LLM, inputs: JudgeInputs) -> bool:
-        return "token_ids" in llm.info.features
+    def compares_lengths(self, info: EngineInfo, inputs: JudgeInputs) -> bool:
+        return "token_ids" in info.features
+
+    def remark(self, info: EngineInfo) -> str:
+        """What every summary of this task ends with."""
+        return self.caveat and f" ({self.caveat})"
 
     def means(self, rows: Rows) -> dict[str, float]:
         return {m.name: fmean(r["scores"][i] for r in rows) for i, m in enumerate(self.metrics)}
 
-    def run(self, generate: Generate) -> list[dict[str, Any]]:
-        """Every item's row."""
-        (rows,) = self._stages(generate, [len(self.items)])
-        return list(rows.values())
-
-    def _stages(
-        self, generate: Generate, sizes: Sequence[int]
-    ) -> Generator[dict[int, dict[str, Any]], None, None]:
-        """The rows so far by their item's index, each time that there are one of `sizes`."""
-        order = _order(len(self.items))
-        rows: dict[int, dict[str, Any]] = {}
+    def run(
+        self, generate: Generate, start: int = 0, end: int | None = None
+    ) -> list[dict[str, Any]]:
+        """The rows of a stretch of the items' random order, in the items' own order."""
+        order, rows = _order(len(self.items))[start:end], dict[int, dict[str, Any]]()
         bar = tqdm(
-            desc=self.name, total=len(order), file=self.progress, delay=10, leave=False,
-            disable=self.progress is None,
+            desc=self.name, total=len(self.items), initial=start, file=self.progress, delay=10,
+            leave=False, disable=self.progress is None,
         )  # fmt: skip
         with bar:
-            for size in sizes:
-                while chunk := order[len(rows) : min(len(rows) + _CHUNK, size)]:
-                    outputs = generate([self.items[index].request for index in chunk])
-                    for index, output in zip(chunk, outputs, strict=True):
-                        rows[index] = self._row(self.items[index], output)
-                    bar.update(len(chunk))
-                yield dict(sorted(rows.items()))
+            while chunk := order[len(rows) : len(rows) + _CHUNK]:
+                outputs = generate([self.items[index].request for index in chunk])
+                for index, output in zip(chunk, outputs, strict=True):
+                    rows[index] = self._row(self.items[index], output)
+                bar.update(len(chunk))
+        return [rows[index] for index in sorted(rows)]
 
     def _row(self, item: Item, output: GenerationOutput) -> dict[str, Any]:
         scores = [round(float(score), 4) for score in self.score(item, output)]
@@ -136,49 +135,63 @@ class ScoredTask(Task):
             row["hash"] = digest([item.request.prompt, item.target], 8)
         return Recording(rows, {"healthy_loss": losses, "source": self.source})
 
-    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
-        precision = llm.info.precision
-        stored = (inputs.baseline or inputs.reference).rows
-        loss = inputs.reference.facts["healthy_loss"].get(precision.lowest, 0.0)
-        score = fmean(_first(stored))
-        budget = self.allowance(score, loss)
-        lengths = self.compares_lengths(llm, inputs)
-        unfounded = bool(precision.quantized) and not inputs.baseline and self.budget is None
-        looks = paired.looks(len(stored), inputs.alpha, early=not inputs.accepting)
-        with closing(self._stages(llm.generate, [size for size, _ in looks])) as stages:
-            for (_, alpha), done in zip(looks, stages, strict=True):
-                rows = list(done.values())
-                pairs = _pairs([stored[i] for i in done], rows, lengths)
-                verdict = _look(pairs, self.metrics[0], budget, alpha)
-                if verdict.status == REGRESSION:
-                    break
-        excess = verdict.summary if verdict.status == REGRESSION else None
-        if not _finite(rows):
-            return Judgement(verdict)
-        if unfounded:
-            verdict = replace(needs_baseline("paired", precision), details=[verdict.summary])
-        whole, means = len(rows) == len(stored), self.means(rows)
-        details = [
-            *verdict.details,
-            not whole and f"stopped early, after {len(rows)} of {len(stored)} samples",
-            ", ".join(f"{name} {mean:.2f}" for name, mean in means.items()),
-            inputs.baseline and f"the oracle scores {fmean(_first(inputs.reference.rows)):.2f}",
-            not lengths and "output lengths were not compared",
-            self.source,
-        ]
-        plan = {
+    def _looks(self, inputs: JudgeInputs) -> list[tuple[int, float]]:
+        return paired.looks(len(self.items), inputs.alpha, early=not inputs.accepting)
+
+    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> dict[int, dict[str, Any]]:
+        """By their index, the rows from one look up to the next, whose number is `repeat`."""
+        start, end = [0, *(size for size, _ in self._looks(inputs))][int(repeat or 0) :][:2]
+        indices = sorted(_order(len(self.items))[start:end])
+        return dict(zip(indices, self.run(llm.generate, start, end), strict=True))
+
+    def rows_of(self, measured: Measurements) -> dict[int, dict[str, Any]]:
+        return dict(sorted(pair for run in measured.runs.values() for pair in run.items()))
+
+    def _figures(self, measured: Measurements, inputs: JudgeInputs) -> dict[str, Any]:
+        """All that the gate needs. A result keeps these, to be judged again."""
+        stored, done = (inputs.baseline or inputs.reference).rows, self.rows_of(measured)
+        old, new = [stored[index] for index in done], list(done.values())
+        columns: list[list[Any]] = [[row["id"] for row in new], _first(old), _first(new)]
+        if self.compares_lengths(measured.info, inputs):
+            columns += [[row["tokens"] for row in side] for side in (old, new)]
+        loss = inputs.reference.facts["healthy_loss"].get(measured.info.precision.lowest, 0.0)
+        return {
+            **dict(zip(_COLUMNS, columns, strict=False)),
             "samples": len(stored),
-            "score": score,
-            "looks": looks,
+            "score": fmean(_first(stored)),
+            "budget": self.allowance(fmean(_first(stored)), loss),
+            "looks": self._looks(inputs),
             "metric": thaw(self.metrics[0]),
+            "means": self.means(new),
         }
-        verdict = replace(
-            verdict,
-            summary=verdict.summary + (self.caveat and f" ({self.caveat})"),
-            details=[line for line in details if isinstance(line, str) and line],
-            data={**pairs, **verdict.data, **plan, "means": means},
+
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        data, precision = self._figures(measured, inputs), measured.info.precision
+        done = f"{len(data['after'])} of {data['samples']} samples"
+        if (findings := judge_looks(data)) is None:
+            return [
+                Finding(f"only {done} have run", (), INCONCLUSIVE, repeat=str(len(measured.runs)))
+            ]
+        if not all(map(math.isfinite, data["after"])):
+            return findings
+        if precision.quantized and not inputs.baseline and self.budget is None:
+            # Without a budget, a loss is what quantising costs: it only takes a reason to accept.
+            lost = [replace(one, kind=NEEDS_REASON) for one in of_kind(findings, REGRESSION)]
+            unfounded = accepting.no_floor(precision, deciding(findings).summary)
+            findings = [unfounded, *lost, *of_kind(findings, INCONCLUSIVE)]
+        notes = note(
+            f"stopped early, after {done}" * (len(data["after"]) < data["samples"]),
+            ", ".join(f"{name} {mean:.2f}" for name, mean in data["means"].items()),
+            f"the oracle scores {fmean(_first(inputs.reference.rows)):.2f}" * bool(inputs.baseline),
+            "output lengths were not compared" * ("tokens_after" not in data),
+            self.source,
+            **data,
         )
-        return Judgement(verdict, Recording(rows) if whole else None, excess)
+        remark = self.remark(measured.info)
+        return [*(replace(one, summary=one.summary + remark) for one in findings), notes]
+
+    def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
+        return BaselineCandidate(list(self.rows_of(measured).values()))
 
 
 def check_budget(name: str, budget: Budget) -> None:
@@ -192,22 +205,22 @@ def points(budget: float | str, score: float) -> float:
     return score * float(budget[:-1]) / 100 if isinstance(budget, str) else budget
 
 
-def judge_again(verdict: Verdict, *, budget: float | None = None) -> Verdict | None:
-    """Takes the looks that a run with `budget` would. None if that needs samples that never ran."""
-    data, metric = verdict.data, Metric(**verdict.data["metric"])
-    budget = data["budget"] if budget is None else budget
+def judge_looks(data: Mapping[str, Any]) -> list[Finding] | None:
+    """Takes each look in turn, up to one that fails. None if that needs more samples."""
     order, count = _order(min(data["samples"], _MOST_SAMPLES)), len(data["after"])
     places = {index: place for place, index in enumerate(sorted(order[:count]))}
-    again = None
+    metric, findings = Metric(**data["metric"]), None
     for size, alpha in data["looks"]:
         if size > count:
             return None
         seen = sorted(places[index] for index in order[:size])
-        pairs = {key: [data[key][at] for at in seen] for key in _COLUMNS if key in data}
-        again = _look(pairs, metric, budget, alpha)
-        if again.status == REGRESSION:
+        names, before, after, *lengths = (
+            [data[c][at] for at in seen] for c in _COLUMNS if c in data
+        )
+        look = paired.Look(before, after, metric, data["budget"], alpha, names, lengths)
+        if fails(findings := paired.judge(look)):
             break
-    return again and replace(again, data={**data, "budget": budget})
+    return findings
 
 
 def _order(count: int) -> list[int]:
@@ -216,22 +229,6 @@ def _order(count: int) -> list[int]:
         # Files are often sorted by subject or length, and an early look needs a fair sample.
         random.Random(0).shuffle(order)
     return order
-
-
-def _pairs(old: Rows, new: Rows, lengths: bool) -> dict[str, list[Any]]:
-    columns = [[row["id"] for row in new], _first(old), _first(new)]
-    columns += [[row["tokens"] for row in side] for side in (old, new) if lengths]
-    return dict(zip(_COLUMNS, columns, strict=False))
-
-
-def _look(pairs: Mapping[str, list[Any]], metric: Metric, budget: float, alpha: float) -> Verdict:
-    for_scores, for_lengths = paired.shares(alpha)
-    names, before, after = (pairs[key] for key in _COLUMNS[:3])
-    verdict = paired.judge(before, after, metric, budget, for_scores, names)
-    if verdict.status == REGRESSION or "tokens_after" not in pairs:
-        return verdict
-    lengths = pairs["tokens_before"], pairs["tokens_after"]
-    return paired.judge_lengths(*lengths, for_lengths) or verdict
 
 
 def _first(rows: Rows) -> list[float]:

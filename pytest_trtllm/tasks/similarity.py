@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,25 +13,34 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.generation import Adapter, GenerationOutput, Prompt, Request
 from ..core.llm import LLM, Oracle
+from ..core.measurements import Measurements
 from ..core.sampling import OutputConfig, SamplingConfig
-from ..core.verdict import REGRESSION
+from ..core.verdict import HARD_FAILURE, Finding
 from ..formats.prompts import PromptRow, read_prompts
-from ..gates import distance
-from ..gates import similarity as gate
-from . import prompted, traces
+from ..gates import accepting, distance, similarity
+from ..gates.rules import apply
+from . import oracle_paths, prompted
+from .oracle_paths import OraclePath
 from .task import (
     DATA,
+    BaselineCandidate,
     Context,
     JudgeInputs,
-    Judgement,
     Recording,
     Task,
-    needs_baseline,
+    common_length,
     request_name,
 )
-from .traces import OraclePath
 
 TOKENS = 20
+
+
+@dataclass(frozen=True)
+class _Written:
+    """`starts` spells its first tokens, by the number that it shares with a stored path."""
+
+    output: GenerationOutput
+    starts: Mapping[int, str]
 
 
 class Similarity(Task):
@@ -39,6 +48,8 @@ class Similarity(Task):
 
     A text under `threshold` still passes if it has all of its prompt's `keywords`.
     """
+
+    gate = "similarity"
 
     def __init__(
         self,
@@ -89,10 +100,10 @@ class Similarity(Task):
     def identity(self) -> Mapping[str, Any] | None:
         if all(row.expected is not None for row in self.rows):
             return None
-        return traces.identity_of(self.requests) | self.adapter_content
+        return oracle_paths.identity_of(self.requests) | self.adapter_content
 
     def record(self, oracle: Oracle) -> Recording:
-        recording = traces.record(oracle, self.requests, ["top-k"])
+        recording = oracle_paths.record(oracle, self.requests, ["top-k"])
         rows = []
         for row, request in zip(recording.rows, self.requests, strict=True):
             tokens = OraclePath.from_row(row, request).tokens
@@ -100,64 +111,74 @@ class Similarity(Task):
             rows.append({**row, "text": oracle.decode(tokens[:-1] if ended else tokens)})
         return Recording(rows, recording.facts)
 
-    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
-        top = llm.info.best_logprobs(distance.TOP_K) == distance.TOP_K and inputs.accepting
+    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> list[_Written]:
+        top = inputs.accepting and llm.info.best_logprobs(distance.TOP_K) == distance.TOP_K
         wanted = OutputConfig(logprobs=distance.TOP_K if top else None)
         outputs = llm.generate([replace(request, output=wanted) for request in self.requests])
-        samples = [self._sample(llm, inputs, *pair) for pair in enumerate(outputs)]
-        verdict = gate.judge(samples, self.threshold)
-        if self.identity() is None:
-            return Judgement(verdict)
-        precision = llm.info.precision
-        unexplained = verdict.status == REGRESSION and not precision.quantized
-        excess = verdict.summary if unexplained else None
-        if precision.quantized and not inputs.baseline:
-            verdict = needs_baseline("similarity", precision)
-        steps = [pair for out in outputs for pair in zip(out.logprobs, out.token_ids, strict=False)]
-        if not all(distance.is_finite(*pair) for pair in steps) or not any(o.text for o in outputs):
-            return Judgement(gate.judge(samples, self.threshold))
-        rows = [{"text": out.text, **(traces.row_of(out) if top else {})} for out in outputs]
-        return Judgement(verdict, Recording(rows), excess)
-
-    def _sample(
-        self, llm: LLM, inputs: JudgeInputs, index: int, out: GenerationOutput
-    ) -> gate.Sample:
-        row, request = self.rows[index], self.requests[index]
-        name = request_name(index, row.prompt)
-        if row.expected is not None:
-            return gate.Sample(name, row.expected, out.text, row.keywords)
-        recorded = inputs.reference.rows[index]
-        floor = OraclePath.from_row(recorded, request).floors.get(llm.info.precision.lowest)
-        noise = [value or 0.0 for value in traces.unpack_drift(floor["top-k"] if floor else [0])]
-        sources = [inputs.baseline.rows[index], recorded] if inputs.baseline else [recorded]
-        samples = [
-            gate.Sample(
-                name,
-                source["text"],
-                out.text,
-                row.keywords,
-                _before_tie(llm, source, request, out, noise),
-            )
-            for source in sources
+        stored = [
+            s.rows for s in (inputs.reference, inputs.baseline, inputs.replaced) if s and s.rows
         ]
-        # Agreeing with the oracle is never worse than agreeing with the baseline.
-        return replace(samples[0], otherwise=samples[1] if inputs.baseline else None)
+        written = []
+        for index, out in enumerate(outputs):
+            paths = [[ids[0] for ids in rows[index].get("ids", ())] for rows in stored]
+            shared = {common_length(out.token_ids, path) for path in paths}
+            written.append(_Written(out, {at: llm.decode(out.token_ids[:at]) for at in shared}))
+        return written
+
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        precision, samples = measured.info.precision, self._samples(measured, inputs)
+        if not precision.quantized or inputs.baseline or self.identity() is None:
+            return similarity.judge(samples, self.threshold)
+        stated = [s for s, row in zip(samples, self.rows, strict=True) if row.expected is not None]
+        findings = similarity.judge(stated, self.threshold) if stated else []
+        return [*findings, accepting.no_floor(precision)]
+
+    def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
+        outputs = [written.output for written in measured.first]
+        steps = [pair for out in outputs for pair in zip(out.logprobs, out.token_ids, strict=False)]
+        if not all(distance.is_finite(*pair) for pair in steps):
+            broken = Finding("the logprobs are NaN or infinite", (), HARD_FAILURE, "not-finite")
+            return BaselineCandidate((), objections=[broken])
+        rows = [{"text": o.text, **(oracle_paths.row_of(o) if o.logprobs else {})} for o in outputs]
+        objections = apply(similarity.OBJECTIONS, self._samples(measured, inputs))
+        return BaselineCandidate(rows, objections=objections)
+
+    def _samples(self, measured: Measurements, inputs: JudgeInputs) -> list[similarity.Sample]:
+        samples = []
+        for index, (row, written) in enumerate(zip(self.rows, measured.first, strict=True)):
+            name, text = request_name(index, row.prompt), written.output.text
+            if row.expected is not None:
+                samples.append(similarity.Sample(name, row.expected, text, row.keywords))
+                continue
+            sample, ties = None, near_ties(inputs, index, measured.info.precision.lowest)
+            # Agreeing with the oracle is never worse than agreeing with the baseline.
+            for stored in (s.rows[index] for s in (inputs.reference, inputs.baseline) if s):
+                start = _before_tie(stored, self.requests[index], written, ties)
+                sample = similarity.Sample(name, stored["text"], text, row.keywords, start, sample)
+            assert sample
+            samples.append(sample)
+        return samples
+
+
+def near_ties(inputs: JudgeInputs, index: int, dtype: str) -> Callable[[int], float]:
+    """By position, the probability that a request may lose by a token that rounding tipped."""
+    floor = inputs.reference.rows[index]["floors"].get(dtype, {"top-k": [0]})["top-k"]
+    noise = [value or 0.0 for value in oracle_paths.unpack_drift(floor)]
+    usual = fmean(noise)
+    return lambda at: similarity.NEAR_TIE * (max([usual, *noise[at : at + 1]]) + distance.EPSILON)
 
 
 def _before_tie(
-    llm: LLM, row: Mapping[str, Any], request: Request, out: GenerationOutput, noise: list[float]
+    row: Mapping[str, Any], request: Request, written: _Written, ties: Callable[[int], float]
 ) -> str | None:
     if "ids" not in row:
         return None
-    trace = OraclePath.from_row(row, request)
-    pairs = enumerate(zip(out.token_ids, trace.tokens, strict=False))
-    at = next((at for at, (token, wanted) in pairs if token != wanted), None)
-    if at is None or out.token_ids[at] not in trace.expected[at]:
+    path, tokens = OraclePath.from_row(row, request), written.output.token_ids
+    at = common_length(tokens, path.tokens)
+    if at == min(len(tokens), len(path.tokens)) or tokens[at] not in path.expected[at]:
         return None
-    allowed = gate.NEAR_TIE * (max([fmean(noise), *noise[at : at + 1]]) + distance.EPSILON)
-    if distance.regret(trace.expected[at], out.token_ids[at]) > allowed:
-        return None
-    return llm.decode(trace.tokens[:at]).rstrip("\N{REPLACEMENT CHARACTER}")
+    near = distance.regret(path.expected[at], tokens[at]) <= ties(at)
+    return written.starts[at].rstrip("\N{REPLACEMENT CHARACTER}") if near else None
 
 
 def from_config(

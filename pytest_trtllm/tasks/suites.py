@@ -18,16 +18,16 @@ if TYPE_CHECKING:
 
 # By name, so that pytest can learn the markers without importing any task.
 SUITES = {
-    "drift": "drift:from_config",
+    "drift": "drift.prompts:from_config",
     "similarity": "similarity:from_config",
     "summarization": "summarization:from_config",
     "cnn_dailymail": "summarization:cnn_dailymail",
-    "long": "workloads.long:from_config",
-    "ragged": "workloads.ragged:from_config",
-    "reuse": "workloads.reuse:from_config",
-    "pressure": "workloads.pressure:from_config",
-    "text": "workloads.text:from_config",
-    "sampler": "workloads.sampler:from_config",
+    "long": "drift.long:from_config",
+    "ragged": "drift.ragged:from_config",
+    "reuse": "drift.reuse:from_config",
+    "pressure": "drift.pressure:from_config",
+    "text": "text.suite:from_config",
+    "sampler": "sampler.suite:from_config",
     "lora": "lora.suite:from_config",
     "beams": "beams:from_config",
     "mmlu": "benchmarks.mmlu:from_config",

@@ -5,15 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TextIO
 
 from ..core.deployment import Deployment
 from ..core.generation import Prompt, is_token_ids
-from ..core.llm import LLM, Oracle
-from ..core.precision import Precision
+from ..core.llm import LLM, EngineInfo, Oracle
+from ..core.measurements import Measurements
 from ..core.spec import LLMSpec
-from ..core.verdict import INCONCLUSIVE, Verdict
+from ..core.verdict import Finding
 from ..store.datasets import Datasets
 from ..store.fingerprints import Fingerprints
 from ..store.references import Reference
@@ -45,26 +46,30 @@ class Recording:
 class JudgeInputs:
     """What the engine is held against. `alpha` is this check's share of the false alarms.
 
-    While `accepting` there is no baseline, and the task should measure in full for the new one.
+    While `accepting`, the task should measure in full for a new baseline. The same measurements
+    are judged without one, and against the one that is `replaced`.
     """
 
     reference: Reference
     baseline: Reference | None
     alpha: float
     accepting: bool = False
+    replaced: Reference | None = None
 
 
 @dataclass(frozen=True)
-class Judgement:
-    """`baseline` is this run, if it could be accepted; `excess` is why that needs a reason."""
+class BaselineCandidate(Recording):
+    """A run as it would be stored, with what speaks against that."""
 
-    verdict: Verdict
-    baseline: Recording | None = None
-    excess: str | None = None
+    objections: Sequence[Finding] = ()
 
 
 class Task(ABC):
+    """`notices` name what the user wrote and this task does not use."""
+
     name: str
+    gate: str
+    notices: Sequence[str] = ()
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         """The spec that this task needs, where the user's own will not do. Asked at collection."""
@@ -74,15 +79,28 @@ class Task(ABC):
         """The task with its data loaded and fitted to the model. It may be shared, so copy."""
         return self
 
-    @abstractmethod
     def identity(self) -> Mapping[str, Any] | None:
         """The inputs that make a reference stale, by name. None if it needs no reference."""
+        return None
+
+    def record(self, oracle: Oracle) -> Recording:
+        """For a task with an identity."""
+        raise NotImplementedError
+
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        """Why there is no use in running this on the engine at all."""
+        return None
 
     @abstractmethod
-    def record(self, oracle: Oracle) -> Recording: ...
+    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> Any:
+        """The only step that calls the engine. `repeat` is "", and later what a finding asks."""
 
     @abstractmethod
-    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement: ...
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]: ...
+
+    def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate | None:
+        """None if this task has no baselines."""
+        return None
 
 
 def request_name(index: int, prompt: Prompt) -> str:
@@ -93,10 +111,5 @@ def request_name(index: int, prompt: Prompt) -> str:
     return f"request {index} ({text[:40] + '...' * (len(text) > 40)!r})"
 
 
-def needs_baseline(gate: str, precision: Precision) -> Verdict:
-    return Verdict(
-        INCONCLUSIVE,
-        gate,
-        f"no floor is recorded for {precision}, so it needs a baseline; "
-        "run a version that you trust once with --trtllm-accept",
-    )
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))))

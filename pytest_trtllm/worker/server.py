@@ -25,7 +25,15 @@ from ..core.llm import EngineInfo
 from . import messages, process_tree
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
-_BACKEND_CALLS = ("generate", "encode", "decode", "close", "generate_in", "force_decode")
+_BACKEND_CALLS = {
+    "generate",
+    "encode",
+    "decode",
+    "token_texts",
+    "generate_in",
+    "force_decode",
+    "close",
+}
 
 
 class Service:

@@ -6,7 +6,8 @@ import yaml
 
 from pytest_trtllm.core.errors import ConfigError, MissingReference
 from pytest_trtllm.formats.accuracy_references import SELECTORS, read_accuracy_references
-from pytest_trtllm.gates.aggregate import HYPOTHESES, judge
+from pytest_trtllm.gates.aggregate import HYPOTHESES, Score, judge
+from pytest_trtllm.gates.rules import decide
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
 
@@ -94,7 +95,7 @@ def test_an_absent_selector_is_no_wildcard(upstream):
     ],
 )
 def test_verdicts(task, score, reference, status):
-    assert judge("score", score, reference, HYPOTHESES[task]).status == status
+    assert decide("", judge(Score("score", score, reference, HYPOTHESES[task]))).status == status
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,13 @@
 import numpy as np
 import pytest
 
-from pytest_trtllm.gates.beams import Search, judge
+from pytest_trtllm.gates import beams
+from pytest_trtllm.gates.beams import Search
+from pytest_trtllm.gates.rules import decide
+
+
+def judge(found, dtype, alpha, is_moe=False):
+    return decide("beams", beams.judge(found, dtype, alpha, is_moe))
 
 
 def searches(error=0.1, missed=0.25, missed_floor=0.25, count=12):
@@ -30,6 +36,15 @@ def test_in_a_mixture_of_experts_one_request_far_out_is_not_enough():
     odd = Search("odd", 2.0, 0.1, 0.25, 0.25)
     assert judge([*searches(), odd], "float16", 0.001, is_moe=True).status == "passed"
     assert judge(searches(error=0.2), "float16", 0.001, is_moe=True).status == "regression"
+
+
+@pytest.mark.parametrize(
+    ("healthy", "odd", "status"),
+    [(9, 3, "inconclusive"), (8, 4, "regression"), (3, 0, "inconclusive"), (4, 0, "passed")],
+)
+def test_in_a_mixture_of_experts_outliers_are_counted(healthy, odd, status):
+    found = searches(count=healthy) + searches(error=2.0, count=odd)
+    assert judge(found, "float16", 0.001, is_moe=True).status == status
 
 
 @pytest.mark.parametrize(("astray", "status"), [(1, "passed"), (2, "regression")])

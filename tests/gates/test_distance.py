@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_trtllm.core.precision import Precision
+from pytest_trtllm.formats.quant_config import fewest_bits
 from pytest_trtllm.gates import distance, floors
+from pytest_trtllm.gates.accepting import Drifts
 
 
 def logs(**chances):
@@ -77,4 +79,7 @@ def test_a_variant_with_nan_is_not_healthy():
      ("nvfp4", 0.27), ("w4a16_awq", 0.27), ("q4_k_m", 0.27), ("awq", 0.27)],
 )  # fmt: skip
 def test_fewer_bits_explain_more_drift(name, explained):
-    assert floors.explained(Precision("float16", name), 0.01) == pytest.approx(explained, abs=1e-3)
+    precision = Precision("float16", name)
+    assert Drifts(precision, fewest_bits(precision, None), 0.01, 0, {}).explained == pytest.approx(
+        explained, abs=1e-3
+    )

@@ -12,10 +12,15 @@ from benchmarks import false_alarms
 from pytest_trtllm.gates import paired
 from pytest_trtllm.gates.intervals import least_centre, least_net_share, reach
 from pytest_trtllm.gates.paired import Metric
+from pytest_trtllm.gates.rules import decide
 
 SCORE = Metric("score")
 ALPHA = 2e-4
 POPULATIONS = [population for population in false_alarms.populations() if population.covered]
+
+
+def judge(*look, **lengths):
+    return decide("paired", paired.judge(paired.Look(*look, **lengths)))
 
 
 def flipped(lost, gained, right, wrong):
@@ -61,28 +66,28 @@ def test_with_no_budget_right_or_wrong_is_mcnemars_exact_test(lost, gained):
 
 
 def test_a_loss_within_chance_of_the_budget_passes():
-    assert paired.judge(*flipped(230, 0, 2000, 1866), SCORE, 5, ALPHA).status == "passed"
-    assert paired.judge(*flipped(300, 0, 2000, 1796), SCORE, 5, ALPHA).status == "regression"
+    assert judge(*flipped(230, 0, 2000, 1866), SCORE, 5, ALPHA).status == "passed"
+    assert judge(*flipped(300, 0, 2000, 1796), SCORE, 5, ALPHA).status == "regression"
 
 
 def test_a_drop_equal_to_the_budget_but_for_its_last_bit_passes():
     assert 30.1 - 30.0 > 0.1
-    assert paired.judge([30.1] * 30, [30.0] * 30, SCORE, 0.1, ALPHA).status == "passed"
+    assert judge([30.1] * 30, [30.0] * 30, SCORE, 0.1, ALPHA).status == "passed"
 
 
 def test_a_regression_names_its_worst_samples():
     before, after = [50.0] * 30, [40.0] * 29 + [1.0]
-    verdict = paired.judge(before, after, SCORE, 0, ALPHA, [f"q{i}" for i in range(30)])
+    verdict = judge(before, after, SCORE, 0, ALPHA, [f"q{i}" for i in range(30)])
     assert verdict.status == "regression"
     assert verdict.details[0].startswith("worst: sample q29 (50 to 1)")
     assert verdict.measured > verdict.limit
 
 
 def test_a_pass_says_the_drop_that_would_have_failed():
-    verdict = paired.judge(*flipped(0, 0, 100, 0), SCORE, 0, ALPHA)
+    verdict = judge(*flipped(0, 0, 100, 0), SCORE, 0, ALPHA)
     assert (verdict.status, verdict.limit) == ("passed", 14)
-    assert paired.judge(*flipped(14, 0, 86, 0), SCORE, 0, ALPHA).status == "regression"
-    assert paired.judge(*flipped(13, 0, 87, 0), SCORE, 0, ALPHA).status == "passed"
+    assert judge(*flipped(14, 0, 86, 0), SCORE, 0, ALPHA).status == "regression"
+    assert judge(*flipped(13, 0, 87, 0), SCORE, 0, ALPHA).status == "passed"
 
 
 @pytest.mark.parametrize(
@@ -98,17 +103,18 @@ def test_a_pass_says_the_drop_that_would_have_failed():
     ids=["none", "few", "all wrong", "nearly all wrong", "budget of everything", "guessing"],
 )
 def test_a_check_that_a_dead_engine_would_pass_is_inconclusive(scores, metric, budget):
-    assert paired.judge(scores, scores, metric, budget, ALPHA).status == "inconclusive"
+    assert judge(scores, scores, metric, budget, ALPHA).status == "inconclusive"
 
 
 @pytest.mark.parametrize("after", [[30.0] * 29, [30.0] * 29 + [math.nan], [math.inf] * 30])
 def test_a_missing_or_infinite_score_is_a_regression(after):
-    assert paired.judge([30.0] * 30, after, SCORE, 0, ALPHA).status == "regression"
+    assert judge([30.0] * 30, after, SCORE, 0, ALPHA).status == "regression"
 
 
 @pytest.mark.parametrize(("length", "fails"), [(89, True), (91, False), (109, False), (111, True)])
 def test_lengths_may_move_by_a_tenth(length, fails):
-    assert bool(paired.judge_lengths([100] * 40, [length] * 40, ALPHA)) == fails
+    verdict = judge([50.0] * 40, [50.0] * 40, SCORE, 0, ALPHA, lengths=([100] * 40, [length] * 40))
+    assert (verdict.status, verdict.gate) == (("passed", "paired"), ("regression", "length"))[fails]
 
 
 @given(st.integers(1, 100_000))

@@ -4,7 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_trtllm.gates.similarity import Sample, judge, ratio
+from pytest_trtllm.gates import similarity
+from pytest_trtllm.gates.rules import decide
+from pytest_trtllm.gates.similarity import Sample, ratio
+
+
+def judge(samples, threshold):
+    return decide("similarity", similarity.judge(samples, threshold))
 
 
 @given(st.text(max_size=60), st.text(max_size=60))

@@ -2,9 +2,11 @@
 
 from pytest_trtllm.core.frozen import thaw
 from pytest_trtllm.core.verdict import Result
-from pytest_trtllm.gates import drift, paired, similarity
-from pytest_trtllm.gates.tracks import Step, Track
+from pytest_trtllm.gates import paired, similarity
+from pytest_trtllm.gates.drift.steps import ComparedRequest, Step
+from pytest_trtllm.gates.rules import decide, note
 from pytest_trtllm.report.results import Run
+from tests.support import drifts
 
 FLOOR = 0.01
 MARKUP = (
@@ -15,9 +17,9 @@ MARKUP = (
 )
 
 
-def result_of(verdict, name="a", basis="gate", **fields):
+def result_of(verdict, name="a", **fields):
     known = {"model": name, "configuration": "float16", "task": verdict.gate, "case": name}
-    known |= {"backend": "transformers", "device": "cpu", "provenance": {"decided_by": basis}}
+    known |= {"backend": "transformers", "device": "cpu"}
     return Result(**thaw(verdict) | known | fields)
 
 
@@ -26,24 +28,27 @@ def run_of(*results, **fields):
     return Run(list(results), **{"planned": planned, "complete": True, **fields})
 
 
-def drifted(times, spell=str, name="request", logprob=-0.1):
+def drifted(times, spell=str, name="request", logprob=-0.1, **fields):
     """Twelve requests at about `times` the floor."""
 
     def step(request, at):
         size, phase = times * FLOOR * (1 + request / 200), "decode" if at else "prefill"
         return Step(at, phase, at, at, {at: -0.1}, {at: logprob}, size, FLOOR, FLOOR)
 
-    tracks = [Track(f"{name} {n}", [step(n, at) for at in range(36)], 1) for n in range(12)]
-    return drift.judge(tracks, drift.Rules("float16", "top-k", 0.001, spell))
+    requests = [
+        ComparedRequest([step(n, at) for at in range(36)], 1, name=f"{name} {n}") for n in range(12)
+    ]
+    return drifts.judge(requests, texts={token: spell(token) for token in range(36)}, **fields)
 
 
 def texts(expected, actual, threshold=0.8):
-    return similarity.judge([similarity.Sample("request 0", expected, actual)], threshold)
+    samples = [similarity.Sample("request 0", expected, actual)]
+    return decide("similarity", similarity.judge(samples, threshold))
 
 
 def scores(before, after, names=()):
-    verdict = paired.judge(before, after, paired.Metric("score"), 0, 0.001, names)
-    return type(verdict)(**thaw(verdict) | {"data": {**verdict.data, "names": names}})
+    found = paired.judge(paired.Look(before, after, paired.Metric("score"), 0, 0.001, names))
+    return decide("paired", [*found, note(before=before, after=after, names=names, budget=0)])
 
 
 def marked_up():

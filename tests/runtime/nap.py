@@ -1,21 +1,17 @@
 """A task for the sleeping backend, so that a job reaches a verdict and its duration is stored."""
 
-from pytest_trtllm.core.verdict import PASSED, REGRESSION, Verdict
-from pytest_trtllm.tasks.task import Judgement, Task
+from pytest_trtllm.core.verdict import PASSED, REGRESSION, Finding
+from pytest_trtllm.tasks.task import Task
 
 
 class Nap(Task):
-    name = "nap"
+    name = gate = "nap"
 
     def __init__(self, script):
         self.script = str(script)
 
-    def identity(self):
-        return None
+    def measure(self, llm, inputs, repeat):
+        return llm.generate([self.script])[0].text
 
-    def record(self, oracle):
-        raise AssertionError("a nap needs no reference")
-
-    def run_and_judge(self, llm, inputs):
-        (output,) = llm.generate([self.script])
-        return Judgement(Verdict(PASSED if output.text == "zzz" else REGRESSION, "nap", "slept"))
+    def judge(self, measured, inputs):
+        return [Finding("slept", kind=PASSED if measured.first == "zzz" else REGRESSION)]

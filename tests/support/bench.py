@@ -6,7 +6,10 @@ from dataclasses import replace
 from pytest_trtllm.core.frozen import thaw
 from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.core.settings import Settings
+from pytest_trtllm.gates import accepting
+from pytest_trtllm.gates.rules import decide
 from pytest_trtllm.runner import session
+from pytest_trtllm.runner.flow import examine
 from pytest_trtllm.store.bundled import bundled
 from pytest_trtllm.store.datasets import Datasets
 from pytest_trtllm.store.fingerprints import Fingerprints
@@ -69,10 +72,21 @@ class Bench:
         spec = replace(self.spec, options=options, **fields)
         return TransformersBackend(replace(models.deployment(self.folder), spec=spec))
 
-    def judgement(self, llm, baseline=None, accepting=False):
-        """`baseline` is an earlier judgement's."""
+    def examine(self, llm, baseline=None, accepting=False):
+        """`baseline` is an earlier run's candidate."""
         stored = baseline and Reference(thaw(baseline.rows), thaw(baseline.facts), {})
-        return self.task.judge(llm, JudgeInputs(self.reference, stored, ALPHA, accepting))
+        return examine(llm, self.task, JudgeInputs(self.reference, stored, ALPHA, accepting))
+
+    def judge(self, llm, baseline=None):
+        return self.examine(llm, baseline).verdict()
+
+    def accept(self, llm, reason=None):
+        """The candidate, or None if it is refused, and what was said."""
+        run = self.examine(llm, accepting=True)
+        candidate = run.candidate()
+        findings = [*run.findings, *(candidate.objections if candidate else ())]
+        refusals = accepting.refusals(findings, reason)
+        return None if refusals else candidate, decide(self.task.gate, findings + refusals)
 
     def verdict(self, fault=None, options=None, **fields):
-        return self.judgement(self.engine(fault, options, **fields)).verdict
+        return self.judge(self.engine(fault, options, **fields))

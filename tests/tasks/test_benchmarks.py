@@ -53,11 +53,11 @@ def test_the_json_verdict_says_whether_decoding_was_guided(exam):
     bench = exam("json_schema")
     assert "decoding was not guided" in bench.verdict().summary
     llm = IgnoredGuide(bench.engine())
-    guided = bench.judgement(llm)
-    assert guided.verdict.summary.endswith("decoding was guided")
-    assert "output lengths were not compared" in guided.verdict.details
+    baseline, guided = bench.accept(llm)
+    assert guided.summary.endswith("decoding was guided")
+    assert "output lengths were not compared" in guided.details
     assert [schema["required"] for schema in llm.schemas] == [("size",)] * lessons.ITEMS
-    assert bench.judgement(bench.engine(), guided.baseline).verdict.status == "inconclusive"
+    assert bench.judge(bench.engine(), baseline).status == "inconclusive"
 
 
 def test_one_finished_output_that_escapes_the_guide_is_a_regression(pupil, easy):
@@ -66,9 +66,8 @@ def test_one_finished_output_that_escapes_the_guide_is_a_regression(pupil, easy)
     prose = replace(first.request, prompt="Question: Double 3 pears. Answer:")
     bench.task.items = [replace(first, request=prose), *rest]
     assert bench.verdict().status == "passed"
-    judgement = bench.judgement(IgnoredGuide(bench.engine()))
-    assert (judgement.verdict.status, judgement.verdict.gate) == ("regression", "guide")
-    assert judgement.baseline is None
+    baseline, verdict = bench.accept(IgnoredGuide(bench.engine()), "a reason")
+    assert (verdict.status, verdict.gate, baseline) == ("regression", "guide", None)
 
 
 def test_passkey_fails_a_real_model_with_a_layer_missing(pythia):
@@ -102,14 +101,14 @@ def test_perplexity_is_that_of_transformers_own_loss(perplexity):
 
 
 def test_nan_fails_perplexity_and_cannot_be_accepted(perplexity):
-    judgement = perplexity.judgement(perplexity.engine("nan"), accepting=True)
-    assert (judgement.verdict.status, judgement.baseline) == ("regression", None)
+    baseline, verdict = perplexity.accept(perplexity.engine("nan"), "a reason")
+    assert (verdict.status, baseline) == ("regression", None)
 
 
 def test_perplexity_is_inconclusive_without_prompt_logprobs(perplexity):
     llm = perplexity.engine()
     llm.info = replace(llm.info, features=["token_ids"])
-    assert perplexity.judgement(llm).verdict.status == "inconclusive"
+    assert perplexity.judge(llm).status == "inconclusive"
 
 
 @pytest.mark.parametrize("budget", [2, "10%"])

@@ -55,17 +55,17 @@ def test_a_file_and_a_scorer_beside_the_config_make_a_task_that_can_fail(pupil, 
 
 def test_a_clear_regression_stops_at_the_first_look_even_in_a_sorted_file(large):
     llm = Watched(large.engine("lost-head"))
-    judgement = large.judgement(llm)
-    assert (judgement.verdict.status, llm.asked, judgement.baseline) == ("regression", 64, None)
-    assert "stopped early, after 64 of 548 samples" in judgement.verdict.details
+    verdict = large.judge(llm)
+    assert (verdict.status, llm.asked) == ("regression", 64)
+    assert "stopped early, after 64 of 548 samples" in verdict.details
 
 
 def test_a_pass_and_an_acceptance_take_every_sample(large):
     healthy, broken = Watched(large.engine()), Watched(large.engine("lost-head"))
-    passed, accepted = large.judgement(healthy), large.judgement(broken, accepting=True)
-    assert (passed.verdict.status, healthy.asked, broken.asked) == ("passed", 548, 548)
-    assert [row["id"] for row in accepted.baseline.rows] == [str(n) for n in range(548)]
-    assert accepted.excess
+    passed, (baseline, accepted) = large.judge(healthy), large.accept(broken, "a reason")
+    assert (passed.status, healthy.asked, broken.asked) == ("passed", 548, 548)
+    assert [row["id"] for row in baseline.rows] == [str(n) for n in range(548)]
+    assert accepted.status == "regression"
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_pass_and_an_acceptance_take_every_sample(large):
 def test_a_budget_allows_a_loss(large, monkeypatch, budget, status):
     monkeypatch.setattr(large.task, "budget", budget)
     llm = Watched(large.engine(), lambda beam: replace(beam, text=beam.text.replace("6", "7")))
-    verdict = large.judgement(llm).verdict
+    verdict = large.judge(llm)
     assert verdict.status == status
     if budget == "25%":
         assert verdict.data["budget"] == pytest.approx(25 * 448 / 548)
@@ -84,7 +84,7 @@ def test_a_budget_allows_a_loss(large, monkeypatch, budget, status):
 def test_right_answers_that_never_end_fail_on_length(pupil):
     bench = bench_of(pupil)
     llm = Watched(bench.engine(), lambda beam: replace(beam, token_ids=beam.token_ids * 2))
-    verdict = bench.judgement(llm).verdict
+    verdict = bench.judge(llm)
     assert (verdict.status, verdict.gate) == ("regression", "length")
 
 
@@ -92,10 +92,10 @@ def test_a_quantised_engine_needs_a_baseline_or_a_budget(pupil):
     bench = bench_of(pupil)
     llm = bench.engine("int8-weights")
     llm.info = replace(llm.info, precision=Precision("float32", "int8"))
-    first = bench.judgement(llm)
-    assert first.verdict.status == "inconclusive"
-    assert bench.judgement(llm, first.baseline).verdict.status == "passed"
-    assert bench_of(pupil, budget="1%").judgement(llm).verdict.status == "passed"
+    baseline, first = bench.accept(llm)
+    assert first.status == "inconclusive"
+    assert bench.judge(llm, baseline).status == "passed"
+    assert bench_of(pupil, budget="1%").judge(llm).status == "passed"
 
 
 def test_a_scorer_that_is_content_with_anything_cannot_pass(pupil):
@@ -150,3 +150,11 @@ def test_bad_settings_and_rows_are_refused_before_any_model_loads(tmp_path, row,
     write_lines(tmp_path / "qa.jsonl", [row])
     with pytest.raises(ConfigError, match=re.escape(message)):
         suites.tasks("custom", {"file": "qa.jsonl", **settings}, tmp_path)
+
+
+def test_a_rows_system_text_is_sent_and_other_request_keys_are_named():
+    row = {"prompt": "Capital?", "system": "Be brief.", "answer": "Paris", "temperature": 1}
+    task = Benchmark([row], "exact")
+    turns = [(turn["role"], turn["content"]) for turn in task.items[0].request.prompt]
+    assert turns == [("system", "Be brief."), ("user", "Capital?")]
+    assert [notice.rpartition(": ")[2] for notice in task.notices] == ["temperature"]

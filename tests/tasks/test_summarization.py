@@ -71,10 +71,10 @@ def test_a_real_model_that_cannot_see_the_article_fails_the_bundled_summaries(t5
     (task,) = suites.tasks("summarization", {"max_new_tokens": 16}, None)
     bench = Bench(t5, task)
     llm = bench.engine()
-    assert bench.judgement(llm).verdict.status == "passed"
+    assert bench.judge(llm).status == "passed"
     for block in llm.engine.model.decoder.block:
         block.layer[1].EncDecAttention.o.weight.data.zero_()
-    verdict = bench.judgement(llm).verdict
+    verdict = bench.judge(llm)
     assert (verdict.status, verdict.gate) == ("regression", "paired"), verdict
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 from ...core.generation import GenerationOutput, Prompt, Request
@@ -13,16 +12,14 @@ from ...core.llm import as_requests, features_used
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import Verdict
 from ...gates import distance, replay
-from ...gates.drift import FAR_OUT, MARGINS
-from ...gates.similarity import NEAR_TIE
-from ...gates.tracks import PHASES
+from ...gates.drift.comparison import MARGINS
+from ...gates.drift.steps import PHASES
+from ...gates.outliers import OUTLIER
 from ...runtime.handles import PooledLLM
-from ...tasks.drift import Drift
-from ...tasks.similarity import Similarity
+from ...tasks.drift.driver import DriftTask, evidence_level
+from ...tasks.oracle_paths import OraclePath
+from ...tasks.similarity import Similarity, near_ties
 from ...tasks.task import JudgeInputs, Task
-from ...tasks.traces import OraclePath
-from ...tasks.workloads.filler import Filler
-from ...tasks.workloads.staged import Workload
 
 _REPLAYABLE = {"logprobs", "prefix", "ignore_eos", "adapter"}
 # With fewer requests, a mean is as unsteady as one request's.
@@ -85,13 +82,9 @@ def evidence_of(
         return None
     if isinstance(task, Similarity):
         return _of_texts(witness, task, inputs)
-    if isinstance(task, Drift):
-        requests = task.requests
-    elif isinstance(task, Workload):
-        requests = list(map(Filler(**inputs.reference.facts["filler"]).request, task.items))
-    else:
+    if not isinstance(task, DriftTask) or not task.envelope:
         return None
-    rows = zip(inputs.reference.rows, requests, strict=True)
+    rows = zip(inputs.reference.rows, task.planned(inputs.reference), strict=True)
     paths = [(request, OraclePath.from_row(row, request)) for row, request in rows]
     return _Steps(witness, paths, inputs, verdict).evidence()
 
@@ -124,15 +117,14 @@ def _of_texts(witness: Witness, task: Similarity, inputs: JudgeInputs) -> Eviden
 
 def _firm_text(llm: PooledLLM, request: Request, inputs: JudgeInputs, index: int) -> Entry:
     """Up to the first near-tie, where a mended engine could still part from it."""
-    recorded = inputs.reference.rows[index]
-    row = inputs.baseline.rows[index] if inputs.baseline else recorded
+    row = (inputs.baseline or inputs.reference).rows[index]
     if "ids" in row:
-        path, oracle = OraclePath.from_row(row, request), OraclePath.from_row(recorded, request)
-        dtype = llm.info.precision.lowest
-        noise = [v or 0.0 for v in oracle.floor(dtype, "top-k")] if dtype in oracle.floors else [0]
+        path, ties = (
+            OraclePath.from_row(row, request),
+            near_ties(inputs, index, llm.info.precision.lowest),
+        )
         for at, step in enumerate(path.expected):
-            allowed = NEAR_TIE * (max([fmean(noise), *noise[at : at + 1]]) + distance.EPSILON)
-            if any(distance.regret(step, t) <= allowed for t in step if t != path.tokens[at]):
+            if any(distance.regret(step, t) <= ties(at) for t in step if t != path.tokens[at]):
                 text = llm.decode(path.tokens[:at]).rstrip("\N{REPLACEMENT CHARACTER}")
                 return {"expected": text, "cut": True}
     return {"expected": row["text"]}
@@ -150,9 +142,7 @@ class _Steps:
     ) -> None:
         info = witness.llm.info
         self.dtype = info.precision.lowest
-        self.level = distance.level_of(info.best_logprobs(distance.TOP_K))
-        if inputs.baseline:
-            self.level = inputs.baseline.facts["evidence"]
+        self.level = evidence_level(info, inputs.baseline)
         self.check = {"evidence": self.level, "end_ids": list(info.end_ids)}
         # A baseline has no floor for a step that it did not reach, so its mean stands for all.
         self.flat = verdict.data.get("floor") if inputs.baseline else None
@@ -197,11 +187,11 @@ class _Steps:
             for phases in (PHASES, *([phase] for phase in PHASES)):
                 steps = replay.drifts({**self.check, "phases": phases}, group)
                 steady = len(group) >= _MANY and len(steps) >= _MANY**2 and self.level != "tokens"
-                healthy = MARGINS[self.dtype] if steady else FAR_OUT
-                clearance = replay.excess(steps) / healthy if steps else 0.0
+                healthy = MARGINS[self.dtype] if steady else OUTLIER
+                clearance = replay.over_floor(steps) / healthy if steps else 0.0
                 if clearance > clearest:
                     # Between the two, as the script's runs will round differently.
-                    limit = round(healthy * min(math.sqrt(clearance), FAR_OUT), 3)
+                    limit = round(healthy * min(math.sqrt(clearance), OUTLIER), 3)
                     best, clearest = (group, phases, limit), clearance
                 if best and clearest >= _CLEAR:
                     return self._judging(*best)

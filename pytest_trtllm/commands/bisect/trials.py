@@ -13,12 +13,14 @@ from ...core.frozen import thaw
 from ...core.precision import Precision
 from ...core.spec import LLMSpec
 from ...core.verdict import PASSED, REGRESSION
+from ...gates.rules import decide
 from ...runner.checker import Checker
 from ...runner.checkpoint_text import text_differences
+from ...runner.flow import examine
 from ...runtime.handles import PooledLLM
 from ...runtime.pool import Loaded
 from ...store.references import Reference
-from ...tasks.drift import STEPS, Drift
+from ...tasks.drift.prompts import STEPS, Drift
 from ...tasks.task import JudgeInputs, Task
 from .evidence import Evidence, Witness, evidence_of
 from .narrowing import FAILS, NO_VERDICT, PASSES
@@ -72,14 +74,14 @@ class Trials:
 
     def _judged(self, llm: PooledLLM, task: Task, inputs: JudgeInputs) -> Trial:
         witness = Witness(llm)
-        verdict = task.judge(witness, inputs).verdict
+        run = examine(witness, task, inputs)
+        verdict = decide(task.gate, self.checker.with_changes(llm, run))
         if verdict.status == PASSED:
             return Trial(PASSES, verdict.summary)
         if verdict.status != REGRESSION:
             return Trial(NO_VERDICT, f"{verdict.status}: {verdict.summary}")
-        said = str(self.checker.with_changes(verdict, llm, inputs))
         evidence = evidence_of(witness, task, inputs, verdict)
-        return Trial(FAILS, said, witness, self.session.pool.running(llm.spec), evidence)
+        return Trial(FAILS, str(verdict), witness, self.session.pool.running(llm.spec), evidence)
 
     def as_drift(self, failed: Trial) -> Trial | None:
         """The drift on the prompts of a task whose reference has no logprobs. Takes two loads."""

@@ -11,19 +11,21 @@ from statistics import fmean
 from typing import Any
 
 from ...core import validation as check
-from ...core.errors import ConfigError, Unsupported
-from ...core.llm import LLM, Oracle
+from ...core.errors import ConfigError
+from ...core.llm import LLM, EngineInfo
+from ...core.measurements import Measurements
 from ...core.precision import DTYPES
 from ...core.spec import LLMSpec
-from ...core.verdict import INCONCLUSIVE, Verdict
+from ...core.verdict import INCONCLUSIVE, Finding
 from ...formats.accuracy_references import SELECTORS, Entry, read_accuracy_references
 from ...gates import aggregate
 from ...gates.aggregate import HYPOTHESES, Hypothesis
+from ...gates.rules import note
 from ...store.datasets import Datasets, shuffled
 from .. import prompted
 from ..scored import ScoredTask
 from ..summarization import CnnDailyMail
-from ..task import Context, JudgeInputs, Judgement, Recording, Task
+from ..task import Context, JudgeInputs, Rows, Task
 from .gsm8k import Gsm8k
 from .json_schema import JsonSchema
 from .mmlu import Mmlu
@@ -73,6 +75,7 @@ _PROTOCOLS = {
 
 
 class Aggregate(Task):
+    gate = "aggregate"
     entry: Entry
     hypothesis: Hypothesis
     task: ScoredTask
@@ -116,45 +119,38 @@ class Aggregate(Task):
         ]
         return bound
 
-    def identity(self) -> None:
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        if vacuous := aggregate.unfailable(self.entry.score, self.hypothesis):
+            return f"{self.entry.place}: {vacuous}"
+        if self.task.caveat and not self.own_data:
+            return (
+                f"the data is not TensorRT-LLM's ({self.task.caveat}); give the whole dataset, or "
+                "set own_data if the file's scores were measured on this one"
+            )
+        if isinstance(self.task, JsonSchema) and "json_schema" not in info.features:
+            return "the reference is for guided decoding, which this engine lacks"
         return None
 
-    def record(self, oracle: Oracle) -> Recording:
-        raise Unsupported(f"{self.name} takes its reference from {self.references.path}")
+    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> tuple[int, Rows]:
+        """How many samples the data has, and their rows if that is enough."""
+        task = self.task.guided() if isinstance(self.task, JsonSchema) else self.task
+        task = task.long_enough(llm) if isinstance(task, _SlimPajama) else task
+        enough = len(task.items) >= self.hypothesis.num_samples
+        return len(task.items), task.run(llm.generate) if enough else []
 
-    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
-        verdict = aggregate.unfailable(self.entry.score, self.hypothesis) or self._measured(llm)
-        lines = filter(None, (f"reference: {self.entry.place}", self.task.source))
-        return Judgement(replace(verdict, details=(*verdict.details, *lines)))
-
-    def _measured(self, llm: LLM) -> Verdict:
-        task, wanted = self.task, self.hypothesis.num_samples
-        if task.caveat and not self.own_data:
-            return _unjudged(
-                f"the data is not TensorRT-LLM's ({task.caveat}); give the whole dataset, or set "
-                "own_data if the file's scores were measured on this one"
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        (count, rows), metrics = measured.first, self.protocol.metrics
+        sources = note(f"reference: {self.entry.place}", self.task.source)
+        if not rows:
+            few = (
+                f"the threshold is for {self.hypothesis.num_samples} samples, and the data has "
+                f"{count}; give more, or set num_samples in the entry"
             )
-        if isinstance(task, JsonSchema):
-            if "json_schema" not in llm.info.features:
-                return _unjudged("the reference is for guided decoding, which this engine lacks")
-            task = task.guided()
-        if isinstance(task, _SlimPajama):
-            task = task.long_enough(llm)
-        if len(task.items) < wanted:
-            return _unjudged(
-                f"the threshold is for {wanted} samples, and the data has {len(task.items)}; "
-                "give more, or set num_samples in the entry"
-            )
-        rows = task.run(llm.generate)
-        means = task.means(rows)
-        score = fmean(means[name] for name in self.protocol.metrics)
-        name = " and ".join(self.protocol.metrics)
-        verdict = aggregate.judge(name, score, self.entry.score, self.hypothesis)
-        return replace(verdict, summary=verdict.summary + (task.caveat and f" ({task.caveat})"))
-
-
-def _unjudged(reason: str) -> Verdict:
-    return Verdict(INCONCLUSIVE, "aggregate", reason)
+            return [Finding(few, kind=INCONCLUSIVE, rule="few-samples"), sources]
+        value = fmean(map(self.task.means(rows).__getitem__, metrics))
+        score = aggregate.Score(" and ".join(metrics), value, self.entry.score, self.hypothesis)
+        remark = ScoredTask.remark(self.task, measured.info)
+        return [*(replace(f, summary=f.summary + remark) for f in aggregate.judge(score)), sources]
 
 
 def selectors(spec: LLMSpec) -> dict[str, Any]:

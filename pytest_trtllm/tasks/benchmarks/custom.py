@@ -14,7 +14,7 @@ import numpy as np
 
 from ...core.errors import ConfigError
 from ...core.frozen import digest, thaw
-from ...core.generation import GenerationOutput, Request
+from ...core.generation import GenerationOutput, Request, checked_prompt
 from ...core.sampling import SamplingConfig
 from ...formats.tables import read_table
 from ...formats.text import naming
@@ -26,13 +26,21 @@ from . import scorers
 from .scorers import Scorer
 
 _PROMPT_KEYS = ("prompt", "messages")
+_SYSTEM_KEYS = ("system", "system_prompt")
+_TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
+# A row may hold anything for its scorer, but whoever wrote one of these meant the request.
+_UNSENT = (
+    "context", "input", "response_format", "lora_request", "max_tokens", "max_new_tokens",
+    "max_completion_tokens", "temperature", "top_p", "top_k", "stop", "seed", "tool_choice",
+)  # fmt: skip
 
 
 class Benchmark(ScoredTask):
     """Each of `rows` has a `prompt` or chat `messages`, and whatever else `scorer` needs.
 
     `scorer(text, row)` gives right or wrong, or a number from 0 to 1. The built-in "exact",
-    "starts_with", "contains", "number" and "rouge1" compare with the row's `answer`.
+    "starts_with", "contains", "number" and "rouge1" compare with the row's `answer`. A row's
+    `system` opens its chat.
     """
 
     def __init__(
@@ -52,6 +60,10 @@ class Benchmark(ScoredTask):
         sampling = SamplingConfig(max_new_tokens=max_new_tokens, stop_words=stop_words)
         if not callable(scorer):
             rows = [scorers.with_whole_numbers(scorer, row) for row in rows]
+        if unsent := [key for key in _UNSENT if any(_has(row, key) for row in rows)]:
+            self.notices = [
+                f"only the scorer gets these keys, and not the model: {', '.join(unsent)}"
+            ]
         self.items = items = []
         for index, row in enumerate(rows):
             with naming(f"row {index}"):
@@ -62,7 +74,7 @@ class Benchmark(ScoredTask):
     @staticmethod
     def from_file(path: prompted.PathLike, scorer: str | Scorer, **settings: Any) -> Benchmark:
         # The user's own scorer gets each cell as it is written.
-        lists = ("messages",) if callable(scorer) else ("messages", "answer")
+        lists = ("messages", *_TEMPLATE_KEYS, *(() if callable(scorer) else ["answer"]))
         rows = [row for _, row in read_table(Path(path), _PROMPT_KEYS, lists)]
         with naming(path):
             return Benchmark(rows, scorer, **{"name": f"custom-{Path(path).stem}", **settings})
@@ -104,7 +116,16 @@ def _item(index: int, row: Any, sampling: SamplingConfig) -> Item:
         digest(row)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{error}; give only values that JSON can hold") from None
-    return Item(str(row.get("id", index)), Request(row[keys[0]], sampling), thaw(row))
+    prompt = checked_prompt(row[keys[0]])
+    for system in (row[key] for key in _SYSTEM_KEYS if _has(row, key)):
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        prompt = checked_prompt([{"role": "system", "content": system}, *turns])
+    template = {key: row[key] for key in _TEMPLATE_KEYS if _has(row, key)}
+    return Item(str(row.get("id", index)), Request(prompt, sampling, **template), thaw(row))
+
+
+def _has(row: Any, key: str) -> bool:
+    return isinstance(row, Mapping) and row.get(key) not in (None, "", [], {})
 
 
 def from_config(

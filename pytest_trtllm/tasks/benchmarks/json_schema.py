@@ -18,15 +18,16 @@ from ...core import validation as check
 from ...core.capabilities import Capabilities
 from ...core.errors import ConfigError
 from ...core.generation import GenerationOutput, Prompt, Request
-from ...core.llm import LLM
+from ...core.llm import LLM, EngineInfo
+from ...core.measurements import Measurements
 from ...core.sampling import SamplingConfig
 from ...core.spec import LLMSpec
-from ...core.verdict import INCONCLUSIVE, REGRESSION, Verdict
+from ...core.verdict import HARD_FAILURE, Finding
 from ...formats.text import naming
 from ...gates.paired import Metric
 from ...store.datasets import Datasets, checked_rows, shuffled
 from ..scored import Budget, Item, ScoredTask
-from ..task import Context, JudgeInputs, Judgement
+from ..task import BaselineCandidate, Context, JudgeInputs
 
 _HUB = "NousResearch/json-mode-eval"
 _ROWS = 100
@@ -87,32 +88,43 @@ class JsonSchema(ScoredTask):
         valid = _fits(value, item.target["schema"])
         return [100 * (valid and value == item.target["answer"]), 100 * valid, 0]
 
-    def compares_lengths(self, llm: LLM, inputs: JudgeInputs) -> bool:
-        alike = _guides(llm) == _was_guided(inputs)
-        return alike and super().compares_lengths(llm, inputs)
+    def compares_lengths(self, info: EngineInfo, inputs: JudgeInputs) -> bool:
+        return _guides(info) == _was_guided(inputs) and super().compares_lengths(info, inputs)
 
-    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
-        guided = _guides(llm)
-        if _was_guided(inputs) and not guided:
-            summary = (
-                "the baseline's decoding was guided, and this engine's is not; switch guided "
-                "decoding on, or run with --trtllm-accept"
-            )
-            return Judgement(Verdict(INCONCLUSIVE, "paired", summary))
-        found = ScoredTask.judge(self.guided() if guided else self, llm, inputs)
-        verdict = found.verdict
-        if guided and (escaped := verdict.data["means"]["not JSON"]):
-            summary = f"decoding was guided, yet {escaped:.3g}% of outputs ended and are not JSON"
-            details = (verdict.summary, *verdict.details)
-            return Judgement(Verdict(REGRESSION, "guide", summary, escaped, 0, details))
-        how = "guided" if guided else "not guided, as this engine has no guided decoding"
-        verdict = replace(verdict, summary=f"{verdict.summary}; decoding was {how}")
-        baseline = found.baseline and replace(found.baseline, facts={"guided": guided})
-        return Judgement(verdict, baseline, found.excess)
+    def remark(self, info: EngineInfo) -> str:
+        how = "guided" if _guides(info) else "not guided, as this engine has no guided decoding"
+        return f"{super().remark(info)}; decoding was {how}"
+
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        if _guides(info) or not _was_guided(inputs):
+            return None
+        return (
+            "the baseline's decoding was guided, and this engine's is not; switch guided "
+            "decoding on, or run with --trtllm-accept"
+        )
+
+    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> dict[int, dict[str, Any]]:
+        return ScoredTask.measure(self.guided() if _guides(llm.info) else self, llm, inputs, repeat)
+
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        findings = super().judge(measured, inputs)
+        escaped = self.means(list(self.rows_of(measured).values()))["not JSON"]
+        if not escaped or not _guides(measured.info):
+            return findings
+        summary = f"decoding was guided, yet {escaped:.3g}% of outputs ended and are not JSON"
+        broken = Finding(
+            summary, (), HARD_FAILURE, "guide", measured=escaped, limit=0, gate="guide"
+        )
+        return [broken, *findings]
+
+    def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
+        return replace(
+            super().candidate(measured, inputs), facts={"guided": _guides(measured.info)}
+        )
 
 
-def _guides(llm: LLM) -> bool:
-    return "json_schema" in llm.info.features
+def _guides(info: EngineInfo) -> bool:
+    return "json_schema" in info.features
 
 
 def _was_guided(inputs: JudgeInputs) -> bool:

@@ -12,16 +12,15 @@ from ...core import validation as check
 from ...core.capabilities import Capabilities
 from ...core.errors import ConfigError
 from ...core.generation import GenerationOutput, Request
-from ...core.llm import LLM
+from ...core.llm import EngineInfo
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.spec import LLMSpec
-from ...core.verdict import INCONCLUSIVE, Verdict
 from ...formats.text import read_text
 from ...gates.paired import Metric
 from ...store.datasets import Datasets, shuffled
 from .. import prompted
 from ..scored import Budget, Item, ScoredTask
-from ..task import Context, JudgeInputs, Judgement
+from ..task import Context, JudgeInputs
 
 _HUB = "Salesforce/wikitext"
 # Enough characters for a passage to fill its tokens with most tokenizers.
@@ -93,11 +92,9 @@ class Perplexity(ScoredTask):
         perplexity = math.exp(-score / 100)
         return 100 * math.log1p(super().allowance(perplexity, 0) / perplexity)
 
-    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
-        if "prompt_logprobs" not in llm.info.features:
-            summary = f"this {llm.info.backend} engine gives no prompt logprobs, so nothing ran"
-            return Judgement(Verdict(INCONCLUSIVE, "paired", summary, details=llm.info.notes))
-        return super().run_and_judge(llm, inputs)
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        lacking = f"this {info.backend} engine gives no prompt logprobs, so nothing ran"
+        return None if "prompt_logprobs" in info.features else lacking
 
 
 def _wikitext(datasets: Datasets) -> tuple[str, str]:

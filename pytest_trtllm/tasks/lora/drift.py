@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from ...core.generation import Prompt, Request
-from ...core.llm import LLM, Oracle
+from ...core.llm import EngineInfo, Oracle
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.spec import LLMSpec, LoraSlots
-from ...core.verdict import INCONCLUSIVE, PASSED, Verdict
 from ...gates import distance
-from .. import anchoring
-from ..anchoring import Walk
-from ..drift import Drift
-from ..task import Context, JudgeInputs, Judgement, Recording, Rows
-from ..traces import OraclePath
+from ...gates.drift.comparison import Comparison
+from ...gates.drift.stages import Coverage
+from ...store.references import Reference
+from ..drift.driver import Stage
+from ..drift.prompts import Drift
+from ..oracle_paths import OraclePath
+from ..task import Context, JudgeInputs, Recording, Rows
 from .sources import Seeded, Source, with_room
 
 STEPS = 20
@@ -51,7 +53,6 @@ class AdapterDrift(Drift):
         self.sources = [ask.source for _, ask in numbered]
         self.room = room
         self.contents: list[str | None] = []
-        self.walks: list[Walk] = []
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return with_room(spec, self.room)
@@ -79,62 +80,44 @@ class AdapterDrift(Drift):
         ]
         return replace(recording, rows=rows)
 
-    def request_name(self, index: int) -> str:
-        source = self.sources[index]
+    def labels(self, stage: Stage, index: int) -> tuple[str, str]:
+        (name, _), source = super().labels(stage, index), self.sources[index]
         call = f" in call {self.calls[index] + 1}" if any(self.calls) else ""
-        adapter = f"adapter {source.name}" if source else "no adapter"
-        return f"{super().request_name(index)} with {adapter}{call}"
+        group = f"adapter {source.name}" if source else "the base model"
+        return f"{name} with {group if source else 'no adapter'}{call}", group
 
-    def groups(self) -> list[str]:
-        return [f"adapter {one.name}" if one else "the base model" for one in self.sources]
+    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
+        calls = groupby(range(len(self.calls)), self.calls.__getitem__)
+        return [Stage("", [list(indices) for _, indices in calls])]
 
-    def walk(self, llm: LLM, paths: Sequence[OraclePath], rounds: int) -> list[Walk]:
-        walks = []
-        for call in dict.fromkeys(self.calls):
-            own = [index for index, number in enumerate(self.calls) if number == call]
-            requests, traced = [self.requests[i] for i in own], [paths[i] for i in own]
-            walks += anchoring.follow(llm, requests, traced, rounds)
-        self.walks = self.walks or walks
-        return walks
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        if "adapter" not in info.features:
+            return "the engine takes no adapters with these options"
+        return super().obstacle(info, inputs)
 
-    def situation(self, llm: LLM) -> tuple[bool, str]:
+    def situation(self, info: EngineInfo, run: Comparison) -> tuple[bool, str]:
         """Whether the run tested what this task is for, and how that is known."""
         slots = self.spec.lora and self.spec.lora.gpu
         kinds = len(set(self.sources))
-        if (llm.info.max_batch_size or kinds) < kinds or (slots or 2) < min(2, kinds - 1):
+        if (info.max_batch_size or kinds) < kinds or (slots or 2) < min(2, kinds - 1):
             return False, "the adapters could not share a batch; raise max_batch_size or lora.gpu"
         return True, f"the base model and {kinds - 1} adapters were sent together"
 
-    def run_and_judge(self, llm: LLM, inputs: JudgeInputs) -> Judgement:
-        if "adapter" not in llm.info.features:
-            reason = "the engine takes no adapters with these options"
-            return Judgement(Verdict(INCONCLUSIVE, "drift", reason, details=llm.info.notes))
-        run = copy.copy(self)
-        judgement = Drift.run_and_judge(run, llm, inputs)
-        verdict = judgement.verdict
-        if verdict.status != PASSED:
-            return judgement
-        difference = run._difference(inputs.reference.rows, verdict.data["evidence"])
-        findings = [run.situation(llm), difference]
-        details = (*verdict.details, *(text for shown, text in findings if shown))
-        verdict = replace(verdict, details=details)
-        if doubts := [text for shown, text in findings if not shown]:
-            verdict = replace(verdict, status=INCONCLUSIVE, summary="; ".join(doubts))
-        return replace(judgement, verdict=verdict)
+    def coverage(
+        self, info: EngineInfo, runs: Mapping[str, Comparison], reference: Reference
+    ) -> Coverage:
+        found = [self.situation(info, runs[""]), self._difference(reference.rows, runs[""])]
+        missed = "; ".join(text for shown, text in found if not shown)
+        return Coverage([text for shown, text in found if shown], missed)
 
-    def _difference(self, rows: Rows, level: str) -> tuple[bool, str]:
+    def _difference(self, rows: Rows, run: Comparison) -> tuple[bool, str]:
         """Matching an adapter's reference shows nothing if the base model would match it too."""
         effects: dict[str, list[float]] = {}
         drifts: dict[str, list[float]] = {}
-        for index, (source, row) in enumerate(zip(self.sources, rows, strict=True)):
+        for source, row, one in zip(self.sources, rows, run.requests, strict=True):
             if source and not (isinstance(source, Seeded) and source.zero):
-                expected = OraclePath.from_row(row, self.requests[index]).expected
-                effects.setdefault(source.name, []).append(row["effect"][level])
-                drifts.setdefault(source.name, []).extend(
-                    distance.drift(expected[seen.position], seen.token, seen.logprobs, level)
-                    for seen in self.walks[index].seen
-                    if seen.logprobs or level == "tokens"
-                )
+                effects.setdefault(source.name, []).append(row["effect"][run.evidence_level])
+                drifts.setdefault(source.name, []).extend(s.drift for s in one.steps if s.counts)
         times, name = min(
             (fmean(effect) / (fmean(drifts[name] or [1.0]) + distance.EPSILON), name)
             for name, effect in effects.items()
@@ -150,12 +133,12 @@ class AdapterDrift(Drift):
 
 def _effect(oracle: Oracle, request: Request, row: Mapping[str, Any]) -> dict[str, float]:
     """The drift of an engine that ignored the adapter, at each level of evidence."""
-    trace = OraclePath.from_row(row, request)
-    places = range(0, len(trace.tokens), _PROBED)
+    path = OraclePath.from_row(row, request)
+    places = range(0, len(path.tokens), _PROBED)
     one, scored = SamplingConfig(max_new_tokens=1), OutputConfig(logprobs=distance.TOP_K)
-    probes = [Request(trace.prompt, one, scored, prefix=trace.tokens[:at]) for at in places]
+    probes = [Request(path.prompt, one, scored, prefix=path.tokens[:at]) for at in places]
     steps = [
-        (trace.expected[at], output.token_ids[0], output.logprobs[0])
+        (path.expected[at], output.token_ids[0], output.logprobs[0])
         for at, output in zip(places, oracle.generate(probes), strict=True)
     ]
     return {

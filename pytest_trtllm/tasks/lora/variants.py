@@ -7,8 +7,9 @@ from dataclasses import replace
 from itertools import cycle
 
 from ...core.generation import Prompt
-from ...core.llm import LLM
+from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec, LoraSlots
+from ...gates.drift.comparison import Comparison
 from .drift import AdapterDrift, Ask
 from .sources import RANK, SLOTS, Seeded, Source, with_room
 
@@ -46,9 +47,9 @@ class Switching(AdapterDrift):
         order = (None, *sources, sources[0])
         super().__init__("lora-switching", [[Ask(p, one) for p in prompts] for one in order], room)
 
-    def situation(self, llm: LLM) -> tuple[bool, str]:
-        pairs = zip(self.calls, self.walks, strict=True)
-        cached = [walk.cached_tokens for call, walk in pairs if call == self.calls[-1]]
+    def situation(self, info: EngineInfo, run: Comparison) -> tuple[bool, str]:
+        pairs = zip(self.calls, run.requests, strict=True)
+        cached = [one.cached_tokens for call, one in pairs if call == self.calls[-1]]
         if reused := sum(filter(None, cached)):
             return True, f"the adapter that came back reused {reused} tokens of the prefix cache"
         if None in cached:
@@ -71,7 +72,7 @@ class Eviction(AdapterDrift):
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return with_room(spec, self.room, exactly=True)
 
-    def situation(self, llm: LLM) -> tuple[bool, str]:
+    def situation(self, info: EngineInfo, run: Comparison) -> tuple[bool, str]:
         return True, (
             f"{len(set(self.sources))} adapters of full rank went through {self.room.gpu} GPU and "
             f"{self.room.cpu} CPU slots; engines do not report their evictions"
@@ -88,5 +89,5 @@ class Fused(AdapterDrift):
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return replace(super().spec_for(spec), tp=max(spec.tp, 2))
 
-    def situation(self, llm: LLM) -> tuple[bool, str]:
+    def situation(self, info: EngineInfo, run: Comparison) -> tuple[bool, str]:
         return True, f"the fused modules ran at tp={self.spec.tp}, against an unsharded oracle"

@@ -14,7 +14,7 @@ from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.core.spec import LLMSpec, LoraSlots
 from pytest_trtllm.store.adapters import make_adapter
 from pytest_trtllm.store.fingerprints import Fingerprints
-from pytest_trtllm.tasks.drift import Drift
+from pytest_trtllm.tasks.drift.prompts import Drift
 from pytest_trtllm.tasks.lora.suite import from_config
 from pytest_trtllm.tasks.task import Context
 from tests.standin import harness
@@ -120,7 +120,7 @@ def test_on_the_stand_in_for_tensorrt_llm(bench, tiny, tmp_path, release, varian
     spec = replace(bench("mixed").spec, backend="tensorrt-llm", device="auto")
     deployment = replace(models.deployment(tiny("llama")), spec=spec)
     with harness.installed(release), closing(harness.load(deployment, tmp_path)) as llm:
-        verdict = bench(variant).judgement(llm).verdict
+        verdict = bench(variant).judge(llm)
     assert (verdict.status, verdict.data["evidence"]) == ("passed", evidence), verdict
 
 

@@ -1,0 +1,117 @@
+"""The figures that the drift gate's rules look at."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from ...core.precision import Precision
+from .. import outliers
+from ..distance import EPSILON
+from .ratios import Ratios
+from .steps import PHASES, ComparedRequest, Step, mean
+
+# In float32 the floor is nil, so the margin is in effect one EPSILON of drift.
+MARGINS = {"float32": 2.0, "float16": 1.25, "bfloat16": 1.5}
+# The share of a healthy engine's requests that may lie above the margin: against a floor that is
+# the worst of several runs, and against any other, which is as likely to be lucky as the engine.
+_SHARE_OF_ENVELOPE, _SHARE = 0.2, 0.5
+# A request is shrunk towards the average by this many steps, so that a short one is no outlier
+# by chance.
+_PRIOR_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`texts` spells tokens for messages. `crossings` is how many a pass needs.
+
+    With `envelope`, the steps' floors are the worst of several healthy runs of the same steps.
+    """
+
+    requests: Sequence[ComparedRequest]
+    precision: Precision
+    evidence_level: str
+    alpha: float
+    has_floor: bool = True
+    has_baseline: bool = False
+    envelope: bool = False
+    texts: Mapping[int, str] = field(default_factory=dict)
+    crossings: int = 0
+    block_size_known: bool = True
+    is_moe: bool = False
+
+    @cached_property
+    def counted(self) -> dict[int, ComparedRequest]:
+        """By their index, the requests with steps that count, and with only those."""
+        kept = (replace(r, steps=[step for step in r.steps if step.counts]) for r in self.requests)
+        return {index: request for index, request in enumerate(kept) if request.steps}
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [step for request in self.counted.values() for step in request.steps]
+
+    @cached_property
+    def drift(self) -> float:
+        return mean([step.drift for step in self.steps])
+
+    @cached_property
+    def floor(self) -> float:
+        return mean([step.floor for step in self.steps])
+
+    @cached_property
+    def noise(self) -> float:
+        return mean([step.noise for step in self.steps])
+
+    @cached_property
+    def how_far(self) -> dict[int, float]:
+        """By request, the furthest first. Each unbroken run counts on its own too.
+
+        A bad row of the batch parts from the oracle at once, and is then re-anchored in another
+        row, where the healthy rest of the request would hide it.
+        """
+        each = {i: max(map(self._shrunk, (r.steps, *r.runs()))) for i, r in self.counted.items()}
+        return dict(sorted(each.items(), key=lambda pair: -pair[1]))
+
+    @property
+    def outliers(self) -> list[int]:
+        return [index for index, ratio in self.how_far.items() if ratio > outliers.OUTLIER]
+
+    @cached_property
+    def ratios(self) -> Ratios:
+        each = [request.steps for request in self.counted.values()]
+        phases = {
+            p: [[step for step in steps if step.phase == p] for steps in each] for p in PHASES
+        }
+        furthest, quarter = outliers.telling(self.how_far.values(), self.is_moe)
+        envelope = self.envelope and self.evidence_level != "tokens"
+        return Ratios(
+            [self._log_ratio(steps) for steps in each],
+            {
+                p: [self._log_ratio(s) for s in parts if s]
+                for p, parts in phases.items()
+                if any(parts)
+            },
+            [round(mean([step.log_ratio for step in steps]), 5) for steps in each],
+            furthest,
+            self.alpha,
+            _SHARE_OF_ENVELOPE if envelope else _SHARE,
+            MARGINS[self.precision.lowest],
+            self.floor,
+            quarter,
+        )
+
+    def _log_ratio(self, steps: Sequence[Step]) -> float:
+        floor = mean([step.floor for step in steps])
+        if self.evidence_level == "tokens":
+            # Tokens differ rarely, so one request's own floor is mostly luck.
+            floor = max(floor, self.floor)
+        return round(math.log((mean([s.drift for s in steps]) + EPSILON) / (floor + EPSILON)), 5)
+
+    def _shrunk(self, steps: Sequence[Step]) -> float:
+        tokens_only = self.evidence_level == "tokens"
+        prior = _PRIOR_STEPS * (self.noise if tokens_only else self.floor)
+        prior += EPSILON * (_PRIOR_STEPS + len(steps))
+        floor = sum(step.noise if tokens_only else step.floor for step in steps)
+        return (sum(step.drift for step in steps) + prior) / (floor + prior)

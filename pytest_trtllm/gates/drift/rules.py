@@ -1,0 +1,180 @@
+"""The drift gate's rules. The table is at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, NEEDS_BASELINE, PASSED, REGRESSION, Finding
+from .. import accepting, outliers
+from ..distance import EPSILON, is_finite, regret
+from ..rules import Rule
+from . import patterns
+from .comparison import Comparison
+from .explanation import at_step
+from .ratios import Ratios
+from .steps import Step
+
+WRONG_TOKEN = 30.0
+LEAST_STEPS = 32
+CROSSINGS = 3
+# Of planted faults, int4 weights drift by about 0.15 and a skipped layer by about 0.35. The first
+# hides above a floor of HIGH_FLOOR, and the second above BLIND_FLOOR.
+HIGH_FLOOR, BLIND_FLOOR = 0.1, 0.3
+# In a mixture of experts, a token is wrong only beyond this many times the largest healthy step.
+_MOE_TOKEN = 4
+_TIE = 1e-4
+_MORE = "use more prompts or a larger max_new_tokens"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a result keeps of a comparison. The rules in `LIMITED` need no more."""
+
+    ratios: Ratios
+
+
+def _every_step(run: Comparison) -> Iterator[tuple[int, Step]]:
+    return ((index, step) for index, request in enumerate(run.requests) for step in request.steps)
+
+
+def _not_finite(run: Comparison) -> Finding | None:
+    for index, step in _every_step(run):
+        if not is_finite(step.actual, step.token):
+            return at_step(run, index, step, "the logprobs are NaN or infinite")
+    return None
+
+
+def _not_greedy(run: Comparison) -> Finding | None:
+    for index, step in _every_step(run):
+        if step.actual and max(step.actual.values()) > step.actual[step.token] + _TIE:
+            reason = "a greedy token is not the engine's own best"
+            return at_step(run, index, step, reason, pattern=patterns.SAMPLER)
+    return None
+
+
+def _cut_short(run: Comparison) -> str | None:
+    return next((f"{one.name}: {one.broken}" for one in run.requests if one.broken), None)
+
+
+def _no_steps(run: Comparison) -> str | None:
+    return None if run.steps else "no step could be compared"
+
+
+def _few_steps(run: Comparison) -> str | None:
+    few = f"only {len(run.steps)} steps were compared, of {LEAST_STEPS} needed; {_MORE}"
+    return few if len(run.steps) < LEAST_STEPS else None
+
+
+def _few_crossings(run: Comparison) -> str | None:
+    if run.crossings and not run.block_size_known:
+        return (
+            "the engine's cache block size is unknown, so a cache fault could hide; state it as "
+            "kv_cache_config.tokens_per_block in the options"
+        )
+    if (found := sum(request.crossings for request in run.counted.values())) >= run.crossings:
+        return None
+    return (
+        f"{found} unbroken decode runs crossed a cache block, of {run.crossings} needed, "
+        f"so a cache fault could hide; {_MORE}"
+    )
+
+
+def _few_requests(run: Comparison) -> str | None:
+    return outliers.too_few(len(run.counted), run.is_moe)
+
+
+def _no_floor(run: Comparison) -> Finding | None:
+    if run.has_baseline or (run.has_floor and not run.precision.quantized):
+        return None
+    return accepting.no_floor(run.precision, f"drift {run.drift:.2g}")
+
+
+def _typical(ratios: Ratios) -> str:
+    return f"{ratios.typical:.2f}x the floor of {ratios.floor:.2g}"
+
+
+def _over_margin(run: Comparison | Stored) -> str | None:
+    ratios, phases = run.ratios, " and ".join(run.ratios.phases_over_margin())
+    over = f"in {phases} surely above the margin of {ratios.margin:g}x"
+    return f"{_typical(ratios)}, and {over}" if phases else None
+
+
+def _many_over(run: Comparison | Stored) -> str | None:
+    """A fault hits requests unevenly, and that spread widens the mean's own interval."""
+    ratios, count = run.ratios, run.ratios.requests_over_margin()
+    over = f"{count} of {len(ratios.whole)} requests are above the margin of {ratios.margin:g}x"
+    return f"{_typical(ratios)}, and {over}" if count else None
+
+
+def _wrong_token(run: Comparison) -> Finding | None:
+    rerouting = _MOE_TOKEN * max(step.noise for step in run.steps) * run.is_moe
+    for index, step in _every_step(run):
+        allowed = max(WRONG_TOKEN * (max(step.noise, run.noise) + EPSILON), rerouting)
+        if (
+            step.counts
+            and step.token != step.wanted
+            and regret(step.expected, step.token) > allowed
+        ):
+            return at_step(run, index, step, "a token that rounding cannot explain")
+    return None
+
+
+def _outlier(run: Comparison | Stored) -> str | None:
+    furthest, limit = max(run.ratios.furthest, run.ratios.typical), run.ratios.outlier
+    return (
+        f"an outlier at {furthest:.1f}x the floor (limit {limit:g}x)" if furthest > limit else None
+    )
+
+
+def _some_outliers(run: Comparison | Stored) -> str | None:
+    return None if _outlier(run) else outliers.unsettled(run.ratios.quarter, run.ratios.outlier)
+
+
+def _blind(run: Comparison) -> str | None:
+    high = f"the floor of {run.noise:.2g} is so high that a skipped layer could pass"
+    return f"{high}; use float16 or more bits" if run.noise > BLIND_FLOOR else None
+
+
+def _unfailable(run: Comparison | Stored) -> str | None:
+    high = f"the floor of {run.ratios.floor:.2g} is too high for anything to fail"
+    return high if run.ratios.limit * run.ratios.floor >= 1 else None
+
+
+def _high_floor(run: Comparison) -> str | None:
+    if run.has_baseline or run.noise <= HIGH_FLOOR:
+        return None
+    return (
+        f"the floor of {run.noise:.2g} in {run.precision.lowest} is so high that gross faults "
+        "could pass; use float16, or run a version that you trust once with --trtllm-accept"
+    )
+
+
+def _within(run: Comparison | Stored) -> str:
+    return (
+        f"{run.ratios.typical:.2f}x the floor; would have failed at {run.ratios.limit:.2f}x a "
+        f"floor of {run.ratios.floor + EPSILON:.2g}"
+    )
+
+
+RULES: tuple[Rule[Comparison], ...] = (
+    Rule("not-finite", HARD_FAILURE, _not_finite, "A logprob is NaN or infinite"),
+    Rule("not-greedy", HARD_FAILURE, _not_greedy, "A greedy token is not the engine's own best"),
+    Rule("cut-short", HARD_FAILURE, _cut_short, "An output ends early with no end token"),
+    Rule("no-steps", INCONCLUSIVE, _no_steps, "No step was compared", final=True),
+    Rule("few-steps", INCONCLUSIVE, _few_steps, f"Fewer than {LEAST_STEPS} steps were compared"),
+    Rule("few-crossings", INCONCLUSIVE, _few_crossings, "Too few runs crossed a cache block"),
+    Rule("few-requests", INCONCLUSIVE, _few_requests, "A mixture of experts has under 4 requests"),
+    Rule("no-floor", NEEDS_BASELINE, _no_floor, "The precision has no floor", final=True),
+    Rule("over-margin", REGRESSION, _over_margin, "A phase's mean r is surely above the margin"),
+    Rule("many-over", REGRESSION, _many_over, "Surely too many requests are above the margin"),
+    Rule("wrong-token", REGRESSION, _wrong_token, f"One token loses over {WRONG_TOKEN:g} floors"),
+    Rule("outlier", REGRESSION, _outlier, f"A request's r is above {outliers.OUTLIER:g}, twice"),
+    Rule("some-outliers", INCONCLUSIVE, _some_outliers, "A mixture has outliers, but under 4"),
+    Rule("unfailable", INCONCLUSIVE, _unfailable, "No drift at all could reach the limit"),
+    Rule("blind", INCONCLUSIVE, _blind, f"The floor is above {BLIND_FLOOR}"),
+    Rule("high-floor", NEEDS_BASELINE, _high_floor, f"The floor is above {HIGH_FLOOR}"),
+    Rule("within-limit", PASSED, _within, "No rule above found anything"),
+)
+# Those that `--margin` and `--far-out` bear on.
+LIMITED = ("over-margin", "many-over", "outlier", "some-outliers", "unfailable", "within-limit")

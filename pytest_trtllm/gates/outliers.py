@@ -1,0 +1,37 @@
+"""How many requests must be far from their floor for that alone to show a fault."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+OUTLIER = 4.0
+# In a mixture of experts, rounding alone sends a token to another expert now and then. There, a
+# quarter of the requests and at least this many must be outliers.
+MOE_REQUESTS = 4
+
+
+def telling(ratios: Collection[float], is_moe: bool) -> tuple[float, float]:
+    """The ratio that enough requests reach to fail, and the one that a quarter of them reach."""
+    falling = [*sorted(ratios, reverse=True), *[1.0] * MOE_REQUESTS]
+    quarter = max(1, math.ceil(len(ratios) / 4)) if is_moe else 1
+    return falling[max(quarter, MOE_REQUESTS if is_moe else 1) - 1], falling[quarter - 1]
+
+
+def too_few(requests: int, is_moe: bool) -> str | None:
+    if not is_moe or requests >= MOE_REQUESTS:
+        return None
+    return (
+        f"only {requests} requests were compared, and a mixture of experts needs {MOE_REQUESTS}; "
+        "use more prompts"
+    )
+
+
+def unsettled(ratio: float, limit: float) -> str | None:
+    """For the second value of `telling`."""
+    if ratio <= limit:
+        return None
+    return (
+        f"a quarter of the requests are outliers, at {ratio:.1f}x the floor or more, but in a "
+        f"mixture of experts it takes {MOE_REQUESTS} to show a fault; use more prompts"
+    )

@@ -1,0 +1,243 @@
+"""The one driver of the drift gate. A task gives it a plan: requests, sent in stages.
+
+Each stage is judged on its own. So a fault of one is not diluted by the others, and a request that
+is sent twice is never counted as two pieces of evidence.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...core.generation import Request
+from ...core.llm import LLM, EngineInfo
+from ...core.measurements import MeasuredRequest, MeasuredStep, Measurements
+from ...core.verdict import Finding
+from ...gates import distance
+from ...gates.drift import judging, stages
+from ...gates.drift.comparison import Comparison
+from ...gates.drift.explanation import most_moved
+from ...gates.drift.rules import CROSSINGS, RULES
+from ...gates.drift.stages import Coverage
+from ...gates.drift.steps import ComparedRequest, Step, ratio
+from ...gates.rules import note
+from ...store.references import Reference
+from ..oracle_paths import OraclePath, pack_drift, unpack_drift
+from ..task import BaselineCandidate, JudgeInputs, Task
+from .anchoring import decode_with_reanchoring
+
+ROUNDS = 4
+# A baseline must cover the steps that later runs will reach.
+ACCEPT_ROUNDS = 4 * ROUNDS
+# Late rounds buy few steps for many tokens, so a check stops at the larger of these.
+TOKENS, _SPARE = 1000, 1.15
+Floors = Sequence[float | None]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Each of `batches` indexes requests that are sent together, and ends before the next begins.
+
+    The first `given` of the oracle's tokens join each prompt. `ballast` only takes up room. `sign`
+    is what it points to if this stage fails while one with no sign passes.
+    """
+
+    name: str
+    batches: Sequence[Sequence[int]]
+    given: int = 0
+    sign: str = ""
+    ballast: Sequence[Request] = ()
+
+    @property
+    def indices(self) -> list[int]:
+        return [index for batch in self.batches for index in batch]
+
+
+@dataclass(frozen=True)
+class Run:
+    """The requests by stage, and the text of each token that a message may name."""
+
+    stages: Mapping[str, Sequence[MeasuredRequest]]
+    texts: Mapping[int, str]
+
+
+class DriftTask(Task):
+    """Unless it `needs_crossings`, a task's `coverage` has conditions of its own for a pass."""
+
+    gate = "drift"
+    rules = RULES
+    needs_crossings = False
+    # Whether the reference has a floor for each single step.
+    envelope = True
+
+    @abstractmethod
+    def planned(self, reference: Reference) -> Sequence[Request]:
+        """One request for each row of the reference."""
+
+    @abstractmethod
+    def stages(self, info: EngineInfo, reference: Reference) -> Sequence[Stage]: ...
+
+    @abstractmethod
+    def labels(self, stage: Stage, index: int) -> tuple[str, str]:
+        """A request's name, and what it shares with some others if a fault may be of that alone."""
+
+    def fits(self, info: EngineInfo, index: int) -> bool:
+        return True
+
+    def coverage(
+        self, info: EngineInfo, runs: Mapping[str, Comparison], reference: Reference
+    ) -> Coverage:
+        return Coverage()
+
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        if "token_ids" not in info.features:
+            return "the engine does not tell which tokens it chose; use the similarity suite"
+        given, needed = evidence_level(info), evidence_level(info, inputs.baseline)
+        if needed not in distance.levels_within(given):
+            return (
+                f"the engine gives {given} evidence, and its baseline had {needed}; restore that, "
+                "or accept a new baseline"
+            )
+        return None
+
+    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> Run:
+        plan = [s for s in self.stages(llm.info, inputs.reference) if repeat in ("", _again(s))]
+        found = {stage.name: self.send(llm, stage, inputs) for stage in plan}
+        steps = (step for requests in found.values() for one in requests for step in one.steps)
+        tokens = {token for s in steps for token in (s.wanted, s.token, most_moved(s))}
+        return Run(found, llm.token_texts(tokens))
+
+    def send(self, llm: LLM, stage: Stage, inputs: JudgeInputs) -> Sequence[MeasuredRequest]:
+        planned, rows = self.planned(inputs.reference), inputs.reference.rows
+        rounds = ACCEPT_ROUNDS if inputs.accepting else ROUNDS
+        found: dict[int, MeasuredRequest] = {}
+        for batch in stage.batches:
+            sent = [index for index in batch if self.fits(llm.info, index)]
+            paths = [OraclePath.from_row(rows[i], planned[i]).after(stage.given) for i in sent]
+            steps, requests = sum(len(path.tokens) for path in paths), [planned[i] for i in sent]
+            limited = self.needs_crossings and not inputs.accepting
+            budget = max(TOKENS, round(_SPARE * steps)) if limited else None
+            each = decode_with_reanchoring(llm, requests, paths, rounds, budget, stage.ballast)
+            found |= dict(zip(sent, each, strict=True))
+        return [found.get(index, MeasuredRequest()) for index in stage.indices]
+
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        info, reference = measured.info, inputs.reference
+        plan = self.stages(info, reference)
+        inputs = replace(inputs, alpha=inputs.alpha / len(plan))
+        runs, findings = {}, {}
+        for stage in plan:
+            first = runs[stage.name] = self._compared(measured, "", stage, inputs)
+            again = _again(stage)
+            second = (
+                self._compared(measured, again, stage, inputs) if again in measured.runs else None
+            )
+            found = judging.judge(first, second, self.rules)
+            findings[stage.name] = [replace(one, repeat=one.repeat and again) for one in found]
+            if inputs.baseline:
+                plain = self._compared(measured, "", stage, replace(inputs, baseline=None))
+                findings[stage.name].append(_total(plain))
+        signs = {stage.name: stage.sign for stage in plan}
+        weak = note(*info.notes) if evidence_level(info) != "top-k" else note()
+        return [*stages.combined(findings, signs, self.coverage(info, runs, reference)), weak]
+
+    def floors(
+        self,
+        stage: Stage,
+        at: int,
+        request: MeasuredRequest,
+        dtype: str,
+        level: str,
+        inputs: JudgeInputs,
+    ) -> tuple[Floors, Floors]:
+        """By position, the floor and the noise of the stage's request number `at`."""
+        row = inputs.reference.rows[stage.indices[at]]
+        levels = row["floors"].get(dtype) or dict.fromkeys(distance.LEVELS, [0] * len(row["ids"]))
+        floor, noise = (levels[name][stage.given :] for name in (level, "top-k"))
+        if inputs.baseline:
+            own = [row for row in inputs.baseline.rows if row.get("stage", "") == stage.name]
+            floor = own[at]["drift"][level]
+        return unpack_drift(floor), unpack_drift(noise)
+
+    def _compared(
+        self, measured: Measurements, repeat: str, stage: Stage, inputs: JudgeInputs
+    ) -> Comparison:
+        info, run = measured.info, measured.runs[repeat]
+        dtype, level = info.precision.lowest, evidence_level(info, inputs.baseline)
+        requests = []
+        for at, (index, one) in enumerate(zip(stage.indices, run.stages[stage.name], strict=True)):
+            floor, noise = self.floors(stage, at, one, dtype, level, inputs)
+            steps = [_step(s, level, floor[s.position], noise[s.position]) for s in one.steps]
+            name, group = self.labels(stage, index)
+            requests.append(ComparedRequest(**vars(one) | {"steps": steps}, name=name, group=group))
+        return Comparison(
+            requests,
+            info.precision,
+            level,
+            inputs.alpha,
+            has_floor=all(dtype in row["floors"] for row in inputs.reference.rows),
+            has_baseline=inputs.baseline is not None,
+            envelope=self.envelope and inputs.baseline is None,
+            texts=run.texts,
+            crossings=min(CROSSINGS, max(1, len(requests) // 4)) * self.needs_crossings,
+            block_size_known=info.block_size_known,
+            is_moe=measured.shape.is_moe,
+        )
+
+    def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
+        rows, objections = [], []
+        for stage in self.stages(measured.info, inputs.reference):
+            latest = _again(stage) if _again(stage) in measured.runs else ""
+            run = self._compared(measured, latest, stage, inputs)
+            rows += self.baseline_rows(stage, run, inputs.reference)
+            objections += judging.objections(run, measured.bits)
+        return BaselineCandidate(rows, {"evidence": evidence_level(measured.info)}, objections)
+
+    def baseline_rows(
+        self, stage: Stage, run: Comparison, reference: Reference
+    ) -> list[dict[str, Any]]:
+        rows = []
+        for index, one in zip(stage.indices, run.requests, strict=True):
+            unreached = [None] * (len(reference.rows[index]["ids"]) - stage.given - len(one.steps))
+            drifts = {
+                level: pack_drift([*(_drift(step, level) for step in one.steps), *unreached])
+                for level in distance.levels_within(run.evidence_level)
+            }
+            rows.append({"drift": drifts, **({"stage": stage.name} if stage.name else {})})
+        return rows
+
+
+def evidence_level(info: EngineInfo, baseline: Reference | None = None) -> str:
+    """A run is judged at its baseline's."""
+    own = distance.level_of(info.best_logprobs(distance.TOP_K))
+    return baseline.facts["evidence"] if baseline else own
+
+
+def _again(stage: Stage) -> str:
+    return f"{stage.name} again"
+
+
+def _drift(step: MeasuredStep, level: str) -> float | None:
+    known = level == "tokens" or (step.actual and distance.is_finite(step.actual, step.token))
+    if not known or not step.expected:
+        return None
+    return distance.drift(step.expected, step.token, step.actual, level)
+
+
+def _step(step: MeasuredStep, level: str, floor: float | None, noise: float | None) -> Step:
+    drift = _drift(step, level)
+    return Step(
+        **vars(step),
+        drift=drift or 0.0,
+        floor=floor or 0.0,
+        noise=max(noise or 0.0, floor or 0.0),
+        counts=floor is not None and drift is not None,
+    )
+
+
+def _total(plain: Comparison) -> Finding:
+    """The oracle never moves, so small accepted steps stay visible as a sum."""
+    total = f"; in all, {ratio(plain.steps):.2f}x the {plain.precision.lowest} floor"
+    return note(f"the floor is the accepted baseline{total * plain.has_floor}")

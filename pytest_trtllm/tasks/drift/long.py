@@ -1,0 +1,128 @@
+"""The `long` workload: prompts just under, at and over each limit of the model and options."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ...core import validation as check
+from ...core.errors import ConfigError
+from ...core.llm import EngineInfo
+from ...gates.drift.comparison import Comparison
+from ...gates.drift.stages import Coverage
+from ...gates.drift.steps import ratio
+from ...store.references import Reference
+from ..task import Context, Task
+from . import length_boundaries
+from .driver import Stage
+from .filler import Item
+from .length_boundaries import Limit
+from .unbroken import UnbrokenDecode
+from .workload import Workload
+
+# Past 4,096, where many models have their window or their original length.
+MAX_LENGTH = 4608
+DECODE = 512
+_STEPS = 24
+# The first crosses the limit in the midst of decoding.
+_AROUND = (-8, -1, 0, 1)
+_LEAST_LENGTH = 4 * _STEPS
+
+
+class Long(Workload):
+    name = "long"
+
+    def __init__(self, max_length: int = MAX_LENGTH) -> None:
+        check.whole("max_length", max_length, _LEAST_LENGTH)
+        self.max_length = max_length
+        self.edges: Sequence[Limit] = ()
+        self.ceiling: Limit | None = None
+
+    def bind(self, context: Context) -> Long:
+        bound = copy.copy(self)
+        bound.edges = length_boundaries.edges(context.deployment)
+        bound.ceiling = length_boundaries.ceiling(context.deployment)
+        room = length_boundaries.room(context.deployment, self.max_length)
+        if room < _LEAST_LENGTH:
+            raise ConfigError(
+                f"{bound.ceiling} leaves no room for long prompts; raise it, or leave the long "
+                "suite out"
+            )
+        longest = room - _STEPS
+        lengths = {edge.tokens + offset for edge in bound.edges for offset in _AROUND}
+        lengths |= {longest // 4, longest // 2, longest * 3 // 4, longest}
+        bound.items = [Item(f"long {n}", n, _STEPS) for n in sorted(lengths) if 0 < n <= longest]
+        return bound
+
+    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
+        return [Stage("limits", [range(len(self.items))])]
+
+    def coverage(
+        self, info: EngineInfo, runs: Mapping[str, Comparison], reference: Reference
+    ) -> Coverage:
+        pairs = zip(self.items, runs["limits"].requests, strict=True)
+        ran = {item.length: request.steps for item, request in pairs if request.steps}
+        lengths = list(ran)
+        edges = [*self.edges, *self._found_late(info, lengths)]
+        if not info.block_size_known:
+            edges = [edge for edge in edges if edge.matters]
+        crossed = [e for e in edges if {e.tokens - 1, e.tokens, e.tokens + 1} <= set(lengths)]
+        top = self.ceiling
+        # A window as long as the model's positions is no edge.
+        unreached = [e for e in edges if e not in crossed and not (top and e.tokens == top.tokens)]
+        if top and max(lengths, default=0) + _STEPS + 1 < top.tokens:
+            unreached.append(top)
+        elif top:
+            crossed.append(top)
+        furthest = max((length + len(steps) for length, steps in ran.items()), default=0)
+        notes = [f"compared up to position {furthest}; reached {_listed(crossed)}"]
+        if unreached:
+            notes.append(f"Not reached: {_listed(unreached)}. {self._advice(info)}")
+        counted = {length: [step for step in steps if step.counts] for length, steps in ran.items()}
+        each = [f"{length} {ratio(steps):.1f}x" for length, steps in counted.items() if steps]
+        notes += [f"by prompt length: {', '.join(each)}"] if each else []
+        none = None if crossed else f"no limit was reached. {self._advice(info)}"
+        return Coverage(notes, self._short_of(info, edges, max(lengths, default=0)) or none)
+
+    def _short_of(self, info: EngineInfo, edges: Sequence[Limit], longest: int) -> str | None:
+        """An edge that the engine has room to cross must be crossed, for its users will."""
+        needed = {e: e.tokens + 1 + _STEPS for e in edges if e.matters and e.tokens >= longest}
+        room = self.ceiling.tokens if self.ceiling else math.inf
+        missed = [e for e, n in needed.items() if n < room and length_boundaries.fits(info, n)]
+        if not missed:
+            return None
+        advice = f"set max_length to {max(map(needed.__getitem__, missed))} or more"
+        return f"prompts stop at {longest} tokens, short of {_listed(missed)}; {advice}"
+
+    def _found_late(self, info: EngineInfo, lengths: Sequence[int]) -> list[Limit]:
+        """Edges that the options did not state, so that no prompt was made for them."""
+        found = []
+        if all(
+            edge.tokens % info.tokens_per_block for edge in self.edges if edge.tokens in lengths
+        ):
+            found.append(Limit("the engine's own cache block", info.tokens_per_block))
+        chunk = info.settings.get("max_num_tokens")
+        known = {edge.tokens for edge in self.edges}
+        if info.settings.get("enable_chunked_prefill") and type(chunk) is int:
+            found += [] if chunk in known else [Limit("the unstated max_num_tokens", chunk, True)]
+        return found
+
+    def _advice(self, info: EngineInfo) -> str:
+        if not all(length_boundaries.fits(info, item.total) for item in self.items):
+            return "Give the engine a longer context"
+        if self.ceiling and self.ceiling.tokens <= self.max_length:
+            return f"Lengths come from the options, and end at {self.ceiling}"
+        return (
+            f"Lengths come from the options, and end at the setting max_length ({self.max_length})"
+        )
+
+
+def _listed(found: Sequence[Limit]) -> str:
+    return ", ".join(map(str, found)) or "no limit"
+
+
+def from_config(base: Path, *, max_length: int = MAX_LENGTH, decode: int = DECODE) -> list[Task]:
+    check.whole("decode", decode)
+    return [Long(max_length), *([UnbrokenDecode(decode, max_length)] if decode else [])]

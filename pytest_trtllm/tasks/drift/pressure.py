@@ -1,0 +1,136 @@
+"""The `pressure` workload: more tokens in flight than the KV cache holds, then the same again."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ...core import validation as check
+from ...core.capabilities import Capabilities
+from ...core.errors import Unavailable
+from ...core.llm import EngineInfo
+from ...core.spec import LLMSpec
+from ...gates.drift.comparison import Comparison
+from ...gates.drift.stages import Coverage
+from ...store.references import Reference
+from ..task import Context, JudgeInputs
+from . import length_boundaries
+from .driver import Stage
+from .filler import Filler, Item
+from .prompts import STEPS
+from .workload import Workload
+
+MAX_TOKENS = 65536
+_REQUESTS = 16
+# The requests need twice this.
+_SMALL_CACHE_BLOCKS = 32
+_OVERFLOW = 1.5
+_EVICTED = "warm cache only, after eviction: blocks that are found after they were given away"
+
+
+class Pressure(Workload):
+    """Up to `max_tokens` are sent to overfill a cache. `cache_tokens` is its size, if untold."""
+
+    name = "pressure"
+
+    def __init__(self, max_tokens: int = MAX_TOKENS, cache_tokens: int | None = None) -> None:
+        check.whole("max_tokens", max_tokens, 1)
+        check.whole("cache_tokens", cache_tokens, 1, optional=True)
+        self.max_tokens = max_tokens
+        self.cache_tokens = cache_tokens
+
+    def spec_for(self, spec: LLMSpec) -> LLMSpec:
+        stated = length_boundaries.counts(spec, "kv_cache_config", "max_tokens")
+        if stated and _OVERFLOW * stated[0] <= self.max_tokens:
+            return spec
+        return Capabilities.of(spec).with_cache_tokens(_SMALL_CACHE_BLOCKS * _block(spec))
+
+    def bind(self, context: Context) -> Pressure:
+        if context.deployment.shape.encoder_decoder:
+            raise Unavailable("cache pressure is only checked on decoder-only models")
+        bound = copy.copy(self)
+        block = _block(context.deployment.spec)
+        # Each grows into a new block at a step of its own.
+        lengths = [2 * block + 1 + n * 7 % _REQUESTS * block // 8 + n % 3 for n in range(_REQUESTS)]
+        bound.items = [Item(f"pressure {n}", length, STEPS) for n, length in enumerate(lengths)]
+        return bound
+
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        capacity = self._capacity(info)
+        if capacity and _OVERFLOW * capacity > self.max_tokens:
+            return (
+                f"the KV cache holds {capacity} tokens, too many to overfill with max_tokens "
+                f"({self.max_tokens}); raise that setting, or start the engine with a smaller cache"
+            )
+        if not capacity and "cached_tokens" not in info.features:
+            return _UNTOLD
+        return super().obstacle(info, inputs)
+
+    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
+        ballast = list(map(Filler.stored(reference).request, self._ballast(info)))
+        order = range(len(self.items))
+        # Backwards, so that the prefixes that survived are used before they are evicted too.
+        return [
+            Stage("crowded", [order], ballast=ballast),
+            Stage("after eviction", [order[::-1]], sign=_EVICTED),
+        ]
+
+    def _capacity(self, info: EngineInfo) -> int | None:
+        return info.kv_cache_tokens or self.cache_tokens
+
+    def _ballast(self, info: EngineInfo) -> list[Item]:
+        """Requests that only take up room. They are not judged, so the reference fits any cache."""
+        model = max(self.items, key=lambda item: item.total)
+        lacking = _OVERFLOW * (self._capacity(info) or 0) - sum(item.total for item in self.items)
+        count = math.ceil(lacking / model.total) if length_boundaries.fits(info, model.total) else 0
+        return [replace(model, seed=f"ballast {n}") for n in range(count)]
+
+    def coverage(
+        self, info: EngineInfo, runs: Mapping[str, Comparison], reference: Reference
+    ) -> Coverage:
+        capacity, notes = self._capacity(info), []
+        totals = sorted(item.total for item in (*self.items, *self._ballast(info)))
+        at_once = sum(totals[-(info.max_batch_size or len(totals)) :])
+        if capacity:
+            notes.append(
+                f"{sum(totals)} tokens were submitted at once to a cache of {capacity}; the engine "
+                "does not tell whether it paused requests or kept them waiting"
+            )
+        if capacity and at_once <= capacity:
+            notes.append(
+                f"Not reached: pausing, as a batch of {info.max_batch_size} fits in the cache"
+            )
+        if "cached_tokens" not in info.features:
+            notes.append("Not reached: eviction, as the engine reports no prefix reuse")
+            fitted = capacity and at_once <= capacity
+            return Coverage(
+                notes, "nothing forced the cache; raise the batch size" if fitted else None
+            )
+        pairs = zip(self.items[::-1], runs["after eviction"].requests, strict=True)
+        lost = [item.length - (one.cached_tokens or 0) for item, one in pairs if one.steps]
+        evicted = sum(tokens > info.tokens_per_block for tokens in lost)
+        notes.append(f"{evicted} of {len(lost)} prompts had lost blocks when they came again")
+        if not capacity:
+            notes.append("The engine does not tell its cache's size, so pausing cannot be shown")
+        forced = evicted or (capacity and at_once > capacity)
+        return Coverage(notes, None if forced else f"no prefix was evicted. {_advice(capacity)}")
+
+
+_UNTOLD = "the engine does not tell its cache's size; give it as the setting cache_tokens"
+
+
+def _advice(capacity: int | None) -> str:
+    return "Give the engine a smaller cache" if capacity else _UNTOLD.capitalize()
+
+
+def _block(spec: LLMSpec) -> int:
+    return max(length_boundaries.block_size(spec), EngineInfo.tokens_per_block)
+
+
+def from_config(
+    base: Path, *, max_tokens: int = MAX_TOKENS, cache_tokens: int | None = None
+) -> Pressure:
+    return Pressure(max_tokens, cache_tokens)

@@ -1,0 +1,82 @@
+"""Drift on a list of prompts: the user's own, or the bundled `short` ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...core import validation as check
+from ...core.generation import Prompt, Request
+from ...core.llm import EngineInfo, Oracle
+from ...core.sampling import SamplingConfig
+from ...formats.prompts import PromptRow, read_prompts
+from ...store.references import Reference
+from .. import oracle_paths, prompted
+from ..task import DATA, Recording, request_name
+from .driver import DriftTask, Stage
+
+# A little more than a cache block, so that an unbroken run always crosses one.
+STEPS = 36
+
+
+class Drift(DriftTask):
+    """Holds the engine's next-token probabilities on `prompts` against the oracle's."""
+
+    needs_crossings = True
+
+    def __init__(
+        self,
+        prompts: Sequence[Prompt | PromptRow],
+        *,
+        max_new_tokens: int = STEPS,
+        name: str = "drift",
+    ) -> None:
+        check.text("name", name)
+        self.name = name
+        rows = prompted.prompt_rows(prompts)
+        self.notices = prompted.notices(rows, "expected", "keywords")
+        self.requests = [
+            Request(
+                row.prompt,
+                SamplingConfig(
+                    max_new_tokens=row.max_new_tokens or max_new_tokens, ignore_eos=True
+                ),
+                **row.template,
+            )
+            for row in rows
+        ]
+
+    @staticmethod
+    def from_file(path: prompted.PathLike, *, max_new_tokens: int = STEPS) -> Drift:
+        rows, name = prompted.from_file(path, "drift")
+        return Drift(rows, max_new_tokens=max_new_tokens, name=name)
+
+    @staticmethod
+    def short(*, max_new_tokens: int = STEPS) -> Drift:
+        """The bundled prompts: short ones, in several languages and code."""
+        return Drift(
+            read_prompts(DATA / "short.jsonl"), max_new_tokens=max_new_tokens, name="short"
+        )
+
+    def identity(self) -> Mapping[str, Any]:
+        return oracle_paths.identity_of(self.requests)
+
+    def record(self, oracle: Oracle) -> Recording:
+        return oracle_paths.record(oracle, oracle_paths.within_features(oracle.info, self.requests))
+
+    def planned(self, reference: Reference) -> Sequence[Request]:
+        return self.requests
+
+    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
+        return [Stage("", [range(len(self.requests))])]
+
+    def labels(self, stage: Stage, index: int) -> tuple[str, str]:
+        return request_name(index, self.requests[index].prompt), ""
+
+
+def from_config(base: Path, *, prompts: str | None = None, max_new_tokens: int = STEPS) -> Drift:
+    if prompts is None:
+        return Drift.short(max_new_tokens=max_new_tokens)
+    path = prompted.anchored(base, "prompts", prompts)
+    return Drift.from_file(path, max_new_tokens=max_new_tokens)

@@ -1,1 +1,0 @@
-"""The situations where engines go wrong and a short prompt never goes."""

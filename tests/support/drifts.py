@@ -1,0 +1,44 @@
+"""Measurements made of numbers, for the drift gate."""
+
+import math
+import random
+
+from pytest_trtllm.core.precision import Precision
+from pytest_trtllm.gates.drift import judging, stages
+from pytest_trtllm.gates.drift.comparison import Comparison
+from pytest_trtllm.gates.drift.steps import ComparedRequest, Step
+from pytest_trtllm.gates.rules import decide
+
+LOGPROBS = {1: math.log(0.6), 2: math.log(0.3)}
+USUAL = {"precision": Precision("float16"), "evidence_level": "top-k", "alpha": 0.001}
+
+
+def request(ratio, steps=36, floor=0.01, name="request", **fields):
+    def step(at):
+        phase = "decode" if at else "prefill"
+        return Step(at, phase, 1, 1, LOGPROBS, LOGPROBS, ratio * floor, floor, floor)
+
+    return ComparedRequest(
+        [step(at) for at in range(steps)], name=name, **{"crossings": 1} | fields
+    )
+
+
+def noisy(ratio, seed=0, count=24, spread=0.2):
+    draw = random.Random(seed)
+    return [request(ratio * draw.lognormvariate(0, spread)) for _ in range(count)]
+
+
+def comparison(requests, **fields):
+    crossings = min(3, max(1, len(requests) // 4))
+    return Comparison(requests, **USUAL | {"crossings": crossings} | fields)
+
+
+def findings(requests, again=None, missed=None, **fields):
+    """`again` is what a repeat would measure, and `missed` a task's own unmet condition."""
+    repeated = None if again is None else comparison(again, **fields)
+    found = judging.judge(comparison(requests, **fields), repeated)
+    return stages.combined({"": found}, {"": ""}, stages.Coverage(missed=missed))
+
+
+def judge(*arguments, **fields):
+    return decide("drift", findings(*arguments, **fields))

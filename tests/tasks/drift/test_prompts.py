@@ -1,0 +1,200 @@
+"""The drift and similarity gates on real models, against the references that we ship."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pytest_trtllm import Drift, Similarity
+from pytest_trtllm.core.precision import Precision
+from pytest_trtllm.tasks import similarity
+from tests.support.bench import Bench
+
+PLACE = re.compile(r"request (\d+) \(.*\), position (\d+), (prefill|decode)")
+
+
+@pytest.fixture(scope="module")
+def short(pythia):
+    return Bench(pythia, Drift.short(), name="pythia-14m")
+
+
+def weakened(llm, level):
+    """The same engine, telling less."""
+    features = [name for name in llm.info.features if level != "tokens" or name != "logprobs"]
+    llm.info = replace(llm.info, features=features, max_logprobs=0)
+    return llm
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected", "pattern"),
+    [
+        ("int8-weights", {}, "everywhere"),
+        ("attention-scale", {}, "everywhere"),
+        ("lost-head", {}, "everywhere"),
+        ("decode-position", {"phase": "decode"}, "decode only"),
+        ("position-limit", {}, "from position"),
+        ("bad-row", {"request": "5", "phase": "decode"}, "one batch row"),
+        ("wrong-token", {"position": "9", "phase": "decode"}, "the tokens alone"),
+        ("nan", {"request": "0", "position": "0", "phase": "prefill"}, ""),
+    ],
+)
+def test_a_fault_is_a_regression_that_says_where(short, fault, expected, pattern):
+    verdict = short.verdict(fault, dtype="float16")
+    assert verdict.status == "regression"
+    if fault in ("bad-row", "wrong-token"):
+        # These count rows and steps from the last re-anchoring, which half rounding moves.
+        verdict = short.verdict(fault)
+    assert verdict.data.get("pattern", "").startswith(pattern)
+    place = dict(
+        zip(("request", "position", "phase"), PLACE.search(str(verdict)).groups(), strict=True)
+    )
+    assert place | expected == place
+    assert "oracle 0." in str(verdict) or "oracle 1." in str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "change"),
+    [
+        ("float16", {"max_batch_size": 7}),
+        ("float32", {"options": {"attention": "eager"}}),
+    ],
+)
+def test_a_harmless_change_passes(short, dtype, change):
+    llm, spent = short.engine(dtype=dtype, **change), []
+    run = llm.run
+    llm.run = lambda batch: spent.extend(r.sampling.max_new_tokens for r in batch) or run(batch)
+    assert short.judge(llm).status == "passed"
+    assert sum(spent) <= 1000
+
+
+def test_a_harmless_change_in_bfloat16_is_within_the_limit(short):
+    verdict = short.verdict(dtype="bfloat16", options={"attention": "eager"})
+    assert [found["rule"] for found in verdict.data["findings"]] == ["high-floor"]
+
+
+def test_another_thread_count_passes(short):
+    import torch
+
+    before = torch.get_num_threads()
+    try:
+        verdict = short.verdict(options={"threads": 1 if before > 1 else 2})
+        assert torch.get_num_threads() != before
+    finally:
+        torch.set_num_threads(before)
+    assert verdict.status == "passed"
+
+
+@pytest.mark.parametrize("level", ["chosen", "tokens"])
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [(None, "passed"), ("lost-head", "regression"), ("wrong-token", "regression")],
+)
+def test_weaker_evidence_still_tells_healthy_from_broken(short, level, fault, status):
+    verdict = short.judge(weakened(short.engine(fault, dtype="float16"), level))
+    assert (verdict.status, verdict.data["evidence"]) == (status, level)
+
+
+@pytest.mark.parametrize("kept", [0, 5])
+def test_an_output_that_ends_early_is_a_regression(short, kept):
+    llm = short.engine()
+    run = llm.run
+
+    def cut(requests):
+        first, *rest = run(requests)
+        beam = first.beams[0]
+        beam = replace(beam, token_ids=beam.token_ids[:kept], logprobs=beam.logprobs[:kept])
+        return [replace(first, beams=[beam]), *rest]
+
+    llm.run = cut
+    verdict = short.judge(llm)
+    assert verdict.status == "regression"
+    assert f"ends at position {kept}" in verdict.summary
+
+
+def test_a_baseline_is_the_floor_and_the_total_stays_visible(short):
+    def quantized(fault):
+        llm = short.engine(fault)
+        llm.info = replace(llm.info, precision=Precision("float32", "int8"))
+        return llm
+
+    baseline, first = short.accept(quantized("int8-weights"))
+    assert (first.status, bool(baseline)) == ("inconclusive", True)
+    assert "--trtllm-accept" in first.summary
+
+    same = short.judge(quantized("int8-weights"), baseline)
+    assert (same.status, same.measured) == ("passed", pytest.approx(1, abs=0.01))
+    assert float(re.search(r"in all, ([\d.]+)x the float32 floor", str(same))[1]) > 50
+
+    assert short.judge(quantized("int4-weights"), baseline).status == "regression"
+    refused, worse = short.accept(quantized("int4-weights"))
+    assert (refused, "far more than float32-int8 explains" in worse.summary) == (None, True)
+
+    refused, one_row = short.accept(quantized("bad-row"))
+    assert (refused, "Not accepted: request 5" in one_row.summary) == (None, True)
+
+    weaker = short.judge(weakened(quantized("int8-weights"), "chosen"), baseline)
+    assert (weaker.status, "its baseline had top-k" in weaker.summary) == ("inconclusive", True)
+
+
+def test_nan_can_never_become_a_baseline(short):
+    assert short.accept(short.engine("nan"), "a reason")[0] is None
+
+
+def test_a_floor_that_hides_int4_weights_is_inconclusive_and_grosser_faults_still_fail(short):
+    for fault in (None, "int4-weights"):
+        verdict = short.verdict(fault, dtype="bfloat16")
+        assert verdict.status != "passed"
+        assert fault or (verdict.status, "use float16" in verdict.summary) == ("inconclusive", True)
+    assert short.verdict("nan", dtype="bfloat16").status == "regression"
+
+
+def test_an_encoder_decoder_model_is_re_anchored_in_its_decoder(t5):
+    prompts = [
+        f"translate English to German: {n} ships left the harbour." for n in (2, 15, 90, 400)
+    ]
+    bench = Bench(t5, Drift(prompts))
+    assert bench.verdict().status == "passed"
+    broken = bench.verdict("int4-weights")
+    assert broken.status == "regression"
+    assert "prefill" in broken.data["phases"]
+
+
+class TestSimilarity:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def bench(cls, pythia):
+        return Bench(pythia, similarity.from_config(Path()), name="pythia-14m")
+
+    def test_a_healthy_half_run_passes(self, bench):
+        assert bench.verdict(dtype="float16").status == "passed"
+
+    @pytest.mark.parametrize("fault", ["int4-weights", "nan"])
+    def test_a_broken_model_fails(self, bench, fault):
+        assert bench.verdict(fault).status == "regression"
+
+    def test_a_near_tie_does_not_excuse_a_broken_detokenizer(self, bench):
+        llm = bench.engine(dtype="float16")
+        run = llm.run
+        llm.run = lambda requests: [
+            replace(out, beams=[replace(out.beams[0], text=out.text.swapcase())])
+            for out in run(requests)
+        ]
+        assert bench.judge(llm).status == "regression"
+
+    def test_degenerate_text_is_never_a_quantised_baseline(self, bench):
+        llm = bench.engine()
+        llm.info, run = replace(llm.info, precision=Precision("float32", "int8")), llm.run
+        assert bench.accept(llm)[0]
+        llm.run = lambda requests: [
+            replace(out, beams=[replace(out.beams[0], text="!!!!")]) for out in run(requests)
+        ]
+        refused, verdict = bench.accept(llm, "a reason")
+        assert (refused, verdict.status, "'!!!!'" in verdict.summary) == (None, "regression", True)
+
+    def test_given_texts_need_no_reference(self, pythia):
+        def status(expected):
+            task = Similarity(["1 2 3 4 5 6 7 8"], expected=[expected], max_new_tokens=3)
+            return Bench(pythia, task).verdict().status
+
+        assert (status(" 7 8 7"), status(" a b c")) == ("passed", "regression")

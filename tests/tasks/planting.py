@@ -1,0 +1,22 @@
+"""Engines with several planted faults, and the parts of a verdict."""
+
+from pytest_trtllm.backends.transformers import faults
+from pytest_trtllm.tasks.drift.prompts import Drift
+from tests.support.bench import Bench
+
+
+def damaged(bench, names, **fields):
+    llm = bench.engine(**fields)
+    for name in names:
+        faults.plant(name, llm.engine)
+    return llm
+
+
+def parts(verdict, status):
+    return {name for name, found in verdict.data["parts"].items() if found == status}
+
+
+def short_verdict(pythia, names):
+    """The `short` workload's, on an engine with all these faults."""
+    bench = Bench(pythia, Drift.short(), name="pythia-14m")
+    return bench.judge(damaged(bench, names))
