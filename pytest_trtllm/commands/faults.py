@@ -14,55 +14,38 @@ class Fault:
 
     name: str
     area: str
-    suite: str = "drift"
-    needs: tuple[str, ...] = ()
+    suite: str
+    needs: tuple[str, ...]
 
 
+def _faults(area: str, suite: str, *names: str, needs: tuple[str, ...] = ()) -> list[Fault]:
+    return [Fault(name, area, suite, needs) for name in names]
+
+
+_SETTINGS = ("ignored-temperature", "ignored-top-k", "ignored-top-p", "hidden-top-k")
+_PENALTIES = (f"ignored-{kind}-penalty" for kind in ("repetition", "presence", "frequency"))
 FAULTS = (
-    Fault("nan", "weights"),
-    Fault("skipped-feed-forward", "weights"),
-    Fault("lost-head", "weights"),
-    Fault("int4-weights", "weights"),
-    Fault("fp8-weights", "weights"),
-    Fault("int8-weights", "weights"),
-    Fault("norm-epsilon", "weights"),
-    Fault("fp8-kv-cache", "KV cache"),
-    Fault("int8-kv-cache", "KV cache"),
-    Fault("lost-kv-entry", "KV cache"),
-    Fault("decode-forgets", "KV cache", "long"),
-    Fault("cache-near-prefix", "KV cache", "reuse", ("reuse",)),
-    Fault("stale-block", "KV cache", "pressure", ("reuse",)),
-    Fault("decode-position", "positions"),
-    Fault("position-limit", "positions"),
-    Fault("rope-base", "positions"),
-    Fault("attention-scale", "attention"),
-    Fault("window-off-by-one", "attention", "long"),
-    Fault("bad-row", "batching"),
-    Fault("padding-leak", "batching", "ragged"),
-    Fault("leaking-settings", "batching", "sampler"),
-    Fault("dropped-all-reduce", "sharding", needs=("tp",)),
-    Fault("doubled-all-reduce", "sharding", needs=("tp",)),
-    Fault("dropped-handover", "sharding", needs=("pp",)),
-    Fault("doubled-handover", "sharding", needs=("pp",)),
-    Fault("ignored-alpha", "LoRA", "lora", ("lora",)),
-    Fault("swapped-adapters", "LoRA", "lora", ("lora",)),
-    Fault("stale-adapter", "LoRA", "lora", ("lora",)),
-    Fault("cache-ignores-adapter", "LoRA", "lora", ("lora", "reuse")),
-    Fault("doubled-bos", "tokenizer", "text"),
-    Fault("split-stop-word", "tokenizer", "text"),
-    Fault("streamed-stop-word", "tokenizer", "text"),
-    Fault("broken-character", "tokenizer", "text"),
-    Fault("ignored-eos", "tokenizer", "text"),
-    Fault("wrong-token", "sampler"),
-    Fault("ignored-min-length", "sampler", "text"),
-    Fault("ignored-temperature", "sampler", "sampler"),
-    Fault("ignored-top-k", "sampler", "sampler"),
-    Fault("ignored-top-p", "sampler", "sampler"),
-    Fault("hidden-top-k", "sampler", "sampler"),
-    Fault("ignored-repetition-penalty", "sampler", "sampler"),
-    Fault("ignored-presence-penalty", "sampler", "sampler"),
-    Fault("ignored-frequency-penalty", "sampler", "sampler"),
-    Fault("penalty-misses-output", "sampler", "sampler"),
-    Fault("ignored-seed", "sampler", "sampler"),
-    Fault("stale-beam-cache", "sampler", "beams", ("beams",)),
+    *_faults("weights", "drift", "nan", "skipped-feed-forward", "lost-head"),
+    *_faults("weights", "drift", "int4-weights", "fp8-weights", "int8-weights", "norm-epsilon"),
+    *_faults("KV cache", "drift", "fp8-kv-cache", "int8-kv-cache", "lost-kv-entry"),
+    *_faults("KV cache", "long", "decode-forgets"),
+    *_faults("KV cache", "reuse", "cache-near-prefix", needs=("reuse",)),
+    *_faults("KV cache", "pressure", "stale-block", needs=("reuse",)),
+    *_faults("positions", "drift", "decode-position", "position-limit", "rope-base"),
+    *_faults("attention", "drift", "attention-scale"),
+    *_faults("attention", "long", "window-off-by-one"),
+    *_faults("batching", "drift", "bad-row"),
+    *_faults("batching", "ragged", "padding-leak"),
+    *_faults("batching", "sampler", "leaking-settings"),
+    *_faults("sharding", "drift", "dropped-all-reduce", "doubled-all-reduce", needs=("tp",)),
+    *_faults("sharding", "drift", "dropped-handover", "doubled-handover", needs=("pp",)),
+    *_faults("LoRA", "lora", "ignored-alpha", "swapped-adapters", "stale-adapter", needs=("lora",)),
+    *_faults("LoRA", "lora", "cache-ignores-adapter", needs=("lora", "reuse")),
+    *_faults("tokenizer", "text", "doubled-bos", "split-stop-word", "streamed-stop-word"),
+    *_faults("tokenizer", "text", "broken-character", "ignored-eos"),
+    *_faults("sampler", "drift", "wrong-token"),
+    *_faults("sampler", "text", "ignored-min-length"),
+    *_faults("sampler", "sampler", *_SETTINGS, *_PENALTIES),
+    *_faults("sampler", "sampler", "penalty-misses-output", "ignored-seed"),
+    *_faults("sampler", "beams", "stale-beam-cache", needs=("beams",)),
 )

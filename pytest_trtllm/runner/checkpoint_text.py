@@ -54,8 +54,9 @@ def _of_end_ids(model: Path, checkpoint: Path) -> _Found:
     stated = end_ids_by_file(model, checkpoint), end_ids_by_file(model, model)
     names = [_named(checkpoint, n) for n, ids in stated[0].items() if {*ids} != {*stated[1][n]}]
     # Some engines take the end ids of both files, and some let generation_config.json win.
-    for rule in (lambda config, extra: config + extra, lambda config, extra: extra or config):
-        got, wanted = (sorted(set(rule(*ids.values()))) for ids in stated)
+    readings = [(config + extra, extra or config) for config, extra in map(dict.values, stated)]
+    for pair in zip(*readings, strict=True):
+        got, wanted = (sorted(set(ids)) for ids in pair)
         if got != wanted:
             return [(names, f"the end ids are {got} where the model has {wanted}")]
     return []

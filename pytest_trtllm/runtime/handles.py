@@ -23,9 +23,8 @@ class _Remote:
         return self._loaded().info
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
-        return tuple(
-            self._loaded().process.call("encode", checked_prompt(prompt), doing="encoding")
-        )
+        ids = self._loaded().process.call("encode", checked_prompt(prompt), doing="encoding")
+        return tuple(ids)
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
         return self._loaded().process.call("decode", tuple(token_ids), special, doing="decoding")
@@ -102,17 +101,17 @@ class WorkerOracle(_Remote):
     def generate(
         self, requests: Sequence[Request], dtype: str = "float32"
     ) -> list[GenerationOutput]:
-        outputs = self._generate(requests, dtype)
+        call = self._worker.process.call
+        if self.dtypes:
+            outputs = call("generate_in", requests, dtype, doing="recording", phase="load")
+        else:
+            outputs = call("generate", requests, doing="recording")
         if dtype == "float32":
             self.lengths += [
                 (len(out.prompt_token_ids) + len(request.prefix), request.sampling.max_new_tokens)
                 for request, out in zip(requests, outputs, strict=True)
             ]
         return outputs
-
-    def _generate(self, requests: Sequence[Request], dtype: str) -> list[GenerationOutput]:
-        call = self._worker.process.call
-        return call("generate_in", requests, dtype, doing="recording", phase="load")
 
     def force_decode(
         self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
@@ -125,6 +124,3 @@ class TrustedEngine(WorkerOracle):
     """Stands in where transformers cannot run a model. It has no floors to give."""
 
     dtypes = ()
-
-    def _generate(self, requests: Sequence[Request], dtype: str) -> list[GenerationOutput]:
-        return self._worker.process.call("generate", requests, doing="recording")

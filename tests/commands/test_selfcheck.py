@@ -1,8 +1,6 @@
 """`pytest-trtllm selfcheck`, and the catalogue that it shares with the detection benchmark."""
 
-import pkgutil
 import re
-from importlib import import_module
 
 import pytest
 
@@ -22,9 +20,7 @@ def findings(outcome):
 
 
 def test_the_catalogue_is_every_fault_that_can_be_planted():
-    names = (module.name for module in pkgutil.iter_modules(faults.__path__))
-    planted = [f for name in names for f in import_module(f"{faults.__name__}.{name}").FAULTS]
-    assert sorted(fault.name for fault in FAULTS) == sorted(planted)
+    assert sorted(fault.name for fault in FAULTS) == sorted(faults.FAULTS)
     assert {fault.suite for fault in FAULTS} <= set(SUITES)
 
 

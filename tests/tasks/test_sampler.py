@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_trtllm.backends.transformers.faults.sampling import FAULTS, overriding
+from pytest_trtllm.backends.transformers import faults
 from pytest_trtllm.backends.transformers.quantize import quantize
 from pytest_trtllm.core.precision import DTYPES, Precision
 from pytest_trtllm.tasks.sampler.suite import Sampling
@@ -63,7 +63,7 @@ def test_penalties_must_count_the_generated_tokens(bench):
 
 
 def test_short_misses_them_all(pythia):
-    assert short_verdict(pythia, FAULTS).status == "passed"
+    assert short_verdict(pythia, "sampler", "beams").status == "passed"
 
 
 def test_quantised_weights_are_given_the_slack_of_their_own_logprobs(bench):
@@ -79,7 +79,7 @@ def test_quantised_weights_are_given_the_slack_of_their_own_logprobs(bench):
 
 def test_an_engine_with_one_fixed_seed_is_not_blamed_for_its_frequencies(bench):
     llm = bench.engine()
-    overriding(seed=3)(llm.engine)
+    faults.mix_in(faults.decoding._overriding(seed=3), llm.engine)
     verdict = verdict_on(bench, llm, "top_k", "top_p")
     assert verdict.status == "inconclusive", verdict
     assert "the same random numbers" in str(verdict)

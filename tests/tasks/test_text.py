@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_trtllm.backends.transformers.faults.text import FAULTS
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.tasks.text.suite import Text
@@ -85,7 +84,7 @@ def test_a_fault_breaks_its_own_parts(bench, fault, broken):
 
 
 def test_short_misses_them_all(pythia):
-    assert short_verdict(pythia, FAULTS).status == "passed"
+    assert short_verdict(pythia, "text").status == "passed"
 
 
 def test_one_bos_passes_and_two_fail(with_bos):

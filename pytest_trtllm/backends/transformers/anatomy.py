@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+LINEARS = (torch.nn.Linear, Conv1D)
 _ATTENTION_OUTPUTS = ("o_proj", "out_proj", "dense", "c_proj", "o", "wo")
 
 
@@ -29,7 +30,7 @@ def decoder_layers(model: Any) -> list[Any]:
 
 
 def linears(module: Any) -> list[Any]:
-    return [part for part in module.modules() if isinstance(part, torch.nn.Linear | Conv1D)]
+    return [part for part in module.modules() if isinstance(part, LINEARS)]
 
 
 def matrix(linear: Any) -> Any:
@@ -37,10 +38,11 @@ def matrix(linear: Any) -> Any:
     return linear.weight.data.T if isinstance(linear, Conv1D) else linear.weight.data
 
 
-def attention_output(layer: Any) -> Any:
-    """The projection that merges the heads of a layer's self-attention."""
-    return next(
-        part
-        for name, part in layer.named_modules()
-        if name.rpartition(".")[2] in _ATTENTION_OUTPUTS and "att" in name.lower()
-    )
+def attention_outputs(layer: Any) -> list[Any]:
+    """The projections that merge the heads of a layer's attention, self-attention's first."""
+    named = [(name, part) for name, part in layer.named_modules() if "att" in name.lower()]
+    return [part for name, part in named if name.rpartition(".")[2] in _ATTENTION_OUTPUTS]
+
+
+def configs(model: Any) -> list[Any]:
+    return list({id(m.config): m.config for m in model.modules() if hasattr(m, "config")}.values())

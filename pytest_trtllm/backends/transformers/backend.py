@@ -5,29 +5,28 @@ from __future__ import annotations
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+import transformers
 
 from ...core import validation as check
 from ...core.deployment import Deployment
 from ...core.errors import Unsupported
 from ...core.generation import GenerationOutput, Request
-from ...core.llm import FEATURES, EngineInfo
+from ...core.llm import FEATURES
 from ...core.precision import Precision
 from ..base import Backend
 from ..tokenizer import Tokenizer
 from . import faults, loading
 from .engine import Engine
-from .lora.batches import adapted
 from .lora.slots import Slots
 from .paging import PagedEngine
 from .quantize import SCHEMES, quantize
 from .ranks import Ranks, rank_options
 
 OPTIONS = ("attention", "threads", "tf32", "kv_cache_config", "fault")
-_BATCH_SIZE = 32
-_BATCH_TOKENS = 8192
 
 
 class TransformersBackend(Backend):
@@ -37,35 +36,25 @@ class TransformersBackend(Backend):
         if self.spec.quantization and not deployment.engine_dir and not _native(deployment):
             raise Unsupported("a quantised model needs its prepared checkpoint; build it first")
         device = loading.pick_device(deployment)
-        self.ranks = Ranks(deployment, device, load_engine) if self.spec.world_size > 1 else None
-        try:
-            self.engine = load_engine(deployment, device)
-            if self.ranks:
-                self.ranks.wait()
-        except BaseException:
-            self.close()
-            raise
+        load = partial(load_engine, deployment, device)
+        self.ranks = Ranks(deployment, device, load) if self.spec.world_size > 1 else None
+        self.engine = self.ranks.engine if self.ranks else load()
         lacking = {"json_schema"} if self.spec.lora else {"json_schema", "adapter"}
         if not self.engine.reports_cached_tokens:
             lacking.add("cached_tokens")
         if deployment.shape.encoder_decoder:
             lacking |= {"context_logits", "prompt_logprobs"}
-        self.info = EngineInfo(
-            backend="transformers",
-            device=loading.device_name(device),
-            precision=Precision(
-                deployment.dtype,
-                self.spec.quantization,
-                tf32=device == "cuda" and self.spec.options.get("tf32", False),
-            ),
+        tf32 = device == "cuda" and self.spec.options.get("tf32", False)
+        self.info = loading.info(
+            deployment,
+            device,
+            precision=Precision(deployment.dtype, self.spec.quantization, tf32=tf32),
             features=sorted(FEATURES - lacking),
             max_logprobs=100,
-            end_ids=deployment.shape.end_ids,
             tokens_per_block=self.engine.tokens_per_block,
             max_batch_size=self.engine.max_batch_size,
             max_seq_len=self.spec.max_seq_len or deployment.shape.max_positions,
             kv_cache_tokens=self.engine.kv_cache_tokens,
-            versions=loading.versions(),
             settings={"attention": self.engine.model.config._attn_implementation},
         )
 
@@ -78,7 +67,7 @@ class TransformersBackend(Backend):
         return {
             "dtype": deployment.dtype,
             "quantization": spec.quantization,
-            "builder": {"transformers": loading.versions()["transformers"], "rounding": 1},
+            "builder": {"transformers": transformers.__version__, "rounding": 1},
         }
 
     @classmethod
@@ -93,13 +82,17 @@ class TransformersBackend(Backend):
         model.save_pretrained(folder)
 
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
-        # Seeded here, so that every rank draws the same tokens.
-        requests = [_seeded(request) for request in requests]
-        if slots := self.engine.adapters:
-            requests = [replace(r, adapter=r.adapter and slots.admit(r.adapter)) for r in requests]
+        requests = [self._settled(request) for request in requests]
         if self.ranks:
             self.ranks.submit(requests)
         return self.engine.run(requests)
+
+    def _settled(self, request: Request) -> Request:
+        """With a seed and its adapter's version, so that every rank does the same."""
+        sampling, adapter = request.sampling, request.adapter
+        if not sampling.greedy and sampling.seed is None:
+            request = replace(request, sampling=replace(sampling, seed=secrets.randbits(32)))
+        return replace(request, adapter=self.engine.adapters.admit(adapter)) if adapter else request
 
     def close(self) -> None:
         if self.ranks:
@@ -111,27 +104,20 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
     spec, options = deployment.spec, deployment.spec.options
     if "threads" in options:
         torch.set_num_threads(options["threads"])
-    torch.set_float32_matmul_precision(
-        "high" if options.get("tf32") and device == "cuda" else "highest"
-    )
+    tf32 = options.get("tf32") and device == "cuda"
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
     placement = rank_options(spec) if spec.world_size > 1 else {"device_map": device}
     if "attention" in options:
         placement["attn_implementation"] = options["attention"]
     folder = deployment.engine_dir or deployment.weights_dir
-    parts = (
-        loading.load_model(folder, deployment.dtype, spec.trust_remote_code, **placement),
-        Tokenizer(deployment.tokenizer_dir, spec.trust_remote_code),
-        deployment.shape.end_ids,
-        spec.max_batch_size or _BATCH_SIZE,
-        spec.max_num_tokens or _BATCH_TOKENS,
-    )
-    if "kv_cache_config" in options:
-        engine: Engine = PagedEngine(*parts, config=options["kv_cache_config"])
-    else:
-        engine = Engine(*parts)
-    if spec.lora:
-        engine.adapters = Slots(engine.model, deployment.shape, spec.lora)
-        engine.batch_class = adapted(engine.batch_class, engine.adapters)
+    model = loading.load_model(folder, deployment.dtype, spec.trust_remote_code, **placement)
+    tokenizer = Tokenizer(deployment.tokenizer_dir, spec.trust_remote_code)
+    slots = spec.lora and Slots(model, deployment.shape, spec.lora)
+    parts = model, tokenizer, deployment.shape.end_ids, slots
+    paged = "kv_cache_config" in options
+    engine = PagedEngine(*parts, config=options["kv_cache_config"]) if paged else Engine(*parts)
+    engine.max_batch_size = spec.max_batch_size or engine.max_batch_size
+    engine.max_num_tokens = spec.max_num_tokens or engine.max_num_tokens
     if "fault" in options:
         faults.plant(options["fault"], engine)
     return engine
@@ -155,9 +141,3 @@ def _native(deployment: Deployment) -> bool:
     """Whether the checkpoint is already quantised, in a way that transformers loads."""
     config = loading.load_config(deployment.weights_dir, deployment.spec.trust_remote_code)
     return bool(getattr(config, "quantization_config", None))
-
-
-def _seeded(request: Request) -> Request:
-    if request.sampling.greedy or request.sampling.seed is not None:
-        return request
-    return replace(request, sampling=replace(request.sampling, seed=secrets.randbits(32)))

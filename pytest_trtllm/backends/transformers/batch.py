@@ -22,13 +22,23 @@ class Row:
     def tokens(self) -> tuple[int, ...]:
         return (*self.prompt, *self.request.prefix)
 
+    @property
+    def scored(self) -> bool:
+        return self.request.output.context_logits or self.request.output.prompt_logprobs is not None
+
+    @property
+    def alone(self) -> bool:
+        return self.scored or self.request.sampling.beam_width > 1
+
 
 class Batch:
     """For a decoder-only model. Rows are padded on the left."""
 
-    def __init__(self, model: Any, rows: Sequence[Row]) -> None:
+    def __init__(self, model: Any, rows: Sequence[Row], adapters: Any) -> None:
         self.model = model
         self.rows = list(rows)
+        self.adapters = adapters
+        self.steps = 0
         self.accepted = inspect.signature(type(model).forward).parameters
         self.cache_name = next(
             name for name in ("cache", "past_key_values", "cache_params") if name in self.accepted
@@ -38,11 +48,16 @@ class Batch:
 
     def prefill(self, keep: int = 1) -> Any:
         """Float32 logits of the last `keep` positions, as [rows, keep, vocabulary]."""
-        ids, self.mask = self.padded([row.tokens for row in self.rows], left=True)
+        self._adapt()
+        ids, self.mask = self.first_input()
         return self.forward(ids, keep)
+
+    def first_input(self) -> tuple[Any, Any]:
+        return self.padded([row.tokens for row in self.rows], left=True)
 
     def step(self, tokens: Sequence[int]) -> Any:
         """Feed one token a row, and give the next logits as [rows, vocabulary]."""
+        self.steps += 1
         ids = torch.tensor(tokens, device=self.model.device)[:, None]
         self.mask = torch.cat([self.mask, torch.ones_like(ids)], dim=1)
         return self.forward(ids, 1)[:, 0]
@@ -52,10 +67,15 @@ class Batch:
         index = torch.tensor(indices, device=self.model.device)
         self.rows = [self.rows[i] for i in indices]
         self.mask = self.mask[index]
-        self.select_cache(index)
-
-    def select_cache(self, index: Any) -> None:
         self.cache.reorder_cache(index)
+
+    def cached(self) -> list[Any]:
+        """Each layer's keys, then its values, as [rows, heads, length, width]."""
+        return [tensor for layer in self.cache for tensor in layer[:2]]
+
+    def _adapt(self) -> None:
+        if self.adapters:
+            self.adapters.use([row.request.adapter for row in self.rows])
 
     def inputs(self, ids: Any) -> dict[str, Any]:
         found = {"input_ids": ids, "attention_mask": self.mask}
@@ -64,6 +84,7 @@ class Batch:
         return found
 
     def forward(self, ids: Any, keep: int) -> Any:
+        self._adapt()
         inputs = self.inputs(ids)
         if "logits_to_keep" in self.accepted:
             inputs["logits_to_keep"] = keep
@@ -91,15 +112,14 @@ class Batch:
 class EncoderDecoderBatch(Batch):
     """Prefixes must be equally long, as such decoders take no position ids."""
 
-    def prefill(self, keep: int = 1) -> Any:
+    def first_input(self) -> tuple[Any, Any]:
         ids, self.encoder_mask = self.padded([row.prompt for row in self.rows], left=False)
         encoder = self.model.get_encoder()
         self.encoded = encoder(input_ids=ids, attention_mask=self.encoder_mask).last_hidden_state
         config = self.model.generation_config
         first = (config.decoder_start_token_id, config.forced_bos_token_id)
         start = tuple(token for token in first if token is not None)
-        ids, self.mask = self.padded([(*start, *row.request.prefix) for row in self.rows], False)
-        return self.forward(ids, keep)
+        return self.padded([(*start, *row.request.prefix) for row in self.rows], left=False)
 
     def select(self, indices: Sequence[int]) -> None:
         super().select(indices)
@@ -112,7 +132,3 @@ class EncoderDecoderBatch(Batch):
             "attention_mask": self.encoder_mask,
             "decoder_input_ids": ids,
         }
-
-
-def batch_class(model: Any) -> type[Batch]:
-    return EncoderDecoderBatch if model.config.is_encoder_decoder else Batch

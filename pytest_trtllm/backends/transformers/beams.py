@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
+from copy import copy
 from typing import Any
 
 import torch
 
 from .batch import Batch
-from .continuation import Continuation
-from .sampler import Sampler
+from .continuation import Continuation, top_logprobs
 
 
-def search(batch: Batch, logits: Any, start: Continuation, sampler: Sampler) -> list[Continuation]:
+def search(batch: Batch, logits: Any, live: list[Continuation]) -> list[Continuation]:
     """`batch` has read the prompt and given `logits`. Returns the best beams first."""
-    config = sampler.config
-    width = config.beam_width
+    config = live[0].sampler.config
+    width, k = config.beam_width, live[0].request.output.logprobs or 0
 
     def rank(beam: Continuation) -> float:
         return beam.total / len(beam.tokens) ** config.length_penalty
 
-    live = [start]
     finished: list[Continuation] = []
     while True:
         logprobs = logits.log_softmax(-1)
         grown, parents = [], []
-        for place, (parent, token) in enumerate(_candidates(live, logits, sampler)):
-            beam = live[parent].fork()
-            beam.add(token, logits[parent], logprobs[parent])
+        for place, (parent, token) in enumerate(_candidates(live, logits)):
+            beam = copy(live[parent])
+            beam.keep(token, logits[parent], *top_logprobs(logprobs[parent, None], [token], k))
             if beam.finish_reason is None:
                 grown.append(beam)
                 parents.append(parent)
@@ -43,9 +42,9 @@ def search(batch: Batch, logits: Any, start: Continuation, sampler: Sampler) -> 
         logits = batch.step([beam.tokens[-1] for beam in live])
 
 
-def _candidates(live: list[Continuation], logits: Any, sampler: Sampler) -> list[tuple[int, int]]:
+def _candidates(live: list[Continuation], logits: Any) -> list[tuple[int, int]]:
     """Enough (beam, token) pairs, best first, to fill the width even if some of them end."""
-    config = sampler.config
+    sampler, config = live[0].sampler, live[0].sampler.config
     count = min((1 + max(1, len(sampler.end_ids))) * config.beam_width, logits.shape[1])
     scored = []
     for parent, beam in enumerate(live):

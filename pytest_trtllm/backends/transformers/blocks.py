@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from ...core.frozen import digest
@@ -37,8 +37,7 @@ class BlockPool:
         return digest(adapter)
 
     def common(self, stored: Tokens, wanted: Tokens) -> int:
-        pairs = zip(stored, wanted, strict=False)
-        return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        return [*map(eq, stored, wanted), False].index(False)
 
     def find(self, adapter: Adapter | None, tokens: Tokens) -> tuple[list[Block], int]:
         """The blocks with the longest known prefix, and its length. The last may match in part."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import torch
 
-from ...core.generation import Beam, Logits, Request
+from ...core.generation import Beam, Logits, Logprobs, Request
+from .sampler import Sampler
+
+UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
 def top_logprobs(logprobs: Any, tokens: Sequence[int], k: int) -> list[dict[int, float]]:
@@ -24,45 +27,38 @@ def packed(logits: Any) -> Logits:
     return Logits(logits.shape[0], logits.shape[1], logits.float().cpu().numpy().tobytes())
 
 
+@dataclass
 class Continuation:
-    def __init__(
-        self, request: Request, end_ids: Sequence[int], decode: Callable[[Sequence[int]], str]
-    ) -> None:
-        self.request = request
-        self.end_ids = () if request.sampling.ignore_eos else end_ids
-        self.decode = decode
-        self.tokens: list[int] = []
-        self.logprobs: list[dict[int, float]] = []
-        self.logits: list[Any] = []
-        self.chunks: list[str] = []
-        self.total = 0.0
-        self.finish_reason: str | None = None
+    """Its values are replaced and never changed, so that a shallow copy goes on by itself."""
 
-    def fork(self) -> Continuation:
-        twin = copy.copy(self)
-        for name in ("tokens", "logprobs", "logits", "chunks"):
-            setattr(twin, name, list(getattr(self, name)))
-        return twin
+    request: Request
+    sampler: Sampler
+    decode: Callable[[Sequence[int]], str]
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[Logprobs, ...] = ()
+    logits: tuple[Any, ...] = ()
+    chunks: tuple[str, ...] = ()
+    total: float = 0.0
+    finish_reason: str | None = None
 
-    def add(self, token: int, logits: Any, logprobs: Any) -> None:
-        [top] = top_logprobs(logprobs[None], [token], self.request.output.logprobs or 0)
-        self.keep(token, logits, top)
-
-    def keep(self, token: int, logits: Any, top: Mapping[int, float]) -> None:
+    def keep(self, token: int, logits: Any, top: Logprobs) -> None:
         """`top` is from top_logprobs, with at least as many tokens as the request wants."""
         sampling, wanted = self.request.sampling, self.request.output
-        self.tokens.append(token)
+        self.tokens += (token,)
         self.total += top[token]
         if wanted.logprobs is not None:
-            self.logprobs.append({**dict(islice(top.items(), wanted.logprobs)), token: top[token]})
+            self.logprobs += ({**dict(islice(top.items(), wanted.logprobs)), token: top[token]},)
         if wanted.generation_logits:
-            self.logits.append(logits.cpu().clone())
-        if token in self.end_ids or (sampling.stop_words and self.stop_index() is not None):
+            self.logits += (logits.cpu().clone(),)
+        if self.at_end_token() or (sampling.stop_words and self.stop_index() is not None):
             self.finish_reason = "stop"
         elif len(self.tokens) == sampling.max_new_tokens:
             self.finish_reason = "length"
         if self.request.stream and (piece := self.settled_text()[sum(map(len, self.chunks)) :]):
-            self.chunks.append(piece)
+            self.chunks += (piece,)
+
+    def at_end_token(self) -> bool:
+        return self.tokens[-1] in self.sampler.end_ids and not self.request.sampling.ignore_eos
 
     def stop_index(self) -> int | None:
         """Where in the text the first stop word starts."""
@@ -71,14 +67,15 @@ class Continuation:
         return min(found, default=None)
 
     def text(self) -> str:
-        ended = self.tokens[-1] in self.end_ids
-        return self.decode(self.tokens[:-1] if ended else self.tokens)[: self.stop_index()]
+        return self.decode(self.tokens[:-1] if self.at_end_token() else self.tokens)[
+            : self.stop_index()
+        ]
 
     def settled_text(self) -> str:
         """The text without an end that may yet become a character or a stop word."""
         if self.finish_reason:
             return self.text()
-        text = self.text().rstrip("\N{REPLACEMENT CHARACTER}")
+        text = self.text().rstrip(UNFINISHED)
         words = self.request.sampling.stop_words
         held = [n for word in words for n in range(1, len(word)) if text.endswith(word[:n])]
         return text[: len(text) - max(held, default=0)]
@@ -93,3 +90,13 @@ class Continuation:
             generation_logits=packed(torch.stack(self.logits)) if self.logits else None,
             chunks=self.chunks,
         )
+
+
+def advance(logits: Any, live: Sequence[Continuation]) -> None:
+    """Give each row its next token. Each read of a GPU waits for it, so all rows share one."""
+    rows = list(zip(live, logits, logits.argmax(-1).tolist(), strict=True))
+    tokens = [state.sampler.choose(row, state.tokens, best) for state, row, best in rows]
+    k = max(state.request.output.logprobs or 0 for state in live)
+    tops = top_logprobs(logits.log_softmax(-1), tokens, k)
+    for (state, row, _), token, top in zip(rows, tokens, tops, strict=True):
+        state.keep(token, row, top)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.pytorch_utils import Conv1D
 
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, Unavailable, Unsupported
+from ...core.llm import EngineInfo
 from . import anatomy
 
 _RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -19,20 +19,20 @@ DTYPE_ARGUMENT = "dtype" if _RELEASE >= (4, 56) else "torch_dtype"
 
 def pick_device(deployment: Deployment) -> str:
     wanted = deployment.spec.device
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
-        return "cpu"
-    if not torch.cuda.is_available():
+    if wanted == "cuda" and not torch.cuda.is_available():
         raise Unavailable(f"the device is cuda, but torch {torch.__version__} sees no GPU")
-    return "cuda"
+    return "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
 
 
-def device_name(device: str) -> str:
-    return torch.cuda.get_device_name() if device == "cuda" else "cpu"
-
-
-def versions() -> dict[str, str]:
-    found = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
-    return found | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
+def info(deployment: Deployment, device: str, **fields: Any) -> EngineInfo:
+    versions = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
+    return EngineInfo(
+        backend="transformers",
+        device=torch.cuda.get_device_name() if device == "cuda" else "cpu",
+        end_ids=deployment.shape.end_ids,
+        versions=versions | ({"cuda": torch.version.cuda} if torch.version.cuda else {}),
+        **fields,
+    )
 
 
 def load_config(folder: str, trust_remote_code: bool) -> Any:
@@ -83,9 +83,10 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
             f"{min(found['missing_keys'])}; fetch or export it again"
         )
     model.eval().requires_grad_(False)
-    for module in model.modules():
-        if type(module) in (torch.nn.Linear, Conv1D) and _is_half_on_cpu(module):
-            module.forward = functools.partial(_linear_in_float32, module)
+    for linear in (module for module in model.modules() if type(module) in anatomy.LINEARS):
+        plain = type(linear.weight) is torch.nn.Parameter and "forward" not in vars(linear)
+        if plain and linear.weight.is_cpu and linear.weight.element_size() == 2:
+            linear.forward = functools.partial(_linear_in_float32, linear)
     if "distributed_config" in options:
         _mend_stage(model)
     return model
@@ -114,12 +115,6 @@ def _keep_cache_length(index: int, _: Any, args: Any, kwargs: dict[str, Any]) ->
     for cache in (one for one in (*args, *kwargs.values()) if isinstance(one, transformers.Cache)):
         blank = args[0].new_zeros(len(args[0]), 1, args[0].shape[1], 1)
         cache.update(blank, blank, index)
-
-
-def _is_half_on_cpu(linear: Any) -> bool:
-    weight = linear.weight
-    plain = type(weight) is torch.nn.Parameter and "forward" not in vars(linear)
-    return plain and weight.device.type == "cpu" and weight.element_size() == 2
 
 
 def _linear_in_float32(linear: Any, inputs: Any) -> Any:

@@ -1,29 +1,59 @@
-"""Loading the reference model for the oracle: dequantised, and in no more memory than it needs."""
+"""The reference model as the oracle runs it: dequantised, in little memory, and in variants.
+
+These are harmless ways to compute the same thing, whose spread a healthy engine may differ by.
+"""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 
 from ...core.errors import Unsupported
-from . import loading
-from .upcast import compute_in_float32
+from . import anatomy, loading
 
 
 def load(folder: str, dtype: str, device: str, trusted: bool) -> Any:
     options = _dequantising(folder, trusted)
     held = _stored_dtype(folder) if dtype == "float32" and not options else dtype
     if device == "cuda":
-        options |= {"device_map": "auto", "max_memory": _memory_limits()}
+        from accelerate.utils import get_max_memory
+
+        # Leave a fifth of each device for activations and the layer that is in float32.
+        limits = {place: int(0.8 * free) for place, free in get_max_memory().items()}
+        options |= {"device_map": "auto", "max_memory": limits}
     model = loading.load_model(folder, held, trusted, **options)
     if getattr(model, "is_quantized", False) and "quantization_config" not in options:
-        model = _dequantised(model, folder)
+        try:
+            model = model.dequantize()
+        except NotImplementedError as error:
+            raise _no_oracle(folder, str(error)) from error
     if held != dtype:
-        compute_in_float32(model)
+        _compute_in_float32(model)
     return model
+
+
+def _compute_in_float32(model: Any) -> None:
+    """Layers stay half but while they run, so that memory does not double."""
+    layers, half = anatomy.layers(model), {}
+
+    def widen(layer: Any, *_: Any) -> None:
+        for weight in layer.parameters():
+            half[weight], weight.data = weight.data, weight.data.float()
+
+    def restore(layer: Any, *_: Any) -> None:
+        for weight in layer.parameters():
+            weight.data = half.pop(weight)
+
+    for weight in set(model.parameters()) - {w for layer in layers for w in layer.parameters()}:
+        weight.data = weight.data.float()
+    for layer in layers:
+        layer.register_forward_pre_hook(widen)
+        layer.register_forward_hook(restore)
 
 
 def _stored_dtype(folder: str) -> str:
@@ -34,13 +64,6 @@ def _stored_dtype(folder: str) -> str:
             kinds |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
     floats = "+".join(sorted(kind for kind in kinds if "F" in kind))
     return {"F16": "float16", "BF16": "bfloat16"}.get(floats, "float32")
-
-
-def _memory_limits() -> dict[int | str, int]:
-    """Leave a fifth of each device for activations and the layer that is in float32."""
-    from accelerate.utils import get_max_memory
-
-    return {device: int(0.8 * free) for device, free in get_max_memory().items()}
 
 
 def _dequantising(folder: str, trusted: bool) -> dict[str, Any]:
@@ -59,15 +82,36 @@ def _dequantising(folder: str, trusted: bool) -> dict[str, Any]:
     return {"quantization_config": config}
 
 
-def _dequantised(model: Any, folder: str) -> Any:
-    try:
-        return model.dequantize()
-    except NotImplementedError as error:
-        raise _no_oracle(folder, str(error)) from error
-
-
 def _no_oracle(folder: str, reason: str) -> Unsupported:
     return Unsupported(
         f"transformers cannot dequantise {folder} ({reason}). Name the original as `model` and "
         "this one as `checkpoint`, or let a trusted engine be the oracle (oracle: engine)"
     )
+
+
+@contextmanager
+def eager_attention(model: Any) -> Iterator[None]:
+    before = [(config, config._attn_implementation) for config in anatomy.configs(model)]
+    for config, _ in before:
+        config._attn_implementation = "eager"
+    try:
+        yield
+    finally:
+        for config, name in before:
+            config._attn_implementation = name
+
+
+def split_sums(model: Any) -> ExitStack:
+    """Sum each layer's output projections in two rounded halves, as tensor parallelism does."""
+    hooks = ExitStack()
+    for layer in anatomy.layers(model):
+        for part in {*anatomy.attention_outputs(layer)[:1], *anatomy.linears(layer)[-1:]}:
+            if hasattr(part, "weight") and not part.weight.is_meta:
+                hooks.enter_context(part.register_forward_hook(_in_two_halves))
+    return hooks
+
+
+def _in_two_halves(linear: Any, args: tuple[Any, ...], output: Any) -> Any:
+    halves = zip(args[0].chunk(2, -1), anatomy.matrix(linear).chunk(2, -1), strict=True)
+    sums = [(x.float() @ weight.float().T).to(output.dtype) for x, weight in halves]
+    return sum(sums[1:] if linear.bias is None else [*sums[1:], linear.bias], sums[0])

@@ -19,11 +19,10 @@ from ...core import validation as check
 from ...core.errors import ConfigError, Unsupported
 from ...core.generation import GenerationOutput
 from . import anatomy
-from .batch import Row
+from .batch import Batch, Row
 from .blocks import Block, BlockPool, Tokens
-from .continuation import Continuation
-from .engine import Engine, advance
-from .sampler import Sampler
+from .continuation import Continuation, advance
+from .engine import Engine, output
 
 _DEFAULTS = {"enable_block_reuse": True, "enable_partial_reuse": True, "tokens_per_block": 32}
 _LEAST_DEFAULT_TOKENS = 16384
@@ -35,10 +34,9 @@ class _Job:
 
     row: Row
     state: Continuation
-    sampler: Sampler
+    reused: int | None
     blocks: list[Block] = field(default_factory=list)
     stored: int = 0
-    reused: int = 0
 
     @property
     def tokens(self) -> Tokens:
@@ -48,8 +46,8 @@ class _Job:
 class PagedEngine(Engine):
     """Takes Engine's arguments, and TensorRT-LLM's `kv_cache_config` as `config`."""
 
-    def __init__(self, *arguments: Any, config: Mapping[str, Any], **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+    def __init__(self, *arguments: Any, config: Mapping[str, Any]) -> None:
+        super().__init__(*arguments)
         config = _checked(config, self.model)
         size = self.tokens_per_block = config["tokens_per_block"]
         blocks = config["max_tokens"] // size
@@ -57,33 +55,24 @@ class PagedEngine(Engine):
         reuse = self.reports_cached_tokens = config["enable_block_reuse"]
         self.pool = BlockPool(blocks, size, reuse=reuse, partial=config["enable_partial_reuse"])
 
-    def _run_batch(self, rows: Sequence[Row]) -> list[GenerationOutput]:
+    def run_batch(self, rows: Sequence[Row]) -> list[GenerationOutput]:
         longest = max(len(row.tokens) + row.request.sampling.max_new_tokens for row in rows)
         if longest > self.kv_cache_tokens:
             raise ConfigError(
                 f"a request needs {longest} tokens of a KV cache that holds "
                 f"{self.kv_cache_tokens}; shorten it or raise kv_cache_config.max_tokens"
             )
-        first = rows[0].request
-        scored = first.output.context_logits or first.output.prompt_logprobs is not None
-        if scored or first.sampling.beam_width > 1:
-            # These run alone and outside the blocks. A cached prefix would have no logits.
-            outputs, reused = super()._run_batch(rows), [0] * len(rows)
-        else:
-            jobs = [_Job(row, *self._start(row)) for row in rows]
-            try:
-                self._schedule(jobs)
-            finally:
-                for job in jobs:
-                    self.pool.release(job.blocks)
-            outputs = [
-                GenerationOutput(prompt_token_ids=job.row.prompt, beams=[job.state.beam()])
-                for job in jobs
-            ]
-            reused = [job.reused for job in jobs]
-        if not self.reports_cached_tokens:
-            return outputs
-        return [replace(out, cached_tokens=n) for out, n in zip(outputs, reused, strict=True)]
+        reused = 0 if self.reports_cached_tokens else None
+        if rows[0].alone:
+            # Outside the blocks. A cached prefix would have no logits.
+            return [replace(out, cached_tokens=reused) for out in super().run_batch(rows)]
+        jobs = [_Job(row, self.start(row), reused) for row in rows]
+        try:
+            self._schedule(jobs)
+        finally:
+            for job in jobs:
+                self.pool.release(job.blocks)
+        return [output(job.row, [job.state], cached_tokens=job.reused) for job in jobs]
 
     def _schedule(self, jobs: Sequence[_Job]) -> None:
         """Admit as many as fit now. When the cache fills, the newest makes way and waits again."""
@@ -115,11 +104,11 @@ class PagedEngine(Engine):
         if blocks is None:
             return False
         job.blocks, job.stored = blocks, len(shared) * size
-        if not job.state.tokens:
+        if self.reports_cached_tokens and not job.state.tokens:
             job.reused = cached
         batch = self._batch([job], [_joined(found, cached)], [len(tokens)])
         logits = batch.forward(torch.tensor([tokens[cached:]], device=self.model.device), 1)
-        advance(logits[:, -1], [(job.state, job.sampler)])
+        advance(logits[:, -1], [job.state])
         self._store(batch, [job])
         return True
 
@@ -139,13 +128,12 @@ class PagedEngine(Engine):
         pasts = [_joined(job.blocks, job.stored) for job in jobs]
         batch = self._batch(jobs, pasts, [job.stored for job in jobs])
         while all(not job.state.finish_reason and self._grow(job) for job in jobs):
-            logits = batch.step([job.state.tokens[-1] for job in jobs])
-            advance(logits, [(job.state, job.sampler) for job in jobs])
+            advance(batch.step([job.tokens[-1] for job in jobs]), [job.state for job in jobs])
         self._store(batch, jobs)
 
     def _batch(self, jobs: Sequence[_Job], pasts: Sequence[list[Any]], seen: Sequence[int]) -> Any:
         """A batch whose cache is `pasts`, and whose rows attend to `seen` tokens each."""
-        batch = self.batch_class(self.model, [job.row for job in jobs])
+        batch = self.batch([job.row for job in jobs])
         _, batch.mask = batch.padded([(0,) * count for count in seen], left=True)
         # With no config, sliding-window layers keep every token too.
         batch.cache = transformers.DynamicCache()
@@ -154,10 +142,9 @@ class PagedEngine(Engine):
             batch.cache.update(keys, values, layer)
         return batch
 
-    def _store(self, batch: Any, jobs: Sequence[_Job]) -> None:
+    def _store(self, batch: Batch, jobs: Sequence[_Job]) -> None:
         """Write what the batch has added into each job's blocks, and offer those that are full."""
-        size = self.tokens_per_block
-        tensors = [tensor for layer in batch.cache for tensor in layer[:2]]
+        size, tensors = self.tokens_per_block, batch.cached()
         for row, job in enumerate(jobs):
             length = len(job.tokens) - 1
             own = [pad(tensor[row, :, -length:], (0, 0, 0, -length % size)) for tensor in tensors]

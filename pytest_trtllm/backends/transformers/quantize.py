@@ -9,6 +9,7 @@ import torch
 from . import anatomy
 
 SCHEMES = ("int8", "int4", "fp8")
+FP8_MOST = 448
 _GROUP = 32
 
 
@@ -16,7 +17,7 @@ def rounded(weight: Any, scheme: str) -> Any:
     """int8 has a scale an output, int4 one a group of inputs, and FP8 one a matrix."""
     values = weight.float()
     if scheme == "fp8":
-        scale = values.abs().amax(dim=(-2, -1), keepdim=True).clamp(min=1e-12) / 448
+        scale = values.abs().amax(dim=(-2, -1), keepdim=True).clamp(min=1e-12) / FP8_MOST
         return ((values / scale).to(torch.float8_e4m3fn).float() * scale).to(weight.dtype)
     if scheme == "int4" and values.shape[-1] % _GROUP == 0:
         values = values.unflatten(-1, (-1, _GROUP))

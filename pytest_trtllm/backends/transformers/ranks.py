@@ -12,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,6 @@ from ...core.generation import Request
 from ...core.spec import LLMSpec
 from . import loading
 from .engine import Engine
-
-Loader = Callable[[Deployment, str], Engine]
 
 
 def rank_options(spec: LLMSpec) -> dict[str, Any]:
@@ -46,18 +45,6 @@ def rank_options(spec: LLMSpec) -> dict[str, Any]:
         raise Unsupported(f"transformers cannot run this layout: {error}") from error
 
 
-def _check_model(deployment: Deployment) -> None:
-    """Without a plan transformers would run the whole model on each rank, and test nothing."""
-    spec = deployment.spec
-    config = loading.load_config(deployment.weights_dir, spec.trust_remote_code)
-    for name in ("tp", "pp"):
-        if getattr(spec, name) > 1 and not getattr(config, f"base_model_{name}_plan", None):
-            raise Unsupported(
-                f"transformers has no {name} plan for the model type {config.model_type!r}; "
-                f"use {name}=1 with this backend"
-            )
-
-
 def _join(rank: int, world: int, device: str, meeting: str) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
     if device == "cuda":
@@ -71,11 +58,9 @@ def _join(rank: int, world: int, device: str, meeting: str) -> None:
     )
 
 
-def _follow(
-    rank: int, deployment: Deployment, device: str, meeting: str, load: Loader, pipe: Connection
-) -> None:
-    _join(rank, deployment.spec.world_size, device, meeting)
-    engine = load(deployment, device)
+def _follow(join: Callable[[], None], load: Callable[[], Engine], pipe: Connection) -> None:
+    join()
+    engine = load()
     pipe.send("loaded")
     with suppress(EOFError):
         while True:
@@ -83,10 +68,17 @@ def _follow(
 
 
 class Ranks:
-    def __init__(self, deployment: Deployment, device: str, load: Loader) -> None:
-        world = deployment.spec.world_size
-        rank_options(deployment.spec)
-        _check_model(deployment)
+    def __init__(self, deployment: Deployment, device: str, load: Callable[[], Engine]) -> None:
+        spec, world = deployment.spec, deployment.spec.world_size
+        rank_options(spec)
+        config = loading.load_config(deployment.weights_dir, spec.trust_remote_code)
+        for name in ("tp", "pp"):
+            # Without a plan transformers would run the whole model on each rank, and test nothing.
+            if getattr(spec, name) > 1 and not getattr(config, f"base_model_{name}_plan", None):
+                raise Unsupported(
+                    f"transformers has no {name} plan for the model type {config.model_type!r}; "
+                    f"use {name}=1 with this backend"
+                )
         if device == "cuda" and torch.cuda.device_count() < world:
             raise Unavailable(f"needs {world} GPUs, and torch sees {torch.cuda.device_count()}")
         self._folder = tempfile.TemporaryDirectory(dir=deployment.scratch_dir or None)
@@ -96,26 +88,29 @@ class Ranks:
         self._pipes, self._processes = [], []
         for rank in range(1, world):
             ours, theirs = context.Pipe()
-            arguments = (rank, deployment, device, meeting, load, theirs)
+            arguments = partial(_join, rank, world, device, meeting), load, theirs
             process = context.Process(target=_follow, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
         threading.Thread(target=self._watch, daemon=True).start()
-        _join(0, world, device, meeting)
+        try:
+            _join(0, world, device, meeting)
+            self.engine = load()
+            for pipe in self._pipes:
+                pipe.recv()
+        except BaseException:
+            self.close()
+            raise
 
     def _watch(self) -> None:
         """Rank 0 would wait for a dead peer for ever, inside native code."""
-        ended = wait([process.sentinel for process in self._processes])
+        ranks: dict[Any, int] = {one.sentinel: n for n, one in enumerate(self._processes, 1)}
+        rank = ranks[wait(ranks)[0]]
         if not self._closing:
-            rank = 1 + [process.sentinel for process in self._processes].index(ended[0])  # type: ignore[arg-type]
             print(f"rank {rank} died, so the engine ends", file=sys.stderr, flush=True)
             os._exit(1)
-
-    def wait(self) -> None:
-        for pipe in self._pipes:
-            pipe.recv()
 
     def submit(self, requests: Sequence[Request]) -> None:
         for pipe in self._pipes:

@@ -20,13 +20,16 @@ class Sampler:
 
     def choose(self, logits: Any, generated: Sequence[int], best: int | None = None) -> int:
         """`best` is the likeliest token, if the caller has found it for a whole batch."""
-        scores = self.penalised(logits, generated)
-        if self.config.greedy and scores is logits and best is not None:
+        config, scores = self.config, self.penalised(logits, generated)
+        if config.greedy and scores is logits and best is not None:
             return best
-        if self.config.greedy or not scores.max().isfinite():
+        if config.greedy or not scores.max().isfinite():
             return int(scores.argmax())
         token = int(torch.multinomial(self.probabilities(scores.cpu()), 1, generator=self.random))
-        self._decay(token)
+        if token == config.top_p_reset_ids:
+            self.top_p = config.top_p
+        elif self.top_p and config.top_p_decay:
+            self.top_p = max(self.top_p * config.top_p_decay, config.top_p_min or 1e-6)
         return token
 
     def penalised(self, logits: Any, generated: Sequence[int]) -> Any:
@@ -53,10 +56,3 @@ class Sampler:
             ranked, order = chances.sort(descending=True)
             chances[order[ranked.cumsum(0) - ranked >= self.top_p]] = 0
         return chances
-
-    def _decay(self, token: int) -> None:
-        config = self.config
-        if token == config.top_p_reset_ids:
-            self.top_p = config.top_p
-        elif self.top_p and config.top_p_decay:
-            self.top_p = max(self.top_p * config.top_p_decay, config.top_p_min or 1e-6)

@@ -74,19 +74,15 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
 
 
 def _fill(model: Any) -> None:
-    linears = {id(linear.weight): linear for linear in anatomy.linears(model)}
-    tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     head = model.get_output_embeddings().weight
+    spreads = {
+        part.weight: anatomy.matrix(part).shape[1] ** -0.5 for part in anatomy.linears(model)
+    }
+    spreads |= {m.weight: 1.0 for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    spreads[head] = _LOGIT_SPREAD / head.shape[1] ** 0.5
     for name, weight in model.named_parameters():
-        mean = 0.0
-        if weight is head:
-            spread = _LOGIT_SPREAD / weight.shape[1] ** 0.5
-        elif id(weight) in tables:
-            spread = 1.0
-        elif id(weight) in linears:
-            spread = anatomy.matrix(linears[id(weight)]).shape[1] ** -0.5
-        elif weight.ndim > 1 and "bias" not in name:
-            spread = weight.shape[-1] ** -0.5
+        if weight in spreads or (weight.ndim > 1 and "bias" not in name):
+            mean, spread = 0.0, spreads.get(weight, weight.shape[-1] ** -0.5)
         else:
             mean, spread = float("bias" not in name), 0.1
         # Releases rename the head.

@@ -8,8 +8,8 @@ import peft
 import pytest
 import torch
 
+from pytest_trtllm.backends import adapter_files as files
 from pytest_trtllm.backends.transformers import loading
-from pytest_trtllm.backends.transformers.lora import files
 from pytest_trtllm.core.errors import ConfigError, Unsupported
 from pytest_trtllm.core.generation import Adapter
 from pytest_trtllm.store.adapters import make_adapter
@@ -96,7 +96,7 @@ def test_the_last_rows_of_an_archive_change_the_values_and_no_others_do(tiny, tm
     engine, read = llm.engine, []
     first = engine.model.get_submodule(next(iter(engine.adapters.fitter.read(adapter))))
     first.register_forward_pre_hook(lambda _, args: read.append(args[0]))
-    batch = engine.batch_class(engine.model, [engine.row(ask(one)) for one in (None, adapter)])
+    batch = engine.batch([engine.row(ask(one)) for one in (None, adapter)])
     with torch.no_grad():
         batch.prefill()
     base, changed = next(iter(batch.cache))[1].transpose(1, 2).flatten(2)

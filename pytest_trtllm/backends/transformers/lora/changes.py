@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from ....core import input_limits
 from ....core.deployment import ModelShape
 from ....core.errors import ConfigError, Unsupported
 from ....core.generation import Adapter
 from ....core.lora import NEMO_MODULE, last_part
+from ... import adapter_files
 from .. import anatomy
-from . import files
 
 _KEYS = {
     "hf": re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:(A)|B)\.weight"),
@@ -26,7 +27,7 @@ _GROUPED = ("gpt_neox", "bloom", "falcon")
 
 @dataclass(frozen=True)
 class Change:
-    """Adds `scale * up @ down` to a weight."""
+    """Adds `up @ down` to a weight, times alpha over the rank or, with `rslora`, its root."""
 
     down: Any
     up: Any
@@ -36,14 +37,6 @@ class Change:
     @property
     def rank(self) -> int:
         return len(self.down)
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / (self.rank**0.5 if self.rslora else self.rank)
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return len(self.up), self.down.shape[1]
 
 
 class Fitter:
@@ -71,10 +64,11 @@ class Fitter:
 
     def _module(self, adapter: Adapter, name: str, change: Change) -> str:
         """Releases of transformers differ in what comes before a layer's number."""
+        size = len(change.up), change.down.shape[1]
         found = [name] if name in self.sizes else [n for n in self.sizes if _tail(n) == _tail(name)]
-        found = [module for module in found if self.sizes[module] == change.size]
+        found = [module for module in found if self.sizes[module] == size]
         if len(found) != 1:
-            raise _misfit(adapter, f"linear layer {name} of size {change.size}")
+            raise _misfit(adapter, f"linear layer {name} of size {size}")
         return found[0]
 
     def _qkv(self, adapter: Adapter, layer: int, fused: Change) -> Iterator[tuple[str, Change]]:
@@ -105,7 +99,7 @@ class Fitter:
 
 def _pairs(adapter: Adapter) -> dict[str, Change]:
     """By the file's own name for each module."""
-    settings, tensors = files.read(adapter)
+    settings, tensors = adapter_files.read(adapter)
     keys = {key: _KEYS[adapter.source].fullmatch(str(key)) for key in tensors}
     if others := [*settings.extras, *(key for key, match in keys.items() if not match)]:
         raise Unsupported(
@@ -117,21 +111,16 @@ def _pairs(adapter: Adapter) -> dict[str, Change]:
         raise ConfigError(f"the adapter {adapter.path} has no weights; export it again")
     found = {}
     for name in dict.fromkeys(name for name, _ in halves):
-        down, up = _both(adapter, halves, name, settings.rank_of(name))
-        found[name] = Change(down, up, settings.alpha_of(name), settings.rslora)
+        down, up = (halves.get((name, first), torch.empty(0)) for first in (True, False))
+        with input_limits.matching(f"rank_pattern or alpha_pattern of the adapter {adapter.path}"):
+            rank, alpha = settings.rank_of(name), settings.alpha_of(name)
+        if (down.ndim, up.ndim) != (2, 2) or (len(down), up.shape[1]) != (rank, rank):
+            raise ConfigError(
+                f"the adapter {adapter.path} gives {name} the rank {rank}, but matrices of size "
+                f"{tuple(down.shape)} and {tuple(up.shape)}; export it again"
+            )
+        found[name] = Change(down, up, alpha, settings.rslora)
     return found
-
-
-def _both(
-    adapter: Adapter, halves: Mapping[tuple[str, bool], Any], name: str, rank: int
-) -> tuple[Any, Any]:
-    down, up = (halves.get((name, first), torch.empty(0)) for first in (True, False))
-    if (down.ndim, up.ndim) != (2, 2) or (len(down), up.shape[1]) != (rank, rank):
-        raise ConfigError(
-            f"the adapter {adapter.path} gives {name} the rank {rank}, but matrices of size "
-            f"{tuple(down.shape)} and {tuple(up.shape)}; export it again"
-        )
-    return down, up
 
 
 def _size(linear: Any) -> tuple[int, int]:

@@ -6,6 +6,7 @@ Hooks hold the matrices outside the model, so upcasting a layer neither rounds n
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from .changes import Change, Fitter
 
 
 class PlainAdapters:
+    gpu = math.inf
+
     def __init__(self, model: Any, shape: ModelShape) -> None:
         self._model = model
         fitter = functools.cache(lambda: Fitter(model, shape))
@@ -36,7 +39,8 @@ def _add(change: Change, rows: list[int], count: int, _: Any, args: Any, output:
     # Some layers fold the rows and positions into one axis.
     inputs = args[0].reshape(count, -1, args[0].shape[-1])[rows].to(output)
     summed = output.reshape(count, -1, output.shape[-1])
-    summed[rows] += _linear(_linear(inputs, change.down), change.up) * change.scale
+    scale = change.alpha / (change.rank**0.5 if change.rslora else change.rank)
+    summed[rows] += _linear(_linear(inputs, change.down), change.up) * scale
     return summed.reshape(output.shape)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import re
 import warnings
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import mode
@@ -42,8 +41,8 @@ class Slots:
         if self.cpu < self.gpu:
             raise ConfigError(f"lora.cpu is {self.cpu}, below lora.gpu, {self.gpu}; raise it")
         self.fitter = Fitter(model, shape)
-        self.on_host: OrderedDict[Adapter, Mapping[str, Change]] = OrderedDict()
-        self.in_model: OrderedDict[Adapter, str] = OrderedDict()
+        self.on_host: dict[Adapter, Mapping[str, Change]] = {}
+        self.in_model: dict[Adapter, str] = {}
         self._admitted: set[Adapter] = set()
         self._layers: set[Any] = set()
         self._names: list[str] = []
@@ -54,10 +53,9 @@ class Slots:
         stats = [path.stat() for path in adapter_files.paths(adapter)]
         stamps = tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)
         version = Version(adapter.path, stamps)
-        if version not in self._admitted:
-            if reason := self._misfit(adapter):
-                raise Unsupported(f"the engine has no room for {adapter.path}: {reason}")
-            self._admitted.add(version)
+        if version not in self._admitted and (reason := self._misfit(adapter)):
+            raise Unsupported(f"the engine has no room for {adapter.path}: {reason}")
+        self._admitted.add(version)
         return version
 
     def _misfit(self, adapter: Adapter) -> str | None:
@@ -78,51 +76,43 @@ class Slots:
         # Those that are there come first, so that none of them makes way for another.
         for adapter in sorted(needed, key=lambda adapter: adapter not in self.in_model):
             changes = self.fetch(adapter)
-            if adapter not in self.in_model:
-                if len(self.in_model) == self.gpu:
-                    self._remove(self.in_model.popitem(last=False)[1])
-                self.in_model[adapter] = self.install(changes)
-            self.in_model.move_to_end(adapter)
+            self.in_model[adapter] = self.in_model.pop(adapter, "") or self._swap_in(changes)
         self._names = [self.in_model[adapter] if adapter else _NO_ADAPTER for adapter in adapters]
 
     def fetch(self, adapter: Adapter) -> Mapping[str, Change]:
-        if adapter not in self.on_host:
-            self.on_host[adapter] = self.fitter.read(adapter)
-        self.on_host.move_to_end(adapter)
+        known = adapter in self.on_host
+        self.on_host[adapter] = self.on_host.pop(adapter) if known else self.fitter.read(adapter)
         if len(self.on_host) > self.cpu:
-            self.on_host.popitem(last=False)
+            del self.on_host[next(iter(self.on_host))]
         return self.on_host[adapter]
+
+    def _swap_in(self, changes: Mapping[str, Change]) -> str:
+        # PEFT warns of every second adapter, and of layers that it need not shard.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            if len(self.in_model) == self.gpu:
+                oldest = self.in_model.pop(next(iter(self.in_model)))
+                for layer in self._layers:
+                    layer.delete_adapter(oldest)
+                getattr(self.model, "peft_config", {}).pop(oldest, None)
+            # There are no changes if they are all in other stages of a pipeline.
+            return self.install(changes) if changes else _NO_ADAPTER
 
     def install(self, changes: Mapping[str, Change]) -> str:
         """Returns the adapter's name in PEFT."""
         import peft
 
-        if not changes:  # they are all in other stages of a pipeline
-            return _NO_ADAPTER
         name = f"slot{next(self._numbers)}"
-        tensors = {}
-        for module, change in changes.items():
-            tensors[f"{module}.lora_A.weight"] = change.down
-            tensors[f"{module}.lora_B.weight"] = change.up
-        # PEFT warns of every second adapter, and of layers that it need not shard.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)
-            peft.inject_adapter_in_model(peft.LoraConfig(**_config(changes)), self.model, name)
-            unused = peft.set_peft_model_state_dict(self.model, tensors, name).unexpected_keys
-        if unused:
+        tensors = {f"{module}.lora_A.weight": change.down for module, change in changes.items()}
+        tensors |= {f"{module}.lora_B.weight": change.up for module, change in changes.items()}
+        peft.inject_adapter_in_model(peft.LoraConfig(**_config(changes)), self.model, name)
+        if unused := peft.set_peft_model_state_dict(self.model, tensors, name).unexpected_keys:
             raise EngineError(f"PEFT {peft.__version__} found no place for {unused[0]}")
         self.model.eval().requires_grad_(False)
         for layer in set(map(self.model.get_submodule, changes)) - self._layers:
             layer.register_forward_pre_hook(self._name_rows, with_kwargs=True)
             self._layers.add(layer)
         return name
-
-    def _remove(self, name: str) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)
-            for layer in self._layers:
-                layer.delete_adapter(name)
-        getattr(self.model, "peft_config", {}).pop(name, None)
 
     def _name_rows(self, _: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         # Some layers fold the rows and positions into one axis.
