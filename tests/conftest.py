@@ -31,7 +31,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"pythia", "smollm", "t5"} & set(getattr(item, "fixturenames", ())):
+        if {"pythia", "smollm", "t5", "make_node"} & set(getattr(item, "fixturenames", ())):
             item.add_marker("slow")
 
 

@@ -2,24 +2,19 @@
 
 import contextlib
 import dataclasses
-import functools
 
 import pytest
 
-from pytest_trtllm.backends import base
 from pytest_trtllm.backends.openai import client
 from pytest_trtllm.backends.openai.backend import OpenAIBackend
 
 from . import models
 from .openai_servers import serving
 
-_load_once = functools.cache(base.Tokenizer)
-
 
 @pytest.fixture
 def connect(smollm, monkeypatch):
     """`connect(app, **spec)` serves `app`, if given, and loads a backend for it."""
-    monkeypatch.setattr(base, "Tokenizer", _load_once)
     monkeypatch.setattr(client, "RETRY_PAUSES", (0.01, 0.01, 0.01))
     monkeypatch.delenv("TRTLLM_TEST_API_KEY", raising=False)
 

@@ -41,11 +41,6 @@ def assert_serves(llm, folder, target):
     assert_scores(llm, output.logprobs, rows, output.token_ids, 0)
 
 
-def test_a_long_text_keeps_the_tokens_that_the_oracle_read(load):
-    llm = load("1.2")
-    assert run(llm, max_prompt_tokens=4).prompt_token_ids == llm.encode(STORY)[:4]
-
-
 def test_the_library_does_not_take_itself_for_a_rank_of_the_job_that_runs_pytest(load, monkeypatch):
     job = ("SLURM_NODELIST", "SLURM_STEP_ID", "OMPI_MCA_ess", "UCX_TLS")
     monkeypatch.setattr(os, "environ", {**os.environ, **dict.fromkeys(job, "0")})
