@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from ..core.errors import ConfigError
 from ..core.verdict import PASSED, RECORDED, Result
 
-FORMAT = 1
+FORMAT = 2
 # A test that made no check of ours but whose own assertions held is "ran".
 HARMLESS = (PASSED, RECORDED, "ran", "skipped", "waived")
 # The note of a run that may end well without comparing anything.

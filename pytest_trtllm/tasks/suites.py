@@ -1,14 +1,16 @@
-"""The suites that a config can name. Each has a test in suites/ and a function here.
+"""The suites that a config can name. Each has a test in suites/.
 
-The function takes the config's folder and the suite's settings, and gives one task or several.
+A suite is a function or class that gives one task or several. Its keywords are its settings, but
+for `base`, which is the config's folder.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from importlib import import_module
+from collections.abc import Mapping
+from importlib.metadata import entry_points
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from ..core import validation as check
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from .task import Task
 
 # By name, so that pytest can learn the markers without importing any task.
-SUITES = {
+_OURS = {
     "drift": "drift.prompts:from_config",
     "similarity": "similarity:from_config",
     "summarization": "summarization:from_config",
@@ -38,6 +40,8 @@ SUITES = {
     "custom": "benchmarks.custom:from_config",
     "aggregate": "benchmarks.aggregate:from_config",
 }
+INSTALLED = {entry.name: entry.value for entry in entry_points(group="pytest_trtllm.suites")}
+SUITES = INSTALLED | {name: f"{__package__}.{target}" for name, target in _OURS.items()}
 ALIASES = {"short": "drift"}
 
 
@@ -46,16 +50,16 @@ def canonical(name: Any) -> str:
     return ALIASES.get(name, name)
 
 
-def _function(suite: str) -> Callable[..., Task | list[Task]]:
-    module, _, name = SUITES[suite].partition(":")
-    return getattr(import_module(f"{__package__}.{module}"), name)
+def _parameters(suite: str) -> Mapping[str, Any]:
+    return inspect.signature(resolve_name(SUITES[suite])).parameters
 
 
 def settings_of(suite: str) -> list[str]:
-    return list(inspect.signature(_function(suite)).parameters)[1:]
+    return [name for name in _parameters(suite) if name != "base"]
 
 
 def tasks(suite: str, settings: Mapping[str, Any], base: Path) -> list[Task]:
     check.known_keys(settings, settings_of(suite), f"setting of {suite}")
-    made = _function(suite)(base, **settings)
+    where = {"base": base} if "base" in _parameters(suite) else {}
+    made = resolve_name(SUITES[suite])(**where, **settings)
     return made if isinstance(made, list) else [made]

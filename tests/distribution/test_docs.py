@@ -11,9 +11,12 @@ import pytest
 import pytest_trtllm
 from benchmarks.detection.tables import tables
 from pytest_trtllm.cli import COMMANDS
+from pytest_trtllm.gates import accepting, similarity
+from pytest_trtllm.gates.drift.rules import RULES
 from pytest_trtllm.plugin import MARKERS, fixtures, options
 from pytest_trtllm.tasks.suites import SUITES
 from tests.runner.test_config import cases
+from tests.support.examples import install
 from tests.support.models import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -123,3 +126,34 @@ def test_the_first_gate_goes_as_its_page_says(reader, pythia):
         outcome = reader.command(*shlex.split(command, comments=True), LLM_MODELS_ROOT="models")
         assert outcome.code == 0, outcome
     assert len(json.loads(outcome.text)["include"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("page", "rules"),
+    [("gates", RULES), ("references", (*accepting.OBJECTIONS, *similarity.OBJECTIONS))],
+)
+def test_the_tables_of_rules_are_those_of_the_code(page, rules):
+    table = "".join(f"| `{rule.name}` | {rule.kind} | {rule.when} |\n" for rule in rules)
+    assert f"|---|\n{table}\n" in (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+
+
+def test_the_example_rule_passes_and_finds_a_fault(project, pythia):
+    install(project, "A new rule")
+    outcome = project.pytest("--trtllm-backend=transformers")
+    assert (outcome.code, outcome.statuses) == (0, ["passed"]), outcome
+    project.write("broken.yaml", {"fault": "int8-weights"})
+    flags = ("--trtllm-model=EleutherAI/pythia-14m", "--trtllm-options=broken.yaml")
+    outcome = project.pytest("test_first_token.py", "--trtllm-backend=transformers", *flags)
+    assert outcome.statuses == ["regression"], outcome
+    assert "first-token" in [one["rule"] for one in outcome.results[0]["data"]["findings"]]
+
+
+def test_the_example_suite_passes_and_finds_a_fault(project, pythia):
+    [command], environment = install(project, "A new suite")
+    command.append("--trtllm-report=report")
+    outcome = project.command(*command, **environment)
+    assert (outcome.code, outcome.statuses) == (0, ["passed"]), outcome
+    assert outcome.results[0]["case"] == "test_repeats[pythia-14m-float32]"
+    project.write("broken.yaml", {"fault": "bad-row"})
+    outcome = project.command(*command, "--trtllm-options=broken.yaml", **environment)
+    assert (outcome.code, outcome.statuses) == (1, ["regression"]), outcome

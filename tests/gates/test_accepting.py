@@ -1,4 +1,4 @@
-"""What may become a baseline, on numbers. tests/runner/test_baselines.py has whole runs."""
+"""What may become a baseline, on numbers. tests/plugin/test_accepting.py has whole runs."""
 
 import pytest
 

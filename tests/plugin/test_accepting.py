@@ -1,6 +1,7 @@
-"""Which test of a run sets a baseline. Real workers run the fake backend."""
+"""Which test of a run sets a baseline, and what is said of it. Workers run the fake backend."""
 
 import json
+import re
 
 import pytest
 
@@ -62,3 +63,37 @@ def test_each_server_has_its_own_baseline_under_the_same_test_ids(project):
     outcome = project.pytest(*FLAGS, "--trtllm-accept")
     assert verdicts(outcome) == {NARROW: "recorded", "test_similarity[m-auto-2]": "recorded"}
     assert len(set(layouts(project))) == 2
+
+
+def summary(project):
+    return (project.folder / "report/summary.md").read_text(encoding="utf-8")
+
+
+def test_accepting_says_what_it_replaced_and_how_far_this_run_is_from_it(project):
+    configure(project, {})
+    assert "replaced" not in project.pytest(*FLAGS, "--trtllm-accept").text
+    configure(project, {"options": {"word": "bad"}})
+    outcome = project.pytest(*FLAGS, "--trtllm-accept", "--trtllm-accept-reason=new kernels")
+    assert outcome.statuses == ["recorded"], outcome
+    for text in (outcome.text, summary(project)):
+        assert "replaced the baseline" in text
+        assert re.search(r"verdict is regression: \d+ of \d+ texts are under", text)
+
+
+def test_degenerate_text_is_not_accepted_whatever_the_reason(project):
+    configure(project, {"options": {"word": "!" * 99}})
+    outcome = project.pytest(*FLAGS, "--trtllm-accept", "--trtllm-accept-reason=new kernels")
+    assert (outcome.code, layouts(project)) == (1, []), outcome
+
+
+def test_recording_over_changed_weights_says_so_and_is_an_error_when_strict(project):
+    configure(project, {})
+    project.pytest(*FLAGS, "--trtllm-accept")
+    project.model("m", "other")
+    strict = project.pytest(*FLAGS, "--trtllm-record", "--trtllm-strict")
+    assert (strict.code, strict.statuses) == (1, ["stale reference"]), strict
+    outcome = project.pytest(*FLAGS, "--trtllm-record")
+    assert (outcome.code, outcome.statuses) == (0, ["recorded"]), outcome
+    for text in (outcome.text, summary(project)):
+        assert "the weights of m changed" in text
+        assert "These baselines no longer apply" in text

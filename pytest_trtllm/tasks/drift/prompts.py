@@ -47,17 +47,15 @@ class Drift(DriftTask):
             for row in rows
         ]
 
-    @staticmethod
-    def from_file(path: prompted.PathLike, *, max_new_tokens: int = STEPS) -> Drift:
+    @classmethod
+    def from_file(cls, path: prompted.PathLike, *, max_new_tokens: int = STEPS) -> Drift:
         rows, name = prompted.from_file(path, "drift")
-        return Drift(rows, max_new_tokens=max_new_tokens, name=name)
+        return cls(rows, max_new_tokens=max_new_tokens, name=name)
 
-    @staticmethod
-    def short(*, max_new_tokens: int = STEPS) -> Drift:
+    @classmethod
+    def short(cls, *, max_new_tokens: int = STEPS) -> Drift:
         """The bundled prompts: short ones, in several languages and code."""
-        return Drift(
-            read_prompts(DATA / "short.jsonl"), max_new_tokens=max_new_tokens, name="short"
-        )
+        return cls(read_prompts(DATA / "short.jsonl"), max_new_tokens=max_new_tokens, name="short")
 
     def identity(self) -> Mapping[str, Any]:
         return oracle_paths.identity_of(self.requests)

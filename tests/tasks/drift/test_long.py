@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from pytest_trtllm.backends.tokenizer import Tokenizer
@@ -53,6 +55,21 @@ def test_reaching_no_limit_is_inconclusive(windowed):
     baseline, verdict = windowed.accept(windowed.engine(max_seq_len=56), "a reason")
     assert (verdict.status, baseline) == ("inconclusive", None)
     assert "no limit was reached" in verdict.summary
+
+
+def test_stopping_short_of_the_window_is_inconclusive_and_says_how_far_to_go(windowed):
+    short = Bench(windowed.folder, Long(WINDOW - 8))
+    baseline, verdict = short.accept(short.engine(), "a reason")
+    assert (verdict.status, baseline) == ("inconclusive", None)
+    needed = int(re.search(r"the sliding window .*set max_length to (\d+)", verdict.summary)[1])
+    assert Bench(windowed.folder, Long(needed)).verdict().status == "passed"
+
+
+def test_stopping_short_of_a_prefill_chunk_is_inconclusive(windowed):
+    settings = {"enable_chunked_prefill": True, "max_num_tokens": 512}
+    verdict = windowed.judge(told(windowed.engine(), settings=settings))
+    assert verdict.status == "inconclusive"
+    assert "max_num_tokens (512); set max_length to 537" in verdict.summary
 
 
 def test_limits_that_only_the_engine_tells_are_named(windowed):
