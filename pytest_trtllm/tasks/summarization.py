@@ -132,7 +132,6 @@ def from_config(
 
 
 def cnn_dailymail(
-    base: Path,
     *,
     samples: int = 512,
     template: str | None = None,

@@ -6,7 +6,6 @@ import copy
 import random
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ...core import validation as check
@@ -32,7 +31,11 @@ class Gsm8k(ScoredTask):
     metrics = (Metric("flexible-extract"), Metric("strict-match"))
 
     def __init__(
-        self, samples: int, shots: int = 5, max_new_tokens: int = 256, budget: Budget = None
+        self,
+        samples: int = _SIZES["test"],
+        shots: int = 5,
+        max_new_tokens: int = 256,
+        budget: Budget = None,
     ) -> None:
         super().__init__("gsm8k", budget)
         check.whole("samples", samples, 1)
@@ -87,14 +90,3 @@ def _split(
                 f"result; end it with a line such as '{_MARK}18'"
             )
     return [(index, rows[index]) for index in shuffled(len(rows))]
-
-
-def from_config(
-    base: Path,
-    *,
-    samples: int = _SIZES["test"],
-    shots: int = 5,
-    max_new_tokens: int = 256,
-    budget: Budget = None,
-) -> Gsm8k:
-    return Gsm8k(samples, shots, max_new_tokens, budget)

@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import jsonschema
@@ -43,7 +42,7 @@ class JsonSchema(ScoredTask):
     metrics = (Metric("correct"), Metric("valid"), Metric("not JSON"))
 
     def __init__(
-        self, samples: int | None, max_new_tokens: int = 512, budget: Budget = None
+        self, samples: int | None = None, max_new_tokens: int = 512, budget: Budget = None
     ) -> None:
         super().__init__("json_schema", budget)
         check.whole("samples", samples, 1, optional=True)
@@ -178,9 +177,3 @@ def _facts(value: Any, path: str) -> Iterator[str]:
             yield from _facts(item, f"{path}[{index}]")
     else:
         yield f"{path or 'value'} is {json.dumps(value, ensure_ascii=False)}"
-
-
-def from_config(
-    base: Path, *, samples: int | None = None, max_new_tokens: int = 512, budget: Budget = None
-) -> JsonSchema:
-    return JsonSchema(samples, max_new_tokens, budget)

@@ -6,7 +6,6 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -31,7 +30,11 @@ class Mmlu(ScoredTask):
     metrics = (Metric("accuracy", worst=100 / len(LETTERS)),)
 
     def __init__(
-        self, samples: int, shots: int = 5, subjects: Sequence[str] = (), budget: Budget = None
+        self,
+        samples: int = 4096,
+        shots: int = 5,
+        subjects: Sequence[str] = (),
+        budget: Budget = None,
     ) -> None:
         super().__init__("mmlu", budget)
         check.whole("samples", samples, 1)
@@ -99,14 +102,3 @@ def _split(datasets: Datasets, split: str) -> Mapping[str, Sequence[Question]]:
         with naming(f"MMLU's {split} split, row {index}"):
             found[str(row["subject"])].append(question_of(row))
     return found
-
-
-def from_config(
-    base: Path,
-    *,
-    samples: int = 4096,
-    shots: int = 5,
-    subjects: Sequence[str] = (),
-    budget: Budget = None,
-) -> Mmlu:
-    return Mmlu(samples, shots, subjects, budget)

@@ -6,7 +6,6 @@ import copy
 import random
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from ...core import validation as check
 from ...core.generation import GenerationOutput, Request
@@ -77,7 +76,6 @@ class Passkey(ScoredTask):
 
 
 def from_config(
-    base: Path,
     *,
     samples: int = 40,
     lines: int | None = None,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from ...core import validation as check
 from ...core.errors import ConfigError
@@ -123,6 +122,6 @@ def _listed(found: Sequence[Limit]) -> str:
     return ", ".join(map(str, found)) or "no limit"
 
 
-def from_config(base: Path, *, max_length: int = MAX_LENGTH, decode: int = DECODE) -> list[Task]:
+def from_config(*, max_length: int = MAX_LENGTH, decode: int = DECODE) -> list[Task]:
     check.whole("decode", decode)
     return [Long(max_length), *([UnbrokenDecode(decode, max_length)] if decode else [])]

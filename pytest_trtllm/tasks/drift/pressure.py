@@ -6,7 +6,6 @@ import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from ...core import validation as check
 from ...core.capabilities import Capabilities
@@ -128,9 +127,3 @@ def _advice(capacity: int | None) -> str:
 
 def _block(spec: LLMSpec) -> int:
     return max(length_boundaries.block_size(spec), EngineInfo.tokens_per_block)
-
-
-def from_config(
-    base: Path, *, max_tokens: int = MAX_TOKENS, cache_tokens: int | None = None
-) -> Pressure:
-    return Pressure(max_tokens, cache_tokens)

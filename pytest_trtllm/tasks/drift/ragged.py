@@ -9,7 +9,6 @@ import copy
 import random
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 
 from ...core import validation as check
 from ...core.llm import EngineInfo
@@ -95,9 +94,3 @@ class Ragged(Workload):
 def _shuffled(values: Sequence[int], seed: str) -> list[int]:
     draw = random.Random(seed).random
     return sorted(values, key=lambda _: draw())
-
-
-def from_config(
-    base: Path, *, max_length: int = MAX_LENGTH, max_requests: int = MAX_REQUESTS
-) -> Ragged:
-    return Ragged(max_length, max_requests)

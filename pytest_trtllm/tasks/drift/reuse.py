@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from pathlib import Path
 
 from ...core.capabilities import Capabilities
 from ...core.errors import Unavailable
@@ -109,7 +108,3 @@ def _twin(first: Item, index: int, block: int) -> Item:
         range(end - block - 12, end - block),
     )[index % 4]
     return Item(first.seed, end + 1, _LATER_STEPS, altered)
-
-
-def from_config(base: Path) -> Reuse:
-    return Reuse()

@@ -8,7 +8,6 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
-from pathlib import Path
 from typing import Any
 
 from ...core import validation as check
@@ -212,7 +211,3 @@ def _same_numbers(trials: Mapping[str, Trial], outcomes: Outcomes) -> bool:
     return all(len(set(outcomes[name])) == 1 for name in drawn) and any(
         trial.leaves_the_best(outcomes[name][0]) for name, trial in drawn.items()
     )
-
-
-def from_config(base: Path, *, draws: int = DRAWS, leave_out: Sequence[str] = ()) -> Sampling:
-    return Sampling(draws, leave_out)

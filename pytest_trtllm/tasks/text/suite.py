@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from ...core.errors import ConfigError
@@ -176,7 +175,3 @@ def _chosen(info: EngineInfo, texts: Mapping[int, str], given: _Given, noise: fl
     if not clear:
         return Part(UNCHECKED, f"no token that was reached leads by {least:.1f} nats")
     return Part(HELD, f"{clear} tokens that lead by {least:.1f} nats or more were chosen")
-
-
-def from_config(base: Path, *, leave_out: Sequence[str] = ()) -> Text:
-    return Text(leave_out)
