@@ -88,7 +88,8 @@ class Trial:
         self.references = self.node.folder / "references"
         (self.node.folder / "test_it.py").write_text(f"MODEL = {str(model)!r}\n{TESTS}")
         test, references = f"test_it.py::test_{phase}", f"--trtllm-references={self.references}"
-        self.run = self.node.start(test, references, "--trtllm-record", *arguments)
+        record = ["--trtllm-record"] if phase == "recording" else []
+        self.run = self.node.start(test, references, *record, *arguments)
 
     def begun(self):
         if self.phase.startswith("generating"):

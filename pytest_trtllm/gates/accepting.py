@@ -19,6 +19,8 @@ from .distance import EPSILON
 from .outliers import OUTLIER
 from .rules import Rule, apply, deciding, of_kind
 
+# Rounding does not single out one request by this much, however small the drift.
+_APART = 10
 _WHY = "If that is intended, say why with --trtllm-accept-reason"
 
 
@@ -63,7 +65,8 @@ def _far_request(run: Drifts) -> str | None:
     if not run.precision.quantized or not run.requests:
         return None
     name, usual = max(run.requests, key=run.requests.__getitem__), median(run.requests.values())
-    if run.requests[name] <= min(max(OUTLIER * usual, run.explained), 2 * run.explained):
+    apart = _APART * max(usual, (run.floor or 0.0) + EPSILON)
+    if run.requests[name] <= min(max(OUTLIER * usual, run.explained), 2 * run.explained, apart):
         return None
     return f"{name} has a drift of {run.requests[name]:.2g}, where most have {usual:.2g}"
 

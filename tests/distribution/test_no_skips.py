@@ -8,7 +8,7 @@ def test_ci_fails_where_a_program_or_a_package_is_missing(project):
         "test_program.py",
         """
         import pytest
-        from tests.llama_cpp import server_command
+        from tests.support.llama_cpp import server_command
 
         @pytest.fixture
         def server():

@@ -17,6 +17,7 @@ import pytest
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.runtime.launcher import BOOT, environment
 from pytest_trtllm.runtime.listener import Listener
+from tests.support.gpus import DRIVER
 
 from .node import until
 
@@ -94,7 +95,7 @@ def test_another_python_needs_no_installation(make_node):
     assert not works(python, "-I", "-c", "import pytest_trtllm")
     node.job("elsewhere")
     node.job("wrong_venv", backend="tensorrt-llm")
-    run = node.pytest(f"--trtllm-launcher={python}", PYTHONPATH=str(node.folder / "site"))
+    run = node.pytest(f"--trtllm-launcher={python}", PYTHONPATH=f"{DRIVER}:{node.folder / 'site'}")
     assert run.statuses == {"elsewhere": "passed", "wrong_venv": "config error"}, run
     assert seen_by_worker(run, "elsewhere")["python"] == str(python)
     assert node.diary("load")[0]["gpus"] == ["0"]

@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -65,9 +66,19 @@ def test_a_download_shows_progress_and_fetches_the_pinned_revision(project, tmp_
     assert "100%" in outcome.text
 
 
-def test_a_model_that_is_up_to_date_is_found_quietly(pythia):
-    Models(Settings(models_root=None), io.StringIO()).locate(models.PYTHIA)
-    Models(Settings(models_root=None), progress := io.StringIO()).locate(models.PYTHIA)
+def test_a_model_that_is_up_to_date_is_found_quietly(pythia, tmp_path, monkeypatch):
+    """A branch moves, so here the hub's `main` is the pinned commit."""
+    cached = tmp_path / pythia.parents[1].name
+    (cached / "refs").mkdir(parents=True)
+    (cached / "refs/main").write_text(pythia.name)
+    (cached / "snapshots").symlink_to(pythia.parent)
+    files = [SimpleNamespace(rfilename=path.name) for path in pythia.iterdir()]
+    main = SimpleNamespace(sha=pythia.name, siblings=files)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", lambda *_, **__: main)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail())
+    found = Models(Settings(models_root=None), progress := io.StringIO()).locate(models.PYTHIA)
+    assert found.samefile(pythia)
     assert progress.getvalue() == ""
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 
-from .models import ROOT
+from .models import PYTHIA, ROOT, folder
 
 
 def install(project, heading):
@@ -23,4 +23,7 @@ def install(project, heading):
         project.write(name, text)
     commands = [shlex.split(line) for line in re.findall("^pytest-trtllm (.*)", section, re.M)]
     paths = filter(None, (os.environ.get("PYTHONPATH"), str(project.folder)))
-    return commands, {"PYTHONPATH": os.pathsep.join(paths)}
+    # The pinned commit, which the bundled references are of.
+    (project.folder / "models").mkdir()
+    (project.folder / "models/pythia-14m").symlink_to(folder(PYTHIA))
+    return commands, {"PYTHONPATH": os.pathsep.join(paths), "LLM_MODELS_ROOT": "models"}

@@ -60,7 +60,7 @@ def test_what_cannot_be_compared_is_inconclusive(pupil, easy, news, name, entry,
     verdict = Bench(pupil, task, datasets=news if name == "cnn_dailymail" else easy).verdict()
     assert verdict.status == "inconclusive"
     assert reason in verdict.summary
-    assert f"reference: {name}.yaml, school/pupil, entry 1" in verdict.details
+    assert f"{name}.yaml, school/pupil, entry 1" in verdict.summary
 
 
 def test_fewer_samples_than_the_threshold_assumes_is_inconclusive(pupil, shared, tmp_path):

@@ -22,7 +22,7 @@ class IgnoredGuide:
     """A real engine that takes schemas and does nothing with them."""
 
     def __init__(self, engine):
-        self.engine, self.schemas = engine, []
+        self.engine, self.deployment, self.schemas = engine, engine.deployment, []
         self.info = replace(engine.info, features=[*engine.info.features, "json_schema"])
 
     def generate(self, requests):

@@ -21,6 +21,7 @@ class Watched:
 
     def __init__(self, engine, change=lambda beam: beam):
         self.engine, self.change, self.info, self.asked = engine, change, engine.info, 0
+        self.deployment = engine.deployment
 
     def generate(self, requests):
         self.asked += len(requests)

@@ -30,8 +30,10 @@ def verdict_on(bench, llm, *features):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_healthy_engine_passes(bench, dtype):
     verdict = bench.verdict(dtype=dtype)
-    assert verdict.status == "passed", verdict
-    assert dtype == "bfloat16" or not parts(verdict, "not checked"), verdict
+    # In bfloat16, rounding moves this model as far as some settings do.
+    blind = dtype == "bfloat16"
+    assert verdict.status == ("inconclusive" if blind else "passed"), verdict
+    assert bool(parts(verdict, "not checked")) == blind, verdict
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ class Rewritten:
 
     def __init__(self, llm, change=lambda beam: beam, without=()):
         self.encode, self.decode, self.llm, self.change = llm.encode, llm.decode, llm, change
+        self.deployment = llm.deployment
         self.info = replace(llm.info, features=set(llm.info.features) - set(without))
 
     def generate(self, requests):
@@ -61,8 +62,10 @@ class Rewritten:
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_healthy_engine_passes_and_says_what_the_model_lacks(bench, dtype):
     verdict = bench.verdict(dtype=dtype)
-    assert verdict.status == "passed", verdict
-    assert "not checked: chat template" in verdict.summary
+    # In bfloat16, rounding moves this model so far that no choice is clear.
+    lacking = "clear choices" if dtype == "bfloat16" else "chat template"
+    assert verdict.status == ("inconclusive" if dtype == "bfloat16" else "passed"), verdict
+    assert f"not checked: {lacking}" in verdict.summary
     # Pythia's one end token leads by 0.05 nats, so in half precision only end_id is sure to come.
     unsure = set() if dtype == "float32" else {"clear choices", "end token"}
     assert parts(verdict, "not checked") - unsure == {"chat template"}, verdict
@@ -120,7 +123,7 @@ def test_what_an_engine_lacks_never_counts_as_held(bench, healthy):
 
 
 def test_the_tensorrt_llm_backend_passes_on_the_stand_in(bench, load):  # noqa: F811
-    verdict = bench.judge(load("1.2"))
+    verdict = bench.judge(load("1.3"))
     assert (verdict.status, parts(verdict, "not checked")) == ("passed", {"chat template"}), verdict
 
 

@@ -120,8 +120,12 @@ class Aggregate(Task):
         return bound
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        reason = self._incomparable(info)
+        return reason and f"{self.entry.place}: {reason}"
+
+    def _incomparable(self, info: EngineInfo) -> str | None:
         if vacuous := aggregate.unfailable(self.entry.score, self.hypothesis):
-            return f"{self.entry.place}: {vacuous}"
+            return vacuous
         if self.task.caveat and not self.own_data:
             return (
                 f"the data is not TensorRT-LLM's ({self.task.caveat}); give the whole dataset, or "

@@ -84,6 +84,7 @@ def test_a_trusted_engine_can_stand_in_and_is_labelled(project, pythia):
     row = {"model": str(pythia), "oracle": "engine", "dtype": "float32", "prompts": "prompts.txt"}
     configs = [{}, {"options": {"fault": "lost-head"}}]
     project.write("a.yaml", {"backend": "transformers", "models": [{**row, "configs": configs}]})
-    outcome = project.run("--trtllm-config", "a.yaml", "--trtllm-record", "--trtllm-accept")
+    flags = ("--trtllm-record", "--trtllm-accept", "--trtllm-accept-reason=it has no floor")
+    outcome = project.run("--trtllm-config", "a.yaml", *flags)
     assert outcome.statuses == ["recorded", "regression"], outcome
     assert "the oracle is a trusted engine" in outcome.text

@@ -54,9 +54,11 @@ def test_a_healthy_engine_passes(bench, variant, dtype):
     assert "nearer to each adapter than the base model" in str(verdict)
 
 
-def test_a_trained_model_passes_its_bundled_reference_at_the_highest_floor(pythia):
-    verdict = Bench(pythia, task("mixed"), name="pythia-14m").verdict(dtype="bfloat16")
-    assert verdict.status == "passed", verdict
+def test_a_trained_model_passes_its_bundled_reference_unless_its_floor_is_high(pythia):
+    bench = Bench(pythia, task("mixed"), name="pythia-14m")
+    assert bench.verdict(dtype="float16").status == "passed"
+    findings = bench.verdict(dtype="bfloat16").data["findings"]
+    assert [found["rule"] for found in findings] == ["high-floor"]
 
 
 @pytest.mark.parametrize(
