@@ -51,7 +51,7 @@ class Rewritten:
 
     def __init__(self, llm, change=lambda beam: beam, without=()):
         self.encode, self.decode, self.llm, self.change = llm.encode, llm.decode, llm, change
-        self.deployment = llm.deployment
+        self.deployment, self.token_texts = llm.deployment, llm.token_texts
         self.info = replace(llm.info, features=set(llm.info.features) - set(without))
 
     def generate(self, requests):
