@@ -16,6 +16,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # As in a worker: collections while torch and transformers are imported take seconds.
 gc.set_threshold(200_000)
+# The fixtures that give a model, or a node that runs workers.
+_SLOW = {"pythia", "smollm", "t5", "tiny", "pupil", "make_node"}
 
 
 def pytest_addoption(parser, pluginmanager):
@@ -31,7 +33,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"pythia", "smollm", "t5", "make_node"} & set(getattr(item, "fixturenames", ())):
+        if _SLOW & set(getattr(item, "fixturenames", ())):
             item.add_marker("slow")
 
 

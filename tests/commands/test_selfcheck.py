@@ -11,6 +11,8 @@ from pytest_trtllm.commands.faults import FAULTS
 from pytest_trtllm.tasks.suites import SUITES
 from tests.support.models import PYTHIA, REVISIONS
 
+pytestmark = pytest.mark.slow
+
 MODEL = f"--trtllm-model={PYTHIA}@{REVISIONS[PYTHIA]}"
 
 

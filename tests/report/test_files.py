@@ -66,7 +66,7 @@ def test_results_are_strict_json_with_each_list_of_numbers_on_a_line():
     run = marked_up()
     run.results.append(Result(status="ran", data={"odd": [math.nan, Path("p")], "none": {}}))
     text = run.to_json()
-    assert json.loads(text) == {"format": 1, **plain(run)}
+    assert json.loads(text) == {"format": 2, **plain(run)}
     (line,) = (line for line in text.splitlines() if '"positions"' in line)
     assert len(json.loads(line.partition(":")[2].rstrip(","))) == 36
     assert not any(line.strip()[:1].isdigit() for line in text.split("\n"))

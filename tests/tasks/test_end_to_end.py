@@ -2,7 +2,11 @@
 
 import shutil
 
+import pytest
+
 from . import pupil as lessons
+
+pytestmark = pytest.mark.slow
 
 
 def test_each_suite_gives_its_own_verdict(project, pupil, easy):

@@ -12,6 +12,8 @@ import sysconfig
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 from pytest_trtllm import Drift
 from pytest_trtllm.backends.openai.client import Client
 from pytest_trtllm.backends.openai.process import ServerProcess, free_port
@@ -21,6 +23,8 @@ from pytest_trtllm.tasks.task import DATA
 from tests.support import models
 from tests.support.bench import Bench, key_of
 from tests.support.llama_cpp import server_command, smollm_gguf
+
+pytestmark = pytest.mark.slow
 
 PROGRAM = Path(sysconfig.get_path("scripts"), "pytest-trtllm")
 EVERY = 1 if os.environ.get("TRTLLM_LLAMA_CPP") == "all" else 3

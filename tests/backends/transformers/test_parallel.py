@@ -6,6 +6,8 @@ from pytest_trtllm.core.errors import Unavailable
 from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.store.bundled import bundled
 
+pytestmark = pytest.mark.slow
+
 LLAMA = {"model": str(bundled("suites") / "models" / "llama"), "no_weights": True}
 
 

@@ -7,6 +7,8 @@ from pytest_trtllm.core.errors import Unsupported
 from pytest_trtllm.formats.model_config import read_shape
 from tests.support.bench import Bench
 
+pytestmark = pytest.mark.slow
+
 NARROW = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 512, "head_dim": 16,
           "num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1,
           "eos_token_id": 2, "pad_token_id": 0}  # fmt: skip

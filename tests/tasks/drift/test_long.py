@@ -13,6 +13,8 @@ from tests.support.bench import Bench
 
 from .cache_rigs import REUSING, WINDOW, bound, shipped, told
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def windowed(tmp_path_factory):

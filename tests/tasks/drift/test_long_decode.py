@@ -7,6 +7,8 @@ from pytest_trtllm.tasks.drift.unbroken import UnbrokenDecode
 
 from .cache_rigs import REUSING, WINDOW, bound, shipped, short, told
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):

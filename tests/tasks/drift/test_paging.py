@@ -11,6 +11,8 @@ from tests.support import models
 
 from .cache_rigs import WINDOW, batches_of, tiny_mistral
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def mistral(tmp_path_factory):

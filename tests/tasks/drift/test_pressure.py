@@ -6,6 +6,8 @@ from pytest_trtllm.tasks.drift.pressure import Pressure
 
 from .cache_rigs import REUSING, batches_of, shipped, short, told
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):

@@ -7,6 +7,8 @@ from tests.support.bench import Bench
 
 from .cache_rigs import batches_of, bound, shipped, short, tiny_mistral
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):

@@ -8,6 +8,8 @@ from tests.support.bench import Bench
 
 from .cache_rigs import REUSING, shipped, short
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
