@@ -20,6 +20,10 @@ MODELS = {
         "model": "distilbert/distilgpt2",
         "revision": "2290a62682d06624634c1f46a6ad5be0f47f38aa",
     },
+    "granite-moe": {
+        "model": "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "revision": "0da7a48b0276d500ce5922fd2b33944091fc6c09",
+    },
     "llama-1b-random": {"model": "./benchmarks/models/llama-1b", "no_weights": True},
     "mixtral-random": {"model": "./benchmarks/models/mixtral-small", "no_weights": True},
     "mistral-random": {"model": "./suites/models/tiny-mistral", "no_weights": True},

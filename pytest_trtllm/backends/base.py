@@ -94,7 +94,7 @@ class Backend(ABC):
     def _check_length(self, index: int, request: Request) -> None:
         """Engines cut a long request short without a word, which would test something else."""
         ids, shape = self.prompt_ids(request), self.deployment.shape
-        if not ids or max((*ids, *request.prefix)) >= shape.vocab_size:
+        if not ids or max((*ids, *request.prefix, *request.forced)) >= shape.vocab_size:
             raise ConfigError(
                 f"request {index} has no tokens, or one beyond the model's vocabulary of "
                 f"{shape.vocab_size}; use prompts made for this model"

@@ -31,8 +31,15 @@ FAULTS = (
     *_faults("KV cache", "long", "decode-forgets"),
     *_faults("KV cache", "reuse", "cache-near-prefix", needs=("reuse",)),
     *_faults("KV cache", "pressure", "stale-block", needs=("reuse",)),
-    *_faults("positions", "drift", "decode-position", "position-limit", "rope-base"),
-    *_faults("attention", "drift", "attention-scale"),
+    *_faults(
+        "positions", "drift", "decode-position", "position-limit", "rope-base", "rope-base-10"
+    ),
+    *_faults("attention", "drift", "attention-scale", "attention-scale-1"),
+    *_faults("one layer", "drift", "scaled-matrix", "swapped-heads", "transposed-tile"),
+    *_faults("one layer", "drift", "lost-channels", "shifted-norm", "int4-matrix"),
+    *_faults("activations", "drift", "embedding-scale", "fp8-activations", "int8-activations"),
+    *_faults("activations", "drift", "clipped-activations", "fp8-embeddings"),
+    *_faults("experts", "drift", "lost-expert", "swapped-experts", "fewer-experts"),
     *_faults("attention", "long", "window-off-by-one"),
     *_faults("batching", "drift", "bad-row"),
     *_faults("batching", "ragged", "padding-leak"),

@@ -64,6 +64,7 @@ class Request:
     A decoder-only model reads them after the prompt, an encoder-decoder model in its decoder.
     `max_prompt_tokens` cuts a longer prompt at the end, or with `truncate_left` at the start.
     `tools` and `chat_template_kwargs` go to the chat template; token ids count as its result.
+    A step takes its token in `forced` unless that is the likeliest, which the sampler must find.
     """
 
     prompt: Prompt
@@ -76,18 +77,23 @@ class Request:
     tools: Sequence[Mapping[str, Any]] = ()
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=FrozenMap)
     truncate_left: bool = False
+    forced: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt", checked_prompt(self.prompt))
         object.__setattr__(self, "prefix", tuple(self.prefix))
-        for token in self.prefix:
-            check.whole("a prefix token", token)
+        object.__setattr__(self, "forced", tuple(self.forced))
+        for name in ("prefix", "forced"):
+            for token in getattr(self, name):
+                check.whole(f"a {name} token", token)
         check.whole("max_prompt_tokens", self.max_prompt_tokens, 1, optional=True)
         check.flag("stream", self.stream)
         check.flag("truncate_left", self.truncate_left)
         for name, kind in (("sampling", SamplingConfig), ("output", OutputConfig)):
             if not isinstance(getattr(self, name), kind):
                 raise ConfigError(f"{name} is {getattr(self, name)!r}; give a {kind.__name__}")
+        if self.forced and (self.sampling.beam_width > 1 or not self.sampling.greedy):
+            raise ConfigError("forced tokens need greedy decoding; leave out sampling and beams")
         if not isinstance(self.adapter, Adapter | None):
             raise ConfigError(f"adapter is {self.adapter!r}; give Adapter(path)")
         tools, switches = freeze(self.tools), freeze(self.chat_template_kwargs)

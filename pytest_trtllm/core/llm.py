@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from .deployment import Deployment
 from .errors import ConfigError
@@ -15,9 +15,10 @@ from .sampling import OutputConfig, SamplingConfig
 
 # Every engine has these, so they are not features.
 _BASIC = {"max_new_tokens", "exclude_input_from_output"}
+_OF_A_REQUEST = ("adapter", "prefix", "stream", "forced")
 FEATURES = frozenset(
     {*SamplingConfig.__dataclass_fields__, *OutputConfig.__dataclass_fields__} - _BASIC
-    | {"adapter", "prefix", "stream", "token_ids", "cached_tokens"}
+    | {*_OF_A_REQUEST, "token_ids", "cached_tokens"}
 )
 
 
@@ -26,7 +27,7 @@ def features_used(request: Request) -> set[str]:
     used = {*changed_fields(request.sampling), *changed_fields(request.output)} - _BASIC
     if request.sampling.greedy:
         used -= {"temperature", "top_k", "top_p", "seed"}
-    return used | {name for name in ("adapter", "prefix", "stream") if getattr(request, name)}
+    return used | {name for name in _OF_A_REQUEST if getattr(request, name)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +105,11 @@ class Oracle(Protocol):
         self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
     ) -> Mapping[str, Sequence[Sequence[Logprobs]]]:
         """For each harmless variant, each request's top logprobs when forced along its path."""
+
+    def probe(
+        self, requests: Sequence[Request], tokens: Sequence[Any], names: Sequence[str]
+    ) -> Mapping[str, tuple[float, Sequence[Any]]]:
+        """By probe, the model's own number, and how far each request's `tokens` move by step."""
 
     def encode(self, prompt: Prompt) -> Sequence[int]: ...
 

@@ -19,12 +19,17 @@ def _special() -> Any:
     return special
 
 
+def student(freedom: int, alpha: float) -> float:
+    """The value that Student's t exceeds with the chance `alpha`."""
+    return -float(_special().stdtrit(freedom, alpha))
+
+
 def reach(values: Sequence[float], alpha: float) -> float:
     """How far the true mean may lie to one side of the sample's, by Student's t."""
     if len(values) < 2:
         return math.inf
     error = statistics.stdev(values) / math.sqrt(len(values))
-    return -float(_special().stdtrit(len(values) - 1, alpha)) * error
+    return student(len(values) - 1, alpha) * error
 
 
 def least_centre(values: Sequence[float], alpha: float) -> float:

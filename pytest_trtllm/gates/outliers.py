@@ -6,8 +6,10 @@ import math
 from collections.abc import Collection
 
 OUTLIER = 4.0
-# In a mixture of experts, rounding alone sends a token to another expert now and then. There, a
-# quarter of the requests and at least this many must be outliers.
+# In a mixture of experts, rounding alone sends a token to another expert now and then. A step may
+# drift this many times as far as when the oracle's own near-ties are tipped.
+REROUTED = 2.0
+# Where those are not known, a quarter of the requests and at least this many must be outliers.
 MOE_REQUESTS = 4
 
 

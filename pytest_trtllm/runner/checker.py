@@ -14,6 +14,7 @@ from ..gates.rules import decide, deciding, fails, note
 from ..runtime.conflicts import check_lengths
 from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
+from ..tasks import signatures
 from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name
 from .checkpoint_text import text_differences
@@ -23,6 +24,11 @@ from .session import Session, required_lengths
 
 FALSE_ALARMS_PER_RUN = 0.01
 _NO_REFERENCE = Reference((), {}, {})
+_UNSIGNED = Finding(
+    "the reference has no signatures, which show smaller faults; --trtllm-record adds them and "
+    "keeps its baselines",
+    kind=NOTICE,
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class Checker:
         findings = self._findings(llm, task, key, JudgeInputs(reference, None, self.alpha))
         if (oracle := reference.provenance.get("oracle", "transformers")) != "transformers":
             findings.append(note(f"the oracle is {oracle}, not float32 transformers"))
+        if signatures.lacking(task, reference, llm.deployment.shape):
+            findings.append(_UNSIGNED)
         recorded = self.session.recorded.get(key.stem) if key else None
         findings += [Finding(notice, kind=NOTICE) for notice in recorded or ()]
         verdict = decide(task.gate, findings, new_reference=recorded is not None)
@@ -76,7 +84,8 @@ class Checker:
             return _NO_REFERENCE
         references = self.session.references
         found = references.find(key)
-        if not found and self.session.settings.record:
+        due = not found or signatures.lacking(task, found, llm.deployment.shape)
+        if due and self.session.settings.record:
             self.session.record(llm.deployment, task, key)
             found = references.find(key)
         if not found:

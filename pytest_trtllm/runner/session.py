@@ -24,6 +24,7 @@ from ..store.datasets import Datasets
 from ..store.fingerprints import Fingerprints
 from ..store.models import Models
 from ..store.references import Key, Reference, References, baselines_of
+from ..tasks import signatures
 from ..tasks.task import Context, Task
 from .provenance import provenance
 
@@ -106,23 +107,30 @@ class Session:
             return self.references.find(key)
         return None
 
+    def _due(self, deployment: Deployment, task: Task, key: Key) -> bool:
+        found = self._peek(key)
+        return not found or signatures.lacking(task, found, deployment.shape)
+
     def record(self, deployment: Deployment, task: Task, key: Key) -> None:
         """Record this reference, and with the same oracle those that the engine's tests lack.
 
         That way the engine loads once, after the oracle has made way.
         """
-        self._model_changes(deployment, key)
-        missing = {k.stem: (t, k) for t, k in self._siblings(deployment) if not self._peek(k)}
+        if not self._peek(key):
+            self._model_changes(deployment, key)
+        missing = {
+            k.stem: (t, k) for t, k in self._siblings(deployment) if self._due(deployment, t, k)
+        }
         # Never wait for another run's lock while holding GPUs that it may be waiting for.
         self.pool.release_gpus()
         with self.references.guard(key.model, f"recording {key.model}"):
-            if self.references.find(key):
+            if not self._due(deployment, task, key):
                 return
             with self.oracle(deployment) as oracle:
                 self._record(oracle, deployment, task, key)
                 for other, other_key in missing.values():
                     with suppress(TrtllmError):
-                        if not self.references.find(other_key):
+                        if self._due(deployment, other, other_key):
                             self._record(oracle, deployment, other, other_key)
 
     def _model_changes(self, deployment: Deployment, key: Key) -> list[str]:
@@ -154,8 +162,17 @@ class Session:
             yield WorkerOracle(loaded)
 
     def _record(self, oracle: WorkerOracle, deployment: Deployment, task: Task, key: Key) -> None:
-        notices = self._model_changes(deployment, key)
+        """Whatever it lacks: all of it, or only its signatures."""
+        reference = self.references.find(key)
+        notices = [] if reference else self._model_changes(deployment, key)
         print(f"\nrecording {key.model} {key.task}", file=self.progress, flush=True)
+        reference = reference or self._rows(oracle, deployment, task)
+        if signatures.lacking(task, reference, deployment.shape):
+            reference = signatures.record(oracle, task, reference, deployment.shape)
+        self.references.save(key, reference)
+        self.recorded[key.stem] = notices
+
+    def _rows(self, oracle: WorkerOracle, deployment: Deployment, task: Task) -> Reference:
         oracle.lengths.clear()
         recording = task.record(oracle)
         lengths = {"demand": RequiredLengths.of(oracle.lengths)} if oracle.lengths else {}
@@ -164,8 +181,7 @@ class Session:
         made["oracle"] = "a trusted engine" if trusted else "transformers"
         made["revision"] = spec.revision
         facts = thaw({**recording.facts, **lengths})
-        self.references.save(key, Reference(thaw(recording.rows), facts, made))
-        self.recorded[key.stem] = notices
+        return Reference(thaw(recording.rows), facts, made)
 
 
 def required_lengths(reference: Reference | None) -> RequiredLengths | None:

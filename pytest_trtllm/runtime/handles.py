@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..core.deployment import Deployment, RequiredLengths
 from ..core.generation import GenerationOutput, Logprobs, Prompt, Request, checked_prompt
@@ -118,6 +119,12 @@ class WorkerOracle(_Remote):
     ) -> Mapping[str, Sequence[Sequence[Logprobs]]]:
         call = self._worker.process.call
         return call("force_decode", requests, paths, dtype, doing="recording", phase="load")
+
+    def probe(
+        self, requests: Sequence[Request], tokens: Sequence[Any], names: Sequence[str]
+    ) -> Mapping[str, tuple[float, Sequence[Any]]]:
+        call = self._worker.process.call
+        return call("probe", requests, tokens, names, doing="recording", phase="load")
 
 
 class TrustedEngine(WorkerOracle):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
@@ -20,7 +20,7 @@ from ..formats.text import read_json_object
 from .bundled import PACKAGE
 from .files import LONGEST_NAME, Lock, lock, safe_name, try_lock, write_atomically
 
-FORMAT = 1
+FORMAT = 2
 # In bytes. A file's name has 255, of which its draft's needs 14.
 _LONGEST_FOLDER, _LONGEST_FILE, _LONGEST_TASK = 255, 241, 227
 _BASELINE = ".baseline.json"
@@ -43,11 +43,15 @@ class Key:
 
 @dataclass(frozen=True)
 class Reference:
-    """One row a request, in the task's own terms. `facts` hold for all of them."""
+    """One row a request, in the task's own terms. `facts` hold for all of them.
+
+    Baselines name the `checksum`, which leaves out the `signatures` so that they can be added.
+    """
 
     rows: Sequence[Mapping[str, Any]]
     facts: Mapping[str, Any]
     provenance: Mapping[str, Any]
+    signatures: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def checksum(self) -> str:
@@ -129,6 +133,8 @@ class References:
             "facts": reference.facts,
             "checksum": reference.checksum,
         }
+        if signatures := reference.signatures:
+            header |= {"signatures": signatures, "signatures_checksum": digest(signatures)}
         lines = [f'"{name}": {_compact(value)},' for name, value in header.items()]
         rows = ",\n".join(map(_compact, reference.rows))
         path = self._writable() / file_name(key, baseline)
@@ -206,10 +212,16 @@ def read(path: Path) -> Stored:
             "upgrade pytest-trtllm"
         )
     reference = Reference(
-        stored.get("rows", ()), stored.get("facts", {}), stored.get("provenance", {})
+        stored.get("rows", ()),
+        *(stored.get(key, {}) for key in ("facts", "provenance", "signatures")),
     )
-    whole = version == FORMAT and all(
-        isinstance(stored.get(name), dict) for name in ("fingerprint", "facts", "provenance")
+    signed = stored.get("signatures_checksum", digest({})) == digest(reference.signatures)
+    whole = (
+        version in range(1, FORMAT + 1)
+        and signed
+        and all(
+            isinstance(stored.get(name), dict) for name in ("fingerprint", "facts", "provenance")
+        )
     )
     if not whole or reference.checksum != stored.get("checksum"):
         raise ConfigError(

@@ -32,13 +32,9 @@ class OraclePath:
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any], request: Request) -> OraclePath:
-        expected = [
-            {token: value * _LOGPROB_UNIT for token, value in zip(ids, values, strict=True)}
-            for ids, values in zip(row["ids"], row["logprobs"], strict=True)
-        ]
         given: Any = request.prompt[: request.max_prompt_tokens]
         tokens = [ids[0] for ids in row["ids"]]
-        return cls(row.get("prompt", given), tokens, expected, row.get("floors", {}))
+        return cls(row.get("prompt", given), tokens, expected_of(row), row.get("floors", {}))
 
     def floor(self, dtype: str, level: str) -> list[float | None]:
         return unpack_drift(self.floors[dtype][level])
@@ -47,6 +43,13 @@ class OraclePath:
         """With its first tokens as part of the prompt, and no floors."""
         prompt = (*self.prompt, *self.tokens[:given])
         return OraclePath(prompt, self.tokens[given:], self.expected[given:], {})
+
+
+def expected_of(row: Mapping[str, Any]) -> list[Logprobs]:
+    return [
+        {token: value * _LOGPROB_UNIT for token, value in zip(ids, values, strict=True)}
+        for ids, values in zip(row["ids"], row["logprobs"], strict=True)
+    ]
 
 
 def within_features(info: EngineInfo, requests: Iterable[Request]) -> list[Request]:

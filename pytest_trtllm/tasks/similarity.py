@@ -18,8 +18,10 @@ from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.verdict import HARD_FAILURE, Finding
 from ..formats.prompts import PromptRow, read_prompts
 from ..gates import accepting, distance, similarity
+from ..gates.outliers import REROUTED
 from ..gates.rules import apply
-from . import oracle_paths, prompted
+from ..store.references import Reference
+from . import oracle_paths, prompted, signatures
 from .oracle_paths import OraclePath
 from .task import (
     DATA,
@@ -111,6 +113,9 @@ class Similarity(Task):
             rows.append({**row, "text": oracle.decode(tokens[:-1] if ended else tokens)})
         return Recording(rows, recording.facts)
 
+    def planned(self, reference: Reference) -> Sequence[Request]:
+        return self.requests
+
     def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> list[_Written]:
         top = inputs.accepting and llm.info.best_logprobs(distance.TOP_K) == distance.TOP_K
         wanted = OutputConfig(logprobs=distance.TOP_K if top else None)
@@ -165,7 +170,11 @@ def near_ties(inputs: JudgeInputs, index: int, dtype: str) -> Callable[[int], fl
     floor = inputs.reference.rows[index]["floors"].get(dtype, {"top-k": [0]})["top-k"]
     noise = [value or 0.0 for value in oracle_paths.unpack_drift(floor)]
     usual = fmean(noise)
-    return lambda at: similarity.NEAR_TIE * (max([usual, *noise[at : at + 1]]) + distance.EPSILON)
+    tipped = signatures.rerouted(inputs.reference, index, dtype) or []
+    return lambda at: (
+        similarity.NEAR_TIE * (max([usual, *noise[at : at + 1]]) + distance.EPSILON)
+        + 2 * REROUTED * sum(tipped[at : at + 1])
+    )
 
 
 def _before_tie(

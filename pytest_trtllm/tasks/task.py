@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..core.deployment import Deployment
-from ..core.generation import Prompt, is_token_ids
+from ..core.generation import Prompt, Request, is_token_ids
 from ..core.llm import LLM, EngineInfo, Oracle
 from ..core.measurements import Measurements
 from ..core.spec import LLMSpec
@@ -70,6 +70,8 @@ class Task(ABC):
     name: str
     gate: str
     notices: Sequence[str] = ()
+    # Whether its reference gets the signatures of the probes.
+    probed = False
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         """The spec that this task needs, where the user's own will not do. Asked at collection."""
@@ -86,6 +88,10 @@ class Task(ABC):
     def record(self, oracle: Oracle) -> Recording:
         """For a task with an identity."""
         raise NotImplementedError
+
+    def planned(self, reference: Reference) -> Sequence[Request]:
+        """One request for each row of the reference, where those are the oracle's paths."""
+        return ()
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         """Why there is no use in running this on the engine at all."""

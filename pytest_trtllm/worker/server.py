@@ -32,6 +32,7 @@ _BACKEND_CALLS = {
     "token_texts",
     "generate_in",
     "force_decode",
+    "probe",
     "close",
 }
 

@@ -76,9 +76,7 @@ def test_a_model_that_is_up_to_date_is_found_quietly(pythia, tmp_path, monkeypat
     main = SimpleNamespace(sha=pythia.name, siblings=files)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.HfApi.model_info", lambda *_, **__: main)
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("fetched")
-    )
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("no"))
     found = Models(Settings(models_root=None), progress := io.StringIO()).locate(models.PYTHIA)
     assert found.samefile(pythia)
     assert progress.getvalue() == ""

@@ -14,6 +14,7 @@ from pytest_trtllm.store.bundled import bundled
 from pytest_trtllm.store.datasets import Datasets
 from pytest_trtllm.store.fingerprints import Fingerprints
 from pytest_trtllm.store.references import Reference, References
+from pytest_trtllm.tasks import signatures
 from pytest_trtllm.tasks.task import Context, JudgeInputs
 
 from . import models
@@ -62,8 +63,10 @@ class Bench:
             self.reference = References([bundled("references")]).find(key)
             assert self.reference, f"no bundled reference {key.stem}"
         else:
-            recording = self.task.record(LocalOracle(deployment, dtypes))
+            recording = self.task.record(oracle := LocalOracle(deployment, dtypes))
             self.reference = Reference(thaw(recording.rows), thaw(recording.facts), {})
+            if signatures.lacking(self.task, self.reference, deployment.shape):
+                self.reference = signatures.record(oracle, self.task, self.reference, plain.shape)
 
     def engine(self, fault=None, options=None, **fields):
         from pytest_trtllm.backends.transformers.backend import TransformersBackend

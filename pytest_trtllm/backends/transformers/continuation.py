@@ -41,6 +41,12 @@ class Continuation:
     total: float = 0.0
     finish_reason: str | None = None
 
+    def choose(self, logits: Any, best: int) -> int:
+        forced = self.request.forced[len(self.tokens) :]
+        if forced and forced[0] != best:
+            return forced[0]
+        return self.sampler.choose(logits, self.tokens, best)
+
     def keep(self, token: int, logits: Any, top: Logprobs) -> None:
         """`top` is from top_logprobs, with at least as many tokens as the request wants."""
         sampling, wanted = self.request.sampling, self.request.output
@@ -95,7 +101,7 @@ class Continuation:
 def advance(logits: Any, live: Sequence[Continuation]) -> None:
     """Give each row its next token. Each read of a GPU waits for it, so all rows share one."""
     rows = list(zip(live, logits, logits.argmax(-1).tolist(), strict=True))
-    tokens = [state.sampler.choose(row, state.tokens, best) for state, row, best in rows]
+    tokens = [state.choose(row, best) for state, row, best in rows]
     k = max(state.request.output.logprobs or 0 for state in live)
     tops = top_logprobs(logits.log_softmax(-1), tokens, k)
     for (state, row, _), token, top in zip(rows, tokens, tops, strict=True):

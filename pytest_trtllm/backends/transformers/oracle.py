@@ -18,7 +18,7 @@ from ...core.llm import FEATURES
 from ...core.precision import Precision
 from ...core.sampling import OutputConfig, SamplingConfig
 from ..base import Backend
-from . import loading, oracle_model
+from . import loading, oracle_model, signatures
 from .batch import Row
 from .continuation import Continuation, top_logprobs
 from .engine import Engine, decode
@@ -27,8 +27,6 @@ from .sampler import Sampler
 
 # Far above float32's noise in a logprob, and far below any fault's.
 _SAME = 2e-3
-# Bounds the logits of one pass: 1 GiB with the largest vocabularies.
-_READ_TOKENS = 1024
 Paths = Sequence[Sequence[int]]
 Steps = Sequence[Logprobs]
 
@@ -41,6 +39,7 @@ class OracleBackend(Backend):
         self.device = loading.pick_device(deployment)
         self.dtype = "float32"
         self._loaded: tuple[str, Engine] | None = None
+        self._healthy: dict[str, tuple[Any, Mapping[str, list[Steps]]]] = {}
         torch.set_float32_matmul_precision("highest")
         self.info = loading.info(
             deployment,
@@ -79,8 +78,23 @@ class OracleBackend(Backend):
                 outputs[index] = replace(out, beams=[replace(out.beams[0], logprobs=steps)])
         return outputs
 
-    @torch.no_grad()
+    def probe(
+        self, requests: Sequence[Request], tokens: signatures.Tokens, names: Sequence[str]
+    ) -> Mapping[str, tuple[float, list[Any]]]:
+        engine, is_moe = self.engine("float32"), self.deployment.shape.is_moe
+        return signatures.movements(engine, requests, tokens, names, is_moe)
+
     def force_decode(
+        self, requests: Sequence[Request], paths: Paths, dtype: str
+    ) -> Mapping[str, list[Steps]]:
+        """A task's floors and its signatures ask for the same runs."""
+        asked = list(requests), list(map(tuple, paths))
+        if self._healthy.get(dtype, (None,))[0] != asked:
+            self._healthy[dtype] = asked, self._healthy_runs(requests, paths, dtype)
+        return self._healthy[dtype][1]
+
+    @torch.no_grad()
+    def _healthy_runs(
         self, requests: Sequence[Request], paths: Paths, dtype: str
     ) -> Mapping[str, list[Steps]]:
         engine = self.engine(dtype)
@@ -109,12 +123,11 @@ def _read(engine: Engine, rows: Sequence[Row], paths: Paths) -> list[Steps]:
     """The logprobs along each path, from one pass. Rows of one shape share it, with no padding."""
     whole, alike = [], defaultdict(list)
     for index, (row, path) in enumerate(zip(rows, paths, strict=True)):
-        request = replace(row.request, prefix=(*row.request.prefix, *path[:-1]))
-        whole.append(Row(request, row.prompt))
+        whole.append(signatures.along(row, path))
         alike[len(row.prompt), len(row.tokens), len(path), row.request.adapter].append(index)
     found: list[Steps] = [() for _ in rows]
     for indices in alike.values():
-        size = max(1, _READ_TOKENS // len(whole[indices[0]].tokens))
+        size = max(1, signatures.READ_TOKENS // len(whole[indices[0]].tokens))
         for start in range(0, len(indices), size):
             part = indices[start : start + size]
             batch = engine.batch([whole[index] for index in part])
@@ -124,20 +137,13 @@ def _read(engine: Engine, rows: Sequence[Row], paths: Paths) -> list[Steps]:
     return found
 
 
-class _Forced(Sampler):
-    """Its prompt is the path to take."""
-
-    def choose(self, logits: Any, generated: Sequence[int], best: int | None = None) -> int:
-        return self.prompt[len(generated)]
-
-
 def _decode(engine: Engine, rows: Sequence[Row], paths: Paths) -> list[Steps]:
     """The logprobs along each path, from batched decoding with a KV cache."""
     top = OutputConfig(logprobs=max(row.request.output.logprobs or 0 for row in rows))
     states = []
     for path in paths:
-        request = Request(path, SamplingConfig(max_new_tokens=len(path)), top)
-        states.append(Continuation(request, _Forced(request.sampling, path, ()), str))
+        request = Request(path, SamplingConfig(max_new_tokens=len(path)), top, forced=path)
+        states.append(Continuation(request, Sampler(request.sampling, (), ()), str))
     for group in engine.groups(rows):
         batch = engine.batch([rows[index] for index in group])
         decode(batch, batch.prefill()[:, 0], [states[index] for index in group])

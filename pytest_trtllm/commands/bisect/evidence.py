@@ -16,12 +16,13 @@ from ...gates.drift.comparison import MARGINS
 from ...gates.drift.steps import PHASES
 from ...gates.outliers import OUTLIER
 from ...runtime.handles import PooledLLM
+from ...tasks.drift.anchoring import own_tokens
 from ...tasks.drift.driver import DriftTask, evidence_level
 from ...tasks.oracle_paths import OraclePath
 from ...tasks.similarity import Similarity, near_ties
 from ...tasks.task import JudgeInputs, Task
 
-_REPLAYABLE = {"logprobs", "prefix", "ignore_eos", "adapter"}
+_REPLAYABLE = {"logprobs", "prefix", "ignore_eos", "adapter", "forced"}
 # With fewer requests, a mean is as unsteady as one request's.
 _MANY = 4
 _CLEAR = 1.5
@@ -65,7 +66,7 @@ class Witness:
             Exchange(
                 request,
                 out.prompt_token_ids,
-                {"text": out.text, "tokens": out.token_ids, "logprobs": out.logprobs},
+                {"text": out.text, "tokens": own_tokens(request, out), "logprobs": out.logprobs},
             )
             for request, out in zip(requests, outputs, strict=True)
             if features_used(request) <= _REPLAYABLE

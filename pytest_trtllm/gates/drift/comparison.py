@@ -10,6 +10,7 @@ from functools import cached_property
 from ...core.precision import Precision
 from .. import outliers
 from ..distance import EPSILON
+from .direction import Direction
 from .ratios import Ratios
 from .steps import PHASES, ComparedRequest, Step, mean
 
@@ -28,6 +29,7 @@ class Comparison:
     """`texts` spells tokens for messages. `crossings` is how many a pass needs.
 
     With `envelope`, the steps' floors are the worst of several healthy runs of the same steps.
+    `is_moe` is for a mixture of experts whose steps do not know their routers' near-ties.
     """
 
     requests: Sequence[ComparedRequest]
@@ -41,6 +43,7 @@ class Comparison:
     crossings: int = 0
     block_size_known: bool = True
     is_moe: bool = False
+    direction: Direction | None = None
 
     @cached_property
     def counted(self) -> dict[int, ComparedRequest]:
@@ -114,4 +117,5 @@ class Comparison:
         prior = _PRIOR_STEPS * (self.noise if tokens_only else self.floor)
         prior += EPSILON * (_PRIOR_STEPS + len(steps))
         floor = sum(step.noise if tokens_only else step.floor for step in steps)
-        return (sum(step.drift for step in steps) + prior) / (floor + prior)
+        drift = sum(max(s.drift - s.rerouted, min(s.drift, s.floor)) for s in steps)
+        return (drift + prior) / (floor + prior)

@@ -9,7 +9,7 @@ from typing import Any
 from ...core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Finding
 from .. import accepting
 from ..rules import Rule, apply, deciding, fails, note, of_kind
-from . import explanation
+from . import explanation, naming
 from .comparison import Comparison
 from .ratios import Ratios
 from .rules import LIMITED, RULES, Stored
@@ -45,6 +45,7 @@ def _explained(run: Comparison, rules: Sequence[Rule[Comparison]]) -> list[Findi
         *findings,
         *([] if placed else [explanation.blame(run)]),
         explanation.figures(run, failed),
+        naming.figures(run, failed),
     ]
 
 

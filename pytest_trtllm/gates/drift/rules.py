@@ -9,7 +9,7 @@ from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, NEEDS_BASELINE, PASSED, 
 from .. import accepting, outliers
 from ..distance import EPSILON, is_finite, regret
 from ..rules import Rule
-from . import patterns
+from . import naming, patterns
 from .comparison import Comparison
 from .explanation import at_step
 from .ratios import Ratios
@@ -111,6 +111,7 @@ def _wrong_token(run: Comparison) -> Finding | None:
     rerouting = _MOE_TOKEN * max(step.noise for step in run.steps) * run.is_moe
     for index, step in _every_step(run):
         allowed = max(WRONG_TOKEN * (max(step.noise, run.noise) + EPSILON), rerouting)
+        allowed += 2 * step.rerouted
         if (
             step.counts
             and step.token != step.wanted
@@ -166,10 +167,12 @@ RULES: tuple[Rule[Comparison], ...] = (
     Rule("few-crossings", INCONCLUSIVE, _few_crossings, "Too few runs crossed a cache block"),
     Rule("few-requests", INCONCLUSIVE, _few_requests, "A mixture of experts has under 4 requests"),
     Rule("no-floor", NEEDS_BASELINE, _no_floor, "The precision has no floor", final=True),
+    Rule("known-fault", REGRESSION, naming.named, "The drift surely follows a probe, and fits it"),
     Rule("over-margin", REGRESSION, _over_margin, "A phase's mean r is surely above the margin"),
     Rule("many-over", REGRESSION, _many_over, "Surely too many requests are above the margin"),
     Rule("wrong-token", REGRESSION, _wrong_token, f"One token loses over {WRONG_TOKEN:g} floors"),
     Rule("outlier", REGRESSION, _outlier, f"A request's r is above {outliers.OUTLIER:g}, twice"),
+    Rule("direction", REGRESSION, naming.unnamed, "It surely follows a probe, but fits none"),
     Rule("some-outliers", INCONCLUSIVE, _some_outliers, "A mixture has outliers, but under 4"),
     Rule("unfailable", INCONCLUSIVE, _unfailable, "No drift at all could reach the limit"),
     Rule("blind", INCONCLUSIVE, _blind, f"The floor is above {BLIND_FLOOR}"),

@@ -24,6 +24,8 @@ class Step(MeasuredStep):
     floor: float
     noise: float
     counts: bool = True
+    # The drift that a router's near-ties explain.
+    rerouted: float = 0.0
 
     @property
     def log_ratio(self) -> float:

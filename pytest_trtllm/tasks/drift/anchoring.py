@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...core.generation import GenerationOutput, Request
-from ...core.llm import LLM
+from ...core.llm import LLM, EngineInfo
 from ...core.measurements import MeasuredRequest, MeasuredStep
 from ...core.sampling import OutputConfig
-from ...gates.distance import TOP_K
+from ...gates.distance import TOP_K, best
 from ...gates.drift.rules import CROSSINGS
 from ..oracle_paths import OraclePath, within_features
 
@@ -21,11 +21,13 @@ def decode_with_reanchoring(
     rounds: int,
     budget: int | None = None,
     ballast: Sequence[Request] = (),
+    probed: bool = False,
 ) -> list[MeasuredRequest]:
     """Each round decodes freely from just after the last differing token, in one batch.
 
     Later rounds share what is left of `budget`, in generated tokens, unless a pass needs more.
-    The first is spread among the `ballast`, whose outputs are dropped.
+    The first is spread among the `ballast`, whose outputs are dropped. With `probed`, an engine
+    that can be forced along the paths is, and needs only one round.
     """
     apart = llm.deployment.shape.encoder_decoder
     found, spent = [MeasuredRequest(offset=0 if apart else len(p.prompt)) for p in paths], 0
@@ -40,6 +42,7 @@ def decode_with_reanchoring(
         for rank, (index, length) in enumerate(lengths.items()):
             places[index] = len(batch)
             request = _resumed(llm, requests[index], paths[index], len(found[index].steps), length)
+            request = _for_probes(llm.info, request, paths[index]) if probed else request
             batch += [request, *ballast[rank :: len(lengths)]]
         outputs, ballast = llm.generate(within_features(llm.info, batch)), ()
         for index, place in places.items():
@@ -67,21 +70,40 @@ def _resumed(llm: LLM, request: Request, path: OraclePath, done: int, length: in
     )
 
 
+def _for_probes(info: EngineInfo, request: Request, path: OraclePath) -> Request:
+    """With more logprobs, so that the oracle's last token is among them even if it slips."""
+    output = OutputConfig(logprobs=info.best_logprobs(2 * TOP_K))
+    able = {"forced", "ignore_eos"} <= set(info.features) and (output.logprobs or 0) >= TOP_K
+    rest = path.tokens[len(request.prefix) :][: request.sampling.max_new_tokens]
+    return replace(request, output=output, forced=rest if able else ())
+
+
+def own_tokens(request: Request, output: GenerationOutput) -> list[int]:
+    """The engine's own choices. Where it was forced, that is its likeliest token."""
+    tokens = list(output.token_ids)
+    for at, (forced, step) in enumerate(zip(request.forced, output.logprobs, strict=False)):
+        if step and tokens[at] == forced and step[best(step)] > step[forced]:
+            tokens[at] = best(step)
+    return tokens
+
+
 def _advanced(
     llm: LLM, so_far: MeasuredRequest, path: OraclePath, request: Request, output: GenerationOutput
 ) -> MeasuredRequest:
     start, steps = len(so_far.steps), list[MeasuredStep]()
+    stopped, choices = False, own_tokens(request, output)
     for at, token in zip(range(start, len(path.tokens)), output.token_ids, strict=False):
         actual = output.logprobs[at - start] if output.logprobs else {}
         phase = "decode" if steps else "prefill"
-        steps.append(MeasuredStep(at, phase, path.tokens[at], token, path.expected[at], actual))
+        own = choices[at - start]
+        steps.append(MeasuredStep(at, phase, path.tokens[at], own, path.expected[at], actual))
+        # An engine that cannot go on past the end token is re-anchored after it instead.
+        stopped = token != path.tokens[at] or token in llm.info.end_ids
         if token != path.tokens[at]:
             break
     # Decode steps wrote the cache from `first` to `last`. A decoder of its own has a start token.
     first = (so_far.offset or 1) + len(request.prefix)
     last, block = first + len(steps) - 2, llm.info.tokens_per_block
-    # An engine that cannot go on past the end token is re-anchored after it instead.
-    stopped = any(s.token != s.wanted or s.token in llm.info.end_ids for s in steps[-1:])
     lacking = request.sampling.max_new_tokens - len(steps)
     broken = (
         f"the output ends at position {start + len(steps)}, {'decode' if steps else 'prefill'}, "

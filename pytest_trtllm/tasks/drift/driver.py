@@ -14,16 +14,19 @@ from typing import Any
 from ...core.generation import Request
 from ...core.llm import LLM, EngineInfo
 from ...core.measurements import MeasuredRequest, MeasuredStep, Measurements
-from ...core.verdict import Finding
+from ...core.verdict import NOTICE, Finding
 from ...gates import distance
 from ...gates.drift import judging, stages
 from ...gates.drift.comparison import Comparison
+from ...gates.drift.direction import packed
 from ...gates.drift.explanation import most_moved
 from ...gates.drift.rules import CROSSINGS, RULES
 from ...gates.drift.stages import Coverage
 from ...gates.drift.steps import ComparedRequest, Step, ratio
+from ...gates.outliers import REROUTED
 from ...gates.rules import note
 from ...store.references import Reference
+from .. import signatures
 from ..oracle_paths import OraclePath, pack_drift, unpack_drift
 from ..task import BaselineCandidate, JudgeInputs, Task
 from .anchoring import decode_with_reanchoring
@@ -34,6 +37,11 @@ ACCEPT_ROUNDS = 4 * ROUNDS
 # Late rounds buy few steps for many tokens, so a check stops at the larger of these.
 TOKENS, _SPARE = 1000, 1.15
 Floors = Sequence[float | None]
+_OLDER_BASELINE = Finding(
+    "the baseline is older than the signatures, so the direction of drift is not judged; run a "
+    "version that you trust with --trtllm-accept",
+    kind=NOTICE,
+)
 
 
 @dataclass(frozen=True)
@@ -71,10 +79,6 @@ class DriftTask(Task):
     needs_crossings = False
     # Whether the reference has a floor for each single step.
     envelope = True
-
-    @abstractmethod
-    def planned(self, reference: Reference) -> Sequence[Request]:
-        """One request for each row of the reference."""
 
     @abstractmethod
     def stages(self, info: EngineInfo, reference: Reference) -> Sequence[Stage]: ...
@@ -119,7 +123,10 @@ class DriftTask(Task):
             steps, requests = sum(len(path.tokens) for path in paths), [planned[i] for i in sent]
             limited = self.needs_crossings and not inputs.accepting
             budget = max(TOKENS, round(_SPARE * steps)) if limited else None
-            each = decode_with_reanchoring(llm, requests, paths, rounds, budget, stage.ballast)
+            probed = bool(inputs.reference.signatures.get("numbers"))
+            each = decode_with_reanchoring(
+                llm, requests, paths, rounds, budget, stage.ballast, probed
+            )
             found |= dict(zip(sent, each, strict=True))
         return [found.get(index, MeasuredRequest()) for index in stage.indices]
 
@@ -139,6 +146,8 @@ class DriftTask(Task):
             if inputs.baseline:
                 plain = self._compared(measured, "", stage, replace(inputs, baseline=None))
                 findings[stage.name].append(_total(plain))
+                if plain.direction and "residual" not in inputs.baseline.rows[0]:
+                    findings[stage.name].append(_OLDER_BASELINE)
         signs = {stage.name: stage.sign for stage in plan}
         weak = note(*info.notes) if evidence_level(info) != "top-k" else note()
         return [*stages.combined(findings, signs, self.coverage(info, runs, reference)), weak]
@@ -166,24 +175,31 @@ class DriftTask(Task):
     ) -> Comparison:
         info, run = measured.info, measured.runs[repeat]
         dtype, level = info.precision.lowest, evidence_level(info, inputs.baseline)
-        requests = []
+        requests, tipped = [], None
         for at, (index, one) in enumerate(zip(stage.indices, run.stages[stage.name], strict=True)):
             floor, noise = self.floors(stage, at, one, dtype, level, inputs)
             steps = [_step(s, level, floor[s.position], noise[s.position]) for s in one.steps]
+            if tipped := signatures.rerouted(inputs.reference, index, dtype):
+                steps = [
+                    replace(s, rerouted=REROUTED * tipped[stage.given + s.position]) for s in steps
+                ]
             name, group = self.labels(stage, index)
             requests.append(ComparedRequest(**vars(one) | {"steps": steps}, name=name, group=group))
+        direction = signatures.direction(requests, inputs, dtype, level)
         return Comparison(
             requests,
             info.precision,
             level,
-            inputs.alpha,
+            # The direction is a fourth test beside the three of the size.
+            inputs.alpha * (0.75 if direction else 1),
             has_floor=all(dtype in row["floors"] for row in inputs.reference.rows),
             has_baseline=inputs.baseline is not None,
             envelope=self.envelope and inputs.baseline is None,
             texts=run.texts,
             crossings=min(CROSSINGS, max(1, len(requests) // 4)) * self.needs_crossings,
             block_size_known=info.block_size_known,
-            is_moe=measured.shape.is_moe,
+            is_moe=measured.shape.is_moe and not tipped,
+            direction=direction,
         )
 
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
@@ -206,6 +222,10 @@ class DriftTask(Task):
                 for level in distance.levels_within(run.evidence_level)
             }
             rows.append({"drift": drifts, **({"stage": stage.name} if stage.name else {})})
+        for row, values in zip(
+            rows, run.direction.residuals.values if run.direction else (), strict=False
+        ):
+            row["residual"] = packed(values)
         return rows
 
 

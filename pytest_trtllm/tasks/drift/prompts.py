@@ -23,7 +23,7 @@ STEPS = 36
 class Drift(DriftTask):
     """Holds the engine's next-token probabilities on `prompts` against the oracle's."""
 
-    needs_crossings = True
+    needs_crossings = probed = True
 
     def __init__(
         self,

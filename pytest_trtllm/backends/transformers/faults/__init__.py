@@ -14,11 +14,11 @@ from ..blocks import BlockPool
 from ..engine import Engine
 from ..lora.slots import Slots
 from ..paging import PagedEngine
-from . import batches, caches, decoding, model
+from . import batches, caches, decoding, layers, model
 
 FAULTS = {
     re.sub(r"_|\B(?=[A-Z])", "-", name).lower(): fault
-    for module in (batches, caches, decoding, model)
+    for module in (batches, caches, decoding, layers, model)
     for name, fault in vars(module).items()
     if not name.startswith("_") and getattr(fault, "__module__", None) == module.__name__
 }

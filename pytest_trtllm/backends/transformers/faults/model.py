@@ -46,13 +46,18 @@ def norm_epsilon(model: Any) -> None:
             setattr(module, name, 10 * getattr(module, name))
 
 
-def attention_scale(model: Any) -> None:
-    """Attention scores are 5% too large."""
-    scaled = [m for m in model.modules() if isinstance(vars(m).get("scaling"), float)]
-    if not scaled:
-        raise Unsupported("this fault needs a model that scales its attention scores")
-    for module in scaled:
-        module.scaling *= 1.05
+def _scaling_attention(factor: float) -> Callable[[Any], None]:
+    def plant(model: Any) -> None:
+        scaled = [m for m in model.modules() if isinstance(vars(m).get("scaling"), float)]
+        if not scaled:
+            raise Unsupported("this fault needs a model that scales its attention scores")
+        for module in scaled:
+            module.scaling *= factor
+
+    return plant
+
+
+attention_scale, attention_scale_1 = _scaling_attention(1.05), _scaling_attention(1.01)
 
 
 def window_off_by_one(model: Any) -> None:
@@ -65,13 +70,24 @@ def window_off_by_one(model: Any) -> None:
         owner.sliding_window += 1
 
 
-def rope_base(model: Any) -> None:
-    """RoPE's base is a fifth too large."""
-    tables = [table for name, table in model.named_buffers() if name.endswith("inv_freq")]
-    if not tables:
-        raise Unsupported("this fault needs a model with rotary positions")
-    for table in {table.data_ptr(): table for table in tables}.values():
-        table *= 1.2 ** -(torch.arange(len(table), device=table.device) / len(table))
+def _rebasing(factor: float) -> Callable[[Any], None]:
+    def plant(model: Any) -> None:
+        tables = [table for name, table in model.named_buffers() if name.endswith("inv_freq")]
+        if not tables:
+            raise Unsupported("this fault needs a model with rotary positions")
+        for table in {table.data_ptr(): table for table in tables}.values():
+            table *= factor ** -(torch.arange(len(table), device=table.device) / len(table))
+
+    return plant
+
+
+rope_base, rope_base_10 = _rebasing(1.2), _rebasing(0.9)
+
+
+def embedding_scale(model: Any) -> None:
+    """The first layer gets embeddings that are 3% too small."""
+    first = anatomy.decoder_layers(model)[0]
+    first.register_forward_pre_hook(lambda _, args: (args[0] * 0.97, *args[1:]))
 
 
 def _all_reducing(times: int) -> Callable[[Any], None]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ....core.deployment import ModelShape
@@ -23,6 +24,11 @@ class PlainAdapters:
         fitter = functools.cache(lambda: Fitter(model, shape))
         self._read = functools.cache(lambda adapter: fitter().read(adapter))
         self._hooks: list[Any] = []
+        self.gain = 1.0
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._hooks)
 
     def use(self, adapters: Sequence[Adapter | None]) -> None:
         # Hooked anew each time, to come after any variant's hook that replaces the output.
@@ -31,7 +37,9 @@ class PlainAdapters:
         for adapter in dict.fromkeys(filter(None, adapters)):
             rows = [index for index, own in enumerate(adapters) if own == adapter]
             for name, change in self._read(adapter).items():
-                hook = functools.partial(_add, change, rows, len(adapters))
+                hook = functools.partial(
+                    _add, replace(change, alpha=change.alpha * self.gain), rows, len(adapters)
+                )
                 self._hooks.append(self._model.get_submodule(name).register_forward_hook(hook))
 
 

@@ -1,0 +1,1 @@
+"""What the direction of drift shows in half types. docs/benchmarks.md has the commands."""

@@ -1,0 +1,81 @@
+"""How each probe, and tipping the near-ties of routers, moves the oracle's logprobs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...core.generation import Request
+from ...core.probes import NEAR_TIES, PROBES
+from .batch import Row
+from .engine import Engine
+from .probes import Changes
+from .routing import Routing
+
+# Bounds the logits of one pass: 1 GiB with the largest vocabularies.
+READ_TOKENS = 1024
+# By request and step, the oracle's likeliest tokens, of which it chose the first.
+Tokens = Sequence[Sequence[Sequence[int]]]
+
+
+def along(row: Row, path: Sequence[int]) -> Row:
+    """The row whose last positions predict the path."""
+    return Row(replace(row.request, prefix=(*row.request.prefix, *path[:-1])), row.prompt)
+
+
+def gaps(logits: Any, tokens: Sequence[Sequence[int]]) -> Any:
+    """By step: the first token's log-odds, then how far each other token lies from it."""
+    ids = torch.tensor(tokens, device=logits.device)
+    own = logits[-len(ids) :].gather(1, ids)
+    rest = logits[-len(ids) :].scatter(1, ids[:, :1], -torch.inf).logsumexp(1, keepdim=True)
+    return torch.cat([own[:, :1] - rest, own[:, 1:] - own[:, :1]], dim=1)
+
+
+def batches(engine: Engine, rows: Sequence[Row], tokens: Tokens) -> Iterator[list[int]]:
+    order = sorted(range(len(rows)), key=lambda index: len(rows[index].tokens))
+    size = max(1, READ_TOKENS // max(map(len, tokens)))
+    for group in engine.groups([rows[index] for index in order]):
+        for start in range(0, len(group), size):
+            yield [order[at] for at in group[start : start + size]]
+
+
+def read(engine: Engine, rows: Sequence[Row], tokens: Tokens, routing: Any = None) -> list[Any]:
+    with routing or nullcontext():
+        logits = engine.batch(rows).prefill(max(map(len, tokens)))
+    return [gaps(*pair) for pair in zip(logits, tokens, strict=True)]
+
+
+@torch.no_grad()
+def movements(
+    engine: Engine, requests: Sequence[Request], tokens: Tokens, names: Sequence[str], is_moe: bool
+) -> Mapping[str, tuple[float, list[Any]]]:
+    """By probe, the model's own number and each request's change in `gaps`.
+
+    A name may also be a dtype, whose near-ties are tipped. Probes that move nothing are left out.
+    """
+    pairs = zip(requests, tokens, strict=True)
+    rows = [along(engine.row(request), [top[0] for top in steps]) for request, steps in pairs]
+    found: dict[str, tuple[float, list[Any]]] = {}
+    for group in batches(engine, rows, tokens):
+        batch = engine, [rows[index] for index in group], [tokens[index] for index in group]
+        plain = read(*batch, routing := Routing() if is_moe else None)
+        for name in names:
+            with Changes(engine, [len(tokens[index]) for index in group]) as changes:
+                own = 1.0
+                if name in PROBES:
+                    own = getattr(changes, name.replace("-", "_"))(PROBES[name].factor)
+                if own is None:
+                    continue
+                # A probe keeps the oracle's experts, or it would tip the ties that rounding tips.
+                free = name in NEAR_TIES or name == "router-bias"
+                choices = routing and Routing(() if free else routing.made, NEAR_TIES.get(name, 0))
+                moved = read(*batch, choices)
+            for index, before, after in zip(group, plain, moved, strict=True):
+                if (change := (after - before).nan_to_num(0, 0, 0)).any() or name in NEAR_TIES:
+                    each = found.setdefault(name, (own, [None] * len(rows)))[1]
+                    each[index] = change.tolist()
+    return found

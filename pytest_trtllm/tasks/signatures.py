@@ -1,0 +1,122 @@
+"""A reference's signatures: how each probe moves it, and what a tipped router can do to a step.
+
+They lie beside its rows and outside its checksum, so adding them keeps its baselines.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..core.deployment import ModelShape
+from ..core.llm import Oracle
+from ..core.measurements import MeasuredRequest
+from ..core.probes import PROBES
+from ..core.sampling import OutputConfig
+from ..gates.distance import TOP_K
+from ..gates.drift.direction import Array, Direction, Residuals, gaps, noise_of, packed, unpacked
+from ..store.references import Reference
+from . import oracle_paths
+from .oracle_paths import OraclePath
+from .task import JudgeInputs, Task
+
+# A probe is dropped if a healthy run is, at this chance, surely half its least size along it.
+_UNSTEADY = 0.01
+
+
+def lacking(task: Task, reference: Reference, shape: ModelShape) -> bool:
+    """A trusted engine has no healthy variants, and cannot be probed."""
+    paths = reference.facts.get("variants") and all("ids" in row for row in reference.rows)
+    wanted = task.probed or (shape.is_moe and task.planned(reference))
+    return bool(paths and wanted and not reference.signatures)
+
+
+def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) -> Reference:
+    requests = [replace(r, output=OutputConfig(logprobs=TOP_K)) for r in task.planned(reference)]
+    paths = [OraclePath.from_row(*pair) for pair in zip(reference.rows, requests, strict=True)]
+    dtypes = [dtype for dtype in oracle.dtypes if dtype in reference.facts["variants"]]
+    names = [*(PROBES if task.probed else ()), *(dtypes if shape.is_moe else ())]
+    moves = oracle.probe(requests, [row["ids"] for row in reference.rows], names)
+    rows: list[dict[str, Any]] = [{"probes": {}, "noise": {}, "rerouted": {}} for _ in paths]
+    for name, (_, each) in moves.items():
+        for row, path, change in zip(rows, paths, each, strict=True):
+            if change and name in PROBES:
+                row["probes"][name] = packed(np.array(change))
+            elif change:
+                row["rerouted"][name] = packed(_drifts(path, np.array(change)))
+    numbers = {name: own for name, (own, _) in moves.items() if name in PROBES}
+    dropped, expected = {}, [gaps(path.expected, path.expected) for path in paths]
+    for dtype in dtypes if numbers else ():
+        runs = oracle.force_decode(requests, [path.tokens for path in paths], dtype)
+        healthy = [
+            [gaps(p.expected, s) - e for p, s, e in zip(paths, runs[name], expected, strict=True)]
+            for name in reference.facts["variants"][dtype]
+        ]
+        noise = [noise_of(variants) for variants in zip(*healthy, strict=True)]
+        for row, own in zip(rows, noise, strict=True):
+            row["noise"][dtype] = packed(own)
+        each = [Residuals(run, expected, noise, "top-k") for run in healthy]
+        dropped[dtype] = [n for n in numbers if _unsteady(n, _signature(rows, n, expected), each)]
+    return replace(reference, signatures={"numbers": numbers, "dropped": dropped, "rows": rows})
+
+
+def _drifts(path: OraclePath, change: Array) -> Array:
+    """By step, about the total variation that such a change in the gaps makes."""
+    own = np.exp([list(step.values()) for step in path.expected])
+    first = own[:, :1] / (own[:, :1] + (1 - own[:, :1]) * np.exp(-change[:, :1].clip(-50, 50)))
+    moved = own * first / own[:, :1] * np.exp(change.clip(-50, 50))
+    moved[:, :1] = first
+    away = moved.clip(0, 1) - own
+    return (np.abs(away).sum(1) + np.abs(away.sum(1)))[:, None].clip(0, 2) / 2
+
+
+def _signature(rows: Sequence[Mapping[str, Any]], name: str, like: Sequence[Array]) -> list[Array]:
+    stored = (row["probes"].get(name) for row in rows)
+    return [unpacked(s) if s else np.zeros(one.shape) for s, one in zip(stored, like, strict=True)]
+
+
+def _unsteady(name: str, signature: Sequence[Array], healthy: Sequence[Residuals]) -> bool:
+    fits = filter(None, (run.fit(signature) for run in healthy))
+    return any(abs(fit.size) > fit.limit(PROBES[name].least / 2, _UNSTEADY) for fit in fits)
+
+
+def rerouted(reference: Reference, index: int, dtype: str) -> list[float] | None:
+    """By step, how far it drifts if the routers' near-ties all fall the other way."""
+    rows = reference.signatures.get("rows")
+    stored = rows and rows[index]["rerouted"].get(dtype)
+    return unpacked(stored, 1)[:, 0].tolist() if stored else None
+
+
+def residuals(
+    reference: Reference, values: Sequence[Array], dtype: str, level: str, runs: int = 1
+) -> Residuals:
+    """`values` are from the oracle, or with two `runs` from another rounded run."""
+    expected = [gaps(steps, steps) for steps in map(oracle_paths.expected_of, reference.rows)]
+    noise = [unpacked(row["noise"][dtype], 1) * runs**0.5 for row in reference.signatures["rows"]]
+    return Residuals(values, expected, noise, level)
+
+
+def direction(
+    measured: Sequence[MeasuredRequest], inputs: JudgeInputs, dtype: str, level: str
+) -> Direction | None:
+    reference, baseline = inputs.reference, inputs.baseline
+    signatures, values = reference.signatures, []
+    lost = baseline and "residual" not in baseline.rows[0]
+    if level == "tokens" or dtype not in signatures.get("dropped", ()) or lost:
+        return None
+    for index, (row, request) in enumerate(zip(reference.rows, measured, strict=True)):
+        steps = oracle_paths.expected_of(row)
+        own = gaps(steps, [step.actual for step in request.steps]) - gaps(steps, steps)
+        values.append(own - unpacked(baseline.rows[index]["residual"]) if baseline else own)
+    found, fits = residuals(reference, values, dtype, level, 2 if baseline else 1), {}
+    for name in (n for n in signatures["numbers"] if n not in signatures["dropped"][dtype]):
+        signature = _signature(signatures["rows"], name, values)
+        for moves, request in zip(signature, measured, strict=True):
+            anew = [step.position for step in request.steps[1:] if step.phase == "prefill"]
+            moves[anew[0] if anew and PROBES[name].decode else len(moves) :] = 0
+        if fit := found.fit(signature):
+            fits[name] = fit
+    return Direction(found, fits, signatures["numbers"], signatures["dropped"][dtype])
