@@ -27,8 +27,8 @@ ONE_RANK = ("eager attention", "batches of 7", "reversed order", "paged cache")
 CHANGES = (Harmless("none"), *(change for change in HARMLESS if change.name in ONE_RANK))
 
 
-def openings(session):
-    rows = Datasets(session.settings, session.progress).rows(
+def openings(datasets):
+    rows = datasets.rows(
         "cnn_dailymail", "test", ("article",), hub="abisee/cnn_dailymail", config="3.0.0"
     )
     draw = random.Random(0)
@@ -46,7 +46,7 @@ def main():
     given.results.mkdir(parents=True, exist_ok=True)
     with session_for(given) as session:
         planter = Turning(Checker(session, 1 + OWN_CHECKS, "benchmark", "run it again"))
-        prompts = openings(session)
+        prompts = openings(Datasets(session.settings, session.progress))
         tasks = {
             n: Drift(prompts[n * PROMPTS :][:PROMPTS], name=f"set-{n}") for n in range(*given.sets)
         }

@@ -62,7 +62,8 @@ def row_of(rig, name, alone):
         return row | {
             "seen": [line for line in verdict.details if "seen" in line or "looked" in line]
         }
-    if alone:
+    # A half run at 1.3 floors or more is surely over a fifth of one in float32.
+    if alone and row["ratio"] < 1.3:
         exact, _ = rig.run(f"{name}-float32", lambda: rig.bench.engine(fault))
         row["in float32"] = round(mean_drift(exact) / verdict.data["floor"], 2)
     return row

@@ -32,9 +32,7 @@ def kept(name, make):
 def folder_of(model):
     row = MODELS[model]
     if not row.get("no_weights"):
-        return Models(Settings(models_root=None), io.StringIO()).locate(
-            row["model"], row["revision"]
-        )
+        return Models(Settings(), io.StringIO()).locate(row["model"], row["revision"])
     folder = default_cache() / "benchmarks" / model
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)

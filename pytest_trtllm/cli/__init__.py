@@ -15,6 +15,7 @@ COMMANDS = {
     "doctor": "describe this machine for a bug report, and try a model's engine",
     "selfcheck": "plant faults in your model, and show which your suites would catch",
     "bisect": "find the features that a regression needs, and write a script that shows it",
+    "locate": "find the head or matrix that explains a run's drift; needs no engine",
     "references": "list or prune the references, or show what an accept would change",
     "matrix": "print CI jobs that together run each selected test once",
     "report": "merge the results of jobs, and fail if any is missing or failed",

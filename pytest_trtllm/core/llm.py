@@ -111,6 +111,11 @@ class Oracle(Protocol):
     ) -> Mapping[str, tuple[float, Sequence[Any]]]:
         """By probe, the model's own number, and how far each request's `tokens` move by step."""
 
+    def slopes(
+        self, requests: Sequence[Request], tokens: Sequence[Any], weights: Sequence[Any]
+    ) -> Mapping[str, Sequence[float]]:
+        """By head and matrix, how each request's weighted sum of those moves with its gain."""
+
     def encode(self, prompt: Prompt) -> Sequence[int]: ...
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str: ...

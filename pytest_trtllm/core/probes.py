@@ -70,3 +70,5 @@ PROBES = {
 }
 # By dtype, the gap between two experts' scores that rounding can tip, in their standard deviations.
 NEAR_TIES = {"float32": 1e-4, "float16": 0.008, "bfloat16": 0.05}
+# `locate` tries a matrix at this gain, and a head at none.
+MATRIX_GAIN = 1.25

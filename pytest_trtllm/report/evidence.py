@@ -66,6 +66,13 @@ def drift(data: _Data) -> dict[str, Any] | None:
     return {"engine": line(1), "floor": line(2), "ticks": ticks}
 
 
+def layers(data: _Data) -> list[float]:
+    """From `locate`: how surely a part of each layer follows the drift."""
+    found = data.get("located")
+    values = _rows(found.get("layers"), _Number) if isinstance(found, Mapping) else []
+    return [max(value, 0) for value in values[:1000]]
+
+
 def scores(data: _Data) -> dict[str, Any] | None:
     """`bars` are the changes, from the worst to the best. Of very many, evenly spaced ones."""
     before, after, names = (_rows(data.get(key), Any) for key in ("before", "after", "names"))

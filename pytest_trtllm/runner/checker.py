@@ -75,7 +75,8 @@ class Checker:
             device=info.device,
             tokens=llm.generated_tokens - tokens,
             seconds=round(time.monotonic() - started, 3),
-            provenance={**self.session.provenance(info, llm.spec), "alpha": self.alpha},
+            provenance=self.session.provenance(info, llm.spec)
+            | {"alpha": self.alpha, "reference": key and reference.checksum},
         )
 
     def reference(self, llm: PooledLLM, task: Task, key: Key | None) -> Reference:

@@ -126,6 +126,12 @@ class WorkerOracle(_Remote):
         call = self._worker.process.call
         return call("probe", requests, tokens, names, doing="recording", phase="load")
 
+    def slopes(
+        self, requests: Sequence[Request], tokens: Sequence[Any], weights: Sequence[Any]
+    ) -> Mapping[str, Sequence[float]]:
+        call = self._worker.process.call
+        return call("slopes", requests, tokens, weights, doing="locating", phase="load")
+
 
 class TrustedEngine(WorkerOracle):
     """Stands in where transformers cannot run a model. It has no floors to give."""

@@ -73,9 +73,16 @@ def _drifts(path: OraclePath, change: Array) -> Array:
     return (np.abs(away).sum(1) + np.abs(away.sum(1)))[:, None].clip(0, 2) / 2
 
 
+def filled(changes: Sequence[Any], like: Sequence[Array]) -> list[Array]:
+    """With zeros for the requests that did not move."""
+    pairs = zip(changes, like, strict=True)
+    return [np.zeros(other.shape) if own is None else np.array(own) for own, other in pairs]
+
+
 def _signature(rows: Sequence[Mapping[str, Any]], name: str, like: Sequence[Array]) -> list[Array]:
-    stored = (row["probes"].get(name) for row in rows)
-    return [unpacked(s) if s else np.zeros(one.shape) for s, one in zip(stored, like, strict=True)]
+    return filled(
+        [unpacked(r["probes"][name]) if name in r["probes"] else None for r in rows], like
+    )
 
 
 def _unsteady(name: str, signature: Sequence[Array], healthy: Sequence[Residuals]) -> bool:

@@ -33,6 +33,7 @@ _BACKEND_CALLS = {
     "generate_in",
     "force_decode",
     "probe",
+    "slopes",
     "close",
 }
 

@@ -45,6 +45,9 @@ class Sequence:
     keep_context: bool = False
     skew: float = 1.0
     min_counts_prompt: bool = False
+    processor: object = None
+    overlap: bool = False
+    chunks: int = 1
     tokens: list = field(default_factory=list)
     raw: list = field(default_factory=list)
     shaped: list = field(default_factory=list)
@@ -70,9 +73,18 @@ class Sequence:
             logits[self.end_id] = -math.inf
         return logits
 
+    def processed(self, logits):
+        """With the overlap scheduler, the newest token is not yet among those that it is told."""
+        if self.processor:
+            assert 4 <= len(inspect.signature(self.processor).parameters) <= 5
+            logits, known = logits.clone(), self.tokens[: -1 if self.overlap else None]
+            self.processor(0, logits.view(1, 1, -1), [self.prompt + known], None, None)
+        return logits
+
     def choose(self, logits):
         if self.tokens and self.skew != 1:
             logits = logits * self.skew
+        logits = self.processed(logits)
         get, shaped = self.settings.get, self.penalised(logits)
         if self.script is not None:
             token = [*self.script, self.end_id][len(self.tokens)]
@@ -127,6 +139,8 @@ def decode(network, rows):
         for row, logits in zip(rows, output.logits.float(), strict=True):
             if cache is None and row.keep_context:
                 row.context = logits[-len(row.prompt) :]
+            if cache is None and row.chunks > 1:
+                row.processed(logits[0])
             if not row.reason:
                 row.choose(logits[-1])
         cache, ids = output[keyword], torch.tensor([row.tokens[-1:] for row in rows])

@@ -10,7 +10,17 @@ from ...core.errors import ConfigError, Unsupported
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import EngineInfo
 from ..tokenizer import Tokenizer
-from . import arguments, options, parameters, precision, probing, release, results, samplers
+from . import (
+    arguments,
+    forcing,
+    options,
+    parameters,
+    precision,
+    probing,
+    release,
+    results,
+    samplers,
+)
 from .adapters import Adapters
 
 _Job = tuple[Request, Any]
@@ -95,6 +105,8 @@ class LlmApi:
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
         # Every refusal comes before the first submission.
         params = [self._params(request) for request in requests]
+        if any(r.forced for r in requests) and any(p.return_context_logits for p in params):
+            raise Unsupported("forced tokens cannot share a call with a prompt's logits; split it")
         used = dict.fromkeys(request.adapter for request in requests if request.adapter)
         loras = {adapter: self._adapters.request(adapter) for adapter in used}
         waves = self._waves(zip(requests, params, strict=True))
@@ -141,6 +153,9 @@ class LlmApi:
             return "logprobs, generation logits or streaming with beams; leave them out"
         if logits and (request.stream or "generation_logits" not in self.info.features):
             return "generation logits here, nor logprobs of a request that samples; leave them out"
+        room = self._evidence.top - forcing.PLACES
+        if request.forced and (logits or (request.output.logprobs or 0) > room):
+            return f"forced tokens with logits, penalties or over {room} logprobs; leave them out"
         ignored = self._sampler.refusal(request)
         return ignored and f"{ignored} with {self._sampler.name}; leave it out"
 
@@ -153,6 +168,11 @@ class LlmApi:
         values = parameters.stopping(request, self.info.end_ids, end_row)
         if wanted.logprobs is not None and not derived:
             values["logprobs"] = max(wanted.logprobs, _LEAST_TOP) if self._evidence.top else 1
+        if request.forced:
+            values["logprobs"] = values.get("logprobs", _LEAST_TOP) + forcing.PLACES
+            values["logits_processor"] = self._evidence.forcing(
+                request.forced, len(self._ids(request))
+            )
         if request.sampling.beam_width > 1:
             values |= self._evidence.beam_totals
         return parameters.sampling_params(
@@ -213,6 +233,9 @@ class LlmApi:
         if params.logprobs and not params.use_beam_search:
             found = (output.logprobs or ())[forced:]
             steps = [{token: entry.logprob for token, entry in step.items()} for step in found]
+        total = output.cumulative_logprob
+        if steps and params.logits_processor:
+            steps, total = [dict(forcing.restored(step)) for step in steps], None
         tokens, logits = output.token_ids[forced:], output.generation_logits
         if logits is not None:
             logits = results.matrix(logits, shape.vocab_size)
@@ -224,7 +247,7 @@ class LlmApi:
             stops_sent=bool(params.stop),
             logprobs=steps,
             logits=logits,
-            cumulative_logprob=output.cumulative_logprob,
+            cumulative_logprob=total,
             chunks=chunks,
         )
 

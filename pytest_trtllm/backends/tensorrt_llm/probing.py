@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import os
+from collections.abc import Sequence
 from typing import Any
 
 from ...core.deployment import ModelShape
 from . import release, samplers
+from .forcing import Forcing, restored
 
 _TOP = 20
+# Two like requests may round differently.
+_SAME = 0.05
 
 
 class Evidence:
@@ -49,6 +55,8 @@ class Evidence:
             # The rows of an encoder-decoder model's logits have no documented alignment.
             if not shape.encoder_decoder:
                 self._find_logits(reuse)
+                if pytorch:
+                    self._find_forcing(args)
             # The refusals mean something only if the engine still works.
             self._ask()
 
@@ -77,6 +85,28 @@ class Evidence:
                     self.notes.append(f"{release.name()} gives only the chosen token's logprob")
                 return
         self.notes.append(f"No logprobs, only tokens: {refusal}")
+
+    def forcing(self, tokens: Sequence[int], prompt: int) -> Forcing:
+        overlap = not self._llm.args.disable_overlap_scheduler
+        return Forcing(tokens, None if overlap else prompt)
+
+    def _find_forcing(self, args: Any) -> None:
+        """It works if the tokens are the forced ones, and the logprobs can be had back."""
+        miscounted = args.enable_chunked_prefill and not args.disable_overlap_scheduler
+        # Ranks that a launcher started may lack our package, and would die of the request.
+        launched = os.environ.get("TLLM_SPAWN_PROXY_PROCESS")
+        if not self.top or args.speculative_config or miscounted or launched:
+            return
+        tokens = self._prompt[:2]
+        free = self._ask(logprobs=_TOP).outputs[0].logprobs[0]
+        result, _ = self._offer(
+            logprobs=_TOP, logits_processor=self.forcing(tokens, len(self._prompt))
+        )
+        if result and list(result.outputs[0].token_ids) == tokens:
+            found = restored({t: e.logprob for t, e in result.outputs[0].logprobs[0].items()})
+            best = max(free, key=lambda token: free[token].logprob)
+            if abs(found.get(best, -math.inf) - free[best].logprob) < _SAME:
+                self.features.add("forced")
 
     def _find_logits(self, reuse: bool) -> None:
         result, _ = self._offer(return_generation_logits=True)

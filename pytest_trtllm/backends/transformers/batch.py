@@ -34,6 +34,8 @@ class Row:
 class Batch:
     """For a decoder-only model. Rows are padded on the left."""
 
+    use_cache = True
+
     def __init__(self, model: Any, rows: Sequence[Row], adapters: Any) -> None:
         self.model = model
         self.rows = list(rows)
@@ -88,7 +90,7 @@ class Batch:
         inputs = self.inputs(ids)
         if "logits_to_keep" in self.accepted:
             inputs["logits_to_keep"] = keep
-        output = self.model(**inputs, use_cache=True, **{self.cache_name: self.cache})
+        output = self.model(**inputs, use_cache=self.use_cache, **{self.cache_name: self.cache})
         self.cache = getattr(output, self.cache_name)
         # Some models in transformers 4 start with one, which cannot reorder its rows.
         if isinstance(self.cache, tuple):

@@ -84,6 +84,11 @@ class OracleBackend(Backend):
         engine, is_moe = self.engine("float32"), self.deployment.shape.is_moe
         return signatures.movements(engine, requests, tokens, names, is_moe)
 
+    def slopes(
+        self, requests: Sequence[Request], tokens: signatures.Tokens, weights: Sequence[Any]
+    ) -> Mapping[str, list[float]]:
+        return signatures.slopes(self.engine("float32"), requests, tokens, weights)
+
     def force_decode(
         self, requests: Sequence[Request], paths: Paths, dtype: str
     ) -> Mapping[str, list[Steps]]:

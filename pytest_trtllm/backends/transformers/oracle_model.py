@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,21 +40,22 @@ def load(folder: str, dtype: str, device: str, trusted: bool) -> Any:
 
 def _compute_in_float32(model: Any) -> None:
     """Layers stay half but while they run, so that memory does not double."""
-    layers, half = anatomy.layers(model), {}
+    layers = anatomy.layers(model)
 
-    def widen(layer: Any, *_: Any) -> None:
-        for weight in layer.parameters():
-            half[weight], weight.data = weight.data, weight.data.float()
-
-    def restore(layer: Any, *_: Any) -> None:
-        for weight in layer.parameters():
-            weight.data = half.pop(weight)
+    def widened(layer: Any, forward: Any, *args: Any, **named: Any) -> Any:
+        half = {weight: weight.data for weight in layer.parameters()}
+        for weight in half:
+            weight.data = weight.data.float()
+        try:
+            return forward(*args, **named)
+        finally:
+            for weight, data in half.items():
+                weight.data = data
 
     for weight in set(model.parameters()) - {w for layer in layers for w in layer.parameters()}:
         weight.data = weight.data.float()
     for layer in layers:
-        layer.register_forward_pre_hook(widen)
-        layer.register_forward_hook(restore)
+        layer.forward = partial(widened, layer, layer.forward)
 
 
 def _stored_dtype(folder: str) -> str:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import transformers
 
+from ...core.probes import MATRIX_GAIN, PROBES
+from . import gains
 from .engine import Engine
 
 
@@ -22,6 +24,17 @@ class Changes(ExitStack):
     def __init__(self, engine: Engine, steps: Sequence[int]) -> None:
         super().__init__()
         self.engine, self.model, self.steps = engine, engine.model, steps
+
+    def make(self, name: str) -> float | None:
+        """A probe by its name, or a change of gain by its label."""
+        if name in PROBES:
+            return getattr(self, name.replace("-", "_"))(PROBES[name].factor)
+        part = next(part for part in gains.parts(self.model) if name in part.labels)
+        gain = 0.0 if part.heads else MATRIX_GAIN
+        self.enter_context(
+            part.scaled(torch.tensor([[gain if n == name else 1 for n in part.labels]]))
+        )
+        return 1.0
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
         if name in vars(owner):

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from ...core.generation import Request
-from ...core.probes import NEAR_TIES, PROBES
+from ...core.probes import NEAR_TIES
 from .batch import Row
 from .engine import Engine
+from .gains import Gains
 from .probes import Changes
 from .routing import Routing
 
@@ -27,7 +28,7 @@ def along(row: Row, path: Sequence[int]) -> Row:
     return Row(replace(row.request, prefix=(*row.request.prefix, *path[:-1])), row.prompt)
 
 
-def gaps(logits: Any, tokens: Sequence[Sequence[int]]) -> Any:
+def _gaps(logits: Any, tokens: Sequence[Sequence[int]]) -> Any:
     """By step: the first token's log-odds, then how far each other token lies from it."""
     ids = torch.tensor(tokens, device=logits.device)
     own = logits[-len(ids) :].gather(1, ids)
@@ -35,7 +36,12 @@ def gaps(logits: Any, tokens: Sequence[Sequence[int]]) -> Any:
     return torch.cat([own[:, :1] - rest, own[:, 1:] - own[:, :1]], dim=1)
 
 
-def batches(engine: Engine, rows: Sequence[Row], tokens: Tokens) -> Iterator[list[int]]:
+def _rows(engine: Engine, requests: Sequence[Request], tokens: Tokens) -> list[Row]:
+    pairs = zip(requests, tokens, strict=True)
+    return [along(engine.row(request), [top[0] for top in steps]) for request, steps in pairs]
+
+
+def _batches(engine: Engine, rows: Sequence[Row], tokens: Tokens) -> Iterator[list[int]]:
     order = sorted(range(len(rows)), key=lambda index: len(rows[index].tokens))
     size = max(1, READ_TOKENS // max(map(len, tokens)))
     for group in engine.groups([rows[index] for index in order]):
@@ -43,39 +49,56 @@ def batches(engine: Engine, rows: Sequence[Row], tokens: Tokens) -> Iterator[lis
             yield [order[at] for at in group[start : start + size]]
 
 
-def read(engine: Engine, rows: Sequence[Row], tokens: Tokens, routing: Any = None) -> list[Any]:
+def _read(engine: Engine, rows: Sequence[Row], tokens: Tokens, routing: Any = None) -> list[Any]:
     with routing or nullcontext():
         logits = engine.batch(rows).prefill(max(map(len, tokens)))
-    return [gaps(*pair) for pair in zip(logits, tokens, strict=True)]
+    return [_gaps(*pair) for pair in zip(logits, tokens, strict=True)]
 
 
 @torch.no_grad()
 def movements(
     engine: Engine, requests: Sequence[Request], tokens: Tokens, names: Sequence[str], is_moe: bool
 ) -> Mapping[str, tuple[float, list[Any]]]:
-    """By probe, the model's own number and each request's change in `gaps`.
+    """By probe, the model's own number and each request's change in `_gaps`.
 
     A name may also be a dtype, whose near-ties are tipped. Probes that move nothing are left out.
     """
-    pairs = zip(requests, tokens, strict=True)
-    rows = [along(engine.row(request), [top[0] for top in steps]) for request, steps in pairs]
+    rows = _rows(engine, requests, tokens)
     found: dict[str, tuple[float, list[Any]]] = {}
-    for group in batches(engine, rows, tokens):
+    for group in _batches(engine, rows, tokens):
         batch = engine, [rows[index] for index in group], [tokens[index] for index in group]
-        plain = read(*batch, routing := Routing() if is_moe else None)
+        plain = _read(*batch, routing := Routing() if is_moe else None)
         for name in names:
             with Changes(engine, [len(tokens[index]) for index in group]) as changes:
-                own = 1.0
-                if name in PROBES:
-                    own = getattr(changes, name.replace("-", "_"))(PROBES[name].factor)
+                own = 1.0 if name in NEAR_TIES else changes.make(name)
                 if own is None:
                     continue
                 # A probe keeps the oracle's experts, or it would tip the ties that rounding tips.
                 free = name in NEAR_TIES or name == "router-bias"
                 choices = routing and Routing(() if free else routing.made, NEAR_TIES.get(name, 0))
-                moved = read(*batch, choices)
+                moved = _read(*batch, choices)
             for index, before, after in zip(group, plain, moved, strict=True):
                 if (change := (after - before).nan_to_num(0, 0, 0)).any() or name in NEAR_TIES:
                     each = found.setdefault(name, (own, [None] * len(rows)))[1]
                     each[index] = change.tolist()
+    return found
+
+
+def slopes(
+    engine: Engine, requests: Sequence[Request], tokens: Tokens, weights: Sequence[Any]
+) -> Mapping[str, list[float]]:
+    """By head and matrix, the slope in its gain of each request's `_gaps` times its `weights`."""
+    rows, found = _rows(engine, requests, tokens), dict[str, list[float]]()
+    for group in _batches(engine, rows, tokens):
+        batch = engine.batch([rows[index] for index in group])
+        batch.use_cache = False
+        with Gains(engine.model, len(group)) as gains:
+            logits = batch.prefill(max(len(tokens[index]) for index in group))
+            total = sum(
+                (_gaps(own, tokens[index]) * own.new_tensor(weights[index])).sum()
+                for index, own in zip(group, logits, strict=True)
+            )
+            for label, each in gains.slopes(total).items():
+                for index, slope in zip(group, each, strict=True):
+                    found.setdefault(label, [0.0] * len(rows))[index] = slope
     return found

@@ -128,6 +128,13 @@ class Residuals:
     def residual(self) -> Array:
         return self._unflattened(self._compared(self.values), self.weights)
 
+    def pulls(self) -> list[Array]:
+        """By request, the weight of each value in a signature's product with the residual."""
+        found = np.zeros(self._known.shape)
+        columns = slice(1, None) if self.level == "top-k" else slice(1)
+        found[:, columns] = (self.weights[:, None] * self.residual)[:, columns]
+        return np.split(found, np.cumsum([len(one) for one in self.values])[:-1])
+
     def misfit(self, residual: Array) -> float:
         """The mean logarithm of its squares over a healthy run's: about nil for such a run."""
         own, usual = self._variances

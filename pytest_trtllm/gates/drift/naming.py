@@ -68,5 +68,9 @@ def figures(run: Comparison, failed: bool) -> Finding:
         probes={
             n: [float(f"{x:.4g}") for x in (f.size, f.error, failing[n])] for n, f in fits.items()
         },
-        residuals=[packed(values) for values in direction.residuals.values],
+        residuals={
+            "values": [packed(values) for values in direction.residuals.values],
+            "dtype": run.precision.lowest,
+            "runs": 1 + run.has_baseline,
+        },
     )

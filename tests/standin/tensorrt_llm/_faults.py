@@ -1,5 +1,5 @@
 """TRTLLM_STANDIN_WRONG=graphs+overlap,reuse skews decode steps under both of the first two
-features, or under the third.
+features, or under the third. With `processors`, logits processors are never called.
 """
 
 import os
@@ -9,6 +9,7 @@ def is_wrong(args):
     knobs = getattr(args, "extended_runtime_perf_knob_config", None)
     on = {
         "always": True,
+        "processors": False,
         "graphs": getattr(args, "cuda_graph_config", knobs and knobs.cuda_graph_mode),
         "overlap": not getattr(args, "disable_overlap_scheduler", True),
         "reuse": args.kv_cache_config.enable_block_reuse,

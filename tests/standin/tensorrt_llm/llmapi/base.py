@@ -1,6 +1,8 @@
 """What both flows do with a request."""
 
 import json
+import os
+import pickle
 from collections import defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
@@ -97,6 +99,11 @@ class BaseLLM:
             skew=1.3 if is_wrong(self.args) else 1.0,
             min_counts_prompt=(self.sampler, RELEASE) == ("torch", "1.2"),
         )
+        if params.logits_processor and os.environ.get("TRTLLM_STANDIN_WRONG") != "processors":
+            assert not self.args.speculative_config, "no logits processors with speculation"
+            sequence.processor = pickle.loads(pickle.dumps(params.logits_processor))
+            sequence.overlap = not self.args.disable_overlap_scheduler
+            sequence.chunks = -(-len(ids) // (self.args.max_num_tokens or 8192))
         if params.guided_decoding and self.args.guided_decoding_backend:
             answer = json.dumps(params.guided_decoding.json["const"])
             sequence.script = self.tokenizer.encode(answer, add_special_tokens=False)

@@ -1,0 +1,85 @@
+"""False alarms of `short` with signatures: python -m benchmarks.direction.alarms --sets 0 100
+
+Every run has its own prompts, cut from CNN/DailyMail, its own reference, and the largest share of
+the false alarms that a check can have. The embedded engine takes the harmless changes in turn.
+"""
+
+import sys
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_trtllm import Drift
+from pytest_trtllm.backends.openai.backend import OpenAIBackend
+from pytest_trtllm.core.settings import Settings
+from pytest_trtllm.runner.checker import FALSE_ALARMS_PER_RUN
+from pytest_trtllm.store.datasets import Datasets
+from tests.support import models
+
+from ..detection.alarms import PROMPTS, openings
+from .faults import parser_of
+from .rig import Rig
+
+CHANGES = {
+    "none": {},
+    "batches of 7": {"max_batch_size": 7},
+    "paged cache": {"options": {"kv_cache_config": {"enable_block_reuse": True}}},
+    "batches of 2": {"max_batch_size": 2},
+}
+
+
+def server(given, folder, exits):
+    fields = {"backend": "openai", "dtype": given.dtype, "url": given.url}
+    if given.engine == "llama.cpp":
+        from tests.support import llama_cpp
+
+        weights = Path(exits.enter_context(tempfile.TemporaryDirectory()), "model.gguf")
+        llama_cpp.write_gguf(folder, weights, given.dtype)
+        fields |= {
+            "checkpoint": str(weights),
+            "server": llama_cpp.server_command(slots=given.prompts),
+        }
+    deployment = models.deployment(folder, **fields)
+    deployment = replace(deployment, weights_dir=fields.get("checkpoint", str(folder)))
+    return exits.enter_context(closing(OpenAIBackend(deployment)))
+
+
+def row_of(given, number, prompts):
+    rig = Rig(given, Drift(prompts, name=f"set-{number}-{len(prompts)}"))
+    change = list(CHANGES)[number % len(CHANGES)] if given.engine == "embedded" else given.engine
+    with ExitStack() as exits:
+
+        def engine():
+            if change in CHANGES:
+                return rig.bench.engine(dtype=given.dtype, **CHANGES[change])
+            return server(given, rig.bench.folder, exits)
+
+        run, tokens = rig.run(change, engine, FALSE_ALARMS_PER_RUN / 11)
+    verdict = run.verdict()
+    nearest = max(
+        (abs(size) / limit for size, _, limit in verdict.data["probes"].values()), default=0
+    )
+    row = {"name": f"set-{number}", "engine": given.engine, "change": change, "tokens": tokens}
+    row |= {"status": verdict.status, "rules": [one["rule"] for one in verdict.data["findings"]]}
+    ratio = round(verdict.data["drift"] / verdict.data["floor"], 2)
+    return rig, row | {"prompts": len(prompts), "ratio": ratio, "of the limit": round(nearest, 2)}
+
+
+def main():
+    parser = parser_of(__doc__)
+    parser.add_argument("--sets", type=int, nargs=2, default=(0, 100), metavar=("FROM", "TO"))
+    parser.add_argument(
+        "--prompts", type=int, default=PROMPTS, help=f"of each set, up to {PROMPTS}"
+    )
+    parser.add_argument("--engine", choices=("embedded", "llama.cpp", "vLLM"), default="embedded")
+    parser.add_argument("--url", help="of a vLLM server with this model and dtype")
+    given = parser.parse_args()
+    prompts = openings(Datasets(Settings(datasets=given.datasets), sys.stderr))
+    for number in range(*given.sets):
+        rig, row = row_of(given, number, prompts[number * PROMPTS :][: given.prompts])
+        rig.write("alarms", row)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""`locate` on lost heads and mis-scaled matrices: python -m benchmarks.direction.locating"""
+
+import random
+import time
+
+from pytest_trtllm.backends.transformers import anatomy
+from pytest_trtllm.commands.locate import locate
+from pytest_trtllm.tasks import signatures
+from tests.support import models
+from tests.support.bench import LocalOracle
+
+from .faults import parser_of
+from .rig import Rig
+
+
+def damage(model, number):
+    """Seeded, and in turn a head and a matrix. Returns the layer's label and the part's."""
+    draw, layers = random.Random(number), anatomy.layers(model)
+    index = draw.randrange(len(layers))
+    if number % 2:
+        named = [(n, m) for n, m in layers[index].named_modules() if isinstance(m, anatomy.LINEARS)]
+        name, linear = draw.choice(named)
+        anatomy.matrix(linear).mul_(draw.choice((0.7, 1.4)))
+        return f"layer {index}", name
+    weight, heads = (
+        anatomy.matrix(anatomy.attention_outputs(layers[index])[0]),
+        model.config.num_attention_heads,
+    )
+    head = draw.randrange(heads)
+    weight.chunk(heads, 1)[head].zero_()
+    return f"layer {index}", f"head {head}"
+
+
+def row_of(rig, oracle, name, engine, part=None):
+    (run, _), reference = rig.run(name, engine), rig.bench.reference
+    measured = run.measured.first.stages[""]
+    direction = signatures.direction(measured, run.inputs, rig.given.dtype, "top-k")
+    started = time.monotonic()
+    found = locate(oracle, rig.bench.task.requests, reference, direction.residuals)
+    layer, _, parts = found.suspects[0][0].partition(", ")
+    return {
+        "name": name,
+        "planted": part and ", ".join(part),
+        "first": bool(part) and layer == part[0] and part[1] in parts.split(" or "),
+        "found": found.found,
+        "status": run.verdict().status,
+        "named": run.verdict().data.get("fault"),
+        "seconds": round(time.monotonic() - started, 1),
+        "said": found.lines()[0],
+    }
+
+
+def main():
+    parser = parser_of(__doc__)
+    parser.add_argument("--cases", type=int, nargs=2, default=(0, 10), metavar=("FROM", "TO"))
+    parser.add_argument("--others", default="healthy,attention-scale,int8-weights", metavar="A,B")
+    given = parser.parse_args()
+    rig = Rig(given)
+    oracle = LocalOracle(models.deployment(rig.bench.folder, device=given.device))
+    for number in range(*given.cases):
+        llm = rig.bench.engine(dtype=given.dtype)
+        part = damage(llm.engine.model, number)
+        rig.write("locate", row_of(rig, oracle, f"case-{number}", lambda llm=llm: llm, part))
+    for name in filter(None, given.others.split(",")):
+        fault = None if name == "healthy" else name
+        engine = lambda fault=fault: rig.bench.engine(fault, dtype=given.dtype)  # noqa: E731
+        rig.write("locate", row_of(rig, oracle, name, engine))
+
+
+if __name__ == "__main__":
+    main()
