@@ -22,7 +22,7 @@ from ..store.references import Reference
 from ..tasks import signatures
 
 # Each costs a pass of the oracle.
-_TRIED = 5
+_TRIED = 6
 _FALSE_LEADS = 0.01
 
 
@@ -51,13 +51,18 @@ def _gain(label: str, fit: Fit) -> str:
 def locate(
     oracle: Oracle, requests: Sequence[Request], reference: Reference, residuals: Residuals
 ) -> Location:
-    """One backward pass ranks every gain. The best few are then changed, and fitted like probes."""
+    """Backward passes rank every gain. The best few are then changed, and fitted like probes."""
     tokens = [row["ids"] for row in reference.rows]
-    slopes = oracle.slopes(requests, tokens, [pull.tolist() for pull in residuals.pulls()])
-    each = np.nan_to_num(np.array(list(slopes.values())))
+    pulls, draw = residuals.pulls(), np.random.default_rng(0)
+    # With each step's sign drawn, the slopes tell how far a gain moves the logprobs at all.
+    drawn = [pull * draw.choice((-1, 1), (len(pull), 1)) for pull in pulls]
+    slopes = oracle.slopes(requests, tokens, [[p.tolist() for p in one] for one in (pulls, drawn)])
+    each, chance = (np.nan_to_num(np.array(list(one.values()))) for one in slopes)
     t = np.abs(each.mean(1)) / (each.std(1, ddof=1) + 1e-30) * np.sqrt(each.shape[1])
-    labels, alike = list(slopes), dict[int, list[str]]()
-    for index in np.argsort(-t, kind="stable"):
+    likeness = np.abs(each.sum(1)) / (np.linalg.norm(chance, axis=1) + 1e-30)
+    labels, alike = list(slopes[0]), dict[int, list[str]]()
+    ranks = np.column_stack([np.argsort(-likeness), np.argsort(-t)])
+    for index in dict.fromkeys(map(int, ranks.flat)):
         # Such as the gains of the queries and the keys, which do the same.
         near = 1e-3 * np.abs(each[index]).max()
         twin = next((i for i in alike if np.abs(each[i] - each[index]).max() <= near), index)

@@ -113,8 +113,8 @@ class Oracle(Protocol):
 
     def slopes(
         self, requests: Sequence[Request], tokens: Sequence[Any], weights: Sequence[Any]
-    ) -> Mapping[str, Sequence[float]]:
-        """By head and matrix, how each request's weighted sum of those moves with its gain."""
+    ) -> Sequence[Mapping[str, Sequence[float]]]:
+        """For each set of weights: by head and matrix, each request's slope in its gain."""
 
     def encode(self, prompt: Prompt) -> Sequence[int]: ...
 

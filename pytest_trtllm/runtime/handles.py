@@ -128,7 +128,7 @@ class WorkerOracle(_Remote):
 
     def slopes(
         self, requests: Sequence[Request], tokens: Sequence[Any], weights: Sequence[Any]
-    ) -> Mapping[str, Sequence[float]]:
+    ) -> Sequence[Mapping[str, Sequence[float]]]:
         call = self._worker.process.call
         return call("slopes", requests, tokens, weights, doing="locating", phase="load")
 

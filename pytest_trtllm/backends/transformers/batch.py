@@ -54,6 +54,15 @@ class Batch:
         ids, self.mask = self.first_input()
         return self.forward(ids, keep)
 
+    def prefill_and_continue(self, keep: int) -> Any:
+        """As `prefill`, but the last `keep` - 1 positions read the others from the cache."""
+        ids, mask = self.first_input()
+        logits, cut = [], ids.shape[1] - keep + 1
+        for start, end, kept in ((0, cut, 1), (cut, ids.shape[1], keep - 1))[:keep]:
+            self.mask = mask[:, :end]
+            logits.append(self.forward(ids[:, start:end], kept))
+        return torch.cat(logits, dim=1)
+
     def first_input(self) -> tuple[Any, Any]:
         return self.padded([row.tokens for row in self.rows], left=True)
 

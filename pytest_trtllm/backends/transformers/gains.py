@@ -70,7 +70,9 @@ class Gains(ExitStack):
 
     def slopes(self, total: Any) -> Mapping[str, Sequence[float]]:
         """By label, for each row."""
-        found = torch.autograd.grad(total, list(self._gains.values()), allow_unused=True)
+        found = torch.autograd.grad(
+            total, list(self._gains.values()), retain_graph=True, allow_unused=True
+        )
         pairs = (
             (p, slopes) for p, slopes in zip(self._gains, found, strict=True) if slopes is not None
         )

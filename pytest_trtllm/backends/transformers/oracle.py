@@ -86,7 +86,7 @@ class OracleBackend(Backend):
 
     def slopes(
         self, requests: Sequence[Request], tokens: signatures.Tokens, weights: Sequence[Any]
-    ) -> Mapping[str, list[float]]:
+    ) -> Sequence[Mapping[str, list[float]]]:
         return signatures.slopes(self.engine("float32"), requests, tokens, weights)
 
     def force_decode(

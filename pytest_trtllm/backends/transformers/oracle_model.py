@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 
 from ...core.errors import Unsupported
@@ -43,14 +44,15 @@ def _compute_in_float32(model: Any) -> None:
     layers = anatomy.layers(model)
 
     def widened(layer: Any, forward: Any, *args: Any, **named: Any) -> Any:
-        half = {weight: weight.data for weight in layer.parameters()}
-        for weight in half:
-            weight.data = weight.data.float()
+        """With other parameters, so that a gradient may keep them after the layer has run."""
+        half = [(m, *pair) for m in layer.modules() for pair in m.named_parameters(recurse=False)]
+        for module, name, weight in half:
+            setattr(module, name, torch.nn.Parameter(weight.float(), requires_grad=False))
         try:
             return forward(*args, **named)
         finally:
-            for weight, data in half.items():
-                weight.data = data
+            for module, name, weight in half:
+                setattr(module, name, weight)
 
     for weight in set(model.parameters()) - {w for layer in layers for w in layer.parameters()}:
         weight.data = weight.data.float()

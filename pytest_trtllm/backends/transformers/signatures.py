@@ -49,9 +49,12 @@ def _batches(engine: Engine, rows: Sequence[Row], tokens: Tokens) -> Iterator[li
             yield [order[at] for at in group[start : start + size]]
 
 
-def _read(engine: Engine, rows: Sequence[Row], tokens: Tokens, routing: Any = None) -> list[Any]:
+def _read(
+    engine: Engine, rows: Sequence[Row], tokens: Tokens, routing: Any, in_two_passes: bool
+) -> list[Any]:
+    batch, steps = engine.batch(rows), max(map(len, tokens))
     with routing or nullcontext():
-        logits = engine.batch(rows).prefill(max(map(len, tokens)))
+        logits = batch.prefill_and_continue(steps) if in_two_passes else batch.prefill(steps)
     return [_gaps(*pair) for pair in zip(logits, tokens, strict=True)]
 
 
@@ -67,17 +70,23 @@ def movements(
     found: dict[str, tuple[float, list[Any]]] = {}
     for group in _batches(engine, rows, tokens):
         batch = engine, [rows[index] for index in group], [tokens[index] for index in group]
-        plain = _read(*batch, routing := Routing() if is_moe else None)
+        plain: dict[bool, tuple[Any, list[Any]]] = {}
         for name in names:
             with Changes(engine, [len(tokens[index]) for index in group]) as changes:
                 own = 1.0 if name in NEAR_TIES else changes.make(name)
-                if own is None:
-                    continue
-                # A probe keeps the oracle's experts, or it would tip the ties that rounding tips.
-                free = name in NEAR_TIES or name == "router-bias"
-                choices = routing and Routing(() if free else routing.made, NEAR_TIES.get(name, 0))
-                moved = _read(*batch, choices)
-            for index, before, after in zip(group, plain, moved, strict=True):
+            if own is None:
+                continue
+            if (two := changes.in_two_passes) not in plain:
+                plain[two] = (routing := Routing() if is_moe else None), _read(*batch, routing, two)
+            routing, unmoved = plain[two]
+            # A probe keeps the oracle's experts, or it would tip the ties that rounding tips.
+            free = name in NEAR_TIES or name == "router-bias"
+            choices = routing and Routing(() if free else routing.made, NEAR_TIES.get(name, 0))
+            with changes:
+                if name not in NEAR_TIES:
+                    changes.make(name)
+                moved = _read(*batch, choices, two)
+            for index, before, after in zip(group, unmoved, moved, strict=True):
                 if (change := (after - before).nan_to_num(0, 0, 0)).any() or name in NEAR_TIES:
                     each = found.setdefault(name, (own, [None] * len(rows)))[1]
                     each[index] = change.tolist()
@@ -86,19 +95,20 @@ def movements(
 
 def slopes(
     engine: Engine, requests: Sequence[Request], tokens: Tokens, weights: Sequence[Any]
-) -> Mapping[str, list[float]]:
-    """By head and matrix, the slope in its gain of each request's `_gaps` times its `weights`."""
-    rows, found = _rows(engine, requests, tokens), dict[str, list[float]]()
+) -> list[dict[str, list[float]]]:
+    """For each set of `weights` on the `_gaps`: by head and matrix, each request's slope."""
+    rows, found = _rows(engine, requests, tokens), [dict[str, list[float]]() for _ in weights]
     for group in _batches(engine, rows, tokens):
         batch = engine.batch([rows[index] for index in group])
         batch.use_cache = False
         with Gains(engine.model, len(group)) as gains:
             logits = batch.prefill(max(len(tokens[index]) for index in group))
-            total = sum(
-                (_gaps(own, tokens[index]) * own.new_tensor(weights[index])).sum()
-                for index, own in zip(group, logits, strict=True)
-            )
-            for label, each in gains.slopes(total).items():
-                for index, slope in zip(group, each, strict=True):
-                    found.setdefault(label, [0.0] * len(rows))[index] = slope
+            gaps = [_gaps(own, tokens[index]) for index, own in zip(group, logits, strict=True)]
+            for by_label, given in zip(found, weights, strict=True):
+                total = sum(
+                    (g * g.new_tensor(given[i])).sum() for i, g in zip(group, gaps, strict=True)
+                )
+                for label, each in gains.slopes(total).items():
+                    for index, slope in zip(group, each, strict=True):
+                        by_label.setdefault(label, [0.0] * len(rows))[index] = slope
     return found

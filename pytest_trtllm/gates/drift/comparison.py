@@ -16,6 +16,8 @@ from .steps import PHASES, ComparedRequest, Step, mean
 
 # In float32 the floor is nil, so the margin is in effect one EPSILON of drift.
 MARGINS = {"float32": 2.0, "float16": 1.25, "bfloat16": 1.5}
+# With signatures, as older references keep their verdicts.
+_PROBED_MARGINS = MARGINS | {"bfloat16": 1.25}
 # The share of a healthy engine's requests that may lie above the margin: against a floor that is
 # the worst of several runs, and against any other, which is as likely to be lucky as the engine.
 _SHARE_OF_ENVELOPE, _SHARE = 0.2, 0.5
@@ -100,7 +102,7 @@ class Comparison:
             furthest,
             self.alpha,
             _SHARE_OF_ENVELOPE if envelope else _SHARE,
-            MARGINS[self.precision.lowest],
+            (_PROBED_MARGINS if self.direction else MARGINS)[self.precision.lowest],
             self.floor,
             quarter,
         )

@@ -165,7 +165,7 @@ class Residuals:
 
     def explains(self, fit: Fit) -> bool:
         """Whether little is left of what these residuals have beyond a healthy run's."""
-        return fit.left <= max(self.misfit(self.residual) / 3, 0.0)
+        return math.expm1(fit.left) <= max(math.expm1(self.misfit(self.residual)) / 4, 0.0)
 
 
 @dataclass(frozen=True)
