@@ -28,6 +28,8 @@ _LEAST_REQUESTS = 4
 # A step with this many times the mean share of a signature counts half.
 _DAMPING = 4
 _UNKNOWN = -128
+# A run that rounds otherwise than the floor's may have squares that are this much larger.
+_HEALTHY = 0.12
 
 
 def packed(values: Array) -> list[Any]:
@@ -165,7 +167,7 @@ class Residuals:
 
     def explains(self, fit: Fit) -> bool:
         """Whether little is left of what these residuals have beyond a healthy run's."""
-        return math.expm1(fit.left) <= max(math.expm1(self.misfit(self.residual)) / 4, 0.0)
+        return math.expm1(fit.left) <= max(math.expm1(self.misfit(self.residual)) / 4, _HEALTHY)
 
 
 @dataclass(frozen=True)
