@@ -12,6 +12,7 @@ class Probe:
 
     A *size* is a multiple of that change, and one under `least` does not matter. The effect is
     linear in the number to this `power`, or in its logarithm. With `decode`, a new prefill ends it.
+    A real fault follows a `partial` one only in part, as other rounding changes what it rounds.
     """
 
     title: str
@@ -20,6 +21,7 @@ class Probe:
     power: float = 0.0
     fault: str = ""
     decode: bool = False
+    partial: bool = False
 
     def number(self, own: float, size: float) -> float:
         if not self.power:
@@ -31,21 +33,22 @@ class Probe:
         """None if no such fault has this size."""
         if not self.fault:
             acts = self.number(own, size)
-            return f"the {self.title} acts like {_figure(acts)}, not {_figure(own)}"
+            digits = 4 if math.isclose(acts, own, rel_tol=0.05) else 3
+            return f"the {self.title} acts like {_figure(acts, digits)}, not {_figure(own, digits)}"
         if "{}" in self.fault:
             return self.fault.format(f"{round(size):+d}") if round(size) else None
         return self.fault if 0 < size < 2 else None
 
     def seen(self, own: float, size: float) -> str | None:
-        """For a pass in which `size` would have failed. None if a whole fault is smaller."""
+        """For a pass in which `size` would have failed. None if a whole fault might not."""
         if self.fault:
-            return self.title if size <= 1 else None
+            return self.title if size <= 1 and not self.partial else None
         error = abs(self.number(1.0, size) - 1)
-        return f"{self.title} {float(f'{100 * error:.2g}'):,g}%" if error < 100 else None
+        return f"{self.title} {_figure(100 * error, 2)}%" if error < 100 else None
 
 
-def _figure(value: float) -> str:
-    return f"{float(f'{value:.3g}'):,.12g}"
+def _figure(value: float, digits: int) -> str:
+    return f"{float(f'{value:.{digits}g}'):,.12g}"
 
 
 PROBES = {
@@ -61,8 +64,12 @@ PROBES = {
     "position": Probe("a position", 0.25, fault="decode positions are off by {}", decode=True),
     "window": Probe("a token of the window", 0.25, fault="the sliding window is off by {}"),
     "activation": Probe("another activation", 0.25, fault="the activation acts like another one"),
-    "fp8-kv": Probe("an FP8 KV cache", 0.1, fault="the KV cache acts as if rounded to FP8"),
-    "int8-kv": Probe("an INT8 KV cache", 0.1, fault="the KV cache acts as if rounded to INT8"),
+    "fp8-kv": Probe(
+        "an FP8 KV cache", 0.1, fault="the KV cache acts as if rounded to FP8", partial=True
+    ),
+    "int8-kv": Probe(
+        "an INT8 KV cache", 0.1, fault="the KV cache acts as if rounded to INT8", partial=True
+    ),
     "router-bias": Probe("a lost router bias", 0.25, fault="the router acts as if it had no bias"),
     "router-norm": Probe(
         "the router's normalisation", 0.25, fault="norm_topk_prob acts as if it were flipped"

@@ -60,7 +60,7 @@ def figures(run: Comparison, failed: bool) -> Finding:
     errors = ", ".join(filter(None, seen.values()))
     lines = [
         errors and f"errors that would have been seen: {errors}",
-        unseen and f"too faint to be seen: {unseen}",
+        unseen and f"could go unseen: {unseen}",
         dropped and f"not looked for, as healthy runs move that way too: {dropped}",
     ]
     return note(
