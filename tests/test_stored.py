@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from pytest_trtllm import cli
+from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.formats import config
 from pytest_trtllm.report import results
 from pytest_trtllm.store import durations, engines, references
@@ -30,6 +31,22 @@ def test_the_config_passes_against_its_references_and_baselines(stored):
     assert (outcome.code, outcome.statuses) == (0, ["passed"] * 3), outcome
     [drift] = [result for result in outcome.results if result["gate"] == "drift"]
     assert any("the accepted baseline" in line for line in drift["details"])
+
+
+@pytest.mark.slow
+def test_signatures_are_added_to_a_reference_of_format_1_and_its_baseline_stays(tmp_path):
+    project = Project(shutil.copytree(STORED / "format-1", tmp_path / "project"))
+    flags = ("--trtllm-config=accuracy.yaml", "-m", "drift")
+    assert "--trtllm-record adds them" in project.run(*flags).text
+    outcome = project.run(*flags, "--trtllm-record")
+    assert (outcome.code, outcome.statuses) == (0, ["recorded"]), outcome
+    assert "the floor is the accepted baseline" in str(outcome.results[0]["details"])
+    assert "--trtllm-record adds them" not in outcome.text
+    [path] = project.folder.glob("references/*/drift-prompts.????????.json")
+    assert references.read(path).reference.signatures["numbers"]["rope-base"] == 10000
+    path.write_text(path.read_text().replace('"rope-base":10000', '"rope-base":20000'))
+    with pytest.raises(ConfigError, match="checksum"):
+        references.read(path)
 
 
 def test_the_results_are_shown_and_judged_again(stored, capsys):

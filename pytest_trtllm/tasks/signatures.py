@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..core.probes import PROBES
 from ..core.sampling import OutputConfig
 from ..gates.distance import TOP_K
 from ..gates.drift.direction import Array, Direction, Residuals, gaps, noise_of, packed, unpacked
+from ..gates.drift.rules import HIGH_FLOOR
 from ..store.references import Reference
 from . import oracle_paths
 from .oracle_paths import OraclePath
@@ -119,11 +121,15 @@ def direction(
         own = gaps(steps, [step.actual for step in request.steps]) - gaps(steps, steps)
         values.append(own - unpacked(baseline.rows[index]["residual"]) if baseline else own)
     found, fits = residuals(reference, values, dtype, level, 2 if baseline else 1), {}
-    for name in (n for n in signatures["numbers"] if n not in signatures["dropped"][dtype]):
+    floors = (oracle_paths.unpack_drift(row["floors"][dtype]["top-k"]) for row in reference.rows)
+    # There rounding has directions of its own, and another engine's are not those of the floor's.
+    coarse = fmean(value or 0.0 for floor in floors for value in floor) > HIGH_FLOOR
+    dropped = list(signatures["numbers"] if coarse else signatures["dropped"][dtype])
+    for name in (n for n in signatures["numbers"] if n not in dropped):
         signature = _signature(signatures["rows"], name, values)
         for moves, request in zip(signature, measured, strict=True):
             anew = [step.position for step in request.steps[1:] if step.phase == "prefill"]
             moves[anew[0] if anew and PROBES[name].decode else len(moves) :] = 0
         if fit := found.fit(signature):
             fits[name] = fit
-    return Direction(found, fits, signatures["numbers"], signatures["dropped"][dtype])
+    return Direction(found, fits, signatures["numbers"], dropped)

@@ -23,6 +23,7 @@ def llama_cpp():
 def tensorrt_llm(release, flow):
     always = ENDS | {"stop_words", "prefix", "cached_tokens"}
     plain = always | {"stream", "logprobs", "generation_logits"}
+    plain |= {"forced"} if flow == "pytorch" and release != "1.0" else set()
     if flow == "engine":
         plain |= SAMPLING
         more = {"beams": plain | BEAMS, "t5": ENDS | SAMPLING | BEAMS | {"prefix", "logprobs"}}
@@ -30,7 +31,7 @@ def tensorrt_llm(release, flow):
         plain |= SAMPLING
         more = {
             "beams": always | BEAMS,
-            "t5": plain - {"prefix", "cached_tokens", "generation_logits"},
+            "t5": plain - {"prefix", "cached_tokens", "generation_logits", "forced"},
         }
     else:
         plain |= set() if release == "1.0" else SHAPING - {"min_length"}

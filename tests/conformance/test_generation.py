@@ -51,6 +51,15 @@ def test_a_prefix_counts_as_generated(engine):
     assert_greedy(engine, output, prefix)
 
 
+def test_forced_tokens_are_taken_and_the_logprobs_stay_the_models_own(engine):
+    forced = [*plain(engine).token_ids[:2], *engine.encode(" dragon who could not")][:STEPS]
+    if refuses(engine, forced=forced, logprobs=5):
+        return
+    output = run(engine, forced=forced, logprobs=5)
+    assert list(output.token_ids) == forced
+    assert_scores(engine, output.logprobs, true_rows(engine, output), forced, 5)
+
+
 @pytest.mark.parametrize("form", ["text", "ids"])
 def test_a_long_prompt_is_cut_on_the_side_that_the_request_names(engine, form):
     ids, limits = engine.encode(STORY), {"max_prompt_tokens": 4, "max_new_tokens": 2}

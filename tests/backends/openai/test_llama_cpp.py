@@ -40,7 +40,9 @@ def part_of_the_suite(folder):
     model, name = models.folder(models.SMOLLM), short_name(models.SMOLLM)
     whole = Bench(model, Drift.short(), name=name).reference
     key = key_of(model, name, Drift.from_file(folder / "part.jsonl"))
-    References([folder / "references"]).save(key, replace(whole, rows=whole.rows[::EVERY]))
+    signatures = {**whole.signatures, "rows": whole.signatures["rows"][::EVERY]}
+    part = replace(whole, rows=whole.rows[::EVERY], signatures=signatures)
+    References([folder / "references"]).save(key, part)
     return {"drift": {"prompts": "part.jsonl"}}
 
 

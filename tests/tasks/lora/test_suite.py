@@ -79,6 +79,16 @@ def test_each_fault_fails_its_variant_and_escapes_others(bench, fault, variant, 
         assert bench(other).verdict(fault, options).status == "passed"
 
 
+def test_a_scale_that_is_a_little_off_is_named(pythia):
+    bench = Bench(pythia, task("mixed"), name="pythia-14m")
+    llm = bench.engine(dtype="float16")
+    install = llm.engine.adapters.install
+    llm.engine.adapters.install = lambda changes: install(
+        {name: replace(change, alpha=change.alpha * 0.97) for name, change in changes.items()}
+    )
+    assert bench.judge(llm).summary.startswith("the LoRA scale acts like 0.9")
+
+
 def test_switching_says_whether_it_met_a_prefix_cache(bench):
     warm = bench("switching").verdict(options=REUSE)
     assert warm.status == "passed"
