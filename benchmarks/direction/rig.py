@@ -1,5 +1,6 @@
 """`short` on one model in this process. References and measurements are kept in the cache."""
 
+import gc
 import io
 import json
 import pickle
@@ -58,6 +59,8 @@ class Rig:
         """`engine` makes one. Returns the examination, and the tokens that it generated."""
 
         def measure():
+            # The engine before this one.
+            gc.collect()
             llm, tokens = engine(), []
             run = llm.run
 
