@@ -49,7 +49,7 @@ def click(browser, selector):
 
 def test_a_real_run_is_shown_and_judged_again(browser, show, project):
     row = {"model": models.PYTHIA, "revision": models.REVISIONS[models.PYTHIA], "device": "cpu"}
-    configs = [{"suites": ["drift", "similarity"]}, {"options": {"fault": "decode-position"}}]
+    configs = [{"suites": ["drift", "similarity"]}, {"options": {"fault": "fp8-weights"}}]
     project.write("c.yaml", {"models": [{**row, "dtype": "float16", "configs": configs}]})
     outcome = project.run("--trtllm-config=c.yaml", "--trtllm-backend=transformers")
     assert sorted(outcome.statuses) == ["passed", "passed", "regression"], outcome
@@ -57,7 +57,7 @@ def test_a_real_run_is_shown_and_judged_again(browser, show, project):
     assert each(browser, "h1") == ["FAILED"]
     assert "transformers on cpu" in each(browser, "body > dl dd")
     assert each(browser, "#grid td", "e.children.length") == [2, 1]
-    assert each(browser, "#grid small") == ["fault: decode-position"]
+    assert each(browser, "#grid small") == ["fault: fp8-weights"]
     heights = "e.points.length && [...e.points].reduce((sum, p) => sum - p.y, 0) / e.points.length"
     floor, drift = each(browser, ".check.bad polyline", heights)
     assert drift > floor + 0.03  # of the drawing's height

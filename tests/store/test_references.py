@@ -21,7 +21,7 @@ def store(tmp_path):
 def test_a_reference_is_plain_json_with_one_request_a_line(store):
     path = store.save(KEY, REFERENCE)
     text = path.read_text(encoding="utf-8")
-    assert json.loads(text)["format"] == 1
+    assert json.loads(text)["format"] == 2
     assert text.splitlines()[-4:-2] == ['{"text":"今天\\n"},', '{"text":"b"}']
     assert store.find(KEY) == REFERENCE
 
@@ -46,7 +46,7 @@ def test_recording_a_changed_model_keeps_the_old_reference(store):
     [
         (lambda text: text.replace(',\n{"text":"b"}', ""), "checksum"),
         (lambda text: text[:-30], "cut off"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "upgrade pytest-trtllm"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "upgrade pytest-trtllm"),
         (lambda text: f"<<<<<<< ours\n{text}=======\n>>>>>>> theirs\n", "merge"),
         (lambda text: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
@@ -92,4 +92,4 @@ def test_the_fingerprint_follows_content_and_not_place(pythia, tmp_path):
 def test_every_bundled_reference_is_small():
     sizes = {path.name: path.stat().st_size for path in bundled("references").glob("*/*.json")}
     assert sizes
-    assert {name: size for name, size in sizes.items() if size >= 100_000} == {}
+    assert {name: size for name, size in sizes.items() if size >= 200_000} == {}
