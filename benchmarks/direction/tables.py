@@ -1,0 +1,101 @@
+"""The tables of docs/benchmarks.md, from the stored rows: python -m benchmarks.direction.tables"""
+
+from collections import Counter
+
+from pytest_trtllm.gates.intervals import least_share
+
+from ..detection.tables import read_rows, table
+from .faults import PROBE_OF
+from .rig import RESULTS
+
+# Of the floor. A fault that moves a float32 run less than this does not count.
+COUNTS_FROM = 0.2
+
+
+def groups(kind, *keys):
+    found = {}
+    for row in (row for path in sorted((RESULTS / kind).iterdir()) for row in read_rows(path)):
+        device = row["device"].replace("cuda", "gpu").upper()
+        words = (row["model"], row["dtype"], device, *(row[key] for key in keys))
+        found.setdefault(", ".join(words), []).append(row)
+    return dict(sorted(found.items(), key=lambda pair: ("random" in pair[0], pair[0].lower())))
+
+
+def _faults(rows):
+    return [row for row in rows if row["name"] != "healthy"]
+
+
+def _counts(row):
+    return row.get("in float32", 1) >= COUNTS_FROM
+
+
+def _share(rows, key="status"):
+    return f"{sum(row[key] == 'regression' for row in rows)} of {len(rows)}"
+
+
+def caught():
+    lines = []
+    for name, rows in groups("faults").items():
+        counted = list(filter(_counts, _faults(rows)))
+        kinds = ([r for r in counted if (r["name"] in PROBE_OF) == has] for has in (True, False))
+        named = [row for row in rows if row["named"]]
+        right = sum(row["named"] == PROBE_OF.get(row["name"]) for row in named)
+        shares = [_share(counted), *map(_share, kinds), _share(counted, "by size")]
+        lines.append([name, *shares, f"{right} of {len(named)}"])
+    headings = ["Model", "Caught", "With a probe", "With none", "No signatures", "Named rightly"]
+    return table(headings, lines)
+
+
+def missed():
+    def listed(rows):
+        return ", ".join(f"`{row['name']}` {row['ratio']:.2f}x" for row in rows) or "-"
+
+    lines = []
+    for name, rows in groups("faults").items():
+        lost = [row for row in _faults(rows) if _counts(row) and row["status"] != "regression"]
+        small = [f"`{r['name']}` ({r['status']})" for r in _faults(rows) if not _counts(r)]
+        lines.append([name, listed(lost), ", ".join(small) or "-"])
+    return table(["Model", "Missed, with its drift over the floor", "Too small to count"], lines)
+
+
+def smallest():
+    healthy = {
+        name: next(r for r in rows if "seen" in r) for name, rows in groups("faults").items()
+    }
+    lines = [[name, row["seen"][0].partition(": ")[2]] for name, row in healthy.items()]
+    return table(["Model", "The smallest errors that fail"], lines)
+
+
+def located():
+    lines = []
+    for name, rows in groups("locate").items():
+        planted = [row for row in rows if row["planted"]]
+        others = [row for row in rows if not row["planted"]]
+        first, sure = (sum(r["first"] and r[key] for r in planted) for key in ("first", "found"))
+        wrong = sum(row["found"] and not row["first"] for row in rows)
+        lines.append(
+            [name, f"{first} of {len(planted)}", sure, f"{wrong} of {len(planted + others)}"]
+        )
+    return table(["Model", "Right part first", "And said to explain it", "Wrong claims"], lines)
+
+
+def alarms():
+    each = groups("alarms", "engine")
+    trained = [row for name, rows in each.items() if "random" not in name for row in rows]
+    lines = []
+    for name, rows in {**each, "All trained models": trained}.items():
+        counts = Counter(row["status"] for row in rows)
+        judged = counts["passed"] + counts["regression"]
+        bound = f"{1 - least_share(counts['passed'], judged, 0.05):.2%}" if judged >= 30 else "-"
+        highest = max(row["ratio"] for row in rows)
+        lines.append([name, len(rows), len(rows) - judged, counts["regression"], bound, highest])
+    headings = ["Engine", "Runs", "No verdict", "False alarms", "95% upper bound", "Highest drift"]
+    return table(headings, lines)
+
+
+def tables():
+    return [caught(), missed(), smallest(), located(), alarms()]
+
+
+if __name__ == "__main__":
+    print(*tables(), sep="\n\n")
