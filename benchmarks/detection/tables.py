@@ -1,12 +1,10 @@
 """The tables of docs/benchmarks.md, from the stored rows: python -m benchmarks.detection.tables"""
 
 import json
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_trtllm.commands.faults import FAULTS
-from pytest_trtllm.gates.intervals import least_share
 
 RESULTS = Path(__file__).parent / "results"
 METHODS = ("ours", "exact text", "difflib 0.8", "top 5", "ROUGE")
@@ -112,22 +110,6 @@ def misses(all_settings):
     return table(["Model", "We miss"], rows)
 
 
-def false_alarms(folder=RESULTS):
-    runs = [run for run in read_rows(folder / "alarms.jsonl") if run["summary"] != _NAN]
-    groups = {}
-    for run in sorted(runs, key=lambda run: run["model"]):
-        groups.setdefault(
-            f"{run['model']}, {run['device'].replace('cuda', 'gpu').upper()}", []
-        ).append(run)
-    rows = []
-    for name, own in {**groups, "All": runs}.items():
-        counts, total = Counter(run["status"] for run in own), len(own)
-        judged = counts["passed"] + counts["regression"]
-        bound = 1 - least_share(counts["passed"], judged, 0.05)
-        rows.append([name, total, total - judged, counts["regression"], f"{bound:.2%}"])
-    return table(["Model", "Runs", "No verdict", "False alarms", "95% upper bound"], rows)
-
-
 def catalogue():
     areas = {}
     for fault in FAULTS:
@@ -137,7 +119,7 @@ def catalogue():
 
 def tables(folder=RESULTS):
     found = settings(folder)
-    return [detection(found), costs(found), misses(found), false_alarms(folder), catalogue()]
+    return [detection(found), costs(found), misses(found), catalogue()]
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ Every run has its own prompts, cut from CNN/DailyMail, its own reference, and th
 the false alarms that a check can have. The embedded engine takes the harmless changes in turn.
 """
 
+import random
+import re
 import sys
 import tempfile
 from contextlib import ExitStack, closing
@@ -17,16 +19,27 @@ from pytest_trtllm.runner.checker import FALSE_ALARMS_PER_RUN
 from pytest_trtllm.store.datasets import Datasets
 from tests.support import models
 
-from ..detection.alarms import PROMPTS, openings
 from .faults import parser_of
 from .rig import Rig
 
+PROMPTS = 24
 CHANGES = {
     "none": {},
     "batches of 7": {"max_batch_size": 7},
     "paged cache": {"options": {"kv_cache_config": {"enable_block_reuse": True}}},
     "batches of 2": {"max_batch_size": 2},
 }
+
+
+def openings(datasets):
+    rows = datasets.rows(
+        "cnn_dailymail", "test", ("article",), hub="abisee/cnn_dailymail", config="3.0.0"
+    )
+    draw = random.Random(0)
+    sentences = [s.split() for row in rows[:600] for s in re.split(r"(?<=\.) ", row["article"])]
+    found = sorted({" ".join(words[: draw.randint(5, 16)]) for words in sentences if words[16:]})
+    draw.shuffle(found)
+    return found
 
 
 def server(given, folder, exits):

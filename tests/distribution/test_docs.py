@@ -9,7 +9,8 @@ import shutil
 import pytest
 
 import pytest_trtllm
-from benchmarks.detection.tables import tables
+from benchmarks.detection import tables as detection
+from benchmarks.direction import tables as direction
 from pytest_trtllm.cli import COMMANDS
 from pytest_trtllm.gates import accepting, similarity
 from pytest_trtllm.gates.drift.rules import RULES
@@ -111,7 +112,9 @@ def test_links_and_flags_exist(page):
 
 def test_the_benchmarks_tables_are_those_of_the_stored_rows():
     page = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
-    assert [table for table in tables() if table not in page] == []
+    assert [
+        table for table in (*detection.tables(), *direction.tables()) if table not in page
+    ] == []
 
 
 def test_the_first_gate_goes_as_its_page_says(reader, pythia):

@@ -24,8 +24,6 @@ class Changes(ExitStack):
     def __init__(self, engine: Engine, steps: Sequence[int]) -> None:
         super().__init__()
         self.engine, self.model, self.steps = engine, engine.model, steps
-        # Whether the paths must be read apart from their prompts.
-        self.in_two_passes = False
 
     def make(self, name: str) -> float | None:
         """A probe by its name, or a change of gain by its label."""
@@ -147,12 +145,8 @@ class Changes(ExitStack):
 
         return self._caching(by_token_and_head)
 
-    def _caching(self, stored: Callable[[Any], Any]) -> float | None:
+    def _caching(self, stored: Callable[[Any], Any]) -> float:
         """A prefill attends to its own exact values, and what follows it to the stored ones."""
-        kinds = getattr(self.model.config.get_text_config(), "layer_types", None) or ()
-        recurrent = set(kinds) - {"full_attention", "sliding_attention", "chunked_attention"}
-        if recurrent or getattr(self.model, "_is_stateful", False):
-            return None
         update = transformers.DynamicCache.update
 
         def lossy(cache: Any, keys: Any, values: Any, *rest: Any, **named: Any) -> Any:
@@ -160,5 +154,4 @@ class Changes(ExitStack):
             return (keys, values) if held[0].shape == keys.shape else held
 
         self._set(transformers.DynamicCache, "update", lossy)
-        self.in_two_passes = True
         return 1.0

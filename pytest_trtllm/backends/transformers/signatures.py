@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -19,6 +20,8 @@ from .routing import Routing
 
 # Bounds the logits of one pass: 1 GiB with the largest vocabularies.
 READ_TOKENS = 1024
+# For these the paths are read apart from their prompts.
+_OF_THE_CACHE = ("fp8-kv", "int8-kv")
 # By request and step, the oracle's likeliest tokens, of which it chose the first.
 Tokens = Sequence[Sequence[Sequence[int]]]
 
@@ -49,13 +52,38 @@ def _batches(engine: Engine, rows: Sequence[Row], tokens: Tokens) -> Iterator[li
             yield [order[at] for at in group[start : start + size]]
 
 
-def _read(
-    engine: Engine, rows: Sequence[Row], tokens: Tokens, routing: Any, in_two_passes: bool
-) -> list[Any]:
-    batch, steps = engine.batch(rows), max(map(len, tokens))
-    with routing or nullcontext():
-        logits = batch.prefill_and_continue(steps) if in_two_passes else batch.prefill(steps)
-    return [_gaps(*pair) for pair in zip(logits, tokens, strict=True)]
+class _Passes:
+    """Of one batch, as it is and with each change."""
+
+    def __init__(self, engine: Engine, rows: Sequence[Row], tokens: Tokens, is_moe: bool) -> None:
+        self.engine, self.rows, self.tokens, self.is_moe = engine, rows, tokens, is_moe
+        self._plain: dict[bool, tuple[Routing, list[Any]]] = {}
+
+    def _read(self, routing: Routing, in_two_passes: bool) -> list[Any]:
+        batch, steps = self.engine.batch(self.rows), max(map(len, self.tokens))
+        with routing if self.is_moe else nullcontext():
+            logits = batch.prefill_and_continue(steps) if in_two_passes else batch.prefill(steps)
+        return [_gaps(*pair) for pair in zip(logits, self.tokens, strict=True)]
+
+    def moved(self, name: str) -> tuple[float, list[Any]]:
+        two = name in _OF_THE_CACHE
+        if two not in self._plain and not (two and _is_recurrent(self.engine.model)):
+            self._plain[two] = (routing := Routing()), self._read(routing, two)
+        with Changes(self.engine, list(map(len, self.tokens))) as changes:
+            own = 1.0 if name in NEAR_TIES else changes.make(name)
+            if own is None or two not in self._plain:
+                return 0.0, []
+            routing, plain = self._plain[two]
+            # A probe keeps the oracle's experts, or it would tip the ties that rounding tips.
+            free = name in NEAR_TIES or name == "router-bias"
+            moved = self._read(Routing(() if free else routing.made, NEAR_TIES.get(name, 0)), two)
+        return own, [(new - old).nan_to_num(0, 0, 0) for old, new in zip(plain, moved, strict=True)]
+
+
+def _is_recurrent(model: Any) -> bool:
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    others = set(kinds) - {"full_attention", "sliding_attention", "chunked_attention"}
+    return bool(others or getattr(model, "_is_stateful", False))
 
 
 @torch.no_grad()
@@ -69,27 +97,19 @@ def movements(
     rows = _rows(engine, requests, tokens)
     found: dict[str, tuple[float, list[Any]]] = {}
     for group in _batches(engine, rows, tokens):
-        batch = engine, [rows[index] for index in group], [tokens[index] for index in group]
-        plain: dict[bool, tuple[Any, list[Any]]] = {}
+        passes = _Passes(engine, [rows[i] for i in group], [tokens[i] for i in group], is_moe)
         for name in names:
-            with Changes(engine, [len(tokens[index]) for index in group]) as changes:
-                own = 1.0 if name in NEAR_TIES else changes.make(name)
-            if own is None:
+            try:
+                own, changes = passes.moved(name)
+            except (AttributeError, LookupError, TypeError, ValueError):
+                # The probe does not fit this family, which is no reason to have no reference.
+                traceback.print_exc()
+                names = [other for other in names if other != name]
+                found.pop(name, None)
                 continue
-            if (two := changes.in_two_passes) not in plain:
-                plain[two] = (routing := Routing() if is_moe else None), _read(*batch, routing, two)
-            routing, unmoved = plain[two]
-            # A probe keeps the oracle's experts, or it would tip the ties that rounding tips.
-            free = name in NEAR_TIES or name == "router-bias"
-            choices = routing and Routing(() if free else routing.made, NEAR_TIES.get(name, 0))
-            with changes:
-                if name not in NEAR_TIES:
-                    changes.make(name)
-                moved = _read(*batch, choices, two)
-            for index, before, after in zip(group, unmoved, moved, strict=True):
-                if (change := (after - before).nan_to_num(0, 0, 0)).any() or name in NEAR_TIES:
-                    each = found.setdefault(name, (own, [None] * len(rows)))[1]
-                    each[index] = change.tolist()
+            for index, change in zip(group, changes, strict=False):
+                if change.any() or name in NEAR_TIES:
+                    found.setdefault(name, (own, [None] * len(rows)))[1][index] = change.tolist()
     return found
 
 

@@ -139,6 +139,16 @@ def test_a_wrong_setting_is_named(tmp_path, probe, config, wrong):
     assert verdict.data.get("fault") == probe, verdict
 
 
+def test_a_probe_that_does_not_fit_a_family_is_left_out(tmp_path, monkeypatch):
+    from pytest_trtllm.backends.transformers.probes import Changes
+
+    monkeypatch.delattr(Changes, "rope_base")
+    folder = synthesized(tmp_path, {"model_type": "llama", "num_hidden_layers": 2, **NARROW})
+    verdict = Bench(folder, Drift(PROMPTS)).verdict()
+    assert (verdict.status, "attention-scale" in verdict.data["probes"]) == ("passed", True)
+    assert "RoPE" not in str(verdict)
+
+
 def test_a_lost_router_bias_is_named(tmp_path):
     from safetensors.torch import load_file, save_file
 
