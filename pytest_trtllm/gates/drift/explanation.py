@@ -58,7 +58,8 @@ def blame(run: Comparison) -> Finding:
     return next(at_step(run, index, step, count) for index, step in places if step)
 
 
-def figures(run: Comparison, failed: bool) -> Finding:
+def figures(run: Comparison, failed: bool, by_size: bool) -> Finding:
+    """Only a drift that fails `by_size` has a pattern."""
     ratios, requests = run.ratios, list(run.counted.values())
     phases = {phase: math.exp(mean(logs)) for phase, logs in ratios.phases.items()}
     positions: dict[int, list[Step]] = {}
@@ -75,7 +76,7 @@ def figures(run: Comparison, failed: bool) -> Finding:
         "positions": [[at, *_means(steps)] for at, steps in sorted(positions.items())],
         "texts": [{"name": r.name, "steps": [_spelled(run, s) for s in r.steps]} for r in shown],
     }
-    if failed:
+    if by_size:
         far = [run.counted[index] for index in run.outliers]
         data["pattern"] = patterns.pattern(requests, far, ratios.margin)
     summary = (

@@ -12,7 +12,7 @@ from ..rules import Rule, apply, deciding, fails, note, of_kind
 from . import explanation, naming
 from .comparison import Comparison
 from .ratios import Ratios
-from .rules import LIMITED, RULES, Stored
+from .rules import LIMITED, OF_THE_DIRECTION, RULES, Stored
 from .steps import mean
 
 
@@ -40,11 +40,12 @@ def _explained(run: Comparison, rules: Sequence[Rule[Comparison]]) -> list[Findi
         # The table ended before any ratio was looked at.
         return findings
     failed = fails(findings)
+    by_size = fails(one for one in findings if one.rule not in OF_THE_DIRECTION)
     placed = not failed or deciding(findings).details
     return [
         *findings,
         *([] if placed else [explanation.blame(run)]),
-        explanation.figures(run, failed),
+        explanation.figures(run, failed, by_size),
         naming.figures(run, failed),
     ]
 

@@ -181,3 +181,4 @@ RULES: tuple[Rule[Comparison], ...] = (
 )
 # Those that `--margin` and `--far-out` bear on.
 LIMITED = ("over-margin", "many-over", "outlier", "some-outliers", "unfailable", "within-limit")
+OF_THE_DIRECTION = ("known-fault", "direction")

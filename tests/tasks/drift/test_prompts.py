@@ -30,7 +30,7 @@ def weakened(llm, level):
     ("fault", "expected", "pattern"),
     [
         ("int8-weights", {}, "everywhere"),
-        ("attention-scale", {}, "everywhere"),
+        ("fp8-weights", {}, "everywhere"),
         ("lost-head", {}, "everywhere"),
         ("decode-position", {"phase": "decode"}, "decode only"),
         ("position-limit", {}, "from position"),
@@ -42,8 +42,8 @@ def weakened(llm, level):
 def test_a_fault_is_a_regression_that_says_where(short, fault, expected, pattern):
     verdict = short.verdict(fault, dtype="float16")
     assert verdict.status == "regression"
-    if fault in ("bad-row", "wrong-token"):
-        # These count rows and steps from the last re-anchoring, which half rounding moves.
+    if fault in ("bad-row", "wrong-token", "decode-position"):
+        # Half rounding moves the steps at which these stand out.
         verdict = short.verdict(fault)
     assert verdict.data.get("pattern", "").startswith(pattern)
     place = dict(

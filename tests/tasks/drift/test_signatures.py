@@ -53,6 +53,7 @@ def test_a_fault_under_the_floor_is_named_at_its_size_and_passes_without_signatu
     assert (verdict.status, verdict.data["fault"]) == ("regression", probe), verdict
     assert number_in(verdict) == pytest.approx(truth, rel=0.02)
     assert verdict.measured > verdict.limit
+    assert "pattern" not in verdict.data
     older = replace(run, inputs=replace(run.inputs, reference=unsigned(short()).reference))
     assert older.verdict().status == "passed"
 
