@@ -203,9 +203,11 @@ class TestAMixtureOfExperts:
 
     def test_a_probe_keeps_the_oracles_experts(self, bench):
         assert bench.reference.signatures["dropped"] == {"float16": []}
-        assert (
-            bench.verdict("attention-scale-1", dtype="float16").data["fault"] == "attention-scale"
-        )
+        assert bench.verdict("attention-scale", dtype="float16").data["fault"] == "attention-scale"
+        # 1% is half the probe, and so near its limit here that the processor decides on the name.
+        slight = bench.verdict("attention-scale-1", dtype="float16")
+        assert slight.status == "regression"
+        assert slight.data["probes"]["attention-scale"][0] == pytest.approx(0.5, abs=0.1)
 
     def test_similarity_allows_for_a_tipped_router_at_that_step_alone(self, bench):
         texts = Bench(bench.folder, Similarity(PROMPTS), dtypes=("bfloat16",))
