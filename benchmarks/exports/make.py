@@ -69,7 +69,7 @@ def modelopt(preset, *, cache=False, group=None, others=()):
         unified_export_hf.requantize_resmooth_fused_llm_layers(model)
         four = set()
         for name, module in first_layer(model).items():
-            if module.weight_quantizer.num_bits == (2, 1):
+            if getattr(module.weight_quantizer, "num_bits", None) == (2, 1):
                 # Its fake quantisation needs CUDA, so its real quantisation stands in.
                 four.add(name)
             elif module.weight_quantizer.is_enabled:

@@ -27,6 +27,7 @@ from . import messages, process_tree
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _BACKEND_CALLS = {
     "generate",
+    "chat",
     "encode",
     "decode",
     "token_texts",
