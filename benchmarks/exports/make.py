@@ -69,12 +69,14 @@ def modelopt(preset, *, cache=False, group=None, others=()):
         unified_export_hf.requantize_resmooth_fused_llm_layers(model)
         four = set()
         for name, module in first_layer(model).items():
-            if getattr(module.weight_quantizer, "num_bits", None) == (2, 1):
+            # Of W4A8's two roundings, the second is the kernel's and is not stored.
+            first = next(module.weight_quantizer.children(), module.weight_quantizer)
+            if first.num_bits == (2, 1):
                 # Its fake quantisation needs CUDA, so its real quantisation stands in.
                 four.add(name)
-            elif module.weight_quantizer.is_enabled:
+            elif first.is_enabled:
                 with module.input_quantizer.disable_pre_quant_scale():
-                    weight, x = module.weight_quantizer(module.weight), inputs[name]
+                    weight, x = first(module.weight), inputs[name]
                     rounded = module.input_quantizer(x.float())
                 theirs |= {f"{name}.weight": weight, f"{name}.x": x, f"{name}.rounded": rounded}
         export_hf_checkpoint(model, export_dir=target)
@@ -198,6 +200,8 @@ def main():
     parser.add_argument("--text", type=Path, help="to calibrate on (default: Python's manual)")
     parser.add_argument("--samples", type=int, default=8)
     given = parser.parse_args()
+    # llmcompressor's AWQ pins its activations, which torch refuses without a GPU.
+    torch.Tensor.pin_memory = lambda tensor: tensor
     text = given.text.read_text() if given.text else "\n".join(topics.values())
     tokenizer = transformers.AutoTokenizer.from_pretrained(given.model)
     ids = tokenizer(text[:400_000], return_tensors="pt").input_ids
