@@ -79,7 +79,8 @@ def _on_cases(flags: Sequence[str], command: Callable[..., int], choice: object)
     def act(state: State, items: Sequence[Any]) -> int:
         if state.option("accept"):
             raise ConfigError("this command changes no baseline; leave out --trtllm-accept")
-        cases = [test.case for test in state.ours(items) if test.case and test.case.task]
+        every = (test.case for test in state.ours(items))
+        cases = [case for case in every if case and case.task and case.task.needs_engine]
         if not cases:
             raise ConfigError("no test is selected; `pytest-trtllm run --collect-only` lists them")
         return command(state.checker, cases, sys.stdout, choice)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.capabilities import EMBEDDED_BACKEND, Capabilities
-from ..core.errors import EngineError, Unavailable, Unsupported
+from ..core.errors import ConfigError, EngineError, Unavailable, Unsupported
 from ..core.llm import LLM
 from ..core.spec import LLMSpec
 from ..core.verdict import REGRESSION
 from ..runner.baselines import baseline_name
 from ..runner.cases import Case
 from ..runner.checker import Checker
-from ..runner.flow import examine
+from ..runner.flow import beyond, examine
 from ..runtime.handles import SubstituteLLM
 from ..tasks.task import JudgeInputs, Task
 from .faults import Fault
@@ -28,6 +29,8 @@ _KEPT = (
     "revision", "device", "dtype", "max_batch_size", "max_beam_width", "lora", "no_weights",
     "layers", "trust_remote_code",
 )  # fmt: skip
+
+_OF_AN_EXPORT = ("checkpoint", "kv_cache_dtype")
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,13 @@ class Planter:
         """Tasks are fitted to the user's own spec, so that they find the user's references."""
         if case.spec.oracle == "engine":
             raise Unsupported("faults are planted in transformers, which is not this one's oracle")
+        own = replace(engine, **{name: getattr(case.spec, name) for name in _OF_AN_EXPORT})
         found = self.session.resolver.deployment(engine)
+        if own != engine and engine.world_size == 1 and case.task:
+            with suppress(ConfigError):
+                export = self.session.resolver.deployment(own)
+                key = self.session.bind(replace(export, spec=case.spec), case.task)[1]
+                found = export if key and key.is_dequantised else found
         return SubstituteLLM(self.session.pool, replace(found, spec=case.spec), found)
 
     def inputs(self, case: Case, llm: SubstituteLLM) -> tuple[Task, JudgeInputs]:
@@ -126,6 +135,6 @@ class Planter:
         baseline = references.find(key, name) if key else None
         if baseline and baseline.facts.get("reference") != reference.checksum:
             raise Unavailable(f"the baseline {name} is stale; accept a new one")
-        if key and not baseline and precision.quantized:
+        if key and not baseline and beyond(reference, precision).quantized:
             raise Unavailable(f"{precision} has no floor until you accept a baseline")
         return task, JudgeInputs(reference, baseline, self.checker.alpha)

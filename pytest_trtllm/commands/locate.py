@@ -128,5 +128,5 @@ def _of_result(session: Session, case: Case, result: Result) -> Location:
         raise ConfigError(
             f"the residuals of {result.case} are damaged ({error!r:.100}); run it again"
         ) from None
-    with session.oracle(deployment) as oracle:
+    with session.oracle(deployment, key) as oracle:
         return locate(oracle, task.planned(reference), reference, residuals)

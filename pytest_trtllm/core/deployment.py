@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from . import validation as check
-from .precision import Precision
+from .precision import DTYPES, Precision
+from .quantization import CACHES, Quantization, Scheme
 from .spec import LIMITS, LLMSpec
+
+_FOR_TENSORRT = Quantization(unknown="a checkpoint made for TensorRT")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,7 @@ class WeightsConfig:
     dtype: str | None = None
     quantization: str | None = None
     kv_cache_dtype: str | None = None
+    stored: Quantization = field(default_factory=Quantization)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +59,7 @@ class EngineConfig(WeightsConfig):
     `input_len_binds` is false. An encoder-decoder engine's input limits are its encoder's.
     """
 
+    stored: Quantization = _FOR_TENSORRT
     built: bool
     dtype: str
     tp: int
@@ -135,8 +140,8 @@ class Deployment:
 
     `model_dir` is the reference model. `weights_dir` is what to load or build from: the
     checkpoint or prebuilt engine if there is one, else the model. `engine_dir` is the cache entry
-    that the backend built, if it asked for one. `weights` and `built` are what those two folders
-    say of themselves. `scratch_dir` is removed when the worker ends.
+    that the backend built, if it asked for one. `original`, `weights` and `built` are what those
+    three folders say of themselves. `scratch_dir` is removed when the worker ends.
     `gpus` are the leased ones: none on a CPU, or where a launcher hands them out.
     """
 
@@ -150,6 +155,7 @@ class Deployment:
     convert_script: str | None = None
     gpus: Sequence[Gpu] = ()
     lengths: RequiredLengths | None = None
+    original: WeightsConfig = WeightsConfig()
     weights: WeightsConfig = WeightsConfig()
     built: EngineConfig | None = None
 
@@ -169,3 +175,43 @@ class Deployment:
         """By the spec alone. A loaded engine may know better."""
         cache = None if self.spec.kv_cache_dtype == "auto" else self.spec.kv_cache_dtype
         return Precision(self.dtype, self.spec.quantization, cache)
+
+    def unquantised(self) -> Deployment:
+        """The original, with nothing rounded that it does not store so."""
+        weights, spec = self.original, replace(self.spec, kv_cache_dtype=None)
+        recipes = tuple(replace(recipe, inputs=None) for recipe in weights.stored.recipes)
+        weights = replace(
+            weights, kv_cache_dtype=None, stored=replace(weights.stored, recipes=recipes)
+        )
+        return replace(self, spec=spec, weights=weights, weights_dir=self.model_dir)
+
+    @property
+    def cache_dtype(self) -> str | None:
+        """The spec's, with "auto" resolved."""
+        given = self.spec.kv_cache_dtype
+        return self.weights.kv_cache_dtype if given in (None, "auto") else given
+
+    @property
+    def cache(self) -> Scheme | None:
+        """The KV cache's format, if it is quantised and we can simulate that."""
+        return CACHES.get(self.cache_dtype or "")
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether an engine quantises anything as it runs, which dequantised weights leave out."""
+        return bool(self.cache or any(recipe.inputs for recipe in self.weights.stored.recipes))
+
+    @property
+    def has_own_oracle(self) -> bool:
+        """Whether it is quantised, and in no way that we cannot compute ourselves."""
+        stored, spec = self.weights.stored, self.spec
+        weights = not stored.unknown and bool(stored.recipes) == bool(spec.quantization)
+        cache = self.cache or self.cache_dtype in (None, *DTYPES)
+        possible = spec.oracle == "transformers" and not self.original.stored.unknown
+        return bool(weights and cache and possible and (stored.recipes or self.cache))
+
+    @property
+    def is_export(self) -> bool:
+        """Whether it is a quantised checkpoint that we can hold against its original."""
+        readable = self.weights.stored.recipes and not self.original.stored.unknown
+        return bool(readable and self.weights_dir != self.model_dir)

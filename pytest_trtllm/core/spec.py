@@ -78,13 +78,14 @@ class LLMSpec:
     min_gpu_memory: float | None = None
     min_sm: int | None = None
     oracle: str = "transformers"
+    baseline: str | None = None
     server_id: str | None = None
 
     def __post_init__(self) -> None:
         self._normalise()
         check.text("model", self.model)
         check.text("backend", self.backend)
-        for name in ("revision", "checkpoint", "url"):
+        for name in ("revision", "checkpoint", "url", "baseline"):
             check.text(name, getattr(self, name), optional=True)
         check.one_of("flow", self.flow, ("pytorch", "engine"))
         check.one_of("device", self.device, ("auto", "cpu", "cuda"))
@@ -139,6 +140,11 @@ class LLMSpec:
         if not self.no_weights:
             return short_name(self.model)
         return f"{short_name(self.model)}-random" + (f"-{self.layers}l" if self.layers else "")
+
+    @property
+    def weights_name(self) -> str:
+        """Specs that have it in common may share a baseline."""
+        return self.baseline or short_name(self.checkpoint or self.name)
 
     @cached_property
     def key(self) -> str:

@@ -10,6 +10,7 @@ from ..core import validation as check
 from ..core.deployment import ModelShape, WeightsConfig
 from ..core.errors import ConfigError
 from ..core.precision import DTYPES, spelled
+from ..core.quantization import Quantization
 from .engine_config import read_engine_config
 from .quant_config import read_quant_config
 from .text import naming, read_json_config
@@ -101,10 +102,16 @@ def read_weights(folder: Path) -> WeightsConfig:
     if engine := read_engine_config(folder):
         return engine
     outer, quantised = read_json_config(folder / "config.json"), read_quant_config(folder)
+    stored = quantised.recipes if quantised else Quantization()
+    if not any(folder.glob("*.safetensors")):
+        stored = Quantization(
+            stored.layout, unknown=stored.unknown or "weights outside safetensors"
+        )
     return WeightsConfig(
         dtype=_dtype(outer) or _dtype(_inner(outer, _TEXT_MODEL)),
         quantization=quantised.quantization if quantised else None,
         kv_cache_dtype=quantised.kv_cache_dtype if quantised else None,
+        stored=stored,
     )
 
 

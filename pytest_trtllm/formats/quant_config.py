@@ -10,7 +10,9 @@ from typing import Any
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.precision import Precision, spelled
+from ..core.quantization import Quantization
 from .bit_widths import BITS, UNQUANTISED
+from .recipes import quantization_of
 from .text import naming, read_json_config
 
 _SYNONYMS = {"no_quant": None, "none": None, "fp8_pb_wo": "fp8_block_scales"}
@@ -25,6 +27,7 @@ class QuantConfig:
 
     path: Path
     quantization: str | None
+    recipes: Quantization
     kv_cache_dtype: str | None = None
     layer_recipes: frozenset[str | None] = frozenset()
     bits: int | None = None
@@ -93,6 +96,7 @@ def _modelopt(path: Path, config: Mapping[str, Any]) -> QuantConfig:
     return QuantConfig(
         path=path,
         quantization=name,
+        recipes=quantization_of(config),
         kv_cache_dtype=algorithm(config.get("kv_cache_quant_algo")) or _cache(config),
         layer_recipes=recipes,
         bits=_narrowest(map(BITS.get, recipes or [name])) if name else None,
@@ -109,6 +113,7 @@ def _transformers(path: Path, config: Mapping[str, Any]) -> QuantConfig:
     return QuantConfig(
         path=path,
         quantization=_method(config, groups),
+        recipes=quantization_of(config),
         kv_cache_dtype=_cache(config),
         bits=_narrowest(widths or [config.get("bits")]),
         aliases=aliases.pop() if len(aliases) == 1 else frozenset(),

@@ -19,6 +19,7 @@ OPTIONS = {
     "checkpoint": ("text", "MODEL", "load this, and judge it against the model's references"),
     "suites": ("text", "A,B", "the suites to run on the model (default: drift)"),
     "dtype": ("text", "A,B", "float32, float16, bfloat16 or auto"),
+    "quantization": ("text", "NAME", "such as fp8; a quantised checkpoint must agree"),
     "tp": ("text", "N,M", "tensor parallel sizes"),
     "pp": ("text", "N,M", "pipeline parallel sizes"),
     "options": ("path", "FILE", "the engine's options, such as an extra_llm_api_options file"),
@@ -49,7 +50,7 @@ OPTIONS = {
     "platform": ("text", "A,B", "this machine's names in `full:NAME/` lines (default: its GPUs')"),
 }
 # Beside --trtllm-model, in place of a config's keys.
-OF_THE_MODEL = ("checkpoint", "suites", "dtype", "tp", "pp", "options", "prompts")
+OF_THE_MODEL = ("checkpoint", "suites", "dtype", "quantization", "tp", "pp", "options", "prompts")
 
 
 def flag(name: str) -> str:

@@ -59,7 +59,10 @@ class RunningTest:
         return case.spec
 
     def llm(self) -> PooledLLM:
-        return self._session.llm(self._runnable(self._case()))
+        llm = self._session.llm(self._runnable(self._case()))
+        if self._case().implied and not llm.deployment.is_export:
+            pytest.skip("the checkpoint is not quantised in a format that we read")
+        return llm
 
     def other_llm(self, model: str | Path | None = None, **fields: Any) -> PooledLLM:
         # Another model's revision, checkpoint and options would not fit.

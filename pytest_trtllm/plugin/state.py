@@ -154,7 +154,9 @@ class State:
     def rows(self) -> Sequence[Row]:
         if self.model is None:
             return read_config(self.option("config") or bundled("suites") / "quick.yaml")
-        shared = {name: self.option(name) for name in ("model", "checkpoint", "options")}
+        shared = {
+            name: self.option(name) for name in ("model", "checkpoint", "quantization", "options")
+        }
         suites: list[tuple[str, Any]] = [(name, {}) for name in self._listed("suites") if name]
         prompts = self.option("prompts")
         grid = itertools.product(self._listed("dtype"), self._sizes("tp"), self._sizes("pp"))

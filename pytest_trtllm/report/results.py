@@ -52,7 +52,9 @@ class Run:
 
     @property
     def compared_something(self) -> bool:
-        return any(result.judged for result in self.results)
+        """A sound export does not make up for engines that were all skipped."""
+        engines = [r for r in self.results if not r.task.startswith("export") or r.status != PASSED]
+        return any(result.judged for result in engines or self.results)
 
     @property
     def troubled(self) -> bool:

@@ -9,7 +9,7 @@ from ..core.capabilities import Capabilities
 from ..core.deployment import Deployment
 from ..core.errors import Inconclusive
 from ..core.precision import Precision
-from ..core.spec import LLMSpec, short_name
+from ..core.spec import LLMSpec
 from ..formats.checkpoints import with_checkpoint
 from ..store.references import Key, References
 from .cases import Case, server_id
@@ -18,7 +18,7 @@ from .session import Session
 
 def baseline_names(spec: LLMSpec, backend: str, precision: Precision) -> list[str]:
     """A server's own baseline, and then the one that it shares until it has its own."""
-    shared = f"{backend}-{short_name(spec.checkpoint or spec.name)}-{precision}"
+    shared = f"{backend}-{spec.weights_name}-{precision}"
     server = server_id(spec.url, spec.server)
     return [f"{shared}-{server}", shared] if server else [shared]
 
@@ -99,5 +99,5 @@ def _outranks(session: Session, case: Case, wide: Deployment, key: Key) -> bool:
     return (
         narrow.declared_precision == wide.declared_precision
         and spec.server_id == ours.server_id
-        and (case.task is None or session.bind(narrow, case.task)[1] == key)
+        and (case.task is None or key in session.keys(narrow, case.task))
     )

@@ -12,9 +12,10 @@ from typing import Any
 from ..core.capabilities import DEFAULT_BACKEND, SERVER_BACKEND, capabilities_of, check_backend
 from ..core.errors import ConfigError
 from ..core.frozen import digest
-from ..core.spec import LLMSpec, short_name
+from ..core.spec import LLMSpec
 from ..formats.checkpoints import with_checkpoint
 from ..formats.config import Row
+from ..formats.model_config import read_weights
 from ..formats.specs import build_spec
 from ..formats.text import naming
 from ..store.files import safe_name
@@ -31,6 +32,7 @@ class Case:
     """One test's spec. `backends`, if any, are the only ones able to run it.
 
     `server` is the id of its server, even in a run whose backend leaves that out of the spec.
+    An `implied` one was not asked for, and is skipped where its checkpoint is no export.
     """
 
     spec: LLMSpec
@@ -39,6 +41,7 @@ class Case:
     task: Task | None = None
     name: str = ""
     server: str | None = None
+    implied: bool = False
 
     @property
     def group(self) -> str:
@@ -49,7 +52,7 @@ class Case:
     @property
     def weights(self) -> str:
         """The same for all tests that may share a baseline."""
-        return safe_name(f"{self.spec.name}-{short_name(self.spec.checkpoint or self.spec.name)}")
+        return safe_name(f"{self.spec.name}-{self.spec.weights_name}")
 
 
 def server_id(url: str | None, command: Sequence[str]) -> str | None:
@@ -109,7 +112,13 @@ class Planner:
             return Case(spec, tuple(backends), server=server)
 
     def suite_cases(self, rows: Sequence[Row]) -> list[Case]:
-        cases = told_apart([case for row in rows for case in self._row_cases(row)])
+        every = [case for row in rows for case in self._row_cases(row)]
+        # What needs no engine is asked once for a checkpoint, however many rows it has.
+        once = {
+            at if case.task and case.task.needs_engine else (case.spec.key, case.task): case
+            for at, case in enumerate(every)
+        }
+        cases = told_apart(list(once.values()))
         seen: Counter[tuple[str | None, str]] = Counter()
         for index, case in enumerate(cases):
             count = seen[case.suite, case.name] = seen[case.suite, case.name] + 1
@@ -124,16 +133,28 @@ class Planner:
             prompted = {name for name, _ in named if "prompts" in suites.settings_of(name)}
             if row.prompts and not prompted:
                 raise ConfigError("none of the suites takes prompts; add drift or similarity")
-            for suite, settings in named:
+            implied = row.suites is Row.suites and self._may_be_export(plain.spec)
+            for suite, settings in [*[("export", {})] * implied, *named]:
                 if row.prompts and suite in prompted:
                     settings = {"prompts": row.prompts, **settings}
                 for task in self._suite_tasks(suite, settings, row.base):
                     case = replace(plain, spec=task.spec_for(plain.spec), suite=suite, task=task)
+                    if not task.needs_engine:
+                        case = replace(case, backends=(), server=None, implied=implied)
                     variant = task.name.removeprefix(suite).strip("-_")
                     variant = "" if suites.ALIASES.get(variant) == suite else variant
                     name = "-".join(filter(None, (case.group, variant and safe_name(variant))))
                     cases.append(replace(case, name=name))
         return cases
+
+    def _may_be_export(self, spec: LLMSpec) -> bool:
+        """Of one that is still on the hub, only the run can tell."""
+        if not spec.checkpoint or spec.oracle != "transformers":
+            return False
+        folder = self.models.local(spec.checkpoint)
+        return (
+            bool(read_weights(folder).stored.recipes) if folder and folder.is_dir() else not folder
+        )
 
     def _suite_tasks(self, suite: str, settings: Mapping[str, Any], base: Path) -> list[Task]:
         key = (suite, repr(settings), base)

@@ -6,15 +6,28 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..core.errors import ConfigError, StaleReference
+from ..core.errors import ConfigError, Inconclusive, StaleReference
 from ..core.frozen import digest, thaw
-from ..core.verdict import ACCEPTED, HARD_FAILURE, NOTICE, Finding, Result, Verdict
+from ..core.verdict import (
+    ACCEPTED,
+    HARD_FAILURE,
+    INCONCLUSIVE,
+    NOTICE,
+    PASSED,
+    RECORDED,
+    REGRESSION,
+    Finding,
+    Result,
+    Verdict,
+)
 from ..gates import accepting
-from ..gates.rules import decide, deciding, fails, note
+from ..gates.rules import decide, deciding, fails, note, of_kind
 from ..runtime.conflicts import check_lengths
+from ..runtime.exports import ExportHandle
 from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
 from ..tasks import signatures
+from ..tasks.export import Export
 from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name
 from .checkpoint_text import text_differences
@@ -24,6 +37,8 @@ from .session import Session, required_lengths
 
 FALSE_ALARMS_PER_RUN = 0.01
 _NO_REFERENCE = Reference((), {}, {})
+_EXPORT = Export()
+_WORST = (REGRESSION, INCONCLUSIVE, RECORDED, PASSED)
 _UNSIGNED = Finding(
     "the reference has no signatures, which show smaller faults; --trtllm-record adds them and "
     "keeps its baselines",
@@ -55,6 +70,9 @@ class Checker:
         if differences := text_differences(self.session.pool, llm.deployment):
             verdict = decide("checkpoint text", [Finding(*differences, HARD_FAILURE, "differs")])
             return verdict, Result(**thaw(verdict) | names, backend=llm.spec.backend, device="none")
+        if not task.needs_engine:
+            llm = ExportHandle(self.session.pool, llm.deployment)
+        keys = self.session.keys(llm.deployment, task)
         task, key = self.session.bind(llm.deployment, task)
         reference = self.reference(llm, task, key)
         if lengths := required_lengths(reference):
@@ -62,6 +80,13 @@ class Checker:
         info = llm.info
         tokens, started = llm.generated_tokens, time.monotonic()
         findings = self._findings(llm, task, key, JudgeInputs(reference, None, self.alpha))
+        if keys[1:] and key == keys[1]:
+            findings = self._with_original(llm, task, keys[0], [*findings, _own(reference)])
+        elif keys[1:]:
+            advice = (
+                f"this export has no oracle of its own yet; to record it: {self.record_command}"
+            )
+            findings = [replace(f, summary=advice) if f.rule == "no-floor" else f for f in findings]
         if (oracle := reference.provenance.get("oracle", "transformers")) != "transformers":
             findings.append(note(f"the oracle is {oracle}, not float32 transformers"))
         if signatures.lacking(task, reference, llm.deployment.shape):
@@ -87,6 +112,8 @@ class Checker:
         found = references.find(key)
         due = not found or signatures.lacking(task, found, llm.deployment.shape)
         if due and self.session.settings.record:
+            if key.is_dequantised and not found:
+                self._refuse_damage(llm, "Its own oracle was not recorded")
             self.session.record(llm.deployment, task, key)
             found = references.find(key)
         if not found:
@@ -110,6 +137,7 @@ class Checker:
     ) -> list[Finding]:
         references, info = self.session.references, llm.info
         if key and self.session.settings.accept:
+            self._refuse_damage(llm, "It was not accepted")
             name = baseline_name(
                 references, key, llm.spec, info.backend, info.precision, accepting=True
             )
@@ -123,6 +151,37 @@ class Checker:
                     return self._accept(llm, key, name, examine(llm, task, inputs))
         baseline = self.baseline(llm, key, inputs.reference) if key else None
         return self.with_changes(llm, examine(llm, task, replace(inputs, baseline=baseline)))
+
+    def _with_original(
+        self, llm: PooledLLM, task: Task, key: Key, findings: list[Finding]
+    ) -> list[Finding]:
+        """A baseline from the original's oracle, which exports may share, is judged too.
+
+        The worse of the two stands.
+        """
+        info, references, named = llm.info, self.session.references, llm.spec.baseline
+        name = baseline_name(references, key, llm.spec, info.backend, info.precision)
+        if not references.find(key, name) and not (named and self.session.settings.accept):
+            lacking = Finding(f"the baseline {named} is not accepted yet", kind=NOTICE)
+            return [*findings, lacking] if named else findings
+        inputs = JudgeInputs(self.reference(llm, task, key), None, self.alpha)
+        other = [*self._findings(llm, task, key, inputs), note(f"judged by the baseline {name}")]
+        worse, better = sorted(
+            (findings, other), key=lambda found: _WORST.index(decide("", found).status)
+        )
+        return [*worse, *of_kind(better, NOTICE), note(f"also: {decide('', better).summary}")]
+
+    def _refuse_damage(self, llm: PooledLLM, consequence: str) -> None:
+        """An engine runs a damaged export as faithfully as a sound one."""
+        if llm.deployment.is_export and not self.session.settings.accept_reason:
+            files = ExportHandle(self.session.pool, llm.deployment)
+            task, _ = self.session.bind(llm.deployment, _EXPORT)
+            verdict = examine(files, task, JudgeInputs(_NO_REFERENCE, None, self.alpha)).verdict()
+            if verdict.status != PASSED:
+                raise Inconclusive(
+                    f"the export is damaged: {verdict.summary}\n{consequence}. Export it again; "
+                    "or, if that is intended, say why with --trtllm-accept and --trtllm-accept-reason"
+                )
 
     def with_changes(self, llm: PooledLLM, run: Examination) -> list[Finding]:
         """Its findings. A regression's say what differs from the run that it was held against."""
@@ -160,6 +219,12 @@ class Checker:
         summary = f"accepted as the baseline in {path}"
         accepted = replace(deciding(findings), kind=ACCEPTED, rule="accepted", summary=summary)
         return [accepted, *findings, *_replacing(name, run)]
+
+
+def _own(reference: Reference) -> Finding:
+    simulated = ", and the floor simulates its activations and KV cache"
+    own = "the oracle is the export's own dequantised weights"
+    return note(own + simulated * reference.facts["simulated"])
 
 
 def _replacing(name: str, run: Examination) -> list[Finding]:

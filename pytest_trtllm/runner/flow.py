@@ -5,12 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from ..core.deployment import Deployment
 from ..core.llm import LLM
 from ..core.measurements import Measurements
+from ..core.precision import Precision
 from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, NOTICE, Finding, Verdict
 from ..formats.quant_config import fewest_bits
 from ..gates.rules import decide, deciding, of_kind
+from ..store.references import Reference
 from ..tasks.task import BaselineCandidate, JudgeInputs, Task
 
 
@@ -41,8 +45,25 @@ class Examination:
         return self.task.candidate(self.measured, self.inputs) if sound else None
 
 
+def covered_by_own_oracle(deployment: Deployment) -> dict[str, Any]:
+    """The facts of its reference: the formats that it stands for, and whether floors have some."""
+    formats = deployment.spec.quantization, deployment.cache and deployment.cache_dtype
+    return {"covers": list(filter(None, formats)), "simulated": deployment.is_rounded}
+
+
+def beyond(reference: Reference, precision: Precision) -> Precision:
+    """What is left of a precision that the reference does not stand for."""
+    covers = reference.facts.get("covers", ())
+    left = {n: None for n in ("quantization", "kv_cache_dtype") if getattr(precision, n) in covers}
+    # Only the half floors are simulated, and float16 adds nothing to 8 bits.
+    if reference.facts.get("simulated") and precision.dtype == "float32":
+        return replace(precision, dtype="float16", **left)  # type: ignore[arg-type]
+    return replace(precision, **left)  # type: ignore[arg-type]
+
+
 def examine(llm: LLM, task: Task, inputs: JudgeInputs) -> Examination:
-    info, weights = llm.info, Path(llm.deployment.weights_dir)
+    info = replace(llm.info, precision=beyond(inputs.reference, llm.info.precision))
+    weights = Path(llm.deployment.weights_dir)
     bits = fewest_bits(info.precision, weights if weights.is_dir() else None)
     found = Examination(task, Measurements(info, llm.deployment.shape, bits), inputs)
     while (repeat := deciding(found.findings).repeat) is not None:

@@ -19,13 +19,14 @@ from ..core.spec import LLMSpec
 from ..runtime.handles import PooledLLM, TrustedEngine, WorkerOracle
 from ..runtime.launcher import may_leave_host
 from ..runtime.pool import Pool
-from ..runtime.resolver import Resolver, original
+from ..runtime.resolver import Resolver, for_oracle
 from ..store.datasets import Datasets
 from ..store.fingerprints import Fingerprints
 from ..store.models import Models
 from ..store.references import Key, Reference, References, baselines_of
 from ..tasks import signatures
 from ..tasks.task import Context, Task
+from .flow import covered_by_own_oracle
 from .provenance import provenance
 
 
@@ -42,7 +43,7 @@ class Session:
         self._datasets = Datasets(settings, progress)
         self._upcoming: dict[str, list[Task | None]] = {}
         self._resolved: dict[str, str] = {}
-        self._bound: dict[tuple[Task, str], tuple[Task, Key | None]] = {}
+        self._bound: dict[tuple[Task, str], tuple[Task, list[Key]]] = {}
 
     def expect(self, spec: LLMSpec, task: Task | None) -> None:
         """Note a selected test. `task` is None for a test whose work is only known as it runs."""
@@ -74,7 +75,19 @@ class Session:
         self.resolver.close()
 
     def bind(self, deployment: Deployment, task: Task) -> tuple[Task, Key | None]:
-        """The task fitted to this deployment, and the key of its reference if it needs one."""
+        """The task fitted to this deployment, and the key of its reference if it needs one.
+
+        That is of the export's own oracle, if it is recorded or about to be.
+        """
+        bound, keys = self._fitted(deployment, task)
+        own = keys[1:] and (self.settings.record or self.references.find(keys[1]))
+        return bound, keys[bool(own)] if keys else None
+
+    def keys(self, deployment: Deployment, task: Task) -> list[Key]:
+        """Of the original's oracle and then, where there can be one, of the export's own."""
+        return self._fitted(deployment, task)[1]
+
+    def _fitted(self, deployment: Deployment, task: Task) -> tuple[Task, list[Key]]:
         if (task, deployment.spec.key) not in self._bound:
             prints = self.pool.fingerprints
             context = Context(
@@ -83,7 +96,11 @@ class Session:
             bound = task.bind(context)
             spec, folder = deployment.spec, Path(deployment.model_dir)
             key = key_of(spec.name, folder, bound, prints, spec.oracle)
-            self._bound[task, deployment.spec.key] = bound, key
+            keys = [key] if key else []
+            if key and deployment.has_own_oracle and not bound.against_original:
+                export = prints.model(Path(deployment.weights_dir)) | {"tokenizer": ""}
+                keys.append(key.dequantised(digest([export, deployment.cache])))
+            self._bound[task, deployment.spec.key] = bound, keys
         return self._bound[task, deployment.spec.key]
 
     def _siblings(self, deployment: Deployment) -> Iterator[tuple[Task, Key]]:
@@ -119,14 +136,16 @@ class Session:
         if not self._peek(key):
             self._model_changes(deployment, key)
         missing = {
-            k.stem: (t, k) for t, k in self._siblings(deployment) if self._due(deployment, t, k)
+            k.stem: (t, k)
+            for t, k in self._siblings(deployment)
+            if k.is_dequantised == key.is_dequantised and self._due(deployment, t, k)
         }
         # Never wait for another run's lock while holding GPUs that it may be waiting for.
         self.pool.release_gpus()
         with self.references.guard(key.model, f"recording {key.model}"):
             if not self._due(deployment, task, key):
                 return
-            with self.oracle(deployment) as oracle:
+            with self.oracle(deployment, key) as oracle:
                 self._record(oracle, deployment, task, key)
                 for other, other_key in missing.values():
                     with suppress(TrtllmError):
@@ -154,11 +173,11 @@ class Session:
         ]
 
     @contextmanager
-    def oracle(self, deployment: Deployment) -> Iterator[WorkerOracle]:
+    def oracle(self, deployment: Deployment, key: Key | None = None) -> Iterator[WorkerOracle]:
         if deployment.spec.oracle == "engine":
             yield TrustedEngine(self.pool.running(deployment.spec) or self.pool.load(deployment))
             return
-        with self.pool.oracle(original(deployment)) as loaded:
+        with self.pool.oracle(for_oracle(deployment, bool(key and key.is_dequantised))) as loaded:
             yield WorkerOracle(loaded)
 
     def _record(self, oracle: WorkerOracle, deployment: Deployment, task: Task, key: Key) -> None:
@@ -166,13 +185,15 @@ class Session:
         reference = self.references.find(key)
         notices = [] if reference else self._model_changes(deployment, key)
         print(f"\nrecording {key.model} {key.task}", file=self.progress, flush=True)
-        reference = reference or self._rows(oracle, deployment, task)
+        reference = reference or self._rows(oracle, deployment, task, key)
         if signatures.lacking(task, reference, deployment.shape):
             reference = signatures.record(oracle, task, reference, deployment.shape)
         self.references.save(key, reference)
         self.recorded[key.stem] = notices
 
-    def _rows(self, oracle: WorkerOracle, deployment: Deployment, task: Task) -> Reference:
+    def _rows(
+        self, oracle: WorkerOracle, deployment: Deployment, task: Task, key: Key
+    ) -> Reference:
         oracle.lengths.clear()
         recording = task.record(oracle)
         lengths = {"demand": RequiredLengths.of(oracle.lengths)} if oracle.lengths else {}
@@ -180,7 +201,8 @@ class Session:
         made = self.provenance(oracle.info, spec if trusted else None)
         made["oracle"] = "a trusted engine" if trusted else "transformers"
         made["revision"] = spec.revision
-        facts = thaw({**recording.facts, **lengths})
+        covered = covered_by_own_oracle(deployment) if key.is_dequantised else {}
+        facts = thaw({**recording.facts, **lengths, **covered})
         return Reference(thaw(recording.rows), facts, made)
 
 

@@ -49,6 +49,7 @@ class Resolver:
                 shape=replace(shape, end_ids=read_end_ids(model, weights)),
                 model_dir=str(model),
                 weights_dir=str(weights),
+                original=read_weights(model),
                 weights=read_weights(weights),
                 tokenizer_dir=str(weights if has_tokenizer(weights) else model),
                 convert_script=str(script) if script else None,
@@ -72,9 +73,9 @@ class Resolver:
             self._synthetic.pop().lock.release()
 
 
-def original(deployment: Deployment) -> Deployment:
-    """With nothing of the checkpoint, for the oracle."""
+def for_oracle(deployment: Deployment, dequantised: bool = False) -> Deployment:
+    """With nothing of the checkpoint but, if `dequantised`, its numbers."""
     model = deployment.model_dir
     shape = replace(deployment.shape, end_ids=read_end_ids(Path(model), Path(model)))
-    weights = read_weights(Path(model))
-    return replace(deployment, shape=shape, weights=weights, weights_dir=model, tokenizer_dir=model)
+    found = replace(deployment, shape=shape, tokenizer_dir=model)
+    return found if dequantised else found.unquantised()

@@ -40,6 +40,14 @@ class Key:
         folder, task = _fitted(self.model, _LONGEST_FOLDER), _fitted(self.task, _LONGEST_TASK)
         return f"{folder}/{task}.{digest(self.fingerprint, 8)}"
 
+    def dequantised(self, export: str) -> Key:
+        """For the oracle of an export, by a digest of its content."""
+        return Key(self.model, f"{self.task}-dequantised", {**self.fingerprint, "export": export})
+
+    @property
+    def is_dequantised(self) -> bool:
+        return "export" in self.fingerprint
+
 
 @dataclass(frozen=True)
 class Reference:

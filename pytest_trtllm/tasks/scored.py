@@ -69,6 +69,7 @@ class ScoredTask(Task):
         check_budget("budget", budget)
         self.name = name
         self.budget = budget
+        self.against_original = budget is not None
 
     @abstractmethod
     def bind(self, context: Context) -> ScoredTask: ...

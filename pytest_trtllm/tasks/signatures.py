@@ -41,6 +41,9 @@ def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) 
     paths = [OraclePath.from_row(*pair) for pair in zip(reference.rows, requests, strict=True)]
     dtypes = [dtype for dtype in oracle.dtypes if dtype in reference.facts["variants"]]
     names = [*(PROBES if task.probed else ()), *(dtypes if shape.is_moe else ())]
+    if reference.facts.get("simulated"):
+        # These are smaller roundings than the engine's own, or the very same.
+        names = [name for name in names if name in PROBES and not PROBES[name].partial]
     moves = oracle.probe(requests, [row["ids"] for row in reference.rows], names)
     rows: list[dict[str, Any]] = [{"probes": {}, "noise": {}, "rerouted": {}} for _ in paths]
     for name, (_, each) in moves.items():

@@ -32,7 +32,7 @@ _OURS = {
     "sampler": "sampler.suite:Sampling",
     "lora": "lora.suite:from_config",
     "beams": "beams:from_config",
-    "export": "export.suite:Export",
+    "export": "export:from_config",
     "mmlu": "benchmarks.mmlu:Mmlu",
     "gsm8k": "benchmarks.gsm8k:Gsm8k",
     "passkey": "benchmarks.passkey:from_config",

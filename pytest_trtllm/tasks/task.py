@@ -72,6 +72,10 @@ class Task(ABC):
     notices: Sequence[str] = ()
     # Whether its reference gets the signatures of the probes.
     probed = False
+    # Without one, `measure` gets the checkpoint's files.
+    needs_engine = True
+    # Whether it asks what quantisation costs, which an export's own oracle would leave out.
+    against_original = False
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         """The spec that this task needs, where the user's own will not do. Asked at collection."""

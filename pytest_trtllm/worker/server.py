@@ -20,8 +20,9 @@ from typing import Any, NoReturn
 
 from ..backends.base import Backend
 from ..core.capabilities import backend_class, chosen_backend
-from ..core.deployment import Deployment
+from ..core.deployment import Deployment, ModelShape
 from ..core.llm import EngineInfo
+from ..core.quantization import Quantization, TensorFault
 from . import messages, process_tree
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
@@ -35,6 +36,7 @@ _BACKEND_CALLS = {
     "force_decode",
     "probe",
     "slopes",
+    "cost",
     "close",
 }
 
@@ -58,6 +60,14 @@ class Service:
         from ..backends.text_comparison import compare
 
         return compare(model, checkpoint, trusted)
+
+    def compare_tensors(
+        self, model: str, theirs: Quantization, export: str, ours: Quantization, shape: ModelShape
+    ) -> tuple[int, list[TensorFault]]:
+        from ..backends.quantized.checkpoint import Checkpoint
+        from ..backends.quantized.comparison import compare
+
+        return compare(Checkpoint(model, theirs), Checkpoint(export, ours), shape)
 
     def load(self, deployment: Deployment) -> EngineInfo:
         # An engine before this one must give back its memory first.

@@ -9,7 +9,6 @@ from pytest_trtllm import LLMSpec
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.runner.checkpoint_text import text_differences
 from pytest_trtllm.runner.session import Session
-from pytest_trtllm.runtime.resolver import original
 
 from ..backends.test_text_comparison import copy_of, edit
 
@@ -53,7 +52,7 @@ def test_other_end_ids_are_named_and_reach_the_engine_alone(resolved, export, en
     assert details[0].startswith(line)
     assert summary.endswith(line.partition(":")[0])
     assert deployment.shape.end_ids == ends
-    assert original(deployment).shape.end_ids == (1, 2)
+    assert for_oracle(deployment).shape.end_ids == (1, 2)
 
 
 @pytest.mark.parametrize("export", [([1], [2, 1]), ([1, 2], None), (None, [1, 2]), (ENGINE, None)])

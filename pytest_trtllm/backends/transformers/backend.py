@@ -18,6 +18,7 @@ from ...core.generation import GenerationOutput, Request
 from ...core.llm import FEATURES
 from ...core.precision import Precision
 from ..base import Backend
+from ..quantized import simulation
 from ..tokenizer import Tokenizer
 from . import faults, loading
 from .engine import Engine
@@ -44,11 +45,12 @@ class TransformersBackend(Backend):
             lacking.add("cached_tokens")
         if deployment.shape.encoder_decoder:
             lacking |= {"context_logits", "prompt_logprobs"}
+        cache = deployment.cache_dtype if deployment.cache else None
         tf32 = device == "cuda" and self.spec.options.get("tf32", False)
         self.info = loading.info(
             deployment,
             device,
-            precision=Precision(deployment.dtype, self.spec.quantization, tf32=tf32),
+            precision=Precision(deployment.dtype, self.spec.quantization, cache, tf32),
             features=sorted(FEATURES - lacking),
             max_logprobs=100,
             tokens_per_block=self.engine.tokens_per_block,
@@ -110,7 +112,11 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
     if "attention" in options:
         placement["attn_implementation"] = options["attention"]
     folder = deployment.engine_dir or deployment.weights_dir
-    model = loading.load_model(folder, deployment.dtype, spec.trust_remote_code, **placement)
+    if deployment.weights.stored.recipes:
+        model = loading.load_dequantised(deployment, folder, deployment.dtype, **placement)
+    else:
+        model = loading.load_model(folder, deployment.dtype, spec.trust_remote_code, **placement)
+    simulation.simulate(model, deployment)
     tokenizer = Tokenizer(deployment.tokenizer_dir, spec.trust_remote_code)
     slots = spec.lora and Slots(model, deployment.shape, spec.lora)
     parts = model, tokenizer, deployment.shape.end_ids, slots
@@ -126,18 +132,21 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
 def _check(deployment: Deployment) -> None:
     spec = deployment.spec
     foreign = [name for name in spec.options if name not in OPTIONS]
-    if spec.kv_cache_dtype not in (None, "auto", deployment.dtype):
+    if spec.kv_cache_dtype not in (None, "auto", deployment.dtype) and not deployment.cache:
         foreign.append(f"kv_cache_dtype={spec.kv_cache_dtype}")
     if foreign:
         raise Unsupported(
             f"the transformers backend cannot honour {', '.join(foreign)}; its options are "
             f"{', '.join(OPTIONS)}. Limit this row with `backends: [tensorrt-llm]`"
         )
+    if spec.world_size > 1 and (deployment.weights.stored.recipes or deployment.cache):
+        raise Unsupported("the transformers backend runs exports and FP8 caches with tp=1, pp=1")
+    if (stored := deployment.weights.stored).unknown and stored.layout == "modelopt":
+        raise Unsupported(f"{deployment.weights_dir}: cannot read {stored.unknown}; use its engine")
     check.whole("threads", spec.options.get("threads"), 1, optional=True)
     check.flag("tf32", spec.options.get("tf32", False))
 
 
 def _native(deployment: Deployment) -> bool:
-    """Whether the checkpoint is already quantised, in a way that transformers loads."""
-    config = loading.load_config(deployment.weights_dir, deployment.spec.trust_remote_code)
-    return bool(getattr(config, "quantization_config", None))
+    """Whether the checkpoint is already quantised."""
+    return bool(deployment.weights.quantization)

@@ -11,6 +11,7 @@ import transformers
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, Unavailable, Unsupported
 from ...core.llm import EngineInfo
+from ..quantized.checkpoint import Checkpoint
 from . import anatomy
 
 _RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -59,12 +60,33 @@ def model_class(config: Any) -> Any:
     )
 
 
+def load_dequantised(deployment: Deployment, configured: str, dtype: str, **options: Any) -> Any:
+    """The weights of `weights_dir`, in the model that the folder `configured` describes."""
+    folder, trusted = deployment.weights_dir, deployment.spec.trust_remote_code
+    config = load_config(configured, trusted)
+    # Some exporters untie the head, to rotate or quantise it.
+    tied = getattr(load_config(folder, trusted), "tie_word_embeddings", False)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+        part.tie_word_embeddings = tied
+    export = Checkpoint(folder, deployment.weights.stored)
+    original = deployment.original.stored
+    layout = export if original.unknown else Checkpoint(deployment.model_dir, original)
+    state = export.state(layout, getattr(torch, dtype))
+    return load_model(folder, dtype, trusted, config=config, state_dict=state, **options)
+
+
 def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()
-    config = load_config(folder, trust_remote_code)
+    config = options.get("config") or load_config(folder, trust_remote_code)
+    loader = model_class(config)
+    if "state_dict" in options:
+        # An auto class wants a folder, and would read the weights there.
+        with torch.device("meta"):
+            loader = type(loader.from_config(config, trust_remote_code=trust_remote_code))
     try:
-        model, found = model_class(config).from_pretrained(
-            folder,
+        model, found = loader.from_pretrained(
+            None if "state_dict" in options else folder,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             **{DTYPE_ARGUMENT: getattr(torch, dtype)},

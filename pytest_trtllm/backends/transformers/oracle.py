@@ -18,7 +18,8 @@ from ...core.llm import FEATURES
 from ...core.precision import Precision
 from ...core.sampling import OutputConfig, SamplingConfig
 from ..base import Backend
-from . import loading, oracle_model, signatures
+from ..quantized import simulation
+from . import cost, loading, oracle_model, signatures
 from .batch import Row
 from .continuation import Continuation, top_logprobs
 from .engine import Engine, decode
@@ -32,7 +33,10 @@ Steps = Sequence[Logprobs]
 
 
 class OracleBackend(Backend):
-    """Holds the model in one precision at a time."""
+    """Holds the model in one precision at a time.
+
+    In half precision it also rounds the activations and the KV cache, where the engine will.
+    """
 
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment)
@@ -69,7 +73,7 @@ class OracleBackend(Backend):
             chosen = [(step[token], batched[token]) for token, step, batched in pairs]
             if not all(math.isfinite(read) for read, _ in chosen):
                 raise EngineError(
-                    f"the model in {self.deployment.model_dir} gives NaN or infinity even in "
+                    f"the model in {self.deployment.weights_dir} gives NaN or infinity even in "
                     "float32, so it cannot be a reference; check its weights"
                 )
             if any(abs(read - batched) > _SAME for read, batched in chosen):
@@ -89,6 +93,10 @@ class OracleBackend(Backend):
     ) -> Sequence[Mapping[str, list[float]]]:
         return signatures.slopes(self.engine("float32"), requests, tokens, weights)
 
+    def cost(self, passages: Sequence[str], tokens: int) -> Any:
+        texts = [torch.tensor(self.encode(passage)[:tokens]) for passage in passages]
+        return cost.measure(self.deployment, self.device, texts)
+
     def force_decode(
         self, requests: Sequence[Request], paths: Paths, dtype: str
     ) -> Mapping[str, list[Steps]]:
@@ -107,7 +115,9 @@ class OracleBackend(Backend):
         runs = {"batched decode": _decode(engine, rows, paths)}
         with oracle_model.eager_attention(engine.model):
             runs["eager attention"] = _read(engine, rows, paths)
-        with oracle_model.split_sums(engine.model):
+        with oracle_model.split_sums(engine.model) as hooks:
+            if self.deployment.cache:
+                hooks.enter_context(simulation.round_queries(engine.model))
             runs["split sums"] = _read(engine, rows, paths)
         return runs
 
@@ -116,8 +126,10 @@ class OracleBackend(Backend):
             self._loaded = None
             gc.collect()
             torch.cuda.empty_cache()
-            folder, shape = self.deployment.model_dir, self.deployment.shape
-            model = oracle_model.load(folder, dtype, self.device, self.spec.trust_remote_code)
+            model = oracle_model.load(self.deployment, dtype, self.device)
+            shape = self.deployment.shape
+            if dtype != "float32":
+                simulation.simulate(model, self.deployment)
             engine = Engine(model, self.tokenizer, shape.end_ids, PlainAdapters(model, shape))
             self._loaded = dtype, engine
         return self._loaded[1]

@@ -15,19 +15,27 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from ...core.deployment import Deployment
 from ...core.errors import Unsupported
 from . import anatomy, loading
 
 
-def load(folder: str, dtype: str, device: str, trusted: bool) -> Any:
-    options = _dequantising(folder, trusted)
-    held = _stored_dtype(folder) if dtype == "float32" and not options else dtype
+def load(deployment: Deployment, dtype: str, device: str) -> Any:
+    """An export takes its original's config, so that an engine that follows a wrong one drifts."""
+    folder, trusted = deployment.weights_dir, deployment.spec.trust_remote_code
+    options: dict[str, Any] = {}
     if device == "cuda":
         from accelerate.utils import get_max_memory
 
         # Leave a fifth of each device for activations and the layer that is in float32.
         limits = {place: int(0.8 * free) for place, free in get_max_memory().items()}
         options |= {"device_map": "auto", "max_memory": limits}
+    if deployment.weights.stored.recipes:
+        return loading.load_dequantised(deployment, deployment.model_dir, dtype, **options)
+    options |= _dequantising(folder, trusted)
+    plain = dtype == "float32" and "quantization_config" not in options
+    held = _stored_dtype(folder) if plain else dtype
+    options["config"] = loading.load_config(deployment.model_dir, trusted)
     model = loading.load_model(folder, held, trusted, **options)
     if getattr(model, "is_quantized", False) and "quantization_config" not in options:
         try:
@@ -76,7 +84,7 @@ def _dequantising(folder: str, trusted: bool) -> dict[str, Any]:
 
     stored = getattr(loading.load_config(folder, trusted), "quantization_config", None)
     if (Path(folder) / "hf_quant_config.json").exists():
-        raise _no_oracle(folder, "it is a ModelOpt checkpoint")
+        raise _no_oracle(folder, "it is a ModelOpt checkpoint in a format that we do not read")
     if not stored:
         return {}
     config = AutoQuantizationConfig.from_dict(dict(stored))

@@ -16,7 +16,7 @@ from ...core.verdict import PASSED, REGRESSION
 from ...gates.rules import decide
 from ...runner.checker import Checker
 from ...runner.checkpoint_text import text_differences
-from ...runner.flow import examine
+from ...runner.flow import beyond, examine
 from ...runtime.handles import PooledLLM
 from ...runtime.pool import Loaded
 from ...store.references import Reference
@@ -67,7 +67,7 @@ class Trials:
             return JudgeInputs(self.reference, self._first[1], self.checker.alpha)
         baseline = self.checker.baseline(llm, self.key, self.reference) if self.key else None
         self._first = self._first or (precision, baseline)
-        if precision.quantized and not baseline:
+        if beyond(self.reference, precision).quantized and not baseline:
             # Less quantised than the failing run, so it should be no worse than that one's.
             baseline = self._first[1]
         return JudgeInputs(self.reference, baseline, self.checker.alpha)

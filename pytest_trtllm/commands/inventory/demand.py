@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ...core.deployment import Deployment
 from ...core.errors import TrtllmError
-from ...formats.model_config import read_shape
+from ...formats.checkpoints import with_checkpoint
+from ...formats.model_config import read_shape, read_weights
 from ...runner.baselines import baseline_names
 from ...runner.cases import Case
 from ...runner.session import Session
@@ -62,10 +63,13 @@ def _files(session: Session, case: Case) -> list[str]:
     deployment = Deployment(
         spec=spec, shape=shape, model_dir=place, weights_dir=place, tokenizer_dir=place
     )
+    weights = session.models.locate(spec.checkpoint) if spec.checkpoint else folder
+    if weights.is_dir():
+        spec, stated = with_checkpoint(spec, weights), read_weights(weights)
+        found = {"weights_dir": str(weights), "weights": stated, "original": read_weights(folder)}
+        deployment = replace(deployment, spec=spec, **found)  # type: ignore[arg-type]
     assert case.task
-    _, key = session.bind(deployment, case.task)
-    if key is None:
-        return []
+    keys = session.keys(deployment, case.task)
     precisions = [replace(deployment.declared_precision, tf32=tf32) for tf32 in (False, True)]
     names = [name for one in precisions for name in baseline_names(spec, spec.backend, one)]
-    return [file_name(key, name) for name in (None, *names)]
+    return [file_name(key, name) for key in keys for name in (None, *names)]

@@ -31,6 +31,7 @@ class Comparison:
     """`texts` spells tokens for messages. `crossings` is how many a pass needs.
 
     With `envelope`, the steps' floors are the worst of several healthy runs of the same steps.
+    `simulated` floors have the engine's quantised activations or KV cache in them.
     `is_moe` is for a mixture of experts whose steps do not know their routers' near-ties.
     """
 
@@ -40,6 +41,7 @@ class Comparison:
     alpha: float
     has_floor: bool = True
     has_baseline: bool = False
+    simulated: bool = False
     envelope: bool = False
     texts: Mapping[int, str] = field(default_factory=dict)
     crossings: int = 0

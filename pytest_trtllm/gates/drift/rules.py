@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, NEEDS_BASELINE, PASSED, REGRESSION, Finding
+from ...core.verdict import (
+    HARD_FAILURE,
+    INCONCLUSIVE,
+    NEEDS_BASELINE,
+    NOTICE,
+    PASSED,
+    REGRESSION,
+    Finding,
+)
 from .. import accepting, outliers
 from ..distance import EPSILON, is_finite, regret
 from ..rules import Rule
@@ -143,12 +151,17 @@ def _unfailable(run: Comparison | Stored) -> str | None:
 
 
 def _high_floor(run: Comparison) -> str | None:
-    if run.has_baseline or run.noise <= HIGH_FLOOR:
+    if run.has_baseline or run.simulated or run.noise <= HIGH_FLOOR:
         return None
     return (
         f"the floor of {run.noise:.2g} in {run.precision.lowest} is so high that gross faults "
         "could pass; use float16, or run a version that you trust once with --trtllm-accept"
     )
+
+
+def _coarse(run: Comparison) -> str | None:
+    high = f"quantising as it runs gives a floor of {run.noise:.2g}, so only gross faults show"
+    return high if run.simulated and run.noise > HIGH_FLOOR else None
 
 
 def _within(run: Comparison | Stored) -> str:
@@ -177,6 +190,7 @@ RULES: tuple[Rule[Comparison], ...] = (
     Rule("unfailable", INCONCLUSIVE, _unfailable, "No drift at all could reach the limit"),
     Rule("blind", INCONCLUSIVE, _blind, f"The floor is above {BLIND_FLOOR}"),
     Rule("high-floor", NEEDS_BASELINE, _high_floor, f"The floor is above {HIGH_FLOOR}"),
+    Rule("coarse", NOTICE, _coarse, "So is a simulated one, which no baseline would lower"),
     Rule("within-limit", PASSED, _within, "No rule above found anything"),
 )
 # Those that `--margin` and `--far-out` bear on.

@@ -51,14 +51,7 @@ class Perplexity(ScoredTask):
     def passages(self, datasets: Datasets) -> tuple[str, list[tuple[int, str]]]:
         """What they are, and each with its number."""
         name, text = (self.file.name, read_text(self.file)) if self.file else _wikitext(datasets)
-        size = _CHARACTERS_PER_TOKEN * self.tokens
-        count = len(text) // size
-        if count < self.samples:
-            raise ConfigError(
-                f"{name} has {count} passages of {size} characters; lower samples "
-                f"({self.samples}) or max_prompt_tokens ({self.tokens})"
-            )
-        chosen = [(i, text[i * size : (i + 1) * size]) for i in shuffled(count)[: self.samples]]
+        chosen = passages_of(name, text, self.samples, self.tokens)
         return f"{self.samples} passages of {name}, up to {self.tokens} tokens each", chosen
 
     def bind(self, context: Context) -> Perplexity:
@@ -95,6 +88,16 @@ class Perplexity(ScoredTask):
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         lacking = f"this {info.backend} engine gives no prompt logprobs, so nothing ran"
         return None if "prompt_logprobs" in info.features else lacking
+
+
+def passages_of(name: str, text: str, samples: int, tokens: int) -> list[tuple[int, str]]:
+    size = _CHARACTERS_PER_TOKEN * tokens
+    if (count := len(text) // size) < samples:
+        raise ConfigError(
+            f"{name} has {count} passages of {size} characters; lower samples ({samples}) or "
+            f"max_prompt_tokens ({tokens})"
+        )
+    return [(i, text[i * size : (i + 1) * size]) for i in shuffled(count)[:samples]]
 
 
 def _wikitext(datasets: Datasets) -> tuple[str, str]:

@@ -194,6 +194,7 @@ class DriftTask(Task):
             inputs.alpha * (0.75 if direction else 1),
             has_floor=all(dtype in row["floors"] for row in inputs.reference.rows),
             has_baseline=inputs.baseline is not None,
+            simulated=bool(inputs.reference.facts.get("simulated")),
             envelope=self.envelope and inputs.baseline is None,
             texts=run.texts,
             crossings=min(CROSSINGS, max(1, len(requests) // 4)) * self.needs_crossings,

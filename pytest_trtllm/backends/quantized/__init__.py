@@ -1,0 +1,1 @@
+"""Quantised checkpoints: reading them, running them, and holding them against their original."""

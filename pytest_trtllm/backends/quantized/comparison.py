@@ -1,0 +1,221 @@
+"""An export held against its original, a layer at a time and with a few tensors in memory.
+
+AWQ and SmoothQuant multiply a matrix's columns, and divide the norm or the rows of the matrix that
+feeds it. So a changed norm or row is a fault unless such columns make up for it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ...core.deployment import ModelShape
+from ...core.errors import Unsupported
+from ...core.quantization import TensorFault
+from . import layouts, matrices
+from .checkpoint import Checkpoint, Entry
+from .layouts import Damaged, Weight
+from .matrices import SLACK, Pair, Unlike
+
+_LAYER = re.compile(r".*?\b(\d+)(?=\.)|")
+# The last matrix of the attention or the MLP, into whose feeder its scales are folded.
+_LAST = re.compile(r"\.(o_proj|out_proj|dense|down_proj|w2|fc2|dense_4h_to_h)\.weight$")
+# What exporters leave out, as it is tied, computed anew or only for speculation.
+_OPTIONAL = re.compile(r"inv_freq|masked_bias|\b(attn|attention)\.bias$|\bmtp\b")
+_HEAD, _EMBEDDINGS = "lm_head.weight", "embed_tokens.weight"
+# A row's scale may be off by this much, or by its matrix's error if that is more.
+_ROW = 0.05
+
+
+@torch.no_grad()
+def compare(
+    original: Checkpoint, export: Checkpoint, shape: ModelShape
+) -> tuple[int, list[TensorFault]]:
+    """How many matrices there are, and the faults."""
+    layers = defaultdict[str, list[str]](list)
+    for name in {**original.entries, **export.entries}:
+        found: Any = _LAYER.match(name)
+        extra = found[1] and name.startswith("layers.") and int(found[1]) >= shape.layers
+        if name in export.entries or not (extra or name == _HEAD or _OPTIONAL.search(name)):
+            layers[found[0]].append(name)
+    faults = [f for names in layers.values() for f in _Layer(original, export, shape).faults(names)]
+    faults += _cache_faults(export)
+    if export.quantization.recipes and not any(map(export.recipe, export.entries.values())):
+        faults.append(TensorFault("config.json", "declares a format that no tensor has"))
+    count = sum(n.endswith("weight") and export.dimensions(n) > 1 for n in export.entries)
+    return count, list(dict.fromkeys(faults))
+
+
+def _cache_faults(export: Checkpoint) -> Iterator[TensorFault]:
+    modules = (entry.module for entry in export.entries.values())
+    attentions = {name.removesuffix(".k_proj") for name in modules if name.endswith(".k_proj")}
+    # Not a vision tower's or a draft model's.
+    stacks = {re.sub(r"\d+", "", name) for name, _ in export.cache_scales}
+    if not stacks and export.quantization.cache_scales:
+        stacks = {re.sub(r"\d+", "", name) for name in attentions}
+    for name in sorted(name for name in attentions if re.sub(r"\d+", "", name) in stacks):
+        for part in "kv":
+            if (stored := export.cache_scales.get((name, part))) is None:
+                yield TensorFault(f"{name}.{part}_scale", "is missing")
+            elif not _positive(export.tensor(stored)):
+                yield TensorFault(stored, "is zero, negative, NaN or infinite")
+
+
+def _positive(scale: Any) -> bool:
+    return bool(scale.float().log().isfinite().all())
+
+
+@dataclass
+class _Fold:
+    """A tensor that is `scale` times the original's by row, and the matrices that undo that."""
+
+    name: str
+    pair: Pair
+    scale: Any
+    is_norm: bool
+    users: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Layer:
+    original: Checkpoint
+    export: Checkpoint
+    shape: ModelShape
+    folds: list[_Fold] = field(default_factory=list)
+    # The matrices that no scale was folded into, with their number of columns.
+    plain: dict[str, int] = field(default_factory=dict)
+
+    def faults(self, names: list[str]) -> Iterator[TensorFault]:
+        def turn(name: str) -> int:
+            is_vector = self.original.dimensions(name) == 1
+            return 3 if name.endswith("bias") else 2 if _LAST.search(name) else 1 - is_vector
+
+        for name in sorted(names, key=turn):
+            try:
+                self._check(name)
+            except Damaged as error:
+                yield self._fault(name, error)
+        for fold in self.folds:
+            yield from self._unexplained(fold)
+
+    def _fault(self, name: str, error: Damaged) -> TensorFault:
+        entry = self.export.entries.get(name) or self.original.entries[name]
+        return TensorFault(entry.label, str(error), isinstance(error, Unlike))
+
+    def _check(self, name: str) -> None:
+        if (entry := self.export.entries.get(name)) is None:
+            raise Damaged("is missing")
+        ours, theirs = self.export.weight(entry), self._original(name)
+        if ours.scheme:
+            self._check_declared(entry)
+        if theirs is None:
+            if ours.scheme or (name.endswith("bias") and ours.codes.any()):
+                raise Unlike("is not in the original")
+            return
+        if ours.codes.shape != theirs.codes.shape:
+            raise Damaged(f"has the shape {[*ours.codes.shape]}, not {[*theirs.codes.shape]}")
+        if self.export.quantization.rotated:
+            if not (values := ours.stored()).isfinite().all() or (ours.scheme and not values.any()):
+                raise Damaged("is all zeros, or has NaN or infinity")
+        elif ours.codes.ndim == 2:
+            self._matrix(name, Pair(ours, theirs))
+        else:
+            self._vector(name, Pair(*(Weight(w.codes.reshape(-1, 1)) for w in (ours, theirs))))
+
+    def _original(self, name: str) -> Weight | None:
+        entries = self.original.entries
+        entry = entries.get(name) or (entries.get(_EMBEDDINGS) if name == _HEAD else None)
+        try:
+            return self.original.weight(entry) if entry else None
+        except Damaged as error:
+            raise Unsupported(f"in the original, {self.original.folder}, {name} {error}") from None
+
+    def _check_declared(self, entry: Entry) -> None:
+        if entry.module in self.export.quantization.excluded:
+            raise Damaged("is quantised, though the config excludes it")
+        recipe = self.export.recipe(entry)
+        if recipe and recipe.inputs and recipe.inputs.static:
+            scale = layouts.static_scale(self.export.parts(entry), "input", "input_scale")
+            if scale is None:
+                raise Damaged("has no input scale")
+            if not _positive(scale):
+                raise Damaged("has an input scale that is zero, negative, NaN or infinite")
+
+    def _vector(self, name: str, pair: Pair) -> None:
+        weight = name.removesuffix("bias") + "weight"
+        if fold := next((f for f in self.folds if f.name == weight and f.users), None):
+            pair = Pair(pair.ours, Weight(pair.target * fold.scale[:, None]))
+        # A fold's scale may come from a fit.
+        if torch.allclose(pair.stored, pair.target, 4 * _ROW if fold else SLACK / 2, 1e-7):
+            return
+        if name.endswith("bias") or not (pair.stored.isfinite().all() and pair.stored.any()):
+            raise matrices.described(pair, slice(None))
+        # Some families' norms multiply by 1 plus their weight.
+        for shift in (0, 1):
+            ratio = ((pair.stored + shift) / (pair.target + shift)).nan_to_num(1).flatten()
+            self.folds.append(_Fold(name, pair, ratio, is_norm=True))
+
+    def _undoing(self, name: str, width: int) -> Iterator[tuple[_Fold, Any]]:
+        """Each fold that could reach this matrix, with the columns that would undo it."""
+        for fold in self.folds:
+            scale, head = fold.scale, self.shape.head_dim
+            if fold.is_norm:
+                if len(scale) == width:
+                    yield fold, 1 / scale
+            elif _LAST.search(name) and fold.name.rsplit(".", 2)[0] == name.rsplit(".", 2)[0]:
+                if len(scale) >= width:
+                    yield fold, 1 / scale[-width:]
+                elif width % len(scale) == 0 and len(scale) % head == 0:
+                    heads = scale.view(-1, head).repeat_interleave(width // len(scale), 0)
+                    yield fold, 1 / heads.flatten()
+
+    def _matrix(self, name: str, pair: Pair) -> None:
+        def misfit(columns: Any) -> Any:
+            tried = Pair(pair.sample.ours, pair.sample.theirs, columns)
+            # Of two that fit alike, the one that needs no scale on the rows.
+            moved = (tried.rows.median() - 1).abs().clamp(max=0.2)
+            return (tried.error**2 + 0.01 * moved**2).nan_to_num(torch.inf)
+
+        ours, theirs, width = pair.ours, pair.theirs, pair.ours.codes.shape[1]
+        offers: list[tuple[_Fold | None, Any]] = [(None, None), *self._undoing(name, width)]
+        fold, columns = min(offers, key=lambda o: misfit(o[1])) if offers[1:] else offers[0]
+        if fold:
+            fold.users.append(name)
+        elif not _LAST.search(name):
+            self.plain[name] = width
+        alike = (
+            not (fold or ours.scheme or theirs.scheme) and ours.codes.dtype == theirs.codes.dtype
+        )
+        if alike and torch.equal(ours.codes, theirs.codes):
+            return
+        pair = Pair(ours, theirs, columns)
+        if (rows := matrices.check(pair, exact=not fold or fold.is_norm)) is not None:
+            self.folds.append(_Fold(name, pair, rows, is_norm=False))
+
+    def _unexplained(self, fold: _Fold) -> Iterator[TensorFault]:
+        if not fold.is_norm:
+            yield from self._rows(fold)
+        elif not any(other.users for other in self.folds if other.name == fold.name):
+            yield self._fault(fold.name, Unlike("has changed, and no matrix makes up for that"))
+        depth = fold.name.count(".") - 1
+        blocks = {user.split(".")[depth] for user in fold.users if fold.is_norm and depth}
+        for name, width in self.plain.items():
+            if width == len(fold.scale) and name.split(".")[depth] in blocks:
+                missed = Damaged(f"lacks the scale that was folded into {fold.name}")
+                yield self._fault(name, missed)
+
+    def _rows(self, fold: _Fold) -> Iterator[TensorFault]:
+        """Of a fused matrix, only the last rows feed the next."""
+        fed = self.export.weight(self.export.entries[fold.users[0]]).codes if fold.users else None
+        away = fold.scale[: None if fed is None else -fed.shape[1]] - 1
+        error = fold.pair.sample.error
+        if len(away) and abs(away.median()) > max(SLACK / 2, error / 3):
+            yield self._fault(fold.name, matrices.described(fold.pair, slice(0, len(away))))
+        elif len(off := (away.abs() > max(_ROW, error)).nonzero()):
+            rows = slice(int(off[0]), int(off[-1]) + 1)
+            yield self._fault(fold.name, matrices.described(fold.pair, rows))
