@@ -180,7 +180,7 @@ class Checker:
             if verdict.status != PASSED:
                 raise Inconclusive(
                     f"the export is damaged: {verdict.summary}\n{consequence}. Export it again; "
-                    "or, if that is intended, say why with --trtllm-accept and --trtllm-accept-reason"
+                    "or, if it is meant so, use --trtllm-accept and --trtllm-accept-reason"
                 )
 
     def with_changes(self, llm: PooledLLM, run: Examination) -> list[Finding]:

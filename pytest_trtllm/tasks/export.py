@@ -33,7 +33,7 @@ class Export(Task):
     needs_engine = False
     passages: Sequence[str] = ()
 
-    def __init__(self, file: Path | None = None, samples: int = 6, tokens: int = 256) -> None:
+    def __init__(self, file: Path | None = None, samples: int = 4, tokens: int = 256) -> None:
         check.whole("samples", samples, 1)
         check.whole("max_prompt_tokens", tokens, 2)
         self.file, self.samples, self.tokens = file, samples, tokens
@@ -92,7 +92,7 @@ def from_config(
     base: Path,
     *,
     file: str | None = None,
-    samples: int = 6,
+    samples: int = 4,
     max_prompt_tokens: int = 256,
     budget: Budget = None,
 ) -> list[Task]:

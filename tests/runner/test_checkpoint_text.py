@@ -9,6 +9,7 @@ from pytest_trtllm import LLMSpec
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.runner.checkpoint_text import text_differences
 from pytest_trtllm.runner.session import Session
+from pytest_trtllm.runtime.resolver import for_oracle
 
 from ..backends.test_text_comparison import copy_of, edit
 
