@@ -9,7 +9,7 @@ from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.gates import accepting
 from pytest_trtllm.gates.rules import decide
 from pytest_trtllm.runner import session
-from pytest_trtllm.runner.flow import examine
+from pytest_trtllm.runner.flow import covered_by_own_oracle, examine
 from pytest_trtllm.store.bundled import bundled
 from pytest_trtllm.store.datasets import Datasets
 from pytest_trtllm.store.fingerprints import Fingerprints
@@ -44,11 +44,17 @@ class LocalOracle:
 
 
 class Bench:
-    """One task on one model. With `name`, the reference is the one that we ship under it."""
+    """One task on one model. With `name`, the reference is the one that we ship under it.
+
+    With a `checkpoint`, it is that one's own.
+    """
 
     def __init__(self, folder, task, *, name=None, dtypes=("float32",), datasets=None, **fields):
         self.folder = folder
         plain = models.deployment(folder, **{"dtype": "float32", **fields})
+        if own := "checkpoint" in fields:
+            plain = models.with_weights(plain, fields["checkpoint"])
+        self.deployment = plain
         deployment = replace(plain, spec=task.spec_for(plain.spec))
         self.spec = deployment.spec
         settings, progress = Settings(datasets=datasets), io.StringIO()
@@ -64,7 +70,8 @@ class Bench:
             assert self.reference, f"no bundled reference {key.stem}"
         else:
             recording = self.task.record(oracle := LocalOracle(deployment, dtypes))
-            self.reference = Reference(thaw(recording.rows), thaw(recording.facts), {})
+            facts = {**recording.facts, **(covered_by_own_oracle(deployment) if own else {})}
+            self.reference = Reference(thaw(recording.rows), thaw(facts), {})
             if signatures.lacking(self.task, self.reference, deployment.shape):
                 self.reference = signatures.record(oracle, self.task, self.reference, plain.shape)
 
@@ -73,7 +80,7 @@ class Bench:
 
         options = {**self.spec.options, **(options or {}), **({"fault": fault} if fault else {})}
         spec = replace(self.spec, options=options, **fields)
-        return TransformersBackend(replace(models.deployment(self.folder), spec=spec))
+        return TransformersBackend(replace(self.deployment, spec=spec))
 
     def examine(self, llm, baseline=None, accepting=False):
         """`baseline` is an earlier run's candidate."""

@@ -48,7 +48,8 @@ def deployment(path, **fields):
 def with_weights(deployment, folder):
     """As the resolver completes it."""
     spec, weights = with_checkpoint(deployment.spec, Path(folder)), read_weights(Path(folder))
-    return replace(deployment, spec=spec, weights=weights, weights_dir=str(folder))
+    found = {"original": read_weights(Path(deployment.model_dir)), "weights": weights}
+    return replace(deployment, spec=spec, weights_dir=str(folder), **found)
 
 
 def engine(path, **fields):

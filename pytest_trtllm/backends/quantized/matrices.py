@@ -70,6 +70,16 @@ class Pair:
         return _error(self.stored, self.target * self.rows[:, None])
 
     @cached_property
+    def excess(self) -> float:
+        """Its error, over that of rounding the original ourselves."""
+        if (scheme := self.ours.scheme) is None:
+            return 0.0
+        # A sample's rows are no neighbours, so they share a scale only if all do.
+        scheme = replace(scheme, block=(min(scheme.block[0], 1), scheme.block[1]))
+        target = self.target * self.rows[:, None]
+        return self.error / (_error(numbers.rounded(target, scheme), target) + SLACK / 10)
+
+    @cached_property
     def sample(self) -> Pair:
         rows, columns = self.ours.codes.shape
         return self[:: max(1, rows // max(32, _SAMPLE // columns)) | 1]
@@ -124,31 +134,19 @@ def check(pair: Pair, exact: bool) -> Any:
         rows.append(torch.ones(len(chunk.ours.codes)) if nearest else chunk.rows)
         if (off := chunk.not_nearest(0.55) if nearest else chunk.far()) is not None and off.any():
             corners += [start + corner for corner in off.nonzero().aminmax(dim=0)]
-    _check_format(sample)
+    if ours.scheme and sample.excess > 1.5:
+        used = len(sample.ours.codes.float().unique())
+        if 1 < used <= 2 ** (ours.scheme.bits - 1):
+            bits = (used - 1).bit_length()
+            raise Damaged(f"holds {bits} bits, in {used} codes, where {ours.scheme} is declared")
     if corners:
         low, high = (corner.tolist() for corner in torch.stack(corners).aminmax(dim=0))
         raise described(pair, slice(low[0], high[0] + 1), slice(low[1], high[1] + 1))
+    if sample.excess > MOST_ERROR:
+        raise Unlike(
+            f"has {sample.excess:.1f} times the error of {ours.scheme}, {sample.error:.1%}"
+        )
     return None if nearest else torch.cat(rows)
-
-
-def _check_format(sample: Pair) -> None:
-    scheme = sample.ours.scheme
-    if scheme is None or not sample.stored.isfinite().all() or not sample.stored.any():
-        return
-    target = sample.target * sample.rows[:, None]
-    usual = _error(numbers.rounded(target, _for_rows(scheme)), target)
-    if sample.error <= 1.5 * usual + SLACK / 4:
-        return
-    if 1 < (used := len(sample.ours.codes.float().unique())) <= 2 ** (scheme.bits - 1):
-        bits = (used - 1).bit_length()
-        raise Damaged(f"holds only {bits} bits, in {used} codes, where {scheme} is declared")
-    if MOST_ERROR * usual + SLACK / 4 < sample.error < 0.5:
-        raise Unlike(f"has an error of {sample.error:.1%}, where {scheme} gives {usual:.1%}")
-
-
-def _for_rows(scheme: Any) -> Any:
-    """A sample's rows are no neighbours, so they share a scale only if all do."""
-    return replace(scheme, block=(min(scheme.block[0], 1), scheme.block[1]))
 
 
 def described(pair: Pair, rows: slice, columns: slice = slice(None)) -> Damaged:
@@ -156,11 +154,12 @@ def described(pair: Pair, rows: slice, columns: slice = slice(None)) -> Damaged:
     whole, part = pair.ours.codes.shape, pair[rows]
     stored, target = part.stored[:, columns], part.target[:, columns]
     spans = zip(("row", "column"), (rows, columns), stored.shape, whole, strict=True)
-    place = " and".join(
-        f" in {name} {span.start}" if size == 1 else f" in {name}s {span.start} to {span.stop - 1}"
+    place = ", ".join(
+        f"{name} {span.start}" if size == 1 else f"{name}s {span.start} to {span.stop - 1}"
         for name, span, size, total in spans
         if size < 0.9 * total
     )
+    place = place and f" in {place}"
     if not stored.isfinite().all():
         return Damaged(f"has NaN or infinity{place}")
     if not stored.any():

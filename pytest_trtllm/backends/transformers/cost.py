@@ -5,9 +5,8 @@ from __future__ import annotations
 import gc
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -20,45 +19,38 @@ from ..quantized.checkpoint import Checkpoint
 from ..quantized.simulation import Quantizer
 from . import oracle_model
 
-# Other calibration data finds another largest value, but not by this factor.
-_CLIPPED = 4
-# Of the error that a scale calibrated on this text gives.
-_COARSE = 3
+# Other calibration data finds a largest value that is off by less than this factor, or is rare.
+_APART = 4
+# Of the error that a scale calibrated on the text itself gives.
+_WORSE = 3
 
 
 class _Watch:
     """Lets each value through as it is, and notes what each static scale would have done to it."""
 
     def __init__(self) -> None:
-        self.largest: dict[str, float] = {}
-        self.errors = defaultdict[str, list[list[float]]](list)
+        self.seen = defaultdict[str, list[Any]](list)
 
     def __call__(self, quantizer: Quantizer, x: Any) -> Any:
         if quantizer.scale is not None:
             reach = float(quantizer.scale) * numbers.reach(quantizer.scheme)
-            largest, name = (
-                float((x.cpu() * quantizer.pre_quant_scale).abs().max()),
-                quantizer.label,
-            )
-            self.largest[name] = max(largest / reach, self.largest.get(name, 0.0))
-            sizes = x.norm(dim=-1).clamp(min=1e-30)
-            both = quantizer, replace(quantizer, scale=None)
-            self.errors[name].append(
-                [float(((q(x) - x).norm(dim=-1) / sizes).mean()) for q in both]
-            )
+            times = (x.cpu() * quantizer.pre_quant_scale).abs().amax(-1) / reach
+            own = replace(quantizer, scale=None)
+            norms = [one.norm(dim=-1).cpu() for one in (x, quantizer(x) - x, own(x) - x)]
+            self.seen[quantizer.label].append(torch.stack([times, *norms]).flatten(1))
         return x
 
-    def faults(self) -> list[TensorFault]:
-        found = []
-        for name, times in self.largest.items():
-            error, usual = map(fmean, zip(*self.errors[name], strict=True))
-            if times > _CLIPPED:
-                text = f"clips: the values reach {times:.3g} times the largest that it allows"
-                found.append(TensorFault(name, text))
-            elif times < 1 / _CLIPPED and error > _COARSE * usual:
+    def faults(self) -> Iterator[TensorFault]:
+        for name, passes in self.seen.items():
+            times, sizes, *errors = torch.cat(passes, 1)
+            error, usual = (float((one / sizes.clamp(min=1e-30)).mean()) for one in errors)
+            # A few huge values, as at a first token, can carry most of a layer's work.
+            lost = errors[0].norm() > sizes.norm() / 2
+            if (most := float(times.max())) > _APART and (lost or error > _WORSE * usual):
+                yield TensorFault(name, f"clips: values reach {most:.3g} times what it allows")
+            elif most < 1 / _APART and error > _WORSE * usual:
                 text = f"is too large: it gives an error of {error:.0%}, where {usual:.0%} is usual"
-                found.append(TensorFault(name, text))
-        return found
+                yield TensorFault(name, text)
 
 
 def _passes(model: Any, texts: Sequence[Any]) -> Any:
@@ -79,7 +71,7 @@ def _calibration(model: Any, deployment: Deployment, texts: Sequence[Any]) -> li
     if caches or any(r.inputs and r.inputs.static for r in export.quantization.recipes):
         with simulation.round_inputs(model, export, watch), simulation.on_cache(model, cached):
             all(map(torch.is_tensor, _passes(model, texts)))
-    return watch.faults()
+    return list(watch.faults())
 
 
 @torch.no_grad()

@@ -8,7 +8,6 @@ import argparse
 import copy
 import shutil
 import time
-import traceback
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -194,34 +193,26 @@ RECIPES = {
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("recipes", nargs="*", default=list(RECIPES))
+    parser.add_argument("--make", nargs=3, action="append", metavar=("RECIPE", "MODEL", "FOLDER"))
     parser.add_argument("--text", type=Path, help="to calibrate on (default: Python's manual)")
     parser.add_argument("--samples", type=int, default=8)
     given = parser.parse_args()
     # llmcompressor's AWQ pins its activations, which torch refuses without a GPU.
     torch.Tensor.pin_memory = lambda tensor: tensor
     text = given.text.read_text() if given.text else "\n".join(topics.values())
-    tokenizer = transformers.AutoTokenizer.from_pretrained(given.model)
-    ids = tokenizer(text[:400_000], return_tensors="pt").input_ids
-    batches = ids.split(LENGTH, 1)[:-1]
-    batches = batches[:: len(batches) // given.samples][: given.samples]
-    failed = []
-    for name in given.recipes:
-        started, target = time.monotonic(), given.folder / name
+    for name, source, folder in given.make:
+        started, target = time.monotonic(), Path(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        ids = tokenizer(text[:200_000], return_tensors="pt").input_ids
+        batches = ids.split(LENGTH, 1)[:-1]
+        batches = batches[:: len(batches) // given.samples][: given.samples]
         shutil.rmtree(target, ignore_errors=True)
-        try:
-            theirs = RECIPES[name](str(given.model), batches, target)
-        except Exception:
-            traceback.print_exc()
-            failed.append(name)
-            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        theirs = RECIPES[name](source, batches, target)
         tokenizer.save_pretrained(target)
         theirs = {key: value.detach().float().clone().contiguous() for key, value in theirs.items()}
-        save_file(theirs, given.folder / f"{name}.theirs.safetensors")
+        save_file(theirs, f"{target}.theirs.safetensors")
         print(f"made {name} in {time.monotonic() - started:.0f} s", flush=True)
-    raise SystemExit(f"could not make {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":
