@@ -1,0 +1,116 @@
+"""Engines that run an export are judged against its own oracle, from the first time on."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from pytest_trtllm import Drift
+from pytest_trtllm.tasks.task import DATA
+from tests.support import damage
+from tests.support.bench import Bench
+
+SHORT = Drift.from_file(DATA / "short.jsonl")
+
+
+def bench(pythia, export, **fields):
+    return Bench(
+        pythia, SHORT, checkpoint=str(export), dtypes=["float16"], dtype="float16", **fields
+    )
+
+
+def test_one_misread_scale_of_a_4_bit_export_is_a_regression(pythia, exported):
+    own = bench(pythia, exported["pythia", "llmcompressor-int4"])
+    engine = own.engine()
+    assert own.judge(engine).status == "passed"
+    with torch.no_grad():
+        engine.engine.model.gpt_neox.layers[3].mlp.dense_4h_to_h.weight *= 1.25
+    assert own.judge(engine).status == "regression"
+
+
+def test_quantised_activations_have_a_simulated_floor(pythia, exported):
+    own = bench(pythia, exported["pythia", "llmcompressor-fp8"])
+    assert own.reference.facts["simulated"]
+    assert [own.verdict(dtype=dtype).status for dtype in ("float16", "float32")] == ["passed"] * 2
+    assert own.verdict("skipped-layer").status == "regression"
+
+
+FLAGS = ("--trtllm-backend=transformers", "--trtllm-config=accuracy.yaml")
+BRIEF = {"drift": {"prompts": "prompts.txt", "max_new_tokens": 36}}
+
+
+@pytest.fixture
+def user(project, pythia):
+    project.write("prompts.txt", "My order has not\nTo reset a password,\nimport os\nThe sea was\n")
+
+    def configure(**row):
+        given = {"model": str(pythia), "dtype": "float16", "suites": [BRIEF], **row}
+        project.write("accuracy.yaml", {"models": [given]})
+        return project
+
+    return configure
+
+
+def test_one_command_answers_all_three_questions(user, pythia, exported):
+    export = exported["pythia", "llmcompressor-int4"]
+    flags = FLAGS[0], f"--trtllm-model={pythia}", f"--trtllm-checkpoint={export}"
+    flags += "--trtllm-dtype=float16,float32", "--trtllm-prompts=prompts.txt"
+    outcome = user().run(*flags, "--trtllm-record", "--trtllm-quantization=w4a16")
+    found = sorted(
+        (result["task"].partition("-p")[0], result["status"]) for result in outcome.results
+    )
+    assert outcome.code == 0, outcome
+    assert found == [
+        ("drift", "recorded"), ("drift", "recorded"), ("export", "passed"), ("export-cost", "passed")
+    ]  # fmt: skip
+    assert "quantisation's cost: perplexity" in outcome.text
+    assert "says quantization=fp8, but" in user().run(*flags, "--trtllm-quantization=fp8").text
+    # With no engine here, a sound export alone must not make the run green.
+    alone = user().run(*flags[1:])
+    assert (alone.code, sorted(alone.statuses)) == (1, ["passed"] * 2 + ["skipped"] * 2), alone
+
+
+def damaged(export, folder):
+    tensors = damage.copy_of(export, folder)
+    tensors["gpt_neox.layers.2.attention.dense.weight_scale"] *= 1.25
+    save_file(tensors, folder / "model.safetensors")
+    return str(folder)
+
+
+def test_a_damaged_export_is_neither_recorded_nor_accepted(user, exported, tmp_path):
+    export = damaged(exported["pythia", "llmcompressor-int4"], tmp_path / "export")
+    outcome = user(checkpoint=export, suites=[BRIEF, "export"]).run(*FLAGS, "--trtllm-record")
+    statuses = {result["task"][:6]: result["status"] for result in reversed(outcome.results)}
+    assert statuses == {"drift-": "inconclusive", "export": "regression"}, outcome
+    assert "layers.2.attention.dense.weight_packed is 1.2" in outcome.text
+    assert not list(tmp_path.glob("references/*/*.json"))
+    assert user().run(*FLAGS, "--trtllm-record").code == 0
+    refused = user(checkpoint=export).run(*FLAGS, "--trtllm-accept")
+    assert "It was not accepted" in refused.text, refused
+    assert not list(tmp_path.glob("references/*/*.baseline.json"))
+
+
+def test_an_fp8_cache_gets_a_first_verdict_and_its_old_baseline_still_counts(user, tmp_path):
+    assert user().run(*FLAGS, "--trtllm-record").code == 0
+    project = user(kv_cache_dtype="fp8")
+    first = project.run(*FLAGS)
+    assert first.statuses == ["inconclusive"] and "no oracle of its own yet" in first.text, first
+    assert project.run(*FLAGS, "--trtllm-accept", "--trtllm-accept-reason=as ever").code == 0
+    [result] = project.run(*FLAGS, "--trtllm-record").results
+    assert result["status"] == "recorded"
+    assert "the floor simulates" in str(result["details"])
+    assert any(line.startswith("also: ") for line in result["details"])
+    listed = project.command("references", *FLAGS).text
+    assert listed.count(".json") == 3 and "unused" not in listed, listed
+
+
+def test_exports_share_a_baseline_by_its_name(user, exported, tmp_path):
+    sound = str(exported["pythia", "llmcompressor-int4"])
+    flags = (*FLAGS, "--trtllm-record", "--trtllm-accept", "--trtllm-accept-reason=4 bits")
+    assert user(checkpoint=sound, baseline="prod").run(*flags).code == 0
+    [shared] = [p for p in tmp_path.glob("references/*/*-prod-*") if "dequantised" not in p.name]
+    assert json.loads(shared.read_text())["kind"] == "baseline"
+    later = damaged(exported["pythia", "llmcompressor-int4"], tmp_path / "december")
+    outcome = user(checkpoint=later, baseline="prod").run(*FLAGS)
+    assert "the floor is the accepted baseline" in str(outcome.results[0]["details"]), outcome

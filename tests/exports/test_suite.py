@@ -1,0 +1,146 @@
+"""The export suite passes sound exports, and names what is damaged."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from pytest_trtllm.core.errors import Unsupported
+from pytest_trtllm.tasks.export import Export, from_config
+from tests.support import damage
+from tests.support.exports import LocalExport
+
+from .conftest import MIXTURES, OF_MIXTURES, OF_PYTHIA, OF_SMOLLM
+
+BRIEF = Export(samples=2, tokens=48)
+SOUND = [
+    *(("smollm", recipe) for recipe in OF_SMOLLM),
+    *(("pythia", recipe) for recipe in OF_PYTHIA),
+    *((family, recipe) for family in MIXTURES for recipe in OF_MIXTURES),
+]
+# GPTQ moves values by more than that of itself.
+SEEN = {name: kind for name, kind in damage.KINDS.items() if "one GPTQ group" not in name}
+
+
+@pytest.mark.parametrize(("model", "recipe"), SOUND)
+def test_a_sound_export_passes(originals, exported, model, recipe):
+    verdict = LocalExport(originals[model], exported[model, recipe]).verdict(BRIEF)
+    assert verdict.status == "passed", verdict
+    assert ("notices" in verdict.data) == ("rotated" in recipe)
+
+
+@pytest.mark.parametrize("kind", SEEN.values(), ids=SEEN)
+def test_damage_is_named(originals, exported, tmp_path, kind):
+    folder = kind.apply(exported["smollm", kind.recipe], tmp_path / "export")
+    verdict = LocalExport(originals["smollm"], folder).verdict(BRIEF)
+    assert verdict.status == "regression", verdict
+    [tensor] = verdict.data["tensors"]
+    assert tensor.startswith(kind.expected), verdict
+
+
+@pytest.fixture
+def changed(originals, exported, tmp_path):
+    """`changed(model, recipe, change)` is the export with `change(name, tensor)` for each."""
+
+    def make(model, recipe, change):
+        tensors = damage.copy_of(exported[model, recipe], folder := tmp_path / "export")
+        new = {name: change(name, tensor) for name, tensor in tensors.items()}
+        save_file({n: t for n, t in new.items() if t is not None}, folder / "model.safetensors")
+        return LocalExport(originals[model], folder)
+
+    return make
+
+
+def test_one_of_stacked_experts_is_named(changed):
+    def change(name, tensor):
+        wrong = name.endswith("1.mlp.experts.down_proj_weight_scale")
+        return damage.times(1.25, 2)(tensor, None) if wrong else tensor
+
+    verdict = changed("gpt_oss", "modelopt-nvfp4", change).verdict(BRIEF)
+    assert verdict.data["tensors"] == ("model.layers.1.mlp.experts.down_proj[2]",), verdict
+
+
+def test_a_matrix_that_a_folded_scale_did_not_reach(changed, exported):
+    from safetensors.torch import load_file
+
+    plain = load_file(exported["smollm", "llmcompressor-int4"] / "model.safetensors")
+    export = changed(
+        "smollm",
+        "llmcompressor-int4",
+        lambda n, t: t * 2 if "0.input_layernorm" in n else plain[n] / 2 if _halved(n) else t,
+    )
+    summary = export.verdict(BRIEF).summary
+    assert summary.startswith("model.layers.0.self_attn.k_proj.weight_packed lacks the scale")
+
+
+def _halved(name):
+    return name.endswith(("0.self_attn.q_proj.weight_scale", "0.self_attn.v_proj.weight_scale"))
+
+
+def test_every_scale_wrong_is_not_taken_for_training(changed):
+    export = changed("smollm", "llmcompressor-int4", lambda n, t: t * 1.1 if "scale" in n else t)
+    assert len(export.verdict(BRIEF).data["tensors"]) == 14
+
+
+def test_every_matrix_scrambled_is_not_taken_for_training(changed):
+    export = changed("pythia", "llmcompressor-int4", lambda n, t: t.flip(1) if "packed" in n else t)
+    verdict = export.verdict(BRIEF)
+    assert (verdict.status, len(verdict.data["tensors"])) == ("regression", 24), verdict
+    assert export.verdict(from_config(None)[1]).status == "inconclusive"
+
+
+def test_a_rotation_that_the_config_does_not_state_is_said_and_not_failed(changed):
+    export = changed("smollm", "llmcompressor-int4-rotated", lambda _, tensor: tensor)
+    path = export.deployment.weights_dir + "/config.json"
+    with open(path, "r+") as file:  # noqa: PTH123
+        config = json.load(file)
+    del config["quantization_config"]["transform_config"]
+    with open(path, "w") as file:  # noqa: PTH123
+        json.dump(config, file)
+    verdict = LocalExport(export.deployment.model_dir, export.deployment.weights_dir).verdict(BRIEF)
+    assert verdict.status == "passed", verdict
+    assert "rotated or trained further" in verdict.data["notices"][0]
+
+
+def test_a_rotation_that_missed_the_embeddings_fails(changed):
+    export = changed(
+        "smollm", "llmcompressor-int4-rotated", lambda n, t: t.flip(1) if "embed" in n else t
+    )
+    assert "does not behave like its original" in export.verdict(BRIEF).summary
+
+
+def test_the_cost_is_reported_and_a_budget_is_a_gate(originals, exported):
+    export = LocalExport(originals["pythia"], exported["pythia", "llmcompressor-int4"])
+
+    def verdict(**settings):
+        return export.verdict(from_config(None, samples=2, **settings)[1])
+
+    free = verdict()
+    assert (free.status, free.limit) == ("passed", None)
+    assert free.measured == pytest.approx(100 * (free.data["after"] / free.data["before"] - 1))
+    assert free.measured > 5 and 0.05 < free.data["kl"] < 1.5 and 0.2 < free.data["top1"] < 0.9
+    assert verdict(budget="1%").status == "regression"
+    assert verdict(budget=free.data["after"] - free.data["before"] + 1).status == "passed"
+
+
+def test_the_original_costs_nothing_and_its_perplexity_is_that_of_transformers(pythia):
+    import transformers
+
+    from pytest_trtllm.gates.export import Cost
+
+    text = "The ferry left at nine, and the harbour was quiet until it came back at noon."
+    cost = Cost.of(LocalExport(pythia, pythia).on_text([text], 64)[1])
+    ids = transformers.AutoTokenizer.from_pretrained(pythia)(text, return_tensors="pt").input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(pythia, dtype=torch.float32)
+    assert cost.after == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-3)
+    assert (cost.top1, cost.kl) == (1, pytest.approx(0, abs=1e-4))
+    assert abs(cost.rise) < 0.1
+
+
+def test_an_unknown_format_is_refused_by_name(originals, exported, tmp_path):
+    damage.copy_of(exported["smollm", "modelopt-nvfp4"], folder := tmp_path / "export")
+    path = folder / "hf_quant_config.json"
+    path.write_text(path.read_text().replace('"NVFP4"', '"NVFP4_SVD"'))
+    with pytest.raises(Unsupported, match="cannot read the format NVFP4_SVD"):
+        LocalExport(originals["smollm"], folder).verdict(BRIEF)
