@@ -40,7 +40,11 @@ def test_our_dequantised_weights_are_the_makers(exported, recipe):
 
 @pytest.mark.parametrize(
     "recipe",
-    [r for r in OF_SMOLLM if any(w in r for w in ("fp8", "nvfp4", "smooth")) and r != OF_SMOLLM[2]],
+    [
+        r
+        for r in OF_SMOLLM
+        if any(w in r for w in ("fp8", "nvfp4", "smooth")) and r != "modelopt-fp8-block"
+    ],
 )
 def test_our_activations_are_rounded_as_the_makers(exported, recipe):
     quantizers = simulation.input_quantizers(checkpoint(folder := exported["smollm", recipe]))
@@ -50,7 +54,7 @@ def test_our_activations_are_rounded_as_the_makers(exported, recipe):
         ours = numbers.rounded(x, quantizers[name].scheme, quantizers[name].scale)
         assert not ours.equal(x)
         assert ours.isclose(wanted[name], rtol=2**-7, atol=1e-12).float().mean() > 0.97, name
-        assert (ours - x).norm() == pytest.approx((wanted[name] - x).norm(), rel=0.02), name
+        assert abs((ours - x).norm() / (wanted[name] - x).norm() - 1) < 0.02, name
 
 
 def logits(model, export):

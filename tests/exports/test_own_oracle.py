@@ -33,7 +33,7 @@ def test_quantised_activations_have_a_simulated_floor(pythia, exported):
     own = bench(pythia, exported["pythia", "llmcompressor-fp8"])
     assert own.reference.facts["simulated"]
     assert [own.verdict(dtype=dtype).status for dtype in ("float16", "float32")] == ["passed"] * 2
-    assert own.verdict("skipped-layer").status == "regression"
+    assert own.verdict("skipped-feed-forward").status == "regression"
 
 
 FLAGS = ("--trtllm-backend=transformers", "--trtllm-config=accuracy.yaml")
@@ -62,7 +62,7 @@ def test_one_command_answers_all_three_questions(user, pythia, exported):
     )
     assert outcome.code == 0, outcome
     assert found == [
-        ("drift", "recorded"), ("drift", "recorded"), ("export", "passed"), ("export-cost", "passed")
+        *[("drift", "recorded")] * 2, ("export", "passed"), ("export-cost", "passed")
     ]  # fmt: skip
     assert "quantisation's cost: perplexity" in outcome.text
     assert "says quantization=fp8, but" in user().run(*flags, "--trtllm-quantization=fp8").text

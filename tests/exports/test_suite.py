@@ -1,12 +1,15 @@
 """The export suite passes sound exports, and names what is damaged."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from pytest_trtllm.core.errors import Unsupported
+from pytest_trtllm.gates.export import Cost
 from pytest_trtllm.tasks.export import Export, from_config
 from tests.support import damage
 from tests.support.exports import LocalExport
@@ -61,14 +64,11 @@ def test_one_of_stacked_experts_is_named(changed):
     assert verdict.data["tensors"] == ("model.layers.1.mlp.experts.down_proj[2]",), verdict
 
 
-def test_a_matrix_that_a_folded_scale_did_not_reach(changed, exported):
-    from safetensors.torch import load_file
-
-    plain = load_file(exported["smollm", "llmcompressor-int4"] / "model.safetensors")
+def test_a_matrix_that_a_folded_scale_did_not_reach(changed):
     export = changed(
         "smollm",
         "llmcompressor-int4",
-        lambda n, t: t * 2 if "0.input_layernorm" in n else plain[n] / 2 if _halved(n) else t,
+        lambda n, t: t * 2 if "0.input_layernorm" in n else t / 2 if _halved(n) else t,
     )
     summary = export.verdict(BRIEF).summary
     assert summary.startswith("model.layers.0.self_attn.k_proj.weight_packed lacks the scale")
@@ -92,12 +92,10 @@ def test_every_matrix_scrambled_is_not_taken_for_training(changed):
 
 def test_a_rotation_that_the_config_does_not_state_is_said_and_not_failed(changed):
     export = changed("smollm", "llmcompressor-int4-rotated", lambda _, tensor: tensor)
-    path = export.deployment.weights_dir + "/config.json"
-    with open(path, "r+") as file:  # noqa: PTH123
-        config = json.load(file)
+    path = Path(export.deployment.weights_dir, "config.json")
+    config = json.loads(path.read_text())
     del config["quantization_config"]["transform_config"]
-    with open(path, "w") as file:  # noqa: PTH123
-        json.dump(config, file)
+    path.write_text(json.dumps(config))
     verdict = LocalExport(export.deployment.model_dir, export.deployment.weights_dir).verdict(BRIEF)
     assert verdict.status == "passed", verdict
     assert "rotated or trained further" in verdict.data["notices"][0]
@@ -119,16 +117,14 @@ def test_the_cost_is_reported_and_a_budget_is_a_gate(originals, exported):
     free = verdict()
     assert (free.status, free.limit) == ("passed", None)
     assert free.measured == pytest.approx(100 * (free.data["after"] / free.data["before"] - 1))
-    assert free.measured > 5 and 0.05 < free.data["kl"] < 1.5 and 0.2 < free.data["top1"] < 0.9
+    assert free.measured > 5
+    assert 0.05 < free.data["kl"] < 1.5
+    assert 0.2 < free.data["top1"] < 0.9
     assert verdict(budget="1%").status == "regression"
     assert verdict(budget=free.data["after"] - free.data["before"] + 1).status == "passed"
 
 
 def test_the_original_costs_nothing_and_its_perplexity_is_that_of_transformers(pythia):
-    import transformers
-
-    from pytest_trtllm.gates.export import Cost
-
     text = "The ferry left at nine, and the harbour was quiet until it came back at noon."
     cost = Cost.of(LocalExport(pythia, pythia).on_text([text], 64)[1])
     ids = transformers.AutoTokenizer.from_pretrained(pythia)(text, return_tensors="pt").input_ids

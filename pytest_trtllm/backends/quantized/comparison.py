@@ -66,6 +66,11 @@ def _cache_faults(export: Checkpoint) -> Iterator[TensorFault]:
                 yield TensorFault(stored, "is zero, negative, NaN or infinite")
 
 
+def _block(name: str) -> str:
+    """The attention or the MLP, within its layer."""
+    return _LAYER.sub("", name, count=1).lstrip(".").partition(".")[0]
+
+
 def _positive(scale: Any) -> bool:
     return bool(scale.float().log().isfinite().all())
 
@@ -101,7 +106,7 @@ class _Layer:
             except Damaged as error:
                 yield self._fault(name, error)
         for fold in self.folds:
-            yield from self._unexplained(fold)
+            yield from self._norm(fold) if fold.is_norm else self._rows(fold)
 
     def _fault(self, name: str, error: Damaged) -> TensorFault:
         entry = self.export.entries.get(name) or self.original.entries[name]
@@ -197,15 +202,11 @@ class _Layer:
         if (rows := matrices.check(pair, exact=not fold or fold.is_norm)) is not None:
             self.folds.append(_Fold(name, pair, rows, is_norm=False))
 
-    def _unexplained(self, fold: _Fold) -> Iterator[TensorFault]:
-        if not fold.is_norm:
-            yield from self._rows(fold)
-        elif not any(other.users for other in self.folds if other.name == fold.name):
+    def _norm(self, fold: _Fold) -> Iterator[TensorFault]:
+        if not any(other.users for other in self.folds if other.name == fold.name):
             yield self._fault(fold.name, Unlike("has changed, and no matrix makes up for that"))
-        depth = fold.name.count(".") - 1
-        blocks = {user.split(".")[depth] for user in fold.users if fold.is_norm and depth}
         for name, width in self.plain.items():
-            if width == len(fold.scale) and name.split(".")[depth] in blocks:
+            if width == len(fold.scale) and _block(name) in map(_block, fold.users):
                 missed = Damaged(f"lacks the scale that was folded into {fold.name}")
                 yield self._fault(name, missed)
 

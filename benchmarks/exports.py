@@ -1,0 +1,120 @@
+"""Real exports of SmolLM2-135M-Instruct: first verdicts, damage, a misread scale, and speed.
+
+python -m benchmarks.exports sound damage speed --text WIKITEXT.txt
+"""
+
+import argparse
+import functools
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from pytest_trtllm import Drift
+from pytest_trtllm.tasks.export import from_config
+from pytest_trtllm.tasks.task import DATA
+from tests.support import damage, exports, models
+from tests.support.bench import Bench
+
+RECIPES = [
+    "llmcompressor-int4", "llmcompressor-int4-gptq", "llmcompressor-int4-awq",
+    "llmcompressor-int8-smoothquant", "llmcompressor-fp8-dynamic", "llmcompressor-nvfp4",
+    "modelopt-fp8", "modelopt-fp8-block", "modelopt-nvfp4", "modelopt-int4-awq",
+    "modelopt-int8-smoothquant",
+]  # fmt: skip
+MISREAD = ("5.mlp.down_proj", "15.mlp.up_proj", "20.self_attn.v_proj", "10.self_attn.q_proj")
+EXPORT, COST = from_config(None)
+
+
+def exported(recipe, text):
+    wanted = {"SmolLM2": (models.folder(models.SMOLLM), [recipe])}
+    return exports.made(wanted, f"--text={text.resolve()}")["SmolLM2", recipe]
+
+
+def files_of(export):
+    """The two tasks share one pass, as in a run."""
+    files = exports.LocalExport(models.folder(models.SMOLLM), export)
+    once = functools.cache(files.on_text)
+    files.on_text = lambda passages, tokens: once(tuple(passages), tokens)
+    return files
+
+
+def sound(given):
+    print("| Recipe | `export` | Perplexity | KL | Top-1 | `short` | Floor |")
+    for recipe in given.recipes:
+        files = files_of(export := exported(recipe, given.text))
+        faithful, cost = files.verdict(EXPORT), files.verdict(COST)
+        task, dtype = Drift.from_file(DATA / "short.jsonl"), "bfloat16"
+        model = models.folder(models.SMOLLM)
+        bench = Bench(model, task, checkpoint=str(export), dtypes=[dtype], dtype=dtype)
+        drift = bench.judge(engine := bench.engine())
+        print(
+            f"| {recipe} | {faithful.status} | {cost.measured:+.1f}% | {cost.data['kl']:.3f} | "
+            f"{cost.data['top1']:.0%} | {drift.status}, {drift.measured:.2f}x | "
+            f"{drift.data['floor']:.3f} |",
+            *(f"\n  {one}" for one in (faithful, cost, drift) if one.status != "passed"),
+            flush=True,
+        )
+        for name in MISREAD if recipe == RECIPES[0] else ():
+            weight = engine.engine.model.get_parameter(f"model.layers.{name}.weight")
+            own, weight.data = weight.data, weight.data * 1.25
+            verdict, weight.data = bench.judge(engine), own
+            print(f"  layers.{name} read 1.25 times too large: {verdict.status}: {verdict.summary}")
+
+
+def damaged(given):
+    named = 0
+    for name, kind in damage.KINDS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            export = kind.apply(exported(kind.recipe, given.text), Path(folder, "export"))
+            verdict = files_of(export).verdict(EXPORT)
+        tensors = verdict.data.get("tensors", ())
+        named += (right := len(tensors) == 1 and tensors[0].startswith(kind.expected))
+        print(f"{'named' if right else 'MISSED'}: {name}: {verdict.summary}", flush=True)
+    print(f"{named} of {len(damage.KINDS)} named, with no other tensor")
+
+
+def _read(paths):
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                file.get_tensor(name).clone()
+
+
+def _seconds(work, paths, cold):
+    for path in paths if cold else ():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    started = time.monotonic()
+    work()
+    return time.monotonic() - started
+
+
+def speed(given):
+    """The best of three, in this process: a worker's start is not counted."""
+    for recipe in given.recipes:
+        files = files_of(export := exported(recipe, given.text))
+        paths = [f / "model.safetensors" for f in (models.folder(models.SMOLLM), export)]
+        for cold in (True, False):
+            read, compared = (
+                min(_seconds(work, paths, cold) for _ in range(3))
+                for work in (functools.partial(_read, paths), files.tensors)
+            )
+            place = "disk" if cold else "memory"
+            print(f"{recipe} from {place}: {compared:.2f} s, {compared / read:.1f}x a read")
+
+
+if __name__ == "__main__":
+    parts = {"sound": sound, "damage": damaged, "speed": speed}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--recipes", nargs="+", default=RECIPES)
+    parser.add_argument("--text", type=Path, required=True, help="to calibrate on")
+    arguments = parser.parse_args()
+    with torch.no_grad():
+        for part in arguments.parts:
+            parts[part](arguments)
