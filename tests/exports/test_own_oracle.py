@@ -66,9 +66,9 @@ def test_one_command_answers_all_three_questions(user, pythia, exported):
     ]  # fmt: skip
     assert "quantisation's cost: perplexity" in outcome.text
     assert "says quantization=fp8, but" in user().run(*flags, "--trtllm-quantization=fp8").text
-    # With no engine here, a sound export alone must not make the run green.
-    alone = user().run(*flags[1:])
-    assert (alone.code, sorted(alone.statuses)) == (1, ["passed"] * 2 + ["skipped"] * 2), alone
+    row = {"checkpoint": str(export), "backends": ["openai"], "suites": [BRIEF, "export"]}
+    alone = user(**row).run(*FLAGS)
+    assert (alone.code, sorted(alone.statuses)) == (1, ["passed", "passed", "skipped"]), alone
 
 
 def damaged(export, folder):
@@ -91,18 +91,20 @@ def test_a_damaged_export_is_neither_recorded_nor_accepted(user, exported, tmp_p
     assert not list(tmp_path.glob("references/*/*.baseline.json"))
 
 
-def test_an_fp8_cache_gets_a_first_verdict_and_its_old_baseline_still_counts(user, tmp_path):
-    assert user().run(*FLAGS, "--trtllm-record").code == 0
-    project = user(kv_cache_dtype="fp8")
+def test_an_fp8_cache_gets_a_first_verdict_and_its_old_baseline_still_counts(user, originals):
+    model = str(originals["smollm"])
+    assert user(model=model).run(*FLAGS, "--trtllm-record").code == 0
+    project = user(model=model, kv_cache_dtype="fp8")
     first = project.run(*FLAGS)
-    assert first.statuses == ["inconclusive"] and "no oracle of its own yet" in first.text, first
+    assert first.statuses == ["inconclusive"], first
+    assert "no oracle of its own yet" in first.text
     assert project.run(*FLAGS, "--trtllm-accept", "--trtllm-accept-reason=as ever").code == 0
     [result] = project.run(*FLAGS, "--trtllm-record").results
     assert result["status"] == "recorded"
     assert "the floor simulates" in str(result["details"])
     assert any(line.startswith("also: ") for line in result["details"])
     listed = project.command("references", *FLAGS).text
-    assert listed.count(".json") == 3 and "unused" not in listed, listed
+    assert (listed.count(".json"), "unused" in listed) == (3, False), listed
 
 
 def test_exports_share_a_baseline_by_its_name(user, exported, tmp_path):
