@@ -38,25 +38,12 @@ def arguments(description, model="pythia-14m"):
     return parser
 
 
-class _Frugal(Session):
-    """Records only the floors that will be used, which halves the time."""
-
-    dtypes = DTYPES
-
-    @contextmanager
-    def oracle(self, deployment):
-        with super().oracle(deployment) as oracle:
-            oracle.dtypes = self.dtypes
-            yield oracle
-
-
 @contextmanager
 def session_for(given, dtypes=DTYPES):
     """References that we do not ship are recorded into the cache, once."""
     references = [default_cache() / "benchmarks" / "-".join(dtypes), bundled("references")]
     settings = Settings(references=references, datasets=given.datasets, record=True)
-    session = _Frugal(settings, sys.stderr)
-    session.dtypes = dtypes
+    session = Session(settings, sys.stderr)
     try:
         yield session
     finally:

@@ -133,7 +133,7 @@ class Planter:
         references = self.session.references
         name = baseline_name(references, key, case.spec, backend, precision) if key else None
         baseline = references.find(key, name) if key else None
-        if baseline and baseline.facts.get("reference") != reference.checksum:
+        if baseline and baseline.facts.get("reference") not in reference.checksums:
             raise Unavailable(f"the baseline {name} is stale; accept a new one")
         if key and not baseline and beyond(reference, precision).quantized:
             raise Unavailable(f"{precision} has no floor until you accept a baseline")

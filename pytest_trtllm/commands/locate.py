@@ -112,7 +112,7 @@ def _of_result(session: Session, case: Case, result: Result) -> Location:
     deployment = session.resolver.deployment(case.spec)
     task, key = session.bind(deployment, case.task)
     reference = session.references.find(key) if key else None
-    same = reference and reference.checksum == result.provenance.get("reference")
+    same = reference and result.provenance.get("reference") in reference.checksums
     if not reference or not same or not reference.signatures:
         raise ConfigError(
             f"{result.case} was judged against another reference than the one here; give the "

@@ -32,6 +32,7 @@ class Settings:
     references: Sequence[Path] = ()
     cache: Path = field(default_factory=default_cache)
     cache_size: float = 200.0
+    oracle_memory: float | None = None
     convert_script: Path | None = None
     launcher: Sequence[str] = ()
     address: str | None = None
@@ -45,5 +46,6 @@ class Settings:
 
     def __post_init__(self) -> None:
         check.number("--trtllm-own-checks", self.own_checks, 1)
+        check.number("--trtllm-oracle-memory", self.oracle_memory, 0, above=True, optional=True)
         for name in ("cache_size", "load_timeout", "generate_timeout"):
             check.number(f"--trtllm-{name.replace('_', '-')}", getattr(self, name), 0, above=True)

@@ -33,6 +33,7 @@ OPTIONS = {
     "references": ("path", "DIR", "where references lie (default: references/, then the bundled)"),
     "cache": ("path", "DIR", "for built engines (default: ~/.cache/pytest-trtllm)"),
     "cache_size": ("number", "GIB", "the most that built engines may take (default: 200)"),
+    "oracle_memory": ("number", "GIB", "the most of a device that recording takes (default: all)"),
     "convert_script": ("path", "FILE", "TensorRT-LLM's enc_dec/convert_checkpoint.py"),
     "report": ("path", "DIR", "write results.json, report.html and summary.md here"),
     "record": ("flag", None, "create the references that are missing"),

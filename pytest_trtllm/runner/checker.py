@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..core.errors import ConfigError, Inconclusive, StaleReference
+from ..core.errors import ConfigError, Inconclusive, MissingReference, StaleReference
 from ..core.frozen import digest, thaw
 from ..core.verdict import (
     ACCEPTED,
@@ -26,17 +26,19 @@ from ..runtime.conflicts import check_lengths
 from ..runtime.exports import ExportHandle
 from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
-from ..tasks import signatures
+from ..tasks import floors, signatures
 from ..tasks.export import Export
 from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name
 from .checkpoint_text import text_differences
-from .flow import Examination, examine
+from .flow import Examination, beyond, examine
 from .provenance import since
+from .recording import Need
 from .session import Session, required_lengths
 
 FALSE_ALARMS_PER_RUN = 0.01
 _NO_REFERENCE = Reference((), {}, {})
+_RESUMED = "{:,} outputs are those of an interrupted run of today, with the same versions"
 _EXPORT = Export()
 _WORST = (REGRESSION, INCONCLUSIVE, RECORDED, PASSED)
 _UNSIGNED = Finding(
@@ -74,12 +76,12 @@ class Checker:
             llm = ExportHandle(self.session.pool, llm.deployment)
         keys = self.session.keys(llm.deployment, task)
         task, key = self.session.bind(llm.deployment, task)
-        reference = self.reference(llm, task, key)
-        if lengths := required_lengths(reference):
-            check_lengths(llm.spec, llm.deployment.shape, lengths)
+        reference = self._for_engine(llm, task, key)
         info = llm.info
         tokens, started = llm.generated_tokens, time.monotonic()
-        findings = self._findings(llm, task, key, JudgeInputs(reference, None, self.alpha))
+        with llm.resuming(self._journal(llm, task, key)) as resumed:
+            findings = self._findings(llm, task, key, JudgeInputs(reference, None, self.alpha))
+        findings += [Finding(_RESUMED.format(len(resumed)), kind=NOTICE)] * bool(resumed)
         if keys[1:] and key == keys[1]:
             findings = self._with_original(llm, task, keys[0], [*findings, _own(reference)])
         elif keys[1:]:
@@ -104,28 +106,49 @@ class Checker:
             | {"alpha": self.alpha, "reference": key and reference.checksum},
         )
 
-    def reference(self, llm: PooledLLM, task: Task, key: Key | None) -> Reference:
-        """For a task and key from `Session.bind`."""
+    def reference(self, llm: PooledLLM, task: Task, key: Key | None, dtype: str = "") -> Reference:
+        """For a task and key from `Session.bind`. It must have the floor of `dtype`, if given."""
         if key is None:
             return _NO_REFERENCE
         references = self.session.references
         found = references.find(key)
-        due = not found or signatures.lacking(task, found, llm.deployment.shape)
-        if due and self.session.settings.record:
+        need = Need.of(llm.deployment, task, key)
+        need = replace(need, dtypes=[dtype]) if dtype else need
+        if not need.is_met(found) and self.session.settings.record:
             if key.is_dequantised and not found:
                 self._refuse_damage(llm, "Its own oracle was not recorded")
-            self.session.record(llm.deployment, task, key)
+            self.session.record(need)
             found = references.find(key)
         if not found:
             absence = references.absence(key)
             raise type(absence)(f"{absence}\nTo record it: {self.record_command}")
+        if floors.lacking(found, [dtype]):
+            raise MissingReference(
+                f"the reference of {key.model} for {key.task} has no floor for {dtype} yet\n"
+                f"To add it, which keeps its baselines: {self.record_command}"
+            )
         return found
+
+    def _for_engine(self, llm: PooledLLM, task: Task, key: Key | None) -> Reference:
+        """Only the loaded engine knows its dtype for sure."""
+        found = self.reference(llm, task, key)
+        if lengths := required_lengths(found):
+            check_lengths(llm.spec, llm.deployment.shape, lengths)
+        dtype = beyond(found, llm.info.precision).lowest
+        return self.reference(llm, task, key, dtype) if floors.lacking(found, [dtype]) else found
+
+    def _journal(self, llm: PooledLLM, task: Task, key: Key | None) -> Path | None:
+        """For the same day, configuration, files and versions. A server may have been replaced."""
+        if not task.resumes or not key or llm.spec.url:
+            return None
+        now = self.session.provenance(llm.info, llm.spec) | self._checkpoint(llm)
+        return self.session.journal([key.stem, llm.spec.key, now | {"date": now["date"][:10]}])
 
     def baseline(self, llm: PooledLLM, key: Key, reference: Reference) -> Reference | None:
         info = llm.info
         name = baseline_name(self.session.references, key, llm.spec, info.backend, info.precision)
         baseline = self.session.references.find(key, name)
-        if baseline and baseline.facts.get("reference") != reference.checksum:
+        if baseline and baseline.facts.get("reference") not in reference.checksums:
             raise StaleReference(
                 f"the baseline {name} of {key.stem} was accepted against another recording of "
                 "its reference; run a version that you trust with --trtllm-accept"
@@ -164,7 +187,7 @@ class Checker:
         if not references.find(key, name) and not (named and self.session.settings.accept):
             lacking = Finding(f"the baseline {named} is not accepted yet", kind=NOTICE)
             return [*findings, lacking] if named else findings
-        inputs = JudgeInputs(self.reference(llm, task, key), None, self.alpha)
+        inputs = JudgeInputs(self._for_engine(llm, task, key), None, self.alpha)
         other = [*self._findings(llm, task, key, inputs), note(f"judged by the baseline {name}")]
         worse, better = sorted(
             (findings, other), key=lambda found: _WORST.index(decide("", found).status)
@@ -232,7 +255,7 @@ def _replacing(name: str, run: Examination) -> list[Finding]:
     if not (old := run.inputs.replaced):
         return []
     against = "which was of another recording of the reference"
-    if old.facts.get("reference") == run.inputs.reference.checksum:
+    if old.facts.get("reference") in run.inputs.reference.checksums:
         verdict = replace(run, inputs=replace(run.inputs, baseline=old)).verdict()
         against = f"against which this run's verdict is {verdict.status}: {verdict.summary}"
     date = old.provenance.get("date", "an unknown date")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, TextIO
 from ..core.capabilities import capabilities_of
 from ..core.deployment import Deployment, RequiredLengths
 from ..core.errors import StaleReference, TrtllmError
-from ..core.frozen import digest, thaw
+from ..core.frozen import digest
 from ..core.llm import EngineInfo
 from ..core.settings import Settings
 from ..core.spec import LLMSpec
@@ -24,10 +25,9 @@ from ..store.datasets import Datasets
 from ..store.fingerprints import Fingerprints
 from ..store.models import Models
 from ..store.references import Key, Reference, References, baselines_of
-from ..tasks import signatures
 from ..tasks.task import Context, Task
-from .flow import covered_by_own_oracle
 from .provenance import provenance
+from .recording import Need, completed
 
 
 class Session:
@@ -42,12 +42,14 @@ class Session:
         self.recorded: dict[str, list[str]] = {}
         self._datasets = Datasets(settings, progress)
         self._upcoming: dict[str, list[Task | None]] = {}
+        self._expected: dict[str, LLMSpec] = {}
         self._resolved: dict[str, str] = {}
         self._bound: dict[tuple[Task, str], tuple[Task, list[Key]]] = {}
 
     def expect(self, spec: LLMSpec, task: Task | None) -> None:
         """Note a selected test. `task` is None for a test whose work is only known as it runs."""
         self._upcoming.setdefault(spec.key, []).append(task)
+        self._expected[spec.key] = spec
 
     def llm(self, spec: LLMSpec) -> PooledLLM:
         deployment = self.resolver.deployment(spec)
@@ -100,12 +102,15 @@ class Session:
             if key and deployment.has_own_oracle and not bound.against_original:
                 export = prints.model(Path(deployment.weights_dir)) | {"tokenizer": ""}
                 keys.append(key.dequantised(digest([export, deployment.cache])))
+            if task.earlier and not any(map(self._peek, keys)):
+                earlier = self._fitted(deployment, task.earlier)
+                bound, keys = earlier if any(map(self._peek, earlier[1])) else (bound, keys)
             self._bound[task, deployment.spec.key] = bound, keys
         return self._bound[task, deployment.spec.key]
 
-    def _siblings(self, deployment: Deployment) -> Iterator[tuple[Task, Key]]:
+    def _siblings(self, deployment: Deployment, spec: LLMSpec) -> Iterator[tuple[Task, Key]]:
         """The selected tasks on this engine. One that cannot be bound fails in its own test."""
-        for task in filter(None, self._upcoming.get(deployment.spec.key, [])):
+        for task in filter(None, self._upcoming.get(spec.key, [])):
             with suppress(TrtllmError):
                 bound, key = self.bind(deployment, task)
                 if key:
@@ -115,7 +120,10 @@ class Session:
         """The lengths to size an engine for, when all its work is known beforehand."""
         if None in self._upcoming.get(deployment.spec.key, [None]):
             return None
-        found = [required_lengths(self._peek(key)) for _, key in self._siblings(deployment)]
+        found = [
+            required_lengths(self._peek(key))
+            for _, key in self._siblings(deployment, deployment.spec)
+        ]
         known = list(filter(None, found))
         return reduce(add, known) if known else None
 
@@ -124,33 +132,37 @@ class Session:
             return self.references.find(key)
         return None
 
-    def _due(self, deployment: Deployment, task: Task, key: Key) -> bool:
-        found = self._peek(key)
-        return not found or signatures.lacking(task, found, deployment.shape)
+    def _needs(self, first: Need) -> list[Need]:
+        """With those of the other selected tests that the same oracle serves."""
+        found, ours = {first.key.stem: first}, _oracle_of(first.deployment.spec, first.key)
+        for spec in self._expected.values():
+            with suppress(TrtllmError):
+                if (spec.model, spec.checkpoint) != ours[:2]:
+                    continue
+                deployment = self.resolver.deployment(spec)
+                for task, key in self._siblings(deployment, spec):
+                    if _oracle_of(deployment.spec, key) == ours:
+                        need = Need.of(deployment, task, key)
+                        had = found.setdefault(key.stem, need)
+                        found[key.stem] = replace(had, dtypes=sorted({*had.dtypes, *need.dtypes}))
+        return list(found.values())
 
-    def record(self, deployment: Deployment, task: Task, key: Key) -> None:
-        """Record this reference, and with the same oracle those that the engine's tests lack.
-
-        That way the engine loads once, after the oracle has made way.
-        """
-        if not self._peek(key):
-            self._model_changes(deployment, key)
-        missing = {
-            k.stem: (t, k)
-            for t, k in self._siblings(deployment)
-            if k.is_dequantised == key.is_dequantised and self._due(deployment, t, k)
-        }
+    def record(self, need: Need) -> None:
+        """And with it what the model's other tests lack, so that the oracle loads once."""
+        if not self._peek(need.key):
+            self._model_changes(need.deployment, need.key)
+        first, *others = self._needs(need)
         # Never wait for another run's lock while holding GPUs that it may be waiting for.
         self.pool.release_gpus()
-        with self.references.guard(key.model, f"recording {key.model}"):
-            if not self._due(deployment, task, key):
+        with self.references.guard(need.key.model, f"recording {need.key.model}"):
+            if need.is_met(self._peek(need.key)):
                 return
-            with self.oracle(deployment, key) as oracle:
-                self._record(oracle, deployment, task, key)
-                for other, other_key in missing.values():
+            due = [one for one in others if not one.is_met(self._peek(one.key))]
+            with self.oracle(need.deployment, need.key) as oracle:
+                self._record(oracle, first, f"1 of {1 + len(due)}")
+                for number, other in enumerate(due, 2):
                     with suppress(TrtllmError):
-                        if self._due(deployment, other, other_key):
-                            self._record(oracle, deployment, other, other_key)
+                        self._record(oracle, other, f"{number} of {1 + len(due)}")
 
     def _model_changes(self, deployment: Deployment, key: Key) -> list[str]:
         """A new reference of changed weights passes whatever they are, so say what it replaces."""
@@ -180,30 +192,27 @@ class Session:
         with self.pool.oracle(for_oracle(deployment, bool(key and key.is_dequantised))) as loaded:
             yield WorkerOracle(loaded)
 
-    def _record(self, oracle: WorkerOracle, deployment: Deployment, task: Task, key: Key) -> None:
-        """Whatever it lacks: all of it, or only its signatures."""
-        reference = self.references.find(key)
-        notices = [] if reference else self._model_changes(deployment, key)
+    def _record(self, oracle: WorkerOracle, need: Need, place: str) -> None:
+        key, spec = need.key, need.deployment.spec
+        old = self.references.find(key)
+        notices = [] if old else self._model_changes(need.deployment, key)
         print(f"\nrecording {key.model} {key.task}", file=self.progress, flush=True)
-        reference = reference or self._rows(oracle, deployment, task, key)
-        if signatures.lacking(task, reference, deployment.shape):
-            reference = signatures.record(oracle, task, reference, deployment.shape)
-        self.references.save(key, reference)
+        made = self.provenance(oracle.info, spec if spec.oracle == "engine" else None)
+        journal = self.journal([key.stem, oracle.info.device, oracle.info.versions])
+        with oracle.resuming(journal, self.progress, f"{key.task} ({place})"):
+            self.references.save(key, completed(oracle, need, old, made))
         self.recorded[key.stem] = notices
 
-    def _rows(
-        self, oracle: WorkerOracle, deployment: Deployment, task: Task, key: Key
-    ) -> Reference:
-        oracle.lengths.clear()
-        recording = task.record(oracle)
-        lengths = {"demand": RequiredLengths.of(oracle.lengths)} if oracle.lengths else {}
-        spec, trusted = deployment.spec, deployment.spec.oracle == "engine"
-        made = self.provenance(oracle.info, spec if trusted else None)
-        made["oracle"] = "a trusted engine" if trusted else "transformers"
-        made["revision"] = spec.revision
-        covered = covered_by_own_oracle(deployment) if key.is_dequantised else {}
-        facts = thaw({**recording.facts, **lengths, **covered})
-        return Reference(thaw(recording.rows), facts, made)
+    def journal(self, about: Any) -> Path:
+        """Where the finished pieces of this work are, until all of it is done."""
+        return self.settings.cache / "unfinished" / digest(about)
+
+
+def _oracle_of(spec: LLMSpec, key: Key) -> tuple[Any, ...]:
+    """Equal for the references that one loaded oracle can record."""
+    trusted = spec.key if spec.oracle == "engine" else None
+    own = key.fingerprint.get("export")
+    return spec.model, spec.checkpoint, spec.revision, spec.name, trusted, own
 
 
 def required_lengths(reference: Reference | None) -> RequiredLengths | None:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 from ..core.deployment import Deployment, RequiredLengths
+from ..core.frozen import digest
 from ..core.generation import GenerationOutput, Logprobs, Prompt, Request, checked_prompt
 from ..core.llm import EngineInfo, as_requests
 from ..core.precision import DTYPES
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.spec import LLMSpec
+from ..store.progress import progress_bar
+from ..worker.journal import Journal
 from .pool import Loaded, Pool
 
 
@@ -48,6 +54,22 @@ class PooledLLM(_Remote):
         self.generated_tokens = 0
         self._pool = pool
         self._lengths = lengths
+        self._journal: Journal | None = None
+        self._resumed: list[GenerationOutput] = []
+
+    @contextmanager
+    def resuming(self, journal: Path | None) -> Iterator[list[GenerationOutput]]:
+        """Gives the outputs that an interrupted run left. An error leaves none for the next."""
+        self._journal, self._resumed = journal and Journal(journal), []
+        try:
+            yield self._resumed
+        except (KeyboardInterrupt, SystemExit):
+            journal = None
+            raise
+        finally:
+            self._journal = None
+            if journal:
+                shutil.rmtree(journal, ignore_errors=True)
 
     @property
     def spec(self) -> LLMSpec:
@@ -64,7 +86,13 @@ class PooledLLM(_Remote):
         output: OutputConfig | None = None,
     ) -> list[GenerationOutput]:
         requests = as_requests(prompts, sampling, output)
+        key = "" if self._journal is None else digest(repr(requests), 64)
+        if self._journal is not None and key in self._journal:
+            self._resumed += self._journal[key]
+            return self._journal[key]
         outputs = self._loaded().process.call("generate", requests, doing="generating")
+        if self._journal is not None:
+            self._journal[key] = outputs
         self.generated_tokens += sum(len(beam.token_ids) for out in outputs for beam in out.beams)
         return outputs
 
@@ -90,23 +118,48 @@ class SubstituteLLM(PooledLLM):
 
 
 class WorkerOracle(_Remote):
-    dtypes: Sequence[str] = DTYPES
+    """`lengths` are those of the requests since `begin`."""
 
     def __init__(self, loaded: Loaded) -> None:
         self._worker = loaded
-        self.lengths: list[tuple[int, int]] = []
+        self._progress: tuple[TextIO | None, str] = None, ""
+        self.begin(DTYPES)
 
     def _loaded(self) -> Loaded:
         return self._worker
 
+    def begin(self, dtypes: Collection[str]) -> None:
+        self.lengths: list[tuple[int, int]] = []
+        self._wanted, self.gave_floors = dtypes, False
+
+    @property
+    def dtypes(self) -> Sequence[str]:
+        """Of those that are wanted, the ones in which transformers can run the model."""
+        self.gave_floors = True
+        return [d for d in DTYPES if d in self._wanted and self._call("runs_in", "loading", d)]
+
+    @contextmanager
+    def resuming(self, journal: Path, stream: TextIO, title: str) -> Iterator[None]:
+        self._progress = stream, title
+        self._call("keep_journal", "resuming", str(journal))
+        yield
+        shutil.rmtree(journal, ignore_errors=True)
+
+    def _call(self, name: str, stage: str, *arguments: Any) -> Any:
+        stream, title = self._progress
+        with progress_bar(stream, f"{title}, {stage}", 1) as bar:
+
+            def show(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+
+            call = self._worker.process.call
+            return call(name, *arguments, doing="recording", phase="load", progress=show)
+
     def generate(
         self, requests: Sequence[Request], dtype: str = "float32"
     ) -> list[GenerationOutput]:
-        call = self._worker.process.call
-        if self.dtypes:
-            outputs = call("generate_in", requests, dtype, doing="recording", phase="load")
-        else:
-            outputs = call("generate", requests, doing="recording")
+        outputs = self._generate(requests, dtype)
         if dtype == "float32":
             self.lengths += [
                 (len(out.prompt_token_ids) + len(request.prefix), request.sampling.max_new_tokens)
@@ -114,17 +167,18 @@ class WorkerOracle(_Remote):
             ]
         return outputs
 
+    def _generate(self, requests: Sequence[Request], dtype: str) -> list[GenerationOutput]:
+        return self._call("generate_in", f"generating in {dtype}", requests, dtype)
+
     def force_decode(
         self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
     ) -> Mapping[str, Sequence[Sequence[Logprobs]]]:
-        call = self._worker.process.call
-        return call("force_decode", requests, paths, dtype, doing="recording", phase="load")
+        return self._call("force_decode", f"the {dtype} floor", requests, paths, dtype)
 
     def probe(
         self, requests: Sequence[Request], tokens: Sequence[Any], names: Sequence[str]
     ) -> Mapping[str, tuple[float, Sequence[Any]]]:
-        call = self._worker.process.call
-        return call("probe", requests, tokens, names, doing="recording", phase="load")
+        return self._call("probe", "signatures", requests, tokens, names)
 
     def slopes(
         self, requests: Sequence[Request], tokens: Sequence[Any], weights: Sequence[Any]
@@ -134,6 +188,12 @@ class WorkerOracle(_Remote):
 
 
 class TrustedEngine(WorkerOracle):
-    """Stands in where transformers cannot run a model. It has no floors to give."""
+    """Stands in where transformers cannot run a model. It has no floors, and does not resume."""
 
     dtypes = ()
+
+    def resuming(self, journal: Path, stream: TextIO, title: str) -> Any:
+        return nullcontext()
+
+    def _generate(self, requests: Sequence[Request], dtype: str) -> list[GenerationOutput]:
+        return self._worker.process.call("generate", requests, doing="recording")

@@ -198,8 +198,8 @@ class Pool:
                 lease = self._lease(placement.for_oracle(spec, gib, gpus, self._remote), resources)
                 process = self._start(lease, 1, resources)
                 deployment = replace(deployment, scratch_dir=str(process.scratch))
-                doing = "loading the oracle"
-                info = process.call("load_oracle", deployment, doing=doing, phase="load")
+                given = deployment, self.settings.oracle_memory
+                info = process.call("load_oracle", *given, doing="loading the oracle", phase="load")
             yield Loaded(process, info, deployment, resources)
 
     def _lease(self, where: placement.Placement, resources: ExitStack) -> leases.Lease | None:

@@ -115,8 +115,13 @@ class WorkerProcess:
                     self._died(doing)
         self._overdue(doing, phase)
 
-    def call(self, name: str, *arguments: Any, doing: str, phase: str = "generate") -> Any:
-        """An EngineError leaves the worker stopped, as its state is then unknown."""
+    def call(
+        self, name: str, *arguments: Any, doing: str, phase: str = "generate", progress: Any = None
+    ) -> Any:
+        """An EngineError leaves the worker stopped, as its state is then unknown.
+
+        `progress` is told how much of the call is done, and of how much.
+        """
         connection = self._connection
         if connection is None:
             raise EngineError("the worker has stopped")
@@ -126,8 +131,12 @@ class WorkerProcess:
         try:
             connection.settimeout(seconds)
             connection.sendall(message)
-            self._readable([connection], deadline, doing, phase)
-            kind, answer = messages.receive(connection)
+            while True:
+                self._readable([connection], deadline, doing, phase)
+                kind, answer = messages.receive(connection)
+                if kind != "progress":
+                    break
+                progress(*answer)
         except TimeoutError:
             self._overdue(doing, phase)
         except (OSError, EOFError):

@@ -65,6 +65,11 @@ class Reference:
     def checksum(self) -> str:
         return digest([self.facts, self.rows])
 
+    @property
+    def checksums(self) -> list[str]:
+        """Also those that it had before floors were added."""
+        return [*self.provenance.get("earlier checksums", ()), self.checksum]
+
 
 @dataclass(frozen=True)
 class Stored:

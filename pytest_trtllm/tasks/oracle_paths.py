@@ -14,7 +14,8 @@ from ..core.llm import EngineInfo, Oracle
 from ..core.sampling import OutputConfig
 from ..gates import floors
 from ..gates.distance import LEVELS, TOP_K
-from .task import Recording
+from ..store.references import Reference
+from .task import Recording, Rows
 
 # Stored as whole numbers, which are shorter: logprobs in -1e-5 nats, and drift in millionths.
 _LOGPROB_UNIT = -1e-5
@@ -105,8 +106,21 @@ def record(
     rows = []
     for request, output in zip(requests, outputs, strict=True):
         prompt = {} if is_token_ids(request.prompt) else {"prompt": list(output.prompt_token_ids)}
-        rows.append({**prompt, **row_of(output), "floors": {}})
-    paths = [OraclePath.from_row(*pair) for pair in zip(rows, requests, strict=True)]
+        rows.append({**prompt, **row_of(output)})
+    return floors_of(oracle, requests, rows, levels)
+
+
+def has_paths(reference: Reference) -> bool:
+    return "variants" in reference.facts and all("ids" in row for row in reference.rows)
+
+
+def floors_of(
+    oracle: Oracle, requests: Sequence[Request], given: Rows, levels: Sequence[str] = LEVELS
+) -> Recording:
+    """The rows with the floors of the oracle's dtypes, and no others."""
+    requests = [replace(request, output=OutputConfig(logprobs=TOP_K)) for request in requests]
+    paths = [OraclePath.from_row(*pair) for pair in zip(given, requests, strict=True)]
+    rows: list[dict[str, Any]] = [{**row, "floors": {}} for row in given]
     variants = {}
     for dtype in oracle.dtypes:
         runs = oracle.force_decode(requests, [path.tokens for path in paths], dtype)

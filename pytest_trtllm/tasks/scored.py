@@ -12,8 +12,6 @@ from functools import partial
 from statistics import fmean
 from typing import Any, TextIO
 
-from tqdm import tqdm
-
 from ..core import validation as check
 from ..core.errors import ConfigError, EngineError
 from ..core.frozen import digest, thaw
@@ -24,6 +22,8 @@ from ..core.verdict import INCONCLUSIVE, NEEDS_REASON, REGRESSION, Finding
 from ..gates import accepting, paired
 from ..gates.paired import Metric
 from ..gates.rules import deciding, fails, note, of_kind
+from ..store.progress import progress_bar
+from ..store.references import Reference
 from . import oracle_paths
 from .task import BaselineCandidate, Context, JudgeInputs, Recording, Rows, Task
 
@@ -58,6 +58,7 @@ class ScoredTask(Task):
     """
 
     gate = "paired"
+    resumes = True
     metrics: Sequence[Metric]
     items: Sequence[Item] = ()
     source = ""
@@ -104,11 +105,7 @@ class ScoredTask(Task):
     ) -> list[dict[str, Any]]:
         """The rows of a stretch of the items' random order, in the items' own order."""
         order, rows = _order(len(self.items))[start:end], dict[int, dict[str, Any]]()
-        bar = tqdm(
-            desc=self.name, total=len(self.items), initial=start, file=self.progress, delay=10,
-            leave=False, disable=self.progress is None,
-        )  # fmt: skip
-        with bar:
+        with progress_bar(self.progress, self.name, len(self.items), start) as bar:
             while chunk := order[len(rows) : len(rows) + _CHUNK]:
                 outputs = generate([self.items[index].request for index in chunk])
                 for index, output in zip(chunk, outputs, strict=True):
@@ -127,13 +124,16 @@ class ScoredTask(Task):
                 f"the oracle's scores in {self.name} are NaN or infinite, so they cannot be a "
                 "reference; check the model's weights"
             )
-        losses = {}
+        for row, item in zip(rows, self.items, strict=True):
+            row["hash"] = digest([item.request.prompt, item.target], 8)
+        return self.record_floors(oracle, Reference(rows, {}, {}))
+
+    def record_floors(self, oracle: Oracle, reference: Reference) -> Recording:
+        rows, losses = reference.rows, {}
         for dtype in oracle.dtypes:
             run = rows if dtype == "float32" else self.run(partial(oracle.generate, dtype=dtype))
             if _finite(run):
                 losses[dtype] = round(fmean(_first(rows)) - fmean(_first(run)), 4)
-        for row, item in zip(rows, self.items, strict=True):
-            row["hash"] = digest([item.request.prompt, item.target], 8)
         return Recording(rows, {"healthy_loss": losses, "source": self.source})
 
     def _looks(self, inputs: JudgeInputs) -> list[tuple[int, float]]:

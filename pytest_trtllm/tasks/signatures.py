@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from ..core.deployment import ModelShape
+from ..core.frozen import thaw
 from ..core.llm import Oracle
 from ..core.measurements import MeasuredRequest
+from ..core.precision import DTYPES
 from ..core.probes import PROBES
 from ..core.sampling import OutputConfig
 from ..gates.distance import TOP_K
@@ -29,31 +31,38 @@ from .task import JudgeInputs, Task
 _UNSTEADY = 0.01
 
 
+def _unsigned(reference: Reference) -> list[str]:
+    """The dtypes that have a floor, and no signatures yet."""
+    every, old = reference.facts.get("variants", ()), reference.signatures
+    signed = old.get("dtypes", every) if old else ()
+    return [dtype for dtype in DTYPES if dtype in every and dtype not in signed]
+
+
 def lacking(task: Task, reference: Reference, shape: ModelShape) -> bool:
     """A trusted engine has no healthy variants, and cannot be probed."""
-    paths = reference.facts.get("variants") and all("ids" in row for row in reference.rows)
-    wanted = task.probed or (shape.is_moe and task.planned(reference))
-    return bool(paths and wanted and not reference.signatures)
+    due = oracle_paths.has_paths(reference) and _unsigned(reference)
+    return bool(due and (task.probed or (shape.is_moe and task.planned(reference))))
 
 
 def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) -> Reference:
+    """Adds those that it lacks."""
     requests = [replace(r, output=OutputConfig(logprobs=TOP_K)) for r in task.planned(reference)]
     paths = [OraclePath.from_row(*pair) for pair in zip(reference.rows, requests, strict=True)]
-    dtypes = [dtype for dtype in oracle.dtypes if dtype in reference.facts["variants"]]
-    names = [*(PROBES if task.probed else ()), *(dtypes if shape.is_moe else ())]
+    dtypes, old = _unsigned(reference), thaw(reference.signatures)
+    names = [*(PROBES if task.probed and not old else ()), *(dtypes if shape.is_moe else ())]
     if reference.facts.get("simulated"):
         # These are smaller roundings than the engine's own, or the very same.
         names = [name for name in names if name in PROBES and not PROBES[name].partial]
     moves = oracle.probe(requests, [row["ids"] for row in reference.rows], names)
-    rows: list[dict[str, Any]] = [{"probes": {}, "noise": {}, "rerouted": {}} for _ in paths]
+    rows = old.get("rows") or [{"probes": {}, "noise": {}, "rerouted": {}} for _ in paths]
     for name, (_, each) in moves.items():
         for row, path, change in zip(rows, paths, each, strict=True):
             if change and name in PROBES:
                 row["probes"][name] = packed(np.array(change))
             elif change:
                 row["rerouted"][name] = packed(_drifts(path, np.array(change)))
-    numbers = {name: own for name, (own, _) in moves.items() if name in PROBES}
-    dropped, expected = {}, [gaps(path.expected, path.expected) for path in paths]
+    numbers = old.get("numbers") or {n: own for n, (own, _) in moves.items() if n in PROBES}
+    dropped, expected = old.get("dropped", {}), [gaps(p.expected, p.expected) for p in paths]
     for dtype in dtypes if numbers else ():
         runs = oracle.force_decode(requests, [path.tokens for path in paths], dtype)
         healthy = [
@@ -65,7 +74,8 @@ def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) 
             row["noise"][dtype] = packed(own)
         each = [Residuals(run, expected, noise, "top-k") for run in healthy]
         dropped[dtype] = [n for n in numbers if _unsteady(n, _signature(rows, n, expected), each)]
-    return replace(reference, signatures={"numbers": numbers, "dropped": dropped, "rows": rows})
+    found = {"numbers": numbers, "dropped": dropped, "rows": rows}
+    return replace(reference, signatures=found | {"dtypes": [*reference.facts["variants"]]})
 
 
 def _drifts(path: OraclePath, change: Array) -> Array:

@@ -76,6 +76,10 @@ class Task(ABC):
     needs_engine = True
     # Whether it asks what quantisation costs, which an export's own oracle would leave out.
     against_original = False
+    # Whether its requests are so many, and so independent, that an interrupted check goes on.
+    resumes = False
+    # What the same settings meant in an earlier release. It runs where only it has a reference.
+    earlier: Task | None = None
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         """The spec that this task needs, where the user's own will not do. Asked at collection."""
@@ -92,6 +96,10 @@ class Task(ABC):
     def record(self, oracle: Oracle) -> Recording:
         """For a task with an identity."""
         raise NotImplementedError
+
+    def record_floors(self, oracle: Oracle, reference: Reference) -> Recording:
+        """For the oracle's dtypes. Only what the reference lacks is taken from it."""
+        return self.record(oracle)
 
     def planned(self, reference: Reference) -> Sequence[Request]:
         """One request for each row of the reference, where those are the oracle's paths."""

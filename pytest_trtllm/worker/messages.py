@@ -52,8 +52,12 @@ def _untagged(tagged: dict[str, Any]) -> Any:
     return FrozenMap(items) if tag == "map" else _VALUES[tag](**items)
 
 
+def encoded(message: Any) -> bytes:
+    return json.dumps(_tagged(message), separators=(",", ":")).encode()
+
+
 def framed(message: Any) -> bytes:
-    data = json.dumps(_tagged(message), separators=(",", ":")).encode()
+    data = encoded(message)
     return _LENGTH.pack(len(data)) + data
 
 
@@ -64,7 +68,10 @@ def receive(connection: socket.socket) -> Any:
             f"a message between pytest and the worker is over {input_limits.MESSAGE_BYTES >> 30} "
             "GiB; ask for fewer requests or logits in one call"
         )
-    data = read_exactly(connection, size)
+    return decoded(read_exactly(connection, size))
+
+
+def decoded(data: bytes) -> Any:
     try:
         return json.loads(data, object_hook=_untagged)
     except errors.TrtllmError:

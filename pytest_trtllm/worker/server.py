@@ -13,7 +13,7 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,6 +24,7 @@ from ..core.deployment import Deployment, ModelShape
 from ..core.llm import EngineInfo
 from ..core.quantization import Quantization, TensorFault
 from . import messages, process_tree
+from .journal import Journal
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _BACKEND_CALLS = {
@@ -37,12 +38,14 @@ _BACKEND_CALLS = {
     "probe",
     "slopes",
     "cost",
+    "runs_in",
     "close",
 }
 
 
 class Service:
     backend: Backend
+    report: Callable[[int, int], None]
     chosen_backend = staticmethod(chosen_backend)
 
     def recipe(self, deployment: Deployment) -> Mapping[str, Any] | None:
@@ -76,11 +79,15 @@ class Service:
         self.backend = backend_class(deployment.spec.backend)(deployment)
         return self.backend.info
 
-    def load_oracle(self, deployment: Deployment) -> EngineInfo:
+    def load_oracle(self, deployment: Deployment, memory: float | None) -> EngineInfo:
         from ..backends.transformers.oracle import OracleBackend
 
-        self.backend = OracleBackend(deployment)
+        self.backend = OracleBackend(deployment, memory)
         return self.backend.info
+
+    def keep_journal(self, folder: str) -> None:
+        jobs = self.backend.jobs  # type: ignore[attr-defined]
+        jobs.journal, jobs.report = Journal(Path(folder)), self.report
 
     def answer(self, name: str, arguments: Sequence[Any]) -> tuple[str, Any]:
         try:
@@ -115,6 +122,7 @@ def main(arguments: Sequence[str]) -> None:
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, calls), daemon=True).start()
     service = Service()
+    service.report = lambda *counts: connection.sendall(messages.framed(("progress", counts)))
     while True:
         connection.sendall(messages.framed(service.answer(*calls.get())))
 

@@ -57,17 +57,13 @@ def test_our_activations_are_rounded_as_the_makers(exported, recipe):
         assert abs((ours - x).norm() / (wanted[name] - x).norm() - 1) < 0.02, name
 
 
-def logits(model, export):
-    return oracle_model.load(exports.deployment(model, export), "float32", "cpu")(IDS).logits
-
-
 @pytest.mark.parametrize("recipe", OF_MIXTURES)
 @pytest.mark.parametrize("family", MIXTURES)
 def test_experts_are_stacked_again_as_the_model_has_them(originals, exported, family, recipe):
     model = originals[family]
-    plain = oracle_model.load(models.deployment(model), "float32", "cpu").state_dict()
+    plain = oracle_model.load(models.deployment(model), "cpu").model.state_dict()
     deployment = exports.deployment(model, exported[family, recipe])
-    ours = oracle_model.load(deployment, "float32", "cpu").state_dict()
+    ours = oracle_model.load(deployment, "cpu").model.state_dict()
     errors = {n: float((ours[n] - t).norm() / (t.norm() + 1e-9)) for n, t in plain.items()}
     assert max(errors.values()) < 0.15
     assert all(error > 0.01 for name, error in errors.items() if plain[name].ndim == 3)
@@ -76,7 +72,7 @@ def test_experts_are_stacked_again_as_the_model_has_them(originals, exported, fa
 @pytest.mark.parametrize("family", MIXTURES)
 def test_both_inputs_of_stacked_experts_are_rounded(originals, exported, family):
     deployment = exports.deployment(originals[family], folder := exported[family, "modelopt-fp8"])
-    model, widths = oracle_model.load(deployment, "float32", "cpu"), set()
+    model, widths = oracle_model.load(deployment, "cpu").model, set()
 
     def seen(quantizer, x):
         widths.add(("experts" in quantizer.label, x.shape[-1]))
@@ -95,7 +91,7 @@ def by_transformers(folder, config):
 
 
 def assert_alike(folder, wanted):
-    ours = oracle_model.load(exports.deployment(folder, folder), "float32", "cpu").state_dict()
+    ours = oracle_model.load(exports.deployment(folder, folder), "cpu").model.state_dict()
     assert ours.keys() == wanted.keys()
     assert all(ours[name].allclose(wanted[name].float(), rtol=2**-8, atol=0) for name in ours)
 

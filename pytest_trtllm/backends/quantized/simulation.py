@@ -121,13 +121,19 @@ def _unplaced(quantizer: Quantizer) -> Unsupported:
 
 def _while_running(model: Any, patched: Any) -> ExitStack:
     """Other models in this process are left as they are."""
-    hooks, active = ExitStack(), ExitStack()
+    hooks, active = ExitStack(), list[Any]()
 
     def begin(*_: Any) -> None:
-        active.enter_context(patched)
+        # Passes that share streamed layers overlap.
+        active.append(active or patched.start())
+
+    def end(*_: Any) -> None:
+        active.pop()
+        if not active:
+            patched.stop()
 
     hooks.enter_context(model.register_forward_pre_hook(begin))
-    hooks.enter_context(model.register_forward_hook(lambda *_: active.close(), always_call=True))
+    hooks.enter_context(model.register_forward_hook(end, always_call=True))
     return hooks
 
 

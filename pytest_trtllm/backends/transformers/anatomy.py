@@ -46,3 +46,11 @@ def attention_outputs(layer: Any) -> list[Any]:
 
 def configs(model: Any) -> list[Any]:
     return list({id(m.config): m.config for m in model.modules() if hasattr(m, "config")}.values())
+
+
+def is_recurrent(model: Any) -> bool:
+    """Whether any layer keeps a state other than keys and values."""
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    others = set(kinds) - {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+    return bool(others or getattr(model, "_is_stateful", False))

@@ -75,15 +75,15 @@ def _calibration(model: Any, deployment: Deployment, texts: Sequence[Any]) -> li
 
 
 @torch.no_grad()
-def measure(deployment: Deployment, device: str, texts: Sequence[Any]) -> Any:
+def measure(deployment: Deployment, device: str, memory: float | None, texts: Sequence[Any]) -> Any:
     """The faults of its scales; and by passage, its tokens and the sums of their figures."""
     if deployment.shape.encoder_decoder:
         raise Unsupported("the export suite needs a decoder-only model; leave it out")
-    model = oracle_model.load(deployment.unquantised(), "float32", device)
+    model = oracle_model.load(deployment.unquantised(), device, memory).model
     before = [logprobs.half().cpu() for logprobs in _passes(model, texts)]
     del model
     gc.collect()
-    model, rows = oracle_model.load(deployment, "float32", device), []
+    model, rows = oracle_model.load(deployment, device, memory).model, []
     faults = _calibration(model, deployment, texts)
     simulation.simulate(model, deployment)
     for ids, old, new in zip(texts, before, _passes(model, texts), strict=True):

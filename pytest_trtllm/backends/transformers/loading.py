@@ -107,7 +107,7 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
     model.eval().requires_grad_(False)
     for linear in (module for module in model.modules() if type(module) in anatomy.LINEARS):
         plain = type(linear.weight) is torch.nn.Parameter and "forward" not in vars(linear)
-        if plain and linear.weight.is_cpu and linear.weight.element_size() == 2:
+        if plain and linear.weight.is_cpu:
             linear.forward = functools.partial(_linear_in_float32, linear)
     if "distributed_config" in options:
         _mend_stage(model)
@@ -144,6 +144,8 @@ def _linear_in_float32(linear: Any, inputs: Any) -> Any:
 
     Most CPUs have no half matrix units, and torch's fallback is several times slower than this.
     """
+    if not inputs.is_cpu or inputs.element_size() != 2:
+        return type(linear).forward(linear, inputs)
     weight = anatomy.matrix(linear)
     outputs, width = weight.shape
     columns = inputs.reshape(-1, width).float().T

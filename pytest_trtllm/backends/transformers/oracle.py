@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import math
+import traceback
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,11 +21,13 @@ from ...core.precision import Precision
 from ...core.sampling import OutputConfig, SamplingConfig
 from ..base import Backend
 from ..quantized import simulation
-from . import cost, loading, oracle_model, signatures
+from . import blockwise, cost, loading, oracle_model, signatures
 from .batch import Row
 from .continuation import Continuation, top_logprobs
 from .engine import Engine, decode
+from .jobs import Job, Jobs
 from .lora.plain import PlainAdapters
+from .residence import Residence
 from .sampler import Sampler
 
 # Far above float32's noise in a logprob, and far below any fault's.
@@ -33,16 +37,15 @@ Steps = Sequence[Logprobs]
 
 
 class OracleBackend(Backend):
-    """Holds the model in one precision at a time.
+    """In half precision it also rounds the activations and the KV cache, where the engine will.
 
-    In half precision it also rounds the activations and the KV cache, where the engine will.
+    `memory` is the most GiB of a device that it may take.
     """
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, memory: float | None = None) -> None:
         super().__init__(deployment)
-        self.device = loading.pick_device(deployment)
-        self.dtype = "float32"
-        self._loaded: tuple[str, Engine] | None = None
+        self.device, self.memory = loading.pick_device(deployment), memory
+        self.dtype, self.jobs = "float32", Jobs()
         self._healthy: dict[str, tuple[Any, Mapping[str, list[Steps]]]] = {}
         torch.set_float32_matmul_precision("highest")
         self.info = loading.info(
@@ -54,19 +57,62 @@ class OracleBackend(Backend):
             max_seq_len=deployment.shape.max_positions,
         )
 
+    @cached_property
+    def _loaded(self) -> tuple[Residence, Engine]:
+        held, shape = (
+            oracle_model.load(self.deployment, self.device, self.memory),
+            self.deployment.shape,
+        )
+        held.before_streamed = self.jobs.give_way
+        return held, Engine(
+            held.model, self.tokenizer, shape.end_ids, PlainAdapters(held.model, shape)
+        )
+
+    @contextmanager
+    def _in(self, dtype: str, requests: Sequence[Request] = ()) -> Iterator[Engine]:
+        (held, engine), shape = self._loaded, self.deployment.shape
+        if held.dtype != getattr(torch, dtype):
+            held.use(dtype)
+        # An adapter is the model's for a whole pass.
+        shares = held.streamed and not any(request.adapter for request in requests)
+        width = 2 * shape.layers * shape.kv_heads * shape.head_dim + 4 * shape.hidden_size
+        self.jobs.shared_tokens = int(held.reserve / 3 / (4 * width)) if shares else 0
+        with blockwise.in_blocks(engine.model) as changes:
+            if dtype != "float32":
+                changes.enter_context(simulation.simulate(engine.model, self.deployment))
+            yield engine
+
+    def runs_in(self, dtype: str) -> bool:
+        """transformers cannot run every family in every half type, even alone."""
+        try:
+            with self._in(dtype) as engine:
+                engine.run([Request((0, 1), SamplingConfig(max_new_tokens=2, ignore_eos=True))])
+        except RuntimeError as error:
+            if dtype == "float32" or "out of memory" in str(error):
+                raise
+            traceback.print_exc()
+            return False
+        return True
+
     def generate_in(self, requests: Sequence[Request], dtype: str) -> list[GenerationOutput]:
         self.dtype = dtype
         return self.generate(requests)
 
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
-        engine = self.engine(self.dtype)
-        outputs = engine.run(requests)
-        if self.dtype != "float32":
-            return outputs
-        # The batch only finds the path. Its logprobs come from a pass with no padding or cache.
+        with self._in(self.dtype, requests) as engine:
+            rows = [engine.row(request) for request in requests]
+            steps = [range(request.sampling.max_new_tokens) for request in requests]
+            groups = engine.groups(rows)
+            outputs = self._each(self.dtype, groups, rows, steps, lambda r, _: engine.run_batch(r))
+            return self._reread(engine, rows, outputs) if self.dtype == "float32" else outputs
+
+    def _reread(
+        self, engine: Engine, rows: Sequence[Row], outputs: list[GenerationOutput]
+    ) -> list[GenerationOutput]:
+        """The batch only finds the path. Its logprobs come from a pass with no padding or cache."""
         scored = [at for at, out in enumerate(outputs) if out.logprobs and len(out.beams) == 1]
-        rows = [engine.row(requests[index]) for index in scored]
-        reads = _read(engine, rows, [outputs[index].token_ids for index in scored])
+        paths = [outputs[at].token_ids for at in scored]
+        reads = self._read("truth", engine, [rows[at] for at in scored], paths)
         for index, steps in zip(scored, reads, strict=True):
             out = outputs[index]
             pairs = zip(out.token_ids, steps, out.logprobs, strict=True)
@@ -77,7 +123,7 @@ class OracleBackend(Backend):
                     "float32, so it cannot be a reference; check its weights"
                 )
             if any(abs(read - batched) > _SAME for read, batched in chosen):
-                [outputs[index]] = engine.run([requests[index]])
+                [outputs[index]] = engine.run([rows[index].request])
             else:
                 outputs[index] = replace(out, beams=[replace(out.beams[0], logprobs=steps)])
         return outputs
@@ -85,17 +131,22 @@ class OracleBackend(Backend):
     def probe(
         self, requests: Sequence[Request], tokens: signatures.Tokens, names: Sequence[str]
     ) -> Mapping[str, tuple[float, list[Any]]]:
-        engine, is_moe = self.engine("float32"), self.deployment.shape.is_moe
-        return signatures.movements(engine, requests, tokens, names, is_moe)
+        quick = self.device == "cuda" and self._loaded[0].is_half
+        with self._in("float32", requests) as engine, ExitStack() as changes:
+            if quick:
+                changes.enter_context(oracle_model.on_tensor_cores(engine.model))
+            is_moe = self.deployment.shape.is_moe
+            return signatures.movements(engine, self.jobs, requests, tokens, names, is_moe)
 
     def slopes(
         self, requests: Sequence[Request], tokens: signatures.Tokens, weights: Sequence[Any]
     ) -> Sequence[Mapping[str, list[float]]]:
-        return signatures.slopes(self.engine("float32"), requests, tokens, weights)
+        with self._in("float32") as engine:
+            return signatures.slopes(engine, requests, tokens, weights)
 
     def cost(self, passages: Sequence[str], tokens: int) -> Any:
         texts = [torch.tensor(self.encode(passage)[:tokens]) for passage in passages]
-        return cost.measure(self.deployment, self.device, texts)
+        return cost.measure(self.deployment, self.device, self.memory, texts)
 
     def force_decode(
         self, requests: Sequence[Request], paths: Paths, dtype: str
@@ -103,65 +154,63 @@ class OracleBackend(Backend):
         """A task's floors and its signatures ask for the same runs."""
         asked = list(requests), list(map(tuple, paths))
         if self._healthy.get(dtype, (None,))[0] != asked:
-            self._healthy[dtype] = asked, self._healthy_runs(requests, paths, dtype)
+            self._healthy[dtype] = asked, self._healthy_runs(*asked, dtype)
         return self._healthy[dtype][1]
 
-    @torch.no_grad()
     def _healthy_runs(
         self, requests: Sequence[Request], paths: Paths, dtype: str
     ) -> Mapping[str, list[Steps]]:
-        engine = self.engine(dtype)
-        rows = [engine.row(request) for request in requests]
-        runs = {"batched decode": _decode(engine, rows, paths)}
-        with oracle_model.eager_attention(engine.model):
-            runs["eager attention"] = _read(engine, rows, paths)
-        with oracle_model.split_sums(engine.model) as hooks:
-            if self.deployment.cache:
-                hooks.enter_context(simulation.round_queries(engine.model))
-            runs["split sums"] = _read(engine, rows, paths)
+        with self._in(dtype, requests) as engine:
+            rows = [engine.row(request) for request in requests]
+            top = max(request.output.logprobs or 0 for request in requests)
+            forced = partial(_decode, engine, OutputConfig(logprobs=top))
+            runs = {"batched decode": self._each(dtype, engine.groups(rows), rows, paths, forced)}
+            with oracle_model.eager_attention(engine.model):
+                runs["eager attention"] = self._read(f"eager {dtype}", engine, rows, paths)
+            with oracle_model.split_sums(engine.model) as hooks:
+                if self.deployment.cache:
+                    hooks.enter_context(simulation.round_queries(engine.model))
+                runs["split sums"] = self._read(f"split {dtype}", engine, rows, paths)
         return runs
 
-    def engine(self, dtype: str) -> Engine:
-        if self._loaded is None or self._loaded[0] != dtype:
-            self._loaded = None
-            gc.collect()
-            torch.cuda.empty_cache()
-            model = oracle_model.load(self.deployment, dtype, self.device)
-            shape = self.deployment.shape
-            if dtype != "float32":
-                simulation.simulate(model, self.deployment)
-            engine = Engine(model, self.tokenizer, shape.end_ids, PlainAdapters(model, shape))
-            self._loaded = dtype, engine
-        return self._loaded[1]
+    def _read(self, kind: str, engine: Engine, rows: Sequence[Row], paths: Paths) -> list[Steps]:
+        """The logprobs along each path, from one pass. Rows of one shape share it, unpadded."""
+        alike, groups = defaultdict(list), []
+        for index, (row, path) in enumerate(zip(rows, paths, strict=True)):
+            alike[len(row.prompt), len(row.tokens), len(path), row.request.adapter].append(index)
+        for (_, length, steps, _), indices in alike.items():
+            size = max(1, signatures.READ_TOKENS // (length + steps - 1))
+            groups += [indices[start : start + size] for start in range(0, len(indices), size)]
+        return self._each(kind, groups, rows, paths, partial(_in_one_pass, engine))
+
+    def _each(
+        self, kind: str, groups: Iterable[list[int]], rows: Sequence[Row], paths: Paths, run: Any
+    ) -> list[Any]:
+        """By row, what `run` gives for the rows and paths of its group."""
+        groups, jobs = list(groups), []
+        for group in groups:
+            given = [rows[at] for at in group], [paths[at] for at in group]
+            longest = max(len(row.tokens) + len(path) for row, path in zip(*given, strict=True))
+            jobs.append(Job((kind, given), len(group) * longest, lambda _, g=given: run(*g)))
+        pairs = zip(groups, self.jobs.results(jobs), strict=True)
+        found = {at: one for pair in pairs for at, one in zip(*pair, strict=True)}
+        return [found[at] for at in range(len(rows))]
 
 
-@torch.no_grad()
-def _read(engine: Engine, rows: Sequence[Row], paths: Paths) -> list[Steps]:
-    """The logprobs along each path, from one pass. Rows of one shape share it, with no padding."""
-    whole, alike = [], defaultdict(list)
-    for index, (row, path) in enumerate(zip(rows, paths, strict=True)):
-        whole.append(signatures.along(row, path))
-        alike[len(row.prompt), len(row.tokens), len(path), row.request.adapter].append(index)
-    found: list[Steps] = [() for _ in rows]
-    for indices in alike.values():
-        size = max(1, signatures.READ_TOKENS // len(whole[indices[0]].tokens))
-        for start in range(0, len(indices), size):
-            part = indices[start : start + size]
-            batch = engine.batch([whole[index] for index in part])
-            for index, logits in zip(part, batch.prefill(len(paths[part[0]])), strict=True):
-                k = rows[index].request.output.logprobs or 0
-                found[index] = top_logprobs(logits.log_softmax(-1), paths[index], k)
-    return found
+def _in_one_pass(engine: Engine, rows: Sequence[Row], paths: Paths) -> list[Steps]:
+    batch = engine.batch([signatures.along(*pair) for pair in zip(rows, paths, strict=True)])
+    return [
+        top_logprobs(logits.log_softmax(-1), path, row.request.output.logprobs or 0)
+        for row, path, logits in zip(rows, paths, batch.prefill(len(paths[0])), strict=True)
+    ]
 
 
-def _decode(engine: Engine, rows: Sequence[Row], paths: Paths) -> list[Steps]:
+def _decode(engine: Engine, top: OutputConfig, rows: Sequence[Row], paths: Paths) -> list[Steps]:
     """The logprobs along each path, from batched decoding with a KV cache."""
-    top = OutputConfig(logprobs=max(row.request.output.logprobs or 0 for row in rows))
     states = []
     for path in paths:
         request = Request(path, SamplingConfig(max_new_tokens=len(path)), top, forced=path)
         states.append(Continuation(request, Sampler(request.sampling, (), ()), str))
-    for group in engine.groups(rows):
-        batch = engine.batch([rows[index] for index in group])
-        decode(batch, batch.prefill()[:, 0], [states[index] for index in group])
+    batch = engine.batch(rows)
+    decode(batch, batch.prefill()[:, 0], states)
     return [state.logprobs for state in states]

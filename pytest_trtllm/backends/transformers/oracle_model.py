@@ -1,16 +1,18 @@
-"""The reference model as the oracle runs it: dequantised, in little memory, and in variants.
+"""The reference model as the oracle runs it: dequantised, and in variants.
 
 These are harmless ways to compute the same thing, whose spread a healthy engine may differ by.
 """
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors import safe_open
@@ -18,54 +20,41 @@ from safetensors import safe_open
 from ...core.deployment import Deployment
 from ...core.errors import Unsupported
 from . import anatomy, loading
+from .residence import Residence
 
 
-def load(deployment: Deployment, dtype: str, device: str) -> Any:
+def load(deployment: Deployment, device: str, memory: float | None = None) -> Residence:
     """An export takes its original's config, so that an engine that follows a wrong one drifts."""
     folder, trusted = deployment.weights_dir, deployment.spec.trust_remote_code
-    options: dict[str, Any] = {}
-    if device == "cuda":
-        from accelerate.utils import get_max_memory
-
-        # Leave a fifth of each device for activations and the layer that is in float32.
-        limits = {place: int(0.8 * free) for place, free in get_max_memory().items()}
-        options |= {"device_map": "auto", "max_memory": limits}
     if deployment.weights.stored.recipes:
-        return loading.load_dequantised(deployment, deployment.model_dir, dtype, **options)
-    options |= _dequantising(folder, trusted)
-    plain = dtype == "float32" and "quantization_config" not in options
-    held = _stored_dtype(folder) if plain else dtype
-    options["config"] = loading.load_config(deployment.model_dir, trusted)
-    model = loading.load_model(folder, held, trusted, **options)
-    if getattr(model, "is_quantized", False) and "quantization_config" not in options:
-        try:
-            model = model.dequantize()
-        except NotImplementedError as error:
-            raise _no_oracle(folder, str(error)) from error
-    if held != dtype:
-        _compute_in_float32(model)
-    return model
+        model = loading.load_dequantised(deployment, deployment.model_dir, "float32")
+    else:
+        options = _dequantising(folder, trusted)
+        held = "float32" if options else _stored_dtype(folder)
+        config = loading.load_config(deployment.model_dir, trusted)
+        model = loading.load_model(folder, held, trusted, config=config, **options)
+        if getattr(model, "is_quantized", False) and not options:
+            try:
+                model = model.dequantize()
+            except NotImplementedError as error:
+                raise _no_oracle(folder, str(error)) from error
+    found = Residence(model, device, memory, _constants(model, trusted))
+    found.use("float32")
+    return found
 
 
-def _compute_in_float32(model: Any) -> None:
-    """Layers stay half but while they run, so that memory does not double."""
-    layers = anatomy.layers(model)
+def _constants(model: Any, trusted: bool) -> dict[str, Any]:
+    """In float32, the buffers that the model worked out in half, such as Gemma's embedding scale."""
+    stored = model.state_dict().keys()
+    names = [n for n, b in model.named_buffers() if b.element_size() == 2 and n not in stored]
+    if not names:
+        return {}
+    from accelerate import init_empty_weights
 
-    def widened(layer: Any, forward: Any, *args: Any, **named: Any) -> Any:
-        """With other parameters, so that a gradient may keep them after the layer has run."""
-        half = [(m, *pair) for m in layer.modules() for pair in m.named_parameters(recurse=False)]
-        for module, name, weight in half:
-            setattr(module, name, torch.nn.Parameter(weight.float(), requires_grad=False))
-        try:
-            return forward(*args, **named)
-        finally:
-            for module, name, weight in half:
-                setattr(module, name, weight)
-
-    for weight in set(model.parameters()) - {w for layer in layers for w in layer.parameters()}:
-        weight.data = weight.data.float()
-    for layer in layers:
-        layer.forward = partial(widened, layer, layer.forward)
+    options = {loading.DTYPE_ARGUMENT: torch.float32, "trust_remote_code": trusted}
+    with init_empty_weights(include_buffers=False):
+        wide = loading.model_class(model.config).from_config(copy.deepcopy(model.config), **options)
+    return {name: wide.get_buffer(name) for name in names}
 
 
 def _stored_dtype(folder: str) -> str:
@@ -113,12 +102,35 @@ def eager_attention(model: Any) -> Iterator[None]:
             config._attn_implementation = name
 
 
+def on_tensor_cores(model: Any) -> ExitStack:
+    """For probes: each product as two in TF32, which hold 21 bits of float32's 24 between them.
+
+    That is several times as fast, and far finer than a signature's byte.
+    """
+    patches = ExitStack()
+    for linear in (one for layer in anatomy.layers(model) for one in anatomy.linears(layer)):
+        if type(linear) is torch.nn.Linear:
+            patches.enter_context(patch.object(linear, "forward", partial(_in_two_terms, linear)))
+    return patches
+
+
+def _in_two_terms(linear: Any, x: Any) -> Any:
+    high = (x.view(torch.int32) & -0x2000).view(torch.float32)
+    torch.set_float32_matmul_precision("high")
+    try:
+        found = torch.nn.functional.linear(high, linear.weight, linear.bias)
+        found.view(-1, found.shape[-1]).addmm_((x - high).flatten(0, -2), linear.weight.T)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    return found
+
+
 def split_sums(model: Any) -> ExitStack:
     """Sum each layer's output projections in two rounded halves, as tensor parallelism does."""
     hooks = ExitStack()
     for layer in anatomy.layers(model):
         for part in {*anatomy.attention_outputs(layer)[:1], *anatomy.linears(layer)[-1:]}:
-            if hasattr(part, "weight") and not part.weight.is_meta:
+            if hasattr(part, "weight"):
                 hooks.enter_context(part.register_forward_hook(_in_two_halves))
     return hooks
 

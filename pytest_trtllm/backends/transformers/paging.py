@@ -176,7 +176,7 @@ def _checked(config: Mapping[str, Any], model: Any) -> dict[str, Any]:
             f"{', '.join(settings)}. Limit this row with `backends: [tensorrt-llm]`"
         )
     whole = all(map(anatomy.linears, anatomy.layers(model)))
-    if model.config.is_encoder_decoder or getattr(model, "_is_stateful", False) or not whole:
+    if model.config.is_encoder_decoder or anatomy.is_recurrent(model) or not whole:
         raise Unsupported(
             "the transformers backend honours kv_cache_config only for decoder-only models "
             "with no recurrent layers, and pp=1. Limit this row with `backends: [tensorrt-llm]`"

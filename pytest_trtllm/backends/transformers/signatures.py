@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...core.generation import Request
 from ...core.probes import NEAR_TIES
+from . import anatomy
 from .batch import Row
 from .engine import Engine
 from .gains import Gains
+from .jobs import Job, Jobs
 from .probes import Changes
 from .routing import Routing
 
@@ -57,7 +60,8 @@ class _Passes:
 
     def __init__(self, engine: Engine, rows: Sequence[Row], tokens: Tokens, is_moe: bool) -> None:
         self.engine, self.rows, self.tokens, self.is_moe = engine, rows, tokens, is_moe
-        self._plain: dict[bool, tuple[Routing, list[Any]]] = {}
+        self.size = len(rows) * max(len(row.tokens) for row in rows)
+        self._routes, self._plain = {False: Routing(), True: Routing()}, dict[bool, list[Any]]()
 
     def _read(self, routing: Routing, in_two_passes: bool) -> list[Any]:
         batch, steps = self.engine.batch(self.rows), max(map(len, self.tokens))
@@ -65,52 +69,78 @@ class _Passes:
             logits = batch.prefill_and_continue(steps) if in_two_passes else batch.prefill(steps)
         return [_gaps(*pair) for pair in zip(logits, self.tokens, strict=True)]
 
-    def moved(self, name: str) -> tuple[float, list[Any]]:
+    def plain(self, two: bool) -> Job:
+        """It comes before the probes, so it is a step ahead of them where they share layers."""
+        read = partial(self._read, self._routes[two], two)
+        return Job(None, self.size, lambda _: self._plain.update({two: read()}))
+
+    def probe(self, name: str) -> Job:
+        changes = partial(_changed, self.engine, list(map(len, self.tokens)), name)
+        return Job((name, self.rows), self.size, lambda _: self._moved(name), changes)
+
+    def _moved(self, name: str) -> list[Any] | None:
         two = name in _OF_THE_CACHE
-        if two not in self._plain and not (two and _is_recurrent(self.engine.model)):
-            self._plain[two] = (routing := Routing()), self._read(routing, two)
-        with Changes(self.engine, list(map(len, self.tokens))) as changes:
-            own = 1.0 if name in NEAR_TIES else changes.make(name)
-            if own is None or two not in self._plain:
-                return 0.0, []
-            routing, plain = self._plain[two]
-            # A probe keeps the oracle's experts, or it would tip the ties that rounding tips.
-            free = name in NEAR_TIES or name == "router-bias"
-            moved = self._read(Routing(() if free else routing.made, NEAR_TIES.get(name, 0)), two)
-        return own, [(new - old).nan_to_num(0, 0, 0) for old, new in zip(plain, moved, strict=True)]
+        # A probe keeps the oracle's experts, or it would tip the ties that rounding tips.
+        kept = () if name in NEAR_TIES or name == "router-bias" else self._routes[two].made
+        with _fitting():
+            pairs = zip(
+                self._read(Routing(kept, NEAR_TIES.get(name, 0)), two),
+                self._plain[two],
+                strict=True,
+            )
+            return [(new - old).nan_to_num(0, 0, 0).tolist() for new, old in pairs]
+        return None
 
 
-def _is_recurrent(model: Any) -> bool:
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    others = set(kinds) - {"full_attention", "sliding_attention", "chunked_attention"}
-    return bool(others or getattr(model, "_is_stateful", False))
+@contextmanager
+def _fitting() -> Iterator[None]:
+    """A probe that does not fit this family is no reason to have no reference."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError):
+        traceback.print_exc()
 
 
-@torch.no_grad()
+@contextmanager
+def _changed(engine: Engine, steps: Sequence[int], name: str) -> Iterator[float | None]:
+    with Changes(engine, steps) as changes:
+        yield 1.0 if name in NEAR_TIES else changes.make(name)
+
+
 def movements(
-    engine: Engine, requests: Sequence[Request], tokens: Tokens, names: Sequence[str], is_moe: bool
+    engine: Engine,
+    jobs: Jobs,
+    requests: Sequence[Request],
+    tokens: Tokens,
+    names: Sequence[str],
+    is_moe: bool,
 ) -> Mapping[str, tuple[float, list[Any]]]:
     """By probe, the model's own number and each request's change in `_gaps`.
 
     A name may also be a dtype, whose near-ties are tipped. Probes that move nothing are left out.
     """
-    rows = _rows(engine, requests, tokens)
-    found: dict[str, tuple[float, list[Any]]] = {}
+    rows, numbers = _rows(engine, requests, tokens), {}
+    engine.adapters.use([request.adapter for request in requests])
+    for name in names:
+        with _fitting(), _changed(engine, (), name) as own:
+            if own is not None and not (
+                name in _OF_THE_CACHE and anatomy.is_recurrent(engine.model)
+            ):
+                numbers[name] = own
+    work: list[tuple[Job, str, list[int]]] = []
     for group in _batches(engine, rows, tokens):
         passes = _Passes(engine, [rows[i] for i in group], [tokens[i] for i in group], is_moe)
-        for name in names:
-            try:
-                own, changes = passes.moved(name)
-            except (AttributeError, LookupError, TypeError, ValueError):
-                # The probe does not fit this family, which is no reason to have no reference.
-                traceback.print_exc()
-                names = [other for other in names if other != name]
-                found.pop(name, None)
-                continue
-            for index, change in zip(group, changes, strict=False):
-                if change.any() or name in NEAR_TIES:
-                    found.setdefault(name, (own, [None] * len(rows)))[1][index] = change.tolist()
-    return found
+        probes = {name: passes.probe(name) for name in numbers}
+        due = {name in _OF_THE_CACHE for name, job in probes.items() if not jobs.is_done(job)}
+        work += [(passes.plain(two), "", []) for two in due]
+        work += [(job, name, group) for name, job in probes.items()]
+    found, unfit = dict[str, tuple[float, list[Any]]](), set()
+    for (_, name, group), changes in zip(work, jobs.results([w[0] for w in work]), strict=True):
+        unfit |= {name} if changes is None else set()
+        for index, change in zip(group, changes or (), strict=False):
+            if any(map(any, change)) or name in NEAR_TIES:
+                found.setdefault(name, (numbers[name], [None] * len(rows)))[1][index] = change
+    return {name: moves for name, moves in found.items() if name not in unfit}
 
 
 def slopes(

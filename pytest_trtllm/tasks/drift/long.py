@@ -21,8 +21,9 @@ from .length_boundaries import Limit
 from .unbroken import UnbrokenDecode
 from .workload import Workload
 
-# Past 4,096, where many models have their window or their original length.
-MAX_LENGTH = 4608
+MAX_LENGTH = 32768
+# The first release's, whose references still serve.
+_EARLIER_LENGTH = 4608
 DECODE = 512
 _STEPS = 24
 # The first crosses the limit in the midst of decoding.
@@ -123,6 +124,16 @@ def _listed(found: Sequence[Limit]) -> str:
     return ", ".join(map(str, found)) or "no limit"
 
 
-def from_config(*, max_length: int = MAX_LENGTH, decode: int = DECODE) -> list[Task]:
+def from_config(*, max_length: int | None = None, decode: int = DECODE) -> list[Task]:
     check.whole("decode", decode)
-    return [Long(max_length), *([UnbrokenDecode(decode, max_length)] if decode else [])]
+    most = MAX_LENGTH if max_length is None else max_length
+    tasks: list[Task] = [Long(most), *([UnbrokenDecode(decode, most)] if decode else [])]
+    if max_length is None:
+        for task, earlier in zip(
+            tasks, from_config(max_length=_EARLIER_LENGTH, decode=decode), strict=True
+        ):
+            task.earlier = earlier
+            earlier.notices = [
+                f"its reference ends at {_EARLIER_LENGTH:,} tokens; to go further, set max_length and record"
+            ]
+    return tasks

@@ -1,0 +1,153 @@
+"""A model that is loaded once and runs in any dtype, in whatever memory there is.
+
+Its weights stay as they are stored: on a GPU while there is room, and else on the host or on disk.
+Each layer is brought over and converted as it runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+
+from . import anatomy
+
+# Of a GPU's memory, what is left for activations, KV caches and the running layer.
+_RESERVE, _LEAST_RESERVE = 0.35, 3 << 30
+
+
+@dataclass
+class _Slot:
+    """`owners` are the modules and names that share it. In `wide` dtypes it stays float32."""
+
+    owners: list[tuple[Any, str]]
+    stored: Any
+    wide: Sequence[Any]
+
+    def put(self, tensor: Any) -> None:
+        for module, name in self.owners:
+            is_buffer = name in module._buffers
+            setattr(module, name, tensor if is_buffer else torch.nn.Parameter(tensor, False))
+
+
+def _slots(model: Any, constants: Mapping[str, Any]) -> Iterable[_Slot]:
+    kept = {
+        torch.float16: [*(getattr(model, "_keep_in_fp32_modules", None) or ())],
+        torch.bfloat16: [],
+    }
+    strict = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    found: dict[Any, _Slot] = {}
+    for path, module in model.named_modules():
+        # A float32 buffer, such as RoPE's frequencies, is one in every dtype.
+        buffers = [(n, b) for n, b in module.named_buffers(recurse=False) if b.element_size() == 2]
+        for name, tensor in (*module.named_parameters(recurse=False), *buffers):
+            if tensor.is_floating_point():
+                whole = f"{path}.{name}"
+                wide = [
+                    d for d, names in kept.items() if any(n in whole for n in (*names, *strict))
+                ]
+                found.setdefault(
+                    tensor, _Slot([], constants.get(whole, tensor.data), wide)
+                ).owners.append((module, name))
+    return found.values()
+
+
+def _size(slots: Iterable[_Slot]) -> int:
+    return sum(slot.stored.nbytes for slot in slots)
+
+
+class Residence:
+    """`before_streamed` is called ahead of each layer that must come from outside the GPUs.
+
+    `reserve` is the bytes that the weights leave free. `constants` take the place of buffers.
+    """
+
+    def __init__(
+        self, model: Any, device: str, limit: float | None, constants: Mapping[str, Any]
+    ) -> None:
+        self.model, self.device, self.dtype = model, device, torch.float32
+        self.before_streamed: Callable[[], None] = lambda: None
+        self._running: Any = None
+        layer_of = {part: layer for layer in anatomy.layers(model) for part in layer.modules()}
+        # Those outside the layers, and vectors, are always in place.
+        self._groups: dict[Any, list[_Slot]] = {None: []}
+        for slot in _slots(model, constants):
+            layers = {layer_of.get(module) for module, _ in slot.owners}
+            layer = layers.pop() if len(layers) == 1 and slot.stored.ndim > 1 else None
+            self._groups.setdefault(layer, []).append(slot)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+        self.streamed, self.reserve = self._house(limit and int(limit * 2**30))
+        # Converting a small model's layers anew at each step would take longer than the step.
+        self._small = (
+            not self.streamed and 16 * sum(map(_size, self._groups.values())) < self.reserve
+        )
+        for layer in self._groups.keys() - {None}:
+            layer.forward = partial(self._run, layer, layer.forward)
+
+    def _house(self, limit: float | None) -> tuple[set[Any], float]:
+        """Moves what fits onto the GPUs. Gives the layers that are left, and the free bytes."""
+        layers, host = [*self._groups][1:], psutil.virtual_memory().available
+        if self.device == "cpu":
+            host = min(host, limit or host)
+            fits = sum(map(_size, self._groups.values())) < (1 - _RESERVE) * host
+            return set() if fits else set(layers), host * (1 if fits else _RESERVE)
+        frees = [torch.cuda.mem_get_info(at)[0] for at in range(torch.cuda.device_count())]
+        for at in range(len(frees)) if limit else ():
+            frees[at] = min(frees[at], limit)
+            torch.cuda.set_per_process_memory_fraction(
+                frees[at] / torch.cuda.mem_get_info(at)[1], at
+            )
+        reserve = max(_RESERVE * frees[0], _LEAST_RESERVE)
+        in_place = sum(4 * slot.stored.numel() for slot in self._groups[None])
+        rooms, left = [frees[0] - reserve - in_place, *(0.9 * free for free in frees[1:])], []
+        for key in (*layers, None):
+            size = _size(group := self._groups[key])
+            at = next((at for at, room in enumerate(rooms) if size <= room), None)
+            if at is None:
+                left.append(key)
+            else:
+                rooms[at] -= size
+                self._move(group, lambda tensor, at=at: tensor.to(f"cuda:{at}"))
+        # Pinned memory is copied several times faster, but cannot be paged out.
+        for key in left if 3 * sum(_size(self._groups[key]) for key in left) < host else ():
+            self._move(self._groups[key], torch.Tensor.pin_memory)
+        return set(left) - {None}, reserve + max(rooms[0], 0)
+
+    def _move(self, slots: Iterable[_Slot], moved: Any) -> None:
+        for slot in slots:
+            slot.stored = moved(slot.stored)
+            slot.put(slot.stored)
+
+    @property
+    def is_half(self) -> bool:
+        return all(slot.stored.element_size() == 2 for slot in [*self._groups.values()][-1])
+
+    def use(self, dtype: str) -> None:
+        self.dtype, self._running = getattr(torch, dtype), None
+        for config in anatomy.configs(self.model):
+            vars(config)["dtype" if "dtype" in vars(config) else "torch_dtype"] = self.dtype
+        for slots in self._groups.values():
+            self._move(slots, lambda stored: stored)
+        for key in self._groups if self._small else [None]:
+            self._bring(key)
+
+    def _bring(self, key: Any) -> None:
+        for slot in self._groups[key]:
+            dtype = torch.float32 if self.dtype in slot.wide else self.dtype
+            slot.put(slot.stored.to(self.device, non_blocking=True).to(dtype))
+
+    def _run(self, layer: Any, forward: Any, *args: Any, **named: Any) -> Any:
+        if layer in self.streamed:
+            self.before_streamed()
+        if not self._small and layer is not self._running:
+            if self._running is not None:
+                self._move(self._groups[self._running], lambda stored: stored)
+            self._running = layer
+            self._bring(layer)
+        return forward(*args, **named)

@@ -1,0 +1,67 @@
+"""Recording what references lack, for all of a model's tasks with one load of the oracle."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..core.deployment import Deployment, RequiredLengths
+from ..core.frozen import thaw
+from ..runtime.handles import WorkerOracle
+from ..store.references import Key, Reference
+from ..tasks import floors, signatures
+from ..tasks.task import Task
+from .flow import covered_by_own_oracle
+
+
+@dataclass(frozen=True)
+class Need:
+    """A bound task's reference, with the floors of `dtypes`."""
+
+    deployment: Deployment
+    task: Task
+    key: Key
+    dtypes: Collection[str]
+
+    @classmethod
+    def of(cls, deployment: Deployment, task: Task, key: Key) -> Need:
+        """By the spec alone. Only the half floors simulate what an export rounds."""
+        dtype = deployment.declared_precision.lowest
+        simulated = key.is_dequantised and deployment.is_rounded and dtype == "float32"
+        return cls(deployment, task, key, ["float16" if simulated else dtype])
+
+    def is_met(self, found: Reference | None) -> bool:
+        if not found or floors.lacking(found, self.dtypes):
+            return False
+        return not signatures.lacking(self.task, found, self.deployment.shape)
+
+
+def completed(
+    oracle: WorkerOracle, need: Need, old: Reference | None, made: dict[str, Any]
+) -> Reference:
+    """With whatever it lacks: everything, a floor, or its signatures."""
+    task, shape = need.task, need.deployment.shape
+    wanted = floors.lacking(old, need.dtypes) if old else need.dtypes
+    oracle.begin(wanted)
+    found = old or _first(oracle, need, made)
+    if old and wanted:
+        found = floors.added(oracle, task, old)
+    if oracle.gave_floors:
+        tried = [*found.provenance.get("floors", ()), *wanted]
+        found = replace(found, provenance={**found.provenance, "floors": tried})
+    return (
+        signatures.record(oracle, task, found, shape)
+        if signatures.lacking(task, found, shape)
+        else found
+    )
+
+
+def _first(oracle: WorkerOracle, need: Need, provenance: dict[str, Any]) -> Reference:
+    recording = need.task.record(oracle)
+    lengths = {"demand": RequiredLengths.of(oracle.lengths)} if oracle.lengths else {}
+    spec, trusted = need.deployment.spec, need.deployment.spec.oracle == "engine"
+    source = "a trusted engine" if trusted else "transformers"
+    made = provenance | {"oracle": source, "revision": spec.revision}
+    covered = covered_by_own_oracle(need.deployment) if need.key.is_dequantised else {}
+    return Reference(thaw(recording.rows), thaw({**recording.facts, **lengths, **covered}), made)

@@ -1,0 +1,29 @@
+"""Long work shows a bar on a terminal, and a plain line now and then in a log."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+LINE_SECONDS = 30.0
+
+
+class _Lines:
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            print(line, file=self.stream, flush=True)
+
+
+def progress_bar(stream: TextIO | None, title: str, total: int, done: int = 0) -> tqdm[Any]:
+    text = "{desc}: {percentage:.0f}% after {elapsed}, about {remaining} left"
+    how: dict[str, Any] = {"file": stream, "delay": 2, "bar_format": text + " |{bar}|"}
+    if stream and not stream.isatty():
+        how = {"file": _Lines(stream), "bar_format": text, "maxinterval": math.inf}
+        how |= {"delay": LINE_SECONDS, "mininterval": LINE_SECONDS}
+    shared = {"leave": False, "disable": stream is None, "miniters": 0, "smoothing": 0}
+    return tqdm(desc=title, total=total, initial=done, **how | shared)
