@@ -142,7 +142,7 @@ class Checker:
         if not task.resumes or not key or llm.spec.url:
             return None
         now = self.session.provenance(llm.info, llm.spec) | self._checkpoint(llm)
-        return self.session.journal([key.stem, llm.spec.key, now | {"date": now["date"][:10]}])
+        return self.session.journal([key.stem, llm.spec.key, now])
 
     def baseline(self, llm: PooledLLM, key: Key, reference: Reference) -> Reference | None:
         info = llm.info

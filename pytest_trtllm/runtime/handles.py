@@ -60,7 +60,7 @@ class PooledLLM(_Remote):
     @contextmanager
     def resuming(self, journal: Path | None) -> Iterator[list[GenerationOutput]]:
         """Gives the outputs that an interrupted run left. An error leaves none for the next."""
-        self._journal, self._resumed = journal and Journal(journal), []
+        self._journal, self._resumed = Journal(journal) if journal else None, []
         try:
             yield self._resumed
         except (KeyboardInterrupt, SystemExit):

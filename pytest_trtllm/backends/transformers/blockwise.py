@@ -46,7 +46,7 @@ def _fused(attention: Any, query: Any, key: Any, value: Any, *rest: Any, **named
 
 def _eager(attention: Any, module: Any, query: Any, key: Any, *rest: Any, **named: Any) -> Any:
     size = max(1, SCORES // (len(query) * query.shape[1] * key.shape[2]))
-    value, mask, *more = *rest, *([named.pop("attention_mask", None)] if len(rest) < 2 else ())
+    value, mask, *more = rest if rest[1:] else (*rest, named.pop("attention_mask", None))
     by_query = [x for x in named.values() if torch.is_tensor(x) and x.ndim > 2]
     if query.shape[2] <= size or mask is None or mask.shape[-2] != query.shape[2] or by_query:
         return attention(module, query, key, value, mask, *more, **named)

@@ -1,4 +1,4 @@
-"""The oracle's work, a batch at a time: kept for a run that resumes, and sharing streamed layers."""
+"""The oracle's batches: kept for a run that resumes, and sharing each streamed layer."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ import torch
 class Job:
     """`about` tells its result from any other's; with None it is not kept.
 
-    `changes` makes what must hold of the model while it runs, and is given to `run`.
+    `changes` makes what must hold of the model while it runs.
     """
 
     about: Any
     tokens: int
-    run: Callable[[Any], Any]
+    run: Callable[[], Any]
     changes: Callable[[], Any] = nullcontext
 
     @cached_property
@@ -80,7 +80,8 @@ class Jobs:
         turn.acquire()
         try:
             with self._changes:
-                return job.run(self._changes.enter_context(job.changes()))
+                self._changes.enter_context(job.changes())
+                return job.run()
         finally:
             self._queue.popleft()
             if self._queue:

@@ -191,7 +191,7 @@ class OracleBackend(Backend):
         for group in groups:
             given = [rows[at] for at in group], [paths[at] for at in group]
             longest = max(len(row.tokens) + len(path) for row, path in zip(*given, strict=True))
-            jobs.append(Job((kind, given), len(group) * longest, lambda _, g=given: run(*g)))
+            jobs.append(Job((kind, given), len(group) * longest, partial(run, *given)))
         pairs = zip(groups, self.jobs.results(jobs), strict=True)
         found = {at: one for pair in pairs for at, one in zip(*pair, strict=True)}
         return [found[at] for at in range(len(rows))]

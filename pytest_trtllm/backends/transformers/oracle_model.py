@@ -44,7 +44,7 @@ def load(deployment: Deployment, device: str, memory: float | None = None) -> Re
 
 
 def _constants(model: Any, trusted: bool) -> dict[str, Any]:
-    """In float32, the buffers that the model worked out in half, such as Gemma's embedding scale."""
+    """In float32, the buffers that were worked out in half, such as an embedding scale."""
     stored = model.state_dict().keys()
     names = [n for n, b in model.named_buffers() if b.element_size() == 2 and n not in stored]
     if not names:

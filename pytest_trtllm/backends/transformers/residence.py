@@ -6,9 +6,11 @@ Each layer is brought over and converted as it runs.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import psutil
@@ -56,8 +58,11 @@ def _slots(model: Any, constants: Mapping[str, Any]) -> Iterable[_Slot]:
     return found.values()
 
 
-def _size(slots: Iterable[_Slot]) -> int:
-    return sum(slot.stored.nbytes for slot in slots)
+def _capped(gpu: int, limit: float) -> float:
+    free, total = torch.cuda.mem_get_info(gpu)
+    if limit < free:
+        torch.cuda.set_per_process_memory_fraction(limit / total, gpu)
+    return min(free, limit)
 
 
 class Residence:
@@ -82,40 +87,33 @@ class Residence:
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self.streamed, self.reserve = self._house(limit and int(limit * 2**30))
+        self.streamed, self.reserve = self._house((limit or math.inf) * 2**30)
         # Converting a small model's layers anew at each step would take longer than the step.
-        self._small = (
-            not self.streamed and 16 * sum(map(_size, self._groups.values())) < self.reserve
-        )
+        size = sum(slot.stored.nbytes for slots in self._groups.values() for slot in slots)
+        self._small = not self.streamed and 16 * size < self.reserve
         for layer in self._groups.keys() - {None}:
             layer.forward = partial(self._run, layer, layer.forward)
 
-    def _house(self, limit: float | None) -> tuple[set[Any], float]:
+    def _house(self, limit: float) -> tuple[set[Any], float]:
         """Moves what fits onto the GPUs. Gives the layers that are left, and the free bytes."""
-        layers, host = [*self._groups][1:], psutil.virtual_memory().available
+        sizes = {key: sum(s.stored.nbytes for s in slots) for key, slots in self._groups.items()}
+        host, layers = psutil.virtual_memory().available, [*sizes][1:]
         if self.device == "cpu":
-            host = min(host, limit or host)
-            fits = sum(map(_size, self._groups.values())) < (1 - _RESERVE) * host
-            return set() if fits else set(layers), host * (1 if fits else _RESERVE)
-        frees = [torch.cuda.mem_get_info(at)[0] for at in range(torch.cuda.device_count())]
-        for at in range(len(frees)) if limit else ():
-            frees[at] = min(frees[at], limit)
-            torch.cuda.set_per_process_memory_fraction(
-                frees[at] / torch.cuda.mem_get_info(at)[1], at
-            )
-        reserve = max(_RESERVE * frees[0], _LEAST_RESERVE)
+            host = min(host, limit)
+            fits = sum(sizes.values()) < (1 - _RESERVE) * host
+            return (set(), host) if fits else (set(layers), _RESERVE * host)
+        first, *others = (_capped(gpu, limit) for gpu in range(torch.cuda.device_count()))
+        reserve = max(_RESERVE * first, _LEAST_RESERVE)
         in_place = sum(4 * slot.stored.numel() for slot in self._groups[None])
-        rooms, left = [frees[0] - reserve - in_place, *(0.9 * free for free in frees[1:])], []
+        rooms, left = [first - reserve - in_place, *(0.9 * free for free in others)], list[Any]()
         for key in (*layers, None):
-            size = _size(group := self._groups[key])
-            at = next((at for at, room in enumerate(rooms) if size <= room), None)
-            if at is None:
-                left.append(key)
+            if gpus := [gpu for gpu, room in enumerate(rooms) if sizes[key] <= room]:
+                rooms[gpus[0]] -= sizes[key]
+                self._move(self._groups[key], methodcaller("cuda", gpus[0]))
             else:
-                rooms[at] -= size
-                self._move(group, lambda tensor, at=at: tensor.to(f"cuda:{at}"))
+                left.append(key)
         # Pinned memory is copied several times faster, but cannot be paged out.
-        for key in left if 3 * sum(_size(self._groups[key]) for key in left) < host else ():
+        for key in left if 3 * sum(map(sizes.__getitem__, left)) < host else ():
             self._move(self._groups[key], torch.Tensor.pin_memory)
         return set(left) - {None}, reserve + max(rooms[0], 0)
 

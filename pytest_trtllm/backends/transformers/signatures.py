@@ -72,11 +72,11 @@ class _Passes:
     def plain(self, two: bool) -> Job:
         """It comes before the probes, so it is a step ahead of them where they share layers."""
         read = partial(self._read, self._routes[two], two)
-        return Job(None, self.size, lambda _: self._plain.update({two: read()}))
+        return Job(None, self.size, lambda: self._plain.update({two: read()}))
 
     def probe(self, name: str) -> Job:
         changes = partial(_changed, self.engine, list(map(len, self.tokens)), name)
-        return Job((name, self.rows), self.size, lambda _: self._moved(name), changes)
+        return Job((name, self.rows), self.size, partial(self._moved, name), changes)
 
     def _moved(self, name: str) -> list[Any] | None:
         two = name in _OF_THE_CACHE

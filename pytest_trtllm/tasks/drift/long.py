@@ -134,6 +134,6 @@ def from_config(*, max_length: int | None = None, decode: int = DECODE) -> list[
         ):
             task.earlier = earlier
             earlier.notices = [
-                f"its reference ends at {_EARLIER_LENGTH:,} tokens; to go further, set max_length and record"
+                f"its reference ends at {_EARLIER_LENGTH:,} tokens; to go on, set max_length"
             ]
     return tasks
