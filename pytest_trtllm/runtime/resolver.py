@@ -16,7 +16,7 @@ from .conflicts import check_layout
 from .pool import Pool
 
 # Raise this whenever the same config would give other random weights.
-_SYNTHESIS = 1
+_SYNTHESIS = 2
 
 
 class Resolver:

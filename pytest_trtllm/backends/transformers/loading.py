@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -40,6 +41,11 @@ def load_config(folder: str, trust_remote_code: bool) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, KeyError) as error:
+        # Some models have a type of their own, and name the architecture that they share.
+        with suppress(OSError, ValueError, LookupError, AttributeError, TypeError):
+            stored, _ = transformers.PretrainedConfig.get_config_dict(folder)
+            if stored.pop("model_type") not in transformers.CONFIG_MAPPING:
+                return getattr(transformers, stored["architectures"][0]).config_class(**stored)
         raise Unsupported(
             f"transformers {transformers.__version__} cannot run the model in {folder}: "
             f"{str(error).splitlines()[0]}\nUpgrade transformers, set trust_remote_code if the "
@@ -78,7 +84,7 @@ def load_dequantised(deployment: Deployment, configured: str, dtype: str, **opti
 
 def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()
-    config = options.get("config") or load_config(folder, trust_remote_code)
+    config = options["config"] = options.get("config") or load_config(folder, trust_remote_code)
     loader = model_class(config)
     if "state_dict" in options:
         # An auto class wants a folder, and would read the weights there.

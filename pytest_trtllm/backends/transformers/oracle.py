@@ -14,14 +14,14 @@ from typing import Any
 import torch
 
 from ...core.deployment import Deployment
-from ...core.errors import EngineError
+from ...core.errors import EngineError, Unsupported
 from ...core.generation import GenerationOutput, Logprobs, Request
 from ...core.llm import FEATURES
 from ...core.precision import Precision
 from ...core.sampling import OutputConfig, SamplingConfig
 from ..base import Backend
 from ..quantized import simulation
-from . import blockwise, cost, loading, oracle_model, signatures
+from . import anatomy, blockwise, cost, loading, oracle_model, signatures
 from .batch import Row
 from .continuation import Continuation, top_logprobs
 from .engine import Engine, decode
@@ -32,6 +32,8 @@ from .sampler import Sampler
 
 # Far above float32's noise in a logprob, and far below any fault's.
 _SAME = 2e-3
+# Less than this from a skipped layer could hide under a bfloat16 floor.
+_GROSS = 0.03
 Paths = Sequence[Sequence[int]]
 Steps = Sequence[Logprobs]
 
@@ -64,9 +66,23 @@ class OracleBackend(Backend):
             self.deployment.shape,
         )
         held.before_streamed = self.jobs.give_way
-        return held, Engine(
-            held.model, self.tokenizer, shape.end_ids, PlainAdapters(held.model, shape)
-        )
+        engine = Engine(held.model, self.tokenizer, shape.end_ids, PlainAdapters(held.model, shape))
+        if self.spec.no_weights:
+            self._check_random(engine)
+        return held, engine
+
+    def _check_random(self, engine: Engine) -> None:
+        """Random weights can hide every fault, as where a model only repeats its last token."""
+        row = engine.row(Request(tuple(range(65, 97)), prefix=tuple(range(97, 129))))
+        layer = anatomy.decoder_layers(engine.model)[-1]
+        whole = engine.batch([row]).prefill(32).softmax(-1)
+        with layer.register_forward_hook(_skipped):
+            drift = float((engine.batch([row]).prefill(32).softmax(-1) - whole).abs().sum() / 64)
+        if drift < _GROSS:
+            raise Unsupported(
+                f"with random weights, this model drifts by only {drift:.2g} when its last layer "
+                "is skipped, so a pass would mean nothing; test it with its real weights"
+            )
 
     @contextmanager
     def _in(self, dtype: str, requests: Sequence[Request] = ()) -> Iterator[Engine]:
@@ -195,6 +211,10 @@ class OracleBackend(Backend):
         pairs = zip(groups, self.jobs.results(jobs), strict=True)
         found = {at: one for pair in pairs for at, one in zip(*pair, strict=True)}
         return [found[at] for at in range(len(rows))]
+
+
+def _skipped(_: Any, args: Any, output: Any) -> Any:
+    return (args[0], *output[1:]) if isinstance(output, tuple) else args[0]
 
 
 def _in_one_pass(engine: Engine, rows: Sequence[Row], paths: Paths) -> list[Steps]:

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import json
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,8 @@ import transformers
 
 from ...core.errors import Unsupported
 from . import anatomy, loading
+from .cutting import cut
 
-_LAYER_COUNTS = (
-    "num_hidden_layers", "n_layer", "num_layers", "num_decoder_layers", "encoder_layers",
-    "decoder_layers",
-)  # fmt: skip
 # The spread of the logits. At 1 they would be nearly flat over a large vocabulary.
 _LOGIT_SPREAD = 4.0
 
@@ -30,8 +29,9 @@ _LOGIT_SPREAD = 4.0
 def synthesize(source: str, layers: int | None, trust_remote_code: bool, folder: str) -> None:
     stored = json.loads((Path(source) / "config.json").read_text(encoding="utf-8-sig"))
     stored.pop("quantization_config", None)
+    loaded = loading.load_config(source, trust_remote_code).get_text_config()
     if layers:
-        _cut(stored.get("text_config", stored), layers)
+        cut(stored.get("text_config", stored), loaded.to_dict(), layers)
     text = json.dumps(stored, indent=2)
     (Path(folder) / "config.json").write_text(text)
     config = loading.load_config(folder, trust_remote_code)
@@ -42,17 +42,6 @@ def synthesize(source: str, layers: int | None, trust_remote_code: bool, folder:
     (Path(folder) / "config.json").write_text(text)
     (Path(folder) / "generation_config.json").unlink(missing_ok=True)
     _write_tokenizer(folder, config.get_text_config())
-
-
-def _cut(config: dict[str, Any], layers: int) -> None:
-    before = {config[name] for name in _LAYER_COUNTS if config.get(name)}
-    for name, value in config.items():
-        if name in _LAYER_COUNTS and value:
-            config[name] = min(value, layers)
-        elif "layer" in name and isinstance(value, list) and len(value) in before:
-            config[name] = value[:layers]
-    if config.get("first_k_dense_replace", 0) >= layers:
-        config["first_k_dense_replace"] = layers - 1  # or no expert layer would be left
 
 
 def _empty_model(config: Any, trust_remote_code: bool) -> Any:
@@ -68,25 +57,62 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
         ) from error
     model.to_empty(device="cpu")
     model.tie_weights()
-    for buffer in model.buffers():
-        buffer.zero_()
     return model
 
 
 def _fill(model: Any) -> None:
-    head = model.get_output_embeddings().weight
+    head, config = model.get_output_embeddings().weight, model.config.get_text_config()
     spreads = {
         part.weight: anatomy.matrix(part).shape[1] ** -0.5 for part in anatomy.linears(model)
     }
     spreads |= {m.weight: 1.0 for m in model.modules() if isinstance(m, torch.nn.Embedding)}
-    spreads[head] = _LOGIT_SPREAD / head.shape[1] ** 0.5
-    for name, weight in model.named_parameters():
-        if weight in spreads or (weight.ndim > 1 and "bias" not in name):
-            mean, spread = 0.0, spreads.get(weight, weight.shape[-1] ** -0.5)
+    gain = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
+    spreads[head] = _LOGIT_SPREAD / head.shape[1] ** 0.5 / gain
+    norms = {m.weight: _unit(m) for m in model.modules() if _is_norm(m)}
+    stored = model.state_dict(keep_vars=True)
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in stored]
+    drawn = []
+    for name, weight in (*model.named_parameters(), *buffers):
+        if not weight.is_floating_point():
+            _deal(weight, name, config)
+        elif weight in spreads or (weight.ndim > 1 and "bias" not in name):
+            # Releases rename the head.
+            spread = spreads.get(weight, weight.shape[-1] ** -0.5)
+            drawn.append((weight.data, "head" if weight is head else name, 0.0, spread))
         else:
-            mean, spread = float("bias" not in name), 0.1
-        # Releases rename the head.
-        _draw(weight.data, "head" if weight is head else name, mean, spread)
+            drawn.append((weight.data, name, norms.get(weight, float("bias" not in name)), 0.1))
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        list(threads.map(lambda given: _draw(*given), drawn))
+    table = model.get_input_embeddings()
+    scaled = hasattr(table, "embed_scale") or getattr(config, "embedding_multiplier", 1) != 1
+    if table.weight is head and (scaled or gain != 1 or "gemma" in config.model_type):
+        # A token's own embedding would outweigh all else, and the head would find it again.
+        decoder = model.get_decoder()
+        for norm in [part for part in decoder.children() if _is_norm(part)][:1]:
+            norm.weight.data[::2] = 2 * (norms[norm.weight] - 1) - norm.weight.data[::2]
+
+
+def _is_norm(module: Any) -> bool:
+    weight = getattr(module, "weight", None)
+    return "Norm" in type(module).__name__ and weight is not None and weight.ndim == 1
+
+
+def _unit(norm: Any) -> float:
+    """The weight that changes nothing: some families' norms multiply by 1 plus theirs."""
+    for weight in norm.parameters():
+        weight.data.zero_()
+    with suppress(TypeError, RuntimeError, IndexError, AttributeError):
+        return float(not norm(torch.ones_like(norm.weight)[None]).any())
+    return 1.0
+
+
+def _deal(table: Any, name: str, config: Any) -> None:
+    """Where a model routes by token, each row of its table has different experts."""
+    experts = getattr(config, "num_local_experts", None) or getattr(config, "n_routed_experts", 0)
+    table.zero_()
+    if table.ndim == 2 and experts >= table.shape[1]:
+        keys = np.random.PCG64(zlib.crc32(name.encode())).random_raw((len(table), experts))
+        table.copy_(torch.from_numpy(keys.argsort(1)[:, : table.shape[1]]))
 
 
 def _draw(weight: Any, name: str, mean: float, spread: float) -> None:
