@@ -19,9 +19,9 @@ from pathlib import Path
 CAUSAL = """Afmoe Cohere2 DeepseekV3 DeepseekV32 DeepseekV4 DeepseekV41 Exaone4 ExaoneMoe Gemma3
     Glm4Moe GlmMoeDsa GptOss KimiLinear Laguna Llama Mistral Mixtral Nemotron NemotronH Phi3 Qwen2
     Qwen3 Qwen3Moe Qwen3Next Qwen3_5Moe Qwen4Exp"""
-CONDITIONAL = """Bart MBart T5 Cosmos3 Cosmos3Edge DeepseekV41 Exaone4_5_ Gemma3 Gemma4 Gemma4Unified
-    Glm5Next KimiK25 KimiK3 Llama4 LlavaNext MiniCPMV4_6 MiniMaxM3Sparse Mistral3 Mllama Qwen2VL
-    Qwen2_5_VL Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe Qwen4Exp Step3p7"""
+CONDITIONAL = """Bart MBart T5 Cosmos3Omni Cosmos3Edge DeepseekV41 Exaone4_5_ Gemma3 Gemma4
+    Gemma4Unified Glm5Next Kimi_K25 KimiK3 Llama4 LlavaNext MiniCPMV4_6 MiniMaxM3Sparse Mistral3
+    Mllama Qwen2VL Qwen2_5_VL Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe Qwen4Exp Step3p7"""
 LISTED = [
     *(f"{name}ForCausalLM" for name in CAUSAL.split()),
     *(f"{name}ForConditionalGeneration" for name in CONDITIONAL.split()),
@@ -35,17 +35,20 @@ SIZES = {
     r"lora_rank|hidden_size_per_layer_input": 32, r"_token_(id|index)": 256, r"ssm_state_size": 16,
     r"^chunk_size": 32, r"value_heads|key_heads": 2,
 }  # fmt: skip
+# Defaults that a published model would give, and that transformers cannot run without.
+UNSET = {
+    "num_key_value_heads": 2, "sliding_window": 128, "indexer_n_heads": 2, "indexer_kv_heads": 1,
+    "indexer_head_dim": 256, "indexer_budget": 32, "indexer_compress_ratio": 4,
+}  # fmt: skip
 FAULTS = ("skipped-feed-forward", "attention-scale", "int4-weights")
 
 
 def shrunk(config, tower=False):
     """Head sizes stay, as RoPE's settings hang on them."""
-    found = dict(config)
-    if not tower and config.get("num_attention_heads") and config.get("hidden_size"):
-        width = config["hidden_size"] // config["num_attention_heads"]
+    found = config | {name: UNSET[name] for name in UNSET if config.get(name, 0) is None}
     for name, value in config.items():
         size = next((n for end, n in SIZES.items() if re.search(f"({end})$", name)), None)
-        if isinstance(value, dict) and name.endswith("_config"):
+        if isinstance(value, dict) and name.endswith("_config") and name != "per_layer_config":
             found[name] = shrunk(value, tower or name != "text_config")
         elif size and type(value) is int and value > 0:
             found[name] = min(value, size) if "token" in name and value < 256 else size
@@ -54,7 +57,10 @@ def shrunk(config, tower=False):
         elif tower and name in ("num_hidden_layers", "depth") and "layer_types" not in config:
             found[name] = 2
     if not tower and config.get("num_attention_heads") and not config.get("head_dim"):
-        found["hidden_size"] = 2 * width if "hidden_size" in found else None
+        width = config["hidden_size"] // config["num_attention_heads"]
+        found["hidden_size"] = max(128, width // 32 * 64)
+    if config.get("is_encoder_decoder"):
+        found["decoder_start_token_id"] = 0
     return found
 
 

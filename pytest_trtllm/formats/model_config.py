@@ -69,6 +69,8 @@ def read_shape(folder: Path) -> ModelShape:
         sizes = {size: _first(config, names) for size, names in _NAMES.items()}
         original = _first(rope, ("original_max_position_embeddings",))
         window = _first(config, ("sliding_window",)) if windowed else None
+    if isinstance(kinds := config.get("layers_block_type"), list):
+        sizes["layers"] = sizes["layers"] or len(kinds) or None
     for size in ("layers", "hidden_size", "vocab_size"):
         if sizes[size] is None:
             raise ConfigError(

@@ -26,7 +26,10 @@ def layers(model: Any) -> list[Any]:
 
 
 def decoder_layers(model: Any) -> list[Any]:
-    return list(list(stacks(model))[-1])
+    """A model may have other lists too, as in the projector of a vision tower."""
+    found = list(stacks(model))
+    decoding = [stack for stack in found if any("Decoder" in type(one).__name__ for one in stack)]
+    return list((decoding or found)[-1])
 
 
 def linears(module: Any) -> list[Any]:

@@ -23,7 +23,8 @@ _MOST_KINDS = 4
 
 def cut(stored: dict[str, Any], loaded: Mapping[str, Any], layers: int) -> None:
     """`loaded` is the same config as transformers completes it."""
-    total = next((one[n] for one in (stored, loaded) for n in _COUNTS if one.get(n)), 0)
+    counts = (one[name] for one in (stored, loaded) for name in _COUNTS if one.get(name))
+    total = next(counts, len(loaded.get("layers_block_type") or ()))
     stored |= {name: min(stored[name], layers) for name in _COUNTS if stored.get(name)}
     if total <= layers:
         return
@@ -37,6 +38,8 @@ def cut(stored: dict[str, Any], loaded: Mapping[str, Any], layers: int) -> None:
             continue
         if isinstance(value, int):
             stored[name] = sum(own)
+        elif isinstance(value, Mapping):
+            stored[name] = {str(at): changes for at, changes in enumerate(own) if changes}
         elif _are_indices(name, value):
             stored[name] = [at for at, listed in enumerate(own) if listed]
         else:
@@ -59,6 +62,8 @@ def _by_layer(name: str, value: Any, total: int) -> list[Any] | None:
     """What a setting says of each layer, if it is such a one."""
     if name in (*_FIRST, *_LAST) and type(value) is int:
         return [at < value if name in _FIRST else at >= total - value for at in range(total)]
+    if name == "per_layer_config" and value:
+        return [{int(key): value[key] for key in value}.get(at) for at in range(total)]
     if value and _are_indices(name, value):
         return [at in value for at in range(total)]
     listed = isinstance(value, list) and "token" not in name and "section" not in name

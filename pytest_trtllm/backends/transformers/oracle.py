@@ -73,14 +73,17 @@ class OracleBackend(Backend):
 
     def _check_random(self, engine: Engine) -> None:
         """Random weights can hide every fault, as where a model only repeats its last token."""
-        row = engine.row(Request(tuple(range(65, 97)), prefix=tuple(range(97, 129))))
-        layer = anatomy.decoder_layers(engine.model)[-1]
-        whole = engine.batch([row]).prefill(32).softmax(-1)
-        with layer.register_forward_hook(_skipped):
-            drift = float((engine.batch([row]).prefill(32).softmax(-1) - whole).abs().sum() / 64)
+        sampling = SamplingConfig(max_new_tokens=16, ignore_eos=True)
+        asked = [Request(tuple(range(start, start + 8)), sampling) for start in (40, 70, 100, 130)]
+        pairs = zip(asked, engine.run(asked), strict=True)
+        rows = [signatures.along(engine.row(request), out.token_ids) for request, out in pairs]
+        layers, whole = anatomy.decoder_layers(engine.model), engine.batch(rows).prefill(16)
+        with layers[len(layers) // 2].register_forward_hook(_skipped):
+            moved = engine.batch(rows).prefill(16).softmax(-1) - whole.softmax(-1)
+        drift = float(moved.abs().sum(-1).mean() / 2)
         if drift < _GROSS:
             raise Unsupported(
-                f"with random weights, this model drifts by only {drift:.2g} when its last layer "
+                f"with random weights, this model drifts by only {drift:.2g} when a layer "
                 "is skipped, so a pass would mean nothing; test it with its real weights"
             )
 

@@ -67,6 +67,10 @@ def _fill(model: Any) -> None:
     }
     spreads |= {m.weight: 1.0 for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     gain = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
+    if getattr(
+        config, "scale_decoder_outputs", config.model_type == "t5" and config.tie_word_embeddings
+    ):
+        gain = head.shape[1] ** -0.5
     spreads[head] = _LOGIT_SPREAD / head.shape[1] ** 0.5 / gain
     norms = {m.weight: _unit(m) for m in model.modules() if _is_norm(m)}
     stored = model.state_dict(keep_vars=True)
