@@ -78,6 +78,16 @@ def _halved(name):
     return name.endswith(("0.self_attn.q_proj.weight_scale", "0.self_attn.v_proj.weight_scale"))
 
 
+@pytest.mark.parametrize(("rows", "status"), [(1, "passed"), (4, "regression")])
+def test_gptq_may_wreck_a_row_as_it_does_in_the_whole_smollm(changed, rows, status):
+    def change(name, tensor):
+        if name.endswith("1.mlp.down_proj.weight_packed"):
+            tensor[504 : 504 + rows] = tensor[:rows]
+        return tensor
+
+    assert changed("smollm", "llmcompressor-int4-gptq", change).verdict(BRIEF).status == status
+
+
 def test_every_scale_wrong_is_not_taken_for_training(changed):
     export = changed("smollm", "llmcompressor-int4", lambda n, t: t * 1.1 if "scale" in n else t)
     assert len(export.verdict(BRIEF).data["tensors"]) == 14

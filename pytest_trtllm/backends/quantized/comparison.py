@@ -215,8 +215,9 @@ class _Layer:
         fed = self.export.weight(self.export.entries[fold.users[0]]).codes if fold.users else None
         away = fold.scale[: None if fed is None else -fed.shape[1]] - 1
         error = fold.pair.sample.error
+        off = (away.abs() > max(_ROW, error)).nonzero()
         if len(away) and abs(away.median()) > max(SLACK / 2, error / 3):
             yield self._fault(fold.name, matrices.described(fold.pair, slice(0, len(away))))
-        elif len(off := (away.abs() > max(_ROW, error)).nonzero()):
+        elif len(off) > matrices.stray_rows(fold.pair.ours) or (away == -1).any():
             rows = slice(int(off[0]), int(off[-1]) + 1)
             yield self._fault(fold.name, matrices.described(fold.pair, rows))

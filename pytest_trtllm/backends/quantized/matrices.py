@@ -6,6 +6,7 @@ and its like move values to make up for each other's errors; then tiles, rows an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +21,7 @@ from .layouts import Damaged, Weight
 SLACK = 0.02
 # Of the error that the declared format has when we round the original to it. GPTQ's is about 2.
 MOST_ERROR = 3
-# How far a tile may be from the original's, in its row's widest gaps. GPTQ's reach about 1.
+# How far a tile may be from the original's, in its row's widest gaps. GPTQ's reach about 1.3.
 _TILE, _MOST_GAPS = 32, 1.5
 _SAMPLE, _CHUNK = 1 << 16, 1 << 17
 _TINY = 1e-30
@@ -36,7 +37,13 @@ def slopes(stored: Any, target: Any, dim: int = 1) -> Any:
 
 
 def _error(stored: Any, target: Any) -> float:
-    return float((stored - target).norm() / (target.norm() + _TINY))
+    """Of the typical row."""
+    return float(((stored - target).norm(dim=1) / (target.norm(dim=1) + _TINY)).median())
+
+
+def stray_rows(weight: Weight) -> int:
+    """How many rows GPTQ may move out of all recognition, to make up for one huge input."""
+    return 2 + len(weight.codes) // 1024
 
 
 @dataclass(frozen=True)
@@ -128,18 +135,19 @@ def check(pair: Pair, exact: bool) -> Any:
         raise Damaged("has a weight scale that is zero, NaN or infinite")
     off = sample.not_nearest(0.5)
     nearest = exact and (off is None or off.any(1).float().mean() <= 0.1)
-    rows, corners = list[Any](), []
+    rows, corners, strays = list[Any](), [], 0.0
     for chunk in pair.chunks():
         start = torch.tensor([sum(map(len, rows)), 0])
         rows.append(torch.ones(len(chunk.ours.codes)) if nearest else chunk.rows)
         if (off := chunk.not_nearest(0.55) if nearest else chunk.far()) is not None and off.any():
+            strays += int(off.any(1).sum()) if chunk.stored.isfinite().all() else math.inf
             corners += [start + corner for corner in off.nonzero().aminmax(dim=0)]
     if ours.scheme and sample.excess > 1.5:
         used = len(sample.ours.codes.float().unique())
         if 1 < used <= 2 ** (ours.scheme.bits - 1):
             bits = (used - 1).bit_length()
             raise Damaged(f"holds {bits} bits, in {used} codes, where {ours.scheme} is declared")
-    if corners:
+    if strays > (0 if nearest else stray_rows(ours)):
         low, high = (corner.tolist() for corner in torch.stack(corners).aminmax(dim=0))
         raise described(pair, slice(low[0], high[0] + 1), slice(low[1], high[1] + 1))
     if sample.excess > MOST_ERROR:
@@ -165,6 +173,6 @@ def described(pair: Pair, rows: slice, columns: slice = slice(None)) -> Damaged:
     if not stored.any():
         return Damaged(f"is all zeros{place}")
     slope = float(slopes(stored.flatten(), target.flatten(), 0))
-    if _error(stored, target * slope) < 0.3 and abs(slope - 1) > SLACK / 2:
+    if (stored - target * slope).norm() < 0.3 * stored.norm() and abs(slope - 1) > SLACK / 2:
         return Damaged(f"is {slope:.3g} times the original{place}, so a scale is wrong")
     return Unlike(f"is unlike the original{place}, as if moved, transposed or scaled unevenly")
