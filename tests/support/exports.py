@@ -23,7 +23,9 @@ _SCRIPT = models.ROOT / "scripts" / "make_exports.py"
 
 def _run(*command):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=environment, cwd=TOOLS.parent, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
 
 
