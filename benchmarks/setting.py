@@ -25,6 +25,9 @@ MODELS = {
         "revision": "0da7a48b0276d500ce5922fd2b33944091fc6c09",
     },
     "llama-1b-random": {"model": "./benchmarks/models/llama-1b", "no_weights": True},
+    "llama-8b-random": {"model": "./benchmarks/models/llama-8b", "no_weights": True},
+    "llama-70b-random": {"model": "./benchmarks/models/llama-70b", "no_weights": True},
+    "gpt2": {"model": "openai-community/gpt2"},
     "mixtral-random": {"model": "./benchmarks/models/mixtral-small", "no_weights": True},
     "mistral-random": {"model": "./suites/models/tiny-mistral", "no_weights": True},
 }

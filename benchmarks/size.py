@@ -1,0 +1,130 @@
+"""Recording and checking at users' sizes.
+
+python -m benchmarks.size short streamed all checks prompt --model llama-8b-random --device cuda
+
+Each recording starts from no reference, with the weights on disk and hashed. Its time includes the
+worker's start and the load. `release` times `short` in the checkout that --release names.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from pytest_trtllm import Drift
+from pytest_trtllm.core.settings import Settings
+from pytest_trtllm.runner.checker import Checker
+from pytest_trtllm.runner.session import Session
+from pytest_trtllm.tasks.oracle_paths import expected_of
+
+from .detection import rivals
+from .setting import arguments, cases_of
+
+GB = 1e9 / 2**30
+SHORT = [("drift", {})]
+
+
+class Runs:
+    def __init__(self, given, folder):
+        self.given, self.folder, self.kept = given, Path(folder), {}
+        self.suites = [(n, {"max_length": 8192} if n == "long" else {}) for n in given.suites]
+
+    def session(self, name, **settings):
+        places = {"references": [self.folder / name], "datasets": self.given.datasets}
+        return closing(Session(Settings(record=True, **places, **settings), sys.stderr))
+
+    def cases(self, session, suites, **fields):
+        fields |= {"dtype": self.given.dtype, "layers": self.given.layers}
+        return cases_of(session, self.given, suites, **fields)
+
+    def recorded(self, name, suites, task=None, **settings):
+        with self.session(name, **settings) as session:
+            cases = [replace(case, task=task or case.task) for case in self.cases(session, suites)]
+            for case in cases:
+                session.expect(case.spec, case.task)
+            session.pool.fingerprints.model(session.resolver.model_dir(cases[0].spec))
+            checker, started = Checker(session, 20, name, ""), time.monotonic()
+            for case in cases:
+                llm = session.llm(case.spec)
+                found = checker.reference(llm, *session.bind(llm.deployment, case.task))
+            self.kept[name] = time.monotonic() - started, found
+            print(f"{name}: recorded in {self.kept[name][0]:.1f} s", flush=True)
+
+    def short(self):
+        self.recorded("short", SHORT)
+
+    def all(self):
+        self.recorded("all", self.suites)
+
+    def streamed(self):
+        self.recorded("streamed", SHORT, oracle_memory=self.given.cap * GB)
+        if "short" in self.kept:
+            (fast, whole), (slow, streamed) = self.kept["short"], self.kept["streamed"]
+            rows = zip(map(expected_of, whole.rows), map(expected_of, streamed.rows), strict=True)
+            steps = [pair for both in rows for pair in zip(*both, strict=True)]
+            apart = max(abs(a[t] - b.get(t, np.inf)) for a, b in steps for t in list(a)[:10])
+            same = whole.signatures == streamed.signatures
+            print(
+                f"{slow / fast:.1f}x as long; logprobs {apart:.2g} apart; same signatures: {same}"
+            )
+
+    def prompt(self):
+        ids = np.random.default_rng(0).integers(256, size=32768).tolist()
+        self.recorded("prompt", SHORT, Drift([ids], max_new_tokens=24), oracle_memory=40 * GB)
+
+    def checks(self):
+        """After `all`. Loading is left out on both sides."""
+        with self.session("all") as session:
+            checker, total = Checker(session, 20, "checks", ""), 0.0
+            cases = self.cases(session, self.suites, max_batch_size=128)
+            for case in sorted(cases, key=lambda case: case.spec.key):
+                session.release(case.spec)
+                (llm := session.llm(case.spec)).generate([(1, 2, 3)])
+                _, result = checker.check(llm, case.task)
+                total += result.seconds
+                print(f"{result.task}: {result.status}, {result.seconds:.1f} s", flush=True)
+            session.release()
+            suite = [("cnn_dailymail", {"samples": rivals.ROUGE_SAMPLES})]
+            [case] = self.cases(session, suite, max_batch_size=128, max_num_tokens=1024 * 128)
+            (llm := session.llm(case.spec)).generate([(1, 2, 3)])
+            task, _ = session.bind(llm.deployment, case.task)
+            _, cost = rivals.timed(llm, [item.request for item in task.items])
+            print(f"all checks {total:.1f} s; the ROUGE test at batch 128 {cost['seconds']} s")
+
+    def release(self):
+        """Until its reference is written. This also includes pytest's start."""
+        with self.session("release") as session:
+            model = session.resolver.model_dir(self.cases(session, SHORT)[0].spec)
+        flags = f"--trtllm-model={model}", f"--trtllm-references={self.folder / 'release'}"
+        command = sys.executable, "-m", "pytest_trtllm.cli", "run", "--trtllm-record", *flags
+        environment = os.environ | {"PYTHONPATH": f"{self.given.release}:{os.getenv('PYTHONPATH')}"}
+        started = time.monotonic()
+        with subprocess.Popen(
+            [*command, "--trtllm-backend=transformers"], cwd=self.folder, env=environment
+        ) as run:
+            while run.poll() is None and not any(self.folder.glob("release/*/*.json")):
+                time.sleep(0.2)
+            print(f"release: {time.monotonic() - started:.1f} s, exit {run.poll()}", flush=True)
+            run.terminate()
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__, "llama-8b-random")
+    every = "short", "streamed", "all", "checks", "prompt", "release"
+    suites = "drift", "long", "ragged", "reuse", "pressure", "text", "sampler"
+    parser.add_argument("parts", nargs="+", choices=every)
+    parser.add_argument("--suites", nargs="+", default=suites)
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--cap", type=float, default=8, help="for `streamed`, in GB")
+    parser.add_argument("--release", type=Path)
+    with tempfile.TemporaryDirectory() as temporary:
+        runs = Runs(parser.parse_args(), temporary)
+        for part in runs.given.parts:
+            getattr(runs, part)()
