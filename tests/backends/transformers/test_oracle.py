@@ -27,16 +27,17 @@ def chosen_logprobs(output):
     return [step[token] for step, token in zip(output.logprobs, output.token_ids, strict=True)]
 
 
-def test_it_equals_plain_float32_while_its_layers_stay_half(pythia):
+def test_it_equals_plain_float32_though_it_holds_half(pythia):
     import torch
     from transformers import AutoModelForCausalLM
 
     oracle = LocalOracle(models.deployment(pythia))
+    oracle.backend.memory = 0.1
     plain = AutoModelForCausalLM.from_pretrained(pythia).float()
     for output in oracle.generate(REQUESTS):
         assert chosen_logprobs(output) == pytest.approx(plain_logprobs(plain, output), abs=5e-4)
-    layers = oracle.engine("float32").model.gpt_neox.layers
-    assert {weight.dtype for weight in layers.parameters()} == {torch.float16}
+    layers = oracle._loaded[1].model.gpt_neox.layers[:-1]
+    assert {weight.dtype for weight in layers.parameters() if weight.ndim > 1} == {torch.float16}
 
 
 def test_a_natively_quantised_model_is_dequantised(tmp_path):
@@ -74,7 +75,7 @@ def test_a_model_that_gives_nan_cannot_be_a_reference(pythia):
     from pytest_trtllm.backends.transformers import faults
 
     oracle = LocalOracle(models.deployment(pythia))
-    faults.plant("nan", oracle.engine("float32"))
+    faults.plant("nan", oracle._loaded[1])
     with pytest.raises(EngineError, match="cannot be a reference"):
         oracle.generate(REQUESTS)
 

@@ -86,7 +86,8 @@ def test_lengths_follow_the_model_and_options():
     shape = {"original_max_positions": 4096, "max_positions": 131072}
     task = bound(Long(), shape, backend="tensorrt-llm", options=options, max_num_tokens=1000)
     assert set().union(*map(around, (64, 256, WINDOW, 1000, 4096))) <= lengths(task)
-    assert max(item.total for item in task.items) == 4608
+    assert max(item.total for item in task.items) == 32768
+    assert max(lengths(bound(Long(131072), shape))) > 131000
     assert around(8192) <= lengths(bound(Long(9000), shape | {"sliding_window": 8192}))
 
 

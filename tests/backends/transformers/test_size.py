@@ -1,0 +1,97 @@
+"""An oracle that streams its layers, works in blocks or resumes gives what a plain one does."""
+
+import pytest
+
+from pytest_trtllm import Drift
+from pytest_trtllm.backends.transformers import blockwise, oracle_model, residence
+from pytest_trtllm.backends.transformers.oracle import OracleBackend
+from pytest_trtllm.core.frozen import thaw
+from pytest_trtllm.store.references import Reference
+from pytest_trtllm.tasks import floors, signatures
+from pytest_trtllm.tasks.oracle_paths import expected_of
+from pytest_trtllm.worker.journal import Journal
+from tests.support import models
+from tests.support.bench import LocalOracle
+
+from .test_random_weights import NARROW, PROMPTS, synthesized
+
+pytestmark = pytest.mark.slow
+TASK = Drift(PROMPTS, max_new_tokens=8)
+LAYERS = 3
+
+
+@pytest.fixture(scope="module", params=["llama", "mixtral"])
+def deployment(request, tmp_path_factory):
+    config = {"model_type": request.param, "num_hidden_layers": LAYERS, "num_local_experts": 4}
+    config = {n: v for n, v in config.items() if "experts" not in n or request.param == "mixtral"}
+    return models.deployment(synthesized(tmp_path_factory.mktemp("model"), config | NARROW))
+
+
+def oracle_of(deployment, dtypes=("bfloat16",), memory=None):
+    oracle = LocalOracle(deployment, dtypes)
+    oracle.backend = OracleBackend(deployment, memory)
+    return oracle
+
+
+def recorded(oracle):
+    recording = TASK.record(oracle)
+    reference = Reference(thaw(recording.rows), thaw(recording.facts), {})
+    return signatures.record(oracle, TASK, reference, oracle.deployment.shape)
+
+
+def counted(monkeypatch, owner, name):
+    calls, own = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or own(*given))
+    return calls
+
+
+def test_streamed_layers_are_shared_and_change_nothing(deployment, monkeypatch):
+    whole = recorded(oracle_of(deployment))
+    monkeypatch.setattr(residence, "_RESERVE", 1e3)
+    loads = counted(monkeypatch, oracle_model, "load")
+    brought = counted(monkeypatch, residence.Residence, "_bring")
+    streamed = recorded(oracle_of(deployment, memory=1))
+    assert (streamed.rows, streamed.signatures) == (whole.rows, whole.signatures)
+    assert len(whole.signatures["numbers"]) >= 7
+    # Two decodes, a read of each kind, and two passes for all the probes.
+    passes = sum(layer is not None for _, layer in brought) / LAYERS
+    assert (len(loads), passes) == (1, 2 * 8 + 3 + 2)
+
+
+def test_blocks_change_nothing(deployment, monkeypatch):
+    whole = recorded(oracle_of(deployment, ["float32"]))
+    monkeypatch.setattr(blockwise, "TOKENS", 5)
+    monkeypatch.setattr(blockwise, "SCORES", 200)
+    blocks = recorded(oracle_of(deployment, ["float32"]))
+    for one, other in zip(whole.rows, blocks.rows, strict=True):
+        assert expected_of(other)[-1] == pytest.approx(expected_of(one)[-1], abs=2e-4)
+        assert max(other["floors"]["float32"]["top-k"]) < 100
+
+
+def test_a_floor_that_is_added_later_is_the_same(deployment, monkeypatch):
+    both = recorded(oracle_of(deployment, ["float16", "bfloat16"]))
+    first = recorded(oracle_of(deployment, ["float16"]))
+    generated = counted(monkeypatch, OracleBackend, "run")
+    added = floors.added(oracle := oracle_of(deployment), TASK, first)
+    added = signatures.record(oracle, TASK, added, deployment.shape)
+    assert (added.rows, added.signatures, generated) == (both.rows, both.signatures, [])
+    assert first.checksum in added.checksums
+
+
+def test_a_recording_resumes_at_the_batch_where_it_ended(deployment, tmp_path):
+    whole, reports = recorded(oracle_of(deployment)), []
+
+    def killed(*counts):
+        reports.append(counts)
+        if len(reports) == 20:
+            raise KeyboardInterrupt
+
+    oracle = oracle_of(deployment)
+    oracle.jobs.journal, oracle.jobs.report = Journal(tmp_path), killed
+    with pytest.raises(KeyboardInterrupt):
+        recorded(oracle)
+    oracle, later = oracle_of(deployment), []
+    oracle.jobs.journal, oracle.jobs.report = Journal(tmp_path), lambda *c: later.append(c)
+    resumed = recorded(oracle)
+    assert (resumed.rows, resumed.signatures) == (whole.rows, whole.signatures)
+    assert later[0] == reports[-1]
