@@ -75,7 +75,7 @@ def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) 
         each = [Residuals(run, expected, noise, "top-k") for run in healthy]
         dropped[dtype] = [n for n in numbers if _unsteady(n, _signature(rows, n, expected), each)]
     found = {"numbers": numbers, "dropped": dropped, "rows": rows}
-    return replace(reference, signatures=found | {"dtypes": [*reference.facts["variants"]]})
+    return replace(reference, signatures=found | {"dtypes": sorted(reference.facts["variants"])})
 
 
 def _drifts(path: OraclePath, change: Array) -> Array:

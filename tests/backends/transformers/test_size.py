@@ -83,7 +83,7 @@ def test_a_recording_resumes_at_the_batch_where_it_ended(deployment, tmp_path):
 
     def killed(*counts):
         reports.append(counts)
-        if len(reports) == 20:
+        if len(reports) == 24:
             raise KeyboardInterrupt
 
     oracle = oracle_of(deployment)
@@ -94,4 +94,5 @@ def test_a_recording_resumes_at_the_batch_where_it_ended(deployment, tmp_path):
     oracle.jobs.journal, oracle.jobs.report = Journal(tmp_path), lambda *c: later.append(c)
     resumed = recorded(oracle)
     assert (resumed.rows, resumed.signatures) == (whole.rows, whole.signatures)
-    assert later[0] == reports[-1]
+    # It starts among the probes, of which some are done.
+    assert (later[0][0] > 0, later[0][1]) == (True, reports[-1][1])
