@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
 import pickle
@@ -23,6 +24,16 @@ def paths(adapter: Adapter) -> list[Path]:
     if not found or not found[0].is_file():
         raise ConfigError(f"there is no adapter at {path}; give its folder or .nemo file")
     return [part for part in found if part.is_file()]
+
+
+def content(adapter: Adapter) -> str:
+    """Engines cache adapters by name or id alone, so new content must get a new one."""
+    hashed = hashlib.sha256()
+    for path in paths(adapter):
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                hashed.update(block)
+    return hashed.hexdigest()
 
 
 def read_config(adapter: Adapter) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from ..core.chat import ChatReply, ChatRequest
 from ..core.deployment import Deployment
 from ..core.errors import ConfigError, EngineError, Unsupported
 from ..core.generation import Beam, GenerationOutput, Prompt, Request
@@ -41,6 +42,9 @@ class Backend(ABC):
     @abstractmethod
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
         """Generate, for requests that use only `info.features`. Outputs leave the input out."""
+
+    def chat(self, requests: Sequence[ChatRequest]) -> Sequence[ChatReply | None]:
+        raise Unsupported(f"the {self.info.backend} backend has no chat route; use a server")
 
     def close(self) -> None:  # noqa: B027 - optional, as the process ends soon after
         """Stop what the backend started."""

@@ -16,7 +16,8 @@ from ..core.errors import ConfigError
 from ..core.frozen import thaw
 from ..core.generation import Prompt, Request, is_token_ids
 
-_FIXED_DAY = date(2025, 1, 1)
+# Some templates print today's date, which would change the prompt every day.
+_DAY = date(2025, 1, 1)
 _OWN_FILE = re.compile(r"token|vocab|merges|\.model$")
 # A tag of transformers' own, which marks the assistant's text and prints nothing.
 _GENERATION_TAG = re.compile(r"{%[-+\s]*(end)?generation[-+\s]*%}")
@@ -52,24 +53,38 @@ class Tokenizer:
             return tuple(raw.encode(prompt, truncation=bool(limit), max_length=limit))
         if is_token_ids(prompt):
             return tuple(prompt[kept])
-        arguments = request.template_arguments
-        text = self.render(prompt, arguments)
-        if unread := [name for name in arguments if name not in self.template_variables["load"]]:
+        text = self.checked_text(prompt, request.template_arguments)
+        # The template writes the special tokens itself.
+        return tuple(self.raw.encode(text, add_special_tokens=False)[kept])
+
+    def checked_text(self, messages: Any, arguments: Mapping[str, Any], day: date = _DAY) -> str:
+        """What the template makes of the messages, if it takes them and leaves nothing out."""
+        try:
+            text = self.render(messages, arguments, day)
+        except ConfigError:
+            raise
+        except Exception as error:  # a template is a program
+            raise ConfigError(
+                f"the chat template in {self.folder} fails on {messages!r:.200} ({error!r:.200}); "
+                "mend that prompt, or remove it for this model"
+            ) from None
+        unread = [name for name in arguments if name not in self.template_variables["load"]]
+        if any(turn.get("tool_calls") for turn in messages):
+            unread += [] if "tool_calls" in str(self.raw.chat_template) else ["tool_calls"]
+        if unread:
             raise ConfigError(
                 f"a prompt comes with {', '.join(unread)}, which the chat template in "
                 f"{self.folder} does not use; remove that from the prompts for this model"
             )
-        # The template writes the special tokens itself.
-        return tuple(self.raw.encode(text, add_special_tokens=False)[kept])
+        return text
 
-    def render(self, messages: Sequence[Any], arguments: Mapping[str, Any]) -> str:
+    def render(self, messages: Any, arguments: Mapping[str, Any], day: date = _DAY) -> str:
         if not self.raw.chat_template:
             raise ConfigError(
                 f"a prompt is a list of chat messages, but the tokenizer in {self.folder} has "
                 "no chat template; give plain text for this model"
             )
-        # Some templates print today's date, which would change the prompt every day.
-        defaults = {"add_generation_prompt": True, "strftime_now": _FIXED_DAY.strftime}
+        defaults = {"add_generation_prompt": True, "strftime_now": day.strftime}
         return self.raw.apply_chat_template(messages, tokenize=False, **{**defaults, **arguments})
 
     @cached_property

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import validation as check
+from .conversation import for_template, is_message
 from .errors import ConfigError
 from .frozen import FrozenMap, freeze, thaw
 from .sampling import OutputConfig, SamplingConfig
@@ -25,7 +26,7 @@ def checked_prompt(prompt: Any) -> Prompt:
     if isinstance(prompt, list | tuple) and prompt:
         if all(type(token) is int and token >= 0 for token in prompt):
             return tuple(prompt)
-        if all(isinstance(turn, Mapping) and {"role", "content"} <= set(turn) for turn in prompt):
+        if all(map(is_message, prompt)):
             return freeze(prompt)
     raise ConfigError(
         f"the prompt {prompt!r:.80} is not usable; give text, a list of token ids, or a list of "
@@ -43,14 +44,19 @@ def is_chat(prompt: Prompt) -> bool:
 
 @dataclass(frozen=True)
 class Adapter:
-    """A LoRA adapter on disk: a Hugging Face folder, or a NeMo `.nemo` archive."""
+    """A LoRA adapter on disk: a Hugging Face folder, or a NeMo `.nemo` archive.
+
+    `name` is the one under which a server has it, if it does.
+    """
 
     path: str
+    name: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.path, os.PathLike):
             object.__setattr__(self, "path", os.fspath(self.path))
         check.text("an adapter's path", self.path)
+        check.text("an adapter's name", self.name, optional=True)
 
     @property
     def source(self) -> str:
@@ -80,7 +86,8 @@ class Request:
     forced: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "prompt", checked_prompt(self.prompt))
+        prompt: Any = checked_prompt(self.prompt)
+        object.__setattr__(self, "prompt", for_template(prompt) if is_chat(prompt) else prompt)
         object.__setattr__(self, "prefix", tuple(self.prefix))
         object.__setattr__(self, "forced", tuple(self.forced))
         for name in ("prefix", "forced"):
@@ -163,7 +170,8 @@ class GenerationOutput:
 
     Row i of `context_logits` and entry i of `prompt_logprobs` predict token i + 1 of the prompt
     and prefix, so there is one entry fewer than there are rows. `cached_tokens` is how much of the
-    prompt came from a prefix cache, where the engine tells.
+    prompt came from a prefix cache, where the engine tells. `steps` is how many passes of the model
+    gave the tokens, where an engine that speculates tells.
     """
 
     prompt_token_ids: Sequence[int]
@@ -171,6 +179,7 @@ class GenerationOutput:
     prompt_logprobs: Sequence[Logprobs] = ()
     context_logits: Logits | None = None
     cached_tokens: int | None = None
+    steps: float | None = None
 
     def __post_init__(self) -> None:
         if not self.beams:

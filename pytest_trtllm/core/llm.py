@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from .chat import ChatReply, ChatRequest
 from .deployment import Deployment
 from .errors import ConfigError
 from .frozen import FrozenMap, changed_fields
@@ -39,7 +40,7 @@ class EngineInfo:
     evidence is weaker than it might be. `versions` and `settings` are provenance.
     `kv_cache_tokens` is the cache's capacity, where it is bounded and known. Unless
     `block_size_known`, `tokens_per_block` is a guess, for planning only. It is known, too, where
-    the cache has no blocks.
+    the cache has no blocks. `flags` has, by what a task may miss, the server's flags for it.
     """
 
     backend: str
@@ -56,6 +57,11 @@ class EngineInfo:
     versions: Mapping[str, str] = field(default_factory=FrozenMap)
     settings: Mapping[str, object] = field(default_factory=FrozenMap)
     notes: Sequence[str] = ()
+    flags: Mapping[str, str] = field(default_factory=FrozenMap)
+
+    def flag(self, need: str) -> str:
+        """To go into a sentence."""
+        return f" ({self.flags[need]})" if need in self.flags else ""
 
     def best_logprobs(self, wanted: int) -> int | None:
         """The `OutputConfig.logprobs` nearest to `wanted` that this engine takes."""
@@ -76,6 +82,9 @@ class LLM(Protocol):
         output: OutputConfig | None = None,
     ) -> list[GenerationOutput]:
         """Submit all at once; one output each, in order. A Request brings its own settings."""
+
+    def chat(self, requests: Sequence[ChatRequest]) -> Sequence[ChatReply | None]:
+        """Through a server's chat route. None for an optional request that was not sent."""
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
         """The ids that the model should read for this prompt, special tokens included."""

@@ -45,6 +45,7 @@ class MeasuredRequest:
     """`crossings` counts its unbroken decode runs that crossed a cache block.
 
     `offset` tokens lie before its first step, and `cached_tokens` of them were reused.
+    `tokens_per_step` is of its first run, where an engine that speculates tells.
     """
 
     steps: Sequence[MeasuredStep] = ()
@@ -52,3 +53,4 @@ class MeasuredRequest:
     broken: str | None = None
     offset: int = 0
     cached_tokens: int | None = None
+    tokens_per_step: float | None = None

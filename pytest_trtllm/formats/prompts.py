@@ -1,21 +1,24 @@
-"""Users' prompts: text, JSON, JSON Lines, CSV and trtllm-bench datasets."""
+"""Users' prompts: text, JSON, JSON Lines, CSV, Parquet, and other tools' datasets and logs."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ..core import input_limits
 from ..core import validation as check
+from ..core.conversation import is_message
 from ..core.errors import ConfigError
 from ..core.frozen import FrozenMap, freeze
-from ..core.generation import Prompt, Request, checked_prompt, is_chat
+from ..core.generation import Adapter, Prompt, Request, checked_prompt, is_chat
+from . import traffic
+from .adapters import read_settings
 from .delimited import SEPARATORS, column_name, parse_column, parse_table
-from .tables import CSV_SUFFIXES, JSON_SUFFIXES, check_characters, json_rows
+from .tables import CSV_SUFFIXES, JSON_SUFFIXES, check_characters, json_rows, parquet_rows
 from .text import naming, parse_json, read_text
 
 _IDS = ("input_ids", "prompt_token_ids", "logits")
@@ -27,10 +30,15 @@ _LENGTHS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "output_tok
 _EXPECTED = ("expected", "expected_output", "reference")
 _KEYWORDS = ("keywords", "keyword")
 _TEMPLATE = ("tools", "chat_template_kwargs")
+_OF_THE_REQUEST = ("response_format", "lora_request")
+# These may be written as JSON in a string.
+_WRITTEN = (*_TEMPLATE, *_OF_THE_REQUEST)
 # Leaving these out would test another prompt than the user's.
 _PROMPT_PARTS = ("system", "system_prompt", "context")
 # These only tell rows apart, so nothing is lost with them.
 _LABELS = {"", "id", "task_id", "question_id", "custom_id", "index", "category", "source", "tags"}
+# Unless `samples` says otherwise, traffic of more rows than the first is cut to the second.
+LARGE, SAMPLES = 256, 64
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[\[{]\s*["\d{]|\[\s*"|\[\s*\d+\s*,)')
 
 
@@ -39,6 +47,8 @@ class PromptRow:
     """A prompt, with how much to generate and what to expect where the file says.
 
     `template` holds the chat's `tools` and `chat_template_kwargs`; `unread` names the other keys.
+    It is `traffic` if it comes from a log or another tool's dataset, and one of a sample if the
+    file has `among` rows.
     """
 
     prompt: Prompt
@@ -47,6 +57,10 @@ class PromptRow:
     keywords: Sequence[str] = ()
     template: Mapping[str, Any] = field(default_factory=FrozenMap)
     unread: Sequence[str] = field(default=(), compare=False)
+    response_format: Mapping[str, Any] | None = None
+    lora_request: Adapter | None = None
+    traffic: bool = field(default=False, compare=False)
+    among: int = field(default=0, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt", checked_prompt(self.prompt))
@@ -57,20 +71,43 @@ class PromptRow:
         for word in self.keywords:
             check.text("a keyword", word)
         object.__setattr__(self, "keywords", tuple(self.keywords))
-        if self.template:
+        if self.template or is_chat(self.prompt):
             Request(self.prompt, **self.template)  # for its checks, while the line is known
 
+    @property
+    def features(self) -> set[object]:
+        """What may take it down another path of a server or a template."""
+        turns: Any = self.prompt if is_chat(self.prompt) else ()
+        found = {(str(turn["role"]), type(turn.get("content")), *sorted(turn)) for turn in turns}
+        form = self.response_format and str(self.response_format.get("type"))
+        switches = map(str, self.template.get("chat_template_kwargs", {}).items())
+        return {type(self.prompt[0]), *found, *self.template, *switches, form, self.lora_request}
 
-def read_prompts(path: Path) -> list[PromptRow]:
-    """docs/files.md has the formats."""
-    records, from_cells = _records(path)
-    rows = []
+
+def read_prompts(path: Path, samples: int | str | None = None) -> list[PromptRow]:
+    """docs/files.md has the formats. `samples` is a number of rows, or "all"."""
+    if samples != "all":
+        check.whole("samples", samples, 2, optional=True)
+    parquet = path.suffix.lower() == ".parquet"
+    records, from_cells = (parquet_rows(path), False) if parquet else _records(path)
+    rows, documents = [], set()
     for line, record in records:
-        with naming(f"{path}, line {line}"):
-            rows.append(_row(record, from_cells))
+        with naming(f"{path}, {'row' if parquet else 'line'} {line}"):
+            row = _row(record, from_cells, path.parent)
+        # lm-eval logs a sample again for each of its filters.
+        harness = row.traffic and "doc_id" in record
+        if not harness or row.prompt not in documents:
+            rows.append(row)
+        documents |= {row.prompt} if harness else set()
     if not rows:
         raise ConfigError(f"{path} has no prompts; put one on each line")
-    return rows
+    if samples is None and len(rows) > LARGE and (parquet or any(row.traffic for row in rows)):
+        samples = SAMPLES
+    if not isinstance(samples, int) or samples >= len(rows):
+        return rows
+    lengths = [len(str(row.prompt)) + len(str(row.template)) for row in rows]
+    chosen = traffic.covering(lengths, [row.features for row in rows], samples)
+    return [replace(rows[index], among=len(rows)) for index in chosen]
 
 
 def _records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
@@ -103,13 +140,12 @@ def _is_header(line: str) -> bool:
 def _rejoined(records: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
     """A file that holds one list of messages or ids holds one prompt."""
     values = [value for _, value in records]
-    turns = all(isinstance(value, dict) and {"role", "content"} <= set(value) for value in values)
-    if values and (turns or all(type(value) is int for value in values)):
+    if values and (all(map(is_message, values)) or all(type(value) is int for value in values)):
         return [(records[0][0], values)]
     return records
 
 
-def _row(record: Any, from_cells: bool) -> PromptRow:
+def _row(record: Any, from_cells: bool, base: Path) -> PromptRow:
     if not isinstance(record, dict):
         check_characters(record)
         return PromptRow(record)
@@ -119,7 +155,10 @@ def _row(record: Any, from_cells: bool) -> PromptRow:
             continue
         if column_name(key) in given:
             raise ConfigError(f"the key {column_name(key)!r} appears twice; keep one")
-        given[column_name(key)] = _cell(column_name(key), value) if from_cells else value
+        cell = from_cells or (key in _WRITTEN and isinstance(value, str))
+        given[column_name(key)] = _cell(column_name(key), value) if cell else value
+    if other := _of_another_tool(given):
+        return replace(_row(other, False, base), traffic=True)
     name = next(filter(None, (_only(given, group) for group in _PROMPTS)), None)
     for key in given:
         meant = _misspelt(key)
@@ -131,11 +170,8 @@ def _row(record: Any, from_cells: bool) -> PromptRow:
         )
     if part := next((part for part in _PROMPT_PARTS if part in given and name not in _IDS), None):
         raise ConfigError(f"{part!r} is not sent to the model; put it into {name!r}, or remove it")
-    if "lora_request" in given:
-        raise ConfigError(
-            "'lora_request' is not used, so the base model would be tested; remove it, and give "
-            "the adapter to the lora suite under `adapters`"
-        )
+    if not isinstance(form := given.get("response_format"), dict | None):
+        raise ConfigError(f"response_format is {form!r:.60}; give a mapping with its type")
     if name in (*_IDS, "messages") and not isinstance(given[name], list):
         raise ConfigError(f"{name} is {given[name]!r:.40}; give a list")
     length, expected, keywords = (
@@ -143,8 +179,8 @@ def _row(record: Any, from_cells: bool) -> PromptRow:
     )
     prompt = checked_prompt(given[name])
     template = {key: given[key] for key in _TEMPLATE if key in given and is_chat(prompt)}
-    check_characters([given[name], expected, keywords, template])
-    read = {*template, *_LENGTHS, *_EXPECTED, *_KEYWORDS, *_LABELS}
+    check_characters([given[name], expected, keywords, template, form])
+    read = {*template, *_OF_THE_REQUEST, *_LENGTHS, *_EXPECTED, *_KEYWORDS, *_LABELS}
     return PromptRow(
         prompt,
         _whole(length),
@@ -152,13 +188,41 @@ def _row(record: Any, from_cells: bool) -> PromptRow:
         [keywords] if isinstance(keywords, str) else () if keywords is None else keywords,
         freeze(template),
         tuple(key for key in given if key not in read and given[key] != given[name]),
+        freeze(form),
+        _adapter(given["lora_request"], base) if "lora_request" in given else None,
+        "model" in given,
     )
+
+
+def _of_another_tool(given: Mapping[str, Any]) -> dict[str, Any] | None:
+    ours = {key for group in _PROMPTS for key in group if key in given}
+    texts = [given.get("instruction"), given.get("input")]
+    if ours == {"instruction", "input"} and {*map(type, texts)} == {str} and texts[0] != texts[1]:
+        return {**given, "instruction": "{}\n\n{}".format(*texts), "input": None}  # Alpaca's
+    return None if ours else traffic.reshaped(given)
+
+
+def _adapter(request: Any, base: Path) -> Adapter:
+    """The oracle needs its files, so they must be here and not only on a server."""
+    path = request.get("lora_path") if isinstance(request, dict) else None
+    if not isinstance(path, str) or not (place := base / Path(path).expanduser()).exists():
+        raise ConfigError(
+            f"lora_request is {request!r:.120}, and there is no adapter at its lora_path; give the "
+            "adapter's folder on this machine, absolute or relative to the file"
+        )
+    return _readable(Adapter(str(place.resolve()), request.get("lora_name")))
+
+
+@lru_cache(maxsize=256)
+def _readable(adapter: Adapter) -> Adapter:
+    read_settings(adapter)
+    return adapter
 
 
 @lru_cache(maxsize=1024)
 def _misspelt(key: str) -> str | None:
     """Other keys only get a notice, which is too little for a slip in one of ours."""
-    known = {*_HEADERS[0], *_LENGTHS, *_EXPECTED, *_KEYWORDS, *_TEMPLATE}
+    known = {*_HEADERS[0], *_LENGTHS, *_EXPECTED, *_KEYWORDS, *_WRITTEN}
     return None if key in known or key in _HEADERS[1] else check.nearest(key, known, 0.9)
 
 
@@ -172,12 +236,12 @@ def _only(given: Mapping[str, Any], names: Sequence[str]) -> str:
 
 def _cell(name: str, cell: str) -> Any:
     """Cells are text, so lists are written in JSON. Keywords may also be separated by , ; or |."""
-    optional = name in (*_KEYWORDS, *_TEMPLATE) and cell.lstrip().startswith(("[", "{"))
+    optional = name in (*_KEYWORDS, *_WRITTEN) and cell.lstrip().startswith(("[", "{"))
     if optional or name in (*_IDS, "messages"):
         try:
             return parse_json(cell, name)
         except ConfigError:
-            kind = "object" if name == "chat_template_kwargs" else "list"
+            kind = "object" if name in _WRITTEN[1:] else "list"
             raise ConfigError(f"{name} is {cell!r:.60}; write it as a JSON {kind}") from None
     if name in _KEYWORDS:
         return [word.strip() for word in re.split(r"[,;|]", cell) if word.strip()]

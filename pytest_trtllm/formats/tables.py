@@ -1,4 +1,4 @@
-"""Rows with named columns, from JSON Lines, a JSON array or CSV."""
+"""Rows with named columns, from JSON Lines, a JSON array, CSV or Parquet."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import input_limits
+from ..core.contents import parsing, read_bytes
 from ..core.errors import ConfigError
 from .delimited import column_name, parse_table
 from .text import json_records, naming, parse_json, read_text
@@ -41,6 +42,30 @@ def read_table(
     return rows
 
 
+def parquet_rows(path: Path) -> list[tuple[int, Any]]:
+    """Numbered from 1."""
+    import pyarrow.parquet
+
+    data = read_bytes(path, input_limits.TEXT_BYTES)
+    with parsing(path, "Parquet"):
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        input_limits.at_most(file.metadata.num_rows, input_limits.ROWS, "rows")
+        rows, size = list[Any](), 0
+        # A few at a time, as a small file can unpack to any size.
+        for batch in file.iter_batches(64, use_threads=False):
+            size += batch.nbytes
+            input_limits.at_most(size, input_limits.TEXT_BYTES, "bytes when unpacked")
+            rows += map(_without_gaps, batch.to_pylist())
+    return list(enumerate(rows, 1))
+
+
+def _without_gaps(value: Any) -> Any:
+    """A column's mappings all have the same keys, so each has nulls for those of the others."""
+    if isinstance(value, dict):
+        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
+    return list(map(_without_gaps, value)) if isinstance(value, list) else value
+
+
 def _listed(cell: str) -> Any:
     with suppress(ConfigError):
         if cell.lstrip().startswith("["):
@@ -63,7 +88,7 @@ def _named(path: Path, line: int, row: Any, columns: Collection[str]) -> dict[st
 def check_characters(value: Any) -> None:
     """JSON can spell half of a surrogate pair, which no tokenizer takes."""
     try:
-        json.dumps(value, ensure_ascii=False).encode()
+        json.dumps(value, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
         half = error.object[error.start]
         raise ConfigError(f"it has {half!a}, half of a character; remove it") from None

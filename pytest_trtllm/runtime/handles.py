@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..core.chat import ChatReply, ChatRequest
 from ..core.deployment import Deployment, RequiredLengths
 from ..core.generation import GenerationOutput, Logprobs, Prompt, Request, checked_prompt
 from ..core.llm import EngineInfo, as_requests
@@ -67,6 +68,11 @@ class PooledLLM(_Remote):
         outputs = self._loaded().process.call("generate", requests, doing="generating")
         self.generated_tokens += sum(len(beam.token_ids) for out in outputs for beam in out.beams)
         return outputs
+
+    def chat(self, requests: Sequence[ChatRequest]) -> Sequence[ChatReply | None]:
+        replies = self._loaded().process.call("chat", requests, doing="generating")
+        self.generated_tokens += sum(r.usage.get("completion_tokens") or 0 for r in replies if r)
+        return replies
 
     def prefill(
         self, prompts: Sequence[Prompt], output: OutputConfig | None = None

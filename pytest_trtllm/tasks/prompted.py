@@ -2,17 +2,41 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
-from ..core.generation import Prompt
+from ..core.generation import Prompt, Request
+from ..core.spec import LLMSpec
 from ..formats.prompts import PromptRow, read_prompts
+from .lora.sources import Given, room_for, with_room
+from .task import DATA, Context, Task
 
 PathLike = str | os.PathLike[str]
+Samples = int | str | None
+
+
+class Prompted(Task):
+    """Gives the engine room for the adapters of its `rows`, and its reference their `contents`."""
+
+    rows: Sequence[PromptRow]
+    requests: Sequence[Request]
+    contents: Sequence[str | None] = ()
+
+    def spec_for(self, spec: LLMSpec) -> LLMSpec:
+        paths = sorted({row.lora_request.path for row in self.rows if row.lora_request})
+        return with_room(spec, room_for([Given.at(Path(p)) for p in paths])) if paths else spec
+
+    def bind(self, context: Context) -> Any:
+        bound, adapters = copy.copy(self), [request.adapter for request in self.requests]
+        prints = {a: context.fingerprints.adapter(Path(a.path)) for a in set(adapters) if a}
+        bound.contents = [one and prints[one] for one in adapters] if prints else ()
+        return bound
 
 
 def prompt_rows(prompts: Sequence[Prompt | PromptRow]) -> list[PromptRow]:
@@ -28,12 +52,25 @@ def notices(rows: Sequence[PromptRow], *unused: str) -> tuple[str, ...]:
         stated = {**vars(row), **row.template}
         counts.update([*row.unread, *(name for name in unused if stated.get(name))])
     named = ", ".join(f"{key} (in {count} of {len(rows)})" for key, count in counts.items())
-    return (f"these keys of the prompts are not used here: {named}",) if named else ()
+    lines = [f"these keys of the prompts are not used here: {named}"] if named else []
+    if among := rows[0].among:
+        lines.append(
+            f"the prompts are a seeded sample of {len(rows)} of the file's {among}, which covers "
+            "its lengths and features; the setting samples takes another number, or all"
+        )
+    return tuple(lines)
 
 
-def from_file(path: PathLike, kind: str) -> tuple[list[PromptRow], str]:
+def from_file(path: PathLike, kind: str, samples: Samples = None) -> tuple[list[PromptRow], str]:
     """The file's prompts, and a name for a task on them."""
-    return read_prompts(Path(path)), f"{kind}-{Path(path).stem}"
+    return read_prompts(Path(path), samples), f"{kind}-{Path(path).stem}"
+
+
+def chosen(base: Path, prompts: str | None, samples: Samples, bundled: str) -> Path:
+    """The file that a suite's setting `prompts` names, or else one of ours."""
+    if prompts is None and samples is not None:
+        raise ConfigError("samples is for a file of your own; give prompts too, or leave it out")
+    return DATA / bundled if prompts is None else anchored(base, "prompts", prompts)
 
 
 def anchored(base: Path, name: str, value: object) -> Path:

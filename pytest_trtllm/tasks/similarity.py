@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,13 +22,11 @@ from ..gates.rules import apply
 from ..store.references import Reference
 from . import oracle_paths, prompted, signatures
 from .oracle_paths import OraclePath
+from .prompted import Samples
 from .task import (
-    DATA,
     BaselineCandidate,
-    Context,
     JudgeInputs,
     Recording,
-    Task,
     common_length,
     request_name,
 )
@@ -45,7 +42,7 @@ class _Written:
     starts: Mapping[int, str]
 
 
-class Similarity(Task):
+class Similarity(prompted.Prompted):
     """Holds each greedy text against the oracle's, or against `expected` if that is given.
 
     A text under `threshold` still passes if it has all of its prompt's `keywords`.
@@ -76,33 +73,29 @@ class Similarity(Task):
         self.name = name
         self.threshold = threshold
         self.rows = rows
-        self.notices = prompted.notices(rows)
-        self.adapter_content: dict[str, str] = {}
+        if adapter and any(row.lora_request for row in rows):
+            raise ConfigError(f"the prompts for {adapter.path} have a lora_request; remove that")
+        self.notices = prompted.notices(rows, "response_format")
         self.requests = [
             Request(
                 row.prompt,
                 SamplingConfig(max_new_tokens=row.max_new_tokens or max_new_tokens),
-                adapter=adapter,
+                adapter=adapter or row.lora_request,
                 **row.template,
             )
             for row in rows
         ]
 
     @staticmethod
-    def from_file(path: prompted.PathLike, **settings: Any) -> Similarity:
-        rows, name = prompted.from_file(path, "similarity")
+    def from_file(path: prompted.PathLike, samples: Samples = None, **settings: Any) -> Similarity:
+        rows, name = prompted.from_file(path, "similarity", samples)
         return Similarity(rows, **{"name": name, **settings})
-
-    def bind(self, context: Context) -> Similarity:
-        bound = copy.copy(self)
-        if adapter := self.requests[0].adapter:
-            bound.adapter_content = {"adapter": context.fingerprints.adapter(Path(adapter.path))}
-        return bound
 
     def identity(self) -> Mapping[str, Any] | None:
         if all(row.expected is not None for row in self.rows):
             return None
-        return oracle_paths.identity_of(self.requests) | self.adapter_content
+        contents = self.contents[0] if len({*self.contents}) == 1 else self.contents
+        return oracle_paths.identity_of(self.requests) | ({"adapter": contents} if contents else {})
 
     def record(self, oracle: Oracle) -> Recording:
         recording = oracle_paths.record(oracle, self.requests, ["top-k"])
@@ -191,9 +184,15 @@ def _before_tie(
 
 
 def from_config(
-    base: Path, *, prompts: str | None = None, threshold: float = 0.8, max_new_tokens: int = TOKENS
+    base: Path,
+    *,
+    prompts: str | None = None,
+    threshold: float = 0.8,
+    max_new_tokens: int = TOKENS,
+    samples: Samples = None,
 ) -> Similarity:
     settings: dict[str, Any] = {"threshold": threshold, "max_new_tokens": max_new_tokens}
+    path = prompted.chosen(base, prompts, samples, "similarity.jsonl")
     if prompts is None:
-        return Similarity(read_prompts(DATA / "similarity.jsonl"), **settings)
-    return Similarity.from_file(prompted.anchored(base, "prompts", prompts), **settings)
+        return Similarity(read_prompts(path), **settings)
+    return Similarity.from_file(path, samples, **settings)

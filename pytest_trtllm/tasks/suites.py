@@ -31,6 +31,8 @@ _OURS = {
     "text": "text.suite:Text",
     "sampler": "sampler.suite:Sampling",
     "lora": "lora.suite:from_config",
+    "chat": "chat.suite:Chat",
+    "speculation": "speculation:Speculation",
     "beams": "beams:from_config",
     "export": "export.suite:Export",
     "mmlu": "benchmarks.mmlu:Mmlu",

@@ -13,12 +13,12 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from ..core import deployment, errors, generation, input_limits, llm, sampling, spec
+from ..core import chat, deployment, errors, generation, input_limits, llm, sampling, spec
 from ..core.frozen import FrozenMap
 
 _VALUES: dict[str, Any] = {
     name: kind
-    for module in (deployment, generation, llm, sampling, spec)
+    for module in (chat, deployment, generation, llm, sampling, spec)
     for name, kind in vars(module).items()
     if dataclasses.is_dataclass(kind)
 }

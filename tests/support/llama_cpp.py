@@ -17,6 +17,7 @@ TYPES = {
     "bfloat16": gguf.GGMLQuantizationType.BF16,
     "q8_0": gguf.GGMLQuantizationType.Q8_0,
 }
+_KINDS = gguf.TokenType
 
 
 def server_command(*extra, slots=4):
@@ -68,13 +69,14 @@ def _add_tokenizer(writer, model_dir):
     tokenizer = json.loads((model_dir / "tokenizer.json").read_text(encoding="utf-8"))
     vocab = tokenizer["model"]["vocab"]
     tokens = sorted(vocab, key=vocab.get)
-    special = {added["content"] for added in tokenizer["added_tokens"] if added["special"]}
+    kinds = {
+        added["content"]: _KINDS.CONTROL if added["special"] else _KINDS.USER_DEFINED
+        for added in tokenizer["added_tokens"]
+    }
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
-    )
+    writer.add_token_types([kinds.get(token, _KINDS.NORMAL) for token in tokens])
     writer.add_add_bos_token(False)
     gguf.SpecialVocab(model_dir, load_merges=True).add_to_gguf(writer, quiet=True)
 

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import Any
 
 from ...core import validation as check
+from ...core.chat import ChatReply, ChatRequest, Script
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, EngineError, Unsupported
 from ...core.frozen import FrozenMap, changed_fields
 from ...core.generation import Beam, GenerationOutput, Request
 from ...core.llm import EngineInfo
 from ...core.spec import LIMITS, section
+from .. import chat_template
 from ..base import Backend
-from .client import Client
+from . import chat
+from .client import Client, Refused
 from .dialect import Dialect, Input
 from .llama_cpp import LlamaCpp
 from .options import ServerOptions
@@ -65,16 +70,53 @@ class OpenAIBackend(Backend):
     def close(self) -> None:
         if self._server:
             self._server.stop()
+        elif hasattr(self, "_dialect"):
+            self._dialect.close()
 
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
         # Here, as a tokenizer cannot encode in several threads.
         ids = [self.prompt_ids(request) for request in requests]
         inputs = [self._input(*pair) for pair in zip(requests, ids, strict=True)]
-        threads = ThreadPoolExecutor(
-            self._options.concurrency or self.info.max_batch_size or _CONCURRENCY
-        )
-        jobs = zip(requests, inputs, ids, strict=True)
-        outputs = [threads.submit(self._output, *job) for job in jobs]
+        self._serve_adapters(requests)
+        return self._together(self._output, list(zip(requests, inputs, ids, strict=True)))
+
+    def chat(self, requests: Sequence[ChatRequest]) -> list[ChatReply | None]:
+        jobs = {}
+        for index, asked in enumerate(requests):
+            with contextlib.suppress(*[ConfigError] * asked.optional):
+                prompts = chat_template.prompts(self.tokenizer, asked)
+                script = chat_template.script(self.tokenizer, asked, self.info.end_ids)
+                jobs[index] = asked, script, prompts
+        for index, (asked, *_) in jobs.items():
+            self._check_features(replace(asked.request, stream=False))
+            self._check_length(index, asked.request)
+        self._serve_adapters([asked.request for asked in requests])
+        replies = dict(zip(jobs, self._together(self._reply, list(jobs.values())), strict=True))
+        return [replies.get(index) for index in range(len(requests))]
+
+    def _reply(self, asked: ChatRequest, script: Script, prompts: Sequence[Any]) -> ChatReply:
+        body = self._dialect.model(asked.request) | chat.body(asked)
+        try:
+            reply = self._dialect.chat(body, script)
+        except Refused as error:
+            return ChatReply(script=script, refusal=self._client.redact(str(error)))
+        count = reply.usage.get("prompt_tokens")
+        right = (p for p in prompts if (p == [*reply.read] if reply.read else len(p) == count))
+        raw = self.decode(reply.token_ids, special=True) if reply.token_ids else reply.raw
+        # Servers leave special tokens out of the text, but for those of the markup.
+        special = (t.content for t in self.tokenizer.raw.added_tokens_decoder.values() if t.special)
+        if hidden := [re.escape(token) for token in special if token not in script.text]:
+            raw = raw and re.sub("|".join(hidden), "", raw)
+        return replace(reply, wanted=next(right, prompts[0]), raw=raw)
+
+    def _serve_adapters(self, requests: Sequence[Request]) -> None:
+        with self._explained():
+            for adapter in dict.fromkeys(filter(None, (one.adapter for one in requests))):
+                self._dialect.adapters[adapter] = self._dialect.serve(adapter)
+
+    def _together(self, ask: Callable[..., Any], jobs: Sequence[Sequence[Any]]) -> list[Any]:
+        threads = ThreadPoolExecutor(self._options.concurrency or self.info.max_batch_size)
+        outputs = [threads.submit(ask, *job) for job in jobs]
         done, _ = wait(outputs, return_when=FIRST_EXCEPTION)
         failure = next(filter(None, (one.exception() for one in outputs if one in done)), None)
         # Any other failure ends the worker, and the rest might each take until their deadline.
@@ -87,8 +129,10 @@ class OpenAIBackend(Backend):
     def _model_card(self) -> Mapping[str, Any]:
         cards = {card["id"]: card for card in self._client.get("/v1/models")["data"]}
         name = self._options.served_model
-        if name is None and len(cards) == 1:
-            [name] = cards
+        # vLLM lists adapters too.
+        bases = [key for key, card in cards.items() if not card.get("parent")]
+        if name is None and len(bases) == 1:
+            [name] = bases
         if name not in cards:
             problem = f"has no model {name!r}" if name else f"has {len(cards)} models"
             hint = self._client.redact(check.suggestion(name, cards))
@@ -114,9 +158,14 @@ class OpenAIBackend(Backend):
                 "correct it, or start the server with that size"
             )
         known = bool(block) or not dialect.paged
-        probe(dialect, self.deployment.shape, limits.get("max_seq_len"))
+        probe(dialect, self.deployment.shape, limits.get("max_seq_len"), block or 0)
+        if spec.lora and "adapter" not in dialect.features:
+            raise Unsupported(f"a {dialect.name} server cannot be given lora; leave it out")
+        # No batch is larger than what we have in flight.
+        flying = self._options.concurrency or limits.get("max_batch_size", _CONCURRENCY)
         settings = {name: v for name, v in changed_fields(spec).items() if name in _DECLARED}
         settings |= {"server": dialect.name, "served_model": redact(dialect.card["id"])}
+        settings |= dialect.lora_settings() if spec.lora else {}
         return EngineInfo(
             backend="openai",
             device=f"{dialect.name} server" + (f" at {self._client.url}" if spec.url else ""),
@@ -126,12 +175,13 @@ class OpenAIBackend(Backend):
             end_ids=self.deployment.shape.end_ids,
             tokens_per_block=block or EngineInfo.tokens_per_block,
             block_size_known=known,
-            max_batch_size=limits.get("max_batch_size"),
+            max_batch_size=min(flying, limits.get("max_batch_size", flying)),
             max_seq_len=limits.get("max_seq_len"),
             kv_cache_tokens=limits.get("kv_cache_tokens"),
             versions=FrozenMap({dialect.name: redact(str(dialect.version))}),
             settings=FrozenMap(settings),
             notes=(*([] if known else [_UNKNOWN_BLOCK]), *dialect.notes),
+            flags=FrozenMap(dialect.flags),
         )
 
     def _input(self, request: Request, ids: Sequence[int]) -> Input:
@@ -173,6 +223,7 @@ class OpenAIBackend(Backend):
             beams=[beam],
             prompt_logprobs=reply.prompt_logprobs,
             cached_tokens=reply.cached_tokens or 0 if counts else None,
+            steps=reply.steps,
         )
 
     @contextlib.contextmanager

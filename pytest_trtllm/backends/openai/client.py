@@ -88,6 +88,10 @@ class Client:
                 return found
         return {}
 
+    def send(self, path: str, body: Mapping[str, Any]) -> None:
+        """For a route whose answer, if it is no error, says nothing."""
+        self._exchange(path, body)
+
     def post(self, path: str, body: Mapping[str, Any]) -> list[Any]:
         """The events of a streamed reply, or the whole reply as one event."""
         reply = self._exchange(path, body)

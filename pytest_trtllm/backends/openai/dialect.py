@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
+from ...core.chat import ChatReply, Script
 from ...core.errors import EngineError
-from ...core.generation import Logprobs, Request
+from ...core.generation import Adapter, Logprobs, Request
 from ...core.sampling import SamplingConfig
 from ..base import Backend
+from . import chat
 from .client import Client
 
 # What a server is sent: text for its own tokenizer, or ids.
@@ -29,13 +32,15 @@ class Completion:
     prompt_length: int | None = None
     prompt_logprobs: Sequence[Logprobs] = ()
     cached_tokens: int | None = None
+    steps: float | None = None
 
 
 class Dialect:
     """`features` are those that the server has by its source; probes add the rest.
 
     `logprob_sizes` are the values of k to try, largest first. `limits` are EngineInfo's fields.
-    A cache that is not `paged` has no blocks whose size we would need to know.
+    A cache that is not `paged` has no blocks whose size we would need to know. `flags` are
+    EngineInfo's too.
     """
 
     name = "plain"
@@ -44,15 +49,36 @@ class Dialect:
     notes: tuple[str, ...] = ()
     paged = takes_ids = True
     max_logprobs = 0
+    flags: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, client: Client, card: Mapping[str, Any], backend: Backend) -> None:
         self.client, self.card, self.backend = client, card, backend
         self.version = "unknown"
         self.limits: dict[str, int | None] = {"max_seq_len": card.get("max_model_len")}
+        # The fields of a request that choose each adapter.
+        self.adapters: dict[Adapter | None, Mapping[str, Any]] = {None: {}}
         self.inspect()
 
     def inspect(self) -> None:
         """Ask the server for its version and limits."""
+
+    def lora_settings(self) -> Mapping[str, int]:
+        """`max_loras`, if the server tells that once it has answered a request."""
+        return {}
+
+    def serve(self, adapter: Adapter) -> Mapping[str, Any]:
+        """Its entry in `adapters`, for a dialect with that feature."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Leave a server that goes on running as it was."""
+
+    def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
+        """With the raw text, and forced to the script's answer, as far as the server can."""
+        return chat.reply(self.client.post("/v1/chat/completions", body), script)
+
+    def model(self, request: Request) -> dict[str, Any]:
+        return {"model": self.card["id"], **self.adapters[request.adapter]}
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         return self.completion(self.post(request, prompt))
@@ -60,7 +86,7 @@ class Dialect:
     def post(self, request: Request, prompt: Input, **extra: Any) -> list[Any]:
         sampling = request.sampling
         body = {
-            "model": self.card["id"],
+            **self.model(request),
             "prompt": prompt,
             "max_tokens": sampling.max_new_tokens,
             "temperature": temperature(sampling),
@@ -90,6 +116,11 @@ class Dialect:
 
 def choices(events: Sequence[Any]) -> list[Any]:
     return [choice for event in events for choice in event["choices"]]
+
+
+def literal(text: str) -> str:
+    """A grammar of this text alone, in the GBNF that llama.cpp and xgrammar read."""
+    return f"root ::= {json.dumps(text, ensure_ascii=False)}"
 
 
 def temperature(sampling: SamplingConfig) -> float:

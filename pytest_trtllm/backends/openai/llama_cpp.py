@@ -6,22 +6,25 @@ drops the logprobs of a stop word. We ask again for what is missing.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...core.chat import ChatReply, Script
 from ...core.errors import EngineError
-from ...core.frozen import thaw
+from ...core.frozen import FrozenMap, thaw
 from ...core.generation import Logprobs, Request
 from ...core.llm import features_used
 from ...core.sampling import SamplingConfig
 from ..standalone.server import logprob
 from .client import Refused
-from .dialect import Completion, Dialect, Input, finish_reason, temperature
+from .dialect import Completion, Dialect, Input, finish_reason, literal, temperature
 
 _REASONS = {"eos": "stop", "word": "stop", "limit": "length"}
 _RANDOM_SEED = 2**32 - 1
 _ROUNDING = 0.25
+# Between the biases of two tokens, and more than any model's own preference.
+_STEP = 100
 
 
 class LlamaCpp(Dialect):
@@ -37,6 +40,15 @@ class LlamaCpp(Dialect):
     }
     logprob_sizes = (100,)
     paged = False
+    flags = FrozenMap(
+        {
+            "kv_cache_tokens": "--ctx-size",
+            "speculation": "--spec-type",
+            "prompt": "--jinja --chat-template-file",
+            "tool parser": "--jinja --no-skip-chat-parsing",
+            "reasoning parser": "--reasoning-format",
+        }
+    )
     notes = (
         "llama.cpp omits the logprobs and streamed ids of tokens that end inside a character, "
         "so those come from a second request",
@@ -51,6 +63,32 @@ class LlamaCpp(Dialect):
         )
         # Several slots may share one cache or each have their own, and it does not say which.
         self.limits["kv_cache_tokens"] = room if slots == 1 else None
+
+    def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
+        [rendered] = self._post("/apply-template", {**body, "stream": False})
+        read = self._tokenize(rendered["prompt"])
+        # Its streams lack the logprobs of what the parser takes out.
+        extra: dict[str, Any] = {} if "stream" in body else {"logprobs": True, "top_logprobs": 1}
+        if script.answer:
+            grammar = {"grammar": literal(script.text)}
+            extra |= self._leading(script, read) if "tools" in body else grammar
+        elif "response_format" in body:
+            extra["thinking_budget_tokens"] = 3
+        return replace(super().chat({**body, **extra}, script), read=read)
+
+    def _leading(self, script: Script, prompt: Sequence[int]) -> dict[str, Any]:
+        """It takes no grammar beside tools, but once a call has begun its own does the rest.
+
+        So each token up to there gets a bias, the earliest the most, and a penalty uses it up.
+        """
+        parts = ("opening", "thought", "closing") if script.closing else ()
+        ids = [token for part in (*parts, "lead") for token in script.ids[part]]
+        once = next((at for at, token in enumerate(ids) if token in ids[:at]), None)
+        order = [*ids[:once], *self.backend.deployment.shape.end_ids[:1]]
+        penalty = _STEP * (len(order) + 1)
+        # The penalty counts the prompt too.
+        bias = [[t, penalty * (prompt.count(t) + 1) - _STEP * n] for n, t in enumerate(order, 1)]
+        return {"logit_bias": bias, "frequency_penalty": penalty, "repeat_last_n": -1}
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         ids = self._tokenize(prompt) if isinstance(prompt, str) else prompt
@@ -70,6 +108,7 @@ class LlamaCpp(Dialect):
             prompt_ids=ids,
             prompt_length=last["tokens_evaluated"],
             cached_tokens=last["timings"].get("cache_n"),
+            steps=last["tokens_predicted"] - last["timings"].get("draft_n_accepted", 0),
         )
         if request.stream and len(result.token_ids) < last["tokens_predicted"]:
             whole = self.complete(replace(request, stream=False), prompt)

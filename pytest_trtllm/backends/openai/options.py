@@ -38,7 +38,6 @@ class ServerOptions:
                 "starts one; give exactly one"
             )
         asked = {
-            "lora": spec.lora,
             "no_weights": spec.no_weights,
             "max_beam_width": spec.max_beam_width > 1,
         }

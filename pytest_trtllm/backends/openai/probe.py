@@ -10,11 +10,11 @@ from ...core.sampling import OutputConfig, SamplingConfig
 from .client import Refused
 from .dialect import Completion, Dialect, Input
 
-# Longer than the usual cache block, so that a repeat shows whether reuse is counted.
+# Longer than a cache block, so that a repeat shows whether reuse is counted.
 _LENGTH = 72
 
 
-def probe(dialect: Dialect, shape: ModelShape, max_seq_len: int | None) -> None:
+def probe(dialect: Dialect, shape: ModelShape, max_seq_len: int | None, block: int) -> None:
     """Complete the dialect by a few requests for two tokens each. They also warm the server up."""
 
     def ask(logprobs: int | None = None) -> Completion:
@@ -26,8 +26,9 @@ def probe(dialect: Dialect, shape: ModelShape, max_seq_len: int | None) -> None:
             return any(ask(k).logprobs)
         return False
 
-    room = min(max_seq_len or shape.max_positions or 2 * _LENGTH, 2 * _LENGTH)
-    prompt: Input = (shape.vocab_size // 2,) * max(room // 2, 1)
+    length = max(_LENGTH, block + 8)
+    room = max_seq_len or shape.max_positions or 2 * length
+    prompt: Input = (shape.vocab_size // 2,) * max(min(length, room - 8), 1)
     try:
         ask()
     except Refused:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import json
+from collections.abc import Mapping
+from typing import Any
 
+from ...core.chat import ChatReply, Script
 from ...core.errors import Unsupported
-from ...core.frozen import thaw
+from ...core.frozen import FrozenMap, thaw
 from ...core.generation import Request
 from ..standalone.server import logprob
-from .dialect import Completion, Dialect, Input, finish_reason, temperature
+from .dialect import Completion, Dialect, Input, finish_reason, literal, temperature
 
 
 class SGLang(Dialect):
@@ -17,6 +20,15 @@ class SGLang(Dialect):
     # Its penalties leave the prompt out, and a seed counts only in its deterministic mode.
     features = Dialect.features | {"top_k", "min_length", "ignore_eos", "json_schema"}
     logprob_sizes = (20, 5)
+    flags = FrozenMap(
+        {
+            "kv_cache_tokens": "--max-total-tokens",
+            "speculation": "--speculative-algorithm",
+            "prompt": "--chat-template",
+            "tool parser": "--tool-call-parser",
+            "reasoning parser": "--reasoning-parser",
+        }
+    )
 
     def inspect(self) -> None:
         facts = self.client.facts("/server_info") or self.client.facts("/get_server_info")
@@ -28,6 +40,12 @@ class SGLang(Dialect):
         if facts.get("stream_output") or facts.get("incremental_streaming_output"):
             self.features -= {"stream"}
             self.notes = ("SGLang's incremental streams are not read",)
+
+    def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
+        # Only late releases give ids, and those not in a stream.
+        extra: dict[str, Any] = {"logprobs": True, "return_prompt_token_ids": "stream" not in body}
+        extra |= {"ebnf": literal(script.text)} if script.answer else {}
+        return super().chat({**body, **extra}, script)
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         sampling, k = request.sampling, request.output.logprobs
@@ -76,4 +94,6 @@ class SGLang(Dialect):
             chunks=[after[len(before) :] for before, after in itertools.pairwise(texts)],
             prompt_length=meta["prompt_tokens"],
             cached_tokens=meta.get("cached_tokens"),
+            # The prefill gives the first token.
+            steps=meta["spec_verify_ct"] + 1 if meta.get("spec_verify_ct") else None,
         )

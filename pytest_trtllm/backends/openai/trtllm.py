@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from ...core.generation import Logprobs, Request
+from ...core.chat import ChatReply, Script
+from ...core.frozen import FrozenMap
+from ...core.generation import Adapter, Logprobs, Request
+from .. import adapter_files
 from ..standalone.server import logprob
-from .dialect import Completion, Dialect, Input, choices
+from .dialect import Completion, Dialect, Input, choices, literal
 
 # Older samplers accept these and ignore them, so no reply would tell.
 _SINCE_1_2 = {"temperature", "top_k", "top_p"}
@@ -19,7 +24,17 @@ _NO_TEXT = "trtllm-serve gives either token ids or text, so its detokenizer is n
 
 class TrtllmServe(Dialect):
     name = "trtllm-serve"
-    features = frozenset({"stop_words", "stream", "ignore_eos"})
+    features = frozenset({"stop_words", "stream", "ignore_eos", "adapter"})
+    flags = FrozenMap(
+        {
+            "cached_tokens": "kv_cache_config.enable_block_reuse in --extra_llm_api_options",
+            "kv_cache_tokens": "kv_cache_config.max_tokens in --extra_llm_api_options",
+            "speculation": "speculative_config in --extra_llm_api_options",
+            "tool parser": "--tool_parser",
+            "reasoning parser": "--reasoning_parser",
+            "response format": "guided_decoding_backend in --extra_llm_api_options",
+        }
+    )
 
     def inspect(self) -> None:
         self.version = self.client.facts("/version").get("version", self.version)
@@ -36,6 +51,22 @@ class TrtllmServe(Dialect):
         else:
             why = "trtllm-serve is not asked for logprobs, seeds or penalties before 1.3.0"
         self.notes = (_NO_TEXT, why)
+
+    def serve(self, adapter: Adapter) -> Mapping[str, Any]:
+        """The server reads the path itself, and keeps what it read under the id."""
+        number = int(adapter_files.content(adapter)[:7], 16) + 1
+        named = {"lora_name": adapter.name or f"adapter-{number}", "lora_int_id": number}
+        source = {"lora_ckpt_source": "nemo"} if adapter.source == "nemo" else {}
+        return {"lora_request": {**named, "lora_path": str(Path(adapter.path).resolve()), **source}}
+
+    def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
+        # As in a completion, logprobs could be the death of an earlier release.
+        extra: dict[str, Any] = {"logprobs": True} if self.logprob_sizes else {}
+        if script.answer:
+            extra["response_format"] = {"type": "ebnf", "ebnf": literal(script.text)}
+        elif schema := body.get("response_format", {}).get("json_schema", {}).get("schema"):
+            extra["response_format"] = {"type": "json", "schema": schema}
+        return super().chat({**body, **extra}, script)
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         sampling = request.sampling
@@ -68,6 +99,8 @@ class TrtllmServe(Dialect):
             elif parts[-1].get("stop_reason") is None:  # The engine flow leaves the end token out.
                 tokens, steps = [*tokens, eos], [*steps, {}]
         result.token_ids, result.logprobs = tokens, steps
+        if rate := parts[-1].get("avg_decoded_tokens_per_iter"):
+            result.steps = len(tokens) / rate
         result.text = self.backend.decode(said)
         if isinstance(word := parts[-1].get("stop_reason"), str):
             # The server matches a stop word's tokens, so only the last occurrence stopped it.

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
-from ...core.errors import Unsupported
-from ...core.frozen import thaw
-from ...core.generation import Request
+from ...core.chat import ChatReply, Script
+from ...core.errors import ConfigError, EngineError, Unsupported
+from ...core.frozen import FrozenMap, thaw
+from ...core.generation import Adapter, Request
+from .. import adapter_files
 from ..standalone.server import logprob, vllm_steps
-from .dialect import Completion, Dialect, Input, choices
+from .client import Refused
+from .dialect import Completion, Dialect, Input, choices, literal
+
+_OURS = "pytest-trtllm-"
 
 
 class VLLM(Dialect):
@@ -22,15 +31,80 @@ class VLLM(Dialect):
         "repetition_penalty",
         "json_schema",
         "prompt_logprobs",
+        "adapter",
     }
     logprob_sizes = (20, 5, 1, 0)
+    flags = FrozenMap(
+        {
+            "cached_tokens": "--enable-prefix-caching --enable-prompt-tokens-details",
+            "kv_cache_tokens": "--num-gpu-blocks-override",
+            "max_loras": "--max-loras",
+            "speculation": "--speculative-config --per-request-spec-decode-metrics summary",
+            "prompt": "--chat-template",
+            "tool parser": "--enable-auto-tool-choice --tool-call-parser",
+            "reasoning parser": "--reasoning-parser",
+        }
+    )
 
     def inspect(self) -> None:
         self.version = self.client.facts("/version").get("version", self.version)
         cache = re.search(r"^vllm:cache_config_info\{.*", self.client.optional("/metrics"), re.M)
         sizes = dict(re.findall(r'(\w+)="(\d+)"', cache[0] if cache else ""))
+        self._loaded: list[str] = []
         block = self.limits["tokens_per_block"] = int(sizes.get("block_size", 0))
         self.limits["kv_cache_tokens"] = block * int(sizes.get("num_gpu_blocks", 0))
+
+    def lora_settings(self) -> Mapping[str, int]:
+        found = re.search(r'\bmax_lora="(\d+)"', self.client.optional("/metrics"))
+        return {"max_loras": int(found[1])} if found else {}
+
+    def serve(self, adapter: Adapter) -> Mapping[str, Any]:
+        """By its name, or else by its folder. One that has neither there is loaded for the run."""
+        cards = self.client.get("/v1/models")["data"]
+        roots = {card["id"]: card.get("root") for card in cards if card.get("parent")}
+        path = str(Path(adapter.path).resolve())
+        there = (n for n, root in roots.items() if root == path and not n.startswith(_OURS))
+        name = adapter.name or next(there, None) or _OURS + adapter_files.content(adapter)[:16]
+        if name in roots:
+            return {"model": name}
+        step = f"start it with --enable-lora --lora-modules {adapter.name or 'NAME'}={path}"
+        if adapter.name:
+            raise ConfigError(f"vLLM has no adapter {name!r} among {[*roots]}; {step}")
+        try:
+            self.client.send("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
+        except Refused as error:
+            raise ConfigError(
+                f"vLLM did not load the adapter {path}: {error}. Start it with --enable-lora and "
+                f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 where it sees that folder, or {step}"
+            ) from None
+        self._loaded.append(name)
+        return {"model": name}
+
+    def close(self) -> None:
+        with suppress(EngineError, ConfigError):
+            while self._loaded:
+                self.client.send("/v1/unload_lora_adapter", {"lora_name": self._loaded.pop()})
+
+    def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
+        body, ids = {**body, "return_token_ids": True}, script.ids
+        # A grammar would spell a marker in pieces, and some parsers look for its token.
+        bias = dict.fromkeys((*ids["closing"], *ids["answer"]), 30)
+
+        def forced(text: str, bias: Mapping[int, int]) -> dict[str, Any]:
+            grammar = {"structured_outputs": {"grammar": literal(text)}, "logit_bias": bias}
+            return {**body, **(grammar if script.answer else {})}
+
+        # With a reasoning parser, a grammar holds only once the reasoning is over. So cut that
+        # short, and let a bias write it, of which the penalty uses each token up.
+        if script.closing and (script.answer or "response_format" in body):
+            begun = bias | dict.fromkeys(ids["thought"], 65) | dict.fromkeys(ids["opening"], 100)
+            brief = {"thinking_token_budget": 3, "repetition_penalty": 4 if script.answer else 1}
+            try:
+                return super().chat(forced(script.answer, begun) | brief, script)
+            except Refused as error:
+                if "thinking_token_budget" not in str(error):
+                    raise
+        return super().chat(forced(script.text, bias), script)
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         sampling, output = request.sampling, request.output
@@ -57,6 +131,8 @@ class VLLM(Dialect):
         result, parts = self.completion(events), choices(events)
         result.token_ids = [token for part in parts for token in part.get("token_ids") or ()]
         result.logprobs = [step for part in parts for step in vllm_steps(part.get("logprobs"))]
+        if drafts := (events[-1].get("metrics") or {}).get("speculative_decoding"):
+            result.steps = len(result.token_ids) - drafts["num_accepted_draft_tokens"]
         result.prompt_ids = parts[0].get("prompt_token_ids")
         result.prompt_logprobs = [
             {int(token): logprob(entry["logprob"]) for token, entry in step.items()}

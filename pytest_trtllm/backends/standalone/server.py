@@ -48,6 +48,8 @@ def vllm_steps(scores: Any) -> list[dict[int, float]]:
 
 
 def completions(settings: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
+    if "adapter" in request:
+        raise RuntimeError("this script cannot give a server the adapter that the failure needs")
     dialect, top = settings["dialect"], settings["logprobs"]
     body = {"model": settings["served_model"], "prompt": request["prompt"], "temperature": 0}
     body["max_tokens"] = request["max_tokens"]

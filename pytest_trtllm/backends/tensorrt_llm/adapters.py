@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -87,7 +86,7 @@ class Adapters:
 
     def request(self, adapter: Adapter) -> Any:
         path = Path(adapter.path).resolve()
-        key = (path, _content(adapter_files.paths(adapter)))
+        key = (path, adapter_files.content(adapter))
         if key not in self._ids:
             if fault := self._fault(adapter):
                 raise Unsupported(f"{release.name()} cannot serve the adapter {path}: {fault}")
@@ -129,15 +128,6 @@ def _settings(adapter: Adapter, config: Mapping[str, Any]) -> LoraSettings:
             return read(config)
     except ConfigError as error:
         raise ConfigError(f"the adapter {adapter.path}: {error}") from None
-
-
-def _content(files: list[Path]) -> str:
-    content = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                content.update(block)
-    return content.hexdigest()
 
 
 def _modules(folder: Path, config: Mapping[str, Any]) -> set[str]:

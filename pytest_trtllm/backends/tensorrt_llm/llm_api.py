@@ -218,12 +218,15 @@ class LlmApi:
         if wanted.prompt_logprobs is not None and context is not None and len(context) == len(read):
             scores = results.scored(context, read[1:], wanted.prompt_logprobs)
         keep = wanted.context_logits and context is not None
+        rate = getattr(result, "avg_decoded_tokens_per_iter", None)
+        beams = [results.as_beam(request, raw, ends, self._tokenizer) for raw in raws]
         return GenerationOutput(
             prompt_token_ids=read[: len(read) - len(request.prefix)],
-            beams=[results.as_beam(request, raw, ends, self._tokenizer) for raw in raws],
+            beams=beams,
             prompt_logprobs=scores,
             context_logits=results.as_logits(context) if keep else None,
             cached_tokens=self._cached_tokens(result),
+            steps=len(beams[0].token_ids) / rate if rate else None,
         )
 
     def _completion(self, output: Any, params: Any, chunks: list[str]) -> results.Completion:

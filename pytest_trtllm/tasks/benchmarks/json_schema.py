@@ -84,7 +84,7 @@ class JsonSchema(ScoredTask):
             value = json.loads(fenced[1] if fenced else output.text)
         except (ValueError, RecursionError):
             return [0, 0, 100 * (output.finish_reason == "stop")]
-        valid = _fits(value, item.target["schema"])
+        valid = fits(value, item.target["schema"])
         return [100 * (valid and value == item.target["answer"]), 100 * valid, 0]
 
     def compares_lengths(self, info: EngineInfo, inputs: JudgeInputs) -> bool:
@@ -130,7 +130,7 @@ def _was_guided(inputs: JudgeInputs) -> bool:
     return bool(inputs.baseline and inputs.baseline.facts["guided"])
 
 
-def _fits(value: Any, schema: Mapping[str, Any]) -> bool:
+def fits(value: Any, schema: Mapping[str, Any]) -> bool:
     # The default registry would fetch any address that a schema refers to.
     validator = jsonschema.validators.validator_for(schema)(schema, registry=Registry())
     try:

@@ -109,10 +109,12 @@ def _advanced(
         f"the output ends at position {start + len(steps)}, {'decode' if steps else 'prefill'}, "
         f"with no end token, {lacking} tokens early"
     )
+    rate = len(output.token_ids) / max(output.steps, 1) if output.steps is not None else None
     return MeasuredRequest(
         (*so_far.steps, *steps),
         so_far.crossings + (last // block > first // block),
         broken if lacking > 0 and not stopped else None,
         so_far.offset,
         so_far.cached_tokens if start else output.cached_tokens,
+        so_far.tokens_per_step if start else rate,
     )

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 from ...core.generation import Request
-from ...core.llm import Oracle
+from ...core.llm import LLM, Oracle
 from ...core.sampling import SamplingConfig
 from ...formats.text import read_json_lines
 from ...store.references import Reference
@@ -49,7 +49,7 @@ class Filler:
     last: Sequence[int] = ()
 
     @classmethod
-    def of(cls, oracle: Oracle) -> Filler:
+    def of(cls, oracle: Oracle | LLM) -> Filler:
         whole, other = oracle.encode(_text()), oracle.encode("7")
         first, last = common_length(whole, other), common_length(whole[::-1], other[::-1])
         end = len(whole) - last

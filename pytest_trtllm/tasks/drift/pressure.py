@@ -20,17 +20,19 @@ from . import length_boundaries
 from .driver import Stage
 from .filler import Filler, Item
 from .prompts import STEPS
+from .refitting import Refitting
 from .workload import Workload
 
 MAX_TOKENS = 65536
 _REQUESTS = 16
 # The requests need twice this.
 _SMALL_CACHE_BLOCKS = 32
-_OVERFLOW = 1.5
+# How many times the cache's size is sent: as far as max_tokens allows, and at least.
+_OVERFLOW, _LEAST_OVERFLOW = 1.5, 1.25
 _EVICTED = "warm cache only, after eviction: blocks that are found after they were given away"
 
 
-class Pressure(Workload):
+class Pressure(Refitting, Workload):
     """Up to `max_tokens` are sent to overfill a cache. `cache_tokens` is its size, if untold."""
 
     name = "pressure"
@@ -50,19 +52,23 @@ class Pressure(Workload):
     def bind(self, context: Context) -> Pressure:
         if context.deployment.shape.encoder_decoder:
             raise Unavailable("cache pressure is only checked on decoder-only models")
+        return self.for_blocks(_block(context.deployment.spec))
+
+    def for_blocks(self, size: int) -> Pressure:
         bound = copy.copy(self)
-        block = _block(context.deployment.spec)
+        bound.block = size
         # Each grows into a new block at a step of its own.
-        lengths = [2 * block + 1 + n * 7 % _REQUESTS * block // 8 + n % 3 for n in range(_REQUESTS)]
+        lengths = [2 * size + 1 + n * 7 % _REQUESTS * size // 8 + n % 3 for n in range(_REQUESTS)]
         bound.items = [Item(f"pressure {n}", length, STEPS) for n, length in enumerate(lengths)]
         return bound
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         capacity = self._capacity(info)
-        if capacity and _OVERFLOW * capacity > self.max_tokens:
+        if capacity and _LEAST_OVERFLOW * capacity > self.max_tokens:
             return (
                 f"the KV cache holds {capacity} tokens, too many to overfill with max_tokens "
-                f"({self.max_tokens}); raise that setting, or start the engine with a smaller cache"
+                f"({self.max_tokens}); raise that setting, or start the engine with a smaller "
+                f"cache{info.flag('kv_cache_tokens')}"
             )
         if not capacity and "cached_tokens" not in info.features:
             return _UNTOLD
@@ -80,11 +86,23 @@ class Pressure(Workload):
     def _capacity(self, info: EngineInfo) -> int | None:
         return info.kv_cache_tokens or self.cache_tokens
 
+    def _outgrown(self, info: EngineInfo) -> bool:
+        """No prompt has a whole block to lose, so the tokens are saved for the refitted plan."""
+        short = all(item.length <= info.tokens_per_block for item in self.items)
+        return short and self.refitted(info) is not None
+
     def _ballast(self, info: EngineInfo) -> list[Item]:
         """Requests that only take up room. They are not judged, so the reference fits any cache."""
         model = max(self.items, key=lambda item: item.total)
-        lacking = _OVERFLOW * (self._capacity(info) or 0) - sum(item.total for item in self.items)
-        count = math.ceil(lacking / model.total) if length_boundaries.fits(info, model.total) else 0
+        if not length_boundaries.fits(info, model.total) or self._outgrown(info):
+            return []
+        wanted = min(_OVERFLOW * (self._capacity(info) or 0), self.max_tokens)
+        lacking = wanted - sum(item.total for item in self.items)
+        # Few and long where many would not be let in together.
+        if (places := (info.max_batch_size or 0) - len(self.items)) > 0:
+            longer = replace(model, length=max(model.length, int(lacking / places) - STEPS + 1))
+            model = longer if length_boundaries.fits(info, longer.total) else model
+        count = math.ceil(lacking / model.total)
         return [replace(model, seed=f"ballast {n}") for n in range(count)]
 
     def coverage(

@@ -13,17 +13,34 @@ from ...core.sampling import SamplingConfig
 from ...formats.prompts import PromptRow, read_prompts
 from ...store.references import Reference
 from .. import oracle_paths, prompted
+from ..prompted import Samples
 from ..task import DATA, Recording, request_name
-from .driver import DriftTask, Stage
+from .driver import Stage
+from .filler import Item
+from .refitting import Refitting
+from .workload import Workload
 
 # A little more than a cache block, so that an unbroken run always crosses one.
 STEPS = 36
 
 
-class Drift(DriftTask):
+class _Crossing(Workload):
+    """Each decode begins a few tokens before the first block ends."""
+
+    needs_crossings = True
+
+    def __init__(self, block: int) -> None:
+        self.items = [Item(f"crossing {n}", block - 2 - n % 6, 16) for n in range(8)]
+
+    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
+        return [Stage("", [range(len(self.items))])]
+
+
+class Drift(prompted.Prompted, Refitting):
     """Holds the engine's next-token probabilities on `prompts` against the oracle's."""
 
     needs_crossings = probed = True
+    lacking = "few-crossings"
 
     def __init__(
         self,
@@ -34,22 +51,25 @@ class Drift(DriftTask):
     ) -> None:
         check.text("name", name)
         self.name = name
-        rows = prompted.prompt_rows(prompts)
-        self.notices = prompted.notices(rows, "expected", "keywords")
+        self.rows = rows = prompted.prompt_rows(prompts)
+        self.notices = prompted.notices(rows, "expected", "keywords", "response_format")
         self.requests = [
             Request(
                 row.prompt,
                 SamplingConfig(
                     max_new_tokens=row.max_new_tokens or max_new_tokens, ignore_eos=True
                 ),
+                adapter=row.lora_request,
                 **row.template,
             )
             for row in rows
         ]
 
     @classmethod
-    def from_file(cls, path: prompted.PathLike, *, max_new_tokens: int = STEPS) -> Drift:
-        rows, name = prompted.from_file(path, "drift")
+    def from_file(
+        cls, path: prompted.PathLike, *, max_new_tokens: int = STEPS, samples: Samples = None
+    ) -> Drift:
+        rows, name = prompted.from_file(path, "drift", samples)
         return cls(rows, max_new_tokens=max_new_tokens, name=name)
 
     @classmethod
@@ -58,7 +78,8 @@ class Drift(DriftTask):
         return cls(read_prompts(DATA / "short.jsonl"), max_new_tokens=max_new_tokens, name="short")
 
     def identity(self) -> Mapping[str, Any]:
-        return oracle_paths.identity_of(self.requests)
+        adapters = {"adapters": self.contents} if self.contents else {}
+        return oracle_paths.identity_of(self.requests) | adapters
 
     def record(self, oracle: Oracle) -> Recording:
         return oracle_paths.record(oracle, oracle_paths.within_features(oracle.info, self.requests))
@@ -69,12 +90,20 @@ class Drift(DriftTask):
     def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
         return [Stage("", [range(len(self.requests))])]
 
+    def for_blocks(self, size: int) -> Workload:
+        return _Crossing(size)
+
+    def refit(self, size: int) -> str:
+        return f"Set max_new_tokens to more than {size}, and record again"
+
     def labels(self, stage: Stage, index: int) -> tuple[str, str]:
         return request_name(index, self.requests[index].prompt), ""
 
 
-def from_config(base: Path, *, prompts: str | None = None, max_new_tokens: int = STEPS) -> Drift:
+def from_config(
+    base: Path, *, prompts: str | None = None, max_new_tokens: int = STEPS, samples: Samples = None
+) -> Drift:
+    path = prompted.chosen(base, prompts, samples, "short.jsonl")
     if prompts is None:
         return Drift.short(max_new_tokens=max_new_tokens)
-    path = prompted.anchored(base, "prompts", prompts)
-    return Drift.from_file(path, max_new_tokens=max_new_tokens)
+    return Drift.from_file(path, max_new_tokens=max_new_tokens, samples=samples)

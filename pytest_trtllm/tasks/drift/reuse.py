@@ -16,6 +16,7 @@ from ..task import Context, JudgeInputs
 from . import length_boundaries
 from .driver import Stage
 from .filler import Item
+from .refitting import Refitting
 from .workload import Workload
 
 _STEPS = 24
@@ -25,7 +26,7 @@ _WARM = "warm cache only: how prefix reuse finds, keys or copies its blocks"
 _LENGTHS = ((2, 0), (2, 1), (3, -9), (3, -1), (3, 0), (3, 13), (4, -5), (4, 7))
 
 
-class Reuse(Workload):
+class Reuse(Refitting, Workload):
     name = "reuse"
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
@@ -34,16 +35,19 @@ class Reuse(Workload):
     def bind(self, context: Context) -> Reuse:
         if context.deployment.shape.encoder_decoder:
             raise Unavailable("prefix reuse is only checked on decoder-only models")
+        return self.for_blocks(max(length_boundaries.block_size(context.deployment.spec), 16))
+
+    def for_blocks(self, size: int) -> Reuse:
         bound = copy.copy(self)
-        block = max(length_boundaries.block_size(context.deployment.spec), 16)
+        bound.block = size
         firsts = [
-            Item(f"reuse {index}", blocks * block + more, _STEPS)
+            Item(f"reuse {index}", blocks * size + more, _STEPS)
             for index, (blocks, more) in enumerate(_LENGTHS)
         ]
         bound.items = [
             *firsts,
             *(_branch(item) for item in firsts),
-            *(_twin(item, index, block) for index, item in enumerate(firsts)),
+            *(_twin(item, index, size) for index, item in enumerate(firsts)),
         ]
         return bound
 
@@ -52,7 +56,8 @@ class Reuse(Workload):
             return super().obstacle(info, inputs)
         return (
             "the engine reports no cached tokens, so prefix reuse is off or cannot be shown; "
-            "switch on both reuse and its report, or leave the reuse suite out"
+            f"switch on both reuse and its report{info.flag('cached_tokens')}, or leave the reuse "
+            "suite out"
         )
 
     def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:

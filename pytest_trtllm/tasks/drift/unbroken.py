@@ -35,7 +35,7 @@ from .workload import Workload
 _PROMPT_LENGTHS = (9, 14, 20, 27, 35, 44)
 _LEAST_STEPS = 64
 # Decode and prefill may each lie one floor from the truth, on opposite sides.
-_SIDES = 2
+SIDES = 2
 _PROBES = 16
 _PARTS = 4
 _UNHELD = "the decode was not held against a cold prefill: {}. Set decode to 0 to omit it"
@@ -75,7 +75,7 @@ class UnbrokenDecode(Workload):
         text = Filler(**recording.facts["filler"])
         for path in map(OraclePath.from_row, recording.rows, map(text.request, self.items)):
             total = {
-                n: round(sum(_uncertainty(s, n) for s in path.expected), 4) for n in self.levels
+                n: round(sum(uncertainty(s, n) for s in path.expected), 4) for n in self.levels
             }
             floors = {
                 dtype: {n: round(sum(filter(None, path.floor(dtype, n))), 6) for n in self.levels}
@@ -133,15 +133,15 @@ class UnbrokenDecode(Workload):
         healthy = sum(row["floors"].get(dtype, {}).get(level, 0.0) for row in rows)
         healthy /= sum(row["doubt"][level] for row in rows) + distance.EPSILON
         # A baseline took its own path too, so it never makes the floor lower than a healthy one.
-        rate = _SIDES * max(healthy, inputs.baseline.rows[0]["rate"] if inputs.baseline else 0.0)
-        floors = [rate * _uncertainty(step.expected, level) for step in request.steps]
+        rate = SIDES * max(healthy, inputs.baseline.rows[0]["rate"] if inputs.baseline else 0.0)
+        floors = [rate * uncertainty(step.expected, level) for step in request.steps]
         return floors, floors
 
     def baseline_rows(
         self, stage: Stage, run: Comparison, reference: Reference
     ) -> list[dict[str, Any]]:
-        uncertainty = mean([_uncertainty(step.expected, run.evidence_level) for step in run.steps])
-        return [{"rate": round(run.drift / (uncertainty + distance.EPSILON), 6)}]
+        spread = mean([uncertainty(step.expected, run.evidence_level) for step in run.steps])
+        return [{"rate": round(run.drift / (spread + distance.EPSILON), 6)}]
 
     def coverage(
         self, info: EngineInfo, runs: Mapping[str, Comparison], reference: Reference
@@ -192,7 +192,7 @@ def _probe(request: Request, prefix: Sequence[int]) -> Request:
     return replace(request, prefix=prefix, sampling=SamplingConfig(max_new_tokens=1))
 
 
-def _uncertainty(step: Logprobs, level: str) -> float:
+def uncertainty(step: Logprobs, level: str) -> float:
     """How far the probabilities that are compared move for a small change of the logits."""
     chances = map(math.exp, distance.top(step, distance.TOP_K if level == "top-k" else 1).values())
     return sum(chance * max(1 - chance, 0.0) for chance in chances)

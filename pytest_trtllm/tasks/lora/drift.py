@@ -6,7 +6,6 @@ import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -52,7 +51,6 @@ class AdapterDrift(Drift):
         self.calls = [number for number, _ in numbered]
         self.sources = [ask.source for _, ask in numbered]
         self.room = room
-        self.contents: list[str | None] = []
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return with_room(spec, self.room)
@@ -60,17 +58,12 @@ class AdapterDrift(Drift):
     def bind(self, context: Context) -> AdapterDrift:
         bound = copy.copy(self)
         made = {source: source.adapter(context) for source in set(filter(None, self.sources))}
-        prints = {s: context.fingerprints.adapter(Path(one.path)) for s, one in made.items()}
         bound.spec = context.deployment.spec
-        bound.contents = [prints[source] if source else None for source in self.sources]
         bound.requests = [
             replace(request, adapter=made[source] if source else None)
             for request, source in zip(self.requests, self.sources, strict=True)
         ]
-        return bound
-
-    def identity(self) -> Mapping[str, Any]:
-        return {**super().identity(), "adapters": self.contents}
+        return Drift.bind(bound, context)
 
     def record(self, oracle: Oracle) -> Recording:
         recording = super().record(oracle)
@@ -95,12 +88,17 @@ class AdapterDrift(Drift):
             return "the engine takes no adapters with these options"
         return super().obstacle(info, inputs)
 
+    def slots(self, info: EngineInfo) -> Any:
+        """How many adapters a batch can hold. A server's own word counts before the spec's."""
+        return info.settings.get("max_loras") or (self.spec.lora and self.spec.lora.gpu)
+
     def situation(self, info: EngineInfo, run: Comparison) -> tuple[bool, str]:
         """Whether the run tested what this task is for, and how that is known."""
-        slots = self.spec.lora and self.spec.lora.gpu
+        slots = self.slots(info)
         kinds = len(set(self.sources))
         if (info.max_batch_size or kinds) < kinds or (slots or 2) < min(2, kinds - 1):
-            return False, "the adapters could not share a batch; raise max_batch_size or lora.gpu"
+            step = f"raise max_batch_size or lora.gpu{info.flag('max_loras')}"
+            return False, f"the adapters could not share a batch; {step}"
         return True, f"the base model and {kinds - 1} adapters were sent together"
 
     def coverage(

@@ -69,8 +69,8 @@ class Given:
     settings: LoraSettings
 
     @classmethod
-    def at(cls, path: Path) -> Given:
-        adapter = Adapter(str(path))
+    def at(cls, path: Path, served: str | None = None) -> Given:
+        adapter = Adapter(str(path), served)
         settings = read_settings(adapter)
         if settings.extras:
             raise ConfigError(

@@ -14,7 +14,7 @@ from ...core.spec import LLMSpec, LoraSlots
 from ...formats.prompts import read_prompts
 from .. import prompted
 from ..similarity import Similarity
-from ..task import DATA, Task
+from ..task import Task
 from . import variants as situations
 from .drift import AdapterDrift
 from .sources import Given, room_for, with_room
@@ -26,8 +26,8 @@ class Texts(Similarity):
     """The texts that a user expects of their adapter."""
 
     def __init__(self, given: Given, path: Path, threshold: float, room: LoraSlots) -> None:
-        name = f"lora-texts-{given.name}"
-        super().__init__(read_prompts(path), threshold=threshold, adapter=given.path, name=name)
+        name, rows = f"lora-texts-{given.name}", read_prompts(path, "all")
+        super().__init__(rows, threshold=threshold, adapter=given.path, name=name)
         self.room = room
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
@@ -41,20 +41,21 @@ def from_config(
     adapters: Sequence[str | Mapping[str, Any]] = (),
     prompts: str | None = None,
     threshold: float = 0.8,
+    samples: prompted.Samples = None,
 ) -> list[Task]:
     """By default, the variants that can share one engine."""
     entries = [_entry(entry) for entry in _listed("adapters", adapters)]
-    given = _named([Given.at(prompted.anchored(base, "path", entry["path"])) for entry in entries])
+    places = [(prompted.anchored(base, "path", one["path"]), one.get("name")) for one in entries]
+    given = _named([Given.at(*place) for place in places])
     room, sources = room_for(given), given or situations.PAIR
     notices: Sequence[str] = ()
+    rows = read_prompts(prompted.chosen(base, prompts, samples, "short.jsonl"), samples)
+    asked = some = few = [row.prompt for row in rows]
     if prompts is None:
-        asked = [row.prompt for row in read_prompts(DATA / "short.jsonl")]
         some, few = asked[::4], asked[1::6]
     else:
-        rows = read_prompts(prompted.anchored(base, "prompts", prompts))
-        asked = some = few = [row.prompt for row in rows]
         unused = ("max_new_tokens", "expected", "keywords", "tools", "chat_template_kwargs")
-        notices = prompted.notices(rows, *unused)
+        notices = prompted.notices(rows, *unused, "response_format", "lora_request")
     known: dict[str, Task] = {
         "mixed": AdapterDrift("lora-mixed", situations.together(some, sources), room),
         "switching": situations.Switching(few, sources, room),
@@ -85,7 +86,7 @@ def _listed(name: str, value: Any) -> Sequence[Any]:
 
 def _entry(entry: Any) -> Mapping[str, Any]:
     found = {"path": None, **entry} if isinstance(entry, Mapping) else {"path": entry}
-    check.known_keys(found, ("path", "texts"), "key of an adapter")
+    check.known_keys(found, ("path", "name", "texts"), "key of an adapter")
     return found
 
 

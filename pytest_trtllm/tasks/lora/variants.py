@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
 
+from ...core.capabilities import Capabilities
 from ...core.generation import Prompt
 from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec, LoraSlots
@@ -73,8 +74,15 @@ class Eviction(AdapterDrift):
         return with_room(spec, self.room, exactly=True)
 
     def situation(self, info: EngineInfo, run: Comparison) -> tuple[bool, str]:
+        count = len(set(self.sources))
+        if slots := info.settings.get("max_loras"):
+            told = f"{count} adapters went through the server's {slots} slots"
+            fitted = f"{told}, so none was evicted; give it fewer{info.flag('max_loras')}"
+            return (True, told) if self.slots(info) < count else (False, fitted)
+        if Capabilities.of(self.spec).is_server:
+            return True, "the server does not tell its slots, so eviction may not be tested"
         return True, (
-            f"{len(set(self.sources))} adapters of full rank went through {self.room.gpu} GPU and "
+            f"{count} adapters of full rank went through {self.room.gpu} GPU and "
             f"{self.room.cpu} CPU slots; engines do not report their evictions"
         )
 

@@ -138,20 +138,24 @@ def _lead(step: Logprobs) -> float:
     return best - second
 
 
+def misread(wanted: Sequence[int], read: Sequence[int], texts: Mapping[int, str]) -> str | None:
+    if [*read] == [*wanted]:
+        return None
+    at = common_length(wanted, read)
+    got, expected = (
+        f"{[*ids[at : at + 3]]} {''.join(texts[t] for t in ids[at : at + 3])!r}"
+        for ids in (read, wanted)
+    )
+    return (
+        f"was read as {len(read)} tokens where the model has {len(wanted)}: "
+        f"from position {at}, {got} in place of {expected}"
+    )
+
+
 def _read(texts: Mapping[int, str], given: _Given) -> Part:
     for row, sample in given:
-        wanted, read = list(row["prompt"]), list(sample.output.prompt_token_ids)
-        if read != wanted:
-            at = common_length(wanted, read)
-            got, expected = (
-                f"{ids[at : at + 3]} {''.join(texts[t] for t in ids[at : at + 3])!r}"
-                for ids in (read, wanted)
-            )
-            return Part(
-                BROKEN,
-                f"{sample.name} was read as {len(read)} tokens where the model has {len(wanted)}: "
-                f"from position {at}, {got} in place of {expected}",
-            )
+        if fault := misread(row["prompt"], sample.output.prompt_token_ids, texts):
+            return Part(BROKEN, f"{sample.name} {fault}")
     if not given:
         return Part(UNCHECKED, "the model has none", required=False)
     return Part(HELD, "the ids are the oracle's, special tokens included")

@@ -1,0 +1,122 @@
+"""Plans that are made again, once the engine turns out to have larger cache blocks.
+
+No reference has those prompts, so the engine's own cold prefill is their oracle. The stored plan
+has shown by then that its prefill is right, and how far rounding moves it.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...core.errors import EngineError
+from ...core.frozen import thaw
+from ...core.generation import Request
+from ...core.llm import LLM, EngineInfo
+from ...core.measurements import Measurements
+from ...core.sampling import OutputConfig, SamplingConfig
+from ...core.verdict import INCONCLUSIVE, PASSED, Finding
+from ...gates.distance import EPSILON, TOP_K, is_finite
+from ...gates.drift.steps import mean
+from ...gates.rules import decide, deciding, note
+from ...store.references import Reference
+from ..oracle_paths import expected_of, pack_drift, row_of, within_features
+from ..task import JudgeInputs
+from .driver import DriftTask
+from .filler import Filler
+from .unbroken import SIDES, uncertainty
+from .workload import Workload
+
+# The most that the requests of such a plan may hold together.
+TOKENS = 65536
+_RUNS = ("refitted", "refitted again")
+# The stored plan answers for these.
+_OF_THE_FLOOR = ("no-floor", "high-floor", "blind")
+
+
+class Refitting(DriftTask):
+    """The stored plan is for blocks of `block`. `lacking` is the rule that finds it too short."""
+
+    block = EngineInfo.tokens_per_block
+    lacking = "coverage"
+
+    @abstractmethod
+    def for_blocks(self, size: int) -> Workload: ...
+
+    def refitted(self, info: EngineInfo) -> Workload | None:
+        able = {"prompt_logprobs", "prefix"} <= set(info.features) and info.max_logprobs >= TOP_K
+        if info.tokens_per_block <= self.block or not able:
+            return None
+        plan = self.for_blocks(info.tokens_per_block)
+        plan.rules = tuple(rule for rule in plan.rules if rule.name not in _OF_THE_FLOOR)
+        plan.envelope = False
+        fitting = all(plan.fits(info, index) for index in range(len(plan.items)))
+        return plan if fitting and sum(item.total for item in plan.items) <= TOKENS else None
+
+    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> Any:
+        if repeat not in _RUNS:
+            return super().measure(llm, inputs, repeat)
+        plan, own = self.refitted(llm.info), Reference((), {"filler": thaw(Filler.of(llm))}, {})
+        assert plan
+        own = replace(own, rows=_prefilled(llm, within_features(llm.info, plan.planned(own))))
+        return own, plan.measure(llm, JudgeInputs(own, None, inputs.alpha), "")
+
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        size, plan = measured.info.tokens_per_block, self.refitted(measured.info)
+        inputs = replace(inputs, alpha=inputs.alpha / (2 if plan else 1))
+        findings = super().judge(measured, inputs)
+        rest = [one for one in findings if one.rule != self.lacking]
+        if rest == findings or size <= self.block:
+            return findings
+        if not plan:
+            return [*findings, note(f"The plan is for blocks of {self.block}. {self.refit(size)}")]
+        about = f"{len(plan.items)} more requests for blocks of {size}, against its own prefill"
+        if not (done := [name for name in _RUNS if name in measured.runs]):
+            return [*rest, Finding(about, kind=INCONCLUSIVE, repeat=_RUNS[0])]
+        own, run = measured.runs[done[-1]]
+        if any(row["cached"] for row in own.rows):
+            return [*findings, note(f"Its prefill is never cold. {self.refit(size)}")]
+        own = self._with_floors(own, measured, inputs)
+        found = plan.judge(replace(measured, runs={"": run}), JudgeInputs(own, None, inputs.alpha))
+        first, verdict = deciding(found), decide(self.gate, found)
+        summary = f"{about}: {verdict.summary}"
+        if first.kind == PASSED:
+            return [*rest, note(summary, *verdict.details)]
+        again = _RUNS[1] if first.repeat and len(done) == 1 else None
+        return [*rest, Finding(summary, verdict.details, first.kind, "refitted", repeat=again)]
+
+    def refit(self, size: int) -> str:
+        """How the user can."""
+        return f"Set the option kv_cache_config.tokens_per_block to {size}, and record again"
+
+    def _with_floors(
+        self, own: Reference, measured: Measurements, inputs: JudgeInputs
+    ) -> Reference:
+        stage = self.stages(measured.info, inputs.reference)[0]
+        run = self._compared(measured, "", stage, inputs)
+        # Nothing but the run itself tells what quantisation adds.
+        usual = max(run.floor, run.drift if run.precision.quantized else 0.0)
+        spread = mean([uncertainty(step.expected, run.evidence_level) for step in run.steps])
+        rate, rows = SIDES * usual / (spread + EPSILON), []
+        for row in own.rows:
+            floor = pack_drift([rate * uncertainty(step, "top-k") for step in expected_of(row)])
+            rows.append({**row, "floors": {run.precision.lowest: {"top-k": floor}}})
+        return replace(own, rows=rows)
+
+
+def _prefilled(llm: LLM, requests: Sequence[Request]) -> list[dict[str, Any]]:
+    """A reference's rows: the tokens that the engine decodes, as its prefill scores them."""
+    paths = [output.beams[0] for output in llm.generate(requests)]
+    settings = SamplingConfig(max_new_tokens=1), OutputConfig(prompt_logprobs=TOP_K)
+    pairs = zip(requests, paths, strict=True)
+    reads = llm.generate([Request(r.prompt, *settings, prefix=p.token_ids) for r, p in pairs])
+    rows = []
+    for path, read in zip(paths, reads, strict=True):
+        steps = read.prompt_logprobs[len(read.prompt_token_ids) - 1 :]
+        if not all(map(is_finite, steps, path.token_ids)):
+            raise EngineError("a prefill across cache blocks gave NaN or infinity; read its log")
+        scored = replace(read, beams=[replace(path, logprobs=steps)])
+        rows.append({**row_of(scored), "cached": read.cached_tokens})
+    return rows

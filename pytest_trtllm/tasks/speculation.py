@@ -1,0 +1,61 @@
+"""The `speculation` suite: drift, and how many tokens each step of the same run gives."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..core import validation as check
+from ..core.measurements import Measurements
+from ..core.verdict import Finding
+from ..formats.prompts import read_prompts
+from ..gates import acceptance
+from ..gates.drift.comparison import Comparison
+from ..gates.rules import apply
+from ..store.references import Reference
+from . import prompted
+from .drift.driver import Stage
+from .drift.prompts import Drift
+from .task import JudgeInputs
+
+STEPS = 32
+
+
+class Speculation(Drift):
+    """`tolerance` is the share of the baseline's accepted draft tokens that may be lost."""
+
+    # Forced tokens would take the place of the drafts.
+    needs_crossings = probed = False
+
+    def __init__(
+        self,
+        base: Path,
+        *,
+        prompts: str | None = None,
+        samples: prompted.Samples = None,
+        max_new_tokens: int = STEPS,
+        tolerance: float = 0.1,
+    ) -> None:
+        check.number("tolerance", tolerance, 0, 0.9)
+        path = prompted.chosen(base, prompts, samples, "repeats.jsonl")
+        name = f"speculation-{path.stem}" if prompts else "speculation"
+        super().__init__(read_prompts(path, samples), max_new_tokens=max_new_tokens, name=name)
+        self.tolerance = tolerance
+
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        inputs = replace(inputs, alpha=inputs.alpha / 2)
+        run = acceptance.Acceptance(
+            [one.tokens_per_step for one in measured.first.stages[""]],
+            inputs.baseline and [row["tokens_per_step"] for row in inputs.baseline.rows],
+            self.tolerance,
+            inputs.alpha,
+            measured.info.flag("speculation"),
+        )
+        return [*apply(acceptance.RULES, run), *super().judge(measured, inputs)]
+
+    def baseline_rows(
+        self, stage: Stage, run: Comparison, reference: Reference
+    ) -> list[dict[str, Any]]:
+        pairs = zip(super().baseline_rows(stage, run, reference), run.requests, strict=True)
+        return [row | {"tokens_per_step": round(one.tokens_per_step or 1, 4)} for row, one in pairs]
