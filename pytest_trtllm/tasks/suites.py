@@ -34,7 +34,7 @@ _OURS = {
     "chat": "chat.suite:Chat",
     "speculation": "speculation:Speculation",
     "beams": "beams:from_config",
-    "export": "export.suite:Export",
+    "export": "export:from_config",
     "mmlu": "benchmarks.mmlu:Mmlu",
     "gsm8k": "benchmarks.gsm8k:Gsm8k",
     "passkey": "benchmarks.passkey:from_config",
