@@ -50,7 +50,7 @@ class Adapter:
     """
 
     path: str
-    name: str | None = None
+    name: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.path, os.PathLike):

@@ -210,7 +210,7 @@ def _adapter(request: Any, base: Path) -> Adapter:
             f"lora_request is {request!r:.120}, and there is no adapter at its lora_path; give the "
             "adapter's folder on this machine, absolute or relative to the file"
         )
-    return _readable(Adapter(str(place.resolve()), request.get("lora_name")))
+    return _readable(Adapter(str(place.resolve()), name=request.get("lora_name")))
 
 
 @lru_cache(maxsize=256)

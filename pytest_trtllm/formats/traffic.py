@@ -27,12 +27,16 @@ def reshaped(row: Mapping[str, Any]) -> dict[str, Any] | None:
             rest.pop("method", None)
             return rest | body
         if key in ("conversations", "conversation") and isinstance(value, list):
+            if media := {"image", "images", "video", "videos", "audio", "audios"} & {*rest}:
+                raise ConfigError(
+                    f"it has {min(media)}, and only text can be tested; remove the row"
+                )
             system = [{"role": "system", "content": rest.pop("system")}] if "system" in rest else []
             turns = [*system, *map(_turn, value)]
             if turns[-1]["role"] == "assistant":
                 rest["last_answer"] = turns.pop()
             return rest | {"messages": turns}
-        if key == "turns" and isinstance(value, list):
+        if key == "turns" and isinstance(value, list) and isinstance(value[0], str):
             # They follow answers that the file does not have.
             rest["later_turns"] = value[1:]
             return rest | {"messages": [{"role": "user", "content": value[0]}]}
@@ -58,9 +62,9 @@ def _turn(turn: Any) -> Any:
 
 def _harness_request(arguments: Any) -> dict[str, Any]:
     """The first of a sample's requests in lm-eval's log. The others share its context."""
+    prompt: Any
     try:
-        first = [*arguments.values()][0] if isinstance(arguments, dict) else arguments[0]  # noqa: RUF015
-        prompt, more, *_ = (*(first.values() if isinstance(first, dict) else first), None)
+        prompt, more = [*_values(_values(arguments)[0]), None][:2]
     except (LookupError, TypeError, ValueError):
         raise ConfigError(f"arguments is {arguments!r:.60}; give lm-eval's log as it is") from None
     settings = dict(more) if isinstance(more, dict) else {"continuation": more}
@@ -68,6 +72,11 @@ def _harness_request(arguments: Any) -> dict[str, Any]:
     # A chat is a list with its JSON in it.
     chat = isinstance(prompt, list) and len(prompt) == 1
     return settings | {"prompt": _parsed(prompt[0], "[") if chat else prompt}
+
+
+def _values(held: Any) -> Any:
+    """Its early releases wrote lists where the later ones number their keys."""
+    return [*held.values()] if isinstance(held, dict) else held
 
 
 def covering(

@@ -17,7 +17,7 @@ class Acceptance:
     """None stands for a request of which the engine does not tell. `flag` would make it."""
 
     told: Sequence[float | None]
-    baseline: Sequence[float] | None
+    baseline: Sequence[float]
     tolerance: float
     alpha: float
     flag: str = ""
@@ -29,7 +29,7 @@ class Acceptance:
     @property
     def limit(self) -> float:
         """Below this, more than the tolerance of the accepted drafts is surely lost."""
-        least = [rate - self.tolerance * (rate - 1) for rate in self.baseline or ()]
+        least = [rate - self.tolerance * (rate - 1) for rate in self.baseline]
         changes = [math.log((now or 1) / rate) for now, rate in zip(self.told, least, strict=True)]
         return geometric_mean(least) * math.exp(-reach(changes, self.alpha))
 

@@ -35,7 +35,7 @@ class Prompted(Task):
     def bind(self, context: Context) -> Any:
         bound, adapters = copy.copy(self), [request.adapter for request in self.requests]
         prints = {a: context.fingerprints.adapter(Path(a.path)) for a in set(adapters) if a}
-        bound.contents = [one and prints[one] for one in adapters] if prints else ()
+        bound.contents = [prints[one] if one else None for one in adapters] if prints else ()
         return bound
 
 

@@ -47,7 +47,7 @@ class Speculation(Drift):
         inputs = replace(inputs, alpha=inputs.alpha / 2)
         run = acceptance.Acceptance(
             [one.tokens_per_step for one in measured.first.stages[""]],
-            inputs.baseline and [row["tokens_per_step"] for row in inputs.baseline.rows],
+            [row["tokens_per_step"] for row in inputs.baseline.rows] if inputs.baseline else (),
             self.tolerance,
             inputs.alpha,
             measured.info.flag("speculation"),

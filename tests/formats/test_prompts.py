@@ -132,7 +132,7 @@ def test_a_long_cell_is_read_and_the_csv_limit_is_left_alone(write):
         ("p.txt", '{"prompt": "a"}\nplain text', "line 2 is not valid JSON"),
         ("p.json", '[\n"a",\n{"body": "b"}\n]', "line 3: no prompt .* give it under prompt"),
         ("p.json", {"prompt": "a", "messages": CHAT}, "prompt and messages .* keep one"),
-        ("p.json", {"instruction": "Translate", "input": "Hi"}, "instruction and input"),
+        ("p.json", {"question": "Translate", "input": "Hi"}, "question and input"),
         ("p.json", {"prompt": "a", "system": "Be brief."}, "'system' is not sent"),
         ("p.json", {"prompt": "a", "PROMPT": "b"}, "appears twice"),
         ("p.json", {"input_ids": "1 2"}, "give a list"),

@@ -27,6 +27,12 @@ def key_of(folder, name, task):
     return session.key_of(name, folder, task, Fingerprints(Settings().cache))
 
 
+def context_of(deployment, datasets=None):
+    settings, progress = Settings(datasets=datasets), io.StringIO()
+    prints = Fingerprints(settings.cache)
+    return Context(deployment, Datasets(settings, progress), prints, settings.cache, progress)
+
+
 class LocalOracle:
     """Fewer `dtypes` make recording quicker."""
 
@@ -57,11 +63,7 @@ class Bench:
         self.deployment = plain
         deployment = replace(plain, spec=task.spec_for(plain.spec))
         self.spec = deployment.spec
-        settings, progress = Settings(datasets=datasets), io.StringIO()
-        prints = Fingerprints(settings.cache)
-        self.task = task.bind(
-            Context(deployment, Datasets(settings, progress), prints, settings.cache, progress)
-        )
+        self.task = task.bind(context_of(deployment, datasets))
         if self.task.identity() is None:
             self.reference = Reference((), {}, {})
         elif name:

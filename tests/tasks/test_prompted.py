@@ -88,7 +88,7 @@ def test_other_keys_are_named(file, suite, extra):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ({"lora_request": {"lora_path": "./gone"}}, "'lora_request' is not used"),
+        ({"lora_request": {"lora_path": "./gone"}}, "no adapter at its lora_path"),
         ({"tools": TOOL}, "tools is .* give a list"),
         ({"chat_template_kwargs": "no thinking"}, "chat_template_kwargs is .* give a mapping"),
         ({"chat_template_kwarg": THINKING}, "Did you mean 'chat_template_kwargs'"),

@@ -50,7 +50,7 @@ class Chat(prompted.Prompted):
     ) -> None:
         self.leave_out = checklist.left_out(leave_out, parts.NAMES)
         ours = read_prompts(DATA / "chats.jsonl")
-        self.asked = {f"our {request_name(n, r.prompt)}": _asked(r) for n, r in enumerate(ours)}
+        self.asked = {f"our {name}": asked for name, asked in _named(ours)}
         for name, reply in _FORCED.items():
             template = ours[-1].template if "tool_calls" in reply else {}
             row = PromptRow([{"role": "user", "content": "Go."}], WHOLE_TOKENS, template=template)
@@ -58,10 +58,9 @@ class Chat(prompted.Prompted):
         path = prompted.chosen(base, prompts, samples, "chats.jsonl")
         self.rows = read_prompts(path, samples) if prompts else []
         self.notices = prompted.notices(self.rows, "expected", "keywords") if prompts else ()
-        for n, row in enumerate(self.rows):
-            if is_token_ids(row.prompt):
-                raise ConfigError(f"{path} has token ids, which are no chat; give other prompts")
-            self.asked[request_name(n, row.prompt)] = replace(_asked(row), optional=False)
+        if any(is_token_ids(row.prompt) for row in self.rows):
+            raise ConfigError(f"{path} has token ids, which are no chat; give other prompts")
+        self.asked |= {name: replace(one, optional=False) for name, one in _named(self.rows)}
         self.requests = [asked.request for asked in self.asked.values()]
 
     def bind(self, context: Context) -> Chat:
@@ -87,6 +86,10 @@ class Chat(prompted.Prompted):
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         return checklist.judge(parts.of(measured.info, measured.first), self.leave_out)
+
+
+def _named(rows: Sequence[PromptRow]) -> list[tuple[str, ChatRequest]]:
+    return [(request_name(n, one.request.prompt), one) for n, one in enumerate(map(_asked, rows))]
 
 
 def _asked(row: PromptRow) -> ChatRequest:

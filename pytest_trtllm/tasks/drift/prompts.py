@@ -40,7 +40,7 @@ class Drift(prompted.Prompted, Refitting):
     """Holds the engine's next-token probabilities on `prompts` against the oracle's."""
 
     needs_crossings = probed = True
-    lacking = "few-crossings"
+    lacking, about_blocks = "few-crossings", False
 
     def __init__(
         self,

@@ -37,10 +37,14 @@ _OF_THE_FLOOR = ("no-floor", "high-floor", "blind")
 
 
 class Refitting(DriftTask):
-    """The stored plan is for blocks of `block`. `lacking` is the rule that finds it too short."""
+    """The stored plan is for blocks of `block`. `lacking` is the rule that finds it too short.
+
+    A plan that is all `about_blocks` is made again even if that rule is content.
+    """
 
     block = EngineInfo.tokens_per_block
     lacking = "coverage"
+    about_blocks = True
 
     @abstractmethod
     def for_blocks(self, size: int) -> Workload: ...
@@ -68,7 +72,7 @@ class Refitting(DriftTask):
         inputs = replace(inputs, alpha=inputs.alpha / (2 if plan else 1))
         findings = super().judge(measured, inputs)
         rest = [one for one in findings if one.rule != self.lacking]
-        if rest == findings or size <= self.block:
+        if size <= self.block or not (self.about_blocks or rest != findings):
             return findings
         if not plan:
             return [*findings, note(f"The plan is for blocks of {self.block}. {self.refit(size)}")]

@@ -70,7 +70,7 @@ class Given:
 
     @classmethod
     def at(cls, path: Path, served: str | None = None) -> Given:
-        adapter = Adapter(str(path), served)
+        adapter = Adapter(str(path), name=served)
         settings = read_settings(adapter)
         if settings.extras:
             raise ConfigError(

@@ -52,7 +52,6 @@ def test_the_precision_and_layout_are_as_declared(connect, app):
 @pytest.mark.parametrize(
     ("fields", "error", "message"),
     [
-        ({"lora": {}}, Unsupported, "cannot honour lora"),
         ({"no_weights": True}, Unsupported, "cannot honour no_weights"),
         ({"max_beam_width": 2}, Unsupported, "cannot honour max_beam_width"),
         ({"options": {"attn_backend": "x"}}, ConfigError, "go in its server's command"),

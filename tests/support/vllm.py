@@ -1,0 +1,125 @@
+"""A real vLLM, and its replies played back from tests/vllm/replies where there is none."""
+
+import contextlib
+import gzip
+import json
+import os
+import threading
+from collections import defaultdict
+
+import httpx
+import pytest
+
+from pytest_trtllm import make_adapter
+from pytest_trtllm.backends.openai.client import Client
+from pytest_trtllm.backends.openai.process import ServerProcess, free_port
+from pytest_trtllm.store.files import drafting
+
+from . import models
+from .openai_servers import serving
+
+HERE = models.ROOT / "tests" / "vllm"
+REFERENCES = HERE / "references"
+# The Python that has vLLM, which ./run vllm names.
+PYTHON = os.environ.get("TRTLLM_VLLM")
+_ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+}
+
+
+def adapter_settings(folder, name="ferries"):
+    """The lora suite on the first of two seeded adapters, which a server is to have as `name`."""
+    for seed, each in enumerate(("ferries", "trains"), 1):
+        if not (folder / each).exists():
+            make_adapter(folder / each, models.folder(models.SMOLLM), seed=seed, alpha=32)
+    adapters = [{"path": str(folder / "ferries"), "name": name}]
+    return {
+        "adapters": adapters,
+        "variants": ["mixed"],
+        "prompts": str(HERE / "adapter-prompts.txt"),
+    }
+
+
+@contextlib.contextmanager
+def server(name, model, *flags, dtype="bfloat16"):
+    """The URL of the real server under ./run vllm, and else of what it once replied."""
+    path = HERE / "replies" / f"{name}.jsonl.gz"
+    if not PYTHON:
+        with serving(Replay(path)) as url:
+            yield url
+    elif os.environ.get("TRTLLM_VLLM_RECORD") and name:
+        with _running(model, flags, dtype) as real, serving(app := Recorder(real)) as url:
+            yield url
+        lines = "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in app.exchanges)
+        with drafting(path) as draft:
+            draft.write_bytes(gzip.compress(lines.encode(), mtime=0))
+            draft.replace(path)
+    else:
+        with _running(model, flags, dtype) as url:
+            yield url
+
+
+@contextlib.contextmanager
+def _running(model, flags, dtype):
+    port = str(free_port())
+    command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]
+    command += ["--served-model-name", "served", "--host", "127.0.0.1", "--port", port]
+    command += ["--dtype", dtype, "--enforce-eager", *map(str, flags)]
+    client = Client(f"http://127.0.0.1:{port}", "", timeout=10)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONPATH", raising=False)
+        for variable, value in _ENVIRONMENT.items():
+            patch.setenv(variable, value)
+        process = ServerProcess(command, client.redact)
+    try:
+        process.wait_until(lambda: client.answers("/v1/models"), timeout=900)
+        yield client.url
+    finally:
+        process.stop()
+
+
+def _body(http):
+    return json.loads(http.rfile.read(int(http.headers["Content-Length"] or 0)) or "null")
+
+
+class Recorder:
+    """Passes each request on. It keeps the replies as they came, but for this machine's paths."""
+
+    def __init__(self, url):
+        self.url, self.exchanges = url, []
+
+    def handle(self, http):
+        body = _body(http)
+        address = self.url + http.path
+        reply = httpx.request(http.command, address, json=body, timeout=None, trust_env=False)
+        text = reply.text
+        if http.path == "/metrics":
+            text = "".join(line for line in text.splitlines(True) if "_info{" in line)
+        if http.path == "/v1/models":
+            cards = [card | {"root": "/models"} for card in reply.json()["data"]]
+            text = json.dumps(reply.json() | {"data": cards})
+        self.exchanges.append([http.path, body, reply.status_code, text])
+        http.send(reply.status_code, text)
+
+
+class Replay:
+    """Gives a request's replies in their order, and then the last one again."""
+
+    def __init__(self, path):
+        self.lock, self.replies = threading.Lock(), defaultdict(list)
+        for line in gzip.decompress(path.read_bytes()).splitlines():
+            route, body, *reply = json.loads(line)
+            self.replies[route, json.dumps(body, sort_keys=True)].append(reply)
+
+    def handle(self, http):
+        with self.lock:
+            replies = self.replies[http.path, json.dumps(_body(http), sort_keys=True)]
+            reply = replies.pop(0) if replies[1:] else next(iter(replies), None)
+        # A refusal could pass for a fault that a test expects, and a redirect cannot.
+        step = "vLLM was never asked that; record again with TRTLLM_VLLM_RECORD=1 ./run vllm"
+        return http.send(*reply) if reply else http.send(307, "", Location=step)

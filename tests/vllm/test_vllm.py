@@ -1,0 +1,156 @@
+"""vLLM, healthy and with faults, as a user would run it.
+
+./run vllm starts the real server for each. Elsewhere its recorded replies are played back.
+"""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from pytest_trtllm.store.bundled import bundled
+from tests.support import chat_model, models, vllm
+
+pytestmark = pytest.mark.slow
+
+[MODEL] = yaml.safe_load((vllm.HERE / "suites.yaml").read_text())["models"]
+PLAIN, WORKLOADS = MODEL["configs"]
+HERMES = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+OTHER_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+
+
+@pytest.fixture
+def run(project):
+    """`run(url, suites)` gives the results by task. Nothing is ever recorded."""
+    for folder in (vllm.REFERENCES, bundled("references")):
+        name = "SmolLM2-135M-Instruct"
+        shutil.copytree(folder / name, project.folder / "references" / name, dirs_exist_ok=True)
+
+    def run(url, suites, *flags, dtype="bfloat16", model=None):
+        row = {**({"model": str(model)} if model else MODEL), "url": url}
+        suites = json.loads(json.dumps(suites).replace('"file": "', f'"file": "{vllm.HERE}/'))
+        project.write(
+            "a.yaml", {"models": [row | {"configs": [{"dtype": dtype, "suites": suites}]}]}
+        )
+        outcome = project.run("--trtllm-config=a.yaml", *flags, timeout=7200)
+        print(outcome.text)
+        assert (outcome.code == 0) == ({*outcome.statuses} <= {"passed", "recorded"}), outcome
+        return {result["task"]: result for result in outcome.results}
+
+    return run
+
+
+def said(result):
+    return "\n".join((result["status"], result["summary"], *result["details"]))
+
+
+def statuses(results):
+    return {task: result["status"] for task, result in results.items()}
+
+
+def broken(result):
+    return [part for part, status in result["data"]["parts"].items() if status == "broken"]
+
+
+def test_it_passes_as_it_comes(run, smollm):
+    with vllm.server("plain", smollm) as url:
+        results = run(url, [*PLAIN["suites"], "reuse"])
+    unreported = results.pop("reuse")
+    assert statuses(results) == dict.fromkeys(("short", "similarity", "text", "chat"), "passed")
+    assert "8 more requests for blocks of 128" in said(results["short"])
+    assert unreported["status"] == "inconclusive"
+    assert "--enable-prompt-tokens-details" in unreported["summary"]
+
+
+if vllm.PYTHON:  # Too many replies to keep.
+
+    def test_it_passes_the_workloads_and_the_tasks(run, smollm):
+        flags = ["--enable-prompt-tokens-details", "--enable-lora", "--max-loras", 2]
+        with vllm.server("", smollm, *flags, dtype="float32") as url:
+            results = run(url, WORKLOADS["suites"], dtype="float32")
+        assert len(results) == 13
+        assert statuses(results) == dict.fromkeys(results, "passed")
+        assert "24 more requests for blocks of 128" in said(results["reuse"])
+        assert "16 of 16 prompts had lost blocks" in said(results["pressure"])
+        assert "through the server's 2 slots" in said(results["lora-eviction"])
+
+
+def test_a_rope_base_that_is_a_tenth_off_is_named(run, smollm):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 110_000}}
+    with vllm.server("rope", smollm, "--hf-overrides", json.dumps(rope)) as url:
+        [result] = run(url, ["drift"]).values()
+    assert result["status"] == "regression"
+    found = result["summary"].removeprefix("the RoPE base acts like ").split(", not 100,000")[0]
+    assert 106_000 < int(found.replace(",", "")) < 114_000
+
+
+def test_another_template_and_a_wrong_adapter_are_named(run, smollm, project):
+    """They share a server, as neither suite uses what the other's fault is in."""
+    right, wrong = (vllm.adapter_settings(project.folder, name) for name in ("ferries", "trains"))
+    flags = ["--chat-template", project.write("other.jinja", OTHER_TEMPLATE), "--enable-lora"]
+    flags += [
+        "--lora-modules",
+        *(f"{name}={project.folder / name}" for name in ("ferries", "trains")),
+    ]
+    with vllm.server("template-and-adapters", smollm, *flags) as url:
+        chat, healthy = (run(url, [suite]) for suite in ("chat", {"lora": right}))
+        [swapped] = run(url, [{"lora": wrong}]).values()
+    assert broken(chat["chat"]) == ["prompt"]
+    assert "'user\\nS' in place of [9690, 198, 2683] 'system\\nYou'" in said(chat["chat"])
+    assert statuses(healthy) == {"lora-mixed": "passed"}
+    assert swapped["status"] == "regression"
+    assert "adapter ferries" in swapped["data"]["pattern"]
+
+
+def test_a_lost_end_id_is_named(run, smollm, tmp_path):
+    copy = shutil.copytree(smollm, tmp_path / "served")
+    for name in ("config", "generation_config", "tokenizer_config", "special_tokens_map"):
+        found = json.loads((path := copy / f"{name}.json").read_text(encoding="utf-8"))
+        ends = {"eos_token_id": 0, "eos_token": "<|endoftext|>"}
+        path.write_text(json.dumps(found | {key: ends[key] for key in ends if key in found}))
+    with vllm.server("lost-end", copy) as url:
+        results = run(url, ["text", "chat"])
+    assert "end token" in broken(results["text"])
+    assert "goes on after the end token" in said(results["text"])
+    assert broken(results["chat"]) == ["finish reasons"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "parts", "words"),
+    [
+        ("parsers", [*HERMES, "--reasoning-parser", "qwen3"], [], "8 of 8 parts held"),
+        ("no-parsers", [], ["tool parser", "reasoning parser"], "--tool-call-parser"),
+        (
+            "wrong-parser",
+            [*HERMES[:2], "pythonic", "--reasoning-parser", "qwen3"],
+            ["tool parser"],
+            "a call's markup in its content",
+        ),
+    ],
+)
+def test_parsers(run, tmp_path, name, flags, parts, words):
+    model = chat_model.write(tmp_path / "model")
+    with vllm.server(name, model, *flags) as url:
+        [result] = run(url, ["chat"], model=model).values()
+    assert (result["status"], broken(result)) == ("regression" if parts else "passed", parts)
+    assert words in said(result)
+
+
+def test_speculation_that_has_lost_its_gain_is_a_regression(run, smollm):
+    def ngrams(name, length):
+        config = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": length + 2}
+        flags = ["--speculative-config", json.dumps(config | {"prompt_lookup_min": length})]
+        return vllm.server(name, smollm, *flags, "--per-request-spec-decode-metrics", "summary")
+
+    with ngrams("speculation", 2) as url:
+        accepted = run(url, ["speculation"], "--trtllm-accept")
+        again = run(url, ["speculation"])
+    # It finds few matches of that length, so the tokens stay right and come one at a time.
+    with ngrams("speculation-lost", 20) as url:
+        [lost] = run(url, ["speculation"]).values()
+    assert [*statuses(accepted).values(), *statuses(again).values()] == ["recorded", "passed"]
+    assert [one["rule"] for one in lost["data"]["findings"]] == ["fewer-accepted"]
