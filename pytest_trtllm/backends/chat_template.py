@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date, timedelta
+from itertools import product, starmap
 from typing import Any
 
 from ..core.chat import THOUGHT, ChatRequest, Script
@@ -20,8 +21,14 @@ def prompts(tokenizer: Tokenizer, asked: ChatRequest) -> list[Sequence[int]]:
     """Each that is right. A server may be in another time zone, and servers join parts unalike."""
     days = [date.today() + timedelta(days) for days in (0, -1, 1)]
     chats = dict.fromkeys(for_template(asked.messages, gap) for gap in ("\n", "", " "))
-    arguments = asked.request.template_arguments
-    texts = (tokenizer.checked_text(thaw(chat), arguments, day) for chat in chats for day in days)
+    given = asked.request.template_arguments
+    forms = [given]
+    if tools := given.get("tools"):
+        # vLLM and trtllm-serve write a function's keys in this order, and null for a missing one.
+        keys = dict.fromkeys(("name", "description", "parameters"))
+        dumped = [{"type": "function", "function": keys | t.get("function", {})} for t in tools]
+        forms.append(given | {"tools": dumped})
+    texts = starmap(tokenizer.checked_text, product(thaw([*chats]), forms, days))
     return [tokenizer.raw.encode(text, add_special_tokens=False) for text in dict.fromkeys(texts)]
 
 

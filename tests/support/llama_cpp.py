@@ -28,8 +28,9 @@ def server_command(*extra, slots=4):
     return [program, *place, *sizes, *extra]
 
 
-def write_gguf(model_dir, path, kind, permute=True):
+def write_gguf(model_dir, path, kind, permute=True, layers=None):
     config = json.loads((model_dir / "config.json").read_text())
+    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -49,8 +50,9 @@ def write_gguf(model_dir, path, kind, permute=True):
             halves = weight.reshape(-1, 2, head_dim // 2, weight.shape[1])
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
         stored = TYPES[kind if weight.ndim == 2 else "float32"]
-        target = names.get_name(name, try_suffixes=(".weight",))
-        writer.add_tensor(target, gguf.quantize(weight, stored), raw_dtype=stored)
+        # The layers that were cut off have no name.
+        if target := names.get_name(name, try_suffixes=(".weight",)):
+            writer.add_tensor(target, gguf.quantize(weight, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

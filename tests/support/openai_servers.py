@@ -1,6 +1,7 @@
 """Loopback servers that answer in the forms that the real ones' sources give.
 
-Their model recites one script. They test our side of each dialect, and prove nothing about theirs.
+Their model recites one script. They test our side of each dialect, and prove nothing about theirs,
+but tests/vllm/test_mock.py holds vLLM's against the real one's replies.
 Run as a program with a model folder and a port, this file is a plain server.
 """
 
@@ -19,6 +20,8 @@ END = 2
 
 class Plain:
     owner = "someone"
+    # How many of a reply's tokens were drafts, if it speculates.
+    accepted = None
 
     def __init__(self, model_dir):
         self.tokenizer = Tokenizer.from_file(f"{model_dir}/tokenizer.json")
@@ -37,12 +40,15 @@ class Plain:
         body = json.loads(http.rfile.read(int(http.headers["Content-Length"])))
         self.bodies.append(body)
         if problem := self.refusal(http.path, body):
-            return http.send(400, {"object": "error", "message": problem})
+            return http.send(400, self.error(problem))
         events = self.events(body)
         if not body["stream"]:
             return http.send(200, events[0])
         lines = [*map(json.dumps, events), "[DONE]"]
         return http.send(200, "".join(f"data: {line}\n\n" for line in lines))
+
+    def error(self, message):
+        return {"object": "error", "message": message}
 
     def refusal(self, path, body):
         return None if path == "/v1/completions" else "no such endpoint"
@@ -75,7 +81,7 @@ class Plain:
         for start, end, reason in self.spans(body["max_tokens"], stop, body["stream"]):
             text = self.text(end, stop)[len(self.text(start, stop)) :]
             choice = {"index": 0, "text": text, "finish_reason": reason}
-            events.append({"choices": [choice | self.extras(body, ids, start, end)], "usage": None})
+            events.append({"choices": [choice | self.extras(body, ids, start, end)]})
         if body["stream"]:
             events.append({"choices": []})
         events[-1]["usage"] = {"prompt_tokens": len(ids), **self.details(cached)}
@@ -90,15 +96,51 @@ class Plain:
 
 class VLLM(Plain):
     owner = "vllm"
-    max_logprobs = 20
+    max_logprobs, block = 20, 16
+    # As with --enable-prompt-tokens-details, and VLLM_ALLOW_RUNTIME_LORA_UPDATING.
+    tells_details, loads_adapters = True, False
 
     def __init__(self, model_dir):
         super().__init__(model_dir)
-        self.pages["/version"] = {"version": "0.11.0"}
+        self.pages["/version"] = {"version": "0.32.0"}
         self.pages["/metrics"] = (
             "# TYPE vllm:cache_config_info gauge\n"
             'vllm:cache_config_info{block_size="16",cache_dtype="auto",num_gpu_blocks="100"} 1.0\n'
         )
+
+    def card(self, name):
+        return super().card(name) | {"root": "/models", "parent": None}
+
+    def add_adapter(self, name, root):
+        card = self.card(name) | {"root": root, "parent": "served", "max_model_len": None}
+        self.pages["/v1/models"]["data"].append(card)
+
+    def handle(self, http):
+        if not http.path.endswith("load_lora_adapter"):
+            return super().handle(http)
+        body = json.loads(http.rfile.read(int(http.headers["Content-Length"])))
+        if not self.loads_adapters:
+            return http.send(404, {"detail": "Not Found"})
+        cards = self.pages["/v1/models"]["data"]
+        cards[:] = [card for card in cards if card["id"] != body["lora_name"]]
+        if "lora_path" in body:
+            self.add_adapter(body["lora_name"], body["lora_path"])
+        return http.send(200, "Success")
+
+    def error(self, message):
+        return {"error": {"message": message, "code": 400}}
+
+    def read(self, prompt):
+        """It reuses whole blocks only."""
+        ids, cached = super().read(prompt)
+        return ids, cached // self.block * self.block
+
+    def events(self, body):
+        events = super().events(body)
+        if self.accepted is not None:
+            drafts = {"num_accepted_draft_tokens": self.accepted}
+            events[-1]["metrics"] = {"speculative_decoding": drafts}
+        return events
 
     def refusal(self, path, body):
         too_many = body.get("logprobs", 0) > self.max_logprobs
@@ -118,7 +160,7 @@ class VLLM(Plain):
         return found
 
     def details(self, cached):
-        return {"prompt_tokens_details": {"cached_tokens": cached} if cached else None}
+        return {"prompt_tokens_details": {"cached_tokens": cached}} if self.tells_details else {}
 
 
 class Trtllm(Plain):
@@ -149,7 +191,8 @@ class Trtllm(Plain):
         if word and not body.get("include_stop_str_in_output"):
             end -= len(self.tokenizer.encode(word).ids)
         steps = [n for n in range(start, end) if not self.engine_flow or self.script[n] != END]
-        found = {"stop_reason": word, "token_ids": None}
+        rate = self.accepted and len(self.script) / (len(self.script) - self.accepted)
+        found = {"stop_reason": word, "token_ids": None, "avg_decoded_tokens_per_iter": rate}
         if not body.get("detokenize", True):
             found |= {"text": "", "token_ids": [self.script[n] for n in steps]}
         if body.get("logprobs"):
@@ -183,6 +226,8 @@ class SGLang(Plain):
                 "prompt_tokens": len(ids),
                 "cached_tokens": cached,
             }
+            if self.accepted and reason:
+                meta["spec_verify_ct"] = end - 1 - self.accepted
             if body["return_logprob"]:
                 meta["output_token_logprobs"] = [top[0] for top in tops]
                 meta |= {"output_top_logprobs": tops} if k else {}

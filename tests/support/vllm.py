@@ -69,7 +69,10 @@ def _running(model, flags, dtype):
     port = str(free_port())
     command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]
     command += ["--served-model-name", "served", "--host", "127.0.0.1", "--port", port]
-    command += ["--dtype", dtype, "--enforce-eager", *map(str, flags)]
+    # Eager mode alone would switch on kernels that cut off where they should round, on a CPU
+    # without AVX-512. That shrinks attention scores, which the drift suite reports.
+    command += ["--enforce-eager", "--compilation-config", '{"custom_ops": ["none"]}']
+    command += ["--dtype", dtype, *map(str, flags)]
     client = Client(f"http://127.0.0.1:{port}", "", timeout=10)
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONPATH", raising=False)
@@ -99,7 +102,11 @@ class Recorder:
         reply = httpx.request(http.command, address, json=body, timeout=None, trust_env=False)
         text = reply.text
         if http.path == "/metrics":
-            text = "".join(line for line in text.splitlines(True) if "_info{" in line)
+            text = "".join(
+                line
+                for line in text.splitlines(True)
+                if line.startswith("vllm:") and "_info{" in line
+            )
         if http.path == "/v1/models":
             cards = [card | {"root": "/models"} for card in reply.json()["data"]]
             text = json.dumps(reply.json() | {"data": cards})
@@ -107,13 +114,17 @@ class Recorder:
         http.send(reply.status_code, text)
 
 
+def exchanges(path):
+    """Each request's route and body, and the reply's status and text."""
+    return [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
+
+
 class Replay:
     """Gives a request's replies in their order, and then the last one again."""
 
     def __init__(self, path):
         self.lock, self.replies = threading.Lock(), defaultdict(list)
-        for line in gzip.decompress(path.read_bytes()).splitlines():
-            route, body, *reply = json.loads(line)
+        for route, body, *reply in exchanges(path):
             self.replies[route, json.dumps(body, sort_keys=True)].append(reply)
 
     def handle(self, http):

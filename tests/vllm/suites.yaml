@@ -13,7 +13,8 @@ models:
           - pressure
           - ragged: {max_length: 192}
           - long: {max_length: 512, decode: 144}
-          - sampler
+          # vLLM's leave the prompt out, so they are other penalties than ours.
+          - sampler: {leave_out: [presence_penalty, frequency_penalty]}
           - lora
           - summarization: {max_new_tokens: 16}
           - passkey: {samples: 24, lines: 2, max_new_tokens: 8}

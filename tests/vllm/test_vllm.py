@@ -144,7 +144,8 @@ def test_speculation_that_has_lost_its_gain_is_a_regression(run, smollm):
     def ngrams(name, length):
         config = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": length + 2}
         flags = ["--speculative-config", json.dumps(config | {"prompt_lookup_min": length})]
-        return vllm.server(name, smollm, *flags, "--per-request-spec-decode-metrics", "summary")
+        flags += ["--per-request-spec-decode-metrics", "summary", "--enable-prompt-tokens-details"]
+        return vllm.server(name, smollm, *flags)
 
     with ngrams("speculation", 2) as url:
         accepted = run(url, ["speculation"], "--trtllm-accept")

@@ -28,6 +28,7 @@ class VLLM(Dialect):
         "seed",
         "min_length",
         "ignore_eos",
+        "end_id",
         "repetition_penalty",
         "json_schema",
         "prompt_logprobs",
@@ -111,6 +112,7 @@ class VLLM(Dialect):
         if request.stream and output.prompt_logprobs is not None:
             raise Unsupported("vLLM does not stream prompt_logprobs; leave out one of the two")
         schema = {"name": "reply", "schema": thaw(sampling.json_schema)}
+        ends = [sampling.end_id]
         guided = sampling.json_schema is not None
         # Whatever is left out would come from the model's generation_config.json.
         events = self.post(
@@ -120,7 +122,9 @@ class VLLM(Dialect):
             min_p=0.0,
             seed=sampling.seed,
             min_tokens=sampling.min_length,
-            ignore_eos=sampling.ignore_eos,
+            # Another end token takes the place of the model's.
+            ignore_eos=sampling.ignore_eos or sampling.end_id is not None,
+            stop_token_ids=None if sampling.ignore_eos or sampling.end_id is None else ends,
             repetition_penalty=sampling.repetition_penalty,
             response_format={"type": "json_schema", "json_schema": schema} if guided else None,
             logprobs=output.logprobs,

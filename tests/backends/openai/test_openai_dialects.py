@@ -2,14 +2,16 @@
 
 import itertools
 import math
+import shutil
 from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytest_trtllm import Adapter, make_adapter
 from pytest_trtllm.backends.openai.llama_cpp import certain_places, reconciled
-from pytest_trtllm.core.errors import EngineError, Unsupported
+from pytest_trtllm.core.errors import ConfigError, EngineError, Unsupported
 from pytest_trtllm.core.generation import Request
 from pytest_trtllm.core.sampling import OutputConfig, SamplingConfig
 from tests.support import openai_fixtures
@@ -116,12 +118,25 @@ def test_a_second_start_token_is_shown_or_is_an_error(connect, smollm):
         with_start_token(Trtllm).generate([PROMPT])
 
 
-@pytest.mark.parametrize(("kind", "block", "room"), [(VLLM, 16, 1600), (SGLang, 32, 9000)])
-def test_limits_and_reuse_are_reported(connect, smollm, kind, block, room):
+@pytest.mark.parametrize(
+    ("kind", "block", "room", "reused"), [(VLLM, 16, 1600, 32), (SGLang, 32, 9000, 39)]
+)
+def test_limits_and_reuse_are_reported(connect, smollm, kind, block, room, reused):
     llm = connect(kind(smollm))
     info = llm.info
     assert (info.max_seq_len, info.tokens_per_block, info.kv_cache_tokens) == (512, block, room)
-    assert [llm.generate([PROMPT])[0].cached_tokens for _ in range(2)] == [0, 3]
+    assert [llm.generate([[7] * 40])[0].cached_tokens for _ in range(2)] == [0, reused]
+
+
+def test_reuse_is_seen_however_large_the_blocks_are(connect, smollm):
+    app = VLLM(smollm)
+    app.block, app.pages["/metrics"] = 256, app.pages["/metrics"].replace("16", "256")
+    assert "cached_tokens" in connect(app).info.features
+
+
+def test_an_end_id_takes_the_place_of_the_models_on_vllm(connect, smollm):
+    connect(app := VLLM(smollm)).generate([PROMPT], SamplingConfig(end_id=30))
+    assert (app.bodies[-1]["stop_token_ids"], app.bodies[-1]["ignore_eos"]) == ([30], True)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +173,7 @@ def test_vllm_steps_down_to_its_limit_and_scores_prompts(connect, smollm):
     app = VLLM(smollm)
     app.max_logprobs = 5
     llm = connect(app)
-    assert (llm.info.max_logprobs, llm.info.versions) == (5, {"vllm": "0.11.0"})
+    assert (llm.info.max_logprobs, llm.info.versions) == (5, {"vllm": "0.32.0"})
     [output] = llm.generate([[5, 6, 7]], output=OutputConfig(prompt_logprobs=0))
     assert output.prompt_logprobs == ({6: -6}, {7: -7})
 
@@ -215,3 +230,67 @@ def test_a_second_pass_may_not_reverse_a_near_tie_but_a_wrong_choice_stays_visib
     assert reconciled(far, 2, SamplingConfig()) == far
     assert reconciled(near, 2, SamplingConfig(temperature=1)) == near
     assert reconciled(near, 2, SamplingConfig(presence_penalty=1)) == near
+
+
+@pytest.fixture
+def adapter(smollm, tmp_path):
+    return make_adapter(tmp_path / "ferries", smollm, rank=1, targets=["q_proj"])
+
+
+def test_vllm_gets_an_adapter_by_its_name_or_its_folder(connect, smollm, adapter):
+    app = VLLM(smollm)
+    app.add_adapter("elsewhere", "/on/the/server")
+    app.add_adapter("here", adapter.path)
+    llm = connect(app, lora={}, options={"concurrency": 1})
+    named = Adapter(adapter.path, name="elsewhere")
+    llm.generate([Request(PROMPT, adapter=one) for one in (named, adapter, None)])
+    assert [body["model"] for body in app.bodies[-3:]] == ["elsewhere", "here", "served"]
+    with pytest.raises(ConfigError, match=r"no adapter 'ferry' among .* --lora-modules ferry="):
+        llm.generate([Request(PROMPT, adapter=Adapter(adapter.path, name="ferry"))])
+
+
+def test_vllm_loads_any_other_adapter_for_the_run_if_it_may(connect, smollm, adapter):
+    llm = connect(app := VLLM(smollm))
+    with pytest.raises(ConfigError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
+        llm.generate([Request(PROMPT, adapter=adapter)])
+    app.loads_adapters = True
+    llm.generate([Request(PROMPT, adapter=adapter)])
+    _, card = app.pages["/v1/models"]["data"]
+    assert (app.bodies[-1]["model"], card["root"]) == (card["id"], adapter.path)
+    llm.close()
+    assert len(app.pages["/v1/models"]["data"]) == 1
+
+
+def test_trtllm_serve_gets_a_lora_request_whose_id_follows_the_content(connect, smollm, adapter):
+    llm = connect(app := Trtllm(smollm), lora={})
+    llm.generate([Request(PROMPT, adapter=adapter)])
+    shutil.rmtree(adapter.path)
+    make_adapter(adapter.path, smollm, seed=1, rank=1, targets=["q_proj"])
+    llm.generate([Request(PROMPT, adapter=adapter)])
+    first, second = (body["lora_request"] for body in app.bodies[-2:])
+    assert {*first} == {"lora_name", "lora_int_id", "lora_path"}
+    assert first["lora_path"] == second["lora_path"] == adapter.path
+    assert first["lora_int_id"] != second["lora_int_id"]
+
+
+@pytest.mark.parametrize("kind", [Plain, SGLang])
+def test_other_servers_refuse_adapters(connect, smollm, adapter, kind):
+    with pytest.raises(Unsupported, match="cannot be given lora"):
+        connect(kind(smollm), lora={})
+    with pytest.raises(Unsupported, match="cannot honour adapter"):
+        connect(kind(smollm)).generate([Request(PROMPT, adapter=adapter)])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", WITH_IDS)
+def test_the_steps_of_speculation_are_read(connect, smollm, kind, stream):
+    llm = connect(app := kind(smollm))
+    assert llm.generate([Request(PROMPT, stream=stream)])[0].steps is None
+    app.accepted = 4
+    [output] = llm.generate([Request(PROMPT, stream=stream)])
+    assert output.steps == pytest.approx(len(app.script) - 4)
+
+
+def test_a_batch_is_no_larger_than_the_requests_in_flight(connect, smollm):
+    options = ({}, {"concurrency": 5})
+    assert [connect(VLLM(smollm), options=one).info.max_batch_size for one in options] == [64, 5]

@@ -1,0 +1,48 @@
+"""The chat suite on a real llama.cpp. It forces the output, so one layer of the model will do."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pytest_trtllm.backends.openai.backend import OpenAIBackend
+from pytest_trtllm.runner.flow import examine
+from pytest_trtllm.store.references import Reference
+from pytest_trtllm.tasks.chat.suite import Chat
+from pytest_trtllm.tasks.task import JudgeInputs
+from tests.support import chat_model, llama_cpp, models
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def verdict(tmp_path_factory):
+    model = chat_model.write(tmp_path_factory.mktemp("chat") / "model")
+    llama_cpp.write_gguf(model, weights := model / "one-layer.gguf", "float32", layers=1)
+
+    def judged(*flags):
+        fields = {"checkpoint": str(weights), "server": llama_cpp.server_command(*flags)}
+        deployment = models.deployment(model, backend="openai", dtype="float16", **fields)
+        with contextlib.closing(OpenAIBackend(replace(deployment, weights_dir=weights))) as llm:
+            inputs = JudgeInputs(Reference((), {}, {}), None, 0.01)
+            return examine(llm, Chat(Path()), inputs).verdict()
+
+    return judged
+
+
+def test_a_healthy_server_passes(verdict):
+    found = verdict()
+    assert (found.status, found.summary) == ("passed", "8 of 8 parts held"), found
+
+
+def test_missing_parsers_are_a_regression(verdict):
+    found = verdict("--skip-chat-parsing")
+    assert found.summary == "broken: tool parser, reasoning parser", found
+
+
+def test_another_template_is_a_regression_and_so_is_the_parser_that_follows_from_it(verdict):
+    other = chat_model.TEMPLATE.replace("tool_call>", "call>").replace("may call", "have")
+    found = verdict("--chat-template", other)
+    assert found.summary == "broken: prompt, tool parser", found
+    assert "' have these tools' in place of" in str(found)
