@@ -12,7 +12,7 @@ import pytest_trtllm
 from benchmarks.detection import tables as detection
 from benchmarks.direction import tables as direction
 from pytest_trtllm.cli import COMMANDS
-from pytest_trtllm.gates import accepting, similarity
+from pytest_trtllm.gates import acceptance, accepting, similarity
 from pytest_trtllm.gates.drift.rules import RULES
 from pytest_trtllm.plugin import MARKERS, fixtures, options
 from pytest_trtllm.tasks.suites import SUITES
@@ -133,7 +133,11 @@ def test_the_first_gate_goes_as_its_page_says(reader, pythia):
 
 @pytest.mark.parametrize(
     ("page", "rules"),
-    [("gates", RULES), ("references", (*accepting.OBJECTIONS, *similarity.OBJECTIONS))],
+    [
+        ("gates", RULES),
+        ("references", (*accepting.OBJECTIONS, *similarity.OBJECTIONS)),
+        ("speculation", acceptance.RULES),
+    ],
 )
 def test_the_tables_of_rules_are_those_of_the_code(page, rules):
     table = "".join(f"| `{rule.name}` | {rule.kind} | {rule.when} |\n" for rule in rules)

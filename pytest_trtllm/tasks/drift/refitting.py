@@ -20,7 +20,7 @@ from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import INCONCLUSIVE, PASSED, Finding
 from ...gates.distance import EPSILON, TOP_K, is_finite
 from ...gates.drift.steps import mean
-from ...gates.rules import decide, deciding, note
+from ...gates.rules import decide, deciding, fails, note
 from ...store.references import Reference
 from ..oracle_paths import expected_of, pack_drift, row_of, within_features
 from ..task import JudgeInputs
@@ -31,6 +31,8 @@ from .workload import Workload
 
 # The most that the requests of such a plan may hold together.
 TOKENS = 65536
+# Its share of the false alarms. A cache's faults are gross, and need little.
+_SHARE = 0.1
 _RUNS = ("refitted", "refitted again")
 # The stored plan answers for these.
 _OF_THE_FLOOR = ("no-floor", "high-floor", "blind")
@@ -69,11 +71,14 @@ class Refitting(DriftTask):
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         size, plan = measured.info.tokens_per_block, self.refitted(measured.info)
-        inputs = replace(inputs, alpha=inputs.alpha / (2 if plan else 1))
+        alpha = _SHARE * inputs.alpha if plan else 0.0
+        inputs = replace(inputs, alpha=inputs.alpha - alpha)
         findings = super().judge(measured, inputs)
         rest = [one for one in findings if one.rule != self.lacking]
         if size <= self.block or not (self.about_blocks or rest != findings):
             return findings
+        if fails(findings):
+            return rest
         if not plan:
             return [*findings, note(f"The plan is for blocks of {self.block}. {self.refit(size)}")]
         about = f"{len(plan.items)} more requests for blocks of {size}, against its own prefill"
@@ -83,7 +88,7 @@ class Refitting(DriftTask):
         if any(row["cached"] for row in own.rows):
             return [*findings, note(f"Its prefill is never cold. {self.refit(size)}")]
         own = self._with_floors(own, measured, inputs)
-        found = plan.judge(replace(measured, runs={"": run}), JudgeInputs(own, None, inputs.alpha))
+        found = plan.judge(replace(measured, runs={"": run}), JudgeInputs(own, None, alpha))
         first, verdict = deciding(found), decide(self.gate, found)
         summary = f"{about}: {verdict.summary}"
         if first.kind == PASSED:
