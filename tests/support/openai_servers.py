@@ -39,6 +39,8 @@ class Plain:
             return http.send(200, page) if page else http.send(404, {"detail": "Not Found"})
         body = json.loads(http.rfile.read(int(http.headers["Content-Length"])))
         self.bodies.append(body)
+        if http.path == "/v1/chat/completions":
+            return http.send(200, self.chat(body))
         if problem := self.refusal(http.path, body):
             return http.send(400, self.error(problem))
         events = self.events(body)
@@ -46,6 +48,14 @@ class Plain:
             return http.send(200, events[0])
         lines = [*map(json.dumps, events), "[DONE]"]
         return http.send(200, "".join(f"data: {line}\n\n" for line in lines))
+
+    def chat(self, body):
+        """It says what its grammar allows, and has no parser."""
+        grammar = body.get("ebnf") or body["response_format"]["ebnf"]
+        text = json.loads(grammar.removeprefix("root ::= "))
+        tokens = [{"token": piece} for piece in (*text, "<|im_end|>")]
+        choice = {"message": {"content": text}, "finish_reason": "stop"}
+        return {"choices": [choice | {"logprobs": body.get("logprobs") and {"content": tokens}}]}
 
     def error(self, message):
         return {"object": "error", "message": message}

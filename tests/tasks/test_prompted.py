@@ -6,13 +6,13 @@ import shutil
 
 import pytest
 
-from pytest_trtllm import Drift, Request, Similarity
+from pytest_trtllm import Drift, Request, Similarity, make_adapter
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.frozen import digest
 from pytest_trtllm.tasks import suites
 
 from ..support import models
-from ..support.bench import Bench
+from ..support.bench import Bench, context_of
 
 CHAT = [{"role": "user", "content": "How high is the tide?"}]
 TOOL = {"type": "function", "function": {"name": "tide_height", "description": "In metres."}}
@@ -123,3 +123,32 @@ def test_the_oracle_and_the_engine_read_the_rendered_keys(pythia, tmp_path, file
 def test_a_template_that_would_drop_a_key_refuses_it(smollm, given):
     with pytest.raises(ConfigError, match=r"with (tools|enable_thinking), which .* does not use"):
         models.Tokenizer(str(smollm)).prompt_ids(Request(CHAT, **given))
+
+
+def test_a_template_that_would_drop_a_call_or_fails_is_no_traceback(smollm):
+    tokenizer = models.Tokenizer(str(smollm))
+    called = {"role": "assistant", "content": None, "tool_calls": [TOOL]}
+    with pytest.raises(ConfigError, match=r"with tool_calls, which .* does not use"):
+        tokenizer.prompt_ids(Request([*CHAT, called]))
+    with pytest.raises(ConfigError, match=r"the chat template .* fails on .*TypeError"):
+        tokenizer.prompt_ids(Request([{"role": "tool", "content": {"metres": 2}}]))
+    parts = [{"role": "user", "content": [{"type": "text", "text": CHAT[0]["content"]}]}]
+    assert tokenizer.encode(parts) == tokenizer.encode(CHAT)
+
+
+@pytest.mark.parametrize("kind", [Drift, Similarity])
+def test_a_rows_adapter_is_recorded_and_served(pythia, tmp_path, file, kind):
+    make_adapter(tmp_path / "ferries", pythia, seed=1, alpha=32)
+    lora = {"lora_request": {"lora_name": "ferries", "lora_int_id": 1, "lora_path": "./ferries"}}
+    path = file({"prompt": "The ferry leaves at", **lora}, {"prompt": "The ferry leaves at"})
+    bench = Bench(pythia, kind.from_file(path))
+    adapted, plain = bench.reference.rows
+    assert adapted["ids"] != plain["ids"]
+    assert [bench.verdict(fault).status for fault in (None, "ignored-alpha")] == [
+        "passed",
+        "regression",
+    ]
+    shutil.rmtree(tmp_path / "ferries")
+    make_adapter(tmp_path / "ferries", pythia, seed=2)
+    other = kind.from_file(path).bind(context_of(bench.deployment))
+    assert digest(other.identity()) != digest(bench.task.identity())

@@ -1,0 +1,143 @@
+"""Each part of the chat suite, broken in a real vLLM's replies. tests/vllm has real faults."""
+
+import contextlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pytest_trtllm.backends import chat_template
+from pytest_trtllm.backends.openai.backend import OpenAIBackend
+from pytest_trtllm.backends.tokenizer import Tokenizer
+from pytest_trtllm.core.chat import THOUGHT
+from pytest_trtllm.core.errors import ConfigError, Unavailable
+from pytest_trtllm.gates import checklist
+from pytest_trtllm.gates.rules import decide
+from pytest_trtllm.tasks.chat import parts
+from pytest_trtllm.tasks.chat.suite import Chat
+from tests.support import chat_model, models, vllm
+from tests.support.bench import context_of
+from tests.support.openai_servers import SGLang, Trtllm, serving
+
+pytestmark = pytest.mark.slow
+
+ANSWER, CALL = "the request for an answer", "the request for a call"
+CALLS, ONE = "the request for two calls after text", "our request 0 ('Say yes.')"
+OURS = Chat(Path())
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return chat_model.write(tmp_path_factory.mktemp("chat") / "model")
+
+
+@contextlib.contextmanager
+def connected(model, app):
+    with serving(app) as url:
+        yield OpenAIBackend(models.deployment(model, backend="openai", url=url))
+
+
+@pytest.fixture(scope="module")
+def healthy(model):
+    with connected(model, vllm.Replay(vllm.HERE / "replies/parsers.jsonl.gz")) as llm:
+        return llm.info, OURS.measure(llm, None, "")
+
+
+def verdict(healthy, names, leave_out=(), **changes):
+    """With these changes to the named requests' replies, whole and streamed."""
+    info, samples = healthy
+    assert all(any(one.name == name for one in samples) for name in names)
+    changed = [
+        replace(one, reply=replace(one.reply, **changes))
+        if one.name in names or one.name.removeprefix("streamed, ") in names
+        else one
+        for one in samples
+    ]
+    return decide("chat", checklist.judge(parts.of(info, changed), leave_out))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "broken"),
+    [
+        (ONE, {"refusal": "HTTP 400"}, "prompt"),
+        (ONE, {"read": None, "wanted": (1, 2)}, "prompt"),
+        (ANSWER, {"content": "It is 2 m at Troms\ufffd."}, "content"),
+        (ANSWER, {"content": "It is 2 m at Tromsø.<|im_end|>"}, "content"),
+        (CALL, {"reasoning": ""}, "reasoning parser"),
+        (CALL, {"calls": [["height", '{"quay": "Tromsø "N""}']]}, "tool parser"),
+        (CALL, {"content": "</tool_call>"}, "tool parser"),
+        (CALLS, {"calls": [["ferry", '{"days": 2}']]}, "tool parser"),
+        (CALLS, {"content": ""}, "tool parser"),
+        ("our request 4 ('Is the tide high or low?')", {"content": '"dry"'}, "response format"),
+        ("streamed, our request 2 ('Why does bread go stale?')", {"refusal": "HTTP 500"}, "prompt, streaming"),
+        (f"streamed, {CALL}", {"finish_reason": "stop"}, "streaming, finish reasons"),
+        (CALL, {"finish_reason": "stop"}, "finish reasons"),
+        (ANSWER, {"finish_reason": "length"}, "finish reasons"),
+        (ONE, {"finish_reason": "stop"}, "finish reasons"),
+        (ANSWER, {"usage": {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}}, "token counts"),
+    ],
+)  # fmt: skip
+def test_each_fault_breaks_its_own_part(healthy, name, changes, broken):
+    assert verdict(healthy, [name], **changes).summary == f"broken: {broken}"
+
+
+def test_a_server_that_cannot_be_forced_is_inconclusive_unless_that_is_left_out(healthy):
+    names, refusal = [ANSWER, CALL, CALLS], {"refusal": "answered HTTP 400: no grammar"}
+    found = verdict(healthy, names, **refusal)
+    assert (found.status, "no grammar" in str(found)) == ("inconclusive", True)
+    assert (
+        verdict(healthy, names, ["tool parser", "reasoning parser"], **refusal).status == "passed"
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "markup"),
+    [
+        ("", "", ("", "\n</think>\n\n")),
+        ("assistant\\n<think>\\n", "assistant\\n", ("<think>\n", "\n</think>\n\n")),
+        ("if message.reasoning_content", "if false", ("", "\n</think>\n\n")),
+    ],
+    ids=["opened by the prompt", "opened by the model", "left out of earlier turns"],
+)
+def test_the_markup_comes_from_the_template(model, old, new, markup):
+    tokenizer = Tokenizer(str(model))
+    tokenizer.raw.chat_template = chat_model.TEMPLATE.replace(old, new)
+    script = chat_template.script(tokenizer, OURS.asked[CALL], [2])
+    call = '<tool_call>\n{"name": "height", "arguments": {"quay": "Tromsø \\"N\\""}}\n</tool_call>'
+    assert script.text == THOUGHT.join(markup) + call
+    assert script.lead == '<tool_call>\n{"name": "height'
+
+
+def test_a_users_rows_go_as_written_and_servers_may_fairly_differ_on_them(model, tmp_path):
+    pieces = [{"type": "text", "text": text} for text in ("How", "high?")]
+    messages = [{"role": "user", "content": pieces}, {"role": "assistant", "content": "Two."}]
+    row = {"messages": messages, "tools": [{"function": {"name": "tide"}, "type": "function"}]}
+    (tmp_path / "p.jsonl").write_text(json.dumps(row))
+    *_, asked = Chat(tmp_path, prompts="p.jsonl").asked.values()
+    assert [[*turn["content"]] for turn in asked.messages] == [pieces]
+    tokenizer = Tokenizer(str(model))
+    texts = [tokenizer.decode(ids) for ids in chat_template.prompts(tokenizer, asked)]
+    assert len(texts) == 6
+    assert any('"description": null' in text and "How high?" in text for text in texts)
+
+
+def test_a_users_row_that_the_template_cannot_take_is_an_error(smollm, tmp_path):
+    row = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"type": "function"}]}
+    (tmp_path / "p.jsonl").write_text(json.dumps(row))
+    with connected(smollm, SGLang(smollm)) as llm, pytest.raises(ConfigError, match="with tools"):
+        Chat(tmp_path, prompts="p.jsonl").measure(llm, None, "")
+
+
+@pytest.mark.parametrize(("kind", "key"), [(Trtllm, "response_format"), (SGLang, "ebnf")])
+def test_other_servers_get_the_grammar_and_are_judged_by_their_logprobs_text(model, kind, key):
+    with connected(model, app := kind(model)) as llm:
+        [reply] = llm.chat([OURS.asked[CALL]])
+    assert "root ::= " in json.dumps(app.bodies[-1][key])
+    assert parts.Sample(CALL, OURS.asked[CALL], reply, {}).scripted
+    assert reply.content == reply.raw == reply.script.text
+
+
+def test_only_a_server_has_a_chat_route(smollm):
+    with pytest.raises(Unavailable, match="only a server"):
+        OURS.bind(context_of(models.deployment(smollm)))
