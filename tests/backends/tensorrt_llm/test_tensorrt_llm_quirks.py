@@ -133,3 +133,8 @@ def test_a_fused_gate_and_up_adapter_keeps_its_halves_in_place(load, phi, tmp_pa
 def test_a_release_that_must_swap_those_halves_refuses_the_target(load, phi):
     with pytest.raises(Unsupported, match="swaps the halves of gate_up_proj"):
         load("1.0", phi, lora={"targets": ["gate_up_proj"]})
+
+
+@pytest.mark.parametrize(("version", "steps"), [("1.0", None), ("1.3", 5)])
+def test_steps_are_told_from_1_2(load, version, steps):  # noqa: F811
+    assert run(load(version), max_new_tokens=5, ignore_eos=True).steps == steps

@@ -92,6 +92,8 @@ class RequestOutput:
         self.outputs, self.context_logits, self.error = [], None, None
         if RELEASE != "1.0":
             self.cached_tokens = 0
+            # It never speculates.
+            self.avg_decoded_tokens_per_iter = 1.0
 
     def result(self, timeout=None):
         self._llm.work()
