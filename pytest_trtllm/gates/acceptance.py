@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
-from ..core.verdict import INCONCLUSIVE, NEEDS_BASELINE, PASSED, REGRESSION
+from ..core.verdict import INCONCLUSIVE, NEEDS_BASELINE, PASSED, REGRESSION, Finding
 from .intervals import reach
-from .rules import Rule
+from .rules import Rule, apply
 
 
 @dataclass(frozen=True)
@@ -75,3 +75,9 @@ RULES: tuple[Rule[Acceptance], ...] = (
     Rule("uneven", INCONCLUSIVE, _uneven, "No loss could reach the limit", True),
     Rule("accepted-drafts", PASSED, _within, "No rule above found anything"),
 )
+
+
+def judge(run: Acceptance) -> list[Finding]:
+    limit = max(run.limit, 1.0) if run.baseline else None
+    found = apply(RULES, run)
+    return [replace(one, gate="speculation", measured=run.now, limit=limit) for one in found]

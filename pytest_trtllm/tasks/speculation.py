@@ -12,7 +12,6 @@ from ..core.verdict import Finding
 from ..formats.prompts import read_prompts
 from ..gates import acceptance
 from ..gates.drift.comparison import Comparison
-from ..gates.rules import apply
 from ..store.references import Reference
 from . import prompted
 from .drift.driver import Stage
@@ -52,7 +51,7 @@ class Speculation(Drift):
             inputs.alpha,
             measured.info.flag("speculation"),
         )
-        return [*apply(acceptance.RULES, run), *super().judge(measured, inputs)]
+        return [*acceptance.judge(run), *super().judge(measured, inputs)]
 
     def baseline_rows(
         self, stage: Stage, run: Comparison, reference: Reference

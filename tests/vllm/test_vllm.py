@@ -15,7 +15,7 @@ from tests.support import chat_model, models, vllm
 pytestmark = pytest.mark.slow
 
 [MODEL] = yaml.safe_load((vllm.HERE / "suites.yaml").read_text())["models"]
-PLAIN, WORKLOADS = MODEL["configs"]
+PLAIN, WORKLOADS, ADAPTERS = MODEL["configs"]
 HERMES = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 OTHER_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -69,13 +69,18 @@ def test_it_passes_as_it_comes(run, smollm):
 if vllm.PYTHON:  # Too many replies to keep.
 
     def test_it_passes_the_workloads_and_the_tasks(run, smollm):
-        flags = ["--enable-prompt-tokens-details", "--enable-lora", "--max-loras", 2]
-        with vllm.server("", smollm, *flags, dtype="float32") as url:
+        with vllm.server("", smollm, "--enable-prompt-tokens-details", dtype="float32") as url:
             results = run(url, WORKLOADS["suites"], dtype="float32")
-        assert len(results) == 13
+        assert len(results) == 10
         assert statuses(results) == dict.fromkeys(results, "passed")
         assert "24 more requests for blocks of 128" in said(results["reuse"])
         assert "16 of 16 prompts had lost blocks" in said(results["pressure"])
+
+    def test_it_passes_with_adapters_that_are_loaded_for_the_run(run, smollm):
+        flags = ["--enable-prompt-tokens-details", "--enable-lora", "--max-loras", 2]
+        with vllm.server("", smollm, *flags, dtype="float32") as url:
+            results = run(url, ADAPTERS["suites"], dtype="float32")
+        assert [*statuses(results).values()] == ["passed"] * 3
         assert "through the server's 2 slots" in said(results["lora-eviction"])
 
 
@@ -155,3 +160,4 @@ def test_speculation_that_has_lost_its_gain_is_a_regression(run, smollm):
         [lost] = run(url, ["speculation"]).values()
     assert [*statuses(accepted).values(), *statuses(again).values()] == ["recorded", "passed"]
     assert [one["rule"] for one in lost["data"]["findings"]] == ["fewer-accepted"]
+    assert lost["measured"] < lost["limit"] < again["speculation"]["measured"]

@@ -151,7 +151,7 @@ def _finish(ends: Sequence[int], one: Sample) -> _Found:
     count, most = reply.usage.get("completion_tokens"), one.asked.request.sampling.max_new_tokens
     if reason == "length":
         return count == most or f"is cut for its length at {count} tokens of {most}"
-    if reply.token_ids and reply.token_ids[-1] not in ends and count != most:
+    if reply.token_ids and reply.token_ids[-1] not in ends and not (reply.calls and count == most):
         return f"stopped at token {reply.token_ids[-1]}, where the model's end ids are {[*ends]}"
     due = "tool_calls" if reply.calls else "stop"
     return reason == due or f"finished for {reason!r}, where {due!r} is due"
