@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..core.chat import ChatReply, ChatRequest
 from ..core.deployment import Deployment, RequiredLengths
 from ..core.frozen import digest
 from ..core.generation import GenerationOutput, Logprobs, Prompt, Request, checked_prompt
@@ -95,6 +96,11 @@ class PooledLLM(_Remote):
             self._journal[key] = outputs
         self.generated_tokens += sum(len(beam.token_ids) for out in outputs for beam in out.beams)
         return outputs
+
+    def chat(self, requests: Sequence[ChatRequest]) -> Sequence[ChatReply | None]:
+        replies = self._loaded().process.call("chat", requests, doing="generating")
+        self.generated_tokens += sum(r.usage.get("completion_tokens") or 0 for r in replies if r)
+        return replies
 
     def prefill(
         self, prompts: Sequence[Prompt], output: OutputConfig | None = None

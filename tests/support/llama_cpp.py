@@ -17,6 +17,7 @@ TYPES = {
     "bfloat16": gguf.GGMLQuantizationType.BF16,
     "q8_0": gguf.GGMLQuantizationType.Q8_0,
 }
+_KINDS = gguf.TokenType
 
 
 def server_command(*extra, slots=4):
@@ -27,8 +28,9 @@ def server_command(*extra, slots=4):
     return [program, *place, *sizes, *extra]
 
 
-def write_gguf(model_dir, path, kind, permute=True):
+def write_gguf(model_dir, path, kind, permute=True, layers=None):
     config = json.loads((model_dir / "config.json").read_text())
+    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -48,8 +50,9 @@ def write_gguf(model_dir, path, kind, permute=True):
             halves = weight.reshape(-1, 2, head_dim // 2, weight.shape[1])
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
         stored = TYPES[kind if weight.ndim == 2 else "float32"]
-        target = names.get_name(name, try_suffixes=(".weight",))
-        writer.add_tensor(target, gguf.quantize(weight, stored), raw_dtype=stored)
+        # The layers that were cut off have no name.
+        if target := names.get_name(name, try_suffixes=(".weight",)):
+            writer.add_tensor(target, gguf.quantize(weight, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -68,13 +71,14 @@ def _add_tokenizer(writer, model_dir):
     tokenizer = json.loads((model_dir / "tokenizer.json").read_text(encoding="utf-8"))
     vocab = tokenizer["model"]["vocab"]
     tokens = sorted(vocab, key=vocab.get)
-    special = {added["content"] for added in tokenizer["added_tokens"] if added["special"]}
+    kinds = {
+        added["content"]: _KINDS.CONTROL if added["special"] else _KINDS.USER_DEFINED
+        for added in tokenizer["added_tokens"]
+    }
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
-    )
+    writer.add_token_types([kinds.get(token, _KINDS.NORMAL) for token in tokens])
     writer.add_add_bos_token(False)
     gguf.SpecialVocab(model_dir, load_merges=True).add_to_gguf(writer, quiet=True)
 
