@@ -69,10 +69,8 @@ class Runs:
             rows = zip(map(expected_of, whole.rows), map(expected_of, streamed.rows), strict=True)
             steps = [pair for both in rows for pair in zip(*both, strict=True)]
             apart = max(abs(a[t] - b.get(t, np.inf)) for a, b in steps for t in list(a)[:10])
-            same = whole.signatures == streamed.signatures
-            print(
-                f"{slow / fast:.1f}x as long; logprobs {apart:.2g} apart; same signatures: {same}"
-            )
+            floors = [_floor(one, self.given.dtype) for one in (whole, streamed)]
+            print(f"{slow / fast:.1f}x as long; logprobs {apart:.2g} apart; floors {floors}")
 
     def prompt(self):
         ids = np.random.default_rng(0).integers(256, size=32768).tolist()
@@ -112,6 +110,10 @@ class Runs:
                 time.sleep(0.2)
             print(f"release: {time.monotonic() - started:.1f} s, exit {run.poll()}", flush=True)
             run.terminate()
+
+
+def _floor(reference, dtype):
+    return round(np.mean([row["floors"][dtype]["top-k"] for row in reference.rows]) / 1e6, 4)
 
 
 if __name__ == "__main__":

@@ -181,9 +181,7 @@ class OracleBackend(Backend):
     ) -> Mapping[str, list[Steps]]:
         with self._in(dtype, requests) as engine:
             rows = [engine.row(request) for request in requests]
-            top = max(request.output.logprobs or 0 for request in requests)
-            forced = partial(_decode, engine, OutputConfig(logprobs=top))
-            runs = {"batched decode": self._each(dtype, engine.groups(rows), rows, paths, forced)}
+            runs = {"batched decode": self._batched(dtype, engine, rows, paths)}
             with oracle_model.eager_attention(engine.model):
                 runs["eager attention"] = self._read(f"eager {dtype}", engine, rows, paths)
             with oracle_model.split_sums(engine.model) as hooks:
@@ -191,6 +189,19 @@ class OracleBackend(Backend):
                     hooks.enter_context(simulation.round_queries(engine.model))
                 runs["split sums"] = self._read(f"split {dtype}", engine, rows, paths)
         return runs
+
+    def _batched(
+        self, dtype: str, engine: Engine, rows: Sequence[Row], paths: Paths
+    ) -> list[Steps]:
+        """Padded, and from a KV cache. Two passes stand for the steps where each is dear."""
+        dear = dtype == "float32" or self._loaded[0].streamed
+        if dear and not anatomy.is_recurrent(engine.model):
+            whole = [signatures.along(*pair) for pair in zip(rows, paths, strict=True)]
+            groups, run = signatures.batches(engine, whole, paths), partial(_forced, engine, True)
+            return self._each(f"two passes {dtype}", groups, rows, paths, run)
+        top = OutputConfig(logprobs=max(row.request.output.logprobs or 0 for row in rows))
+        decoded = partial(_decode, engine, top)
+        return self._each(f"decode {dtype}", engine.groups(rows), rows, paths, decoded)
 
     def _read(self, kind: str, engine: Engine, rows: Sequence[Row], paths: Paths) -> list[Steps]:
         """The logprobs along each path, from one pass. Rows of one shape share it, unpadded."""
@@ -200,7 +211,7 @@ class OracleBackend(Backend):
         for (_, length, steps, _), indices in alike.items():
             size = max(1, signatures.READ_TOKENS // (length + steps - 1))
             groups += [indices[start : start + size] for start in range(0, len(indices), size)]
-        return self._each(kind, groups, rows, paths, partial(_in_one_pass, engine))
+        return self._each(kind, groups, rows, paths, partial(_forced, engine, False))
 
     def _each(
         self, kind: str, groups: Iterable[list[int]], rows: Sequence[Row], paths: Paths, run: Any
@@ -220,11 +231,12 @@ def _skipped(_: Any, args: Any, output: Any) -> Any:
     return (args[0], *output[1:]) if isinstance(output, tuple) else args[0]
 
 
-def _in_one_pass(engine: Engine, rows: Sequence[Row], paths: Paths) -> list[Steps]:
+def _forced(engine: Engine, in_two_passes: bool, rows: Sequence[Row], paths: Paths) -> list[Steps]:
     batch = engine.batch([signatures.along(*pair) for pair in zip(rows, paths, strict=True)])
+    read = batch.prefill_and_continue if in_two_passes else batch.prefill
     return [
-        top_logprobs(logits.log_softmax(-1), path, row.request.output.logprobs or 0)
-        for row, path, logits in zip(rows, paths, batch.prefill(len(paths[0])), strict=True)
+        top_logprobs(logits[-len(path) :].log_softmax(-1), path, row.request.output.logprobs or 0)
+        for row, path, logits in zip(rows, paths, read(max(map(len, paths))), strict=True)
     ]
 
 

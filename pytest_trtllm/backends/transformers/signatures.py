@@ -47,7 +47,7 @@ def _rows(engine: Engine, requests: Sequence[Request], tokens: Tokens) -> list[R
     return [along(engine.row(request), [top[0] for top in steps]) for request, steps in pairs]
 
 
-def _batches(engine: Engine, rows: Sequence[Row], tokens: Tokens) -> Iterator[list[int]]:
+def batches(engine: Engine, rows: Sequence[Row], tokens: Sequence[Any]) -> Iterator[list[int]]:
     order = sorted(range(len(rows)), key=lambda index: len(rows[index].tokens))
     size = max(1, READ_TOKENS // max(map(len, tokens)))
     for group in engine.groups([rows[index] for index in order]):
@@ -128,7 +128,7 @@ def movements(
             ):
                 numbers[name] = own
     work: list[tuple[Job, str, list[int]]] = []
-    for group in _batches(engine, rows, tokens):
+    for group in batches(engine, rows, tokens):
         passes = _Passes(engine, [rows[i] for i in group], [tokens[i] for i in group], is_moe)
         probes = {name: passes.probe(name) for name in numbers}
         due = {name in _OF_THE_CACHE for name, job in probes.items() if not jobs.is_done(job)}
@@ -148,7 +148,7 @@ def slopes(
 ) -> list[dict[str, list[float]]]:
     """For each set of `weights` on the `_gaps`: by head and matrix, each request's slope."""
     rows, found = _rows(engine, requests, tokens), [dict[str, list[float]]() for _ in weights]
-    for group in _batches(engine, rows, tokens):
+    for group in batches(engine, rows, tokens):
         batch = engine.batch([rows[index] for index in group])
         batch.use_cache = False
         with Gains(engine.model, len(group)) as gains:

@@ -45,17 +45,24 @@ def counted(monkeypatch, owner, name):
     return calls
 
 
+def _floor_and_probes(reference):
+    floor = sum(sum(row["floors"]["bfloat16"]["top-k"]) for row in reference.rows)
+    return floor, [row["probes"] for row in reference.signatures["rows"]]
+
+
 def test_streamed_layers_are_shared_and_change_nothing(deployment, monkeypatch):
     whole = recorded(oracle_of(deployment))
     monkeypatch.setattr(residence, "_RESERVE", 1e3)
     loads = counted(monkeypatch, oracle_model, "load")
     brought = counted(monkeypatch, residence.Residence, "_bring")
     streamed = recorded(oracle_of(deployment, memory=1))
-    assert (streamed.rows, streamed.signatures) == (whole.rows, whole.signatures)
+    assert list(map(expected_of, streamed.rows)) == list(map(expected_of, whole.rows))
+    floors, probes = zip(*map(_floor_and_probes, (whole, streamed)), strict=True)
+    assert (floors[1], probes[1]) == (pytest.approx(floors[0], rel=0.2), probes[0])
     assert len(whole.signatures["numbers"]) >= 7
-    # Two decodes, a read of each kind, and two passes for all the probes.
+    # One decode, a read of each kind, and two passes each for a floor and for all the probes.
     passes = sum(layer is not None for _, layer in brought) / LAYERS
-    assert (len(loads), passes) == (1, 2 * 8 + 3 + 2)
+    assert (len(loads), passes) == (1, 8 + 3 + 2 + 2)
 
 
 def test_blocks_change_nothing(deployment, monkeypatch):
