@@ -19,6 +19,7 @@ COMMANDS = {
     "references": "list or prune the references, or show what an accept would change",
     "matrix": "print CI jobs that together run each selected test once",
     "report": "merge the results of jobs, and fail if any is missing or failed",
+    "compare": "say what changed between runs, and which checks got worse; needs no engine",
     "cache": "list or prune the built engines",
 }
 _OF_ENGINES = ("run", "doctor", "selfcheck", "bisect")

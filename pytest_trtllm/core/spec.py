@@ -163,10 +163,17 @@ class LLMSpec:
             f"beams{self.max_beam_width}" if self.max_beam_width > 1 else None,
             "lora" if self.lora else None,
         ]
+        return "-".join(filter(None, (*words, self.options_digest, self.server_id)))
+
+    @cached_property
+    def own_options(self) -> dict[str, Any]:
+        """What the label has only a digest of."""
         changed = changed_fields(self)
-        rest = {name: changed[name] for name in (*LIMITS, "options") if name in changed}
-        words += [digest(rest, 6) if rest else None, self.server_id]
-        return "-".join(filter(None, words))
+        return {name: changed[name] for name in (*LIMITS, "options") if name in changed}
+
+    @property
+    def options_digest(self) -> str | None:
+        return digest(self.own_options, 6) if self.own_options else None
 
 
 def section(spec: LLMSpec, name: str) -> Mapping[str, Any]:

@@ -19,7 +19,7 @@ from .specs import FIELDS, check_key, field_name
 from .text import blank_keys, naming, parse_yaml, read_text
 
 FORMAT = 1
-_ROW_KEYS = ("suites", "backends", "prompts")
+_ROW_KEYS = ("name", "suites", "backends", "prompts")
 _T = TypeVar("_T")
 _BACKENDS = {name.replace("-", ""): name for name in BUILT_IN}
 _BACKENDS["trtllm"] = "tensorrt-llm"
@@ -39,6 +39,7 @@ class Row:
     backends: Sequence[str] = ()
     prompts: str | None = None
     backend: str | None = None
+    name: str | None = None
 
 
 def _plain(key: Any) -> str:
@@ -90,6 +91,7 @@ class _OwnKeys(Closed):
     """Those of a model or a config that are not simply a spec's fields."""
 
     configs: _List[Any] = Field([])
+    name: _Text | None = None
     suites: _List[Annotated[Any, AfterValidator(_suite)]] = Field([])
     backend: _Backend | None = None
     backends: _List[_Backend] = Field([])

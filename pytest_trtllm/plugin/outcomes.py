@@ -59,8 +59,7 @@ class Outcomes:
         sent = item.stash.get(_SENT, 0)
         fresh = _results(planned, planned.results[sent:], report, error, call.when)
         planned.results[sent:] = [
-            self.state.secrets.result(replace(r, test=item.nodeid, case=planned.name))
-            for r in fresh
+            self.state.secrets.result(_titled(replace(r, test=item.nodeid), planned)) for r in fresh
         ]
         self._hide_secrets(report, error)
         item.stash[_SENT] = len(planned.results)
@@ -111,6 +110,11 @@ class Outcomes:
             message |= {"planned": self.state.planned, "notes": notes}
             self.introduced = True
         return plain(message)
+
+
+def _titled(result: Result, planned: Planned) -> Result:
+    own = planned.case and planned.case.spec.label == result.configuration and planned.case.title
+    return replace(result, case=planned.name, configuration=own or result.configuration)
 
 
 def _results(

@@ -17,9 +17,13 @@ from .results import Run, plain
 _MOST_CHARACTERS = 20_000
 
 
-def page(run: Run) -> str:
+def rendered(name: str, **values: object) -> str:
     style = _TEMPLATES.get_template("page.css").render()
     checksum = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    return _TEMPLATES.get_template(name).render(style=style, checksum=checksum, **values)
+
+
+def page(run: Run) -> str:
     checks = [
         {
             "number": number,
@@ -33,8 +37,7 @@ def page(run: Run) -> str:
         }
         for number, result in enumerate(run_status.worst_first(run.results))
     ]
-    template = _TEMPLATES.get_template("page.html")
-    return template.render(run=run, checks=checks, style=style, checksum=checksum)
+    return rendered("page.html", run=run, checks=checks)
 
 
 def _listed(result: Result, section: str, between: str) -> str:

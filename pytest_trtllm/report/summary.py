@@ -12,7 +12,7 @@ from . import run_status
 from .escapes import cut, first_line, one_line
 from .results import HARMLESS, Run
 
-_ICONS = {"good": "✅", "bad": "❌", "neutral": "⚪"}
+ICONS = {"good": "✅", "bad": "❌", "neutral": "⚪"}
 # A code span stops markup, links and mentions. These would end it or its table cell, or reach the
 # bots and templates that read a comment's source, so their full-width twins stand in.
 _TWINS = str.maketrans("`|@$<", "｀｜＠＄＜")
@@ -23,31 +23,29 @@ _HEADING = (
 
 def summary(run: Run) -> str:
     stands = run_status.standing(run)
-    facts = [
-        f"- {name}: {_code(text, 400)}" for name, text in run_status.facts(run).items() if text
-    ]
+    facts = [f"- {name}: {code(text, 400)}" for name, text in run_status.facts(run).items() if text]
     shown = [result for result in run_status.worst_first(run.results) if result.status != "ran"]
     reasons = [_reason(result) for result in shown if result.status not in HARMLESS]
-    notices = [f"- {_code(text, 2_000)}" for text in run_status.notices(run)]
+    notices = [f"- {code(text, 2_000)}" for text in run_status.notices(run)]
     # Together, the sections stay under the 65,536 characters that GitHub takes in a comment.
     return (
-        f"## {_ICONS[stands.tone]} Accuracy: {stands.headline}\n\n{stands.explanation}\n"
-        + _section("", facts, 4_000)
-        + _section("### What went wrong\n\n", reasons, 16_000)
-        + _section("### Notices\n\n", notices, 14_000)
-        + _section("### Notes\n\n", [f"- {_code(note, 600)}" for note in run.notes], 6_000)
-        + _section(f"### Checks\n\n{_HEADING}\n", list(map(_row, shown)), 22_000)
+        f"## {ICONS[stands.tone]} Accuracy: {stands.headline}\n\n{stands.explanation}\n"
+        + section("", facts, 4_000)
+        + section("### What went wrong\n\n", reasons, 16_000)
+        + section("### Notices\n\n", notices, 14_000)
+        + section("### Notes\n\n", [f"- {code(note, 600)}" for note in run.notes], 6_000)
+        + section(f"### Checks\n\n{_HEADING}\n", list(map(_row, shown)), 22_000)
     )
 
 
-def _section(heading: str, lines: Sequence[str], room: int) -> str:
+def section(heading: str, lines: Sequence[str], room: int) -> str:
     """As many of the lines as fit in `room` bytes, and how many do not."""
     kept = bisect_right(list(accumulate(len(line.encode()) + 1 for line in lines)), room)
     more = [f"\nand {len(lines) - kept:,} more in the report's page"] if lines[kept:] else []
     return f"\n{heading}" + "\n".join((*lines[:kept], *more, "")) if lines else ""
 
 
-def _code(text: str, most: int = 100) -> str:
+def code(text: str, most: int = 100) -> str:
     text = one_line(cut(text, most)).translate(_TWINS).strip()
     return f"`{text}`" if text else "-"
 
@@ -55,15 +53,15 @@ def _code(text: str, most: int = 100) -> str:
 def _verdict(result: Result) -> str:
     """A file may hold any status."""
     words = run_status.verdict(result)
-    return words if re.fullmatch("[a-z][a-z ]{0,30}", result.status) else _code(words)
+    return words if re.fullmatch("[a-z][a-z ]{0,30}", result.status) else code(words)
 
 
 def _reason(result: Result) -> str:
-    why = _code(first_line(result.summary), 300)
-    return f"- {_verdict(result)} in {_code(result.case or result.test)}: {why}"
+    why = code(first_line(result.summary), 300)
+    return f"- {_verdict(result)} in {code(result.case or result.test)}: {why}"
 
 
 def _row(result: Result) -> str:
-    verdict = f"{_ICONS[run_status.tone(result.status)]} {_verdict(result)}"
-    names = map(_code, (result.model or result.test, result.configuration, result.task))
+    verdict = f"{ICONS[run_status.tone(result.status)]} {_verdict(result)}"
+    names = map(code, (result.model or result.test, result.configuration, result.task))
     return f"| {' | '.join((verdict, *names, *run_status.figures(result)))} |"

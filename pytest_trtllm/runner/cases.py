@@ -22,6 +22,7 @@ from ..store.files import safe_name
 from ..store.models import Models
 from ..tasks import suites
 from ..tasks.task import Task
+from .provenance import flattened, without_secrets
 
 # Baselines are named by what this leaves, so it cannot follow the reports' rules for secrets.
 _CREDENTIALS = re.compile(r"(?<=://)[^\s/]*@|(token|key|secret|password)[= ][^\s&]+", re.I)
@@ -42,12 +43,21 @@ class Case:
     name: str = ""
     server: str | None = None
     implied: bool = False
+    row_name: str | None = None
+    options_name: str = ""
 
     @property
     def group(self) -> str:
         """Names the tests that share an engine, in the same way on every machine."""
-        label = self.spec.label.removesuffix(f"-{self.spec.server_id}")
+        label = self.row_name or self.spec.label.removesuffix(f"-{self.spec.server_id}")
         return safe_name(f"{self.spec.name}-{label}")
+
+    @property
+    def title(self) -> str:
+        """The configuration in reports. Test ids keep the options' digest, as they always have."""
+        own = self.spec.options_digest
+        described = own and self.options_name and self.spec.label.replace(own, self.options_name)
+        return self.row_name or described or self.spec.label
 
     @property
     def weights(self) -> str:
@@ -72,6 +82,27 @@ def told_apart(cases: Sequence[Case]) -> list[Case]:
         if case.server and len(servers[case.group]) > 1
         else case
         for case in cases
+    ]
+
+
+def _with_options_named(cases: Sequence[Case]) -> list[Case]:
+    """By their file, or else by those that not all of the model's rows share."""
+    flat = [dict(flattened(without_secrets(case.spec.own_options))) for case in cases]
+    shared: dict[str, dict[str, Any]] = {}
+    for case, own in zip(cases, flat, strict=True):
+        known = shared.setdefault(case.spec.name, own)
+        shared[case.spec.name] = {
+            name: known[name] for name in known if own.get(name) == known[name]
+        }
+    named, digests = [], defaultdict[tuple[str, str], set[str | None]](set)
+    for case, own in zip(cases, flat, strict=True):
+        apart = {n: v for n, v in own.items() if n not in shared[case.spec.name]} or own
+        words = ",".join(f"{name.rpartition('.')[2]}={value}" for name, value in apart.items())
+        named.append(replace(case, options_name=case.options_name or words[:60]))
+        digests[case.spec.name, named[-1].title].add(case.spec.options_digest)
+    # Two rows that read the same keep their digests.
+    return [
+        replace(c, options_name="") if len(digests[c.spec.name, c.title]) > 1 else c for c in named
     ]
 
 
@@ -109,7 +140,9 @@ class Planner:
             folder = self.models.local(spec.checkpoint or spec.model)
             if folder and not spec.no_weights and folder.is_dir():
                 spec = with_checkpoint(spec, folder)
-            return Case(spec, tuple(backends), server=server)
+            options = fields.get("options")
+            stem = Path(options).stem if isinstance(options, str | Path) else ""
+            return Case(spec, tuple(backends), server=server, row_name=row.name, options_name=stem)
 
     def suite_cases(self, rows: Sequence[Row]) -> list[Case]:
         every = [case for row in rows for case in self._row_cases(row)]
@@ -119,6 +152,7 @@ class Planner:
             for at, case in enumerate(every)
         }
         cases = told_apart(list(once.values()))
+        cases = _with_options_named(cases)
         seen: Counter[tuple[str | None, str]] = Counter()
         for index, case in enumerate(cases):
             count = seen[case.suite, case.name] = seen[case.suite, case.name] + 1
@@ -140,7 +174,9 @@ class Planner:
                 for task in self._suite_tasks(suite, settings, row.base):
                     case = replace(plain, spec=task.spec_for(plain.spec), suite=suite, task=task)
                     if not task.needs_engine:
-                        case = replace(case, backends=(), server=None, implied=implied)
+                        case = replace(
+                            case, backends=(), server=None, implied=implied, row_name=None
+                        )
                     variant = task.name.removeprefix(suite).strip("-_")
                     variant = "" if suites.ALIASES.get(variant) == suite else variant
                     name = "-".join(filter(None, (case.group, variant and safe_name(variant))))

@@ -82,7 +82,7 @@ def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     for section in sections:
         if all(isinstance(record.get(section), Mapping) for record in (then, now)):
             for found, record in ((old, then), (new, now)):
-                for name, value in _flat(thaw(record[section])):
+                for name, value in flattened(thaw(record[section])):
                     found.setdefault(SPELLINGS.get(name, name), value)
     shown = {name: (_shown(old, name), _shown(new, name)) for name in {**old, **new}}
     return [redacted(f"{name}: {a} -> {b}") for name, (a, b) in shown.items() if a != b]
@@ -102,10 +102,10 @@ def since(what: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> list[st
     return [redacted(f"changed since the {title}:"), *(f"  {change}" for change in found)]
 
 
-def _flat(values: Mapping[str, Any], at: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: Mapping[str, Any], at: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         if isinstance(value, dict) and value:
-            yield from _flat(value, f"{at}{name}.")
+            yield from flattened(value, f"{at}{name}.")
         else:
             yield f"{at}{name}", value
 

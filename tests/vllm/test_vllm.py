@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from pytest_trtllm.store.bundled import bundled
-from tests.support import chat_model, models, vllm
+from tests.support import chat_model, vllm
 
 pytestmark = pytest.mark.slow
 
