@@ -20,6 +20,7 @@ from . import anatomy
 
 # Of a GPU's memory, what is left for activations, KV caches and the running layer.
 _RESERVE, _LEAST_RESERVE = 0.35, 3 << 30
+_PIECE = 1 << 26
 
 
 @dataclass
@@ -63,6 +64,18 @@ def _capped(gpu: int, limit: float) -> float:
     if limit < free:
         torch.cuda.set_per_process_memory_fraction(limit / total, gpu)
     return min(free, limit)
+
+
+def _converted(stored: Any, device: str, dtype: Any) -> Any:
+    """From the host a large one comes in pieces, so that the device never holds it twice."""
+    if stored.device.type == device or stored.numel() <= _PIECE:
+        return stored.to(device, non_blocking=True).to(dtype)
+    found = torch.empty(stored.shape, dtype=dtype, device=device)
+    for piece, given in zip(
+        *(one.view(-1).split(_PIECE) for one in (found, stored.contiguous())), strict=True
+    ):
+        piece.copy_(given.to(device, non_blocking=True))
+    return found
 
 
 class Residence:
@@ -132,13 +145,15 @@ class Residence:
             vars(config)["dtype" if "dtype" in vars(config) else "torch_dtype"] = self.dtype
         for slots in self._groups.values():
             self._move(slots, lambda stored: stored)
+        if self.streamed:
+            torch.cuda.empty_cache()
         for key in self._groups if self._small else [None]:
             self._bring(key)
 
     def _bring(self, key: Any) -> None:
         for slot in self._groups[key]:
             dtype = torch.float32 if self.dtype in slot.wide else self.dtype
-            slot.put(slot.stored.to(self.device, non_blocking=True).to(dtype))
+            slot.put(_converted(slot.stored, self.device, dtype))
 
     def _run(self, layer: Any, forward: Any, *args: Any, **named: Any) -> Any:
         if layer in self.streamed:
