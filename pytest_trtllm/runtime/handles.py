@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -129,6 +130,7 @@ class WorkerOracle(_Remote):
     def __init__(self, loaded: Loaded) -> None:
         self._worker = loaded
         self._progress: tuple[TextIO | None, str] = None, ""
+        self._runs_in = cache(partial(self._call, "runs_in", "loading"))
         self.begin(DTYPES)
 
     def _loaded(self) -> Loaded:
@@ -142,7 +144,7 @@ class WorkerOracle(_Remote):
     def dtypes(self) -> Sequence[str]:
         """Of those that are wanted, the ones in which transformers can run the model."""
         self.gave_floors = True
-        return [d for d in DTYPES if d in self._wanted and self._call("runs_in", "loading", d)]
+        return [d for d in DTYPES if d in self._wanted and self._runs_in(d)]
 
     @contextmanager
     def resuming(self, journal: Path, stream: TextIO, title: str) -> Iterator[None]:

@@ -23,6 +23,8 @@ def pick_device(deployment: Deployment) -> str:
     wanted = deployment.spec.device
     if wanted == "cuda" and not torch.cuda.is_available():
         raise Unavailable(f"the device is cuda, but torch {torch.__version__} sees no GPU")
+    # It plans anew for each length, which makes a decode step several times as slow.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
 
 

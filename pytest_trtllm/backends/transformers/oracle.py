@@ -34,6 +34,8 @@ from .sampler import Sampler
 _SAME = 2e-3
 # Less than this from a skipped layer could hide under a bfloat16 floor.
 _GROSS = 0.03
+# A floor decodes up to this many steps one by one.
+_STEPS = 64
 Paths = Sequence[Sequence[int]]
 Steps = Sequence[Logprobs]
 
@@ -193,8 +195,8 @@ class OracleBackend(Backend):
     def _batched(
         self, dtype: str, engine: Engine, rows: Sequence[Row], paths: Paths
     ) -> list[Steps]:
-        """Padded, and from a KV cache. Two passes stand for the steps where each is dear."""
-        dear = dtype == "float32" or self._loaded[0].streamed
+        """Padded, and from a KV cache. Two passes stand for the steps where those are dear."""
+        dear = dtype == "float32" or self._loaded[0].streamed or max(map(len, paths)) > _STEPS
         if dear and not anatomy.is_recurrent(engine.model):
             whole = [signatures.along(*pair) for pair in zip(rows, paths, strict=True)]
             groups, run = signatures.batches(engine, whole, paths), partial(_forced, engine, True)

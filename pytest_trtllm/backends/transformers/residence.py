@@ -81,7 +81,7 @@ def _converted(stored: Any, device: str, dtype: Any) -> Any:
 class Residence:
     """`before_streamed` is called ahead of each layer that must come from outside the GPUs.
 
-    `reserve` is the bytes that the weights leave free. `constants` take the place of buffers.
+    The head counts as a layer. `reserve` is the bytes for activations. `constants` take the place of buffers.
     """
 
     def __init__(
@@ -90,34 +90,37 @@ class Residence:
         self.model, self.device, self.dtype = model, device, torch.float32
         self.before_streamed: Callable[[], None] = lambda: None
         self._running: Any = None
-        layer_of = {part: layer for layer in anatomy.layers(model) for part in layer.modules()}
+        self._head = model.get_output_embeddings()
+        layers = *anatomy.layers(model), self._head
+        layer_of = {part: layer for layer in layers for part in layer.modules()}
         # Those outside the layers, and vectors, are always in place.
         self._groups: dict[Any, list[_Slot]] = {None: []}
         for slot in _slots(model, constants):
-            layers = {layer_of.get(module) for module, _ in slot.owners}
-            layer = layers.pop() if len(layers) == 1 and slot.stored.ndim > 1 else None
+            users = {layer_of.get(module) for module, _ in slot.owners}
+            layer = users.pop() if len(users) == 1 and slot.stored.ndim > 1 else None
             self._groups.setdefault(layer, []).append(slot)
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self.streamed, self.reserve = self._house((limit or math.inf) * 2**30)
-        # Converting a small model's layers anew at each step would take longer than the step.
-        size = sum(slot.stored.nbytes for slots in self._groups.values() for slot in slots)
-        self._small = not self.streamed and 16 * size < self.reserve
+        self.streamed, self.reserve, spare = self._house((limit or math.inf) * 2**30)
+        # Where there is room the layers stay converted, as that can take longer than a step.
+        size = sum(slot.stored.numel() for key in [*self._groups][1:] for slot in self._groups[key])
+        self._roomy = not self.streamed and 4 * size < spare
         for layer in self._groups.keys() - {None}:
             layer.forward = partial(self._run, layer, layer.forward)
 
-    def _house(self, limit: float) -> tuple[set[Any], float]:
-        """Moves what fits onto the GPUs. Gives the layers that are left, and the free bytes."""
+    def _house(self, limit: float) -> tuple[set[Any], float, float]:
+        """Moves what fits onto the GPUs. Gives the layers left, the reserve and the bytes spare."""
         sizes = {key: sum(s.stored.nbytes for s in slots) for key, slots in self._groups.items()}
         host, layers = psutil.virtual_memory().available, [*sizes][1:]
         if self.device == "cpu":
             host = min(host, limit)
             fits = sum(sizes.values()) < (1 - _RESERVE) * host
-            return (set(), host) if fits else (set(layers), _RESERVE * host)
+            return set() if fits else set(layers), _RESERVE * host, host / 8
         first, *others = (_capped(gpu, limit) for gpu in range(torch.cuda.device_count()))
         reserve = max(_RESERVE * first, _LEAST_RESERVE)
-        in_place = sum(4 * slot.stored.numel() for slot in self._groups[None])
+        widest = *self._groups[None], *self._groups.get(self._head, ())
+        in_place = sum(4 * slot.stored.numel() for slot in widest)
         rooms, left = [first - reserve - in_place, *(0.9 * free for free in others)], list[Any]()
         for key in (*layers, None):
             if gpus := [gpu for gpu, room in enumerate(rooms) if sizes[key] <= room]:
@@ -128,7 +131,7 @@ class Residence:
         # Pinned memory is copied several times faster, but cannot be paged out.
         for key in left if 3 * sum(map(sizes.__getitem__, left)) < host else ():
             self._move(self._groups[key], torch.Tensor.pin_memory)
-        return set(left) - {None}, reserve + max(rooms[0], 0)
+        return set(left) - {None}, reserve, rooms[0]
 
     def _move(self, slots: Iterable[_Slot], moved: Any) -> None:
         for slot in slots:
@@ -147,7 +150,7 @@ class Residence:
             self._move(slots, lambda stored: stored)
         if self.streamed:
             torch.cuda.empty_cache()
-        for key in self._groups if self._small else [None]:
+        for key in self._groups if self._roomy else [None]:
             self._bring(key)
 
     def _bring(self, key: Any) -> None:
@@ -158,7 +161,7 @@ class Residence:
     def _run(self, layer: Any, forward: Any, *args: Any, **named: Any) -> Any:
         if layer in self.streamed:
             self.before_streamed()
-        if not self._small and layer is not self._running:
+        if not self._roomy and layer is not self._running:
             if self._running is not None:
                 self._move(self._groups[self._running], lambda stored: stored)
             self._running = layer

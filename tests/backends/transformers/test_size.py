@@ -61,7 +61,7 @@ def test_streamed_layers_are_shared_and_change_nothing(deployment, monkeypatch):
     assert (floors[1], probes[1]) == (pytest.approx(floors[0], rel=0.2), probes[0])
     assert len(whole.signatures["numbers"]) >= 7
     # One decode, a read of each kind, and two passes each for a floor and for all the probes.
-    passes = sum(layer is not None for _, layer in brought) / LAYERS
+    passes = sum(layer is not None for _, layer in brought) / (LAYERS + 1)
     assert (len(loads), passes) == (1, 8 + 3 + 2 + 2)
 
 
