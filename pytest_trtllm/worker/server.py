@@ -80,6 +80,8 @@ class Service:
         return self.backend.info
 
     def load_oracle(self, deployment: Deployment, memory: float | None) -> EngineInfo:
+        # Layers of several sizes come and go, and would leave the GPU's memory in pieces.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         from ..backends.transformers.oracle import OracleBackend
 
         self.backend = OracleBackend(deployment, memory)
