@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from pytest_trtllm import cli
 from pytest_trtllm.commands import rejudging
+from pytest_trtllm.core.llm import EngineInfo
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.gates import checklist, similarity
@@ -53,7 +54,7 @@ class Marks(ScoredTask):
         self.items = [Item(f"q{n}", score, None) for n, score in enumerate(after)]
         self.tokens = tokens
         precision = Precision("float16", quantization)
-        self.info = SimpleNamespace(precision=precision, features=["token_ids"])
+        self.info = EngineInfo(backend="", device="", precision=precision, features=["token_ids"])
         self.deployment = SimpleNamespace(weights_dir="none", shape=None)
 
     def bind(self, context):

@@ -104,7 +104,7 @@ def test_an_fp8_cache_gets_a_first_verdict_and_its_old_baseline_still_counts(use
     assert "the floor simulates" in str(result["details"])
     assert any(line.startswith("also: ") for line in result["details"])
     listed = project.command("references", *FLAGS).text
-    assert (listed.count(".json"), "unused" in listed) == (3, False), listed
+    assert listed.count(" yes ") == 3, listed
 
 
 def test_exports_share_a_baseline_by_its_name(user, exported, tmp_path):

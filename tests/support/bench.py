@@ -82,7 +82,8 @@ class Bench:
 
         options = {**self.spec.options, **(options or {}), **({"fault": fault} if fault else {})}
         spec = replace(self.spec, options=options, **fields)
-        return TransformersBackend(replace(self.deployment, spec=spec))
+        found = self.deployment if spec.checkpoint else models.deployment(self.folder)
+        return TransformersBackend(replace(found, spec=spec))
 
     def examine(self, llm, baseline=None, accepting=False):
         """`baseline` is an earlier run's candidate."""

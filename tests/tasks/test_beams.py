@@ -10,6 +10,7 @@ from pytest_trtllm.core.precision import DTYPES, Precision
 from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.runner.flow import examine
 from pytest_trtllm.tasks import beams
+from pytest_trtllm.tasks.task import JudgeInputs
 from tests.support.bench import Bench
 
 
@@ -134,6 +135,7 @@ def test_a_quantised_engine_needs_a_baseline_and_is_then_held_to_it(on_pythia, r
 
 
 def test_an_engine_without_beams_is_inconclusive(on_pythia, replay):
+    inputs = JudgeInputs(on_pythia.reference, None, 0.01)
     for task in tasks(widths=[2]):
-        verdict = examine(replay(features=["token_ids"]), task, None).verdict()
+        verdict = examine(replay(features=["token_ids"]), task, inputs).verdict()
         assert (verdict.status, "lacks beam_width" in verdict.summary) == ("inconclusive", True)

@@ -43,10 +43,13 @@ def load_config(folder: str, trust_remote_code: bool) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, KeyError) as error:
-        # Some models have a type of their own, and name the architecture that they share.
+        # Some models have a type but no code of their own, and name the architecture that they are.
         with suppress(OSError, ValueError, LookupError, AttributeError, TypeError):
             stored, _ = transformers.PretrainedConfig.get_config_dict(folder)
-            if stored.pop("model_type") not in transformers.CONFIG_MAPPING:
+            if (
+                stored.pop("model_type") not in transformers.CONFIG_MAPPING
+                and "auto_map" not in stored
+            ):
                 return getattr(transformers, stored["architectures"][0]).config_class(**stored)
         raise Unsupported(
             f"transformers {transformers.__version__} cannot run the model in {folder}: "
