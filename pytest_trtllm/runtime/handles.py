@@ -158,8 +158,10 @@ class WorkerOracle(_Remote):
         with progress_bar(stream, f"{title}, {stage}", 1) as bar:
 
             def show(done: int, total: int) -> None:
-                bar.total = total
-                bar.update(done - bar.n)
+                # Before the first batch has ended, there is no estimate.
+                if done:
+                    bar.total = total
+                    bar.update(done - bar.n)
 
             call = self._worker.process.call
             return call(name, *arguments, doing="recording", phase="load", progress=show)
