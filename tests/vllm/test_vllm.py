@@ -17,6 +17,8 @@ pytestmark = pytest.mark.slow
 [MODEL] = yaml.safe_load((vllm.HERE / "suites.yaml").read_text())["models"]
 PLAIN, WORKLOADS, ADAPTERS = MODEL["configs"]
 HERMES = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+# One slot stays empty: on a CPU, requests without an adapter get the one in the last slot.
+LORA = ["--enable-lora", "--max-loras", 3]
 OTHER_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n"
@@ -77,11 +79,11 @@ if vllm.PYTHON:  # Too many replies to keep.
         assert "16 of 16 prompts had lost blocks" in said(results["pressure"])
 
     def test_it_passes_with_adapters_that_are_loaded_for_the_run(run, smollm):
-        flags = ["--enable-prompt-tokens-details", "--enable-lora", "--max-loras", 2]
+        flags = ["--enable-prompt-tokens-details", *LORA]
         with vllm.server("", smollm, *flags, dtype="float32") as url:
             results = run(url, ADAPTERS["suites"], dtype="float32")
         assert [*statuses(results).values()] == ["passed"] * 3
-        assert "through the server's 2 slots" in said(results["lora-eviction"])
+        assert "through the server's 3 slots" in said(results["lora-eviction"])
 
 
 def test_a_rope_base_that_is_a_tenth_off_is_named(run, smollm):
@@ -96,7 +98,7 @@ def test_a_rope_base_that_is_a_tenth_off_is_named(run, smollm):
 def test_another_template_and_a_wrong_adapter_are_named(run, smollm, project):
     """They share a server, as neither suite uses what the other's fault is in."""
     right, wrong = (vllm.adapter_settings(project.folder, name) for name in ("ferries", "trains"))
-    flags = ["--chat-template", project.write("other.jinja", OTHER_TEMPLATE), "--enable-lora"]
+    flags = ["--chat-template", project.write("other.jinja", OTHER_TEMPLATE), *LORA]
     flags += [
         "--lora-modules",
         *(f"{name}={project.folder / name}" for name in ("ferries", "trains")),
@@ -105,7 +107,7 @@ def test_another_template_and_a_wrong_adapter_are_named(run, smollm, project):
         chat, healthy = (run(url, [suite]) for suite in ("chat", {"lora": right}))
         [swapped] = run(url, [{"lora": wrong}]).values()
     assert broken(chat["chat"]) == ["prompt"]
-    assert "'user\\nS' in place of [9690, 198, 2683] 'system\\nYou'" in said(chat["chat"])
+    assert "'user\\nSay' in place of [9690, 198, 2683] 'system\\nYou'" in said(chat["chat"])
     assert statuses(healthy) == {"lora-mixed": "passed"}
     assert swapped["status"] == "regression"
     assert "adapter ferries" in swapped["data"]["pattern"]
