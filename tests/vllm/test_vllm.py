@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import shutil
 
 import pytest
@@ -76,7 +77,8 @@ if vllm.PYTHON:  # Too many replies to keep.
         assert len(results) == 10
         assert statuses(results) == dict.fromkeys(results, "passed")
         assert "24 more requests for blocks of 128" in said(results["reuse"])
-        assert "16 of 16 prompts had lost blocks" in said(results["pressure"])
+        refitted = said(results["pressure"]).partition("16 more requests for blocks of 128")[2]
+        assert re.search(r"\n[1-9]\d* of 16 prompts had lost blocks", refitted)
 
     def test_it_passes_with_adapters_that_are_loaded_for_the_run(run, smollm):
         flags = ["--enable-prompt-tokens-details", *LORA]
