@@ -41,28 +41,55 @@ def lines(rows):
     [
         (BATCH, [ASKED], 12, ["model"]),
         ({**BATCH, "url": "/v1/completions", "body": {"prompt": "Hi"}}, "Hi", None, []),
-        ({"time": 5, "request": BODY, "response": {"id": 1}}, [ASKED], 12, ["time", "response", "model"]),
+        (
+            {"time": 5, "request": BODY, "response": {"id": 1}},
+            [ASKED],
+            12,
+            ["time", "response", "model"],
+        ),
         ({"Request Body": json.dumps(BODY)}, [ASKED], 12, ["model"]),
         (
             {"conversations": said(("human", ASKED), ("gpt", ANSWER), ("human", ASKED))},
-            [ASKED, ANSWER, ASKED], None, [],
+            [ASKED, ANSWER, ASKED],
+            None,
+            [],
         ),
         (
             {"system": "Be brief.", "conversations": said(("human", ASKED), ("gpt", ANSWER))},
-            [SYSTEM, ASKED], None, ["last_answer"],
+            [SYSTEM, ASKED],
+            None,
+            ["last_answer"],
         ),
         ({"question_id": 1, "turns": [ASKED["content"], "Again."]}, [ASKED], None, ["later_turns"]),
-        ({"instruction": "Sort.", "input": "b, a", "output": "a, b"}, "Sort.\n\nb, a", None, ["output"]),
-        ({"instruction": "Count.", "input": ""}, "Count.", None, []),
-        ({"doc_id": 0, "arguments": [["Q: 1+1", " 2"], ["Q: 1+1", " 3"]]}, "Q: 1+1", None, ["continuation"]),
         (
-            {"doc_id": 0, "arguments": {"gen_args_0": {
-                "arg_0": [json.dumps([ASKED])], "arg_1": {"until": ["Q:"], "max_gen_toks": 9},
-            }}},
-            [ASKED], 9, ["until"],
+            {"instruction": "Sort.", "input": "b, a", "output": "a, b"},
+            "Sort.\n\nb, a",
+            None,
+            ["output"],
+        ),
+        ({"instruction": "Count.", "input": ""}, "Count.", None, []),
+        (
+            {"doc_id": 0, "arguments": [["Q: 1+1", " 2"], ["Q: 1+1", " 3"]]},
+            "Q: 1+1",
+            None,
+            ["continuation"],
+        ),
+        (
+            {
+                "doc_id": 0,
+                "arguments": {
+                    "gen_args_0": {
+                        "arg_0": [json.dumps([ASKED])],
+                        "arg_1": {"until": ["Q:"], "max_gen_toks": 9},
+                    }
+                },
+            },
+            [ASKED],
+            9,
+            ["until"],
         ),
     ],
-)  # fmt: skip
+)
 def test_each_tools_row_gives_its_prompt_and_names_what_is_left(write, row, prompt, length, unread):
     [found] = read_prompts(write("p.jsonl", lines([row])))
     assert (found, [*found.unread]) == (PromptRow(prompt, length), unread)

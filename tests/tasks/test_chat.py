@@ -70,14 +70,22 @@ def verdict(healthy, names, leave_out=(), **changes):
         (CALLS, {"calls": [["ferry", '{"days": 2}']]}, "tool parser"),
         (CALLS, {"content": ""}, "tool parser"),
         ("our request 4 ('Is the tide high or low?')", {"content": '"dry"'}, "response format"),
-        ("streamed, our request 2 ('Why does bread go stale?')", {"refusal": "HTTP 500"}, "prompt, streaming"),
+        (
+            "streamed, our request 2 ('Why does bread go stale?')",
+            {"refusal": "HTTP 500"},
+            "prompt, streaming",
+        ),
         (f"streamed, {CALL}", {"finish_reason": "stop"}, "streaming, finish reasons"),
         (CALL, {"finish_reason": "stop"}, "finish reasons"),
         (ANSWER, {"finish_reason": "length"}, "finish reasons"),
         (ONE, {"finish_reason": "stop"}, "finish reasons"),
-        (ANSWER, {"usage": {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}}, "token counts"),
+        (
+            ANSWER,
+            {"usage": {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}},
+            "token counts",
+        ),
     ],
-)  # fmt: skip
+)
 def test_each_fault_breaks_its_own_part(healthy, name, changes, broken):
     assert verdict(healthy, [name], **changes).summary == f"broken: {broken}"
 

@@ -136,5 +136,5 @@ def test_a_release_that_must_swap_those_halves_refuses_the_target(load, phi):
 
 
 @pytest.mark.parametrize(("version", "steps"), [("1.0", None), ("1.3", 5)])
-def test_steps_are_told_from_1_2(load, version, steps):  # noqa: F811
+def test_steps_are_told_from_1_2(load, version, steps):
     assert run(load(version), max_new_tokens=5, ignore_eos=True).steps == steps
