@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from pytest_trtllm.store.bundled import bundled
-from tests.support import chat_model, models, vllm
+from tests.support import chat_model, vllm
 
 pytestmark = pytest.mark.slow
 
@@ -147,6 +147,14 @@ def test_parsers(run, tmp_path, name, flags, parts, words):
         [result] = run(url, ["chat"], model=model).values()
     assert (result["status"], broken(result)) == ("regression" if parts else "passed", parts)
     assert words in said(result)
+
+
+def test_reasoning_is_forced_where_the_model_has_to_open_it_too(run, tmp_path):
+    template = chat_model.TEMPLATE.replace("assistant\\n<think>\\n", "assistant\\n")
+    model = chat_model.write(tmp_path / "model", template.replace("- '\\n</", "- '<think>\\n\\n</"))
+    with vllm.server("unopened", model, *HERMES, "--reasoning-parser", "qwen3") as url:
+        [result] = run(url, ["chat"], model=model).values()
+    assert result["summary"] == "8 of 8 parts held"
 
 
 def test_speculation_that_has_lost_its_gain_is_a_regression(run, smollm):

@@ -99,7 +99,12 @@ class VLLM(Dialect):
         # short, and let a bias write it, of which the penalty uses each token up.
         if script.closing and (script.answer or "response_format" in body):
             begun = bias | dict.fromkeys(ids["thought"], 65) | dict.fromkeys(ids["opening"], 100)
-            brief = {"thinking_token_budget": 3, "repetition_penalty": 4 if script.answer else 1}
+            brief: dict[str, Any] = {"thinking_token_budget": 3}
+            brief["repetition_penalty"] = 4 if script.answer else 1
+            # A format with any free text in it would be filled with the biased tokens.
+            schema = body.get("response_format", {}).get("json_schema", {}).get("schema", {})
+            if script.opening and "enum" in schema:
+                brief |= {"logit_bias": begun, "repetition_penalty": 4}
             try:
                 return super().chat(forced(script.answer, begun) | brief, script)
             except Refused as error:

@@ -116,6 +116,8 @@ def _format(one: Sample) -> _Found:
         return False
     if reply.refusal or reply.finish_reason != "stop":
         return bool(reply.refusal) and f"is refused: {reply.refusal}"
+    if reply.reasoning and reply.script.closing.strip() not in (reply.raw or ""):
+        return False  # A format holds only after the reasoning, which the model never closed.
     schema = (form.get("json_schema") or form).get("schema", {"type": "object"})
     value = _parsed(one.after_reasoning(reply.content))
     fitting = value is not NotImplemented and fits(value, schema)
