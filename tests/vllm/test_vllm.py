@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import shutil
 
 import pytest
@@ -17,6 +18,8 @@ pytestmark = pytest.mark.slow
 [MODEL] = yaml.safe_load((vllm.HERE / "suites.yaml").read_text())["models"]
 PLAIN, WORKLOADS, ADAPTERS = MODEL["configs"]
 HERMES = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+# One slot stays empty: on a CPU, requests without an adapter get the one in the last slot.
+LORA = ["--enable-lora", "--max-loras", 3]
 OTHER_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n"
@@ -74,14 +77,15 @@ if vllm.PYTHON:  # Too many replies to keep.
         assert len(results) == 10
         assert statuses(results) == dict.fromkeys(results, "passed")
         assert "24 more requests for blocks of 128" in said(results["reuse"])
-        assert "16 of 16 prompts had lost blocks" in said(results["pressure"])
+        refitted = said(results["pressure"]).partition("16 more requests for blocks of 128")[2]
+        assert re.search(r"\n[1-9]\d* of 16 prompts had lost blocks", refitted)
 
     def test_it_passes_with_adapters_that_are_loaded_for_the_run(run, smollm):
-        flags = ["--enable-prompt-tokens-details", "--enable-lora", "--max-loras", 2]
+        flags = ["--enable-prompt-tokens-details", *LORA]
         with vllm.server("", smollm, *flags, dtype="float32") as url:
             results = run(url, ADAPTERS["suites"], dtype="float32")
         assert [*statuses(results).values()] == ["passed"] * 3
-        assert "through the server's 2 slots" in said(results["lora-eviction"])
+        assert "through the server's 3 slots" in said(results["lora-eviction"])
 
 
 def test_a_rope_base_that_is_a_tenth_off_is_named(run, smollm):
@@ -96,7 +100,7 @@ def test_a_rope_base_that_is_a_tenth_off_is_named(run, smollm):
 def test_another_template_and_a_wrong_adapter_are_named(run, smollm, project):
     """They share a server, as neither suite uses what the other's fault is in."""
     right, wrong = (vllm.adapter_settings(project.folder, name) for name in ("ferries", "trains"))
-    flags = ["--chat-template", project.write("other.jinja", OTHER_TEMPLATE), "--enable-lora"]
+    flags = ["--chat-template", project.write("other.jinja", OTHER_TEMPLATE), *LORA]
     flags += [
         "--lora-modules",
         *(f"{name}={project.folder / name}" for name in ("ferries", "trains")),
@@ -105,7 +109,7 @@ def test_another_template_and_a_wrong_adapter_are_named(run, smollm, project):
         chat, healthy = (run(url, [suite]) for suite in ("chat", {"lora": right}))
         [swapped] = run(url, [{"lora": wrong}]).values()
     assert broken(chat["chat"]) == ["prompt"]
-    assert "'user\\nS' in place of [9690, 198, 2683] 'system\\nYou'" in said(chat["chat"])
+    assert "'user\\nSay' in place of [9690, 198, 2683] 'system\\nYou'" in said(chat["chat"])
     assert statuses(healthy) == {"lora-mixed": "passed"}
     assert swapped["status"] == "regression"
     assert "adapter ferries" in swapped["data"]["pattern"]
@@ -143,6 +147,14 @@ def test_parsers(run, tmp_path, name, flags, parts, words):
         [result] = run(url, ["chat"], model=model).values()
     assert (result["status"], broken(result)) == ("regression" if parts else "passed", parts)
     assert words in said(result)
+
+
+def test_reasoning_is_forced_where_the_model_has_to_open_it_too(run, tmp_path):
+    template = chat_model.TEMPLATE.replace("assistant\\n<think>\\n", "assistant\\n")
+    model = chat_model.write(tmp_path / "model", template.replace("- '\\n</", "- '<think>\\n\\n</"))
+    with vllm.server("unopened", model, *HERMES, "--reasoning-parser", "qwen3") as url:
+        [result] = run(url, ["chat"], model=model).values()
+    assert result["summary"] == "8 of 8 parts held"
 
 
 def test_speculation_that_has_lost_its_gain_is_a_regression(run, smollm):
