@@ -89,7 +89,10 @@ class Similarity(prompted.Prompted):
     @staticmethod
     def from_file(path: prompted.PathLike, samples: Samples = None, **settings: Any) -> Similarity:
         rows, name = prompted.from_file(path, "similarity", samples)
-        return Similarity(rows, **{"name": name, **settings})
+        task = Similarity(rows, **{"name": name, **settings})
+        if samples is None and rows[0].among:
+            task.earlier = Similarity.from_file(path, "all", **settings)
+        return task
 
     def identity(self) -> Mapping[str, Any] | None:
         if all(row.expected is not None for row in self.rows):

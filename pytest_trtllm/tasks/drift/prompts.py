@@ -70,7 +70,10 @@ class Drift(prompted.Prompted, Refitting):
         cls, path: prompted.PathLike, *, max_new_tokens: int = STEPS, samples: Samples = None
     ) -> Drift:
         rows, name = prompted.from_file(path, "drift", samples)
-        return cls(rows, max_new_tokens=max_new_tokens, name=name)
+        task = cls(rows, max_new_tokens=max_new_tokens, name=name)
+        if samples is None and rows[0].among:
+            task.earlier = cls.from_file(path, max_new_tokens=max_new_tokens, samples="all")
+        return task
 
     @classmethod
     def short(cls, *, max_new_tokens: int = STEPS) -> Drift:
