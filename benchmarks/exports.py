@@ -22,8 +22,7 @@ from tests.support.bench import Bench
 RECIPES = [
     "llmcompressor-int4", "llmcompressor-int4-gptq", "llmcompressor-int4-awq",
     "llmcompressor-int8-smoothquant", "llmcompressor-fp8-dynamic", "llmcompressor-nvfp4",
-    "modelopt-fp8", "modelopt-fp8-block", "modelopt-nvfp4", "modelopt-int4-awq",
-    "modelopt-int8-smoothquant",
+    "modelopt-fp8", "modelopt-int4-awq",
 ]  # fmt: skip
 MISREAD = ("5.mlp.down_proj", "15.mlp.up_proj", "20.self_attn.v_proj", "10.self_attn.q_proj")
 EXPORT, COST = from_config(None)

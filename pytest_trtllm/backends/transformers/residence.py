@@ -81,7 +81,8 @@ def _converted(stored: Any, device: str, dtype: Any) -> Any:
 class Residence:
     """`before_streamed` is called ahead of each layer that must come from outside the GPUs.
 
-    The head counts as a layer. `reserve` is the bytes for activations. `constants` take the place of buffers.
+    The head counts as a layer. `reserve` is the bytes for activations.
+    `constants` take the place of buffers.
     """
 
     def __init__(
