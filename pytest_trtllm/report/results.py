@@ -53,7 +53,7 @@ class Run:
     @property
     def compared_something(self) -> bool:
         """A sound export does not make up for engines that were all skipped."""
-        engines = [r for r in self.results if not r.task.startswith("export") or r.status != PASSED]
+        engines = [r for r in self.results if not r.gate.startswith("export") or r.status != PASSED]
         return any(result.judged for result in engines or self.results)
 
     @property

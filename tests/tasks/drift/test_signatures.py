@@ -163,7 +163,10 @@ def test_a_lost_router_bias_is_named(tmp_path):
     config = {"model_type": "deepseek_v3", "num_hidden_layers": 2, **NARROW, **EXPERTS}
     lost = synthesized(tmp_path, config | sizes | latent)
     weights = load_file(lost / "model.safetensors")
-    for name in (name for name in weights if name.endswith("e_score_correction_bias")):
+    biases = [name for name in weights if name.endswith("e_score_correction_bias")]
+    weights |= {name: weights[name] * 0 for name in biases}
+    save_file(weights, lost / "model.safetensors", {"format": "pt"})
+    for name in biases:
         weights[name][::2] = 0.05
     model = variant(lost, tmp_path / "model", model={})
     save_file(weights, model / "model.safetensors", {"format": "pt"})
