@@ -178,7 +178,7 @@ def test_a_lost_router_bias_is_named(tmp_path):
 
 def test_a_rope_factor_of_8_for_32_is_caught_in_bfloat16(shared, tmp_path):
     config = json.loads((shared / "cases/rope-factor-8-for-32/config.json").read_text())
-    bench = Bench(synthesized(tmp_path, config), Long(), dtypes=("bfloat16",))
+    bench = Bench(synthesized(tmp_path, config), Long(4608), dtypes=("bfloat16",))
     rope = {**config["rope_scaling"], "factor": 8.0}
     export = changed(bench, tmp_path / "export", rope_scaling=rope)
     verdict = export.verdict(dtype="bfloat16")
