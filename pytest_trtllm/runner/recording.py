@@ -12,7 +12,7 @@ from ..runtime.handles import WorkerOracle
 from ..store.references import Key, Reference
 from ..tasks import floors, signatures
 from ..tasks.task import Task
-from .flow import covered_by_own_oracle
+from .flow import beyond, covered_by_own_oracle
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,18 @@ class Need:
 
     @classmethod
     def of(cls, deployment: Deployment, task: Task, key: Key) -> Need:
-        """By the spec alone. Only the half floors simulate what an export rounds."""
-        dtype = deployment.declared_precision.lowest
-        simulated = key.is_dequantised and deployment.is_rounded and dtype == "float32"
-        return cls(deployment, task, key, ["float16" if simulated else dtype])
+        """By the spec alone."""
+        reference = Reference((), _covered(deployment, key), {})
+        return cls(deployment, task, key, [beyond(reference, deployment.declared_precision).lowest])
 
     def is_met(self, found: Reference | None) -> bool:
         if not found or floors.lacking(found, self.dtypes):
             return False
         return not signatures.lacking(self.task, found, self.deployment.shape)
+
+
+def _covered(deployment: Deployment, key: Key) -> dict[str, Any]:
+    return covered_by_own_oracle(deployment) if key.is_dequantised else {}
 
 
 def completed(
@@ -63,5 +66,5 @@ def _first(oracle: WorkerOracle, need: Need, provenance: dict[str, Any]) -> Refe
     spec, trusted = need.deployment.spec, need.deployment.spec.oracle == "engine"
     source = "a trusted engine" if trusted else "transformers"
     made = provenance | {"oracle": source, "revision": spec.revision}
-    covered = covered_by_own_oracle(need.deployment) if need.key.is_dequantised else {}
+    covered = _covered(need.deployment, need.key)
     return Reference(thaw(recording.rows), thaw({**recording.facts, **lengths, **covered}), made)
