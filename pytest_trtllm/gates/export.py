@@ -11,7 +11,7 @@ from ..core.quantization import TensorFault
 from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, REGRESSION, Finding
 from .rules import Rule, apply, note
 
-# In nats a token. Sound 4-bit exports of a model of 135M reach half of it.
+# In nats a token. Sound 4-bit exports of a model of 135M reach about 0.35.
 UNRELATED = 1.5
 _SHOWN = 20
 
