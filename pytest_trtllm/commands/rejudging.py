@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ..core import validation as check
@@ -18,7 +17,6 @@ from ..gates.rules import decide, note
 from ..report import run_status
 from ..report.results import Run
 from ..tasks import scored
-from ..tasks.benchmarks import perplexity
 
 LIMITS = {"margin": "drift", "far_out": "drift", "threshold": "similarity", "budget": "paired"}
 # By gate, the rules that are asked again. The findings of all others stand as they were stored.
@@ -27,7 +25,6 @@ _ASKED_AGAIN = {
     "similarity": [rule.name for rule in similarity.RULES],
     "paired": [rule.name for rule in paired.RULES],
 }
-_OF_PERPLEXITY = "log-likelihood"
 
 
 def judge_again(run: Run, limits: Mapping[str, Any]) -> Run:
@@ -68,7 +65,7 @@ def _check(limits: Mapping[str, Any]) -> None:
     check.number("--margin", limits.get("margin"), 1, optional=True)
     check.number("--far-out", limits.get("far_out"), 1, above=True, optional=True)
     check.number("--threshold", limits.get("threshold"), 0, 1, above=True, optional=True)
-    scored.check_budget("--budget", limits.get("budget"))
+    paired.check_budget("--budget", limits.get("budget"))
 
 
 def _verdict(result: Result, limits: Mapping[str, Any]) -> Verdict | str:
@@ -100,10 +97,9 @@ def _under(result: Result, limits: Mapping[str, Any]) -> Verdict | None:
     elif result.gate == "similarity":
         found = similarity.judge_again(data, limits.get("threshold", result.limit))
     else:
-        data = {**data, "budget": _points(data, limits.get("budget"))}
-        found = scored.judge_looks(data)
+        found = scored.judge_looks(data, limits.get("budget"))
     kept = [one for one in _stored_findings(data) if one.rule not in _ASKED_AGAIN[result.gate]]
-    return decide(result.gate, [note(**data), *kept, *found]) if found else None
+    return decide(result.gate, [note(**{**data, "shown": None}), *kept, *found]) if found else None
 
 
 def _stored_findings(data: Mapping[str, Any]) -> list[Finding]:
@@ -112,15 +108,6 @@ def _stored_findings(data: Mapping[str, Any]) -> list[Finding]:
     # Format 1 kept one finding a stage that no margin changes.
     fixed = (stage.get("fixed") for stage in (data.get("stages") or {"": data}).values())
     return [Finding(summary, kind=status) for status, summary in filter(None, fixed)]
-
-
-def _points(data: Mapping[str, Any], budget: scored.Budget) -> float:
-    """The budget means what it does in a config, which for perplexity is not points of score."""
-    if budget is None:
-        return data["budget"]
-    if data["metric"]["name"] == _OF_PERPLEXITY:
-        return perplexity.from_config(Path(), budget=budget).allowance(data["score"], 0.0)
-    return scored.points(budget, data["score"])
 
 
 def _replaced(old: Result, verdict: Verdict) -> Result:

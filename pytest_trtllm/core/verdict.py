@@ -19,7 +19,9 @@ HARD_FAILURE = "hard failure"
 NEEDS_BASELINE = "needs a baseline"
 NEEDS_REASON = "needs a reason"
 ACCEPTED = "accepted"
+CAUSE = "likely cause"
 NOTE = "note"
+ADVICE = "next step"
 NOTICE = "notice"
 
 
@@ -28,7 +30,7 @@ class Finding:
     """What one rule found. A note only adds details and data; a notice is shown on a pass too.
 
     `part` is the stage that it is about, `gate` its own where that is not the task's, and `repeat`
-    names more measuring, which could settle it.
+    names more measuring, which could settle it. `shown` has `measured` and `limit` in words.
     """
 
     summary: str
@@ -41,6 +43,7 @@ class Finding:
     data: Mapping[str, Any] = field(default_factory=FrozenMap)
     gate: str = ""
     repeat: str | None = None
+    shown: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

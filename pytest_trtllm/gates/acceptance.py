@@ -64,7 +64,7 @@ def _uneven(run: Acceptance) -> str | None:
 
 
 def _within(run: Acceptance) -> str:
-    return f"{run}; would have failed below {run.limit:.2f}"
+    return f"speculation gives {run}; the limit is {run.limit:.2f}"
 
 
 RULES: tuple[Rule[Acceptance], ...] = (
@@ -79,5 +79,6 @@ RULES: tuple[Rule[Acceptance], ...] = (
 
 def judge(run: Acceptance) -> list[Finding]:
     limit = max(run.limit, 1.0) if run.baseline else None
-    found = apply(RULES, run)
-    return [replace(one, gate="speculation", measured=run.now, limit=limit) for one in found]
+    shown = f"{run.now:.2f} tokens a step", f"{limit:.2f}" if limit else "-"
+    figures = {"gate": "speculation", "measured": run.now, "limit": limit, "shown": shown}
+    return [replace(one, **figures) for one in apply(RULES, run)]  # type: ignore[arg-type]

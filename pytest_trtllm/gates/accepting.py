@@ -26,7 +26,7 @@ _WHY = "If that is intended, say why with --trtllm-accept-reason"
 
 def no_floor(precision: Precision, *details: str) -> Finding:
     summary = (
-        f"no floor is recorded for {precision}, so it needs a baseline; "
+        f"how far a healthy {precision} engine drifts is not known, so it needs a baseline; "
         "run a version that you trust once with --trtllm-accept"
     )
     return Finding(summary, details, NEEDS_BASELINE, "no-floor")
@@ -77,7 +77,7 @@ def _unknown_bits(run: Drifts) -> str | None:
 
 
 def _unknown_floor(run: Drifts) -> str | None:
-    unbounded = f"no floor is recorded for {run.precision.lowest}, so nothing bounds its drift"
+    unbounded = f"no healthy {run.precision.lowest} run is recorded, so nothing bounds its drift"
     return None if run.floor is not None else f"{unbounded} of {run.mean:.2g}"
 
 

@@ -75,12 +75,13 @@ class Score:
     def finding(self) -> Finding:
         hypothesis, threshold = self.hypothesis, self.hypothesis.threshold(self.reference)
         summary = (
-            f"{self.name} {self.value:.3f} against {self.reference:.3f}: it must be at "
+            f"{self.name} is {self.value:.3f}, and {self.reference:.3f} in the file: it must be at "
             f"{'least' if hypothesis.higher_is_better else 'most'} {threshold:.3f}; the smallest "
             f"detectable change is {hypothesis.theta:.3f}"
         )
         data = {"reference": self.reference, "theta": hypothesis.theta, **vars(hypothesis)}
-        return Finding(summary, measured=self.value, limit=threshold, data=data)
+        shown = f"{self.name} {self.reference:.2f} -> {self.value:.2f}", f"{threshold:.2f}"
+        return Finding(summary, measured=self.value, limit=threshold, data=data, shown=shown)
 
 
 def _not_finite(score: Score) -> str | None:

@@ -44,9 +44,11 @@ class Search:
 
 
 class _Searches:
-    def __init__(self, searches: Sequence[Search], dtype: str, alpha: float, is_moe: bool) -> None:
+    def __init__(
+        self, searches: Sequence[Search], dtype: str, alpha: float, is_moe: bool, yardstick: str
+    ) -> None:
         margin, alpha = MARGINS[dtype], alpha / 2
-        self.all, self.dtype, self.is_moe = searches, dtype, is_moe
+        self.all, self.dtype, self.is_moe, self.yardstick = searches, dtype, is_moe, yardstick
         self.scored = [search for search in searches if search.error is not None]
         self.floor = fmean(search.error_floor for search in searches)
         logs = [math.log(search.ratio()) for search in self.scored]
@@ -54,7 +56,9 @@ class _Searches:
         self.limit = min(margin * math.exp(min(reach(logs, alpha), 9.0)), OUTLIER)
         how_far = [search.ratio(self.floor) for search in self.scored]
         self.furthest, self.quarter = outliers.telling(how_far, is_moe)
-        self.totals = f"total logprobs are off by {self.ratio:.2f}x the floor"
+        self.totals = outliers.drifted(
+            "the beams' logprobs drift", self.ratio, yardstick, self.limit
+        )
         self.has_totals = 2 * len(self.scored) >= len(searches) > 1
         self.few = f"totals could be compared for only {len(logs)} of {len(searches)} requests"
 
@@ -63,7 +67,7 @@ class _Searches:
         extra = [search.missed - margin * search.missed_floor for search in searches]
         self.most_missed = margin * self.usual + SPARE_MISSES + reach(extra, alpha)
         self.misses = (
-            f"{self.missed:.0%} of the oracle's beams missed, where a healthy run misses "
+            f"{self.missed:.0%} of the reference's beams missed, where a healthy run misses "
             f"{self.usual:.0%}"
         )
 
@@ -73,12 +77,12 @@ class _Searches:
 
 
 def _over_margin(run: _Searches) -> Finding | None:
-    return run.blame(f"{run.totals} of {run.floor:.2g}") if run.ratio > run.limit else None
+    return run.blame(run.totals) if run.ratio > run.limit else None
 
 
 def _outlier(run: _Searches) -> Finding | None:
-    far = f"a request's total logprobs are off by {run.furthest:.1f}x the floor"
-    return run.blame(f"{far} (limit {OUTLIER:g}x)") if run.furthest > OUTLIER else None
+    far = outliers.drifted("one request's beams drift", run.furthest, run.yardstick, OUTLIER)
+    return run.blame(far) if run.furthest > OUTLIER else None
 
 
 def _missed(run: _Searches) -> Finding | None:
@@ -100,12 +104,9 @@ def _unfailable(run: _Searches) -> Finding | None:
 
 
 def _within(run: _Searches) -> Finding:
-    limit = f"; would have failed at {run.most_missed:.0%}, evenly spread"
+    limit = f"; the limit is {run.most_missed:.0%}"
     misses = run.misses + limit * (run.most_missed < 1)
-    totals = f"{run.totals}; would have failed at {run.limit:.2f}x a floor of "
-    if run.has_totals:
-        return Finding(f"{totals}{run.floor + EPSILON:.2g}", [misses])
-    return Finding(misses, [run.few])
+    return Finding(run.totals, [misses]) if run.has_totals else Finding(misses, [run.few])
 
 
 RULES = (
@@ -118,9 +119,13 @@ RULES = (
 )
 
 
-def judge(searches: Sequence[Search], dtype: str, alpha: float, is_moe: bool) -> list[Finding]:
-    run = _Searches(searches, dtype, alpha, is_moe)
+def judge(
+    searches: Sequence[Search], dtype: str, alpha: float, is_moe: bool, yardstick: str = "floor"
+) -> list[Finding]:
+    run = _Searches(searches, dtype, alpha, is_moe, yardstick)
     data = {"floor": run.floor, "missed": run.missed, "missed_floor": run.usual}
     ratio, limit = (run.ratio, run.limit) if run.scored else (None, None)
-    figures = Finding("", measured=ratio, limit=limit, data=data | {"scored": len(run.scored)})
+    shown = (f"drift {ratio:.2f}x {yardstick}", f"{limit:.2f}x") if run.scored else ()
+    data["scored"] = len(run.scored)
+    figures = Finding("", measured=ratio, limit=limit, data=data, shown=shown)
     return [*apply(RULES, run), figures]

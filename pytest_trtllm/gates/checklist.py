@@ -44,7 +44,8 @@ def _named(parts: Parts, status: str) -> list[str]:
 
 
 def _broken(parts: Parts) -> str | None:
-    return f"broken: {', '.join(names)}" if (names := _named(parts, BROKEN)) else None
+    names = _named(parts, BROKEN)
+    return f"broken: {', '.join(names)}; {parts[names[0]].note}" if names else None
 
 
 def _unchecked(parts: Parts) -> str | None:
@@ -69,6 +70,10 @@ RULES = (
 def judge(every: Parts, leave_out: Sequence[str] = ()) -> list[Finding]:
     parts = {name: part for name, part in every.items() if name not in leave_out}
     worst_first = [name for status in (BROKEN, UNCHECKED, HELD) for name in _named(parts, status)]
-    lines = [f"{name} {parts[name].status}: {parts[name].note}" for name in worst_first]
+    # The summary has told of the first that is broken.
+    rest = worst_first[bool(_named(parts, BROKEN)) :]
+    lines = [f"{name} {parts[name].status}: {parts[name].note}" for name in rest]
     lines += [f"left out: {', '.join(leave_out)}"] if leave_out else []
-    return [*apply(RULES, parts), note(*lines, parts={n: p.status for n, p in parts.items()})]
+    shown = f"{len(_named(parts, HELD))} of {len(parts)} parts held", "-"
+    statuses = {name: part.status for name, part in parts.items()}
+    return [*apply(RULES, parts), note(*lines, parts=statuses, shown=shown)]

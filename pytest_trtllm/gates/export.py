@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from ..core.frozen import thaw
 from ..core.quantization import TensorFault
 from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, REGRESSION, Finding
-from .rules import Rule, apply, note
+from .rules import Rule, apply
 
 # In nats a token. Sound 4-bit exports of a model of 135M reach about 0.35.
 UNRELATED = 1.5
@@ -126,6 +126,8 @@ COST_RULES: tuple[Rule[Cost], ...] = (
 
 
 def judge_cost(cost: Cost, limit: float | None) -> list[Finding]:
-    figures = replace(note(**thaw(cost)), measured=cost.rise, limit=limit)
+    most = "-" if limit is None else f"{cost.before * (1 + limit / 100):.2f}"
+    shown = f"perplexity {cost.before:.2f} -> {cost.after:.2f}", most
+    figures = Finding("", measured=cost.rise, limit=limit, data=thaw(cost), shown=shown)
     found = apply(COST_RULES, replace(cost, limit=limit))
     return [*found, figures] if math.isfinite(cost.rise) else found

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 
 OUTLIER = 4.0
+YARDSTICKS = {"floor": "rounding explains (the floor)", "baseline": "in the accepted baseline"}
 # In a mixture of experts, rounding alone sends a token to another expert now and then. A step may
 # drift this many times as far as when the oracle's own near-ties are tipped.
 REROUTED = 2.0
@@ -18,6 +19,10 @@ def telling(ratios: Collection[float], is_moe: bool) -> tuple[float, float]:
     falling = [*sorted(ratios, reverse=True), *[1.0] * MOE_REQUESTS]
     quarter = max(1, math.ceil(len(ratios) / 4)) if is_moe else 1
     return falling[max(quarter, MOE_REQUESTS if is_moe else 1) - 1], falling[quarter - 1]
+
+
+def drifted(what: str, times: float, yardstick: str, limit: float) -> str:
+    return f"{what} {times:.2f}x as far as {YARDSTICKS[yardstick]}; the limit is {limit:.2f}x"
 
 
 def too_few(requests: int, is_moe: bool) -> str | None:
@@ -34,6 +39,6 @@ def unsettled(ratio: float, limit: float) -> str | None:
     if ratio <= limit:
         return None
     return (
-        f"a quarter of the requests are outliers, at {ratio:.1f}x the floor or more, but in a "
+        f"a quarter of the requests drift {ratio:.1f}x as far as healthy ones or more, but in a "
         f"mixture of experts it takes {MOE_REQUESTS} to show a fault; use more prompts"
     )

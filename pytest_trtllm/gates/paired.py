@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
+from ..core import validation as check
+from ..core.errors import ConfigError
 from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
 from .intervals import least_centre, least_net_share
 from .rules import Rule, apply
 
+# Points, a percentage of the reference's score such as "1%", or None for a healthy run's loss.
+Budget = float | str | None
 LENGTH_TOLERANCE = 0.1
+# A test must be able to see the loss of this share of what the model knows.
+GROSS = 0.5
 _FIRST_LOOK = 64
 # The shares of a check's false alarms that go to all its early looks, and to output length.
 _EARLY_SHARE = 0.2
 _LENGTH_SHARE = 0.2
+_SHARPEN = "use more samples, a smaller budget, or a task that the model does better"
 
 
 @dataclass(frozen=True)
@@ -25,12 +33,39 @@ class Metric:
     """Scores are in points, and higher is better. Right or wrong is 100 or 0.
 
     `worst` is the mean score of an engine that knows nothing: 25 where it guesses one of four.
-    A fault moves a `smooth` metric a little on every sample, and others a lot on a few.
+    A fault moves a `smooth` metric a little on every sample, and others a lot on a few. Such a
+    score is -100 ln(value), where the value is what users know, such as a perplexity.
     """
 
     name: str
     worst: float = 0.0
     smooth: bool = False
+
+    @property
+    def title(self) -> str:
+        return "perplexity" if self.name == "log-likelihood" else self.name
+
+    def value(self, score: float) -> float:
+        return math.exp(min(-score / 100, 100)) if self.smooth else score
+
+    def spelled(self, score: float) -> str:
+        return f"{self.value(score):.5g}" if self.smooth else f"{score:.1f}%"
+
+    def allowed(self, budget: float | str, score: float) -> float:
+        """The points that a budget, which is of the value, lets a mean of `score` drop."""
+        value = self.value(score)
+        change = value * float(budget[:-1]) / 100 if isinstance(budget, str) else budget
+        return 100 * math.log1p(change / value) if self.smooth else change
+
+    def gross(self, score: float) -> float:
+        return -100 * math.log(1 - GROSS) if self.smooth else GROSS * (score - self.worst)
+
+
+def check_budget(name: str, budget: Budget) -> None:
+    if not isinstance(budget, str):
+        check.number(name, budget, 0, optional=True)
+    elif not re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)? ?%", budget):
+        raise ConfigError(f'{name} is {budget!r}; give points, or a percentage such as "1%"')
 
 
 def looks(samples: int, alpha: float, *, early: bool = True) -> list[tuple[int, float]]:
@@ -88,14 +123,21 @@ class Look:
     def low(self) -> float:
         return self.least(self.before, self.after)
 
-    @property
-    def scores(self) -> str:
-        means = f"{fmean(self.after):.2f} against {fmean(self.before):.2f}"
-        return f"{self.metric.name} {means} on {len(self.after)} samples"
+    def finding(self, limit: float | None, remark: str = "", *details: str) -> Finding:
+        """`limit` is a drop, which is told as the score that it leads to."""
+        metric, before = self.metric, fmean(self.before)
+        change = f"{metric.title} {metric.spelled(before)} -> {metric.spelled(fmean(self.after))}"
+        last = "-" if limit is None else metric.spelled(before - limit)
+        summary = f"{change} on {len(self.after):,} samples"
+        summary += f"; the limit is {last}" * (limit is not None) + remark
+        return Finding(summary, details, measured=self.drop, limit=limit, shown=(change, last))
 
-    def __str__(self) -> str:
-        interval = f"[{self.low:.2f}, {-self.least(self.after, self.before):.2f}]"
-        return f"{self.scores}: drop {self.drop:.2f} in {interval}, budget {self.budget:.2f}"
+    @cached_property
+    def limit(self) -> float | None:
+        """The drop at which it would fail."""
+        if self.low > self.budget or (self.metric.smooth and self.smallest_failing is not None):
+            return self.budget + self.drop - self.low
+        return self.smallest_failing
 
     @cached_property
     def smallest_failing(self) -> float | None:
@@ -127,9 +169,9 @@ def _dropped(look: Look) -> Finding | None:
         return None
     before, after, names = look.before, look.after, look.names or range(len(look.after))
     worst = sorted(range(len(after)), key=lambda index: after[index] - before[index])[:3]
-    named = ", ".join(f"sample {names[i]} ({before[i]:.4g} to {after[i]:.4g})" for i in worst)
-    limit = look.budget + look.drop - look.low
-    return Finding(str(look), [f"worst: {named}"], measured=look.drop, limit=limit)
+    spelled = look.metric.spelled
+    named = (f"sample {names[i]} ({spelled(before[i])} -> {spelled(after[i])})" for i in worst)
+    return look.finding(look.limit, "", f"worst: {', '.join(named)}")
 
 
 def other_length(look: Look) -> Finding | None:
@@ -142,35 +184,37 @@ def other_length(look: Look) -> Finding | None:
         return None
     before, after = map(fmean, look.lengths)
     summary = (
-        f"outputs have {after:.1f} tokens on average against {before:.1f}, "
-        f"surely more than {LENGTH_TOLERANCE:.0%} apart"
+        f"outputs now have {after:.1f} tokens on average, and had {before:.1f}; the limit is a "
+        f"change of {LENGTH_TOLERANCE:.0%}"
     )
     change = (after - before) / max(before, 1)
-    return Finding(summary, measured=change, limit=LENGTH_TOLERANCE, gate="length")
+    shown = f"length {before:.1f} -> {after:.1f} tokens", f"{LENGTH_TOLERANCE:.0%}"
+    return Finding(summary, measured=change, limit=LENGTH_TOLERANCE, gate="length", shown=shown)
 
 
 def _unfailable(look: Look) -> Finding | None:
-    summary = (
-        f"{look.scores}: an engine that knows nothing would score {look.metric.worst:.2f} and "
-        f"still pass with a budget of {look.budget:.2f}; use more samples, or a task that the "
-        "model can do"
-    )
-    return Finding(summary, measured=look.drop) if look.smallest_failing is None else None
+    dead = f", but an engine that knows nothing would pass too; {_SHARPEN}"
+    return look.finding(None, dead) if look.limit is None else None
 
 
-def _within(look: Look) -> Finding:
-    limit = look.budget + look.drop - look.low if look.metric.smooth else look.smallest_failing
-    summary = f"{look}; would have failed at a drop of {limit:.2f}"
-    return Finding(summary, measured=look.drop, limit=limit)
+def _loose(look: Look) -> Finding | None:
+    gross = (look.limit or 0) > look.metric.gross(fmean(look.before))
+    return look.finding(look.limit, f", so a gross loss could pass; {_SHARPEN}") if gross else None
 
 
-RULES = (
+RULES: tuple[Rule[Look], ...] = (
     Rule("not-finite", HARD_FAILURE, _not_finite, "A score is missing, NaN or infinite"),
     Rule("no-samples", INCONCLUSIVE, _no_samples, "There are no samples", final=True),
     Rule("dropped", REGRESSION, _dropped, "The drop is surely above the budget", final=True),
     Rule("length", REGRESSION, other_length, "Lengths surely changed by a tenth", final=True),
     Rule("unfailable", INCONCLUSIVE, _unfailable, "Knowing nothing would pass too", final=True),
-    Rule("within-budget", PASSED, _within, "No rule above found anything"),
+    Rule("loose", INCONCLUSIVE, _loose, "Losing half the score would pass too", final=True),
+    Rule(
+        "within-budget",
+        PASSED,
+        lambda look: look.finding(look.limit),
+        "No rule above found anything",
+    ),
 )
 
 

@@ -8,6 +8,8 @@ from typing import Any, Generic, TypeVar
 
 from ..core.verdict import (
     ACCEPTED,
+    ADVICE,
+    CAUSE,
     HARD_FAILURE,
     INCONCLUSIVE,
     NEEDS_BASELINE,
@@ -85,9 +87,14 @@ def deciding(findings: Sequence[Finding]) -> Finding:
 
 
 def decide(gate: str, findings: Sequence[Finding], *, new_reference: bool = False) -> Verdict:
-    """Its data keeps the findings other than passes, so that it can be judged again."""
+    """It tells what happened, the likely cause, the evidence and the next step, in that order.
+
+    Its data keeps the findings other than passes, so that it can be judged again.
+    """
     first = deciding(findings)
-    notes = [one for one in of_kind(findings, NOTE) if one.part in ("", first.part)]
+    own = [one for one in findings if one.part in ("", first.part)]
+    notes = of_kind(own, NOTE)
+    cause, advice = ([f"{k}: {one.summary}" for one in of_kind(own, k)] for k in (CAUSE, ADVICE))
     doubts = [_said(one) for one in of_kind(findings, INCONCLUSIVE) if one is not first]
     lines = [*first.details, *doubts, *(x for one in notes for x in (one.summary, *one.details))]
     data = {key: value for one in (first, *notes) for key, value in one.data.items()}
@@ -100,13 +107,15 @@ def decide(gate: str, findings: Sequence[Finding], *, new_reference: bool = Fals
     figures = next(
         (one for one in (first, *notes) if (one.measured, one.limit) != (None, None)), first
     )
+    if figures.shown:
+        data["shown"] = figures.shown
     return Verdict(
         RECORDED if new_reference and first.kind == PASSED else STATUS[first.kind],
         first.gate or gate,
         _said(first),
         figures.measured,
         figures.limit,
-        [line for line in lines if line],
+        [line for line in (*cause, *lines, *advice) if line],
         data,
     )
 

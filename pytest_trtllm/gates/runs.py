@@ -37,7 +37,7 @@ def figure(result: Result) -> tuple[str, float] | None:
         if result.gate == "drift":
             return "drift", fmean(math.exp(log) for s in _stages(data) for log in s) - EPSILON
         if "means" in data:
-            name = "perplexity" if "perplexity" in data["means"] else data["metric"]["name"]
+            name = paired.Metric(**data["metric"]).title
             return str(name), float(data["means"][name])
         if "kl" in data:
             return "perplexity", float(data["after"])
@@ -52,7 +52,10 @@ def difference(old: Result, new: Result, alpha: float) -> Difference:
         if old.gate == new.gate == "drift":
             found = _drift(old, new, alpha) or found
         elif old.gate == new.gate == "paired":
-            found = _scores(old.data, new.data, alpha) or found
+            sides = ([one.data, *one.data.get("others", ())] for one in (old, new))
+            pairs = list(zip(*sides, strict=False))
+            each = filter(None, (_scores(then, now, alpha / len(pairs)) for then, now in pairs))
+            found = max(each, key=lambda one: bool(one.worse), default=found)
         else:
             found = Difference(False, f"{old.status}, then {new.status}")
     # A fault that the direction shows leaves the size of the drift as it was.
@@ -94,6 +97,7 @@ def _scores(old: Mapping[str, Any], new: Mapping[str, Any], alpha: float) -> Dif
         return None
     before, after = zip(*both, strict=True)
     least = paired.least_drop(before, after, alpha, binary=paired.is_binary(before, after))
-    change = f"{fmean(before):.2f} -> {fmean(after):.2f}"
-    text = f"{new['metric']['name']} {change}, on {len(both):,} samples"
-    return Difference(least > _SMOOTH * new["metric"]["smooth"], text)
+    metric = paired.Metric(**new["metric"])
+    change = " -> ".join(metric.spelled(fmean(side)) for side in (before, after))
+    text = f"{metric.title} {change}, on {len(both):,} samples"
+    return Difference(least > _SMOOTH * metric.smooth, text)

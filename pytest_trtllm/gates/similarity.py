@@ -110,13 +110,14 @@ class _Matches:
         notes = [f"{name} {match.note}" for name, match in pairs if match.note and not self.failed]
         data = {"ratios": [round(one, 4) for one in ratios], "compared": self.share}
         lowest = min(telling, default=None)
-        figures = Finding("", notes, measured=lowest, limit=self.threshold, data=data)
+        shown = "-" if lowest is None else f"similarity {lowest:.2f}", f"{self.threshold:.2f}"
+        figures = Finding("", notes, measured=lowest, limit=self.threshold, data=data, shown=shown)
         return [*apply(RULES, self), figures]
 
 
 def _dissimilar(run: _Matches) -> str | None:
-    under = f"{len(run.failed)} of {len(run.names)} texts are under {run.threshold:g}"
-    return under if run.failed else None
+    differ = f"{len(run.failed)} of {len(run.names)} texts differ from what is expected"
+    return f"{differ}: their similarity is under {run.threshold:g}" if run.failed else None
 
 
 def _little_compared(run: _Matches) -> str | None:
@@ -147,7 +148,7 @@ def _degenerate(samples: Sequence[Sample]) -> str | None:
 
 def _far(samples: Sequence[Sample]) -> str | None:
     mean = fmean(ratio(sample.actual, sample.expected) for sample in samples)
-    return f"the texts are only {mean:.2f} similar to the oracle's" if mean < FAR_TEXT else None
+    return f"the texts are only {mean:.2f} similar to the reference's" if mean < FAR_TEXT else None
 
 
 # To a run as a baseline, on its samples against the oracle's texts.

@@ -95,6 +95,14 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> list[
     return None
 
 
+def pytest_exception_interact(call: pytest.CallInfo[Any], report: Any) -> None:
+    """A mistake that we find while a test module is imported needs its line, not a traceback."""
+    if call.when == "collect" and call.excinfo and "trtllm" in call.excinfo.type.__module__:
+        from .collection import shorten_mistake
+
+        shorten_mistake(call.excinfo, report)
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if mark := metafunc.definition.get_closest_marker("trtllm_suite"):
         from .collection import cases_of

@@ -6,9 +6,10 @@ from typing import Any
 
 import pytest
 
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, TrtllmError
 from ..formats.config import Row
 from ..formats.text import naming
+from ..report.redaction import redacted
 from ..runner.cases import Case, told_apart
 from ..runner.jobs import start_order
 from ..store import durations
@@ -23,6 +24,13 @@ from .state import PLANNED, Planned, State, as_usage_error
 def cases_of(config: pytest.Config, mark: pytest.Mark) -> list[Case]:
     suite = suites.canonical(*mark.args)
     return [case for case in State.of(config).cases if case.suite == suite]
+
+
+def shorten_mistake(raised: pytest.ExceptionInfo[BaseException], report: Any) -> None:
+    lines = [entry for entry in raised.traceback if entry.name == "<module>"]
+    if isinstance(error := raised.value, TrtllmError) and lines:
+        where = f"{lines[-1].path}, line {lines[-1].lineno + 1}"
+        report.longrepr = redacted(f"{error.status.upper()}: {where}: {error}")
 
 
 @as_usage_error()

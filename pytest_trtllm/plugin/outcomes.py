@@ -13,7 +13,7 @@ from ..core.errors import Inconclusive, Regression, TrtllmError, Unavailable
 from ..core.verdict import Result
 from ..report import junit
 from ..report.escapes import for_log
-from ..report.results import plain
+from ..report.results import HARMLESS, plain
 from .state import PLANNED, Planned, State
 
 _SENT = pytest.StashKey[int]()
@@ -58,9 +58,7 @@ class Outcomes:
             self._rename(item, report, error)
         sent = item.stash.get(_SENT, 0)
         fresh = _results(planned, planned.results[sent:], report, error, call.when)
-        planned.results[sent:] = [
-            self.state.secrets.result(_titled(replace(r, test=item.nodeid), planned)) for r in fresh
-        ]
+        planned.results[sent:] = [self._placed(result, item, planned) for result in fresh]
         self._hide_secrets(report, error)
         item.stash[_SENT] = len(planned.results)
         if call.when == "teardown":
@@ -71,6 +69,14 @@ class Outcomes:
         if isinstance(error, TrtllmError) and report.failed and not isinstance(error, Regression):
             report.trtllm["error"] = error.status
         return report
+
+    def _placed(self, result: Result, item: pytest.Item, planned: Planned) -> Result:
+        result = replace(result, test=item.nodeid, case=planned.name)
+        if planned.case and planned.case.spec.label == result.configuration:
+            result = replace(result, configuration=planned.case.title)
+        if result.status not in HARMLESS:
+            result = replace(result, data={**result.data, "rerun": self.state.rerun(planned)})
+        return self.state.secrets.result(result)
 
     def _rename(self, item: pytest.Item, report: Any, error: TrtllmError) -> None:
         """Only a regression is a failure, and none of our errors needs a traceback."""
@@ -110,11 +116,6 @@ class Outcomes:
             message |= {"planned": self.state.planned, "notes": notes}
             self.introduced = True
         return plain(message)
-
-
-def _titled(result: Result, planned: Planned) -> Result:
-    own = planned.case and planned.case.spec.label == result.configuration and planned.case.title
-    return replace(result, case=planned.name, configuration=own or result.configuration)
 
 
 def _results(

@@ -29,6 +29,7 @@ class Reporter:
         self.selected = self.empty_shard = False
         self._only_looking = only_looking(state.config, state.config.option)
         self._next_save = 0.0
+        self._failures: list[Any] = []
 
     @classmethod
     def of(cls, config: pytest.Config) -> Reporter:
@@ -40,6 +41,7 @@ class Reporter:
     def add(self, report: Any) -> None:
         run, message = self.run, getattr(report, "trtllm", None)
         if message:
+            self._failures += [report] * report.failed
             self.selected |= message["accuracy"]
             self.empty_shard |= message["empty shard"]
             run.results += [Result(**result) for result in message["results"]]
@@ -88,6 +90,7 @@ class Reporter:
         finished = session.exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
         run.complete = finished and not session.shouldfail and not session.shouldstop
         self._note_own_checks()
+        self._shorten_repeats()
         session.exitstatus = run.end(session.exitstatus, must_compare=self._must_compare)
         try:
             self._save()
@@ -98,6 +101,13 @@ class Reporter:
             self._tell_junit()
         if run.complete and run.compared_something:
             durations.update(self.state.settings.cache, run.durations)
+
+    def _shorten_repeats(self) -> None:
+        """For the terminal, as JUnit has each in full by now. One mistake can fail every test."""
+        firsts: dict[str, Any] = {}
+        for report in (one for one in self._failures if isinstance(one.longrepr, str)):
+            if (first := firsts.setdefault(report.longrepr, report)) is not report:
+                report.longrepr = f"The same as {first.head_line}"
 
     def _tell_junit(self) -> None:
         """No test failed, as when all skipped or one caught a regression, so it would be green."""
@@ -118,7 +128,14 @@ class Reporter:
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._must_compare or any(r.gate or r.test == "report" for r in self.run.results):
-            terminalreporter.section("accuracy")
-            for line, colour in terminal.lines(self.run):
-                terminalreporter.line(line, **({colour: True} if colour else {}))
+        if not self._must_compare and not any(
+            r.gate or r.test == "report" for r in self.run.results
+        ):
+            return
+        in_full = self.state.config.getoption("tbstyle") not in ("no", "line")
+        terminalreporter.section("accuracy")
+        for line, colour in terminal.lines(self.run, {r.nodeid for r in self._failures if in_full}):
+            terminalreporter.line(line, **({colour: True} if colour else {}))
+        # pytest's short summary comes next, and would repeat each reason.
+        for report in (one for one in self._failures if isinstance(one.longrepr, str)):
+            report.longrepr = None

@@ -38,10 +38,9 @@ class RunningTest:
         self._planned.results.append(result)
         if verdict.status not in (REGRESSION, INCONCLUSIVE):
             return verdict
-        rerun = self._state.command("--trtllm-only", self._planned.name)
-        where = f"{result.model} {result.configuration}, {result.backend} on {result.device}"
         kind = Regression if verdict.status == REGRESSION else Inconclusive
-        raise kind(f"{verdict}\n  {where}\nTo run it again: {rerun}")
+        said = "\n  ".join((verdict.summary, *verdict.details))
+        raise kind(f"{said}\nTo run it again: {self._state.rerun(self._planned)}")
 
     def _case(self) -> Case:
         if self._planned.case is None:

@@ -201,6 +201,9 @@ class State:
     def program(self) -> list[str]:
         return ["pytest-trtllm", "run"] if self.config.getoption("trtllm_bundled") else ["pytest"]
 
+    def rerun(self, planned: Planned) -> str:
+        return self.command("--trtllm-only", planned.name)
+
     def command(self, *added: str) -> str:
         """This run's own command line, without secrets or what writes references, and with more."""
         dropped = ("--trtllm-bundled", "--trtllm-record", "--trtllm-accept")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _UNUSUAL = re.compile(r"[^\n -~]")
@@ -37,3 +38,7 @@ def first_line(text: str) -> str:
 
 def cut(text: str, most: int) -> str:
     return text[:most] + "..." * (len(text) > most)
+
+
+def some(names: Sequence[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from .escapes import some
 from .results import NOT_ASKED, Run
-
-_SHOWN = 10
 
 
 def merge(jobs: Mapping[str, Run], lost: Sequence[str] = ()) -> Run:
@@ -65,8 +64,3 @@ def _test_faults(jobs: Mapping[str, Run], planned: Sequence[str]) -> Iterator[st
             repeated.setdefault(" and ".join(found), []).append(name)
     for where, names in repeated.items():
         yield f"Duplicated: {where} each ran {some(names)}. Remove the results of earlier runs."
-
-
-def some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(names[:_SHOWN]) + more

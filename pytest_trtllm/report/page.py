@@ -31,7 +31,7 @@ def page(run: Run) -> str:
             "tone": run_status.tone(result.status),
             "model": cut(result.model or result.test, 200) or "-",
             "configuration": cut(result.configuration, 200) or "-",
-            "task": cut(result.task, 200),
+            "task": cut(run_status.task(result), 200),
             "options": _listed(result, "options", ": "),
             "versions": _listed(result, "versions", " "),
         }

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..core.verdict import PASSED, RECORDED, REGRESSION, Result
+from .escapes import cut
 from .results import HARMLESS, Run
 
 # Each kind of evidence below top-k: its label, and what it misses.
@@ -52,7 +53,7 @@ def _outcome(run: Run) -> tuple[str, str, str]:
     if run.troubled:
         others = sum(n for status, n in counts.items() if status not in (*HARMLESS, REGRESSION))
         why = f"{_checks(counts[REGRESSION])} found a regression." * bool(counts[REGRESSION])
-        why += f" {_checks(others)} broke or could not tell." * bool(others)
+        why += f" {_checks(others)} had an error or could not tell." * bool(others)
         return "bad", "FAILED", why.strip()
     if not run.compared_something:
         return "neutral", "NOT TESTED", "This run says nothing about accuracy."
@@ -116,10 +117,26 @@ def worst_first(results: Iterable[Result]) -> list[Result]:
     return sorted(in_order(results), key=lambda result: ranks.get(result.status, 1))
 
 
+def by_reason(results: Iterable[Result]) -> list[list[Result]]:
+    """So that what befell many tests is told once."""
+    found: dict[tuple[str, ...], list[Result]] = {}
+    for result in results:
+        found.setdefault((result.status, result.summary, *result.details), []).append(result)
+    return list(found.values())
+
+
 def figures(result: Result) -> list[str]:
-    """What was measured, and its limit."""
+    """What was measured, and its limit. Results of earlier releases have only the numbers."""
+    if isinstance(shown := result.data.get("shown"), list | tuple) and len(shown) == 2:
+        return [cut(str(words), 60) for words in shown]
     unit = "x" if result.gate == "drift" else ""
     return ["-" if n is None else f"{n:.2f}{unit}" for n in (result.measured, result.limit)]
+
+
+def task(result: Result) -> str:
+    """A test of the user's own goes by its name."""
+    own = result.case.partition("::")[2]
+    return f"{own} ({result.task})" if own and result.task else own or result.task
 
 
 def engine(result: Result) -> str:

@@ -9,32 +9,33 @@ from itertools import accumulate
 
 from ..core.verdict import Result
 from . import run_status
-from .escapes import cut, first_line, one_line
+from .escapes import cut, one_line, some
 from .results import HARMLESS, Run
 
 ICONS = {"good": "✅", "bad": "❌", "neutral": "⚪"}
 # A code span stops markup, links and mentions. These would end it or its table cell, or reach the
 # bots and templates that read a comment's source, so their full-width twins stand in.
 _TWINS = str.maketrans("`|@$<", "｀｜＠＄＜")
+_MOST_LINES = 24
 _HEADING = (
-    "| Verdict | Model | Configuration | Task | Measured | Limit |\n|---|---|---|---|--:|--:|"
+    "| Verdict | Model | Configuration | Task | Measured | Limit |\n|---|---|---|---|---|--:|"
 )
 
 
 def summary(run: Run) -> str:
     stands = run_status.standing(run)
     facts = [f"- {name}: {code(text, 400)}" for name, text in run_status.facts(run).items() if text]
-    shown = [result for result in run_status.worst_first(run.results) if result.status != "ran"]
-    reasons = [_reason(result) for result in shown if result.status not in HARMLESS]
+    shown = run_status.worst_first(run.results)
+    reasons = list(map(_reason, run_status.by_reason(r for r in shown if r.status not in HARMLESS)))
     notices = [f"- {code(text, 2_000)}" for text in run_status.notices(run)]
     # Together, the sections stay under the 65,536 characters that GitHub takes in a comment.
     return (
         f"## {ICONS[stands.tone]} Accuracy: {stands.headline}\n\n{stands.explanation}\n"
-        + section("", facts, 4_000)
-        + section("### What went wrong\n\n", reasons, 16_000)
-        + section("### Notices\n\n", notices, 14_000)
+        + section("### What went wrong\n\n", reasons, 22_000)
+        + section("### Notices\n\n", notices, 10_000)
         + section("### Notes\n\n", [f"- {code(note, 600)}" for note in run.notes], 6_000)
-        + section(f"### Checks\n\n{_HEADING}\n", list(map(_row, shown)), 22_000)
+        + section(f"### Checks\n\n{_HEADING}\n", list(map(_row, shown)), 20_000)
+        + section("", facts, 4_000)
     )
 
 
@@ -56,12 +57,21 @@ def _verdict(result: Result) -> str:
     return words if re.fullmatch("[a-z][a-z ]{0,30}", result.status) else code(words)
 
 
-def _reason(result: Result) -> str:
-    why = code(first_line(result.summary), 300)
-    return f"- {_verdict(result)} in {code(result.case or result.test)}: {why}"
+def _reason(alike: Sequence[Result]) -> str:
+    """In an indented block, which no text can end."""
+    result = alike[0]
+    lines = [*result.summary.splitlines(), *result.details]
+    if lines[_MOST_LINES:]:
+        # What changed and the next step come last.
+        lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
+    rerun = [f"To run it again: {command}"] if (command := result.data.get("rerun")) else []
+    block = [*(cut(line, 300) for line in lines), *(cut(line, 2_000) for line in rerun)]
+    text = "".join(f"    {one_line(line).translate(_TWINS)}\n" for line in block)
+    names = code(some([one.case or one.test for one in alike], 3), 400)
+    return f"**{_verdict(result)}** in {names}\n\n{text}"
 
 
 def _row(result: Result) -> str:
     verdict = f"{ICONS[run_status.tone(result.status)]} {_verdict(result)}"
-    names = map(code, (result.model or result.test, result.configuration, result.task))
+    names = map(code, (result.model or result.test, result.configuration, run_status.task(result)))
     return f"| {' | '.join((verdict, *names, *run_status.figures(result)))} |"

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ..core.verdict import PASSED, RECORDED, Result
 from . import run_status
-from .escapes import first_line, one_line
+from .escapes import first_line, one_line, some
 from .results import Run
 
 _HEADINGS = ("verdict", "model", "configuration", "task", "measured", "limit", "tokens", "seconds")
-_ALIGNMENTS = "<<<<>>>>"
 _COLOURS = {"good": "green", "bad": "red", "neutral": "yellow"}
 
 
-def lines(run: Run) -> Iterator[tuple[str, str | None]]:
-    """Each line with its colour."""
-    shown = [result for result in run_status.in_order(run.results) if result.status != "ran"]
+def lines(run: Run, told: Collection[str] = ()) -> Iterator[tuple[str, str | None]]:
+    """Each line with its colour. pytest has already `told` why some tests failed."""
+    shown = run_status.in_order(run.results)
     if shown:
-        heading, *rows = _table([_HEADINGS, *map(_cells, shown)])
+        heading, *rows = table([_HEADINGS, *map(_cells, shown)], "<<<<<>>>")
         yield heading, None
         yield from zip(rows, (_COLOURS[run_status.tone(r.status)] for r in shown), strict=True)
-    for r in shown:
-        if r.status not in (PASSED, RECORDED):
-            yield one_line(f"{r.status}: {r.case or r.test}: {first_line(r.summary)}"), None
+    untold = (r for r in shown if r.status not in (PASSED, RECORDED, "ran") and r.test not in told)
+    for alike in run_status.by_reason(untold):
+        names = some([result.case or result.test for result in alike], 3)
+        yield one_line(f"{alike[0].status}: {names}: {first_line(alike[0].summary)}"), None
     for note in (*run_status.notices(run), *run.notes):
         yield one_line(note), "yellow"
     stands = run_status.standing(run)
@@ -36,12 +36,12 @@ def _cells(result: Result) -> Sequence[str]:
         run_status.verdict(result),
         result.model or result.test,
         result.configuration,
-        result.task,
+        run_status.task(result),
     )
     cost = (str(result.tokens), f"{result.seconds:.1f}") if result.gate else ("-", "-")
     return (*(one_line(name) or "-" for name in names), *run_status.figures(result), *cost)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map("{:{}{}}".format, row, _ALIGNMENTS, widths)) for row in rows]
+    return ["  ".join(map("{:{}{}}".format, row, alignments, widths)).rstrip() for row in rows]

@@ -10,6 +10,7 @@ from ..core.errors import ConfigError, Inconclusive, MissingReference, StaleRefe
 from ..core.frozen import digest, thaw
 from ..core.verdict import (
     ACCEPTED,
+    ADVICE,
     HARD_FAILURE,
     INCONCLUSIVE,
     NOTICE,
@@ -39,11 +40,13 @@ from .session import Session, required_lengths
 FALSE_ALARMS_PER_RUN = 0.01
 _NO_REFERENCE = Reference((), {}, {})
 _RESUMED = "{:,} outputs are those of an interrupted run of today, with the same versions"
+_BISECT = "undo what changed, or find the option at fault with: pytest-trtllm bisect"
+_IF_INTENDED = ". If it is intended, pass --trtllm-accept and --trtllm-accept-reason"
 _EXPORT = Export()
 _WORST = (REGRESSION, INCONCLUSIVE, RECORDED, PASSED)
 _UNSIGNED = Finding(
-    "the reference has no signatures, which show smaller faults; --trtllm-record adds them and "
-    "keeps its baselines",
+    "the reference lacks the signatures by which small faults are seen and named; --trtllm-record "
+    "adds them and keeps its baselines",
     kind=NOTICE,
 )
 
@@ -86,11 +89,13 @@ class Checker:
             findings = self._with_original(llm, task, keys[0], [*findings, _own(reference)])
         elif keys[1:]:
             advice = (
-                f"this export has no oracle of its own yet; to record it: {self.record_command}"
+                f"this export has no reference of its own yet; to record it: {self.record_command}"
             )
             findings = [replace(f, summary=advice) if f.rule == "no-floor" else f for f in findings]
         if (oracle := reference.provenance.get("oracle", "transformers")) != "transformers":
-            findings.append(note(f"the oracle is {oracle}, not float32 transformers"))
+            findings.append(
+                note(f"the reference was recorded from {oracle}, not float32 transformers")
+            )
         if signatures.lacking(task, reference, llm.deployment.shape):
             findings.append(_UNSIGNED)
         recorded = self.session.recorded.get(key.stem) if key else None
@@ -116,7 +121,7 @@ class Checker:
         need = replace(need, dtypes=[dtype]) if dtype else need
         if not need.is_met(found) and self.session.settings.record:
             if key.is_dequantised and not found:
-                self._refuse_damage(llm, "Its own oracle was not recorded")
+                self._refuse_damage(llm, "Its own reference was not recorded")
             self.session.record(need)
             found = references.find(key)
         if not found:
@@ -124,7 +129,8 @@ class Checker:
             raise type(absence)(f"{absence}\nTo record it: {self.record_command}")
         if floors.lacking(found, [dtype]):
             raise MissingReference(
-                f"the reference of {key.model} for {key.task} has no floor for {dtype} yet\n"
+                f"the reference of {key.model} for {key.task} has no floor for {dtype} yet: "
+                "how far a healthy run drifts\n"
                 f"To add it, which keeps its baselines: {self.record_command}"
             )
         return found
@@ -212,10 +218,12 @@ class Checker:
         then = (baseline or run.inputs.reference).provenance
         if not fails(run.findings) or not then:
             return [*run.findings]
+        curable = "" if of_kind(run.findings, HARD_FAILURE) else _IF_INTENDED
         now = self.session.provenance(llm.info, llm.spec) | (
             self._checkpoint(llm) if baseline else {}
         )
-        return [*run.findings, note(*since("baseline" if baseline else "reference", then, now))]
+        changed = note(*since("baseline" if baseline else "reference", then, now))
+        return [*run.findings, changed, Finding(_BISECT + curable, kind=ADVICE)]
 
     def _checkpoint(self, llm: PooledLLM) -> dict[str, str]:
         """A baseline goes by its checkpoint's name, under which the files may be replaced."""
@@ -246,7 +254,7 @@ class Checker:
 
 def _own(reference: Reference) -> Finding:
     simulated = ", and the floor simulates its activations and KV cache"
-    own = "the oracle is the export's own dequantised weights"
+    own = "the reference is of the export's own dequantised weights"
     return note(own + simulated * reference.facts["simulated"])
 
 

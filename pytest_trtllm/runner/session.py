@@ -102,7 +102,8 @@ class Session:
             if key and deployment.has_own_oracle and not bound.against_original:
                 export = prints.model(Path(deployment.weights_dir)) | {"tokenizer": ""}
                 keys.append(key.dequantised(digest([export, deployment.cache])))
-            if task.earlier and not any(map(self._peek, keys)):
+            kept = task.earlier and not (task.earlier.outdated and self.settings.record)
+            if kept and task.earlier and not any(map(self._peek, keys)):
                 earlier = self._fitted(deployment, task.earlier)
                 bound, keys = earlier if any(map(self._peek, earlier[1])) else (bound, keys)
             self._bound[task, deployment.spec.key] = bound, keys

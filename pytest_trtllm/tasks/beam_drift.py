@@ -6,7 +6,6 @@ of a wider search too. A healthy engine's beams are nearly always among them.
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -52,15 +51,13 @@ class BeamDrift(Task):
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return replace(spec, max_beam_width=self.width)
 
-    def bind(self, context: Context) -> BeamDrift:
-        bound = copy.copy(self)
+    def prepare(self, context: Context) -> None:
         # Engines differ on whether a total counts the end token, so none ends a beam here.
         sampling = SamplingConfig(beam_width=self.width, ignore_eos=True)
-        bound.requests = [
+        self.requests = [
             replace(item.request, sampling=replace(sampling, max_new_tokens=length))
             for item, length in zip(self.articles.bind(context).items, cycle(LENGTHS))
         ]
-        return bound
 
     def identity(self) -> Mapping[str, Any]:
         return oracle_paths.identity_of(self.requests)
@@ -110,7 +107,8 @@ class BeamDrift(Task):
                 name = request_name(index, request.prompt)
                 return [Finding(f"{name}: {fault}", kind=HARD_FAILURE, rule="malformed")]
         precision, searches = measured.info.precision, self._searches(measured, inputs)
-        findings = beams_gate.judge(searches, precision.lowest, inputs.alpha, measured.shape.is_moe)
+        how = inputs.alpha, measured.shape.is_moe, "baseline" if inputs.baseline else "floor"
+        findings = beams_gate.judge(searches, precision.lowest, *how)
         if inputs.baseline or (_has_floor(measured, inputs) and not precision.quantized):
             return findings
         unsettled = [finding for finding in findings if finding.rule == "unsettled"]
@@ -155,8 +153,8 @@ class BeamDrift(Task):
         unscored = 2 * (floor["error"] + beams_gate.EPSILON)
         odd = max(output.beams, key=lambda beam: errors.get(beam, unscored))
         example = (
-            f"the beam {odd.text!r} (engine {_spelled(odd.cumulative_logprob)}, oracle "
-            f"{_spelled(totals.get(tuple(odd.token_ids)))}); the oracle's best is "
+            f"the beam {odd.text!r} (logprob is {_spelled(odd.cumulative_logprob)}, should be "
+            f"{_spelled(totals.get(tuple(odd.token_ids)))}); the best should be "
             f"{best!r} ({row['totals'][0]:.3f})"
         )
         error = fmean(errors.values()) if errors else None

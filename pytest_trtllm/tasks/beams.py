@@ -11,13 +11,11 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.llm import EngineInfo
 from ..core.spec import LLMSpec
-from ..store.datasets import checked_rows
-from . import prompted
+from ..gates.paired import Budget
 from .beam_drift import BeamDrift, without_beams
 from .drift.prompts import Drift
-from .scored import Budget
-from .summarization import COLUMNS, Summarization
-from .task import DATA, JudgeInputs, Task
+from .summarization import FIRST_ARTICLES, Summarization, articles
+from .task import JudgeInputs, Task
 
 
 class BeamSummarization(Summarization):
@@ -55,17 +53,18 @@ def from_config(
         check.whole("a beam width", width, 1)
     check.whole("samples", samples, 2, optional=True)
     check.whole("searches", searches, 2, optional=True)
-    path = DATA / "summaries.jsonl" if file is None else prompted.anchored(base, "file", file)
-    rows = checked_rows(path, COLUMNS)
+    rows, own = articles(base, file)
     if len(rows) < (samples or 0):
-        raise ConfigError(f"{path} has {len(rows)} articles; lower samples ({samples})")
-    rows, own = rows[:samples], "" if file is None else f"-{path.stem}"
+        raise ConfigError(f"there are {len(rows)} articles; lower samples ({samples})")
+    rows, ours = rows[:samples], not own and not samples
     if len(rows) < (searches or 0):
         raise ConfigError(f"{len(rows)} articles are taken; lower searches ({searches})")
     settings: dict[str, Any]
     settings = {"template": template, "max_new_tokens": max_new_tokens, "budget": budget}
     greedy = Summarization(rows, name=f"summarization{own}", **settings)
-    searched = Summarization(rows[:searches], template=template)
+    searched = Summarization(
+        rows[: searches or (FIRST_ARTICLES if ours else None)], template=template
+    )
     tasks: list[Task] = []
     for width in dict.fromkeys(widths):
         if width == 1:
@@ -77,4 +76,4 @@ def from_config(
             BeamDrift(searched, width, f"{name}-drift"),
             BeamSummarization(rows, width, length_penalty, name=f"{name}-rouge", **settings),
         ]
-    return tasks
+    return [t.with_earlier() if ours and isinstance(t, Summarization) else t for t in tasks]

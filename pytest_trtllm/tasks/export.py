@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,11 @@ from ..core.spec import LLMSpec
 from ..core.verdict import Finding
 from ..formats.text import read_text
 from ..gates import export
+from ..gates.paired import Budget, Metric, check_budget
 from ..gates.rules import apply
 from ..store.datasets import checked_rows
 from . import prompted
 from .benchmarks.perplexity import passages_of
-from .scored import Budget, check_budget, points
 from .task import DATA, Context, JudgeInputs, Task
 
 _KEPT = (
@@ -48,15 +47,13 @@ class Export(Task):
         kept = {name: getattr(spec, name) for name in _KEPT}
         return LLMSpec(spec.model, backend=EMBEDDED_BACKEND, **kept)
 
-    def bind(self, context: Context) -> Export:
-        bound = copy.copy(self)
+    def prepare(self, context: Context) -> None:
         if self.file:
             name, text = self.file.name, read_text(self.file)
         else:
             rows = checked_rows(DATA / "summaries.jsonl", ["article"])
             name, text = "the bundled text", "\n\n".join(row["article"] for row in rows)
-        bound.passages = [one for _, one in passages_of(name, text, self.samples, self.tokens)]
-        return bound
+        self.passages = [one for _, one in passages_of(name, text, self.samples, self.tokens)]
 
     def measure(self, llm: Any, inputs: JudgeInputs, repeat: str) -> Any:
         """The models only run where the tensors cannot settle it."""
@@ -84,8 +81,8 @@ class ExportCost(Export):
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         cost, budget = measured.first, self.budget
-        limit = None if budget is None else 100 * points(budget, cost.before) / cost.before
-        return export.judge_cost(cost, limit)
+        rise = None if budget is None else Metric("perplexity").allowed(budget, cost.before)
+        return export.judge_cost(cost, rise and 100 * rise / cost.before)
 
 
 def from_config(
@@ -97,7 +94,7 @@ def from_config(
     budget: Budget = None,
 ) -> list[Task]:
     check_budget("budget", budget)
-    text = None if file is None else prompted.anchored(base, "file", file), samples
+    text = prompted.own_file(base, file), samples
     cost = ExportCost(*text, max_prompt_tokens)
     cost.budget = budget
     return [Export(*text, max_prompt_tokens), cost]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
@@ -32,11 +30,10 @@ class Prompted(Task):
         paths = sorted({row.lora_request.path for row in self.rows if row.lora_request})
         return with_room(spec, room_for([Given.at(Path(p)) for p in paths])) if paths else spec
 
-    def bind(self, context: Context) -> Any:
-        bound, adapters = copy.copy(self), [request.adapter for request in self.requests]
+    def prepare(self, context: Context) -> None:
+        adapters = [request.adapter for request in self.requests]
         prints = {a: context.fingerprints.adapter(Path(a.path)) for a in set(adapters) if a}
-        bound.contents = [prints[one] if one else None for one in adapters] if prints else ()
-        return bound
+        self.contents = [prints[one] if one else None for one in adapters] if prints else ()
 
 
 def prompt_rows(prompts: Sequence[Prompt | PromptRow]) -> list[PromptRow]:
@@ -71,6 +68,10 @@ def chosen(base: Path, prompts: str | None, samples: Samples, bundled: str) -> P
     if prompts is None and samples is not None:
         raise ConfigError("samples is for a file of your own; give prompts too, or leave it out")
     return DATA / bundled if prompts is None else anchored(base, "prompts", prompts)
+
+
+def own_file(base: Path, file: str | None) -> Path | None:
+    return None if file is None else anchored(base, "file", file)
 
 
 def anchored(base: Path, name: str, value: object) -> Path:

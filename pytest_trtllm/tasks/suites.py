@@ -23,7 +23,7 @@ _OURS = {
     "drift": "drift.prompts:from_config",
     "similarity": "similarity:from_config",
     "summarization": "summarization:from_config",
-    "cnn_dailymail": "summarization:cnn_dailymail",
+    "cnn_dailymail": "summarization:CnnDailyMail",
     "long": "drift.long:from_config",
     "ragged": "drift.ragged:Ragged",
     "reuse": "drift.reuse:Reuse",
@@ -37,11 +37,12 @@ _OURS = {
     "export": "export:from_config",
     "mmlu": "benchmarks.mmlu:Mmlu",
     "gsm8k": "benchmarks.gsm8k:Gsm8k",
-    "passkey": "benchmarks.passkey:from_config",
+    "passkey": "benchmarks.passkey:Passkey",
     "json_schema": "benchmarks.json_schema:JsonSchema",
-    "perplexity": "benchmarks.perplexity:from_config",
+    "perplexity": "benchmarks.perplexity:Perplexity",
     "custom": "benchmarks.custom:from_config",
-    "aggregate": "benchmarks.aggregate:from_config",
+    "lm_eval": "benchmarks.harness:from_config",
+    "aggregate": "benchmarks.aggregate:Aggregate",
 }
 INSTALLED = {entry.name: entry.value for entry in entry_points(group="pytest_trtllm.suites")}
 SUITES = INSTALLED | {name: f"{__package__}.{target}" for name, target in _OURS.items()}

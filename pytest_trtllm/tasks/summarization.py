@@ -11,10 +11,10 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.generation import GenerationOutput, Request
 from ..core.sampling import SamplingConfig
-from ..gates.paired import Metric
+from ..gates.paired import Budget, Metric
 from ..store.datasets import checked_rows, shuffled
 from . import prompted, rouge
-from .scored import Budget, Item, ScoredTask
+from .scored import Item, ScoredTask
 from .task import DATA, Context
 
 COLUMNS = ("article", "highlights")
@@ -24,6 +24,8 @@ _SPLITS = {
     "a4942dd663020ca54575471657a0af38d82897d6": "validation",
 }
 _TEST_ARTICLES = 11490
+# The first release had only these of the bundled articles, too few to see a gross loss.
+FIRST_ARTICLES = 24
 
 
 class Summarization(ScoredTask):
@@ -64,22 +66,25 @@ class Summarization(ScoredTask):
         name = f"summarization-{Path(path).stem}"
         return Summarization(checked_rows(Path(path), COLUMNS), **{"name": name, **settings})
 
+    def with_earlier(self) -> Summarization:
+        self.earlier = earlier = copy.copy(self)
+        earlier.rows, earlier.outdated = self.rows[:FIRST_ARTICLES], True
+        earlier.notices = [f"--trtllm-record moves it from {FIRST_ARTICLES} articles to all"]
+        return self
+
     def load(self, context: Context) -> Sequence[Mapping[str, Any]]:
         return self.rows
 
-    def bind(self, context: Context) -> Summarization:
-        bound = copy.copy(self)
-        bound.progress = context.progress
+    def prepare(self, context: Context) -> None:
         shape = context.deployment.shape
         usual = "summarize: {article}" if "t5" in shape.model_type else "{article}"
         template = self.template or (usual if shape.encoder_decoder else "{article} TL;DR:")
-        bound.items = [
+        self.items = [
             Item(str(row.get("id", index)), self._request(template, row), row["highlights"])
-            for index, row in enumerate(bound.load(context))
+            for index, row in enumerate(self.load(context))
         ]
-        if not bound.items:
+        if not self.items:
             raise ConfigError(f"{self.name} has no articles; give at least one")
-        return bound
 
     def _request(self, template: str, row: Mapping[str, Any]) -> Request:
         prompt = template.replace("{article}", row["article"]).strip().replace(" n't", "n't")
@@ -90,8 +95,16 @@ class Summarization(ScoredTask):
 
 
 class CnnDailyMail(Summarization):
-    def __init__(self, samples: int, **settings: Any) -> None:
-        super().__init__(name="cnn_dailymail", **settings)
+    def __init__(
+        self,
+        samples: int = 512,
+        template: str | None = None,
+        max_prompt_tokens: int = 924,
+        max_new_tokens: int = 100,
+        budget: Budget = None,
+    ) -> None:
+        lengths: Any = {"max_prompt_tokens": max_prompt_tokens, "max_new_tokens": max_new_tokens}
+        super().__init__(template=template, budget=budget, name="cnn_dailymail", **lengths)
         check.whole("samples", samples, 1)
         self.samples = samples
 
@@ -111,6 +124,14 @@ class CnnDailyMail(Summarization):
         return [rows[index] for index in shuffled(len(rows))[: self.samples]]
 
 
+def articles(base: Path, file: str | None) -> tuple[list[dict[str, Any]], str]:
+    """The rows of the setting `file`, or ours; and what that adds to a task's name."""
+    if path := prompted.own_file(base, file):
+        return checked_rows(path, COLUMNS), f"-{path.stem}"
+    names = ("summaries.jsonl", "more-summaries.jsonl")
+    return [row for name in names for row in checked_rows(DATA / name, COLUMNS)], ""
+
+
 def from_config(
     base: Path,
     *,
@@ -120,29 +141,9 @@ def from_config(
     max_new_tokens: int = 40,
     budget: Budget = None,
 ) -> Summarization:
-    path = DATA / "summaries.jsonl" if file is None else prompted.anchored(base, "file", file)
-    return Summarization.from_file(
-        path,
-        template=template,
-        max_prompt_tokens=max_prompt_tokens,
-        max_new_tokens=max_new_tokens,
-        budget=budget,
-        **({"name": "summarization"} if file is None else {}),
+    rows, own = articles(base, file)
+    lengths = {"max_prompt_tokens": max_prompt_tokens, "max_new_tokens": max_new_tokens}
+    task = Summarization(
+        rows, template=template, budget=budget, name=f"summarization{own}", **lengths
     )
-
-
-def cnn_dailymail(
-    *,
-    samples: int = 512,
-    template: str | None = None,
-    max_prompt_tokens: int = 924,
-    max_new_tokens: int = 100,
-    budget: Budget = None,
-) -> Summarization:
-    return CnnDailyMail(
-        samples,
-        template=template,
-        max_prompt_tokens=max_prompt_tokens,
-        max_new_tokens=max_new_tokens,
-        budget=budget,
-    )
+    return task if own else task.with_earlier()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 from ..core.deployment import Deployment
 from ..core.generation import Prompt, Request, is_token_ids
@@ -21,6 +22,7 @@ from ..store.references import Reference
 
 DATA = Path(__file__).parent / "data"
 Rows = Sequence[Mapping[str, Any]]
+_Self = TypeVar("_Self", bound="Task")
 
 
 @dataclass(frozen=True)
@@ -80,14 +82,23 @@ class Task(ABC):
     resumes = False
     # What the same settings meant in an earlier release. It runs where only it has a reference.
     earlier: Task | None = None
+    # Whether recording leaves this one for the task that replaced it.
+    outdated = False
+    progress: TextIO | None = None
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         """The spec that this task needs, where the user's own will not do. Asked at collection."""
         return spec
 
-    def bind(self, context: Context) -> Task:
-        """The task with its data loaded and fitted to the model. It may be shared, so copy."""
-        return self
+    def bind(self: _Self, context: Context) -> _Self:
+        """A prepared copy, as a task may be shared."""
+        bound = copy.copy(self)
+        bound.progress = context.progress
+        bound.prepare(context)
+        return bound
+
+    def prepare(self, context: Context) -> None:  # noqa: B027
+        """Loads its data, and fits it to the model."""
 
     def identity(self) -> Mapping[str, Any] | None:
         """The inputs that make a reference stale, by name. None if it needs no reference."""

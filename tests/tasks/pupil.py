@@ -13,7 +13,7 @@ from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.store.datasets import Datasets
 from pytest_trtllm.tasks import suites
 
-ITEMS = 32
+ITEMS = 48
 SETTINGS = {
     "mmlu": {"samples": ITEMS, "shots": 0},
     "gsm8k": {"samples": ITEMS, "shots": 0, "max_new_tokens": 8},

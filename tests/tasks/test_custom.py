@@ -11,6 +11,7 @@ from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.benchmarks.custom import Benchmark
 from pytest_trtllm.tasks.benchmarks.scorers import built_in
+from pytest_trtllm.tasks.scored import judge_looks
 from tests.support.bench import Bench
 
 from .pupil import SCORER, SUMS, write_lines
@@ -159,3 +160,51 @@ def test_a_rows_system_text_is_sent_and_other_request_keys_are_named():
     turns = [(turn["role"], turn["content"]) for turn in task.items[0].request.prompt]
     assert turns == [("system", "Be brief."), ("user", "Capital?")]
     assert [notice.rpartition(": ")[2] for notice in task.notices] == ["temperature"]
+
+
+def hashes(text, row):
+    return text.startswith("####")
+
+
+def share_right(texts, rows):
+    """Like BLEU, a ratio of two sums over the corpus."""
+    right = [
+        t for t, row in zip(texts, rows, strict=True) if t.split()[-1:] == [str(row["answer"])]
+    ]
+    return sum(map(len, right)) / max(sum(map(len, texts)), 1)
+
+
+def test_any_of_several_metrics_can_fail_and_is_judged_again(pupil):
+    bench = bench_of(pupil, scorer=["number", hashes])
+    passed = bench.verdict()
+    assert (passed.status, passed.details[0]) == ("passed", "hashes 100.0%")
+    verdict = bench.judge(Watched(bench.engine(), lambda beam: replace(beam, text=beam.text[4:])))
+    assert verdict.status == "regression"
+    assert verdict.summary.startswith("hashes 100.0% -> 0.0% on 48 samples")
+    assert [one.kind for one in judge_looks(verdict.data, 1)][-1] == "regression"
+
+
+@pytest.mark.parametrize("rows", [SUMS, SUMS * 4], ids=["each sample", "parts of three"])
+def test_a_corpus_scorer_gives_its_own_figure_and_a_broken_model_fails_it(pupil, rows):
+    bench = bench_of(pupil, rows, None, corpus_scorer=share_right)
+    assert bench.verdict().status == "passed"
+    verdict = bench.verdict("lost-head")
+    texts = [
+        o.text for o in bench.engine("lost-head").generate([i.request for i in bench.task.items])
+    ]
+    assert (verdict.status, len(verdict.data["after"])) == ("regression", min(len(rows), 64))
+    assert verdict.data["means"]["corpus score"] == pytest.approx(
+        100 * share_right(texts, rows), abs=1e-3
+    )
+
+
+def test_a_config_names_its_metrics(pupil, tmp_path):
+    write_lines(tmp_path / "pears.jsonl", SUMS)
+    (tmp_path / "marks.py").write_text(f"{SCORER}def whole(texts, rows):\n    return 0.5\n")
+    settings = {"scorer": {"right": "marks:doubled"}, "corpus_scorer": ["marks:whole"]}
+    tasks = suites.tasks(
+        "custom", {"file": "pears.jsonl", "max_new_tokens": 4, **settings}, tmp_path
+    )
+    assert Bench(pupil, *tasks).verdict().data["means"] == {"right": 100, "whole": 50}
+    with pytest.raises(ConfigError, match="two scorers have one name"):
+        Benchmark(SUMS, [lambda text, row: 1, lambda text, row: 0])

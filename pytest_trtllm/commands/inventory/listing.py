@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from ...core.errors import ConfigError
 from ...report.redaction import redacted
 from ...report.sizes import size_text
+from ...report.terminal import table
 from ...store.bundled import bundled
 from ...store.references import Stored, files_in, read
 from .demand import Stock, Wanted, left_out
@@ -46,7 +47,7 @@ def _folder(folder: Path, wanted: Wanted, certain: bool) -> list[str]:
     baselines = sum(bool(stored.baseline) for stored in found)
     size = size_text(sum(stored.path.stat().st_size for stored in found))
     total = f"references: {len(found) - baselines}, baselines: {baselines}; {size} in {folder}"
-    return [*_table([_HEADER, *rows] if rows else []), *damaged, total]
+    return [*table([_HEADER, *rows] if rows else [], "<<<<<<"), *damaged, total]
 
 
 def _row(stored: Stored, used: str, checksum: str | None) -> list[str]:
@@ -61,8 +62,3 @@ def _row(stored: Stored, used: str, checksum: str | None) -> list[str]:
     size = size_text(stored.path.stat().st_size)
     cells = (stored.key.model, task, size, made.get("date", "?"), used, what)
     return [redacted(" ".join(str(cell).split())) for cell in cells]
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

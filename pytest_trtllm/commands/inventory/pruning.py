@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...core.errors import ConfigError
 from ...core.verdict import PASSED
-from ...report.merging import some
+from ...report.escapes import some
 from ...report.results import Run
 from ...report.sizes import size_text
 from ...store.bundled import bundled

@@ -107,6 +107,7 @@ class Comparison:
             (_PROBED_MARGINS if self.direction else MARGINS)[self.precision.lowest],
             self.floor,
             quarter,
+            yardstick="baseline" if self.has_baseline else "floor",
         )
 
     def _log_ratio(self, steps: Sequence[Step]) -> float:

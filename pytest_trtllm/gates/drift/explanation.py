@@ -13,17 +13,18 @@ from .comparison import Comparison
 from .steps import PHASES, Step, mean
 
 _TEXTS_OF_A_FAILURE = 4
+_COMPARED = {"top-k": "the top 5 logprobs", "chosen": "one logprob", "tokens": "token ids"}
 
 
 def at_step(run: Comparison, index: int, step: Step, summary: str = "", **data: str) -> Finding:
     def described(token: int) -> str:
-        sides = (("oracle", step.expected), ("engine", step.actual))
+        sides = (("is", step.actual), ("should be", step.expected))
         chances = [
             f"{side} {'' if token in known else '<= '}{chance(known, token):.3f}"
             for side, known in sides
             if known
         ]
-        return f"{run.texts.get(token, token)!r} ({', '.join(chances)})"
+        return f"{run.texts.get(token, token)!r} (probability {', '.join(chances)})"
 
     where = f"at {run.requests[index].name}, position {step.position}, {step.phase}:"
     tokens = f"expected {described(step.wanted)}, got {described(step.token)}"
@@ -54,7 +55,7 @@ def blame(run: Comparison) -> Finding:
     """The worst step of the worst request, in the phases that are above the margin."""
     phases = run.ratios.phases_over_margin() or PHASES
     places = ((index, worst_step(run, index, phases)) for index in run.how_far)
-    count = f"{len(run.outliers)} of {len(run.counted)} requests are outliers" * bool(run.outliers)
+    count = f"{len(run.outliers)} of {len(run.counted)} requests stand out" * bool(run.outliers)
     return next(at_step(run, index, step, count) for index, step in places if step)
 
 
@@ -80,11 +81,11 @@ def figures(run: Comparison, failed: bool, by_size: bool) -> Finding:
         far = [run.counted[index] for index in run.outliers]
         data["pattern"] = patterns.pattern(requests, far, ratios.margin)
     summary = (
-        f"{', '.join(f'{phase} {ratio:.2f}x' for phase, ratio in phases.items())}; drift "
-        f"{run.drift:.2g} over {len(run.steps)} steps of {len(requests)} requests, on "
-        f"{run.evidence_level} evidence"
+        f"{', '.join(f'{phase} {ratio:.2f}x' for phase, ratio in phases.items())}; mean drift "
+        f"{run.drift:.2g}, {ratios.yardstick} {run.floor:.2g}, over {len(run.steps)} tokens of "
+        f"{len(requests)} requests, by {_COMPARED[run.evidence_level]}"
     )
-    return Finding(summary, measured=ratios.typical, limit=ratios.limit, data=data)
+    return Finding(summary, data=data, **ratios.shown("drift", ratios.typical, ratios.limit))
 
 
 def _spelled(run: Comparison, step: Step) -> list[object]:

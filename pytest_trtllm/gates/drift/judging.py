@@ -29,7 +29,9 @@ def judge(
         return findings
     outlier = deciding(findings).summary
     if lacking := [i for i in run.outliers if not _healthy_again(run, repeated, i)]:
-        summary = f"{outlier}, and a repeat did not show {run.requests[lacking[0]].name} healthy"
+        summary = (
+            f"{outlier}, and a second try did not show {run.requests[lacking[0]].name} healthy"
+        )
         return [Finding(summary, kind=INCONCLUSIVE, rule="unrepeated"), *later]
     return [*later, note(f"Not so when tried again: {outlier}")]
 
@@ -47,6 +49,7 @@ def _explained(run: Comparison, rules: Sequence[Rule[Comparison]]) -> list[Findi
         *([] if placed else [explanation.blame(run)]),
         explanation.figures(run, failed, by_size),
         naming.figures(run, failed),
+        *naming.advice(run, failed),
     ]
 
 
@@ -74,7 +77,6 @@ def judge_again(data: Mapping[str, Any], limits: Mapping[str, Any]) -> list[Find
         margin, outlier = limits.get("margin", ratios.margin), limits.get("far_out", ratios.outlier)
         ratios = replace(ratios, margin=margin, outlier=outlier)
         rules: list[Rule[Any]] = [rule for rule in RULES if rule.name in LIMITED]
-        shared: dict[str, Any] = {"measured": ratios.typical, "limit": ratios.limit}
-        shared["part"] = name if len(stages) > 1 else ""
-        findings += [replace(one, **shared) for one in apply(rules, Stored(ratios))]
+        part = name if len(stages) > 1 else ""
+        findings += [replace(one, part=part) for one in apply(rules, Stored(ratios))]
     return findings

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ...core.probes import PROBES
-from ...core.verdict import Finding
+from ...core.verdict import ADVICE, Finding
 from ..rules import note
 from .comparison import Comparison
 from .direction import packed
 
-LOCATE = "no probe explains it; `pytest-trtllm locate` looks for the layer"
+_LOCATE = "no known fault fits, so look for the layer with: pytest-trtllm locate"
 
 
 def limits(run: Comparison) -> dict[str, float]:
@@ -25,10 +25,11 @@ def _over(run: Comparison) -> dict[str, float]:
 
 
 def _finding(run: Comparison, summary: str, times: float, **data: str) -> Finding:
-    """Where the size of the drift is within its limit, the table shows this test's figures."""
+    """Where the size of the drift is within its limit, the table shows what failed instead."""
     if run.ratios.typical > run.ratios.limit:
         return Finding(summary, data=data)
-    return Finding(summary, measured=times, limit=1.0, data=data)
+    seen = f"fault: {data['fault']}" if data else "one-sided drift"
+    return Finding(summary, measured=times, limit=1.0, data=data, shown=(seen, "-"))
 
 
 def named(run: Comparison) -> Finding | None:
@@ -46,8 +47,12 @@ def named(run: Comparison) -> Finding | None:
 def unnamed(run: Comparison) -> Finding | None:
     if not (over := _over(run)) or named(run):
         return None
-    summary = "the logprobs lean the same way across requests, which rounding does not do"
+    summary = "token probabilities are off in the same direction across requests, unlike rounding"
     return _finding(run, summary, max(over.values()))
+
+
+def advice(run: Comparison, failed: bool) -> list[Finding]:
+    return [Finding(_LOCATE, kind=ADVICE)] if failed and run.direction and not named(run) else []
 
 
 def figures(run: Comparison, failed: bool) -> Finding:
@@ -64,7 +69,7 @@ def figures(run: Comparison, failed: bool) -> Finding:
         dropped and f"not looked for, as healthy runs move that way too: {dropped}",
     ]
     return note(
-        *([] if failed and named(run) else [LOCATE] if failed else lines),
+        *([] if failed else lines),
         probes={
             n: [float(f"{x:.4g}") for x in (f.size, f.error, failing[n])] for n, f in fits.items()
         },

@@ -37,6 +37,7 @@ class Ratios:
     floor: float
     quarter: float = 1.0
     outlier: float = OUTLIER
+    yardstick: str = "floor"
 
     def stored(self) -> dict[str, Any]:
         rest = asdict(self)
@@ -52,6 +53,11 @@ class Ratios:
     @property
     def typical(self) -> float:
         return math.exp(mean(self.whole))
+
+    def shown(self, name: str, times: float, limit: float) -> dict[str, Any]:
+        """A finding's figures."""
+        words = f"{name} {times:.2f}x {self.yardstick}", f"{limit:.2f}x"
+        return {"measured": times, "limit": limit, "shown": words}
 
     def _least(self, logs: Sequence[float]) -> float:
         return mean(logs) - reach(logs, self.alpha / _TESTS)

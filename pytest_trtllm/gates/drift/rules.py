@@ -56,7 +56,7 @@ def _not_finite(run: Comparison) -> Finding | None:
 def _not_greedy(run: Comparison) -> Finding | None:
     for index, step in _every_step(run):
         if step.actual and max(step.actual.values()) > step.actual[step.token] + _TIE:
-            reason = "a greedy token is not the engine's own best"
+            reason = "greedy decoding chose a token that is not the engine's own likeliest"
             return at_step(run, index, step, reason, pattern=patterns.SAMPLER)
     return None
 
@@ -66,11 +66,11 @@ def _cut_short(run: Comparison) -> str | None:
 
 
 def _no_steps(run: Comparison) -> str | None:
-    return None if run.steps else "no step could be compared"
+    return None if run.steps else "no token could be compared with the reference"
 
 
 def _few_steps(run: Comparison) -> str | None:
-    few = f"only {len(run.steps)} steps were compared, of {LEAST_STEPS} needed; {_MORE}"
+    few = f"only {len(run.steps)} tokens were compared, of {LEAST_STEPS} needed; {_MORE}"
     return few if len(run.steps) < LEAST_STEPS else None
 
 
@@ -83,7 +83,7 @@ def _few_crossings(run: Comparison) -> str | None:
     if (found := sum(request.crossings for request in run.counted.values())) >= run.crossings:
         return None
     return (
-        f"{found} unbroken decode runs crossed a cache block, of {run.crossings} needed, "
+        f"{found} requests crossed a KV cache block as they decoded, of {run.crossings} needed, "
         f"so a cache fault could hide; {_MORE}"
     )
 
@@ -98,21 +98,21 @@ def _no_floor(run: Comparison) -> Finding | None:
     return accepting.no_floor(run.precision, f"drift {run.drift:.2g}")
 
 
-def _typical(ratios: Ratios) -> str:
-    return f"{ratios.typical:.2f}x the floor of {ratios.floor:.2g}"
+def _typical(run: Comparison | Stored) -> Finding:
+    ratios = run.ratios
+    said = outliers.drifted(
+        "token probabilities drift", ratios.typical, ratios.yardstick, ratios.limit
+    )
+    return Finding(said, **ratios.shown("drift", ratios.typical, ratios.limit))
 
 
-def _over_margin(run: Comparison | Stored) -> str | None:
-    ratios, phases = run.ratios, " and ".join(run.ratios.phases_over_margin())
-    over = f"in {phases} surely above the margin of {ratios.margin:g}x"
-    return f"{_typical(ratios)}, and {over}" if phases else None
+def _over_margin(run: Comparison | Stored) -> Finding | None:
+    return _typical(run) if run.ratios.phases_over_margin() else None
 
 
-def _many_over(run: Comparison | Stored) -> str | None:
+def _many_over(run: Comparison | Stored) -> Finding | None:
     """A fault hits requests unevenly, and that spread widens the mean's own interval."""
-    ratios, count = run.ratios, run.ratios.requests_over_margin()
-    over = f"{count} of {len(ratios.whole)} requests are above the margin of {ratios.margin:g}x"
-    return f"{_typical(ratios)}, and {over}" if count else None
+    return _typical(run) if run.ratios.requests_over_margin() else None
 
 
 def _wrong_token(run: Comparison) -> Finding | None:
@@ -125,15 +125,16 @@ def _wrong_token(run: Comparison) -> Finding | None:
             and step.token != step.wanted
             and regret(step.expected, step.token) > allowed
         ):
-            return at_step(run, index, step, "a token that rounding cannot explain")
+            return at_step(run, index, step, "the engine chose a token too unlikely for rounding")
     return None
 
 
-def _outlier(run: Comparison | Stored) -> str | None:
-    furthest, limit = max(run.ratios.furthest, run.ratios.typical), run.ratios.outlier
-    return (
-        f"an outlier at {furthest:.1f}x the floor (limit {limit:g}x)" if furthest > limit else None
-    )
+def _outlier(run: Comparison | Stored) -> Finding | None:
+    ratios = run.ratios
+    if (furthest := max(ratios.furthest, ratios.typical)) <= ratios.outlier:
+        return None
+    said = outliers.drifted("the worst request drifts", furthest, ratios.yardstick, ratios.outlier)
+    return Finding(said, **ratios.shown("worst request", furthest, ratios.outlier))
 
 
 def _some_outliers(run: Comparison | Stored) -> str | None:
@@ -141,12 +142,14 @@ def _some_outliers(run: Comparison | Stored) -> str | None:
 
 
 def _blind(run: Comparison) -> str | None:
-    high = f"the floor of {run.noise:.2g} is so high that a skipped layer could pass"
+    high = f"rounding alone drifts so far ({run.noise:.2g}) that a skipped layer could pass"
     return f"{high}; use float16 or more bits" if run.noise > BLIND_FLOOR else None
 
 
 def _unfailable(run: Comparison | Stored) -> str | None:
-    high = f"the floor of {run.ratios.floor:.2g} is too high for anything to fail"
+    high = (
+        f"a healthy run drifts too far ({run.ratios.floor:.2g}) for anything to fail; use more bits"
+    )
     return high if run.ratios.limit * run.ratios.floor >= 1 else None
 
 
@@ -154,21 +157,14 @@ def _high_floor(run: Comparison) -> str | None:
     if run.has_baseline or run.simulated or run.noise <= HIGH_FLOOR:
         return None
     return (
-        f"the floor of {run.noise:.2g} in {run.precision.lowest} is so high that gross faults "
+        f"{run.precision.lowest} rounding alone drifts so far ({run.noise:.2g}) that gross faults "
         "could pass; use float16, or run a version that you trust once with --trtllm-accept"
     )
 
 
 def _coarse(run: Comparison) -> str | None:
-    high = f"quantising as it runs gives a floor of {run.noise:.2g}, so only gross faults show"
+    high = f"quantised activations alone drift by {run.noise:.2g}, so only gross faults show"
     return high if run.simulated and run.noise > HIGH_FLOOR else None
-
-
-def _within(run: Comparison | Stored) -> str:
-    return (
-        f"{run.ratios.typical:.2f}x the floor; would have failed at {run.ratios.limit:.2f}x a "
-        f"floor of {run.ratios.floor + EPSILON:.2g}"
-    )
 
 
 RULES: tuple[Rule[Comparison], ...] = (
@@ -181,17 +177,19 @@ RULES: tuple[Rule[Comparison], ...] = (
     Rule("few-requests", INCONCLUSIVE, _few_requests, "A mixture of experts has under 4 requests"),
     Rule("no-floor", NEEDS_BASELINE, _no_floor, "The precision has no floor", final=True),
     Rule("known-fault", REGRESSION, naming.named, "The drift surely follows a probe, and fits it"),
-    Rule("over-margin", REGRESSION, _over_margin, "A phase's mean r is surely above the margin"),
+    Rule("over-margin", REGRESSION, _over_margin, "Prefill or decode is surely above the margin"),
     Rule("many-over", REGRESSION, _many_over, "Surely too many requests are above the margin"),
     Rule("wrong-token", REGRESSION, _wrong_token, f"One token loses over {WRONG_TOKEN:g} floors"),
-    Rule("outlier", REGRESSION, _outlier, f"A request's r is above {outliers.OUTLIER:g}, twice"),
+    Rule(
+        "outlier", REGRESSION, _outlier, f"One request is over {outliers.OUTLIER:g} floors, twice"
+    ),
     Rule("direction", REGRESSION, naming.unnamed, "It surely follows a probe, but fits none"),
     Rule("some-outliers", INCONCLUSIVE, _some_outliers, "A mixture has outliers, but under 4"),
     Rule("unfailable", INCONCLUSIVE, _unfailable, "No drift at all could reach the limit"),
     Rule("blind", INCONCLUSIVE, _blind, f"The floor is above {BLIND_FLOOR}"),
     Rule("high-floor", NEEDS_BASELINE, _high_floor, f"The floor is above {HIGH_FLOOR}"),
     Rule("coarse", NOTICE, _coarse, "So is a simulated one, which no baseline would lower"),
-    Rule("within-limit", PASSED, _within, "No rule above found anything"),
+    Rule("within-limit", PASSED, _typical, "No rule above found anything"),
 )
 # Those that `--margin` and `--far-out` bear on.
 LIMITED = ("over-margin", "many-over", "outlier", "some-outliers", "unfailable", "within-limit")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ...core.verdict import INCONCLUSIVE, PASSED, Finding, Verdict
+from ...core.verdict import CAUSE, INCONCLUSIVE, PASSED, Finding, Verdict
 from ..rules import decide, deciding, fails, note
 from .patterns import EVERYWHERE
 
@@ -49,8 +49,13 @@ def _pattern(name: str, verdicts: Mapping[str, Verdict], signs: Mapping[str, str
         pattern = signs[name]
     elif pattern == EVERYWHERE and (sign := max(signs.values())):
         # No stage is there to show that plain requests are right.
-        pattern = f"all through this workload; if `drift` passes: {sign.partition(': ')[2]}"
-    return [note(f"pattern: {pattern}", pattern=pattern)] if pattern else []
+        pattern = f"all through this workload: if the drift suite passes, {sign.partition(': ')[2]}"
+    if not pattern:
+        return []
+    where, _, causes = pattern.rpartition(": ")
+    # A fault that a probe has named needs no guess beside it.
+    guess = [] if "fault" in verdicts[name].data else [f"{causes} (it shows: {where})"]
+    return [note(pattern=pattern), *(Finding(one, kind=CAUSE) for one in guess)]
 
 
 def _figure(verdict: Verdict) -> str:

@@ -55,6 +55,12 @@ class _SlimPajama(Perplexity):
         return task
 
 
+def _passkey(samples: int, lines: int, step: int) -> Passkey:
+    task = Passkey(samples, lines)
+    task.step = step
+    return task
+
+
 @dataclass(frozen=True)
 class _Protocol:
     """The task for a number of samples. The score is the mean of `metrics`."""
@@ -68,9 +74,9 @@ _PROTOCOLS = {
     "gsm8k": _Protocol(Gsm8k, ("flexible-extract", "strict-match")),
     "json_mode_eval": _Protocol(JsonSchema, ("correct",)),
     "mmlu": _Protocol(Mmlu, ("accuracy",)),
-    "passkey_retrieval_64k": _Protocol(lambda n: Passkey(n, 2610, step=45), ("accuracy",)),
-    "passkey_retrieval_128k": _Protocol(lambda n: Passkey(n, 5220, step=90), ("accuracy",)),
-    "SlimPajama-6B": _Protocol(lambda n: _SlimPajama(n, 16384), ("perplexity",)),
+    "passkey_retrieval_64k": _Protocol(lambda n: _passkey(n, 2610, 45), ("accuracy",)),
+    "passkey_retrieval_128k": _Protocol(lambda n: _passkey(n, 5220, 90), ("accuracy",)),
+    "SlimPajama-6B": _Protocol(lambda n: _SlimPajama(Path(), None, n, 16384), ("perplexity",)),
 }
 
 
@@ -81,8 +87,17 @@ class Aggregate(Task):
     task: ScoredTask
 
     def __init__(
-        self, file: Path, dataset: str, model: str | None, select: Mapping[str, Any], own_data: bool
+        self,
+        base: Path,
+        file: str | None = None,
+        task: str | None = None,
+        model: str | None = None,
+        select: Mapping[str, Any] | None = None,
+        own_data: bool = False,
     ) -> None:
+        path = prompted.anchored(base, "file", file)
+        check.text("task", task, optional=True)
+        dataset, select = task or path.stem, select or {}
         if dataset in HYPOTHESES and dataset not in _PROTOCOLS:
             raise ConfigError(f"{dataset} cannot be run; these can: {', '.join(_PROTOCOLS)}")
         check.one_of("task", dataset, _PROTOCOLS)
@@ -92,7 +107,7 @@ class Aggregate(Task):
             raise ConfigError(f"select is {select!r}; give a mapping such as {{dtype: auto}}")
         check.known_keys(select, SELECTORS, "selector")
         self.name = f"aggregate-{dataset}"
-        self.references = read_accuracy_references(file)
+        self.references = read_accuracy_references(path)
         self.dataset = dataset
         self.protocol = _PROTOCOLS[dataset]
         self.model = model
@@ -104,20 +119,18 @@ class Aggregate(Task):
         spec = replace(spec, max_beam_width=self.sampling.get("beam_width", spec.max_beam_width))
         return self.protocol.task(HYPOTHESES[self.dataset].num_samples).spec_for(spec)
 
-    def bind(self, context: Context) -> Aggregate:
+    def prepare(self, context: Context) -> None:
         spec = context.deployment.spec
-        bound = copy.copy(self)
-        bound.entry = self.references.pick(
+        self.entry = self.references.pick(
             self.model or spec.model, {**selectors(spec), **self.select}
         )
-        bound.hypothesis = replace(HYPOTHESES[self.dataset], **bound.entry.overrides)
-        bound.task = self.protocol.task(bound.hypothesis.num_samples).bind(context)
+        self.hypothesis = replace(HYPOTHESES[self.dataset], **self.entry.overrides)
+        self.task = self.protocol.task(self.hypothesis.num_samples).bind(context)
         # TensorRT-LLM's tokenizer keeps the tail of a long prompt, so its scores are of that.
-        items = (item.with_sampling(**self.sampling) for item in bound.task.items)
-        bound.task.items = [
+        items = (item.with_sampling(**self.sampling) for item in self.task.items)
+        self.task.items = [
             replace(item, request=replace(item.request, truncate_left=True)) for item in items
         ]
-        return bound
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         reason = self._incomparable(info)
@@ -140,7 +153,7 @@ class Aggregate(Task):
         task = self.task.guided() if isinstance(self.task, JsonSchema) else self.task
         task = task.long_enough(llm) if isinstance(task, _SlimPajama) else task
         enough = len(task.items) >= self.hypothesis.num_samples
-        return len(task.items), task.run(llm.generate) if enough else []
+        return len(task.items), [*task.run(llm).values()] if enough else []
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         (count, rows), metrics = measured.first, self.protocol.metrics
@@ -178,17 +191,3 @@ def _sampling_of(extra: Any) -> dict[str, Any]:
         return {key: kind(parts[key]) for key, kind in _SAMPLING.items() if key in parts}
     except ValueError as error:
         raise ConfigError(f"extra_acc_spec is {extra!r}: {error}; give a number") from None
-
-
-def from_config(
-    base: Path,
-    *,
-    file: str | None = None,
-    task: str | None = None,
-    model: str | None = None,
-    select: Mapping[str, Any] | None = None,
-    own_data: bool = False,
-) -> Aggregate:
-    path = prompted.anchored(base, "file", file)
-    check.text("task", task, optional=True)
-    return Aggregate(path, task or path.stem, model, select or {}, own_data)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from numbers import Real
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-
-import numpy as np
 
 from ...core.errors import ConfigError
 from ...core.frozen import digest, thaw
@@ -18,12 +15,13 @@ from ...core.generation import GenerationOutput, Request, checked_prompt
 from ...core.sampling import SamplingConfig
 from ...formats.tables import read_table
 from ...formats.text import naming
-from ...gates.paired import Metric
+from ...gates.paired import Budget, Metric
 from .. import prompted
-from ..scored import Budget, Item, ScoredTask
+from ..corpus import CorpusTask
+from ..scored import Item
 from ..task import Context
 from . import scorers
-from .scorers import Scorer
+from .scorers import Scorer, Scorers
 
 _PROMPT_KEYS = ("prompt", "messages")
 _SYSTEM_KEYS = ("system", "system_prompt")
@@ -35,19 +33,21 @@ _UNSENT = (
 )  # fmt: skip
 
 
-class Benchmark(ScoredTask):
+class Benchmark(CorpusTask):
     """Each of `rows` has a `prompt` or chat `messages`, and whatever else `scorer` needs.
 
     `scorer(text, row)` gives right or wrong, or a number from 0 to 1. The built-in "exact",
-    "starts_with", "contains", "number" and "rouge1" compare with the row's `answer`. A row's
-    `system` opens its chat.
+    "starts_with", "contains", "number" and "rouge1" compare with the row's `answer`.
+    `corpus_scorer(texts, rows)` gives one such number for all. Each may be a list, or a mapping
+    from the metrics' names. A row's `system` opens its chat.
     """
 
     def __init__(
         self,
         rows: Sequence[Mapping[str, Any]],
-        scorer: str | Scorer,
+        scorer: Scorers = None,
         *,
+        corpus_scorer: Scorers = None,
         max_new_tokens: int = 64,
         stop_words: Sequence[str] = (),
         budget: Budget = None,
@@ -56,10 +56,17 @@ class Benchmark(ScoredTask):
         super().__init__(name, budget)
         if not isinstance(rows, list | tuple) or not rows:
             raise ConfigError(f"rows is {rows!r:.60}; give a list of at least one row")
-        self.scorer = scorer if callable(scorer) else scorers.built_in(scorer)
+        given, self.of_corpus = scorers.named(scorer), scorers.named(corpus_scorer, "corpus score")
+        if not (given or self.of_corpus) or given.keys() & self.of_corpus.keys():
+            raise ConfigError("give a scorer or a corpus_scorer, each under a name of its own")
+        if words := [one for one in self.of_corpus.values() if not callable(one)]:
+            raise ConfigError(f"corpus_scorer is {words[0]!r:.60}; give a function of all texts")
+        ours = [one for one in given.values() if not callable(one)]
+        self.scorers = {n: s if callable(s) else scorers.built_in(s) for n, s in given.items()}
+        self.judged = len(given) + len(self.of_corpus)
         sampling = SamplingConfig(max_new_tokens=max_new_tokens, stop_words=stop_words)
-        if not callable(scorer):
-            rows = [scorers.with_whole_numbers(scorer, row) for row in rows]
+        if set(ours) - {"number"}:
+            rows = list(map(scorers.with_whole_numbers, rows))
         if unsent := [key for key in _UNSENT if any(_has(row, key) for row in rows)]:
             self.notices = [
                 f"only the scorer gets these keys, and not the model: {', '.join(unsent)}"
@@ -68,44 +75,61 @@ class Benchmark(ScoredTask):
         for index, row in enumerate(rows):
             with naming(f"row {index}"):
                 items.append(_item(index, row, sampling))
-                if not callable(scorer):
-                    self.scorer("", row)  # A bad answer shows now, and not after a model's load.
+                for one in ours:
+                    scorers.built_in(one)("", row)  # A bad answer shows before a model's load.
 
     @staticmethod
-    def from_file(path: prompted.PathLike, scorer: str | Scorer, **settings: Any) -> Benchmark:
+    def from_file(path: prompted.PathLike, scorer: Scorers = None, **settings: Any) -> Benchmark:
         # The user's own scorer gets each cell as it is written.
-        lists = ("messages", *_TEMPLATE_KEYS, *(() if callable(scorer) else ["answer"]))
+        own = all(map(callable, scorers.named(scorer).values()))
+        lists = ("messages", *_TEMPLATE_KEYS, *(() if own else ["answer"]))
         rows = [row for _, row in read_table(Path(path), _PROMPT_KEYS, lists)]
         with naming(path):
             return Benchmark(rows, scorer, **{"name": f"custom-{Path(path).stem}", **settings})
 
-    def bind(self, context: Context) -> Benchmark:
-        bound = copy.copy(self)
-        bound.progress = context.progress
-        bound.metrics = (Metric("score", fmean(map(self._unearned, self.items))),)
-        return bound
-
-    def _unearned(self, item: Item) -> float:
-        """What a dead engine gets. A scorer that is content with it can fail nothing."""
-        with suppress(ConfigError):
-            return min(self._points(item, text) for text in ("", "!!!!!!!!"))
-        return 0.0
+    def prepare(self, context: Context) -> None:
+        totals = [partial(self._of_all, scorer) for scorer in self.of_corpus.values()]
+        self.totals = [*[None] * len(self.scorers), *totals] if totals else ()
+        worst = [
+            fmean(_unearned(partial(self._of_one, scorer, item)) for item in self.items)
+            for scorer in self.scorers.values()
+        ]
+        worst += [_unearned(partial(self._all_alike, total)) for total in totals]
+        self.metrics = list(map(Metric, [*self.scorers, *self.of_corpus], worst))
 
     def identity(self) -> Mapping[str, Any]:
-        return {**super().identity(), "scorer": scorers.fingerprint(self.scorer)}
+        prints = list(map(scorers.fingerprint, [*self.scorers.values(), *self.of_corpus.values()]))
+        return {**super().identity(), "scorer": prints if prints[1:] else prints[0]}
 
     def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:
-        return [self._points(item, output.text)]
+        return [self._of_one(scorer, item, output.text) for scorer in self.scorers.values()]
 
-    def _points(self, item: Item, text: str) -> float:
+    def run(self, engine: Any, start: int = 0, end: int | None = None, **how: Any) -> Any:
+        if not self.totals:
+            return super().run(engine, start, end, **how)
+        outputs = list(self.outputs(engine, [item.request for item in self.items], **how))
+        own = zip(*map(self.score, self.items, outputs), strict=True)
+        texts = [(out.text, item) for out, item in zip(outputs, self.items, strict=True)]
+        tokens = [len(out.token_ids) for out in outputs]
+        return self.pooled([*own, *[texts] * len(self.of_corpus)], tokens)
+
+    def _of_one(self, scorer: Scorer, item: Item, text: str) -> float:
         place = f"the scorer of {self.name}, on row {item.id} and the output {text!r:.60},"
-        try:
-            value: Any = self.scorer(text, thaw(item.target))
-        except Exception as error:  # the user's function may raise anything
-            raise ConfigError(f"{place} raised {error!r}; make it score any text") from error
-        if not isinstance(value, Real | np.bool_) or not 0 <= float(value) <= 1:
-            raise ConfigError(f"{place} gave {value!r:.40}; return True, False or 0 to 1")
-        return 100 * float(value)
+        return scorers.points(place, scorer, text, thaw(item.target))
+
+    def _of_all(self, scorer: Any, pairs: list[tuple[str, Item]]) -> float:
+        texts, rows = [text for text, _ in pairs], [thaw(item.target) for _, item in pairs]
+        return scorers.points(f"the corpus scorer of {self.name}", scorer, texts, rows)
+
+    def _all_alike(self, total: Callable[[Any], float], text: str) -> float:
+        return total([(text, item) for item in self.items])
+
+
+def _unearned(points: Callable[[str], float]) -> float:
+    """What a dead engine gets. A scorer that is content with it can fail nothing."""
+    with suppress(ConfigError):
+        return min(map(points, ("", "!!!!!!!!")))
+    return 0.0
 
 
 def _item(index: int, row: Any, sampling: SamplingConfig) -> Item:
@@ -132,14 +156,16 @@ def from_config(
     base: Path,
     *,
     file: str | None = None,
-    scorer: str = "exact",
+    scorer: Scorers = None,
+    corpus_scorer: Scorers = None,
     max_new_tokens: int = 64,
     stop_words: Sequence[str] = (),
     budget: Budget = None,
 ) -> Benchmark:
     return Benchmark.from_file(
         prompted.anchored(base, "file", file),
-        scorers.imported(scorer, base) if isinstance(scorer, str) and ":" in scorer else scorer,
+        "exact" if scorer is corpus_scorer is None else scorers.loaded(scorer, base),
+        corpus_scorer=scorers.loaded(corpus_scorer, base),
         max_new_tokens=max_new_tokens,
         stop_words=stop_words,
         budget=budget,

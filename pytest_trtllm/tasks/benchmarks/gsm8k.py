@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import random
 import re
 from collections.abc import Mapping, Sequence
@@ -12,9 +11,9 @@ from ...core import validation as check
 from ...core.errors import ConfigError
 from ...core.generation import GenerationOutput, Request
 from ...core.sampling import SamplingConfig
-from ...gates.paired import Metric
+from ...gates.paired import Budget, Metric
 from ...store.datasets import Datasets, shuffled
-from ..scored import Budget, Item, ScoredTask
+from ..scored import Item, ScoredTask
 from ..task import Context
 
 _SIZES = {"train": 7473, "test": 1319}
@@ -44,24 +43,21 @@ class Gsm8k(ScoredTask):
         self.shots = shots
         self.sampling = SamplingConfig(max_new_tokens=max_new_tokens, stop_words=_STOP_WORDS)
 
-    def bind(self, context: Context) -> Gsm8k:
+    def prepare(self, context: Context) -> None:
         tests = _split(context.datasets, "test", "samples", self.samples)
         train = _split(context.datasets, "train", "shots", self.shots) if self.shots else []
         generator = random.Random(0)
-        bound = copy.copy(self)
-        bound.items = items = []
+        self.items = items = []
         for index, row in tests[: self.samples]:
             examples = [example for _, example in generator.sample(train, self.shots)]
             prompt = "".join(f"{_asked(e)} {e['answer']}\n\n" for e in examples) + _asked(row)
             request = Request(prompt, self.sampling, max_prompt_tokens=4096)
             items.append(Item(str(index), request, _plain(row["answer"].rpartition(_MARK)[2])))
-        bound.progress = context.progress
-        bound.source = f"{self.samples} of {len(tests)} problems of GSM8K, {self.shots}-shot"
+        self.source = f"{self.samples} of {len(tests)} problems of GSM8K, {self.shots}-shot"
         if len(tests) != _SIZES["test"]:
-            bound.caveat = f"a test split of {len(tests)} problems, not {_SIZES['test']}"
+            self.caveat = f"a test split of {len(tests)} problems, not {_SIZES['test']}"
         elif self.shots and len(train) != _SIZES["train"]:
-            bound.caveat = f"examples from {len(train)} training problems, not {_SIZES['train']}"
-        return bound
+            self.caveat = f"examples from {len(train)} training problems, not {_SIZES['train']}"
 
     def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:
         found = (_NUMBER.findall(output.text)[-1:], _MARKED.findall(output.text)[:1])

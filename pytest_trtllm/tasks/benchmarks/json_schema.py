@@ -23,9 +23,9 @@ from ...core.sampling import SamplingConfig
 from ...core.spec import LLMSpec
 from ...core.verdict import HARD_FAILURE, Finding
 from ...formats.text import naming
-from ...gates.paired import Metric
+from ...gates.paired import Budget, Metric
 from ...store.datasets import Datasets, checked_rows, shuffled
-from ..scored import Budget, Item, ScoredTask
+from ..scored import Item, ScoredTask
 from ..task import BaselineCandidate, Context, JudgeInputs
 
 _HUB = "NousResearch/json-mode-eval"
@@ -52,24 +52,21 @@ class JsonSchema(ScoredTask):
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return Capabilities.of(spec).with_guided_decoding()
 
-    def bind(self, context: Context) -> JsonSchema:
+    def prepare(self, context: Context) -> None:
         source, rows = _rows(context.datasets)
         if len(rows) < (self.samples or 0):
             raise ConfigError(f"{source} has {len(rows)} rows; lower samples ({self.samples})")
-        bound = copy.copy(self)
-        bound.items = items = []
+        self.items = items = []
         for index in shuffled(len(rows))[: self.samples]:
             with naming(f"{source}, row {index}"):
                 prompt, schema, answer = _case(rows[index])
                 request = Request(prompt, self.sampling, max_prompt_tokens=1024)
             items.append(Item(str(index), request, {"schema": schema, "answer": answer}))
-        bound.progress = context.progress
-        bound.source = f"{len(items)} of {len(rows)} schemas"
+        self.source = f"{len(items)} of {len(rows)} schemas"
         if any("prompt" not in row for row in rows):
-            bound.caveat = "prompts made from the answers, not json-mode-eval's"
+            self.caveat = "prompts made from the answers, not json-mode-eval's"
         elif len(rows) != _ROWS:
-            bound.caveat = f"{len(rows)} rows, not json-mode-eval's {_ROWS}"
-        return bound
+            self.caveat = f"{len(rows)} rows, not json-mode-eval's {_ROWS}"
 
     def guided(self) -> JsonSchema:
         """The task with each request held to its schema."""

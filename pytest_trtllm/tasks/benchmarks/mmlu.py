@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,9 +14,9 @@ from ...core.generation import GenerationOutput, Request
 from ...core.sampling import SamplingConfig
 from ...formats.mmlu import LETTERS, Question, question_of, read_questions
 from ...formats.text import naming
-from ...gates.paired import Metric
+from ...gates.paired import Budget, Metric
 from ...store.datasets import Datasets
-from ..scored import Budget, Item, ScoredTask
+from ..scored import Item, ScoredTask
 from ..task import Context
 
 _HUB = "cais/mmlu"
@@ -45,7 +44,7 @@ class Mmlu(ScoredTask):
         self.shots = shots
         self.subjects = subjects
 
-    def bind(self, context: Context) -> Mmlu:
+    def prepare(self, context: Context) -> None:
         tests = _split(context.datasets, "test")
         examples = _split(context.datasets, "dev") if self.shots else {}
         for subject in self.subjects:
@@ -54,8 +53,7 @@ class Mmlu(ScoredTask):
         each = math.ceil(self.samples / len(subjects))
         # One generator for all subjects, drawn from as `DataFrame.sample` does.
         generator = np.random.RandomState(0)
-        bound = copy.copy(self)
-        bound.items = items = []
+        self.items = items = []
         for subject in subjects:
             questions = tests[subject]
             opening = self._opening(subject, examples.get(subject, []))
@@ -64,11 +62,9 @@ class Mmlu(ScoredTask):
                 prompt = opening + _asked(questions[index])
                 request = Request(prompt, SamplingConfig(max_new_tokens=2), max_prompt_tokens=4094)
                 items.append(Item(f"{subject}/{index}", request, questions[index].letter))
-        bound.progress = context.progress
-        bound.source = f"{len(items)} questions of MMLU, {self.shots}-shot"
+        self.source = f"{len(items)} questions of MMLU, {self.shots}-shot"
         if len(subjects) != _SUBJECTS:
-            bound.caveat = f"{len(subjects)} of {_SUBJECTS} subjects"
-        return bound
+            self.caveat = f"{len(subjects)} of {_SUBJECTS} subjects"
 
     def _opening(self, subject: str, examples: Sequence[Question]) -> str:
         if len(examples) < self.shots:

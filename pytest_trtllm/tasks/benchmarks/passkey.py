@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import random
 import re
 from collections.abc import Sequence
@@ -10,8 +9,8 @@ from collections.abc import Sequence
 from ...core import validation as check
 from ...core.generation import GenerationOutput, Request
 from ...core.sampling import SamplingConfig
-from ...gates.paired import Metric
-from ..scored import Budget, Item, ScoredTask
+from ...gates.paired import Budget, Metric
+from ..scored import Item, ScoredTask
 from ..task import Context
 
 _OPENING = (
@@ -35,30 +34,28 @@ class Passkey(ScoredTask):
     """
 
     metrics = (Metric("accuracy"),)
+    step: int | None = None
 
     def __init__(
         self,
-        samples: int,
-        lines: int | None,
+        samples: int = 40,
+        lines: int | None = None,
         max_new_tokens: int = 50,
         budget: Budget = None,
-        step: int | None = None,
     ) -> None:
         super().__init__("passkey", budget)
         check.whole("samples", samples, 2)
         check.whole("lines", lines, optional=True)
         self.samples = samples
         self.lines = lines
-        self.step = step
         self.sampling = SamplingConfig(max_new_tokens=max_new_tokens)
 
-    def bind(self, context: Context) -> Passkey:
+    def prepare(self, context: Context) -> None:
         length = min(context.deployment.shape.max_positions or _USUAL_LENGTH, _USUAL_LENGTH)
         fitting = max(length - _BESIDE_FILLER - self.sampling.max_new_tokens, 0) // _PER_LINE
         lines = fitting if self.lines is None else self.lines
         generator = random.Random(0)
-        bound = copy.copy(self)
-        bound.items = items = []
+        self.items = items = []
         for index in range(self.samples):
             depth = index * lines // (self.samples - 1)
             if self.step:
@@ -67,19 +64,7 @@ class Passkey(ScoredTask):
             needle = f"The pass key is {key}. Remember it. {key} is the pass key.\n"
             prompt = _OPENING + _FILLER * depth + needle + _FILLER * (lines - depth) + _QUESTION
             items.append(Item(f"{index}@line{depth}", Request(prompt, self.sampling), key))
-        bound.progress = context.progress
-        bound.source = f"{self.samples} keys, each among {lines} lines of filler"
-        return bound
+        self.source = f"{self.samples} keys, each among {lines} lines of filler"
 
     def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:
         return [100 * (re.findall("[0-9]+", output.text)[:1] == [item.target])]
-
-
-def from_config(
-    *,
-    samples: int = 40,
-    lines: int | None = None,
-    max_new_tokens: int = 50,
-    budget: Budget = None,
-) -> Passkey:
-    return Passkey(samples, lines, max_new_tokens, budget)

@@ -9,8 +9,11 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from functools import partial
 from importlib import import_module
+from numbers import Real
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ...core import validation as check
 from ...core.errors import ConfigError
@@ -18,6 +21,9 @@ from ..rouge import rouge
 
 # Takes the generated text and its row. Gives right or wrong, or a number from 0 to 1.
 Scorer = Callable[[str, Mapping[str, Any]], bool | float]
+
+# One, a list, or a mapping from the metrics' names. Ours go by their own names.
+Scorers = Any
 
 _NUMBER = re.compile(r"(?:(?<!\w)-)?(?:[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)")
 _WHOLE = re.compile(r"(-?[0-9]+)\.0+")
@@ -52,12 +58,12 @@ def _against_answers(name: str, text: str, row: Mapping[str, Any]) -> bool | flo
     return max(_COMPARISONS[name](text.strip(), str(answer).strip()) for answer in answers)
 
 
-def with_whole_numbers(name: str, row: Any) -> Any:
+def with_whole_numbers(row: Any) -> Any:
     """pandas saves the answer 4 as 4.0 in a column that also holds a fraction, so both are right.
 
     They go into the row, so that scores stored for only one of them become stale.
     """
-    given = row.get("answer") if isinstance(row, Mapping) and name != "number" else None
+    given = row.get("answer") if isinstance(row, Mapping) else None
     answers = given if isinstance(given, list | tuple) else [given]
     whole = [found[1] for one in answers if (found := _WHOLE.fullmatch(str(one).strip()))]
     return {**row, "answer": [*answers, *whole]} if whole else row
@@ -68,7 +74,39 @@ def built_in(name: str) -> Scorer:
     return partial(_against_answers, name)
 
 
-def imported(name: str, base: Path) -> Scorer:
+def named(given: Scorers, lone: str = "score") -> dict[str, Any]:
+    if isinstance(given, Mapping) or given is None:
+        return dict(given or {})
+    if not isinstance(given, list | tuple):
+        return {lone: given}
+    found = {
+        getattr(one, "__name__", str(one) if isinstance(one, str) else lone): one for one in given
+    }
+    if len(found) < len(given):
+        raise ConfigError("two scorers have one name; give a mapping from names to scorers")
+    return found
+
+
+def points(place: str, scorer: Callable[..., Any], *arguments: Any) -> float:
+    try:
+        value = scorer(*arguments)
+    except Exception as error:  # the user's function may raise anything
+        raise ConfigError(f"{place} raised {error!r}; make it score any text") from error
+    if not isinstance(value, Real | np.bool_) or not 0 <= float(value) <= 1:
+        raise ConfigError(f"{place} gave {value!r:.40}; return True, False or 0 to 1")
+    return 100 * float(value)
+
+
+def loaded(given: Scorers, base: Path) -> Scorers:
+    """A config's setting, with the functions that it names."""
+    if isinstance(given, Mapping):
+        return {name: loaded(one, base) for name, one in given.items()}
+    if isinstance(given, list | tuple):
+        return [loaded(one, base) for one in given]
+    return _imported(given, base) if isinstance(given, str) and ":" in given else given
+
+
+def _imported(name: str, base: Path) -> Scorer:
     """`module:function`, from a file beside the config or else an installed module."""
     module, _, function = name.partition(":")
     beside = base / f"{module.removesuffix('.py').replace('.', '/')}.py"

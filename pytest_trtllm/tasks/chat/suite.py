@@ -63,10 +63,9 @@ class Chat(prompted.Prompted):
         self.asked |= {name: replace(one, optional=False) for name, one in _named(self.rows)}
         self.requests = [asked.request for asked in self.asked.values()]
 
-    def bind(self, context: Context) -> Chat:
+    def prepare(self, context: Context) -> None:
         if not Capabilities.of(context.deployment.spec).is_server:
             raise Unavailable("only a server has a chat route")
-        return self
 
     def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> list[Sample]:
         streams = {

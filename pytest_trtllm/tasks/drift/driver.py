@@ -38,7 +38,7 @@ ACCEPT_ROUNDS = 4 * ROUNDS
 TOKENS, _SPARE = 1000, 1.15
 Floors = Sequence[float | None]
 _OLDER_BASELINE = Finding(
-    "the baseline is older than the signatures, so the direction of drift is not judged; run a "
+    "the baseline is of an older release, so small faults can be neither seen nor named; run a "
     "version that you trust with --trtllm-accept",
     kind=NOTICE,
 )
@@ -101,8 +101,8 @@ class DriftTask(Task):
         given, needed = evidence_level(info), evidence_level(info, inputs.baseline)
         if needed not in distance.levels_within(given):
             return (
-                f"the engine gives {given} evidence, and its baseline had {needed}; restore that, "
-                "or accept a new baseline"
+                f"the engine gives fewer logprobs ({given}) than its baseline had ({needed}); "
+                "restore them, or accept a new baseline"
             )
         return None
 
@@ -260,5 +260,5 @@ def _step(step: MeasuredStep, level: str, floor: float | None, noise: float | No
 
 def _total(plain: Comparison) -> Finding:
     """The oracle never moves, so small accepted steps stay visible as a sum."""
-    total = f"; in all, {ratio(plain.steps):.2f}x the {plain.precision.lowest} floor"
-    return note(f"the floor is the accepted baseline{total * plain.has_floor}")
+    total = f"; in all, {ratio(plain.steps):.2f}x what {plain.precision.lowest} rounding explains"
+    return note(f"held against the accepted baseline{total * plain.has_floor}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 
@@ -41,21 +40,19 @@ class Long(Workload):
         self.edges: Sequence[Limit] = ()
         self.ceiling: Limit | None = None
 
-    def bind(self, context: Context) -> Long:
-        bound = copy.copy(self)
-        bound.edges = length_boundaries.edges(context.deployment)
-        bound.ceiling = length_boundaries.ceiling(context.deployment)
+    def prepare(self, context: Context) -> None:
+        self.edges = length_boundaries.edges(context.deployment)
+        self.ceiling = length_boundaries.ceiling(context.deployment)
         room = length_boundaries.room(context.deployment, self.max_length)
         if room < _LEAST_LENGTH:
             raise ConfigError(
-                f"{bound.ceiling} leaves no room for long prompts; raise it, or leave the long "
+                f"{self.ceiling} leaves no room for long prompts; raise it, or leave the long "
                 "suite out"
             )
         longest = room - _STEPS
-        lengths = {edge.tokens + offset for edge in bound.edges for offset in _AROUND}
+        lengths = {edge.tokens + offset for edge in self.edges for offset in _AROUND}
         lengths |= {longest // 4, longest // 2, longest * 3 // 4, longest}
-        bound.items = [Item(f"long {n}", n, _STEPS) for n in sorted(lengths) if 0 < n <= longest]
-        return bound
+        self.items = [Item(f"long {n}", n, _STEPS) for n in sorted(lengths) if 0 < n <= longest]
 
     def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
         return [Stage("limits", [range(len(self.items))])]

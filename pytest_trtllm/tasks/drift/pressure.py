@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,8 +19,7 @@ from . import length_boundaries
 from .driver import Stage
 from .filler import Filler, Item
 from .prompts import STEPS
-from .refitting import Refitting
-from .workload import Workload
+from .refitting import BlockWorkload
 
 MAX_TOKENS = 65536
 _REQUESTS = 16
@@ -32,7 +30,7 @@ _OVERFLOW, _LEAST_OVERFLOW = 1.5, 1.25
 _EVICTED = "warm cache only, after eviction: blocks that are found after they were given away"
 
 
-class Pressure(Refitting, Workload):
+class Pressure(BlockWorkload):
     """Up to `max_tokens` are sent to overfill a cache. `cache_tokens` is its size, if untold."""
 
     name = "pressure"
@@ -49,18 +47,16 @@ class Pressure(Refitting, Workload):
             return spec
         return Capabilities.of(spec).with_cache_tokens(_SMALL_CACHE_BLOCKS * _block(spec))
 
-    def bind(self, context: Context) -> Pressure:
+    def prepare(self, context: Context) -> None:
         if context.deployment.shape.encoder_decoder:
             raise Unavailable("cache pressure is only checked on decoder-only models")
-        return self.for_blocks(_block(context.deployment.spec))
+        self.plan_for(_block(context.deployment.spec))
 
-    def for_blocks(self, size: int) -> Pressure:
-        bound = copy.copy(self)
-        bound.block = size
+    def plan_for(self, size: int) -> None:
+        self.block = size
         # Each grows into a new block at a step of its own.
         lengths = [2 * size + 1 + n * 7 % _REQUESTS * size // 8 + n % 3 for n in range(_REQUESTS)]
-        bound.items = [Item(f"pressure {n}", length, STEPS) for n, length in enumerate(lengths)]
-        return bound
+        self.items = [Item(f"pressure {n}", length, STEPS) for n, length in enumerate(lengths)]
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         capacity = self._capacity(info)

@@ -5,7 +5,6 @@ Requests end at different steps, so the batch shrinks through every size around 
 
 from __future__ import annotations
 
-import copy
 import random
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -41,12 +40,11 @@ class Ragged(Workload):
         self.max_requests = max_requests
         self.sizes: Sequence[int] = ()
 
-    def bind(self, context: Context) -> Ragged:
-        bound = copy.copy(self)
+    def prepare(self, context: Context) -> None:
         stated = partial(length_boundaries.counts, context.deployment.spec, "cuda_graph_config")
         graphs = {*_USUAL_GRAPHS, *stated("batch_sizes"), *stated("max_batch_size")}
-        bound.sizes = sorted({size + offset for size in graphs for offset in (-1, 0, 1)} - {0})
-        sizes = [size for size in bound.sizes if size <= self.max_requests]
+        self.sizes = sorted({size + offset for size in graphs for offset in (-1, 0, 1)} - {0})
+        sizes = [size for size in self.sizes if size <= self.max_requests]
         steps = [
             _LEAST_STEPS + _STEPS_AT_A_SIZE * sum(size > rank for size in sizes)
             for rank in range(max(sizes))
@@ -58,8 +56,7 @@ class Ragged(Workload):
         lengths = [_SHORTEST + (longest - _SHORTEST) * n**2 // last**2 for n in range(last + 1)]
         # Length, place in the batch and time of ending have nothing to do with each other.
         pairs = zip(_shuffled(lengths, "lengths"), _shuffled(steps, "steps"), strict=True)
-        bound.items = [Item(f"ragged {index}", *pair) for index, pair in enumerate(pairs)]
-        return bound
+        self.items = [Item(f"ragged {index}", *pair) for index, pair in enumerate(pairs)]
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         if info.max_batch_size == 1:

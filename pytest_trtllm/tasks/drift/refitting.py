@@ -6,6 +6,7 @@ has shown by then that its prefill is right, and how far rounding moves it.
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -113,6 +114,16 @@ class Refitting(DriftTask):
             floor = pack_drift([rate * uncertainty(step, "top-k") for step in expected_of(row)])
             rows.append({**row, "floors": {run.precision.lowest: {"top-k": floor}}})
         return replace(own, rows=rows)
+
+
+class BlockWorkload(Refitting, Workload):
+    @abstractmethod
+    def plan_for(self, size: int) -> None: ...
+
+    def for_blocks(self, size: int) -> Workload:
+        plan = copy.copy(self)
+        plan.plan_for(size)
+        return plan
 
 
 def _prefilled(llm: LLM, requests: Sequence[Request]) -> list[dict[str, Any]]:

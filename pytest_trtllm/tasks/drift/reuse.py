@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 
 from ...core.capabilities import Capabilities
@@ -16,8 +15,7 @@ from ..task import Context, JudgeInputs
 from . import length_boundaries
 from .driver import Stage
 from .filler import Item
-from .refitting import Refitting
-from .workload import Workload
+from .refitting import BlockWorkload
 
 _STEPS = 24
 _LATER_STEPS = 16
@@ -26,30 +24,28 @@ _WARM = "warm cache only: how prefix reuse finds, keys or copies its blocks"
 _LENGTHS = ((2, 0), (2, 1), (3, -9), (3, -1), (3, 0), (3, 13), (4, -5), (4, 7))
 
 
-class Reuse(Refitting, Workload):
+class Reuse(BlockWorkload):
     name = "reuse"
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return Capabilities.of(spec).with_prefix_reuse()
 
-    def bind(self, context: Context) -> Reuse:
+    def prepare(self, context: Context) -> None:
         if context.deployment.shape.encoder_decoder:
             raise Unavailable("prefix reuse is only checked on decoder-only models")
-        return self.for_blocks(max(length_boundaries.block_size(context.deployment.spec), 16))
+        self.plan_for(max(length_boundaries.block_size(context.deployment.spec), 16))
 
-    def for_blocks(self, size: int) -> Reuse:
-        bound = copy.copy(self)
-        bound.block = size
+    def plan_for(self, size: int) -> None:
+        self.block = size
         firsts = [
             Item(f"reuse {index}", blocks * size + more, _STEPS)
             for index, (blocks, more) in enumerate(_LENGTHS)
         ]
-        bound.items = [
+        self.items = [
             *firsts,
             *(_branch(item) for item in firsts),
             *(_twin(item, index, size) for index, item in enumerate(firsts)),
         ]
-        return bound
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         if "cached_tokens" in info.features:

@@ -6,7 +6,6 @@ proportion to how uncertain a step is, and the reference stores that rate for ea
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -58,17 +57,15 @@ class UnbrokenDecode(Workload):
         stated = "enable_block_reuse" in section(spec, "kv_cache_config")
         return spec if stated else Capabilities.of(spec).without_prefix_reuse()
 
-    def bind(self, context: Context) -> UnbrokenDecode:
+    def prepare(self, context: Context) -> None:
         if context.deployment.shape.encoder_decoder:
             raise Unavailable("an unbroken decode is only checked on decoder-only models")
-        bound = copy.copy(self)
         room = length_boundaries.room(context.deployment, self.max_length)
-        steps = bound.steps = max(min(self.steps, room - max(_PROMPT_LENGTHS)), 1)
+        steps = self.steps = max(min(self.steps, room - max(_PROMPT_LENGTHS)), 1)
         edges = length_boundaries.model_edges(context.deployment)
         across = [edge.tokens - steps // 2 for edge in edges]
         lengths = sorted({*_PROMPT_LENGTHS, *(n for n in across if 0 < n <= room - steps)})
-        bound.items = [Item(f"decode {length}", length, steps) for length in lengths]
-        return bound
+        self.items = [Item(f"decode {length}", length, steps) for length in lengths]
 
     def record(self, oracle: Oracle) -> Recording:
         recording, rows = super().record(oracle), []
@@ -154,8 +151,8 @@ class UnbrokenDecode(Workload):
         whole = sum(len(one.steps) == self.steps for one in run.requests)
         notes = [
             f"by position: {', '.join(each)}",
-            f"{whole} of {len(self.items)} requests ran {self.steps} steps unbroken; the oracle "
-            "here is the engine's own prefill of them",
+            f"{whole} of {len(self.items)} requests ran {self.steps} steps unbroken, and were held "
+            "against the engine's own prefill of them",
         ]
         if not {"prompt_logprobs", "cached_tokens"} & set(info.features):
             notes.append("The engine reports no cached tokens, so its prefill may not be cold")

@@ -21,7 +21,7 @@ from .filler import Filler, Item
 
 
 class Workload(DriftTask):
-    """A subclass sets `items` in `bind`."""
+    """A subclass sets `items` in `prepare`."""
 
     items: Sequence[Item] = ()
     levels: Sequence[str] = LEVELS

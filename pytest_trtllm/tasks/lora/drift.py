@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -55,15 +54,14 @@ class AdapterDrift(Drift):
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return with_room(spec, self.room)
 
-    def bind(self, context: Context) -> AdapterDrift:
-        bound = copy.copy(self)
+    def prepare(self, context: Context) -> None:
         made = {source: source.adapter(context) for source in set(filter(None, self.sources))}
-        bound.spec = context.deployment.spec
-        bound.requests = [
+        self.spec = context.deployment.spec
+        self.requests = [
             replace(request, adapter=made[source] if source else None)
             for request, source in zip(self.requests, self.sources, strict=True)
         ]
-        return Drift.bind(bound, context)
+        super().prepare(context)
 
     def record(self, oracle: Oracle) -> Recording:
         recording = super().record(oracle)

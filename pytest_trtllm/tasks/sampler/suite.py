@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import random
 from collections.abc import Mapping, Sequence
@@ -82,10 +81,8 @@ class Sampling(Task):
         self.draws = draws
         self.leave_out = checklist.left_out(leave_out, PARTS)
 
-    def bind(self, context: Context) -> Sampling:
-        bound = copy.copy(self)
-        bound.encoder_decoder = context.deployment.shape.encoder_decoder
-        return bound
+    def prepare(self, context: Context) -> None:
+        self.encoder_decoder = context.deployment.shape.encoder_decoder
 
     def identity(self) -> Mapping[str, Any]:
         return {

@@ -70,10 +70,10 @@ class Trial:
         if not self.sampling.greedy and (odd := frequencies.misfit(draws, alpha)):
             return Part(
                 BROKEN,
-                f"{odd.count:.0f} of {len(draws)} draws were among the oracle's likeliest "
+                f"{odd.count:.0f} of {len(draws)} draws were among the model's likeliest "
                 f"{odd.cut}, where {odd.low:.0f} to {odd.high:.0f} were to be expected",
             )
-        seen = f"{len(draws)} tokens fit the oracle's distributions within {self.slack:.2f} nats"
+        seen = f"{len(draws)} tokens fit the model's distributions within {self.slack:.2f} nats"
         if self._would_fail(if_ignored, alpha):
             return Part(HELD, seen)
         return Part(UNCHECKED, f"{seen}, but so would those of an engine that ignores it")

@@ -158,7 +158,7 @@ def _read(texts: Mapping[int, str], given: _Given) -> Part:
             return Part(BROKEN, f"{sample.name} {fault}")
     if not given:
         return Part(UNCHECKED, "the model has none", required=False)
-    return Part(HELD, "the ids are the oracle's, special tokens included")
+    return Part(HELD, "the ids are the model's own, special tokens included")
 
 
 def _chosen(info: EngineInfo, texts: Mapping[int, str], given: _Given, noise: float | None) -> Part:
@@ -173,7 +173,7 @@ def _chosen(info: EngineInfo, texts: Mapping[int, str], given: _Given, noise: fl
             got, wanted = texts[sample.tokens[at]], texts[row["tokens"][at]]
             return Part(
                 BROKEN,
-                f"{sample.name} has {got!r} at position {at}, where the oracle has {wanted!r} "
+                f"{sample.name} has {got!r} at position {at}, where the reference has {wanted!r} "
                 f"ahead by {row['leads'][at]:.1f} nats",
             )
     if not clear:

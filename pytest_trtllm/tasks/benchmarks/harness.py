@@ -1,0 +1,162 @@
+"""The `lm_eval` suite: lm-evaluation-harness's tasks, with its prompts, filters and metrics."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ...core import validation as check
+from ...core.capabilities import Capabilities
+from ...core.errors import ConfigError
+from ...core.generation import Request
+from ...core.llm import EngineInfo
+from ...core.spec import LLMSpec
+from ...gates.paired import Budget, Metric
+from .. import prompted
+from ..corpus import CorpusTask, Total
+from ..scored import Item
+from ..task import Context, JudgeInputs, Task
+
+# The harness gives these from 0 to 100, and its others from 0 to 1.
+_IN_PERCENT = ("bleu", "chrf")
+# Of a metric for which lower is better, such as a perplexity.
+_BEST, _WORST = 1e-9, 1e9
+_USUAL_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Settings:
+    include_path: Path | None
+    samples: int | None
+    shots: int | None
+    apply_chat_template: bool
+    max_new_tokens: int | None
+    max_length: int | None
+
+
+class Harness(CorpusTask):
+    """One of its tasks, or all of a group's together."""
+
+    def __init__(
+        self, task: str, wanted: Sequence[str], budget: Budget, settings: Settings
+    ) -> None:
+        check.text("a task of lm_eval", task)
+        super().__init__(f"lm_eval-{task}", budget)
+        self.task, self.wanted, self.settings = task, wanted, settings
+
+    def spec_for(self, spec: LLMSpec) -> LLMSpec:
+        """TensorRT-LLM has no logits for the tokens of a reused block."""
+        return Capabilities.of(spec).without_prefix_reuse()
+
+    def prepare(self, context: Context) -> None:
+        """A run without a model shows the prompts and the metrics."""
+        from .harness_model import Evaluation
+
+        shape = context.deployment.shape
+        if shape.encoder_decoder:
+            raise ConfigError("lm_eval needs a decoder-only model; leave the suite out")
+        # A request holds the token that is scored, and has room for one more.
+        self.length = self.settings.max_length or (shape.max_positions or _USUAL_LENGTH) - 2
+        folder = Path(context.deployment.tokenizer_dir)
+        self.evaluation = Evaluation(self.task, self.settings, self.length, folder)
+        samples, tasks = self.evaluation.run(), self.evaluation.tasks.values()
+        self.items = [
+            Item(name, Request(json.dumps(one["arguments"], default=str)), one["doc_hash"])
+            for name, one in samples.items()
+        ]
+        shared = [n for n in next(iter(samples.values()))["values"] if _in_all(n, samples)]
+        check.known_keys(self.wanted, shared, f"metric of {self.task}")
+        if not (names := list(self.wanted or shared)):
+            raise ConfigError(f"the tasks of {self.task} share no metric; name them one by one")
+        first = next(iter(tasks))
+        found = [_metric(first, name, samples) for name in names]
+        self.metrics, self.totals = zip(*found, strict=True)
+        self.judged = len(names)
+        self.source = f"{len(samples):,} samples of {len(tasks)} of lm-evaluation-harness's tasks"
+
+    def identity(self) -> Mapping[str, Any]:
+        keys = ("metadata", "metric_list", "filter_list", "process_results")
+        configs = [
+            [task.dump_config().get(key) for key in keys] for task in self.evaluation.tasks.values()
+        ]
+        # The harness leaves some functions as they are, and their text has an address.
+        protocol = re.sub(r" at 0x\w+", "", str(configs))
+        return {
+            **super().identity(),
+            "protocol": [protocol, self.length, self.settings.max_new_tokens],
+        }
+
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        scores = any(t.OUTPUT_TYPE != "generate_until" for t in self.evaluation.tasks.values())
+        needed = {"prefix", *["prompt_logprobs"] * scores} - {*info.features}
+        lacking = f"{self.task} needs token ids as prompts{', and their logprobs' * scores}"
+        return f"{lacking}, which this engine lacks" if needed else None
+
+    def compares_lengths(self, info: EngineInfo, inputs: JudgeInputs) -> bool:
+        return False
+
+    def run(self, engine: Any, start: int = 0, end: int | None = None, **how: Any) -> Any:
+        samples = self.evaluation.run(engine, partial(self.outputs, engine, **how)).values()
+        values = [[one["values"][metric.name] for one in samples] for metric in self.metrics]
+        for at, (metric, total) in enumerate(zip(self.metrics, self.totals, strict=True)):
+            values[at] = values[at] if total else [_points(metric, value) for value in values[at]]
+        return self.pooled(values, [0] * len(samples))
+
+
+def _in_all(name: str, samples: Mapping[str, Any]) -> bool:
+    return all(name in one["values"] for one in samples.values())
+
+
+def _metric(task: Any, name: str, samples: Mapping[str, Any]) -> tuple[Metric, Total]:
+    own = name.partition(",")[0]
+    aggregation: Callable[[Any], float] = task.aggregation().get(own, fmean)
+    if task.higher_is_better().get(own) is False:
+        metric = Metric(name, -100 * math.log(_WORST), smooth=True)
+    else:
+        guessed = task.OUTPUT_TYPE == "multiple_choice" and own.startswith("acc")
+        metric = Metric(name, guessed * fmean(100 / len(s["arguments"]) for s in samples.values()))
+    if getattr(aggregation, "__name__", "") in ("mean", "fmean") and not metric.smooth:
+        return metric, None
+    return metric, lambda values: _points(metric, aggregation(values))
+
+
+def _points(metric: Metric, value: float) -> float:
+    if metric.smooth:
+        return -100 * math.log(max(value, _BEST))
+    return float(value) * (1 if metric.name.partition(",")[0] in _IN_PERCENT else 100)
+
+
+def from_config(
+    base: Path,
+    *,
+    tasks: Sequence[str] = (),
+    include_path: str | None = None,
+    metrics: Sequence[str] = (),
+    samples: int | None = None,
+    shots: int | None = None,
+    apply_chat_template: bool = False,
+    max_new_tokens: int | None = None,
+    max_length: int | None = None,
+    budget: Budget = None,
+) -> list[Task]:
+    if not find_spec("lm_eval"):
+        raise ConfigError("lm_eval is not installed; run: pip install 'pytest-trtllm[lm-eval]'")
+    tasks, metrics = ([one] if isinstance(one, str) else one for one in (tasks, metrics))
+    if not tasks or not isinstance(tasks, list | tuple) or not isinstance(metrics, list | tuple):
+        raise ConfigError("give tasks, and any metrics, as lists such as [arc_easy] and [acc]")
+    check.whole("samples", samples, 1, optional=True)
+    check.whole("shots", shots, optional=True)
+    check.whole("max_new_tokens", max_new_tokens, 1, optional=True)
+    check.whole("max_length", max_length, 2, optional=True)
+    check.flag("apply_chat_template", apply_chat_template)
+    own = None if include_path is None else prompted.anchored(base, "include_path", include_path)
+    if own and not own.is_dir():
+        raise ConfigError(f"include_path is {own}; give the folder that holds the tasks' files")
+    settings = Settings(own, samples, shots, apply_chat_template, max_new_tokens, max_length)
+    return [Harness(task, metrics, budget, settings) for task in dict.fromkeys(map(str, tasks))]

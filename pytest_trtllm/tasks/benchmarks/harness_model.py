@@ -1,0 +1,168 @@
+"""lm-evaluation-harness's side: loading its tasks, and an engine of ours as its model."""
+
+import json
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lm_eval import evaluator, utils
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.tasks import TaskManager
+
+from ...core import validation as check
+from ...core.errors import ConfigError, TrtllmError
+from ...core.generation import GenerationOutput, Request
+from ...core.sampling import OutputConfig, SamplingConfig
+from ...formats.text import read_json_object
+from ..drift.filler import Filler
+
+Send = Callable[[Sequence[Request]], Iterable[GenerationOutput]]
+# The harness's own defaults.
+_SEED, _SHOTS_SEED = 0, 1234
+_manager = cache(TaskManager)
+
+
+class Evaluation:
+    def __init__(self, name: str, settings: Any, length: int, tokenizer: Path) -> None:
+        self.name, self.settings, self.length = name, settings, length
+        config = tokenizer / "tokenizer_config.json"
+        stated = read_json_object(config) if config.exists() else {}
+        start = stated.get("bos_token") or stated.get("eos_token")
+        self.start = start["content"] if isinstance(start, dict) else start
+        with self._in_harness():
+            manager = _manager(include_path=settings.include_path)
+            if name not in manager.all_tasks:
+                near = check.nearest(name, manager.all_tasks)
+                hint = f"Did you mean {near!r}?" if near else "For your own, set include_path"
+                raise ConfigError(f"lm-evaluation-harness has no task {name!r}. {hint}")
+            self.tasks = manager.load(name)["tasks"]
+        for task in self.tasks.values():
+            if settings.shots and task.get_config("num_fewshot") == 0:
+                raise ConfigError(f"{task.task_name} takes no examples; leave out shots")
+            shots = task.get_config("num_fewshot") if settings.shots is None else settings.shots
+            task.set_config("num_fewshot", shots or 0)
+
+    @contextmanager
+    def _in_harness(self) -> Iterator[None]:
+        """Some tasks shuffle their choices with the global generator."""
+        state = random.getstate()
+        random.seed(_SEED)
+        try:
+            yield
+        except TrtllmError:
+            raise
+        except Exception as error:  # a task's own code and its data may raise anything
+            raise ConfigError(
+                f"lm-evaluation-harness failed on {self.name}: {error!r:.400}; check the task's "
+                "file, and that its dataset can be had"
+            ) from error
+        finally:
+            random.setstate(state)
+
+    def run(self, engine: Any = None, send: Send | None = None) -> dict[str, dict[str, Any]]:
+        """By name, the harness's samples. `values` has their metrics under every filter."""
+        model = _Model(engine, send, self) if send else _NoModel(engine, send, self)
+        with self._in_harness():
+            for task in self.tasks.values():
+                task.set_fewshot_seed(_SHOTS_SEED)
+            logged = evaluator.evaluate(
+                model,
+                {"tasks": self.tasks},
+                self.settings.samples,
+                bootstrap_iters=0,
+                apply_chat_template=self.settings.apply_chat_template,
+                fewshot_as_multiturn=self.settings.apply_chat_template,
+            )["samples"]
+        samples: dict[str, dict[str, Any]] = {}
+        for task in sorted(logged):
+            for one in logged[task]:
+                suffix = "" if one["filter"] == "none" else f",{one['filter']}"
+                kept = samples.setdefault(f"{task}/{one['doc_id']}", {**one, "values": {}})
+                kept["values"] |= {metric + suffix: one[metric] for metric in one["metrics"]}
+        return samples
+
+
+class _Model(TemplateLM):
+    """It tokenises, cuts and stops as the harness's `hf` does."""
+
+    eot_token_id = prefix_token_id = 0
+
+    def __init__(self, engine: Any, send: Any, evaluation: Evaluation) -> None:
+        super().__init__()
+        self.engine, self.send, self.evaluation = engine, send, evaluation
+        self.length = evaluation.length
+        if engine:
+            self.added = len(Filler.of(engine).first)
+            start = engine.encode(evaluation.start) if evaluation.start else engine.info.end_ids[:1]
+            self.prefix_token_id = start[-1]
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        ids = list(self.engine.encode(string)) if string else []
+        written = ids[self.added :][:1] == [self.prefix_token_id]
+        return ids[self.added :] if written or add_special_tokens is False else ids
+
+    def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+        if not add_generation_prompt:
+            raise ConfigError("the task begins the model's answer; leave out apply_chat_template")
+        if not self.engine:
+            return json.dumps(chat_history)
+        return self.engine.decode(self.engine.encode(chat_history), special=True)
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+        settings = SamplingConfig(max_new_tokens=1), OutputConfig(prompt_logprobs=1)
+        sent = [Request([*one, *more][-self.length - 1 :], *settings) for _, one, more in requests]
+        found = []
+        for (*_, more), output in zip(requests, self.send(sent), strict=True):
+            steps = list(zip(more[::-1], output.prompt_logprobs[::-1], strict=False))
+            greedy = all(step[token] >= max(step.values()) for token, step in steps)
+            found.append((sum(step[token] for token, step in steps), greedy))
+        return found
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        how = self.prefix_token_id, self.length, 1
+        texts = [
+            [*utils.get_rolling_token_windows(self.tok_encode(r.args[0]), *how)] for r in requests
+        ]
+        windows = [(None, *utils.make_disjoint_window(one)) for text in texts for one in text]
+        scores = iter(self._loglikelihood_tokens(windows))
+        return [sum(score for score, _ in islice(scores, len(text))) for text in texts]
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        sent = []
+        for prompt, sampling in ((one.args[0], self.sampling(one.args[1])) for one in requests):
+            room = self.length - sampling.max_new_tokens
+            sent.append(Request(self.tok_encode(prompt)[-room:], sampling))
+        return [
+            postprocess_generated_text(output.text, list(request.sampling.stop_words), None)
+            for request, output in zip(sent, self.send(sent), strict=True)
+        ]
+
+    def sampling(self, given: dict[str, Any]) -> SamplingConfig:
+        rest = dict(normalize_gen_kwargs(given))
+        usual, until = rest.pop("max_gen_toks"), list(filter(None, rest.pop("until")))
+        if (most := self.evaluation.settings.max_new_tokens or usual) >= self.length:
+            raise ConfigError(f"{most} new tokens leave no room for a prompt; lower max_new_tokens")
+        if rest.pop("do_sample"):
+            rest = {"temperature": 1.0, "seed": _SEED, **rest}
+        else:
+            rest = {key: rest[key] for key in rest.keys() - {"temperature", "top_p", "top_k"}}
+        check.known_keys(rest, SamplingConfig.__dataclass_fields__, "key of generation_kwargs")
+        return SamplingConfig(max_new_tokens=most, stop_words=until, **rest)
+
+
+class _NoModel(_Model):
+    """Its answers are never scored. They only let the harness show its requests."""
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        return [(-1.0, False)] * len(requests)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        return [-1.0] * len(requests)
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        return [str(self.sampling(one.args[1]).max_new_tokens) for one in requests]

@@ -1,0 +1,184 @@
+"""lm-evaluation-harness's tasks over real data, offline, beside its own `hf` backend."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from pytest_trtllm.core.errors import ConfigError
+from pytest_trtllm.formats.mmlu import read_questions
+from pytest_trtllm.tasks import suites
+from tests.support.bench import Bench
+
+from .pupil import SUMS, write_lines
+
+LENGTH = 96
+UNTIL = {"until": ["Question:", "\n\n"], "do_sample": False, "max_gen_toks": 8}
+LAST_NUMBER = [{"function": "regex", "regex_pattern": r"(\d+)", "group_select": -1}]
+FIRST = [{"function": "take_first"}]
+
+
+def metrics(*names):
+    return [{"metric": name} for name in names]
+
+
+def write_task(folder, name, rows, **config):
+    data = {"test": str(write_lines(folder / f"{name}.jsonl", rows))}
+    config |= {"task": name, "dataset_path": "json", "test_split": "test"}
+    config["dataset_kwargs"] = {"data_files": data, "cache_dir": str(folder / "cache")}
+    (folder / f"{name}.yaml").write_text(yaml.safe_dump(config))
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory, shared):
+    """A task of each kind of request, and one whose metric needs the whole corpus."""
+    folder, data = tmp_path_factory.mktemp("tasks"), shared / "data"
+
+    def lines(path):
+        return [json.loads(line) for line in (data / path).read_text().splitlines()[:40]]
+
+    questions = read_questions(data / "mmlu/test/world_religions_test.csv")[:40]
+    write_task(
+        folder,
+        "religions",
+        [{"q": q.text, "choices": q.choices, "gold": "ABCD".index(q.letter)} for q in questions],
+        output_type="multiple_choice",
+        doc_to_text="Question: {{q}}\nAnswer:",
+        doc_to_choice="choices",
+        doc_to_target="gold",
+        num_fewshot=1,
+        metric_list=metrics("acc", "acc_norm"),
+    )
+    write_task(
+        folder,
+        "problems",
+        lines("gsm8k/test.jsonl"),
+        doc_to_text="Question: {{question}}\nAnswer:",
+        doc_to_target="{{answer.split('\n')[0]}}",
+        generation_kwargs=UNTIL,
+        metric_list=metrics("chrf"),
+    )
+    passages = [line for line in (data / "wikitext/test.txt").open() if len(line) > 300][:24]
+    write_task(
+        folder,
+        "passages",
+        [{"text": text[:600]} for text in passages],
+        output_type="loglikelihood_rolling",
+        doc_to_text="",
+        doc_to_target="text",
+        metric_list=metrics("word_perplexity", "bits_per_byte"),
+    )
+    write_task(
+        folder,
+        "last_words",
+        [
+            dict(zip(("start", "word"), text[:200].rsplit(" ", 2), strict=False))
+            for text in passages
+        ],
+        output_type="loglikelihood",
+        doc_to_text="start",
+        doc_to_target=" {{word}}",
+        metric_list=metrics("perplexity", "acc"),
+    )
+    write_task(
+        folder,
+        "pears",
+        SUMS,
+        doc_to_text="prompt",
+        doc_to_target="{{answer}}",
+        generation_kwargs=UNTIL,
+        filter_list=[
+            {"name": "number", "filter": LAST_NUMBER + FIRST},
+            {"name": "whole", "filter": FIRST},
+        ],
+        metric_list=metrics("exact_match"),
+    )
+    group = {"group": "both", "task": ["religions", "last_words"]}
+    (folder / "both.yaml").write_text(yaml.safe_dump(group))
+    return folder
+
+
+def bench_of(model, own, name, **settings):
+    settings |= {"tasks": [name], "include_path": own.name, "max_length": LENGTH}
+    return Bench(model, *suites.tasks("lm_eval", settings, own.parent))
+
+
+def theirs(model, own, name, **settings):
+    import lm_eval
+    from lm_eval.models.huggingface import HFLM
+
+    from pytest_trtllm.tasks.benchmarks.harness_model import _manager
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lm_eval.evaluator, "add_env_info", dict)  # It takes seconds.
+        found = lm_eval.simple_evaluate(
+            HFLM(str(model), dtype="float32", device="cpu", max_length=LENGTH, batch_size=8),
+            tasks=[name],
+            task_manager=_manager(include_path=own),
+            bootstrap_iters=0,
+            **settings,
+        )
+    return found["results"][name]
+
+
+def ours(bench):
+    means = bench.task.means(list(bench.task.run(bench.engine()).values()))
+    return {
+        metric.name: metric.value(means[metric.name]) if metric.smooth else means[metric.name] / 100
+        for metric in bench.task.metrics
+    }
+
+
+@pytest.mark.parametrize("name", ["religions", "problems", "passages", "last_words"])
+def test_our_scores_are_those_of_its_hf_backend(pythia, own, name):
+    wanted, found = theirs(pythia, own, name), ours(bench_of(pythia, own, name))
+    assert any(found.values())
+    scale = 100 if name == "problems" else 1
+    assert found == pytest.approx({n: wanted[f"{n},none"] / scale for n in found}, rel=1e-4)
+
+
+def test_so_are_they_through_a_chat_template(smollm, own):
+    wanted = theirs(smollm, own, "last_words", apply_chat_template=True, limit=3)
+    bench = bench_of(smollm, own, "last_words", apply_chat_template=True, samples=3)
+    assert ours(bench)["perplexity"] == pytest.approx(wanted["perplexity,none"], rel=1e-4)
+
+
+def test_each_filter_gives_a_metric_and_a_broken_model_fails(pupil, own):
+    bench = bench_of(pupil, own, "pears")
+    assert ours(bench) == {"exact_match,number": 1, "exact_match,whole": 0}
+    assert bench.verdict().status == "passed"
+    broken = bench.verdict("lost-head")
+    assert broken.status == "regression"
+    assert broken.summary.startswith("exact_match,number 100.0% -> ")
+    assert "pears." not in json.dumps([bench.reference.rows, bench.reference.facts])
+
+
+def test_a_group_is_one_check_on_the_metrics_that_its_tasks_share(pythia, own):
+    task = bench_of(pythia, own, "both", samples=2).task
+    assert [metric.name for metric in task.metrics] == ["acc"]
+    assert [item.id for item in task.items][1:3] == ["last_words/1", "religions/0"]
+
+
+def test_through_a_worker_it_records_passes_and_fails(project, pythia, own):
+    suite = {"lm_eval": {"tasks": "passages", "include_path": str(own), "max_length": LENGTH}}
+    rows = [{}, {"options": {"fault": "lost-head"}}]
+    model = {"model": str(pythia), "dtype": "float32", "suites": [suite], "configs": rows}
+    project.write("a.yaml", {"backend": "transformers", "models": [model]})
+    outcome = project.run("--trtllm-config=a.yaml", "--trtllm-record", HF_DATASETS_OFFLINE=1)
+    assert sorted(outcome.statuses) == ["recorded", "regression"], outcome
+    assert re.search(r"REGRESSION: word_perplexity [\d.]+ -> [\d.]+ on 24 samples", outcome.text)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("religons", {}, "has no task 'religons'. Did you mean 'religions'"),
+        ("religions", {"metrics": ["ac"]}, "Did you mean 'acc'"),
+        ("problems", {"max_new_tokens": LENGTH}, "no room for a prompt"),
+        ("religions", {"samples": 0}, "samples is 0"),
+    ],
+)
+def test_mistakes_are_named_before_a_model_loads(pythia, own, name, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        bench_of(pythia, own, name, **settings)
