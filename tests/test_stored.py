@@ -40,7 +40,7 @@ def test_signatures_are_added_to_a_reference_of_format_1_and_its_baseline_stays(
     assert "--trtllm-record adds them" in project.run(*flags).text
     outcome = project.run(*flags, "--trtllm-record")
     assert (outcome.code, outcome.statuses) == (0, ["recorded"]), outcome
-    assert "the floor is the accepted baseline" in str(outcome.results[0]["details"])
+    assert "held against the accepted baseline" in str(outcome.results[0]["details"])
     assert "--trtllm-record adds them" not in outcome.text
     [path] = project.folder.glob("references/*/drift-prompts.????????.json")
     assert references.read(path).reference.signatures["numbers"]["rope-base"] == 10000

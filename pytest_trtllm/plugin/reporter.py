@@ -41,7 +41,7 @@ class Reporter:
     def add(self, report: Any) -> None:
         run, message = self.run, getattr(report, "trtllm", None)
         if message:
-            self._failures += [report] * report.failed
+            self._failures += [report] * (report.failed and isinstance(report.longrepr, str))
             self.selected |= message["accuracy"]
             self.empty_shard |= message["empty shard"]
             run.results += [Result(**result) for result in message["results"]]
@@ -105,7 +105,7 @@ class Reporter:
     def _shorten_repeats(self) -> None:
         """For the terminal, as JUnit has each in full by now. One mistake can fail every test."""
         firsts: dict[str, Any] = {}
-        for report in (one for one in self._failures if isinstance(one.longrepr, str)):
+        for report in self._failures:
             if (first := firsts.setdefault(report.longrepr, report)) is not report:
                 report.longrepr = f"The same as {first.head_line}"
 
@@ -128,14 +128,13 @@ class Reporter:
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not self._must_compare and not any(
-            r.gate or r.test == "report" for r in self.run.results
-        ):
-            return
         in_full = self.state.config.getoption("tbstyle") not in ("no", "line")
-        terminalreporter.section("accuracy")
-        for line, colour in terminal.lines(self.run, {r.nodeid for r in self._failures if in_full}):
-            terminalreporter.line(line, **({colour: True} if colour else {}))
+        tabled = self._must_compare or any(r.gate or r.test == "report" for r in self.run.results)
+        if tabled:
+            terminalreporter.section("accuracy")
+            told = {report.nodeid for report in self._failures if in_full}
+            for line, colour in terminal.lines(self.run, told):
+                terminalreporter.line(line, **({colour: True} if colour else {}))
         # pytest's short summary comes next, and would repeat each reason.
-        for report in (one for one in self._failures if isinstance(one.longrepr, str)):
+        for report in self._failures if tabled or in_full else ():
             report.longrepr = None

@@ -97,7 +97,7 @@ def test_an_fp8_cache_gets_a_first_verdict_and_its_old_baseline_still_counts(use
     project = user(model=model, kv_cache_dtype="fp8")
     first = project.run(*FLAGS)
     assert first.statuses == ["inconclusive"], first
-    assert "no oracle of its own yet" in first.text
+    assert "no reference of its own yet" in first.text
     assert project.run(*FLAGS, "--trtllm-accept", "--trtllm-accept-reason=as ever").code == 0
     [result] = project.run(*FLAGS, "--trtllm-record").results
     assert result["status"] == "recorded"
@@ -115,4 +115,4 @@ def test_exports_share_a_baseline_by_its_name(user, exported, tmp_path):
     assert json.loads(shared.read_text())["kind"] == "baseline"
     later = damaged(exported["pythia", "llmcompressor-int4"], tmp_path / "december")
     outcome = user(checkpoint=later, baseline="prod").run(*FLAGS)
-    assert "the floor is the accepted baseline" in str(outcome.results[0]["details"]), outcome
+    assert "held against the accepted baseline" in str(outcome.results[0]["details"]), outcome

@@ -29,8 +29,12 @@ def test_a_sound_quantised_run_needs_no_reason():
         (noisy(12), {"quantization": "w8a16_gptq"}, "far more than float16-w8a16_gptq explains"),
         ([*noisy(3), request(70, name="request 24")], {}, "request 24 has a drift of 0.7"),
         (noisy(3), {"quantization": "int8_or_so"}, "bit width of float16-int8_or_so is unknown"),
-        (noisy(3), {"quantization": None, "has_floor": False}, "no floor is recorded for float16"),
-        (noisy(1.8), {"quantization": None}, "surely above the margin"),
+        (
+            noisy(3),
+            {"quantization": None, "has_floor": False},
+            "no healthy float16 run is recorded",
+        ),
+        (noisy(1.8), {"quantization": None}, "as far as rounding explains"),
     ],
 )
 def test_what_the_precision_does_not_explain_takes_a_reason(requests, fields, words):

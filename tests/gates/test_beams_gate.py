@@ -17,10 +17,10 @@ def searches(error=0.1, missed=0.25, missed_floor=0.25, count=12):
 @pytest.mark.parametrize(
     ("found", "status", "words"),
     [
-        (searches(), "passed", "would have failed at 1.25x"),
-        (searches(error=0.2), "regression", "off by 1.99x"),
+        (searches(), "passed", "the limit is 1.25x"),
+        (searches(error=0.2), "regression", "drift 1.99x"),
         ([*searches(), Search("odd", 2.0, 0.1, 0.25, 0.25)], "regression", "at odd"),
-        (searches(missed=0.5), "regression", "50% of the oracle's beams missed"),
+        (searches(missed=0.5), "regression", "50% of the reference's beams missed"),
         (searches(error=None), "passed", "only 0 of 12"),
         (searches(error=None, missed=1.0), "regression", "100%"),
         (searches(error=None, missed=0.9, missed_floor=0.9), "inconclusive", "only 0 of 12"),

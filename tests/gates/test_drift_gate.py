@@ -12,7 +12,7 @@ from tests.support.drifts import findings, judge, noisy, request
 def test_a_pass_states_a_ratio_that_would_really_have_failed():
     verdict = judge(noisy(1))
     assert verdict.status == "passed"
-    assert f"would have failed at {verdict.limit:.2f}x" in verdict.summary
+    assert f"the limit is {verdict.limit:.2f}x" in verdict.summary
     scale = verdict.limit / verdict.measured
     assert judge(noisy(scale * 1.02)).status == "regression"
     assert judge(noisy(scale * 0.98)).status == "passed"
@@ -95,7 +95,7 @@ def test_no_crossing_is_claimed_of_a_cache_block_of_unknown_size():
 
 def test_a_bad_run_is_not_hidden_by_the_healthy_runs_after_it():
     healed = replace(request(1), steps=[*request(12, steps=2).steps, *request(1, steps=34).steps])
-    assert "outlier" in judge([*noisy(1), healed]).summary
+    assert "the worst request" in judge([*noisy(1), healed]).summary
 
 
 def test_one_unlucky_step_of_a_short_request_is_no_outlier():
@@ -110,10 +110,10 @@ def test_float32_noise_does_not_fail():
 @pytest.mark.parametrize(
     ("requests", "reason"),
     [
-        ([], "no step"),
-        ([request(1, steps=4)] * 4, "only 16 steps"),
-        ([request(1, crossings=0)] * 24, "crossed a cache block"),
-        ([request(1, floor=0.9)] * 24, "too high for anything to fail"),
+        ([], "no token"),
+        ([request(1, steps=4)] * 4, "only 16 tokens"),
+        ([request(1, crossings=0)] * 24, "crossed a KV cache block"),
+        ([request(1, floor=0.9)] * 24, "for anything to fail"),
         ([request(1, floor=0.6)] * 24, "a skipped layer could pass"),
         ([request(1, floor=0.17)] * 24, "use float16, or run a version that you trust"),
     ],

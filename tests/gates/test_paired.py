@@ -72,14 +72,14 @@ def test_a_loss_within_chance_of_the_budget_passes():
 
 def test_a_drop_equal_to_the_budget_but_for_its_last_bit_passes():
     assert 30.1 - 30.0 > 0.1
-    assert judge([30.1] * 30, [30.0] * 30, SCORE, 0.1, ALPHA).status == "passed"
+    assert judge([30.1] * 60, [30.0] * 60, SCORE, 0.1, ALPHA).status == "passed"
 
 
 def test_a_regression_names_its_worst_samples():
     before, after = [50.0] * 30, [40.0] * 29 + [1.0]
     verdict = judge(before, after, SCORE, 0, ALPHA, [f"q{i}" for i in range(30)])
     assert verdict.status == "regression"
-    assert verdict.details[0].startswith("worst: sample q29 (50 to 1)")
+    assert verdict.details[0].startswith("worst: sample q29 (50.0% -> 1.0%)")
     assert verdict.measured > verdict.limit
 
 
@@ -104,6 +104,32 @@ def test_a_pass_says_the_drop_that_would_have_failed():
 )
 def test_a_check_that_a_dead_engine_would_pass_is_inconclusive(scores, metric, budget):
     assert judge(scores, scores, metric, budget, ALPHA).status == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("scores", "metric", "budget", "status"),
+    [
+        ([30.0] * 24, SCORE, 0, "inconclusive"),
+        ([30.0] * 40, SCORE, 0, "passed"),
+        ([30.0] * 500, SCORE, 15, "inconclusive"),
+        ([100, 100, 0, 0] * 20, Metric("one of four", worst=25), 0, "inconclusive"),
+        ([100, 100, 0, 0] * 20, SCORE, 0, "passed"),
+        ([-300.0] * 40, Metric("log-likelihood", -900, True), 70, "inconclusive"),
+        ([-300.0] * 40, Metric("log-likelihood", -900, True), 60, "passed"),
+    ],
+)
+def test_a_limit_that_allows_a_gross_loss_is_inconclusive(scores, metric, budget, status):
+    verdict = judge(scores, scores, metric, budget, ALPHA)
+    assert verdict.status == status
+    assert ("a gross loss could pass" in verdict.summary) == (status == "inconclusive")
+
+
+def test_a_pass_has_its_scores_by_name_and_unit_before_and_after():
+    verdict = judge(*flipped(2, 1, 97, 0), Metric("accuracy"), 0, ALPHA)
+    assert verdict.summary == "accuracy 99.0% -> 98.0% on 100 samples; the limit is 83.0%"
+    assert verdict.data["shown"] == ("accuracy 99.0% -> 98.0%", "83.0%")
+    smooth = judge([-300.0] * 40, [-300.5] * 40, Metric("log-likelihood", -900, True), 1, ALPHA)
+    assert smooth.summary == "perplexity 20.086 -> 20.186 on 40 samples; the limit is 20.287"
 
 
 @pytest.mark.parametrize("after", [[30.0] * 29, [30.0] * 29 + [math.nan], [math.inf] * 30])

@@ -23,7 +23,7 @@ def shaped(ratio, count=24, **fields):
 
 def test_an_uneven_excess_that_hides_in_the_mean_is_counted():
     requests = shaped(lambda n, _: 1.7 if n % 3 else 0.7)
-    assert "16 of 24 requests are above" in judge(requests, envelope=True).summary
+    assert [one["rule"] for one in judge(requests, envelope=True).data["findings"]] == ["many-over"]
     assert judge(requests).status == "passed"
 
 
@@ -58,7 +58,8 @@ def test_a_few_large_steps_in_every_request_are_not_counted():
 def test_a_failure_names_its_pattern(ratio, pattern):
     verdict = judge(shaped(ratio))
     assert verdict.data["pattern"].startswith(pattern)
-    assert f"pattern: {pattern}" in str(verdict)
+    assert verdict.details[0].startswith("likely cause: ")
+    assert f"(it shows: {pattern.rstrip(':')}" in verdict.details[0]
 
 
 def test_one_adapter_is_told_from_the_others():

@@ -23,9 +23,14 @@ def parsed(text):
 
 def outside_code(text):
     name = f"x{text}"
+    data = {"rerun": name}
     names = ("case", "model", "configuration", "task", "backend", "device", "summary", "status")
-    run = run_of(Result(**dict.fromkeys(names, f"X{name}")), notes=[name], started=name)
-    return [(t.type, t.type != "code_inline" and t.content) for t in parsed(summary(run))]
+    run = run_of(
+        Result(**dict.fromkeys(names, f"X{name}"), details=[name], data=data),
+        notes=[name],
+        started=name,
+    )
+    return [(t.type, not t.type.startswith("code_") and t.content) for t in parsed(summary(run))]
 
 
 @given(st.lists(PIECES).map("".join))
@@ -58,7 +63,7 @@ def test_a_huge_run_fits_a_comment_and_keeps_its_failures_first():
     assert len(text.encode()) < 65_536
     assert re.search(r"\n\|---.*\n\| ❌ REGRESSION \| `the-one` ", text)
     rows = len(re.findall(r"^\| [❌✅]", text, re.M))
-    assert text.endswith(f"and {len(results) - rows:,} more in the report's page\n")
+    assert f"\nand {len(results) - rows:,} more in the report's page\n" in text
 
 
 def test_the_heading_tells_an_incomplete_or_empty_run():

@@ -44,5 +44,5 @@ def test_a_failure_ends_with_its_pattern_and_the_changes(tmp_path, pythia):
     project.write("accuracy.yaml", config + "    options: {fault: lost-head}\n")
     outcome = project.run("--trtllm-config=accuracy.yaml", "-m", "drift")
     assert outcome.statuses == ["regression"]
-    for words in ("pattern: everywhere", "changed since the baseline of", "unset -> lost-head"):
+    for words in ("(it shows: everywhere)", "changed since the baseline of", "unset -> lost-head"):
         assert words in outcome.text

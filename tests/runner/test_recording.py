@@ -29,7 +29,7 @@ def test_a_floor_is_added_when_it_is_asked_for_and_baselines_hold(user):
     both = user.run(*FLAGS, "--trtllm-dtype=float16,float32", "--trtllm-record")
     assert both.code == 0, both
     [half] = (result for result in both.results if result["configuration"] == "float16")
-    assert "the floor is the accepted baseline" in str(half["details"])
+    assert "held against the accepted baseline" in str(half["details"])
 
 
 INTERRUPTING = """

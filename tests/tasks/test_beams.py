@@ -43,7 +43,7 @@ def test_each_width_gets_its_own_engine_and_greedy_shares_the_users():
         ({"widths": 2}, "give a list"),
         ({"widths": []}, "give a list"),
         ({"widths": [0]}, "a beam width is 0"),
-        ({"samples": 99}, "has 24 articles"),
+        ({"samples": 99}, "there are 48 articles"),
         ({"samples": 4, "searches": 5}, "4 articles are taken; lower searches"),
         ({"length_penalty": "long"}, "length_penalty is 'long'"),
     ],
@@ -61,7 +61,7 @@ def test_a_healthy_encoder_decoder_engine_passes(on_t5, dtype):
 
 def test_a_stale_cache_fails_an_encoder_decoder_engine(on_t5):
     verdict = on_t5.verdict("stale-beam-cache")
-    assert (verdict.status, "the oracle's best is" in str(verdict)) == ("regression", True), verdict
+    assert (verdict.status, "the best should be" in str(verdict)) == ("regression", True), verdict
 
 
 def test_a_model_that_only_ends_fails_the_best_beams_rouge(t5):
@@ -115,7 +115,7 @@ def shifted(by):
         (lambda found: found[:1] * 2, "are the same"),
         (lambda found: [replace(b, token_ids=b.token_ids[1:]) for b in found], "has 3 tokens"),
         (shifted(float("nan")), "NaN"),
-        (shifted(-0.05), "off by"),
+        (shifted(-0.05), "as far as rounding explains"),
     ],
 )
 def test_beams_that_are_misreported_fail(on_pythia, replay, change, words):

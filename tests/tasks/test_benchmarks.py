@@ -7,6 +7,7 @@ import pytest
 
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.spec import LLMSpec
+from pytest_trtllm.gates.paired import Metric
 from pytest_trtllm.tasks import suites
 from tests.support.bench import Bench
 
@@ -113,7 +114,7 @@ def test_perplexity_is_inconclusive_without_prompt_logprobs(perplexity):
 
 @pytest.mark.parametrize("budget", [2, "10%"])
 def test_a_perplexity_budget_is_in_perplexity(budget):
-    points = task_of("perplexity", budget=budget).allowance(-100 * math.log(20), 0)
+    points = Metric("log-likelihood", smooth=True).allowed(budget, -100 * math.log(20))
     assert 20 * math.exp(points / 100) == pytest.approx(22)
 
 

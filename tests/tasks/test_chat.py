@@ -87,7 +87,7 @@ def verdict(healthy, names, leave_out=(), **changes):
     ],
 )
 def test_each_fault_breaks_its_own_part(healthy, name, changes, broken):
-    assert verdict(healthy, [name], **changes).summary == f"broken: {broken}"
+    assert verdict(healthy, [name], **changes).summary.startswith(f"broken: {broken};")
 
 
 def test_a_server_that_cannot_be_forced_is_inconclusive_unless_that_is_left_out(healthy):

@@ -18,10 +18,12 @@ def scores(task, text, index=0):
     return task.score(task.items[index], SimpleNamespace(text=text, finish_reason="stop"))
 
 
-def passkey(positions, *arguments, **settings):
+def passkey(positions, *arguments, step=None, **settings):
     deployment = SimpleNamespace(shape=SimpleNamespace(max_positions=positions))
     context = SimpleNamespace(deployment=deployment, progress=None)
-    return Passkey(*arguments, **settings).bind(context)
+    task = Passkey(*arguments, **settings)
+    task.step = step
+    return task.bind(context)
 
 
 def test_mmlu_draws_the_questions_that_pandas_draws(shared):

@@ -23,12 +23,12 @@ def only_item(tmp_path, name, content, scorer):
 )
 def test_an_answer_in_a_cell(tmp_path, scorer, cell, right, wrong):
     task, item = only_item(tmp_path, "a.csv", f"prompt,answer\nSay,{cell}\n", scorer)
-    assert [text for text in right + wrong if task.scorer(text, item.target)] == right
+    assert [text for text in right + wrong if task.scorers["score"](text, item.target)] == right
 
 
 def test_json_saves_a_whole_number_as_a_float_too(tmp_path):
     task, item = only_item(tmp_path, "a.jsonl", '{"prompt": "Say", "answer": 4.0}', "exact")
-    assert task.scorer("4", item.target)
+    assert task.scorers["score"]("4", item.target)
 
 
 @pytest.mark.parametrize(("scorer", "cell"), [(max, "[1]"), (max, "4.0"), ("number", "4.0")])

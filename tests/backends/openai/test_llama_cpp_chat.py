@@ -38,11 +38,11 @@ def test_a_healthy_server_passes(verdict):
 
 def test_missing_parsers_are_a_regression(verdict):
     found = verdict("--skip-chat-parsing")
-    assert found.summary == "broken: tool parser, reasoning parser", found
+    assert found.summary.startswith("broken: tool parser, reasoning parser;"), found
 
 
 def test_another_template_is_a_regression_and_so_is_the_parser_that_follows_from_it(verdict):
     other = chat_model.TEMPLATE.replace("tool_call>", "call>").replace("may call", "have")
     found = verdict("--chat-template", other)
-    assert found.summary == "broken: prompt, tool parser", found
+    assert found.summary.startswith("broken: prompt, tool parser;"), found
     assert "' have these tools' in place of" in str(found)

@@ -50,7 +50,7 @@ def test_a_fault_is_a_regression_that_says_where(short, fault, expected, pattern
         zip(("request", "position", "phase"), PLACE.search(str(verdict)).groups(), strict=True)
     )
     assert place | expected == place
-    assert "oracle 0." in str(verdict) or "oracle 1." in str(verdict)
+    assert "should be 0." in str(verdict) or "should be 1." in str(verdict)
 
 
 @pytest.mark.parametrize(

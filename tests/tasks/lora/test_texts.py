@@ -18,6 +18,8 @@ TEXTS = {
 }
 CITIES = ["北京", "東京", "Москва"]
 
+ALL_DIFFER = "3 of 3 texts differ from what is expected: their similarity is under 0.8"
+
 
 @pytest.fixture(scope="module")
 def trained(tiny, tmp_path_factory):
@@ -58,7 +60,7 @@ def test_the_adapter_says_its_texts_and_not_without_its_alpha(verdict):
     healthy = verdict(TEXTS.values())
     assert (healthy.status, healthy.data["ratios"]) == ("passed", (1, 1, 1))
     broken = verdict(TEXTS.values(), [[city] for city in CITIES], "ignored-alpha")
-    assert (broken.status, broken.summary) == ("regression", "3 of 3 texts are under 0.8")
+    assert (broken.status, broken.summary) == ("regression", ALL_DIFFER)
 
 
 def test_other_wording_passes_only_by_its_keywords(verdict):
@@ -67,7 +69,7 @@ def test_other_wording_passes_only_by_its_keywords(verdict):
         "といえば東京になります",
         " находится в городе Москва, как известно",
     ]
-    assert verdict(others).summary == "3 of 3 texts are under 0.8"
+    assert verdict(others).summary == ALL_DIFFER
     rescued = verdict(others, [[city.upper()] for city in CITIES])
     assert (rescued.status, str(rescued).count("has its keywords")) == ("passed", 3)
     assert verdict(others, [["上海"], ["東京"], ["Москва"]]).summary.startswith("1 of 3")
