@@ -16,7 +16,7 @@ models:
       - {dtype: float32, suites: [{lora: {variants: [eviction, nemo, fused]}}]}
       - dtype: float16
         suites:
-          - passkey: {samples: 24, lines: 2, max_new_tokens: 6}
+          - passkey: {samples: 40, lines: 2, max_new_tokens: 6}
           - perplexity: {max_prompt_tokens: 128}
 
   - model: google-t5/t5-small

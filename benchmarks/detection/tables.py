@@ -1,4 +1,4 @@
-"""The tables of docs/benchmarks.md, from the stored rows: python -m benchmarks.detection.tables"""
+"""The tables of the benchmarks, from the stored rows: python -m benchmarks.detection.tables"""
 
 import json
 from dataclasses import dataclass

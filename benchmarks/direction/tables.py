@@ -1,4 +1,4 @@
-"""The tables of docs/benchmarks.md, from the stored rows: python -m benchmarks.direction.tables"""
+"""The tables of the benchmarks, from the stored rows: python -m benchmarks.direction.tables"""
 
 from collections import Counter
 

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+from string import Template
 
 import pytest
 
@@ -12,7 +13,6 @@ import pytest_trtllm
 from benchmarks.detection import tables as detection
 from benchmarks.direction import tables as direction
 from pytest_trtllm.cli import COMMANDS
-from pytest_trtllm.gates import acceptance, accepting, similarity
 from pytest_trtllm.gates.drift.rules import RULES
 from pytest_trtllm.plugin import MARKERS, fixtures, options
 from pytest_trtllm.tasks.suites import SUITES
@@ -21,7 +21,8 @@ from tests.support.examples import install
 from tests.support.models import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-CITIES = ["Oslo", "Paris", "Rome", "Berlin", "London", "Madrid", "Tokyo", "Boston"] * 5
+MORE_FIGURES = ROOT / "benchmarks/README.md"
+CITIES = ["Oslo", "Paris", "Rome", "Berlin", "London", "Madrid", "Tokyo", "Boston"] * 6
 
 
 def examples(language):
@@ -98,7 +99,7 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, MORE_FIGURES], ids=lambda page: page.name)
 def test_links_and_flags_exist(page):
     text = page.read_text(encoding="utf-8")
     for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", text):
@@ -111,7 +112,7 @@ def test_links_and_flags_exist(page):
 
 
 def test_the_benchmarks_tables_are_those_of_the_stored_rows():
-    page = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+    page = "".join(one.read_text(encoding="utf-8") for one in (*PAGES, MORE_FIGURES))
     assert [
         table for table in (*detection.tables(), *direction.tables()) if table not in page
     ] == []
@@ -124,24 +125,36 @@ def test_the_first_gate_goes_as_its_page_says(reader, pythia):
     config = dict(examples("yaml"))["start_0"]
     reader.write("accuracy.yaml", config.replace("      - {dtype: float16}\n", ""))
     commands = re.findall("^pytest-trtllm (.*)", page, re.M)
-    assert len(commands) == 5
+    assert len(commands) == 4
     for command in commands:
         outcome = reader.command(*shlex.split(command, comments=True), LLM_MODELS_ROOT="models")
         assert outcome.code == 0, outcome
     assert len(json.loads(outcome.text)["include"]) == 1
 
 
-@pytest.mark.parametrize(
-    ("page", "rules"),
-    [
-        ("gates", RULES),
-        ("references", (*accepting.OBJECTIONS, *similarity.OBJECTIONS)),
-        ("speculation", acceptance.RULES),
-    ],
-)
-def test_the_tables_of_rules_are_those_of_the_code(page, rules):
-    table = "".join(f"| `{rule.name}` | {rule.kind} | {rule.when} |\n" for rule in rules)
-    assert f"|---|\n{table}\n" in (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+def test_the_table_of_rules_is_that_of_the_code():
+    table = "".join(f"| `{rule.name}` | {rule.kind} | {rule.when} |\n" for rule in RULES)
+    assert f"|---|\n{table}\n" in (ROOT / "docs/gates.md").read_text(encoding="utf-8")
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 14_000
+
+
+def test_the_readmes_jobs_reach_their_verdicts(project, pythia):
+    """With pythia-14m under the model's name. tests/exports and tests/vllm do the other two jobs."""
+    shutil.copytree(pythia, project.folder / "models/SmolLM2-135M-Instruct")
+    text = (ROOT / "README.md").read_text(encoding="utf-8")
+    named = dict(re.findall(r"^(\w+)=(\S+)", text, re.M))
+    project.write(*re.search("^echo '(.*)' > (.*)", text, re.M).group(2, 1))
+    lines = [
+        x for x in re.findall("^pytest-trtllm (.*)", text, re.M) if not re.search("export|url", x)
+    ]
+    words = (shlex.split(Template(line).substitute(named), comments=True) for line in lines)
+    outcomes = [project.command(*command, LLM_MODELS_ROOT="models") for command in words]
+    assert [outcome.code for outcome in outcomes] == [0, 0, 0, 1], outcomes
+    assert "NOT WORSE" in outcomes[2].text
+    assert "the RoPE base acts like" in (project.folder / "failed/summary.md").read_text()
 
 
 def test_the_example_rule_passes_and_finds_a_fault(project, pythia):
