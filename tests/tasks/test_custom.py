@@ -37,7 +37,7 @@ def bench_of(pupil, rows=SUMS, scorer="number", **settings):
 @pytest.fixture(scope="module")
 def large(pupil):
     """Sorted, with 100 rows first that the model gets wrong and so no fault can spoil."""
-    return bench_of(pupil, [{**SUMS[1], "answer": -1}] * 100 + SUMS * 14)
+    return bench_of(pupil, [{**SUMS[1], "answer": -1}] * 100 + SUMS[:32] * 14)
 
 
 def test_a_file_and_a_scorer_beside_the_config_make_a_task_that_can_fail(pupil, tmp_path):

@@ -115,7 +115,7 @@ def theirs(model, own, name, **settings):
         found = lm_eval.simple_evaluate(
             HFLM(str(model), dtype="float32", device="cpu", max_length=LENGTH, batch_size=8),
             tasks=[name],
-            task_manager=_manager(include_path=own),
+            task_manager=_manager(include_path=own, include_defaults=False),
             bootstrap_iters=0,
             **settings,
         )
@@ -154,10 +154,14 @@ def test_each_filter_gives_a_metric_and_a_broken_model_fails(pupil, own):
     assert "pears." not in json.dumps([bench.reference.rows, bench.reference.facts])
 
 
-def test_a_group_is_one_check_on_the_metrics_that_its_tasks_share(pythia, own):
+def test_the_harnesss_own_tasks_are_found_and_a_group_is_one_check_on_the_metrics_that_its_tasks_share(
+    pythia, own
+):
     task = bench_of(pythia, own, "both", samples=2).task
     assert [metric.name for metric in task.metrics] == ["acc"]
     assert [item.id for item in task.items][1:3] == ["last_words/1", "religions/0"]
+    with pytest.raises(ConfigError, match="has no task 'helaswag'. Did you mean 'hellaswag'"):
+        bench_of(pythia, own, "helaswag")
 
 
 def test_through_a_worker_it_records_passes_and_fails(project, pythia, own):
@@ -173,7 +177,6 @@ def test_through_a_worker_it_records_passes_and_fails(project, pythia, own):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("religons", {}, "has no task 'religons'. Did you mean 'religions'"),
         ("religions", {"metrics": ["ac"]}, "Did you mean 'acc'"),
         ("problems", {"max_new_tokens": LENGTH}, "no room for a prompt"),
         ("religions", {"samples": 0}, "samples is 0"),

@@ -1,9 +1,10 @@
 """lm-evaluation-harness's side: loading its tasks, and an engine of ours as its model."""
 
+import io
 import json
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -35,7 +36,10 @@ class Evaluation:
         start = stated.get("bos_token") or stated.get("eos_token")
         self.start = start["content"] if isinstance(start, dict) else start
         with self._in_harness():
-            manager = _manager(include_path=settings.include_path)
+            # Listing the harness's own tasks takes many seconds.
+            manager = _manager(include_path=settings.include_path, include_defaults=False)
+            if name not in manager.all_subtasks:
+                manager = _manager(include_path=settings.include_path)
             if name not in manager.all_tasks:
                 near = check.nearest(name, manager.all_tasks)
                 hint = f"Did you mean {near!r}?" if near else "For your own, set include_path"
@@ -53,7 +57,9 @@ class Evaluation:
         state = random.getstate()
         random.seed(_SEED)
         try:
-            yield
+            # Its own bars would fill a failure's report.
+            with redirect_stderr(io.StringIO()):
+                yield
         except TrtllmError:
             raise
         except Exception as error:  # a task's own code and its data may raise anything
@@ -91,6 +97,7 @@ class _Model(TemplateLM):
     """It tokenises, cuts and stops as the harness's `hf` does."""
 
     eot_token_id = prefix_token_id = 0
+    tokenizer_name = ""
 
     def __init__(self, engine: Any, send: Any, evaluation: Evaluation) -> None:
         super().__init__()
