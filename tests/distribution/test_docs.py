@@ -142,7 +142,7 @@ def test_the_manual_is_short():
 
 
 def test_the_readmes_jobs_reach_their_verdicts(project, pythia):
-    """With pythia-14m under the model's name. tests/exports and tests/vllm do the other two jobs."""
+    """With pythia-14m as the model. tests/exports and tests/vllm do the other two jobs."""
     shutil.copytree(pythia, project.folder / "models/SmolLM2-135M-Instruct")
     text = (ROOT / "README.md").read_text(encoding="utf-8")
     named = dict(re.findall(r"^(\w+)=(\S+)", text, re.M))

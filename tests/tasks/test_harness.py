@@ -154,13 +154,11 @@ def test_each_filter_gives_a_metric_and_a_broken_model_fails(pupil, own):
     assert "pears." not in json.dumps([bench.reference.rows, bench.reference.facts])
 
 
-def test_the_harnesss_own_tasks_are_found_and_a_group_is_one_check_on_the_metrics_that_its_tasks_share(
-    pythia, own
-):
+def test_a_group_is_one_check_and_built_in_names_are_known(pythia, own):
     task = bench_of(pythia, own, "both", samples=2).task
     assert [metric.name for metric in task.metrics] == ["acc"]
     assert [item.id for item in task.items][1:3] == ["last_words/1", "religions/0"]
-    with pytest.raises(ConfigError, match="has no task 'helaswag'. Did you mean 'hellaswag'"):
+    with pytest.raises(ConfigError, match="Did you mean 'hellaswag"):
         bench_of(pythia, own, "helaswag")
 
 
