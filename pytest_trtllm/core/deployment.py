@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from . import validation as check
-from .precision import DTYPES, Precision
+from .precision import DTYPES, Dtype, Precision
 from .quantization import CACHES, Quantization, Scheme
-from .spec import LIMITS, LLMSpec
+from .spec import LLMSpec
+from .validation import Checked, Count
 
 _FOR_TENSORRT = Quantization(unknown="a checkpoint made for TensorRT")
 
@@ -52,7 +53,7 @@ class WeightsConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineConfig(WeightsConfig):
+class EngineConfig(WeightsConfig, Checked):
     """A TensorRT engine, or a checkpoint converted for one, which is not `built` and has no limits.
 
     With packed inputs and fused attention it takes prompts beyond `max_input_len`; then
@@ -61,28 +62,22 @@ class EngineConfig(WeightsConfig):
 
     stored: Quantization = _FOR_TENSORRT
     built: bool
-    dtype: str
-    tp: int
-    pp: int
-    ep: int = 1
-    max_batch_size: int | None = None
-    max_num_tokens: int | None = None
-    max_input_len: int | None = None
-    max_seq_len: int | None = None
-    max_beam_width: int = 1
+    dtype: Dtype = field()
+    tp: Count
+    pp: Count
+    ep: Count = 1
+    max_batch_size: Count | None = None
+    max_num_tokens: Count | None = None
+    max_input_len: Count | None = None
+    max_seq_len: Count | None = None
+    max_beam_width: Count = 1
     input_len_binds: bool = True
-    tokens_per_block: int = 32
+    tokens_per_block: Count = 32
     old_style: bool = False
-    max_decoder_input_len: int | None = None
-    decoder_start_token_id: int | None = None
-    eos_token_id: int | None = None
-    pad_token_id: int | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("tp", "pp", "ep", "max_beam_width", "tokens_per_block"):
-            check.whole(name, getattr(self, name), 1)
-        for name in LIMITS:
-            check.whole(name, getattr(self, name), 1, optional=True)
+    max_decoder_input_len: Count | None = None
+    decoder_start_token_id: Any = None
+    eos_token_id: Any = None
+    pad_token_id: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from . import validation as check
 from .conversation import for_template, is_message
 from .errors import ConfigError
 from .frozen import FrozenMap, freeze, thaw
 from .sampling import OutputConfig, SamplingConfig
+from .validation import Checked, Count, PathText
 
 # Text, token ids, or chat messages with a role and content each.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -34,6 +34,9 @@ def checked_prompt(prompt: Any) -> Prompt:
     )
 
 
+PromptField = Annotated[Prompt, lambda _, prompt: checked_prompt(prompt)]
+
+
 def is_token_ids(prompt: Prompt) -> bool:
     return isinstance(prompt[0], int)
 
@@ -43,20 +46,14 @@ def is_chat(prompt: Prompt) -> bool:
 
 
 @dataclass(frozen=True)
-class Adapter:
+class Adapter(Checked):
     """A LoRA adapter on disk: a Hugging Face folder, or a NeMo `.nemo` archive.
 
     `name` is the one under which a server has it, if it does.
     """
 
-    path: str
+    path: PathText
     name: str | None = field(default=None, kw_only=True)
-
-    def __post_init__(self) -> None:
-        if isinstance(self.path, os.PathLike):
-            object.__setattr__(self, "path", os.fspath(self.path))
-        check.text("an adapter's path", self.path)
-        check.text("an adapter's name", self.name, optional=True)
 
     @property
     def source(self) -> str:
@@ -64,7 +61,7 @@ class Adapter:
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(Checked):
     """`prefix` holds tokens to take as already generated; the output starts after them.
 
     A decoder-only model reads them after the prompt, an encoder-decoder model in its decoder.
@@ -73,12 +70,12 @@ class Request:
     A step takes its token in `forced` unless that is the likeliest, which the sampler must find.
     """
 
-    prompt: Prompt
+    prompt: PromptField
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
     adapter: Adapter | None = None
     prefix: Sequence[int] = ()
-    max_prompt_tokens: int | None = None
+    max_prompt_tokens: Count | None = None
     stream: bool = False
     tools: Sequence[Mapping[str, Any]] = ()
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=FrozenMap)
@@ -86,32 +83,13 @@ class Request:
     forced: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        prompt: Any = checked_prompt(self.prompt)
-        object.__setattr__(self, "prompt", for_template(prompt) if is_chat(prompt) else prompt)
-        object.__setattr__(self, "prefix", tuple(self.prefix))
-        object.__setattr__(self, "forced", tuple(self.forced))
-        for name in ("prefix", "forced"):
-            for token in getattr(self, name):
-                check.whole(f"a {name} token", token)
-        check.whole("max_prompt_tokens", self.max_prompt_tokens, 1, optional=True)
-        check.flag("stream", self.stream)
-        check.flag("truncate_left", self.truncate_left)
-        for name, kind in (("sampling", SamplingConfig), ("output", OutputConfig)):
-            if not isinstance(getattr(self, name), kind):
-                raise ConfigError(f"{name} is {getattr(self, name)!r}; give a {kind.__name__}")
+        super().__post_init__()
+        if is_chat(self.prompt):
+            object.__setattr__(self, "prompt", for_template(self.prompt))  # type: ignore[arg-type]
         if self.forced and (self.sampling.beam_width > 1 or not self.sampling.greedy):
             raise ConfigError("forced tokens need greedy decoding; leave out sampling and beams")
-        if not isinstance(self.adapter, Adapter | None):
-            raise ConfigError(f"adapter is {self.adapter!r}; give Adapter(path)")
-        tools, switches = freeze(self.tools), freeze(self.chat_template_kwargs)
-        if not isinstance(tools, tuple) or not all(isinstance(tool, Mapping) for tool in tools):
-            raise ConfigError(f"tools is {self.tools!r:.80}; give a list of JSON schemas")
-        if not isinstance(switches, Mapping):
-            raise ConfigError(f"chat_template_kwargs is {switches!r:.80}; give a mapping")
-        if isinstance(self.prompt, str) and (tools or switches):
+        if isinstance(self.prompt, str) and (self.tools or self.chat_template_kwargs):
             raise ConfigError("tools and chat_template_kwargs need chat messages as the prompt")
-        object.__setattr__(self, "tools", tools)
-        object.__setattr__(self, "chat_template_kwargs", switches)
 
     @property
     def template_arguments(self) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import validation as check
+from . import input_limits
 from .errors import ConfigError
 from .frozen import FrozenMap
+from .validation import Checked, Count, section
 
 HF_CONFIG = "adapter_config.json"
 HF_WEIGHTS = "adapter_model.safetensors"
@@ -26,23 +27,16 @@ _REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoraSettings:
+class LoraSettings(Checked):
     """`targets` is empty where the config gives a pattern. `extras` go beyond plain LoRA."""
 
-    rank: int
+    rank: Count
     alpha: float
     rslora: bool = False
     targets: Sequence[str] = ()
-    rank_pattern: Mapping[str, int] = field(default_factory=FrozenMap)
+    rank_pattern: Mapping[str, Count] = field(default_factory=FrozenMap)
     alpha_pattern: Mapping[str, float] = field(default_factory=FrozenMap)
     extras: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        for rank in (self.rank, *self.rank_pattern.values()):
-            check.whole("a rank", rank, 1)
-        for alpha in (self.alpha, *self.alpha_pattern.values()):
-            check.number("an alpha", alpha)
-        check.flag("use_rslora", self.rslora)
 
     @classmethod
     def from_hf(cls, config: Any) -> LoraSettings:
@@ -67,7 +61,9 @@ class LoraSettings:
 
     @classmethod
     def from_nemo(cls, config: Any) -> LoraSettings:
-        tuning = _section(_section(config, "peft"), "lora_tuning") or _section(config, "lora")
+        if not isinstance(config, Mapping):
+            raise ConfigError(f"{NEMO_CONFIG} holds no mapping; export the adapter again")
+        tuning = section(section(config, "peft"), "lora_tuning") or section(config, "lora")
         rank: Any = tuning.get("adapter_dim") or tuning.get("rank")
         return cls(rank=rank, alpha=tuning.get("alpha") or rank)
 
@@ -86,24 +82,17 @@ def last_part(module: str) -> str:
     return module.rpartition(".")[2]
 
 
-def _section(config: Any, key: str) -> Mapping[str, Any]:
-    found = config.get(key) if isinstance(config, Mapping) else None
-    return found if isinstance(found, Mapping) else {}
-
-
 def _patterns(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    found = config.get(key) or {}
-    if not isinstance(found, Mapping):
-        raise ConfigError(f"{key} is {found!r:.60}; give a mapping from modules to numbers")
-    for pattern in found:
+    for pattern in (found := section(config, key)):
         try:
-            _matched({pattern: 0}, "", 0)
+            with input_limits.matching(key):
+                _matched({pattern: 0}, "", 0)
         except re.error as error:
-            raise ConfigError(f"{key} has the bad pattern {pattern!r} ({error}); mend it") from None
-    return FrozenMap(found)
+            raise ConfigError(f"{key} has the bad pattern {pattern!r} ({error}); fix it") from None
+    return found
 
 
 def _matched(patterns: Mapping[str, Any], module: str, default: Any) -> Any:
     """As in PEFT, the first pattern that fits the end of the name, from a dot on."""
-    fitting = (key for key in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-    return next((patterns[key] for key in fitting), default)
+    fitting = (patterns[key] for key in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next(fitting, default)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from . import validation as check
 
@@ -26,10 +26,17 @@ def spelled(name: str) -> str:
     return _SPELLINGS.get(plain, plain)
 
 
-def checked_dtype(name: Any) -> str:
-    check.text("dtype", name)
-    check.one_of("dtype", spelled(name), ("auto", *DTYPES))
-    return spelled(name)
+def _format(name: str, value: Any) -> str:
+    return spelled(check.checked(name, value, str))
+
+
+def _dtype(name: str, value: Any) -> str:
+    check.one_of("dtype", found := _format(name, value), ("auto", *DTYPES))
+    return found
+
+
+Format = Annotated[str, _format]
+Dtype = Annotated[str, _dtype]
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Annotated, Any
 
 from . import validation as check
 from .capabilities import DEFAULT_BACKEND, capabilities_of
 from .errors import ConfigError
-from .frozen import FrozenMap, changed_fields, digest, freeze
-from .precision import checked_dtype, spelled
+from .frozen import FrozenMap, changed_fields, digest
+from .precision import Dtype, Format
+from .validation import Checked, Count, NotNegative, PathText, among
 
 LIMITS = ("max_batch_size", "max_num_tokens", "max_input_len", "max_seq_len")
 
@@ -24,79 +24,73 @@ def short_name(model: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoraSlots:
+class LoraSlots(Checked):
     """The room that an engine sets aside for adapters. `targets` are Hugging Face module names."""
 
-    max_rank: int = 64
+    max_rank: Count = 64
     targets: Sequence[str] = ()
-    gpu: int | None = None
-    cpu: int | None = None
-    source: str = "hf"
+    gpu: Count | None = None
+    cpu: Count | None = None
+    source: Annotated[str, among("hf", "nemo")] = "hf"
 
-    def __post_init__(self) -> None:
-        check.whole("max_rank", self.max_rank, 1)
-        check.whole("gpu", self.gpu, 1, optional=True)
-        check.whole("cpu", self.cpu, 1, optional=True)
-        check.one_of("source", self.source, ("hf", "nemo"))
-        object.__setattr__(self, "targets", tuple(self.targets))
+
+def _slots(name: str, value: Any) -> LoraSlots:
+    if isinstance(value, Mapping):
+        check.known_keys(value, LoraSlots.__dataclass_fields__, "lora key")
+        return LoraSlots(**value)
+    if not isinstance(value, LoraSlots):
+        raise ConfigError(f"{name} is {value!r}; give a mapping such as {{max_rank: 16}}")
+    return value
+
+
+def _command(name: str, value: Any) -> Sequence[str]:
+    if not isinstance(value, list | tuple):
+        raise ConfigError(f"{name} is {value!r}; give the command as a list of words")
+    return tuple(map(str, value))
 
 
 @dataclass(frozen=True)
-class LLMSpec:
+class LLMSpec(Checked):
     """Tests with equal specs share one loaded engine. docs/configuration.md has the fields.
 
     References belong to `model`; `checkpoint`, if given, is what the engine loads instead.
     `server_id` is no key: planning sets it where only the server tells two specs apart.
     """
 
-    model: str
+    model: PathText
     _: KW_ONLY
     revision: str | None = None
-    checkpoint: str | None = None
+    checkpoint: PathText | None = None
     backend: str = DEFAULT_BACKEND
-    flow: str = "pytorch"
-    device: str = "auto"
-    dtype: str = "auto"
-    quantization: str | None = None
-    kv_cache_dtype: str | None = None
-    tp: int = 1
-    pp: int = 1
-    ep: int = 1
-    max_batch_size: int | None = None
-    max_num_tokens: int | None = None
-    max_input_len: int | None = None
-    max_seq_len: int | None = None
-    max_beam_width: int = 1
+    flow: Annotated[str, among("pytorch", "engine")] = "pytorch"
+    device: Annotated[str, among("auto", "cpu", "cuda")] = "auto"
+    dtype: Dtype = "auto"
+    quantization: Format | None = None
+    kv_cache_dtype: Format | None = None
+    tp: Count = 1
+    pp: Count = 1
+    ep: Count = 1
+    max_batch_size: Count | None = None
+    max_num_tokens: Count | None = None
+    max_input_len: Count | None = None
+    max_seq_len: Count | None = None
+    max_beam_width: Count = 1
     options: Mapping[str, Any] = field(default_factory=FrozenMap)
-    lora: LoraSlots | None = None
+    lora: Annotated[LoraSlots, _slots] | None = None
     no_weights: bool = False
-    layers: int | None = None
+    layers: Count | None = None
     url: str | None = None
-    server: Sequence[str] = ()
+    server: Annotated[Sequence[str], _command] = ()
     trust_remote_code: bool = False
     warmup: bool = False
-    min_gpu_memory: float | None = None
-    min_sm: int | None = None
-    oracle: str = "transformers"
+    min_gpu_memory: NotNegative | None = None
+    min_sm: Count | None = None
+    oracle: Annotated[str, among("transformers", "engine")] = "transformers"
     baseline: str | None = None
     server_id: str | None = None
 
     def __post_init__(self) -> None:
-        self._normalise()
-        check.text("model", self.model)
-        check.text("backend", self.backend)
-        for name in ("revision", "checkpoint", "url", "baseline"):
-            check.text(name, getattr(self, name), optional=True)
-        check.one_of("flow", self.flow, ("pytorch", "engine"))
-        check.one_of("device", self.device, ("auto", "cpu", "cuda"))
-        check.one_of("oracle", self.oracle, ("transformers", "engine"))
-        for name in ("tp", "pp", "ep", "max_beam_width"):
-            check.whole(name, getattr(self, name), 1)
-        for name in (*LIMITS, "layers", "min_sm"):
-            check.whole(name, getattr(self, name), 1, optional=True)
-        for name in ("no_weights", "trust_remote_code", "warmup"):
-            check.flag(name, getattr(self, name))
-        check.number("min_gpu_memory", self.min_gpu_memory, 0, optional=True)
+        super().__post_init__()
         if self.tp % self.ep:
             raise ConfigError(f"ep={self.ep} splits the tp group, so it must divide tp={self.tp}")
         if self.layers and not self.no_weights:
@@ -106,29 +100,6 @@ class LLMSpec:
                 f"a url or server needs the backend 'openai', not {self.backend!r}; "
                 "pass --trtllm-backend openai"
             )
-
-    def _normalise(self) -> None:
-        def put(name: str, value: Any) -> None:
-            object.__setattr__(self, name, value)
-
-        for name in ("model", "checkpoint"):
-            if isinstance(getattr(self, name), os.PathLike):
-                put(name, os.fspath(getattr(self, name)))
-        put("dtype", checked_dtype(self.dtype))
-        for name in ("quantization", "kv_cache_dtype"):
-            check.text(name, getattr(self, name), optional=True)
-            put(name, getattr(self, name) and spelled(getattr(self, name)))
-        if not isinstance(self.options, Mapping):
-            raise ConfigError(f"options is {self.options!r}; give a mapping")
-        put("options", freeze(self.options))
-        if not isinstance(self.server, list | tuple):
-            raise ConfigError(f"server is {self.server!r}; give the command as a list of words")
-        put("server", tuple(str(word) for word in self.server))
-        if isinstance(self.lora, Mapping):
-            check.known_keys(self.lora, LoraSlots.__dataclass_fields__, "lora key")
-            put("lora", LoraSlots(**self.lora))
-        if not isinstance(self.lora, LoraSlots | None):
-            raise ConfigError(f"lora is {self.lora!r}; give a mapping such as {{max_rank: 16}}")
 
     @property
     def world_size(self) -> int:
@@ -177,7 +148,4 @@ class LLMSpec:
 
 
 def section(spec: LLMSpec, name: str) -> Mapping[str, Any]:
-    found = spec.options.get(name) or {}
-    if not isinstance(found, Mapping):
-        raise ConfigError(f"the option {name} is {found!r}; give a mapping")
-    return found
+    return check.section(spec.options, name)

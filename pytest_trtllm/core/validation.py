@@ -1,15 +1,20 @@
-"""Checks that values run on construction."""
+"""Checks of the values that users give, one by one or by the annotations of a dataclass."""
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import math
+import os
 import re
 import sys
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from .errors import ConfigError
+from .frozen import FrozenMap, freeze
 
 
 def whole(name: str, value: Any, least: int = 0, *, optional: bool = False) -> None:
@@ -32,13 +37,11 @@ def number(
     if value is None and optional:
         return
     real = isinstance(value, int | float) and not isinstance(value, bool)
-    if (
-        not (real and abs(value) <= sys.float_info.max)
-        or not low <= value <= high
-        or (above and value == low)
-    ):
-        span = f"{'(' if above else '['}{low:g}, {high:g}]"
-        raise _wrong(name, value, f"a finite number in {span}")
+    finite = real and abs(value) <= sys.float_info.max
+    if not finite or not low <= value <= high or (above and value == low):
+        least = f" {'above' if above else 'of at least'} {low:g}" if low > -math.inf else ""
+        most = f" up to {high:g}" if high < math.inf else ""
+        raise _wrong(name, value, f"a finite number{least}{most}")
 
 
 def flag(name: str, value: Any) -> None:
@@ -51,6 +54,13 @@ def text(name: str, value: Any, *, optional: bool = False) -> None:
         return
     if not isinstance(value, str) or not value:
         raise ConfigError(f"{name} is {value!r:.200}; give a non-empty string")
+
+
+def section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """The mapping under this key; empty if there is none."""
+    if not isinstance(found := config.get(key) or {}, Mapping):
+        raise ConfigError(f"{key} is {found!r:.60}; give a mapping (a JSON object)")
+    return found
 
 
 def _wrong(name: str, value: Any, wanted: str) -> ConfigError:
@@ -86,3 +96,59 @@ def one_of(name: str, value: Any, known: Collection[str], spellings: Iterable[st
 def known_keys(keys: Iterable[Any], known: Collection[str], kind: str = "key") -> None:
     for key in keys:
         one_of(kind, key, known)
+
+
+def among(*known: str) -> Any:
+    return partial(one_of, known=known)
+
+
+def _path(name: str, value: Any) -> str:
+    return checked(name, os.fspath(value) if isinstance(value, os.PathLike) else value, str)
+
+
+# The function gets a name and a value. It raises, or may return a value to keep in its place.
+Count = Annotated[int, partial(whole, least=1)]
+Positive = Annotated[float, partial(number, low=0, above=True)]
+NotNegative = Annotated[float, partial(number, low=0)]
+PathText = Annotated[str, _path]
+_PLAIN: dict[Any, Any] = {bool: flag, int: whole, float: number, str: text}
+_PLURALS = {int: "whole numbers", str: "strings"}
+
+
+def checked(name: str, value: Any, kind: Any) -> Any:
+    """The value, made immutable, if it fits the annotation. A plain `int` is not negative."""
+    origin, inner = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return freeze(value)
+    if origin in (Union, UnionType):
+        return None if value is None else checked(name, value, inner[0])
+    if origin is Sequence:
+        if isinstance(value, str) or not isinstance(value, Sequence):
+            raise _wrong(name, value, f"a list of {_PLURALS.get(inner[0], 'mappings')}")
+        return tuple(checked(f"an item of {name}", item, inner[0]) for item in value)
+    if origin is Mapping:
+        if not isinstance(value, Mapping):
+            raise _wrong(name, value, "a mapping")
+        return FrozenMap({key: checked(f"{name}.{key}", value[key], inner[1]) for key in value})
+    if check := inner[1] if origin is Annotated else _PLAIN.get(kind):
+        kept = check(name, value)
+        return value if kept is None else kept
+    if not isinstance(value, kind):
+        raise _wrong(name, value, f"{kind.__name__}(...)")
+    return value
+
+
+@cache
+def annotations_of(kind: Any) -> dict[str, Any]:
+    hints = get_type_hints(kind, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+class Checked:
+    """For a frozen dataclass: each field that is given passes through `checked`."""
+
+    def __post_init__(self) -> None:
+        kind: Any = type(self)
+        for name, annotation in annotations_of(kind).items():
+            if (value := getattr(self, name)) is not kind.__dataclass_fields__[name].default:
+                object.__setattr__(self, name, checked(name, value, annotation))

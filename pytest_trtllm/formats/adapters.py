@@ -26,7 +26,7 @@ def read_settings(adapter: Adapter) -> LoraSettings:
         with naming(path):
             return LoraSettings.from_nemo(config)
     config = read_json_object(path / lora.HF_CONFIG)
-    with naming(path / lora.HF_CONFIG), input_limits.matching("rank_pattern or alpha_pattern"):
+    with naming(path / lora.HF_CONFIG):
         settings = LoraSettings.from_hf(config)
     if not (path / lora.HF_WEIGHTS).is_file():
         for pickled in path.glob("adapter_model.bin"):

@@ -10,9 +10,9 @@ from typing import Any
 from ..core import validation as check
 from ..core.deployment import EngineConfig
 from ..core.errors import ConfigError
-from ..core.precision import checked_dtype
 from ..core.spec import LIMITS
-from .quant_config import algorithm, section
+from ..core.validation import section
+from .quant_config import algorithm
 from .text import naming, read_json_config
 
 # The bits of the old style's `quant_mode`.
@@ -62,7 +62,7 @@ def _converted(model: Mapping[str, Any]) -> EngineConfig:
     ep = mapping.get("moe_ep_size")
     config = EngineConfig(
         built=False,
-        dtype=checked_dtype(model.get("dtype")),
+        dtype=model.get("dtype"),  # type: ignore[arg-type]
         tp=mapping.get("tp_size", 1),
         pp=mapping.get("pp_size", 1),
         ep=1 if ep in (None, -1) else ep,
@@ -106,7 +106,7 @@ def _old_style(build: Mapping[str, Any]) -> EngineConfig:
     return EngineConfig(
         built=True,
         old_style=True,
-        dtype=checked_dtype(build.get("precision")),
+        dtype=build.get("precision"),  # type: ignore[arg-type]
         tp=build.get("tensor_parallel", 1),
         pp=build.get("pipeline_parallel", 1),
         quantization=weights,

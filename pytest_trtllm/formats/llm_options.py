@@ -9,8 +9,7 @@ from typing import Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
-from ..core.precision import checked_dtype, spelled
-from ..core.spec import LIMITS
+from ..core.spec import LIMITS, LLMSpec
 
 # Other names for a spec's fields, in a row or among the options.
 SPELLINGS = {
@@ -22,11 +21,13 @@ SPELLINGS = {
     "torch_dtype": "dtype",
     "kv_cache_quant_algo": "kv_cache_dtype",
 }
-_COUNTS = ("tp", "pp", "ep", "world_size", "max_beam_width", *LIMITS)
-_NAMES = ("model", "revision", "device", "dtype", "quantization", "kv_cache_dtype")
-_FLAGS = ("trust_remote_code", "no_weights")
+_FIELDS = (
+    "model", "revision", "device", "dtype", "quantization", "kv_cache_dtype", "tp", "pp", "ep",
+    "world_size", "max_beam_width", *LIMITS, "trust_remote_code", "no_weights",
+)  # fmt: skip
+_KINDS = {**check.annotations_of(LLMSpec), "world_size": check.Count}
 _LIFTED = {
-    **{name: name for name in (*_COUNTS, *_NAMES, *_FLAGS)},
+    **{name: name for name in _FIELDS},
     **SPELLINGS,
     "kv_cache_config.dtype": "kv_cache_dtype",
     "quant_config.quant_algo": "quantization",
@@ -98,17 +99,9 @@ def split_options(options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]
 
 def checked_field(name: str, value: Any, key: str) -> Any:
     """The value in our spelling, so that two spellings of it are no conflict."""
-    if name in _COUNTS:
-        check.whole(key, value, 1)
-    elif name in _FLAGS:
-        check.flag(key, value)
-    elif name in _NAMES:
-        check.text(key, value)
     if name in ("flow", "device", "oracle") and isinstance(value, str):
-        return value.strip().lower()
-    if name == "dtype":
-        return checked_dtype(value)
-    return spelled(value) if name in ("quantization", "kv_cache_dtype") else value
+        value = value.strip().lower()
+    return check.checked(key, value, _KINDS[name])
 
 
 def for_engine_flow(options: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -13,8 +13,8 @@ from ..core import input_limits
 from ..core import validation as check
 from ..core.conversation import is_message
 from ..core.errors import ConfigError
-from ..core.frozen import FrozenMap, freeze
-from ..core.generation import Adapter, Prompt, Request, checked_prompt, is_chat
+from ..core.frozen import FrozenMap
+from ..core.generation import Adapter, PromptField, Request, checked_prompt, is_chat
 from . import traffic
 from .adapters import read_settings
 from .delimited import SEPARATORS, column_name, parse_column, parse_table
@@ -43,7 +43,7 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[\[{]\s*["\d{]|\[\s*
 
 
 @dataclass(frozen=True)
-class PromptRow:
+class PromptRow(check.Checked):
     """A prompt, with how much to generate and what to expect where the file says.
 
     `template` holds the chat's `tools` and `chat_template_kwargs`; `unread` names the other keys.
@@ -51,8 +51,8 @@ class PromptRow:
     file has `among` rows.
     """
 
-    prompt: Prompt
-    max_new_tokens: int | None = None
+    prompt: PromptField
+    max_new_tokens: check.Count | None = None
     expected: str | None = None
     keywords: Sequence[str] = ()
     template: Mapping[str, Any] = field(default_factory=FrozenMap)
@@ -63,14 +63,7 @@ class PromptRow:
     among: int = field(default=0, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "prompt", checked_prompt(self.prompt))
-        check.whole("max_new_tokens", self.max_new_tokens, 1, optional=True)
-        check.text("expected", self.expected, optional=True)
-        if not isinstance(self.keywords, list | tuple):
-            raise ConfigError(f"keywords is {self.keywords!r}; give a list of strings")
-        for word in self.keywords:
-            check.text("a keyword", word)
-        object.__setattr__(self, "keywords", tuple(self.keywords))
+        super().__post_init__()
         if self.template or is_chat(self.prompt):
             Request(self.prompt, **self.template)  # for its checks, while the line is known
 
@@ -170,14 +163,12 @@ def _row(record: Any, from_cells: bool, base: Path) -> PromptRow:
         )
     if part := next((part for part in _PROMPT_PARTS if part in given and name not in _IDS), None):
         raise ConfigError(f"{part!r} is not sent to the model; put it into {name!r}, or remove it")
-    if not isinstance(form := given.get("response_format"), dict | None):
-        raise ConfigError(f"response_format is {form!r:.60}; give a mapping with its type")
     if name in (*_IDS, "messages") and not isinstance(given[name], list):
         raise ConfigError(f"{name} is {given[name]!r:.40}; give a list")
     length, expected, keywords = (
         given.get(_only(given, names)) for names in (_LENGTHS, _EXPECTED, _KEYWORDS)
     )
-    prompt = checked_prompt(given[name])
+    prompt, form = checked_prompt(given[name]), given.get("response_format")
     template = {key: given[key] for key in _TEMPLATE if key in given and is_chat(prompt)}
     check_characters([given[name], expected, keywords, template, form])
     read = {*template, *_OF_THE_REQUEST, *_LENGTHS, *_EXPECTED, *_KEYWORDS, *_LABELS}
@@ -186,9 +177,9 @@ def _row(record: Any, from_cells: bool, base: Path) -> PromptRow:
         _whole(length),
         str(expected) if type(expected) is int else expected,
         [keywords] if isinstance(keywords, str) else () if keywords is None else keywords,
-        freeze(template),
+        template,
         tuple(key for key in given if key not in read and given[key] != given[name]),
-        freeze(form),
+        form,
         _adapter(given["lora_request"], base) if "lora_request" in given else None,
         "model" in given,
     )

@@ -11,6 +11,7 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.precision import Precision, spelled
 from ..core.quantization import Quantization
+from ..core.validation import section
 from .bit_widths import BITS, UNQUANTISED
 from .recipes import quantization_of
 from .text import naming, read_json_config
@@ -66,14 +67,6 @@ def fewest_bits(precision: Precision, folder: Path | None) -> int | None:
 def _narrowest(widths: Iterable[Any]) -> int | None:
     found = list(widths)
     return min(found) if found and all(type(w) is int and w > 0 for w in found) else None
-
-
-def section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    """The object under this key; empty if there is none."""
-    found = config.get(key)
-    if not isinstance(found, Mapping | None):
-        raise ConfigError(f"{key} is {found!r:.60}; it should be a JSON object")
-    return found or {}
 
 
 def algorithm(name: Any) -> str | None:

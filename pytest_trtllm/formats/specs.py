@@ -59,7 +59,8 @@ def _row(fields: Mapping[str, Any], base: Path) -> Settings:
             continue
         if name in ("model", "checkpoint") and isinstance(value, str | os.PathLike):
             value = _anchored(os.fspath(value), base)
-        row.put(name, checked_field(name, value, key), key)
+        # The options may yet be a file's name.
+        row.put(name, value if name == "options" else checked_field(name, value, key), key)
     return row
 
 

@@ -138,7 +138,7 @@ def test_a_long_cell_is_read_and_the_csv_limit_is_left_alone(write):
         ("p.json", {"input_ids": "1 2"}, "give a list"),
         ("p.json", {"input_ids": [1, -1]}, "not usable"),
         ("p.json", {"messages": [{"role": "user"}]}, "not usable"),
-        ("p.json", {"prompt": "a", "keywords": [1]}, "a keyword is 1"),
+        ("p.json", {"prompt": "a", "keywords": [1]}, "an item of keywords is 1"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_named(write, name, content, message):

@@ -124,7 +124,7 @@ def test_a_template_gets_messages_as_a_server_gives_them(write):
         ({"turns": [["nested"]]}, "no prompt"),
         ({"image": "quay.png", "conversations": said(("human", ASKED))}, "only text can be"),
         ({"doc_id": 0, "arguments": 3}, "lm-eval's log"),
-        ({"prompt": "Hi", "response_format": "json"}, "give a mapping with its type"),
+        ({"prompt": "Hi", "response_format": "json"}, "response_format is 'json'; give a mapping"),
         ({"prompt": "Hi", "lora_request": {"lora_name": "a"}}, "no adapter at its lora_path"),
     ],
 )

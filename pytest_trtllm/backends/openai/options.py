@@ -6,29 +6,26 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ...core import validation as check
 from ...core.errors import ConfigError, Unsupported
+from ...core.frozen import changed_fields
 from ...core.spec import LLMSpec, section
+from ...core.validation import Checked, Count, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerOptions:
+class ServerOptions(Checked):
     """A spec's `options`. Times are in seconds."""
 
     served_model: str | None = None
-    concurrency: int | None = None
-    timeout: float = 600
-    startup_timeout: float = 1800
-    api_key_env: str | None = None
+    concurrency: Count | None = None
+    timeout: Positive = 600
+    startup_timeout: Positive = 1800
+    api_key_env: Any = None
     # Only to state `tokens_per_block`, under the name that it has for other backends.
-    kv_cache_config: Mapping[str, int] | None = None
-
-    def __post_init__(self) -> None:
-        check.text("served_model", self.served_model, optional=True)
-        check.whole("concurrency", self.concurrency, 1, optional=True)
-        check.number("timeout", self.timeout, 0, above=True)
-        check.number("startup_timeout", self.startup_timeout, 0, above=True)
+    kv_cache_config: Mapping[str, Count | None] | None = None
 
     @classmethod
     def of(cls, spec: LLMSpec) -> ServerOptions:
@@ -37,11 +34,7 @@ class ServerOptions:
                 "the openai backend needs either url (--trtllm-url) or server, a command that "
                 "starts one; give exactly one"
             )
-        asked = {
-            "no_weights": spec.no_weights,
-            "max_beam_width": spec.max_beam_width > 1,
-        }
-        if refused := [name for name, value in asked.items() if value]:
+        if refused := sorted(changed_fields(spec).keys() & {"no_weights", "max_beam_width"}):
             raise Unsupported(
                 f"the openai backend cannot honour {', '.join(refused)}; leave it out, or use "
                 "another backend"
@@ -52,8 +45,6 @@ class ServerOptions:
             check.known_keys(cache, ["tokens_per_block"], "key of kv_cache_config")
         except ConfigError as error:
             raise ConfigError(f"{error}. An engine's options go in its server's command") from None
-        block = cache.get("tokens_per_block")
-        check.whole("kv_cache_config.tokens_per_block", block, 1, optional=True)
         return cls(**spec.options)
 
     def api_key(self) -> str:
