@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import json
 import pickle
@@ -11,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from safetensors import SafetensorError
 
-from ..core import archives, contents, input_limits, lora
+from ..core import contents, input_limits, lora
 from ..core.errors import ConfigError
 from ..core.generation import Adapter
 
@@ -28,44 +26,31 @@ def paths(adapter: Adapter) -> list[Path]:
 
 def content(adapter: Adapter) -> str:
     """Engines cache adapters by name or id alone, so new content must get a new one."""
-    hashed = hashlib.sha256()
-    for path in paths(adapter):
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                hashed.update(block)
-    return hashed.hexdigest()
+    return contents.sha256(paths(adapter))
 
 
-def read_config(adapter: Adapter) -> dict[str, Any]:
-    path, nemo = Path(adapter.path), adapter.source == "nemo"
-    if nemo:
-        data = archives.tar_member(path, lora.NEMO_CONFIG, input_limits.SETTINGS_BYTES)
-    else:
-        data = contents.read_bytes(path := path / lora.HF_CONFIG, input_limits.SETTINGS_BYTES)
-    with contents.parsing(path, "YAML" if nemo else "JSON"):
-        if nemo:
+def read_settings(adapter: Adapter) -> lora.LoraSettings:
+    path = Path(adapter.path)
+    if adapter.source == "nemo":
+        data = contents.tar_member(path, lora.NEMO_CONFIG, input_limits.SETTINGS_BYTES)
+        with contents.parsing(path, "YAML"):
             input_limits.check_yaml(yaml.parse(data, yaml.SafeLoader))
-            return dict(yaml.safe_load(data))
+            return lora.LoraSettings.from_nemo(yaml.safe_load(data))
+    data = contents.read_bytes(path / lora.HF_CONFIG, input_limits.SETTINGS_BYTES)
+    with contents.parsing(path / lora.HF_CONFIG, "JSON"):
         input_limits.check_depth(config := json.loads(data))
-        return dict(config)
+        return lora.LoraSettings.from_hf(config)
 
 
 def read(adapter: Adapter) -> tuple[lora.LoraSettings, Mapping[str, Any]]:
+    """Its settings and its tensors."""
     paths(adapter)
-    config, path = read_config(adapter), Path(adapter.path)
-    try:
-        if adapter.source == "nemo":
-            data = archives.tar_member(path, lora.NEMO_WEIGHTS, input_limits.ADAPTER_BYTES)
-            return lora.LoraSettings.from_nemo(config), _torch_file(lora.NEMO_WEIGHTS, data)
-        tensors = _hf_tensors(path)
-        with input_limits.matching("rank_pattern or alpha_pattern"):
-            return lora.LoraSettings.from_hf(config), tensors
-    except ConfigError as error:
-        raise ConfigError(f"the adapter {path}: {error}") from None
-    except (EOFError, ValueError, RuntimeError, SafetensorError) as error:
-        raise ConfigError(
-            f"cannot read the adapter {path} ({error!s:.200}); fetch or export it again"
-        ) from None
+    settings, path = read_settings(adapter), Path(adapter.path)
+    with contents.parsing(f"the adapter {path}", "tensor data"):
+        if adapter.source == "hf":
+            return settings, _hf_tensors(path)
+        data = contents.tar_member(path, lora.NEMO_WEIGHTS, input_limits.ADAPTER_BYTES)
+        return settings, _torch_file(lora.NEMO_WEIGHTS, data)
 
 
 def _hf_tensors(folder: Path) -> Mapping[str, Any]:
@@ -83,7 +68,7 @@ def _torch_file(name: str, data: bytes) -> Mapping[str, Any]:
     import torch
 
     # Before torch 2.6, `weights_only` does not guard its older formats.
-    archives.check_zip(name, data)
+    contents.check_zip(name, data)
     try:
         found = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:

@@ -1,15 +1,18 @@
-"""A file's bytes, and what a clone or a download may have left in their place."""
+"""Bounded reads of users' files and archives, which a clone or a download may have spoilt."""
 
 from __future__ import annotations
 
+import hashlib
+import io
 import os
 import select
+import tarfile
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from io import FileIO
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from . import input_limits
 from .errors import ConfigError
@@ -30,7 +33,7 @@ def parsing(source: object, kind: str) -> Iterator[None]:
     except Exception as error:  # parsers let errors of any type through
         reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise ConfigError(
-            f"{source} is not valid {kind} ({reason:.400}); mend it, or fetch it again if it is "
+            f"{source} is not valid {kind} ({reason:.400}); fix it, or fetch it again if it is "
             "cut off"
         ) from None
 
@@ -50,10 +53,10 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[FileIO]:
+def _opened(path: Path) -> Iterator[io.FileIO]:
     try:
         # Opening a pipe would wait for its writer.
-        with FileIO(path, opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
+        with io.FileIO(path, opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
             yield file
     except ConfigError:
         raise
@@ -62,7 +65,7 @@ def _opened(path: Path) -> Iterator[FileIO]:
         raise ConfigError(f"cannot read {path}: {reason}; check the path") from None
 
 
-def _pieces(path: Path, file: FileIO) -> Iterator[bytes]:
+def _pieces(path: Path, file: io.FileIO) -> Iterator[bytes]:
     deadline = None if path.is_file() else time.monotonic() + input_limits.PIPE_SECONDS
     ready = select.poll()
     ready.register(file, select.POLLIN)
@@ -102,3 +105,59 @@ def check_whole(path: Path) -> None:
     short_parquet = start.startswith(b"PAR1") and not end.endswith(b"PAR1")
     if not start or short_zip or short_parquet:
         raise ConfigError(f"{path} is cut off; fetch it again")
+
+
+def sha256(paths: Iterable[Path]) -> str:
+    hashed = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(4 * input_limits.MIB):
+                hashed.update(block)
+    return hashed.hexdigest()
+
+
+def _room(packed: int) -> int:
+    allowed = max(input_limits.SETTINGS_BYTES, input_limits.COMPRESSION * packed)
+    return min(allowed, input_limits.ADAPTER_BYTES)
+
+
+def _check_size(size: int, room: int, what: str = "it") -> None:
+    if not 0 <= size <= room:
+        raise ConfigError(
+            f"{what} unpacks to over {room // input_limits.MIB:,} MiB; export the adapter alone, "
+            "uncompressed"
+        )
+
+
+def tar_member(path: Path, name: str, limit: int) -> bytes:
+    """The file `name` at the top of a tar archive, compressed or not. Nothing is extracted."""
+    check_whole(path)
+    room = _room(path.stat().st_size)
+
+    class Bounded(tarfile.TarInfo):
+        def _proc_member(self, archive: tarfile.TarFile) -> Any:
+            """tarfile's hook for each header. It reads as long a name as a header tells it to."""
+            _check_size(self.offset + self.size, room)
+            return super()._proc_member(archive)  # type: ignore[misc]
+
+    with parsing(path, "tar"), tarfile.open(path, "r:*", tarinfo=Bounded) as archive:
+        found = None
+        # All members, so that an archive that is cut off after this one is noticed.
+        for count, member in enumerate(archive, 1):
+            input_limits.at_most(count, input_limits.ARCHIVE_MEMBERS, "members")
+            _check_size(member.offset + member.size, room)
+            if not found and member.isfile() and PurePosixPath(member.name) == PurePosixPath(name):
+                found = member
+        if not found:
+            raise ConfigError(f"it has no file {name} at its top; export it unsharded")
+        _check_size(found.size, limit, name)
+        return archive.extractfile(found).read()  # type: ignore[union-attr]
+
+
+def check_zip(what: object, data: bytes) -> None:
+    """torch sets aside as much as each member says that it holds."""
+    with parsing(what, "zip"):
+        if not data.startswith(ZIP):
+            raise ConfigError("it is not a whole zip file; save it again with torch.save")
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            _check_size(sum(member.file_size for member in archive.infolist()), _room(len(data)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import signal
 import threading
 from collections.abc import Iterable, Iterator
@@ -64,6 +65,15 @@ def check_depth(value: Any) -> None:
         if not level:
             return
     raise too_deep()
+
+
+def bounded_json(text: str, **hooks: Any) -> Any:
+    check_values(text)
+    try:
+        check_depth(value := json.loads(text, **hooks))
+    except RecursionError:
+        raise too_deep() from None
+    return value
 
 
 def check_yaml(events: Iterable[Any]) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..core import archives, contents, input_limits, lora
+from ..core import contents, input_limits, lora
 from ..core.generation import Adapter
 from ..core.lora import LoraSettings
 from . import tensors
@@ -21,7 +21,7 @@ def read_settings(adapter: Adapter) -> LoraSettings:
     """The targets come from the weights where possible, as the config may list more, or none."""
     path = Path(adapter.path)
     if adapter.source == "nemo":
-        data = archives.tar_member(path, lora.NEMO_CONFIG, input_limits.SETTINGS_BYTES)
+        data = contents.tar_member(path, lora.NEMO_CONFIG, input_limits.SETTINGS_BYTES)
         config = parse_yaml(decoded(data, path / lora.NEMO_CONFIG), path / lora.NEMO_CONFIG)
         with naming(path):
             return LoraSettings.from_nemo(config)

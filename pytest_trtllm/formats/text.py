@@ -76,9 +76,7 @@ _JSON = json.JSONDecoder(object_pairs_hook=_unique)
 
 def parse_json(text: str, source: object) -> Any:
     with parsing(source, "JSON"):
-        input_limits.check_values(text)
-        input_limits.check_depth(value := _JSON.decode(text))
-    return value
+        return input_limits.bounded_json(text, object_pairs_hook=_unique)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import secrets
-import selectors
 import shutil
 import signal
 import socket
@@ -14,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -105,14 +105,11 @@ class WorkerProcess:
         self, sockets: Sequence[socket.socket], deadline: float, doing: str, phase: str
     ) -> socket.socket:
         """The first of `sockets` that has something to read."""
-        with selectors.PollSelector() as selector:
-            for candidate in sockets:
-                selector.register(candidate, selectors.EVENT_READ)
-            while time.monotonic() < deadline:
-                if ready := [key.fileobj for key, _ in selector.select(_POLL_SECONDS)]:
-                    return next(candidate for candidate in sockets if candidate in ready)
-                if self._supervisor and self._supervisor.poll() is not None:
-                    self._died(doing)
+        while time.monotonic() < deadline:
+            if ready := wait(sockets, _POLL_SECONDS):
+                return next(candidate for candidate in sockets if candidate in ready)
+            if self._supervisor and self._supervisor.poll() is not None:
+                self._died(doing)
         self._overdue(doing, phase)
 
     def call(
@@ -124,7 +121,7 @@ class WorkerProcess:
         """
         connection = self._connection
         if connection is None:
-            raise EngineError("the worker has stopped")
+            raise EngineError("the engine's process has ended; see the error before this one")
         message = messages.framed((name, arguments))
         seconds = self._timeouts[phase]
         deadline = time.monotonic() + seconds

@@ -29,10 +29,9 @@ def sized(deployment: Deployment) -> Deployment:
         return deployment
     if deployment.engine or (spec.max_batch_size and spec.max_num_tokens):
         return deployment
-    shape = replace(shape, layers=spec.layers or shape.layers)
     dtype = shape.dtype if spec.dtype == "auto" else spec.dtype
     memory = min(gpu.memory for gpu in deployment.gpus) * spec.world_size
-    weights = _weight_bytes(deployment, shape, dtype) / GIB
+    weights = _weight_bytes(deployment, dtype) / GIB
     if weights >= memory:
         raise Unavailable(
             f"{spec.name}'s weights take about {weights:.1f} GiB, and tp={spec.tp} x pp={spec.pp} "
@@ -89,23 +88,11 @@ def _width(name: str | None) -> float:
     return _WIDTHS.get(name or "", 2.0)
 
 
-def _weight_bytes(deployment: Deployment, shape: ModelShape, dtype: str | None) -> float:
+def _weight_bytes(deployment: Deployment, dtype: str | None) -> float:
     """The size on disk, scaled where the engine casts or quantises as it loads."""
-    spec = deployment.spec
-    loaded = _width(spec.quantization or dtype)
-    files = weight_files(Path(deployment.weights_dir))
-    if not files or (spec.no_weights and deployment.weights_dir == deployment.model_dir):
-        return _parameters(shape) * loaded
-    size = sum(file.stat().st_size for file in files)
-    ready = isinstance(deployment.weights, EngineConfig) or deployment.weights.quantization
-    return size if ready else size * loaded / _width(shape.dtype)
-
-
-def _parameters(shape: ModelShape) -> int:
-    """For a model without weight files: a Llama-like stack of these sizes.
-
-    A config's one feed-forward width may or may not be an expert's, so experts count as one.
-    """
-    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-    feed_forward = 3 * (shape.intermediate_size or 2 * shape.hidden_size)
-    return shape.hidden_size * (shape.layers * (attention + feed_forward) + 2 * shape.vocab_size)
+    size = sum(file.stat().st_size for file in weight_files(Path(deployment.weights_dir)))
+    if isinstance(deployment.weights, EngineConfig) or deployment.weights.quantization:
+        return size
+    # Random weights are saved in bfloat16, whatever their config says.
+    stored = "bfloat16" if deployment.spec.no_weights else deployment.shape.dtype
+    return size * _width(deployment.spec.quantization or dtype) / _width(stored)

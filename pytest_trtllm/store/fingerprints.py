@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ..core.contents import sha256
 from ..core.errors import ConfigError
 from ..core.frozen import digest
 from ..formats.text import read_json_config
@@ -71,17 +71,14 @@ class Fingerprints:
         with suppress(OSError):
             if re.fullmatch(b"[0-9a-f]{64}", known := note.read_bytes()):
                 return known.decode()
-        hasher = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                hasher.update(block)
+        found = sha256([path])
         if _stamp(path) != stamp:
             raise ConfigError(f"{path} changed while it was read; run again once it is written")
         # A file written just before could change again within one tick of its clock.
         if now - stamp[-1] > _SETTLED_SECONDS * 10**9:
             with suppress(ConfigError):
-                write_atomically(note, hasher.hexdigest())
-        return hasher.hexdigest()
+                write_atomically(note, found)
+        return found
 
 
 def _stamp(path: Path) -> tuple[str, int, int, int, int]:

@@ -27,23 +27,11 @@ from . import messages, process_tree
 from .journal import Journal
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
-_BACKEND_CALLS = {
-    "generate",
-    "chat",
-    "encode",
-    "decode",
-    "token_texts",
-    "generate_in",
-    "force_decode",
-    "probe",
-    "slopes",
-    "cost",
-    "runs_in",
-    "close",
-}
 
 
 class Service:
+    """A call that is none of these methods is the loaded backend's."""
+
     backend: Backend
     report: Callable[[int, int], None]
     chosen_backend = staticmethod(chosen_backend)
@@ -93,7 +81,7 @@ class Service:
 
     def answer(self, name: str, arguments: Sequence[Any]) -> tuple[str, Any]:
         try:
-            return "ok", getattr(self.backend if name in _BACKEND_CALLS else self, name)(*arguments)
+            return "ok", getattr(self if hasattr(self, name) else self.backend, name)(*arguments)
         except tuple(messages.ERRORS.values()) as error:
             kind = next(n for n, known in messages.ERRORS.items() if isinstance(error, known))
             return kind, str(error)

@@ -71,7 +71,7 @@ def _safetensors():
 
 
 def read_adapter(path):
-    return adapter_files.read_config(Adapter(str(path)))
+    return adapter_files.read_settings(Adapter(str(path)))
 
 
 BINARIES = {

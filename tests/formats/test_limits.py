@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from pytest_trtllm.backends.openai.client import Client
-from pytest_trtllm.core import archives, input_limits, lora
+from pytest_trtllm.core import contents, input_limits, lora
 from pytest_trtllm.core.errors import ConfigError, EngineError
 from pytest_trtllm.formats.config import read_config
 from pytest_trtllm.formats.lists import read_list
@@ -122,7 +122,7 @@ def test_weights_that_would_unpack_to_much_more_are_refused():
     with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("data/0", bytes(16 << 20))
     with pytest.raises(ConfigError, match="unpacks to over 8 MiB"):
-        archives.check_zip("weights", data.getvalue())
+        contents.check_zip("weights", data.getvalue())
 
 
 def test_a_pattern_that_would_backtrack_for_years_is_stopped(monkeypatch):

@@ -136,11 +136,15 @@ def test_weights_that_are_already_quantised_are_not_halved_again(deploy, tmp_pat
     assert limits(deploy(quantization="fp8"))[0] == 256
 
 
-def test_random_weights_are_counted_from_the_shape(deploy):
-    # 8.03 billion parameters; with two layers 1.49 billion, which leave 0.23 GiB: 14.3 requests.
+def test_random_weights_are_counted_from_their_files_in_bfloat16(deploy, tmp_path):
     with pytest.raises(Unavailable, match=r"about 15\.0 GiB"):
         sized(deploy(memory=3, no_weights=True))
-    assert limits(deploy(memory=3, no_weights=True, layers=2))[0] == 64
+    with pytest.raises(Unavailable, match=r"about 30\.0 GiB"):
+        sized(replace(deploy(memory=3, no_weights=True), shape=replace(SHAPE, dtype="float32")))
+    for path in tmp_path.glob("*.safetensors"):
+        weights(path, 1.385)  # of two layers, which leave 0.23 GiB: 14.3 requests
+    cut = replace(deploy(memory=3, no_weights=True, layers=2), shape=replace(SHAPE, layers=2))
+    assert limits(cut)[0] == 64
 
 
 def test_weights_that_do_not_fit_are_a_reason_to_skip(deploy):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_trtllm.formats.llm_options import for_engine_flow
 from tests.support import models
 
 from . import harness
@@ -17,6 +18,8 @@ def deployment(model, **fields):
     places = {"convert_script": harness.CONVERT_SCRIPT}
     places |= {name: fields.pop(name) for name in names if name in fields}
     fields = {"backend": "tensorrt-llm", "device": "auto", "dtype": "float32", **fields}
+    if fields.get("flow") == "engine":
+        fields["options"] = for_engine_flow(fields.get("options", {}))  # as `build_spec` does
     found = replace(models.deployment(model, **fields), **places)
     return models.with_weights(found, found.weights_dir)
 

@@ -19,9 +19,8 @@ from ...core.llm import EngineInfo
 from ...core.spec import LIMITS, section
 from .. import chat_template
 from ..base import Backend
-from . import chat
 from .client import Client, Refused
-from .dialect import Dialect, Input
+from .dialect import Dialect, Input, chat_body
 from .llama_cpp import LlamaCpp
 from .options import ServerOptions
 from .probe import probe
@@ -95,7 +94,7 @@ class OpenAIBackend(Backend):
         return [replies.get(index) for index in range(len(requests))]
 
     def _reply(self, asked: ChatRequest, script: Script, prompts: Sequence[Any]) -> ChatReply:
-        body = self._dialect.model(asked.request) | chat.body(asked)
+        body = self._dialect.model(asked.request) | chat_body(asked)
         try:
             reply = self._dialect.chat(body, script)
         except Refused as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import re
 import ssl
 import sys
@@ -72,29 +71,25 @@ class Client:
         return True
 
     def get(self, path: str) -> Any:
-        return self._parsed(path, self._exchange(path))
+        return self._parsed(path, self.send(path))
 
     def optional(self, path: str) -> str:
         """The page's text; empty where a release lacks it, or a gateway does not pass it on."""
         try:
-            return self._exchange(path).decode(errors="replace")
+            return self.send(path).decode(errors="replace")
         except (Refused, ConfigError):
             return ""
 
     def facts(self, path: str) -> Mapping[str, Any]:
         """An optional page that holds a JSON object."""
         with contextlib.suppress(ValueError):
-            if isinstance(found := _json(self.optional(path)), dict):
+            if isinstance(found := input_limits.bounded_json(self.optional(path)), dict):
                 return found
         return {}
 
-    def send(self, path: str, body: Mapping[str, Any]) -> None:
-        """For a route whose answer, if it is no error, says nothing."""
-        self._exchange(path, body)
-
     def post(self, path: str, body: Mapping[str, Any]) -> list[Any]:
         """The events of a streamed reply, or the whole reply as one event."""
-        reply = self._exchange(path, body)
+        reply = self.send(path, body)
         if not body.get("stream"):
             return [self._parsed(path, reply)]
         if sum(map(reply.count, (b"data:", b",", b"[", b"{"))) > input_limits.VALUES:
@@ -106,7 +101,7 @@ class Client:
 
     def _parsed(self, path: str, reply: bytes) -> Any:
         try:
-            value = _json(reply.decode("utf-8-sig"))
+            value = input_limits.bounded_json(reply.decode("utf-8-sig"))
         except ConfigError as error:
             raise EngineError(f"the reply of {self.url}{path} is refused: {error}") from None
         except ValueError:
@@ -121,7 +116,8 @@ class Client:
     def _excerpt(self, reply: bytes) -> str:
         return repr(self.redact(reply[:10_000].decode(errors="replace"))[:500])
 
-    def _exchange(self, path: str, body: Any = None) -> bytes:
+    def send(self, path: str, body: Any = None) -> bytes:
+        """The reply as it came. With no body, it is a GET."""
         for pause in RETRY_PAUSES:
             try:
                 return self._once(path, body, self._timeout)
@@ -184,15 +180,6 @@ class Client:
             finally:
                 self._received.pop(response, None)
             return response, bytes(reply)
-
-
-def _json(text: str) -> Any:
-    input_limits.check_values(text)
-    try:
-        input_limits.check_depth(value := json.loads(text))
-    except RecursionError:
-        raise input_limits.too_deep() from None
-    return value
 
 
 def _forms(key: str) -> re.Pattern[str]:

@@ -1,4 +1,4 @@
-"""The plain completions API, from which each server's dialect departs."""
+"""The plain completions and chat API, from which each server's dialect departs."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ...core.chat import ChatReply, Script
+from ...core.chat import ChatReply, ChatRequest, Script
 from ...core.errors import EngineError
+from ...core.frozen import FrozenMap, thaw
 from ...core.generation import Adapter, Logprobs, Request
 from ...core.sampling import SamplingConfig
 from ..base import Backend
-from . import chat
 from .client import Client
 
 # What a server is sent: text for its own tokenizer, or ids.
@@ -75,7 +75,7 @@ class Dialect:
 
     def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
         """With the raw text, and forced to the script's answer, as far as the server can."""
-        return chat.reply(self.client.post("/v1/chat/completions", body), script)
+        return _chat_reply(self.client.post("/v1/chat/completions", body), script)
 
     def model(self, request: Request) -> dict[str, Any]:
         return {"model": self.card["id"], **self.adapters[request.adapter]}
@@ -102,8 +102,7 @@ class Dialect:
         return self.client.post("/v1/completions", given)
 
     def completion(self, events: Sequence[Any]) -> Completion:
-        parts = choices(events)
-        usage: Any = next((event["usage"] for event in reversed(events) if event.get("usage")), {})
+        parts, usage = choices(events), _usage(events)
         pieces = [part["text"] for part in parts]
         return Completion(
             text="".join(pieces),
@@ -116,6 +115,51 @@ class Dialect:
 
 def choices(events: Sequence[Any]) -> list[Any]:
     return [choice for event in events for choice in event["choices"]]
+
+
+def _usage(events: Sequence[Any]) -> Any:
+    return next((event["usage"] for event in reversed(events) if event.get("usage")), {})
+
+
+def chat_body(asked: ChatRequest) -> dict[str, Any]:
+    request = asked.request
+    given = {
+        "messages": asked.messages,
+        "max_tokens": request.sampling.max_new_tokens,
+        "tools": request.tools,
+        "tool_choice": request.tools and "auto",
+        "chat_template_kwargs": request.chat_template_kwargs,
+        "response_format": asked.response_format,
+        "stream": request.stream,
+        "stream_options": request.stream and {"include_usage": True},
+    }
+    return {"temperature": 0, **{name: thaw(value) for name, value in given.items() if value}}
+
+
+def _chat_reply(events: Sequence[Any], script: Script) -> ChatReply:
+    """A stream's pieces are put together as OpenAI's own client does."""
+    parts = choices(events)
+    pieces = [choice.get("message") or choice.get("delta") or {} for choice in parts]
+    calls: dict[int, list[str]] = {}
+    for piece in pieces:
+        for place, call in enumerate(piece.get("tool_calls") or ()):
+            found = calls.setdefault(call.get("index") or place, ["", ""])
+            for at, key in enumerate(("name", "arguments")):
+                found[at] += (call.get("function") or {}).get(key) or ""
+    tokens = [t for choice in parts for t in (choice.get("logprobs") or {}).get("content") or ()]
+    reasons = [choice["finish_reason"] for choice in parts if choice.get("finish_reason")]
+    told = (one.get("prompt_token_ids") for one in (*events[:1], *parts[:1]))
+    return ChatReply(
+        script=script,
+        read=next(filter(None, told), None),
+        content="".join(piece.get("content") or "" for piece in pieces),
+        reasoning="".join(p.get("reasoning_content") or p.get("reasoning") or "" for p in pieces),
+        calls=list(calls.values()),
+        finish_reason=" and ".join(reasons) or None,
+        raw="".join(token["token"] for token in tokens) if tokens else None,
+        token_ids=[token for choice in parts for token in choice.get("token_ids") or ()],
+        usage=FrozenMap(_usage(events)),
+    )
 
 
 def literal(text: str) -> str:

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...core import contents, input_limits, lora
+from ...core import lora
 from ...core import validation as check
 from ...core.errors import ConfigError, Unsupported
 from ...core.generation import Adapter
-from ...core.lora import LoraSettings
 from ...core.spec import LLMSpec
 from .. import adapter_files
 from ..standalone.llm_api import lora_config_class
@@ -27,17 +26,6 @@ _SPLIT = {
     "down_proj": "mlp_4h_to_h",
 }
 _MODULES = {**_SPLIT, "qkv_proj": "attn_qkv", "gate_up_proj": "mlp_gate_up"}
-# The loader does not read these, and would serve a different model without a word.
-_UNREAD = (
-    "alora_invocation_tokens",
-    "alpha_pattern",
-    "layer_replication",
-    "lora_bias",
-    "modules_to_save",
-    "target_parameters",
-    "trainable_token_indices",
-    "use_dora",
-)
 _SLOTS = 4
 _SWAP = "swap_gate_up_proj_lora_b_weight"
 
@@ -96,50 +84,21 @@ class Adapters:
         return kind(f"adapter-{number}", number, str(path), lora_ckpt_source=adapter.source)
 
     def _fault(self, adapter: Adapter) -> str | None:
-        source, path = adapter.source, Path(adapter.path)
-        if source != self._config.get("lora_ckpt_source", "hf"):
+        if (source := adapter.source) != self._config.get("lora_ckpt_source", "hf"):
             return f"the engine was loaded for another format; set lora.source to {source!r}"
-        config = adapter_files.read_config(adapter)
         if source == "nemo":
-            settings = _settings(adapter, config)
+            settings = adapter_files.read_settings(adapter)
             step = "multiply linear_out by alpha / rank and set alpha to the rank"
             return None if settings.alpha == settings.rank else f"it would ignore alpha; {step}"
-        unread = [key for key in _UNREAD if config.get(key)]
-        plain = (("bias", "none"), ("peft_type", "LORA"))
-        unread += [key for key, value in plain if config.get(key, value) != value]
-        if unread:
+        settings, tensors = adapter_files.read(adapter)
+        # The loader does not read these, and would serve a different model without a word.
+        if unread := [*settings.extras, *(["alpha_pattern"] if settings.alpha_pattern else [])]:
             return f"it would ignore {', '.join(unread)}; merge the adapter into the model instead"
-        rank = _settings(adapter, config).max_rank
-        if rank > self._config.get("max_lora_rank", 64):
-            return f"its rank is above the engine's; raise lora.max_rank to {rank}"
+        if settings.max_rank > self._config.get("max_lora_rank", 64):
+            return f"its rank is above the engine's; raise lora.max_rank to {settings.max_rank}"
         served = self._config.get("lora_target_modules") or _SPLIT.values()
-        skipped = sorted(
-            name for name in _modules(path, config) if _MODULES.get(name) not in served
-        )
-        if skipped:
+        # By the tensors' names, as `target_modules` may be a pattern.
+        modules = {lora.last_part(name.partition(".lora_")[0]) for name in tensors}
+        if skipped := sorted(name for name in modules if _MODULES.get(name) not in served):
             return f"it would skip {', '.join(skipped)}; add them to lora.targets"
         return None
-
-
-def _settings(adapter: Adapter, config: Mapping[str, Any]) -> LoraSettings:
-    read = LoraSettings.from_nemo if adapter.source == "nemo" else LoraSettings.from_hf
-    try:
-        with input_limits.matching("rank_pattern"):
-            return read(config)
-    except ConfigError as error:
-        raise ConfigError(f"the adapter {adapter.path}: {error}") from None
-
-
-def _modules(folder: Path, config: Mapping[str, Any]) -> set[str]:
-    """From the tensors' names where possible, as `target_modules` may be a pattern."""
-    names = config.get("target_modules") or []
-    if (path := folder / lora.HF_WEIGHTS).is_file():
-        from safetensors import safe_open
-
-        contents.check_whole(path)
-        with contents.parsing(path, "safetensors"):
-            keys = safe_open(path, "numpy").keys()
-        names = [name.partition(".lora_")[0] for name in keys]
-    elif (path := folder / "adapter_model.bin").is_file():
-        contents.check_whole(path)
-    return {lora.last_part(str(name)) for name in (names if isinstance(names, list) else [names])}

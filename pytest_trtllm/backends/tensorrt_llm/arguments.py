@@ -16,11 +16,10 @@ from . import release
 from .adapters import keep_gate_first, lora_config
 from .precision import algorithm
 
-# Options with which we would test something other than the spec, or on GPUs that are not ours.
+# Options with which we would test something other than the spec.
 _HARMLESS_VALUES = {
     "load_format": ("auto", "set no_weights for random weights that the oracle shares"),
     "skip_tokenizer_init": (False, "leave it out, as text prompts need the tokenizer"),
-    "context_parallel_size": (1, "leave it out, as only tp x pp GPUs are leased"),
     "generation_config": ("trtllm", "leave it out, as it changes how every request samples"),
 }
 # These do not change a built engine, so they stay out of its key.
@@ -124,11 +123,9 @@ def for_pytorch(deployment: Deployment, precision: Precision) -> dict[str, Any]:
         # The default sampler of 1.0 has no beam search.
         arguments.setdefault("enable_trtllm_sampler", True)
     if encoder_decoder:
-        _default(
-            arguments, "kv_cache_config", cross_kv_cache_fraction=0.5, enable_block_reuse=False
-        )
+        _default(arguments, CACHE, cross_kv_cache_fraction=0.5, enable_block_reuse=False)
         if spec.max_beam_width > 1:
-            _default(arguments, "kv_cache_config", use_kv_cache_manager_v2=False)
+            _default(arguments, CACHE, use_kv_cache_manager_v2=False)
     model = in_dtype(deployment.weights_dir, precision.dtype, deployment.scratch_dir)
     return merged({"model": model, "tokenizer": deployment.tokenizer_dir}, arguments)
 
@@ -163,12 +160,7 @@ def run_time(spec: LLMSpec) -> dict[str, Any]:
     """The options that an engine takes only when it is loaded."""
     options = {key: value for key, value in _options(spec).items() if key in _RUN_TIME}
     # The engine flow computes its logprobs from these.
-    options.setdefault("gather_generation_logits", True)
-    if "cuda_graph_config" in options and not options["cuda_graph_config"]:
-        # On or off is all that an engine can be told. Any more is refused by name.
-        graphs = {"cuda_graph_mode": options.pop("cuda_graph_config") is not None}
-        return merged({"extended_runtime_perf_knob_config": graphs}, options)
-    return options
+    return {"gather_generation_logits": True, **options}
 
 
 def for_engine(deployment: Deployment, engine: EngineConfig) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, Unsupported
-from ...core.frozen import thaw
+from ...core.frozen import changed_fields, thaw
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec
@@ -19,28 +19,29 @@ from .ranks import Ranks
 _FEATURES = {"end_id", "pad_id", "ignore_eos", "prefix", "token_ids", "logprobs"}
 _TOP = 20
 # The LLM options that the runner has too, with its names for them.
-_CACHE_OPTIONS = {
-    "free_gpu_memory_fraction": "kv_cache_free_gpu_memory_fraction",
-    "cross_kv_cache_fraction": "cross_kv_cache_fraction",
-    "max_tokens": "max_tokens_in_paged_kv_cache",
-    "enable_block_reuse": "kv_cache_enable_block_reuse",
+_OPTIONS = {
+    "kv_cache_config.free_gpu_memory_fraction": "kv_cache_free_gpu_memory_fraction",
+    "kv_cache_config.cross_kv_cache_fraction": "cross_kv_cache_fraction",
+    "kv_cache_config.max_tokens": "max_tokens_in_paged_kv_cache",
+    "kv_cache_config.enable_block_reuse": "kv_cache_enable_block_reuse",
+    "extended_runtime_perf_knob_config.cuda_graph_mode": "cuda_graph_mode",
 }
 
 
 def runner_settings(spec: LLMSpec) -> dict[str, Any]:
     """Raises for anything in the spec that the runner cannot do."""
-    options = thaw(spec.options)
-    cache = {"cross_kv_cache_fraction": 0.5, **(options.pop("kv_cache_config", None) or {})}
-    settings = {_CACHE_OPTIONS[key]: cache.pop(key) for key in _CACHE_OPTIONS if key in cache}
-    if "cuda_graph_config" in options and not options["cuda_graph_config"]:
-        settings["cuda_graph_mode"] = options.pop("cuda_graph_config") is not None
-    others = {"pp": spec.pp > 1, "ep": spec.ep > 1, "lora": spec.lora}
-    lacking = [*options, *(f"kv_cache_config.{key}" for key in cache), *filter(others.get, others)]
-    if lacking:
+    asked: dict[str, Any] = {
+        n: v for n, v in changed_fields(spec).items() if n in ("pp", "ep", "lora")
+    }
+    for key, value in thaw(spec.options).items():
+        inner = isinstance(value, dict)
+        asked |= {f"{key}.{name}": item for name, item in value.items()} if inner else {key: value}
+    if lacking := [name for name in asked if name not in _OPTIONS]:
         raise Unsupported(
             f"the runner of encoder-decoder engines has no {', '.join(lacking)}; leave it out"
         )
-    return {**settings, "gather_generation_logits": True}
+    settings = {_OPTIONS[name]: value for name, value in asked.items()}
+    return {"cross_kv_cache_fraction": 0.5, **settings, "gather_generation_logits": True}
 
 
 class EncoderDecoder:

@@ -24,9 +24,9 @@ _BATCH, _LENGTH = 8, 1024
 def _script(deployment: Deployment) -> Path:
     if not deployment.convert_script or not Path(deployment.convert_script).is_file():
         raise ConfigError(
-            f"an encoder-decoder engine needs TensorRT-LLM's {_SCRIPT}, which is not in the wheel, "
-            f"and {deployment.convert_script or 'none was named: it'} is not here. Check out the "
-            "installed release's source and pass --trtllm-convert-script"
+            f"an encoder-decoder engine needs TensorRT-LLM's {_SCRIPT}, which is not in the wheel. "
+            "Check out the installed release's source and pass that file as "
+            f"--trtllm-convert-script (given: {deployment.convert_script or 'nothing'})"
         )
     return Path(deployment.convert_script)
 

@@ -202,6 +202,7 @@ def llama(tmp_path_factory, smollm):
         ({"use_dora": True}, "ignore use_dora"),
         ({"alpha_pattern": {"q_proj": 4}}, "ignore alpha_pattern"),
         ({"modules_to_save": ["lm_head"]}, "ignore modules_to_save"),
+        ({"init_lora_weights": "pissa"}, "ignore init_lora_weights=pissa"),
         ({"bias": "all"}, "ignore bias"),
         ({"rank_pattern": {"q_proj": 32}}, "raise lora.max_rank to 32"),
         ({"targets": ("q_proj", "down_proj"), "target_modules": "all-linear"}, "skip down_proj"),

@@ -8,10 +8,12 @@ import transformers
 
 from pytest_trtllm.backends.tensorrt_llm import arguments
 from pytest_trtllm.backends.tensorrt_llm.backend import TensorRTLLMBackend
+from pytest_trtllm.backends.tensorrt_llm.encoder_decoder import runner_settings
 from pytest_trtllm.core.deployment import Gpu
 from pytest_trtllm.core.errors import ConfigError, EngineError, Unsupported
 from pytest_trtllm.core.frozen import digest
 from pytest_trtllm.core.precision import Precision
+from pytest_trtllm.formats.specs import build_spec
 from tests.conformance import truth
 from tests.conformance.checks import ask, assert_beams, assert_greedy, assert_scores, run, true_rows
 from tests.standin.fixtures import deployment, load, release  # noqa: F401 - fixtures
@@ -135,6 +137,13 @@ def test_a_forced_first_token_is_input_in_both_flows(load, bart, name, flow):
     output = run(llm, logprobs=2)
     assert len(output.token_ids) == 5
     assert_scores(llm, output.logprobs, true_rows(llm, output), output.token_ids, 2)
+
+
+def test_an_encoder_decoder_engine_takes_a_rows_cuda_graphs(tmp_path):
+    options = {"use_cuda_graph": True, "kv_cache_config": {"max_tokens": 99}}
+    spec = build_spec({"model": "m", "flow": "engine", "options": options}, tmp_path)
+    settings = runner_settings(spec)
+    assert (settings["cuda_graph_mode"], settings["max_tokens_in_paged_kv_cache"]) == (True, 99)
 
 
 def test_an_encoder_decoder_engine_on_two_ranks_with_several_widths(load, bart, capfd, monkeypatch):

@@ -214,7 +214,7 @@ def test_damaged_or_missing_weights_are_named(engines, folder):
     with pytest.raises(Unsupported, match=r"has base_model\.model\.lm_head\.weight"):
         run(engines, folder)
     path.write_bytes(whole[:-9])
-    with pytest.raises(ConfigError, match=r"cannot read the adapter .*(?i:incomplete)"):
+    with pytest.raises(ConfigError, match=r"the adapter .* is not valid .*(?i:incomplete)"):
         run(engines, folder)
     with pytest.raises(ConfigError, match="there is no adapter"):
         run(engines, folder / "elsewhere")
