@@ -66,7 +66,7 @@ class Tokenizer:
         except Exception as error:  # a template is a program
             raise ConfigError(
                 f"the chat template in {self.folder} fails on {messages!r:.200} ({error!r:.200}); "
-                "mend that prompt, or remove it for this model"
+                "fix that prompt, or remove it for this model"
             ) from None
         unread = [name for name in arguments if name not in self.template_variables["load"]]
         if any(turn.get("tool_calls") for turn in messages):

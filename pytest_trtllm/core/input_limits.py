@@ -37,15 +37,15 @@ LOG_LINE = 100_000
 MESSAGE_BYTES = 16384 * MIB
 
 
-def at_most(count: int, limit: int, things: str) -> None:
+def at_most(count: int, limit: int, things: str, source: object = "it") -> None:
     if count > limit:
-        raise ConfigError(f"it has over {limit:,} {things}; give a part of it")
+        raise ConfigError(f"{source} has over {limit:,} {things}; give a part of it")
 
 
-def check_values(text: str, marks: str = ",[{") -> None:
+def check_values(text: str, source: object = "it", marks: str = ",[{") -> None:
     """Before parsing, as a value takes twenty times the room of its shortest text."""
     if len(text) > VALUES:
-        at_most(sum(map(text.count, marks)), VALUES, "values")
+        at_most(sum(map(text.count, marks)), VALUES, "values", source)
 
 
 def too_deep() -> ConfigError:

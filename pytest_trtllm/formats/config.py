@@ -118,9 +118,8 @@ def read_config(path: Path) -> list[Row]:
                 fields = _merged(model, _keys(config))
             own = {name: fields.pop(name) for name in _ROW_KEYS if name in fields}
             rows.append(Row(place, path.parent, fields, backend=file.backend, **own))
-            with naming(path):
-                tests += len(rows[-1].suites)
-                input_limits.at_most(tests, input_limits.TESTS, "tests")
+            tests += len(rows[-1].suites)
+            input_limits.at_most(tests, input_limits.TESTS, "tests", path)
     _refuse_blanks(text, path)
     return rows
 

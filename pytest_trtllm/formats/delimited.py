@@ -59,8 +59,7 @@ def parse_table(
     if len(names) > 1:
         # Where files were joined, the header comes again.
         records = [(line, cells) for line, cells in records if not _repeats(cells, names)]
-    with naming(path):
-        input_limits.at_most(len(records) * len(names), input_limits.VALUES, "cells")
+    input_limits.at_most(len(records) * len(names), input_limits.VALUES, "cells", path)
     while not names[-1]:
         names.pop()
     _check_last_row(text, path, records, len(names))
@@ -103,8 +102,7 @@ def parse_column(text: str, path: Path) -> list[tuple[int, str]]:
 
 def _unwrapped(text: str, path: Path) -> tuple[str, Sequence[str]]:
     """The table alone, on the same lines, and the separators that it may have."""
-    with naming(path):
-        input_limits.check_values(text, "".join(SEPARATORS))
+    input_limits.check_values(text, path, "".join(SEPARATORS))
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1]
     hint = _EXCEL_HINT.match(text)
@@ -137,8 +135,7 @@ def _read(text: str, path: Path, most: int, first: int = 1, **dialect: Any) -> l
 def _records(text: str, path: Path, separator: str, first: int = 1, **dialect: Any) -> list[Record]:
     most = input_limits.ROWS
     found = _read(text, path, most + 1, first, delimiter=separator, strict=True, **dialect)
-    with naming(path):
-        input_limits.at_most(len(found), most, "rows")
+    input_limits.at_most(len(found), most, "rows", path)
     return found
 
 

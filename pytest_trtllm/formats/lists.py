@@ -49,8 +49,7 @@ class Line:
 def read_list(path: Path) -> list[Line]:
     lines = []
     written = read_text(path, input_limits.SETTINGS_BYTES).removesuffix("\n").split("\n")
-    with naming(path):
-        input_limits.at_most(len(written), input_limits.TESTS, "lines")
+    input_limits.at_most(len(written), input_limits.TESTS, "lines", path)
     for number, text in enumerate(map(str.strip, written), 1):
         if text and not text.startswith("#"):
             place = f"{path}, line {number}"
@@ -71,6 +70,10 @@ def _line(place: str, text: str) -> Line:
         raise ConfigError(f"cannot read {text!r:.200}; write {_GRAMMAR}")
     filters = _filters(found["filters"])
     marker, said = found["marker"] and found["marker"].upper(), (found["text"] or "").strip()
+    if marker in WAIVERS and not said:
+        raise ConfigError(f"{marker} has no reason; write {marker} (why, or a link to the bug)")
+    if marker == "TIMEOUT" and not (re.fullmatch(r"[0-9]{1,6}", said) and int(said)):
+        raise ConfigError(f"TIMEOUT is {said!r}; give whole minutes, as in TIMEOUT (90)")
     return Line(
         place=place,
         target=found["target"].removeprefix("./").rstrip("/"),
@@ -78,9 +81,9 @@ def _line(place: str, text: str) -> Line:
         keywords=filters.get("k"),
         marks=filters.get("m"),
         marker=marker,
-        reason=_reason(marker, said) if marker in WAIVERS else None,
+        reason=said if marker in WAIVERS else None,
         expires=_expiry(said) if marker in WAIVERS else None,
-        minutes=_minutes(said) if marker == "TIMEOUT" else None,
+        minutes=int(said) if marker == "TIMEOUT" else None,
     )
 
 
@@ -95,12 +98,6 @@ def _filters(text: str) -> dict[str, str]:
     return found
 
 
-def _reason(marker: str, said: str) -> str:
-    if not said:
-        raise ConfigError(f"{marker} has no reason; write {marker} (why, or a link to the bug)")
-    return said
-
-
 def _expiry(reason: str) -> date | None:
     if not (announced := _EXPIRY.search(reason)):
         return None
@@ -108,9 +105,3 @@ def _expiry(reason: str) -> date | None:
         with suppress(ValueError):
             return date.fromisoformat(written[1])
     raise ConfigError(f"{announced[0]!r} is not a date; write it as in `expires 2030-01-31`")
-
-
-def _minutes(said: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,6}", said) or not int(said):
-        raise ConfigError(f"TIMEOUT is {said!r}; give whole minutes, as in TIMEOUT (90)")
-    return int(said)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -120,10 +121,7 @@ def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _refuse_sweep(config: Mapping[str, Any]) -> None:
-    swept: Any = config
-    for key in ("hydra", "sweeper", "params"):
-        swept = swept.get(key) if isinstance(swept, Mapping) else None
-    for key in swept if isinstance(swept, Mapping) else ():
+    for key in reduce(check.section, ("hydra", "sweeper", "params"), config):
         if str(key).lstrip("+").startswith("backend"):
             raise ConfigError(
                 f"hydra.sweeper.params varies {key}, and this is one configuration; "

@@ -117,8 +117,7 @@ def _records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
                 return table, True
         return parse_column(text, path), True
     lines = text.split("\n")
-    with naming(path):
-        input_limits.at_most(sum(map(bool, lines)), input_limits.ROWS, "rows")
+    input_limits.at_most(sum(map(bool, lines)), input_limits.ROWS, "rows", path)
     return [(n, line) for n, line in enumerate(lines, 1) if line.strip()], False
 
 

@@ -100,7 +100,6 @@ def json_rows(text: str, path: Path) -> list[tuple[int, Any]]:
     if len(records) == 1 and isinstance(whole := records[0][1], dict):
         held = [whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)]
         if len(held) == 1 and text.lstrip().startswith("{"):
-            with naming(path):
-                input_limits.at_most(len(held[0]), input_limits.ROWS, "rows")
+            input_limits.at_most(len(held[0]), input_limits.ROWS, "rows", path)
             return [(records[0][0], row) for row in held[0]]
     return records

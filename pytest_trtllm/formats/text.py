@@ -52,8 +52,7 @@ def decoded(data: bytes, path: Path) -> str:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Files joined by `cat` have a byte-order mark at each seam.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
-    with naming(path):
-        input_limits.at_most(text.count("\n"), input_limits.LINES, "lines")
+    input_limits.at_most(text.count("\n"), input_limits.LINES, "lines", path)
     if line := _line_of(_CONFLICT_MARK, text):
         raise ConfigError(f"{path} has merge-conflict marks at line {line}; finish the merge")
     return text
@@ -104,8 +103,7 @@ def read_json_lines(path: Path) -> list[tuple[int, Any]]:
 
 def json_records(text: str, path: Path) -> list[tuple[int, Any]]:
     """The values of JSON Lines, or the items of one JSON array, each with its line number."""
-    with naming(path):
-        input_limits.check_values(text)
+    input_limits.check_values(text, path)
     found = _json_run(text, path, 0, _SPACE)
     if len(found) == 1 and isinstance(found[0][1], list):
         found.clear()

@@ -56,7 +56,7 @@ def _turn(turn: Any) -> Any:
         return turn
     speaker = str(turn.get("from")) if isinstance(turn, dict) else ""
     if (role := _SPEAKERS.get(speaker, speaker)) not in ("system", "user", "assistant", "tool"):
-        raise ConfigError(f"the turn {turn!r:.60} is not from human, gpt, system or tool; mend it")
+        raise ConfigError(f"the turn {turn!r:.60} is not from human, gpt, system or tool; fix it")
     return {"role": role, "content": turn.get("value")}
 
 

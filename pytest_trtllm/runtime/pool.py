@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from ..core.capabilities import Capabilities, capabilities_of, chosen_backend
 from ..core.deployment import Deployment, Gpu
@@ -20,7 +20,7 @@ from ..core.settings import Settings
 from ..core.spec import LLMSpec
 from ..formats.engine_config import read_engine_config
 from ..store.checkpoint_files import weight_files
-from ..store.engines import EngineCache, Held
+from ..store.engines import EngineCache
 from ..store.fingerprints import Fingerprints
 from . import leases, placement
 from .devices import visible_gpus
@@ -91,10 +91,24 @@ class Pool:
             raise
 
     @contextmanager
-    def cpu_worker(self) -> Iterator[WorkerProcess]:
+    def _worker(self, where: placement.Placement) -> Iterator[WorkerProcess]:
+        """With its GPUs, until the block ends."""
         with ExitStack() as resources:
-            lease = self._lease(placement.Placement(None if self._remote else 0), resources)
-            yield self._start(lease, 1, resources)
+            if where.count is None:
+                # The launcher may well wait for the GPUs that it gave to our last engine.
+                self.release_gpus()
+                lease = None
+            else:
+                started, run = time.monotonic(), self.controller
+                lease = leases.acquire(where.candidates, where.count, self.release_gpus, run)
+                resources.callback(lease.release)
+                self.seconds_waited += time.monotonic() - started
+            process = WorkerProcess(self.settings, lease, where.ranks, self.controller)
+            resources.callback(process.stop)
+            yield process
+
+    def cpu_worker(self) -> AbstractContextManager[WorkerProcess]:
+        return self._worker(placement.Placement(None if self._remote else 0))
 
     def running(self, spec: LLMSpec) -> Loaded | None:
         loaded = self._loaded.get(spec.key)
@@ -107,7 +121,12 @@ class Pool:
         key = deployment.spec.key
         started = time.monotonic() - self.seconds_waited
         with self._one_try(key), ExitStack() as resources:
-            process, deployment, built = self._prepare(deployment, resources, loading=True)
+            process = resources.enter_context(self._worker(self.place(deployment.spec)))
+            deployment, built = self._prepare(process, deployment, resources)
+            if built:
+                # Only an exit gives back the memory that a build took.
+                process.stop()
+                process.start()
             info = process.call("load", deployment, doing="loading", phase="load")
             if deployment.spec.warmup:
                 warm_up = [Request((0,) * 8, SamplingConfig(max_new_tokens=4))]
@@ -132,9 +151,7 @@ class Pool:
             self._loaded[key] = self.load(deployment)
             del self._loaded[spec.key]
             return self._loaded[key]
-        deployment = sized(
-            replace(deployment, gpus=held.deployment.gpus, scratch_dir=held.deployment.scratch_dir)
-        )
+        deployment = _placed(deployment, held.process)
         info = held.process.call("load", deployment, doing="loading", phase="load")
         self._loaded[key] = replace(held, info=info, deployment=deployment)
         return self._loaded[key]
@@ -142,42 +159,22 @@ class Pool:
     @contextmanager
     def engine_dir(self, deployment: Deployment) -> Iterator[Path]:
         """The built engine, which stays in the cache while the block runs."""
+        spec = deployment.spec
         with ExitStack() as resources:
-            with self._one_try(f"build {deployment.spec.key}"):
-                _, built, _ = self._prepare(deployment, resources, loading=False)
-            if not built.engine_dir and not built.spec.checkpoint:
-                raise Unsupported(f"the {built.spec.backend} backend has no engine to build")
+            with self._one_try(f"build {spec.key}"), self._worker(self.place(spec)) as process:
+                built, _ = self._prepare(process, deployment, resources)
+            if not built.engine_dir and not spec.checkpoint:
+                raise Unsupported(f"the {spec.backend} backend has no engine to build")
             yield Path(built.engine_dir or built.weights_dir)
 
     def _prepare(
-        self, deployment: Deployment, resources: ExitStack, *, loading: bool
-    ) -> tuple[WorkerProcess, Deployment, bool]:
-        """Lease GPUs, start a worker and have it build what the backend needs."""
-        where = self.place(deployment.spec)
-        lease = self._lease(where, resources)
-        process = self._start(lease, where.ranks, resources)
-        gpus = lease.gpus if lease else ()
-        deployment = sized(replace(deployment, gpus=gpus, scratch_dir=str(process.scratch)))
-        held = self._built(process, deployment)
-        if held:
-            resources.enter_context(held.lock)
-            engine = read_engine_config(held.folder)
-            deployment = replace(deployment, engine_dir=str(held.folder), built=engine)
-        built = bool(held and held.built)
-        if built or not loading:
-            # Only an exit gives back the memory that a build took.
-            process.stop()
-        if not loading and lease:
-            lease.release()
-        elif built and loading:
-            process = self._start(lease, where.ranks, resources)
-        return process, replace(deployment, scratch_dir=str(process.scratch)), built
-
-    def _built(self, process: WorkerProcess, deployment: Deployment) -> Held | None:
-        recipe: Mapping[str, Any] | None
+        self, process: WorkerProcess, deployment: Deployment, resources: ExitStack
+    ) -> tuple[Deployment, bool]:
+        """With what the backend needs from the cache, and whether that had to be built."""
+        deployment = _placed(deployment, process)
         recipe = process.call("recipe", deployment, doing="starting", phase="load")
         if recipe is None:
-            return None
+            return deployment, False
         source = self.fingerprints.model(Path(deployment.weights_dir))
         content = {**recipe, "backend": deployment.spec.backend, "source": source}
 
@@ -186,7 +183,10 @@ class Pool:
             process.remove_if_orphaned(folder)
             process.call("build", deployment, str(folder), doing="building", phase="load")
 
-        return self.cache.hold(deployment.spec.name, content, build)
+        held = self.cache.hold(deployment.spec.name, content, build)
+        resources.enter_context(held.lock)
+        engine = read_engine_config(held.folder)
+        return replace(deployment, engine_dir=str(held.folder), built=engine), held.built
 
     @contextmanager
     def oracle(self, deployment: Deployment) -> Iterator[Loaded]:
@@ -195,28 +195,12 @@ class Pool:
         gpus = () if spec.device == "cpu" else self.gpus
         with ExitStack() as resources:
             with self._one_try(f"oracle {spec.key}"):
-                lease = self._lease(placement.for_oracle(spec, gib, gpus, self._remote), resources)
-                process = self._start(lease, 1, resources)
+                where = placement.for_oracle(spec, gib, gpus, self._remote)
+                process = resources.enter_context(self._worker(where))
                 deployment = replace(deployment, scratch_dir=str(process.scratch))
                 given = deployment, self.settings.oracle_memory
                 info = process.call("load_oracle", *given, doing="loading the oracle", phase="load")
             yield Loaded(process, info, deployment, resources)
-
-    def _lease(self, where: placement.Placement, resources: ExitStack) -> leases.Lease | None:
-        if where.count is None:
-            # The launcher may well wait for the GPUs that it gave to our last engine.
-            self.release_gpus()
-            return None
-        started = time.monotonic()
-        lease = leases.acquire(where.candidates, where.count, self.release_gpus, self.controller)
-        resources.callback(lease.release)
-        self.seconds_waited += time.monotonic() - started
-        return lease
-
-    def _start(self, lease: leases.Lease | None, ranks: int, resources: ExitStack) -> WorkerProcess:
-        process = WorkerProcess(self.settings, lease, ranks, self.controller)
-        resources.callback(process.stop)
-        return process
 
     def release_gpus(self) -> None:
         self.release([key for key, held in self._loaded.items() if not held.process.has_gpus])
@@ -230,3 +214,7 @@ class Pool:
         loaded = self._loaded.pop(key)
         with loaded.resources, suppress(TrtllmError):
             loaded.process.call("close", doing="shutting down", phase="close")
+
+
+def _placed(deployment: Deployment, process: WorkerProcess) -> Deployment:
+    return sized(replace(deployment, gpus=process.gpus, scratch_dir=str(process.scratch)))

@@ -43,7 +43,9 @@ class WorkerProcess:
     def __init__(
         self, settings: Settings, lease: Lease | None, ranks: int = 1, controller: int | None = None
     ) -> None:
-        self.settings = settings
+        self.settings, self._lease, self._ranks = settings, lease, ranks
+        self._controller = controller or os.getpid()
+        self.gpus = lease.gpus if lease else ()
         self.has_gpus = lease is None or bool(lease.gpus)
         # Under the cache, which a worker on another host can reach too.
         self.scratch = settings.cache / "workers" / secrets.token_hex(8)
@@ -54,12 +56,15 @@ class WorkerProcess:
         }
         self._connection: socket.socket | None = None
         self._supervisor: subprocess.Popen[bytes] | None = None
-        with writing(settings.cache):
+        self.start()
+
+    def start(self) -> None:
+        with writing(self.settings.cache):
             self._log = self._new_file()
-        deadline = time.monotonic() + settings.load_timeout
+        deadline = time.monotonic() + self.settings.load_timeout
         try:
-            with closing(Listener(settings)) as door:
-                self._start(door.ticket(), lease, ranks, controller or os.getpid())
+            with closing(Listener(self.settings)) as door:
+                self._spawn(door.ticket())
                 try:
                     self._connection = door.admit(
                         lambda sockets: self._readable(sockets, deadline, "starting", "load")
@@ -78,9 +83,10 @@ class WorkerProcess:
         self.scratch.parent.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryFile(dir=self.scratch.parent)
 
-    def _start(self, ticket: bytes, lease: Lease | None, ranks: int, controller: int) -> None:
-        keep = [launcher.BOOT, "keep", str(os.getpid()), str(controller), str(self.scratch)]
-        worker = launcher.command(self.settings.launcher, ranks, self.scratch / supervisor.TICKET)
+    def _spawn(self, ticket: bytes) -> None:
+        keep = [launcher.BOOT, "keep", str(os.getpid()), str(self._controller), str(self.scratch)]
+        lease, place = self._lease, self.scratch / supervisor.TICKET
+        worker = launcher.command(self.settings.launcher, self._ranks, place)
         theirs, ours = os.pipe()
         with os.fdopen(theirs, "rb") as handed:
             with os.fdopen(ours, "wb") as pipe:
@@ -90,7 +96,7 @@ class WorkerProcess:
                 stdin=handed,
                 stdout=self._log,
                 stderr=subprocess.STDOUT,
-                env=launcher.environment(lease.gpus if lease else (), lease is not None),
+                env=launcher.environment(self.gpus, lease is not None),
                 pass_fds=[held.descriptor for held in (lease.locks if lease else ())],
                 start_new_session=True,
             )

@@ -11,7 +11,7 @@ import shutil
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
 
@@ -107,7 +107,7 @@ def _uninterrupted() -> Iterator[None]:
             signal.raise_signal(received)
 
 
-class Lock:
+class Lock(AbstractContextManager["Lock"]):
     """A held flock. It lasts until every process that has `descriptor` closes it or dies."""
 
     _open: ClassVar[set[Lock]] = set()
@@ -126,9 +126,6 @@ class Lock:
             self._open.discard(self)
             os.close(self.descriptor)
             self.descriptor = -1
-
-    def __enter__(self) -> Lock:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.release()

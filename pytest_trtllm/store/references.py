@@ -16,6 +16,7 @@ from typing import Any, TextIO
 
 from ..core.errors import ConfigError, MissingReference, StaleReference
 from ..core.frozen import digest, thaw
+from ..core.validation import listed
 from ..formats.text import read_json_object
 from .bundled import PACKAGE
 from .files import LONGEST_NAME, Lock, lock, safe_name, try_lock, write_atomically
@@ -115,8 +116,7 @@ class References:
             places = " or ".join(map(str, self.folders))
             return MissingReference(f"{key.model} has no reference for {key.task} in {places}")
         nearest = min(changes, key=lambda path: len(changes[path]))
-        *some, last = changes[nearest] or ["file's name"]
-        parts = f"{', '.join(some)} and {last}" if some else last
+        parts = listed(changes[nearest] or ["file's name"])
         return StaleReference(
             f"{nearest} is stale: the {parts} changed since it was "
             "recorded. If that is a surprise, find out why first; to test changed weights "

@@ -11,12 +11,11 @@ import httpx
 import pytest
 
 from pytest_trtllm import make_adapter
-from pytest_trtllm.backends.openai.client import Client
-from pytest_trtllm.backends.openai.process import ServerProcess, free_port
 from pytest_trtllm.store.files import drafting
 
 from . import models
 from .openai_servers import serving
+from .server_commands import running
 
 HERE = models.ROOT / "tests" / "vllm"
 REFERENCES = HERE / "references"
@@ -66,24 +65,19 @@ def server(name, model, *flags, dtype="bfloat16"):
 
 @contextlib.contextmanager
 def _running(model, flags, dtype):
-    port = str(free_port())
     command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]
-    command += ["--served-model-name", "served", "--host", "127.0.0.1", "--port", port]
+    command += ["--served-model-name", "served", "--host", "127.0.0.1", "--port", "{port}"]
     # Eager mode alone would switch on kernels that cut off where they should round, on a CPU
     # without AVX-512. That shrinks attention scores, which the drift suite reports.
     command += ["--enforce-eager", "--compilation-config", '{"custom_ops": ["none"]}']
     command += ["--dtype", dtype, *map(str, flags)]
-    client = Client(f"http://127.0.0.1:{port}", "", timeout=10)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("PYTHONPATH", raising=False)
-        for variable, value in _ENVIRONMENT.items():
-            patch.setenv(variable, value)
-        process = ServerProcess(command, client.redact)
-    try:
-        process.wait_until(lambda: client.answers("/v1/models"), timeout=900)
-        yield client.url
-    finally:
-        process.stop()
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("PYTHONPATH", raising=False)
+            for variable, value in _ENVIRONMENT.items():
+                patch.setenv(variable, value)
+            url = stack.enter_context(running(command, timeout=900))
+        yield url
 
 
 def _body(http):

@@ -23,7 +23,6 @@ from .client import Client, Refused
 from .dialect import Dialect, Input, chat_body
 from .llama_cpp import LlamaCpp
 from .options import ServerOptions
-from .probe import probe
 from .process import ServerProcess, filled_command, free_port
 from .sglang import SGLang
 from .trtllm import TrtllmServe
@@ -157,7 +156,7 @@ class OpenAIBackend(Backend):
                 "correct it, or start the server with that size"
             )
         known = bool(block) or not dialect.paged
-        probe(dialect, self.deployment.shape, limits.get("max_seq_len"), block or 0)
+        dialect.probe(limits.get("max_seq_len"), block or 0)
         if spec.lora and "adapter" not in dialect.features:
             raise Unsupported(f"a {dialect.name} server cannot be given lora; leave it out")
         # No batch is larger than what we have in flight.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,12 +12,14 @@ from ...core.chat import ChatReply, ChatRequest, Script
 from ...core.errors import EngineError
 from ...core.frozen import FrozenMap, thaw
 from ...core.generation import Adapter, Logprobs, Request
-from ...core.sampling import SamplingConfig
+from ...core.sampling import OutputConfig, SamplingConfig
 from ..base import Backend
-from .client import Client
+from .client import Client, Refused
 
 # What a server is sent: text for its own tokenizer, or ids.
 Input = str | Sequence[int]
+# Longer than a cache block, so that a repeat shows whether reuse is counted.
+_PROBE_LENGTH = 72
 
 
 @dataclass(kw_only=True)
@@ -61,6 +64,46 @@ class Dialect:
 
     def inspect(self) -> None:
         """Ask the server for its version and limits."""
+
+    def probe(self, max_seq_len: int | None, block: int) -> None:
+        """Ask for two tokens a few times, to learn what its release and its flags give."""
+        shape = self.backend.deployment.shape
+
+        def ask(logprobs: int | None = None) -> Completion:
+            request = Request(
+                prompt, SamplingConfig(max_new_tokens=2), OutputConfig(logprobs=logprobs)
+            )
+            return self.complete(request, prompt)
+
+        def scores(k: int) -> bool:
+            with suppress(Refused):
+                return any(ask(k).logprobs)
+            return False
+
+        length = max(_PROBE_LENGTH, block + 8)
+        room = max_seq_len or shape.max_positions or 2 * length
+        prompt: Input = (shape.vocab_size // 2,) * max(min(length, room - 8), 1)
+        try:
+            ask()
+        except Refused:
+            if type(self) is not Dialect:
+                raise
+            prompt, self.takes_ids = "1, 2, 3,", False
+            self.notes += ("the server takes no token ids as a prompt",)
+        repeat = ask()
+        top = next(filter(scores, self.logprob_sizes), None) if repeat.token_ids else None
+        found = {
+            "prefix": self.takes_ids and not shape.encoder_decoder,
+            "cached_tokens": repeat.cached_tokens,
+            "token_ids": repeat.token_ids,
+            "logprobs": top is not None,
+        }
+        self.features |= {name for name, present in found.items() if present}
+        self.max_logprobs = top or 0
+        if top is None:
+            self.features -= {"prompt_logprobs"}
+            lacking = "logprobs, so only tokens" if repeat.token_ids else "token ids, so only texts"
+            self.notes += (f"the server gives no {lacking} can be judged",)
 
     def lora_settings(self) -> Mapping[str, int]:
         """`max_loras`, if the server tells that once it has answered a request."""

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from ...core.chat import ChatReply, Script
 from ...core.errors import EngineError
-from ...core.frozen import FrozenMap, thaw
+from ...core.frozen import thaw
 from ...core.generation import Logprobs, Request
 from ...core.llm import features_used
 from ...core.sampling import SamplingConfig
@@ -40,15 +40,13 @@ class LlamaCpp(Dialect):
     }
     logprob_sizes = (100,)
     paged = False
-    flags = FrozenMap(
-        {
-            "kv_cache_tokens": "--ctx-size",
-            "speculation": "--spec-type",
-            "prompt": "--jinja --chat-template-file",
-            "tool parser": "--jinja --no-skip-chat-parsing",
-            "reasoning parser": "--reasoning-format",
-        }
-    )
+    flags: ClassVar = {
+        "kv_cache_tokens": "--ctx-size",
+        "speculation": "--spec-type",
+        "prompt": "--jinja --chat-template-file",
+        "tool parser": "--jinja --no-skip-chat-parsing",
+        "reasoning parser": "--reasoning-format",
+    }
     notes = (
         "llama.cpp omits the logprobs and streamed ids of tokens that end inside a character, "
         "so those come from a second request",

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from ...core.chat import ChatReply, Script
 from ...core.errors import Unsupported
-from ...core.frozen import FrozenMap, thaw
+from ...core.frozen import thaw
 from ...core.generation import Request
 from ..standalone.server import logprob
 from .dialect import Completion, Dialect, Input, finish_reason, literal, temperature
@@ -20,15 +20,13 @@ class SGLang(Dialect):
     # Its penalties leave the prompt out, and a seed counts only in its deterministic mode.
     features = Dialect.features | {"top_k", "min_length", "ignore_eos", "json_schema"}
     logprob_sizes = (20, 5)
-    flags = FrozenMap(
-        {
-            "kv_cache_tokens": "--max-total-tokens",
-            "speculation": "--speculative-algorithm",
-            "prompt": "--chat-template",
-            "tool parser": "--tool-call-parser",
-            "reasoning parser": "--reasoning-parser",
-        }
-    )
+    flags: ClassVar = {
+        "kv_cache_tokens": "--max-total-tokens",
+        "speculation": "--speculative-algorithm",
+        "prompt": "--chat-template",
+        "tool parser": "--tool-call-parser",
+        "reasoning parser": "--reasoning-parser",
+    }
 
     def inspect(self) -> None:
         facts = self.client.facts("/server_info") or self.client.facts("/get_server_info")

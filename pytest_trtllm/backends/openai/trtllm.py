@@ -6,10 +6,9 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ...core.chat import ChatReply, Script
-from ...core.frozen import FrozenMap
 from ...core.generation import Adapter, Logprobs, Request
 from .. import adapter_files
 from ..standalone.server import logprob
@@ -25,16 +24,14 @@ _NO_TEXT = "trtllm-serve gives either token ids or text, so its detokenizer is n
 class TrtllmServe(Dialect):
     name = "trtllm-serve"
     features = frozenset({"stop_words", "stream", "ignore_eos", "adapter"})
-    flags = FrozenMap(
-        {
-            "cached_tokens": "kv_cache_config.enable_block_reuse in --extra_llm_api_options",
-            "kv_cache_tokens": "kv_cache_config.max_tokens in --extra_llm_api_options",
-            "speculation": "speculative_config in --extra_llm_api_options",
-            "tool parser": "--tool_parser",
-            "reasoning parser": "--reasoning_parser",
-            "response format": "guided_decoding_backend in --extra_llm_api_options",
-        }
-    )
+    flags: ClassVar = {
+        "cached_tokens": "kv_cache_config.enable_block_reuse in --extra_llm_api_options",
+        "kv_cache_tokens": "kv_cache_config.max_tokens in --extra_llm_api_options",
+        "speculation": "speculative_config in --extra_llm_api_options",
+        "tool parser": "--tool_parser",
+        "reasoning parser": "--reasoning_parser",
+        "response format": "guided_decoding_backend in --extra_llm_api_options",
+    }
 
     def inspect(self) -> None:
         self.version = self.client.facts("/version").get("version", self.version)

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ...core.chat import ChatReply, Script
 from ...core.errors import ConfigError, EngineError, Unsupported
-from ...core.frozen import FrozenMap, thaw
+from ...core.frozen import thaw
 from ...core.generation import Adapter, Request
 from .. import adapter_files
 from ..standalone.server import logprob, vllm_steps
@@ -35,17 +35,15 @@ class VLLM(Dialect):
         "adapter",
     }
     logprob_sizes = (20, 5, 1, 0)
-    flags = FrozenMap(
-        {
-            "cached_tokens": "--enable-prefix-caching --enable-prompt-tokens-details",
-            "kv_cache_tokens": "--num-gpu-blocks-override",
-            "max_loras": "--max-loras",
-            "speculation": "--speculative-config --per-request-spec-decode-metrics summary",
-            "prompt": "--chat-template",
-            "tool parser": "--enable-auto-tool-choice --tool-call-parser",
-            "reasoning parser": "--reasoning-parser",
-        }
-    )
+    flags: ClassVar = {
+        "cached_tokens": "--enable-prefix-caching --enable-prompt-tokens-details",
+        "kv_cache_tokens": "--num-gpu-blocks-override",
+        "max_loras": "--max-loras",
+        "speculation": "--speculative-config --per-request-spec-decode-metrics summary",
+        "prompt": "--chat-template",
+        "tool parser": "--enable-auto-tool-choice --tool-call-parser",
+        "reasoning parser": "--reasoning-parser",
+    }
 
     def inspect(self) -> None:
         self.version = self.client.facts("/version").get("version", self.version)

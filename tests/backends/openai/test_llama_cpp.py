@@ -4,7 +4,6 @@ conda-forge builds llama.cpp without AVX, so all 24 prompts take twenty minutes.
 TRTLLM_LLAMA_CPP=all asks for that; by default every third is used.
 """
 
-import contextlib
 import json
 import os
 import subprocess
@@ -15,14 +14,13 @@ from pathlib import Path
 import pytest
 
 from pytest_trtllm import Drift
-from pytest_trtllm.backends.openai.client import Client
-from pytest_trtllm.backends.openai.process import ServerProcess, free_port
 from pytest_trtllm.core.spec import short_name
 from pytest_trtllm.store.references import References
 from pytest_trtllm.tasks.task import DATA
 from tests.support import models
 from tests.support.bench import Bench, key_of
 from tests.support.llama_cpp import server_command, smollm_gguf
+from tests.support.server_commands import running
 
 pytestmark = pytest.mark.slow
 
@@ -68,20 +66,6 @@ def started(weights, dtype, *extra):
     return {"backend": "openai", "dtype": dtype, "checkpoint": str(weights), "server": server}
 
 
-@contextlib.contextmanager
-def running(weights, *extra):
-    port = free_port()
-    words = server_command(*extra, slots=SLOTS)
-    command = [word.format(checkpoint=weights, port=port) for word in words]
-    client = Client(f"http://127.0.0.1:{port}", "", timeout=10)
-    server = ServerProcess(command, client.redact)
-    try:
-        server.wait_until(lambda: client.answers("/health"), timeout=120)
-        yield client.url
-    finally:
-        server.stop()
-
-
 def assert_passed(code, result):
     assert (code, result["status"], result["data"]["evidence"]) == (0, "passed", "top-k")
 
@@ -94,7 +78,9 @@ def assert_drifted(code, result):
 
 def test_float16_passes_at_a_url_with_an_api_key(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TRTLLM_TEST_API_KEY", KEY)
-    with running(smollm_gguf(tmp_path_factory, "float16"), "--api-key", KEY) as url:
+    weights = str(smollm_gguf(tmp_path_factory, "float16"))
+    words = server_command("--api-key", KEY, slots=SLOTS)
+    with running([word.replace("{checkpoint}", weights) for word in words], 120, "/health") as url:
         flags = ["--trtllm-backend", "openai", "--trtllm-url", url]
         assert_passed(*drift(tmp_path, {"dtype": "float16"}, *flags))
 
