@@ -32,9 +32,6 @@ class FrozenMap(Mapping[K, V]):
     def __hash__(self) -> int:
         return hash(frozenset(self._items.items()))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FrozenMap, (self._items,)
-
     def __repr__(self) -> str:
         return repr(self._items)
 

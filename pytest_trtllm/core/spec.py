@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Annotated, Any
@@ -49,7 +49,7 @@ def _command(name: str, value: Any) -> Sequence[str]:
     return tuple(map(str, value))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LLMSpec(Checked):
     """Tests with equal specs share one loaded engine. docs/configuration.md has the fields.
 
@@ -57,8 +57,7 @@ class LLMSpec(Checked):
     `server_id` is no key: planning sets it where only the server tells two specs apart.
     """
 
-    model: PathText
-    _: KW_ONLY
+    model: PathText = field(kw_only=False)
     revision: str | None = None
     checkpoint: PathText | None = None
     backend: str = DEFAULT_BACKEND

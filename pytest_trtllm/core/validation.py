@@ -58,9 +58,9 @@ def text(name: str, value: Any, *, optional: bool = False) -> None:
 
 def section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     """The mapping under this key; empty if there is none."""
-    if not isinstance(found := config.get(key) or {}, Mapping):
+    if not isinstance(found := config.get(key), Mapping | None):
         raise ConfigError(f"{key} is {found!r:.60}; give a mapping (a JSON object)")
-    return found
+    return found or {}
 
 
 def _wrong(name: str, value: Any, wanted: str) -> ConfigError:

@@ -106,9 +106,8 @@ def read_weights(folder: Path) -> WeightsConfig:
     outer, quantised = read_json_config(folder / "config.json"), read_quant_config(folder)
     stored = quantised.recipes if quantised else Quantization()
     if not any(folder.glob("*.safetensors")):
-        stored = Quantization(
-            stored.layout, unknown=stored.unknown or "weights outside safetensors"
-        )
+        unknown = stored.unknown or "weights outside safetensors"
+        stored = Quantization(stored.layout, unknown=unknown)
     return WeightsConfig(
         dtype=_dtype(outer) or _dtype(_inner(outer, _TEXT_MODEL)),
         quantization=quantised.quantization if quantised else None,

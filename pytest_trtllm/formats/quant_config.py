@@ -9,14 +9,43 @@ from typing import Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
-from ..core.precision import Precision, spelled
+from ..core.precision import DTYPES, Precision, spelled
 from ..core.quantization import Quantization
 from ..core.validation import section
-from .bit_widths import BITS, UNQUANTISED
 from .recipes import quantization_of
 from .text import naming, read_json_config
 
 _SYNONYMS = {"no_quant": None, "none": None, "fp8_pb_wo": "fp8_block_scales"}
+
+# The width of the narrowest number in each format that an engine defines, by its exact name.
+# The members of TensorRT-LLM's QuantAlgo, which are ModelOpt's names too.
+_TENSORRT_LLM = {
+    8: """fp8 fp8_block_scales fp8_per_channel_per_token int8 w8a16 w8a16_gptq
+        w8a8_sq_per_channel w8a8_sq_per_tensor_plugin w8a8_sq_per_channel_per_token_plugin
+        w8a8_sq_per_channel_per_tensor_plugin w8a8_sq_per_tensor_per_token_plugin""",
+    4: """nvfp4 w4a16 w4a16_awq w4a16_gptq w4a16_mxfp4 w4a8_awq w4a8_nvfp4_fp8 w4a8_mxfp4_fp8
+        w4a8_mxfp4_mxfp8 w4a8_qserve_per_group w4a8_qserve_per_channel""",
+}
+# The methods and cache types of transformers, vLLM and SGLang that have only one width.
+_PYTORCH = {
+    8: "fp8_e4m3 fp8_e5m2 fbgemm_fp8 mxfp8 w8a8 w8a8_int8 w8a8_fp8 eetq",
+    4: "int4 fp4 nf4 mxfp4 modelopt_fp4 w4a8 awq",
+}
+_LLAMA_CPP = {
+    8: "q8_0",
+    6: "q6_k",
+    5: "q5_0 q5_1 q5_k q5_k_s q5_k_m",
+    4: "q4_0 q4_1 q4_k q4_k_s q4_k_m iq4_nl iq4_xs",
+    3: "q3_k q3_k_s q3_k_m q3_k_l iq3_xxs iq3_xs iq3_s iq3_m",
+    2: "q2_k q2_k_s iq2_xxs iq2_xs iq2_s iq2_m",
+}
+_UNQUANTISED = 16
+_BITS: dict[str | None, int] = dict.fromkeys((None, *DTYPES), _UNQUANTISED) | {
+    name: bits
+    for table in (_TENSORRT_LLM, _PYTORCH, _LLAMA_CPP)
+    for bits, names in table.items()
+    for name in names.split()
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,23 +74,19 @@ def read_quant_config(folder: Path) -> QuantConfig | None:
         found = found or section(section(config, "text_config"), "quantization_config")
         if not found:
             return None
-        if "quant_algo" in found:
-            return _modelopt(path, found)
-        return _transformers(path, found)
+        return _modelopt(path, found) if "quant_algo" in found else _transformers(path, found)
 
 
 def fewest_bits(precision: Precision, folder: Path | None) -> int | None:
     """The narrowest of the quantised formats: 16 if there is none, None if any is unknown."""
-    name, widths = precision.quantization, BITS
+    name, widths = precision.quantization, _BITS
     if name and folder:
         # Where an engine, or a checkpoint converted for one, keeps its layers' recipes.
-        if (path := folder / "quant_cfg.json").is_file():
-            stated: QuantConfig | None = _read_modelopt(path)
-        else:
-            stated = read_quant_config(folder)
-        if stated and stated.bits and (name == stated.quantization or name not in BITS):
-            widths = {**BITS, name: stated.bits}
-    return _narrowest([UNQUANTISED, *map(widths.get, precision.quantized)])
+        path = folder / "quant_cfg.json"
+        stated = _read_modelopt(path) if path.is_file() else read_quant_config(folder)
+        if stated and stated.bits and (name == stated.quantization or name not in _BITS):
+            widths = {**_BITS, name: stated.bits}
+    return _narrowest([_UNQUANTISED, *map(widths.get, precision.quantized)])
 
 
 def _narrowest(widths: Iterable[Any]) -> int | None:
@@ -92,7 +117,7 @@ def _modelopt(path: Path, config: Mapping[str, Any]) -> QuantConfig:
         recipes=quantization_of(config),
         kv_cache_dtype=algorithm(config.get("kv_cache_quant_algo")) or _cache(config),
         layer_recipes=recipes,
-        bits=_narrowest(map(BITS.get, recipes or [name])) if name else None,
+        bits=_narrowest(map(_BITS.get, recipes or [name])) if name else None,
     )
 
 

@@ -42,10 +42,8 @@ def _boards() -> dict[Gpu, list[Gpu]]:
         return {}
     except (nvml.NVMLError, multiprocessing.TimeoutError) as error:
         # A broken driver must not look like a CPU machine, where the run could pass without a GPU.
-        if (
-            isinstance(error, nvml.NVMLError_DriverNotLoaded)
-            and not Path("/dev/nvidiactl").exists()
-        ):
+        unloaded = isinstance(error, nvml.NVMLError_DriverNotLoaded)
+        if unloaded and not Path("/dev/nvidiactl").exists():
             return {}
         raise EngineError(
             f"NVIDIA's driver failed: {str(error) or 'it hangs'}. Check it with nvidia-smi, or set "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from ..core.spec import LLMSpec
 from ..formats.checkpoints import with_checkpoint
 from ..formats.model_config import read_end_ids, read_shape, read_weights
 from ..store.checkpoint_files import has_tokenizer
-from ..store.engines import Held
 from ..store.models import Models
 from .conflicts import check_layout
 from .pool import Pool
@@ -24,7 +24,7 @@ class Resolver:
         self.pool = pool
         self.models = models
         self._deployments: dict[str, Deployment] = {}
-        self._synthetic: list[Held] = []
+        self._synthetic = ExitStack()
 
     def model_dir(self, spec: LLMSpec) -> Path:
         folder = self.models.locate(spec.model, spec.revision, weights=not spec.no_weights)
@@ -65,12 +65,12 @@ class Resolver:
 
         config = self.pool.fingerprints.config(source)
         recipe = {"no_weights": _SYNTHESIS, "config": config, "layers": spec.layers}
-        self._synthetic.append(self.pool.cache.hold(spec.name, recipe, build))
-        return self._synthetic[-1].folder
+        held = self.pool.cache.hold(spec.name, recipe, build)
+        self._synthetic.enter_context(held.lock)
+        return held.folder
 
     def close(self) -> None:
-        while self._synthetic:
-            self._synthetic.pop().lock.release()
+        self._synthetic.close()
 
 
 def for_oracle(deployment: Deployment, dequantised: bool = False) -> Deployment:

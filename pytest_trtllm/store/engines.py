@@ -86,7 +86,9 @@ class EngineCache:
             build(draft)
             found = [path for path in draft.rglob("*") if path.is_file()]
             if not found:
-                raise EngineError(f"the build of {folder.name} ended well, but wrote no file")
+                raise EngineError(
+                    f"the build of {folder.name} reported no error, but wrote no file"
+                )
             sizes = {str(path.relative_to(draft)): path.stat().st_size for path in found}
             manifest = {"format": FORMAT, "recipe": thaw(recipe), "files": sizes}
             write_atomically(draft / MANIFEST, json.dumps(manifest, indent=1, sort_keys=True))

@@ -157,9 +157,8 @@ class References:
     def _writable(self) -> Path:
         folder = self.folders[0]
         resolved = folder.resolve()
-        if resolved.is_relative_to(PACKAGE) or {"site-packages", "dist-packages"} & {
-            *resolved.parts
-        }:
+        installed = {"site-packages", "dist-packages"} & set(resolved.parts)
+        if installed or resolved.is_relative_to(PACKAGE):
             raise ConfigError(
                 f"{folder} is inside an installed package, where an upgrade would lose it; "
                 "pass --trtllm-references with a folder of your own"
@@ -229,13 +228,8 @@ def read(path: Path) -> Stored:
         *(stored.get(key, {}) for key in ("facts", "provenance", "signatures")),
     )
     signed = stored.get("signatures_checksum", digest({})) == digest(reference.signatures)
-    whole = (
-        version in range(1, FORMAT + 1)
-        and signed
-        and all(
-            isinstance(stored.get(name), dict) for name in ("fingerprint", "facts", "provenance")
-        )
-    )
+    mappings = all(isinstance(stored.get(n), dict) for n in ("fingerprint", "facts", "provenance"))
+    whole = version in range(1, FORMAT + 1) and signed and mappings
     if not whole or reference.checksum != stored.get("checksum"):
         raise ConfigError(
             f"{path} does not match its checksum, so it was edited or badly merged; "

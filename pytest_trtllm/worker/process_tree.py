@@ -29,10 +29,8 @@ def of(head: int) -> list[int]:
     """
     pids = (int(entry.name) for entry in Path("/proc").glob("[0-9]*"))
     living = {pid: kin for pid in pids if (kin := _kin(pid))}
-    found = [
-        head,
-        *(pid for pid, (_, session) in living.items() if session == head and pid != head),
-    ]
+    found = [head]
+    found += [pid for pid, (_, session) in living.items() if session == head and pid != head]
     for parent in found:
         found += [pid for pid, (its, _) in living.items() if its == parent and pid not in found]
     return found[1:]

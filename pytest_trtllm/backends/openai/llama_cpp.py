@@ -56,9 +56,8 @@ class LlamaCpp(Dialect):
         facts = self.client.facts("/props")
         self.version = facts.get("build_info", self.version)
         slots = self.limits["max_batch_size"] = facts.get("total_slots")
-        room = self.limits["max_seq_len"] = facts.get("default_generation_settings", {}).get(
-            "n_ctx"
-        )
+        room = facts.get("default_generation_settings", {}).get("n_ctx")
+        self.limits["max_seq_len"] = room
         # Several slots may share one cache or each have their own, and it does not say which.
         self.limits["kv_cache_tokens"] = room if slots == 1 else None
 
@@ -94,7 +93,8 @@ class LlamaCpp(Dialect):
         try:
             events = self._post("/completion", body)
         except Refused as error:
-            if "Failed to parse input" not in str(error) or not _plain_greedy(request):
+            plain_greedy = features_used(request) <= {"logprobs", "prefix"}
+            if "Failed to parse input" not in str(error) or not plain_greedy:
                 raise
             return self._stepwise(request, ids)
         last = events[-1]
@@ -181,10 +181,6 @@ class LlamaCpp(Dialect):
         forced = {"prompt": context, "n_predict": 1, "temperature": 0, "logit_bias": [["a", 1e4]]}
         [reply] = self._post("/completion", {**forced, "n_probs": size})
         return reply["completion_probabilities"][0]["top_logprobs"]
-
-
-def _plain_greedy(request: Request) -> bool:
-    return features_used(request) <= {"logprobs", "prefix"}
 
 
 def certain_places(part: Sequence[int], whole: Sequence[int]) -> list[int | None]:

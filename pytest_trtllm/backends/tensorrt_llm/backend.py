@@ -9,7 +9,7 @@ from ...core.deployment import Deployment
 from ...core.errors import Unsupported
 from ...core.generation import GenerationOutput, Request
 from ..base import Backend
-from . import arguments, encoder_decoder_build, options, release
+from . import arguments, encoder_decoder_build, release
 from .encoder_decoder import EncoderDecoder, runner_settings
 from .llm_api import LlmApi
 
@@ -52,7 +52,7 @@ class TensorRTLLMBackend(Backend):
             recipe = encoder_decoder_build.recipe(deployment)
         else:
             recipe = arguments.for_build(deployment)
-            options.constructed("engine", {**arguments.run_time(deployment.spec), **recipe})
+            release.constructed("engine", {**arguments.run_time(deployment.spec), **recipe})
         versions = {k: v for k, v in release.versions().items() if k.startswith("tensorrt")}
         architectures = sorted({sm for _, sm in release.devices(deployment.gpus)})
         return {**recipe, "versions": versions, "sm": architectures}
@@ -67,7 +67,7 @@ class TensorRTLLMBackend(Backend):
             "tokenizer": deployment.tokenizer_dir,
             "workspace": deployment.scratch_dir or None,
         }
-        settings = options.constructed(
+        settings = release.constructed(
             "engine", arguments.merged(paths, arguments.for_build(deployment))
         )
         with release.failures("build the engine"), release.llm_class("engine")(**settings) as llm:

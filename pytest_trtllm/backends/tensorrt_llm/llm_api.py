@@ -8,19 +8,9 @@ from typing import Any
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, Unsupported
 from ...core.generation import GenerationOutput, Request
-from ...core.llm import EngineInfo
+from ...core.llm import EngineInfo, features_used
 from ..tokenizer import Tokenizer
-from . import (
-    arguments,
-    forcing,
-    options,
-    parameters,
-    precision,
-    probing,
-    release,
-    results,
-    samplers,
-)
+from . import arguments, forcing, parameters, precision, probing, release, results, samplers
 from .adapters import Adapters
 
 _Job = tuple[Request, Any]
@@ -42,7 +32,7 @@ class LlmApi:
         else:
             self._precision = precision.of_checkpoint(deployment)
             self._arguments = arguments.for_pytorch(deployment, self._precision)
-        self._llm = release.llm_class(flow)(**options.constructed(flow, self._arguments))
+        self._llm = release.llm_class(flow)(**release.constructed(flow, self._arguments))
         try:
             self._sampler = samplers.in_use(self._llm.args, flow)
             self._evidence = probing.Evidence(self._llm, flow, shape)
@@ -140,8 +130,8 @@ class LlmApi:
 
     def _from_logits(self, request: Request) -> bool:
         """Before 1.3 the PyTorch flow's logprobs may be of the sampler's own distribution."""
-        wanted = request.output.logprobs is not None
-        return wanted and not self._raw_logprobs and samplers.shapes_logits(request)
+        shaped = bool(features_used(request) & samplers.EVERYTHING)
+        return shaped and request.output.logprobs is not None and not self._raw_logprobs
 
     def _refusal(self, request: Request, logits: bool) -> str | None:
         width, widest = request.sampling.beam_width, self._deployment.spec.max_beam_width

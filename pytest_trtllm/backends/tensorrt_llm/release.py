@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
-from typing import Any
+from typing import Any, get_args
 
+from ...core import validation as check
 from ...core.deployment import Gpu
-from ...core.errors import EngineError, TrtllmError, Unsupported
+from ...core.errors import ConfigError, EngineError, TrtllmError, Unsupported
+from ..standalone.llm_api import built
 
 _PACKAGE = "tensorrt_llm"
 # Inside a job, MPI would take this process for one of its ranks. These are the variables that
@@ -85,6 +87,46 @@ def torch_fields() -> set[str]:
 
 def sampling_fields() -> set[str]:
     return field_names(module().SamplingParams)
+
+
+def constructed(flow: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Plain keyword arguments as the release's objects. A name that it lacks is an error."""
+    kind = args_class(flow)
+    _require(arguments, field_names(kind), f"the {flow} flow's option ")
+    made = {}
+    for key, value in arguments.items():
+        try:
+            made[key] = built(key, value, _check_keys)
+        except (AssertionError, KeyError, TypeError, ValueError) as error:
+            raise ConfigError(
+                f"{name()} refuses the option {key}: {error}\nCorrect it in the options"
+            ) from error
+        if isinstance(made[key], dict) and key != "speculative_config":
+            _check_keys(key, value, *_members(kind.model_fields[key].annotation))
+    return made
+
+
+def _require(values: Mapping[str, Any], known: set[str], what: str) -> None:
+    for key in values:
+        if key not in known:
+            raise Unsupported(
+                f"{name()} lacks {what}{key}. Leave it out, or use a release that has it. "
+                f"{check.suggestion(key, known)}"
+            )
+
+
+def _check_keys(key: str, values: Mapping[str, Any], *kinds: Any) -> None:
+    """A model that forbids unknown keys reports them itself. The others would drop them."""
+    strict = any(getattr(kind, "model_config", {}).get("extra") == "forbid" for kind in kinds)
+    known = {field for kind in kinds for field in field_names(kind)}
+    if known and not strict:
+        _require(values, known, f"the option {key}.")
+
+
+def _members(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for member in get_args(annotation):
+        yield from _members(member)
 
 
 def devices(gpus: Sequence[Gpu]) -> list[tuple[str, int]]:

@@ -80,8 +80,3 @@ def speculates_in_one_model(args: Any) -> bool:
     # The release that kept a single sampler moved draft models into the speculative one.
     older = hasattr(args, "sampler_type") or hasattr(args, "enable_trtllm_sampler")
     return kind not in ("ngram", "auto", "userprovided") and not (kind == "drafttarget" and older)
-
-
-def shapes_logits(request: Request) -> bool:
-    """Whether the sampler's distribution differs from the model's."""
-    return bool(features_used(request) & EVERYTHING)
