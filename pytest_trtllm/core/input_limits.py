@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import signal
 import threading
 from collections.abc import Iterable, Iterator
@@ -36,15 +37,15 @@ LOG_LINE = 100_000
 MESSAGE_BYTES = 16384 * MIB
 
 
-def at_most(count: int, limit: int, things: str) -> None:
+def at_most(count: int, limit: int, things: str, source: object = "it") -> None:
     if count > limit:
-        raise ConfigError(f"it has over {limit:,} {things}; give a part of it")
+        raise ConfigError(f"{source} has over {limit:,} {things}; give a part of it")
 
 
-def check_values(text: str, marks: str = ",[{") -> None:
+def check_values(text: str, source: object = "it", marks: str = ",[{") -> None:
     """Before parsing, as a value takes twenty times the room of its shortest text."""
     if len(text) > VALUES:
-        at_most(sum(map(text.count, marks)), VALUES, "values")
+        at_most(sum(map(text.count, marks)), VALUES, "values", source)
 
 
 def too_deep() -> ConfigError:
@@ -64,6 +65,15 @@ def check_depth(value: Any) -> None:
         if not level:
             return
     raise too_deep()
+
+
+def bounded_json(text: str, **hooks: Any) -> Any:
+    check_values(text)
+    try:
+        check_depth(value := json.loads(text, **hooks))
+    except RecursionError:
+        raise too_deep() from None
+    return value
 
 
 def check_yaml(events: Iterable[Any]) -> None:

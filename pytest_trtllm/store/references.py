@@ -16,6 +16,7 @@ from typing import Any, TextIO
 
 from ..core.errors import ConfigError, MissingReference, StaleReference
 from ..core.frozen import digest, thaw
+from ..core.validation import listed
 from ..formats.text import read_json_object
 from .bundled import PACKAGE
 from .files import LONGEST_NAME, Lock, lock, safe_name, try_lock, write_atomically
@@ -115,8 +116,7 @@ class References:
             places = " or ".join(map(str, self.folders))
             return MissingReference(f"{key.model} has no reference for {key.task} in {places}")
         nearest = min(changes, key=lambda path: len(changes[path]))
-        *some, last = changes[nearest] or ["file's name"]
-        parts = f"{', '.join(some)} and {last}" if some else last
+        parts = listed(changes[nearest] or ["file's name"])
         return StaleReference(
             f"{nearest} is stale: the {parts} changed since it was "
             "recorded. If that is a surprise, find out why first; to test changed weights "
@@ -157,9 +157,8 @@ class References:
     def _writable(self) -> Path:
         folder = self.folders[0]
         resolved = folder.resolve()
-        if resolved.is_relative_to(PACKAGE) or {"site-packages", "dist-packages"} & {
-            *resolved.parts
-        }:
+        installed = {"site-packages", "dist-packages"} & set(resolved.parts)
+        if installed or resolved.is_relative_to(PACKAGE):
             raise ConfigError(
                 f"{folder} is inside an installed package, where an upgrade would lose it; "
                 "pass --trtllm-references with a folder of your own"
@@ -229,13 +228,8 @@ def read(path: Path) -> Stored:
         *(stored.get(key, {}) for key in ("facts", "provenance", "signatures")),
     )
     signed = stored.get("signatures_checksum", digest({})) == digest(reference.signatures)
-    whole = (
-        version in range(1, FORMAT + 1)
-        and signed
-        and all(
-            isinstance(stored.get(name), dict) for name in ("fingerprint", "facts", "provenance")
-        )
-    )
+    mappings = all(isinstance(stored.get(n), dict) for n in ("fingerprint", "facts", "provenance"))
+    whole = version in range(1, FORMAT + 1) and signed and mappings
     if not whole or reference.checksum != stored.get("checksum"):
         raise ConfigError(
             f"{path} does not match its checksum, so it was edited or badly merged; "
