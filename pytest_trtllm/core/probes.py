@@ -39,7 +39,7 @@ class Probe:
             return self.fault.format(f"{round(size):+d}") if round(size) else None
         return self.fault if 0 < size < 2 else None
 
-    def seen(self, own: float, size: float) -> str | None:
+    def seen(self, size: float) -> str | None:
         """For a pass in which `size` would have failed. None if a whole fault might not."""
         if self.fault:
             return self.title if size <= 1 and not self.partial else None

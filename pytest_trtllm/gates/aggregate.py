@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
-from .rules import Rule, apply
+from .rules import Rule
 
 _quantile = NormalDist().inv_cdf
 
@@ -103,7 +103,3 @@ RULES = (
     Rule("beyond", REGRESSION, _beyond, "The score is beyond the threshold"),
     Rule("within-threshold", PASSED, Score.finding, "No rule above found anything"),
 )
-
-
-def judge(score: Score) -> list[Finding]:
-    return apply(RULES, score)

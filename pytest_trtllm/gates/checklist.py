@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..core import validation as check
@@ -29,6 +30,23 @@ class Part:
 
 
 Parts = Mapping[str, Part]
+# What is wrong with one sample, or else whether something could have been.
+Found = str | bool
+Test = Callable[[Any], Found]
+
+
+def part(held: str, unchecked: str) -> Callable[[Test], Callable[[Iterable[Any]], Part]]:
+    """Turns a test of one named sample into a part of many. `held` gets their count for "{}"."""
+
+    def tally(test: Test, samples: Iterable[Any]) -> Part:
+        count = 0
+        for sample in samples:
+            if isinstance(found := test(sample), str):
+                return Part(BROKEN, f"{sample.name} {found}")
+            count += found
+        return Part(HELD, held.format(count)) if count else Part(UNCHECKED, unchecked)
+
+    return lambda test: partial(tally, test)
 
 
 def left_out(names: Any, known: Collection[str]) -> Sequence[str]:

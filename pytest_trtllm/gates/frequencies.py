@@ -88,17 +88,7 @@ class Draw:
         return sum(w for rank, w in enumerate(self.weights) if w and not self.source.allows(rank))
 
 
-@dataclass(frozen=True)
-class Misfit:
-    """`count` draws were among the `cut` likeliest tokens, where `low` to `high` were expected."""
-
-    cut: int
-    count: float
-    low: float
-    high: float
-
-
-def misfit(draws: Sequence[Draw], alpha: float) -> Misfit | None:
+def misfit(draws: Sequence[Draw], alpha: float) -> str | None:
     """The worst misfit, if it is beyond chance. A draw's source may depend on earlier draws."""
     worst, found = math.log(2 * len(CUTS) / alpha), None
     for index, cut in enumerate(CUTS if draws else ()):
@@ -106,7 +96,11 @@ def misfit(draws: Sequence[Draw], alpha: float) -> Misfit | None:
         low, high = np.array([draw.source.bounds[index] for draw in draws]).T
         evidence = max(_evidence(hits, high), _evidence(1 - hits, 1 - low))
         if evidence > worst:
-            worst, found = evidence, Misfit(cut, hits.sum(), low.sum(), high.sum())
+            worst = evidence
+            found = (
+                f"{hits.sum():.0f} of {len(draws)} draws were among the model's likeliest {cut}, "
+                f"where {low.sum():.0f} to {high.sum():.0f} were to be expected"
+            )
     return found
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
+from typing import Annotated, Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
@@ -16,8 +17,6 @@ from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Findi
 from .intervals import least_centre, least_net_share
 from .rules import Rule, apply
 
-# Points, a percentage of the reference's score such as "1%", or None for a healthy run's loss.
-Budget = float | str | None
 LENGTH_TOLERANCE = 0.1
 # A test must be able to see the loss of this share of what the model knows.
 GROSS = 0.5
@@ -61,11 +60,15 @@ class Metric:
         return -100 * math.log(1 - GROSS) if self.smooth else GROSS * (score - self.worst)
 
 
-def check_budget(name: str, budget: Budget) -> None:
+def check_budget(name: str, budget: Any) -> None:
     if not isinstance(budget, str):
         check.number(name, budget, 0, optional=True)
     elif not re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)? ?%", budget):
         raise ConfigError(f'{name} is {budget!r}; give points, or a percentage such as "1%"')
+
+
+# Points, a percentage of the reference's score such as "1%", or None for a healthy run's loss.
+Budget = Annotated[float | str | None, check_budget]
 
 
 def looks(samples: int, alpha: float, *, early: bool = True) -> list[tuple[int, float]]:

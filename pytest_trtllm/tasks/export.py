@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..core import validation as check
 from ..core.capabilities import EMBEDDED_BACKEND
 from ..core.errors import ConfigError
-from ..core.measurements import Measurements
 from ..core.spec import LLMSpec
+from ..core.validation import Checked, Count
 from ..core.verdict import Finding
 from ..formats.text import read_text
 from ..gates import export
-from ..gates.paired import Budget, Metric, check_budget
+from ..gates.paired import Budget, Metric
 from ..gates.rules import apply
 from ..store.datasets import checked_rows
 from . import prompted
 from .benchmarks.perplexity import passages_of
-from .task import DATA, Context, JudgeInputs, Task
+from .task import DATA, Context, JudgeInputs, Measurements, Task
 
 _KEPT = (
     "revision", "checkpoint", "device", "quantization", "kv_cache_dtype", "no_weights", "layers",
@@ -27,15 +27,14 @@ _KEPT = (
 )  # fmt: skip
 
 
-class Export(Task):
+@dataclass(eq=False)
+class Export(Task, Checked):
     name = gate = "export"
     needs_engine = False
-    passages: Sequence[str] = ()
 
-    def __init__(self, file: Path | None = None, samples: int = 4, tokens: int = 256) -> None:
-        check.whole("samples", samples, 1)
-        check.whole("max_prompt_tokens", tokens, 2)
-        self.file, self.samples, self.tokens = file, samples, tokens
+    file: Path | None = None
+    samples: Count = 4
+    tokens: int = 256
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         """All rows of one checkpoint ask the same."""
@@ -72,8 +71,10 @@ class Export(Task):
         return apply(export.RULES, measured.first)
 
 
+@dataclass(eq=False)
 class ExportCost(Export):
     name = gate = "export-cost"
+
     budget: Budget = None
 
     def measure(self, llm: Any, inputs: JudgeInputs, repeat: str) -> export.Cost:
@@ -93,8 +94,6 @@ def from_config(
     max_prompt_tokens: int = 256,
     budget: Budget = None,
 ) -> list[Task]:
-    check_budget("budget", budget)
-    text = prompted.own_file(base, file), samples
-    cost = ExportCost(*text, max_prompt_tokens)
-    cost.budget = budget
-    return [Export(*text, max_prompt_tokens), cost]
+    check.whole("max_prompt_tokens", max_prompt_tokens, 2)
+    text = prompted.own_file(base, file), samples, max_prompt_tokens
+    return [Export(*text), ExportCost(*text, budget)]

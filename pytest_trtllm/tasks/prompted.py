@@ -5,26 +5,58 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.generation import Prompt, Request
+from ..core.sampling import SamplingConfig
 from ..core.spec import LLMSpec
 from ..formats.prompts import PromptRow, read_prompts
+from ..store.references import Reference
 from .lora.sources import Given, room_for, with_room
 from .task import DATA, Context, Task
 
 PathLike = str | os.PathLike[str]
 Samples = int | str | None
+_Self = TypeVar("_Self", bound="Prompted")
 
 
 class Prompted(Task):
     """Gives the engine room for the adapters of its `rows`, and its reference their `contents`."""
 
-    rows: Sequence[PromptRow]
-    requests: Sequence[Request]
+    # The keys of a row that it has no use for.
+    unused: Sequence[str] = ("expected", "keywords", "response_format")
     contents: Sequence[str | None] = ()
+
+    def __init__(self, rows: Sequence[PromptRow], name: str, sampling: SamplingConfig) -> None:
+        check.text("name", name)
+        self.name, self.rows = name, rows
+        self.notices = notices(rows, *self.unused)
+        self.requests = [
+            Request(
+                row.prompt,
+                replace(sampling, max_new_tokens=row.max_new_tokens or sampling.max_new_tokens),
+                adapter=row.lora_request,
+                **row.template,
+            )
+            for row in rows
+        ]
+
+    @classmethod
+    def from_file(
+        cls: type[_Self], path: PathLike, samples: Samples = None, **settings: Any
+    ) -> _Self:
+        rows = read_prompts(Path(path), samples)
+        task = cls(rows, **{"name": f"{cls.gate}-{Path(path).stem}", **settings})
+        if samples is None and rows[0].among:
+            task.earlier = cls.from_file(path, "all", **settings)
+        return task
+
+    def planned(self, reference: Reference) -> Sequence[Request]:
+        return self.requests
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         paths = sorted({row.lora_request.path for row in self.rows if row.lora_request})
@@ -50,17 +82,12 @@ def notices(rows: Sequence[PromptRow], *unused: str) -> tuple[str, ...]:
         counts.update([*row.unread, *(name for name in unused if stated.get(name))])
     named = ", ".join(f"{key} (in {count} of {len(rows)})" for key, count in counts.items())
     lines = [f"these keys of the prompts are not used here: {named}"] if named else []
-    if among := rows[0].among:
+    if among := rows and rows[0].among:
         lines.append(
             f"the prompts are a seeded sample of {len(rows)} of the file's {among}, which covers "
             "its lengths and features; the setting samples takes another number, or all"
         )
     return tuple(lines)
-
-
-def from_file(path: PathLike, kind: str, samples: Samples = None) -> tuple[list[PromptRow], str]:
-    """The file's prompts, and a name for a task on them."""
-    return read_prompts(Path(path), samples), f"{kind}-{Path(path).stem}"
 
 
 def chosen(base: Path, prompts: str | None, samples: Samples, bundled: str) -> Path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import SimpleNamespace
 from typing import Any
 
 import regex
@@ -18,16 +19,12 @@ _WORD = regex.compile(
 )
 
 
-class _Words:
-    def tokenize(self, text: str) -> list[str]:
-        return _WORD.findall(text.lower())
-
-
 @functools.cache
 def _scorer() -> Any:
     from rouge_score.rouge_scorer import RougeScorer
 
-    return RougeScorer(KINDS, tokenizer=_Words())
+    words = SimpleNamespace(tokenize=lambda text: _WORD.findall(text.lower()))
+    return RougeScorer(KINDS, tokenizer=words)
 
 
 def rouge(target: str, summary: str) -> list[float]:

@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -14,7 +15,6 @@ from ..core.errors import EngineError
 from ..core.frozen import digest, thaw
 from ..core.generation import GenerationOutput, Request
 from ..core.llm import LLM, EngineInfo, Oracle
-from ..core.measurements import Measurements
 from ..core.verdict import INCONCLUSIVE, NEEDS_REASON, REGRESSION, Finding
 from ..gates import accepting, paired
 from ..gates.paired import Budget, Metric
@@ -22,7 +22,7 @@ from ..gates.rules import deciding, fails, note, of_kind
 from ..store.progress import progress_bar
 from ..store.references import Reference
 from . import oracle_paths
-from .task import BaselineCandidate, JudgeInputs, Recording, Rows, Task
+from .task import BaselineCandidate, JudgeInputs, Measurements, Recording, Rows, Task
 
 _CHUNK = 128
 _SMOOTH_MARGIN, _SMOOTH_LEAST = 2, 0.1
@@ -63,9 +63,11 @@ class ScoredTask(Task):
     def __init__(self, name: str, budget: Budget) -> None:
         check.text("name", name)
         paired.check_budget("budget", budget)
-        self.name = name
-        self.budget = budget
-        self.against_original = budget is not None
+        self.name, self.budget = name, budget
+
+    @cached_property
+    def against_original(self) -> bool:  # type: ignore[override]
+        return self.budget is not None
 
     def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:
         """One score a metric, in points."""
@@ -172,9 +174,8 @@ class ScoredTask(Task):
         precision = measured.info.precision
         done = f"{len(data['after'])} of {data['samples']} samples"
         if (findings := judge_looks(data)) is None:
-            return [
-                Finding(f"only {done} have run", (), INCONCLUSIVE, repeat=str(len(measured.runs)))
-            ]
+            more = str(len(measured.runs))
+            return [Finding(f"only {done} have run", kind=INCONCLUSIVE, repeat=more)]
         if not self._finite(self.rows_of(measured)):
             return findings
         if precision.quantized and not inputs.baseline and self.budget is None:

@@ -12,20 +12,18 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.generation import Adapter, GenerationOutput, Prompt, Request
 from ..core.llm import LLM, Oracle
-from ..core.measurements import Measurements
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.verdict import HARD_FAILURE, Finding
 from ..formats.prompts import PromptRow, read_prompts
 from ..gates import accepting, distance, similarity
 from ..gates.outliers import REROUTED
 from ..gates.rules import apply
-from ..store.references import Reference
 from . import oracle_paths, prompted, signatures
 from .oracle_paths import OraclePath
-from .prompted import Samples
 from .task import (
     BaselineCandidate,
     JudgeInputs,
+    Measurements,
     Recording,
     common_length,
     request_name,
@@ -49,6 +47,7 @@ class Similarity(prompted.Prompted):
     """
 
     gate = "similarity"
+    unused = ("response_format",)
 
     def __init__(
         self,
@@ -62,7 +61,6 @@ class Similarity(prompted.Prompted):
         name: str = "similarity",
     ) -> None:
         check.number("threshold", threshold, 0, 1, above=True)
-        check.text("name", name)
         rows = prompted.prompt_rows(prompts)
         for field, values in (("expected", expected), ("keywords", keywords)):
             if values is not None:
@@ -70,29 +68,11 @@ class Similarity(prompted.Prompted):
                     raise ConfigError(f"{field} needs one entry for each of {len(rows)} prompts")
                 changes: list[dict[str, Any]] = [{field: value} for value in values]
                 rows = [replace(row, **change) for row, change in zip(rows, changes, strict=True)]
-        self.name = name
-        self.threshold = threshold
-        self.rows = rows
         if adapter and any(row.lora_request for row in rows):
             raise ConfigError(f"the prompts for {adapter.path} have a lora_request; remove that")
-        self.notices = prompted.notices(rows, "response_format")
-        self.requests = [
-            Request(
-                row.prompt,
-                SamplingConfig(max_new_tokens=row.max_new_tokens or max_new_tokens),
-                adapter=adapter or row.lora_request,
-                **row.template,
-            )
-            for row in rows
-        ]
-
-    @staticmethod
-    def from_file(path: prompted.PathLike, samples: Samples = None, **settings: Any) -> Similarity:
-        rows, name = prompted.from_file(path, "similarity", samples)
-        task = Similarity(rows, **{"name": name, **settings})
-        if samples is None and rows[0].among:
-            task.earlier = Similarity.from_file(path, "all", **settings)
-        return task
+        super().__init__(rows, name, SamplingConfig(max_new_tokens=max_new_tokens))
+        self.requests = [replace(one, adapter=adapter or one.adapter) for one in self.requests]
+        self.threshold = threshold
 
     def identity(self) -> Mapping[str, Any] | None:
         if all(row.expected is not None for row in self.rows):
@@ -109,19 +89,14 @@ class Similarity(prompted.Prompted):
             rows.append({**row, "text": oracle.decode(tokens[:-1] if ended else tokens)})
         return Recording(rows, recording.facts)
 
-    def planned(self, reference: Reference) -> Sequence[Request]:
-        return self.requests
-
     def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> list[_Written]:
         top = inputs.accepting and llm.info.best_logprobs(distance.TOP_K) == distance.TOP_K
         wanted = OutputConfig(logprobs=distance.TOP_K if top else None)
         outputs = llm.generate([replace(request, output=wanted) for request in self.requests])
-        stored = [
-            s.rows for s in (inputs.reference, inputs.baseline, inputs.replaced) if s and s.rows
-        ]
+        stored = [s for s in (inputs.reference, inputs.baseline, inputs.replaced) if s and s.rows]
         written = []
         for index, out in enumerate(outputs):
-            paths = [[ids[0] for ids in rows[index].get("ids", ())] for rows in stored]
+            paths = [[ids[0] for ids in one.rows[index].get("ids", ())] for one in stored]
             shared = {common_length(out.token_ids, path) for path in paths}
             written.append(_Written(out, {at: llm.decode(out.token_ids[:at]) for at in shared}))
         return written
@@ -192,7 +167,7 @@ def from_config(
     prompts: str | None = None,
     threshold: float = 0.8,
     max_new_tokens: int = TOKENS,
-    samples: Samples = None,
+    samples: prompted.Samples = None,
 ) -> Similarity:
     settings: dict[str, Any] = {"threshold": threshold, "max_new_tokens": max_new_tokens}
     path = prompted.chosen(base, prompts, samples, "similarity.jsonl")

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..core import validation as check
-from ..core.measurements import Measurements
 from ..core.verdict import Finding
 from ..formats.prompts import read_prompts
 from ..gates import acceptance
 from ..gates.drift.comparison import Comparison
-from ..store.references import Reference
 from . import prompted
 from .drift.driver import Stage
 from .drift.prompts import Drift
-from .task import JudgeInputs
+from .task import JudgeInputs, Measurements, Rows
 
 STEPS = 32
 
@@ -53,8 +50,6 @@ class Speculation(Drift):
         )
         return [*acceptance.judge(run), *super().judge(measured, inputs)]
 
-    def baseline_rows(
-        self, stage: Stage, run: Comparison, reference: Reference
-    ) -> list[dict[str, Any]]:
-        pairs = zip(super().baseline_rows(stage, run, reference), run.requests, strict=True)
-        return [row | {"tokens_per_step": round(one.tokens_per_step or 1, 4)} for row, one in pairs]
+    def baseline_rows(self, stage: Stage, run: Comparison, inputs: JudgeInputs) -> Rows:
+        pairs = zip(super().baseline_rows(stage, run, inputs), run.requests, strict=True)
+        return [dict(row, tokens_per_step=round(one.tokens_per_step or 1, 4)) for row, one in pairs]

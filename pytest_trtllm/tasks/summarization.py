@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.generation import GenerationOutput, Request
 from ..core.sampling import SamplingConfig
+from ..core.validation import Checked, Count
 from ..gates.paired import Budget, Metric
 from ..store.datasets import checked_rows, shuffled
 from . import prompted, rouge
 from .scored import Item, ScoredTask
-from .task import DATA, Context
+from .task import DATA, Context, Rows
 
 COLUMNS = ("article", "highlights")
 # CNN/DailyMail's splits by their first article, as copies often pass one off as another.
@@ -28,7 +30,16 @@ _TEST_ARTICLES = 11490
 FIRST_ARTICLES = 24
 
 
-class Summarization(ScoredTask):
+def _check_rows(name: str, rows: Any) -> None:
+    for index, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise ConfigError(f"row {index} is {row!r:.40}; give an article and its highlights")
+        for column in COLUMNS:
+            check.text(f"{column} of row {index}", row.get(column))
+
+
+@dataclass(eq=False, kw_only=True)
+class Summarization(ScoredTask, Checked):
     """Each of `rows` has an `article` and its `highlights`. ROUGE-1 is judged.
 
     `template` holds "{article}". By default it is TensorRT-LLM's for a decoder-only model, and
@@ -37,29 +48,18 @@ class Summarization(ScoredTask):
 
     metrics = tuple(Metric(kind) for kind in rouge.KINDS)
 
-    def __init__(
-        self,
-        rows: Sequence[Mapping[str, Any]] = (),
-        *,
-        template: str | None = None,
-        max_prompt_tokens: int = 924,
-        max_new_tokens: int = 100,
-        budget: Budget = None,
-        name: str = "summarization",
-    ) -> None:
-        super().__init__(name, budget)
-        if template is not None and "{article}" not in str(template):
-            raise ConfigError(f"the template {template!r} lacks {{article}}; put it in")
-        check.whole("max_prompt_tokens", max_prompt_tokens, 1)
-        for index, row in enumerate(rows):
-            if not isinstance(row, Mapping):
-                raise ConfigError(f"row {index} is {row!r:.40}; give an article and its highlights")
-            for column in COLUMNS:
-                check.text(f"{column} of row {index}", row.get(column))
-        self.rows = rows
-        self.template = template
-        self.max_prompt_tokens = max_prompt_tokens
-        self.sampling = SamplingConfig(max_new_tokens=max_new_tokens)
+    rows: Annotated[Rows, _check_rows] = field(default=(), kw_only=False)
+    template: str | None = None
+    max_prompt_tokens: Count = 924
+    max_new_tokens: Count = 100
+    budget: Budget = None
+    name: str = "summarization"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.template and "{article}" not in self.template:
+            raise ConfigError(f"the template {self.template!r} lacks {{article}}; put it in")
+        self.sampling = SamplingConfig(max_new_tokens=self.max_new_tokens)
 
     @staticmethod
     def from_file(path: prompted.PathLike, **settings: Any) -> Summarization:
@@ -72,16 +72,13 @@ class Summarization(ScoredTask):
         earlier.notices = [f"--trtllm-record moves it from {FIRST_ARTICLES} articles to all"]
         return self
 
-    def load(self, context: Context) -> Sequence[Mapping[str, Any]]:
-        return self.rows
-
     def prepare(self, context: Context) -> None:
         shape = context.deployment.shape
         usual = "summarize: {article}" if "t5" in shape.model_type else "{article}"
         template = self.template or (usual if shape.encoder_decoder else "{article} TL;DR:")
         self.items = [
             Item(str(row.get("id", index)), self._request(template, row), row["highlights"])
-            for index, row in enumerate(self.load(context))
+            for index, row in enumerate(self.rows)
         ]
         if not self.items:
             raise ConfigError(f"{self.name} has no articles; give at least one")
@@ -94,21 +91,14 @@ class Summarization(ScoredTask):
         return rouge.rouge(item.target, output.text)
 
 
+@dataclass(eq=False)
 class CnnDailyMail(Summarization):
-    def __init__(
-        self,
-        samples: int = 512,
-        template: str | None = None,
-        max_prompt_tokens: int = 924,
-        max_new_tokens: int = 100,
-        budget: Budget = None,
-    ) -> None:
-        lengths: Any = {"max_prompt_tokens": max_prompt_tokens, "max_new_tokens": max_new_tokens}
-        super().__init__(template=template, budget=budget, name="cnn_dailymail", **lengths)
-        check.whole("samples", samples, 1)
-        self.samples = samples
+    samples: Count = 512
+    # These are no settings.
+    rows: Rows = field(default=(), init=False)
+    name: str = field(default="cnn_dailymail", init=False)
 
-    def load(self, context: Context) -> Sequence[Mapping[str, Any]]:
+    def prepare(self, context: Context) -> None:
         rows = context.datasets.rows(
             "cnn_dailymail", "test", ("id", *COLUMNS), hub="abisee/cnn_dailymail", config="3.0.0",
             also=["ccdv/cnn_dailymail"],
@@ -121,7 +111,8 @@ class CnnDailyMail(Summarization):
             self.caveat = f"{split} split, not the test split"
         elif len(rows) != _TEST_ARTICLES:
             self.caveat = "a part of the test split"
-        return [rows[index] for index in shuffled(len(rows))[: self.samples]]
+        self.rows = [rows[index] for index in shuffled(len(rows))[: self.samples]]
+        super().prepare(context)
 
 
 def articles(base: Path, file: str | None) -> tuple[list[dict[str, Any]], str]:
@@ -143,7 +134,6 @@ def from_config(
 ) -> Summarization:
     rows, own = articles(base, file)
     lengths = {"max_prompt_tokens": max_prompt_tokens, "max_new_tokens": max_new_tokens}
-    task = Summarization(
-        rows, template=template, budget=budget, name=f"summarization{own}", **lengths
-    )
+    name = f"summarization{own}"
+    task = Summarization(rows, template=template, budget=budget, name=name, **lengths)
     return task if own else task.with_earlier()

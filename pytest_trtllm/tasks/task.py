@@ -6,14 +6,15 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
-from ..core.deployment import Deployment
+from ..core import validation as check
+from ..core.deployment import Deployment, ModelShape
 from ..core.generation import Prompt, Request, is_token_ids
 from ..core.llm import LLM, EngineInfo, Oracle
-from ..core.measurements import Measurements
 from ..core.spec import LLMSpec
 from ..core.verdict import Finding
 from ..store.datasets import Datasets
@@ -42,6 +43,24 @@ class Recording:
 
     rows: Rows
     facts: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """What an engine did, as plain values. Judging reads these, and never the engine.
+
+    `runs` has what the task measured: at first under "", then under each finding's `repeat`.
+    `bits` is the width of the narrowest number format in use, if that is known.
+    """
+
+    info: EngineInfo
+    shape: ModelShape
+    bits: int | None
+    runs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def first(self) -> Any:
+        return self.runs[""]
 
 
 @dataclass(frozen=True)
@@ -130,6 +149,11 @@ class Task(ABC):
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate | None:
         """None if this task has no baselines."""
         return None
+
+
+def at_least(least: int) -> Any:
+    """For a setting of a task that is `Checked`, as in `Annotated[int, at_least(2)]`."""
+    return partial(check.whole, least=least)
 
 
 def request_name(index: int, prompt: Prompt) -> str:

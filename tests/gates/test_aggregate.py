@@ -6,8 +6,8 @@ import yaml
 
 from pytest_trtllm.core.errors import ConfigError, MissingReference
 from pytest_trtllm.formats.accuracy_references import SELECTORS, read_accuracy_references
-from pytest_trtllm.gates.aggregate import HYPOTHESES, Score, judge
-from pytest_trtllm.gates.rules import decide
+from pytest_trtllm.gates.aggregate import HYPOTHESES, RULES, Score
+from pytest_trtllm.gates.rules import apply, decide
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
 
@@ -95,7 +95,8 @@ def test_an_absent_selector_is_no_wildcard(upstream):
     ],
 )
 def test_verdicts(task, score, reference, status):
-    assert decide("", judge(Score("score", score, reference, HYPOTHESES[task]))).status == status
+    findings = apply(RULES, Score("score", score, reference, HYPOTHESES[task]))
+    assert decide("", findings).status == status
 
 
 @pytest.mark.parametrize(

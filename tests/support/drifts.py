@@ -4,10 +4,11 @@ import math
 import random
 
 from pytest_trtllm.core.precision import Precision
-from pytest_trtllm.gates.drift import judging, stages
+from pytest_trtllm.gates.drift import judging
 from pytest_trtllm.gates.drift.comparison import Comparison
 from pytest_trtllm.gates.drift.steps import ComparedRequest, Step
 from pytest_trtllm.gates.rules import decide
+from pytest_trtllm.tasks.drift.driver import Coverage
 
 LOGPROBS = {1: math.log(0.6), 2: math.log(0.3)}
 USUAL = {"precision": Precision("float16"), "evidence_level": "top-k", "alpha": 0.001}
@@ -37,7 +38,7 @@ def findings(requests, again=None, missed=None, **fields):
     """`again` is what a repeat would measure, and `missed` a task's own unmet condition."""
     repeated = None if again is None else comparison(again, **fields)
     found = judging.judge(comparison(requests, **fields), repeated)
-    return stages.combined({"": found}, {"": ""}, stages.Coverage(missed=missed))
+    return Coverage(missed=missed).around(judging.combined({"": found}, {"": ""}))
 
 
 def judge(*arguments, **fields):

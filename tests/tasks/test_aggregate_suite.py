@@ -40,7 +40,7 @@ def test_a_real_model_meets_its_number_and_a_broken_one_does_not(pythia, tmp_pat
     assert first.status == "regression"
     honest = bench(first.measured)
     assert not honest.reference.rows
-    chosen = honest.task.task.long_enough(honest.engine()).items
+    chosen = honest.task.scored.long_enough(honest.engine()).items
     assert [int(item.id) >= 20 for item in chosen] == [True] * 4
     assert honest.verdict().status == "passed"
     assert honest.verdict("skipped-feed-forward").status == "regression"
@@ -79,8 +79,8 @@ def test_select_picks_an_entry_and_its_sampling_is_used(pupil, news):
     task = task_of(news, "cnn_dailymail", entries, select=select, own_data=True)
     bench = Bench(pupil, task, datasets=news)
     assert bench.spec.max_beam_width == 2
-    assert [item.request.sampling.beam_width for item in bench.task.task.items] == [2] * 32
-    assert all(item.request.truncate_left for item in bench.task.task.items)
+    assert [item.request.sampling.beam_width for item in bench.task.scored.items] == [2] * 32
+    assert all(item.request.truncate_left for item in bench.task.scored.items)
     verdict = bench.verdict()
     assert (verdict.status, verdict.measured) == ("regression", 0)
     assert verdict.limit == pytest.approx(30 - 4 * 1.990, abs=5e-3)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from itertools import product
+from typing import Any
 
 from ...core.precision import Precision
 from .. import outliers
 from ..distance import EPSILON
+from ..intervals import least_share, reach
 from .direction import Direction
-from .ratios import Ratios
 from .steps import PHASES, ComparedRequest, Step, mean
 
+# One for each phase's mean, and one for the count.
+_TESTS = len(PHASES) + 1
 # In float32 the floor is nil, so the margin is in effect one EPSILON of drift.
 MARGINS = {"float32": 2.0, "float16": 1.25, "bfloat16": 1.5}
 # With signatures, as older references keep their verdicts.
@@ -24,6 +28,75 @@ _SHARE_OF_ENVELOPE, _SHARE = 0.2, 0.5
 # A request is shrunk towards the average by this many steps, so that a short one is no outlier
 # by chance.
 _PRIOR_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Ratios:
+    """The statistical tests. A result stores these few numbers, and can so be judged again.
+
+    The lists hold each request's logarithmic ratio to its floor. `whole` and `phases` are of its
+    mean drift, and `stepwise` of its typical step, in which a few large steps do not count. By
+    that, at most `allowed_share` of a healthy engine's requests are above the margin. `furthest`
+    and `quarter` are from `outliers.telling`.
+    """
+
+    whole: Sequence[float]
+    phases: Mapping[str, Sequence[float]]
+    stepwise: Sequence[float]
+    furthest: float
+    alpha: float
+    allowed_share: float
+    margin: float
+    floor: float
+    quarter: float = 1.0
+    outlier: float = outliers.OUTLIER
+    yardstick: str = "floor"
+
+    def stored(self) -> dict[str, Any]:
+        rest = asdict(self)
+        rest["strays"] = rest.pop("allowed_share")
+        return {"margin": rest.pop("margin"), "floor": rest.pop("floor"), "ratios": rest}
+
+    @classmethod
+    def from_stored(cls, data: Mapping[str, Any]) -> Ratios:
+        rest = dict(data["ratios"])
+        share = rest.pop("strays")
+        return cls(**rest, allowed_share=share, margin=data["margin"], floor=data["floor"])
+
+    @property
+    def typical(self) -> float:
+        return math.exp(mean(self.whole))
+
+    def shown(self, name: str, times: float, limit: float) -> dict[str, Any]:
+        """A finding's figures."""
+        words = f"{name} {times:.2f}x {self.yardstick}", f"{limit:.2f}x"
+        return {"measured": times, "limit": limit, "shown": words}
+
+    def _least(self, logs: Sequence[float]) -> float:
+        return mean(logs) - reach(logs, self.alpha / _TESTS)
+
+    def phases_over_margin(self) -> list[str]:
+        """Those in which the geometric mean is surely above the margin."""
+        margin = math.log(self.margin)
+        return [phase for phase, logs in self.phases.items() if self._least(logs) > margin]
+
+    def requests_over_margin(self) -> int:
+        """How many are above it, if that is too many."""
+        above = sum(log > math.log(self.margin) for log in self.stepwise)
+        return above if above >= self._too_many() else 0
+
+    @property
+    def limit(self) -> float:
+        """The `typical` at which this run would fail, if all its ratios grew alike."""
+        tested = [self._least(logs) for logs in self.phases.values()]
+        if (count := self._too_many()) <= len(self.whole):
+            tested.append(sorted(self.stepwise)[-count])
+        return min(self.margin * math.exp(min(mean(self.whole) - max(tested), 9.0)), self.outlier)
+
+    def _too_many(self) -> int:
+        total, alpha, share = len(self.whole), self.alpha / _TESTS, self.allowed_share
+        counts = range(math.ceil(total * share), total + 1)
+        return next((n for n in counts if least_share(n, total, alpha) > share), total + 1)
 
 
 @dataclass(frozen=True)
@@ -88,18 +161,15 @@ class Comparison:
     @cached_property
     def ratios(self) -> Ratios:
         each = [request.steps for request in self.counted.values()]
-        phases = {
-            p: [[step for step in steps if step.phase == p] for steps in each] for p in PHASES
-        }
+        phases: dict[str, list[float]] = {}
+        for phase, steps in product(PHASES, each):
+            if own := [step for step in steps if step.phase == phase]:
+                phases.setdefault(phase, []).append(self._log_ratio(own))
         furthest, quarter = outliers.telling(self.how_far.values(), self.is_moe)
         envelope = self.envelope and self.evidence_level != "tokens"
         return Ratios(
             [self._log_ratio(steps) for steps in each],
-            {
-                p: [self._log_ratio(s) for s in parts if s]
-                for p, parts in phases.items()
-                if any(parts)
-            },
+            phases,
             [round(mean([step.log_ratio for step in steps]), 5) for steps in each],
             furthest,
             self.alpha,

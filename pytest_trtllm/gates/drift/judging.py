@@ -1,19 +1,21 @@
-"""The drift rules applied to a run and its repeat, to a baseline, and to a stored result."""
+"""The drift rules applied to a run and its repeat, to stages, to baselines and to results."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
-from ...core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Finding
+from ...core.verdict import CAUSE, INCONCLUSIVE, PASSED, REGRESSION, Finding, Verdict
 from .. import accepting
-from ..rules import Rule, apply, deciding, fails, note, of_kind
+from ..rules import Rule, apply, decide, deciding, fails, note, of_kind
 from . import explanation, naming
-from .comparison import Comparison
-from .ratios import Ratios
-from .rules import LIMITED, OF_THE_DIRECTION, RULES, Stored
+from .comparison import Comparison, Ratios
+from .rules import LIMITED, OF_THE_DIRECTION, RULES
 from .steps import mean
+
+_STORED = ("ratios", "margin", "floor")
 
 
 def judge(
@@ -29,9 +31,8 @@ def judge(
         return findings
     outlier = deciding(findings).summary
     if lacking := [i for i in run.outliers if not _healthy_again(run, repeated, i)]:
-        summary = (
-            f"{outlier}, and a second try did not show {run.requests[lacking[0]].name} healthy"
-        )
+        name = run.requests[lacking[0]].name
+        summary = f"{outlier}, and a second try did not show {name} healthy"
         return [Finding(summary, kind=INCONCLUSIVE, rule="unrepeated"), *later]
     return [*later, note(f"Not so when tried again: {outlier}")]
 
@@ -44,13 +45,9 @@ def _explained(run: Comparison, rules: Sequence[Rule[Comparison]]) -> list[Findi
     failed = fails(findings)
     by_size = fails(one for one in findings if one.rule not in OF_THE_DIRECTION)
     placed = not failed or deciding(findings).details
-    return [
-        *findings,
-        *([] if placed else [explanation.blame(run)]),
-        explanation.figures(run, failed, by_size),
-        naming.figures(run, failed),
-        *naming.advice(run, failed),
-    ]
+    blame = [] if placed else [explanation.blame(run)]
+    figures = explanation.figures(run, failed, by_size), *naming.figures(run, failed)
+    return [*findings, *blame, *figures]
 
 
 def _healthy_again(run: Comparison, repeated: Comparison, index: int) -> bool:
@@ -64,19 +61,56 @@ def objections(run: Comparison, bits: int | None) -> list[Finding]:
     """To a run, held against the oracle, as a baseline."""
     each = {one.name: mean([step.drift for step in one.steps]) for one in run.counted.values()}
     floor = run.floor if run.has_floor else None
-    return apply(
-        accepting.OBJECTIONS, accepting.Drifts(run.precision, bits, floor, run.drift, each)
-    )
+    drifts = accepting.Drifts(run.precision, bits, floor, run.drift, each)
+    return apply(accepting.OBJECTIONS, drifts)
 
 
 def judge_again(data: Mapping[str, Any], limits: Mapping[str, Any]) -> list[Finding]:
     """The findings of the rules in `LIMITED`, on each stage of a result that has ratios."""
     stages, findings = data.get("stages") or {"": data}, []
+    rules: list[Rule[Any]] = [rule for rule in RULES if rule.name in LIMITED]
     for name, stage in stages.items():
         ratios = Ratios.from_stored(stage)
         margin, outlier = limits.get("margin", ratios.margin), limits.get("far_out", ratios.outlier)
-        ratios = replace(ratios, margin=margin, outlier=outlier)
-        rules: list[Rule[Any]] = [rule for rule in RULES if rule.name in LIMITED]
-        part = name if len(stages) > 1 else ""
-        findings += [replace(one, part=part) for one in apply(rules, Stored(ratios))]
+        run = SimpleNamespace(ratios=replace(ratios, margin=margin, outlier=outlier))
+        findings += [replace(one, part=name * (len(stages) > 1)) for one in apply(rules, run)]
     return findings
+
+
+def combined(stages: Mapping[str, Sequence[Finding]], signs: Mapping[str, str]) -> list[Finding]:
+    """The findings of a task's stages as one list, with the pattern of a failure."""
+    several = len(stages) > 1
+    findings = [replace(one, part=name * several) for name in stages for one in stages[name]]
+    verdicts = {name: decide("drift", found) for name, found in stages.items()}
+    if fails(findings):
+        findings += _pattern(deciding(findings).part or next(iter(stages)), verdicts, signs)
+    if any(stages):
+        overview = f"by stage: {', '.join(f'{n} {_figure(v)}' for n, v in verdicts.items())}"
+        figures = {
+            name: {"status": verdict.status, "measured": verdict.measured, "limit": verdict.limit}
+            | {key: verdict.data[key] for key in _STORED if key in verdict.data}
+            for name, verdict in verdicts.items()
+        }
+        findings.append(note(overview * several, stages=figures))
+    return findings
+
+
+def _pattern(name: str, verdicts: Mapping[str, Verdict], signs: Mapping[str, str]) -> list[Finding]:
+    pattern = verdicts[name].data.get("pattern")
+    healthy = [other for other, verdict in verdicts.items() if verdict.status == PASSED]
+    if signs[name] and not all(map(signs.get, healthy)):
+        pattern = signs[name]
+    elif pattern == explanation.EVERYWHERE and (sign := max(signs.values())):
+        # No stage is there to show that plain requests are right.
+        pattern = f"all through this workload: if the drift suite passes, {sign.partition(': ')[2]}"
+    if not pattern:
+        return []
+    where, _, causes = pattern.rpartition(": ")
+    # A fault that a probe has named needs no guess beside it.
+    guess = [] if "fault" in verdicts[name].data else [f"{causes} (it shows: {where})"]
+    return [note(pattern=pattern), *(Finding(one, kind=CAUSE) for one in guess)]
+
+
+def _figure(verdict: Verdict) -> str:
+    ratio = "" if verdict.measured is None else f"{verdict.measured:.2f}x"
+    return ratio if verdict.status == PASSED else f"{ratio} ({verdict.status})".lstrip()

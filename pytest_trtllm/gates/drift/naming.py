@@ -51,15 +51,11 @@ def unnamed(run: Comparison) -> Finding | None:
     return _finding(run, summary, max(over.values()))
 
 
-def advice(run: Comparison, failed: bool) -> list[Finding]:
-    return [Finding(_LOCATE, kind=ADVICE)] if failed and run.direction and not named(run) else []
-
-
-def figures(run: Comparison, failed: bool) -> Finding:
+def figures(run: Comparison, failed: bool) -> list[Finding]:
     if not (direction := run.direction):
-        return note()
+        return []
     failing, fits = limits(run), direction.fits
-    seen = {n: PROBES[n].seen(direction.numbers[n], limit) for n, limit in failing.items()}
+    seen = {n: PROBES[n].seen(limit) for n, limit in failing.items()}
     unseen = ", ".join(PROBES[name].title for name in seen if not seen[name])
     dropped = ", ".join(PROBES[name].title for name in direction.dropped)
     errors = ", ".join(filter(None, seen.values()))
@@ -68,14 +64,8 @@ def figures(run: Comparison, failed: bool) -> Finding:
         unseen and f"could go unseen: {unseen}",
         dropped and f"not looked for, as healthy runs move that way too: {dropped}",
     ]
-    return note(
-        *([] if failed else lines),
-        probes={
-            n: [float(f"{x:.4g}") for x in (f.size, f.error, failing[n])] for n, f in fits.items()
-        },
-        residuals={
-            "values": [packed(values) for values in direction.residuals.values],
-            "dtype": run.precision.lowest,
-            "runs": 1 + run.has_baseline,
-        },
-    )
+    sizes = {n: [float(f"{x:.4g}") for x in (f.size, f.error, failing[n])] for n, f in fits.items()}
+    values = [packed(values) for values in direction.residuals.values]
+    residuals = {"values": values, "dtype": run.precision.lowest, "runs": 1 + run.has_baseline}
+    advice = [Finding(_LOCATE, kind=ADVICE)] if failed and not named(run) else []
+    return [note(*([] if failed else lines), probes=sizes, residuals=residuals), *advice]

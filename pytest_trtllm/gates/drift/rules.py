@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from ...core.verdict import (
     HARD_FAILURE,
@@ -16,11 +15,11 @@ from ...core.verdict import (
 )
 from .. import accepting, outliers
 from ..distance import EPSILON, is_finite, regret
+from ..outliers import OUTLIER
 from ..rules import Rule
-from . import naming, patterns
+from . import naming
 from .comparison import Comparison
-from .explanation import at_step
-from .ratios import Ratios
+from .explanation import SAMPLER, at_step
 from .steps import Step
 
 WRONG_TOKEN = 30.0
@@ -35,30 +34,24 @@ _TIE = 1e-4
 _MORE = "use more prompts or a larger max_new_tokens"
 
 
-@dataclass(frozen=True)
-class Stored:
-    """What a result keeps of a comparison. The rules in `LIMITED` need no more."""
-
-    ratios: Ratios
-
-
-def _every_step(run: Comparison) -> Iterator[tuple[int, Step]]:
-    return ((index, step) for index, request in enumerate(run.requests) for step in request.steps)
+def _first_step(
+    run: Comparison, is_wrong: Callable[[Step], bool], summary: str, **data: str
+) -> Finding | None:
+    wrong = ((i, s) for i, one in enumerate(run.requests) for s in one.steps if is_wrong(s))
+    return next((at_step(run, index, step, summary, **data) for index, step in wrong), None)
 
 
 def _not_finite(run: Comparison) -> Finding | None:
-    for index, step in _every_step(run):
-        if not is_finite(step.actual, step.token):
-            return at_step(run, index, step, "the logprobs are NaN or infinite")
-    return None
+    summary = "the logprobs are NaN or infinite"
+    return _first_step(run, lambda step: not is_finite(step.actual, step.token), summary)
 
 
 def _not_greedy(run: Comparison) -> Finding | None:
-    for index, step in _every_step(run):
-        if step.actual and max(step.actual.values()) > step.actual[step.token] + _TIE:
-            reason = "greedy decoding chose a token that is not the engine's own likeliest"
-            return at_step(run, index, step, reason, pattern=patterns.SAMPLER)
-    return None
+    def is_beaten(step: Step) -> bool:
+        return any(value > step.actual[step.token] + _TIE for value in step.actual.values())
+
+    summary = "greedy decoding chose a token that is not the engine's own likeliest"
+    return _first_step(run, is_beaten, summary, pattern=SAMPLER)
 
 
 def _cut_short(run: Comparison) -> str | None:
@@ -98,38 +91,33 @@ def _no_floor(run: Comparison) -> Finding | None:
     return accepting.no_floor(run.precision, f"drift {run.drift:.2g}")
 
 
-def _typical(run: Comparison | Stored) -> Finding:
-    ratios = run.ratios
-    said = outliers.drifted(
-        "token probabilities drift", ratios.typical, ratios.yardstick, ratios.limit
-    )
-    return Finding(said, **ratios.shown("drift", ratios.typical, ratios.limit))
+def _typical(run: Comparison) -> Finding:
+    ratios, times, limit = run.ratios, run.ratios.typical, run.ratios.limit
+    said = outliers.drifted("token probabilities drift", times, ratios.yardstick, limit)
+    return Finding(said, **ratios.shown("drift", times, limit))
 
 
-def _over_margin(run: Comparison | Stored) -> Finding | None:
+def _over_margin(run: Comparison) -> Finding | None:
     return _typical(run) if run.ratios.phases_over_margin() else None
 
 
-def _many_over(run: Comparison | Stored) -> Finding | None:
+def _many_over(run: Comparison) -> Finding | None:
     """A fault hits requests unevenly, and that spread widens the mean's own interval."""
     return _typical(run) if run.ratios.requests_over_margin() else None
 
 
 def _wrong_token(run: Comparison) -> Finding | None:
     rerouting = _MOE_TOKEN * max(step.noise for step in run.steps) * run.is_moe
-    for index, step in _every_step(run):
+
+    def is_wrong(step: Step) -> bool:
         allowed = max(WRONG_TOKEN * (max(step.noise, run.noise) + EPSILON), rerouting)
-        allowed += 2 * step.rerouted
-        if (
-            step.counts
-            and step.token != step.wanted
-            and regret(step.expected, step.token) > allowed
-        ):
-            return at_step(run, index, step, "the engine chose a token too unlikely for rounding")
-    return None
+        parted = step.counts and step.token != step.wanted
+        return parted and regret(step.expected, step.token) > allowed + 2 * step.rerouted
+
+    return _first_step(run, is_wrong, "the engine chose a token too unlikely for rounding")
 
 
-def _outlier(run: Comparison | Stored) -> Finding | None:
+def _outlier(run: Comparison) -> Finding | None:
     ratios = run.ratios
     if (furthest := max(ratios.furthest, ratios.typical)) <= ratios.outlier:
         return None
@@ -137,7 +125,7 @@ def _outlier(run: Comparison | Stored) -> Finding | None:
     return Finding(said, **ratios.shown("worst request", furthest, ratios.outlier))
 
 
-def _some_outliers(run: Comparison | Stored) -> str | None:
+def _some_outliers(run: Comparison) -> str | None:
     return None if _outlier(run) else outliers.unsettled(run.ratios.quarter, run.ratios.outlier)
 
 
@@ -146,11 +134,9 @@ def _blind(run: Comparison) -> str | None:
     return f"{high}; use float16 or more bits" if run.noise > BLIND_FLOOR else None
 
 
-def _unfailable(run: Comparison | Stored) -> str | None:
-    high = (
-        f"a healthy run drifts too far ({run.ratios.floor:.2g}) for anything to fail; use more bits"
-    )
-    return high if run.ratios.limit * run.ratios.floor >= 1 else None
+def _unfailable(run: Comparison) -> str | None:
+    high = f"a healthy run drifts too far ({run.ratios.floor:.2g}) for anything to fail"
+    return f"{high}; use more bits" if run.ratios.limit * run.ratios.floor >= 1 else None
 
 
 def _high_floor(run: Comparison) -> str | None:
@@ -180,9 +166,7 @@ RULES: tuple[Rule[Comparison], ...] = (
     Rule("over-margin", REGRESSION, _over_margin, "Prefill or decode is surely above the margin"),
     Rule("many-over", REGRESSION, _many_over, "Surely too many requests are above the margin"),
     Rule("wrong-token", REGRESSION, _wrong_token, f"One token loses over {WRONG_TOKEN:g} floors"),
-    Rule(
-        "outlier", REGRESSION, _outlier, f"One request is over {outliers.OUTLIER:g} floors, twice"
-    ),
+    Rule("outlier", REGRESSION, _outlier, f"One request is over {OUTLIER:g} floors, twice"),
     Rule("direction", REGRESSION, naming.unnamed, "It surely follows a probe, but fits none"),
     Rule("some-outliers", INCONCLUSIVE, _some_outliers, "A mixture has outliers, but under 4"),
     Rule("unfailable", INCONCLUSIVE, _unfailable, "No drift at all could reach the limit"),
@@ -191,6 +175,6 @@ RULES: tuple[Rule[Comparison], ...] = (
     Rule("coarse", NOTICE, _coarse, "So is a simulated one, which no baseline would lower"),
     Rule("within-limit", PASSED, _typical, "No rule above found anything"),
 )
-# Those that `--margin` and `--far-out` bear on.
+# Those that `--margin` and `--far-out` bear on. They read only `ratios`, which a result keeps.
 LIMITED = ("over-margin", "many-over", "outlier", "some-outliers", "unfailable", "within-limit")
 OF_THE_DIRECTION = ("known-fault", "direction")

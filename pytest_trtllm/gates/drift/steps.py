@@ -1,16 +1,45 @@
-"""What the drift gate is given: each request's comparable steps, beside their floors."""
+"""What the drift gate is given: each request's steps, as measured and beside their floors."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
-from ...core.measurements import MeasuredRequest, MeasuredStep
+from ...core.generation import Logprobs
 from ..distance import EPSILON
 
 PHASES = ("prefill", "decode")
+
+
+@dataclass(frozen=True)
+class MeasuredStep:
+    """The oracle's token and logprobs, and the engine's. Either's logprobs may be lacking."""
+
+    position: int
+    phase: str
+    wanted: int
+    token: int
+    expected: Logprobs
+    actual: Logprobs
+
+
+@dataclass(frozen=True)
+class MeasuredRequest:
+    """`crossings` counts its unbroken decode runs that crossed a cache block.
+
+    `offset` tokens lie before its first step, and `cached_tokens` of them were reused.
+    `tokens_per_step` is of its first run, where an engine that speculates tells.
+    """
+
+    steps: Sequence[MeasuredStep] = ()
+    crossings: int = 0
+    broken: str | None = None
+    offset: int = 0
+    cached_tokens: int | None = None
+    tokens_per_step: float | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +73,14 @@ class ComparedRequest(MeasuredRequest):
         """The steps between one prefill and the next."""
         starts = [at for at, step in enumerate(self.steps) if at == 0 or step.phase == "prefill"]
         return [self.steps[start:end] for start, end in pairwise([*starts, None])]
+
+
+def grouped(pairs: Iterable[tuple[Any, Step]]) -> dict[Any, list[Step]]:
+    """The steps by the key that comes with each."""
+    groups: dict[Any, list[Step]] = {}
+    for key, step in pairs:
+        groups.setdefault(key, []).append(step)
+    return groups
 
 
 def mean(values: Sequence[float]) -> float:

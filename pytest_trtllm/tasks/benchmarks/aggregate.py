@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -13,19 +14,19 @@ from typing import Any
 from ...core import validation as check
 from ...core.errors import ConfigError
 from ...core.llm import LLM, EngineInfo
-from ...core.measurements import Measurements
 from ...core.precision import DTYPES
 from ...core.spec import LLMSpec
+from ...core.validation import Checked
 from ...core.verdict import INCONCLUSIVE, Finding
-from ...formats.accuracy_references import SELECTORS, Entry, read_accuracy_references
+from ...formats.accuracy_references import SELECTORS, read_accuracy_references
 from ...gates import aggregate
-from ...gates.aggregate import HYPOTHESES, Hypothesis
-from ...gates.rules import note
+from ...gates.aggregate import HYPOTHESES
+from ...gates.rules import apply, note
 from ...store.datasets import Datasets, shuffled
 from .. import prompted
 from ..scored import ScoredTask
 from ..summarization import CnnDailyMail
-from ..task import Context, JudgeInputs, Rows, Task
+from ..task import Context, JudgeInputs, Measurements, Rows, Task
 from .gsm8k import Gsm8k
 from .json_schema import JsonSchema
 from .mmlu import Mmlu
@@ -55,80 +56,61 @@ class _SlimPajama(Perplexity):
         return task
 
 
-def _passkey(samples: int, lines: int, step: int) -> Passkey:
+def _passkey(lines: int, step: int, samples: int) -> Passkey:
     task = Passkey(samples, lines)
     task.step = step
     return task
 
 
-@dataclass(frozen=True)
-class _Protocol:
-    """The task for a number of samples. The score is the mean of `metrics`."""
-
-    task: Callable[[int], ScoredTask]
-    metrics: tuple[str, ...]
-
-
-_PROTOCOLS = {
-    "cnn_dailymail": _Protocol(CnnDailyMail, ("rouge1",)),
-    "gsm8k": _Protocol(Gsm8k, ("flexible-extract", "strict-match")),
-    "json_mode_eval": _Protocol(JsonSchema, ("correct",)),
-    "mmlu": _Protocol(Mmlu, ("accuracy",)),
-    "passkey_retrieval_64k": _Protocol(lambda n: _passkey(n, 2610, 45), ("accuracy",)),
-    "passkey_retrieval_128k": _Protocol(lambda n: _passkey(n, 5220, 90), ("accuracy",)),
-    "SlimPajama-6B": _Protocol(lambda n: _SlimPajama(Path(), None, n, 16384), ("perplexity",)),
+# The task for a number of samples, and the metrics whose mean is the score.
+_PROTOCOLS: dict[str, tuple[Callable[[int], ScoredTask], tuple[str, ...]]] = {
+    "cnn_dailymail": (CnnDailyMail, ("rouge1",)),
+    "gsm8k": (Gsm8k, ("flexible-extract", "strict-match")),
+    "json_mode_eval": (JsonSchema, ("correct",)),
+    "mmlu": (Mmlu, ("accuracy",)),
+    "passkey_retrieval_64k": (partial(_passkey, 2610, 45), ("accuracy",)),
+    "passkey_retrieval_128k": (partial(_passkey, 5220, 90), ("accuracy",)),
+    "SlimPajama-6B": (lambda n: _SlimPajama(Path(), None, n, 16384), ("perplexity",)),
 }
 
 
-class Aggregate(Task):
+@dataclass(eq=False)
+class Aggregate(Task, Checked):
     gate = "aggregate"
-    entry: Entry
-    hypothesis: Hypothesis
-    task: ScoredTask
 
-    def __init__(
-        self,
-        base: Path,
-        file: str | None = None,
-        task: str | None = None,
-        model: str | None = None,
-        select: Mapping[str, Any] | None = None,
-        own_data: bool = False,
-    ) -> None:
-        path = prompted.anchored(base, "file", file)
-        check.text("task", task, optional=True)
-        dataset, select = task or path.stem, select or {}
+    base: Path
+    file: str | None = None
+    task: str | None = None
+    model: str | None = None
+    select: Mapping[str, Any] | None = None
+    own_data: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        path = prompted.anchored(self.base, "file", self.file)
+        dataset, select = self.task or path.stem, self.select or {}
         if dataset in HYPOTHESES and dataset not in _PROTOCOLS:
             raise ConfigError(f"{dataset} cannot be run; these can: {', '.join(_PROTOCOLS)}")
         check.one_of("task", dataset, _PROTOCOLS)
-        check.text("model", model, optional=True)
-        check.flag("own_data", own_data)
-        if not isinstance(select, Mapping):
-            raise ConfigError(f"select is {select!r}; give a mapping such as {{dtype: auto}}")
         check.known_keys(select, SELECTORS, "selector")
         self.name = f"aggregate-{dataset}"
         self.references = read_accuracy_references(path)
-        self.dataset = dataset
-        self.protocol = _PROTOCOLS[dataset]
-        self.model = model
-        self.select = select
-        self.own_data = own_data
+        self.hypothesis, (self.make, self.metrics) = HYPOTHESES[dataset], _PROTOCOLS[dataset]
         self.sampling = _sampling_of(select.get("extra_acc_spec"))
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         spec = replace(spec, max_beam_width=self.sampling.get("beam_width", spec.max_beam_width))
-        return self.protocol.task(HYPOTHESES[self.dataset].num_samples).spec_for(spec)
+        return self.make(self.hypothesis.num_samples).spec_for(spec)
 
     def prepare(self, context: Context) -> None:
         spec = context.deployment.spec
-        self.entry = self.references.pick(
-            self.model or spec.model, {**selectors(spec), **self.select}
-        )
-        self.hypothesis = replace(HYPOTHESES[self.dataset], **self.entry.overrides)
-        self.task = self.protocol.task(self.hypothesis.num_samples).bind(context)
+        wanted = {**selectors(spec), **(self.select or {})}
+        self.entry = self.references.pick(self.model or spec.model, wanted)
+        self.hypothesis = replace(self.hypothesis, **self.entry.overrides)
+        self.scored = self.make(self.hypothesis.num_samples).bind(context)
         # TensorRT-LLM's tokenizer keeps the tail of a long prompt, so its scores are of that.
-        items = (item.with_sampling(**self.sampling) for item in self.task.items)
-        self.task.items = [
+        items = (item.with_sampling(**self.sampling) for item in self.scored.items)
+        self.scored.items = [
             replace(item, request=replace(item.request, truncate_left=True)) for item in items
         ]
 
@@ -139,35 +121,36 @@ class Aggregate(Task):
     def _incomparable(self, info: EngineInfo) -> str | None:
         if vacuous := aggregate.unfailable(self.entry.score, self.hypothesis):
             return vacuous
-        if self.task.caveat and not self.own_data:
+        if self.scored.caveat and not self.own_data:
             return (
-                f"the data is not TensorRT-LLM's ({self.task.caveat}); give the whole dataset, or "
-                "set own_data if the file's scores were measured on this one"
+                f"the data is not TensorRT-LLM's ({self.scored.caveat}); give the whole dataset, "
+                "or set own_data if the file's scores were measured on this one"
             )
-        if isinstance(self.task, JsonSchema) and "json_schema" not in info.features:
+        if isinstance(self.scored, JsonSchema) and "json_schema" not in info.features:
             return "the reference is for guided decoding, which this engine lacks"
         return None
 
     def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> tuple[int, Rows]:
         """How many samples the data has, and their rows if that is enough."""
-        task = self.task.guided() if isinstance(self.task, JsonSchema) else self.task
+        task = self.scored.guided() if isinstance(self.scored, JsonSchema) else self.scored
         task = task.long_enough(llm) if isinstance(task, _SlimPajama) else task
         enough = len(task.items) >= self.hypothesis.num_samples
         return len(task.items), [*task.run(llm).values()] if enough else []
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        (count, rows), metrics = measured.first, self.protocol.metrics
-        sources = note(f"reference: {self.entry.place}", self.task.source)
+        (count, rows), metrics = measured.first, self.metrics
+        sources = note(f"reference: {self.entry.place}", self.scored.source)
         if not rows:
             few = (
                 f"the threshold is for {self.hypothesis.num_samples} samples, and the data has "
                 f"{count}; give more, or set num_samples in the entry"
             )
             return [Finding(few, kind=INCONCLUSIVE, rule="few-samples"), sources]
-        value = fmean(map(self.task.means(rows).__getitem__, metrics))
+        value = fmean(map(self.scored.means(rows).__getitem__, metrics))
         score = aggregate.Score(" and ".join(metrics), value, self.entry.score, self.hypothesis)
-        remark = ScoredTask.remark(self.task, measured.info)
-        return [*(replace(f, summary=f.summary + remark) for f in aggregate.judge(score)), sources]
+        findings = apply(aggregate.RULES, score)
+        remark = ScoredTask.remark(self.scored, measured.info)
+        return [*(replace(f, summary=f.summary + remark) for f in findings), sources]
 
 
 def selectors(spec: LLMSpec) -> dict[str, Any]:

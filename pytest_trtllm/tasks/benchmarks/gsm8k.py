@@ -5,12 +5,13 @@ from __future__ import annotations
 import random
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ...core import validation as check
 from ...core.errors import ConfigError
 from ...core.generation import GenerationOutput, Request
 from ...core.sampling import SamplingConfig
+from ...core.validation import Checked, Count
 from ...gates.paired import Budget, Metric
 from ...store.datasets import Datasets, shuffled
 from ..scored import Item, ScoredTask
@@ -24,34 +25,28 @@ _MARKED = re.compile(rf"{_MARK}(-?[0-9.,]+)")
 _NUMBER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
 
 
-class Gsm8k(ScoredTask):
+@dataclass(eq=False)
+class Gsm8k(ScoredTask, Checked):
     """The output's last number is judged. The one that it marks as its answer is reported."""
 
+    name = "gsm8k"
     metrics = (Metric("flexible-extract"), Metric("strict-match"))
 
-    def __init__(
-        self,
-        samples: int = _SIZES["test"],
-        shots: int = 5,
-        max_new_tokens: int = 256,
-        budget: Budget = None,
-    ) -> None:
-        super().__init__("gsm8k", budget)
-        check.whole("samples", samples, 1)
-        check.whole("shots", shots)
-        self.samples = samples
-        self.shots = shots
-        self.sampling = SamplingConfig(max_new_tokens=max_new_tokens, stop_words=_STOP_WORDS)
+    samples: Count = _SIZES["test"]
+    shots: int = 5
+    max_new_tokens: Count = 256
+    budget: Budget = None
 
     def prepare(self, context: Context) -> None:
         tests = _split(context.datasets, "test", "samples", self.samples)
         train = _split(context.datasets, "train", "shots", self.shots) if self.shots else []
+        sampling = SamplingConfig(max_new_tokens=self.max_new_tokens, stop_words=_STOP_WORDS)
         generator = random.Random(0)
         self.items = items = []
         for index, row in tests[: self.samples]:
             examples = [example for _, example in generator.sample(train, self.shots)]
             prompt = "".join(f"{_asked(e)} {e['answer']}\n\n" for e in examples) + _asked(row)
-            request = Request(prompt, self.sampling, max_prompt_tokens=4096)
+            request = Request(prompt, sampling, max_prompt_tokens=4096)
             items.append(Item(str(index), request, _plain(row["answer"].rpartition(_MARK)[2])))
         self.source = f"{self.samples} of {len(tests)} problems of GSM8K, {self.shots}-shot"
         if len(tests) != _SIZES["test"]:

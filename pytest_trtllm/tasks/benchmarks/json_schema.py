@@ -6,48 +6,45 @@ import copy
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jsonschema
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from ...core import validation as check
 from ...core.capabilities import Capabilities
 from ...core.errors import ConfigError
 from ...core.generation import GenerationOutput, Prompt, Request
 from ...core.llm import LLM, EngineInfo
-from ...core.measurements import Measurements
 from ...core.sampling import SamplingConfig
 from ...core.spec import LLMSpec
+from ...core.validation import Checked, Count
 from ...core.verdict import HARD_FAILURE, Finding
 from ...formats.text import naming
 from ...gates.paired import Budget, Metric
 from ...store.datasets import Datasets, checked_rows, shuffled
 from ..scored import Item, ScoredTask
-from ..task import BaselineCandidate, Context, JudgeInputs
+from ..task import BaselineCandidate, Context, JudgeInputs, Measurements
 
 _HUB = "NousResearch/json-mode-eval"
 _ROWS = 100
 _FENCED = re.compile(r"\s*```(?:json)?(.*?)```.*", re.DOTALL)
 
 
-class JsonSchema(ScoredTask):
+@dataclass(eq=False)
+class JsonSchema(ScoredTask, Checked):
     """`correct` is judged, as a guide makes even a broken model's output `valid`.
 
     The oracle has no guide, so its requests have no schema, and an engine's get theirs if it can.
     """
 
+    name = "json_schema"
     metrics = (Metric("correct"), Metric("valid"), Metric("not JSON"))
 
-    def __init__(
-        self, samples: int | None = None, max_new_tokens: int = 512, budget: Budget = None
-    ) -> None:
-        super().__init__("json_schema", budget)
-        check.whole("samples", samples, 1, optional=True)
-        self.samples = samples
-        self.sampling = SamplingConfig(max_new_tokens=max_new_tokens)
+    samples: Count | None = None
+    max_new_tokens: Count = 512
+    budget: Budget = None
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return Capabilities.of(spec).with_guided_decoding()
@@ -56,11 +53,12 @@ class JsonSchema(ScoredTask):
         source, rows = _rows(context.datasets)
         if len(rows) < (self.samples or 0):
             raise ConfigError(f"{source} has {len(rows)} rows; lower samples ({self.samples})")
+        sampling = SamplingConfig(max_new_tokens=self.max_new_tokens)
         self.items = items = []
         for index in shuffled(len(rows))[: self.samples]:
             with naming(f"{source}, row {index}"):
                 prompt, schema, answer = _case(rows[index])
-                request = Request(prompt, self.sampling, max_prompt_tokens=1024)
+                request = Request(prompt, sampling, max_prompt_tokens=1024)
             items.append(Item(str(index), request, {"schema": schema, "answer": answer}))
         self.source = f"{len(items)} of {len(rows)} schemas"
         if any("prompt" not in row for row in rows):
@@ -108,15 +106,12 @@ class JsonSchema(ScoredTask):
         if not escaped or not _guides(measured.info):
             return findings
         summary = f"decoding was guided, yet {escaped:.3g}% of outputs ended and are not JSON"
-        broken = Finding(
-            summary, (), HARD_FAILURE, "guide", measured=escaped, limit=0, gate="guide"
-        )
-        return [broken, *findings]
+        broken = Finding(summary, kind=HARD_FAILURE, rule="guide", measured=escaped, limit=0)
+        return [replace(broken, gate="guide"), *findings]
 
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
-        return replace(
-            super().candidate(measured, inputs), facts={"guided": _guides(measured.info)}
-        )
+        rows = super().candidate(measured, inputs).rows
+        return BaselineCandidate(rows, {"guided": _guides(measured.info)})
 
 
 def _guides(info: EngineInfo) -> bool:

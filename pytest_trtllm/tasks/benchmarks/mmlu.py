@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ...core import validation as check
 from ...core.errors import ConfigError
 from ...core.generation import GenerationOutput, Request
 from ...core.sampling import SamplingConfig
+from ...core.validation import Checked, Count
 from ...formats.mmlu import LETTERS, Question, question_of, read_questions
 from ...formats.text import naming
 from ...gates.paired import Budget, Metric
@@ -23,32 +25,22 @@ _HUB = "cais/mmlu"
 _SUBJECTS = 57
 
 
-class Mmlu(ScoredTask):
+@dataclass(eq=False)
+class Mmlu(ScoredTask, Checked):
     """Each subject gives an equal part of `samples`, rounded up, or all that it has."""
 
+    name = "mmlu"
     metrics = (Metric("accuracy", worst=100 / len(LETTERS)),)
 
-    def __init__(
-        self,
-        samples: int = 4096,
-        shots: int = 5,
-        subjects: Sequence[str] = (),
-        budget: Budget = None,
-    ) -> None:
-        super().__init__("mmlu", budget)
-        check.whole("samples", samples, 1)
-        check.whole("shots", shots)
-        if not isinstance(subjects, list | tuple):
-            raise ConfigError(f"subjects is {subjects!r}; give a list such as [marketing]")
-        self.samples = samples
-        self.shots = shots
-        self.subjects = subjects
+    samples: Count = 4096
+    shots: int = 5
+    subjects: Sequence[str] = ()
+    budget: Budget = None
 
     def prepare(self, context: Context) -> None:
         tests = _split(context.datasets, "test")
         examples = _split(context.datasets, "dev") if self.shots else {}
-        for subject in self.subjects:
-            check.one_of("subject", subject, tests)
+        check.known_keys(self.subjects, tests, "subject")
         subjects = sorted(set(self.subjects or tests))
         each = math.ceil(self.samples / len(subjects))
         # One generator for all subjects, drawn from as `DataFrame.sample` does.

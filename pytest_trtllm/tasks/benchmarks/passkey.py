@@ -5,13 +5,15 @@ from __future__ import annotations
 import random
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
 
-from ...core import validation as check
 from ...core.generation import GenerationOutput, Request
 from ...core.sampling import SamplingConfig
+from ...core.validation import Checked, Count
 from ...gates.paired import Budget, Metric
 from ..scored import Item, ScoredTask
-from ..task import Context
+from ..task import Context, at_least
 
 _OPENING = (
     "There is an important info hidden inside a lot of irrelevant text. Find it and memorize it. "
@@ -27,34 +29,27 @@ _PER_LINE, _BESIDE_FILLER = 27, 90
 _USUAL_LENGTH = 8192
 
 
-class Passkey(ScoredTask):
+@dataclass(eq=False)
+class Passkey(ScoredTask, Checked):
     """Keys lie evenly from the first of `lines` of filler to the last.
 
     With `step` they lie as in TensorRT-LLM's test: five at the start, five `step` lines on...
     """
 
+    name = "passkey"
     metrics = (Metric("accuracy"),)
-    step: int | None = None
+    step = 0
 
-    def __init__(
-        self,
-        samples: int = 40,
-        lines: int | None = None,
-        max_new_tokens: int = 50,
-        budget: Budget = None,
-    ) -> None:
-        super().__init__("passkey", budget)
-        check.whole("samples", samples, 2)
-        check.whole("lines", lines, optional=True)
-        self.samples = samples
-        self.lines = lines
-        self.sampling = SamplingConfig(max_new_tokens=max_new_tokens)
+    samples: Annotated[int, at_least(2)] = 40
+    lines: int | None = None
+    max_new_tokens: Count = 50
+    budget: Budget = None
 
     def prepare(self, context: Context) -> None:
         length = min(context.deployment.shape.max_positions or _USUAL_LENGTH, _USUAL_LENGTH)
-        fitting = max(length - _BESIDE_FILLER - self.sampling.max_new_tokens, 0) // _PER_LINE
+        fitting = max(length - _BESIDE_FILLER - self.max_new_tokens, 0) // _PER_LINE
         lines = fitting if self.lines is None else self.lines
-        generator = random.Random(0)
+        generator, sampling = random.Random(0), SamplingConfig(max_new_tokens=self.max_new_tokens)
         self.items = items = []
         for index in range(self.samples):
             depth = index * lines // (self.samples - 1)
@@ -63,7 +58,7 @@ class Passkey(ScoredTask):
             key = "".join(str(generator.randint(0, 9)) for _ in range(5))
             needle = f"The pass key is {key}. Remember it. {key} is the pass key.\n"
             prompt = _OPENING + _FILLER * depth + needle + _FILLER * (lines - depth) + _QUESTION
-            items.append(Item(f"{index}@line{depth}", Request(prompt, self.sampling), key))
+            items.append(Item(f"{index}@line{depth}", Request(prompt, sampling), key))
         self.source = f"{self.samples} keys, each among {lines} lines of filler"
 
     def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:

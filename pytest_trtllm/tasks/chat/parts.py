@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from ...core.chat import ChatReply, ChatRequest
 from ...core.frozen import thaw
 from ...core.llm import EngineInfo
-from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part
+from ...gates.checklist import BROKEN, HELD, UNCHECKED, Found, Part, Test, part
 from ..benchmarks.json_schema import fits
 from ..text.suite import misread
 
@@ -20,8 +20,6 @@ NAMES = (
     "prompt", "content", "tool parser", "reasoning parser", "response format", "streaming",
     "finish reasons", "token counts",
 )  # fmt: skip
-# What is wrong with a reply, or else whether it could have been.
-_Found = str | bool
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ def _parsed(text: str) -> Any:
         return NotImplemented
 
 
-def _prompt(one: Sample) -> _Found:
+def _prompt(one: Sample) -> Found:
     reply, count = one.reply, one.reply.usage.get("prompt_tokens")
     if reply.refusal:
         ours = one.asked.reply or one.asked.request.tools or one.asked.response_format
@@ -67,7 +65,7 @@ def _prompt(one: Sample) -> _Found:
     return count is not None and (count == len(reply.wanted) or wrong)
 
 
-def _content(one: Sample) -> _Found:
+def _content(one: Sample) -> Found:
     reply, script = one.reply, one.reply.script
     if reply.raw is None or one.asked.request.tools or one.asked.response_format:
         return False
@@ -80,7 +78,7 @@ def _content(one: Sample) -> _Found:
     return bool(_marks(raw))
 
 
-def _tools(one: Sample) -> _Found:
+def _tools(one: Sample) -> Found:
     reply, due = one.reply, one.asked.reply or {}
     if reply.refusal:
         # What it may refuse of a forced request is our way of forcing.
@@ -99,7 +97,7 @@ def _tools(one: Sample) -> _Found:
     return one.scripted
 
 
-def _reasoning(one: Sample) -> _Found:
+def _reasoning(one: Sample) -> Found:
     reply, script = one.reply, one.reply.script
     closing = script.closing.strip()
     if not closing or not one.scripted or closing not in (reply.raw or ""):
@@ -110,7 +108,7 @@ def _reasoning(one: Sample) -> _Found:
     return bool(_marks(thought))
 
 
-def _format(one: Sample) -> _Found:
+def _format(one: Sample) -> Found:
     form, reply = thaw(one.asked.response_format or {}), one.reply
     if not str(form.get("type")).startswith("json"):
         return False
@@ -124,7 +122,7 @@ def _format(one: Sample) -> _Found:
     return fitting or f"has the content {reply.content!r:.120}, which does not fit its format"
 
 
-def _streaming(wholes: Mapping[str, Sample], one: Sample) -> _Found:
+def _streaming(wholes: Mapping[str, Sample], one: Sample) -> Found:
     whole = wholes.get(one.name.removeprefix("streamed, "))
     if not whole or whole is one or whole.reply.refusal:
         return False
@@ -144,7 +142,7 @@ def _streaming(wholes: Mapping[str, Sample], one: Sample) -> _Found:
     return same or f"is {(*got, one.reply.finish_reason)!r:.200}, and whole {wanted!r:.200}"
 
 
-def _finish(ends: Sequence[int], one: Sample) -> _Found:
+def _finish(ends: Sequence[int], one: Sample) -> Found:
     reply, reason = one.reply, one.reply.finish_reason
     if reply.refusal:
         return False
@@ -159,7 +157,7 @@ def _finish(ends: Sequence[int], one: Sample) -> _Found:
     return reason == due or f"finished for {reason!r}, where {due!r} is due"
 
 
-def _counts(one: Sample) -> _Found:
+def _counts(one: Sample) -> Found:
     reply = one.reply
     if reply.refusal:
         return False
@@ -170,21 +168,8 @@ def _counts(one: Sample) -> _Found:
     return True
 
 
-def _part(
-    samples: Sequence[Sample], test: Callable[[Sample], _Found], flag: str, required: bool = True
-) -> Part:
-    found = [(one.name, test(one)) for one in samples]
-    if faults := [f"{name} {fault}" for name, fault in found if isinstance(fault, str)]:
-        return Part(BROKEN, faults[0] + (flag and f". See the server's flags{flag}"))
-    if count := sum(result is True for _, result in found):
-        return Part(HELD, f"in {count} replies")
-    refusal = next((f": {one.reply.refusal}" for one in samples if one.reply.refusal), "")
-    why = f"the model could not be brought to write it{refusal}"
-    return Part(UNCHECKED, why if required else "the model's template has none", required)
-
-
 def of(info: EngineInfo, samples: Sequence[Sample]) -> dict[str, Part]:
-    tests: Sequence[Callable[[Sample], _Found]] = (
+    tests: Sequence[Test] = (
         _prompt, _content, _tools, _reasoning, _format,
         partial(_streaming, {one.name: one for one in samples}),
         partial(_finish, info.end_ids), _counts,
@@ -193,10 +178,14 @@ def of(info: EngineInfo, samples: Sequence[Sample]) -> dict[str, Part]:
         "tool parser": any(one.asked.request.tools for one in samples),
         "reasoning parser": any(one.reply.script.closing for one in samples),
     }
-    found = {
-        name: _part(samples, test, info.flag(name), possible.get(name, True))
-        for name, test in zip(NAMES, tests, strict=True)
-    }
+    refusal = next((f": {one.reply.refusal}" for one in samples if one.reply.refusal), "")
+    tallied = part("in {} replies", f"the model could not be brought to write it{refusal}")
+    found = {name: tallied(test)(samples) for name, test in zip(NAMES, tests, strict=True)}
+    for name, one in found.items():
+        if one.status == BROKEN and (flag := info.flag(name)):
+            found[name] = Part(BROKEN, f"{one.note}. See the server's flags{flag}")
+        elif one.status == UNCHECKED and not possible.get(name, True):
+            found[name] = Part(UNCHECKED, "the model's template has none", required=False)
     if found["prompt"].status == HELD and all(one.reply.read is None for one in samples):
         found["prompt"] = Part(HELD, "in its length, which is all that the server tells")
     if found["finish reasons"].status == HELD and len({s.reply.finish_reason for s in samples}) < 2:

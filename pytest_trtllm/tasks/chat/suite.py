@@ -12,13 +12,12 @@ from ...core.chat import ChatRequest
 from ...core.errors import ConfigError, Unavailable
 from ...core.generation import Request, is_token_ids
 from ...core.llm import LLM
-from ...core.measurements import Measurements
 from ...core.sampling import SamplingConfig
 from ...core.verdict import Finding
 from ...formats.prompts import PromptRow, read_prompts
 from ...gates import checklist
 from .. import prompted
-from ..task import DATA, Context, JudgeInputs, request_name
+from ..task import DATA, Context, JudgeInputs, Measurements, request_name
 from . import parts
 from .parts import Sample
 
@@ -57,11 +56,10 @@ class Chat(prompted.Prompted):
             self.asked[f"the request for {name}"] = replace(_asked(row), reply=reply)
         path = prompted.chosen(base, prompts, samples, "chats.jsonl")
         self.rows = read_prompts(path, samples) if prompts else []
-        self.notices = prompted.notices(self.rows, "expected", "keywords") if prompts else ()
+        self.notices = prompted.notices(self.rows, "expected", "keywords")
         if any(is_token_ids(row.prompt) for row in self.rows):
             raise ConfigError(f"{path} has token ids, which are no chat; give other prompts")
         self.asked |= {name: replace(one, optional=False) for name, one in _named(self.rows)}
-        self.requests = [asked.request for asked in self.asked.values()]
 
     def prepare(self, context: Context) -> None:
         if not Capabilities.of(context.deployment.spec).is_server:

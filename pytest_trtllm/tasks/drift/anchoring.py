@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import LLM, EngineInfo
-from ...core.measurements import MeasuredRequest, MeasuredStep
 from ...core.sampling import OutputConfig
 from ...gates.distance import TOP_K, best
 from ...gates.drift.rules import CROSSINGS
+from ...gates.drift.steps import MeasuredRequest, MeasuredStep
 from ..oracle_paths import OraclePath, within_features
 
 

@@ -7,28 +7,26 @@ is sent twice is never counted as two pieces of evidence.
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...core.generation import Request
 from ...core.llm import LLM, EngineInfo
-from ...core.measurements import MeasuredRequest, MeasuredStep, Measurements
-from ...core.verdict import NOTICE, Finding
+from ...core.verdict import INCONCLUSIVE, NOTICE, Finding
 from ...gates import distance
-from ...gates.drift import judging, stages
+from ...gates.drift import judging
 from ...gates.drift.comparison import Comparison
 from ...gates.drift.direction import packed
 from ...gates.drift.explanation import most_moved
 from ...gates.drift.rules import CROSSINGS, RULES
-from ...gates.drift.stages import Coverage
-from ...gates.drift.steps import ComparedRequest, Step, ratio
+from ...gates.drift.steps import ComparedRequest, MeasuredRequest, MeasuredStep, Step, ratio
 from ...gates.outliers import REROUTED
 from ...gates.rules import note
 from ...store.references import Reference
 from .. import signatures
 from ..oracle_paths import OraclePath, pack_drift, unpack_drift
-from ..task import BaselineCandidate, JudgeInputs, Task
+from ..task import BaselineCandidate, JudgeInputs, Measurements, Rows, Task
 from .anchoring import decode_with_reanchoring
 
 ROUNDS = 4
@@ -36,7 +34,10 @@ ROUNDS = 4
 ACCEPT_ROUNDS = 4 * ROUNDS
 # Late rounds buy few steps for many tokens, so a check stops at the larger of these.
 TOKENS, _SPARE = 1000, 1.15
-Floors = Sequence[float | None]
+# By position, a request's floor and its noise.
+Floors = tuple[Sequence[float | None], Sequence[float | None]]
+Runs = Mapping[str, Comparison]
+_ACCEPTED = "held against the accepted baseline"
 _OLDER_BASELINE = Finding(
     "the baseline is of an older release, so small faults can be neither seen nor named; run a "
     "version that you trust with --trtllm-accept",
@@ -71,6 +72,18 @@ class Run:
     texts: Mapping[int, str]
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """How far a run got into its situation. `missed` is why it cannot pass."""
+
+    notes: Sequence[str] = ()
+    missed: str | None = None
+
+    def around(self, findings: Sequence[Finding]) -> list[Finding]:
+        missed = [Finding(self.missed, kind=INCONCLUSIVE, rule="coverage")] if self.missed else []
+        return [*missed, *findings, note(*self.notes)]
+
+
 class DriftTask(Task):
     """Unless it `needs_crossings`, a task's `coverage` has conditions of its own for a pass."""
 
@@ -80,8 +93,8 @@ class DriftTask(Task):
     # Whether the reference has a floor for each single step.
     envelope = True
 
-    @abstractmethod
-    def stages(self, info: EngineInfo, reference: Reference) -> Sequence[Stage]: ...
+    def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
+        return [Stage("", [range(len(self.planned(inputs.reference)))])]
 
     @abstractmethod
     def labels(self, stage: Stage, index: int) -> tuple[str, str]:
@@ -90,9 +103,7 @@ class DriftTask(Task):
     def fits(self, info: EngineInfo, index: int) -> bool:
         return True
 
-    def coverage(
-        self, info: EngineInfo, runs: Mapping[str, Comparison], reference: Reference
-    ) -> Coverage:
+    def coverage(self, info: EngineInfo, runs: Runs, inputs: JudgeInputs) -> Coverage:
         return Coverage()
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
@@ -107,7 +118,7 @@ class DriftTask(Task):
         return None
 
     def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> Run:
-        plan = [s for s in self.stages(llm.info, inputs.reference) if repeat in ("", _again(s))]
+        plan = [s for s in self.stages(llm.info, inputs) if repeat in ("", _again(s))]
         found = {stage.name: self.send(llm, stage, inputs) for stage in plan}
         steps = (step for requests in found.values() for one in requests for step in one.steps)
         tokens = {token for s in steps for token in (s.wanted, s.token, most_moved(s))}
@@ -116,73 +127,65 @@ class DriftTask(Task):
     def send(self, llm: LLM, stage: Stage, inputs: JudgeInputs) -> Sequence[MeasuredRequest]:
         planned, rows = self.planned(inputs.reference), inputs.reference.rows
         rounds = ACCEPT_ROUNDS if inputs.accepting else ROUNDS
+        limited = self.needs_crossings and not inputs.accepting
+        probed = bool(inputs.reference.signatures.get("numbers"))
         found: dict[int, MeasuredRequest] = {}
         for batch in stage.batches:
             sent = [index for index in batch if self.fits(llm.info, index)]
             paths = [OraclePath.from_row(rows[i], planned[i]).after(stage.given) for i in sent]
-            steps, requests = sum(len(path.tokens) for path in paths), [planned[i] for i in sent]
-            limited = self.needs_crossings and not inputs.accepting
+            steps, asked = sum(len(path.tokens) for path in paths), [planned[i] for i in sent]
             budget = max(TOKENS, round(_SPARE * steps)) if limited else None
-            probed = bool(inputs.reference.signatures.get("numbers"))
-            each = decode_with_reanchoring(
-                llm, requests, paths, rounds, budget, stage.ballast, probed
-            )
+            each = decode_with_reanchoring(llm, asked, paths, rounds, budget, stage.ballast, probed)
             found |= dict(zip(sent, each, strict=True))
         return [found.get(index, MeasuredRequest()) for index in stage.indices]
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        info, reference = measured.info, inputs.reference
-        plan = self.stages(info, reference)
+        info, plan = measured.info, self.stages(measured.info, inputs)
         inputs = replace(inputs, alpha=inputs.alpha / len(plan))
-        runs, findings = {}, {}
-        for stage in plan:
-            first = runs[stage.name] = self._compared(measured, "", stage, inputs)
-            again = _again(stage)
-            second = (
-                self._compared(measured, again, stage, inputs) if again in measured.runs else None
-            )
-            found = judging.judge(first, second, self.rules)
-            findings[stage.name] = [replace(one, repeat=one.repeat and again) for one in found]
-            if inputs.baseline:
-                plain = self._compared(measured, "", stage, replace(inputs, baseline=None))
-                findings[stage.name].append(_total(plain))
-                if plain.direction and "residual" not in inputs.baseline.rows[0]:
-                    findings[stage.name].append(_OLDER_BASELINE)
-        signs = {stage.name: stage.sign for stage in plan}
+        runs = {stage.name: self.compared(measured, stage, inputs) for stage in plan}
+        findings = {s.name: self._judge_stage(measured, s, runs[s.name], inputs) for s in plan}
+        combined = judging.combined(findings, {stage.name: stage.sign for stage in plan})
         weak = note(*info.notes) if evidence_level(info) != "top-k" else note()
-        return [*stages.combined(findings, signs, self.coverage(info, runs, reference)), weak]
+        return [*self.coverage(info, runs, inputs).around(combined), weak]
+
+    def _judge_stage(
+        self, measured: Measurements, stage: Stage, first: Comparison, inputs: JudgeInputs
+    ) -> list[Finding]:
+        again = _again(stage)
+        second = self.compared(measured, stage, inputs, again) if again in measured.runs else None
+        found = judging.judge(first, second, self.rules)
+        found = [replace(one, repeat=one.repeat and again) for one in found]
+        if not inputs.baseline:
+            return found
+        # The oracle never moves, so small accepted steps stay visible as a sum.
+        plain = self.compared(measured, stage, replace(inputs, baseline=None))
+        total = f"{ratio(plain.steps):.2f}x what {plain.precision.lowest} rounding explains"
+        found.append(note(_ACCEPTED + f"; in all, {total}" * plain.has_floor))
+        older = plain.direction and "residual" not in inputs.baseline.rows[0]
+        return [*found, _OLDER_BASELINE] if older else found
 
     def floors(
-        self,
-        stage: Stage,
-        at: int,
-        request: MeasuredRequest,
-        dtype: str,
-        level: str,
-        inputs: JudgeInputs,
-    ) -> tuple[Floors, Floors]:
-        """By position, the floor and the noise of the stage's request number `at`."""
-        row = inputs.reference.rows[stage.indices[at]]
-        levels = row["floors"].get(dtype) or dict.fromkeys(distance.LEVELS, [0] * len(row["ids"]))
-        floor, noise = (levels[name][stage.given :] for name in (level, "top-k"))
-        if inputs.baseline:
-            own = [row for row in inputs.baseline.rows if row.get("stage", "") == stage.name]
-            floor = own[at]["drift"][level]
-        return unpack_drift(floor), unpack_drift(noise)
+        self, info: EngineInfo, stage: Stage, run: Run, inputs: JudgeInputs
+    ) -> Iterator[Floors]:
+        """For each of the stage's requests."""
+        level, accepted = evidence_level(info, inputs.baseline), inputs.baseline
+        own = [r for r in accepted.rows if r.get("stage", "") == stage.name] if accepted else []
+        for at, row in enumerate(inputs.reference.rows[index] for index in stage.indices):
+            unknown = dict.fromkeys(distance.LEVELS, [0] * len(row["ids"]))
+            levels = row["floors"].get(info.precision.lowest) or unknown
+            floor, noise = (levels[name][stage.given :] for name in (level, "top-k"))
+            yield unpack_drift(own[at]["drift"][level] if accepted else floor), unpack_drift(noise)
 
-    def _compared(
-        self, measured: Measurements, repeat: str, stage: Stage, inputs: JudgeInputs
+    def compared(
+        self, measured: Measurements, stage: Stage, inputs: JudgeInputs, repeat: str = ""
     ) -> Comparison:
         info, run = measured.info, measured.runs[repeat]
         dtype, level = info.precision.lowest, evidence_level(info, inputs.baseline)
         requests, tipped = [], None
-        for at, (index, one) in enumerate(zip(stage.indices, run.stages[stage.name], strict=True)):
-            floor, noise = self.floors(stage, at, one, dtype, level, inputs)
-            steps = [_step(s, level, floor[s.position], noise[s.position]) for s in one.steps]
-            if tipped := signatures.rerouted(inputs.reference, index, dtype):
-                steps = [
-                    replace(s, rerouted=REROUTED * tipped[stage.given + s.position]) for s in steps
-                ]
+        floors = self.floors(info, stage, run, inputs)
+        for index, one, own in zip(stage.indices, run.stages[stage.name], floors, strict=True):
+            tipped = signatures.rerouted(inputs.reference, index, dtype)
+            steps = [_step(step, level, own, (tipped or [])[stage.given :]) for step in one.steps]
             name, group = self.labels(stage, index)
             requests.append(ComparedRequest(**vars(one) | {"steps": steps}, name=name, group=group))
         direction = signatures.direction(requests, inputs, dtype, level)
@@ -204,29 +207,26 @@ class DriftTask(Task):
         )
 
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
-        rows, objections = [], []
-        for stage in self.stages(measured.info, inputs.reference):
+        rows, objections = list[Any](), []
+        for stage in self.stages(measured.info, inputs):
             latest = _again(stage) if _again(stage) in measured.runs else ""
-            run = self._compared(measured, latest, stage, inputs)
-            rows += self.baseline_rows(stage, run, inputs.reference)
+            run = self.compared(measured, stage, inputs, latest)
+            rows += self.baseline_rows(stage, run, inputs)
             objections += judging.objections(run, measured.bits)
         return BaselineCandidate(rows, {"evidence": evidence_level(measured.info)}, objections)
 
-    def baseline_rows(
-        self, stage: Stage, run: Comparison, reference: Reference
-    ) -> list[dict[str, Any]]:
+    def baseline_rows(self, stage: Stage, run: Comparison, inputs: JudgeInputs) -> Rows:
         rows = []
-        for index, one in zip(stage.indices, run.requests, strict=True):
-            unreached = [None] * (len(reference.rows[index]["ids"]) - stage.given - len(one.steps))
+        for at, (index, one) in enumerate(zip(stage.indices, run.requests, strict=True)):
+            unreached = len(inputs.reference.rows[index]["ids"]) - stage.given - len(one.steps)
             drifts = {
-                level: pack_drift([*(_drift(step, level) for step in one.steps), *unreached])
+                level: pack_drift([_drift(step, level) for step in one.steps] + [None] * unreached)
                 for level in distance.levels_within(run.evidence_level)
             }
-            rows.append({"drift": drifts, **({"stage": stage.name} if stage.name else {})})
-        for row, values in zip(
-            rows, run.direction.residuals.values if run.direction else (), strict=False
-        ):
-            row["residual"] = packed(values)
+            row: dict[str, Any] = {"drift": drifts, **({"stage": stage.name} if stage.name else {})}
+            if run.direction:
+                row["residual"] = packed(run.direction.residuals.values[at])
+            rows.append(row)
         return rows
 
 
@@ -247,18 +247,13 @@ def _drift(step: MeasuredStep, level: str) -> float | None:
     return distance.drift(step.expected, step.token, step.actual, level)
 
 
-def _step(step: MeasuredStep, level: str, floor: float | None, noise: float | None) -> Step:
-    drift = _drift(step, level)
+def _step(step: MeasuredStep, level: str, floors: Floors, tipped: Sequence[float]) -> Step:
+    drift, (floor, noise) = _drift(step, level), (each[step.position] for each in floors)
     return Step(
         **vars(step),
         drift=drift or 0.0,
         floor=floor or 0.0,
         noise=max(noise or 0.0, floor or 0.0),
         counts=floor is not None and drift is not None,
+        rerouted=REROUTED * tipped[step.position] if tipped else 0.0,
     )
-
-
-def _total(plain: Comparison) -> Finding:
-    """The oracle never moves, so small accepted steps stay visible as a sum."""
-    total = f"; in all, {ratio(plain.steps):.2f}x what {plain.precision.lowest} rounding explains"
-    return note(f"held against the accepted baseline{total * plain.has_floor}")

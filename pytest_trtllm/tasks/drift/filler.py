@@ -1,4 +1,4 @@
-"""Prompts of an exact length in any tokenizer, cut from one bundled text.
+"""Workloads: plans whose prompts are cut from one bundled text, to exact lengths in tokens.
 
 A reference stores that text's tokens once, and no prompt.
 """
@@ -12,12 +12,19 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+from ...core.frozen import thaw
 from ...core.generation import Request
-from ...core.llm import LLM, Oracle
+from ...core.llm import LLM, EngineInfo, Oracle
 from ...core.sampling import SamplingConfig
+from ...core.verdict import Finding
 from ...formats.text import read_json_lines
+from ...gates.distance import LEVELS
+from ...gates.rules import note
 from ...store.references import Reference
-from ..task import DATA, common_length
+from .. import oracle_paths
+from ..task import DATA, JudgeInputs, Measurements, Recording, common_length
+from . import length_boundaries
+from .driver import DriftTask, Stage
 
 _KEPT_TOKENS = 1024
 _SHORTEST_SPAN, _LONGEST_SPAN = 8, 32
@@ -77,15 +84,46 @@ class Filler:
             yield from self.tokens[start : start + length]
 
 
-def identity_of(items: Sequence[Item]) -> Mapping[str, Any]:
-    """The text, and which of its tokens go where."""
-    places = Filler(range(_KEPT_TOKENS))
-    return {
-        "prompts": [_text(), *(places.request(item).prompt for item in items)],
-        "sampling": [item.steps for item in items],
-    }
-
-
 @cache
 def _text() -> str:
     return " ".join(row["article"] for _, row in read_json_lines(DATA / "summaries.jsonl"))
+
+
+class Workload(DriftTask):
+    """A subclass sets `items` in `prepare`."""
+
+    items: Sequence[Item] = ()
+    levels: Sequence[str] = LEVELS
+
+    def identity(self) -> Mapping[str, Any]:
+        """The text, and which of its tokens go where."""
+        places = Filler(range(_KEPT_TOKENS))
+        return {
+            "prompts": [_text(), *(places.request(item).prompt for item in self.items)],
+            "sampling": [item.steps for item in self.items],
+        }
+
+    def record(self, oracle: Oracle) -> Recording:
+        text = Filler.of(oracle)
+        requests = oracle_paths.within_features(oracle.info, map(text.request, self.items))
+        recording = oracle_paths.record(oracle, requests, self.levels)
+        return Recording(recording.rows, {**recording.facts, "filler": thaw(text)})
+
+    def planned(self, reference: Reference) -> list[Request]:
+        return list(map(Filler.stored(reference).request, self.items))
+
+    def labels(self, stage: Stage, index: int) -> tuple[str, str]:
+        return f"request {index} ({self.items[index].length + stage.given} tokens)", ""
+
+    def fits(self, info: EngineInfo, index: int) -> bool:
+        return length_boundaries.fits(info, self.items[index].total)
+
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        if not {"token_ids", "prefix"} <= set(info.features):
+            return "the engine does not take and give token ids; use the similarity suite"
+        return super().obstacle(info, inputs)
+
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        unfit = sum(not length_boundaries.fits(measured.info, item.total) for item in self.items)
+        line = f"{unfit} of {len(self.items)} requests are too long for the engine, and not sent"
+        return [*super().judge(measured, inputs), note(line if unfit else "")]

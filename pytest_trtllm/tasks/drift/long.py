@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
 
 from ...core import validation as check
 from ...core.errors import ConfigError
 from ...core.llm import EngineInfo
-from ...gates.drift.comparison import Comparison
-from ...gates.drift.stages import Coverage
+from ...core.validation import Checked
 from ...gates.drift.steps import ratio
-from ...store.references import Reference
-from ..task import Context, Task
+from ..task import Context, JudgeInputs, Task, at_least
 from . import length_boundaries
-from .driver import Stage
-from .filler import Item
+from .driver import Coverage, Runs, Stage
+from .filler import Item, Workload
 from .length_boundaries import Limit
 from .unbroken import UnbrokenDecode
-from .workload import Workload
 
 MAX_LENGTH = 32768
 # The first release's, whose references still serve.
@@ -30,15 +29,12 @@ _AROUND = (-8, -1, 0, 1)
 _LEAST_LENGTH = 4 * _STEPS
 
 
-class Long(Workload):
+@dataclass(eq=False)
+class Long(Workload, Checked):
     name = "long"
     probed = True
 
-    def __init__(self, max_length: int = MAX_LENGTH) -> None:
-        check.whole("max_length", max_length, _LEAST_LENGTH)
-        self.max_length = max_length
-        self.edges: Sequence[Limit] = ()
-        self.ceiling: Limit | None = None
+    max_length: Annotated[int, at_least(_LEAST_LENGTH)] = MAX_LENGTH
 
     def prepare(self, context: Context) -> None:
         self.edges = length_boundaries.edges(context.deployment)
@@ -54,12 +50,10 @@ class Long(Workload):
         lengths |= {longest // 4, longest // 2, longest * 3 // 4, longest}
         self.items = [Item(f"long {n}", n, _STEPS) for n in sorted(lengths) if 0 < n <= longest]
 
-    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
+    def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
         return [Stage("limits", [range(len(self.items))])]
 
-    def coverage(
-        self, info: EngineInfo, runs: Mapping[str, Comparison], reference: Reference
-    ) -> Coverage:
+    def coverage(self, info: EngineInfo, runs: Runs, inputs: JudgeInputs) -> Coverage:
         pairs = zip(self.items, runs["limits"].requests, strict=True)
         ran = {item.length: request.steps for item, request in pairs if request.steps}
         lengths = list(ran)
@@ -97,9 +91,8 @@ class Long(Workload):
     def _found_late(self, info: EngineInfo, lengths: Sequence[int]) -> list[Limit]:
         """Edges that the options did not state, so that no prompt was made for them."""
         found = []
-        if all(
-            edge.tokens % info.tokens_per_block for edge in self.edges if edge.tokens in lengths
-        ):
+        planned = [edge.tokens for edge in self.edges if edge.tokens in lengths]
+        if all(tokens % info.tokens_per_block for tokens in planned):
             found.append(Limit("the engine's own cache block", info.tokens_per_block))
         chunk = info.settings.get("max_num_tokens")
         known = {edge.tokens for edge in self.edges}
@@ -110,11 +103,9 @@ class Long(Workload):
     def _advice(self, info: EngineInfo) -> str:
         if not all(length_boundaries.fits(info, item.total) for item in self.items):
             return "Give the engine a longer context"
-        if self.ceiling and self.ceiling.tokens <= self.max_length:
-            return f"Lengths come from the options, and end at {self.ceiling}"
-        return (
-            f"Lengths come from the options, and end at the setting max_length ({self.max_length})"
-        )
+        bounded = self.ceiling and self.ceiling.tokens <= self.max_length
+        end = self.ceiling if bounded else Limit("the setting max_length", self.max_length)
+        return f"Lengths come from the options, and end at {end}"
 
 
 def _listed(found: Sequence[Limit]) -> str:
@@ -126,11 +117,8 @@ def from_config(*, max_length: int | None = None, decode: int = DECODE) -> list[
     most = MAX_LENGTH if max_length is None else max_length
     tasks: list[Task] = [Long(most), *([UnbrokenDecode(decode, most)] if decode else [])]
     if max_length is None:
-        for task, earlier in zip(
-            tasks, from_config(max_length=_EARLIER_LENGTH, decode=decode), strict=True
-        ):
-            task.earlier = earlier
-            earlier.notices = [
-                f"its reference ends at {_EARLIER_LENGTH:,} tokens; to go on, set max_length"
-            ]
+        notice = f"its reference ends at {_EARLIER_LENGTH:,} tokens; to go on, set max_length"
+        earlier = from_config(max_length=_EARLIER_LENGTH, decode=decode)
+        for task, old in zip(tasks, earlier, strict=True):
+            task.earlier, old.notices = old, [notice]
     return tasks

@@ -3,60 +3,48 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from ...core import validation as check
 from ...core.capabilities import Capabilities
-from ...core.errors import Unavailable
 from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec
-from ...gates.drift.comparison import Comparison
-from ...gates.drift.stages import Coverage
-from ...store.references import Reference
-from ..task import Context, JudgeInputs
+from ...core.validation import Checked, Count
+from ..task import JudgeInputs
 from . import length_boundaries
-from .driver import Stage
+from .driver import Coverage, Runs, Stage
 from .filler import Filler, Item
 from .prompts import STEPS
 from .refitting import BlockWorkload
 
-MAX_TOKENS = 65536
 _REQUESTS = 16
 # The requests need twice this.
 _SMALL_CACHE_BLOCKS = 32
 # How many times the cache's size is sent: as far as max_tokens allows, and at least.
 _OVERFLOW, _LEAST_OVERFLOW = 1.5, 1.25
+_UNTOLD = "the engine does not tell its cache's size; give it as the setting cache_tokens"
 _EVICTED = "warm cache only, after eviction: blocks that are found after they were given away"
 
 
-class Pressure(BlockWorkload):
+@dataclass(eq=False)
+class Pressure(BlockWorkload, Checked):
     """Up to `max_tokens` are sent to overfill a cache. `cache_tokens` is its size, if untold."""
 
-    name = "pressure"
+    name, subject = "pressure", "cache pressure"
 
-    def __init__(self, max_tokens: int = MAX_TOKENS, cache_tokens: int | None = None) -> None:
-        check.whole("max_tokens", max_tokens, 1)
-        check.whole("cache_tokens", cache_tokens, 1, optional=True)
-        self.max_tokens = max_tokens
-        self.cache_tokens = cache_tokens
+    max_tokens: Count = 65536
+    cache_tokens: Count | None = None
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         stated = length_boundaries.counts(spec, "kv_cache_config", "max_tokens")
         if stated and _OVERFLOW * stated[0] <= self.max_tokens:
             return spec
-        return Capabilities.of(spec).with_cache_tokens(_SMALL_CACHE_BLOCKS * _block(spec))
+        block = max(length_boundaries.block_size(spec), self.block)
+        return Capabilities.of(spec).with_cache_tokens(_SMALL_CACHE_BLOCKS * block)
 
-    def prepare(self, context: Context) -> None:
-        if context.deployment.shape.encoder_decoder:
-            raise Unavailable("cache pressure is only checked on decoder-only models")
-        self.plan_for(_block(context.deployment.spec))
-
-    def plan_for(self, size: int) -> None:
-        self.block = size
+    def items_for(self, size: int) -> list[Item]:
         # Each grows into a new block at a step of its own.
         lengths = [2 * size + 1 + n * 7 % _REQUESTS * size // 8 + n % 3 for n in range(_REQUESTS)]
-        self.items = [Item(f"pressure {n}", length, STEPS) for n, length in enumerate(lengths)]
+        return [Item(f"pressure {n}", length, STEPS) for n, length in enumerate(lengths)]
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         capacity = self._capacity(info)
@@ -70,8 +58,8 @@ class Pressure(BlockWorkload):
             return _UNTOLD
         return super().obstacle(info, inputs)
 
-    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
-        ballast = list(map(Filler.stored(reference).request, self._ballast(info)))
+    def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
+        ballast = list(map(Filler.stored(inputs.reference).request, self._ballast(info)))
         order = range(len(self.items))
         # Backwards, so that the prefixes that survived are used before they are evicted too.
         return [
@@ -101,9 +89,7 @@ class Pressure(BlockWorkload):
         count = math.ceil(lacking / model.total)
         return [replace(model, seed=f"ballast {n}") for n in range(count)]
 
-    def coverage(
-        self, info: EngineInfo, runs: Mapping[str, Comparison], reference: Reference
-    ) -> Coverage:
+    def coverage(self, info: EngineInfo, runs: Runs, inputs: JudgeInputs) -> Coverage:
         capacity, notes = self._capacity(info), []
         totals = sorted(item.total for item in (*self.items, *self._ballast(info)))
         at_once = sum(totals[-(info.max_batch_size or len(totals)) :])
@@ -112,32 +98,19 @@ class Pressure(BlockWorkload):
                 f"{sum(totals)} tokens were submitted at once to a cache of {capacity}; the engine "
                 "does not tell whether it paused requests or kept them waiting"
             )
-        if capacity and at_once <= capacity:
-            notes.append(
-                f"Not reached: pausing, as a batch of {info.max_batch_size} fits in the cache"
-            )
+        if fitted := capacity and at_once <= capacity:
+            batch = f"a batch of {info.max_batch_size}"
+            notes.append(f"Not reached: pausing, as {batch} fits in the cache")
         if "cached_tokens" not in info.features:
             notes.append("Not reached: eviction, as the engine reports no prefix reuse")
-            fitted = capacity and at_once <= capacity
-            return Coverage(
-                notes, "nothing forced the cache; raise the batch size" if fitted else None
-            )
+            missed = "nothing forced the cache; raise the batch size"
+            return Coverage(notes, missed if fitted else None)
         pairs = zip(self.items[::-1], runs["after eviction"].requests, strict=True)
         lost = [item.length - (one.cached_tokens or 0) for item, one in pairs if one.steps]
         evicted = sum(tokens > info.tokens_per_block for tokens in lost)
         notes.append(f"{evicted} of {len(lost)} prompts had lost blocks when they came again")
         if not capacity:
             notes.append("The engine does not tell its cache's size, so pausing cannot be shown")
-        forced = evicted or (capacity and at_once > capacity)
-        return Coverage(notes, None if forced else f"no prefix was evicted. {_advice(capacity)}")
-
-
-_UNTOLD = "the engine does not tell its cache's size; give it as the setting cache_tokens"
-
-
-def _advice(capacity: int | None) -> str:
-    return "Give the engine a smaller cache" if capacity else _UNTOLD.capitalize()
-
-
-def _block(spec: LLMSpec) -> int:
-    return max(length_boundaries.block_size(spec), EngineInfo.tokens_per_block)
+        forced = evicted or (capacity and not fitted)
+        advice = "Give the engine a smaller cache" if capacity else _UNTOLD.capitalize()
+        return Coverage(notes, None if forced else f"no prefix was evicted. {advice}")

@@ -6,19 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...core import validation as check
-from ...core.generation import Prompt, Request
-from ...core.llm import EngineInfo, Oracle
+from ...core.generation import Prompt
+from ...core.llm import Oracle
 from ...core.sampling import SamplingConfig
 from ...formats.prompts import PromptRow, read_prompts
-from ...store.references import Reference
-from .. import oracle_paths, prompted
-from ..prompted import Samples
+from .. import oracle_paths
+from ..prompted import Prompted, Samples, chosen, prompt_rows
 from ..task import DATA, Recording, request_name
 from .driver import Stage
-from .filler import Item
+from .filler import Item, Workload
 from .refitting import Refitting
-from .workload import Workload
 
 # A little more than a cache block, so that an unbroken run always crosses one.
 STEPS = 36
@@ -32,11 +29,8 @@ class _Crossing(Workload):
     def __init__(self, block: int) -> None:
         self.items = [Item(f"crossing {n}", block - 2 - n % 6, 16) for n in range(8)]
 
-    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
-        return [Stage("", [range(len(self.items))])]
 
-
-class Drift(prompted.Prompted, Refitting):
+class Drift(Prompted, Refitting):
     """Holds the engine's next-token probabilities on `prompts` against the oracle's."""
 
     needs_crossings = probed = True
@@ -49,31 +43,8 @@ class Drift(prompted.Prompted, Refitting):
         max_new_tokens: int = STEPS,
         name: str = "drift",
     ) -> None:
-        check.text("name", name)
-        self.name = name
-        self.rows = rows = prompted.prompt_rows(prompts)
-        self.notices = prompted.notices(rows, "expected", "keywords", "response_format")
-        self.requests = [
-            Request(
-                row.prompt,
-                SamplingConfig(
-                    max_new_tokens=row.max_new_tokens or max_new_tokens, ignore_eos=True
-                ),
-                adapter=row.lora_request,
-                **row.template,
-            )
-            for row in rows
-        ]
-
-    @classmethod
-    def from_file(
-        cls, path: prompted.PathLike, *, max_new_tokens: int = STEPS, samples: Samples = None
-    ) -> Drift:
-        rows, name = prompted.from_file(path, "drift", samples)
-        task = cls(rows, max_new_tokens=max_new_tokens, name=name)
-        if samples is None and rows[0].among:
-            task.earlier = cls.from_file(path, max_new_tokens=max_new_tokens, samples="all")
-        return task
+        sampling = SamplingConfig(max_new_tokens=max_new_tokens, ignore_eos=True)
+        super().__init__(prompt_rows(prompts), name, sampling)
 
     @classmethod
     def short(cls, *, max_new_tokens: int = STEPS) -> Drift:
@@ -86,12 +57,6 @@ class Drift(prompted.Prompted, Refitting):
 
     def record(self, oracle: Oracle) -> Recording:
         return oracle_paths.record(oracle, oracle_paths.within_features(oracle.info, self.requests))
-
-    def planned(self, reference: Reference) -> Sequence[Request]:
-        return self.requests
-
-    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
-        return [Stage("", [range(len(self.requests))])]
 
     def for_blocks(self, size: int) -> Workload:
         return _Crossing(size)
@@ -106,7 +71,7 @@ class Drift(prompted.Prompted, Refitting):
 def from_config(
     base: Path, *, prompts: str | None = None, max_new_tokens: int = STEPS, samples: Samples = None
 ) -> Drift:
-    path = prompted.chosen(base, prompts, samples, "short.jsonl")
+    path = chosen(base, prompts, samples, "short.jsonl")
     if prompts is None:
         return Drift.short(max_new_tokens=max_new_tokens)
-    return Drift.from_file(path, max_new_tokens=max_new_tokens, samples=samples)
+    return Drift.from_file(path, samples, max_new_tokens=max_new_tokens)

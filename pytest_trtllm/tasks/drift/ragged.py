@@ -6,22 +6,18 @@ Requests end at different steps, so the batch shrinks through every size around 
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Annotated
 
-from ...core import validation as check
 from ...core.llm import EngineInfo
-from ...gates.drift.comparison import Comparison
-from ...gates.drift.stages import Coverage
-from ...store.references import Reference
-from ..task import Context, JudgeInputs
+from ...core.validation import Checked
+from ..task import Context, JudgeInputs, at_least
 from . import length_boundaries
-from .driver import Stage
-from .filler import Item
-from .workload import Workload
+from .driver import Coverage, Runs, Stage
+from .filler import Item, Workload
 
-MAX_LENGTH = 448
-MAX_REQUESTS = 65
 _USUAL_GRAPHS = (1, 2, 4, 8, 16)
 _SHORTEST = 2
 _BATCHED = "in a batch only, as each request is right alone: padding, masks or CUDA graphs"
@@ -30,15 +26,12 @@ _LEAST_STEPS = 8
 _STEPS_AT_A_SIZE = 2
 
 
-class Ragged(Workload):
+@dataclass(eq=False)
+class Ragged(Workload, Checked):
     name = "ragged"
 
-    def __init__(self, max_length: int = MAX_LENGTH, max_requests: int = MAX_REQUESTS) -> None:
-        check.whole("max_length", max_length, 64)
-        check.whole("max_requests", max_requests, 8)
-        self.max_length = max_length
-        self.max_requests = max_requests
-        self.sizes: Sequence[int] = ()
+    max_length: Annotated[int, at_least(64)] = 448
+    max_requests: Annotated[int, at_least(8)] = 65
 
     def prepare(self, context: Context) -> None:
         stated = partial(length_boundaries.counts, context.deployment.spec, "cuda_graph_config")
@@ -49,10 +42,8 @@ class Ragged(Workload):
             _LEAST_STEPS + _STEPS_AT_A_SIZE * sum(size > rank for size in sizes)
             for rank in range(max(sizes))
         ]
-        longest = max(
-            length_boundaries.room(context.deployment, self.max_length) - steps[0], _SHORTEST
-        )
-        last = len(steps) - 1
+        room = length_boundaries.room(context.deployment, self.max_length)
+        longest, last = max(room - steps[0], _SHORTEST), len(steps) - 1
         lengths = [_SHORTEST + (longest - _SHORTEST) * n**2 // last**2 for n in range(last + 1)]
         # Length, place in the batch and time of ending have nothing to do with each other.
         pairs = zip(_shuffled(lengths, "lengths"), _shuffled(steps, "steps"), strict=True)
@@ -63,7 +54,7 @@ class Ragged(Workload):
             return "the engine runs one request at a time; raise its batch size to test batches"
         return super().obstacle(info, inputs)
 
-    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
+    def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
         everyone = range(len(self.items))
         # Together first, as afterwards a prefix cache would spare the engine the ragged prefill.
         return [
@@ -71,9 +62,7 @@ class Ragged(Workload):
             Stage("alone", [[index] for index in everyone]),
         ]
 
-    def coverage(
-        self, info: EngineInfo, runs: Mapping[str, Comparison], reference: Reference
-    ) -> Coverage:
+    def coverage(self, info: EngineInfo, runs: Runs, inputs: JudgeInputs) -> Coverage:
         pairs = zip(self.items, runs["together"].requests, strict=True)
         lengths = [item.length for item, request in pairs if request.steps] or [0]
         widest = min(len(lengths), info.max_batch_size or len(lengths))

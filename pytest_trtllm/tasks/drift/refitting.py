@@ -12,23 +12,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...core.errors import EngineError
+from ...core.errors import EngineError, Unavailable
 from ...core.frozen import thaw
 from ...core.generation import Request
 from ...core.llm import LLM, EngineInfo
-from ...core.measurements import Measurements
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import INCONCLUSIVE, PASSED, Finding
-from ...gates.distance import EPSILON, TOP_K, is_finite
-from ...gates.drift.steps import mean
+from ...gates.distance import TOP_K, is_finite
+from ...gates.drift.comparison import Comparison
 from ...gates.rules import decide, deciding, fails, note
 from ...store.references import Reference
 from ..oracle_paths import expected_of, pack_drift, row_of, within_features
-from ..task import JudgeInputs
+from ..task import Context, JudgeInputs, Measurements
 from .driver import DriftTask
-from .filler import Filler
-from .unbroken import SIDES, uncertainty
-from .workload import Workload
+from .filler import Filler, Item, Workload
+from .length_boundaries import block_size
+from .unbroken import SIDES, rate_of, uncertainty
 
 # The most that the requests of such a plan may hold together.
 TOKENS = 65536
@@ -88,7 +87,8 @@ class Refitting(DriftTask):
         own, run = measured.runs[done[-1]]
         if any(row["cached"] for row in own.rows):
             return [*findings, note(f"Its prefill is never cold. {self.refit(size)}")]
-        own = self._with_floors(own, measured, inputs)
+        stored = self.compared(measured, self.stages(measured.info, inputs)[0], inputs)
+        own = _with_floors(own, stored)
         found = plan.judge(replace(measured, runs={"": run}), JudgeInputs(own, None, alpha))
         first, verdict = deciding(found), decide(self.gate, found)
         summary = f"{about}: {verdict.summary}"
@@ -101,29 +101,35 @@ class Refitting(DriftTask):
         """How the user can."""
         return f"Set the option kv_cache_config.tokens_per_block to {size}, and record again"
 
-    def _with_floors(
-        self, own: Reference, measured: Measurements, inputs: JudgeInputs
-    ) -> Reference:
-        stage = self.stages(measured.info, inputs.reference)[0]
-        run = self._compared(measured, "", stage, inputs)
-        # Nothing but the run itself tells what quantisation adds.
-        usual = max(run.floor, run.drift if run.precision.quantized else 0.0)
-        spread = mean([uncertainty(step.expected, run.evidence_level) for step in run.steps])
-        rate, rows = SIDES * usual / (spread + EPSILON), []
-        for row in own.rows:
-            floor = pack_drift([rate * uncertainty(step, "top-k") for step in expected_of(row)])
-            rows.append({**row, "floors": {run.precision.lowest: {"top-k": floor}}})
-        return replace(own, rows=rows)
-
 
 class BlockWorkload(Refitting, Workload):
+    """It checks `subject`, on blocks of the options' size but at least `block`."""
+
+    subject: str
+
     @abstractmethod
-    def plan_for(self, size: int) -> None: ...
+    def items_for(self, size: int) -> list[Item]: ...
+
+    def prepare(self, context: Context) -> None:
+        if context.deployment.shape.encoder_decoder:
+            raise Unavailable(f"{self.subject} is only checked on decoder-only models")
+        self.block = max(block_size(context.deployment.spec), self.block)
+        self.items = self.items_for(self.block)
 
     def for_blocks(self, size: int) -> Workload:
         plan = copy.copy(self)
-        plan.plan_for(size)
+        plan.block, plan.items = size, self.items_for(size)
         return plan
+
+
+def _with_floors(own: Reference, run: Comparison) -> Reference:
+    # Nothing but the run itself tells what quantisation adds.
+    usual = max(run.floor, run.drift if run.precision.quantized else 0.0)
+    rate, rows = rate_of(run, SIDES * usual), []
+    for row in own.rows:
+        floor = pack_drift([rate * uncertainty(step, "top-k") for step in expected_of(row)])
+        rows.append({**row, "floors": {run.precision.lowest: {"top-k": floor}}})
+    return replace(own, rows=rows)
 
 
 def _prefilled(llm: LLM, requests: Sequence[Request]) -> list[dict[str, Any]]:

@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from ...core.capabilities import Capabilities
-from ...core.errors import Unavailable
 from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec
-from ...gates.drift.comparison import Comparison
-from ...gates.drift.stages import Coverage
-from ...store.references import Reference
-from ..task import Context, JudgeInputs
-from . import length_boundaries
-from .driver import Stage
+from ..task import JudgeInputs
+from .driver import Coverage, Runs, Stage
 from .filler import Item
 from .refitting import BlockWorkload
 
@@ -25,27 +18,19 @@ _LENGTHS = ((2, 0), (2, 1), (3, -9), (3, -1), (3, 0), (3, 13), (4, -5), (4, 7))
 
 
 class Reuse(BlockWorkload):
-    name = "reuse"
+    name, subject = "reuse", "prefix reuse"
+    block = 16
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
         return Capabilities.of(spec).with_prefix_reuse()
 
-    def prepare(self, context: Context) -> None:
-        if context.deployment.shape.encoder_decoder:
-            raise Unavailable("prefix reuse is only checked on decoder-only models")
-        self.plan_for(max(length_boundaries.block_size(context.deployment.spec), 16))
-
-    def plan_for(self, size: int) -> None:
-        self.block = size
+    def items_for(self, size: int) -> list[Item]:
         firsts = [
             Item(f"reuse {index}", blocks * size + more, _STEPS)
             for index, (blocks, more) in enumerate(_LENGTHS)
         ]
-        self.items = [
-            *firsts,
-            *(_branch(item) for item in firsts),
-            *(_twin(item, index, size) for index, item in enumerate(firsts)),
-        ]
+        twins = [_twin(item, index, size) for index, item in enumerate(firsts)]
+        return [*firsts, *map(_branch, firsts), *twins]
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         if "cached_tokens" in info.features:
@@ -56,7 +41,7 @@ class Reuse(BlockWorkload):
             "suite out"
         )
 
-    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
+    def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
         count = len(_LENGTHS)
         firsts, branches, twins = ([range(n * count, (n + 1) * count)] for n in range(3))
         return [
@@ -68,9 +53,7 @@ class Reuse(BlockWorkload):
             Stage("shared", branches, sign=_WARM),
         ]
 
-    def coverage(
-        self, info: EngineInfo, runs: Mapping[str, Comparison], reference: Reference
-    ) -> Coverage:
+    def coverage(self, info: EngineInfo, runs: Runs, inputs: JudgeInputs) -> Coverage:
         cached = {name: [r.cached_tokens or 0 for r in run.requests] for name, run in runs.items()}
         # A BOS is shared by all, and an engine that counts in blocks rounds that up to one.
         hits = {
@@ -83,10 +66,8 @@ class Reuse(BlockWorkload):
             notes.append(f"{hits['cold']} requests were not cold: the engine had seen them before")
         if idle := [name for name, count in hits.items() if name != "cold" and not count]:
             notes.append(f"Not reached: nothing was reused in {', '.join(idle)}")
-        missed = (
-            "the engine reused nothing of prompts that it had just read; check its cache's size"
-        )
-        return Coverage(notes, None if hits["warm"] else missed)
+        missed = "the engine reused nothing of prompts that it had just read"
+        return Coverage(notes, None if hits["warm"] else f"{missed}; check its cache's size")
 
 
 def _branch(first: Item) -> Item:

@@ -7,29 +7,24 @@ proportion to how uncertain a step is, and the reference stores that rate for ea
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ...core import validation as check
 from ...core.capabilities import Capabilities
 from ...core.errors import Unavailable
 from ...core.generation import GenerationOutput, Logprobs, Request
 from ...core.llm import LLM, EngineInfo, Oracle
-from ...core.measurements import MeasuredRequest, MeasuredStep
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.spec import LLMSpec, section
 from ...gates import distance
 from ...gates.drift.comparison import Comparison
-from ...gates.drift.stages import Coverage
-from ...gates.drift.steps import Step, mean, ratio
-from ...store.references import Reference
+from ...gates.drift.steps import MeasuredRequest, MeasuredStep, grouped, mean, ratio
 from ..oracle_paths import OraclePath, within_features
-from ..task import Context, JudgeInputs, Recording
+from ..task import Context, JudgeInputs, Recording, Rows
 from . import length_boundaries
-from .driver import Floors, Stage, evidence_level
-from .filler import Filler, Item
-from .workload import Workload
+from .driver import Coverage, Floors, Run, Runs, Stage, evidence_level
+from .filler import Filler, Item, Workload
 
 _PROMPT_LENGTHS = (9, 14, 20, 27, 35, 44)
 _LEAST_STEPS = 64
@@ -90,7 +85,7 @@ class UnbrokenDecode(Workload):
         roomy = self.fits(info, 0)
         return None if roomy else _UNHELD.format(f"the engine has no room for {self.steps} steps")
 
-    def stages(self, info: EngineInfo, reference: Reference) -> list[Stage]:
+    def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
         return [Stage("", [[i for i in range(len(self.items)) if self.fits(info, i)]])]
 
     def send(self, llm: LLM, stage: Stage, inputs: JudgeInputs) -> list[MeasuredRequest]:
@@ -118,35 +113,23 @@ class UnbrokenDecode(Workload):
         return MeasuredRequest(steps, 0, broken, len(output.prompt_token_ids), cached)
 
     def floors(
-        self,
-        stage: Stage,
-        at: int,
-        request: MeasuredRequest,
-        dtype: str,
-        level: str,
-        inputs: JudgeInputs,
-    ) -> tuple[Floors, Floors]:
-        rows = inputs.reference.rows
-        healthy = sum(row["floors"].get(dtype, {}).get(level, 0.0) for row in rows)
+        self, info: EngineInfo, stage: Stage, run: Run, inputs: JudgeInputs
+    ) -> Iterator[Floors]:
+        rows, level = inputs.reference.rows, evidence_level(info, inputs.baseline)
+        healthy = sum(row["floors"].get(info.precision.lowest, {}).get(level, 0.0) for row in rows)
         healthy /= sum(row["doubt"][level] for row in rows) + distance.EPSILON
         # A baseline took its own path too, so it never makes the floor lower than a healthy one.
         rate = SIDES * max(healthy, inputs.baseline.rows[0]["rate"] if inputs.baseline else 0.0)
-        floors = [rate * uncertainty(step.expected, level) for step in request.steps]
-        return floors, floors
+        for request in run.stages[stage.name]:
+            floors = [rate * uncertainty(step.expected, level) for step in request.steps]
+            yield floors, floors
 
-    def baseline_rows(
-        self, stage: Stage, run: Comparison, reference: Reference
-    ) -> list[dict[str, Any]]:
-        spread = mean([uncertainty(step.expected, run.evidence_level) for step in run.steps])
-        return [{"rate": round(run.drift / (spread + distance.EPSILON), 6)}]
+    def baseline_rows(self, stage: Stage, run: Comparison, inputs: JudgeInputs) -> Rows:
+        return [{"rate": round(rate_of(run, run.drift), 6)}]
 
-    def coverage(
-        self, info: EngineInfo, runs: Mapping[str, Comparison], reference: Reference
-    ) -> Coverage:
+    def coverage(self, info: EngineInfo, runs: Runs, inputs: JudgeInputs) -> Coverage:
         run, size = runs[""], math.ceil(self.steps / _PARTS)
-        parts: dict[int, list[Step]] = {}
-        for step in run.steps:
-            parts.setdefault(step.position // size * size, []).append(step)
+        parts = grouped((step.position // size * size, step) for step in run.steps)
         each = (f"from {start} {ratio(part):.2f}x" for start, part in sorted(parts.items()))
         whole = sum(len(one.steps) == self.steps for one in run.requests)
         notes = [
@@ -187,6 +170,12 @@ def _by_probes(llm: LLM, request: Request, output: GenerationOutput) -> _Reread:
 
 def _probe(request: Request, prefix: Sequence[int]) -> Request:
     return replace(request, prefix=prefix, sampling=SamplingConfig(max_new_tokens=1))
+
+
+def rate_of(run: Comparison, drift: float) -> float:
+    """That drift, over the uncertainty of the run's mean step."""
+    spread = mean([uncertainty(step.expected, run.evidence_level) for step in run.steps])
+    return drift / (spread + distance.EPSILON)
 
 
 def uncertainty(step: Logprobs, level: str) -> float:

@@ -16,10 +16,7 @@ from .. import prompted
 from ..similarity import Similarity
 from ..task import Task
 from . import variants as situations
-from .drift import AdapterDrift
 from .sources import Given, room_for, with_room
-
-_VARIANTS = ("mixed", "switching", "eviction", "nemo", "fused")
 
 
 class Texts(Similarity):
@@ -57,13 +54,13 @@ def from_config(
         unused = ("max_new_tokens", "expected", "keywords", "tools", "chat_template_kwargs")
         notices = prompted.notices(rows, *unused, "response_format", "lora_request")
     known: dict[str, Task] = {
-        "mixed": AdapterDrift("lora-mixed", situations.together(some, sources), room),
+        "mixed": situations.AdapterDrift("lora-mixed", situations.together(some, sources), room),
         "switching": situations.Switching(few, sources, room),
         "eviction": situations.Eviction(asked),
         "nemo": situations.nemo(some),
         "fused": situations.Fused(some),
     }
-    wanted = _VARIANTS[: 2 if given else 3] if variants is None else _listed("variants", variants)
+    wanted = [*known][: 2 if given else 3] if variants is None else _listed("variants", variants)
     check.known_keys(wanted, known, "variant of lora")
     tasks = [known[name] for name in dict.fromkeys(wanted)]
     for task in tasks:

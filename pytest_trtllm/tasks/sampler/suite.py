@@ -13,18 +13,15 @@ from ...core import validation as check
 from ...core.frozen import changed_fields
 from ...core.generation import Request
 from ...core.llm import LLM, EngineInfo, Oracle, features_used
-from ...core.measurements import Measurements
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import Finding
 from ...gates import checklist
 from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part
 from ...gates.intervals import least_share
 from ...gates.rules import note
-from ..task import Context, JudgeInputs, Recording, Rows, Task
-from . import expected_distributions
-from .trials import Outcome, Trial
+from ..task import Context, JudgeInputs, Measurements, Recording, Rows, Task
+from .trials import Outcome, Trial, expected, slack_of
 
-DRAWS = 48
 # Tokens are drawn after the one of these that leaves the model the most suitable choice.
 OPEN_PROMPTS = (
     "Yesterday I",
@@ -74,9 +71,8 @@ class Sampling(Task):
     """`draws` is the number of requests for each setting that samples."""
 
     name = gate = "sampler"
-    encoder_decoder = False
 
-    def __init__(self, draws: int = DRAWS, leave_out: Sequence[str] = ()) -> None:
+    def __init__(self, draws: int = 48, leave_out: Sequence[str] = ()) -> None:
         check.whole("draws", draws, 2)
         self.draws = draws
         self.leave_out = checklist.left_out(leave_out, PARTS)
@@ -98,10 +94,7 @@ class Sampling(Task):
         )
         repeating = [oracle.encode(prompt) for prompt in REPEATING_PROMPTS]
         rows = [
-            {
-                "trial": name,
-                **expected_distributions.record(oracle, Request(ids, config), self.encoder_decoder),
-            }
+            {"trial": name, **expected(oracle, Request(ids, config), self.encoder_decoder)}
             for name, config in TRIALS.items()
             for ids in (repeating if config.greedy else [chosen.prompt_token_ids])
         ]
@@ -116,9 +109,8 @@ class Sampling(Task):
 
         def seeded(prompt: Sequence[int], sampling: SamplingConfig) -> Request:
             seeds = not sampling.greedy and "seed" in llm.info.features
-            return Request(
-                prompt, replace(sampling, seed=draw.getrandbits(31)) if seeds else sampling
-            )
+            sampling = replace(sampling, seed=draw.getrandbits(31)) if seeds else sampling
+            return Request(prompt, sampling)
 
         def asks(name: str, draws: int) -> list[tuple[str, int]]:
             return [(name, row) for row in range(len(rows[name]))] * (TRIALS[name].greedy or draws)
@@ -131,7 +123,7 @@ class Sampling(Task):
             return found
 
         able = [name for name, sampling in TRIALS.items() if not _lacking(llm.info, sampling)]
-        known = {name: expected_distributions.slack(llm, rows[name], TRIALS[name]) for name in able}
+        known = {name: slack_of(llm, rows[name], TRIALS[name]) for name in able}
         slacks = {name: slack for name, slack in known.items() if slack is not None}
         alone = {name: outcomes(asks(name, self.draws))[name] for name in slacks}
         mixed, pairs = {}, []

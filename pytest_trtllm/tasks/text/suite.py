@@ -9,16 +9,15 @@ from itertools import chain
 from typing import Any
 
 from ...core.errors import ConfigError
-from ...core.generation import Logprobs, Prompt, Request
+from ...core.generation import Logprobs, Prompt, Request, is_chat
 from ...core.llm import LLM, EngineInfo, Oracle
-from ...core.measurements import Measurements
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import Finding
 from ...gates import checklist, floors
 from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part
-from ..task import JudgeInputs, Recording, Task, common_length
-from . import endings, writing
-from .writing import Sample
+from ..task import JudgeInputs, Measurements, Recording, Task, common_length
+from . import parts, samples
+from .samples import Sample
 
 STEPS = 10
 TEXTS = (
@@ -45,6 +44,12 @@ PARTS = (
     "prompt tokens", "chat template", "clear choices", "decoding", "streaming", "split characters",
     "stop words", "max_new_tokens", "end token", "end_id", "min_length", "ignore_eos",
 )  # fmt: skip
+# What an engine must have for these parts.
+_FEATURES = {
+    "streaming": "stream",
+    "stop words": "stop_words",
+    **{name: name for name in ("end_id", "min_length", "ignore_eos")},
+}
 # The samples by how they were asked for, and the text of each token.
 _Run = tuple[Mapping[str, Sequence[Sample]], Mapping[int, str]]
 _Given = Sequence[tuple[Mapping[str, Any], Sample]]
@@ -71,9 +76,8 @@ class Text(Task):
         truth = [step for output in outputs for step in output.logprobs]
         noise = {}
         for dtype in oracle.dtypes:
-            if runs := list(
-                filter(floors.is_healthy, oracle.force_decode(requests, paths, dtype).values())
-            ):
+            variants = oracle.force_decode(requests, paths, dtype).values()
+            if runs := list(filter(floors.is_healthy, variants)):
                 steps = ([step for steps in run for step in steps] for run in runs)
                 pairs = (pair for each in steps for pair in zip(truth, each, strict=True))
                 noise[dtype] = round(max(abs(_lead(a) - _lead(b)) for a, b in pairs), 3)
@@ -94,42 +98,45 @@ class Text(Task):
 
     def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> _Run:
         rows, sampling = inputs.reference.rows, SamplingConfig(max_new_tokens=STEPS)
-        whole = writing.ask(llm, [Request(row["given"], sampling) for row in rows])
-        streams = [replace(s.request, stream=True) for s in whole if "stream" in llm.info.features]
-        samples = {"whole": whole, "streamed": writing.ask(llm, streams)}
-        samples |= {"stopped": writing.ask_to_stop(llm, whole), **endings.measure(llm, whole)}
+        found = samples.measure(llm, [Request(row["given"], sampling) for row in rows])
         named = [(*row["prompt"], *row["tokens"]) for row in rows]
-        named += [(*s.output.prompt_token_ids, *s.tokens) for s in (*whole, *samples["streamed"])]
-        return samples, llm.token_texts(chain(*named))
+        plain = (*found["whole"], *found["streamed"])
+        named += [(*sample.output.prompt_token_ids, *sample.tokens) for sample in plain]
+        return found, llm.token_texts(chain(*named))
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        info, (samples, texts), rows = measured.info, measured.first, inputs.reference.rows
-        whole, streamed = samples["whole"], samples["streamed"]
+        info, (asked, texts), rows = measured.info, measured.first, inputs.reference.rows
+        whole, streamed = asked["whole"], [one for one in asked["streamed"] if one.tokens]
+        plain = [*whole, *streamed, *asked["short"]]
         given = list(zip(rows, whole, strict=True))
-        both = [*given, *zip(rows, streamed, strict=False)]
+        both = [*given, *zip(rows, asked["streamed"], strict=False)]
         noise = inputs.reference.facts["noise"].get(info.precision.lowest)
+        # Whether the oracle gets by clear choices to the end token.
         ends = any(len(row["tokens"]) < STEPS and min(row["leads"]) > _LEAST_LEAD for row in rows)
-        parts = {
+        found = {
             "prompt tokens": _read(texts, [p for p in given if isinstance(p[0]["given"], str)]),
-            "chat template": _read(texts, [p for p in given if _is_chat(p[0]["given"])]),
+            "chat template": _read(texts, [p for p in given if is_chat(p[0]["given"])]),
             "clear choices": _chosen(info, texts, both, noise),
-            "decoding": writing.decoding(whole),
-            "streaming": writing.streaming(streamed),
-            "split characters": writing.split_characters([*whole, *streamed]),
-            "stop words": writing.stop_words(info, samples["stopped"]),
-            **endings.parts(info, samples, ends),
+            "decoding": parts.decoding(whole),
+            "streaming": parts.streaming(streamed),
+            "split characters": parts.split_characters([*whole, *streamed]),
+            "stop words": parts.stop_words(asked["stopped"]),
+            "max_new_tokens": parts.limit(plain),
+            "end token": replace(parts.ending(plain), required=ends),
+            "end_id": parts.ending(asked["end_id"]),
+            "min_length": parts.min_length(asked["min_length"]),
+            "ignore_eos": parts.ignoring(asked["ignore_eos"]),
         }
-        return checklist.judge(parts, self.leave_out)
+        for name, feature in _FEATURES.items():
+            if feature not in info.features:
+                found[name] = Part(UNCHECKED, f"the engine lacks {feature}")
+        return checklist.judge(found, self.leave_out)
 
 
 def _refrains(oracle: Oracle) -> list[Prompt]:
     ends = oracle.info.end_ids
     verse = [token for token in oracle.encode(REFRAIN) if token not in ends]
     return [[*[*verse, end] * _REFRAINS, *verse[:-2]] for end in ends[:3]]
-
-
-def _is_chat(prompt: Prompt) -> bool:
-    return isinstance(prompt[0], Mapping)
 
 
 def _lead(step: Logprobs) -> float:
