@@ -9,13 +9,12 @@ from typing import Any
 
 from ..core.deployment import Deployment
 from ..core.llm import LLM
-from ..core.measurements import Measurements
 from ..core.precision import Precision
 from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, NOTICE, Finding, Verdict
 from ..formats.quant_config import fewest_bits
 from ..gates.rules import decide, deciding, of_kind
 from ..store.references import Reference
-from ..tasks.task import BaselineCandidate, JudgeInputs, Task
+from ..tasks.task import BaselineCandidate, JudgeInputs, Measurements, Task
 
 
 @dataclass(frozen=True)

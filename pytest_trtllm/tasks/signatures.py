@@ -15,13 +15,13 @@ import numpy as np
 from ..core.deployment import ModelShape
 from ..core.frozen import thaw
 from ..core.llm import Oracle
-from ..core.measurements import MeasuredRequest
 from ..core.precision import DTYPES
 from ..core.probes import PROBES
 from ..core.sampling import OutputConfig
 from ..gates.distance import TOP_K
 from ..gates.drift.direction import Array, Direction, Residuals, gaps, noise_of, packed, unpacked
 from ..gates.drift.rules import HIGH_FLOOR
+from ..gates.drift.steps import MeasuredRequest
 from ..store.references import Reference
 from . import oracle_paths
 from .oracle_paths import OraclePath
