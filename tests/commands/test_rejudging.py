@@ -142,7 +142,7 @@ def test_a_gate_of_format_1_goes_either_way():
 def test_a_budget_for_perplexity_is_in_its_own_points(pythia):
     def verdict(budget):
         settings = {"file": "LICENSE", "samples": 16, "max_prompt_tokens": 8, "budget": budget}
-        return Bench(pythia, perplexity.from_config(ROOT, **settings)).verdict()
+        return Bench(pythia, perplexity.Perplexity(ROOT, **settings)).verdict()
 
     assert again(result_of(verdict(None)), budget=3.0).summary == verdict(3.0).summary
 

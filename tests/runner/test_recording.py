@@ -36,7 +36,7 @@ INTERRUPTING = """
     import os
     from pytest_trtllm.tasks import scored
 
-    scored._CHUNK, row, seen = 4, scored.ScoredTask._row, []
+    scored._CHUNK, row, seen = 4, scored.row, []
 
     def dying(*given):
         seen.append(given)
@@ -44,7 +44,7 @@ INTERRUPTING = """
             os._exit(9)
         return row(*given)
 
-    scored.ScoredTask._row = dying
+    scored.row = dying
 """
 
 
