@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from ...core.chat import ChatReply, Script
 from ...core.errors import EngineError
-from ...core.frozen import FrozenMap, thaw
+from ...core.frozen import thaw
 from ...core.generation import Logprobs, Request
 from ...core.llm import features_used
 from ...core.sampling import SamplingConfig
@@ -40,15 +40,13 @@ class LlamaCpp(Dialect):
     }
     logprob_sizes = (100,)
     paged = False
-    flags = FrozenMap(
-        {
-            "kv_cache_tokens": "--ctx-size",
-            "speculation": "--spec-type",
-            "prompt": "--jinja --chat-template-file",
-            "tool parser": "--jinja --no-skip-chat-parsing",
-            "reasoning parser": "--reasoning-format",
-        }
-    )
+    flags: ClassVar = {
+        "kv_cache_tokens": "--ctx-size",
+        "speculation": "--spec-type",
+        "prompt": "--jinja --chat-template-file",
+        "tool parser": "--jinja --no-skip-chat-parsing",
+        "reasoning parser": "--reasoning-format",
+    }
     notes = (
         "llama.cpp omits the logprobs and streamed ids of tokens that end inside a character, "
         "so those come from a second request",
@@ -58,9 +56,8 @@ class LlamaCpp(Dialect):
         facts = self.client.facts("/props")
         self.version = facts.get("build_info", self.version)
         slots = self.limits["max_batch_size"] = facts.get("total_slots")
-        room = self.limits["max_seq_len"] = facts.get("default_generation_settings", {}).get(
-            "n_ctx"
-        )
+        room = facts.get("default_generation_settings", {}).get("n_ctx")
+        self.limits["max_seq_len"] = room
         # Several slots may share one cache or each have their own, and it does not say which.
         self.limits["kv_cache_tokens"] = room if slots == 1 else None
 
@@ -96,7 +93,8 @@ class LlamaCpp(Dialect):
         try:
             events = self._post("/completion", body)
         except Refused as error:
-            if "Failed to parse input" not in str(error) or not _plain_greedy(request):
+            plain_greedy = features_used(request) <= {"logprobs", "prefix"}
+            if "Failed to parse input" not in str(error) or not plain_greedy:
                 raise
             return self._stepwise(request, ids)
         last = events[-1]
@@ -183,10 +181,6 @@ class LlamaCpp(Dialect):
         forced = {"prompt": context, "n_predict": 1, "temperature": 0, "logit_bias": [["a", 1e4]]}
         [reply] = self._post("/completion", {**forced, "n_probs": size})
         return reply["completion_probabilities"][0]["top_logprobs"]
-
-
-def _plain_greedy(request: Request) -> bool:
-    return features_used(request) <= {"logprobs", "prefix"}
 
 
 def certain_places(part: Sequence[int], whole: Sequence[int]) -> list[int | None]:
