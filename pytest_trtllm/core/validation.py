@@ -133,7 +133,7 @@ def checked(name: str, value: Any, kind: Any) -> Any:
     if check := inner[1] if origin is Annotated else _PLAIN.get(kind):
         kept = check(name, value)
         return value if kept is None else kept
-    if not isinstance(value, kind):
+    if not isinstance(value, origin or kind):
         raise _wrong(name, value, f"{kind.__name__}(...)")
     return value
 
