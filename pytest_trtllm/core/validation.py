@@ -123,7 +123,7 @@ def checked(name: str, value: Any, kind: Any) -> Any:
     if origin in (Union, UnionType):
         return None if value is None else checked(name, value, inner[0])
     if origin is Sequence:
-        if isinstance(value, str) or not isinstance(value, Sequence):
+        if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
             raise _wrong(name, value, f"a list of {_PLURALS.get(inner[0], 'mappings')}")
         return tuple(checked(f"an item of {name}", item, inner[0]) for item in value)
     if origin is Mapping:

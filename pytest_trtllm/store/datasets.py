@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,6 +13,7 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.settings import Settings
 from ..formats.tables import read_table
+from .progress import downloading
 
 _BINARY = (".parquet", ".arrow", ".gz", ".zip", ".zst")
 _TEXT = (".json", ".jsonl", ".csv", ".txt")
@@ -61,7 +61,7 @@ class Datasets:
         # A pointer in place of plain text would load as three rows.
         _check_files(own, (".txt",))
         try:
-            with redirect_stderr(self.progress):
+            with downloading(None if folder else self.progress, source):
                 loaded = datasets.load_dataset(source, split=split, **which)
                 return loaded.select_columns(list(columns))
         except Exception as error:  # `datasets` has no common base for its errors

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import redirect_stderr, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -13,6 +13,7 @@ from ..core.spec import short_name
 from ..formats.tensors import check_weights
 from . import checkpoint_files as files
 from .files import lock, safe_name
+from .progress import downloading
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -89,7 +90,7 @@ class Models:
             stages = [files.matching(names, small), files.weights_among(names) if weights else []]
             if cached and cached.name == found.sha:
                 stages = [[name for name in s if not (cached / name).exists()] for s in stages]
-            with redirect_stderr(self.progress):
+            with downloading(self.progress if any(stages) else None, repository):
                 for stage in filter(None, stages):
                     hub.snapshot_download(repository, revision=revision, allow_patterns=stage)
         except Exception as error:  # the hub's client has changed its errors' base more than once

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import math
+from contextlib import AbstractContextManager, redirect_stderr
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -26,4 +28,13 @@ def progress_bar(stream: TextIO | None, title: str, total: int, done: int = 0) -
         how = {"file": _Lines(stream), "bar_format": text, "maxinterval": math.inf}
         how |= {"delay": LINE_SECONDS, "mininterval": LINE_SECONDS}
     shared = {"leave": False, "disable": stream is None, "miniters": 0, "smoothing": 0}
+    # A bar below another would move the cursor, in a log too.
+    shared["position"] = 0
     return tqdm(desc=title, total=total, initial=done, **how | shared)
+
+
+def downloading(stream: TextIO | None, name: str) -> AbstractContextManager[Any]:
+    """One line, in place of the hub's bars for each file."""
+    if stream:
+        print(f"\nfetching {name}", file=stream, flush=True)
+    return redirect_stderr(io.StringIO())

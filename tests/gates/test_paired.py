@@ -112,7 +112,7 @@ def test_a_check_that_a_dead_engine_would_pass_is_inconclusive(scores, metric, b
         ([30.0] * 24, SCORE, 0, "inconclusive"),
         ([30.0] * 40, SCORE, 0, "passed"),
         ([30.0] * 500, SCORE, 15, "inconclusive"),
-        ([100, 100, 0, 0] * 20, Metric("one of four", worst=25), 0, "inconclusive"),
+        ([100, 100, 0, 0] * 50, Metric("one of four", worst=25), 0, "inconclusive"),
         ([100, 100, 0, 0] * 20, SCORE, 0, "passed"),
         ([-300.0] * 40, Metric("log-likelihood", -900, True), 70, "inconclusive"),
         ([-300.0] * 40, Metric("log-likelihood", -900, True), 60, "passed"),

@@ -47,7 +47,7 @@ def test_offline_a_pinned_revision_is_found_in_the_cache_and_no_other(pythia, of
 
 
 @pytest.mark.slow
-def test_a_download_shows_progress_and_fetches_the_pinned_revision(project, tmp_path):
+def test_a_download_takes_one_line_and_fetches_the_pinned_revision(project, tmp_path):
     revision = models.REVISIONS[models.PYTHIA]
     project.write(
         "test_it.py",
@@ -63,7 +63,8 @@ def test_a_download_shows_progress_and_fetches_the_pinned_revision(project, tmp_
     )
     outcome = project.pytest(HF_HUB_CACHE=tmp_path / "hub")
     assert outcome.code == 0
-    assert "100%" in outcome.text
+    assert f"\nfetching {models.PYTHIA}\n" in outcome.text
+    assert "%|" not in outcome.text
 
 
 def test_a_model_that_is_up_to_date_is_found_quietly(pythia, tmp_path, monkeypatch):

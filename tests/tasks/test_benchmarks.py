@@ -47,7 +47,7 @@ def test_a_model_that_guesses_cannot_pass_mmlu(pupil, tmp_path):
     (tmp_path / "mmlu" / "test" / "counting_test.csv").write_text("".join(rows))
     verdict = Bench(pupil, task_of("mmlu", shots=0), datasets=tmp_path).verdict()
     assert verdict.status == "inconclusive"
-    assert "accuracy 25.00" in verdict.summary
+    assert "accuracy 25.0% -> 25.0%" in verdict.summary
 
 
 def test_the_json_verdict_says_whether_decoding_was_guided(exam):

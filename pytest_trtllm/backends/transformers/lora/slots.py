@@ -27,7 +27,7 @@ _NO_ADAPTER = "__base__"
 class Version(Adapter):
     """An adapter as its files are now, so that no cache serves what was at its path before."""
 
-    stamps: tuple[tuple[int, ...], ...]
+    stamps: Sequence[Sequence[int]]
 
 
 class Slots:
