@@ -55,7 +55,8 @@ class Turning(Planter):
             # Not every model's heads divide by two.
             return Trial(case, ABSENT, str(error))
 
-    def seen_as(self, llm):
+    def llm(self, case, engine):
+        llm = super().llm(case, engine)
         return Backwards(llm) if self.reverse else llm
 
 
@@ -143,12 +144,12 @@ class Experiment:
 
     def _by_text(self, case, engine, lora):
         base = case if lora else self.short
-        llm = self.planter.llm(base, embedded(base, None))
+        llm = Planter(self.planter.checker).llm(base, embedded(base, None))
         requests = rivals.text_requests(self.planter.inputs(case, llm)[0] if lora else None)
         if base.name not in self._healthy_texts:
             self._healthy_texts[base.name] = llm.generate(requests)
         try:
-            tested = self.planter.seen_as(self.planter.llm(case, roomy(engine)))
+            tested = self.planter.llm(case, roomy(engine))
             outputs, cost = rivals.timed(tested, requests)
         except (EngineError, Unavailable, Unsupported) as error:
             return {name: {"alarm": True, "error": str(error)} for name in rivals.TEXT_RULES}
@@ -162,7 +163,7 @@ class Experiment:
         wide = engine if engine.max_batch_size else replace(engine, **WIDE)
         llm = self.planter.llm(self.articles, roomy(wide, WIDE["max_num_tokens"]))
         task, _ = self.session.bind(llm.deployment, self.articles.task)
-        return rivals.rouge_1(self.planter.seen_as(llm), task.items)
+        return rivals.rouge_1(llm, task.items)
 
 
 def roomy(engine, tokens=16384):

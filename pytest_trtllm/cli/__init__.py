@@ -1,4 +1,4 @@
-"""The `pytest-trtllm` command. Each subcommand is a function of its arguments."""
+"""The `pytest-trtllm` command. A subcommand is a function, and its docstring is its help."""
 
 from __future__ import annotations
 
@@ -22,7 +22,12 @@ COMMANDS = {
     "compare": "say what changed between runs, and which checks got worse; needs no engine",
     "cache": "list or prune the built engines",
 }
-_OF_ENGINES = ("run", "doctor", "selfcheck", "bisect")
+_HOMES = {
+    "engines": ("run", "doctor", "selfcheck", "bisect", "locate"),
+    "stores": ("references", "cache"),
+    "results": ("report", "compare"),
+    "matrix": ("matrix",),
+}
 _USAGE_ERROR = 4  # as pytest's
 
 
@@ -35,9 +40,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS)
     words = list(sys.argv[1:] if arguments is None else arguments)
     command = parser.parse_args(words[:1]).command
-    home = f"engines:{command}" if command in _OF_ENGINES else f"{command}:main"
+    [act] = (resolve_name(f"{__name__}.{m}:{command}") for m in _HOMES if command in _HOMES[m])
+    # With no abbreviations, as the flags that it does not know are pytest's.
+    own = argparse.ArgumentParser(f"pytest-trtllm {command}", None, act.__doc__, allow_abbrev=False)
     try:
-        return int(resolve_name(f"{__name__}.{home}")(words[1:]))
+        return int(act(own, words[1:]))
     except TrtllmError as error:
         print(f"pytest-trtllm: {redacted(str(error))}", file=sys.stderr)
         return _USAGE_ERROR
@@ -45,10 +52,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # As into `head`. Python would complain again when it flushes at its exit.
         sys.stdout = None
         return 1
-
-
-def parser_of(command: str, description: str) -> argparse.ArgumentParser:
-    """With no abbreviations, as the flags that it does not know are pytest's."""
-    return argparse.ArgumentParser(
-        f"pytest-trtllm {command}", None, description, allow_abbrev=False
-    )

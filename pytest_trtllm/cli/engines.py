@@ -1,31 +1,30 @@
-"""The commands that load engines: `run`, `doctor`, `selfcheck` and `bisect`."""
+"""The commands that load models: `run`, `doctor`, `selfcheck`, `bisect` and `locate`."""
 
 from __future__ import annotations
 
-import sys
+from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..commands import locate as locating
 from ..commands import selfcheck as fault_planting
 from ..commands.bisect import command as bisection
 from ..commands.doctor import Doctor
 from ..core.errors import ConfigError, TrtllmError
 from ..plugin import driver, options
 from ..plugin.state import State
-from . import parser_of
+from ..report.files import RESULTS, read_run, write_report
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(_: ArgumentParser, arguments: Sequence[str]) -> int:
     return driver.run([driver.BUNDLED, *arguments])
 
 
-def doctor(arguments: Sequence[str]) -> int:
-    _, flags = parser_of(
-        "doctor",
-        "Print versions, GPUs and folders for a bug report. With --trtllm-model or "
-        "--trtllm-config, and any other flag of `run`, also load the engine and try its features.",
-    ).parse_known_args(arguments)
+def doctor(parser: ArgumentParser, arguments: Sequence[str]) -> int:
+    """Print versions, GPUs and folders for a bug report. With --trtllm-model or --trtllm-config,
+    and any other flag of `run`, also load the engine and try its features."""
+    _, flags = parser.parse_known_args(arguments)
     # Its requests are tiny, so an engine that takes longer than this hangs.
     return driver.with_settings(["--trtllm-generate-timeout=120", *flags], _examine)
 
@@ -43,15 +42,11 @@ def _examine(state: State) -> int:
     return int(not doctor.healthy)
 
 
-def selfcheck(arguments: Sequence[str]) -> int:
-    parser = parser_of(
-        "selfcheck",
-        "Plant faults in your model, and show which of them the selected suites would catch. "
-        "Takes the flags of `run`.",
-    )
-    parser.add_argument(
-        "--faults", metavar="A,B", help="plant only these, and fail unless each is caught"
-    )
+def selfcheck(parser: ArgumentParser, arguments: Sequence[str]) -> int:
+    """Plant faults in your model, and show which of them the selected suites would catch. Takes
+    the flags of `run`."""
+    add = parser.add_argument
+    add("--faults", metavar="A,B", help="plant only these, and fail unless each is caught")
     own, flags = parser.parse_known_args(arguments)
     faults = (own.faults or "").replace(",", " ").split()
     if own.faults is not None and not faults:
@@ -59,16 +54,12 @@ def selfcheck(arguments: Sequence[str]) -> int:
     return _on_cases(flags, fault_planting.main, faults)
 
 
-def bisect(arguments: Sequence[str]) -> int:
-    parser = parser_of(
-        "bisect",
-        "Switch a failing configuration's features off to find those that matter, and write a "
-        "script that shows the failure with the engine alone. Takes the flags of `run`, and "
-        "bisects the first selected test that is a regression.",
-    )
-    parser.add_argument(
-        "--script", type=Path, metavar="FILE", help="where to write it (default: a new file here)"
-    )
+def bisect(parser: ArgumentParser, arguments: Sequence[str]) -> int:
+    """Switch a failing configuration's features off to find those that matter, and write a script
+    that shows the failure with the engine alone. Takes the flags of `run`, and bisects the first
+    selected test that is a regression."""
+    add = parser.add_argument
+    add("--script", type=Path, metavar="FILE", help="where to write it (default: a new file here)")
     own, flags = parser.parse_known_args(arguments)
     if own.script and own.script.is_dir():
         raise ConfigError(f"--script is the folder {own.script}; give a file's name")
@@ -77,12 +68,33 @@ def bisect(arguments: Sequence[str]) -> int:
 
 def _on_cases(flags: Sequence[str], command: Callable[..., int], choice: object) -> int:
     def act(state: State, items: Sequence[Any]) -> int:
-        if state.option("accept"):
-            raise ConfigError("this command changes no baseline; leave out --trtllm-accept")
+        state.check_reads_only(["accept"])
         every = (test.case for test in state.ours(items))
         cases = [case for case in every if case and case.task and case.task.needs_engine]
         if not cases:
             raise ConfigError("no test is selected; `pytest-trtllm run --collect-only` lists them")
-        return command(state.checker, cases, sys.stdout, choice)
+        return command(state.checker, cases, choice)
 
     return driver.with_tests([driver.BUNDLED, *flags], act)
+
+
+def locate(parser: ArgumentParser, arguments: Sequence[str]) -> int:
+    """Name the head or matrix that best explains the drift in a run's results, and add that to its
+    report. After the results, give the flags of that run. Only the float32 model is loaded."""
+    add = parser.add_argument
+    add("results", type=Path, metavar="PATH", help=f"a {RESULTS}, or its folder")
+    add("--output", type=Path, metavar="DIR", help="write the report here, not beside the results")
+    own, flags = parser.parse_known_args(arguments)
+    path = own.results / RESULTS if own.results.is_dir() else own.results
+    run = read_run(path)
+    if not own.output and path.name != RESULTS:
+        parser.error(f"the report is written as {RESULTS}, so give --output for {path.name}")
+
+    def act(state: State, items: Sequence[Any]) -> bool:
+        state.check_reads_only()
+        cases = {test.name: test.case for test in state.ours(items) if test.case}
+        return locating.main(state.session, cases, run)
+
+    found = driver.with_tests([driver.BUNDLED, *flags], act)
+    write_report(own.output or path.parent, run)
+    return int(not found)

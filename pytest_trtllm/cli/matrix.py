@@ -6,6 +6,7 @@ import json
 import re
 import shlex
 import sys
+from argparse import ArgumentParser
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -22,18 +23,14 @@ from ..plugin.selection import work_of
 from ..plugin.state import State
 from ..report.files import read_durations
 from ..runner import jobs
-from . import parser_of
 
 _GITHUB_JOBS = 256
 _Described = dict[str, Any]
 
 
-def main(arguments: Sequence[str]) -> int:
-    parser = parser_of(
-        "matrix",
-        "Print CI jobs that together run each selected test once. Other arguments are pytest's: "
-        "they select the tests, and every job gets them.",
-    )
+def matrix(parser: ArgumentParser, arguments: Sequence[str]) -> int:
+    """Print CI jobs that together run each selected test once. Other arguments are pytest's: they
+    select the tests, and every job gets them."""
     add, formats = parser.add_argument, {"github": _github, "lines": _lines}
     add("--format", choices=formats, default="github", help="JSON (the default), or shell commands")
     add("--max-jobs", type=int, metavar="N", help="pack into at most N jobs")
@@ -112,13 +109,12 @@ def _described(job: jobs.Job, report: Path, words: list[str], sizes: Counter[str
         f"--trtllm-report={report}",
         f"--trtllm-only={','.join(dict.fromkeys(only))}",
     ]
-    end = words.index("--") if "--" in words else len(words)
     return {
         "name": report.name,
         "gpus": job.gpus,
         "backend": job.backend,
         "report": str(report),
-        "command": " ".join([*words[:end], shlex.join(added), *words[end:]]),
+        "command": " ".join(options.with_flags(words, shlex.join(added))),
     }
 
 

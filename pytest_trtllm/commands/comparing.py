@@ -12,8 +12,6 @@ from ..report.results import Run
 from ..runner.checker import FALSE_ALARMS_PER_RUN
 from ..runner.provenance import changes
 
-_MOST_CHANGES = 20
-
 
 def compare(runs: Sequence[Run]) -> Comparison:
     checks = _matched(runs)
@@ -62,10 +60,10 @@ def _history(results: Sequence[Result | None], alpha: float) -> History:
         if _status(first, result, alpha)[0] in (WORSE, BETTER):
             crept = _status(before, result, alpha)[0] == SAME
             found = changes((first if crept else before).provenance, result.provenance)
-            return History(name, status, text, unit, values, at, crept, found[:_MOST_CHANGES])
+            return History(name, status, text, unit, values, at, crept, found)
         before = result
     found = changes(first.provenance, latest.provenance)
-    return History(name, status, text, unit, values, changes=found[:_MOST_CHANGES])
+    return History(name, status, text, unit, values, changes=found)
 
 
 def _status(old: Result, new: Result, alpha: float) -> tuple[str, str]:

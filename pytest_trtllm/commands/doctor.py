@@ -12,7 +12,7 @@ from pathlib import Path
 from ..core.errors import ConfigError, TrtllmError, Unsupported
 from ..core.llm import LLM
 from ..report.redaction import redacted
-from ..report.sizes import size_text
+from ..report.wording import size_text
 from ..runner.cases import Case
 from ..runner.session import Session
 from .probes import Probes, Untried
@@ -28,6 +28,7 @@ _PACKAGES = (
     "pytest-xdist",
 )
 _SECONDS = 60
+_DOUBTFUL = "DOUBTFUL: accepted, but its effect was not seen"
 
 
 class Doctor:
@@ -93,7 +94,7 @@ class Doctor:
     def examine(self, cases: Sequence[Case]) -> None:
         examined = [self._examine(case) for case in {c.spec.key: c for c in cases}.values()]
         if examined and not any(examined):
-            self.complain("engines", ConfigError("none is for this backend; see --trtllm-backend"))
+            self.complain("engines", ConfigError("all rows need another --trtllm-backend"))
 
     def _examine(self, case: Case) -> bool:
         spec = case.spec
@@ -102,8 +103,8 @@ class Doctor:
         print(f"Engine {redacted(case.group)}", flush=True)
         started = time.monotonic()
         try:
-            if case.backends and self.session.pool.backend(spec.backend) not in case.backends:
-                self._say("not tried", f"needs the backend {' or '.join(case.backends)}")
+            if reason := self.session.misfit(case):
+                self._say("not tried", reason)
                 return False
             llm = self.session.llm(spec)
             info = llm.info
@@ -136,9 +137,7 @@ class Doctor:
 
     def _try(self, name: str, probe: Callable[[], bool]) -> None:
         try:
-            self._say(
-                name, "works" if probe() else "DOUBTFUL: accepted, but its effect was not seen"
-            )
+            self._say(name, "works" if probe() else _DOUBTFUL)
         except Untried as reason:
             self._say(name, reason)
         except Unsupported:

@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.capabilities import EMBEDDED_BACKEND, Capabilities
-from ..core.errors import ConfigError, EngineError, Unavailable, Unsupported
-from ..core.llm import LLM
+from ..core.errors import ConfigError, EngineError, StaleReference, Unavailable, Unsupported
 from ..core.spec import LLMSpec
 from ..core.verdict import REGRESSION
-from ..runner.baselines import baseline_name
+from ..runner.baselines import baseline_names
 from ..runner.cases import Case
 from ..runner.checker import Checker
 from ..runner.flow import beyond, examine
@@ -42,7 +41,6 @@ class Trial:
     summary: str
     tokens: int = 0
     seconds: float = 0.0
-    measured: float | None = None
     pattern: str | None = None
 
 
@@ -96,23 +94,18 @@ class Planter:
             # Loads it, so that the clock leaves that out.
             llm.info  # noqa: B018
             started = time.monotonic()
-            verdict = examine(self.seen_as(llm), task, inputs).verdict()
+            verdict = examine(llm, task, inputs).verdict()
         except (Unavailable, Unsupported) as error:
             return Trial(case, ABSENT, str(error))
         except EngineError as error:
             return Trial(case, error.status, str(error))
         cost = llm.generated_tokens, time.monotonic() - started
-        pattern = verdict.data.get("pattern")
-        return Trial(case, verdict.status, verdict.summary, *cost, verdict.measured, pattern)
-
-    def seen_as(self, llm: LLM) -> LLM:
-        """For a subclass that stands between a task and its engine."""
-        return llm
+        return Trial(case, verdict.status, verdict.summary, *cost, verdict.data.get("pattern"))
 
     def llm(self, case: Case, engine: LLMSpec) -> SubstituteLLM:
         """Tasks are fitted to the user's own spec, so that they find the user's references."""
         if case.spec.oracle == "engine":
-            raise Unsupported("faults are planted in transformers, which is not this one's oracle")
+            raise Unsupported("faults are planted in transformers, but this has `oracle: engine`")
         own = replace(engine, **{name: getattr(case.spec, name) for name in _OF_AN_EXPORT})
         found = self.session.resolver.deployment(engine)
         if own != engine and engine.world_size == 1 and case.task:
@@ -128,13 +121,11 @@ class Planter:
         task, key = self.session.bind(llm.deployment, case.task)
         reference = self.checker.reference(llm, task, key)
         precision = llm.deployment.declared_precision
-        backend = case.spec.backend
-        backend = self.session.pool.backend(backend) if backend == "auto" else backend
-        references = self.session.references
-        name = baseline_name(references, key, case.spec, backend, precision) if key else None
-        baseline = references.find(key, name) if key else None
-        if baseline and baseline.facts.get("reference") not in reference.checksums:
-            raise Unavailable(f"the baseline {name} is stale; accept a new one")
+        names = baseline_names(case.spec, self.session.resolved(case.spec).backend, precision)
+        try:
+            baseline = self.checker.baseline(key, reference, names) if key else None
+        except StaleReference as error:
+            raise Unavailable(str(error)) from None
         if key and not baseline and beyond(reference, precision).quantized:
-            raise Unavailable(f"{precision} has no floor until you accept a baseline")
+            raise Unavailable(f"{precision} cannot be judged until you accept a baseline")
         return task, JudgeInputs(reference, baseline, self.checker.alpha)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 
@@ -84,20 +84,20 @@ def locate(
     return Location(suspects, found, highest)
 
 
-def main(session: Session, cases: Mapping[str, Case], run: Run, out: TextIO) -> bool:
+def main(session: Session, cases: Mapping[str, Case], run: Run) -> bool:
     """Adds to `run` what it finds for the regressions, or for all if there is none. True if any."""
     able = [r for r in run.results if r.case in cases and "residuals" in r.data]
     if not able:
         raise ConfigError(
-            "no selected suite has residuals in these results. Give the flags of that run; it "
-            "needs drift, long or lora, with logprobs and a reference that has signatures"
+            "these results have no per-token drift for the selected suites. Give the flags of that "
+            "run; it needs drift, long or lora, with logprobs and a reference that has signatures"
         )
     found = False
     for result in [r for r in able if r.status == REGRESSION] or able:
         location = _of_result(session, cases[result.case], result)
         found |= location.found
         lines = location.lines()
-        print(*map(one_line, (f"{result.case}:", *lines)), sep="\n  ", file=out, flush=True)
+        print(*map(one_line, (f"{result.case}:", *lines)), sep="\n  ", flush=True)
         earlier = result.data.get("located", {}).get("lines", ())
         run.results[run.results.index(result)] = replace(
             result,
@@ -126,7 +126,7 @@ def _of_result(session: Session, case: Case, result: Result) -> Location:
         residuals.pulls()
     except (LookupError, TypeError, ValueError) as error:
         raise ConfigError(
-            f"the residuals of {result.case} are damaged ({error!r:.100}); run it again"
+            f"the figures of {result.case} are damaged ({error!r:.100}); run it again"
         ) from None
     with session.oracle(deployment, key) as oracle:
         return locate(oracle, task.planned(reference), reference, residuals)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TextIO
 
 from ..core import validation as check
 from ..core.verdict import PASSED, REGRESSION
-from ..report.escapes import first_line, one_line
+from ..report.escapes import one_line
+from ..report.wording import first_line
 from ..runner.cases import Case
 from ..runner.checker import Checker
 from .fault_injection import ABSENT, Planter, Trial, embedded, has
@@ -17,7 +17,7 @@ from .faults import FAULTS, Fault
 _WIDTH = max(len(fault.name) for fault in FAULTS)
 
 
-def main(checker: Checker, cases: Sequence[Case], out: TextIO, faults: Sequence[str] = ()) -> int:
+def main(checker: Checker, cases: Sequence[Case], faults: Sequence[str] = ()) -> int:
     """Fails if a model could not be tried, or if a fault that was asked for by name is missed."""
     known = {fault.name: fault for fault in FAULTS}
     check.known_keys(faults, known, "fault")
@@ -30,7 +30,7 @@ def main(checker: Checker, cases: Sequence[Case], out: TextIO, faults: Sequence[
         groups.setdefault(" ".join(filter(None, words)), []).append(case)
 
     def say(line: str) -> None:
-        print(one_line(line), file=out, flush=True)
+        print(one_line(line), flush=True)
 
     planter, sound = Planter(checker), bool(groups)
     for name, group in groups.items():

@@ -12,7 +12,6 @@ from ..formats.text import naming
 from ..report.redaction import redacted
 from ..runner.cases import Case, told_apart
 from ..runner.jobs import start_order
-from ..store import durations
 from ..store.bundled import bundled
 from ..tasks import suites
 from . import marks, options, selection
@@ -114,10 +113,7 @@ def arrange(config: pytest.Config, items: list[pytest.Item]) -> None:
             state.session.expect(planned.case.spec, planned.case.task)
             if config.getoption("loadgroup", False):
                 item.add_marker(pytest.mark.xdist_group(state.unit(planned)))
-    known = state.from_controller.get("durations", {})
-    if not hasattr(config, "workerinput"):
-        known = durations.read(state.settings.cache)
-    starts = start_order(widths, known, accepting=state.settings.accept)
+    starts = start_order(widths, state.durations, accepting=state.settings.accept)
     order = [item for group in starts for same in groups[group].values() for item in same]
     for index, item in zip(places, order, strict=True):
         items[index] = item

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 import pytest
 from xdist.scheduler import LoadGroupScheduling
 
 from ..runtime.devices import visible_gpus
-from ..store import durations
 from .state import State, as_usage_error
 
 _MOST_CPU_WORKERS = 4
@@ -30,7 +30,7 @@ def configure(config: pytest.Config) -> None:
         if config.known_args_namespace.dist == "no" and not config.getoption("distload"):
             config.option.dist = "loadgroup"
         config.option.loadscopereorder = False
-        config.pluginmanager.register(_Controller(state))
+        config.pluginmanager.register(sys.modules[__name__])
 
 
 class _Scheduler(LoadGroupScheduling):
@@ -51,21 +51,16 @@ class _Scheduler(LoadGroupScheduling):
         return crashed if self._split_scope(crashed) == crashed else crashed.rpartition("@")[0]
 
 
-class _Controller:
-    def __init__(self, state: State) -> None:
-        self.grouped = state.config.getoption("dist") == "loadgroup"
-        self.shared = {
-            "run": state.run,
-            "pid": os.getpid(),
-            "grouped": self.grouped,
-            # Read once, as every worker must sort alike while another run may rewrite them.
-            "durations": durations.read(state.settings.cache),
-        }
+def pytest_configure_node(node: Any) -> None:
+    state = State.of(node.config)
+    node.workerinput["trtllm"] = {
+        "run": state.run,
+        "pid": os.getpid() if node.gateway.spec.popen else None,
+        "grouped": node.config.getoption("dist") == "loadgroup",
+        "durations": state.durations,
+    }
 
-    def pytest_configure_node(self, node: Any) -> None:
-        local = node.gateway.spec.popen
-        node.workerinput["trtllm"] = {**self.shared, "pid": self.shared["pid"] if local else None}
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
-        return _Scheduler(config, log) if self.grouped else None
+@pytest.hookimpl(tryfirst=True)
+def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> Any:
+    return _Scheduler(config, log) if config.getoption("dist") == "loadgroup" else None

@@ -40,12 +40,12 @@ def run(arguments: Sequence[str], *commands: Command) -> int:
 
 
 def with_settings(arguments: Sequence[str], action: Callable[[State], T]) -> T:
-    return _answer(arguments, _WithSettings(action))
+    return _WithSettings(action).ask(arguments)
 
 
 def with_tests(arguments: Sequence[str], action: Callable[[State, list[pytest.Item]], T]) -> T:
     """`action` gets the selected tests, of which none runs."""
-    return _answer(arguments, _WithTests(action))
+    return _WithTests(action).ask(arguments)
 
 
 class _Question(Command):
@@ -53,13 +53,12 @@ class _Question(Command):
         self.action = action
         self.answers: list[Any] = []
 
-
-def _answer(arguments: Sequence[str], question: _Question) -> Any:
-    status = run(arguments, question)
-    if not question.answers:
-        # pytest has said why.
-        sys.exit(status or pytest.ExitCode.USAGE_ERROR)
-    return question.answers[0]
+    def ask(self, arguments: Sequence[str]) -> Any:
+        status = run(arguments, self)
+        if not self.answers:
+            # pytest has said why.
+            sys.exit(status or pytest.ExitCode.USAGE_ERROR)
+        return self.answers[0]
 
 
 class _WithSettings(_Question):
@@ -89,7 +88,7 @@ class _WithTests(_Question):
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         if session.testsfailed:
-            raise pytest.UsageError("not all tests could be collected; mend the errors above")
+            raise pytest.UsageError("not all tests could be collected; fix the errors above")
         with as_usage_error():
             self.answers.append(self.action(State.of(session.config), self.items))
         return True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,9 +43,10 @@ def llm_model_dir(trtllm_test: RunningTest) -> Path:
 
 
 @pytest.fixture
-def llm_engine_dir(trtllm_test: RunningTest) -> Path:
+def llm_engine_dir(trtllm_test: RunningTest) -> Iterator[Path]:
     """The test's engine or prepared checkpoint, built once and cached."""
-    return trtllm_test.engine_dir()
+    with trtllm_test.engine_dir() as folder:
+        yield folder
 
 
 @pytest.fixture

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from functools import cached_property
 from typing import Any, NoReturn
 
 import pytest
 
+from ..core.deployment import Gpu
 from ..core.errors import ConfigError, EngineError
 from ..core.validation import nearest
 from ..formats.lists import WAIVERS, Line, read_list
-from ..runner import platforms
 from ..store.bundled import bundled
 from .state import PLANNED, State
 
@@ -90,13 +90,13 @@ class _Lists:
         return [
             (line, _filtered(line, self.index.get(line.target, [])))
             for line in lines
-            if not line.platform or platforms.is_among(line.platform, self._platform)
+            if not line.platform or is_among(line.platform, self._platform)
         ]
 
     @cached_property
     def _platform(self) -> set[str]:
         given = self.state.option("platform")
-        return set(given.split(",")) if given else platforms.names_of(self.state.session.pool.gpus)
+        return set(given.split(",")) if given else platforms_of(self.state.session.pool.gpus)
 
     def _unmatched(self, line: Line, suggest: bool = True) -> str:
         if line.target in self.index:
@@ -104,6 +104,26 @@ class _Lists:
         near = suggest and nearest(line.target, self.index)
         hint = f" Did you mean {near}?" if near else ""
         return f"{line.place}: {line.target} matches no collected test.{hint}"
+
+
+def is_among(platform: str, names: Iterable[str]) -> bool:
+    """As in TensorRT-LLM, the machine `DGX_H100-4_GPUs` is also the platform `DGX_H100`."""
+    known = {"".join(_words(part)) for name in names for part in (name, name.partition("-")[0])}
+    return "".join(_words(platform)) in known
+
+
+def platforms_of(gpus: Iterable[Gpu]) -> set[str]:
+    """`sm90`, and each run of whole words in a GPU's name, so that an H200 is no H20."""
+    names = set()
+    for gpu in gpus:
+        words = _words(gpu.name)
+        names.add(f"sm{gpu.sm}")
+        names |= {"".join(words[a:b]) for b in range(len(words) + 1) for a in range(b)}
+    return names
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())
 
 
 def _targets(item: pytest.Item) -> Iterator[str]:
@@ -136,7 +156,7 @@ def _filtered(line: Line, items: list[pytest.Item]) -> list[pytest.Item]:
                 items = [item for item in items if expression.evaluate(matcher(item))]
             except Exception as error:  # its kind differs between pytest 8 and 9
                 raise ConfigError(
-                    f"{line.place}: {text!r} is not an expression for -k or -m ({error}); mend it"
+                    f"{line.place}: {text!r} is not an expression for -k or -m ({error}); fix it"
                 ) from None
     return items
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,7 @@ import pytest
 
 # name: (kind, metavar, help)
 OPTIONS = {
-    "config": (
-        "path",
-        "FILE",
-        "models x configurations x suites (default: the bundled quick.yaml)",
-    ),
+    "config": ("path", "FILE", "the models and suites to test (default: the bundled quick.yaml)"),
     "model": ("text", "MODEL", "test this path, hub id or folder under the models root instead"),
     "checkpoint": ("text", "MODEL", "load this, and judge it against the model's references"),
     "suites": ("text", "A,B", "the suites to run on the model (default: drift)"),
@@ -38,7 +35,7 @@ OPTIONS = {
     "report": ("path", "DIR", "write results.json, report.html and summary.md here"),
     "record": ("flag", None, "create the references that are missing"),
     "accept": ("flag", None, "store this run as its configurations' baseline"),
-    "accept_reason": ("text", "TEXT", "why a baseline may be far from the oracle"),
+    "accept_reason": ("text", "TEXT", "why a baseline may be far from the reference"),
     "load_timeout": ("number", "SECONDS", "for building, loading or recording (default: 3600)"),
     "generate_timeout": ("number", "SECONDS", "for one call to the engine (default: 1800)"),
     "strict": ("flag", None, "fail the tests that this machine cannot run, instead of skipping"),
@@ -59,6 +56,12 @@ def flag(name: str) -> str:
 
 
 WITH_VALUE = {flag(name) for name, (kind, *_) in OPTIONS.items() if kind != "flag"}
+
+
+def with_flags(words: Sequence[str], *flags: str) -> list[str]:
+    """At the end, but before a `--`, after which they would be test paths."""
+    end = words.index("--") if "--" in words else len(words)
+    return [*words[:end], *flags, *words[end:]]
 
 
 def declare(parser: pytest.Parser) -> None:

@@ -37,10 +37,10 @@ class Outcomes:
         finally:
             upcoming = nextitem.stash.get(PLANNED, None) if nextitem else None
             # A test with no spec of its own may ask the factory for what is loaded.
-            if upcoming is None or upcoming.case:
-                self.state.session.release(
-                    upcoming.case.spec if upcoming and upcoming.case else None
-                )
+            if upcoming is None:
+                self.state.session.release()
+            elif upcoming.case:
+                self.state.session.release(upcoming.case.spec)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,12 +23,10 @@ from .state import PLANNED, State
 class RunningTest:
     def __init__(self, item: pytest.Item) -> None:
         if PLANNED not in item.stash:
-            raise ConfigError("name the llm fixtures as arguments, so that collection sees them")
+            raise ConfigError("an llm fixture was asked for at run time; make it a test's argument")
         self._planned = item.stash[PLANNED]
         self._state = State.of(item.config)
         self._session = self._state.session
-        self._held = ExitStack()
-        item.addfinalizer(self._held.close)
         self._cases = [self._planned.case] if self._planned.case else []
 
     def check(self, llm: PooledLLM, task: Task) -> Verdict:
@@ -51,10 +49,8 @@ class RunningTest:
         return self._planned.case
 
     def _runnable(self, case: Case) -> LLMSpec:
-        if case.backends:
-            backend = self._session.pool.backend(case.spec.backend)
-            if backend not in case.backends:
-                pytest.skip(f"needs the backend {' or '.join(case.backends)}, not {backend}")
+        if reason := self._session.misfit(case):
+            pytest.skip(reason)
         return case.spec
 
     def llm(self) -> PooledLLM:
@@ -83,10 +79,9 @@ class RunningTest:
     def model_dir(self) -> Path:
         return self._session.resolver.model_dir(self._case().spec)
 
-    def engine_dir(self) -> Path:
+    def engine_dir(self) -> AbstractContextManager[Path]:
         spec = replace(self._runnable(self._case()), flow="engine")
-        deployment = self._session.resolver.deployment(spec)
-        return self._held.enter_context(self._session.pool.engine_dir(deployment))
+        return self._session.pool.engine_dir(self._session.resolver.deployment(spec))
 
     def task(self) -> Task:
         task = self._case().task

@@ -64,9 +64,8 @@ def select(state: State, items: list[pytest.Item]) -> None:
         state.config.hook.pytest_deselected(items=[item for item in items if item not in staying])
     if shard and state.planned and not kept:
         name = f"shard {shard} is empty, so nothing was tested here"
-        kept = [
-            _EmptyShard.from_parent(items[0].session, name=name, nodeid=name.replace("/", " of "))
-        ]
+        nodeid = name.replace("/", " of ")
+        kept = [_EmptyShard.from_parent(items[0].session, name=name, nodeid=nodeid)]
         kept[0].stash[PLANNED] = Planned("")
     items[:] = kept
 

@@ -24,6 +24,7 @@ from ..report.redaction import Secrets, redacted
 from ..runner.cases import Case, Planner
 from ..runner.checker import Checker
 from ..runner.session import Session
+from ..store import durations
 from ..store.bundled import bundled
 from . import options
 
@@ -79,6 +80,11 @@ class State:
     def option(self, name: str) -> Any:
         return options.value(self.config, name)
 
+    def check_reads_only(self, names: Iterable[str] = ("record", "accept")) -> None:
+        for name in names:
+            if self.option(name):
+                raise ConfigError(f"this command {name}s nothing; leave out {options.flag(name)}")
+
     @staticmethod
     def ours(items: Iterable[pytest.Item]) -> list[Planned]:
         return [item.stash[PLANNED] for item in items if PLANNED in item.stash]
@@ -129,6 +135,13 @@ class State:
         session = Session(self.settings, progress, self.from_controller.get("pid"))
         self.config.add_cleanup(session.close)
         return session
+
+    @cached_property
+    def durations(self) -> dict[str, float]:
+        """Read once, as every worker must sort alike while another run may rewrite them."""
+        if hasattr(self.config, "workerinput"):
+            return self.from_controller.get("durations", {})
+        return durations.read(self.settings.cache)
 
     @cached_property
     def planner(self) -> Planner:
@@ -208,4 +221,5 @@ class State:
         """This run's own command line, without secrets or what writes references, and with more."""
         dropped = ("--trtllm-bundled", "--trtllm-record", "--trtllm-accept")
         given = [self.secrets.hide(str(word)) for word in self.config.invocation_params.args]
-        return shlex.join([*self.program, *(word for word in given if word not in dropped), *added])
+        kept = [word for word in given if word not in dropped]
+        return shlex.join([*self.program, *options.with_flags(kept, *added)])

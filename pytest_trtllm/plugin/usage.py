@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from ..commands.inventory.demand import Stock, wanted_by
+from ..commands.inventory import Stock
 from ..commands.inventory.pruning import Watched
 from ..core.errors import ConfigError
 from ..store.project import configs_in, own_tests_in
@@ -30,9 +30,8 @@ _NARROWING = {
 }
 
 
-def stock(state: State, *, bind: bool = False) -> Stock:
-    config, asked = state.config, state.option("config") or state.model
-    named = config.getini("trtllm_config")
+def stock(state: State) -> Stock:
+    config, named = state.config, state.config.getini("trtllm_config")
     setting = [config.inipath.parent / named] if named and config.inipath else []
     return Stock(
         root=state.root,
@@ -40,7 +39,6 @@ def stock(state: State, *, bind: bool = False) -> Stock:
         config=None if state.model else state.option("config"),
         configs=[*setting, *configs_in(state.root)],
         own_tests=own_tests_in(state.root, config.getini("python_files")),
-        wanted=wanted_by(state.session, state.cases if asked and bind else []),
     )
 
 
@@ -54,14 +52,8 @@ def stock_of_whole_run(state: State) -> Stock:
             f"only a whole run shows what is unused, and {given[0]} leaves tests out; "
             "drop it, from addopts too"
         )
-    check_reads_only(state)
+    state.check_reads_only()
     return stock(state)
-
-
-def check_reads_only(state: State) -> None:
-    for name in ("record", "accept"):
-        if state.option(name):
-            raise ConfigError(f"this command stores nothing; leave out {options.flag(name)}")
 
 
 def watch(arguments: Sequence[str]) -> Watched:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _UNUSUAL = re.compile(r"[^\n -~]")
@@ -30,15 +29,3 @@ def for_log(text: str) -> str:
 
 def one_line(text: str) -> str:
     return for_log(text.replace("\n", r"\n"))
-
-
-def first_line(text: str) -> str:
-    return text.partition("\n")[0]
-
-
-def cut(text: str, most: int) -> str:
-    return text[:most] + "..." * (len(text) > most)
-
-
-def some(names: Sequence[str], most: int = 10) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

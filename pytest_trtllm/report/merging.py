@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from .escapes import some
 from .results import NOT_ASKED, Run
+from .wording import some
 
 
 def merge(jobs: Mapping[str, Run], lost: Sequence[str] = ()) -> Run:

@@ -11,8 +11,9 @@ import jinja2
 
 from ..core.verdict import Result
 from . import evidence, run_status
-from .escapes import cut, visible
+from .escapes import visible
 from .results import Run, plain
+from .wording import cut
 
 _MOST_CHARACTERS = 20_000
 
@@ -24,20 +25,22 @@ def rendered(name: str, **values: object) -> str:
 
 
 def page(run: Run) -> str:
-    checks = [
-        {
-            "number": number,
-            "result": result,
-            "tone": run_status.tone(result.status),
-            "model": cut(result.model or result.test, 200) or "-",
-            "configuration": cut(result.configuration, 200) or "-",
-            "task": cut(run_status.task(result), 200),
-            "options": _listed(result, "options", ": "),
-            "versions": _listed(result, "versions", " "),
-        }
-        for number, result in enumerate(run_status.worst_first(run.results))
-    ]
+    checks = [_check(*numbered) for numbered in enumerate(run_status.worst_first(run.results))]
     return rendered("page.html", run=run, checks=checks)
+
+
+def _check(number: int, result: Result) -> dict[str, object]:
+    model, configuration, task = (cut(name, 200) for name in run_status.names(result))
+    return {
+        "number": number,
+        "result": result,
+        "tone": run_status.tone(result.status),
+        "model": model or "-",
+        "configuration": configuration or "-",
+        "task": task,
+        "options": _listed(result, "options", ": "),
+        "versions": _listed(result, "versions", " "),
+    }
 
 
 def _listed(result: Result, section: str, between: str) -> str:

@@ -83,7 +83,7 @@ class Run:
         return Counter(result.status for result in self.results)
 
     def to_json(self) -> str:
-        return _dumped({"format": FORMAT, **_fields(self)}, "\n") + "\n"
+        return _dumped({"format": FORMAT, **vars(self)}, "\n") + "\n"
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Run:
@@ -109,21 +109,17 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if is_dataclass(value):
-        value = _fields(value)
+        value = vars(value)
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     return str(value)
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    return {entry.name: getattr(value, entry.name) for entry in fields(value)}
 
 
 def _dumped(value: Any, margin: str) -> str:
     """A key or an object a line, but any other list on one: most of the file is their numbers."""
     inner = f"{margin} "
     if isinstance(value, Result):
-        value = _fields(value)
+        value = vars(value)
     if value and isinstance(value, Mapping):
         lines = (
             f"{inner}{_encoded(str(key))}: {_dumped(one, inner)}" for key, one in value.items()

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..core.verdict import PASSED, RECORDED, REGRESSION, Result
-from .escapes import cut
 from .results import HARMLESS, Run
+from .wording import cut
 
 # Each kind of evidence below top-k: its label, and what it misses.
 _WEAKER = {
@@ -133,10 +133,11 @@ def figures(result: Result) -> list[str]:
     return ["-" if n is None else f"{n:.2f}{unit}" for n in (result.measured, result.limit)]
 
 
-def task(result: Result) -> str:
-    """A test of the user's own goes by its name."""
+def names(result: Result) -> tuple[str, str, str]:
+    """Its model, configuration and task. A test of the user's own goes by its name."""
     own = result.case.partition("::")[2]
-    return f"{own} ({result.task})" if own and result.task else own or result.task
+    task = f"{own} ({result.task})" if own and result.task else own or result.task
+    return result.model or result.test, result.configuration, task
 
 
 def engine(result: Result) -> str:

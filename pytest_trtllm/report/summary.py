@@ -9,8 +9,9 @@ from itertools import accumulate
 
 from ..core.verdict import Result
 from . import run_status
-from .escapes import cut, one_line, some
+from .escapes import one_line
 from .results import HARMLESS, Run
+from .wording import cut, some
 
 ICONS = {"good": "✅", "bad": "❌", "neutral": "⚪"}
 # A code span stops markup, links and mentions. These would end it or its table cell, or reach the
@@ -73,5 +74,5 @@ def _reason(alike: Sequence[Result]) -> str:
 
 def _row(result: Result) -> str:
     verdict = f"{ICONS[run_status.tone(result.status)]} {_verdict(result)}"
-    names = map(code, (result.model or result.test, result.configuration, run_status.task(result)))
+    names = map(code, run_status.names(result))
     return f"| {' | '.join((verdict, *names, *run_status.figures(result)))} |"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..core.capabilities import Capabilities
 from ..core.deployment import Deployment
 from ..core.errors import Inconclusive
 from ..core.precision import Precision
@@ -23,19 +23,9 @@ def baseline_names(spec: LLMSpec, backend: str, precision: Precision) -> list[st
     return [f"{shared}-{server}", shared] if server else [shared]
 
 
-def baseline_name(
-    references: References,
-    key: Key,
-    spec: LLMSpec,
-    backend: str,
-    precision: Precision,
-    *,
-    accepting: bool = False,
-) -> str:
-    """A lone server accepts into the shared one, so that its address is free to change."""
-    own, *shared = baseline_names(spec, backend, precision)
-    apart = not shared or (accepting and spec.server_id) or references.find(key, own)
-    return own if apart else shared[0]
+def baseline_name(references: References, key: Key, names: Sequence[str]) -> str:
+    """The one of `baseline_names` that is in force."""
+    return names[0] if names[1:] and references.find(key, names[0]) else names[-1]
 
 
 @dataclass
@@ -90,11 +80,9 @@ def _outranks(session: Session, case: Case, wide: Deployment, key: Key) -> bool:
     ours = wide.spec
     if case.spec.world_size >= ours.world_size or case.weights != Case(ours).weights:
         return False
-    backend = case.spec.backend
-    backend = session.pool.backend(backend) if Capabilities.of(case.spec).stands_for else backend
-    if backend != ours.backend or backend not in (case.backends or [backend]):
+    spec, weights = session.resolved(case.spec), Path(wide.weights_dir)
+    if spec.backend != ours.backend or session.misfit(case):
         return False
-    spec, weights = replace(case.spec, backend=backend), Path(wide.weights_dir)
     narrow = replace(wide, spec=with_checkpoint(spec, weights) if weights.is_dir() else spec)
     return (
         narrow.declared_precision == wide.declared_precision

@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from ..core import verdict as kinds
 from ..core.errors import ConfigError, Inconclusive, MissingReference, StaleReference
 from ..core.frozen import digest, thaw
-from ..core.verdict import (
-    ACCEPTED,
-    ADVICE,
-    HARD_FAILURE,
-    INCONCLUSIVE,
-    NOTICE,
-    PASSED,
-    RECORDED,
-    REGRESSION,
-    Finding,
-    Result,
-    Verdict,
-)
+from ..core.verdict import Finding, Result, Verdict
 from ..gates import accepting
 from ..gates.rules import decide, deciding, fails, note, of_kind
 from ..runtime.conflicts import check_lengths
@@ -30,7 +22,7 @@ from ..store.references import Key, Reference
 from ..tasks import floors, signatures
 from ..tasks.export import Export
 from ..tasks.task import JudgeInputs, Task
-from .baselines import Layouts, baseline_name
+from .baselines import Layouts, baseline_name, baseline_names
 from .checkpoint_text import text_differences
 from .flow import Examination, beyond, examine
 from .provenance import since
@@ -38,16 +30,16 @@ from .recording import Need
 from .session import Session, required_lengths
 
 FALSE_ALARMS_PER_RUN = 0.01
+_notice = partial(Finding, kind=kinds.NOTICE)
 _NO_REFERENCE = Reference((), {}, {})
 _RESUMED = "{:,} outputs are those of an interrupted run of today, with the same versions"
 _BISECT = "undo what changed, or find the option at fault with: pytest-trtllm bisect"
 _IF_INTENDED = ". If it is intended, pass --trtllm-accept and --trtllm-accept-reason"
 _EXPORT = Export()
-_WORST = (REGRESSION, INCONCLUSIVE, RECORDED, PASSED)
-_UNSIGNED = Finding(
+_WORST = (kinds.REGRESSION, kinds.INCONCLUSIVE, kinds.RECORDED, kinds.PASSED)
+_UNSIGNED = _notice(
     "the reference lacks the signatures by which small faults are seen and named; --trtllm-record "
-    "adds them and keeps its baselines",
-    kind=NOTICE,
+    "adds them and keeps its baselines"
 )
 
 
@@ -73,7 +65,8 @@ class Checker:
             )
         names = {"model": llm.spec.name, "configuration": llm.spec.label, "task": task.name}
         if differences := text_differences(self.session.pool, llm.deployment):
-            verdict = decide("checkpoint text", [Finding(*differences, HARD_FAILURE, "differs")])
+            differs = Finding(*differences, kinds.HARD_FAILURE, "differs")
+            verdict = decide("checkpoint text", [differs])
             return verdict, Result(**thaw(verdict) | names, backend=llm.spec.backend, device="none")
         if not task.needs_engine:
             llm = ExportHandle(self.session.pool, llm.deployment)
@@ -84,7 +77,7 @@ class Checker:
         tokens, started = llm.generated_tokens, time.monotonic()
         with llm.resuming(self._journal(llm, task, key)) as resumed:
             findings = self._findings(llm, task, key, JudgeInputs(reference, None, self.alpha))
-        findings += [Finding(_RESUMED.format(len(resumed)), kind=NOTICE)] * bool(resumed)
+        findings += [_notice(_RESUMED.format(len(resumed)))] * bool(resumed)
         if keys[1:] and key == keys[1]:
             findings = self._with_original(llm, task, keys[0], [*findings, _own(reference)])
         elif keys[1:]:
@@ -99,7 +92,7 @@ class Checker:
         if signatures.lacking(task, reference, llm.deployment.shape):
             findings.append(_UNSIGNED)
         recorded = self.session.recorded.get(key.stem) if key else None
-        findings += [Finding(notice, kind=NOTICE) for notice in recorded or ()]
+        findings += map(_notice, recorded or ())
         verdict = decide(task.gate, findings, new_reference=recorded is not None)
         return verdict, Result(
             **thaw(verdict) | names,
@@ -147,12 +140,10 @@ class Checker:
         """For the same day, configuration, files and versions. A server may have been replaced."""
         if not task.resumes or not key or llm.spec.url:
             return None
-        now = self.session.provenance(llm.info, llm.spec) | self._checkpoint(llm)
-        return self.session.journal([key.stem, llm.spec.key, now])
+        return self.session.journal([key.stem, llm.spec.key, self._provenance(llm)])
 
-    def baseline(self, llm: PooledLLM, key: Key, reference: Reference) -> Reference | None:
-        info = llm.info
-        name = baseline_name(self.session.references, key, llm.spec, info.backend, info.precision)
+    def baseline(self, key: Key, reference: Reference, names: Sequence[str]) -> Reference | None:
+        name = baseline_name(self.session.references, key, names)
         baseline = self.session.references.find(key, name)
         if baseline and baseline.facts.get("reference") not in reference.checksums:
             raise StaleReference(
@@ -164,12 +155,11 @@ class Checker:
     def _findings(
         self, llm: PooledLLM, task: Task, key: Key | None, inputs: JudgeInputs
     ) -> list[Finding]:
-        references, info = self.session.references, llm.info
+        references, names = self.session.references, names_of(llm)
         if key and self.session.settings.accept:
             self._refuse_damage(llm, "It was not accepted")
-            name = baseline_name(
-                references, key, llm.spec, info.backend, info.precision, accepting=True
-            )
+            # A lone server accepts into the shared one, so that its address is free to change.
+            name = names[0] if llm.spec.server_id else baseline_name(references, key, names)
             # Layouts share a baseline: the narrowest sets it, and the rest are judged by it.
             with references.guard(f"{key.stem}.{name}", f"accepting {name}"):
                 earlier = references.find(key, name)
@@ -178,7 +168,7 @@ class Checker:
                 if not accepted:
                     inputs = replace(inputs, accepting=True, replaced=earlier)
                     return self._accept(llm, key, name, examine(llm, task, inputs))
-        baseline = self.baseline(llm, key, inputs.reference) if key else None
+        baseline = self.baseline(key, inputs.reference, names) if key else None
         return self.with_changes(llm, examine(llm, task, replace(inputs, baseline=baseline)))
 
     def _with_original(
@@ -188,17 +178,17 @@ class Checker:
 
         The worse of the two stands.
         """
-        info, references, named = llm.info, self.session.references, llm.spec.baseline
-        name = baseline_name(references, key, llm.spec, info.backend, info.precision)
+        references, named = self.session.references, llm.spec.baseline
+        name = baseline_name(references, key, names_of(llm))
         if not references.find(key, name) and not (named and self.session.settings.accept):
-            lacking = Finding(f"the baseline {named} is not accepted yet", kind=NOTICE)
+            lacking = _notice(f"the baseline {named} is not accepted yet")
             return [*findings, lacking] if named else findings
         inputs = JudgeInputs(self._for_engine(llm, task, key), None, self.alpha)
         other = [*self._findings(llm, task, key, inputs), note(f"judged by the baseline {name}")]
         worse, better = sorted(
             (findings, other), key=lambda found: _WORST.index(decide("", found).status)
         )
-        return [*worse, *of_kind(better, NOTICE), note(f"also: {decide('', better).summary}")]
+        return [*worse, *of_kind(better, kinds.NOTICE), note(f"also: {decide('', better).summary}")]
 
     def _refuse_damage(self, llm: PooledLLM, consequence: str) -> None:
         """An engine runs a damaged export as faithfully as a sound one."""
@@ -206,7 +196,7 @@ class Checker:
             files = ExportHandle(self.session.pool, llm.deployment)
             task, _ = self.session.bind(llm.deployment, _EXPORT)
             verdict = examine(files, task, JudgeInputs(_NO_REFERENCE, None, self.alpha)).verdict()
-            if verdict.status != PASSED:
+            if verdict.status != kinds.PASSED:
                 raise Inconclusive(
                     f"the export is damaged: {verdict.summary}\n{consequence}. Export it again; "
                     "or, if it is meant so, use --trtllm-accept and --trtllm-accept-reason"
@@ -218,38 +208,38 @@ class Checker:
         then = (baseline or run.inputs.reference).provenance
         if not fails(run.findings) or not then:
             return [*run.findings]
-        curable = "" if of_kind(run.findings, HARD_FAILURE) else _IF_INTENDED
-        now = self.session.provenance(llm.info, llm.spec) | (
-            self._checkpoint(llm) if baseline else {}
-        )
+        curable = "" if of_kind(run.findings, kinds.HARD_FAILURE) else _IF_INTENDED
+        now = self._provenance(llm) if baseline else self.session.provenance(llm.info, llm.spec)
         changed = note(*since("baseline" if baseline else "reference", then, now))
-        return [*run.findings, changed, Finding(_BISECT + curable, kind=ADVICE)]
+        return [*run.findings, changed, Finding(_BISECT + curable, kind=kinds.ADVICE)]
 
-    def _checkpoint(self, llm: PooledLLM) -> dict[str, str]:
+    def _provenance(self, llm: PooledLLM) -> dict[str, Any]:
         """A baseline goes by its checkpoint's name, under which the files may be replaced."""
-        if not llm.spec.checkpoint:
-            return {}
-        prints, place = self.session.pool.fingerprints, Path(llm.deployment.weights_dir)
-        files = prints.model(place) if place.is_dir() else prints.file(place)
-        return {"checkpoint files": digest(files, 8)}
+        made = self.session.provenance(llm.info, llm.spec)
+        if llm.spec.checkpoint:
+            prints, place = self.session.pool.fingerprints, Path(llm.deployment.weights_dir)
+            files = prints.model(place) if place.is_dir() else prints.file(place)
+            made["checkpoint files"] = digest(files, 8)
+        return made
 
     def _accept(self, llm: PooledLLM, key: Key, name: str, run: Examination) -> list[Finding]:
         candidate, reason = run.candidate(), self.session.settings.accept_reason
-        findings = [
-            *run.findings,
-            *(candidate.objections if candidate else ()),
-            note(accepting=True),
-        ]
+        objections = candidate.objections if candidate else ()
+        findings = [*run.findings, *objections, note(accepting=True)]
         refusals = accepting.refusals(findings, reason)
         if refusals or not candidate:
             return findings + refusals
-        made = self.session.provenance(llm.info, llm.spec) | self._checkpoint(llm)
-        made |= {"run": self.run, "layout": llm.spec.label, "reason": reason}
+        made = self._provenance(llm) | {"run": self.run, "layout": llm.spec.label, "reason": reason}
         facts = thaw({**candidate.facts, "reference": run.inputs.reference.checksum})
         path = self.session.references.save(key, Reference(thaw(candidate.rows), facts, made), name)
-        summary = f"accepted as the baseline in {path}"
-        accepted = replace(deciding(findings), kind=ACCEPTED, rule="accepted", summary=summary)
+        said = f"accepted as the baseline in {path}"
+        accepted = replace(deciding(findings), kind=kinds.ACCEPTED, rule="accepted", summary=said)
         return [accepted, *findings, *_replacing(name, run)]
+
+
+def names_of(llm: PooledLLM) -> list[str]:
+    """Of its baselines."""
+    return baseline_names(llm.spec, llm.info.backend, llm.info.precision)
 
 
 def _own(reference: Reference) -> Finding:
@@ -267,6 +257,4 @@ def _replacing(name: str, run: Examination) -> list[Finding]:
         verdict = replace(run, inputs=replace(run.inputs, baseline=old)).verdict()
         against = f"against which this run's verdict is {verdict.status}: {verdict.summary}"
     date = old.provenance.get("date", "an unknown date")
-    return [
-        Finding(f"{run.task.name} replaced the baseline {name} of {date}, {against}", kind=NOTICE)
-    ]
+    return [_notice(f"{run.task.name} replaced the baseline {name} of {date}, {against}")]

@@ -29,7 +29,7 @@ def text_differences(pool: Pool, deployment: Deployment) -> tuple[str, list[str]
     names = ", ".join(dict.fromkeys(name for sources, _ in found for name in sources))
     return f"the checkpoint treats text otherwise than its model; see {names}", [
         *(f"{' or '.join(sources)}: {case}" for sources, case in found),
-        f"No engine ran, and no baseline can excuse this. Mend {checkpoint} with the files of "
+        f"No engine ran, and no baseline can excuse this. Fix {checkpoint} with the files of "
         f"{model}; if the difference is intended, name the checkpoint as the model.",
     ]
 

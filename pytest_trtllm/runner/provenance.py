@@ -22,7 +22,6 @@ from ..report.results import plain
 
 _CONFIGURED = ("flow", "tp", "pp", "ep", "max_beam_width", "lora", "server", "warmup", *LIMITS)
 _COMPARED = ("backend", "device", "driver", "precision", "checkpoint files")
-_MOST_CHANGES = 20
 
 
 def provenance(
@@ -70,7 +69,7 @@ def without_secrets(value: Any, name: str = "") -> Any:
     return HIDDEN if isinstance(value, str) and redacted(value) != value else value
 
 
-def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def changes(then: Mapping[str, Any], now: Mapping[str, Any], most: int | None = 20) -> list[str]:
     """Each as "name: old -> new". What either record lacks is not compared."""
     old = {name: then[name] for name in _COMPARED if name in then and name in now}
     new = {name: now[name] for name in old}
@@ -85,7 +84,8 @@ def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
                 for name, value in flattened(thaw(record[section])):
                     found.setdefault(SPELLINGS.get(name, name), value)
     shown = {name: (_shown(old, name), _shown(new, name)) for name in {**old, **new}}
-    return [redacted(f"{name}: {a} -> {b}") for name, (a, b) in shown.items() if a != b]
+    lines = [redacted(f"{name}: {a} -> {b}") for name, (a, b) in shown.items() if a != b]
+    return [*lines[:most], f"and {len(lines) - most} more"] if most and lines[most:] else lines
 
 
 def since(what: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -97,8 +97,6 @@ def since(what: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> list[st
         title += f", which did not keep its {' or '.join(lacking)}"
     if not found:
         return [redacted(f"nothing recorded has changed since the {title}")]
-    if len(found) > _MOST_CHANGES:
-        found[_MOST_CHANGES:] = [f"and {len(found) - _MOST_CHANGES} more"]
     return [redacted(f"changed since the {title}:"), *(f"  {change}" for change in found)]
 
 

@@ -26,6 +26,7 @@ from ..store.fingerprints import Fingerprints
 from ..store.models import Models
 from ..store.references import Key, Reference, References, baselines_of
 from ..tasks.task import Context, Task
+from .cases import Case
 from .provenance import provenance
 from .recording import Need, completed
 
@@ -50,6 +51,17 @@ class Session:
         """Note a selected test. `task` is None for a test whose work is only known as it runs."""
         self._upcoming.setdefault(spec.key, []).append(task)
         self._expected[spec.key] = spec
+
+    def resolved(self, spec: LLMSpec) -> LLMSpec:
+        """With the backend that "auto" stands for. Any other need not be installed."""
+        vague = capabilities_of(spec.backend).stands_for
+        return replace(spec, backend=self.pool.backend(spec.backend)) if vague else spec
+
+    def misfit(self, case: Case) -> str | None:
+        """Why it is not for this run's backend."""
+        if not case.backends or (backend := self.pool.backend(case.spec.backend)) in case.backends:
+            return None
+        return f"needs the backend {' or '.join(case.backends)}, not {backend}"
 
     def llm(self, spec: LLMSpec) -> PooledLLM:
         deployment = self.resolver.deployment(spec)
@@ -121,11 +133,8 @@ class Session:
         """The lengths to size an engine for, when all its work is known beforehand."""
         if None in self._upcoming.get(deployment.spec.key, [None]):
             return None
-        found = [
-            required_lengths(self._peek(key))
-            for _, key in self._siblings(deployment, deployment.spec)
-        ]
-        known = list(filter(None, found))
+        keys = [key for _, key in self._siblings(deployment, deployment.spec)]
+        known = [found for key in keys if (found := required_lengths(self._peek(key)))]
         return reduce(add, known) if known else None
 
     def _peek(self, key: Key) -> Reference | None:

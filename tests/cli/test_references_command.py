@@ -42,6 +42,14 @@ def test_the_list_tells_used_from_unused_and_damaged(project, unused):
     assert re.search("DAMAGED: .*short.0123abcd.json has merge-conflict marks", outcome.text)
 
 
+@pytest.mark.parametrize(("accepted_against", "stale"), [("earlier", False), ("another", True)])
+def test_a_floor_that_was_added_makes_no_baseline_stale(project, accepted_against, stale):
+    stored, key = References([project.folder / "references"]), Key("m", "drift", {})
+    stored.save(key, Reference([], {}, {"earlier checksums": ["earlier"]}))
+    stored.save(key, Reference([], {"reference": accepted_against}, {}), "ours")
+    assert ("baseline ours (STALE)" in project.command("references").text) == stale
+
+
 def test_a_preview_shows_the_change_and_writes_nothing(project):
     before = files(project)
     config = (project.folder / "accuracy.yaml").read_text()
@@ -50,7 +58,7 @@ def test_a_preview_shows_the_change_and_writes_nothing(project):
     assert (refused.code, "Not accepted" in refused.text) == (1, True), refused
     shown = project.command("references", "--preview", "-m", "drift", "--trtllm-accept-reason=why")
     assert re.search(r"would replace .*drift-prompts.*baseline.json", shown.text), shown
-    old, new = re.search(r"drift from the oracle: (\S+) -> (\S+)", shown.text).groups()
+    old, new = re.search(r"drift from the reference: (\S+) -> (\S+)", shown.text).groups()
     assert float(old) < 0.001 < float(new)
     assert "fault: unset -> lost-head" in shown.text
     assert files(project) == before

@@ -53,6 +53,13 @@ def test_a_step_is_dated_and_so_is_slow_creep():
     assert (creep.status, creep.moved, creep.crept) == ("WORSE", 3, True)
 
 
+def test_a_list_of_changes_that_is_cut_short_says_so():
+    first, last = night(1, drifted(1)), night(2, drifted(1))
+    last.results[0].provenance["options"].update({f"option{n}": n for n in range(25)})
+    [check] = compare([first, last]).checks
+    assert check.changes[19:] == ["option19: unset -> 19", "and 5 more"]
+
+
 def scored(day, after):
     verdict, names = scores(after, after), list(range(len(after)))
     data = {"names": names, "samples": 400, "metric": {"name": "accuracy", "smooth": False}}

@@ -51,7 +51,7 @@ def test_it_names_the_lost_head_and_adds_a_map_to_the_report(failed):
     [
         (lambda result: result["provenance"].update(reference="0"), "another reference"),
         (lambda result: result["data"]["residuals"]["values"].pop(), "are damaged"),
-        (lambda result: result["data"].pop("residuals"), "no selected suite has residuals"),
+        (lambda result: result["data"].pop("residuals"), "no per-token drift for the selected"),
     ],
 )
 def test_results_that_do_not_fit_are_refused_and_left_as_they_are(failed, change, message):

@@ -33,8 +33,9 @@ def test_a_reason_is_told_once_and_own_tests_go_by_their_names(project, flags):
     assert "texts differ" in (project.folder / "j.xml").read_text()
 
 
-def test_the_summary_has_the_diagnosis_and_a_command_that_fails_again(project):
-    project.pytest("--trtllm-backend=fake")
+@pytest.mark.parametrize("paths", [[], ["--", "test_own.py"]], ids=str)
+def test_the_summary_has_the_diagnosis_and_a_command_that_fails_again(project, paths):
+    project.pytest("--trtllm-backend=fake", *paths)
     text = (project.folder / "report/summary.md").read_text(encoding="utf-8")
     assert "expected 'good'" in text
     again = text.partition("To run it again: pytest ")[2].partition("\n")[0]

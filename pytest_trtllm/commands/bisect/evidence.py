@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from ...core.generation import GenerationOutput, Prompt, Request
+from ...core.generation import GenerationOutput, Request
 from ...core.llm import as_requests, features_used
-from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import Verdict
 from ...gates import distance, replay
 from ...gates.drift.comparison import MARGINS
@@ -54,13 +54,8 @@ class Witness:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.llm, name)
 
-    def generate(
-        self,
-        prompts: Sequence[Prompt | Request],
-        sampling: SamplingConfig | None = None,
-        output: OutputConfig | None = None,
-    ) -> list[GenerationOutput]:
-        requests = as_requests(prompts, sampling, output)
+    def generate(self, *given: Any, **named: Any) -> list[GenerationOutput]:
+        requests = as_requests(*given, **named)
         outputs = self.llm.generate(requests)
         kept = [
             Exchange(
@@ -85,19 +80,16 @@ def evidence_of(
         return _of_texts(witness, task, inputs)
     if not isinstance(task, DriftTask) or not task.envelope:
         return None
-    rows = zip(inputs.reference.rows, task.planned(inputs.reference), strict=True)
-    paths = [(request, OraclePath.from_row(row, request)) for row, request in rows]
-    return _Steps(witness, paths, inputs, verdict).evidence()
+    return _Steps(witness, task, inputs, verdict).evidence()
 
 
 def _entry(exchange: Exchange, name: str, witness: Witness) -> Entry:
     request, apart = exchange.request, witness.llm.deployment.shape.encoder_decoder
     as_text = isinstance(request.prompt, str) and not (request.prefix or request.max_prompt_tokens)
+    ids = [*exchange.read, *(() if apart else request.prefix)]
     entry = {
         "name": name,
-        "prompt": request.prompt
-        if as_text
-        else [*exchange.read, *(() if apart else request.prefix)],
+        "prompt": request.prompt if as_text else ids,
         "max_tokens": request.sampling.max_new_tokens,
         "ignore_eos": request.sampling.ignore_eos,
     }
@@ -120,10 +112,8 @@ def _firm_text(llm: PooledLLM, request: Request, inputs: JudgeInputs, index: int
     """Up to the first near-tie, where a mended engine could still part from it."""
     row = (inputs.baseline or inputs.reference).rows[index]
     if "ids" in row:
-        path, ties = (
-            OraclePath.from_row(row, request),
-            near_ties(inputs, index, llm.info.precision.lowest),
-        )
+        path = OraclePath.from_row(row, request)
+        ties = near_ties(inputs, index, llm.info.precision.lowest)
         for at, step in enumerate(path.expected):
             if any(distance.regret(step, t) <= ties(at) for t in step if t != path.tokens[at]):
                 text = llm.decode(path.tokens[:at]).rstrip("\N{REPLACEMENT CHARACTER}")
@@ -134,13 +124,9 @@ def _firm_text(llm: PooledLLM, request: Request, inputs: JudgeInputs, index: int
 class _Steps:
     """Finds the earliest requests and phases in which the drift stands clear of a healthy run's."""
 
-    def __init__(
-        self,
-        witness: Witness,
-        paths: Sequence[tuple[Request, OraclePath]],
-        inputs: JudgeInputs,
-        verdict: Verdict,
-    ) -> None:
+    def __init__(self, witness: Witness, task: Task, inputs: JudgeInputs, verdict: Verdict) -> None:
+        rows = zip(inputs.reference.rows, task.planned(inputs.reference), strict=True)
+        self.paths = [(request, OraclePath.from_row(row, request)) for row, request in rows]
         info = witness.llm.info
         self.dtype = info.precision.lowest
         self.level = evidence_level(info, inputs.baseline)
@@ -149,15 +135,15 @@ class _Steps:
         self.flat = verdict.data.get("floor") if inputs.baseline else None
         self.pairs = [
             [
-                (_entry(e, f"call {n}, request {i}", witness) | self._expected(e, paths), e.reply)
+                (_entry(e, f"call {n}, request {i}", witness) | self._expected(e), e.reply)
                 for i, e in enumerate(call)
             ]
             for n, call in enumerate(witness.calls)
         ]
 
-    def _expected(self, exchange: Exchange, paths: Sequence[tuple[Request, OraclePath]]) -> Entry:
+    def _expected(self, exchange: Exchange) -> Entry:
         sent, request = (*exchange.read, *exchange.request.prefix), exchange.request
-        for own, path in paths:
+        for own, path in self.paths:
             done = len(sent) - len(path.prompt)
             if own.adapter != request.adapter or not 0 <= done < len(path.tokens):
                 continue
@@ -201,17 +187,10 @@ class _Steps:
     def _judging(self, group: replay.Pairs, phases: Sequence[str], limit: float | None) -> Evidence:
         """The other requests stay, as they fill the batch and the cache; later calls go."""
         judged = {entry["name"] for entry, _ in group}
-        calls = [
-            [
-                {
-                    k: v
-                    for k, v in e.items()
-                    if e["name"] in judged or k not in ("expected", "floor")
-                }
-                for e, _ in call
-            ]
-            for call in self.pairs
-        ]
+        calls = [[dict(entry) for entry, _ in call] for call in self.pairs]
+        for entry in chain(*calls):
+            if "expected" in entry and entry["name"] not in judged:
+                del entry["expected"], entry["floor"]
         while not any("expected" in entry for entry in calls[-1]):
             calls.pop()
         return Evidence({**self.check, "phases": list(phases), "limit": limit}, calls)

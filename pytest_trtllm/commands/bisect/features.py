@@ -66,7 +66,9 @@ def _is_fixed(feature: Feature, deployment: Deployment) -> bool:
     return True
 
 
-def _layout(spec: LLMSpec) -> Iterator[Feature]:
+def _cache_and_layout(spec: LLMSpec) -> Iterator[Feature]:
+    if spec.kv_cache_dtype not in (None, "auto", *DTYPES):
+        yield Feature(f"{spec.kv_cache_dtype} KV cache", {"kv_cache_dtype": "auto"})
     for name in ("tp", "pp", "ep"):
         if getattr(spec, name) > 1:
             yield Feature(f"{name}={getattr(spec, name)}", {name: 1})
@@ -75,9 +77,7 @@ def _layout(spec: LLMSpec) -> Iterator[Feature]:
 def _of_spec(spec: LLMSpec, taken: Collection[str]) -> Iterator[Feature]:
     if spec.quantization:
         yield Feature(f"{spec.quantization} quantisation", {"quantization": None})
-    if spec.kv_cache_dtype not in (None, "auto", *DTYPES):
-        yield Feature(f"{spec.kv_cache_dtype} KV cache", {"kv_cache_dtype": "auto"})
-    yield from _layout(spec)
+    yield from _cache_and_layout(spec)
     if spec.max_batch_size != 1:
         yield Feature("batching", {"max_batch_size": 1})
     for name in ("max_num_tokens", "max_input_len", "max_seq_len"):
@@ -91,10 +91,6 @@ def _of_command(spec: LLMSpec) -> Iterator[Feature]:
     """A row only declares what a server does, except where its command takes the value."""
     command = " ".join(spec.server)
     if spec.checkpoint and "{checkpoint}" in command:
-        fields = {"checkpoint": None} | (
-            {} if "{quantization}" in command else {"quantization": None}
-        )
-        yield Feature(f"the checkpoint {short_name(spec.checkpoint)}", fields)
-    if "{kv_cache_dtype}" in command and spec.kv_cache_dtype not in (None, "auto", *DTYPES):
-        yield Feature(f"{spec.kv_cache_dtype} KV cache", {"kv_cache_dtype": "auto"})
-    yield from (f for f in _layout(spec) if all(f"{{{name}}}" in command for name in f.fields))
+        also = {} if "{quantization}" in command else {"quantization": None}
+        yield Feature(f"the checkpoint {short_name(spec.checkpoint)}", {"checkpoint": None, **also})
+    yield from (f for f in _cache_and_layout(spec) if all(f"{{{n}}}" in command for n in f.fields))

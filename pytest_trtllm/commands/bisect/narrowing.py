@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-FAILS, PASSES, NO_VERDICT = "fails", "passes", "no verdict"
+FAILS, PASSES, NO_VERDICT = "fails", "passes", "gives no verdict"
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,6 @@ class Cause:
     @property
     def suspects(self) -> Sequence[str]:
         return [name for name in self.features if name not in self.unproven] or self.features
-
-
-@dataclass(frozen=True)
-class Finding:
-    """`rest` is the outcome with the suspects of all `causes` off, and all else on."""
-
-    causes: Sequence[Cause]
-    rest: str
 
 
 class Narrowing:
@@ -43,14 +35,15 @@ class Narrowing:
             self._known[on] = self._trial(on)
         return self._known[on]
 
-    def run(self) -> Finding:
+    def run(self) -> tuple[list[Cause], str]:
+        """The causes, and the outcome with the suspects of all of them off, and all else on."""
         causes, left = list[Cause](), list(self._features)
         while self._outcome(left) == FAILS:
             causes.append(self._proven(self._smallest(left)))
             if not causes[-1].features:
                 break
             left = [name for name in left if name not in causes[-1].suspects]
-        return Finding(causes, self._outcome(left))
+        return causes, self._outcome(left)
 
     def _smallest(self, failing: Sequence[str]) -> list[str]:
         """The shortest start of the list that fails ends in a feature that is needed."""

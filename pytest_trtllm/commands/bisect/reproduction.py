@@ -1,8 +1,11 @@
-"""A loaded engine's settings, as a stand-alone script needs them."""
+"""A stand-alone script that shows a failure: our own source, and everything else as literals."""
 
 from __future__ import annotations
 
+import ast
+import pprint
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +16,44 @@ from ...core.llm import EngineInfo
 from ...formats.text import read_json_object
 from ...gates.distance import TOP_K
 from ...report.redaction import HIDDEN, redacted
-from ...report.script import Script
+from ...report.results import plain
 from ...runner.provenance import without_secrets
+from ...store.bundled import PACKAGE
 from ...store.engines import MANIFEST
 from .evidence import Evidence
 
 # The rest of a cached engine's recipe are the arguments that built it.
 _NOT_ARGUMENTS = ("versions", "sm", "backend", "source")
+_HEAD = '''"""Reproduces the accuracy regression in ABOUT with the engine alone.
+
+    python {{this file}} [{argument}]
+
+Exits with 1 while the fault is there, 0 once it is fixed, and 2 if it could not tell.
+CALLS are the batches to send, in order. Expected logprobs are by token id, the best first.
+"""
+'''
+_MAIN = """
+def main() -> int:
+    settings = {{**ENGINE, **dict(zip([{argument!r}], sys.argv[1:], strict=False))}}
+    try:
+        with engine(settings) as generate:
+            pairs = [pair for call in CALLS for pair in zip(call, generate(call), strict=True)]
+        status, text = verdict(CHECK, pairs)
+    except Exception:
+        traceback.print_exc()
+        return 2
+    print(text.encode("ascii", "backslashreplace").decode())
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
+"""
 
 
 def script_of(
     deployment: Deployment, info: EngineInfo, evidence: Evidence, about: Sequence[str]
-) -> Script:
+) -> str:
     """`deployment` is as it was loaded. Raises Unsupported where the engine alone cannot do it."""
     logprobs = {"top-k": TOP_K, "chosen": 1}.get(evidence.check["evidence"])
     runner = Capabilities.of(deployment.spec).standalone
@@ -39,7 +68,38 @@ def script_of(
         raise Unsupported(f"there is none for the backend {info.backend}")
     versions = ", ".join(f"{name} {version}" for name, version in info.versions.items())
     about = [redacted(line) for line in (*about, f"on {info.device}, with {versions}")]
-    return Script(about, runner, engine, evidence.check, evidence.calls)
+    return _source(runner, {"ABOUT": about, "ENGINE": engine, "CHECK": evidence.check}, evidence)
+
+
+def _source(runner: str, values: Mapping[str, Any], evidence: Evidence) -> str:
+    files = (f"backends/standalone/{runner}.py", "gates/distance.py", "gates/replay.py")
+    parts = [_split(PACKAGE / name) for name in files]
+    imports = {"import sys", "import traceback"}.union(*(found for found, _ in parts))
+    argument = "url" if "url" in values["ENGINE"] else "model"
+    literal = partial(pprint.pformat, width=100, sort_dicts=False)
+    calls = "".join(
+        "    [\n" + "".join(f"        {request!r},\n" for request in call) + "    ],\n"
+        for call in evidence.calls
+    )
+    lines = (
+        _HEAD.format(argument=argument.upper()),
+        # So `from __future__` comes first.
+        *sorted(imports),
+        "",
+        *(f"{name} = {literal(plain(value))}\n" for name, value in values.items()),
+        *(body for _, body in parts),
+        f"CALLS = [\n{calls}]\n",
+        _MAIN.format(argument=argument),
+    )
+    return "\n".join(lines)
+
+
+def _split(path: Path) -> tuple[set[str], str]:
+    """A module's imports from outside our package, and what follows its imports."""
+    source = path.read_text(encoding="utf-8")
+    found = [n for n in ast.parse(source).body if isinstance(n, ast.Import | ast.ImportFrom)]
+    outside = {ast.unparse(node) for node in found if not getattr(node, "level", 0)}
+    return outside, "\n".join(source.split("\n")[found[-1].end_lineno :])
 
 
 def _files(deployment: Deployment) -> dict[str, Any]:

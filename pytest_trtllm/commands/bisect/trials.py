@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ...core.errors import ConfigError, TrtllmError
+from ...core.errors import ConfigError
 from ...core.frozen import thaw
 from ...core.precision import Precision
 from ...core.spec import LLMSpec
 from ...core.verdict import PASSED, REGRESSION
 from ...gates.rules import decide
-from ...runner.checker import Checker
+from ...runner.checker import Checker, names_of
 from ...runner.checkpoint_text import text_differences
 from ...runner.flow import beyond, examine
 from ...runtime.handles import PooledLLM
@@ -49,23 +49,20 @@ class Trials:
         self.reference = checker.reference(self.llm, self.task, self.key)
         self._first: tuple[Precision, Reference | None] | None = None
 
-    def as_configured(self) -> Trial:
-        return self._judged(self.llm, self.task, self._inputs(self.llm))
-
-    def under(self, spec: LLMSpec) -> Trial:
-        self.session.release()
-        try:
-            llm = self.session.variant(self.llm, spec)
-            return self._judged(llm, self.task, self._inputs(llm))
-        except TrtllmError as error:
-            return Trial(NO_VERDICT, f"{error.status}: {error}")
+    def under(self, spec: LLMSpec | None = None) -> Trial:
+        """Another spec, or else its own."""
+        if spec:
+            self.session.release()
+        llm = self.session.variant(self.llm, spec) if spec else self.llm
+        return self._judged(llm, self.task, self._inputs(llm))
 
     def _inputs(self, llm: PooledLLM) -> JudgeInputs:
         """The failing run's own floor where that applies, or else a looser one could pass."""
         precision = llm.info.precision
         if self._first and self._first[0] == precision:
             return JudgeInputs(self.reference, self._first[1], self.checker.alpha)
-        baseline = self.checker.baseline(llm, self.key, self.reference) if self.key else None
+        key, names = self.key, names_of(llm)
+        baseline = self.checker.baseline(key, self.reference, names) if key else None
         self._first = self._first or (precision, baseline)
         if beyond(self.reference, precision).quantized and not baseline:
             # Less quantised than the failing run, so it should be no worse than that one's.

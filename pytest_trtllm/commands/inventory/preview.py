@@ -47,14 +47,14 @@ def _differences(old: Reference | None, new: Reference) -> list[str]:
     for level in LEVELS:
         drifts = [_drift(baseline, level) for baseline in both]
         if None not in drifts:
-            lines.append(f"drift from the oracle: {' -> '.join(f'{d:.2g}' for d in drifts)}")
+            lines.append(f"drift from the reference: {' -> '.join(f'{d:.2g}' for d in drifts)}")
             break
     if old is None:
         return lines
     differing = sum(a != b for a, b in zip(old.rows, new.rows, strict=False))
     differing += abs(len(old.rows) - len(new.rows))
     lines.append(f"{differing} of {len(new.rows)} requests differ")
-    return [*lines, *changes(old.provenance, new.provenance)]
+    return [*lines, *changes(old.provenance, new.provenance, most=None)]
 
 
 def _drift(baseline: Reference, level: str) -> float | None:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...core.errors import ConfigError
 from ...core.verdict import PASSED
-from ...report.escapes import some
 from ...report.results import Run
-from ...report.sizes import size_text
+from ...report.wording import size_text, some
 from ...store.bundled import bundled
 from ...store.files import writing
-from ...store.references import Stored, file_name, files_in, read
-from .demand import Stock, left_out
+from ...store.references import file_name, files_in, read
+from . import Stock, left_out
 
 
 @dataclass
@@ -37,19 +36,6 @@ class Watched:
         return sorted({*self.skipped, *self.tests} - passed)
 
 
-@dataclass(frozen=True)
-class _Usage:
-    """`files` were read, on `backends`, by runs that began at `started`.
-
-    Without a `config`, models that no test named may be those of runs with --trtllm-model.
-    """
-
-    files: list[Path]
-    backends: set[str]
-    config: bool
-    started: float
-
-
 def prune(stocks: Sequence[Stock], runs: Iterable[Watched], confirmed: bool) -> int:
     """Each config has a stock and a run. The first run has the project's own tests."""
     stock, in_force = stocks[0], [each.config for each in stocks]
@@ -62,20 +48,19 @@ def prune(stocks: Sequence[Stock], runs: Iterable[Watched], confirmed: bool) -> 
         )
     if others := left_out(stock.configs, in_force):
         return _refuse(f"{some(others)} would be left out; give each config with --trtllm-config")
-    usage = _Usage([], set(), all(in_force), time.time())
-    for number, watched in enumerate(runs):
+    started, finished = time.time(), list[Watched]()
+    for watched in runs:
         if watched.status:
-            return _refuse(f"the run ended with status {watched.status:d}; mend it first")
+            return _refuse(f"the run ended with status {watched.status:d}; make it pass first")
         if watched.missed:
             return _refuse(f"{some(watched.missed)} did not run and pass; prune where all can")
-        if number == 0 and (files := left_out(stock.own_tests, watched.tests.values())):
+        if not finished and (files := left_out(stock.own_tests, watched.tests.values())):
             return _refuse(
                 f"{some(files)} was not collected; run from the project's root, "
                 "with testpaths that hold it"
             )
-        usage.files.extend(map(Path, watched.read))
-        usage.backends.update(result.backend for result in watched.run.results)
-    _remove(*_unused(stock.folders[0], usage), confirmed)
+        finished.append(watched)
+    _remove(*_unused(stock.folders[0], finished, started, all(in_force)), confirmed)
     return 0
 
 
@@ -108,40 +93,37 @@ def _agreed(question: str) -> bool:
     return False
 
 
-def _unused(folder: Path, usage: _Usage) -> tuple[list[Path], dict[Path, str]]:
+def _unused(
+    folder: Path, runs: Sequence[Watched], started: float, has_config: bool
+) -> tuple[list[Path], dict[Path, str]]:
     """The files that may go, and why the other unused ones stay."""
-    going, kept = [], {}
-    used = {path.resolve() for path in usage.files}
-    names = {f"{path.parent.name}/{path.name}" for path in usage.files}
-    for path in files_in(folder):
-        if path.resolve() in used:
-            continue
-        why: str | None = "it cannot be read"
-        with suppress(ConfigError):
-            why = _spared(read(path), usage, names)
+    files = [Path(name) for watched in runs for name in watched.read]
+    used, names = {p.resolve() for p in files}, {f"{p.parent.name}/{p.name}" for p in files}
+    backends = {result.backend for watched in runs for result in watched.run.results}
+
+    def spared(path: Path) -> str | None:
         if path.is_symlink() or path.parent.is_symlink():
-            why = "it is a link, to what others may use"
-        if why:
-            kept[path] = why
-        else:
-            going.append(path)
+            return "it is a link, to what others may use"
+        try:
+            stored = read(path)
+        except ConfigError:
+            return "it cannot be read"
+        if path.stat().st_mtime > started:
+            return "it was written during the run"
+        # Its model may be that of runs with --trtllm-model.
+        if not has_config and path.parent.name not in (file.parent.name for file in files):
+            return "no config is in force, and no test names its model"
+        if not stored.baseline:
+            return None
+        backend, name = stored.reference.provenance.get("backend"), file_name(stored.key)
+        if name not in names:
+            return "it is for a bundled suite" if (bundled("references") / name).exists() else None
+        return None if backend in backends else f"no test ran on {backend}"
+
+    unused = {path: spared(path) for path in files_in(folder) if path.resolve() not in used}
+    kept = {path: why for path, why in unused.items() if why}
     # A baseline is nothing without its reference.
-    needed = {path.parent: [p.name for p in kept if p.parent == path.parent] for path in going}
-    for path in list(going):
-        if any(name.startswith(f"{path.stem}.") for name in needed[path.parent]):
-            going.remove(path)
+    for path in unused:
+        if path not in kept and any(str(k).startswith(f"{path.with_suffix('')}.") for k in kept):
             kept[path] = "a baseline of it stays"
-    return going, kept
-
-
-def _spared(stored: Stored, usage: _Usage, names: Collection[str]) -> str | None:
-    if stored.path.stat().st_mtime > usage.started:
-        return "it was written during the run"
-    if not usage.config and not any(n.startswith(f"{stored.path.parent.name}/") for n in names):
-        return "no config is in force, and no test names its model"
-    if not stored.baseline:
-        return None
-    backend, reference = stored.reference.provenance.get("backend"), file_name(stored.key)
-    if reference not in names:
-        return "it is for a bundled suite" if (bundled("references") / reference).exists() else None
-    return None if backend in usage.backends else f"no test ran on {backend}"
+    return [path for path in unused if path not in kept], kept

@@ -2,7 +2,7 @@ import ast
 import io
 import runpy
 import sys
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 
 import pytest
 
@@ -33,9 +33,9 @@ def bisect(pythia, recorded, script):
         settings = Settings(references=[recorded, bundled("references")], record=True)
         spec = task.spec_for(LLMSpec(str(model), **{"dtype": "float32", **fields}))
         out = io.StringIO()
-        with closing(Session(settings, io.StringIO())) as session:
+        with closing(Session(settings, io.StringIO())) as session, redirect_stdout(out):
             case = Case(spec, suite=task.name, task=task, name="it")
-            status = main(Checker(session, 10, "run", "record"), [case], out, script)
+            status = main(Checker(session, 10, "run", "record"), [case], script)
         print(out.getvalue())
         return status, out.getvalue()
 

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,9 +16,9 @@ def narrowed(outcome, features=FEATURES):
         tried.append(on)
         return outcome(on)
 
-    finding = Narrowing(features, trial).run()
+    causes, rest = Narrowing(features, trial).run()
     assert len(set(tried)) == len(tried)
-    return finding, len(tried)
+    return SimpleNamespace(causes=causes, rest=rest), len(tried)
 
 
 def failing_under(*causes):
