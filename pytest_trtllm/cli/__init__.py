@@ -41,8 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     command = parser.parse_args(words[:1]).command
     [act] = (resolve_name(f"{__name__}.{m}:{command}") for m in _HOMES if command in _HOMES[m])
-    # With no abbreviations, as the flags that it does not know are pytest's.
-    own = argparse.ArgumentParser(f"pytest-trtllm {command}", None, act.__doc__, allow_abbrev=False)
+    own = argparse.ArgumentParser(f"pytest-trtllm {command}", description=act.__doc__)
+    # The others hand the flags that they do not know to pytest.
+    own.allow_abbrev = command in _HOMES["results"]
     try:
         return int(act(own, words[1:]))
     except TrtllmError as error:
