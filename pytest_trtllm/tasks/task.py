@@ -72,6 +72,8 @@ class Task(ABC):
     notices: Sequence[str] = ()
     # Whether its reference gets the signatures of the probes.
     probed = False
+    # Whether its long prompts are there for faults that only length shows.
+    of_length = False
     # Without one, `measure` gets the checkpoint's files.
     needs_engine = True
     # Whether it asks what quantisation costs, which an export's own oracle would leave out.

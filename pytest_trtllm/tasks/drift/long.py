@@ -33,7 +33,7 @@ _LEAST_LENGTH = 4 * _STEPS
 
 class Long(Workload):
     name = "long"
-    probed = True
+    probed = of_length = True
 
     def __init__(self, max_length: int = MAX_LENGTH) -> None:
         check.whole("max_length", max_length, _LEAST_LENGTH)
