@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.deployment import Deployment, RequiredLengths
+from ..core.errors import ConfigError, TrtllmError, Unsupported
 from ..core.frozen import thaw
+from ..core.generation import Request
 from ..runtime.handles import WorkerOracle
 from ..store.references import Key, Reference
 from ..tasks import floors, signatures
@@ -38,6 +41,44 @@ class Need:
 
 def _covered(deployment: Deployment, key: Key) -> dict[str, Any]:
     return covered_by_own_oracle(deployment) if key.is_dequantised else {}
+
+
+class _Asked(Exception):
+    """Ends a task's recording at its first requests."""
+
+
+class _Listener:
+    def __init__(self, oracle: WorkerOracle) -> None:
+        self._oracle = oracle
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._oracle, name)
+
+    def generate(self, requests: Sequence[Request], dtype: str = "float32") -> Any:
+        raise _Asked(*requests)
+
+
+def find_paths(oracle: WorkerOracle, needs: Sequence[Need]) -> None:
+    """The tasks' first requests decode together. The oracle remembers them for each task."""
+    asked: list[Request] = []
+    listener: Any = _Listener(oracle)
+    # An error is left for the task whose own it is.
+    for need in needs if needs[1:] and needs[0].deployment.spec.oracle != "engine" else ():
+        try:
+            with suppress(TrtllmError):
+                need.task.record(listener)
+        except _Asked as first:
+            asked += [request for request in first.args if _is_path(request)]
+    with suppress(ConfigError, Unsupported):
+        if asked:
+            oracle.generate(asked)
+
+
+def _is_path(request: Request) -> bool:
+    """An adapter would keep the others from sharing a streamed layer."""
+    return (
+        bool(request.output.logprobs) and request.sampling.beam_width == 1 and not request.adapter
+    )
 
 
 def completed(

@@ -29,6 +29,10 @@ from .task import JudgeInputs, Task
 
 # A probe is dropped if a healthy run is, at this chance, surely half its least size along it.
 _UNSTEADY = 0.01
+# These act on each token by itself, so a long prompt shows them no better than a short one.
+_BY_TOKEN = ("norm-epsilon", "embedding-scale", "activation", "logit-cap")
+# Where length is the point, they get the prompts up to this long, and at least so many.
+_SHORT, _FEWEST = 256, 8
 
 
 def _unsigned(reference: Reference) -> list[str]:
@@ -53,15 +57,20 @@ def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) 
     if reference.facts.get("simulated"):
         # These are smaller roundings than the engine's own, or the very same.
         names = [name for name in names if name in PROBES and not PROBES[name].partial]
-    moves = oracle.probe(requests, [row["ids"] for row in reference.rows], names)
     rows = old.get("rows") or [{"probes": {}, "noise": {}, "rerouted": {}} for _ in paths]
-    for name, (_, each) in moves.items():
-        for row, path, change in zip(rows, paths, each, strict=True):
-            if change and name in PROBES:
-                row["probes"][name] = packed(np.array(change))
-            elif change:
-                row["rerouted"][name] = packed(_drifts(path, np.array(change)))
-    numbers = old.get("numbers") or {n: own for n, (own, _) in moves.items() if n in PROBES}
+    shortest, moved = sorted(range(len(paths)), key=lambda at: len(paths[at].prompt)), {}
+    short = shortest[: max(_FEWEST, sum(len(path.prompt) <= _SHORT for path in paths))]
+    few = [name for name in names if name in _BY_TOKEN and task.of_length and short != shortest]
+    for places, own in ((shortest, [name for name in names if name not in few]), (short, few)):
+        asked = [requests[at] for at in places], [reference.rows[at]["ids"] for at in places]
+        for name, (number, each) in oracle.probe(*asked, own).items() if own else ():
+            moved[name] = number
+            for at, change in zip(places, each, strict=True):
+                if change and name in PROBES:
+                    rows[at]["probes"][name] = packed(np.array(change))
+                elif change:
+                    rows[at]["rerouted"][name] = packed(_drifts(paths[at], np.array(change)))
+    numbers = old.get("numbers") or {name: moved[name] for name in PROBES if name in moved}
     dropped, expected = old.get("dropped", {}), [gaps(p.expected, p.expected) for p in paths]
     for dtype in dtypes if numbers else ():
         runs = oracle.force_decode(requests, [path.tokens for path in paths], dtype)

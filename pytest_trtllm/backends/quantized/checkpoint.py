@@ -145,16 +145,16 @@ class Checkpoint:
             raise Damaged(f"has tensors whose shapes do not fit each other ({error})") from error
         return found[entry.rows] if entry.rows else found
 
-    def state(self, original: Checkpoint, dtype: Any) -> dict[str, Any]:
+    def state(self, original: Checkpoint, dtype: Any) -> Iterator[tuple[str, Any]]:
         """Every tensor dequantised, and named and stacked as the original's is."""
-        found, stacks = {}, defaultdict[str, list[tuple[Entry, Entry]]](list)
+        stacks = defaultdict[str, list[tuple[Entry, Entry]]](list)
         for name, entry in self.entries.items():
             theirs = original.entries.get(name, entry)
             stacks[theirs.tensor].append((theirs, entry))
         for name, members in stacks.items():
             values, (first, _) = [self._values(own, dtype) for _, own in members], members[0]
             if first.expert is None:
-                found[name] = values[0]
+                yield name, values[0]
                 continue
             experts = 1 + max(theirs.expert or 0 for theirs, _ in members)
             rows = len(values[0]) * (2 if first.rows else 1)
@@ -162,8 +162,7 @@ class Checkpoint:
             for (theirs, _), value in zip(members, values, strict=True):
                 stack[theirs.expert, theirs.rows or slice(None)] = value
             turned = first.transposed or "blocks" in first.parts
-            found[name] = stack.mT.contiguous() if turned else stack
-        return found
+            yield name, stack.mT.contiguous() if turned else stack
 
     def _values(self, entry: Entry, dtype: Any) -> Any:
         try:

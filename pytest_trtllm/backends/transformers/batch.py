@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,13 @@ class Row:
     @property
     def tokens(self) -> tuple[int, ...]:
         return (*self.prompt, *self.request.prefix)
+
+    @property
+    def steps(self) -> int:
+        return self.request.sampling.max_new_tokens
+
+    def after(self, tokens: Sequence[int]) -> Row:
+        return Row(replace(self.request, prefix=(*self.request.prefix, *tokens)), self.prompt)
 
     @property
     def scored(self) -> bool:
@@ -54,24 +61,19 @@ class Batch:
         ids, self.mask = self.first_input()
         return self.forward(ids, keep)
 
-    def prefill_and_continue(self, keep: int) -> Any:
-        """As `prefill`, but the last `keep` - 1 positions read the others from the cache."""
-        ids, mask = self.first_input()
-        logits, cut = [], ids.shape[1] - keep + 1
-        for start, end, kept in ((0, cut, 1), (cut, ids.shape[1], keep - 1))[:keep]:
-            self.mask = mask[:, :end]
-            logits.append(self.forward(ids[:, start:end], kept))
-        return torch.cat(logits, dim=1)
-
     def first_input(self) -> tuple[Any, Any]:
         return self.padded([row.tokens for row in self.rows], left=True)
 
     def step(self, tokens: Sequence[int]) -> Any:
         """Feed one token a row, and give the next logits as [rows, vocabulary]."""
         self.steps += 1
-        ids = torch.tensor(tokens, device=self.model.device)[:, None]
-        self.mask = torch.cat([self.mask, torch.ones_like(ids)], dim=1)
-        return self.forward(ids, 1)[:, 0]
+        return self.extend([(token,) for token in tokens])[:, 0]
+
+    def extend(self, tokens: Sequence[Sequence[int]]) -> Any:
+        """Feed several. A row that gets fewer than others cannot go on afterwards."""
+        ids, mask = self.padded(tokens, left=False)
+        self.mask = torch.cat([self.mask, mask], dim=1)
+        return self.forward(ids, ids.shape[1])
 
     def select(self, indices: Sequence[int]) -> None:
         """Keep, repeat or reorder rows."""
@@ -109,15 +111,12 @@ class Batch:
         return output.logits[:, -keep:].float()
 
     def padded(self, sequences: Sequence[Sequence[int]], left: bool) -> tuple[Any, Any]:
-        width = max(map(len, sequences))
-        ids = torch.zeros(len(sequences), width, dtype=torch.long)
-        mask = torch.zeros_like(ids)
-        for index, (row, tokens) in enumerate(zip(self.rows, sequences, strict=True)):
-            span = slice(width - len(tokens), width) if left else slice(len(tokens))
-            ids[index] = row.request.sampling.pad_id or 0
-            ids[index, span] = torch.tensor(tokens)
-            mask[index, span] = 1
-        return ids.to(self.model.device), mask.to(self.model.device)
+        width, rows = max(map(len, sequences)), []
+        for row, tokens in zip(self.rows, sequences, strict=True):
+            own = [(token, 1) for token in tokens]
+            padding = [(row.request.sampling.pad_id or 0, 0)] * (width - len(own))
+            rows.append(padding + own if left else own + padding)
+        return torch.tensor(rows, device=self.model.device).permute(2, 0, 1).contiguous().unbind()
 
 
 class EncoderDecoderBatch(Batch):

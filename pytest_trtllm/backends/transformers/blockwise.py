@@ -50,10 +50,14 @@ def _eager(attention: Any, module: Any, query: Any, key: Any, *rest: Any, **name
     by_query = [x for x in named.values() if torch.is_tensor(x) and x.ndim > 2]
     if query.shape[2] <= size or mask is None or mask.shape[-2] != query.shape[2] or by_query:
         return attention(module, query, key, value, mask, *more, **named)
-    blocks = zip(query.split(size, 2), mask.split(size, -2), strict=True)
-    return torch.cat(
-        [attention(module, q, key, value, m, *more, **named)[0] for q, m in blocks], 1
-    ), None
+    found = []
+    for rows, own in zip(query.split(size, 2), mask.split(size, -2), strict=True):
+        # A causal mask hides every key after the block's last query.
+        seen = own if own.dtype == torch.bool else own > torch.finfo(own.dtype).min
+        end = int(seen.flatten(0, -2).any(0).cumsum(0).argmax()) + 1
+        given = key[:, :, :end], value[:, :, :end], own[..., :end]
+        found.append(attention(module, rows, *given, *more, **named)[0])
+    return torch.cat(found, 1), None
 
 
 def _feed_forward(forward: Any, x: Any, *rest: Any, **named: Any) -> Any:

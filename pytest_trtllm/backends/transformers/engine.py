@@ -6,7 +6,7 @@ releases, so the loop is ours. Planted faults replace the classes that it uses.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -57,8 +57,10 @@ class Engine:
             outputs.update(zip(group, self.run_batch([rows[i] for i in group]), strict=True))
         return [outputs[index] for index in range(len(rows))]
 
-    def groups(self, rows: Sequence[Row]) -> Iterator[list[int]]:
-        """The indices of each batch, in order of arrival."""
+    def groups(
+        self, rows: Sequence[Row], suits: Callable[[Any], bool] = bool
+    ) -> Iterator[list[int]]:
+        """The indices of each batch, in order of arrival. `suits` may refuse the rows of one."""
         kinds: dict[tuple[int, int], list[int]] = {}
         for index, row in enumerate(rows):
             prefix = len(row.request.prefix) if self.model.config.is_encoder_decoder else 0
@@ -66,7 +68,8 @@ class Engine:
         for indices in kinds.values():
             group: list[int] = []
             for index in indices:
-                if group and not self._fit([rows[i] for i in (*group, index)]):
+                wider = [rows[i] for i in (*group, index)]
+                if group and not (self._fit(wider) and suits(wider)):
                     yield group
                     group = []
                 group.append(index)
@@ -100,11 +103,15 @@ def output(row: Row, states: Sequence[Continuation], **more: Any) -> GenerationO
     return GenerationOutput(prompt_token_ids=row.prompt, beams=[s.beam() for s in states], **more)
 
 
-def decode(batch: Batch, logits: Any, live: Sequence[Continuation]) -> None:
-    """Until every row has ended. `batch` has read the prompts and given `logits`."""
-    advance(logits, live)
-    while going := [index for index, state in enumerate(live) if not state.finish_reason]:
+def decode(batch: Batch, logits: Any, live: Sequence[Continuation], after: Any = None) -> None:
+    """Until all have ended. `batch` has given `logits`. `after` each step, it is told the rows."""
+    while True:
+        advance(logits, live)
+        if after:
+            after(live)
+        if not (going := [index for index, state in enumerate(live) if not state.finish_reason]):
+            return
         if len(going) < len(live):
             batch.select(going)
             live = [live[index] for index in going]
-        advance(batch.step([state.tokens[-1] for state in live]), live)
+        logits = batch.step([state.tokens[-1] for state in live])

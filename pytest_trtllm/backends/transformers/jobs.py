@@ -1,4 +1,4 @@
-"""The oracle's batches: kept for a run that resumes, and sharing each streamed layer."""
+"""The oracle's batches: done once, kept for a run that resumes, and sharing each streamed layer."""
 
 from __future__ import annotations
 
@@ -9,27 +9,23 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 
 
+def key_of(*about: Any) -> str:
+    return hashlib.sha256(repr(about).encode()).hexdigest()
+
+
 @dataclass(frozen=True)
 class Job:
-    """`about` tells its result from any other's; with None it is not kept.
+    """`run` gives a result for each of `keys`. `changes` makes what must hold while it runs."""
 
-    `changes` makes what must hold of the model while it runs.
-    """
-
-    about: Any
+    keys: Sequence[str]
     tokens: int
-    run: Callable[[], Any]
+    run: Callable[[], Sequence[Any]]
     changes: Callable[[], Any] = nullcontext
-
-    @cached_property
-    def key(self) -> str:
-        return hashlib.sha256(repr(self.about).encode()).hexdigest()
 
 
 class Jobs:
@@ -39,49 +35,51 @@ class Jobs:
     """
 
     def __init__(self) -> None:
-        self.journal: MutableMapping[str, Any] | None = None
+        self.results: dict[str, Any] = {}
+        self.journal: MutableMapping[str, Any] = {}
         self.report: Callable[[int, int], None] = lambda done, total: None
         self.shared_tokens = 0
         self._queue: deque[tuple[Job, threading.Semaphore]] = deque()
         self._changes = ExitStack()
 
+    def keep(self, key: str, result: Any) -> None:
+        self.results[key] = self.journal[key] = result
+
     def is_done(self, job: Job) -> bool:
-        return self.journal is not None and job.key in self.journal
+        return bool(job.keys) and all(k in self.results or k in self.journal for k in job.keys)
 
-    def results(self, jobs: Sequence[Job]) -> list[Any]:
-        kept = {} if self.journal is None else self.journal
-        found = {at: kept[job.key] for at, job in enumerate(jobs) if self.is_done(job)}
-        total = sum(job.tokens for job in jobs)
-        for wave in self._waves(jobs, [at for at in range(len(jobs)) if at not in found]):
-            self.report(sum(jobs[at].tokens for at in found), total)
-            found.update(zip(wave, self._together([jobs[at] for at in wave]), strict=True))
-            kept.update({jobs[at].key: found[at] for at in wave if jobs[at].about})
-        return [found[at] for at in range(len(jobs))]
+    def finish(self, jobs: Sequence[Job]) -> None:
+        self.results.update(self.journal)
+        due, total = [job for job in jobs if not self.is_done(job)], _tokens(jobs)
+        done = total - _tokens(due)
+        for wave in self._waves(due):
+            self.report(done, total)
+            self._together(wave)
+            done += _tokens(wave)
 
-    def _waves(self, jobs: Sequence[Job], due: Sequence[int]) -> Iterator[list[int]]:
-        wave: list[int] = []
-        for at in due:
-            if wave and sum(jobs[n].tokens for n in (*wave, at)) > self.shared_tokens:
+    def _waves(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+        wave: list[Job] = []
+        for job in jobs:
+            if wave and _tokens([*wave, job]) > self.shared_tokens:
                 yield wave
                 wave = []
-            wave.append(at)
+            wave.append(job)
         yield from [wave] * bool(wave)
 
-    def _together(self, jobs: Sequence[Job]) -> list[Any]:
+    def _together(self, jobs: Sequence[Job]) -> None:
         self._queue = deque((job, threading.Semaphore(not at)) for at, job in enumerate(jobs))
-        if len(jobs) == 1:
-            return [self._in_turn(self._queue[0])]
         with ThreadPoolExecutor(len(jobs)) as threads:
-            return list(threads.map(self._in_turn, list(self._queue)))
+            list((threads.map if jobs[1:] else map)(self._in_turn, list(self._queue)))
 
     @torch.no_grad()
-    def _in_turn(self, entry: tuple[Job, threading.Semaphore]) -> Any:
+    def _in_turn(self, entry: tuple[Job, threading.Semaphore]) -> None:
         job, turn = entry
         turn.acquire()
         try:
             with self._changes:
                 self._changes.enter_context(job.changes())
-                return job.run()
+                for key, result in zip(job.keys, job.run(), strict=True):
+                    self.keep(key, result)
         finally:
             self._queue.popleft()
             if self._queue:
@@ -96,3 +94,7 @@ class Jobs:
             self._queue[0][1].release()
             turn.acquire()
             self._changes.enter_context(job.changes())
+
+
+def _tokens(jobs: Sequence[Job]) -> int:
+    return sum(job.tokens for job in jobs)

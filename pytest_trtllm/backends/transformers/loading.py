@@ -13,7 +13,7 @@ from ...core.deployment import Deployment
 from ...core.errors import ConfigError, Unavailable, Unsupported
 from ...core.llm import EngineInfo
 from ..quantized.checkpoint import Checkpoint
-from . import anatomy
+from . import anatomy, products
 
 _RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 DTYPE_ARGUMENT = "dtype" if _RELEASE >= (4, 56) else "torch_dtype"
@@ -71,7 +71,9 @@ def model_class(config: Any) -> Any:
     )
 
 
-def load_dequantised(deployment: Deployment, configured: str, dtype: str, **options: Any) -> Any:
+def load_dequantised(
+    deployment: Deployment, configured: str, dtype: str, placed: Any = torch.asarray, **options: Any
+) -> Any:
     """The weights of `weights_dir`, in the model that the folder `configured` describes."""
     folder, trusted = deployment.weights_dir, deployment.spec.trust_remote_code
     config = load_config(configured, trusted)
@@ -83,7 +85,7 @@ def load_dequantised(deployment: Deployment, configured: str, dtype: str, **opti
     export = Checkpoint(folder, deployment.weights.stored)
     original = deployment.original.stored
     layout = export if original.unknown else Checkpoint(deployment.model_dir, original)
-    state = export.state(layout, getattr(torch, dtype))
+    state = {name: placed(one) for name, one in export.state(layout, getattr(torch, dtype))}
     return load_model(folder, dtype, trusted, config=config, state_dict=state, **options)
 
 
@@ -119,7 +121,7 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
     for linear in (module for module in model.modules() if type(module) in anatomy.LINEARS):
         plain = type(linear.weight) is torch.nn.Parameter and "forward" not in vars(linear)
         if plain and linear.weight.is_cpu:
-            linear.forward = functools.partial(_linear_in_float32, linear)
+            linear.forward = functools.partial(products.whole, linear)
     if "distributed_config" in options:
         _mend_stage(model)
     return model
@@ -148,21 +150,3 @@ def _keep_cache_length(index: int, _: Any, args: Any, kwargs: dict[str, Any]) ->
     for cache in (one for one in (*args, *kwargs.values()) if isinstance(one, transformers.Cache)):
         blank = args[0].new_zeros(len(args[0]), 1, args[0].shape[1], 1)
         cache.update(blank, blank, index)
-
-
-def _linear_in_float32(linear: Any, inputs: Any) -> Any:
-    """Half inputs and output with a float32 sum, as on a GPU.
-
-    Most CPUs have no half matrix units, and torch's fallback is several times slower than this.
-    """
-    if not inputs.is_cpu or inputs.element_size() != 2:
-        return type(linear).forward(linear, inputs)
-    weight = anatomy.matrix(linear)
-    outputs, width = weight.shape
-    columns = inputs.reshape(-1, width).float().T
-    # In slices that stay in the CPU's cache between being widened and being used.
-    slices = weight.split(max(1, (1 << 19) // width))
-    sums = torch.cat([part.float() @ columns for part in slices]).T
-    if linear.bias is not None:
-        sums = sums + linear.bias.float()
-    return sums.to(inputs.dtype).contiguous().view(*inputs.shape[:-1], outputs)

@@ -2,42 +2,33 @@
 
 from __future__ import annotations
 
-import math
 import traceback
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from ...core.deployment import Deployment
-from ...core.errors import EngineError, Unsupported
-from ...core.generation import GenerationOutput, Logprobs, Request
+from ...core.errors import Unsupported
+from ...core.generation import GenerationOutput, Request
 from ...core.llm import FEATURES
 from ...core.precision import Precision
-from ...core.sampling import OutputConfig, SamplingConfig
+from ...core.sampling import SamplingConfig
 from ..base import Backend
 from ..quantized import simulation
-from . import anatomy, blockwise, cost, loading, oracle_model, signatures
-from .batch import Row
-from .continuation import Continuation, top_logprobs
-from .engine import Engine, decode
-from .jobs import Job, Jobs
+from . import anatomy, blockwise, cost, loading, oracle_model, reading, signatures
+from .engine import Engine
+from .jobs import Jobs
 from .lora.plain import PlainAdapters
 from .residence import Residence
-from .sampler import Sampler
+from .runs import Runs, Steps
 
-# Far above float32's noise in a logprob, and far below any fault's.
-_SAME = 2e-3
 # Less than this from a skipped layer could hide under a bfloat16 floor.
 _GROSS = 0.03
 # A floor decodes up to this many steps one by one.
 _STEPS = 64
-Paths = Sequence[Sequence[int]]
-Steps = Sequence[Logprobs]
 
 
 class OracleBackend(Backend):
@@ -50,7 +41,6 @@ class OracleBackend(Backend):
         super().__init__(deployment)
         self.device, self.memory = loading.pick_device(deployment), memory
         self.dtype, self.jobs = "float32", Jobs()
-        self._healthy: dict[str, tuple[Any, Mapping[str, list[Steps]]]] = {}
         torch.set_float32_matmul_precision("highest")
         self.info = loading.info(
             deployment,
@@ -78,10 +68,11 @@ class OracleBackend(Backend):
         sampling = SamplingConfig(max_new_tokens=16, ignore_eos=True)
         asked = [Request(tuple(range(start, start + 8)), sampling) for start in (40, 70, 100, 130)]
         pairs = zip(asked, engine.run(asked), strict=True)
-        rows = [signatures.along(engine.row(request), out.token_ids) for request, out in pairs]
-        layers, whole = anatomy.decoder_layers(engine.model), engine.batch(rows).prefill(16)
+        rows = [reading.forcing(engine.row(request), out.token_ids) for request, out in pairs]
+        layers, whole = anatomy.decoder_layers(engine.model), reading.at_once(engine, rows)
         with layers[len(layers) // 2].register_forward_hook(_skipped):
-            moved = engine.batch(rows).prefill(16).softmax(-1) - whole.softmax(-1)
+            skipping = reading.at_once(engine, rows)
+        moved = torch.cat(skipping).softmax(-1) - torch.cat(whole).softmax(-1)
         drift = float(moved.abs().sum(-1).mean() / 2)
         if drift < _GROSS:
             raise Unsupported(
@@ -89,25 +80,33 @@ class OracleBackend(Backend):
                 "is skipped, so a pass would mean nothing; test it with its real weights"
             )
 
+    @property
+    def _room(self) -> int:
+        """The tokens whose KV cache and hidden states take a third of the memory for such."""
+        shape = self.deployment.shape
+        width = 2 * shape.layers * shape.kv_heads * shape.head_dim + 4 * shape.hidden_size
+        return int(self._loaded[0].reserve / 3 / (4 * width))
+
     @contextmanager
-    def _in(self, dtype: str, requests: Sequence[Request] = ()) -> Iterator[Engine]:
-        (held, engine), shape = self._loaded, self.deployment.shape
+    def _in(self, dtype: str, requests: Sequence[Request] = ()) -> Iterator[Runs]:
+        held, engine = self._loaded
         if held.dtype != getattr(torch, dtype):
             held.use(dtype)
         # An adapter is the model's for a whole pass.
         shares = held.streamed and not any(request.adapter for request in requests)
-        width = 2 * shape.layers * shape.kv_heads * shape.head_dim + 4 * shape.hidden_size
-        self.jobs.shared_tokens = int(held.reserve / 3 / (4 * width)) if shares else 0
+        self.jobs.shared_tokens = self._room if shares else 0
         with blockwise.in_blocks(engine.model) as changes:
             if dtype != "float32":
                 changes.enter_context(simulation.simulate(engine.model, self.deployment))
-            yield engine
+            yield Runs(engine, self.jobs, dtype)
 
     def runs_in(self, dtype: str) -> bool:
         """transformers cannot run every family in every half type, even alone."""
         try:
-            with self._in(dtype) as engine:
-                engine.run([Request((0, 1), SamplingConfig(max_new_tokens=2, ignore_eos=True))])
+            with self._in(dtype) as runs:
+                runs.engine.run(
+                    [Request((0, 1), SamplingConfig(max_new_tokens=2, ignore_eos=True))]
+                )
         except RuntimeError as error:
             if dtype == "float32" or "out of memory" in str(error):
                 raise
@@ -120,134 +119,54 @@ class OracleBackend(Backend):
         return self.generate(requests)
 
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
-        with self._in(self.dtype, requests) as engine:
-            rows = [engine.row(request) for request in requests]
-            steps = [range(request.sampling.max_new_tokens) for request in requests]
-            groups = engine.groups(rows)
-            outputs = self._each(self.dtype, groups, rows, steps, lambda r, _: engine.run_batch(r))
-            return self._reread(engine, rows, outputs) if self.dtype == "float32" else outputs
-
-    def _reread(
-        self, engine: Engine, rows: Sequence[Row], outputs: list[GenerationOutput]
-    ) -> list[GenerationOutput]:
-        """The batch only finds the path. Its logprobs come from a pass with no padding or cache."""
-        scored = [at for at, out in enumerate(outputs) if out.logprobs and len(out.beams) == 1]
-        paths = [outputs[at].token_ids for at in scored]
-        reads = self._read("truth", engine, [rows[at] for at in scored], paths)
-        for index, steps in zip(scored, reads, strict=True):
-            out = outputs[index]
-            pairs = zip(out.token_ids, steps, out.logprobs, strict=True)
-            chosen = [(step[token], batched[token]) for token, step, batched in pairs]
-            if not all(math.isfinite(read) for read, _ in chosen):
-                raise EngineError(
-                    f"the model in {self.deployment.weights_dir} gives NaN or infinity even in "
-                    "float32, so it cannot be a reference; check its weights"
-                )
-            if any(abs(read - batched) > _SAME for read, batched in chosen):
-                [outputs[index]] = engine.run([rows[index].request])
-            else:
-                outputs[index] = replace(out, beams=[replace(out.beams[0], logprobs=steps)])
-        return outputs
+        with self._in(self.dtype, requests) as runs:
+            rows = list(map(runs.engine.row, requests))
+            return runs.truth(rows) if self.dtype == "float32" else runs.decoded(rows)
 
     def probe(
         self, requests: Sequence[Request], tokens: signatures.Tokens, names: Sequence[str]
     ) -> Mapping[str, tuple[float, list[Any]]]:
-        quick = self.device == "cuda" and self._loaded[0].is_half
-        with self._in("float32", requests) as engine, ExitStack() as changes:
-            if quick:
-                changes.enter_context(oracle_model.on_tensor_cores(engine.model))
-            is_moe = self.deployment.shape.is_moe
-            return signatures.movements(engine, self.jobs, requests, tokens, names, is_moe)
+        with self._in("float32", requests) as runs, ExitStack() as changes:
+            if self.device == "cuda" and self._loaded[0].is_half:
+                changes.enter_context(oracle_model.on_tensor_cores(runs.engine.model))
+            # Streamed probes all run at once, so none can wait for another's prefill.
+            room = 0 if self._loaded[0].streamed else self._room
+            probing = signatures.Probing(runs, requests, tokens, self.deployment.shape.is_moe, room)
+            return probing.movements(names)
 
     def slopes(
         self, requests: Sequence[Request], tokens: signatures.Tokens, weights: Sequence[Any]
     ) -> Sequence[Mapping[str, list[float]]]:
-        with self._in("float32") as engine:
-            return signatures.slopes(engine, requests, tokens, weights)
+        with self._in("float32") as runs:
+            return signatures.Probing(runs, requests, tokens).slopes(weights)
 
     def cost(self, passages: Sequence[str], tokens: int) -> Any:
         texts = [torch.tensor(self.encode(passage)[:tokens]) for passage in passages]
         return cost.measure(self.deployment, self.device, self.memory, texts)
 
     def force_decode(
-        self, requests: Sequence[Request], paths: Paths, dtype: str
+        self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
     ) -> Mapping[str, list[Steps]]:
-        """A task's floors and its signatures ask for the same runs."""
-        asked = list(requests), list(map(tuple, paths))
-        if self._healthy.get(dtype, (None,))[0] != asked:
-            self._healthy[dtype] = asked, self._healthy_runs(*asked, dtype)
-        return self._healthy[dtype][1]
-
-    def _healthy_runs(
-        self, requests: Sequence[Request], paths: Paths, dtype: str
-    ) -> Mapping[str, list[Steps]]:
-        with self._in(dtype, requests) as engine:
-            rows = [engine.row(request) for request in requests]
-            runs = {"batched decode": self._batched(dtype, engine, rows, paths)}
-            with oracle_model.eager_attention(engine.model):
-                runs["eager attention"] = self._read(f"eager {dtype}", engine, rows, paths)
-            with oracle_model.split_sums(engine.model) as hooks:
+        with self._in(dtype, requests) as runs:
+            model = runs.engine.model
+            rows = list(map(reading.forcing, map(runs.engine.row, requests), paths))
+            stepwise = anatomy.is_recurrent(model)
+            if dtype == "float32" and not stepwise:
+                # Each is far below any drift that counts, so one run has them all.
+                with oracle_model.eager_attention(model), oracle_model.split_sums(model):
+                    return {"all at once": runs.read("all at once", rows, from_cache=True)}
+            # Two passes stand for the steps where those are dear.
+            if stepwise or not (self._loaded[0].streamed or max(map(len, paths)) > _STEPS):
+                found = {"batched decode": [out.logprobs for out in runs.decoded(rows)]}
+            else:
+                found = {"batched decode": runs.read("two passes", rows, from_cache=True)}
+            with oracle_model.eager_attention(model):
+                found["eager attention"] = runs.read("eager attention", rows)
+            with oracle_model.split_sums(model) as hooks:
                 if self.deployment.cache:
-                    hooks.enter_context(simulation.round_queries(engine.model))
-                runs["split sums"] = self._read(f"split {dtype}", engine, rows, paths)
-        return runs
-
-    def _batched(
-        self, dtype: str, engine: Engine, rows: Sequence[Row], paths: Paths
-    ) -> list[Steps]:
-        """Padded, and from a KV cache. Two passes stand for the steps where those are dear."""
-        dear = dtype == "float32" or self._loaded[0].streamed or max(map(len, paths)) > _STEPS
-        if dear and not anatomy.is_recurrent(engine.model):
-            whole = [signatures.along(*pair) for pair in zip(rows, paths, strict=True)]
-            groups, run = signatures.batches(engine, whole, paths), partial(_forced, engine, True)
-            return self._each(f"two passes {dtype}", groups, rows, paths, run)
-        top = OutputConfig(logprobs=max(row.request.output.logprobs or 0 for row in rows))
-        decoded = partial(_decode, engine, top)
-        return self._each(f"decode {dtype}", engine.groups(rows), rows, paths, decoded)
-
-    def _read(self, kind: str, engine: Engine, rows: Sequence[Row], paths: Paths) -> list[Steps]:
-        """The logprobs along each path, from one pass. Rows of one shape share it, unpadded."""
-        alike, groups = defaultdict(list), []
-        for index, (row, path) in enumerate(zip(rows, paths, strict=True)):
-            alike[len(row.prompt), len(row.tokens), len(path), row.request.adapter].append(index)
-        for (_, length, steps, _), indices in alike.items():
-            size = max(1, signatures.READ_TOKENS // (length + steps - 1))
-            groups += [indices[start : start + size] for start in range(0, len(indices), size)]
-        return self._each(kind, groups, rows, paths, partial(_forced, engine, False))
-
-    def _each(
-        self, kind: str, groups: Iterable[list[int]], rows: Sequence[Row], paths: Paths, run: Any
-    ) -> list[Any]:
-        """By row, what `run` gives for the rows and paths of its group."""
-        groups, jobs = list(groups), []
-        for group in groups:
-            given = [rows[at] for at in group], [paths[at] for at in group]
-            longest = max(len(row.tokens) + len(path) for row, path in zip(*given, strict=True))
-            jobs.append(Job((kind, given), len(group) * longest, partial(run, *given)))
-        pairs = zip(groups, self.jobs.results(jobs), strict=True)
-        found = {at: one for pair in pairs for at, one in zip(*pair, strict=True)}
-        return [found[at] for at in range(len(rows))]
+                    hooks.enter_context(simulation.round_queries(model))
+                return found | {"split sums": runs.read("split sums", rows)}
 
 
 def _skipped(_: Any, args: Any, output: Any) -> Any:
     return (args[0], *output[1:]) if isinstance(output, tuple) else args[0]
-
-
-def _forced(engine: Engine, in_two_passes: bool, rows: Sequence[Row], paths: Paths) -> list[Steps]:
-    batch = engine.batch([signatures.along(*pair) for pair in zip(rows, paths, strict=True)])
-    read = batch.prefill_and_continue if in_two_passes else batch.prefill
-    return [
-        top_logprobs(logits[-len(path) :].log_softmax(-1), path, row.request.output.logprobs or 0)
-        for row, path, logits in zip(rows, paths, read(max(map(len, paths))), strict=True)
-    ]
-
-
-def _decode(engine: Engine, top: OutputConfig, rows: Sequence[Row], paths: Paths) -> list[Steps]:
-    """The logprobs along each path, from batched decoding with a KV cache."""
-    states = []
-    for path in paths:
-        request = Request(path, SamplingConfig(max_new_tokens=len(path)), top, forced=path)
-        states.append(Continuation(request, Sampler(request.sampling, (), ()), str))
-    batch = engine.batch(rows)
-    decode(batch, batch.prefill()[:, 0], states)
-    return [state.logprobs for state in states]

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,20 +19,23 @@ from safetensors import safe_open
 
 from ...core.deployment import Deployment
 from ...core.errors import Unsupported
-from . import anatomy, loading
-from .residence import Residence
+from . import anatomy, loading, products
+from .residence import Residence, host_memory
+from .spilling import Spill
 
 
 def load(deployment: Deployment, device: str, memory: float | None = None) -> Residence:
     """An export takes its original's config, so that an engine that follows a wrong one drifts."""
     folder, trusted = deployment.weights_dir, deployment.spec.trust_remote_code
+    spill = Spill(host_memory(device, memory) / 2, deployment.scratch_dir or None)
     if deployment.weights.stored.recipes:
-        model = loading.load_dequantised(deployment, deployment.model_dir, "float32")
+        model = loading.load_dequantised(deployment, deployment.model_dir, "float32", spill)
     else:
         options = _dequantising(folder, trusted)
         held = "float32" if options else _stored_dtype(folder)
         config = loading.load_config(deployment.model_dir, trusted)
-        model = loading.load_model(folder, held, trusted, config=config, **options)
+        with spill.of_experts():
+            model = loading.load_model(folder, held, trusted, config=config, **options)
         if getattr(model, "is_quantized", False) and not options:
             try:
                 model = model.dequantize()
@@ -90,52 +93,35 @@ def _no_oracle(folder: str, reason: str) -> Unsupported:
     )
 
 
-@contextmanager
-def eager_attention(model: Any) -> Iterator[None]:
-    before = [(config, config._attn_implementation) for config in anatomy.configs(model)]
-    for config, _ in before:
+def eager_attention(model: Any) -> ExitStack:
+    changes = ExitStack()
+    for config in anatomy.configs(model):
+        changes.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+    for config in anatomy.configs(model):
         config._attn_implementation = "eager"
-    try:
-        yield
-    finally:
-        for config, name in before:
-            config._attn_implementation = name
+    return changes
 
 
 def on_tensor_cores(model: Any) -> ExitStack:
-    """For probes: each product as two in TF32, which hold 21 bits of float32's 24 between them.
-
-    That is several times as fast, and far finer than a signature's byte.
-    """
-    patches = ExitStack()
-    for linear in (one for layer in anatomy.layers(model) for one in anatomy.linears(layer)):
-        if type(linear) is torch.nn.Linear:
-            patches.enter_context(patch.object(linear, "forward", partial(_in_two_terms, linear)))
-    return patches
-
-
-def _in_two_terms(linear: Any, x: Any) -> Any:
-    high = (x.view(torch.int32) & -0x2000).view(torch.float32)
-    torch.set_float32_matmul_precision("high")
-    try:
-        found = torch.nn.functional.linear(high, linear.weight, linear.bias)
-        found.view(-1, found.shape[-1]).addmm_((x - high).flatten(0, -2), linear.weight.T)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    return found
+    """For probes. It is several times as fast, and far finer than a signature's byte."""
+    linears = (one for layer in anatomy.layers(model) for one in anatomy.linears(layer))
+    return _computing(
+        [one for one in linears if type(one) in anatomy.LINEARS], products.in_two_terms
+    )
 
 
 def split_sums(model: Any) -> ExitStack:
     """Sum each layer's output projections in two rounded halves, as tensor parallelism does."""
-    hooks = ExitStack()
-    for layer in anatomy.layers(model):
-        for part in {*anatomy.attention_outputs(layer)[:1], *anatomy.linears(layer)[-1:]}:
-            if hasattr(part, "weight"):
-                hooks.enter_context(part.register_forward_hook(_in_two_halves))
-    return hooks
+    ends = {
+        part
+        for layer in anatomy.layers(model)
+        for part in (*anatomy.attention_outputs(layer)[:1], *anatomy.linears(layer)[-1:])
+    }
+    return _computing([part for part in ends if hasattr(part, "weight")], products.in_two_halves)
 
 
-def _in_two_halves(linear: Any, args: tuple[Any, ...], output: Any) -> Any:
-    halves = zip(args[0].chunk(2, -1), anatomy.matrix(linear).chunk(2, -1), strict=True)
-    sums = [(x.float() @ weight.float().T).to(output.dtype) for x, weight in halves]
-    return sum(sums[1:] if linear.bias is None else [*sums[1:], linear.bias], sums[0])
+def _computing(linears: Sequence[Any], way: Any) -> ExitStack:
+    patches = ExitStack()
+    for linear in linears:
+        patches.enter_context(patch.object(linear, "forward", partial(way, linear)))
+    return patches

@@ -18,12 +18,12 @@ from .engine import Engine
 class Changes(ExitStack):
     """They last until the exit. Each gives the model's own number, or None if it has no such part.
 
-    `steps` is the length of each row's path, which is the end of the row.
+    `starts` is the position at which each row begins to decode.
     """
 
-    def __init__(self, engine: Engine, steps: Sequence[int]) -> None:
+    def __init__(self, engine: Engine, starts: Sequence[int]) -> None:
         super().__init__()
-        self.engine, self.model, self.steps = engine, engine.model, steps
+        self.engine, self.model, self.starts = engine, engine.model, starts
 
     def make(self, name: str) -> float | None:
         """A probe by its name, or a change of gain by its label."""
@@ -117,8 +117,8 @@ class Changes(ExitStack):
     def position(self, _: float) -> float | None:
         def move(_: Any, args: Any, given: dict[str, Any]) -> None:
             if (positions := given.get("position_ids")) is not None:
-                decoded = positions.new_tensor(self.steps)[:, None] - 1
-                given["position_ids"] = positions + (positions > positions[:, -1:] - decoded)
+                decoded = positions >= positions.new_tensor(self.starts)[:, None]
+                given["position_ids"] = positions + decoded
 
         self.enter_context(self.model.register_forward_pre_hook(move, with_kwargs=True))
         return 1.0
@@ -146,12 +146,15 @@ class Changes(ExitStack):
         return self._caching(by_token_and_head)
 
     def _caching(self, stored: Callable[[Any], Any]) -> float:
-        """A prefill attends to its own exact values, and what follows it to the stored ones."""
+        """A prefill attends to its own exact values, and what follows it to the stored ones.
+
+        They are rounded again as they are read, for the prefill may be older than the change.
+        """
         update = transformers.DynamicCache.update
 
         def lossy(cache: Any, keys: Any, values: Any, *rest: Any, **named: Any) -> Any:
             held = update(cache, stored(keys), stored(values), *rest, **named)
-            return (keys, values) if held[0].shape == keys.shape else held
+            return (keys, values) if held[0].shape == keys.shape else tuple(map(stored, held))
 
         self._set(transformers.DynamicCache, "update", lossy)
         return 1.0

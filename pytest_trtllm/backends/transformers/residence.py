@@ -6,7 +6,6 @@ Each layer is brought over and converted as it runs.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -59,11 +58,18 @@ def _slots(model: Any, constants: Mapping[str, Any]) -> Iterable[_Slot]:
     return found.values()
 
 
-def _capped(gpu: int, limit: float) -> float:
+def host_memory(device: str, limit: float | None) -> float:
+    """In bytes. The `limit` is the device's, in GiB."""
+    free = psutil.virtual_memory().available
+    return min(free, limit * 2**30) if limit and device == "cpu" else free
+
+
+def _capped(gpu: int, limit: float | None) -> float:
     free, total = torch.cuda.mem_get_info(gpu)
-    if limit < free:
-        torch.cuda.set_per_process_memory_fraction(limit / total, gpu)
-    return min(free, limit)
+    if limit and limit * 2**30 < free:
+        free = limit * 2**30
+        torch.cuda.set_per_process_memory_fraction(free / total, gpu)
+    return free
 
 
 def _converted(stored: Any, device: str, dtype: Any) -> Any:
@@ -103,19 +109,18 @@ class Residence:
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self.streamed, self.reserve, spare = self._house((limit or math.inf) * 2**30)
+        self.streamed, self.reserve, spare = self._house(limit)
         # Where there is room the layers stay converted, as that can take longer than a step.
         size = sum(slot.stored.numel() for key in [*self._groups][1:] for slot in self._groups[key])
         self._roomy = not self.streamed and 4 * size < spare
         for layer in self._groups.keys() - {None}:
             layer.forward = partial(self._run, layer, layer.forward)
 
-    def _house(self, limit: float) -> tuple[set[Any], float, float]:
+    def _house(self, limit: float | None) -> tuple[set[Any], float, float]:
         """Moves what fits onto the GPUs. Gives the layers left, the reserve and the bytes spare."""
         sizes = {key: sum(s.stored.nbytes for s in slots) for key, slots in self._groups.items()}
-        host, layers = psutil.virtual_memory().available, [*sizes][1:]
+        host, layers = host_memory(self.device, limit), [*sizes][1:]
         if self.device == "cpu":
-            host = min(host, limit)
             fits = sum(sizes.values()) < (1 - _RESERVE) * host
             return set() if fits else set(layers), _RESERVE * host, host / 8
         first, *others = (_capped(gpu, limit) for gpu in range(torch.cuda.device_count()))

@@ -5,91 +5,139 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
 from ...core.generation import Request
 from ...core.probes import NEAR_TIES
-from . import anatomy
+from . import anatomy, reading
 from .batch import Row
-from .engine import Engine
 from .gains import Gains
-from .jobs import Job, Jobs
+from .jobs import Job, key_of
 from .probes import Changes
 from .routing import Routing
+from .runs import Runs
 
-# Bounds the logits of one pass: 1 GiB with the largest vocabularies.
-READ_TOKENS = 1024
-# For these the paths are read apart from their prompts.
 _OF_THE_CACHE = ("fp8-kv", "int8-kv")
+# These leave a prefill as it is.
+_OF_THE_DECODE = (*_OF_THE_CACHE, "position")
 # By request and step, the oracle's likeliest tokens, of which it chose the first.
 Tokens = Sequence[Sequence[Sequence[int]]]
 
 
-def along(row: Row, path: Sequence[int]) -> Row:
-    """The row whose last positions predict the path."""
-    return Row(replace(row.request, prefix=(*row.request.prefix, *path[:-1])), row.prompt)
+class Probing:
+    """A batch of up to `room` tokens keeps its prefill for the probes that leave it as it is."""
 
+    def __init__(
+        self,
+        runs: Runs,
+        requests: Sequence[Request],
+        tokens: Tokens,
+        is_moe: bool = False,
+        room: int = 0,
+    ) -> None:
+        self.engine, self.jobs, self.is_moe, self.room = runs.engine, runs.jobs, is_moe, room
+        paths = ([top[0] for top in steps] for steps in tokens)
+        self.rows = list(map(reading.forcing, map(self.engine.row, requests), paths))
+        self.tokens, self.places = tokens, {id(row): at for at, row in enumerate(self.rows)}
+        self.recurrent = anatomy.is_recurrent(self.engine.model)
+        self.kept_prefill = lru_cache(1)(lambda passes: reading.Prefill(runs.engine, passes.rows))
 
-def _gaps(logits: Any, tokens: Sequence[Sequence[int]]) -> Any:
-    """By step: the first token's log-odds, then how far each other token lies from it."""
-    ids = torch.tensor(tokens, device=logits.device)
-    own = logits[-len(ids) :].gather(1, ids)
-    rest = logits[-len(ids) :].scatter(1, ids[:, :1], -torch.inf).logsumexp(1, keepdim=True)
-    return torch.cat([own[:, :1] - rest, own[:, 1:] - own[:, :1]], dim=1)
+    def gaps(self, row: Row, logits: Any) -> Any:
+        """By step: the first token's log-odds, then how far each other token lies from it."""
+        ids = torch.tensor(self.tokens[self.places[id(row)]], device=logits.device)
+        own = logits.gather(1, ids)
+        rest = logits.scatter(1, ids[:, :1], -torch.inf).logsumexp(1, keepdim=True)
+        return torch.cat([own[:, :1] - rest, own[:, 1:] - own[:, :1]], dim=1)
 
+    def key(self, name: str, row: Row) -> str:
+        return key_of(name, row, self.tokens[self.places[id(row)]])
 
-def _rows(engine: Engine, requests: Sequence[Request], tokens: Tokens) -> list[Row]:
-    pairs = zip(requests, tokens, strict=True)
-    return [along(engine.row(request), [top[0] for top in steps]) for request, steps in pairs]
+    def movements(self, names: Sequence[str]) -> Mapping[str, tuple[float, list[Any]]]:
+        """By probe, the model's own number and each request's change in `gaps`.
 
+        A name may be a dtype, whose near-ties are tipped. Probes that move nothing are left out.
+        """
+        numbers, work = dict[str, float](), []
+        self.engine.adapters.use([row.request.adapter for row in self.rows])
+        for name in (name for name in names if not (self.recurrent and name in _OF_THE_CACHE)):
+            with _fitting(), _changed(self.engine, (), name) as own:
+                numbers |= {} if own is None else {name: own}
+        for rows in reading.batches(self.engine, self.rows, 2):
+            passes = _Passes(self, rows)
+            probes = list(map(passes.probe, numbers))
+            work += probes if all(map(self.jobs.is_done, probes)) else [passes.plain(), *probes]
+        self.jobs.finish(work)
+        self.kept_prefill.cache_clear()
+        found: dict[str, tuple[float, list[Any]]] = {}
+        for name, own in numbers.items():
+            changes = [self.jobs.results[self.key(name, row)] for row in self.rows]
+            if None not in changes:
+                moves = [c if name in NEAR_TIES or any(map(any, c)) else None for c in changes]
+                found |= {name: (own, moves)} if any(moves) else {}
+        return found
 
-def batches(engine: Engine, rows: Sequence[Row], tokens: Sequence[Any]) -> Iterator[list[int]]:
-    order = sorted(range(len(rows)), key=lambda index: len(rows[index].tokens))
-    size = max(1, READ_TOKENS // max(map(len, tokens)))
-    for group in engine.groups([rows[index] for index in order]):
-        for start in range(0, len(group), size):
-            yield [order[at] for at in group[start : start + size]]
+    def slopes(self, weights: Sequence[Any]) -> list[dict[str, list[float]]]:
+        """For each set of `weights` on the `gaps`: by head and matrix, each request's slope."""
+        found = [dict[str, list[float]]() for _ in weights]
+        for rows in reading.batches(self.engine, self.rows, 2):
+            group = [self.places[id(row)] for row in rows]
+            with Gains(self.engine.model, len(rows)) as gains:
+                gaps = list(map(self.gaps, rows, reading.at_once(self.engine, rows, False)))
+                for by_label, given in zip(found, weights, strict=True):
+                    pairs = zip(group, gaps, strict=True)
+                    total = sum((own * own.new_tensor(given[at])).sum() for at, own in pairs)
+                    for label, each in gains.slopes(total).items():
+                        for at, slope in zip(group, each, strict=True):
+                            by_label.setdefault(label, [0.0] * len(self.rows))[at] = slope
+        return found
 
 
 class _Passes:
     """Of one batch, as it is and with each change."""
 
-    def __init__(self, engine: Engine, rows: Sequence[Row], tokens: Tokens, is_moe: bool) -> None:
-        self.engine, self.rows, self.tokens, self.is_moe = engine, rows, tokens, is_moe
-        self.size = len(rows) * max(len(row.tokens) for row in rows)
-        self._routes, self._plain = {False: Routing(), True: Routing()}, dict[bool, list[Any]]()
+    def __init__(self, probing: Probing, rows: Sequence[Row]) -> None:
+        self.probing, self.rows, self.size = probing, rows, reading.size_of(rows)
+        self._routes, self._plain = (Routing(), Routing()), list[Any]()
 
-    def _read(self, routing: Routing, in_two_passes: bool) -> list[Any]:
-        batch, steps = self.engine.batch(self.rows), max(map(len, self.tokens))
-        with routing if self.is_moe else nullcontext():
-            logits = batch.prefill_and_continue(steps) if in_two_passes else batch.prefill(steps)
-        return [_gaps(*pair) for pair in zip(logits, self.tokens, strict=True)]
-
-    def plain(self, two: bool) -> Job:
+    def plain(self) -> Job:
         """It comes before the probes, so it is a step ahead of them where they share layers."""
-        read = partial(self._read, self._routes[two], two)
-        return Job(None, self.size, lambda: self._plain.update({two: read()}))
+        return Job((), self.size, self._unmoved)
+
+    def _unmoved(self) -> Sequence[Any]:
+        self._plain = self._read("")
+        return ()
 
     def probe(self, name: str) -> Job:
-        changes = partial(_changed, self.engine, list(map(len, self.tokens)), name)
-        return Job((name, self.rows), self.size, partial(self._moved, name), changes)
+        keys = [self.probing.key(name, row) for row in self.rows]
+        changes = partial(_changed, self.probing.engine, self.rows, name)
+        return Job(keys, self.size, partial(self._moved, name), changes)
 
-    def _moved(self, name: str) -> list[Any] | None:
-        two = name in _OF_THE_CACHE
-        # A probe keeps the oracle's experts, or it would tip the ties that rounding tips.
-        kept = () if name in NEAR_TIES or name == "router-bias" else self._routes[two].made
+    def _moved(self, name: str) -> list[Any]:
         with _fitting():
-            pairs = zip(
-                self._read(Routing(kept, NEAR_TIES.get(name, 0)), two),
-                self._plain[two],
-                strict=True,
-            )
+            pairs = zip(self._read(name), self._plain, strict=True)
             return [(new - old).nan_to_num(0, 0, 0).tolist() for new, old in pairs]
-        return None
+        return [None] * len(self.rows)
+
+    def _read(self, name: str) -> list[Any]:
+        probing, engine = self.probing, self.probing.engine
+        first, second = (self._routing(name, routes) for routes in self._routes)
+        shared = name in ("", *_OF_THE_DECODE) and self.size <= probing.room
+        with first:
+            if probing.recurrent:
+                return list(map(probing.gaps, self.rows, reading.at_once(engine, self.rows)))
+            prefill = probing.kept_prefill(self) if shared else reading.Prefill(engine, self.rows)
+        with second:
+            return list(map(probing.gaps, self.rows, prefill.go_on(shared)))
+
+    def _routing(self, name: str, plain: Routing) -> Any:
+        """A probe keeps the oracle's experts, or it would tip the ties that rounding tips."""
+        if not self.probing.is_moe:
+            return nullcontext()
+        kept = () if name in NEAR_TIES or name == "router-bias" else plain.made
+        return Routing(kept, NEAR_TIES.get(name, 0)) if name else plain
 
 
 @contextmanager
@@ -102,63 +150,6 @@ def _fitting() -> Iterator[None]:
 
 
 @contextmanager
-def _changed(engine: Engine, steps: Sequence[int], name: str) -> Iterator[float | None]:
-    with Changes(engine, steps) as changes:
+def _changed(engine: Any, rows: Sequence[Row], name: str) -> Iterator[float | None]:
+    with Changes(engine, [len(row.tokens) for row in rows]) as changes:
         yield 1.0 if name in NEAR_TIES else changes.make(name)
-
-
-def movements(
-    engine: Engine,
-    jobs: Jobs,
-    requests: Sequence[Request],
-    tokens: Tokens,
-    names: Sequence[str],
-    is_moe: bool,
-) -> Mapping[str, tuple[float, list[Any]]]:
-    """By probe, the model's own number and each request's change in `_gaps`.
-
-    A name may also be a dtype, whose near-ties are tipped. Probes that move nothing are left out.
-    """
-    rows, numbers = _rows(engine, requests, tokens), {}
-    engine.adapters.use([request.adapter for request in requests])
-    for name in names:
-        with _fitting(), _changed(engine, (), name) as own:
-            if own is not None and not (
-                name in _OF_THE_CACHE and anatomy.is_recurrent(engine.model)
-            ):
-                numbers[name] = own
-    work: list[tuple[Job, str, list[int]]] = []
-    for group in batches(engine, rows, tokens):
-        passes = _Passes(engine, [rows[i] for i in group], [tokens[i] for i in group], is_moe)
-        probes = {name: passes.probe(name) for name in numbers}
-        due = {name in _OF_THE_CACHE for name, job in probes.items() if not jobs.is_done(job)}
-        work += [(passes.plain(two), "", []) for two in due]
-        work += [(job, name, group) for name, job in probes.items()]
-    found, unfit = dict[str, tuple[float, list[Any]]](), set()
-    for (_, name, group), changes in zip(work, jobs.results([w[0] for w in work]), strict=True):
-        unfit |= {name} if changes is None else set()
-        for index, change in zip(group, changes or (), strict=False):
-            if any(map(any, change)) or name in NEAR_TIES:
-                found.setdefault(name, (numbers[name], [None] * len(rows)))[1][index] = change
-    return {name: moves for name, moves in found.items() if name not in unfit}
-
-
-def slopes(
-    engine: Engine, requests: Sequence[Request], tokens: Tokens, weights: Sequence[Any]
-) -> list[dict[str, list[float]]]:
-    """For each set of `weights` on the `_gaps`: by head and matrix, each request's slope."""
-    rows, found = _rows(engine, requests, tokens), [dict[str, list[float]]() for _ in weights]
-    for group in batches(engine, rows, tokens):
-        batch = engine.batch([rows[index] for index in group])
-        batch.use_cache = False
-        with Gains(engine.model, len(group)) as gains:
-            logits = batch.prefill(max(len(tokens[index]) for index in group))
-            gaps = [_gaps(own, tokens[index]) for index, own in zip(group, logits, strict=True)]
-            for by_label, given in zip(found, weights, strict=True):
-                total = sum(
-                    (g * g.new_tensor(given[i])).sum() for i, g in zip(group, gaps, strict=True)
-                )
-                for label, each in gains.slopes(total).items():
-                    for index, slope in zip(group, each, strict=True):
-                        by_label.setdefault(label, [0.0] * len(rows))[index] = slope
-    return found

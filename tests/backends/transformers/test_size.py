@@ -1,11 +1,15 @@
 """An oracle that streams its layers, works in blocks or resumes gives what a plain one does."""
 
+from pathlib import Path
+
 import pytest
 
-from pytest_trtllm import Drift
-from pytest_trtllm.backends.transformers import blockwise, oracle_model, residence
+from pytest_trtllm import Drift, OutputConfig, Request, SamplingConfig
+from pytest_trtllm.backends.transformers import blockwise, oracle_model, residence, runs
+from pytest_trtllm.backends.transformers.batch import Batch
 from pytest_trtllm.backends.transformers.oracle import OracleBackend
 from pytest_trtllm.core.frozen import thaw
+from pytest_trtllm.runner.recording import Need, find_paths
 from pytest_trtllm.store.references import Reference
 from pytest_trtllm.tasks import floors, signatures
 from pytest_trtllm.tasks.oracle_paths import expected_of
@@ -103,3 +107,75 @@ def test_a_recording_resumes_at_the_batch_where_it_ended(deployment, tmp_path):
     assert (resumed.rows, resumed.signatures) == (whole.rows, whole.signatures)
     # It starts among the probes, of which some are done.
     assert (later[0][0] > 0, later[0][1]) == (True, reports[-1][1])
+
+
+def greedy(steps, prompts=PROMPTS):
+    sampling = SamplingConfig(max_new_tokens=steps, ignore_eos=True)
+    return [Request(prompt, sampling, OutputConfig(logprobs=2)) for prompt in prompts]
+
+
+def assert_same(outputs, expected):
+    for one, other in zip(outputs, expected, strict=True):
+        assert (one.token_ids, one.text) == (other.token_ids, other.text)
+        assert [*one.logprobs] == [pytest.approx(dict(step), abs=2e-3) for step in other.logprobs]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_decode_resumes_within_its_batch(deployment, tmp_path, monkeypatch, dtype):
+    requests, step = greedy(8, ["abc", "abcd"]), Batch.step
+    whole = oracle_of(deployment).generate(requests, dtype)
+    monkeypatch.setattr(runs, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(
+        Batch, "step", lambda b, t: step(b, t) if b.steps < 5 else pytest.fail("killed")
+    )
+    (oracle := oracle_of(deployment)).jobs.journal = Journal(tmp_path)
+    with pytest.raises(pytest.fail.Exception):
+        oracle.generate(requests, dtype)
+    steps = counted(monkeypatch, Batch, "step")
+    (oracle := oracle_of(deployment)).jobs.journal = Journal(tmp_path)
+    resumed = oracle.generate(requests, dtype)
+    assert ([len(out.logprobs) for out in resumed], len(steps)) == ([8, 8], 1)
+    assert [out.token_ids[:6] for out in resumed] == [out.token_ids[:6] for out in whole]
+    if dtype == "float32":
+        assert_same(resumed, whole)
+
+
+def test_a_path_that_circles_is_proposed_and_checked_in_one_pass(pythia, monkeypatch):
+    oracle = oracle_of(models.deployment(pythia))
+    requests = greedy(100, ["red green blue " * 9, "one two, " * 9])
+    plain, steps = oracle._loaded[1].run(requests), counted(monkeypatch, Batch, "step")
+    assert_same(oracle.generate(requests), plain)
+    assert len(steps) < 66
+
+
+def test_a_wrong_proposal_changes_nothing(deployment, monkeypatch):
+    def repeating(request, tokens):
+        return tokens[-1:] * (request.sampling.max_new_tokens - len(tokens))
+
+    plain = oracle_of(deployment).generate(greedy(8))
+    monkeypatch.setattr(runs, "_proposal", repeating)
+    reads = counted(monkeypatch, runs.Runs, "read")
+    assert_same(oracle_of(deployment).generate(greedy(8)), plain)
+    assert len(reads) == 4
+
+
+def test_tasks_share_the_steps_of_their_decodes(deployment, monkeypatch):
+    tasks = [Drift([prompt], max_new_tokens=8) for prompt in ("abc", "abd", "abe")]
+    alone = [task.record(oracle_of(deployment, ())).rows[0]["ids"] for task in tasks]
+    steps, oracle = counted(monkeypatch, Batch, "step"), oracle_of(deployment, ())
+    find_paths(oracle, [Need(deployment, task, None, ()) for task in tasks])
+    assert [task.record(oracle).rows[0]["ids"] for task in tasks] == alone
+    assert len(steps) == 7
+
+
+def test_weights_beyond_the_hosts_memory_stay_in_files(deployment):
+    def held(oracle):
+        lines = (line.split() for line in Path("/proc/self/maps").read_text().splitlines())
+        files = [range(*(int(n, 16) for n in line[0].split("-"))) for line in lines if int(line[4])]
+        matrices = (s.stored for slots in oracle._loaded[0]._groups.values() for s in slots)
+        return {m.ndim for m in matrices if not any(m.data_ptr() in file for file in files)}
+
+    roomy, tight = oracle_of(deployment), oracle_of(deployment, memory=1e-6)
+    assert_same(tight.generate(greedy(3, ["abc"])), roomy.generate(greedy(3, ["abc"])))
+    assert (3 in held(roomy), held(tight) - {1}) == (deployment.shape.is_moe, set())
+    assert len(tight._loaded[0].streamed) == LAYERS + 1

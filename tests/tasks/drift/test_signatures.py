@@ -188,6 +188,15 @@ def test_a_rope_factor_of_8_for_32_is_caught_in_bfloat16(shared, tmp_path):
     assert [found["rule"] for found in findings] == ["coverage"]
 
 
+def test_long_names_a_fault_of_each_token_from_its_short_prompts(tmp_path):
+    config = {"model_type": "llama", "num_hidden_layers": 2, "max_position_embeddings": 1200}
+    bench = Bench(synthesized(tmp_path, config | NARROW), Long(1200), dtypes=("float16",))
+    rows = [row["probes"] for row in bench.reference.signatures["rows"]]
+    assert [sum(n in row for row in rows) for n in ("embedding-scale", "rope-base")] == [8, 12]
+    assert bench.verdict(dtype="float16").status == "passed"
+    assert bench.verdict("embedding-scale", dtype="float16").data["fault"] == "embedding-scale"
+
+
 class TestAMixtureOfExperts:
     @pytest.fixture(scope="class")
     @classmethod

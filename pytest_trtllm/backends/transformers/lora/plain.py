@@ -13,6 +13,7 @@ from typing import Any
 
 from ....core.deployment import ModelShape
 from ....core.generation import Adapter
+from ..products import product
 from .changes import Change, Fitter
 
 
@@ -48,10 +49,5 @@ def _add(change: Change, rows: list[int], count: int, _: Any, args: Any, output:
     inputs = args[0].reshape(count, -1, args[0].shape[-1])[rows].to(output)
     summed = output.reshape(count, -1, output.shape[-1])
     scale = change.alpha / (change.rank**0.5 if change.rslora else change.rank)
-    summed[rows] += _linear(_linear(inputs, change.down), change.up) * scale
+    summed[rows] += product(product(inputs, change.down.to(output)), change.up.to(output)) * scale
     return summed.reshape(output.shape)
-
-
-def _linear(inputs: Any, weight: Any) -> Any:
-    """Rounded to the inputs' type, with a float32 sum as on a GPU."""
-    return (inputs.float() @ weight.to(inputs).float().T).to(inputs.dtype)
