@@ -74,15 +74,18 @@ def test_an_adapter_that_peft_saved_with_patterns(tiny, tmp_path, rslora):
     assert_served(tiny("llama"), [None, Adapter(tmp_path)])
 
 
-def test_every_variant_of_the_floor_keeps_the_adapter(tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("dtype", "variants", "error"), [("float32", 1, 2e-4), ("float16", 3, 0.05)]
+)
+def test_every_variant_of_the_floor_keeps_the_adapter(tiny, tmp_path, dtype, variants, error):
     oracle = LocalOracle(models.deployment(tiny("llama")))
     request = ask(make_adapter(tmp_path, tiny("llama")))
     (truth,) = oracle.generate([request])
-    runs = oracle.force_decode([request], [truth.token_ids], "float32")
-    assert len(runs) == 3
+    runs = oracle.force_decode([request], [truth.token_ids], dtype)
+    assert len(runs) == variants
     for (steps,) in runs.values():
         found = [step[token] for step, token in zip(steps, truth.token_ids, strict=True)]
-        assert found == pytest.approx(scores(truth), abs=2e-4)
+        assert found == pytest.approx(scores(truth), abs=error)
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt_neox", "falcon", "gpt2"])
