@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import reduce
 from operator import add
@@ -27,7 +27,7 @@ from ..store.models import Models
 from ..store.references import Key, Reference, References, baselines_of
 from ..tasks.task import Context, Task
 from .provenance import provenance
-from .recording import Need, completed
+from .recording import Need, completed, find_paths
 
 
 class Session:
@@ -158,7 +158,11 @@ class Session:
             if need.is_met(self._peek(need.key)):
                 return
             due = [one for one in others if not one.is_met(self._peek(one.key))]
-            with self.oracle(need.deployment, need.key) as oracle:
+            with self.oracle(need.deployment, need.key) as oracle, ExitStack() as whole:
+                about = sorted(one.key.stem for one in (first, *others))
+                journal = self.journal([about, oracle.info.device, oracle.info.versions])
+                whole.enter_context(oracle.resuming(journal, self.progress, need.key.model))
+                find_paths(oracle, [one for one in (first, *due) if not self._peek(one.key)])
                 self._record(oracle, first, f"1 of {1 + len(due)}")
                 for number, other in enumerate(due, 2):
                     with suppress(TrtllmError):
