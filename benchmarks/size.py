@@ -48,7 +48,10 @@ class Runs:
             cases = [replace(case, task=task or case.task) for case in self.cases(session, suites)]
             for case in cases:
                 session.expect(case.spec, case.task)
-            session.pool.fingerprints.model(session.resolver.model_dir(cases[0].spec))
+            model = session.resolver.model_dir(cases[0].spec)
+            # The hash of a file that was written a moment ago is not kept.
+            time.sleep(3)
+            session.pool.fingerprints.model(model)
             checker, started = Checker(session, 20, name, ""), time.monotonic()
             for case in cases:
                 llm = session.llm(case.spec)

@@ -59,6 +59,10 @@ def within_features(info: EngineInfo, requests: Iterable[Request]) -> list[Reque
     return [replace(r, sampling=replace(r.sampling, ignore_eos=going_on)) for r in requests]
 
 
+def with_top_k(requests: Iterable[Request]) -> list[Request]:
+    return [replace(request, output=OutputConfig(logprobs=TOP_K)) for request in requests]
+
+
 def pack_drift(values: Sequence[float | None]) -> list[int | None]:
     return [None if value is None else round(value / _DRIFT_UNIT) for value in values]
 
@@ -100,8 +104,11 @@ def record(
     oracle: Oracle, requests: Sequence[Request], levels: Sequence[str] = LEVELS
 ) -> Recording:
     if oracle.info.best_logprobs(TOP_K) != TOP_K:
-        raise Unsupported(f"an engine can only be the oracle if it gives the top {TOP_K} logprobs")
-    requests = [replace(request, output=OutputConfig(logprobs=TOP_K)) for request in requests]
+        raise Unsupported(
+            f"this engine does not give the top {TOP_K} logprobs, so a reference cannot be "
+            "recorded from it; switch them on, or leave out `oracle: engine`"
+        )
+    requests = with_top_k(requests)
     outputs = oracle.generate(requests)
     rows = []
     for request, output in zip(requests, outputs, strict=True):
@@ -118,7 +125,7 @@ def floors_of(
     oracle: Oracle, requests: Sequence[Request], given: Rows, levels: Sequence[str] = LEVELS
 ) -> Recording:
     """The rows with the floors of the oracle's dtypes, and no others."""
-    requests = [replace(request, output=OutputConfig(logprobs=TOP_K)) for request in requests]
+    requests = with_top_k(requests)
     paths = [OraclePath.from_row(*pair) for pair in zip(given, requests, strict=True)]
     rows: list[dict[str, Any]] = [{**row, "floors": {}} for row in given]
     variants = {}

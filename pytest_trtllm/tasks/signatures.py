@@ -18,8 +18,6 @@ from ..core.llm import Oracle
 from ..core.measurements import MeasuredRequest
 from ..core.precision import DTYPES
 from ..core.probes import PROBES
-from ..core.sampling import OutputConfig
-from ..gates.distance import TOP_K
 from ..gates.drift.direction import Array, Direction, Residuals, gaps, noise_of, packed, unpacked
 from ..gates.drift.rules import HIGH_FLOOR
 from ..store.references import Reference
@@ -50,7 +48,7 @@ def lacking(task: Task, reference: Reference, shape: ModelShape) -> bool:
 
 def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) -> Reference:
     """Adds those that it lacks."""
-    requests = [replace(r, output=OutputConfig(logprobs=TOP_K)) for r in task.planned(reference)]
+    requests = oracle_paths.with_top_k(task.planned(reference))
     paths = [OraclePath.from_row(*pair) for pair in zip(reference.rows, requests, strict=True)]
     dtypes, old = _unsigned(reference), thaw(reference.signatures)
     names = [*(PROBES if task.probed and not old else ()), *(dtypes if shape.is_moe else ())]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,16 @@ _WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
 _STACKED = re.compile(r"(.+?)\.(experts\.(?:gate_up|down)_proj|(?:in|out)put_linear)")
 _EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.w([123])(?=\.|$)")
 _PROJECTIONS = {"1": "gate_proj", "2": "down_proj", "3": "up_proj"}
+
+
+@contextmanager
+def readable(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise ConfigError(
+            f"a weight file in {folder} is damaged or cut off ({error}); fetch it again"
+        ) from error
 
 
 def shared_name(name: str) -> str:
@@ -68,12 +79,8 @@ class Checkpoint:
                 f"{folder}: cannot read {unknown}. Its engine can still be judged against a "
                 "baseline; run a version that you trust with --trtllm-accept"
             )
-        try:
+        with readable(folder):
             files = [safe_open(path, "pt") for path in paths]
-        except SafetensorError as error:
-            raise ConfigError(
-                f"a weight file in {folder} is damaged or cut off ({error}); fetch it again"
-            ) from error
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
         self.cache_scales: dict[tuple[str, str], str] = {}
         weights, biases = defaultdict[str, dict[str, str]](dict), {}

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -84,6 +83,10 @@ def round_inputs(model: Any, export: Checkpoint, use: Use = Quantizer.__call__) 
         hook = module.register_forward_pre_hook(lambda _, a: (use(quantizer, a[0]), *a[1:]))
         hooks.enter_context(hook)
 
+    def between(experts: Any, quantizer: Quantizer) -> None:
+        gate = experts._apply_gate
+        hooks.enter_context(patch.object(experts, "_apply_gate", lambda x: use(quantizer, gate(x))))
+
     for name, quantizer in input_quantizers(export).items():
         layer = re.match(r".+?\.\d+(?=\.)|", name)[0]  # type: ignore[index]
         if name in modules:
@@ -101,21 +104,16 @@ def round_inputs(model: Any, export: Checkpoint, use: Use = Quantizer.__call__) 
         if experts is None:
             raise _unplaced(shared)
         if down:
-            gated = partial(_gated, experts._apply_gate, partial(use, shared))
-            hooks.enter_context(patch.object(experts, "_apply_gate", gated))
+            between(experts, shared)
         else:
             before(experts, shared)
     return hooks
 
 
-def _gated(gate: Any, rounding: Any, x: Any) -> Any:
-    return rounding(gate(x))
-
-
 def _unplaced(quantizer: Quantizer) -> Unsupported:
     return Unsupported(
         f"transformers {transformers.__version__} has no module for {quantizer.label}, so its "
-        "activations cannot be simulated; upgrade it, or judge the engine against a baseline"
+        "activations cannot be simulated; upgrade it, or make a baseline with --trtllm-accept"
     )
 
 

@@ -34,8 +34,12 @@ class TransformersBackend(Backend):
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment)
         _check(deployment)
-        if self.spec.quantization and not deployment.engine_dir and not _native(deployment):
-            raise Unsupported("a quantised model needs its prepared checkpoint; build it first")
+        if self.spec.quantization and not (
+            deployment.engine_dir or deployment.weights.quantization
+        ):
+            raise Unsupported(
+                f"the {self.spec.quantization} weights are not made yet; build them first"
+            )
         device = loading.pick_device(deployment)
         load = partial(load_engine, deployment, device)
         self.ranks = Ranks(deployment, device, load) if self.spec.world_size > 1 else None
@@ -64,7 +68,7 @@ class TransformersBackend(Backend):
     def recipe(cls, deployment: Deployment) -> Mapping[str, Any] | None:
         _check(deployment)
         spec = deployment.spec
-        if _native(deployment) or (spec.flow != "engine" and not spec.quantization):
+        if deployment.weights.quantization or (spec.flow != "engine" and not spec.quantization):
             return None
         return {
             "dtype": deployment.dtype,
@@ -140,13 +144,14 @@ def _check(deployment: Deployment) -> None:
             f"{', '.join(OPTIONS)}. Limit this row with `backends: [tensorrt-llm]`"
         )
     if spec.world_size > 1 and (deployment.weights.stored.recipes or deployment.cache):
-        raise Unsupported("the transformers backend runs exports and FP8 caches with tp=1, pp=1")
+        raise Unsupported(
+            "the transformers backend cannot shard a quantised checkpoint or an FP8 KV cache over "
+            f"{spec.world_size} ranks; set tp and pp to 1"
+        )
     if (stored := deployment.weights.stored).unknown and stored.layout == "modelopt":
-        raise Unsupported(f"{deployment.weights_dir}: cannot read {stored.unknown}; use its engine")
+        raise Unsupported(
+            f"{deployment.weights_dir}: the transformers backend cannot read {stored.unknown}; "
+            "use the tensorrt-llm backend"
+        )
     check.whole("threads", spec.options.get("threads"), 1, optional=True)
     check.flag("tf32", spec.options.get("tf32", False))
-
-
-def _native(deployment: Deployment) -> bool:
-    """Whether the checkpoint is already quantised."""
-    return bool(deployment.weights.quantization)

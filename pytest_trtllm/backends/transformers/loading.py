@@ -12,7 +12,7 @@ import transformers
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, Unavailable, Unsupported
 from ...core.llm import EngineInfo
-from ..quantized.checkpoint import Checkpoint
+from ..quantized.checkpoint import Checkpoint, readable
 from . import anatomy, products
 
 _RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -22,7 +22,7 @@ DTYPE_ARGUMENT = "dtype" if _RELEASE >= (4, 56) else "torch_dtype"
 def pick_device(deployment: Deployment) -> str:
     wanted = deployment.spec.device
     if wanted == "cuda" and not torch.cuda.is_available():
-        raise Unavailable(f"the device is cuda, but torch {torch.__version__} sees no GPU")
+        raise Unavailable(f"device is cuda, but torch {torch.__version__} sees no GPU; use cpu")
     # It plans anew for each length, which makes a decode step several times as slow.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
@@ -54,7 +54,7 @@ def load_config(folder: str, trust_remote_code: bool) -> Any:
         raise Unsupported(
             f"transformers {transformers.__version__} cannot run the model in {folder}: "
             f"{str(error).splitlines()[0]}\nUpgrade transformers, set trust_remote_code if the "
-            "model brings its own code, or let a trusted engine be the oracle (oracle: engine)"
+            "model brings its own code, or record from an engine that you trust (oracle: engine)"
         ) from error
 
 
@@ -97,7 +97,7 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
         # An auto class wants a folder, and would read the weights there.
         with torch.device("meta"):
             loader = type(loader.from_config(config, trust_remote_code=trust_remote_code))
-    try:
+    with readable(folder):
         model, found = loader.from_pretrained(
             None if "state_dict" in options else folder,
             trust_remote_code=trust_remote_code,
@@ -105,12 +105,6 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
             **{DTYPE_ARGUMENT: getattr(torch, dtype)},
             **options,
         )
-    except Exception as error:
-        if type(error).__name__ != "SafetensorError":
-            raise
-        raise ConfigError(
-            f"a weight file in {folder} is damaged or cut off ({error}); fetch it again"
-        ) from error
     # transformers would go on with random values in their place.
     if found["missing_keys"] and "distributed_config" not in options:
         raise ConfigError(

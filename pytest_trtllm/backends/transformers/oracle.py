@@ -76,8 +76,8 @@ class OracleBackend(Backend):
         drift = float(moved.abs().sum(-1).mean() / 2)
         if drift < _GROSS:
             raise Unsupported(
-                f"with random weights, this model drifts by only {drift:.2g} when a layer "
-                "is skipped, so a pass would mean nothing; test it with its real weights"
+                f"with random weights, skipping a layer moves this model's token probabilities by "
+                f"only {drift:.1%}, so a pass would mean nothing; test it with its real weights"
             )
 
     @property

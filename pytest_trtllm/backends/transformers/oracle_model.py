@@ -19,6 +19,7 @@ from safetensors import safe_open
 
 from ...core.deployment import Deployment
 from ...core.errors import Unsupported
+from ..quantized.checkpoint import readable
 from . import anatomy, loading, products
 from .residence import Residence, host_memory
 from .spilling import Spill
@@ -41,9 +42,17 @@ def load(deployment: Deployment, device: str, memory: float | None = None) -> Re
                 model = model.dequantize()
             except NotImplementedError as error:
                 raise _no_oracle(folder, str(error)) from error
+    for module in model.modules():
+        if type(module).__name__ == "NewGELUActivation":
+            module.forward = partial(_fused_gelu, module.forward)
     found = Residence(model, device, memory, _constants(model, trusted))
     found.use("float32")
     return found
+
+
+def _fused_gelu(stepwise: Any, x: Any) -> Any:
+    """The same formula in one kernel for eight. In half, a floor needs each of their roundings."""
+    return torch.nn.functional.gelu(x, approximate="tanh") if x.element_size() == 4 else stepwise(x)
 
 
 def _constants(model: Any, trusted: bool) -> dict[str, Any]:
@@ -64,7 +73,7 @@ def _stored_dtype(folder: str) -> str:
     """The half type that holds every weight exactly, if there is one. config.json may be wrong."""
     kinds = set()
     for path in Path(folder).glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
+        with readable(folder), safe_open(path, "pt") as file:
             kinds |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
     floats = "+".join(sorted(kind for kind in kinds if "F" in kind))
     return {"F16": "float16", "BF16": "bfloat16"}.get(floats, "float32")
@@ -89,7 +98,7 @@ def _dequantising(folder: str, trusted: bool) -> dict[str, Any]:
 def _no_oracle(folder: str, reason: str) -> Unsupported:
     return Unsupported(
         f"transformers cannot dequantise {folder} ({reason}). Name the original as `model` and "
-        "this one as `checkpoint`, or let a trusted engine be the oracle (oracle: engine)"
+        "this one as `checkpoint`, or record from an engine that you trust (oracle: engine)"
     )
 
 

@@ -6,12 +6,13 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 
 from ...core.probes import MATRIX_GAIN, PROBES
-from . import gains
+from . import anatomy, gains
 from .engine import Engine
 
 
@@ -31,24 +32,17 @@ class Changes(ExitStack):
             return getattr(self, name.replace("-", "_"))(PROBES[name].factor)
         part = next(part for part in gains.parts(self.model) if name in part.labels)
         gain = 0.0 if part.heads else MATRIX_GAIN
-        self.enter_context(
-            part.scaled(torch.tensor([[gain if n == name else 1 for n in part.labels]]))
-        )
+        each = torch.tensor([[gain if label == name else 1 for label in part.labels]])
+        self.enter_context(part.scaled(each))
         return 1.0
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
-        if name in vars(owner):
-            self.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self.callback(delattr, owner, name)
-        setattr(owner, name, value)
+        self.enter_context(patch.object(owner, name, value))
 
     def _numbers(self, names: Sequence[str], change: Callable[[Any], Any]) -> float | None:
-        modules = list(self.model.modules())
-        configs = {id(m.config): m.config for m in modules if hasattr(m, "config")}
         found = [
             (owner, name, vars(owner)[name])
-            for owner in (*modules, *configs.values())
+            for owner in (*self.model.modules(), *anatomy.configs(self.model))
             for name in names
             if isinstance(vars(owner).get(name), int | float)
         ]

@@ -38,11 +38,13 @@ def rank_options(spec: LLMSpec) -> dict[str, Any]:
         return {"distributed_config": DistributedConfig(**sizes)}
     except (ImportError, TypeError) as error:
         raise Unavailable(
-            f"transformers {transformers.__version__} is too old for {', '.join(sizes)} in the "
-            "embedded backend; 5.27 has it"
+            f"transformers {transformers.__version__} is too old for {', '.join(sizes)}; "
+            "upgrade it to 5.27 or later"
         ) from error
     except ValueError as error:
-        raise Unsupported(f"transformers cannot run this layout: {error}") from error
+        raise Unsupported(
+            f"transformers cannot run {sizes}: {error}; change tp, pp or ep"
+        ) from error
 
 
 def _join(rank: int, world: int, device: str, meeting: str) -> None:

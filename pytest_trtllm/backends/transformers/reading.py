@@ -16,7 +16,7 @@ from .engine import Engine
 # Bounds the logits of one pass: 1 GiB with the largest vocabularies.
 _MOST_STEPS = 1024
 # By device: the tokens that take as long as starting a pass, and the most that one gains from.
-_PASS = {"cpu": (8, 512), "cuda": (64, 8192)}
+_PASS = {"cpu": (8, 1024), "cuda": (64, 8192)}
 # Rows that decode for much longer than others are best kept together.
 _LIKE_STEPS = 64
 
@@ -37,16 +37,19 @@ def batches(engine: Engine, rows: Sequence[Row], passes: int | None) -> list[lis
     start, most = _PASS["cuda" if engine.model.device.type == "cuda" else "cpu"]
 
     def suits(group: Sequence[Row]) -> bool:
-        padding = size_of(group) - sum(len(row.tokens) + row.steps for row in group)
+        lengths, steps = [len(row.tokens) for row in group], [row.steps for row in group]
         if passes is None:
-            padding = sum(max(len(one.tokens) for one in group) - len(row.tokens) for row in group)
-            return padding <= start * min(row.steps for row in group)
-        steps = {row.steps for row in group}
+            # In a batch, a row's steps take about half as long or less.
+            return _padding(lengths) <= start * sum(steps) / 2
         small = size_of(group) <= most and len(group) * max(steps) <= _MOST_STEPS
-        return small and padding <= start * passes and bool(passes or len(steps) == 1)
+        return small and _padding(lengths) + _padding(steps) <= start * passes
 
     ordered = sorted(rows, key=lambda row: (row.steps // _LIKE_STEPS, len(row.tokens), row.steps))
     return [[ordered[at] for at in group] for group in engine.groups(ordered, suits)]
+
+
+def _padding(lengths: Sequence[int]) -> int:
+    return len(lengths) * max(lengths) - sum(lengths)
 
 
 def at_once(engine: Engine, rows: Sequence[Row], use_cache: bool = True) -> list[Any]:
@@ -71,3 +74,7 @@ class Prefill:
             batch.cache = copy.deepcopy(batch.cache) if reusable else batch.cache
             logits = torch.cat([logits, batch.extend(paths)], dim=1)
         return [own[: row.steps] for row, own in zip(batch.rows, logits, strict=True)]
+
+
+def in_two_passes(engine: Engine, rows: Sequence[Row]) -> list[Any]:
+    return Prefill(engine, rows).go_on()

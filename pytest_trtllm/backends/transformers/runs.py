@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from typing import Any
@@ -30,13 +30,13 @@ _SAVED = ("tokens", "logprobs", "chunks", "total", "finish_reason")
 Steps = Sequence[Logprobs]
 
 
-@dataclass(frozen=True)
 class Runs:
     """Of the model in one dtype."""
 
-    engine: Engine
-    jobs: Jobs
-    dtype: str
+    def __init__(self, engine: Engine, jobs: Jobs, dtype: str) -> None:
+        self.engine, self.jobs, self.dtype = engine, jobs, dtype
+        # By a row's id, as far as its proposal was right.
+        self._begun: dict[int, Continuation] = {}
 
     def _each(self, kind: str, rows: Sequence[Row], groups: Sequence[Any], run: Any) -> list[Any]:
         """By row, what `run` gives for its group."""
@@ -51,93 +51,84 @@ class Runs:
         """The logprobs along forced paths: in one pass with no padding, or in two with some."""
 
         def run(rows: Sequence[Row]) -> list[Steps]:
-            engine = self.engine
-            read = (
-                reading.Prefill(engine, rows).go_on()
-                if from_cache
-                else reading.at_once(engine, rows)
-            )
+            logits = reading.in_two_passes if from_cache else reading.at_once
             return [
-                top_logprobs(own.log_softmax(-1), asked.forced, asked.output.logprobs or 0)
-                for asked, own in zip((row.request for row in rows), read, strict=True)
+                top_logprobs(
+                    own.log_softmax(-1), row.request.forced, row.request.output.logprobs or 0
+                )
+                for row, own in zip(rows, logits(self.engine, rows), strict=True)
             ]
 
         return self._each(kind, rows, reading.batches(self.engine, rows, 2 * from_cache), run)
 
-    def decoded(self, rows: Sequence[Row], proposing: bool = False) -> list[GenerationOutput]:
-        """With `proposing`, a row may end early if it has a `_proposal`."""
+    def decoded(self, rows: Sequence[Row], proposals: int = 0) -> list[GenerationOutput]:
+        """While there are `proposals` left, a row may end early if it has a `_proposal`."""
         groups = reading.batches(self.engine, rows, None)
-        run = partial(self._decode, proposing=proposing)
-        return self._each(f"decode {proposing}", rows, groups, run)
+        return self._each(f"decode {proposals}", rows, groups, partial(self._decode, proposals))
 
-    def _decode(self, rows: Sequence[Row], proposing: bool = False) -> list[GenerationOutput]:
+    def _decode(self, proposals: int, rows: Sequence[Row]) -> list[GenerationOutput]:
         if not all(map(_only_tokens, rows)):
             return self.engine.run_batch(rows)
-        key, saved = key_of("unfinished", self.dtype, rows), time.monotonic()
-        begun = zip(rows, self.jobs.journal.get(key) or [{}] * len(rows), strict=True)
-        states = [(row, replace(self.engine.start(row), **fields)) for row, fields in begun]
-
+        key, saved = key_of("unfinished", self.dtype, proposals, rows), time.monotonic()
+        states = [
+            replace(self._begun.get(id(row)) or self.engine.start(row), **fields)
+            for row, fields in zip(rows, self.jobs.journal.get(key, [{}] * len(rows)), strict=True)
+        ]
         # Only on a CPU does a step with fewer rows take less time.
         one_by_one = self.engine.model.device.type == "cpu" and not self.jobs.shared_tokens
 
         def after_step(live: Sequence[Continuation]) -> None:
             nonlocal saved
-            circling = [s for s in live if proposing and _proposal(s.request, s.tokens)]
+            circling = [s for s in live if proposals and _proposal(s.request, s.tokens)]
             for state in circling if one_by_one or len(circling) == len(live) else ():
                 state.finish_reason = "length"
             if time.monotonic() - saved >= SAVE_SECONDS:
-                self.jobs.journal[key] = [{n: vars(s)[n] for n in _SAVED} for _, s in states]
+                self.jobs.journal[key] = [{n: vars(state)[n] for n in _SAVED} for state in states]
                 saved = time.monotonic()
 
-        if live := [(row, state) for row, state in states if not state.finish_reason]:
-            batch = self.engine.batch([row.after(state.tokens) for row, state in live])
-            decode(batch, batch.prefill()[:, 0], [state for _, state in live], after_step)
-        if len(rows) == 1 and (state := states[0][1]).logprobs:
+        if live := [at for at, state in enumerate(states) if not state.finish_reason]:
+            batch = self.engine.batch([rows[at].after(states[at].tokens) for at in live])
+            decode(batch, batch.prefill()[:, 0], [states[at] for at in live], after_step)
+        if len(rows) == 1 and states[0].logprobs:
             # With no other row there is no padding, so it need not be read again.
-            truth = key_of("truth", self.dtype, reading.forcing(rows[0], state.tokens))
-            self.jobs.keep(truth, state.logprobs)
-        return [output(row, [state]) for row, state in states]
+            truth = key_of("truth", self.dtype, reading.forcing(rows[0], states[0].tokens))
+            self.jobs.keep(truth, states[0].logprobs)
+        return [output(row, [state]) for row, state in zip(rows, states, strict=True)]
 
     def truth(self, rows: Sequence[Row], proposals: int = _PROPOSALS) -> list[GenerationOutput]:
         """Decoding only finds a path. One unpadded pass checks it, and gives its logprobs."""
-        outputs = dict(enumerate(self.decoded(rows, proposals > 0)))
-        paths = {
-            at: reading.forcing(
-                rows[at], (*out.token_ids, *_proposal(rows[at].request, out.token_ids))
-            )
-            for at, out in outputs.items()
-            if out.logprobs and len(out.beams) == 1
-        }
-        apart, rests = {}, dict[int, Row]()
+        # Such a decoder takes no rows of several lengths.
+        proposals *= not self.engine.model.config.is_encoder_decoder
+        outputs, paths = dict(enumerate(self.decoded(rows, proposals))), {}
+        for at, out in outputs.items():
+            if out.logprobs and len(out.beams) == 1:
+                rest = _proposal(rows[at].request, out.token_ids)
+                paths[at] = reading.forcing(rows[at], (*out.token_ids, *rest))
+        apart, proposed = [], []
         for at, steps in zip(paths, self.read("truth", [*paths.values()]), strict=True):
             path, beam = paths[at].request.forced, outputs[at].beams[0]
-            proposed = range(len(beam.token_ids), len(path))
-            wrong = next((n for n in proposed if steps[n][path[n]] < max(steps[n].values())), None)
             if _apart(path, steps, beam.logprobs):
-                apart[at] = rows[at]
-            elif not proposed:
-                outputs[at] = replace(outputs[at], beams=[replace(beam, logprobs=steps)])
+                apart.append(at)
+            elif len(path) > len(beam.token_ids):
+                proposed.append(at)
+                self._accept(rows[at], path, steps, len(beam.token_ids))
             else:
-                outputs[at] = self._output(rows[at], path[:wrong], steps[:wrong])
-                rests |= {at: _rest(rows[at], path[:wrong])} if wrong else {}
-        for at, rest in zip(
-            rests, self.truth([*rests.values()], proposals - 1) if rests else (), strict=True
-        ):
-            tokens, steps = outputs[at].token_ids, outputs[at].logprobs
-            outputs[at] = self._output(
-                rows[at], (*tokens, *rest.token_ids), (*steps, *rest.logprobs)
-            )
+                outputs[at] = replace(outputs[at], beams=[replace(beam, logprobs=steps)])
+        if proposed:
+            again = self.truth([rows[at] for at in proposed], proposals - 1)
+            outputs.update(zip(proposed, again, strict=True))
         # As where RoPE depends on the length. Then the truth is a decode with no other rows.
-        alone = self._each(
-            "alone", [*apart.values()], [[row] for row in apart.values()], self._decode
-        )
-        return list((outputs | dict(zip(apart, alone, strict=True))).values())
+        lone = [rows[at] for at in apart]
+        alone = self._each("alone", lone, [[row] for row in lone], partial(self._decode, 0))
+        outputs.update(zip(apart, alone, strict=True))
+        return list(outputs.values())
 
-    def _output(self, row: Row, tokens: Sequence[int], steps: Steps) -> GenerationOutput:
-        state = self.engine.start(row)
-        for token, step in zip(tokens, steps, strict=True):
+    def _accept(self, row: Row, path: Sequence[int], steps: Steps, decoded: int) -> None:
+        state = self._begun[id(row)] = self.engine.start(row)
+        for token, step in zip(path, steps, strict=True):
+            if len(state.tokens) >= decoded and step[token] < max(step.values()):
+                break
             state.keep(token, None, step)
-        return output(row, [state])
 
 
 def _only_tokens(row: Row) -> bool:
@@ -157,15 +148,10 @@ def _proposal(request: Request, tokens: Sequence[int]) -> Sequence[int]:
     return ()
 
 
-def _rest(row: Row, tokens: Sequence[int]) -> Row:
-    sampling = replace(row.request.sampling, max_new_tokens=row.steps - len(tokens))
-    return Row(replace(row.after(tokens).request, sampling=sampling), row.prompt)
-
-
 def _apart(path: Sequence[int], read: Steps, decoded: Steps) -> bool:
     if not all(math.isfinite(step[token]) for token, step in zip(path, read, strict=True)):
         raise EngineError(
-            "the model gives NaN or infinity even in float32, so it cannot be a reference; "
-            "check its weights"
+            "the model's logits are NaN or infinite even in float32, so it cannot be a reference; "
+            "check its weight files, or fetch them again"
         )
     return any(abs(a[t] - b[t]) > _SAME for t, a, b in zip(path, read, decoded, strict=False))

@@ -11,6 +11,7 @@ from ..quantize import rounded
 
 
 def _layer(model: Any, share: float) -> Any:
+    """Among the layers that this rank holds."""
     layers = [layer for layer in anatomy.decoder_layers(model) if anatomy.linears(layer)]
     return layers[int(share * len(layers))]
 

@@ -10,6 +10,7 @@ import torch
 from ....core.errors import Unsupported
 from .. import anatomy
 from ..quantize import quantize
+from .layers import _layer, _merging
 
 
 def _rounding(scheme: str) -> Callable[[Any], None]:
@@ -19,14 +20,8 @@ def _rounding(scheme: str) -> Callable[[Any], None]:
 int8_weights, fp8_weights, int4_weights = map(_rounding, ("int8", "fp8", "int4"))
 
 
-def _middle_attention(model: Any) -> Any:
-    """Among the layers that this rank holds."""
-    layers = [layer for layer in anatomy.decoder_layers(model) if anatomy.linears(layer)]
-    return anatomy.attention_outputs(layers[len(layers) // 2])[0]
-
-
 def lost_head(model: Any) -> None:
-    weight = anatomy.matrix(_middle_attention(model))
+    weight = _merging(model, 0.5)
     weight[:, : weight.shape[1] // model.config.num_attention_heads] = 0
 
 
@@ -94,7 +89,7 @@ def _all_reducing(times: int) -> Callable[[Any], None]:
     """On each rank, one attention output in the middle is summed `times` times, not once."""
 
     def plant(model: Any) -> None:
-        linear = _middle_attention(model)
+        linear = anatomy.attention_outputs(_layer(model, 0.5))[0]
         if not hasattr(linear.weight, "device_mesh"):
             raise Unsupported("this fault needs tensor parallelism; set tp above 1")
 
