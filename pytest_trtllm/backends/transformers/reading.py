@@ -17,7 +17,7 @@ from .engine import Engine
 _MOST_STEPS = 1024
 # By device: the tokens that take as long as starting a pass, and the most that one gains from.
 _PASS = {"cpu": (8, 1024), "cuda": (64, 8192)}
-# Rows that decode for much longer than others are best kept together.
+# Rows that decode for much longer than others get batches of their own.
 _LIKE_STEPS = 64
 
 
@@ -40,7 +40,8 @@ def batches(engine: Engine, rows: Sequence[Row], passes: int | None) -> list[lis
         lengths, steps = [len(row.tokens) for row in group], [row.steps for row in group]
         if passes is None:
             # In a batch, a row's steps take about half as long or less.
-            return _padding(lengths) <= start * sum(steps) / 2
+            alike = max(steps) // _LIKE_STEPS == min(steps) // _LIKE_STEPS
+            return alike and _padding(lengths) <= start * sum(steps) / 2
         small = size_of(group) <= most and len(group) * max(steps) <= _MOST_STEPS
         return small and _padding(lengths) + _padding(steps) <= start * passes
 

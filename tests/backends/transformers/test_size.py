@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from pytest_trtllm import Drift, OutputConfig, Request, SamplingConfig
-from pytest_trtllm.backends.transformers import blockwise, oracle_model, residence, runs
+from pytest_trtllm.backends.transformers import blockwise, oracle_model, reading, residence, runs
 from pytest_trtllm.backends.transformers.batch import Batch
 from pytest_trtllm.backends.transformers.oracle import OracleBackend
 from pytest_trtllm.core.frozen import thaw
@@ -138,6 +138,15 @@ def test_a_decode_resumes_within_its_batch(deployment, tmp_path, monkeypatch, dt
     assert [out.token_ids[:6] for out in resumed] == [out.token_ids[:6] for out in whole]
     if dtype == "float32":
         assert_same(resumed, whole)
+
+
+def test_a_batch_is_padded_only_where_that_pays(deployment):
+    engine = oracle_of(deployment)._loaded[1]
+    asked = greedy(24, [[7] * n for n in (900, 30, 33, 600)]) + greedy(512, [[7] * 9, [7] * 20])
+    for passes in (None, 2):
+        groups = reading.batches(engine, list(map(engine.row, asked)), passes)
+        lengths = [[len(row.tokens) for row in group] for group in groups]
+        assert lengths[:3] == [[30, 33], [600], [900]]
 
 
 def test_a_path_that_circles_is_proposed_and_checked_in_one_pass(pythia, monkeypatch):
