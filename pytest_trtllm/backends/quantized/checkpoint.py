@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,16 @@ _WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
 _STACKED = re.compile(r"(.+?)\.(experts\.(?:gate_up|down)_proj|(?:in|out)put_linear)")
 _EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.w([123])(?=\.|$)")
 _PROJECTIONS = {"1": "gate_proj", "2": "down_proj", "3": "up_proj"}
+
+
+@contextmanager
+def readable(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise ConfigError(
+            f"a weight file in {folder} is damaged or cut off ({error}); fetch it again"
+        ) from error
 
 
 def shared_name(name: str) -> str:
@@ -68,12 +79,8 @@ class Checkpoint:
                 f"{folder}: cannot read {unknown}. Its engine can still be judged against a "
                 "baseline; run a version that you trust with --trtllm-accept"
             )
-        try:
+        with readable(folder):
             files = [safe_open(path, "pt") for path in paths]
-        except SafetensorError as error:
-            raise ConfigError(
-                f"a weight file in {folder} is damaged or cut off ({error}); fetch it again"
-            ) from error
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
         self.cache_scales: dict[tuple[str, str], str] = {}
         weights, biases = defaultdict[str, dict[str, str]](dict), {}
@@ -145,16 +152,16 @@ class Checkpoint:
             raise Damaged(f"has tensors whose shapes do not fit each other ({error})") from error
         return found[entry.rows] if entry.rows else found
 
-    def state(self, original: Checkpoint, dtype: Any) -> dict[str, Any]:
+    def state(self, original: Checkpoint, dtype: Any) -> Iterator[tuple[str, Any]]:
         """Every tensor dequantised, and named and stacked as the original's is."""
-        found, stacks = {}, defaultdict[str, list[tuple[Entry, Entry]]](list)
+        stacks = defaultdict[str, list[tuple[Entry, Entry]]](list)
         for name, entry in self.entries.items():
             theirs = original.entries.get(name, entry)
             stacks[theirs.tensor].append((theirs, entry))
         for name, members in stacks.items():
             values, (first, _) = [self._values(own, dtype) for _, own in members], members[0]
             if first.expert is None:
-                found[name] = values[0]
+                yield name, values[0]
                 continue
             experts = 1 + max(theirs.expert or 0 for theirs, _ in members)
             rows = len(values[0]) * (2 if first.rows else 1)
@@ -162,8 +169,7 @@ class Checkpoint:
             for (theirs, _), value in zip(members, values, strict=True):
                 stack[theirs.expert, theirs.rows or slice(None)] = value
             turned = first.transposed or "blocks" in first.parts
-            found[name] = stack.mT.contiguous() if turned else stack
-        return found
+            yield name, stack.mT.contiguous() if turned else stack
 
     def _values(self, entry: Entry, dtype: Any) -> Any:
         try:

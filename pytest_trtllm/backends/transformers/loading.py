@@ -12,8 +12,8 @@ import transformers
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, Unavailable, Unsupported
 from ...core.llm import EngineInfo
-from ..quantized.checkpoint import Checkpoint
-from . import anatomy
+from ..quantized.checkpoint import Checkpoint, readable
+from . import anatomy, products
 
 _RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 DTYPE_ARGUMENT = "dtype" if _RELEASE >= (4, 56) else "torch_dtype"
@@ -22,7 +22,7 @@ DTYPE_ARGUMENT = "dtype" if _RELEASE >= (4, 56) else "torch_dtype"
 def pick_device(deployment: Deployment) -> str:
     wanted = deployment.spec.device
     if wanted == "cuda" and not torch.cuda.is_available():
-        raise Unavailable(f"the device is cuda, but torch {torch.__version__} sees no GPU")
+        raise Unavailable(f"device is cuda, but torch {torch.__version__} sees no GPU; use cpu")
     # It plans anew for each length, which makes a decode step several times as slow.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
@@ -54,7 +54,7 @@ def load_config(folder: str, trust_remote_code: bool) -> Any:
         raise Unsupported(
             f"transformers {transformers.__version__} cannot run the model in {folder}: "
             f"{str(error).splitlines()[0]}\nUpgrade transformers, set trust_remote_code if the "
-            "model brings its own code, or let a trusted engine be the oracle (oracle: engine)"
+            "model brings its own code, or record from an engine that you trust (oracle: engine)"
         ) from error
 
 
@@ -71,7 +71,9 @@ def model_class(config: Any) -> Any:
     )
 
 
-def load_dequantised(deployment: Deployment, configured: str, dtype: str, **options: Any) -> Any:
+def load_dequantised(
+    deployment: Deployment, configured: str, dtype: str, placed: Any = torch.asarray, **options: Any
+) -> Any:
     """The weights of `weights_dir`, in the model that the folder `configured` describes."""
     folder, trusted = deployment.weights_dir, deployment.spec.trust_remote_code
     config = load_config(configured, trusted)
@@ -83,7 +85,7 @@ def load_dequantised(deployment: Deployment, configured: str, dtype: str, **opti
     export = Checkpoint(folder, deployment.weights.stored)
     original = deployment.original.stored
     layout = export if original.unknown else Checkpoint(deployment.model_dir, original)
-    state = export.state(layout, getattr(torch, dtype))
+    state = {name: placed(one) for name, one in export.state(layout, getattr(torch, dtype))}
     return load_model(folder, dtype, trusted, config=config, state_dict=state, **options)
 
 
@@ -95,7 +97,7 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
         # An auto class wants a folder, and would read the weights there.
         with torch.device("meta"):
             loader = type(loader.from_config(config, trust_remote_code=trust_remote_code))
-    try:
+    with readable(folder):
         model, found = loader.from_pretrained(
             None if "state_dict" in options else folder,
             trust_remote_code=trust_remote_code,
@@ -103,12 +105,6 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
             **{DTYPE_ARGUMENT: getattr(torch, dtype)},
             **options,
         )
-    except Exception as error:
-        if type(error).__name__ != "SafetensorError":
-            raise
-        raise ConfigError(
-            f"a weight file in {folder} is damaged or cut off ({error}); fetch it again"
-        ) from error
     # transformers would go on with random values in their place.
     if found["missing_keys"] and "distributed_config" not in options:
         raise ConfigError(
@@ -119,7 +115,7 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
     for linear in (module for module in model.modules() if type(module) in anatomy.LINEARS):
         plain = type(linear.weight) is torch.nn.Parameter and "forward" not in vars(linear)
         if plain and linear.weight.is_cpu:
-            linear.forward = functools.partial(_linear_in_float32, linear)
+            linear.forward = functools.partial(products.whole, linear)
     if "distributed_config" in options:
         _mend_stage(model)
     return model
@@ -148,21 +144,3 @@ def _keep_cache_length(index: int, _: Any, args: Any, kwargs: dict[str, Any]) ->
     for cache in (one for one in (*args, *kwargs.values()) if isinstance(one, transformers.Cache)):
         blank = args[0].new_zeros(len(args[0]), 1, args[0].shape[1], 1)
         cache.update(blank, blank, index)
-
-
-def _linear_in_float32(linear: Any, inputs: Any) -> Any:
-    """Half inputs and output with a float32 sum, as on a GPU.
-
-    Most CPUs have no half matrix units, and torch's fallback is several times slower than this.
-    """
-    if not inputs.is_cpu or inputs.element_size() != 2:
-        return type(linear).forward(linear, inputs)
-    weight = anatomy.matrix(linear)
-    outputs, width = weight.shape
-    columns = inputs.reshape(-1, width).float().T
-    # In slices that stay in the CPU's cache between being widened and being used.
-    slices = weight.split(max(1, (1 << 19) // width))
-    sums = torch.cat([part.float() @ columns for part in slices]).T
-    if linear.bias is not None:
-        sums = sums + linear.bias.float()
-    return sums.to(inputs.dtype).contiguous().view(*inputs.shape[:-1], outputs)

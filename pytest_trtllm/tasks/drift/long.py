@@ -32,7 +32,7 @@ _LEAST_LENGTH = 4 * _STEPS
 @dataclass(eq=False)
 class Long(Workload, Checked):
     name = "long"
-    probed = True
+    probed = of_length = True
 
     max_length: Annotated[int, at_least(_LEAST_LENGTH)] = MAX_LENGTH
 
