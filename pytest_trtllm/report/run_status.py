@@ -57,13 +57,13 @@ def _outcome(run: Run) -> tuple[str, str, str]:
         return "bad", "FAILED", why.strip()
     if not run.compared_something:
         return "neutral", "NOT TESTED", "This run says nothing about accuracy."
-    why = f"{_checks(counts[PASSED])} passed."
+    why = f"{_checks(counts[PASSED])} passed." * bool(counts[PASSED])
     if counts[RECORDED]:
         why += f" {_checks(counts[RECORDED])} stored a new reference or baseline."
     if absent := len(set(run.planned) - {result.case for result in run.results}):
         why += f" {absent:,} of {len(run.planned):,} planned tests are not part of this run."
-        return "neutral", "PARTIAL", why
-    return ("good", "PASSED", why) if counts[PASSED] else ("neutral", "RECORDED", why)
+        return "neutral", "PARTIAL", why.strip()
+    return ("good", "PASSED", why) if counts[PASSED] else ("neutral", "RECORDED", why.strip())
 
 
 def _weaker(result: Result) -> tuple[str, str]:

@@ -66,9 +66,6 @@ def test_a_stale_cache_fails_an_encoder_decoder_engine(on_t5):
 
 def test_a_model_that_only_ends_fails_the_best_beams_rouge(t5):
     bench = Bench(t5, tasks(widths=[2], max_new_tokens=12)[1], name="t5-small")
-    # The fewest of the bundled reference's summaries with which it can fail.
-    bench.task.items = bench.task.items[:13]
-    bench.reference = replace(bench.reference, rows=bench.reference.rows[:13])
     llm = bench.engine()
     assert bench.judge(llm).status == "passed"
 

@@ -72,7 +72,7 @@ def test_one_finished_output_that_escapes_the_guide_is_a_regression(pupil, easy)
 
 
 def test_passkey_fails_a_real_model_with_a_layer_missing(pythia):
-    bench = Bench(pythia, task_of("passkey", samples=24, lines=2, max_new_tokens=6))
+    bench = Bench(pythia, task_of("passkey", samples=40, lines=2, max_new_tokens=6))
     assert bench.verdict().status == "passed"
     assert bench.verdict("skipped-feed-forward").status == "regression"
 

@@ -41,7 +41,7 @@ def drift(tmp_path, pythia):
     [
         ("1.0", {}, "chosen", "only the chosen token's logprob"),
         ("1.2", {"speculative_config": {"decoding_type": "MTP"}}, "tokens", "speculation"),
-        ("1.3", {}, "top-k", "on top-k evidence"),
+        ("1.3", {}, "top-k", "by the top 5 logprobs"),
     ],
     ids=["1.0", "1.2-mtp", "1.3"],
 )

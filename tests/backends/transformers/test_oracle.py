@@ -88,4 +88,4 @@ def test_a_trusted_engine_can_stand_in_and_is_labelled(project, pythia):
     flags = ("--trtllm-record", "--trtllm-accept", "--trtllm-accept-reason=it has no floor")
     outcome = project.run("--trtllm-config", "a.yaml", *flags)
     assert outcome.statuses == ["recorded", "regression"], outcome
-    assert "the oracle is a trusted engine" in outcome.text
+    assert "was recorded from a trusted engine" in outcome.text

@@ -124,7 +124,7 @@ def test_a_baseline_is_the_floor_and_the_total_stays_visible(short):
 
     same = short.judge(quantized("int8-weights"), baseline)
     assert (same.status, same.measured) == ("passed", pytest.approx(1, abs=0.01))
-    assert float(re.search(r"in all, ([\d.]+)x the float32 floor", str(same))[1]) > 50
+    assert float(re.search(r"in all, ([\d.]+)x what float32 rounding", str(same))[1]) > 50
 
     assert short.judge(quantized("int4-weights"), baseline).status == "regression"
     refused, worse = short.accept(quantized("int4-weights"))
