@@ -78,6 +78,8 @@ def changes(then: Mapping[str, Any], now: Mapping[str, Any], most: int | None = 
         sections.append("settings")
     if then.get("oracle") == "transformers":
         then = {**then, "options": {}}
+        # It is always float32, so another precision is no change.
+        old["precision"] = new["precision"] = None
     for section in sections:
         if all(isinstance(record.get(section), Mapping) for record in (then, now)):
             for found, record in ((old, then), (new, now)):
@@ -93,7 +95,7 @@ def since(what: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> list[st
     found = changes(then, now)
     title = f"{what} of {then['date']}" if "date" in then else what
     needed = ["driver"] if then.get("oracle") == "transformers" else ["driver", "options"]
-    if lacking := [name for name in needed if name not in then]:
+    if lacking := [name for name in needed if name not in then and now.get(name) is not None]:
         title += f", which did not keep its {' or '.join(lacking)}"
     if not found:
         return [redacted(f"nothing recorded has changed since the {title}")]

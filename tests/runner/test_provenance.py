@@ -16,6 +16,12 @@ THEN = {
 }
 
 
+def test_the_references_own_precision_is_no_change():
+    then = {"oracle": "transformers", "precision": "float32"}
+    now = {"precision": "bfloat16", "driver": None, "options": {"tp": 2}}
+    assert since("reference", then, now) == ["changed since the reference:", "  tp: unset -> 2"]
+
+
 def test_versions_driver_gpu_and_options_are_listed():
     now = THEN | {
         "device": "NVIDIA H200",

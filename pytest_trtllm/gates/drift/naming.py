@@ -28,7 +28,7 @@ def _finding(run: Comparison, summary: str, times: float, **data: str) -> Findin
     """Where the size of the drift is within its limit, the table shows what failed instead."""
     if run.ratios.typical > run.ratios.limit:
         return Finding(summary, data=data)
-    seen = f"fault: {data['fault']}" if data else "one-sided drift"
+    seen = f"fault: {PROBES[data['fault']].title}" if data else "one-sided drift"
     return Finding(summary, measured=times, limit=1.0, data=data, shown=(seen, "-"))
 
 
