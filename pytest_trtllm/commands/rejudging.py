@@ -78,6 +78,8 @@ def _verdict(result: Result, limits: Mapping[str, Any]) -> Verdict | str:
     except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
         control = verdict = None
     if control is None or control.status != status:
+        if control and status == PASSED:
+            return f"its own figures now give {control.status}: {control.summary}"
         if status == PASSED:
             return "its figures are missing or damaged"
         return "it does not rest on these limits, or its figures are missing"

@@ -37,8 +37,8 @@ def figure(result: Result) -> tuple[str, float] | None:
         if result.gate == "drift":
             return "drift", fmean(math.exp(log) for s in _stages(data) for log in s) - EPSILON
         if "means" in data:
-            name = paired.Metric(**data["metric"]).title
-            return str(name), float(data["means"][name])
+            metric = paired.Metric(**data["metric"])
+            return str(metric.title), float(metric.value(data["means"][metric.name]))
         if "kl" in data:
             return "perplexity", float(data["after"])
     return None

@@ -62,7 +62,7 @@ class Comparison:
         worse, compared = statuses.count(WORSE), len(statuses) - statuses.count(UNKNOWN)
         if not compared:
             return Standing("bad", "NOTHING COMPARED", "The first and last run share no check.")
-        why = f"Of {compared:,} checks, {worse:,} are surely worse than in the first run."
+        why = f"Checks that are surely worse than in the first run: {worse:,} of {compared:,}."
         if others := len(statuses) - compared:
             why += f" {others:,} more could not be compared."
         return Standing("bad", "WORSE", why) if worse else Standing("good", "NOT WORSE", why)

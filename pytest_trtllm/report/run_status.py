@@ -151,7 +151,7 @@ def facts(run: Run) -> dict[str, str]:
         "Results": counts or "no results",
         "Engines": " and ".join(sorted({*map(engine, run.results)} - {""}))
         or "no engine was judged",
-        "Cost": f"{tokens:,} tokens; {len(run.loads):,} model loads",
+        "Cost": f"{tokens:,} tokens; {len(run.loads):,} model load{'s' * (len(run.loads) != 1)}",
         "Started": run.started,
         "Judged again with": limits_text(run),
     }
