@@ -72,9 +72,11 @@ def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) 
     dropped, expected = old.get("dropped", {}), [gaps(p.expected, p.expected) for p in paths]
     for dtype in dtypes if numbers else ():
         runs = oracle.force_decode(requests, [path.tokens for path in paths], dtype)
+        # The first release had other runs in float32.
+        kept = [name for name in runs if name in reference.facts["variants"][dtype]] or runs
         healthy = [
             [gaps(p.expected, s) - e for p, s, e in zip(paths, runs[name], expected, strict=True)]
-            for name in reference.facts["variants"][dtype]
+            for name in kept
         ]
         noise = [noise_of(variants) for variants in zip(*healthy, strict=True)]
         for row, own in zip(rows, noise, strict=True):

@@ -134,7 +134,7 @@ def test_a_baseline_is_the_floor_and_the_total_stays_visible(short):
     assert (refused, "Not accepted: request 5" in one_row.summary) == (None, True)
 
     weaker = short.judge(weakened(quantized("int8-weights"), "chosen"), baseline)
-    assert (weaker.status, "its baseline had top-k" in weaker.summary) == ("inconclusive", True)
+    assert (weaker.status, "its baseline had (top-k)" in weaker.summary) == ("inconclusive", True)
 
 
 def test_nan_can_never_become_a_baseline(short):
