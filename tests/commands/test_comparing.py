@@ -89,7 +89,7 @@ def test_runs_that_share_nothing_fail(command):
 def test_results_of_the_release_are_read(capsys):
     paths = [str(ROOT / f"tests/stored/format-{number}/results.json") for number in (1, 2)]
     assert cli.main(["compare", *paths]) == 0
-    assert "perplexity 358.8" in capsys.readouterr().out
+    assert "perplexity 358.8 -> 358.8," in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import pytest_trtllm
 from benchmarks.detection import tables as detection
 from benchmarks.direction import tables as direction
 from pytest_trtllm.cli import COMMANDS
+from pytest_trtllm.gates import acceptance, accepting, similarity
 from pytest_trtllm.gates.drift.rules import RULES
 from pytest_trtllm.plugin import MARKERS, fixtures, options
 from pytest_trtllm.tasks.suites import SUITES
@@ -132,9 +133,17 @@ def test_the_first_gate_goes_as_its_page_says(reader, pythia):
     assert len(json.loads(outcome.text)["include"]) == 1
 
 
-def test_the_table_of_rules_is_that_of_the_code():
-    table = "".join(f"| `{rule.name}` | {rule.kind} | {rule.when} |\n" for rule in RULES)
-    assert f"|---|\n{table}\n" in (ROOT / "docs/gates.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize(
+    ("page", "rules"),
+    [
+        ("gates", RULES),
+        ("references", (*accepting.OBJECTIONS, *similarity.OBJECTIONS)),
+        ("servers", acceptance.RULES),
+    ],
+)
+def test_the_tables_of_rules_are_those_of_the_code(page, rules):
+    table = "".join(f"| `{rule.name}` | {rule.kind} | {rule.when} |\n" for rule in rules)
+    assert f"|---|\n{table}\n" in (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
 
 
 def test_the_manual_is_short():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.drifts import judge, request
+from tests.support.drifts import comparison, judge, request
 
 
 def shaped(ratio, count=24, **fields):
@@ -24,6 +24,7 @@ def shaped(ratio, count=24, **fields):
 def test_an_uneven_excess_that_hides_in_the_mean_is_counted():
     requests = shaped(lambda n, _: 1.7 if n % 3 else 0.7)
     assert [one["rule"] for one in judge(requests, envelope=True).data["findings"]] == ["many-over"]
+    assert comparison(requests, envelope=True).ratios.requests_over_margin() == 16
     assert judge(requests).status == "passed"
 
 
