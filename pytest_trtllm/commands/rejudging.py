@@ -101,7 +101,7 @@ def _under(result: Result, limits: Mapping[str, Any]) -> Verdict | None:
     else:
         found = scored.judge_looks(data, limits.get("budget"))
     kept = [one for one in _stored_findings(data) if one.rule not in _ASKED_AGAIN[result.gate]]
-    return decide(result.gate, [note(**{**data, "shown": None}), *kept, *found]) if found else None
+    return decide(result.gate, [note(**data), *kept, *found]) if found else None
 
 
 def _stored_findings(data: Mapping[str, Any]) -> list[Finding]:

@@ -10,7 +10,7 @@ from typing import Any
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Finding
-from .rules import Rule, apply, note
+from .rules import Rule, apply
 
 HELD = "held"
 BROKEN = "broken"
@@ -94,4 +94,4 @@ def judge(every: Parts, leave_out: Sequence[str] = ()) -> list[Finding]:
     lines += [f"left out: {', '.join(leave_out)}"] if leave_out else []
     shown = f"{len(_named(parts, HELD))} of {len(parts)} parts held", "-"
     statuses = {name: part.status for name, part in parts.items()}
-    return [*apply(RULES, parts), note(*lines, parts=statuses, shown=shown)]
+    return [*apply(RULES, parts), Finding("", lines, data={"parts": statuses}, shown=shown)]

@@ -104,11 +104,8 @@ def decide(gate: str, findings: Sequence[Finding], *, new_reference: bool = Fals
     ]
     if notices := [one.summary for one in of_kind(findings, NOTICE)]:
         data["notices"] = notices
-    figures = next(
-        (one for one in (first, *notes) if (one.measured, one.limit) != (None, None)), first
-    )
-    if figures.shown:
-        data["shown"] = figures.shown
+    figures = next(filter(_has_figures, (first, *notes)), first)
+    data["shown"] = figures.shown
     return Verdict(
         RECORDED if new_reference and first.kind == PASSED else STATUS[first.kind],
         first.gate or gate,
@@ -118,6 +115,10 @@ def decide(gate: str, findings: Sequence[Finding], *, new_reference: bool = Fals
         [line for line in (*cause, *lines, *advice) if line],
         data,
     )
+
+
+def _has_figures(finding: Finding) -> bool:
+    return bool(finding.shown) or (finding.measured, finding.limit) != (None, None)
 
 
 def _said(finding: Finding) -> str:
