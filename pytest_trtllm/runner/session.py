@@ -114,9 +114,9 @@ class Session:
             if key and deployment.has_own_oracle and not bound.against_original:
                 export = prints.model(Path(deployment.weights_dir)) | {"tokenizer": ""}
                 keys.append(key.dequantised(digest([export, deployment.cache])))
-            kept = task.earlier and not (task.earlier.outdated and self.settings.record)
-            if kept and task.earlier and not any(map(self._peek, keys)):
-                earlier = self._fitted(deployment, task.earlier)
+            old, record = task.earlier, self.settings.record
+            if old and not (old.outdated and record) and not any(map(self._peek, keys)):
+                earlier = self._fitted(deployment, old)
                 bound, keys = earlier if any(map(self._peek, earlier[1])) else (bound, keys)
             self._bound[task, deployment.spec.key] = bound, keys
         return self._bound[task, deployment.spec.key]

@@ -9,7 +9,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 from ...core import validation as check
 from ...core.capabilities import Capabilities
@@ -17,11 +17,12 @@ from ...core.errors import ConfigError
 from ...core.generation import Request
 from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec
+from ...core.validation import Checked, Count
 from ...gates.paired import Budget, Metric
 from .. import prompted
 from ..corpus import CorpusTask, Total
 from ..scored import Item
-from ..task import Context, JudgeInputs, Task
+from ..task import Context, JudgeInputs, Task, at_least
 
 # The harness gives these from 0 to 100, and its others from 0 to 1.
 _IN_PERCENT = ("bleu", "chrf")
@@ -31,13 +32,13 @@ _USUAL_LENGTH = 2048
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(Checked):
     include_path: Path | None
-    samples: int | None
+    samples: Count | None
     shots: int | None
     apply_chat_template: bool
-    max_new_tokens: int | None
-    max_length: int | None
+    max_new_tokens: Count | None
+    max_length: Annotated[int, at_least(2)] | None
 
 
 class Harness(CorpusTask):
@@ -150,11 +151,6 @@ def from_config(
     tasks, metrics = ([one] if isinstance(one, str) else one for one in (tasks, metrics))
     if not tasks or not isinstance(tasks, list | tuple) or not isinstance(metrics, list | tuple):
         raise ConfigError("give tasks, and any metrics, as lists such as [arc_easy] and [acc]")
-    check.whole("samples", samples, 1, optional=True)
-    check.whole("shots", shots, optional=True)
-    check.whole("max_new_tokens", max_new_tokens, 1, optional=True)
-    check.whole("max_length", max_length, 2, optional=True)
-    check.flag("apply_chat_template", apply_chat_template)
     own = None if include_path is None else prompted.anchored(base, "include_path", include_path)
     if own and not own.is_dir():
         raise ConfigError(f"include_path is {own}; give the folder that holds the tasks' files")
