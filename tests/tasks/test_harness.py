@@ -1,12 +1,14 @@
 """lm-evaluation-harness's tasks over real data, offline, beside its own `hf` backend."""
 
 import json
+import math
 import re
+from dataclasses import replace
 
 import pytest
 import yaml
 
-from pytest_trtllm.core.errors import ConfigError
+from pytest_trtllm.core.errors import ConfigError, EngineError
 from pytest_trtllm.formats.mmlu import read_questions
 from pytest_trtllm.tasks import suites
 from tests.support.bench import Bench
@@ -183,3 +185,33 @@ def test_through_a_worker_it_records_passes_and_fails(project, pythia, own):
 def test_mistakes_are_named_before_a_model_loads(pythia, own, name, settings, message):
     with pytest.raises(ConfigError, match=message):
         bench_of(pythia, own, name, **settings)
+
+
+def test_one_nan_among_the_choices_is_no_mere_wrong_answer(pythia, own, monkeypatch):
+    bench = bench_of(pythia, own, "religions", samples=2)
+    generate = (engine := bench.engine()).generate
+
+    def spoiled(requests):
+        *others, last = generate(requests)
+        steps = [dict.fromkeys(step, math.nan) for step in last.prompt_logprobs]
+        return [*others, replace(last, prompt_logprobs=steps)]
+
+    monkeypatch.setattr(engine, "generate", spoiled)
+    with pytest.raises(EngineError, match="logprobs in religions are NaN"):
+        bench.judge(engine)
+
+
+def test_a_continuation_past_the_window_is_refused_and_not_cut(pythia, tmp_path):
+    target = {"doc_to_text": "prompt", "doc_to_target": " pear" * (LENGTH + 1)}
+    write_task(tmp_path, "overlong", SUMS[:2], output_type="loglikelihood", **target)
+    with pytest.raises(ConfigError, match="97 tokens to score; raise max_length"):
+        bench_of(pythia, tmp_path, "overlong")
+
+
+def test_the_repeats_of_a_sampled_task_differ(pythia, tmp_path):
+    sampled = {"generation_kwargs": {**UNTIL, "do_sample": True}, "repeats": 3}
+    texts = {"doc_to_text": "prompt", "doc_to_target": "{{answer}}"}
+    write_task(tmp_path, "votes", SUMS[:1], metric_list=metrics("exact_match"), **texts, **sampled)
+    engine = (bench := bench_of(pythia, tmp_path, "votes")).engine()
+    [sample] = bench.task.evaluation.run(engine, engine.generate).values()
+    assert len(set(sample["resps"][0])) == 3

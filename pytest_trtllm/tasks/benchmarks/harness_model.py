@@ -16,10 +16,11 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.tasks import TaskManager
 
 from ...core import validation as check
-from ...core.errors import ConfigError, TrtllmError
+from ...core.errors import ConfigError, EngineError, TrtllmError
 from ...core.generation import GenerationOutput, Request
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...formats.text import read_json_object
+from ...gates.distance import best, is_finite
 from ..drift.filler import Filler
 
 Send = Callable[[Sequence[Request]], Iterable[GenerationOutput]]
@@ -121,11 +122,17 @@ class _Model(TemplateLM):
         return self.engine.decode(self.engine.encode(chat_history), special=True)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+        name = self.evaluation.name
+        if (longest := max((len(more) for *_, more in requests), default=0)) > self.length:
+            raise ConfigError(f"{name} has {longest} tokens to score; raise max_length")
         settings = SamplingConfig(max_new_tokens=1), OutputConfig(prompt_logprobs=1)
         sent = [Request([*one, *more][-self.length - 1 :], *settings) for _, one, more in requests]
         found = []
         for (*_, more), output in zip(requests, self.send(sent), strict=True):
             steps = list(zip(more[::-1], output.prompt_logprobs[::-1], strict=False))
+            # The harness would take NaN for the likeliest choice.
+            if not all(is_finite(step, best(step)) for _, step in steps):
+                raise EngineError(f"logprobs in {name} are NaN or infinite; drift can show where")
             greedy = all(step[token] >= max(step.values()) for token, step in steps)
             found.append((sum(step[token] for token, step in steps), greedy))
         return found
@@ -141,7 +148,9 @@ class _Model(TemplateLM):
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         sent = []
-        for prompt, sampling in ((one.args[0], self.sampling(one.args[1])) for one in requests):
+        for at, (prompt, given) in enumerate(one.args for one in requests):
+            # Under one seed, the repeats of a sample would all be the same.
+            sampling = self.sampling(given, _SEED + at)
             room = self.length - sampling.max_new_tokens
             sent.append(Request(self.tok_encode(prompt)[-room:], sampling))
         return [
@@ -149,13 +158,13 @@ class _Model(TemplateLM):
             for request, output in zip(sent, self.send(sent), strict=True)
         ]
 
-    def sampling(self, given: dict[str, Any]) -> SamplingConfig:
+    def sampling(self, given: dict[str, Any], seed: int = _SEED) -> SamplingConfig:
         rest = dict(normalize_gen_kwargs(given))
         usual, until = rest.pop("max_gen_toks"), list(filter(None, rest.pop("until")))
         if (most := self.evaluation.settings.max_new_tokens or usual) >= self.length:
             raise ConfigError(f"{most} new tokens leave no room for a prompt; lower max_new_tokens")
         if rest.pop("do_sample"):
-            rest = {"temperature": 1.0, "seed": _SEED, **rest}
+            rest = {"temperature": 1.0, "seed": seed, **rest}
         else:
             rest = {key: rest[key] for key in rest.keys() - {"temperature", "top_p", "top_k"}}
         check.known_keys(rest, SamplingConfig.__dataclass_fields__, "key of generation_kwargs")
