@@ -35,6 +35,7 @@ class Settings:
     oracle_memory: float | None = None
     convert_script: Path | None = None
     launcher: Sequence[str] = ()
+    oracle_launcher: Sequence[str] = ()
     address: str | None = None
     load_timeout: float = 3600.0
     generate_timeout: float = 1800.0

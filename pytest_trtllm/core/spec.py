@@ -54,12 +54,15 @@ class LLMSpec(Checked):
     """Tests with equal specs share one loaded engine. docs/configuration.md has the fields.
 
     References belong to `model`; `checkpoint`, if given, is what the engine loads instead.
+    `derived` says that the checkpoint was trained further or rotated, so that its tensors and its
+    config may differ from the model's.
     `server_id` is no key: planning sets it where only the server tells two specs apart.
     """
 
     model: PathText = field(kw_only=False)
     revision: str | None = None
     checkpoint: PathText | None = None
+    derived: bool = False
     backend: str = DEFAULT_BACKEND
     flow: Annotated[str, among("pytorch", "engine")] = "pytorch"
     device: Annotated[str, among("auto", "cpu", "cuda")] = "auto"
@@ -94,6 +97,11 @@ class LLMSpec(Checked):
             raise ConfigError(f"ep={self.ep} splits the tp group, so it must divide tp={self.tp}")
         if self.layers and not self.no_weights:
             raise ConfigError("layers cuts a model with random weights; set no_weights too")
+        if self.derived and not self.checkpoint:
+            raise ConfigError(
+                "derived describes a checkpoint, and none is given; name the original as the model "
+                "and the derived weights as the checkpoint"
+            )
         if (self.url or self.server) and not capabilities_of(self.backend).takes_url:
             raise ConfigError(
                 f"a url or server needs the backend 'openai', not {self.backend!r}; "

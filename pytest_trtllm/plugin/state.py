@@ -98,7 +98,7 @@ class State:
         """Those of the environment and the flags. Each spec adds its own, by `learn_secrets`."""
         found = Secrets()
         found.learn([*map(str, self.config.invocation_params.args)])
-        found.learn([self.option("launcher"), self.option("url")])
+        found.learn([self.option(name) for name in ("launcher", "oracle_launcher", "url")])
         return found
 
     def learn_secrets(self, spec: LLMSpec) -> None:
@@ -119,10 +119,11 @@ class State:
         given["references"] = (
             [given["references"]] if given["references"] else list(dict.fromkeys(default))
         )
-        try:
-            given["launcher"] = shlex.split(given["launcher"] or "")
-        except ValueError as error:
-            raise ConfigError(f"--trtllm-launcher {given['launcher']!r}: {error}") from None
+        for name in ("launcher", "oracle_launcher"):
+            try:
+                given[name] = shlex.split(given[name] or "")
+            except ValueError as error:
+                raise ConfigError(f"{options.flag(name)} {given[name]!r}: {error}") from None
         return Settings(**{name: value for name, value in given.items() if value is not None})
 
     @cached_property
