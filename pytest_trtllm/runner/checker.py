@@ -32,7 +32,6 @@ from .session import Session, required_lengths
 FALSE_ALARMS_PER_RUN = 0.01
 _notice = partial(Finding, kind=kinds.NOTICE)
 _NO_REFERENCE = Reference((), {}, {})
-_RESUMED = "{:,} outputs are those of an interrupted run of today, with the same versions"
 _BISECT = "undo what changed, or find the option at fault with: pytest-trtllm bisect"
 _IF_INTENDED = ". If it is intended, pass --trtllm-accept and --trtllm-accept-reason"
 _EXPORT = Export()
@@ -75,9 +74,7 @@ class Checker:
         reference = self._for_engine(llm, task, key)
         info = llm.info
         tokens, started = llm.generated_tokens, time.monotonic()
-        with llm.resuming(self._journal(llm, task, key)) as resumed:
-            findings = self._findings(llm, task, key, JudgeInputs(reference, None, self.alpha))
-        findings += [_notice(_RESUMED.format(len(resumed)))] * bool(resumed)
+        findings = self._findings(llm, task, key, JudgeInputs(reference, None, self.alpha))
         if keys[1:] and key == keys[1]:
             findings = self._with_original(llm, task, keys[0], [*findings, _own(reference)])
         elif keys[1:]:
@@ -135,12 +132,6 @@ class Checker:
             check_lengths(llm.spec, llm.deployment.shape, lengths)
         dtype = beyond(found, llm.info.precision).lowest
         return self.reference(llm, task, key, dtype) if floors.lacking(found, [dtype]) else found
-
-    def _journal(self, llm: PooledLLM, task: Task, key: Key | None) -> Path | None:
-        """For the same day, configuration, files and versions. A server may have been replaced."""
-        if not task.resumes or not key or llm.spec.url:
-            return None
-        return self.session.journal([key.stem, llm.spec.key, self._provenance(llm)])
 
     def baseline(self, key: Key, reference: Reference, names: Sequence[str]) -> Reference | None:
         name = baseline_name(self.session.references, key, names)

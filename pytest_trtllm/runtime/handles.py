@@ -12,14 +12,12 @@ from typing import Any, TextIO
 
 from ..core.chat import ChatReply, ChatRequest
 from ..core.deployment import Deployment, RequiredLengths
-from ..core.frozen import digest
 from ..core.generation import GenerationOutput, Logprobs, Prompt, Request, checked_prompt
 from ..core.llm import EngineInfo, as_requests
 from ..core.precision import DTYPES
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.spec import LLMSpec
 from ..store.progress import progress_bar
-from ..worker.journal import Journal
 from .pool import Loaded, Pool
 
 
@@ -56,22 +54,6 @@ class PooledLLM(_Remote):
         self.generated_tokens = 0
         self._pool = pool
         self._lengths = lengths
-        self._journal: Journal | None = None
-        self._resumed: list[GenerationOutput] = []
-
-    @contextmanager
-    def resuming(self, journal: Path | None) -> Iterator[list[GenerationOutput]]:
-        """Gives the outputs that an interrupted run left. An error leaves none for the next."""
-        self._journal, self._resumed = Journal(journal) if journal else None, []
-        try:
-            yield self._resumed
-        except (KeyboardInterrupt, SystemExit):
-            journal = None
-            raise
-        finally:
-            self._journal = None
-            if journal:
-                shutil.rmtree(journal, ignore_errors=True)
 
     @property
     def spec(self) -> LLMSpec:
@@ -88,13 +70,7 @@ class PooledLLM(_Remote):
         output: OutputConfig | None = None,
     ) -> list[GenerationOutput]:
         requests = as_requests(prompts, sampling, output)
-        key = "" if self._journal is None else digest(repr(requests), 64)
-        if self._journal is not None and key in self._journal:
-            self._resumed += self._journal[key]
-            return self._journal[key]
         outputs = self._loaded().process.call("generate", requests, doing="generating")
-        if self._journal is not None:
-            self._journal[key] = outputs
         self.generated_tokens += sum(len(beam.token_ids) for out in outputs for beam in out.beams)
         return outputs
 

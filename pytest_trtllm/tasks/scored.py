@@ -53,7 +53,6 @@ class ScoredTask(Task):
     """
 
     gate = "paired"
-    resumes = True
     metrics: Sequence[Metric]
     items: Sequence[Item] = ()
     source = ""

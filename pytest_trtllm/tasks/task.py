@@ -99,8 +99,6 @@ class Task(ABC):
     needs_engine = True
     # Whether it asks what quantisation costs, which an export's own oracle would leave out.
     against_original = False
-    # Whether its requests are so many, and so independent, that an interrupted check goes on.
-    resumes = False
     # What the same settings meant in an earlier release. It runs where only it has a reference.
     earlier: Task | None = None
     # Whether recording leaves this one for the task that replaced it.

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from pytest_trtllm.store import progress
+from pytest_trtllm.worker.journal import Journal
 
 FLAGS = ("--trtllm-backend=transformers", "--trtllm-model=model", "--trtllm-prompts=prompts.txt")
 
@@ -48,7 +49,7 @@ INTERRUPTING = """
 """
 
 
-def test_a_killed_scored_task_goes_on_and_says_so(user, pythia):
+def test_the_oracle_resumes_after_a_kill_and_an_engine_answers_everything_again(user, pythia):
     user.write("text.txt", "The ferry left at nine, and the harbour was quiet till noon. " * 60)
     suite = {"perplexity": {"file": "text.txt", "samples": 32, "max_prompt_tokens": 16}}
     row = {"model": str(pythia), "dtype": "float32", "suites": [suite]}
@@ -58,10 +59,25 @@ def test_a_killed_scored_task_goes_on_and_says_so(user, pythia):
     assert user.run(*flags, "--trtllm-record", KILL=1).code == 9
     assert len(list(user.folder.glob("cache/unfinished/*/*.piece"))) >= 3
     assert user.run(*flags, "--trtllm-record").code == 0
+    whole = user.run(*flags)
     assert user.run(*flags, KILL=1).code == 9
-    resumed = user.run(*flags)
-    assert (resumed.code, "12 outputs are those of an interrupted" in resumed.text) == (0, True)
     assert not list(user.folder.glob("cache/unfinished/*"))
+    # The engine may have been rebuilt meanwhile, under the same version.
+    after_the_kill = user.run(*flags)
+    assert after_the_kill.code == 0, after_the_kill
+    assert after_the_kill.results[0]["tokens"] == whole.results[0]["tokens"] > 0
+
+
+@pytest.mark.parametrize("damage", ["a changed digit", "another piece's content"])
+def test_a_damaged_piece_of_a_recording_is_computed_again(tmp_path, damage):
+    journal = Journal(tmp_path)
+    journal["first"], journal["second"] = [1234], [5678]
+    first, second = tmp_path / "first.piece", tmp_path / "second.piece"
+    if damage == "a changed digit":
+        first.write_bytes(first.read_bytes().replace(b"[1234]", b"[1235]"))
+    else:
+        first.write_bytes(second.read_bytes())
+    assert list(Journal(tmp_path)) == ["second"]
 
 
 def test_a_log_gets_plain_lines(monkeypatch):
