@@ -63,13 +63,9 @@ def _with_quantisation(spec: LLMSpec, found: QuantConfig) -> LLMSpec:
     if found.kv_cache_dtype and spec.kv_cache_dtype not in (None, "auto", found.kv_cache_dtype):
         raise _conflict(spec, "kv_cache_dtype", found.kv_cache_dtype, str(found.path))
     cache, min_sm = spec.kv_cache_dtype or found.kv_cache_dtype, spec.min_sm
-    if Capabilities.of(spec).runs_modelopt:
-        # trtllm-bench's default, so that we test what users measure.
-        if found.path.name == "hf_quant_config.json" and found.quantization in ("fp8", "nvfp4"):
-            cache = cache or "fp8"
-        # "mixed_precision" alone would not tell which GPUs can run it.
-        if "nvfp4" in found.layer_recipes:
-            min_sm = max(min_sm or 0, 100)
+    # "mixed_precision" alone would not tell which GPUs can run it.
+    if Capabilities.of(spec).runs_modelopt and "nvfp4" in found.layer_recipes:
+        min_sm = max(min_sm or 0, 100)
     quantization = found.quantization or spec.quantization
     return replace(spec, quantization=quantization, kv_cache_dtype=cache, min_sm=min_sm)
 

@@ -118,8 +118,8 @@ def test_the_old_styles_quantisation_bits(write, mode, weights, cache):
 @pytest.mark.parametrize(
     ("algo", "stated", "given", "weights", "cache"),
     [
-        ("FP8", None, {}, "fp8", "fp8"),
-        ("NVFP4", None, {}, "nvfp4", "fp8"),
+        ("FP8", None, {}, "fp8", None),
+        ("NVFP4", None, {}, "nvfp4", None),
         ("FP8", None, {"kv_cache_dtype": "auto"}, "fp8", "auto"),
         ("FP8", "FP8", {"kv_cache_dtype": "auto"}, "fp8", "auto"),
         ("NVFP4", None, {"kv_cache_dtype": "nvfp4"}, "nvfp4", "nvfp4"),
