@@ -52,6 +52,11 @@ class Service:
 
         return compare(model, checkpoint, trusted)
 
+    def loaded_configs(self, folders: Sequence[str], trusted: bool) -> list[Any] | None:
+        from ..backends.loaded_config import loaded_configs
+
+        return loaded_configs(folders, trusted)
+
     def compare_tensors(
         self, model: str, theirs: Quantization, export: str, ours: Quantization, shape: ModelShape
     ) -> tuple[int, list[TensorFault]]:
