@@ -39,10 +39,10 @@ class BlockPool:
     def common(self, stored: Tokens, wanted: Tokens) -> int:
         return [*map(eq, stored, wanted), False].index(False)
 
-    def find(self, adapter: Adapter | None, tokens: Tokens) -> tuple[list[Block], int]:
+    def find(self, root: str, tokens: Tokens) -> tuple[list[Block], int]:
         """The blocks with the longest known prefix, and its length. The last may match in part."""
         found: list[Block] = []
-        parent, length = self.root(adapter), 0
+        parent, length = root, 0
         while known := self.index.get(parent):
             wanted = tokens[length : length + self.size]
             count, stored = max((self.common(stored, wanted), stored) for stored in known)
@@ -54,9 +54,9 @@ class BlockPool:
             parent = digest([parent, stored])
         return found, length
 
-    def publish(self, adapter: Adapter | None, tokens: Tokens, blocks: Sequence[Block]) -> None:
+    def publish(self, root: str, tokens: Tokens, blocks: Sequence[Block]) -> None:
         """Offer blocks, whose content is final, to later requests."""
-        parent = self.root(adapter)
+        parent = root
         starts = range(0, len(tokens) if self.reuse else 0, self.size)
         for start, block in zip(starts, blocks, strict=False):
             own = tokens[start : start + self.size]

@@ -13,7 +13,7 @@ import torch
 
 from ...core.generation import GenerationOutput, Request
 from ..tokenizer import Tokenizer
-from . import beams
+from . import beams, longrope
 from .batch import Batch, EncoderDecoderBatch, Row
 from .continuation import Continuation, advance, packed, top_logprobs
 from .sampler import Sampler
@@ -34,13 +34,25 @@ class Engine:
         self.tokenizer = tokenizer
         self.end_ids = end_ids
         self.adapters = adapters
-        self.batch_class = EncoderDecoderBatch if model.config.is_encoder_decoder else Batch
+        self.rope_switch = longrope.switch_length(model.config)
+        self.batch_class: type[Batch] = Batch
+        if model.config.is_encoder_decoder:
+            self.batch_class = EncoderDecoderBatch
+        elif self.rope_switch:
+            self.batch_class = longrope.LongRopeBatch
 
     def row(self, request: Request) -> Row:
         return Row(request, self.tokenizer.prompt_ids(request))
 
     def batch(self, rows: Sequence[Row]) -> Batch:
         return self.batch_class(self.model, rows, self.adapters)
+
+    def rope_regime(self, row: Row) -> longrope.Regime:
+        return longrope.regime(row, self.rope_switch)
+
+    def runs_alone(self, row: Row) -> bool:
+        """Return whether the row needs a batch of its own."""
+        return row.alone or self.rope_regime(row) == "crossing"
 
     def start(self, row: Row) -> Continuation:
         config = row.request.sampling
@@ -61,10 +73,11 @@ class Engine:
         self, rows: Sequence[Row], suits: Callable[[Any], bool] = bool
     ) -> Iterator[list[int]]:
         """The indices of each batch, in order of arrival. `suits` may refuse the rows of one."""
-        kinds: dict[tuple[int, int], list[int]] = {}
+        kinds: dict[tuple[int, int, str], list[int]] = {}
         for index, row in enumerate(rows):
             prefix = len(row.request.prefix) if self.model.config.is_encoder_decoder else 0
-            kinds.setdefault((index if row.alone else -1, prefix), []).append(index)
+            kind = index if self.runs_alone(row) else -1, prefix, self.rope_regime(row)
+            kinds.setdefault(kind, []).append(index)
         for indices in kinds.values():
             group: list[int] = []
             for index in indices:

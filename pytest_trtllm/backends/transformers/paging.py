@@ -63,8 +63,8 @@ class PagedEngine(Engine):
                 f"{self.kv_cache_tokens}; shorten it or raise kv_cache_config.max_tokens"
             )
         reused = 0 if self.reports_cached_tokens else None
-        if rows[0].alone:
-            # Outside the blocks. A cached prefix would have no logits.
+        if self.runs_alone(rows[0]):
+            # Outside the blocks: a cached prefix has no logits, and LongRoPE may rebuild it.
             return [replace(out, cached_tokens=reused) for out in super().run_batch(rows)]
         jobs = [_Job(row, self.start(row), reused) for row in rows]
         try:
@@ -93,11 +93,15 @@ class PagedEngine(Engine):
                 running.remove(job)
                 self._leave(job)
 
+    def _root(self, job: _Job) -> str:
+        """Return the root of the prefixes that the job may share. Keys depend on RoPE's factors."""
+        return f"{self.pool.root(job.row.request.adapter)} {self.rope_regime(job.row)}"
+
     def _admit(self, job: _Job) -> bool:
         """If there is room, read the tokens that are not cached and choose the next."""
         tokens, size = job.tokens, self.tokens_per_block
         # The last token is always read, for its logits.
-        found, cached = self.pool.find(job.row.request.adapter, tokens[:-1])
+        found, cached = self.pool.find(self._root(job), tokens[:-1])
         # A block that matches in part is copied, as its other users go on differently.
         shared = found[: cached // size]
         blocks = self.pool.claim(shared, len(tokens) // size + 1 - len(shared))
@@ -119,7 +123,7 @@ class PagedEngine(Engine):
         return len(job.tokens) <= len(job.blocks) * self.tokens_per_block
 
     def _leave(self, job: _Job) -> None:
-        self.pool.publish(job.row.request.adapter, job.tokens[: job.stored], job.blocks)
+        self.pool.publish(self._root(job), job.tokens[: job.stored], job.blocks)
         self.pool.release(job.blocks)
         job.blocks = []
 
@@ -152,7 +156,7 @@ class PagedEngine(Engine):
                 job.blocks[start // size].tensors = [t[:, start:][:, :size].clone() for t in own]
             job.stored = length
             full = job.tokens[: length // size * size]
-            self.pool.publish(job.row.request.adapter, full, job.blocks)
+            self.pool.publish(self._root(job), full, job.blocks)
 
 
 def _joined(blocks: Sequence[Block], length: int) -> list[Any]:

@@ -119,9 +119,11 @@ def test_a_scored_prompt_is_read_in_full(mistral):
 @pytest.mark.parametrize(("fault", "expected"), [(None, 0), ("cache-ignores-adapter", 64)])
 def test_each_adapter_has_its_own_prefixes(mistral, fault, expected):
     pool, tokens = paged(mistral, fault).engine.pool, tuple(prompt(1, 64))
-    pool.publish(Adapter("a"), tokens, pool.claim((), 2))
-    assert pool.find(Adapter("a"), tokens)[1] == 64
-    assert [pool.find(other, tokens)[1] for other in (None, Adapter("b"))] == [expected] * 2
+    pool.publish(pool.root(Adapter("a")), tokens, pool.claim((), 2))
+    assert pool.find(pool.root(Adapter("a")), tokens)[1] == 64
+    assert [pool.find(pool.root(other), tokens)[1] for other in (None, Adapter("b"))] == [
+        expected
+    ] * 2
 
 
 def test_a_request_larger_than_the_cache_is_refused(mistral):
