@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, partial
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from .errors import ConfigError
@@ -121,7 +121,7 @@ def checked(name: str, value: Any, kind: Any) -> Any:
     if kind is Any:
         return freeze(value)
     if origin in (Union, UnionType):
-        return None if value is None else checked(name, value, inner[0])
+        return _checked_union(name, value, inner)
     if origin is Sequence:
         if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
             raise _wrong(name, value, f"a list of {_PLURALS.get(inner[0], 'mappings')}")
@@ -136,6 +136,23 @@ def checked(name: str, value: Any, kind: Any) -> Any:
     if not isinstance(value, origin or kind):
         raise _wrong(name, value, f"{kind.__name__}(...)")
     return value
+
+
+def _checked_union(name: str, value: Any, members: Sequence[Any]) -> Any:
+    """Return the value as the first member of the union that it fits accepts it."""
+    if value is None and NoneType in members:
+        return None
+    refusals = []
+    for member in members:
+        if member is not NoneType:
+            try:
+                return checked(name, value, member)
+            except ConfigError as error:
+                refusals.append(str(error))
+    # Most refusals begin alike, and read better as one sentence.
+    opening = f"{name} is {value!r:.200}; give "
+    first, *others = dict.fromkeys(refusals)
+    raise ConfigError("; or ".join([first, *(text.removeprefix(opening) for text in others)]))
 
 
 @cache
