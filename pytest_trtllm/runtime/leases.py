@@ -3,13 +3,21 @@
 Waiters stand in one queue, and none takes a GPU that one before it could use, so a wide job cannot
 starve. Each takes all its GPUs or none and holds nothing while it waits, so none can deadlock.
 Places in the queue and leases are flocks, so a dead process holds neither.
+
+A flock belongs to a file and not to its name, so whoever removes a lock file could lock a new one.
+On Linux a lease therefore also holds a name in the abstract socket namespace, which has no file to
+remove. The flock is still needed, as containers may share the folder and not that namespace.
 """
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import secrets
+import socket
+import stat
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +25,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.deployment import Gpu
-from ..core.frozen import thaw
+from ..core.errors import ConfigError
+from ..core.frozen import digest, thaw
 from ..store.files import Lock, lock, safe_name, try_lock, writing
 
 _POLL_SECONDS = 0.05
@@ -60,13 +69,10 @@ def acquire(
     if count == 0:
         return Lease()
     folder = lease_folder()
-    with writing(folder), suppress(FileExistsError):
-        folder.mkdir(parents=True)
-        folder.chmod(0o777)
     me = _Waiter(time.monotonic_ns(), run or os.getpid(), count, [gpu.uuid for gpu in candidates])
     with _queueing(folder, me):
         while True:
-            with lock(folder / "queue"):
+            with _lock_queue(folder):
                 unreserved = _unreserved(folder, me, candidates)
                 if lease := _take(folder, unreserved, count):
                     return lease
@@ -79,8 +85,26 @@ def acquire(
                     break
 
 
+def _lock_queue(folder: Path) -> Lock:
+    """Lock the queue, and make the folder first if it is new or has been cleaned away."""
+    with writing(folder), suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        # As in /tmp, every user may add files and none may remove another's.
+        folder.chmod(0o777 | stat.S_ISVTX)
+    with writing(folder):
+        mode = stat.S_IMODE(folder.stat().st_mode)
+    if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
+        # Only the folder's owner can. Until then, leases are still safe by their socket names.
+        with suppress(PermissionError):
+            folder.chmod(mode | stat.S_ISVTX)
+    return _for_all_users(lock(folder / "queue"))
+
+
 def _names(folder: Path) -> set[str]:
-    return set(os.listdir(folder))  # noqa: PTH208 - polled, so it must be cheap
+    try:
+        return set(os.listdir(folder))  # noqa: PTH208 - polled, so it must be cheap
+    except FileNotFoundError:
+        return set()
 
 
 def _for_all_users(held: Lock) -> Lock:
@@ -93,13 +117,13 @@ def _for_all_users(held: Lock) -> Lock:
 def _queueing(folder: Path, me: _Waiter) -> Iterator[None]:
     place = folder / f"waiting-{secrets.token_hex(8)}"
     with ExitStack() as standing:
-        with _for_all_users(lock(folder / "queue")), writing(place):
+        with _lock_queue(folder), writing(place):
             waiting = standing.enter_context(_for_all_users(lock(place)))
             os.write(waiting.descriptor, json.dumps(thaw(me)).encode())
         try:
             yield
         finally:
-            with lock(folder / "queue"):
+            with _lock_queue(folder):
                 place.unlink(missing_ok=True)
 
 
@@ -110,15 +134,39 @@ def _unreserved(folder: Path, me: _Waiter, candidates: Sequence[Gpu]) -> list[Gp
 
 
 def _take(folder: Path, candidates: Sequence[Gpu], count: int) -> Lease | None:
-    gpus, locks = [], []
+    gpus: list[Gpu] = []
+    locks: list[Lock] = []
     for gpu in candidates:
-        if held := try_lock(folder / f"gpu-{safe_name(gpu.uuid)}"):
+        if held := _lock_gpu(folder, gpu):
             gpus.append(gpu)
-            locks.append(_for_all_users(held))
+            locks += held
             if len(gpus) == count:
                 return Lease(gpus, locks)
     Lease(gpus, locks).release()
     return None
+
+
+def _lock_gpu(folder: Path, gpu: Gpu) -> list[Lock]:
+    """Return the locks that hold a GPU, or none if it is leased already."""
+    path = folder / f"gpu-{safe_name(gpu.uuid)}"
+    if not (file_lock := try_lock(path)):
+        return []
+    _for_all_users(file_lock)
+    if sys.platform != "linux":
+        return [file_lock]
+    try:
+        # The socket only owns its name. It never listens, so nothing can connect to it.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as owner:
+            owner.bind(f"\0pytest-trtllm-lease-{digest(str(path.resolve()))}")
+            return [file_lock, Lock(owner.detach())]
+    except OSError as error:
+        file_lock.release()
+        if error.errno == errno.EADDRINUSE:
+            return []
+        raise ConfigError(
+            f"cannot lease {gpu.uuid}, as binding a Unix socket failed: {error.strerror}; "
+            "allow Unix sockets in this sandbox"
+        ) from None
 
 
 def _waiters(folder: Path) -> Iterator[_Waiter]:
@@ -127,7 +175,9 @@ def _waiters(folder: Path) -> Iterator[_Waiter]:
             with abandoned, suppress(OSError):
                 place.unlink()
         else:
-            yield _Waiter(**json.loads(place.read_text()))
+            # A place whose file was removed only loses its turn.
+            with suppress(FileNotFoundError, json.JSONDecodeError):
+                yield _Waiter(**json.loads(place.read_text()))
 
 
 def _in_turn(waiters: Sequence[_Waiter]) -> list[_Waiter]:

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -115,7 +116,7 @@ def test_every_user_can_queue_whatever_the_umask(folder):
         leases.acquire(GPUS, 4).release()
     finally:
         os.umask(mask)
-    assert folder.stat().st_mode & 0o777 == 0o777
+    assert folder.stat().st_mode & 0o7777 == 0o1777
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o644}
 
 
@@ -123,3 +124,24 @@ def test_a_folder_that_exists_keeps_its_permissions(folder):
     folder.mkdir(0o700)
     leases.acquire(GPUS, 1).release()
     assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_folder_that_anyone_may_write_gets_the_sticky_bit(folder):
+    folder.mkdir()
+    folder.chmod(0o777)
+    leases.acquire(GPUS, 1).release()
+    assert folder.stat().st_mode & 0o7777 == 0o1777
+
+
+@pytest.mark.parametrize("removed", ["the lock file", "the folder"])
+def test_a_gpu_stays_leased_when_its_lock_file_is_removed(folder, removed):
+    held, served = leases.acquire(GPUS[:1], 1), []
+    if removed == "the folder":
+        shutil.rmtree(folder)
+    else:
+        (folder / "gpu-GPU-0").unlink()
+    thread = queue(served, "second", 1, 2, GPUS[:1])
+    assert served == []
+    held.release()
+    thread.join(60)
+    assert served == ["second"]
