@@ -7,6 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
+from typing import Literal
+
+# What a comparison of tensors covers: every tensor's values, only the structure of every tensor,
+# or only the values of the components that generating text does not use.
+Scope = Literal["values", "structure", "components"]
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,11 @@ class Quantization:
     cache_scales: bool = False
     rotated: bool = False
     unknown: str = ""
+
+    @property
+    def readable(self) -> bool:
+        """Whether the config declares a format that we read, if only for the KV cache."""
+        return bool(self.layout) and not self.unknown
 
     def recipe(self, module: str) -> Recipe | None:
         return next((r for r in self.recipes if r.targets is None or module in r.targets), None)

@@ -16,7 +16,7 @@ import torch
 
 from ...core.deployment import ModelShape
 from ...core.errors import Unsupported
-from ...core.quantization import TensorFault
+from ...core.quantization import Scope, TensorFault
 from . import layouts, matrices
 from .checkpoint import Checkpoint, Entry
 from .layouts import Damaged, Weight
@@ -34,7 +34,7 @@ _ROW = 0.05
 
 @torch.no_grad()
 def compare(
-    original: Checkpoint, export: Checkpoint, shape: ModelShape
+    original: Checkpoint, export: Checkpoint, shape: ModelShape, scope: Scope = "values"
 ) -> tuple[int, list[TensorFault]]:
     """How many matrices there are, and the faults."""
     layers = defaultdict[str, list[str]](list)
