@@ -9,9 +9,11 @@ import pytest
 import yaml
 
 from pytest_trtllm.core.errors import ConfigError, EngineError
+from pytest_trtllm.core.generation import Beam, GenerationOutput
 from pytest_trtllm.formats.mmlu import read_questions
 from pytest_trtllm.tasks import suites
-from tests.support.bench import Bench
+from tests.support import models
+from tests.support.bench import Bench, context_of
 
 from .pupil import SUMS, write_lines
 
@@ -215,3 +217,127 @@ def test_the_repeats_of_a_sampled_task_differ(pythia, tmp_path):
     engine = (bench := bench_of(pythia, tmp_path, "votes")).engine()
     [sample] = bench.task.evaluation.run(engine, engine.generate).values()
     assert len(set(sample["resps"][0])) == 3
+
+
+def write_sums(folder, name, rows=SUMS[:2], **config):
+    usual = {"doc_to_text": "prompt", "doc_to_target": "{{answer}}", "generation_kwargs": UNTIL}
+    write_task(folder, name, rows, **{**usual, "metric_list": metrics("exact_match"), **config})
+
+
+def prepared(model, folder, name, spec=None, **settings):
+    """Return the task as it is planned, with no reference."""
+    settings |= {"tasks": [name], "include_path": folder.name, "max_length": LENGTH}
+    [task] = suites.tasks("lm_eval", settings, folder.parent)
+    return task.bind(context_of(models.deployment(model, **spec or {})))
+
+
+def with_template(pythia, folder, template):
+    """Return pythia-14m with a chat template, and `<|padding|>` renamed to `[/THINK]`."""
+    folder.mkdir()
+    for path in pythia.iterdir():
+        if "token" in path.name:
+            (folder / path.name).write_text(path.read_text().replace("<|padding|>", "[/THINK]"))
+        else:
+            (folder / path.name).symlink_to(path)
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def template_of(content):
+    turn = "<{{ m.role }}>{{ " + content + " }}</{{ m.role }}>"
+    ending = "{% if add_generation_prompt %}<assistant>{% endif %}"
+    return "{% for m in messages %}" + turn + "{% endfor %}" + ending
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_num_beams_gives_the_texts_of_its_hf_backend(pythia, tmp_path, beams):
+    from lm_eval.models.huggingface import HFLM
+
+    settings = {**UNTIL, "until": ["Zebra"], "num_beams": beams}
+    write_sums(tmp_path, "beams", generation_kwargs=settings)
+    task = prepared(pythia, tmp_path, "beams", {"max_beam_width": beams})
+    engine = models.engine(pythia, dtype="float32", max_beam_width=beams)
+    samples = task.evaluation.run(engine, engine.generate).values()
+    instances = task.evaluation.tasks["beams"].instances
+    expected = HFLM(str(pythia), dtype="float32", device="cpu").generate_until(instances)
+    assert [sample["resps"][0][0] for sample in samples] == expected
+
+
+def test_an_engine_must_have_room_for_a_tasks_beams(pythia, tmp_path):
+    write_sums(tmp_path, "beams", generation_kwargs={**UNTIL, "num_beams": 3})
+    with pytest.raises(ConfigError, match="max_beam_width: 3"):
+        prepared(pythia, tmp_path, "beams")
+
+
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+def test_an_answer_that_the_task_begins_is_continued(pythia, tmp_path, content):
+    model = with_template(pythia, tmp_path / "model", template_of(content))
+    write_sums(tmp_path, "begun", SUMS[:1], gen_prefix="It is ")
+    task = prepared(model, tmp_path, "begun", apply_chat_template=True)
+    engine = models.engine(model, dtype="float32")
+    [sample] = task.evaluation.run(engine, engine.generate).values()
+    chat = [("user", SUMS[0]["prompt"]), ("assistant", "It is ")]
+    messages = [{"role": role, "content": text} for role, text in chat]
+    expected = engine.tokenizer.raw.apply_chat_template(
+        messages, tokenize=False, continue_final_message=True
+    )
+    assert sample["arguments"][0][0] == expected
+
+
+def test_a_task_that_runs_generated_code_is_refused_before_it_loads(pythia, tmp_path):
+    from pytest_trtllm.tasks.benchmarks.harness_model import _manager, _marked_unsafe
+
+    write_sums(tmp_path, "coding", unsafe_code=True, tag="coding_tag")
+    (tmp_path / "coding.jsonl").unlink()
+    group = {"group": "coding_group", "task": ["coding"]}
+    (tmp_path / "group.yaml").write_text(yaml.safe_dump(group))
+    with pytest.raises(ConfigError, match=r"running the code .* remove coding from tasks"):
+        prepared(pythia, tmp_path, "coding")
+    # Through the suite, a group or a tag would first list all of the harness's own tasks.
+    index = _manager(include_path=tmp_path, include_defaults=False).task_index
+    assert [_marked_unsafe(index, name) for name in ("coding_group", "coding_tag")] == [
+        "coding"
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("end", "settings"),
+    [
+        ("</think>", {"apply_chat_template": True}),
+        ("[/THINK]", {"apply_chat_template": True}),
+        ("Done.", {"think_end_token": "Done."}),
+    ],
+)
+def test_reasoning_is_neither_scored_nor_stopped(pythia, tmp_path, end, settings):
+    model = with_template(pythia, tmp_path / "model", template_of(f"m.content.split('{end}')[-1]"))
+    write_sums(tmp_path, "reasoned", SUMS[3:4])
+    task = prepared(model, tmp_path, "reasoned", **settings)
+    engine = models.engine(model, dtype="float32")
+
+    def reason(requests):
+        [request] = requests
+        assert request.sampling.stop_words == ()
+        ids = engine.encode(f"Is it 7?\n\nNo.{end}\n\n6\n\nQuestion:")
+        beam = Beam(text=engine.decode(ids), token_ids=ids, finish_reason="length")
+        return [GenerationOutput(prompt_token_ids=request.prompt, beams=[beam])]
+
+    [sample] = task.evaluation.run(engine, reason).values()
+    assert (sample["resps"], sample["values"]) == ([["6"]], {"exact_match": 1})
+    assert task.identity()["think_end_token"] == end
+
+
+@pytest.mark.parametrize(("name", "full_marks"), [("f1", 100), ("f1", 1), ("bleu", 1)])
+def test_a_budget_is_in_points_whatever_the_metrics_scale(pupil, tmp_path, name, full_marks):
+    (tmp_path / "marks.py").write_text(
+        "def marks(doc, texts):\n"
+        f"    return {{'{name}': {full_marks} * (texts[0].split()[-1:] == [str(doc['answer'])])}}\n"
+    )
+    listed = [{"metric": name, "aggregation": "mean", "higher_is_better": True}]
+    write_sums(tmp_path, "marked", SUMS, metric_list=listed)
+    with (tmp_path / "marked.yaml").open("a") as file:
+        file.write("process_results: !function marks.marks\n")
+    bench = bench_of(pupil, tmp_path, "marked", budget=5)
+    healthy, broken = bench.verdict(), bench.verdict("lost-head")
+    assert (healthy.status, broken.status) == ("passed", "regression")
+    assert (healthy.data["score"], healthy.data["means"][name]) == (100, 100)
+    assert 5 < healthy.limit < 50

@@ -4,9 +4,10 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -16,16 +17,21 @@ from ...core.capabilities import Capabilities
 from ...core.errors import ConfigError
 from ...core.generation import Request
 from ...core.llm import EngineInfo
+from ...core.precision import DTYPES
 from ...core.spec import LLMSpec
 from ...core.validation import Checked, Count
+from ...core.verdict import Finding
 from ...gates.paired import Budget, Metric
+from ...store.references import Reference
 from .. import prompted
 from ..corpus import CorpusTask, Total
 from ..scored import Item
-from ..task import Context, JudgeInputs, Task, at_least
+from ..task import Context, JudgeInputs, Measurements, Task, at_least
 
-# The harness gives these from 0 to 100, and its others from 0 to 1.
-_IN_PERCENT = ("bleu", "chrf")
+# A row stores these metrics as the harness gives them, and any other times 100.
+_STORED_AS_GIVEN = ("bleu", "chrf")
+# The harness's own aggregations that give a score from 0 to 100, however low it is.
+_PERCENT_AGGREGATIONS = ("bleu", "chrf", "chrf++")
 # Of a metric for which lower is better, such as a perplexity.
 _BEST, _WORST = 1e-9, 1e9
 _USUAL_LENGTH = 2048
@@ -39,6 +45,7 @@ class Settings(Checked):
     apply_chat_template: bool
     max_new_tokens: Count | None
     max_length: Annotated[int, at_least(2)] | None
+    think_end_token: str | None
 
 
 class Harness(CorpusTask):
@@ -67,6 +74,10 @@ class Harness(CorpusTask):
         folder = Path(context.deployment.tokenizer_dir)
         self.evaluation = Evaluation(self.task, self.settings, self.length, folder)
         samples, tasks = self.evaluation.run(), self.evaluation.tasks.values()
+        if (width := self.evaluation.beam_width) > context.deployment.spec.max_beam_width:
+            raise ConfigError(
+                f"{self.task} searches with {width} beams; add `max_beam_width: {width}` to the row"
+            )
         self.items = [
             Item(name, Request(json.dumps(one["arguments"], default=str)), one["doc_hash"])
             for name, one in samples.items()
@@ -88,10 +99,14 @@ class Harness(CorpusTask):
         ]
         # The harness leaves some functions as they are, and their text has an address.
         protocol = re.sub(r" at 0x\w+", "", str(configs))
-        return {
+        identity = {
             **super().identity(),
             "protocol": [protocol, self.length, self.settings.max_new_tokens],
         }
+        generates = any(t.OUTPUT_TYPE == "generate_until" for t in self.evaluation.tasks.values())
+        if generates and self.evaluation.think_end_token:
+            identity["think_end_token"] = self.evaluation.think_end_token
+        return identity
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         scores = any(t.OUTPUT_TYPE != "generate_until" for t in self.evaluation.tasks.values())
@@ -108,6 +123,60 @@ class Harness(CorpusTask):
         for at, (metric, total) in enumerate(zip(self.metrics, self.totals, strict=True)):
             values[at] = values[at] if total else [_points(metric, value) for value in values[at]]
         return self.pooled(values, [0] * len(samples))
+
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        """Judge the scores in points, on a scale of 0 to 100."""
+        scales = [self._scale(inputs.reference, column) for column in range(len(self.metrics))]
+
+        def row_in_points(row: Mapping[str, Any]) -> dict[str, Any]:
+            scores = zip(row["scores"], scales, strict=True)
+            return {**row, "scores": [round(score * scale, 4) for score, scale in scores]}
+
+        def in_points(stored: Reference) -> Reference:
+            return replace(stored, rows=[row_in_points(row) for row in stored.rows])
+
+        losses = dict(inputs.reference.facts["healthy_loss"])
+        for dtype, (column, scale) in product(DTYPES, enumerate(scales)):
+            if (key := self._loss_key(dtype, column)) in losses:
+                losses[key] *= scale
+        facts = {**inputs.reference.facts, "healthy_loss": losses}
+        inputs = replace(
+            inputs,
+            reference=replace(in_points(inputs.reference), facts=facts),
+            baseline=inputs.baseline and in_points(inputs.baseline),
+        )
+        runs = {
+            name: {index: row_in_points(row) for index, row in rows.items()}
+            for name, rows in measured.runs.items()
+        }
+        return super().judge(replace(measured, runs=runs), inputs)
+
+    def _scale(self, reference: Reference, column: int) -> float:
+        """Return the factor that turns a metric's stored scores into points.
+
+        A task does not declare whether its metric runs to 1 or to 100, and names such as `f1` and
+        `bleu` are used for both. So a metric runs to 100 if the float32 model scores above 1.
+        """
+        metric = self.metrics[column]
+        if metric.smooth:
+            return 1.0
+        scores = [row["scores"][column] / _stored_factor(metric) for row in reference.rows]
+        # The jackknife's rows may leave the metric's range, but their mean does not.
+        largest = abs(fmean(scores)) if any(self.totals) else max(map(abs, scores))
+        task = next(iter(self.evaluation.tasks.values()))
+        aggregation = task.aggregation().get(metric.name.partition(",")[0])
+        in_percent = largest > 1.001 or aggregation in map(_aggregation, _PERCENT_AGGREGATIONS)
+        return (1 if in_percent else 100) / _stored_factor(metric)
+
+
+def _aggregation(name: str) -> Any:
+    from lm_eval.api.registry import get_aggregation
+
+    return get_aggregation(name)
+
+
+def _stored_factor(metric: Metric) -> int:
+    return 1 if metric.name.partition(",")[0] in _STORED_AS_GIVEN else 100
 
 
 def _in_all(name: str, samples: Mapping[str, Any]) -> bool:
@@ -130,7 +199,7 @@ def _metric(task: Any, name: str, samples: Mapping[str, Any]) -> tuple[Metric, T
 def _points(metric: Metric, value: float) -> float:
     if metric.smooth:
         return -100 * math.log(max(value, _BEST))
-    return float(value) * (1 if metric.name.partition(",")[0] in _IN_PERCENT else 100)
+    return float(value) * _stored_factor(metric)
 
 
 def from_config(
@@ -144,6 +213,7 @@ def from_config(
     apply_chat_template: bool = False,
     max_new_tokens: int | None = None,
     max_length: int | None = None,
+    think_end_token: str | None = None,
     budget: Budget = None,
 ) -> list[Task]:
     if not find_spec("lm_eval"):
@@ -154,5 +224,7 @@ def from_config(
     own = None if include_path is None else prompted.anchored(base, "include_path", include_path)
     if own and not own.is_dir():
         raise ConfigError(f"include_path is {own}; give the folder that holds the tasks' files")
-    settings = Settings(own, samples, shots, apply_chat_template, max_new_tokens, max_length)
+    settings = Settings(
+        own, samples, shots, apply_chat_template, max_new_tokens, max_length, think_end_token
+    )
     return [Harness(task, metrics, budget, settings) for task in dict.fromkeys(map(str, tasks))]

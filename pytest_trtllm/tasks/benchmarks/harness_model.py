@@ -3,9 +3,10 @@
 import io
 import json
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from ...core import validation as check
 from ...core.errors import ConfigError, EngineError, TrtllmError
 from ...core.generation import GenerationOutput, Request
 from ...core.sampling import OutputConfig, SamplingConfig
-from ...formats.text import read_json_object
+from ...formats.text import read_json_object, read_text
 from ...gates.distance import best, is_finite
 from ..drift.filler import Filler
 
@@ -27,6 +28,12 @@ Send = Callable[[Sequence[Request]], Iterable[GenerationOutput]]
 # The harness's own defaults.
 _SEED, _SHOTS_SEED = 0, 1234
 _manager = cache(TaskManager)
+# What ends the reasoning in the chat templates of Qwen and DeepSeek, Mistral, and Seed-OSS.
+_THINK_END_TOKENS = ("</think>", "[/THINK]", "</seed:think>")
+# Appended to a message that the model must continue, to find its end in the rendered chat.
+_END_MARK = "END_OF_THE_UNFINISHED_ANSWER "
+# The harness's `hf` leaves these to transformers, whose defaults differ from ours.
+_BEAM_DEFAULTS = {"length_penalty": 1.0, "early_stopping": False}
 
 
 class Evaluation:
@@ -36,6 +43,11 @@ class Evaluation:
         stated = read_json_object(config) if config.exists() else {}
         start = stated.get("bos_token") or stated.get("eos_token")
         self.start = start["content"] if isinstance(start, dict) else start
+        self.think_end_token = settings.think_end_token
+        if not self.think_end_token and settings.apply_chat_template:
+            self.think_end_token = _think_end_token(tokenizer, stated)
+        # The widest beam search that a run has asked for.
+        self.beam_width = 1
         with self._in_harness():
             # Listing the harness's own tasks takes many seconds.
             manager = _manager(include_path=settings.include_path, include_defaults=False)
@@ -45,8 +57,18 @@ class Evaluation:
                 near = check.nearest(name, manager.all_tasks)
                 hint = f"Did you mean {near!r}?" if near else "For your own, set include_path"
                 raise ConfigError(f"lm-evaluation-harness has no task {name!r}. {hint}")
+            # HumanEval and others try out their code runner as soon as they are loaded.
+            if unsafe := _marked_unsafe(manager.task_index, name):
+                raise _runs_code(name, unsafe)
             self.tasks = manager.load(name)["tasks"]
         for task in self.tasks.values():
+            if getattr(task, "UNSAFE_CODE", False):
+                raise _runs_code(name, task.task_name)
+            if getattr(task, "MULTIMODAL", False):
+                raise ConfigError(
+                    f"{task.task_name} needs images or audio, and lm_eval here sends only text; "
+                    f"remove {name} from tasks"
+                )
             if settings.shots and task.get_config("num_fewshot") == 0:
                 raise ConfigError(f"{task.task_name} takes no examples; leave out shots")
             shots = task.get_config("num_fewshot") if settings.shots is None else settings.shots
@@ -94,6 +116,38 @@ class Evaluation:
         return samples
 
 
+def _think_end_token(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
+    """Return the text that ends the model's reasoning, if its chat template mentions one."""
+    file = folder / "chat_template.jinja"
+    template = read_text(file) if file.exists() else str(tokenizer_config.get("chat_template"))
+    return next((token for token in _THINK_END_TOKENS if token in template), None)
+
+
+def _marked_unsafe(index: Mapping[str, Any], name: str) -> str | None:
+    """Return a task under this task, tag or group whose file says that it runs generated code."""
+    pending, seen = [name], set[str]()
+    while pending:
+        if (member := pending.pop()) in seen or member not in index:
+            continue
+        seen.add(member)
+        config = index[member].cfg
+        if config is None:
+            # A tag has no file, and lists its tasks here.
+            pending += index[member].tags
+        elif config.get("unsafe_code"):
+            return member
+        elif isinstance(config.get("task"), list):
+            pending += [str(t.get("task") if isinstance(t, dict) else t) for t in config["task"]]
+    return None
+
+
+def _runs_code(name: str, unsafe: str) -> ConfigError:
+    return ConfigError(
+        f"{unsafe} is scored by running the code that the model writes, which pytest-trtllm "
+        f"never does; remove {name} from tasks, and run it with lm_eval itself in a sandbox"
+    )
+
+
 class _Model(TemplateLM):
     """It tokenises, cuts and stops as the harness's `hf` does."""
 
@@ -115,11 +169,24 @@ class _Model(TemplateLM):
         return ids[self.added :] if written or add_special_tokens is False else ids
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
-        if not add_generation_prompt:
-            raise ConfigError("the task begins the model's answer; leave out apply_chat_template")
+        """Render a chat. Without a generation prompt, the model continues the last message."""
         if not self.engine:
             return json.dumps(chat_history)
-        return self.engine.decode(self.engine.encode(chat_history), special=True)
+        if add_generation_prompt:
+            return self._render(chat_history)
+        *earlier, last = chat_history
+        text = self._render([*earlier, {**last, "content": last["content"] + _END_MARK}])
+        unfinished, mark, rest = text.rpartition(_END_MARK.strip())
+        if not mark:
+            raise ConfigError(
+                f"{self.evaluation.name} begins the model's answer, and the chat template drops "
+                "that message; leave out apply_chat_template"
+            )
+        # A template that trims the mark's space would have trimmed the message's own.
+        return unfinished if rest.startswith(" ") else unfinished.rstrip()
+
+    def _render(self, messages: Any) -> str:
+        return self.engine.decode(self.engine.encode(messages), special=True)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         name = self.evaluation.name
@@ -147,16 +214,36 @@ class _Model(TemplateLM):
         return [sum(score for score, _ in islice(scores, len(text))) for text in texts]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        sent = []
+        sent, stop_words = [], []
         for at, (prompt, given) in enumerate(one.args for one in requests):
             # Under one seed, the repeats of a sample would all be the same.
             sampling = self.sampling(given, _SEED + at)
+            stop_words.append(list(sampling.stop_words))
+            if self.evaluation.think_end_token:
+                # Stop words such as a blank line end the answer, and must not end the reasoning.
+                sampling = replace(sampling, stop_words=())
             room = self.length - sampling.max_new_tokens
             sent.append(Request(self.tok_encode(prompt)[-room:], sampling))
         return [
-            postprocess_generated_text(output.text, list(request.sampling.stop_words), None)
-            for request, output in zip(sent, self.send(sent), strict=True)
+            postprocess_generated_text(self._text(output), stop, self.evaluation.think_end_token)
+            for stop, output in zip(stop_words, self.send(sent), strict=True)
         ]
+
+    def _text(self, output: GenerationOutput) -> str:
+        """Return the output's text, from the end of the reasoning on if that is a special token.
+
+        Engines leave special tokens out of their text, where the harness would look in vain.
+        """
+        token, ids = self.evaluation.think_end_token, output.token_ids
+        if token and token not in output.text and len(self._think_end_ids) == 1:
+            ends = [position for position, each in enumerate(ids) if each in self._think_end_ids]
+            if ends:
+                return self.engine.decode(ids[ends[-1] + 1 :])
+        return output.text
+
+    @cached_property
+    def _think_end_ids(self) -> list[int]:
+        return self.tok_encode(self.evaluation.think_end_token, add_special_tokens=False)
 
     def sampling(self, given: dict[str, Any], seed: int = _SEED) -> SamplingConfig:
         rest = dict(normalize_gen_kwargs(given))
@@ -167,8 +254,12 @@ class _Model(TemplateLM):
             rest = {"temperature": 1.0, "seed": seed, **rest}
         else:
             rest = {key: rest[key] for key in rest.keys() - {"temperature", "top_p", "top_k"}}
+        if (width := rest.pop("num_beams", 1)) != 1:
+            rest = {**_BEAM_DEFAULTS, **rest, "beam_width": width}
         check.known_keys(rest, SamplingConfig.__dataclass_fields__, "key of generation_kwargs")
-        return SamplingConfig(max_new_tokens=most, stop_words=until, **rest)
+        sampling = SamplingConfig(max_new_tokens=most, stop_words=until, **rest)
+        self.evaluation.beam_width = max(self.evaluation.beam_width, sampling.beam_width)
+        return sampling
 
 
 class _NoModel(_Model):
