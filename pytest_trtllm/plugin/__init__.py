@@ -8,7 +8,9 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import sys
 from collections.abc import Generator
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -18,6 +20,7 @@ from . import options
 
 pytest_plugins = ["pytest_trtllm.plugin.fixtures"]
 _PREPARED = pytest.StashKey[bool]()
+_INSTALLED_SUITES = Path(__file__).resolve().parent.parent / "suites"
 MARKERS = (
     "accuracy: checks whether a model still says the right things",
     "llm(model, **fields): the model and configuration that the `llm` fixture loads",
@@ -34,10 +37,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     """Settings alone do not count beside test paths, which may hold no test of ours."""
     asked = (
-        re.search(r"(?<!not )\baccuracy\b", config.getoption("markexpr", "") or "")
+        _selects_accuracy(config)
         or config.getoption("trtllm_bundled")
         or options.on_command_line(config, *options.OPTIONS)
-        or (config.args_source != pytest.Config.ArgsSource.ARGS and options.any_given(config))
+        or (config.args_source != pytest.Config.ArgsSource.ARGS and _options_apply(config))
     )
     if not asked or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
@@ -77,10 +80,50 @@ def pytest_configure(config: pytest.Config) -> None:
         _prepare(config, config.option)
         config.pluginmanager.register(_Listener(config))
     # The xdist controller sees no tests, so it can only go by what was asked for.
-    if options.any_given(config) or "accuracy" in selected:
+    if _options_apply(config) or _selects_accuracy(config):
         from .startup import configure
 
         configure(config)
+
+
+def _selects_accuracy(config: pytest.Config) -> bool:
+    """Return whether `-m` asks for accuracy tests, and does not merely mention them."""
+    expression = config.getoption("markexpr", "") or ""
+    if "accuracy" not in expression:
+        return False
+    from .asking import asks_for_accuracy
+
+    return asks_for_accuracy(expression)
+
+
+def _options_apply(config: pytest.Config) -> bool:
+    """Return whether one of our flags is given, or a setting in a run that may use it."""
+    if not options.any_given(config):
+        return False
+    expression = config.getoption("markexpr", "") or ""
+    flagged = config.getoption("trtllm_bundled") or options.on_command_line(
+        config, *options.OPTIONS
+    )
+    if flagged or "accuracy" not in expression:
+        return True
+    from .asking import excludes_accuracy
+
+    return not excludes_accuracy(expression)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    """Keep `sys.path` as it was while one of the suites of an installed package is imported.
+
+    pytest would put site-packages first, ahead of an engine that is on PYTHONPATH.
+    """
+    if not collector.path.is_relative_to(_INSTALLED_SUITES):
+        return (yield)
+    search_path = sys.path[:]
+    try:
+        return (yield)
+    finally:
+        sys.path[:] = search_path
 
 
 @pytest.hookimpl(tryfirst=True)
