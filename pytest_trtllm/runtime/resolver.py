@@ -10,6 +10,7 @@ from ..core.deployment import Deployment
 from ..core.spec import LLMSpec
 from ..formats.checkpoints import with_checkpoint
 from ..formats.model_config import read_end_ids, read_shape, read_weights
+from ..formats.model_kinds import check_generates_text
 from ..store.checkpoint_files import has_tokenizer
 from ..store.models import Models
 from .conflicts import check_layout
@@ -34,7 +35,9 @@ class Resolver:
         """Whatever can be refused without the weights is refused before they are fetched."""
         if spec.key not in self._deployments:
             resolved = replace(spec, backend=self.pool.backend(spec.backend))
-            shape = read_shape(self.models.locate(spec.model, spec.revision, weights=False))
+            config_folder = self.models.locate(spec.model, spec.revision, weights=False)
+            check_generates_text(spec.model, config_folder)
+            shape = read_shape(config_folder)
             shape = replace(shape, layers=min(shape.layers, spec.layers or shape.layers))
             check_layout(resolved, shape)
             self.pool.place(resolved)

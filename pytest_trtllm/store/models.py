@@ -10,6 +10,7 @@ from typing import TextIO
 from ..core.errors import ConfigError
 from ..core.settings import Settings
 from ..core.spec import short_name
+from ..formats.model_kinds import SENTENCE_MODULES
 from ..formats.tensors import check_weights
 from . import checkpoint_files as files
 from .files import lock, safe_name
@@ -85,7 +86,7 @@ class Models:
                 raise ConnectionError("offline mode is on, and the model is not in the hub's cache")
             found = hub.HfApi().model_info(repository, revision=revision)
             names = [sibling.rfilename for sibling in found.siblings]
-            small = (*files.CONFIG, *files.TOKENIZER, "*.index.json", "*.py")
+            small = (*files.CONFIG, *files.TOKENIZER, SENTENCE_MODULES, "*.index.json", "*.py")
             # The weights come last, so that having them means having everything.
             stages = [files.matching(names, small), files.weights_among(names) if weights else []]
             if cached and cached.name == found.sha:

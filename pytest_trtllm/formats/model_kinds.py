@@ -1,0 +1,48 @@
+"""Telling a model that generates text from one of a kind that we cannot test."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from ..core.errors import Unsupported
+from .text import read_json_config
+
+# sentence-transformers saves this beside a model, whose class may still be a language model's.
+SENTENCE_MODULES = "modules.json"
+_EMBEDDING = "an embedding model"
+# By the name of the model's class. The first pattern that is found decides.
+_KINDS = {
+    "Whisper|Speech|ForCTC|Wav2Vec|Moonshine|ForAudio": "a speech model",
+    "ForSequenceClassification|ForRanking|Reward": "a reranker, classifier or reward model",
+    "ForTokenClassification|ForQuestionAnswering|ForMultipleChoice": "a model that labels text",
+    "ForMaskedLM|ForPreTraining": "a text encoder",
+    "ForImage(?!Text)|ForObjectDetection|Segmentation|ForDepth": "an image model",
+}
+
+
+def check_generates_text(name: str, folder: Path) -> None:
+    """Refuse a model that does not continue a text prompt, and say what it is."""
+    if kind := _other_kind(folder):
+        raise Unsupported(
+            f"{name} is {kind}, and pytest-trtllm tests only models that generate text from a "
+            "text prompt. Name a causal or an encoder-decoder language model"
+        )
+
+
+def _other_kind(folder: Path) -> str | None:
+    config = read_json_config(folder / "config.json")
+    architectures = config.get("architectures")
+    architecture = (
+        str(architectures[0]) if isinstance(architectures, list) and architectures else ""
+    )
+    for pattern, kind in _KINDS.items():
+        if re.search(pattern, architecture) and not architecture.endswith("ForCausalLM"):
+            return f"{kind} ({architecture})"
+    if (folder / SENTENCE_MODULES).is_file():
+        return f"{_EMBEDDING} (it has {SENTENCE_MODULES})"
+    # A class such as BertModel has no output head. A model's own code may name its classes freely.
+    has_head = "LMHead" in architecture or "Chat" in architecture or "auto_map" in config
+    if architecture.endswith("Model") and not has_head:
+        return f"{_EMBEDDING} or another model without an output head ({architecture})"
+    return None

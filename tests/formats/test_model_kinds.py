@@ -1,0 +1,51 @@
+"""A model that does not generate text is refused as what it is."""
+
+import json
+
+import pytest
+
+from pytest_trtllm.core.errors import Unsupported
+from pytest_trtllm.formats.model_kinds import check_generates_text
+
+
+def write_config(folder, architecture, **keys):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"architectures": [architecture], **keys}))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [
+        ("BertModel", "an embedding model"),
+        ("MistralModel", "an embedding model"),
+        ("MPNetForMaskedLM", "a text encoder"),
+        ("BertForSequenceClassification", "a reranker"),
+        ("Qwen2ForRewardModel", "a reranker, classifier or reward model"),
+        ("WhisperForConditionalGeneration", "a speech model"),
+        ("ViTForImageClassification", "an image model"),
+    ],
+)
+def test_a_run_names_the_kind_before_it_needs_weights(inline, architecture, kind):
+    write_config(inline.folder / "m", architecture)
+    outcome = inline.pytest("--trtllm-model=m", "--trtllm-backend=fake", "--trtllm-record")
+    assert (outcome.code, outcome.statuses) == (1, ["unsupported"]), outcome
+    assert f"m is {kind}" in outcome.results[0]["summary"]
+
+
+def test_an_embedding_model_under_a_language_models_class_is_refused(tmp_path):
+    write_config(tmp_path, "Qwen3ForCausalLM")
+    (tmp_path / "modules.json").write_text("[]")
+    with pytest.raises(Unsupported, match="embedding model"):
+        check_generates_text("m", tmp_path)
+
+
+def test_no_class_that_generates_from_text_is_refused(tmp_path):
+    from transformers.models.auto import modeling_auto
+
+    causal = {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()}
+    others = ["T5ForConditionalGeneration", "Gemma3ForConditionalGeneration", "InternVLChatModel"]
+    for architecture in (*causal, *others):
+        write_config(tmp_path, architecture)
+        check_generates_text(architecture, tmp_path)
+    write_config(tmp_path, "ChatGLMModel", auto_map={})
+    check_generates_text("glm", tmp_path)
