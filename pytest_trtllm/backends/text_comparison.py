@@ -20,12 +20,16 @@ _PROVIDED |= set(jinja2.Environment().globals)
 
 
 def compare(model_dir: str, checkpoint_dir: str, trusted: bool) -> list[tuple[str, str]]:
-    """Each kind of difference as its part, `tokenizer` or `template`, and its first case."""
+    """Each kind of difference as its part, `tokenizer`, `length` or `template`, and a case."""
     model, checkpoint = (Tokenizer(folder, trusted) for folder in (model_dir, checkpoint_dir))
     texts = _texts(model, checkpoint)
     ids = model.raw(texts)["input_ids"]
     of_ids = _encoding(model, checkpoint, texts, ids), _decoding(model, checkpoint, ids)
-    kinds = [*product(["tokenizer"], of_ids), ("template", _rendering(model, checkpoint))]
+    kinds = [
+        *product(["tokenizer"], of_ids),
+        ("length", _saved_lengths(model, checkpoint)),
+        ("template", _rendering(model, checkpoint)),
+    ]
     return [(part, case) for part, cases in kinds if (case := next(cases, None))]
 
 
@@ -62,13 +66,35 @@ def _encoding(model: Tokenizer, checkpoint: Tokenizer, texts: list[str], ids: An
             )
 
 
+def _from_file(tokenizer: Tokenizer) -> Any:
+    """Return the tokenizer as a reader of tokenizer.json gets it, or None without that file."""
+    path = Path(tokenizer.folder, "tokenizer.json")
+    return tokenizers.Tokenizer.from_file(str(path)) if path.is_file() else None
+
+
 def _as_written(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    if not (path := Path(tokenizer.folder, "tokenizer.json")).is_file():
+    if (plain := _from_file(tokenizer)) is None:
         return []
-    plain = tokenizers.Tokenizer.from_file(str(path))
     plain.no_padding()
     plain.no_truncation()
     return [encoding.ids for encoding in plain.encode_batch(texts)]
+
+
+def _saved_lengths(model: Tokenizer, checkpoint: Tokenizer) -> Iterator[str]:
+    """Yield the truncation or padding that a calibration run left in tokenizer.json.
+
+    transformers resets both on every call, but servers that read the file themselves obey them.
+    """
+    original, saved = _from_file(model), _from_file(checkpoint)
+    if saved is None:
+        return
+    if saved.truncation and saved.truncation != getattr(original, "truncation", None):
+        length = saved.truncation["max_length"]
+        yield f"its `truncation` cuts every prompt to {length} tokens; the model's does not"
+    if saved.padding and saved.padding != getattr(original, "padding", None):
+        length = saved.padding["length"]
+        target = f"{length} tokens" if length else "the longest of their batch"
+        yield f"its `padding` pads prompts to {target}; the model's does not"
 
 
 def _decoding(model: Tokenizer, checkpoint: Tokenizer, ids: Sequence[list[int]]) -> Iterator[str]:

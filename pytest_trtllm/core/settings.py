@@ -40,6 +40,7 @@ class Settings:
     load_timeout: float = 3600.0
     generate_timeout: float = 1800.0
     record: bool = False
+    update: bool = False
     accept: bool = False
     accept_reason: str | None = None
     strict: bool = False

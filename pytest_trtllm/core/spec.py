@@ -120,6 +120,11 @@ class LLMSpec(Checked):
         return f"{short_name(self.model)}-random" + (f"-{self.layers}l" if self.layers else "")
 
     @property
+    def model_id(self) -> tuple[str, str | None]:
+        """The model's path or hub id with its revision, which tell two of one name apart."""
+        return self.model, self.revision
+
+    @property
     def weights_name(self) -> str:
         """Specs that have it in common may share a baseline."""
         return self.baseline or short_name(self.checkpoint or self.name)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import difflib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,7 @@ OPTIONS = {
     "convert_script": ("path", "FILE", "TensorRT-LLM's enc_dec/convert_checkpoint.py"),
     "report": ("path", "DIR", "write results.json, report.html and summary.md here"),
     "record": ("flag", None, "create the references that are missing"),
+    "update": ("flag", None, "also record them for a model whose own files have changed"),
     "accept": ("flag", None, "store this run as its configurations' baseline"),
     "accept_reason": ("text", "TEXT", "why a baseline may be far from the reference"),
     "load_timeout": ("number", "SECONDS", "for building, loading or recording (default: 3600)"),
@@ -50,6 +53,8 @@ OPTIONS = {
 }
 # Beside --trtllm-model, in place of a config's keys.
 OF_THE_MODEL = ("checkpoint", "suites", "dtype", "quantization", "tp", "pp", "options", "prompts")
+# One letter lost, added, changed or swapped is above this. Two lost, as in tllm, are not.
+_PREFIX_LIKENESS = 0.82
 
 
 def flag(name: str) -> str:
@@ -79,15 +84,23 @@ def declare(parser: pytest.Parser) -> None:
 
 
 def check_spelling(config: pytest.Config) -> None:
-    """pytest only warns of an unknown setting, and has no public way to list them."""
-    for key in sorted(config._get_unknown_ini_keys()):
+    """Refuse a misspelt setting of ours, of which pytest would only warn."""
+    # pytest has no public way to list the unknown settings.
+    for key in sorted(filter(_has_our_prefix, config._get_unknown_ini_keys())):
         from ..core.validation import nearest
 
-        ours = key.lower().startswith("trtllm")
-        if meant := nearest(key, (f"trtllm_{name}" for name in OPTIONS), 0 if ours else 0.8):
-            raise pytest.UsageError(
-                f"{config.inipath or '-o'}: unknown setting {key!r}. Did you mean {meant!r}?"
-            )
+        meant = nearest(key, (f"trtllm_{name}" for name in OPTIONS), 0)
+        raise pytest.UsageError(
+            f"{config.inipath or '-o'}: unknown setting {key!r}. Did you mean {meant!r}?"
+        )
+
+
+def _has_our_prefix(key: str) -> bool:
+    """Return whether a key begins with trtllm or a typo of it, such as trtlm but not vllm."""
+    words = re.split("[-_]", key.lower())
+    prefixes = [words[0], "".join(words[:2])]
+    is_typo = difflib.get_close_matches("trtllm", prefixes, cutoff=_PREFIX_LIKENESS)
+    return key.lower().startswith("trtllm") or bool(is_typo)
 
 
 def on_command_line(config: pytest.Config, *names: str) -> bool:

@@ -19,7 +19,7 @@ from .early import only_looking
 from .state import State
 
 _NAME = "trtllm-reporter"
-_JUDGING = ("config", "checkpoint", "suites", "prompts", "record", "accept")
+_JUDGING = ("config", "checkpoint", "suites", "prompts", "record", "update", "accept")
 
 
 class Reporter:

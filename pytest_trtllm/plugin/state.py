@@ -80,7 +80,7 @@ class State:
     def option(self, name: str) -> Any:
         return options.value(self.config, name)
 
-    def check_reads_only(self, names: Iterable[str] = ("record", "accept")) -> None:
+    def check_reads_only(self, names: Iterable[str] = ("record", "update", "accept")) -> None:
         for name in names:
             if self.option(name):
                 raise ConfigError(f"this command {name}s nothing; leave out {options.flag(name)}")
@@ -124,6 +124,7 @@ class State:
                 given[name] = shlex.split(given[name] or "")
             except ValueError as error:
                 raise ConfigError(f"{options.flag(name)} {given[name]!r}: {error}") from None
+        given["record"] = given["record"] or given["update"]
         return Settings(**{name: value for name, value in given.items() if value is not None})
 
     @cached_property
@@ -133,7 +134,7 @@ class State:
         with capture.global_and_fixture_disabled() if capture else nullcontext():
             progress = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
         self.config.add_cleanup(progress.close)
-        session = Session(self.settings, progress, self.from_controller.get("pid"))
+        session = Session(self.settings, progress, self.from_controller.get("pid"), self.run)
         self.config.add_cleanup(session.close)
         return session
 
@@ -220,7 +221,7 @@ class State:
 
     def command(self, *added: str) -> str:
         """This run's own command line, without secrets or what writes references, and with more."""
-        dropped = ("--trtllm-bundled", "--trtllm-record", "--trtllm-accept")
+        dropped = ("--trtllm-bundled", "--trtllm-record", "--trtllm-update", "--trtllm-accept")
         given = [self.secrets.hide(str(word)) for word in self.config.invocation_params.args]
         kept = [word for word in given if word not in dropped]
         return shlex.join([*self.program, *options.with_flags(kept, *added)])

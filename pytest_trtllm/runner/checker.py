@@ -23,7 +23,6 @@ from ..tasks import floors, signatures
 from ..tasks.export import Export
 from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name, baseline_names
-from .checkpoint_text import text_differences
 from .flow import Examination, beyond, examine
 from .provenance import since
 from .recording import Need
@@ -36,6 +35,12 @@ _BISECT = "undo what changed, or find the option at fault with: pytest-trtllm bi
 _IF_INTENDED = ". If it is intended, pass --trtllm-accept and --trtllm-accept-reason"
 _EXPORT = Export()
 _WORST = (kinds.REGRESSION, kinds.INCONCLUSIVE, kinds.RECORDED, kinds.PASSED)
+_SELF_COMPARISON = Finding(
+    "the reference was just recorded from this engine, so agreeing with it is no verdict",
+    ["Commit the reference. Later runs and other configurations are judged against it."],
+    kinds.INCONCLUSIVE,
+    "self-comparison",
+)
 _UNSIGNED = _notice(
     "the reference lacks the signatures by which small faults are seen and named; --trtllm-record "
     "adds them and keeps its baselines"
@@ -63,9 +68,9 @@ class Checker:
                 "as Drift([...])"
             )
         names = {"model": llm.spec.name, "configuration": llm.spec.label, "task": task.name}
-        if differences := text_differences(self.session.pool, llm.deployment):
-            differs = Finding(*differences, kinds.HARD_FAILURE, "differs")
-            verdict = decide("checkpoint text", [differs])
+        if differences := self.session.checkpoints.differences(llm.deployment):
+            also = [note(other.summary, *other.details) for other in differences[1:]]
+            verdict = decide("checkpoint", [*differences, *also])
             return verdict, Result(**thaw(verdict) | names, backend=llm.spec.backend, device="none")
         if not task.needs_engine:
             llm = ExportHandle(self.session.pool, llm.deployment)
@@ -86,6 +91,8 @@ class Checker:
             findings.append(
                 note(f"the reference was recorded from {oracle}, not float32 transformers")
             )
+        if self.session.recorded_from(reference, llm.spec):
+            findings.append(_SELF_COMPARISON)
         if signatures.lacking(task, reference, llm.deployment.shape):
             findings.append(_UNSIGNED)
         recorded = self.session.recorded.get(key.stem) if key else None
@@ -115,6 +122,8 @@ class Checker:
             self.session.record(need)
             found = references.find(key)
         if not found:
+            if change := self.session.model_change(llm.deployment, key):
+                raise change.error()
             absence = references.absence(key)
             raise type(absence)(f"{absence}\nTo record it: {self.record_command}")
         if floors.lacking(found, [dtype]):

@@ -2,45 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from filecmp import cmpfiles
-from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from ..core.deployment import Deployment
+from ..core.verdict import HARD_FAILURE, Finding
 from ..formats.model_config import end_ids_by_file
-from ..runtime.pool import Pool
+from ..runtime.process import WorkerProcess
 from ..store import checkpoint_files as files
 
 _SOURCES = {
     "tokenizer": [name for name in files.TOKENIZER if name != "chat_template.jinja"],
+    "length": ["tokenizer.json"],
     "template": ["chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json"],
 }
 _Found = list[tuple[list[str], str]]
 
 
-def text_differences(pool: Pool, deployment: Deployment) -> tuple[str, list[str]] | None:
-    """A summary, and a line for each difference with its files and a case. None if it does."""
+def text_difference(worker: Callable[[], WorkerProcess], deployment: Deployment) -> Finding | None:
+    """Return a failure with a line for each way in which the checkpoint treats text otherwise."""
     model, checkpoint = Path(deployment.model_dir), Path(deployment.weights_dir)
-    if model.resolve() == checkpoint.resolve():
+    differences = _of_tokenizers(worker, model, checkpoint, deployment.spec.trust_remote_code)
+    differences += _of_end_ids(model, checkpoint)
+    if not differences:
         return None
-    found = _of_tokenizers(pool, model, checkpoint, deployment.spec.trust_remote_code)
-    if not (found := found + _of_end_ids(model, checkpoint)):
-        return None
-    names = ", ".join(dict.fromkeys(name for sources, _ in found for name in sources))
-    return f"the checkpoint treats text otherwise than its model; see {names}", [
-        *(f"{' or '.join(sources)}: {case}" for sources, case in found),
-        f"No engine ran, and no baseline can excuse this. Fix {checkpoint} with the files of "
-        f"{model}; if the difference is intended, name the checkpoint as the model.",
-    ]
+    names = ", ".join(dict.fromkeys(name for sources, _ in differences for name in sources))
+    return Finding(
+        f"the checkpoint treats text otherwise than its model; see {names}",
+        [
+            *(f"{' or '.join(sources)}: {case}" for sources, case in differences),
+            f"No engine ran, and no baseline can excuse this. Fix {checkpoint} with the files of "
+            f"{model}; if the difference is intended, name the checkpoint as the model.",
+        ],
+        HARD_FAILURE,
+        "differs",
+        gate="checkpoint text",
+    )
 
 
-@lru_cache(maxsize=256)
-def _of_tokenizers(pool: Pool, model: Path, checkpoint: Path, trusted: bool) -> _Found:
+def _of_tokenizers(
+    worker: Callable[[], WorkerProcess], model: Path, checkpoint: Path, trusted: bool
+) -> _Found:
     if not (files.has_tokenizer(model) and files.has_tokenizer(checkpoint)):
         return []
-    with pool.cpu_worker() as process:
-        arguments = (str(model), str(checkpoint), trusted)
-        cases = process.call("compare_text", *arguments, doing="comparing text", phase="load")
+    arguments = (str(model), str(checkpoint), trusted)
+    cases = worker().call("compare_text", *arguments, doing="comparing text", phase="load")
     return [(_changed(model, checkpoint, _SOURCES[part]), case) for part, case in cases]
 
 
@@ -64,3 +72,12 @@ def _of_end_ids(model: Path, checkpoint: Path) -> _Found:
 
 def _named(checkpoint: Path, name: str) -> str:
     return name if (checkpoint / name).exists() else f"the missing {name}"
+
+
+def text_differences(pool: Any, deployment: Deployment) -> tuple[str] | None:
+    """Return the summary of `text_difference`, for `bisect`."""
+    if deployment.model_dir == deployment.weights_dir:
+        return None
+    with pool.cpu_worker() as process:
+        finding = text_difference(lambda: process, deployment)
+    return (finding.summary,) if finding else None

@@ -8,11 +8,12 @@ from dataclasses import replace
 from functools import reduce
 from operator import add
 from pathlib import Path
+from secrets import token_hex
 from typing import Any, TextIO
 
 from ..core.capabilities import capabilities_of
 from ..core.deployment import Deployment, RequiredLengths
-from ..core.errors import StaleReference, TrtllmError
+from ..core.errors import TrtllmError
 from ..core.frozen import digest
 from ..core.llm import EngineInfo
 from ..core.settings import Settings
@@ -24,20 +25,32 @@ from ..runtime.resolver import Resolver, for_oracle
 from ..store.datasets import Datasets
 from ..store.fingerprints import Fingerprints
 from ..store.models import Models
-from ..store.references import Key, Reference, References, baselines_of
+from ..store.references import Key, Reference, References
 from ..tasks.task import Context, Task
 from .cases import Case
+from .checkpoint import CheckpointComparison
+from .model_changes import ModelChange, model_change
 from .provenance import provenance
 from .recording import Need, completed, find_paths
 
 
 class Session:
-    def __init__(self, settings: Settings, progress: TextIO, controller: int | None = None) -> None:
+    """`run` identifies the run, and is the same in all its xdist workers."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        progress: TextIO,
+        controller: int | None = None,
+        run: str | None = None,
+    ) -> None:
         self.settings = settings
+        self.run = run or token_hex(4)
         self.progress = progress
         self.models = Models(settings, progress)
         self.pool = Pool(settings, progress, controller)
         self.resolver = Resolver(self.pool, self.models)
+        self.checkpoints = CheckpointComparison(self.pool)
         self.references = References(settings.references, progress)
         # By each new reference's stem, what users must know of it.
         self.recorded: dict[str, list[str]] = {}
@@ -160,7 +173,7 @@ class Session:
     def record(self, need: Need) -> None:
         """And with it what the model's other tests lack, so that the oracle loads once."""
         if not self._peek(need.key):
-            self._model_changes(need.deployment, need.key)
+            self._permit_new_reference(need)
         first, *others = self._needs(need)
         # Never wait for another run's lock while holding GPUs that it may be waiting for.
         self.pool.release_gpus()
@@ -178,25 +191,24 @@ class Session:
                     with suppress(TrtllmError):
                         self._record(oracle, other, f"{number} of {1 + len(due)}")
 
-    def _model_changes(self, deployment: Deployment, key: Key) -> list[str]:
-        """A new reference of changed weights passes whatever they are, so say what it replaces."""
-        of_model = self.pool.fingerprints.model(Path(deployment.model_dir))
-        others = self.references.others(key)
-        changes = {path: [part for part in others[path] if part in of_model] for path in others}
-        if not changes or not all(changes.values()):
-            return []
-        nearest = min(others, key=lambda path: len(others[path]))
-        changed = f"the {' and '.join(changes[nearest])} of {key.model} changed since {nearest}"
-        if self.settings.strict:
-            raise StaleReference(
-                f"{changed}, and --trtllm-strict forbids recording over that. To test the change, "
-                "name the new files as the checkpoint; if it is intended, record without the flag"
-            )
-        lost = ", ".join(baselines_of(nearest))
-        return [
-            f"{changed}, so {key.task} was recorded anew, and this run says nothing of that change"
-            + (lost and f". These baselines no longer apply: {lost}")
-        ]
+    def model_change(self, deployment: Deployment, key: Key) -> ModelChange | None:
+        """Return how the model's own files have changed since its references were recorded."""
+        fingerprint, spec = self.pool.fingerprints.model, deployment.spec
+        namesakes = []
+        for other in self._expected.values():
+            if other.name == spec.name and other.model_id != spec.model_id:
+                # One that cannot be found fails in its own test.
+                with suppress(TrtllmError):
+                    namesakes.append(fingerprint(self.resolver.model_dir(other)))
+        model = fingerprint(Path(deployment.model_dir))
+        return model_change(self.references, key, model, namesakes)
+
+    def _permit_new_reference(self, need: Need) -> list[str]:
+        """Raise unless this run may record the model as it is now, and return notices for it."""
+        change = self.model_change(need.deployment, need.key)
+        if change and not self.settings.update:
+            raise change.error()
+        return [change.notice()] if change else []
 
     @contextmanager
     def oracle(self, deployment: Deployment, key: Key | None = None) -> Iterator[WorkerOracle]:
@@ -209,13 +221,20 @@ class Session:
     def _record(self, oracle: WorkerOracle, need: Need, place: str) -> None:
         key, spec = need.key, need.deployment.spec
         old = self.references.find(key)
-        notices = [] if old else self._model_changes(need.deployment, key)
+        notices = [] if old else self._permit_new_reference(need)
         print(f"\nrecording {key.model} {key.task}", file=self.progress, flush=True)
         made = self.provenance(oracle.info, spec if spec.oracle == "engine" else None)
+        if spec.oracle == "engine":
+            made |= {"run": self.run, "spec": spec.key}
         journal = self.journal([key.stem, oracle.info.device, oracle.info.versions])
         with oracle.resuming(journal, self.progress, f"{key.task} ({place})"):
             self.references.save(key, completed(oracle, need, old, made))
         self.recorded[key.stem] = notices
+
+    def recorded_from(self, reference: Reference, spec: LLMSpec) -> bool:
+        """Return whether this very run recorded the reference from the engine of `spec`."""
+        source = reference.provenance.get("run"), reference.provenance.get("spec")
+        return source == (self.run, spec.key)
 
     def journal(self, about: Any) -> Path:
         """Where the finished pieces of this work are, until all of it is done."""

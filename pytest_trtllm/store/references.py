@@ -110,6 +110,12 @@ class References:
             for path, old in olds.items()
         }
 
+    def keys_of(self, model: str) -> dict[Path, Key]:
+        """Return the key of each of a model's references, whatever its task, by its path."""
+        pattern = f"{_fitted(model, _LONGEST_FOLDER)}/*.{'[0-9a-f]' * 8}.json"
+        paths = [path for folder in self.folders for path in sorted(folder.glob(pattern))]
+        return {path: read(path).key for path in paths}
+
     def absence(self, key: Key) -> MissingReference | StaleReference:
         """Why `find` found nothing."""
         if not (changes := self.others(key)):
@@ -117,11 +123,7 @@ class References:
             return MissingReference(f"{key.model} has no reference for {key.task} in {places}")
         nearest = min(changes, key=lambda path: len(changes[path]))
         parts = listed(changes[nearest] or ["file's name"])
-        return StaleReference(
-            f"{nearest} is stale: the {parts} changed since it was "
-            "recorded. If that is a surprise, find out why first; to test changed weights "
-            "against the old ones, name them as the checkpoint"
-        )
+        return StaleReference(f"{nearest} is stale: the {parts} changed since it was recorded")
 
     def guard(self, name: str, doing: str) -> Lock:
         """Held around a look and a write, so that several runs write once."""

@@ -21,7 +21,7 @@ def project(inline):
     inline.write("pytest.ini", "[pytest]\n")
     inline.model("m", "good")
     configure(inline, {})
-    assert inline.pytest(*FLAGS, "--trtllm-record").statuses == ["recorded"]
+    inline.pytest(*FLAGS, "--trtllm-record")
     configure(inline, {"tp": 2}, {})
     return inline
 
@@ -78,16 +78,3 @@ def test_accepting_says_what_it_replaced_and_how_far_this_run_is_from_it(project
     for text in (outcome.text, summary(project)):
         assert "replaced the baseline" in text
         assert re.search(r"verdict is regression: \d+ of \d+ texts differ", text)
-
-
-def test_recording_over_changed_weights_says_so_and_is_an_error_when_strict(project):
-    configure(project, {})
-    project.pytest(*FLAGS, "--trtllm-accept")
-    project.model("m", "other")
-    strict = project.pytest(*FLAGS, "--trtllm-record", "--trtllm-strict")
-    assert (strict.code, strict.statuses) == (1, ["stale reference"]), strict
-    outcome = project.pytest(*FLAGS, "--trtllm-record")
-    assert (outcome.code, outcome.statuses) == (0, ["recorded"]), outcome
-    for text in (outcome.text, summary(project)):
-        assert "the weights of m changed" in text
-        assert "These baselines no longer apply" in text

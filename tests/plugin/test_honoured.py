@@ -207,6 +207,7 @@ def test_true_registered_and_foreign_markers_are_left_alone(project):
     [
         ("trtllm_chekpoint = broken", "Did you mean 'trtllm_checkpoint'?"),
         ("trtlm_checkpoint = broken", "Did you mean 'trtllm_checkpoint'?"),
+        ("trt_llm_checkpoint = broken", "Did you mean 'trtllm_checkpoint'?"),
         ("trtllm-models-root = .", "Did you mean 'trtllm_models_root'?"),
         ("trtllm_model = m\ntrtllm_checkpoint =", "trtllm_checkpoint is empty"),
     ],

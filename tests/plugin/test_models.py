@@ -97,12 +97,16 @@ class TestAModelThatWeShipNothingFor:
         assert project.run(*arguments).statuses == ["passed"]
 
     def test_changed_weights_or_prompts_make_the_reference_stale(self, project):
-        self.damage(project, "mine")
         project.write("prompts.txt", "Something else\n")
         outcome = project.run(*self.ARGUMENTS)
         assert (outcome.code, outcome.statuses) == (1, ["stale reference"])
-        assert "the prompts, sampling and weights changed" in outcome.text
+        assert "the prompts and sampling changed" in outcome.text
         assert "To record it: " in outcome.text
+        self.damage(project, "mine")
+        outcome = project.run(*self.ARGUMENTS)
+        assert (outcome.code, outcome.statuses) == (1, ["stale reference"])
+        assert "the weights of mine changed" in outcome.text
+        assert "--trtllm-update" in outcome.text
 
 
 def test_tests_of_one_spec_share_a_load_however_they_are_spread(project, pythia):

@@ -7,7 +7,6 @@ import pytest
 
 from pytest_trtllm import LLMSpec
 from pytest_trtllm.core.settings import Settings
-from pytest_trtllm.runner.checkpoint_text import text_differences
 from pytest_trtllm.runner.session import Session
 from pytest_trtllm.runtime.resolver import for_oracle
 
@@ -33,7 +32,7 @@ def resolved(tmp_path):
                 (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": extra}))
         spec = LLMSpec(str(tmp_path / "model"), checkpoint=str(folder), backend="transformers")
         deployment = session.resolver.deployment(spec)
-        return deployment, text_differences(session.pool, deployment)
+        return deployment, session.checkpoints.differences(deployment)
 
     return resolve
 
@@ -49,9 +48,9 @@ def resolved(tmp_path):
     ],
 )
 def test_other_end_ids_are_named_and_reach_the_engine_alone(resolved, export, ends, line):
-    deployment, (summary, details) = resolved((1, [1, 2]), export)
-    assert details[0].startswith(line)
-    assert summary.endswith(line.partition(":")[0])
+    deployment, [finding] = resolved((1, [1, 2]), export)
+    assert finding.details[0].startswith(line)
+    assert finding.summary.endswith(line.partition(":")[0])
     assert deployment.shape.end_ids == ends
     assert for_oracle(deployment).shape.end_ids == (1, 2)
 
@@ -59,7 +58,7 @@ def test_other_end_ids_are_named_and_reach_the_engine_alone(resolved, export, en
 @pytest.mark.parametrize("export", [([1], [2, 1]), ([1, 2], None), (None, [1, 2]), (ENGINE, None)])
 def test_the_same_end_ids_spelled_otherwise(resolved, export):
     deployment, differences = resolved((1, [1, 2]), export)
-    assert differences is None
+    assert differences == []
     assert sorted(deployment.shape.end_ids) == [1, 2]
 
 
