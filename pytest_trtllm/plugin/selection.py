@@ -12,9 +12,12 @@ from ..core.errors import ConfigError
 from ..core.validation import nearest
 from ..report.files import read_durations
 from ..runner import jobs
+from ..runner.servers import ServerDeclarations
 from . import options
 from .lists import WAIVER, listed
 from .state import PLANNED, Planned, State
+
+_SERVERS = pytest.StashKey[ServerDeclarations]()
 
 
 class _EmptyShard(pytest.Item):
@@ -54,6 +57,8 @@ def select(state: State, items: list[pytest.Item]) -> None:
     kept = listed(state, items)
     state.planned = [planned.name for planned in state.ours(kept)]
     shard, only = state.option("shard"), state.option("only")
+    # Before sharding, or else each shard would sign off its own configuration of the same server.
+    _declare_servers(state, _named(state, kept, only, "the selection") if only else kept)
     # The shard comes first, so that a failure's rerun command finds its test in it again.
     if shard:
         kept = _shard(state, kept, shard)
@@ -68,6 +73,19 @@ def select(state: State, items: list[pytest.Item]) -> None:
         kept = [_EmptyShard.from_parent(items[0].session, name=name, nodeid=nodeid)]
         kept[0].stash[PLANNED] = Planned("")
     items[:] = kept
+
+
+def declared_servers(config: pytest.Config) -> ServerDeclarations:
+    """Return what the run's tests have declared of their servers so far."""
+    return config.stash.setdefault(_SERVERS, ServerDeclarations())
+
+
+def _declare_servers(state: State, items: Iterable[pytest.Item]) -> None:
+    for item in items:
+        planned = item.stash.get(PLANNED, None)
+        # A test that only calls llm_factory declares its engines as it runs.
+        if planned and planned.case and "llm" in getattr(item, "fixturenames", ()):
+            declared_servers(state.config).add(planned.case.spec, planned.name)
 
 
 def _shard(state: State, items: Sequence[pytest.Item], shard: str) -> list[pytest.Item]:

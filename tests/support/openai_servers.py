@@ -220,6 +220,12 @@ class SGLang(Plain):
             "max_running_requests": None,
             "max_total_num_tokens": 9000,
             "page_size": 1,
+            "model_path": "/models",
+            "dtype": "auto",
+            "quantization": None,
+            "kv_cache_dtype": "auto",
+            **dict.fromkeys(("tp_size", "pp_size", "ep_size"), 1),
+            "internal_states": [{"effective_max_running_requests_per_dp": 48}],
         }
 
     def refusal(self, path, body):

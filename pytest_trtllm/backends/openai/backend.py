@@ -20,6 +20,7 @@ from ...core.spec import LIMITS, section
 from .. import chat_template
 from ..base import Backend
 from .client import Client, Refused
+from .configuration import contradictions, precision_of
 from .dialect import Dialect, Input, chat_body
 from .llama_cpp import LlamaCpp
 from .options import ServerOptions
@@ -62,6 +63,7 @@ class OpenAIBackend(Backend):
                 card = self._model_card()
                 kind = _DIALECTS.get(card.get("owned_by", ""), Dialect)
                 self._dialect = kind(self._client, card, self)
+                self._verify_declaration()
                 self.info = self._describe()
             unless_loaded.pop_all()
 
@@ -137,6 +139,15 @@ class OpenAIBackend(Backend):
             raise ConfigError(f"{self._client.url} {problem}; set the option served_model. {hint}")
         return cards[name]
 
+    def _verify_declaration(self) -> None:
+        """Refuse a spec that the server contradicts, as its verdict would be for another engine."""
+        if problems := contradictions(self.deployment, self._dialect.report):
+            raise ConfigError(
+                f"the {self._dialect.name} server at {self._client.url} does not run the declared "
+                f"configuration: {self._client.redact('; '.join(problems))}. Declare what the "
+                "server runs in the row or the marker, or start the server as declared"
+            )
+
     def _describe(self) -> EngineInfo:
         dialect, spec, redact = self._dialect, self.spec, self._client.redact
         limits = {name: int(value) for name, value in dialect.limits.items() if value}
@@ -163,11 +174,13 @@ class OpenAIBackend(Backend):
         flying = self._options.concurrency or limits.get("max_batch_size", _CONCURRENCY)
         settings = {name: v for name, v in changed_fields(spec).items() if name in _DECLARED}
         settings |= {"server": dialect.name, "served_model": redact(dialect.card["id"])}
+        if verified := sorted(dialect.report.keys() - {"checkpoint"}):
+            settings["verified"] = ", ".join(verified)
         settings |= dialect.lora_settings() if spec.lora else {}
         return EngineInfo(
             backend="openai",
             device=f"{dialect.name} server" + (f" at {self._client.url}" if spec.url else ""),
-            precision=self.deployment.declared_precision,
+            precision=precision_of(self.deployment, dialect.report),
             features=tuple(sorted(dialect.features)),
             max_logprobs=dialect.max_logprobs,
             end_ids=self.deployment.shape.end_ids,

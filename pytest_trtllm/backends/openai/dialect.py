@@ -15,6 +15,7 @@ from ...core.generation import Adapter, Logprobs, Request
 from ...core.sampling import OutputConfig, SamplingConfig
 from ..base import Backend
 from .client import Client, Refused
+from .configuration import Reported
 
 # What a server is sent: text for its own tokenizer, or ids.
 Input = str | Sequence[int]
@@ -60,10 +61,17 @@ class Dialect:
         self.limits: dict[str, int | None] = {"max_seq_len": card.get("max_model_len")}
         # The fields of a request that choose each adapter.
         self.adapters: dict[Adapter | None, Mapping[str, Any]] = {None: {}}
+        self.report: dict[str, Reported] = {}
         self.inspect()
 
     def inspect(self) -> None:
-        """Ask the server for its version and limits."""
+        """Ask the server for its version, its limits and its `report` of its configuration."""
+
+    def add_to_report(self, route: str, **settings: Any) -> None:
+        """Keep the settings for which `route` gave a value."""
+        for name, value in settings.items():
+            if value:
+                self.report[name] = Reported(value, route)
 
     def probe(self, max_seq_len: int | None, block: int) -> None:
         """Ask for two tokens a few times, to learn what its release and its flags give."""

@@ -18,6 +18,7 @@ from ...core.llm import features_used
 from ...core.sampling import SamplingConfig
 from ..standalone.server import logprob
 from .client import Refused
+from .configuration import Reported
 from .dialect import Completion, Dialect, Input, finish_reason, literal, temperature
 
 _REASONS = {"eos": "stop", "word": "stop", "limit": "length"}
@@ -60,6 +61,19 @@ class LlamaCpp(Dialect):
         self.limits["max_seq_len"] = room
         # Several slots may share one cache or each have their own, and it does not say which.
         self.limits["kv_cache_tokens"] = room if slots == 1 else None
+        self._report_weights()
+
+    def _report_weights(self) -> None:
+        """It does not name the weights' type, but their size shows whether they are quantised."""
+        meta = self.card.get("meta") or {}
+        if not meta.get("size") or not meta.get("n_params"):
+            return
+        bits = 8 * meta["size"] / meta["n_params"]
+        if bits < 16:
+            self.report["quantization"] = Reported("quantised weights", "/v1/models")
+        # Norms are always in float32. A size in between could be any mixture of types.
+        elif bits < 16.1 or bits == 32:
+            self.report["quantization"] = Reported(None, "/v1/models")
 
     def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
         [rendered] = self._post("/apply-template", {**body, "stream": False})

@@ -31,13 +31,30 @@ class SGLang(Dialect):
     def inspect(self) -> None:
         facts = self.client.facts("/server_info") or self.client.facts("/get_server_info")
         self.version = facts.get("version", self.version)
-        self.limits["max_batch_size"] = facts.get("max_running_requests")
+        # `max_running_requests` is the launch setting, which is usually unset and may be more than
+        # fits in memory. Each data-parallel rank forms its own batches.
+        ranks = facts.get("internal_states") or ()
+        sizes = filter(None, (rank.get("effective_max_running_requests_per_dp") for rank in ranks))
+        self.limits["max_batch_size"] = min(sizes, default=facts.get("max_running_requests"))
         self.limits["kv_cache_tokens"] = facts.get("max_total_num_tokens")
         self.paged = facts.get("page_size") != 1
         self.limits["tokens_per_block"] = facts.get("page_size") if self.paged else None
         if facts.get("stream_output") or facts.get("incremental_streaming_output"):
             self.features -= {"stream"}
             self.notes = ("SGLang's incremental streams are not read",)
+        self.add_to_report(
+            "/server_info",
+            checkpoint=facts.get("model_path"),
+            # These are launch settings: "auto" and None leave the choice to the checkpoint.
+            dtype=None if facts.get("dtype") == "auto" else facts.get("dtype"),
+            quantization=None
+            if facts.get("quantization") == "unquant"
+            else facts.get("quantization"),
+            kv_cache_dtype=facts.get("kv_cache_dtype"),
+            tp=facts.get("tp_size"),
+            pp=facts.get("pp_size"),
+            ep=facts.get("ep_size") if self.backend.deployment.shape.is_moe else None,
+        )
 
     def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
         # Only late releases give ids, and those not in a stream.

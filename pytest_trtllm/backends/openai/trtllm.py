@@ -35,7 +35,9 @@ class TrtllmServe(Dialect):
 
     def inspect(self) -> None:
         self.version = self.client.facts("/version").get("version", self.version)
-        self.limits["tokens_per_block"] = self.client.facts("/server_info").get("tokens_per_block")
+        facts = self.client.facts("/server_info")
+        self.limits["tokens_per_block"] = facts.get("tokens_per_block")
+        self.limits["max_batch_size"] = facts.get("max_batch_size")
         found = re.match(r"(\d+)\.(\d+)(\.0\.?(?:rc|dev))?", self.version)
         release = (int(found[1]), int(found[2]), not found[3]) if found else (0, 0, False)
         if release >= (1, 2, True):

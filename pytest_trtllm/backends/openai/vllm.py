@@ -15,6 +15,7 @@ from ...core.generation import Adapter, Request
 from .. import adapter_files
 from ..standalone.server import logprob, vllm_steps
 from .client import Refused
+from .configuration import Reported
 from .dialect import Completion, Dialect, Input, choices, literal
 
 _OURS = "pytest-trtllm-"
@@ -48,10 +49,33 @@ class VLLM(Dialect):
     def inspect(self) -> None:
         self.version = self.client.facts("/version").get("version", self.version)
         cache = re.search(r"^vllm:cache_config_info\{.*", self.client.optional("/metrics"), re.M)
-        sizes = dict(re.findall(r'(\w+)="(\d+)"', cache[0] if cache else ""))
+        labels = dict(re.findall(r'(\w+)="([^"]*)"', cache[0] if cache else ""))
+        sizes = {name: value for name, value in labels.items() if value.isdecimal()}
         self._loaded: list[str] = []
         block = self.limits["tokens_per_block"] = int(sizes.get("block_size", 0))
         self.limits["kv_cache_tokens"] = block * int(sizes.get("num_gpu_blocks", 0))
+        self.add_to_report("/v1/models", checkpoint=self.card.get("root"))
+        self._read_server_info()
+        self.add_to_report("/metrics", kv_cache_dtype=labels.get("cache_dtype"))
+
+    def _read_server_info(self) -> None:
+        """Add the engine's configuration, which it gives only with VLLM_SERVER_DEV_MODE=1.
+
+        Every release has it as one line of text, as in the log, and only later ones as JSON too.
+        """
+        line = str(self.client.facts("/server_info").get("vllm_config", ""))
+        # The first of each name is the engine's own. Nested settings come later in the line.
+        config = dict(reversed(re.findall(r", +(\w+)=([\w.-]+)", line)))
+        self.add_to_report(
+            "/server_info",
+            dtype=config.get("dtype", "").removeprefix("torch."),
+            kv_cache_dtype=config.get("kv_cache_dtype"),
+            tp=int(config.get("tensor_parallel_size", 0)),
+            pp=int(config.get("pipeline_parallel_size", 0)),
+        )
+        if method := config.get("quantization"):
+            quantization = None if method == "None" else method
+            self.report["quantization"] = Reported(quantization, "/server_info")
 
     def lora_settings(self) -> Mapping[str, int]:
         found = re.search(r'\bmax_lora="(\d+)"', self.client.optional("/metrics"))

@@ -43,6 +43,7 @@ def answer(app, *replies):
 
 def test_the_precision_and_layout_are_as_declared(connect, app):
     assert connect(app).info.precision == Precision("bfloat16")
+    app.pages["/metrics"] = app.pages["/metrics"].replace("auto", "fp8")
     spec = {"dtype": "fp16", "quantization": "fp8", "kv_cache_dtype": "fp8", "tp": 2}
     info = connect(app, url="/v1/", max_seq_len=100, **spec).info
     assert (info.precision, info.max_seq_len) == (Precision("float16", "fp8", "fp8"), 100)

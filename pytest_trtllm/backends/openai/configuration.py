@@ -1,0 +1,111 @@
+"""Compares what a spec declares of a server with what the server reports of itself."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from ...core.deployment import Deployment
+from ...core.precision import DTYPES, Precision, spelled
+
+# Servers name the FP8 (E4M3) KV cache by its variant or its memory layout.
+_CACHE_SYNONYMS = dict.fromkeys(("fp8_e4m3", "fp8_inc", "fp8_ds_mla"), "fp8")
+
+
+@dataclass(frozen=True)
+class Reported:
+    """A setting's value according to the server, and the route that gave it."""
+
+    value: str | int | None
+    route: str
+
+
+# By the spec's name for each setting. One that the server does not report has no entry, while a
+# `quantization` of None says that the weights are not quantised. `checkpoint` is the path or hub
+# id that the server loaded.
+Report = Mapping[str, Reported]
+
+
+def precision_of(deployment: Deployment, report: Report) -> Precision:
+    """Return the declared precision, with the server's dtype in place of "auto"."""
+    declared = deployment.declared_precision
+    if deployment.spec.dtype == "auto" and "dtype" in report:
+        dtype = spelled(str(report["dtype"].value))
+        if dtype in DTYPES:
+            cache = deployment.spec.kv_cache_dtype
+            return replace(declared, dtype=dtype, kv_cache_dtype=None if cache == "auto" else cache)
+    return declared
+
+
+def contradictions(deployment: Deployment, report: Report) -> list[str]:
+    """Return a sentence for each declared setting that the server's report contradicts."""
+    spec = deployment.spec
+    sentences = []
+    for setting in _contradicted_settings(deployment, report):
+        reported = report[setting]
+        sentences.append(
+            f"{setting} is {getattr(spec, setting) or 'not set'}, but {reported.route} "
+            f"reports {reported.value or 'none'}"
+        )
+    return sentences
+
+
+def _contradicted_settings(deployment: Deployment, report: Report) -> Iterator[str]:
+    spec, precision = deployment.spec, precision_of(deployment, report)
+    values = {setting: reported.value for setting, reported in report.items()}
+    if "checkpoint" in values and _is_the_original(deployment, str(values["checkpoint"])):
+        yield "checkpoint"
+    if "dtype" in values and spelled(str(values["dtype"])) != precision.dtype:
+        yield "dtype"
+    if "quantization" in values and not _same_weights(spec.quantization, values["quantization"]):
+        yield "quantization"
+    cache = values.get("kv_cache_dtype")
+    if cache and not _same_cache(deployment, precision.dtype, str(cache)):
+        yield "kv_cache_dtype"
+    for setting in ("tp", "pp", "ep"):
+        if setting in values and values[setting] != getattr(spec, setting):
+            yield setting
+
+
+def _is_the_original(deployment: Deployment, loaded: str) -> bool:
+    """Return whether the server loaded the model, where the spec names another checkpoint.
+
+    Any other path proves nothing, as the server may have the checkpoint in another place.
+    """
+    spec = deployment.spec
+    # Trainers replace the weights of a running server, which then still reports its first path.
+    if not spec.checkpoint or spec.derived:
+        return False
+    is_model = _names(loaded, spec.model) or _names(loaded, deployment.model_dir)
+    is_checkpoint = _names(loaded, spec.checkpoint) or _names(loaded, str(deployment.weights_dir))
+    return is_model and not is_checkpoint
+
+
+def _names(loaded: str, place: str) -> bool:
+    """Return whether `loaded`, which may be a relative path, names this folder or hub id."""
+    parts = PurePosixPath(loaded).parts
+    return bool(parts) and PurePosixPath(place.partition("@")[0]).parts[-len(parts) :] == parts
+
+
+def _same_weights(declared: str | None, reported: object) -> bool:
+    """Return whether both can describe the same weights.
+
+    Servers name a loader ("compressed-tensors", "modelopt") more often than a number format, so
+    only two things are compared: whether the weights are quantised, and any bit width in the names.
+    """
+    if declared in (None, *DTYPES) or reported is None:
+        return (declared in (None, *DTYPES)) == (reported is None)
+    ours, theirs = (set(re.findall(r"(?<![\dem])[48](?!\d)", str(n))) for n in (declared, reported))
+    return not ours or not theirs or not ours.isdisjoint(theirs)
+
+
+def _same_cache(deployment: Deployment, dtype: str, reported: str) -> bool:
+    declared = deployment.cache_dtype or dtype
+    if reported == "auto":
+        # The engine then takes the checkpoint's KV cache format, if it has one, after the
+        # reported settings were fixed.
+        return declared in (dtype, deployment.weights.kv_cache_dtype)
+    actual = spelled(reported)
+    return _CACHE_SYNONYMS.get(actual, actual) == _CACHE_SYNONYMS.get(declared, declared)

@@ -1,0 +1,113 @@
+"""Refuses tests that describe one server in two ways.
+
+For a server, a spec only declares what runs. If two specs that reach the same server declare
+different settings, one of them would sign off a configuration that was never tested.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import ConfigError
+from ..core.spec import LLMSpec, section
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+@dataclass(frozen=True)
+class _Declaration:
+    """What the test named `test` says of its server."""
+
+    test: str
+    served_model: str | None
+    settings: dict[str, Any]
+
+
+class ServerDeclarations:
+    """The configuration that each server of a run has been declared to have."""
+
+    def __init__(self) -> None:
+        self._by_server = defaultdict[object, list[_Declaration]](list)
+
+    def add(self, spec: LLMSpec, test: str) -> None:
+        """Raise ConfigError if an earlier test declared other settings for the spec's server."""
+        if not spec.url and not spec.server:
+            return
+        new = _Declaration(test, spec.options.get("served_model"), _fixed_settings(spec))
+        declarations = self._by_server[_server_identity(spec)]
+        for earlier in declarations:
+            names = (earlier.served_model, new.served_model)
+            # A gateway has several engines behind one URL, each under its own model name.
+            if all(names) and names[0] != names[1]:
+                continue
+            for setting, value in new.settings.items():
+                if earlier.settings.get(setting, value) != value:
+                    raise _conflict(spec, setting, earlier, new)
+        if not any(
+            (earlier.served_model, earlier.settings) == (new.served_model, new.settings)
+            for earlier in declarations
+        ):
+            declarations.append(new)
+
+
+def _server_identity(spec: LLMSpec) -> object:
+    """Return a value that is equal for specs that reach the same URL or run the same command."""
+    if spec.url:
+        address = spec.url.rstrip("/").removesuffix("/v1")
+        return re.sub(r"(?i)://localhost(?=[:/]|$)", "://127.0.0.1", address)
+    values = vars(spec) | {"model": _model(spec), "checkpoint": spec.checkpoint or _model(spec)}
+    placeholders = _PLACEHOLDER.findall(" ".join(spec.server))
+    return tuple(spec.server), tuple(str(values.get(name)) for name in placeholders)
+
+
+def _model(spec: LLMSpec) -> str:
+    return f"{spec.model}@{spec.revision}" if spec.revision else spec.model
+
+
+def _fixed_settings(spec: LLMSpec) -> dict[str, Any]:
+    """Return the settings that a server keeps for as long as it runs.
+
+    `max_seq_len` and `max_batch_size` are not among them, as a client can stay below the server's.
+    """
+    unquantised_cache = spec.kv_cache_dtype in ("auto", spec.dtype)
+    settings = {
+        "checkpoint": spec.checkpoint,
+        "model": spec.checkpoint or _model(spec),
+        "dtype": spec.dtype,
+        "quantization": spec.quantization,
+        "kv_cache_dtype": None if unquantised_cache else spec.kv_cache_dtype,
+        "tp": spec.tp,
+        "pp": spec.pp,
+        "ep": spec.ep,
+        "flow": spec.flow,
+    }
+    # Leaving one of these out says nothing of the server.
+    optional = {
+        "device": None if spec.device == "auto" else spec.device,
+        "max_num_tokens": spec.max_num_tokens,
+        "max_input_len": spec.max_input_len,
+        "tokens_per_block": section(spec, "kv_cache_config").get("tokens_per_block"),
+    }
+    return settings | {name: value for name, value in optional.items() if value is not None}
+
+
+def _conflict(
+    spec: LLMSpec, setting: str, first: _Declaration, second: _Declaration
+) -> ConfigError:
+    tests = " and ".join(
+        f"{declaration.test} has {setting}={declaration.settings[setting] or 'none'}"
+        for declaration in (first, second)
+    )
+    if spec.url:
+        return ConfigError(
+            f"the server at {spec.url} runs one configuration, but {tests}. Declare in both what "
+            "the server runs, give each configuration its own url, or select one with -m or -k"
+        )
+    return ConfigError(
+        f"the same command starts {spec.server[0]} in one configuration, but {tests}. Pass the "
+        "setting to the server with a placeholder such as {dtype}, {tp} or {model}, or give each "
+        "configuration its own command"
+    )
