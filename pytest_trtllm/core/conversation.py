@@ -20,13 +20,28 @@ def is_message(turn: Any) -> bool:
 
 def for_template(messages: Messages, gap: str = "\n") -> Messages:
     """Each content as one text, with `gap` between its parts, and arguments as a mapping."""
+    return freeze(_converted(messages, gap))
+
+
+def check_messages(messages: Messages) -> None:
+    """Raise a ConfigError unless the messages are all text, with usable tool calls."""
+    _converted(messages, "")
+
+
+def _converted(messages: Messages, gap: str) -> Messages:
     turns = []
-    for turn in messages:
+    for number, turn in enumerate(messages, 1):
+        # An assistant's content is null beside its tool calls, and a tool may return nothing.
+        if turn.get("content") is None and turn["role"] not in ("assistant", "tool"):
+            raise ConfigError(
+                f"message {number}, of the role {turn['role']!r:.40}, has null content; "
+                "give its text, or remove the row"
+            )
         turns.append({**turn, "content": _text(turn.get("content"), gap)})
         if calls := turn.get("tool_calls"):
             listed = calls if isinstance(calls, list | tuple) else [None]
             turns[-1]["tool_calls"] = list(map(_call, listed))
-    return freeze(turns)
+    return turns
 
 
 def _text(content: Any, gap: str) -> Any:
@@ -34,7 +49,7 @@ def _text(content: Any, gap: str) -> Any:
     if not any(isinstance(part, Mapping) and "type" in part for part in parts):
         return "" if content is None else content
     for part in parts:
-        kind = part.get("type") if isinstance(part, Mapping) else part
+        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
         if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
             raise ConfigError(
                 f"a message has a part of the type {kind!r:.40} that holds no text, and only text "
@@ -52,6 +67,6 @@ def _call(call: Any) -> Mapping[str, Any]:
         return {**call, "function": parsed} if "function" in call else parsed
     except (AttributeError, TypeError, ValueError, RecursionError):
         raise ConfigError(
-            f"the tool call {call!r:.120} is not usable; give tool_calls as a list of functions, "
-            "each with a JSON object as its arguments"
+            "a tool call is not usable; give tool_calls as a list of functions, each with a JSON "
+            "object as its arguments"
         ) from None

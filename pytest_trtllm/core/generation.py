@@ -29,9 +29,18 @@ def checked_prompt(prompt: Any) -> Prompt:
         if all(map(is_message, prompt)):
             return freeze(prompt)
     raise ConfigError(
-        f"the prompt {prompt!r:.80} is not usable; give text, a list of token ids, or a list of "
-        "chat messages with 'role' and 'content'"
+        f"the prompt {_outline(prompt)!r:.120} is not usable; give text, a list of token ids, or a "
+        "list of chat messages with 'role' and 'content'"
     )
+
+
+def _outline(value: Any) -> Any:
+    """Return the value's structure without its text, which may come from a request log."""
+    if isinstance(value, Mapping):
+        return dict.fromkeys(value, "...")
+    if isinstance(value, list | tuple):
+        return list(map(_outline, value))
+    return "..." if isinstance(value, str) and value else value
 
 
 PromptField = Annotated[Prompt, lambda _, prompt: checked_prompt(prompt)]
@@ -68,6 +77,9 @@ class Request(Checked):
     `max_prompt_tokens` cuts a longer prompt at the end, or with `truncate_left` at the start.
     `tools` and `chat_template_kwargs` go to the chat template; token ids count as its result.
     A step takes its token in `forced` unless that is the likeliest, which the sampler must find.
+    `continue_final_message` and `add_generation_prompt` mean what they do in transformers' chat
+    templates; the first switches the second off. `origin` is the file and line of a logged request,
+    whose text no message may quote.
     """
 
     prompt: PromptField
@@ -81,6 +93,9 @@ class Request(Checked):
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=FrozenMap)
     truncate_left: bool = False
     forced: Sequence[int] = ()
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    origin: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,13 +103,26 @@ class Request(Checked):
             object.__setattr__(self, "prompt", for_template(self.prompt))  # type: ignore[arg-type]
         if self.forced and (self.sampling.beam_width > 1 or not self.sampling.greedy):
             raise ConfigError("forced tokens need greedy decoding; leave out sampling and beams")
+        if self.continue_final_message:
+            object.__setattr__(self, "add_generation_prompt", False)
         if isinstance(self.prompt, str) and (self.tools or self.chat_template_kwargs):
             raise ConfigError("tools and chat_template_kwargs need chat messages as the prompt")
+        if isinstance(self.prompt, str) and self.template_flags:
+            flag = next(iter(self.template_flags))
+            raise ConfigError(f"{flag} needs chat messages as the prompt")
+
+    @property
+    def template_flags(self) -> dict[str, bool]:
+        """The flags for how the template ends the prompt, unless they are at their defaults."""
+        if self.continue_final_message:
+            return {"continue_final_message": True, "add_generation_prompt": False}
+        return {} if self.add_generation_prompt else {"add_generation_prompt": False}
 
     @property
     def template_arguments(self) -> dict[str, Any]:
         """What the chat template is given beside the messages."""
-        return thaw({**self.chat_template_kwargs, **({"tools": self.tools} if self.tools else {})})
+        tools = {"tools": self.tools} if self.tools else {}
+        return thaw({**self.chat_template_kwargs, **tools, **self.template_flags})
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,15 @@ from typing import Any
 
 from ..core import input_limits
 from ..core import validation as check
-from ..core.conversation import is_message
+from ..core.conversation import check_messages, is_message
+from ..core.credentials import mask_credentials, mask_tokens
 from ..core.errors import ConfigError
-from ..core.frozen import FrozenMap
-from ..core.generation import Adapter, PromptField, Request, checked_prompt, is_chat
+from ..core.frozen import FrozenMap, thaw
+from ..core.generation import Adapter, Prompt, PromptField, Request, checked_prompt, is_chat
 from . import traffic
 from .adapters import read_settings
 from .delimited import SEPARATORS, column_name, parse_column, parse_table
+from .sample import sample
 from .tables import CSV_SUFFIXES, JSON_SUFFIXES, check_characters, json_rows, parquet_rows
 from .text import naming, parse_json, read_text
 
@@ -30,6 +32,9 @@ _LENGTHS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "output_tok
 _EXPECTED = ("expected", "expected_output", "reference")
 _KEYWORDS = ("keywords", "keyword")
 _TEMPLATE = ("tools", "chat_template_kwargs")
+# Each with its default.
+_TEMPLATE_FLAGS = {"continue_final_message": False, "add_generation_prompt": True}
+_TEXT_FIELDS = ("prompt", "expected", "keywords", "template", "response_format")
 _OF_THE_REQUEST = ("response_format", "lora_request")
 # These may be written as JSON in a string.
 _WRITTEN = (*_TEMPLATE, *_OF_THE_REQUEST)
@@ -43,12 +48,24 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[\[{]\s*["\d{]|\[\s*
 
 
 @dataclass(frozen=True)
+class LogLine:
+    """Where a logged request is. Reports show this in place of the request's text."""
+
+    path: Path
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.path.name}, {_unit(self.path)} {self.number}"
+
+
+@dataclass(frozen=True)
 class PromptRow(check.Checked):
     """A prompt, with how much to generate and what to expect where the file says.
 
-    `template` holds the chat's `tools` and `chat_template_kwargs`; `unread` names the other keys.
-    It is `traffic` if it comes from a log or another tool's dataset, and one of a sample if the
-    file has `among` rows.
+    `template` holds the arguments of a Request that go to the chat template, and `unread` names
+    the row's keys that no task reads. `logged` is set if the file is a request log or another
+    tool's dataset, whose text must stay out of everything that we write. `masked` says that a
+    credential was replaced in the row. `file_notices` say what was left out of the whole file.
     """
 
     prompt: PromptField
@@ -59,8 +76,9 @@ class PromptRow(check.Checked):
     unread: Sequence[str] = field(default=(), compare=False)
     response_format: Mapping[str, Any] | None = None
     lora_request: Adapter | None = None
-    traffic: bool = field(default=False, compare=False)
-    among: int = field(default=0, compare=False)
+    logged: LogLine | None = field(default=None, compare=False)
+    masked: bool = field(default=False, compare=False)
+    file_notices: Sequence[str] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,39 +86,100 @@ class PromptRow(check.Checked):
             Request(self.prompt, **self.template)  # for its checks, while the line is known
 
     @property
-    def features(self) -> set[object]:
-        """What may take it down another path of a server or a template."""
-        turns: Any = self.prompt if is_chat(self.prompt) else ()
-        found = {(str(turn["role"]), type(turn.get("content")), *sorted(turn)) for turn in turns}
-        form = self.response_format and str(self.response_format.get("type"))
-        switches = map(str, self.template.get("chat_template_kwargs", {}).items())
-        return {type(self.prompt[0]), *found, *self.template, *switches, form, self.lora_request}
+    def origin(self) -> str:
+        """The file and line of a logged request, and an empty string for any other prompt."""
+        return str(self.logged) if self.logged else ""
+
+    def without_credentials(self) -> PromptRow:
+        """Return the row with its credentials masked, so that no model can repeat them."""
+        mask = mask_credentials if self.logged else mask_tokens
+        texts = {name: thaw(getattr(self, name)) for name in _TEXT_FIELDS}
+        masked = mask(texts)
+        return self if masked == texts else replace(self, **masked, masked=True)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A row as it was parsed. Only the rows that are sampled become a PromptRow, which is slow."""
+
+    line: int
+    fields: Mapping[str, Any]
+    is_traffic: bool = False
 
 
 def read_prompts(path: Path, samples: int | str | None = None) -> list[PromptRow]:
-    """docs/files.md has the formats. `samples` is a number of rows, or "all"."""
+    """Return the prompts of a file in any of the formats in docs/files.md.
+
+    `samples` is a number of rows, or "all". By default, only large logs and datasets are sampled.
+    """
     if samples != "all":
         check.whole("samples", samples, 2, optional=True)
-    parquet = path.suffix.lower() == ".parquet"
-    records, from_cells = (parquet_rows(path), False) if parquet else _records(path)
-    rows, documents = [], set()
+    entries, notices = _entries(path)
+    is_log = any(entry.is_traffic for entry in entries)
+    if len(entries) > LARGE:
+        is_log = is_log or _is_parquet(path) or any(is_chat(e.fields["prompt"]) for e in entries)
+        if is_log and samples is None:
+            samples = SAMPLES
+    if isinstance(samples, int) and samples < len(entries):
+        notices.append(
+            f"the prompts are a seeded sample of {samples} of the file's {len(entries)}, which "
+            "covers its lengths and features; the setting samples takes another number, or all"
+        )
+        entries = [entries[index] for index in sample([e.fields for e in entries], samples)]
+    rows = []
+    for entry in entries:
+        logged = LogLine(path, entry.line) if is_log else None
+        with naming(f"{path}, {_unit(path)} {entry.line}"):
+            row = PromptRow(**entry.fields, logged=logged, file_notices=notices)
+            rows.append(row.without_credentials())
+    return rows
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
+def _unit(path: Path) -> str:
+    return "row" if _is_parquet(path) else "line"
+
+
+def _entries(path: Path) -> tuple[list[_Entry], list[str]]:
+    """Return the file's prompts, and a notice if a log has lines that ask for no text."""
+    records, from_cells = (parquet_rows(path), False) if _is_parquet(path) else _records(path)
+    unit, rows, has_envelopes = _unit(path), [], False
     for line, record in records:
-        with naming(f"{path}, {'row' if parquet else 'line'} {line}"):
-            row = _row(record, from_cells, path.parent)
-        # lm-eval logs a sample again for each of its filters.
-        harness = row.traffic and "doc_id" in record
-        if not harness or row.prompt not in documents:
-            rows.append(row)
-        documents |= {row.prompt} if harness else set()
-    if not rows:
+        with naming(f"{path}, {unit} {line}"):
+            if isinstance(record, dict):
+                record = _parsed_cells(record, from_cells)
+                has_envelopes = has_envelopes or traffic.has_envelope(record)
+            rows.append((line, record))
+    entries, left_out, documents = [], [], set()
+    for line, row in rows:
+        with naming(f"{path}, {unit} {line}"):
+            try:
+                entry = _entry(line, row, path.parent, has_envelopes)
+            except traffic.NoGeneration as purpose:
+                left_out.append(f"{unit} {line} ({purpose})")
+                continue
+        if entry.is_traffic and traffic.is_harness_sample(row):
+            # lm-eval logs a sample again for each of its filters.
+            if entry.fields["prompt"] in documents:
+                continue
+            documents.add(entry.fields["prompt"])
+        entries.append(entry)
+    if left_out and not entries:
+        raise ConfigError(
+            f"{path} has no request for a chat or a completion, only others such as {left_out[0]}; "
+            "give a log of such requests"
+        )
+    if not entries:
         raise ConfigError(f"{path} has no prompts; put one on each line")
-    if samples is None and len(rows) > LARGE and (parquet or any(row.traffic for row in rows)):
-        samples = SAMPLES
-    if not isinstance(samples, int) or samples >= len(rows):
-        return rows
-    lengths = [len(str(row.prompt)) + len(str(row.template)) for row in rows]
-    chosen = traffic.covering(lengths, [row.features for row in rows], samples)
-    return [replace(rows[index], among=len(rows)) for index in chosen]
+    if not left_out:
+        return entries, []
+    return entries, [
+        f"{len(left_out):,} of the {len(rows):,} entries of {path.name} ask for no chat or "
+        f"completion and were left out; the first is {left_out[0]}"
+    ]
 
 
 def _records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
@@ -137,20 +216,35 @@ def _rejoined(records: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
     return records
 
 
-def _row(record: Any, from_cells: bool, base: Path) -> PromptRow:
-    if not isinstance(record, dict):
-        check_characters(record)
-        return PromptRow(record)
-    given: dict[str, Any] = {}
-    for key, value in record.items():
-        if value in (None, [], {}) or (isinstance(value, str) and not value.strip()):
-            continue
-        if column_name(key) in given:
-            raise ConfigError(f"the key {column_name(key)!r} appears twice; keep one")
-        cell = from_cells or (key in _WRITTEN and isinstance(value, str))
-        given[column_name(key)] = _cell(column_name(key), value) if cell else value
-    if other := _of_another_tool(given):
-        return replace(_row(other, False, base), traffic=True)
+def _parsed_cells(record: Mapping[str, Any], from_cells: bool) -> dict[str, Any]:
+    """Return the record with normalised keys, and with the JSON in its text cells parsed."""
+    row = traffic.normalised(record)
+    for name, value in row.items():
+        if from_cells or (name in _WRITTEN and isinstance(value, str)):
+            row[name] = _cell(name, value)
+    return row
+
+
+def _entry(line: int, row: Any, base: Path, has_envelopes: bool) -> _Entry:
+    if not isinstance(row, dict):
+        check_characters(row)
+        return _Entry(line, {"prompt": _checked_prompt(row), "template": {}})
+    if has_envelopes and traffic.is_log_message(row):
+        raise traffic.NoGeneration("no request")
+    if (request := traffic.request_in(row)) is None:
+        return _Entry(line, _fields(row, base))
+    return _Entry(line, _fields(_parsed_cells(request, False), base), is_traffic=True)
+
+
+def _checked_prompt(value: Any) -> Prompt:
+    prompt: Any = checked_prompt(value)
+    if is_chat(prompt):
+        check_messages(prompt)
+    return prompt
+
+
+def _fields(given: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """Return the fields of the PromptRow for a row in our own keys."""
     name = next(filter(None, (_only(given, group) for group in _PROMPTS)), None)
     for key in given:
         meant = _misspelt(key)
@@ -158,38 +252,43 @@ def _row(record: Any, from_cells: bool, base: Path) -> PromptRow:
             raise ConfigError(f"unknown key {key!r}. Did you mean {meant!r}? If not, rename it")
     if name is None:
         raise ConfigError(
-            f"no prompt in {record!r:.80}; give it under prompt, text, messages or input_ids"
+            f"no prompt among the keys {list(given)!r:.200}; give it under prompt, text, messages "
+            "or input_ids"
         )
     if part := next((part for part in _PROMPT_PARTS if part in given and name not in _IDS), None):
         raise ConfigError(f"{part!r} is not sent to the model; put it into {name!r}, or remove it")
     if name in (*_IDS, "messages") and not isinstance(given[name], list):
-        raise ConfigError(f"{name} is {given[name]!r:.40}; give a list")
+        raise ConfigError(f"{name} is of the type {type(given[name]).__name__}; give a list")
     length, expected, keywords = (
         given.get(_only(given, names)) for names in (_LENGTHS, _EXPECTED, _KEYWORDS)
     )
-    prompt, form = checked_prompt(given[name]), given.get("response_format")
-    template = {key: given[key] for key in _TEMPLATE if key in given and is_chat(prompt)}
-    check_characters([given[name], expected, keywords, template, form])
-    read = {*template, *_OF_THE_REQUEST, *_LENGTHS, *_EXPECTED, *_KEYWORDS, *_LABELS}
-    return PromptRow(
-        prompt,
-        _whole(length),
-        str(expected) if type(expected) is int else expected,
-        [keywords] if isinstance(keywords, str) else () if keywords is None else keywords,
-        template,
-        tuple(key for key in given if key not in read and given[key] != given[name]),
-        form,
-        _adapter(given["lora_request"], base) if "lora_request" in given else None,
-        "model" in given,
-    )
+    prompt, response_format = _checked_prompt(given[name]), given.get("response_format")
+    template = _template_arguments(given) if is_chat(prompt) else {}
+    check_characters([given[name], expected, keywords, template, response_format])
+    read = {*_OF_THE_REQUEST, *_LENGTHS, *_EXPECTED, *_KEYWORDS, *_LABELS}
+    if is_chat(prompt):
+        read |= {*_TEMPLATE, *_TEMPLATE_FLAGS}
+    if isinstance(keywords, str):
+        keywords = [keywords]
+    return {
+        "prompt": prompt,
+        "max_new_tokens": _whole(length),
+        "expected": str(expected) if type(expected) is int else expected,
+        "keywords": () if keywords is None else keywords,
+        "template": template,
+        "unread": tuple(key for key in given if key not in read and given[key] != given[name]),
+        "response_format": response_format,
+        "lora_request": _adapter(given["lora_request"], base) if "lora_request" in given else None,
+    }
 
 
-def _of_another_tool(given: Mapping[str, Any]) -> dict[str, Any] | None:
-    ours = {key for group in _PROMPTS for key in group if key in given}
-    texts = [given.get("instruction"), given.get("input")]
-    if ours == {"instruction", "input"} and {*map(type, texts)} == {str} and texts[0] != texts[1]:
-        return {**given, "instruction": "{}\n\n{}".format(*texts), "input": None}  # Alpaca's
-    return None if ours else traffic.reshaped(given)
+def _template_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a chat's row passes to the template, without the flags at their defaults."""
+    template = {key: given[key] for key in _TEMPLATE if key in given}
+    for flag, default in _TEMPLATE_FLAGS.items():
+        if given.get(flag, default) is not default:
+            template[flag] = given[flag]
+    return template
 
 
 def _adapter(request: Any, base: Path) -> Adapter:
@@ -232,7 +331,9 @@ def _cell(name: str, cell: str) -> Any:
             return parse_json(cell, name)
         except ConfigError:
             kind = "object" if name in _WRITTEN[1:] else "list"
-            raise ConfigError(f"{name} is {cell!r:.60}; write it as a JSON {kind}") from None
+            raise ConfigError(f"{name} is not valid JSON; write it as a JSON {kind}") from None
+    if name in _TEMPLATE_FLAGS:
+        return {"true": True, "false": False}.get(cell.strip().lower(), cell)
     if name in _KEYWORDS:
         return [word.strip() for word in re.split(r"[,;|]", cell) if word.strip()]
     return cell

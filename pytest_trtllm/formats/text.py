@@ -23,6 +23,12 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 # The parsers would take these for content: the second for part of a key or a value.
 _CONFLICT_MARK = re.compile(r"^(<{7}|>{7}) ", re.MULTILINE)
 _NO_BREAK_SPACE = re.compile(r"^ *(?:- +)?(?:[\w./-]+: ?|-)?\xa0", re.MULTILINE)
+# What a download gives in place of the file: a sign-in page, or an object store's error.
+_WEB_PAGE = re.compile(
+    r"\s*(?:<\?xml[^>]{0,200}>\s*)?(?:<!--[^>]{0,1000}-->\s*){0,10}"
+    r"<(?:!doctype\s+html|html[\s>]|head>|error>\s*<code>)",
+    re.IGNORECASE,
+)
 _SPACE = re.compile(r"\s*")
 _COMMA = re.compile(r"\s*,?\s*")
 
@@ -53,6 +59,11 @@ def decoded(data: bytes, path: Path) -> str:
     # Files joined by `cat` have a byte-order mark at each seam.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
     input_limits.at_most(text.count("\n"), input_limits.LINES, "lines", path)
+    if _WEB_PAGE.match(text):
+        raise ConfigError(
+            f"{path} is a web page, not the file; download the raw file, logged in. If HTML is "
+            "the text to test, give it as a string in JSON"
+        )
     if line := _line_of(_CONFLICT_MARK, text):
         raise ConfigError(f"{path} has merge-conflict marks at line {line}; finish the merge")
     return text

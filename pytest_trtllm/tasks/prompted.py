@@ -17,7 +17,7 @@ from ..core.spec import LLMSpec
 from ..formats.prompts import PromptRow, read_prompts
 from ..store.references import Reference
 from .lora.sources import Given, room_for, with_room
-from .task import DATA, Context, Task
+from .task import DATA, Context, Task, request_name
 
 PathLike = str | os.PathLike[str]
 Samples = int | str | None
@@ -40,6 +40,7 @@ class Prompted(Task):
                 row.prompt,
                 replace(sampling, max_new_tokens=row.max_new_tokens or sampling.max_new_tokens),
                 adapter=row.lora_request,
+                origin=row.origin,
                 **row.template,
             )
             for row in rows
@@ -50,10 +51,7 @@ class Prompted(Task):
         cls: type[_Self], path: PathLike, samples: Samples = None, **settings: Any
     ) -> _Self:
         rows = read_prompts(Path(path), samples)
-        task = cls(rows, **{"name": f"{cls.gate}-{Path(path).stem}", **settings})
-        if samples is None and rows[0].among:
-            task.earlier = cls.from_file(path, "all", **settings)
-        return task
+        return cls(rows, **{"name": f"{cls.gate}-{Path(path).stem}", **settings})
 
     def planned(self, reference: Reference) -> Sequence[Request]:
         return self.requests
@@ -71,7 +69,14 @@ class Prompted(Task):
 def prompt_rows(prompts: Sequence[Prompt | PromptRow]) -> list[PromptRow]:
     if isinstance(prompts, str) or not prompts:
         raise ConfigError(f"prompts is {prompts!r:.60}; give a list of at least one prompt")
-    return [p if isinstance(p, PromptRow) else PromptRow(p) for p in prompts]
+    return [p if isinstance(p, PromptRow) else PromptRow(p).without_credentials() for p in prompts]
+
+
+def name_of(index: int, request: Request) -> str:
+    """Return a request's name in reports. A logged one goes by its file and line, not its text."""
+    if request.origin:
+        return f"request {index} ({request.origin})"
+    return request_name(index, request.prompt)
 
 
 def notices(rows: Sequence[PromptRow], *unused: str) -> tuple[str, ...]:
@@ -82,11 +87,12 @@ def notices(rows: Sequence[PromptRow], *unused: str) -> tuple[str, ...]:
         counts.update([*row.unread, *(name for name in unused if stated.get(name))])
     named = ", ".join(f"{key} (in {count} of {len(rows)})" for key, count in counts.items())
     lines = [f"these keys of the prompts are not used here: {named}"] if named else []
-    if among := rows and rows[0].among:
+    if masked := [row.origin or f"request {n}" for n, row in enumerate(rows) if row.masked]:
         lines.append(
-            f"the prompts are a seeded sample of {len(rows)} of the file's {among}, which covers "
-            "its lengths and features; the setting samples takes another number, or all"
+            f"credentials were replaced by *** in {len(masked)} of the {len(rows)} prompts before "
+            f"they ran; the first is {masked[0]}"
         )
+    lines += dict.fromkeys(notice for row in rows for notice in row.file_notices)
     return tuple(lines)
 
 

@@ -26,7 +26,6 @@ from .task import (
     Measurements,
     Recording,
     common_length,
-    request_name,
 )
 
 TOKENS = 20
@@ -122,7 +121,7 @@ class Similarity(prompted.Prompted):
     def _samples(self, measured: Measurements, inputs: JudgeInputs) -> list[similarity.Sample]:
         samples = []
         for index, (row, written) in enumerate(zip(self.rows, measured.first, strict=True)):
-            name, text = request_name(index, self.requests[index].prompt), written.output.text
+            name, text = prompted.name_of(index, self.requests[index]), written.output.text
             if row.expected is not None:
                 samples.append(similarity.Sample(name, row.expected, text, row.keywords))
                 continue

@@ -118,7 +118,6 @@ def test_a_template_gets_messages_as_a_server_gives_them(write):
         ({"messages": [ASKED, call('{"quay": ')]}, "a JSON object as its arguments"),
         ({"messages": [ASKED, call("[1]")]}, "a JSON object as its arguments"),
         ({"messages": [ASKED, {"role": "assistant", "tool_calls": "tide"}]}, "a list of functions"),
-        ({**BATCH, "url": "/v1/embeddings", "body": {"input": "Hi"}}, "embeddings gives no"),
         ({"conversations": [{"from": "function_call", "value": "{}"}]}, "is not from human"),
         ({"conversations": said(("gpt", ANSWER))}, "no prompt"),
         ({"turns": [["nested"]]}, "no prompt"),

@@ -11,8 +11,8 @@ from ...core.llm import Oracle
 from ...core.sampling import SamplingConfig
 from ...formats.prompts import PromptRow, read_prompts
 from .. import oracle_paths
-from ..prompted import Prompted, Samples, chosen, prompt_rows
-from ..task import DATA, Recording, request_name
+from ..prompted import Prompted, Samples, chosen, name_of, prompt_rows
+from ..task import DATA, Recording
 from .driver import Stage
 from .filler import Item, Workload
 from .refitting import Refitting
@@ -65,7 +65,7 @@ class Drift(Prompted, Refitting):
         return f"Set max_new_tokens to more than {size}, and record again"
 
     def labels(self, stage: Stage, index: int) -> tuple[str, str]:
-        return request_name(index, self.requests[index].prompt), ""
+        return name_of(index, self.requests[index]), ""
 
 
 def from_config(
