@@ -15,7 +15,6 @@ from ...core.spec import LLMSpec
 from ...core.verdict import PASSED, REGRESSION
 from ...gates.rules import decide
 from ...runner.checker import Checker, names_of
-from ...runner.checkpoint_text import text_differences
 from ...runner.flow import beyond, examine
 from ...runtime.handles import PooledLLM
 from ...runtime.pool import Loaded
@@ -43,8 +42,8 @@ class Trials:
     def __init__(self, checker: Checker, spec: LLMSpec, task: Task) -> None:
         self.checker, self.session = checker, checker.session
         self.llm = self.session.llm(spec)
-        if differences := text_differences(self.session.pool, self.llm.deployment):
-            raise ConfigError(differences[0])
+        if differences := self.session.checkpoints.differences(self.llm.deployment):
+            raise ConfigError(differences[0].summary)
         self.task, self.key = self.session.bind(self.llm.deployment, task)
         self.reference = checker.reference(self.llm, self.task, self.key)
         self._first: tuple[Precision, Reference | None] | None = None
