@@ -188,9 +188,9 @@ class Planner:
         if not spec.checkpoint or spec.oracle != "transformers":
             return False
         folder = self.models.local(spec.checkpoint)
-        return (
-            bool(read_weights(folder).stored.recipes) if folder and folder.is_dir() else not folder
-        )
+        if folder is None:
+            return True
+        return folder.is_dir() and read_weights(folder).stored.readable
 
     def _suite_tasks(self, suite: str, settings: Mapping[str, Any], base: Path) -> list[Task]:
         key = (suite, repr(settings), base)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import verdict as kinds
+from ..core.deployment import Deployment
 from ..core.errors import ConfigError, Inconclusive, MissingReference, StaleReference
 from ..core.frozen import digest, thaw
 from ..core.verdict import Finding, Result, Verdict
@@ -20,9 +21,9 @@ from ..runtime.exports import ExportHandle
 from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
 from ..tasks import floors, signatures
-from ..tasks.export import Export
 from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name, baseline_names
+from .checkpoint_export import export_fault
 from .flow import Examination, beyond, examine
 from .provenance import since
 from .recording import Need
@@ -33,7 +34,6 @@ _notice = partial(Finding, kind=kinds.NOTICE)
 _NO_REFERENCE = Reference((), {}, {})
 _BISECT = "undo what changed, or find the option at fault with: pytest-trtllm bisect"
 _IF_INTENDED = ". If it is intended, pass --trtllm-accept and --trtllm-accept-reason"
-_EXPORT = Export()
 _WORST = (kinds.REGRESSION, kinds.INCONCLUSIVE, kinds.RECORDED, kinds.PASSED)
 _SELF_COMPARISON = Finding(
     "the reference was just recorded from this engine, so agreeing with it is no verdict",
@@ -68,9 +68,9 @@ class Checker:
                 "as Drift([...])"
             )
         names = {"model": llm.spec.name, "configuration": llm.spec.label, "task": task.name}
-        if differences := self.session.checkpoints.differences(llm.deployment):
-            also = [note(other.summary, *other.details) for other in differences[1:]]
-            verdict = decide("checkpoint", [*differences, *also])
+        if faults := self._file_faults(llm.deployment, task):
+            also = [note(other.summary, *other.details) for other in faults[1:]]
+            verdict = decide("checkpoint", [*faults, *also])
             return verdict, Result(**thaw(verdict) | names, backend=llm.spec.backend, device="none")
         if not task.needs_engine:
             llm = ExportHandle(self.session.pool, llm.deployment)
@@ -108,6 +108,15 @@ class Checker:
             | {"alpha": self.alpha, "reference": key and reference.checksum},
         )
 
+    def _file_faults(self, deployment: Deployment, task: Task) -> list[Finding]:
+        """Return what is wrong with the checkpoint's files, so that no engine need be loaded."""
+        differences = self.session.checkpoints.differences(deployment)
+        # The export suite's own tasks need no engine, and report the damage themselves.
+        if differences or not task.needs_engine:
+            return differences
+        fault = export_fault(self.session, deployment, self.alpha)
+        return [fault] if fault else []
+
     def reference(self, llm: PooledLLM, task: Task, key: Key | None, dtype: str = "") -> Reference:
         """For a task and key from `Session.bind`. It must have the floor of `dtype`, if given."""
         if key is None:
@@ -117,8 +126,9 @@ class Checker:
         need = Need.of(llm.deployment, task, key)
         need = replace(need, dtypes=[dtype]) if dtype else need
         if not need.is_met(found) and self.session.settings.record:
-            if key.is_dequantised and not found:
-                self._refuse_damage(llm, "Its own reference was not recorded")
+            # Commands such as `bisect` record too, and do not come through `check`.
+            if faults := self._file_faults(llm.deployment, task):
+                raise Inconclusive(f"{faults[0].summary}\nIts reference was not recorded")
             self.session.record(need)
             found = references.find(key)
         if not found:
@@ -157,7 +167,6 @@ class Checker:
     ) -> list[Finding]:
         references, names = self.session.references, names_of(llm)
         if key and self.session.settings.accept:
-            self._refuse_damage(llm, "It was not accepted")
             # A lone server accepts into the shared one, so that its address is free to change.
             name = names[0] if llm.spec.server_id else baseline_name(references, key, names)
             # Layouts share a baseline: the narrowest sets it, and the rest are judged by it.
@@ -189,18 +198,6 @@ class Checker:
             (findings, other), key=lambda found: _WORST.index(decide("", found).status)
         )
         return [*worse, *of_kind(better, kinds.NOTICE), note(f"also: {decide('', better).summary}")]
-
-    def _refuse_damage(self, llm: PooledLLM, consequence: str) -> None:
-        """An engine runs a damaged export as faithfully as a sound one."""
-        if llm.deployment.is_export and not self.session.settings.accept_reason:
-            files = ExportHandle(self.session.pool, llm.deployment)
-            task, _ = self.session.bind(llm.deployment, _EXPORT)
-            verdict = examine(files, task, JudgeInputs(_NO_REFERENCE, None, self.alpha)).verdict()
-            if verdict.status != kinds.PASSED:
-                raise Inconclusive(
-                    f"the export is damaged: {verdict.summary}\n{consequence}. Export it again; "
-                    "or, if it is meant so, use --trtllm-accept and --trtllm-accept-reason"
-                )
 
     def with_changes(self, llm: PooledLLM, run: Examination) -> list[Finding]:
         """Its findings. A regression's say what differs from the run that it was held against."""
