@@ -17,6 +17,7 @@ from ..runner.cases import Case, told_apart
 from ..runtime.handles import PooledLLM
 from ..tasks.task import Task
 from .collection import case_of, takes_flags
+from .selection import declared_servers
 from .state import PLANNED, State
 
 
@@ -51,6 +52,7 @@ class RunningTest:
     def _runnable(self, case: Case) -> LLMSpec:
         if reason := self._session.misfit(case):
             pytest.skip(reason)
+        declared_servers(self._state.config).add(case.spec, self._planned.name)
         return case.spec
 
     def llm(self) -> PooledLLM:

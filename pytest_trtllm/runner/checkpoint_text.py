@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from filecmp import cmpfiles
 from pathlib import Path
-from typing import Any
 
 from ..core.deployment import Deployment
 from ..core.verdict import HARD_FAILURE, Finding
@@ -72,12 +71,3 @@ def _of_end_ids(model: Path, checkpoint: Path) -> _Found:
 
 def _named(checkpoint: Path, name: str) -> str:
     return name if (checkpoint / name).exists() else f"the missing {name}"
-
-
-def text_differences(pool: Any, deployment: Deployment) -> tuple[str] | None:
-    """Return the summary of `text_difference`, for `bisect`."""
-    if deployment.model_dir == deployment.weights_dir:
-        return None
-    with pool.cpu_worker() as process:
-        finding = text_difference(lambda: process, deployment)
-    return (finding.summary,) if finding else None

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.plugin.test_honoured import FAKE, checking, write
+from tests.support.planning import verdicts
 
 URL = "http://127.0.0.1:1"
 
@@ -80,3 +81,10 @@ def test_markers_are_held_to_one_configuration(project):
     write(project, checking("llm('m')"), checking("llm('m', tp=2)", name="test_wide"))
     outcome = project.pytest(FAKE, "--trtllm-url=server/good")
     assert (outcome.code, "tp=2" in outcome.text) == (4, True), outcome
+
+
+def test_the_factory_cannot_declare_another_configuration_of_the_server(project):
+    other = checking("llm('m')", name="test_other", llm="llm_factory(dtype='float16')")
+    write(project, checking("llm('m')"), other)
+    outcome = project.pytest(FAKE, "--trtllm-url=server/good")
+    assert verdicts(outcome) == {"test_it": "passed", "test_other": "config error"}
