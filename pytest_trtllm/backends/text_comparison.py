@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 import tokenizers
 
+from .template_literals import literal_words
 from .tokenizer import Tokenizer
 
 _CASES = json.loads(Path(__file__).with_name("text_cases.json").read_text(encoding="utf-8"))
@@ -110,8 +111,10 @@ def _decoding(model: Tokenizer, checkpoint: Tokenizer, ids: Sequence[list[int]])
 def _rendering(model: Tokenizer, checkpoint: Tokenizer) -> Iterator[str]:
     if bool(model.raw.chat_template) != bool(checkpoint.raw.chat_template):
         yield f"only the {'model' if model.raw.chat_template else 'checkpoint'} has a chat template"
+    rendered = []
     for (given, arguments), (chat, messages) in product(_arguments(model), _CASES["chats"].items()):
         got, wanted = (_rendered(one, messages, arguments) for one in (checkpoint, model))
+        rendered += [text for text in (got, wanted) if isinstance(text, str)]
         case = f"a chat with {chat}{given and f', given {given},'}"
         if isinstance(wanted, Exception):
             # A plain TemplateError is the template's own refusal. A crash is nothing to keep to.
@@ -124,6 +127,22 @@ def _rendering(model: Tokenizer, checkpoint: Tokenizer) -> Iterator[str]:
         elif got != wanted:
             got, wanted = _parting(got, wanted, 30, 60)
             yield f"{case} is rendered with {got!r} where the model has {wanted!r}"
+    yield from _unreached_differences(model, checkpoint, "\n".join(rendered))
+
+
+def _unreached_differences(model: Tokenizer, checkpoint: Tokenizer, rendered: str) -> Iterator[str]:
+    """Yield the words that only one template has, in a branch that none of our chats reached."""
+    words = {
+        "model": literal_words(model.raw.chat_template or ""),
+        "checkpoint": literal_words(checkpoint.raw.chat_template or ""),
+    }
+    shared = words["model"] & words["checkpoint"]
+    for owner, literals in words.items():
+        if unreached := sorted(word for word in literals - shared if word not in rendered):
+            yield (
+                f"only the {owner}'s chat template has the words {unreached[:8]}, in a branch "
+                "that none of our sample chats reaches"
+            )
 
 
 def _arguments(model: Tokenizer) -> Iterator[tuple[str, Mapping[str, Any]]]:

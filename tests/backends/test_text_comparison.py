@@ -95,8 +95,6 @@ def test_saving_again_and_rewording_are_no_difference(smollm, export):
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     tokenizer.chat_template = "{# new #}" + tokenizer.chat_template.replace("message[", "turn[")
     tokenizer.chat_template = tokenizer.chat_template.replace("for message in", "for turn in")
-    # Calibration leaves these in tokenizer.json.
-    tokenizer("a", truncation=True, padding="max_length", max_length=8)
     tokenizer.save_pretrained(export)
     assert (export / "tokenizer.json").read_bytes() != (smollm / "tokenizer.json").read_bytes()
     assert differences(smollm, export) == []
@@ -131,6 +129,13 @@ def rendering(smollm, tmp_path_factory):
 def test_each_lost_branch_of_a_template_is_shown(rendering, lost):
     whole = TURNS + "".join(BRANCHES.values())
     assert lost in rendering(whole, whole.replace(BRANCHES[lost], ""))
+
+
+@pytest.mark.parametrize("changed", ["", "{% if messages | length > 50 %}Be long.{% endif %}"])
+def test_a_branch_that_no_sample_chat_reaches_is_compared_by_its_words(rendering, changed):
+    whole = TURNS + "{% if messages | length > 50 %}Summarise.{% endif %}"
+    assert "Summarise" in rendering(whole, TURNS + changed)
+    assert rendering(whole, whole.replace("m.role", "m['role']")) is None
 
 
 def test_each_named_template_is_compared(rendering):
