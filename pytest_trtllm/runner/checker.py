@@ -104,7 +104,7 @@ class Checker:
             device=info.device,
             tokens=llm.generated_tokens - tokens,
             seconds=round(time.monotonic() - started, 3),
-            provenance=self.session.provenance(info, llm.spec)
+            provenance=self._provenance(llm)
             | {"alpha": self.alpha, "reference": key and reference.checksum},
         )
 
@@ -211,10 +211,12 @@ class Checker:
         return [*run.findings, changed, Finding(_BISECT + curable, kind=kinds.ADVICE)]
 
     def _provenance(self, llm: PooledLLM) -> dict[str, Any]:
-        """A baseline goes by its checkpoint's name, under which the files may be replaced."""
+        """Return the engine's provenance, with digests of files that may change under one name."""
         made = self.session.provenance(llm.info, llm.spec)
+        prints = self.session.pool.fingerprints
+        made["model files"] = digest(prints.model(Path(llm.deployment.model_dir)), 8)
         if llm.spec.checkpoint:
-            prints, place = self.session.pool.fingerprints, Path(llm.deployment.weights_dir)
+            place = Path(llm.deployment.weights_dir)
             files = prints.model(place) if place.is_dir() else prints.file(place)
             made["checkpoint files"] = digest(files, 8)
         return made
