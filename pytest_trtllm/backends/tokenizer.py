@@ -22,6 +22,9 @@ _OWN_FILE = re.compile(r"token|vocab|merges|\.model$")
 # A tag of transformers' own, which marks the assistant's text and prints nothing.
 _GENERATION_TAG = re.compile(r"{%[-+\s]*(end)?generation[-+\s]*%}")
 
+# `apply_chat_template` takes these itself, whether or not the template reads them.
+_RENDERING_ARGUMENTS = {"add_generation_prompt", "continue_final_message"}
+
 
 class Tokenizer:
     def __init__(self, folder: str, trust_remote_code: bool = False) -> None:
@@ -64,11 +67,14 @@ class Tokenizer:
         except ConfigError:
             raise
         except Exception as error:  # a template is a program
+            # The messages may come from a request log, so they are not quoted.
+            roles = [turn["role"] for turn in messages]
             raise ConfigError(
-                f"the chat template in {self.folder} fails on {messages!r:.200} ({error!r:.200}); "
-                "fix that prompt, or remove it for this model"
+                f"the chat template in {self.folder} fails on a chat with the roles "
+                f"{roles!r:.200} ({error!r:.200}); fix that prompt, or remove it for this model"
             ) from None
-        unread = [name for name in arguments if name not in self.template_variables["load"]]
+        honoured = self.template_variables["load"] | _RENDERING_ARGUMENTS
+        unread = [name for name in arguments if name not in honoured]
         if any(turn.get("tool_calls") for turn in messages):
             unread += [] if "tool_calls" in str(self.raw.chat_template) else ["tool_calls"]
         if unread:

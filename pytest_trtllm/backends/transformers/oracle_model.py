@@ -29,7 +29,7 @@ def load(deployment: Deployment, device: str, memory: float | None = None) -> Re
     """An export takes its original's config, so that an engine that follows a wrong one drifts."""
     folder, trusted = deployment.weights_dir, deployment.spec.trust_remote_code
     spill = Spill(host_memory(device, memory) / 2, deployment.scratch_dir or None)
-    if deployment.weights.stored.recipes:
+    if deployment.weights.stored.readable:
         model = loading.load_dequantised(deployment, deployment.model_dir, "float32", spill)
     else:
         options = _dequantising(folder, trusted)
