@@ -58,6 +58,8 @@ class Doctor:
         if launcher := self.session.settings.launcher:
             # Its arguments often carry a container's secrets.
             self._say("launcher", f"{Path(launcher[0]).name}; the worker's versions may differ")
+        if launcher := self.session.pool.oracle_launcher:
+            self._say("oracle launcher", f"{Path(launcher[0]).name}; its versions may differ")
         print("GPUs")
         self._describe_gpus()
         print("Folders")

@@ -19,43 +19,69 @@ _MOST_CALLERS = 64
 
 
 class Listener:
-    """Open to other hosts only if a launcher may put the worker there."""
+    """Listens on loopback, and on the network only once the worker turns out to be elsewhere.
+
+    A launcher's words do not tell: `mpirun` and `srun` often keep the worker on this host. So the
+    network's port is only reserved, and refuses every connection until `open_to_other_hosts`.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        self._address = settings.address or ("" if may_leave_host(settings.launcher) else _LOOPBACK)
-        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        self._network_address = settings.address or ""
+        self._network: socket.socket | None = None
+        if settings.address or may_leave_host(settings.launcher):
+            self._network = _reserve_port(self._network_address)
+        self._loopback: socket.socket | None = None
         try:
-            self._listener = socket.create_server((self._address, 0), family=family)
+            self._loopback = socket.create_server((_LOOPBACK, 0))
         except OSError as error:
-            raise ConfigError(
-                f"cannot listen on {self._address!r}: {error}; "
-                "set --trtllm-address to an address of this host"
-            ) from None
+            # A bare network namespace has no loopback, which a worker elsewhere does not need.
+            if not self._network:
+                raise ConfigError(
+                    f"cannot listen on {_LOOPBACK}: {error}; "
+                    "set --trtllm-address to an address of this host"
+                ) from None
+        self._listening = [self._loopback] if self._loopback else []
         self._secrets = {"worker": secrets.token_hex(32), "parent": secrets.token_hex(32)}
 
     def close(self) -> None:
-        self._listener.close()
+        for server in (self._loopback, self._network):
+            if server:
+                server.close()
+
+    def open_to_other_hosts(self) -> None:
+        if self._network and self._network not in self._listening:
+            self._network.listen()
+            self._listening.append(self._network)
 
     def ticket(self) -> bytes:
         """For a file, as a command line is public and launchers do not all pass on variables."""
         content = {
-            "address": self._address,
             "host": socket.gethostname(),
-            "port": self._listener.getsockname()[1],
+            "address": _LOOPBACK,
+            "port": self._loopback.getsockname()[1] if self._loopback else None,
+            "network_address": self._network_address or socket.gethostname(),
+            "network_port": self._network.getsockname()[1] if self._network else None,
             "environment": {n: os.environ[n] for n in ("TLLM_LOG_LEVEL",) if n in os.environ},
         }
         return json.dumps(content | self._secrets).encode()
 
-    def admit(self, readable: Callable[[Sequence[socket.socket]], socket.socket]) -> socket.socket:
-        """Strangers get no answer, and cannot hold up our worker by staying silent."""
+    def admit(
+        self, readable: Callable[[Sequence[socket.socket]], socket.socket | None]
+    ) -> socket.socket:
+        """Return the worker's connection. `readable` waits a while for a socket with data.
+
+        Strangers get no answer, and cannot hold up our worker by staying silent.
+        """
         secret = self._secrets["worker"].encode()
         heard: dict[socket.socket, bytes] = {}
         try:
             while True:
-                caller = readable([*heard, self._listener])
-                if caller is self._listener:
+                caller = readable([*heard, *self._listening])
+                if caller is None:
+                    continue
+                if caller in self._listening:
                     with suppress(ConnectionError):
-                        heard[self._listener.accept()[0]] = b""
+                        heard[caller.accept()[0]] = b""
                     if len(heard) > _MOST_CALLERS:
                         del heard[oldest := next(iter(heard))]
                         oldest.close()
@@ -75,3 +101,17 @@ class Listener:
         finally:
             for stranger in heard:
                 stranger.close()
+
+
+def _reserve_port(address: str) -> socket.socket:
+    """Return a socket that is bound to a free port of `address`, and does not listen yet."""
+    reserved = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    try:
+        reserved.bind((address, 0))
+    except OSError as error:
+        reserved.close()
+        raise ConfigError(
+            f"cannot listen on {address!r}: {error}; "
+            "set --trtllm-address to an address of this host"
+        ) from None
+    return reserved

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +14,7 @@ from typing import TextIO
 
 from ..core.capabilities import Capabilities, capabilities_of, chosen_backend
 from ..core.deployment import Deployment, Gpu
-from ..core.errors import TrtllmError, Unsupported
+from ..core.errors import ConfigError, TrtllmError, Unsupported
 from ..core.generation import Request
 from ..core.llm import EngineInfo
 from ..core.sampling import SamplingConfig
@@ -24,7 +26,7 @@ from ..store.engines import EngineCache
 from ..store.fingerprints import Fingerprints
 from . import leases, placement
 from .devices import visible_gpus
-from .launcher import may_leave_host
+from .launcher import may_leave_host, oracle_launcher
 from .process import WorkerProcess
 from .sizing import sized
 
@@ -59,6 +61,7 @@ class Pool:
         self._failed: dict[str, TrtllmError] = {}
         self._backends: dict[str, str] = {}
         self._remote = may_leave_host(settings.launcher)
+        self.oracle_launcher = oracle_launcher(settings)
 
     @cached_property
     def gpus(self) -> list[Gpu]:
@@ -70,7 +73,8 @@ class Pool:
         if not self.settings.launcher or not (stated.stands_for or stated.package):
             return chosen_backend(name)
         if name not in self._backends:
-            with self._one_try(f"backend {name}"), self.cpu_worker() as process:
+            worker = self._worker_without_gpus(self.settings.launcher)
+            with self._one_try(f"backend {name}"), worker as process:
                 found = process.call("chosen_backend", name, doing="starting", phase="load")
             self._backends[name] = found
         return self._backends[name]
@@ -91,8 +95,10 @@ class Pool:
             raise
 
     @contextmanager
-    def _worker(self, where: placement.Placement) -> Iterator[WorkerProcess]:
-        """With its GPUs, until the block ends."""
+    def _worker(
+        self, where: placement.Placement, launcher: Sequence[str]
+    ) -> Iterator[WorkerProcess]:
+        """Start a worker through `launcher`, and keep it and its GPUs until the block ends."""
         with ExitStack() as resources:
             if where.count is None:
                 # The launcher may well wait for the GPUs that it gave to our last engine.
@@ -103,12 +109,25 @@ class Pool:
                 lease = leases.acquire(where.candidates, where.count, self.release_gpus, run)
                 resources.callback(lease.release)
                 self.seconds_waited += time.monotonic() - started
-            process = WorkerProcess(self.settings, lease, where.ranks, self.controller)
+            settings = replace(self.settings, launcher=launcher)
+            process = WorkerProcess(settings, lease, where.ranks, self.controller)
             resources.callback(process.stop)
             yield process
 
+    def _engine_worker(self, spec: LLMSpec) -> AbstractContextManager[WorkerProcess]:
+        return self._worker(self.place(spec), self.settings.launcher)
+
+    def _worker_without_gpus(
+        self, launcher: Sequence[str]
+    ) -> AbstractContextManager[WorkerProcess]:
+        return self._worker(placement.Placement(None if may_leave_host(launcher) else 0), launcher)
+
     def cpu_worker(self) -> AbstractContextManager[WorkerProcess]:
-        return self._worker(placement.Placement(None if self._remote else 0))
+        """Start a worker in the oracle's environment, to make weights or to compare files.
+
+        Its results are what the engine is judged by, so the engine's libraries must not shape them.
+        """
+        return self._worker_without_gpus(self.oracle_launcher)
 
     def running(self, spec: LLMSpec) -> Loaded | None:
         loaded = self._loaded.get(spec.key)
@@ -121,7 +140,7 @@ class Pool:
         key = deployment.spec.key
         started = time.monotonic() - self.seconds_waited
         with self._one_try(key), ExitStack() as resources:
-            process = resources.enter_context(self._worker(self.place(deployment.spec)))
+            process = resources.enter_context(self._engine_worker(deployment.spec))
             deployment, built = self._prepare(process, deployment, resources)
             if built:
                 # Only an exit gives back the memory that a build took.
@@ -161,7 +180,7 @@ class Pool:
         """The built engine, which stays in the cache while the block runs."""
         spec = deployment.spec
         with ExitStack() as resources:
-            with self._one_try(f"build {spec.key}"), self._worker(self.place(spec)) as process:
+            with self._one_try(f"build {spec.key}"), self._engine_worker(spec) as process:
                 built, _ = self._prepare(process, deployment, resources)
             if not built.engine_dir and not spec.checkpoint:
                 raise Unsupported(f"the {spec.backend} backend has no engine to build")
@@ -195,12 +214,24 @@ class Pool:
         gpus = () if spec.device == "cpu" else self.gpus
         with ExitStack() as resources:
             with self._one_try(f"oracle {spec.key}"):
-                where = placement.for_oracle(spec, gib, gpus, self._remote)
-                process = resources.enter_context(self._worker(where))
+                if spec.device != "cpu" and not gpus:
+                    self._require_place_for_oracle()
+                where = placement.for_oracle(spec, gib, gpus, may_leave_host(self.oracle_launcher))
+                process = resources.enter_context(self._worker(where, self.oracle_launcher))
                 deployment = replace(deployment, scratch_dir=str(process.scratch))
                 given = deployment, self.settings.oracle_memory
                 info = process.call("load_oracle", *given, doing="loading the oracle", phase="load")
             yield Loaded(process, info, deployment, resources)
+
+    def _require_place_for_oracle(self) -> None:
+        """Refuse to run the oracle unasked on the CPUs of what may be a cluster's login node."""
+        if self._remote and not self.oracle_launcher:
+            raise ConfigError(
+                "this host has no GPU for the oracle, and --trtllm-launcher is for the engine "
+                "alone, as it chooses the engine's Python environment. Say where the oracle runs: "
+                "on a GPU node, as with --trtllm-oracle-launcher='srun --gpus 1', or on this "
+                f"host's CPUs with --trtllm-oracle-launcher={shlex.quote(sys.executable)}"
+            )
 
     def release_gpus(self) -> None:
         self.release([key for key, held in self._loaded.items() if not held.process.has_gpus])

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -66,9 +67,7 @@ class WorkerProcess:
             with closing(Listener(self.settings)) as door:
                 self._spawn(door.ticket())
                 try:
-                    self._connection = door.admit(
-                        lambda sockets: self._readable(sockets, deadline, "starting", "load")
-                    )
+                    self._connection = door.admit(partial(self._next_caller, door, deadline))
                 except ConnectionError:
                     self._died("starting")
         except BaseException:
@@ -107,16 +106,27 @@ class WorkerProcess:
         with suppress(OSError):
             (self.scratch / supervisor.UNFINISHED).symlink_to(folder.absolute())
 
+    def _next_caller(
+        self, door: Listener, deadline: float, sockets: Sequence[socket.socket]
+    ) -> socket.socket | None:
+        """Wait a moment for a caller, and open `door` if the worker says that it is elsewhere."""
+        # NFS may cache a file's absence for a minute, but revalidates a folder that is listed.
+        with suppress(OSError):
+            if self.scratch / messages.ON_ANOTHER_HOST in self.scratch.iterdir():
+                door.open_to_other_hosts()
+        return self._readable(sockets, deadline, "starting", "load")
+
     def _readable(
         self, sockets: Sequence[socket.socket], deadline: float, doing: str, phase: str
-    ) -> socket.socket:
-        """The first of `sockets` that has something to read."""
-        while time.monotonic() < deadline:
-            if ready := wait(sockets, _POLL_SECONDS):
-                return next(candidate for candidate in sockets if candidate in ready)
-            if self._supervisor and self._supervisor.poll() is not None:
-                self._died(doing)
-        self._overdue(doing, phase)
+    ) -> socket.socket | None:
+        """Wait a moment, and return the first of `sockets` that has something to read."""
+        if time.monotonic() >= deadline:
+            self._overdue(doing, phase)
+        if ready := wait(sockets, _POLL_SECONDS):
+            return next(candidate for candidate in sockets if candidate in ready)
+        if self._supervisor and self._supervisor.poll() is not None:
+            self._died(doing)
+        return None
 
     def call(
         self, name: str, *arguments: Any, doing: str, phase: str = "generate", progress: Any = None
@@ -135,7 +145,8 @@ class WorkerProcess:
             connection.settimeout(seconds)
             connection.sendall(message)
             while True:
-                self._readable([connection], deadline, doing, phase)
+                if not self._readable([connection], deadline, doing, phase):
+                    continue
                 kind, answer = messages.receive(connection)
                 if kind != "progress":
                     break

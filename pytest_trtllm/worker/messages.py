@@ -26,6 +26,8 @@ from ..core import (
 )
 from ..core.frozen import FrozenMap
 
+# A worker makes this file in its scratch folder when it cannot reach its parent on loopback.
+ON_ANOTHER_HOST = "on-another-host"
 _VALUES: dict[str, Any] = {
     name: kind
     for module in (chat, deployment, generation, llm, quantization, sampling, spec)

@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -22,11 +23,14 @@ from ..backends.base import Backend
 from ..core.capabilities import backend_class, chosen_backend
 from ..core.deployment import Deployment, ModelShape
 from ..core.llm import EngineInfo
-from ..core.quantization import Quantization, TensorFault
+from ..core.quantization import Quantization, Scope, TensorFault
 from . import messages, process_tree
 from .journal import Journal
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+_CONNECT_SECONDS = 30
+# How long pytest may take to see a new file on a network file system.
+_NOTICE_SECONDS = 90
 
 
 class Service:
@@ -58,12 +62,18 @@ class Service:
         return loaded_configs(folders, trusted)
 
     def compare_tensors(
-        self, model: str, theirs: Quantization, export: str, ours: Quantization, shape: ModelShape
+        self,
+        model: str,
+        theirs: Quantization,
+        export: str,
+        ours: Quantization,
+        shape: ModelShape,
+        scope: Scope = "values",
     ) -> tuple[int, list[TensorFault]]:
         from ..backends.quantized.checkpoint import Checkpoint
         from ..backends.quantized.comparison import compare
 
-        return compare(Checkpoint(model, theirs), Checkpoint(export, ours), shape)
+        return compare(Checkpoint(model, theirs), Checkpoint(export, ours), shape, scope)
 
     def load(self, deployment: Deployment) -> EngineInfo:
         # An engine before this one must give back its memory first.
@@ -113,7 +123,7 @@ def main(arguments: Sequence[str]) -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     # Importing an engine makes millions of objects that stay, and collecting them wastes seconds.
     gc.set_threshold(200_000)
-    connection = _connect(ticket)
+    connection = _connect(ticket, Path(arguments[0]).parent)
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, calls), daemon=True).start()
     service = Service()
@@ -122,12 +132,40 @@ def main(arguments: Sequence[str]) -> None:
         connection.sendall(messages.framed(service.answer(*calls.get())))
 
 
-def _connect(ticket: Mapping[str, Any]) -> socket.socket:
+def _dial_loopback(ticket: Mapping[str, Any]) -> socket.socket | None:
+    """Return a connection to pytest if it is on this host and in this network namespace."""
+    elsewhere = ticket["network_port"] and ticket["host"] != socket.gethostname()
+    if elsewhere or not ticket["port"]:
+        return None
+    with suppress(OSError):
+        return socket.create_connection((ticket["address"], ticket["port"]), _CONNECT_SECONDS)
+    return None
+
+
+def _dial_network(ticket: Mapping[str, Any], scratch: Path) -> socket.socket:
+    """Ask pytest, through the shared cache, to listen on the network, and connect once it does."""
+    if not ticket["network_port"]:
+        raise ConnectionError("it does not answer on loopback")
+    (scratch / messages.ON_ANOTHER_HOST).touch()
+    address = ticket["network_address"], ticket["network_port"]
+    deadline = time.monotonic() + _NOTICE_SECONDS
+    while True:
+        try:
+            return socket.create_connection(address, _CONNECT_SECONDS)
+        except ConnectionRefusedError:
+            if time.monotonic() > deadline or not scratch.exists():
+                raise
+            time.sleep(0.1)
+
+
+def _connect(ticket: Mapping[str, Any], scratch: Path) -> socket.socket:
     """Each side shows a secret that is in the ticket, which only our user can read."""
-    host = "127.0.0.1" if ticket["host"] == socket.gethostname() else ticket["host"]
-    address = (ticket["address"] or host, ticket["port"])
+    address = ticket["address"], ticket["port"]
     try:
-        connection = socket.create_connection(address, timeout=30)
+        connection = _dial_loopback(ticket)
+        if connection is None:
+            address = ticket["network_address"], ticket["network_port"] or ticket["port"]
+            connection = _dial_network(ticket, scratch)
         connection.sendall(ticket["worker"].encode())
         proof = messages.read_exactly(connection, len(ticket["parent"]))
     except (OSError, EOFError) as error:

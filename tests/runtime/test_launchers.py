@@ -1,5 +1,6 @@
 """Workers that start through another program, and the channel to them."""
 
+import io
 import json
 import os
 import select
@@ -12,11 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import psutil
 import pytest
 
+from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.settings import Settings
-from pytest_trtllm.runtime.launcher import BOOT, environment
+from pytest_trtllm.runtime.launcher import BOOT, environment, may_leave_host, oracle_launcher
 from pytest_trtllm.runtime.listener import Listener
+from pytest_trtllm.runtime.pool import Pool
+from pytest_trtllm.runtime.process import WorkerProcess
+from tests.support import models
 from tests.support.gpus import DRIVER
 
 from .node import until
@@ -153,6 +159,74 @@ def test_only_the_holder_of_the_ticket_gets_in():
         assert worker.recv(100).decode() == ticket["parent"]
         assert stack.enter_context(admitted.result()).getpeername() == worker.getsockname()
         assert silent.recv(1) == partial.recv(1) == b""
+
+
+def listening_addresses():
+    sockets = psutil.Process().net_connections("tcp")
+    return {entry.laddr.ip for entry in sockets if entry.status == psutil.CONN_LISTEN}
+
+
+@pytest.mark.parametrize("words", ["env A=1 python", "taskset -c 0-3", "mpirun -n 2", "srun"])
+def test_no_launcher_opens_the_network_before_a_worker_asks(words):
+    before = listening_addresses()
+    with closing(Listener(Settings(launcher=words.split()))):
+        assert listening_addresses() - before <= {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(("host", "address"), [("same", "127.0.0.1"), ("other", "127.0.0.2")])
+def test_only_a_worker_on_another_host_connects_over_the_network(
+    tmp_path, monkeypatch, cold, host, address
+):
+    if host == "other":
+        monkeypatch.setattr(socket, "gethostname", lambda: "where-pytest-runs")
+    settings = Settings(cache=tmp_path, launcher=["env", "A=1"], address="127.0.0.2")
+    worker = WorkerProcess(settings, None)
+    try:
+        assert worker.call("chosen_backend", "transformers", doing="starting") == "transformers"
+        assert worker._connection.getsockname()[0] == address
+    finally:
+        worker.stop()
+
+
+@pytest.mark.parametrize(
+    ("words", "leaves"),
+    [
+        ("/opt/trtllm/bin/python", False),
+        ("env -u LD_PRELOAD A=1 python", False),
+        ("/usr/bin/taskset -c 0-3,8 nice -n 5", False),
+        ("numactl --cpunodebind=0 python3.12", False),
+        ("env A=1 srun --gpus 2", True),
+        ("docker run IMAGE python3", True),
+        ("./in-the-cluster.sh", True),
+    ],
+)
+def test_which_launchers_may_leave_the_host(words, leaves):
+    assert may_leave_host(words.split()) is leaves
+
+
+@pytest.mark.parametrize(
+    ("engine", "given", "expected"),
+    [
+        ("srun --ntasks {ranks}", "", "srun --ntasks {ranks}"),
+        ("taskset -c 0", "", "taskset -c 0"),
+        ("/opt/trtllm/bin/python", "", ""),
+        ("docker run IMAGE python3", "", ""),
+        ("env PYTHONPATH=/build", "", ""),
+        ("srun --export=ALL,PYTHONPATH=/build", "", ""),
+        ("srun", "/opt/oracle/bin/python", "/opt/oracle/bin/python"),
+    ],
+)
+def test_the_oracle_shares_only_a_launcher_that_merely_places_it(engine, given, expected):
+    settings = Settings(launcher=engine.split(), oracle_launcher=given.split())
+    assert list(oracle_launcher(settings)) == expected.split()
+
+
+def test_the_oracle_does_not_run_unasked_on_a_login_node(tmp_path, pythia):
+    settings = Settings(cache=tmp_path, launcher=["srun", "/opt/trtllm/bin/python"])
+    pool = Pool(settings, io.StringIO())
+    pool.gpus = []
+    with pytest.raises(ConfigError, match="--trtllm-oracle-launcher"), ExitStack() as workers:
+        workers.enter_context(pool.oracle(models.deployment(pythia, device="auto")))
 
 
 def test_a_worker_serves_only_the_pytest_that_started_it(tmp_path):
