@@ -9,7 +9,8 @@ from statistics import geometric_mean
 
 from ..core.verdict import INCONCLUSIVE, NEEDS_BASELINE, PASSED, REGRESSION, Finding
 from .intervals import reach
-from .rules import Rule, apply
+from .paired import GROSS
+from .rules import Rule, apply, note
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,10 @@ def _no_baseline(run: Acceptance) -> str | None:
 
 
 def _uneven(run: Acceptance) -> str | None:
-    uneven = f"{run}, but so unevenly that any loss could hide; use more prompts"
-    return uneven if run.limit <= 1 else None
+    uneven = f"{run}, but so unevenly that a gross loss could hide; use more prompts"
+    accepted = geometric_mean(run.baseline) - 1
+    is_gross = run.now - 1 < min(1 - GROSS, 1 - run.tolerance) * accepted
+    return uneven if run.limit <= 1 or is_gross else None
 
 
 def _within(run: Acceptance) -> str:
@@ -81,4 +84,6 @@ def judge(run: Acceptance) -> list[Finding]:
     limit = max(run.limit, 1.0) if run.baseline else None
     shown = f"{run.now:.2f} tokens a step", f"{limit:.2f}" if limit else "-"
     figures = {"gate": "speculation", "measured": run.now, "limit": limit, "shown": shown}
-    return [replace(one, **figures) for one in apply(RULES, run)]  # type: ignore[arg-type]
+    findings = [replace(one, **figures) for one in apply(RULES, run)]  # type: ignore[arg-type]
+    # For `compare`, which pairs two runs request by request.
+    return [*findings, note(tokens_per_step=list(run.told))]

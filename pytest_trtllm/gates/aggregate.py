@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
+from .paired import GROSS
 from .rules import Rule
 
 _quantile = NormalDist().inv_cdf
@@ -97,9 +98,22 @@ def _beyond(score: Score) -> Finding | None:
     return score.finding() if (gap < 0 if score.hypothesis.higher_is_better else gap > 0) else None
 
 
+def _gross(score: Score) -> Finding | None:
+    """Find a loss of half the score that the threshold is too loose to call a regression."""
+    lower, higher = score.value, score.reference
+    if not score.hypothesis.higher_is_better:
+        lower, higher = higher, lower
+    if lower >= (1 - GROSS) * higher:
+        return None
+    finding = score.finding()
+    advice = "a loss of half the score is within that threshold, so raise num_samples"
+    return replace(finding, summary=f"{finding.summary}; {advice}")
+
+
 RULES = (
     Rule("not-finite", HARD_FAILURE, _not_finite, "The score is NaN or infinite"),
     Rule("unfailable", INCONCLUSIVE, _unfailable, "No score could miss the threshold", final=True),
-    Rule("beyond", REGRESSION, _beyond, "The score is beyond the threshold"),
+    Rule("beyond", REGRESSION, _beyond, "The score is beyond the threshold", final=True),
+    Rule("loose", INCONCLUSIVE, _gross, "Half the score is lost, within the threshold", final=True),
     Rule("within-threshold", PASSED, Score.finding, "No rule above found anything"),
 )

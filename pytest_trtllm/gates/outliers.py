@@ -10,15 +10,22 @@ YARDSTICKS = {"floor": "rounding explains (the floor)", "baseline": "in the acce
 # In a mixture of experts, rounding alone sends a token to another expert now and then. A step may
 # drift this many times as far as when the oracle's own near-ties are tipped.
 REROUTED = 2.0
-# Where those are not known, a quarter of the requests and at least this many must be outliers.
+# Where those are not known, a regression takes outliers in a quarter of the requests, and in at
+# least this many. Fewer outliers make the check inconclusive.
 MOE_REQUESTS = 4
+ACCEPT_OUTLIER = '--trtllm-accept --trtllm-accept-reason "rounding picks another expert"'
+# With few requests the limit lies far above the margin. A run at this many margins does not pass.
+_UNRESOLVED = 2.0
 
 
-def telling(ratios: Collection[float], is_moe: bool) -> tuple[float, float]:
-    """The ratio that enough requests reach to fail, and the one that a quarter of them reach."""
-    falling = [*sorted(ratios, reverse=True), *[1.0] * MOE_REQUESTS]
-    quarter = max(1, math.ceil(len(ratios) / 4)) if is_moe else 1
-    return falling[max(quarter, MOE_REQUESTS if is_moe else 1) - 1], falling[quarter - 1]
+def failing_ratio(ratios: Collection[float], is_moe: bool) -> float:
+    """Return the ratio to their floor that enough requests reach to show a fault.
+
+    One request is enough, except in a mixture of experts whose near-ties are not known.
+    """
+    needed = max(math.ceil(len(ratios) / 4), MOE_REQUESTS) if is_moe else 1
+    descending = sorted(ratios, reverse=True)
+    return descending[needed - 1] if needed <= len(descending) else 1.0
 
 
 def drifted(what: str, times: float, yardstick: str, limit: float) -> str:
@@ -34,11 +41,23 @@ def too_few(requests: int, is_moe: bool) -> str | None:
     )
 
 
-def unsettled(ratio: float, limit: float) -> str | None:
-    """For the second value of `telling`."""
-    if ratio <= limit:
+def unsettled(worst: float, limit: float) -> str | None:
+    """Describe an outlier in a mixture of experts that has too few of them for a regression."""
+    if worst <= limit:
         return None
     return (
-        f"a quarter of the requests drift {ratio:.1f}x as far as healthy ones or more, but in a "
-        f"mixture of experts it takes {MOE_REQUESTS} to show a fault; use more prompts"
+        f"a request drifts {worst:.1f}x as far as a healthy one. That is a fault such as a bad "
+        "batch row, unless rounding sent one of its tokens to another expert. If a version that "
+        f"you trust does the same, run that once with {ACCEPT_OUTLIER}"
+    )
+
+
+def unresolved(ratio: float, margin: float, limit: float) -> str | None:
+    """Describe a drift far above the margin that too few or too uneven requests cannot confirm."""
+    if not _UNRESOLVED * margin < ratio <= limit:
+        return None
+    return (
+        f"the drift is {ratio:.2f}x that of a healthy run, far above the margin of {margin:g}x, "
+        "but these requests are too few or too uneven for that to be statistically significant; "
+        "use more prompts"
     )

@@ -116,8 +116,8 @@ class BeamDrift(Task):
         findings = beams_gate.judge(searches, precision.lowest, *how)
         if inputs.baseline or (_has_floor(measured, inputs) and not precision.quantized):
             return findings
-        unsettled = [finding for finding in findings if finding.rule == "unsettled"]
-        return [accepting.no_floor(precision, deciding(findings).summary), *unsettled]
+        too_few = [finding for finding in findings if finding.rule == "few-requests"]
+        return [accepting.no_floor(precision, deciding(findings).summary), *too_few]
 
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
         precision, searches = measured.info.precision, self._searches(measured, inputs)
@@ -139,7 +139,13 @@ class BeamDrift(Task):
                 # One run's error can be near nil by chance, so a baseline only ever raises a floor.
                 floor = {n: max(value, inputs.baseline.rows[at][n]) for n, value in floor.items()}
             name = request_name(at, self.requests[at].prompt)
-            searches.append(self._search(name, row, floor, *measured.first[at]))
+            search = self._search(name, row, floor, *measured.first[at])
+            if inputs.baseline:
+                accepted = inputs.baseline.rows[at]
+                search = replace(
+                    search, accepted_error=accepted["error"], accepted_missed=accepted["missed"]
+                )
+            searches.append(search)
         return searches
 
     def _missed(self, row: _Row, output: GenerationOutput) -> float:

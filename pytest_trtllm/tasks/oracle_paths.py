@@ -89,13 +89,18 @@ def identity_of(requests: Sequence[Request]) -> dict[str, Any]:
 
 def row_of(output: GenerationOutput) -> dict[str, Any]:
     """Each step's likeliest tokens, the chosen one first."""
+    return row_of_steps(output.token_ids, output.logprobs)
+
+
+def row_of_steps(tokens: Sequence[int], steps: Sequence[Logprobs]) -> dict[str, Any]:
+    """Return the stored form of each step's top logprobs, with the step's own token first."""
     ids = [
         [token, *sorted(set(step) - {token}, key=lambda other: -step[other])[: TOP_K - 1]]
-        for token, step in zip(output.token_ids, output.logprobs, strict=True)
+        for token, step in zip(tokens, steps, strict=True)
     ]
     logprobs = [
         [round(max(step.get(token, 0.0), -99.0) / _LOGPROB_UNIT) for token in top]
-        for top, step in zip(ids, output.logprobs, strict=True)
+        for top, step in zip(ids, steps, strict=True)
     ]
     return {"ids": ids, "logprobs": logprobs}
 

@@ -18,7 +18,7 @@ from ..core.llm import Oracle
 from ..core.precision import DTYPES
 from ..core.probes import PROBES
 from ..gates.drift.direction import Array, Direction, Residuals, gaps, noise_of, packed, unpacked
-from ..gates.drift.rules import HIGH_FLOOR
+from ..gates.drift.resolution import HIGH_FLOOR
 from ..gates.drift.steps import MeasuredRequest
 from ..store.references import Reference
 from . import oracle_paths
@@ -36,7 +36,7 @@ _SHORT, _FEWEST = 256, 8
 def _unsigned(reference: Reference) -> list[str]:
     """The dtypes that have a floor, and no signatures yet."""
     every, old = reference.facts.get("variants", ()), reference.signatures
-    signed = old.get("dtypes", every) if old else ()
+    signed = old.get("dtypes", every) if "rows" in old else ()
     return [dtype for dtype in DTYPES if dtype in every and dtype not in signed]
 
 
@@ -46,12 +46,18 @@ def lacking(task: Task, reference: Reference, shape: ModelShape) -> bool:
     return bool(due and (task.probed or (shape.is_moe and task.planned(reference))))
 
 
+def lack_dtype(reference: Reference, dtype: str) -> bool:
+    """Return whether recording again would add signatures for this dtype, if a task uses any."""
+    return oracle_paths.has_paths(reference) and dtype in _unsigned(reference)
+
+
 def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) -> Reference:
     """Adds those that it lacks."""
     requests = oracle_paths.with_top_k(task.planned(reference))
     paths = [OraclePath.from_row(*pair) for pair in zip(reference.rows, requests, strict=True)]
     dtypes, old = _unsigned(reference), thaw(reference.signatures)
-    names = [*(PROBES if task.probed and not old else ()), *(dtypes if shape.is_moe else ())]
+    probes = PROBES if task.probed and "rows" not in old else ()
+    names = [*probes, *(dtypes if shape.is_moe else ())]
     if reference.facts.get("simulated"):
         # These are smaller roundings than the engine's own, or the very same.
         names = [name for name in names if name in PROBES and not PROBES[name].partial]
@@ -83,8 +89,9 @@ def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) 
             row["noise"][dtype] = packed(own)
         each = [Residuals(run, expected, noise, "top-k") for run in healthy]
         dropped[dtype] = [n for n in numbers if _unsteady(n, _signature(rows, n, expected), each)]
-    found = {"numbers": numbers, "dropped": dropped, "rows": rows}
-    return replace(reference, signatures=found | {"dtypes": sorted(reference.facts["variants"])})
+    signed = sorted(reference.facts["variants"])
+    added = {"numbers": numbers, "dropped": dropped, "rows": rows, "dtypes": signed}
+    return replace(reference, signatures={**old, **added})
 
 
 def _drifts(path: OraclePath, change: Array) -> Array:

@@ -32,9 +32,10 @@ def test_verdicts(found, status, words):
     assert (verdict.status, words in str(verdict)) == (status, True), verdict
 
 
-def test_in_a_mixture_of_experts_one_request_far_out_is_not_enough():
+def test_in_a_mixture_of_experts_one_request_far_out_neither_fails_nor_passes():
     odd = Search("odd", 2.0, 0.1, 0.25, 0.25)
-    assert judge([*searches(), odd], "float16", 0.001, is_moe=True).status == "passed"
+    verdict = judge([*searches(), odd], "float16", 0.001, is_moe=True)
+    assert (verdict.status, "--trtllm-accept" in verdict.summary) == ("inconclusive", True)
     assert judge(searches(error=0.2), "float16", 0.001, is_moe=True).status == "regression"
 
 
@@ -51,6 +52,17 @@ def test_in_a_mixture_of_experts_outliers_are_counted(healthy, odd, status):
 def test_in_float32_two_searches_that_go_astray_are_enough(astray, status):
     found = searches(missed=0, missed_floor=0) + searches(None, 1, 0, count=astray)
     assert judge(found, "float32", 0.001).status == status
+
+
+def test_a_high_floor_passes_only_a_run_that_reproduces_its_baseline():
+    def status(error, yardstick, **accepted):
+        run = [Search("", error, 1.0, 0.5, 0.5, **accepted)] * 12
+        return decide("beams", beams.judge(run, "bfloat16", 0.001, False, yardstick)).status
+
+    accepted = {"accepted_error": 0.9, "accepted_missed": 0.5}
+    assert status(0.9, "floor") == "inconclusive"
+    assert status(0.9, "baseline", **accepted) == "passed"
+    assert status(1.3, "baseline", **accepted) == "inconclusive"
 
 
 def test_an_engine_as_noisy_as_the_healthy_runs_keeps_the_false_alarm_rate():

@@ -29,10 +29,12 @@ def test_bfloat16_has_a_wider_margin():
     assert judge(requests, precision=Precision("bfloat16")).status == "passed"
 
 
-@pytest.mark.parametrize(("far", "status"), [(5, "passed"), (6, "regression")])
+@pytest.mark.parametrize(
+    ("far", "status"), [(0, "passed"), (1, "inconclusive"), (5, "inconclusive"), (6, "regression")]
+)
 def test_in_a_mixture_of_experts_a_quarter_of_the_requests_must_be_outliers(far, status):
     requests = [*noisy(0.5, count=24 - far), *[request(8)] * far]
-    assert judge(requests).status == "regression"
+    assert judge(requests).status == ("regression" if far else "passed")
     assert judge(requests, is_moe=True).status == status
 
 
@@ -115,7 +117,7 @@ def test_float32_noise_does_not_fail():
         ([request(1, crossings=0)] * 24, "crossed a KV cache block"),
         ([request(1, floor=0.9)] * 24, "for anything to fail"),
         ([request(1, floor=0.6)] * 24, "a skipped layer could pass"),
-        ([request(1, floor=0.17)] * 24, "use float16, or run a version that you trust"),
+        ([request(1, floor=0.17)] * 24, "use a finer precision, or run a version that you trust"),
     ],
 )
 def test_too_little_evidence_is_inconclusive(requests, reason):

@@ -14,7 +14,7 @@ from pytest_trtllm.store.bundled import bundled
 from pytest_trtllm.store.datasets import Datasets
 from pytest_trtllm.store.fingerprints import Fingerprints
 from pytest_trtllm.store.references import Reference, References
-from pytest_trtllm.tasks import signatures
+from pytest_trtllm.tasks import original_weights, signatures
 from pytest_trtllm.tasks.task import Context, JudgeInputs
 
 from . import models
@@ -76,6 +76,9 @@ class Bench:
             self.reference = Reference(thaw(recording.rows), thaw(facts), {})
             if signatures.lacking(self.task, self.reference, deployment.shape):
                 self.reference = signatures.record(oracle, self.task, self.reference, plain.shape)
+            if original_weights.are_missing(self.task, self.reference, deployment):
+                original = LocalOracle(deployment.unquantised())
+                self.reference = original_weights.record(original, self.task, self.reference)
 
     def engine(self, fault=None, options=None, **fields):
         from pytest_trtllm.backends.transformers.backend import TransformersBackend

@@ -27,7 +27,7 @@ _PROBED_MARGINS = MARGINS | {"bfloat16": 1.25}
 _SHARE_OF_ENVELOPE, _SHARE = 0.2, 0.5
 # A request is shrunk towards the average by this many steps, so that a short one is no outlier
 # by chance.
-_PRIOR_STEPS = 4
+PRIOR_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Ratios:
 
     The lists hold each request's logarithmic ratio to its floor. `whole` and `phases` are of its
     mean drift, and `stepwise` of its typical step, in which a few large steps do not count. By
-    that, at most `allowed_share` of a healthy engine's requests are above the margin. `furthest`
-    and `quarter` are from `outliers.telling`.
+    that, at most `allowed_share` of a healthy engine's requests are above the margin. `worst` is
+    the ratio of the request that drifts most, and `furthest` is from `outliers.failing_ratio`.
     """
 
     whole: Sequence[float]
@@ -48,7 +48,7 @@ class Ratios:
     allowed_share: float
     margin: float
     floor: float
-    quarter: float = 1.0
+    worst: float = 1.0
     outlier: float = outliers.OUTLIER
     yardstick: str = "floor"
 
@@ -61,6 +61,8 @@ class Ratios:
     def from_stored(cls, data: Mapping[str, Any]) -> Ratios:
         rest = dict(data["ratios"])
         share = rest.pop("strays")
+        # Earlier results kept only the ratio that a quarter of the requests reached.
+        rest.setdefault("worst", rest.pop("quarter", 1.0))
         return cls(**rest, allowed_share=share, margin=data["margin"], floor=data["floor"])
 
     @property
@@ -100,12 +102,30 @@ class Ratios:
 
 
 @dataclass(frozen=True)
+class StoredGaps:
+    """What a reference or baseline lacks that recording or accepting it again would add.
+
+    `signatures` and `baseline_residuals` are what the test of the drift's direction needs.
+    `near_ties` are those of a mixture's routers. `original` is the logprobs of the model that an
+    export was made from.
+    """
+
+    signatures: bool = False
+    baseline_residuals: bool = False
+    near_ties: bool = False
+    original: bool = False
+
+
+@dataclass(frozen=True)
 class Comparison:
     """`texts` spells tokens for messages. `crossings` is how many a pass needs.
 
     With `envelope`, the steps' floors are the worst of several healthy runs of the same steps.
-    `simulated` floors have the engine's quantised activations or KV cache in them.
+    With `against_own_prefill`, the engine's own prefill stands in for the oracle, and the floors
+    are estimates that no baseline replaces step by step.
     `is_moe` is for a mixture of experts whose steps do not know their routers' near-ties.
+    `original_alpha` is the false-alarm budget of the test for an export's original weights, or
+    zero if the steps have no `original_drift`. `gaps` is what the stored files lack.
     """
 
     requests: Sequence[ComparedRequest]
@@ -114,13 +134,15 @@ class Comparison:
     alpha: float
     has_floor: bool = True
     has_baseline: bool = False
-    simulated: bool = False
+    against_own_prefill: bool = False
     envelope: bool = False
     texts: Mapping[int, str] = field(default_factory=dict)
     crossings: int = 0
     block_size_known: bool = True
     is_moe: bool = False
     direction: Direction | None = None
+    original_alpha: float = 0.0
+    gaps: StoredGaps = StoredGaps()
 
     @cached_property
     def counted(self) -> dict[int, ComparedRequest]:
@@ -165,18 +187,17 @@ class Comparison:
         for phase, steps in product(PHASES, each):
             if own := [step for step in steps if step.phase == phase]:
                 phases.setdefault(phase, []).append(self._log_ratio(own))
-        furthest, quarter = outliers.telling(self.how_far.values(), self.is_moe)
         envelope = self.envelope and self.evidence_level != "tokens"
         return Ratios(
             [self._log_ratio(steps) for steps in each],
             phases,
             [round(mean([step.log_ratio for step in steps]), 5) for steps in each],
-            furthest,
+            outliers.failing_ratio(self.how_far.values(), self.is_moe),
             self.alpha,
             _SHARE_OF_ENVELOPE if envelope else _SHARE,
             (_PROBED_MARGINS if self.direction else MARGINS)[self.precision.lowest],
             self.floor,
-            quarter,
+            max(self.how_far.values(), default=1.0),
             yardstick="baseline" if self.has_baseline else "floor",
         )
 
@@ -189,8 +210,8 @@ class Comparison:
 
     def _shrunk(self, steps: Sequence[Step]) -> float:
         tokens_only = self.evidence_level == "tokens"
-        prior = _PRIOR_STEPS * (self.noise if tokens_only else self.floor)
-        prior += EPSILON * (_PRIOR_STEPS + len(steps))
+        prior = PRIOR_STEPS * (self.noise if tokens_only else self.floor)
+        prior += EPSILON * (PRIOR_STEPS + len(steps))
         floor = sum(step.noise if tokens_only else step.floor for step in steps)
         drift = sum(max(s.drift - s.rerouted, min(s.drift, s.floor)) for s in steps)
         return (drift + prior) / (floor + prior)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from ...core.verdict import CAUSE, INCONCLUSIVE, PASSED, REGRESSION, Finding, Verdict
+from ...core.verdict import CAUSE, HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding, Verdict
 from .. import accepting
 from ..rules import Rule, apply, decide, deciding, fails, note, of_kind
 from . import explanation, naming
@@ -15,6 +15,7 @@ from .comparison import Comparison, Ratios
 from .rules import LIMITED, OF_THE_DIRECTION, RULES
 from .steps import mean
 
+_RETRY = "on a second try, "
 _STORED = ("ratios", "margin", "floor")
 
 
@@ -27,8 +28,11 @@ def judge(
         return findings
     if repeated is None:
         return [replace(one, repeat="again") if one.rule == "outlier" else one for one in findings]
-    if fails(later := _explained(repeated, rules)):
-        return findings
+    later = _explained(repeated, rules)
+    if fails(later):
+        # It is the repeat that would be stored as a baseline, so whatever bars that must count.
+        barring = of_kind(later, HARD_FAILURE, INCONCLUSIVE)
+        return [*findings, *(replace(one, summary=f"{_RETRY}{one.summary}") for one in barring)]
     outlier = deciding(findings).summary
     if lacking := [i for i in run.outliers if not _healthy_again(run, repeated, i)]:
         name = run.requests[lacking[0]].name

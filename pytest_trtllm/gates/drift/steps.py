@@ -55,6 +55,8 @@ class Step(MeasuredStep):
     counts: bool = True
     # The drift that a router's near-ties explain.
     rerouted: float = 0.0
+    # The drift from the model that a quantised export was made from, where the reference has it.
+    original_drift: float = 0.0
 
     @property
     def log_ratio(self) -> float:

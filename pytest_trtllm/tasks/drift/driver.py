@@ -9,14 +9,15 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
-from ...core.generation import Request
+from ...core.deployment import Deployment
+from ...core.generation import Logprobs, Request
 from ...core.llm import LLM, EngineInfo
 from ...core.verdict import INCONCLUSIVE, NOTICE, Finding
 from ...gates import distance
-from ...gates.drift import judging
-from ...gates.drift.comparison import Comparison
+from ...gates.drift import judging, original
+from ...gates.drift.comparison import Comparison, StoredGaps
 from ...gates.drift.direction import packed
 from ...gates.drift.explanation import most_moved
 from ...gates.drift.rules import CROSSINGS, RULES
@@ -24,9 +25,9 @@ from ...gates.drift.steps import ComparedRequest, MeasuredRequest, MeasuredStep,
 from ...gates.outliers import REROUTED
 from ...gates.rules import note
 from ...store.references import Reference
-from .. import signatures
+from .. import original_weights, signatures
 from ..oracle_paths import OraclePath, pack_drift, unpack_drift
-from ..task import BaselineCandidate, JudgeInputs, Measurements, Rows, Task
+from ..task import BaselineCandidate, Context, JudgeInputs, Measurements, Rows, Task
 from .anchoring import decode_with_reanchoring
 
 ROUNDS = 4
@@ -37,10 +38,16 @@ TOKENS, _SPARE = 1000, 1.15
 # By position, a request's floor and its noise.
 Floors = tuple[Sequence[float | None], Sequence[float | None]]
 Runs = Mapping[str, Comparison]
+_Self = TypeVar("_Self", bound="DriftTask")
 _ACCEPTED = "held against the accepted baseline"
-_OLDER_BASELINE = Finding(
-    "the baseline is of an older release, so small faults can be neither seen nor named; run a "
-    "version that you trust with --trtllm-accept",
+_BASELINE_WITHOUT_LOGPROBS = Finding(
+    "the baseline was accepted without logprobs, so only tokens were compared although the engine "
+    "now gives logprobs; to use them, run a version that you trust with --trtllm-accept",
+    kind=NOTICE,
+)
+_BASELINE_WITHOUT_DIRECTION = Finding(
+    "the baseline was accepted before its reference had signatures, so small faults can be neither "
+    "seen nor named; run a version that you trust with --trtllm-accept",
     kind=NOTICE,
 )
 
@@ -92,6 +99,15 @@ class DriftTask(Task):
     needs_crossings = False
     # Whether the reference has a floor for each single step.
     envelope = True
+    # Whether the engine's own prefill stands in for the oracle.
+    against_own_prefill = False
+    # What the task was bound to.
+    deployment: Deployment | None = None
+
+    def bind(self: _Self, context: Context) -> _Self:
+        bound = super().bind(context)
+        bound.deployment = context.deployment
+        return bound
 
     def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
         return [Stage("", [range(len(self.planned(inputs.reference)))])]
@@ -161,8 +177,11 @@ class DriftTask(Task):
         plain = self.compared(measured, stage, replace(inputs, baseline=None))
         total = f"{ratio(plain.steps):.2f}x what {plain.precision.lowest} rounding explains"
         found.append(note(_ACCEPTED + f"; in all, {total}" * plain.has_floor))
-        older = plain.direction and "residual" not in inputs.baseline.rows[0]
-        return [*found, _OLDER_BASELINE] if older else found
+        if first.evidence_level == "tokens" and plain.evidence_level != "tokens":
+            found.append(_BASELINE_WITHOUT_LOGPROBS)
+        elif first.gaps.baseline_residuals:
+            found.append(_BASELINE_WITHOUT_DIRECTION)
+        return found
 
     def floors(
         self, info: EngineInfo, stage: Stage, run: Run, inputs: JudgeInputs
@@ -186,24 +205,52 @@ class DriftTask(Task):
         for index, one, own in zip(stage.indices, run.stages[stage.name], floors, strict=True):
             tipped = signatures.rerouted(inputs.reference, index, dtype)
             steps = [_step(step, level, own, (tipped or [])[stage.given :]) for step in one.steps]
+            if originals := original_weights.logprobs(inputs.reference, index)[stage.given :]:
+                steps = [_with_original(step, originals[step.position], level) for step in steps]
             name, group = self.labels(stage, index)
             requests.append(ComparedRequest(**vars(one) | {"steps": steps}, name=name, group=group))
         direction = signatures.direction(requests, inputs, dtype, level)
+        original_alpha = 0.0
+        if original_weights.are_recorded(inputs.reference):
+            original_alpha = original.ALPHA_SHARE * inputs.alpha
         return Comparison(
             requests,
             info.precision,
             level,
             # The direction is a fourth test beside the three of the size.
-            inputs.alpha * (0.75 if direction else 1),
+            (inputs.alpha - original_alpha) * (0.75 if direction else 1),
             has_floor=all(dtype in row["floors"] for row in inputs.reference.rows),
             has_baseline=inputs.baseline is not None,
-            simulated=bool(inputs.reference.facts.get("simulated")),
+            against_own_prefill=self.against_own_prefill,
             envelope=self.envelope and inputs.baseline is None,
             texts=run.texts,
             crossings=min(CROSSINGS, max(1, len(requests) // 4)) * self.needs_crossings,
             block_size_known=info.block_size_known,
             is_moe=measured.shape.is_moe and not tipped,
             direction=direction,
+            original_alpha=original_alpha,
+            gaps=self._stored_gaps(measured, inputs),
+        )
+
+    def _stored_gaps(self, measured: Measurements, inputs: JudgeInputs) -> StoredGaps:
+        """Return what the reference and the baseline lack that this check could have used."""
+        reference, baseline = inputs.reference, inputs.baseline
+        if self.against_own_prefill:
+            return StoredGaps()
+        is_unsigned = signatures.lack_dtype(reference, measured.info.precision.lowest)
+        uses_direction = self.probed and evidence_level(measured.info, baseline) != "tokens"
+        has_probes = bool(reference.signatures.get("numbers"))
+        is_simulated = bool(reference.facts.get("simulated"))
+        lacks_residuals = baseline is not None and "residual" not in baseline.rows[0]
+        lacks_original = self.deployment is not None and original_weights.are_missing(
+            self, reference, self.deployment
+        )
+        return StoredGaps(
+            signatures=uses_direction and is_unsigned,
+            baseline_residuals=uses_direction and has_probes and lacks_residuals,
+            near_ties=measured.shape.is_moe and is_unsigned and not is_simulated,
+            # Without simulated rounding in the floor, the size of the drift shows the original.
+            original=lacks_original and is_simulated,
         )
 
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
@@ -245,6 +292,11 @@ def _drift(step: MeasuredStep, level: str) -> float | None:
     if not known or not step.expected:
         return None
     return distance.drift(step.expected, step.token, step.actual, level)
+
+
+def _with_original(step: Step, expected: Logprobs, level: str) -> Step:
+    """Return the step with its drift from `expected`, the logprobs of an export's original."""
+    return replace(step, original_drift=_drift(replace(step, expected=expected), level) or 0.0)
 
 
 def _step(step: MeasuredStep, level: str, floors: Floors, tipped: Sequence[float]) -> Step:

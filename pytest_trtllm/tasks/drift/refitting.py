@@ -35,7 +35,7 @@ TOKENS = 65536
 _SHARE = 0.1
 _RUNS = ("refitted", "refitted again")
 # The stored plan answers for these.
-_OF_THE_FLOOR = ("no-floor", "high-floor", "blind")
+_OF_THE_FLOOR = ("no-floor", "blind")
 
 
 class Refitting(DriftTask):
@@ -57,7 +57,7 @@ class Refitting(DriftTask):
             return None
         plan = self.for_blocks(info.tokens_per_block)
         plan.rules = tuple(rule for rule in plan.rules if rule.name not in _OF_THE_FLOOR)
-        plan.envelope = False
+        plan.envelope, plan.against_own_prefill = False, True
         fitting = all(plan.fits(info, index) for index in range(len(plan.items)))
         return plan if fitting and sum(item.total for item in plan.items) <= TOKENS else None
 
@@ -84,12 +84,19 @@ class Refitting(DriftTask):
         about = f"{len(plan.items)} more requests for blocks of {size}, against its own prefill"
         if not (done := [name for name in _RUNS if name in measured.runs]):
             return [*rest, Finding(about, kind=INCONCLUSIVE, repeat=_RUNS[0])]
-        own, run = measured.runs[done[-1]]
-        if any(row["cached"] for row in own.rows):
+        if not _is_cold(measured.runs[done[0]][0]):
             return [*findings, note(f"Its prefill is never cold. {self.refit(size)}")]
         stored = self.compared(measured, self.stages(measured.info, inputs)[0], inputs)
-        own = _with_floors(own, stored)
-        found = plan.judge(replace(measured, runs={"": run}), JudgeInputs(own, None, alpha))
+
+        def judged(name: str) -> list[Finding]:
+            prefilled, run = measured.runs[name]
+            against = JudgeInputs(_with_floors(prefilled, stored), None, alpha)
+            return plan.judge(replace(measured, runs={"": run}), against)
+
+        found = judged(done[-1])
+        if not fails(found) and not _is_cold(measured.runs[done[-1]][0]):
+            # A retry that read its prefill from the cache cannot clear the first try's outlier.
+            found = judged(done[0])
         first, verdict = deciding(found), decide(self.gate, found)
         summary = f"{about}: {verdict.summary}"
         if first.kind == PASSED:
@@ -120,6 +127,10 @@ class BlockWorkload(Refitting, Workload):
         plan = copy.copy(self)
         plan.block, plan.items = size, self.items_for(size)
         return plan
+
+
+def _is_cold(prefilled: Reference) -> bool:
+    return not any(row["cached"] for row in prefilled.rows)
 
 
 def _with_floors(own: Reference, run: Comparison) -> Reference:

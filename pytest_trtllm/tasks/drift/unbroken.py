@@ -41,6 +41,7 @@ class UnbrokenDecode(Workload):
     name = "long-decode"
     levels = ("top-k", "chosen")
     envelope = False
+    against_own_prefill = True
 
     def __init__(self, steps: int, max_length: int) -> None:
         check.whole("decode", steps, _LEAST_STEPS)
@@ -118,14 +119,27 @@ class UnbrokenDecode(Workload):
         rows, level = inputs.reference.rows, evidence_level(info, inputs.baseline)
         healthy = sum(row["floors"].get(info.precision.lowest, {}).get(level, 0.0) for row in rows)
         healthy /= sum(row["doubt"][level] for row in rows) + distance.EPSILON
+        requests = run.stages[stage.name]
+        accepted = inputs.baseline.rows[0] if inputs.baseline else {}
         # A baseline took its own path too, so it never makes the floor lower than a healthy one.
-        rate = SIDES * max(healthy, inputs.baseline.rows[0]["rate"] if inputs.baseline else 0.0)
-        for request in run.stages[stage.name]:
+        usual = max(healthy, accepted.get("rate", 0.0))
+        for index, request in zip(stage.indices, requests, strict=True):
+            rate = SIDES * max(usual, accepted.get("outliers", {}).get(str(index), 0.0))
             floors = [rate * uncertainty(step.expected, level) for step in request.steps]
             yield floors, floors
 
     def baseline_rows(self, stage: Stage, run: Comparison, inputs: JudgeInputs) -> Rows:
-        return [{"rate": round(rate_of(run, run.drift), 6)}]
+        """Return the run's rate of drift, and that of each outlier of a mixture of experts.
+
+        Such an outlier is accepted only with a reason, and then raises its own floor alone.
+        """
+        outliers = {}
+        for place in run.outliers if run.is_moe else ():
+            alone = replace(run, requests=[run.requests[place]])
+            outliers[str(stage.indices[place])] = round(rate_of(alone, alone.drift), 6)
+        rest = [one for place, one in enumerate(run.requests) if place not in run.outliers]
+        usual = replace(run, requests=rest) if outliers else run
+        return [{"rate": round(rate_of(usual, usual.drift), 6), "outliers": outliers}]
 
     def coverage(self, info: EngineInfo, runs: Runs, inputs: JudgeInputs) -> Coverage:
         run, size = runs[""], math.ceil(self.steps / _PARTS)

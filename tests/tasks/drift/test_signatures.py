@@ -11,6 +11,7 @@ from pytest_trtllm import Drift, Similarity
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.tasks import signatures, similarity
 from pytest_trtllm.tasks.drift.long import Long
+from pytest_trtllm.tasks.drift.unbroken import UnbrokenDecode
 from pytest_trtllm.tasks.task import JudgeInputs
 from tests.backends.transformers.test_random_weights import NARROW, synthesized
 from tests.standin.fixtures import variant
@@ -45,7 +46,7 @@ def changed(bench, folder, **config):
     ("fault", "probe", "truth"),
     [("rope-base-10", "rope-base", 9000), ("embedding-scale", "embedding-scale", 0.97)],
 )
-def test_a_fault_under_the_floor_is_named_at_its_size_and_passes_without_signatures(
+def test_a_fault_under_the_floor_is_named_at_its_size_and_unseen_without_signatures(
     fault, probe, truth
 ):
     run = short().examine(short().engine(fault, dtype="float16"))
@@ -55,7 +56,7 @@ def test_a_fault_under_the_floor_is_named_at_its_size_and_passes_without_signatu
     assert verdict.measured > verdict.limit
     assert "pattern" not in verdict.data
     older = replace(run, inputs=replace(run.inputs, reference=unsigned(short()).reference))
-    assert older.verdict().status == "passed"
+    assert [found["rule"] for found in older.verdict().data["findings"]] == ["no-signatures"]
 
 
 @pytest.mark.parametrize("info", [{"without": ["forced"]}, {"max_logprobs": 0}])
@@ -104,7 +105,13 @@ def test_a_quantised_run_is_measured_from_its_baseline():
     assert verdict.status == "regression", verdict
     older = replace(baseline, rows=[{"drift": row["drift"]} for row in baseline.rows])
     verdict = short().judge(quantized("attention-scale"), older)
-    assert (verdict.status, "--trtllm-accept" in verdict.data["notices"][0]) == ("passed", True)
+    assert (verdict.status, "--trtllm-accept" in verdict.summary) == ("inconclusive", True)
+
+
+def test_a_fresh_baseline_without_logprobs_is_called_that():
+    baseline, _ = short().accept(told(short().engine(), without=["logprobs"]))
+    [notice] = short().judge(short().engine(), baseline).data["notices"]
+    assert "accepted without logprobs" in notice
 
 
 @pytest.mark.parametrize(
@@ -212,6 +219,12 @@ class TestAMixtureOfExperts:
         blanket = unsigned(bench).verdict("bad-row", dtype="float16")
         rules = [[found["rule"] for found in one.data["findings"]] for one in (verdict, blanket)]
         assert ["outlier" in found for found in rules] == [True, False]
+        assert (blanket.status != "passed", "no-signatures" in rules[1]) == (True, True)
+
+    def test_one_bad_row_does_not_pass_the_unbroken_decode(self, bench):
+        decode = Bench(bench.folder, UnbrokenDecode(64, 128), dtypes=("float16",))
+        assert decode.verdict(dtype="float16").status == "passed"
+        assert decode.verdict("bad-row", dtype="float16").status != "passed"
 
     def test_a_probe_keeps_the_oracles_experts(self, bench):
         assert bench.reference.signatures["dropped"] == {"float16": []}
