@@ -13,7 +13,7 @@ from typing import Any
 MASK = "***"
 
 # In JSON inside a string, a token can directly follow the letter of an escape such as \n.
-TOKEN_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
+_TOKEN_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
 _TOKEN_FORMATS = (
     r"hf_[A-Za-z0-9]{20,}",
     # The digit or capital tells a key from a name such as sk-learn-compatible-estimator.
@@ -25,7 +25,13 @@ _TOKEN_FORMATS = (
     r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?:[\w+/=\s]|\\[nr])*(?:-----END [A-Z ]{0,41}-----)?",
 )
 # Tokens whose issuers give them a recognisable form.
-ISSUED_TOKEN = re.compile(f"{TOKEN_START}(?P<secret>{'|'.join(_TOKEN_FORMATS)})", re.ASCII)
+ISSUED_TOKEN = re.compile(f"{_TOKEN_START}(?P<secret>{'|'.join(_TOKEN_FORMATS)})", re.ASCII)
+# The start of such a token, where an excerpt or a model's output ends in the middle of it.
+_TOKEN_BEGINNING = (
+    rf"{_TOKEN_START}(?P<secret>(?:hf_|sk-|nvapi-|glpat-|xox[abprs]-|gh[pousr]_|github_pat_)"
+    r"(?=[a-z-]{0,20}[0-9A-Z])[\w-]{4,40})"
+)
+CUT_TOKEN = re.compile(rf"{_TOKEN_BEGINNING}(?=\.\.\.)", re.ASCII)
 
 _PASSWORD = r"(?:passw(?:or)?d|passphrase|pwd)"
 _KEY = r"(?:(?:api|access|secret|private|license)[ _-]?key|secret|token)"
@@ -62,11 +68,16 @@ def _without_secret(match: re.Match[str]) -> str:
     return match[0][:start] + MASK + match[0][end:]
 
 
+def holds_token(output: str) -> bool:
+    """Return whether a model's output has an API token, or ends with the start of one."""
+    return bool(ISSUED_TOKEN.search(output) or CUT_TOKEN.search(f"{output}..."))
+
+
 def mask_tokens(value: Any) -> Any:
     """Mask API tokens of well-known formats in a string, or in all strings of a JSON value.
 
-    This is for prompts that were written as tests, and for a model's output. There
-    `password="example"` is most likely a piece of code, and stays.
+    This is for prompts that were written as tests. There `password="example"` is most likely a
+    piece of code, and stays.
     """
     return _each_string(value, lambda _, text: substitute(text, [ISSUED_TOKEN]))
 

@@ -9,6 +9,7 @@ from difflib import SequenceMatcher
 from statistics import fmean
 from typing import Any
 
+from ..core.credentials import holds_token
 from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, NEEDS_REASON, PASSED, REGRESSION, Finding
 from .rules import Rule, apply, note
 
@@ -26,7 +27,8 @@ _CHARACTERS_KEPT = 1500
 class Sample:
     """`before_tie` is the expected text up to the first differing token, if that was a near-tie.
 
-    A sample that does not match still passes if `otherwise` does.
+    A sample that does not match still passes if `otherwise` does. The texts of a `logged` one are
+    not shown, as a model may repeat its prompt.
     """
 
     name: str
@@ -35,6 +37,12 @@ class Sample:
     keywords: Sequence[str] = ()
     before_tie: str | None = None
     otherwise: Sample | None = None
+    logged: bool = False
+
+    @property
+    def is_private(self) -> bool:
+        """Whether its texts must stay out of reports. This is asked before any is cut short."""
+        return self.logged or holds_token(self.expected) or holds_token(self.actual)
 
 
 @dataclass(frozen=True)
@@ -142,8 +150,9 @@ def _degenerate(samples: Sequence[Sample]) -> str | None:
     found = [sample for sample in sound if _DEGENERATE.fullmatch(sample.actual)]
     if 2 * len(found) <= len(sound) and any(sample.actual for sample in samples):
         return None
-    example = (found or samples)[0].actual
-    return f"most texts are empty or repeat a few characters, such as {example!r:.40}"
+    example = (found or samples)[0]
+    such_as = f"that of {example.name}" if example.is_private else f"{example.actual!r:.40}"
+    return f"most texts are empty or repeat a few characters, such as {such_as}"
 
 
 def _far(samples: Sequence[Sample]) -> str | None:
@@ -164,11 +173,12 @@ def judge(samples: Sequence[Sample], threshold: float) -> list[Finding]:
     run = _Matches([sample.name for sample in samples], measures, threshold)
     chosen = [each[pick] for each, pick in zip(options, run.picks, strict=True)]
     worst = sorted(range(len(samples)), key=lambda i: (run.matches[i].ok, run.chosen[i].whole))
+    public = [index for index in worst if not chosen[index].is_private]
     shown = note(
         *(line for i in run.failed[:_TEXTS_SHOWN] for line in _contrast(chosen[i], run.matches[i])),
         names=run.names,
         measures=[[astuple(measure) for measure in each] for each in measures],
-        samples=[_kept(chosen[i], run.chosen[i]) for i in worst[:_TEXTS_KEPT]],
+        samples=[_kept(chosen[i], run.chosen[i]) for i in public[:_TEXTS_KEPT]],
     )
     return [*run.findings(), shown]
 
@@ -186,6 +196,9 @@ def _heading(name: str, found: _Match) -> str:
 
 
 def _contrast(sample: Sample, found: _Match) -> list[str]:
+    if sample.is_private:
+        reason = "may repeat a logged prompt" if sample.logged else "hold an API token"
+        return [f"{_heading(sample.name, found)}; the texts are not shown, as they {reason}"]
     return [
         _heading(sample.name, found),
         f"  expected {sample.expected!r:.300}",

@@ -34,6 +34,7 @@ class Prompted(Task):
     def __init__(self, rows: Sequence[PromptRow], name: str, sampling: SamplingConfig) -> None:
         check.text("name", name)
         self.name, self.rows = name, rows
+        self.request_log = next((row.logged.path for row in rows if row.logged), None)
         self.notices = notices(rows, *self.unused)
         self.requests = [
             Request(
@@ -83,8 +84,8 @@ def notices(rows: Sequence[PromptRow], *unused: str) -> tuple[str, ...]:
     """Names the keys that no task reads, and those of the `unused` fields that rows have."""
     counts: Counter[str] = Counter()
     for row in rows:
-        stated = {**vars(row), **row.template}
-        counts.update([*row.unread, *(name for name in unused if stated.get(name))])
+        stated = (name for name in unused if name in row.template or getattr(row, name, None))
+        counts.update([*row.unread, *stated])
     named = ", ".join(f"{key} (in {count} of {len(rows)})" for key, count in counts.items())
     lines = [f"these keys of the prompts are not used here: {named}"] if named else []
     if masked := [row.origin or f"request {n}" for n, row in enumerate(rows) if row.masked]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -121,15 +122,21 @@ class Similarity(prompted.Prompted):
     def _samples(self, measured: Measurements, inputs: JudgeInputs) -> list[similarity.Sample]:
         samples = []
         for index, (row, written) in enumerate(zip(self.rows, measured.first, strict=True)):
-            name, text = prompted.name_of(index, self.requests[index]), written.output.text
+            sample_of = partial(
+                similarity.Sample,
+                prompted.name_of(index, self.requests[index]),
+                actual=written.output.text,
+                keywords=row.keywords,
+                logged=row.logged is not None,
+            )
             if row.expected is not None:
-                samples.append(similarity.Sample(name, row.expected, text, row.keywords))
+                samples.append(sample_of(row.expected))
                 continue
             sample, ties = None, near_ties(inputs, index, measured.info.precision.lowest)
             # Agreeing with the oracle is never worse than agreeing with the baseline.
             for stored in (s.rows[index] for s in (inputs.reference, inputs.baseline) if s):
                 start = _before_tie(stored, self.requests[index], written, ties)
-                sample = similarity.Sample(name, stored["text"], text, row.keywords, start, sample)
+                sample = sample_of(stored["text"], before_tie=start, otherwise=sample)
             assert sample
             samples.append(sample)
         return samples

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...core.credentials import holds_token
 from ...core.generation import Prompt
 from ...core.llm import Oracle
 from ...core.sampling import SamplingConfig
+from ...core.verdict import Finding
 from ...formats.prompts import PromptRow, read_prompts
 from .. import oracle_paths
 from ..prompted import Prompted, Samples, chosen, name_of, prompt_rows
-from ..task import DATA, Recording
+from ..task import DATA, JudgeInputs, Measurements, Recording
 from .driver import Stage
 from .filler import Item, Workload
 from .refitting import Refitting
 
 # A little more than a cache block, so that an unbroken run always crosses one.
 STEPS = 36
+# Where a step of a verdict's `texts` has its two tokens.
+_EXPECTED, _ACTUAL = 2, 3
 
 
 class _Crossing(Workload):
@@ -56,7 +61,29 @@ class Drift(Prompted, Refitting):
         return oracle_paths.identity_of(self.requests) | adapters
 
     def record(self, oracle: Oracle) -> Recording:
-        return oracle_paths.record(oracle, oracle_paths.within_features(oracle.info, self.requests))
+        requests = oracle_paths.within_features(oracle.info, self.requests)
+        recording, rows = oracle_paths.record(oracle, requests), []
+        for row in recording.rows:
+            # By its text the store knows that a row's ids spell an API token, and seals it.
+            text = oracle.decode([ids[0] for ids in row["ids"]])
+            rows.append({**row, "text": text} if holds_token(text) else row)
+        return replace(recording, rows=rows)
+
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        return list(map(self._without_private_tokens, super().judge(measured, inputs)))
+
+    def _without_private_tokens(self, finding: Finding) -> Finding:
+        """Blank the tokens of an output that may repeat a logged prompt or spells an API token."""
+        if "texts" not in finding.data:
+            return finding
+        texts = []
+        for request in finding.data["texts"]:
+            steps = request["steps"]
+            outputs = ("".join(step[side] for step in steps) for side in (_EXPECTED, _ACTUAL))
+            if self.request_log or any(map(holds_token, outputs)):
+                steps = list(map(_blanked, steps))
+            texts.append({**request, "steps": steps})
+        return replace(finding, data={**finding.data, "texts": texts})
 
     def for_blocks(self, size: int) -> Workload:
         return _Crossing(size)
@@ -66,6 +93,14 @@ class Drift(Prompted, Refitting):
 
     def labels(self, stage: Stage, index: int) -> tuple[str, str]:
         return name_of(index, self.requests[index]), ""
+
+
+def _blanked(step: Sequence[Any]) -> list[Any]:
+    """Return the step with marks that show only whether its two tokens agree."""
+    blanked = list(step)
+    blanked[_EXPECTED] = "."
+    blanked[_ACTUAL] = "." if step[_EXPECTED] == step[_ACTUAL] else "x"
+    return blanked
 
 
 def from_config(

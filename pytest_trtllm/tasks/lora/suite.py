@@ -11,7 +11,7 @@ from typing import Any
 from ...core import validation as check
 from ...core.errors import ConfigError
 from ...core.spec import LLMSpec, LoraSlots
-from ...formats.prompts import read_prompts
+from ...formats.prompts import PromptRow, read_prompts
 from .. import prompted
 from ..similarity import Similarity
 from ..task import Task
@@ -47,12 +47,13 @@ def from_config(
     room, sources = room_for(given), given or situations.PAIR
     notices: Sequence[str] = ()
     rows = read_prompts(prompted.chosen(base, prompts, samples, "short.jsonl"), samples)
-    asked = some = few = [row.prompt for row in rows]
+    asked = some = few = [PromptRow(row.prompt, logged=row.logged) for row in rows]
     if prompts is None:
         some, few = asked[::4], asked[1::6]
     else:
         unused = ("max_new_tokens", "expected", "keywords", "tools", "chat_template_kwargs")
-        notices = prompted.notices(rows, *unused, "response_format", "lora_request")
+        flags = ("continue_final_message", "add_generation_prompt")
+        notices = prompted.notices(rows, *unused, *flags, "response_format", "lora_request")
     known: dict[str, Task] = {
         "mixed": situations.AdapterDrift("lora-mixed", situations.together(some, sources), room),
         "switching": situations.Switching(few, sources, room),

@@ -9,10 +9,11 @@ from statistics import fmean
 from typing import Any
 
 from ...core.capabilities import Capabilities
-from ...core.generation import Prompt, Request
+from ...core.generation import Request
 from ...core.llm import EngineInfo, Oracle
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.spec import LLMSpec, LoraSlots
+from ...formats.prompts import PromptRow
 from ...gates import distance
 from ...gates.drift.comparison import Comparison
 from ..drift.driver import Coverage, Runs, Stage
@@ -22,7 +23,7 @@ from ..task import Context, JudgeInputs, Recording, Rows
 from .sources import RANK, SLOTS, Seeded, Source, with_room
 
 # A prompt and its adapter. None is the base model.
-Ask = tuple[Prompt, Source | None]
+Ask = tuple[PromptRow, Source | None]
 STEPS = 20
 # The base model is asked at every so many steps of an adapter's path.
 _PROBED = 4
@@ -140,12 +141,12 @@ def _effect(oracle: Oracle, request: Request, row: Mapping[str, Any]) -> dict[st
     }
 
 
-def together(prompts: Sequence[Prompt], sources: Sequence[Source]) -> list[list[Ask]]:
+def together(prompts: Sequence[PromptRow], sources: Sequence[Source]) -> list[list[Ask]]:
     """One call, in which neighbouring rows never have the same adapter."""
     return [[(prompt, source) for prompt in prompts for source in (None, *sources)]]
 
 
-def nemo(prompts: Sequence[Prompt]) -> AdapterDrift:
+def nemo(prompts: Sequence[PromptRow]) -> AdapterDrift:
     """The archive of zeros must leave the base model as it is."""
     sources = [Seeded("random", 3, source="nemo"), Seeded("zero", 4, source="nemo", zero=True)]
     return AdapterDrift("lora-nemo", together(prompts, sources), replace(SLOTS, source="nemo"))
@@ -155,9 +156,12 @@ class Switching(AdapterDrift):
     """The same prompts with the base model, each adapter in turn, and the first one again."""
 
     def __init__(
-        self, prompts: Sequence[Prompt], sources: Sequence[Source], room: LoraSlots
+        self, prompts: Sequence[PromptRow], sources: Sequence[Source], room: LoraSlots
     ) -> None:
-        prompts = [_PREFIX + prompt if isinstance(prompt, str) else prompt for prompt in prompts]
+        prompts = [
+            replace(row, prompt=_PREFIX + row.prompt) if isinstance(row.prompt, str) else row
+            for row in prompts
+        ]
         order = (None, *sources, sources[0])
         super().__init__("lora-switching", [[(p, one) for p in prompts] for one in order], room)
 
@@ -174,7 +178,7 @@ class Switching(AdapterDrift):
 class Eviction(AdapterDrift):
     """Two adapters a call, as an engine cannot evict those of a request that is still running."""
 
-    def __init__(self, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, prompts: Sequence[PromptRow]) -> None:
         # Other prompts on each visit, or a prefix cache would spare the adapter most of its work.
         supply = cycle(prompts)
         calls = [
@@ -204,7 +208,7 @@ class Eviction(AdapterDrift):
 class Fused(AdapterDrift):
     """Each rank needs its own rows from every part of a fused matrix. The oracle has one rank."""
 
-    def __init__(self, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, prompts: Sequence[PromptRow]) -> None:
         sources = [replace(source, fused=True) for source in PAIR]
         super().__init__("lora-fused", together(prompts, sources), SLOTS)
 
