@@ -11,10 +11,11 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote
 
+from ..core.credentials import CUT_TOKEN, ISSUED_TOKEN, MASK, substitute
 from ..core.verdict import Result
 from .escapes import for_log
 
-HIDDEN = "***"
+HIDDEN = MASK
 # Shorter values would also match ordinary words and numbers.
 _SHORTEST = 6
 _SPECIAL_TOKENS = "".join(f"(?<!{name}_)" for name in ("bos", "eos", "pad", "unk", "sep", "end"))
@@ -24,14 +25,11 @@ _NAME = (
 )
 _VALUE = r"""(?P<secret>'[^'\n]*'|"[^"\n]*"|\S+?(?=['"]?(?:\s|$)))"""
 # Wherever they stand, these are secrets.
-_SURE = [
-    re.compile(pattern, re.I)
-    for pattern in (
-        r"://(?P<secret>[^\s/@]+:\S{1,300}|[^\s/]+)@",
-        r"\b(?P<secret>hf_[a-z0-9]{20,}|(?:sk|nvapi|glpat)-[\w-]{16,}|gh[pousr]_\w{20,}"
-        r"|github_pat_\w{20,})",
-    )
-]
+_SURE = [re.compile(r"://(?P<secret>[^\s/@]+:\S{1,300}|[^\s/]+)@"), ISSUED_TOKEN, CUT_TOKEN]
+# A known value of this form is hidden even where an excerpt has only its first characters. Paths
+# and words are not, as they share their beginnings with harmless text.
+_RANDOM_VALUE = re.compile(r"(?=.{0,9}[0-9A-Z])(?=.{0,9}[a-z])[\w+=-]{16,}")
+_SHORTEST_BEGINNING = 10
 # These are in a log or a command, but a model that writes code may mean nothing by them.
 _LIKELY = [
     re.compile(pattern, re.I)
@@ -100,9 +98,13 @@ class Secrets:
         """Without `likely`, only what is surely a secret goes: for a model's own text."""
         for value in self._longest_first:
             text = text.replace(value, HIDDEN)
-        for rule in (*_SURE, *(_LIKELY if likely else ())) if len(text) >= _SHORTEST else ():
-            text = rule.sub(_without_secret, text)
-        return text
+        if len(text) < _SHORTEST:
+            return text
+        for value in self._longest_first:
+            if value[:_SHORTEST_BEGINNING] in text and _RANDOM_VALUE.fullmatch(value):
+                for end in range(len(value) - 1, _SHORTEST_BEGINNING - 1, -1):
+                    text = text.replace(value[:end], HIDDEN)
+        return substitute(text, (*_SURE, *_LIKELY) if likely else _SURE)
 
     def result(self, result: Result) -> Result:
         """The names of tests stay, as pytest prints them and merging goes by them."""
@@ -129,11 +131,6 @@ class Secrets:
             key: self._within(item, likely, secret or (likely and _named_like_one(key)))
             for key, item in value.items()
         }
-
-
-def _without_secret(found: re.Match[str]) -> str:
-    start, end = (at - found.start() for at in found.span("secret"))
-    return found[0][:start] + HIDDEN + found[0][end:]
 
 
 def redacted(text: str, variables: Iterable[str] = ()) -> str:

@@ -14,9 +14,11 @@ from .results import HARMLESS, Run
 from .wording import cut, some
 
 ICONS = {"good": "✅", "bad": "❌", "neutral": "⚪"}
-# A code span stops markup, links and mentions. These would end it or its table cell, or reach the
-# bots and templates that read a comment's source, so their full-width twins stand in.
-_TWINS = str.maketrans("`|@$<", "｀｜＠＄＜")
+# In code, Markdown shows every character as it is. Bots and workflow templates read a comment's
+# source, though, so a backslash is put into a mention and into an expression.
+_BOT_COMMAND = re.compile(r"(?<![\w/.-])@(?=\w)|\$(?=\{\{)")
+# Words and numbers, which Markdown leaves alone. A metric's name can be anything else.
+_PLAIN_FIGURE = re.compile(r"(?:[A-Za-z0-9 ,%+()-]|\.(?=\d))+")
 _MOST_LINES = 24
 _HEADING = (
     "| Verdict | Model | Configuration | Task | Measured | Limit |\n|---|---|---|---|---|--:|"
@@ -48,8 +50,16 @@ def section(heading: str, lines: Sequence[str], room: int) -> str:
 
 
 def code(text: str, most: int = 100) -> str:
-    text = one_line(cut(text, most)).translate(_TWINS).strip()
-    return f"`{text}`" if text else "-"
+    """Return a code span with the start of the text, which no backtick in it can end."""
+    if not (text := _inert(cut(text, most)).strip()):
+        return "-"
+    backticks = max(map(len, re.findall("`+", text)), default=0)
+    fence, padding = "`" * (backticks + 1), " " if backticks else ""
+    return f"{fence}{padding}{text}{padding}{fence}"
+
+
+def _inert(text: str) -> str:
+    return _BOT_COMMAND.sub(r"\g<0>\\", one_line(text))
 
 
 def _verdict(result: Result) -> str:
@@ -67,12 +77,16 @@ def _reason(alike: Sequence[Result]) -> str:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
     rerun = [f"To run it again: {command}"] if (command := result.data.get("rerun")) else []
     block = [*(cut(line, 300) for line in lines), *(cut(line, 2_000) for line in rerun)]
-    text = "".join(f"    {one_line(line).translate(_TWINS)}\n" for line in block)
+    text = "".join(f"    {_inert(line)}\n" for line in block)
     names = code(some([one.case or one.test for one in alike], 3), 400)
     return f"**{_verdict(result)}** in {names}\n\n{text}"
 
 
 def _row(result: Result) -> str:
     verdict = f"{ICONS[run_status.tone(result.status)]} {_verdict(result)}"
-    names = map(code, run_status.names(result))
-    return f"| {' | '.join((verdict, *names, *run_status.figures(result)))} |"
+    figures = (
+        text if _PLAIN_FIGURE.fullmatch(text) else code(text) for text in run_status.figures(result)
+    )
+    cells = (verdict, *map(code, run_status.names(result)), *figures)
+    # A pipe ends a table's cell even in a code span.
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"

@@ -33,4 +33,4 @@ def lines(run: Run, told: Collection[str] = ()) -> Iterator[tuple[str, str | Non
 def _cells(result: Result) -> Sequence[str]:
     names = (run_status.verdict(result), *run_status.names(result))
     cost = (str(result.tokens), f"{result.seconds:.1f}") if result.gate else ("-", "-")
-    return (*(one_line(name) or "-" for name in names), *run_status.figures(result), *cost)
+    return [one_line(text) or "-" for text in (*names, *run_status.figures(result), *cost)]

@@ -23,7 +23,7 @@ def parsed(text):
 
 def outside_code(text):
     name = f"x{text}"
-    data = {"rerun": name}
+    data = {"rerun": name, "shown": [f"_{name}", f"_{name}"]}
     names = ("case", "model", "configuration", "task", "backend", "device", "summary", "status")
     run = run_of(
         Result(**dict.fromkeys(names, f"X{name}"), details=[name], data=data),
@@ -40,15 +40,26 @@ def test_text_never_leaves_its_code_span(text):
     assert outside_code(text) == outside_code("")
 
 
+def test_code_is_shown_as_it_was_written():
+    command = "pytest -m 'a|b' `pwd` $HOME/org/model@main <in ``"
+    result = Result(status="regression", model=command, summary="x", data={"rerun": command})
+    shown = {(token.type, token.content) for token in parsed(summary(run_of(result)))}
+    assert ("code_inline", command) in shown
+    assert ("code_block", f"x\nTo run it again: {command}\n") in shown
+
+
 def test_nothing_in_the_source_reaches_a_bot_or_a_runner():
     text = summary(marked_up())
     assert "document.title" in text
-    assert not re.search(r"@|\$|<|##\[|^\s*::|[\x00-\x09\x0b-\x1f\u202e]", text, re.M)
+    assert not re.search(r"@\w|\$\{\{|##\[|^\s*::|[\x00-\x09\x0b-\x1f\u202e]", text, re.M)
 
 
 def test_nothing_in_the_table_steers_a_terminal_or_a_runner():
     run = marked_up()
     run.notes.append("::error::x")
+    run.results.append(
+        Result(status="passed", data={"shown": ["\x1b[2J\n::error::x", "##[error]"]})
+    )
     text = "\n".join(line for line, _ in terminal.lines(run))
     assert "document.title" in text
     assert not re.search(r"##\[|^\s*::|[\x00-\x09\x0b-\x1f\u202e]", text, re.M)
