@@ -39,6 +39,8 @@ def script(tokenizer: Tokenizer, asked: ChatRequest, end_ids: Sequence[int]) -> 
     ends = "|".join(re.escape(tokenizer.decode([end], special=True)) for end in end_ids) or r"\Z"
 
     def written(reply: Mapping[str, Any]) -> str:
+        if asked.request.template_flags:
+            return ""  # The reply is no turn of its own, so it has no markup.
         for thought in ({"reasoning_content": THOUGHT}, {}):
             turn = thaw(for_template([{"role": "assistant", **reply, **thought}]))
             whole = tokenizer.render([*messages, *turn], arguments)
