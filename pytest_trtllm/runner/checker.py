@@ -20,7 +20,7 @@ from ..runtime.conflicts import check_lengths
 from ..runtime.exports import ExportHandle
 from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
-from ..tasks import floors, signatures
+from ..tasks import floors, logged_prompts, signatures
 from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name, baseline_names
 from .checkpoint_export import export_fault
@@ -95,6 +95,7 @@ class Checker:
             findings.append(_SELF_COMPARISON)
         if signatures.lacking(task, reference, llm.deployment.shape):
             findings.append(_UNSIGNED)
+        findings += logged_prompts.notices(reference, task)
         recorded = self.session.recorded.get(key.stem) if key else None
         findings += map(_notice, recorded or ())
         verdict = decide(task.gate, findings, new_reference=recorded is not None)
@@ -150,7 +151,9 @@ class Checker:
         if lengths := required_lengths(found):
             check_lengths(llm.spec, llm.deployment.shape, lengths)
         dtype = beyond(found, llm.info.precision).lowest
-        return self.reference(llm, task, key, dtype) if floors.lacking(found, [dtype]) else found
+        if floors.lacking(found, [dtype]):
+            found = self.reference(llm, task, key, dtype)
+        return logged_prompts.with_prompts(found, key, task, llm) if key else found
 
     def baseline(self, key: Key, reference: Reference, names: Sequence[str]) -> Reference | None:
         name = baseline_name(self.session.references, key, names)

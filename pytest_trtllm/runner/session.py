@@ -263,4 +263,5 @@ def key_of(
     parts = {part: digest(value) for part, value in identity.items()}
     if oracle != "transformers":
         parts["oracle"] = oracle
-    return Key(name, task.name, prints.model(folder) | parts)
+    secret, logged = digest(["secret", identity], 64), task.request_log is not None
+    return Key(name, task.name, prints.model(folder) | parts, secret, logged)

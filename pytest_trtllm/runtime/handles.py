@@ -33,6 +33,9 @@ class _Remote:
         ids = self._loaded().process.call("encode", checked_prompt(prompt), doing="encoding")
         return tuple(ids)
 
+    def prompt_ids(self, request: Request) -> Sequence[int]:
+        return tuple(self._loaded().process.call("prompt_ids", request, doing="encoding"))
+
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
         return self._loaded().process.call("decode", tuple(token_ids), special, doing="decoding")
 

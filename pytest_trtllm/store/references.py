@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,10 +18,11 @@ from ..core.errors import ConfigError, MissingReference, StaleReference
 from ..core.frozen import digest, thaw
 from ..core.validation import listed
 from ..formats.text import read_json_object
+from . import sealed_rows
 from .bundled import PACKAGE
 from .files import LONGEST_NAME, Lock, lock, safe_name, try_lock, write_atomically
 
-FORMAT = 2
+FORMAT = 3
 # In bytes. A file's name has 255, of which its draft's needs 14.
 _LONGEST_FOLDER, _LONGEST_FILE, _LONGEST_TASK = 255, 241, 227
 _BASELINE = ".baseline.json"
@@ -30,11 +31,17 @@ _OURS = re.compile(r".+\.[0-9a-f]{8}(\..+\.baseline)?\.json")
 
 @dataclass(frozen=True)
 class Key:
-    """`fingerprint` has a digest for each thing that the reference depends on."""
+    """`fingerprint` has a digest for each thing that the reference depends on.
+
+    `secret` is derived from the task's inputs and is never stored. It seals the rows that hold
+    private text, which all of them do if the prompts are `logged`.
+    """
 
     model: str
     task: str
     fingerprint: Mapping[str, str]
+    secret: str = field(default="", compare=False, repr=False)
+    logged: bool = field(default=False, compare=False)
 
     @property
     def stem(self) -> str:
@@ -43,7 +50,8 @@ class Key:
 
     def dequantised(self, export: str) -> Key:
         """For the oracle of an export, by a digest of its content."""
-        return Key(self.model, f"{self.task}-dequantised", {**self.fingerprint, "export": export})
+        fingerprint = {**self.fingerprint, "export": export}
+        return replace(self, task=f"{self.task}-dequantised", fingerprint=fingerprint)
 
     @property
     def is_dequantised(self) -> bool:
@@ -64,7 +72,7 @@ class Reference:
 
     @cached_property
     def checksum(self) -> str:
-        return digest([self.facts, self.rows])
+        return digest([self.facts, list(map(sealed_rows.as_stored, self.rows))])
 
     @property
     def checksums(self) -> list[str]:
@@ -97,7 +105,8 @@ class References:
                 if stored.key.fingerprint != key.fingerprint:
                     raise ConfigError(f"{path} was renamed or edited; restore or delete it")
                 self.used.add(path)
-                return stored.reference
+                rows = [sealed_rows.opened(row, key.secret) for row in stored.reference.rows]
+                return replace(stored.reference, rows=rows)
         return None
 
     def others(self, key: Key) -> dict[Path, list[str]]:
@@ -138,6 +147,7 @@ class References:
         return lock(path)
 
     def save(self, key: Key, reference: Reference, baseline: str | None = None) -> Path:
+        reference = _sealed(reference, key)
         header = {
             "format": FORMAT,
             "kind": "baseline" if baseline else "oracle",
@@ -151,7 +161,7 @@ class References:
         if signatures := reference.signatures:
             header |= {"signatures": signatures, "signatures_checksum": digest(signatures)}
         lines = [f'"{name}": {_compact(value)},' for name, value in header.items()]
-        rows = ",\n".join(map(_compact, reference.rows))
+        rows = ",\n".join(_compact(sealed_rows.as_stored(row)) for row in reference.rows)
         path = self._writable() / file_name(key, baseline)
         write_atomically(path, "\n".join(("{", *lines, '"rows": [', rows, "]", "}\n")))
         return path
@@ -166,6 +176,15 @@ class References:
                 "pass --trtllm-references with a folder of your own"
             )
         return folder
+
+
+def _sealed(reference: Reference, key: Key) -> Reference:
+    """Return the reference with its private rows sealed. Baselines of its plain rows still hold."""
+    rows = [sealed_rows.sealed(row, key.secret, logged=key.logged) for row in reference.rows]
+    if rows == list(reference.rows):
+        return reference
+    provenance = {**reference.provenance, "earlier checksums": reference.checksums}
+    return replace(reference, rows=rows, provenance=provenance)
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 from ..core import validation as check
+from ..core.credentials import mask_credentials
 from ..core.deployment import Deployment, ModelShape
 from ..core.generation import Prompt, Request, is_token_ids
 from ..core.llm import LLM, EngineInfo, Oracle
@@ -99,6 +100,8 @@ class Task(ABC):
     needs_engine = True
     # Whether it asks what quantisation costs, which an export's own oracle would leave out.
     against_original = False
+    # The log that its prompts come from. No file that we write may then hold their text.
+    request_log: Path | None = None
     # What the same settings meant in an earlier release. It runs where only it has a reference.
     earlier: Task | None = None
     # Whether recording leaves this one for the task that replaced it.
@@ -161,6 +164,8 @@ def request_name(index: int, prompt: Prompt) -> str:
         return f"request {index} ({len(prompt)} token ids)"
     last: Any = prompt[-1]
     text = prompt if isinstance(prompt, str) else str(last["content"])
+    # Half a credential is no longer recognised, so mask well beyond the cut first.
+    text = mask_credentials(text[:1000])
     return f"request {index} ({text[:40] + '...' * (len(text) > 40)!r})"
 
 
