@@ -15,12 +15,13 @@ from ..core.errors import ConfigError, Inconclusive, MissingReference, StaleRefe
 from ..core.frozen import digest, thaw
 from ..core.verdict import Finding, Result, Verdict
 from ..gates import accepting
+from ..gates.drift.rules import CURED_BY_RECORDING
 from ..gates.rules import decide, deciding, fails, note, of_kind
 from ..runtime.conflicts import check_lengths
 from ..runtime.exports import ExportHandle
 from ..runtime.handles import PooledLLM
 from ..store.references import Key, Reference
-from ..tasks import floors, logged_prompts, signatures
+from ..tasks import floors, logged_prompts, original_weights, signatures
 from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name, baseline_names
 from .checkpoint_export import export_fault
@@ -93,7 +94,9 @@ class Checker:
             )
         if self.session.recorded_from(reference, llm.spec):
             findings.append(_SELF_COMPARISON)
-        if signatures.lacking(task, reference, llm.deployment.shape):
+        if any(finding.rule in CURED_BY_RECORDING for finding in findings):
+            findings.append(Finding(self.record_command, kind=kinds.ADVICE))
+        elif signatures.lacking(task, reference, llm.deployment.shape):
             findings.append(_UNSIGNED)
         findings += logged_prompts.notices(reference, task)
         recorded = self.session.recorded.get(key.stem) if key else None
@@ -131,6 +134,10 @@ class Checker:
             if faults := self._file_faults(llm.deployment, task):
                 raise Inconclusive(f"{faults[0].summary}\nIts reference was not recorded")
             self.session.record(need)
+            found = references.find(key)
+        lacks_original = found and original_weights.are_missing(task, found, llm.deployment)
+        if lacks_original and self.session.settings.record:
+            self.session.record_original(need)
             found = references.find(key)
         if not found:
             if change := self.session.model_change(llm.deployment, key):

@@ -26,6 +26,7 @@ from ..store.datasets import Datasets
 from ..store.fingerprints import Fingerprints
 from ..store.models import Models
 from ..store.references import Key, Reference, References
+from ..tasks import original_weights
 from ..tasks.task import Context, Task
 from .cases import Case
 from .checkpoint import CheckpointComparison
@@ -190,6 +191,32 @@ class Session:
                 for number, other in enumerate(due, 2):
                     with suppress(TrtllmError):
                         self._record(oracle, other, f"{number} of {1 + len(due)}")
+
+    def record_original(self, need: Need) -> None:
+        """Add the original model's logprobs to those of an export's own references that lack them.
+
+        The export's oracle has ended by now, so the two models are never in memory together.
+        """
+
+        def lacks_original(candidate: Need) -> bool:
+            reference = self._peek(candidate.key)
+            return reference is not None and original_weights.are_missing(
+                candidate.task, reference, candidate.deployment
+            )
+
+        self.pool.release_gpus()
+        with self.references.guard(need.key.model, f"recording {need.key.model}"):
+            if not lacks_original(need):
+                return
+            with self.oracle(need.deployment) as oracle:
+                for due in filter(lacks_original, self._needs(need)):
+                    reference = self.references.find(due.key)
+                    assert reference
+                    title = f"{due.key.task} on the original model"
+                    print(f"\nrecording {due.key.model} {title}", file=self.progress, flush=True)
+                    complete = original_weights.record(oracle, due.task, reference)
+                    self.references.save(due.key, complete)
+                    self.recorded.setdefault(due.key.stem, [])
 
     def model_change(self, deployment: Deployment, key: Key) -> ModelChange | None:
         """Return how the model's own files have changed since its references were recorded."""
