@@ -20,7 +20,7 @@ NEMO_MODULE = "self_attention.adapter_layer.lora_kqv_adapter"
 # With any of these, the change is more than two matrices beside a linear layer.
 _EXTRAS = (
     "alora_invocation_tokens", "layer_replication", "lora_bias", "modules_to_save",
-    "target_parameters", "trainable_token_indices", "use_dora",
+    "trainable_token_indices", "use_dora",
 )  # fmt: skip
 # These ways to start training also change the base model's weights.
 _REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
@@ -28,12 +28,16 @@ _REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 @dataclass(frozen=True, kw_only=True)
 class LoraSettings(Checked):
-    """`targets` is empty where the config gives a pattern. `extras` go beyond plain LoRA."""
+    """`targets` is empty where the config gives a pattern. `extras` go beyond plain LoRA.
+
+    `parameters` are the last names in PEFT's `target_parameters`, such as stacked experts have.
+    """
 
     rank: Count
     alpha: float
     rslora: bool = False
     targets: Sequence[str] = ()
+    parameters: Sequence[str] = ()
     rank_pattern: Mapping[str, Count] = field(default_factory=FrozenMap)
     alpha_pattern: Mapping[str, float] = field(default_factory=FrozenMap)
     extras: Sequence[str] = ()
@@ -42,8 +46,8 @@ class LoraSettings(Checked):
     def from_hf(cls, config: Any) -> LoraSettings:
         if not isinstance(config, Mapping) or config.get("peft_type", "LORA") != "LORA":
             raise ConfigError("it is not the config of a LoRA adapter; give one of peft_type LORA")
-        named = config.get("target_modules")
-        names = named if isinstance(named, list) else []
+        parameters = _last_parts(config.get("target_parameters")) - {"weight"}
+        modules = _last_parts(config.get("target_modules"))
         extras = [key for key in _EXTRAS if config.get(key)]
         if config.get("bias", "none") != "none":
             extras.append("bias")
@@ -53,7 +57,8 @@ class LoraSettings(Checked):
             rank=config.get("r"),  # type: ignore[arg-type]
             alpha=config.get("lora_alpha"),  # type: ignore[arg-type]
             rslora=config.get("use_rslora") or False,
-            targets=tuple(sorted({last_part(str(name)) for name in names})),
+            targets=tuple(sorted(modules | parameters)),
+            parameters=tuple(sorted(parameters)),
             rank_pattern=_patterns(config, "rank_pattern"),
             alpha_pattern=_patterns(config, "alpha_pattern"),
             extras=tuple(extras),
@@ -80,6 +85,18 @@ class LoraSettings(Checked):
 
 def last_part(module: str) -> str:
     return module.rpartition(".")[2]
+
+
+def is_stacked_experts(module: str) -> bool:
+    """Return whether an adapter's name for a module is that of all of a layer's experts.
+
+    PEFT wraps the module once for each parameter, so the inner ones end in `base_layer`.
+    """
+    return bool(re.search(r"\.experts(\.base_layer)*$", module))
+
+
+def _last_parts(names: Any) -> set[str]:
+    return {last_part(str(name)) for name in names} if isinstance(names, list) else set()
 
 
 def _patterns(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:

@@ -33,8 +33,9 @@ def read_settings(adapter: Adapter) -> LoraSettings:
             contents.check_whole(pickled)
         return settings
     names = tensors.read_header(path / lora.HF_WEIGHTS)
-    modules = {lora.last_part(name.partition(".lora_")[0]) for name in names if ".lora_" in name}
-    return replace(settings, targets=tuple(sorted(modules)))
+    modules = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
+    targets = {lora.last_part(name) for name in modules if not lora.is_stacked_experts(name)}
+    return replace(settings, targets=tuple(sorted({*targets, *settings.parameters})))
 
 
 def hf_files(config: Mapping[str, Any], matrices: tensors.Matrices) -> dict[str, bytes]:

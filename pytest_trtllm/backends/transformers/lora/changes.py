@@ -1,4 +1,4 @@
-"""An adapter's tensors, fitted to the linear layers of one model."""
+"""An adapter's tensors, fitted to the linear layers and experts of one model."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from ....core import input_limits
 from ....core.deployment import ModelShape
 from ....core.errors import ConfigError, Unsupported
 from ....core.generation import Adapter
-from ....core.lora import NEMO_MODULE, last_part
+from ....core.lora import NEMO_MODULE, LoraSettings, is_stacked_experts, last_part
 from ... import adapter_files
 from .. import anatomy
+from .experts import Matrix, Mixture
 
 _KEYS = {
     "hf": re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:(A)|B)\.weight"),
@@ -23,20 +24,36 @@ _KEYS = {
 }
 # These keep each query group's Q, K and V together, where the others keep all of Q first.
 _GROUPED = ("gpt_neox", "bloom", "falcon")
+_ONE_EXPERT = re.compile(r".+\.experts\.(\d+)\.(\w+)")
+# An adapter's matrices A and B.
+_Pair = tuple[Any, Any]
 
 
 @dataclass(frozen=True)
 class Change:
-    """Adds `up @ down` to a weight, times alpha over the rank or, with `rslora`, its root."""
+    """Adds `up @ down` to a weight, times alpha over the rank or, with `rslora`, its root.
+
+    The weight is a linear layer's, unless `matrix` places it among a mixture's experts or routers.
+    """
 
     down: Any
     up: Any
     alpha: float
     rslora: bool
+    matrix: Matrix | None = None
 
     @property
     def rank(self) -> int:
         return len(self.down)
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.rslora else self.rank)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Return the weight's outputs and inputs."""
+        return len(self.up), self.down.shape[1]
 
 
 class Fitter:
@@ -46,6 +63,7 @@ class Fitter:
         self.shape = shape
         names = {module: name for name, module in model.named_modules()}
         self.sizes = {names[linear]: _size(linear) for linear in anatomy.linears(model)}
+        self.mixture = Mixture(model)
         self.layers = [names[layer] for layer in anatomy.decoder_layers(model)]
         # The layers that other stages of a pipeline hold.
         self.elsewhere = tuple(
@@ -53,18 +71,69 @@ class Fitter:
         )
 
     def read(self, adapter: Adapter) -> dict[str, Change]:
-        """By the name of the module."""
-        changes = _pairs(adapter)
-        if adapter.source == "nemo":
-            changes = dict(
-                part for at, fused in changes.items() for part in self._qkv(adapter, int(at), fused)
+        """Return the changes by the name of the linear layer, expert's projection or router."""
+        settings, pairs = _pairs(adapter)
+        changes: dict[str, Change] = {}
+        for name, pair in pairs.items():
+            if name.startswith(self.elsewhere):
+                continue
+            if is_stacked_experts(name):
+                changes.update(self._stacked(adapter, settings, name, pair))
+                continue
+            change = _change(adapter, settings, name, pair)
+            parts = self._qkv(adapter, int(name), change) if name.isdigit() else [(name, change)]
+            changes.update(self._placed(adapter, *part) for part in parts)
+        return changes
+
+    def _placed(self, adapter: Adapter, name: str, change: Change) -> tuple[str, Change]:
+        expert = _ONE_EXPERT.fullmatch(name)
+        matrix = self.mixture.find(name, int(expert[1]) if expert else None, last_part(name))
+        if matrix and matrix.size == change.size:
+            return name, replace(change, matrix=matrix)
+        if expert:
+            raise self._no_expert(adapter, name, change.size)
+        return self._module(adapter, name, change), change
+
+    def _stacked(
+        self, adapter: Adapter, settings: LoraSettings, name: str, pair: _Pair
+    ) -> Iterator[tuple[str, Change]]:
+        """Yield each expert's change from a pair that PEFT made for a stacked parameter.
+
+        A has each expert's rows in turn, and B interleaves their columns. The pair's name does
+        not say which parameter it is for, but its size does.
+        """
+        module, count = name.replace(".base_layer", ""), self.mixture.count(name)
+        size = (*pair[1].shape[:1], *pair[0].shape[1:])
+        fitting = [
+            parameter
+            for parameter in settings.parameters
+            if (parts := self.mixture.parts(module, 0, parameter))
+            and (sum(part.size[0] for part in parts), parts[0].size[1]) == size
+        ]
+        if not fitting:
+            raise self._no_expert(adapter, name, size)
+        # Where the sizes are equal, PEFT has wrapped the down projection last, so outermost.
+        parameter = min(fitting, key=lambda each: (each == "down_proj") != (name == module))
+        stack = _change(adapter, settings, f"{module}.{parameter}", pair, count)
+        for expert, down in enumerate(stack.down.chunk(count)):
+            parts = self.mixture.parts(module, expert, parameter)
+            ups = stack.up[:, expert::count].split([part.size[0] for part in parts])
+            for number, (matrix, up) in enumerate(zip(parts, ups, strict=True)):
+                change = replace(stack, down=down, up=up, matrix=matrix)
+                yield f"{module}.{expert}.{number}.{parameter}", change
+
+    def _no_expert(self, adapter: Adapter, name: str, size: tuple[int, ...]) -> Exception:
+        if self.shape.is_moe and not self.mixture.count(name):
+            return Unsupported(
+                f"the adapter {adapter.path} changes {name}, and the layout of the experts of "
+                f"{self.shape.model_type!r} is not known on this release of transformers; merge "
+                "it into the model instead"
             )
-        here = {n: change for n, change in changes.items() if not n.startswith(self.elsewhere)}
-        return {self._module(adapter, name, change): change for name, change in here.items()}
+        return _misfit(adapter, f"projection of size {size} in {name}")
 
     def _module(self, adapter: Adapter, name: str, change: Change) -> str:
         """Releases of transformers differ in what comes before a layer's number."""
-        size = len(change.up), change.down.shape[1]
+        size = change.size
         found = [name] if name in self.sizes else [n for n in self.sizes if _tail(n) == _tail(name)]
         found = [module for module in found if self.sizes[module] == size]
         if len(found) != 1:
@@ -97,30 +166,39 @@ class Fitter:
             )
 
 
-def _pairs(adapter: Adapter) -> dict[str, Change]:
-    """By the file's own name for each module."""
+def _pairs(adapter: Adapter) -> tuple[LoraSettings, dict[str, _Pair]]:
+    """Return the adapter's settings, and its two matrices by the file's name for each module."""
     settings, tensors = adapter_files.read(adapter)
     keys = {key: _KEYS[adapter.source].fullmatch(str(key)) for key in tensors}
     if others := [*settings.extras, *(key for key, match in keys.items() if not match)]:
         raise Unsupported(
             f"the adapter {adapter.path} has {others[0]}, and only plain LoRA on linear layers "
-            "is applied; merge it into the model instead"
+            "and experts is applied; merge it into the model instead"
         )
     halves = {(match[1], bool(match[2])): tensors[key] for key, match in keys.items() if match}
     if not halves:
         raise ConfigError(f"the adapter {adapter.path} has no weights; export it again")
-    found = {}
-    for name in dict.fromkeys(name for name, _ in halves):
-        down, up = (halves.get((name, first), torch.empty(0)) for first in (True, False))
-        with input_limits.matching(f"rank_pattern or alpha_pattern of the adapter {adapter.path}"):
-            rank, alpha = settings.rank_of(name), settings.alpha_of(name)
-        if (down.ndim, up.ndim) != (2, 2) or (len(down), up.shape[1]) != (rank, rank):
-            raise ConfigError(
-                f"the adapter {adapter.path} gives {name} the rank {rank}, but matrices of size "
-                f"{tuple(down.shape)} and {tuple(up.shape)}; export it again"
-            )
-        found[name] = Change(down, up, alpha, settings.rslora)
-    return found
+    missing = torch.empty(0)
+    return settings, {
+        name: (halves.get((name, True), missing), halves.get((name, False), missing))
+        for name, _ in halves
+    }
+
+
+def _change(
+    adapter: Adapter, settings: LoraSettings, name: str, pair: _Pair, experts: int = 1
+) -> Change:
+    """Return the change for a module or parameter. Stacked `experts` each have the full rank."""
+    down, up = pair
+    with input_limits.matching(f"rank_pattern or alpha_pattern of the adapter {adapter.path}"):
+        rank, alpha = settings.rank_of(name), settings.alpha_of(name)
+    if (down.ndim, up.ndim) != (2, 2) or {len(down), up.shape[1]} != {rank * experts}:
+        each = f" for each of {experts} experts" if experts > 1 else ""
+        raise ConfigError(
+            f"the adapter {adapter.path} gives {name} the rank {rank}{each}, but matrices of size "
+            f"{tuple(down.shape)} and {tuple(up.shape)}; export it again"
+        )
+    return Change(down, up, alpha, settings.rslora)
 
 
 def _size(linear: Any) -> tuple[int, int]:

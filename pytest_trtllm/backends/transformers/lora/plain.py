@@ -15,6 +15,7 @@ from ....core.deployment import ModelShape
 from ....core.generation import Adapter
 from ..products import product
 from .changes import Change, Fitter
+from .experts import MergedAdapters
 
 
 class PlainAdapters:
@@ -25,29 +26,36 @@ class PlainAdapters:
         fitter = functools.cache(lambda: Fitter(model, shape))
         self._read = functools.cache(lambda adapter: fitter().read(adapter))
         self._hooks: list[Any] = []
+        self._merged = MergedAdapters(model)
         self.gain = 1.0
 
     @property
     def in_use(self) -> bool:
-        return bool(self._hooks)
+        return bool(self._hooks) or self._merged.in_use
 
     def use(self, adapters: Sequence[Adapter | None]) -> None:
         # Hooked anew each time, to come after any variant's hook that replaces the output.
         while self._hooks:
             self._hooks.pop().remove()
-        for adapter in dict.fromkeys(filter(None, adapters)):
+        needed = dict.fromkeys(filter(None, adapters))
+        changes = {adapter: self._scaled(adapter) for adapter in needed}
+        self._merged.use(adapters, changes)
+        for adapter, by_module in changes.items():
             rows = [index for index, own in enumerate(adapters) if own == adapter]
-            for name, change in self._read(adapter).items():
-                hook = functools.partial(
-                    _add, replace(change, alpha=change.alpha * self.gain), rows, len(adapters)
-                )
-                self._hooks.append(self._model.get_submodule(name).register_forward_hook(hook))
+            for name, change in by_module.items():
+                if not change.matrix:
+                    hook = functools.partial(_add, change, rows, len(adapters))
+                    self._hooks.append(self._model.get_submodule(name).register_forward_hook(hook))
+
+    def _scaled(self, adapter: Adapter) -> dict[str, Change]:
+        changes = self._read(adapter)
+        return {name: replace(c, alpha=c.alpha * self.gain) for name, c in changes.items()}
 
 
 def _add(change: Change, rows: list[int], count: int, _: Any, args: Any, output: Any) -> Any:
     # Some layers fold the rows and positions into one axis.
     inputs = args[0].reshape(count, -1, args[0].shape[-1])[rows].to(output)
     summed = output.reshape(count, -1, output.shape[-1])
-    scale = change.alpha / (change.rank**0.5 if change.rslora else change.rank)
-    summed[rows] += product(product(inputs, change.down.to(output)), change.up.to(output)) * scale
+    update = product(product(inputs, change.down.to(output)), change.up.to(output))
+    summed[rows] += update * change.scale
     return summed.reshape(output.shape)

@@ -1,4 +1,7 @@
-"""The engine's adapters: a few in the model through PEFT, a few more in host memory."""
+"""The engine's adapters: a few in the model through PEFT, a few more in host memory.
+
+PEFT takes the linear layers. Experts and routers go through `experts`.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ from ....core.lora import last_part
 from ....core.spec import LoraSlots
 from ... import adapter_files
 from .changes import Change, Fitter
+from .experts import MergedAdapters
 
 _GPU_SLOTS = 4
 _CPU_SLOTS = 8
@@ -46,6 +50,9 @@ class Slots:
         self._admitted: set[Adapter] = set()
         self._layers: set[Any] = set()
         self._names: list[str] = []
+        self._merged = MergedAdapters(model)
+        # By a slot's name, its changes to experts and routers.
+        self._in_mixture: dict[str, Mapping[str, Change]] = {}
         self._numbers = itertools.count()
 
     def admit(self, adapter: Adapter) -> Adapter:
@@ -60,6 +67,9 @@ class Slots:
 
     def _misfit(self, adapter: Adapter) -> str | None:
         room, changes = self.room, self.fitter.read(adapter)
+        sharded = (getattr(self.model, "tp_size", None) or 1) > 1
+        if sharded and any(change.matrix for change in changes.values()):
+            return "it changes a mixture's experts, which are sharded here; set tp and ep to 1"
         if adapter.source != room.source:
             return f"it was loaded for another format; set lora.source to {adapter.source!r}"
         if (rank := max((change.rank for change in changes.values()), default=0)) > room.max_rank:
@@ -78,6 +88,8 @@ class Slots:
             changes = self.fetch(adapter)
             self.in_model[adapter] = self.in_model.pop(adapter, "") or self._swap_in(changes)
         self._names = [self.in_model[adapter] if adapter else _NO_ADAPTER for adapter in adapters]
+        used = {name: self._in_mixture[name] for name in self._names if name in self._in_mixture}
+        self._merged.use(self._names, used)
 
     def fetch(self, adapter: Adapter) -> Mapping[str, Change]:
         known = adapter in self.on_host
@@ -95,14 +107,21 @@ class Slots:
                 for layer in self._layers:
                     layer.delete_adapter(oldest)
                 getattr(self.model, "peft_config", {}).pop(oldest, None)
+                self._in_mixture.pop(oldest, None)
             # There are no changes if they are all in other stages of a pipeline.
             return self.install(changes) if changes else _NO_ADAPTER
 
     def install(self, changes: Mapping[str, Change]) -> str:
-        """Returns the adapter's name in PEFT."""
+        """Put an adapter's changes into a new slot, and return that slot's name."""
+        name = f"slot{next(self._numbers)}"
+        self._in_mixture[name] = {key: change for key, change in changes.items() if change.matrix}
+        if linear := {key: change for key, change in changes.items() if not change.matrix}:
+            self._inject(name, linear)
+        return name
+
+    def _inject(self, name: str, changes: Mapping[str, Change]) -> None:
         import peft
 
-        name = f"slot{next(self._numbers)}"
         tensors = {f"{module}.lora_A.weight": change.down for module, change in changes.items()}
         tensors |= {f"{module}.lora_B.weight": change.up for module, change in changes.items()}
         peft.inject_adapter_in_model(peft.LoraConfig(**_config(changes)), self.model, name)
@@ -112,7 +131,6 @@ class Slots:
         for layer in set(map(self.model.get_submodule, changes)) - self._layers:
             layer.register_forward_pre_hook(self._name_rows, with_kwargs=True)
             self._layers.add(layer)
-        return name
 
     def _name_rows(self, _: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         # Some layers fold the rows and positions into one axis.
