@@ -15,7 +15,13 @@ REUSE = "enable_block_reuse"
 # Their keys are separate features. Any other mapping is switched off whole.
 _SECTIONS = (CACHE, "build_config", "moe_config", "extended_runtime_perf_knob_config")
 # Left out, these would switch on what the user has switched off.
-_SWITCHES = (REUSE, "cuda_graph_config", "disable_overlap_scheduler", "enable_autotuner")
+_SWITCHES = (
+    REUSE,
+    "cuda_graph_config",
+    "disable_overlap_scheduler",
+    "enable_autotuner",
+    "use_kv_cache_manager_v2",
+)
 
 
 class LlmApiOptions(Capabilities):
@@ -30,6 +36,10 @@ class LlmApiOptions(Capabilities):
 
     def reuses_prefixes(self) -> bool:
         return bool(section(self.spec, CACHE).get(REUSE, True))
+
+    def reuses_by_default(self, deployment: Deployment) -> bool:
+        """Return whether this model has block reuse when the options do not mention it."""
+        return not deployment.shape.encoder_decoder
 
     def features(self, deployment: Deployment) -> Iterator[Feature]:
         named = list(self.named_features(deployment))
@@ -47,9 +57,8 @@ class LlmApiOptions(Capabilities):
             # Without chunks, a long prompt needs a limit that is sized for it.
             off = {"max_num_tokens": None}
             yield Feature("chunked prefill", off, {("enable_chunked_prefill",): UNSET})
-        # An encoder-decoder model has it only when asked.
         asked = REUSE in section(self.spec, CACHE)
-        if self.reuses_prefixes() and (asked or not deployment.shape.encoder_decoder):
+        if self.reuses_prefixes() and (asked or self.reuses_by_default(deployment)):
             yield Feature("block reuse", options={(CACHE, REUSE): False})
         if options.get("speculative_config"):
             yield Feature("speculation", options={("speculative_config",): UNSET})

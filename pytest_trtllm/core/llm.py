@@ -41,6 +41,15 @@ class EngineInfo:
     `kv_cache_tokens` is the cache's capacity, where it is bounded and known. Unless
     `block_size_known`, `tokens_per_block` is a guess, for planning only. It is known, too, where
     the cache has no blocks. `flags` has, by what a task may miss, the server's flags for it.
+
+    `kv_cache_may_be_larger` is true where `kv_cache_tokens` is only what was asked for, and the
+    engine may round it up or add a host tier. `pauses_requests` is false where the scheduler is
+    known to keep requests waiting instead of pausing them when the cache is full.
+
+    `adjustments` are sentences that name each option that the backend set by itself; every verdict
+    has them. `known_issues` are sentences that name what is known to change this configuration's
+    output, with the workaround; a failing verdict has them. `default_features` maps the name of a
+    feature that only the loaded engine knows of to the dotted option that `false` switches off.
     """
 
     backend: str
@@ -58,6 +67,11 @@ class EngineInfo:
     settings: Mapping[str, object] = field(default_factory=FrozenMap)
     notes: Sequence[str] = ()
     flags: Mapping[str, str] = field(default_factory=FrozenMap)
+    kv_cache_may_be_larger: bool = False
+    pauses_requests: bool = True
+    adjustments: Sequence[str] = ()
+    known_issues: Sequence[str] = ()
+    default_features: Mapping[str, str] = field(default_factory=FrozenMap)
 
     def flag(self, need: str) -> str:
         """To go into a sentence."""
@@ -88,6 +102,9 @@ class LLM(Protocol):
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
         """The ids that the model should read for this prompt, special tokens included."""
+
+    def prompt_ids(self, request: Request) -> Sequence[int]:
+        """Return the same for a whole request, with its tools and its template's arguments."""
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
         """The text of these ids; `special` keeps special tokens."""

@@ -77,7 +77,12 @@ def split_options(options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]
         if key in _LIFTED:
             if value is not None:
                 fields.put(_LIFTED[key], checked_field(_LIFTED[key], value, key), key)
-        elif key == "backend" and value != "_autodeploy":
+        elif key == "backend":
+            if value == "_autodeploy":
+                raise ConfigError(
+                    "backend is '_autodeploy', and AutoDeploy cannot be tested through the LLM "
+                    "API; serve the model with trtllm-serve and pass --trtllm-url"
+                )
             if value is not None:
                 check.one_of("backend", str(value).lower(), _FLOWS)
                 fields.put("flow", _FLOWS[value.lower()], key)

@@ -21,7 +21,7 @@ WHEEL = os.environ.get("TRTLLM_CONFORMANCE") == "wheel"
 
 
 def _targets():
-    releases = ["1.0", "1.2", "1.3"]
+    releases = ["1.0", "1.2", "1.3", "1.4"]
     if WHEEL:
         releases = [".".join(metadata.version("tensorrt_llm").split(".")[:2])]
     flows = [
@@ -61,7 +61,7 @@ def _folder(model):
     return models.folder(model) if isinstance(model, str) else model
 
 
-def _tensorrt_llm(llama, flow):
+def _tensorrt_llm(llama, release, flow):
     # The real PyTorch flow has no GPT-NeoX, and its attention kernels no float32.
     model, chat = (models.SMOLLM, models.SMOLLM) if WHEEL else (models.PYTHIA, llama)
     dtype = "float16" if WHEEL else "float32"
@@ -74,13 +74,15 @@ def _tensorrt_llm(llama, flow):
         fields |= {"backend": "tensorrt-llm", "device": "auto", "flow": flow, "options": options}
         return lambda: replace(models.deployment(_folder(model), **fields), convert_script=script)
 
+    # Before 1.3, the PyTorch flow's CUDA graphs leave adapters out.
+    for_lora = {"cuda_graph_config": None} if flow == "pytorch" and release < "1.3" else {}
     return {
         "plain": on(model),
         "scoring": on(
             model, {"enable_block_reuse": False}, {"guided_decoding_backend": "xgrammar"}
         ),
         "beams": on(model, max_beam_width=3),
-        "chat": on(chat, lora={"max_rank": 8}),
+        "chat": on(chat, options=for_lora, lora={"max_rank": 8}),
         "t5": on(models.T5, max_beam_width=3 if flow == "engine" else 1),
     }
 
@@ -105,7 +107,8 @@ def target(request, tmp_path_factory, llama):
             release, flow = request.param.split("-")
             if not WHEEL:
                 exits.enter_context(harness.installed(release))
-            expected, deployments = features.tensorrt_llm(release, flow), _tensorrt_llm(llama, flow)
+            expected = features.tensorrt_llm(release, flow)
+            deployments = _tensorrt_llm(llama, release, flow)
         yield Target(expected, deployments, tmp_path_factory.mktemp("scratch"), exits)
 
 

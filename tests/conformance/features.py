@@ -23,15 +23,16 @@ def llama_cpp():
 def tensorrt_llm(release, flow):
     always = ENDS | {"stop_words", "prefix", "cached_tokens"}
     plain = always | {"stream", "logprobs", "generation_logits"}
-    plain |= {"forced"} if flow == "pytorch" and release != "1.0" else set()
+    if flow == "pytorch" and release != "1.0":
+        plain |= {"forced"} | SCORING
     if flow == "engine":
         plain |= SAMPLING
         more = {"beams": plain | BEAMS, "t5": ENDS | SAMPLING | BEAMS | {"prefix", "logprobs"}}
-    elif release == "1.3":
+    elif release >= "1.3":
         plain |= SAMPLING
         more = {
-            "beams": always | BEAMS,
-            "t5": plain - {"prefix", "cached_tokens", "generation_logits", "forced"},
+            "beams": always | BEAMS | (PENALTIES if release >= "1.4" else set()),
+            "t5": plain - SCORING - {"prefix", "cached_tokens", "generation_logits", "forced"},
         }
     else:
         plain |= set() if release == "1.0" else SHAPING - {"min_length"}

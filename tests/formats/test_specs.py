@@ -65,12 +65,16 @@ def test_three_styles_of_one_configuration_share_an_engine():
         ({"cuda_graph_config": None}, {"cuda_graph_config": None}),
         ({"cuda_graph_config": {}}, {"cuda_graph_config": {}}),
         ({"kv_cache_config": None, "tensor_parallel_size": None, "backend": None}, {}),
-        ({"backend": "_autodeploy"}, {"backend": "_autodeploy"}),
         ({"attention": "eager", "threads": 1, "fault": {"x": [1]}, "a.b": None}, None),
     ],
 )
 def test_what_stays_among_the_options(options, fields):
     assert spec_of(options) == LLMSpec("org/m", options=options if fields is None else fields)
+
+
+def test_autodeploy_is_refused():
+    with pytest.raises(ConfigError, match=r"AutoDeploy.*--trtllm-url"):
+        spec_of({"backend": "_autodeploy"})
 
 
 def test_engine_options_are_lifted():

@@ -5,8 +5,10 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
+import transformers
 
 from pytest_trtllm.formats.llm_options import for_engine_flow
+from tests.conformance import truth
 from tests.support import models
 
 from . import harness
@@ -40,6 +42,16 @@ def variant(source, folder, **files):
         found = json.loads(path.read_text()) if path.is_file() else {}
         (folder / path.name).write_text(json.dumps(found | keys))
     return folder
+
+
+@pytest.fixture(scope="session")
+def phi(tmp_path_factory, pythia):
+    """A tiny random Phi-3, whose gate and up projections are one module."""
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    config = transformers.Phi3Config(
+        **sizes, num_hidden_layers=2, vocab_size=50304, initializer_range=0.3
+    )
+    return truth.write_model(tmp_path_factory.mktemp("phi"), config, pythia)
 
 
 @pytest.fixture

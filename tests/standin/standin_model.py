@@ -48,6 +48,7 @@ class Sequence:
     processor: object = None
     overlap: bool = False
     chunks: int = 1
+    recomputed_step: int | None = None
     tokens: list = field(default_factory=list)
     raw: list = field(default_factory=list)
     shaped: list = field(default_factory=list)
@@ -74,8 +75,11 @@ class Sequence:
         return logits
 
     def processed(self, logits):
-        """With the overlap scheduler, the newest token is not yet among those that it is told."""
-        if self.processor:
+        """With the overlap scheduler, the newest token is not yet among those that it is told.
+
+        A paused request that is recomputed gets no call for that step.
+        """
+        if self.processor and len(self.tokens) != self.recomputed_step:
             assert 4 <= len(inspect.signature(self.processor).parameters) <= 5
             logits, known = logits.clone(), self.tokens[: -1 if self.overlap else None]
             self.processor(0, logits.view(1, 1, -1), [self.prompt + known], None, None)
@@ -161,6 +165,8 @@ def beams(network, start, width):
             }
         ranked = [(beam.total, beam) for beam in found if beam.reason]
         for beam, logits in zip(live, network(**inputs).logits[:, -1].float(), strict=True):
+            if beam.tokens:
+                logits = logits * start.skew
             best = beam.penalised(logits).log_softmax(-1).topk(width)
             for place, token in enumerate(best.indices.tolist()):
                 child = Sequence(beam.prompt, beam.limit, beam.end_id, beam.settings, beam.source)

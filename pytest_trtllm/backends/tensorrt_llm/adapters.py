@@ -12,7 +12,6 @@ from ...core.errors import ConfigError, Unsupported
 from ...core.generation import Adapter
 from ...core.spec import LLMSpec
 from .. import adapter_files
-from ..standalone.llm_api import lora_config_class
 from . import release
 
 # The library's "gate" is Hugging Face's up_proj, and this is no slip.
@@ -27,7 +26,6 @@ _SPLIT = {
 }
 _MODULES = {**_SPLIT, "qkv_proj": "attn_qkv", "gate_up_proj": "mlp_gate_up"}
 _SLOTS = 4
-_SWAP = "swap_gate_up_proj_lora_b_weight"
 
 
 def lora_config(spec: LLMSpec) -> dict[str, Any] | None:
@@ -52,17 +50,6 @@ def lora_config(spec: LLMSpec) -> dict[str, Any] | None:
         "max_loras": gpu,
         "max_cpu_loras": slots.cpu or max(gpu, 2 * _SLOTS),
     }
-
-
-def keep_gate_first(config: dict[str, Any]) -> None:
-    """The loader puts up before gate, as engines have them. The PyTorch flow has gate first."""
-    if "mlp_gate_up" in config.get("lora_target_modules", ()):
-        if _SWAP not in release.field_names(lora_config_class()):
-            raise Unsupported(
-                f"{release.name()} swaps the halves of gate_up_proj's adapters; leave it out of "
-                "lora.targets, set flow to 'engine', or use a later release"
-            )
-        config.setdefault(_SWAP, False)
 
 
 class Adapters:
@@ -91,6 +78,12 @@ class Adapters:
             step = "multiply linear_out by alpha / rank and set alpha to the rank"
             return None if settings.alpha == settings.rank else f"it would ignore alpha; {step}"
         settings, tensors = adapter_files.read(adapter)
+        # The experts' matrices have the names of a dense MLP's, which is all that `lora` sets up.
+        if any(".experts." in name for name in tensors):
+            return (
+                "it changes the experts of a mixture, for which this backend does not set up LoRA; "
+                "merge the adapter into the model instead"
+            )
         # The loader does not read these, and would serve a different model without a word.
         if unread := [*settings.extras, *(["alpha_pattern"] if settings.alpha_pattern else [])]:
             return f"it would ignore {', '.join(unread)}; merge the adapter into the model instead"

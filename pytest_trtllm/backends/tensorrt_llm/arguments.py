@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ...core.deployment import Deployment, EngineConfig
@@ -13,7 +14,7 @@ from ...core.spec import LIMITS, LLMSpec, section
 from ..llm_api_options import CACHE, REUSE
 from ..standalone.llm_api import in_dtype
 from . import release
-from .adapters import keep_gate_first, lora_config
+from .adapters import lora_config
 from .precision import algorithm
 
 # Options with which we would test something other than the spec.
@@ -30,11 +31,24 @@ _RUN_TIME = {
     "gather_generation_logits",
     "guided_decoding_backend",
     "kv_cache_config",
+    "num_postprocess_workers",
     "peft_cache_config",
+    "postprocess_tokenizer_dir",
     "scheduler_config",
 }
 _BUILD_TIME = {"build_config", "calib_config", "fast_build", "quant_config"}
-_OFF: dict[str, Any] = {"cuda_graph_config": None, "disable_overlap_scheduler": True}
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """An option that the backend sets by itself. A dot in `option` separates section and key."""
+
+    option: str
+    value: Any
+    reason: str
+
+    def __str__(self) -> str:
+        return f"the backend set {self.option} to {self.value}: {self.reason}"
 
 
 def merged(ours: Mapping[str, Any], theirs: Mapping[str, Any], at: str = "") -> dict[str, Any]:
@@ -81,24 +95,46 @@ def limits(spec: LLMSpec) -> dict[str, int]:
     return {name: getattr(spec, name) for name in names if getattr(spec, name)}
 
 
-def _unsafe(spec: LLMSpec) -> dict[str, str]:
-    """The PyTorch flow's options whose defaults give wrong output here, and of what."""
-    found = {}
+def _needed(deployment: Deployment) -> list[Adjustment]:
+    """Return the options without which the LLM API cannot run the deployment or be checked."""
+    spec, needed = deployment.spec, []
+    if spec.options.get("num_postprocess_workers"):
+        reason = (
+            "the postprocessing workers return no text without it, and trtllm-serve sets it too"
+        )
+        needed.append(Adjustment("postprocess_tokenizer_dir", deployment.tokenizer_dir, reason))
+    if spec.flow == "engine":
+        reason = "the engine flow computes logprobs from these logits"
+        needed.append(Adjustment("gather_generation_logits", True, reason))
+        return needed
     if spec.max_beam_width > 1 and "enable_trtllm_sampler" in release.torch_fields():
-        found = dict.fromkeys(_OFF, "beams")
-    if (spec.lora or spec.options.get("lora_config")) and release.before_1_3():
-        found["cuda_graph_config"] = "LoRA"
-    return found
+        reason = "the default sampler of 1.0 has no beam search"
+        needed.append(Adjustment("enable_trtllm_sampler", True, reason))
+    if deployment.shape.encoder_decoder:
+        reason = "an encoder-decoder model does not load without it"
+        needed.append(Adjustment(f"{CACHE}.cross_kv_cache_fraction", 0.5, reason))
+    return needed
 
 
-def warnings(spec: LLMSpec) -> Iterator[str]:
-    """What `for_pytorch` turned off, and what it would have if the user had not chosen."""
-    for name, what in _unsafe(spec).items():
-        off = f"{name} is {_OFF[name]}"
-        if name not in spec.options:
-            yield f"{off}, as {release.name()} gets {what} wrong otherwise"
-        elif spec.options[name] != _OFF[name]:
-            yield f"Expect wrong output: {release.name()} gets {what} right only if {off}"
+def adjustments(deployment: Deployment) -> list[Adjustment]:
+    """Return the options that the backend sets by itself, because the user left them out."""
+    unset = []
+    for adjustment in _needed(deployment):
+        within, _, name = adjustment.option.rpartition(".")
+        given = section(deployment.spec, within) if within else deployment.spec.options
+        if given.get(name) is None:
+            unset.append(adjustment)
+    return unset
+
+
+def _adjusted(arguments: dict[str, Any], deployment: Deployment) -> dict[str, Any]:
+    for adjustment in adjustments(deployment):
+        within, _, name = adjustment.option.rpartition(".")
+        if within:
+            arguments[within] = {**(arguments.get(within) or {}), name: adjustment.value}
+        else:
+            arguments[name] = adjustment.value
+    return arguments
 
 
 def for_pytorch(deployment: Deployment, precision: Precision) -> dict[str, Any]:
@@ -117,15 +153,7 @@ def for_pytorch(deployment: Deployment, precision: Precision) -> dict[str, Any]:
         "kv_cache_config": {"dtype": spec.kv_cache_dtype} if cache else None,
         "lora_config": lora_config(spec),
     }
-    arguments = {name: _OFF[name] for name in _unsafe(spec)} | merged(ours, _options(spec))
-    keep_gate_first(arguments.get("lora_config") or {})
-    if spec.max_beam_width > 1 and "enable_trtllm_sampler" in fields:
-        # The default sampler of 1.0 has no beam search.
-        arguments.setdefault("enable_trtllm_sampler", True)
-    if encoder_decoder:
-        _default(arguments, CACHE, cross_kv_cache_fraction=0.5, enable_block_reuse=False)
-        if spec.max_beam_width > 1:
-            _default(arguments, CACHE, use_kv_cache_manager_v2=False)
+    arguments = _adjusted(merged(ours, _options(spec)), deployment)
     model = in_dtype(deployment.weights_dir, precision.dtype, deployment.scratch_dir)
     return merged({"model": model, "tokenizer": deployment.tokenizer_dir}, arguments)
 
@@ -158,9 +186,7 @@ def for_build(deployment: Deployment) -> dict[str, Any]:
 
 def run_time(spec: LLMSpec) -> dict[str, Any]:
     """The options that an engine takes only when it is loaded."""
-    options = {key: value for key, value in _options(spec).items() if key in _RUN_TIME}
-    # The engine flow computes its logprobs from these.
-    return {"gather_generation_logits": True, **options}
+    return {key: value for key, value in _options(spec).items() if key in _RUN_TIME}
 
 
 def for_engine(deployment: Deployment, engine: EngineConfig) -> dict[str, Any]:
@@ -189,4 +215,4 @@ def for_engine(deployment: Deployment, engine: EngineConfig) -> dict[str, Any]:
             "says; set build_config.plugin_config.tokens_per_block as well"
         )
     both_times = _without(options, _BUILD_TIME | _RUN_TIME)
-    return merged(ours, {**both_times, **run_time(spec)})
+    return _adjusted(merged(ours, {**both_times, **run_time(spec)}), deployment)

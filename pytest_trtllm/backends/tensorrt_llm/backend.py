@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...core.deployment import Deployment
@@ -11,6 +12,7 @@ from ...core.generation import GenerationOutput, Request
 from ..base import Backend
 from . import arguments, encoder_decoder_build, release
 from .encoder_decoder import EncoderDecoder, runner_settings
+from .known_issues import known_issues
 from .llm_api import LlmApi
 
 
@@ -33,13 +35,14 @@ class TensorRTLLMBackend(Backend):
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment)
         _check(deployment)
-        with release.failures("load"):
+        issues = known_issues(self.spec)
+        with release.failures("load", issues):
             self._engine: LlmApi | EncoderDecoder = (
                 EncoderDecoder(deployment, self.tokenizer)
                 if deployment.engine and deployment.shape.encoder_decoder
                 else LlmApi(deployment, self.tokenizer)
             )
-        self.info = self._engine.info
+        self.info = replace(self._engine.info, known_issues=issues)
 
     @classmethod
     def recipe(cls, deployment: Deployment) -> Mapping[str, Any] | None:
@@ -54,6 +57,7 @@ class TensorRTLLMBackend(Backend):
             recipe = arguments.for_build(deployment)
             release.constructed("engine", {**arguments.run_time(deployment.spec), **recipe})
         versions = {k: v for k, v in release.versions().items() if k.startswith("tensorrt")}
+        versions["tensorrt_llm build"] = release.build_digest()
         architectures = sorted({sm for _, sm in release.devices(deployment.gpus)})
         return {**recipe, "versions": versions, "sm": architectures}
 
@@ -74,7 +78,7 @@ class TensorRTLLMBackend(Backend):
             llm.save(folder)
 
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
-        with release.failures("generate"):
+        with release.failures("generate", self.info.known_issues):
             return self._engine.run(requests)
 
     def close(self) -> None:

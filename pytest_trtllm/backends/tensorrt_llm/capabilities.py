@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...core.capabilities import Feature, Kernels
+from ...core.capabilities import UNSET, Feature, Kernels
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError
 from ...core.spec import LLMSpec, section
@@ -31,6 +31,13 @@ _WEIGHT_RECIPES: Kernels = {
 _CACHE_RECIPES: Kernels = {
     "fp8": (80, ()),
     "nvfp4": (100, (107, 120)),
+}
+# Features that are off unless their option is set.
+_OPT_IN_FEATURES = {
+    "enable_in_graph_sampling": "in-graph sampling",
+    "prefill_cuda_graph_backend": "prefill CUDA graphs",
+    "kv_cache_compression_config": "KV cache compression",
+    "sparse_attention_config": "sparse attention",
 }
 
 
@@ -59,8 +66,11 @@ class TensorRTLLM(LlmApiOptions):
         guide = self.spec.options.get("guided_decoding_backend") or "xgrammar"
         return replace(self.spec, options={**self.spec.options, "guided_decoding_backend": guide})
 
+    def reuses_by_default(self, deployment: Deployment) -> bool:
+        return self.spec.flow == "pytorch" or super().reuses_by_default(deployment)
+
     def named_features(self, deployment: Deployment) -> Iterator[Feature]:
-        """From 1.0 on, the PyTorch flow has these three on unless told otherwise."""
+        """The PyTorch flow has CUDA graphs, overlap and the autotuner on by default."""
         yield from super().named_features(deployment)
         options, knobs = self.spec.options, "extended_runtime_perf_knob_config"
         if self.spec.flow == "engine":
@@ -73,3 +83,6 @@ class TensorRTLLM(LlmApiOptions):
             yield Feature("the overlap scheduler", options={("disable_overlap_scheduler",): True})
         if options.get("enable_autotuner", True):
             yield Feature("the autotuner", options={("enable_autotuner",): False})
+        for option, name in _OPT_IN_FEATURES.items():
+            if options.get(option) not in (None, False, "disabled"):
+                yield Feature(name, options={(option,): UNSET})

@@ -71,6 +71,7 @@ class EncoderDecoder:
             kv_cache_tokens=settings.get("max_tokens_in_paged_kv_cache"),
             versions=release.versions(),
             settings={"flow": "engine", **settings},
+            adjustments=["the backend set gather_generation_logits to True, to compute logprobs"],
         )
         self._ranks = Ranks(folder, spec.world_size, settings)
 

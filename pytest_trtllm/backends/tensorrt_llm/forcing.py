@@ -34,11 +34,35 @@ class Forcing:
         row.copy_(row.where((row >= row[token]).sum() == 1, raised))
 
 
+def first_misplaced_step(
+    steps: Sequence[Mapping[int, float]], tokens: Sequence[int], forced: Sequence[int]
+) -> int | None:
+    """Return the first step at which the processor forced a token that belongs to another step.
+
+    A request that is paused and recomputed gets no call for that step, so a processor that counts
+    its calls is one token late from then on. `steps` are the logprobs as the engine returned them.
+    A wrong token that the processor did not cause ends the search, so that it reaches the check.
+    """
+    for position, (step, token) in enumerate(zip(steps, tokens, strict=False)):
+        if position < len(forced) and token == forced[position]:
+            continue
+        if position > 0 and _is_raised(step) and token == max(step, key=step.__getitem__):
+            return position
+        if position < len(forced):
+            return None
+    return None
+
+
+def _is_raised(step: Mapping[int, float]) -> bool:
+    values = sorted(step.values(), reverse=True)
+    return len(values) > PLACES and -2 * _RAISE < values[PLACES] < -0.7 * _RAISE
+
+
 def restored(step: Mapping[int, float]) -> Mapping[int, float]:
     """The logprobs of a step as they were before any forcing."""
-    ranked = sorted(step.items(), key=lambda pair: -pair[1])
-    if len(ranked) <= PLACES or not -2 * _RAISE < ranked[PLACES][1] < -0.7 * _RAISE:
+    if not _is_raised(step):
         return step
+    ranked = sorted(step.items(), key=lambda pair: -pair[1])
     (forced, _), (_, mark), *rest = ranked
     own = min(-_RAISE / 2 - mark, 0.0)
     return {forced: own, **{token: value + own + _RAISE for token, value in rest}}

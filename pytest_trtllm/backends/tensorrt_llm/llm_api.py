@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, Unsupported
-from ...core.generation import GenerationOutput, Request
+from ...core.generation import Beam, GenerationOutput, Request
 from ...core.llm import EngineInfo, features_used
 from ..tokenizer import Tokenizer
 from . import arguments, forcing, parameters, precision, probing, release, results, samplers
 from .adapters import Adapters
+from .kv_cache import V2_OPTION, kv_cache_of
 
 _Job = tuple[Request, Any]
 _ALWAYS = {"end_id", "pad_id", "ignore_eos", "stop_words", "token_ids"}
@@ -24,7 +26,7 @@ _LOGITS_BYTES = 1 << 30
 class LlmApi:
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer) -> None:
         self._deployment, self._engine, self._tokenizer = deployment, deployment.engine, tokenizer
-        flow, shape = deployment.spec.flow, deployment.shape
+        flow = deployment.spec.flow
         if flow == "engine":
             assert self._engine
             self._precision = precision.of_engine(deployment.spec, self._engine)
@@ -35,7 +37,8 @@ class LlmApi:
         self._llm = release.llm_class(flow)(**release.constructed(flow, self._arguments))
         try:
             self._sampler = samplers.in_use(self._llm.args, flow)
-            self._evidence = probing.Evidence(self._llm, flow, shape)
+            self._cache = kv_cache_of(deployment, self._llm.args)
+            self._evidence = probing.Evidence(self._llm, deployment, self._cache.tokens_per_block)
         except BaseException:
             self.close()
             raise
@@ -54,6 +57,8 @@ class LlmApi:
         limits = self._engine or args
         sampler, notes = self._sampler, list(self._evidence.notes)
         beams, single = spec.max_beam_width > 1, spec.max_beam_width == 1 or bool(self._engine)
+        if args.num_postprocess_workers and not self._evidence.returns_every_beam:
+            beams = False
         conditional = {
             "adapter": self._arguments.get("lora_config"),
             "json_schema": args.guided_decoding_backend and single,
@@ -69,7 +74,6 @@ class LlmApi:
         }
         if not self._engine:
             self._precision = precision.as_loaded(self._precision, args)
-            notes += arguments.warnings(spec)
         if self._one_at_a_time:
             notes.append("Requests go one at a time, as this sampler gives a batch no beam totals")
         if sampler.step:
@@ -83,14 +87,29 @@ class LlmApi:
             features=sorted(features),
             max_logprobs=self._evidence.top,
             end_ids=tuple(dict.fromkeys(end for end in ends if end is not None)),
-            tokens_per_block=getattr(self._engine or cache, "tokens_per_block", 32),
+            tokens_per_block=self._cache.tokens_per_block,
             max_batch_size=spec.max_batch_size or limits.max_batch_size,
             max_seq_len=limits.max_seq_len or shape.max_positions,
             kv_cache_tokens=cache.max_tokens,
             versions=release.versions(),
             settings={"flow": spec.flow, "sampler": sampler.name, **settings},
             notes=notes,
+            kv_cache_may_be_larger=self._cache.may_be_larger,
+            pauses_requests=self._cache.pauses_requests,
+            adjustments=self._adjustments(),
+            default_features={"cache manager V2": V2_OPTION} if self._cache.may_be_v2 else {},
         )
+
+    def _adjustments(self) -> list[str]:
+        lines = list(map(str, arguments.adjustments(self._deployment)))
+        if not self._engine and self._arguments["model"] != self._deployment.weights_dir:
+            lines.append(
+                f"the backend set the dtype to {self._precision.dtype} in a copy of config.json, "
+                "as the PyTorch flow may ignore its dtype argument"
+            )
+        if self._deployment.engine_dir and "context_logits" in self._evidence.features:
+            lines.append("the engine was built with gather_context_logits, for prompt logprobs")
+        return lines
 
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
         # Every refusal comes before the first submission.
@@ -183,9 +202,11 @@ class LlmApi:
         ids = self._ids(request)
         whole = not request.prefix and len(ids) != request.max_prompt_tokens
         prompt = request.prompt if whole and isinstance(request.prompt, str) else ids
+        uncached = params.return_context_logits and self._evidence.needs_salt
+        salt = probing.fresh_salt() if uncached else {}
         try:
             return self._llm.generate_async(
-                prompt, sampling_params=params, lora_request=lora, streaming=request.stream
+                prompt, sampling_params=params, lora_request=lora, streaming=request.stream, **salt
             )
         except (ValueError, release.module("llmapi").RequestError) as error:
             if "max_num_tokens" in str(error) or "max_seq_len" in str(error):
@@ -210,6 +231,11 @@ class LlmApi:
         keep = wanted.context_logits and context is not None
         rate = getattr(result, "avg_decoded_tokens_per_iter", None)
         beams = [results.as_beam(request, raw, ends, self._tokenizer) for raw in raws]
+        if request.forced:
+            steps = _logprobs(result.outputs[0])
+            position = forcing.first_misplaced_step(steps, beams[0].token_ids, request.forced)
+            if position is not None:
+                beams = [self._forced_again(request, beams[0], position)]
         return GenerationOutput(
             prompt_token_ids=read[: len(read) - len(request.prefix)],
             beams=beams,
@@ -219,25 +245,46 @@ class LlmApi:
             steps=len(beams[0].token_ids) / rate if rate else None,
         )
 
+    def _forced_again(self, request: Request, beam: Beam, position: int) -> Beam:
+        """Keep the steps before `position`, and generate the rest with a new request."""
+        kept, sampling = beam.token_ids[:position], request.sampling
+        rest = replace(
+            request,
+            prefix=(*request.prefix, *kept),
+            forced=request.forced[position:],
+            sampling=replace(sampling, max_new_tokens=sampling.max_new_tokens - position),
+        )
+        tail, text = self.run([rest])[0].beams[0], self._tokenizer.decode(kept)
+        return replace(
+            tail,
+            text=text + tail.text,
+            token_ids=(*kept, *tail.token_ids),
+            logprobs=(*beam.logprobs[:position], *tail.logprobs),
+            cumulative_logprob=None,
+            chunks=(text, *tail.chunks) if request.stream else (),
+        )
+
     def _completion(self, output: Any, params: Any, chunks: list[str]) -> results.Completion:
         shape, steps = self._deployment.shape, None
         forced = len(shape.forced_start)
         # What comes with a beam's total has another form in each flow.
         if params.logprobs and not params.use_beam_search:
-            found = (output.logprobs or ())[forced:]
-            steps = [{token: entry.logprob for token, entry in step.items()} for step in found]
+            steps = _logprobs(output)[forced:]
         total = output.cumulative_logprob
         if steps and params.logits_processor:
             steps, total = [dict(forcing.restored(step)) for step in steps], None
         tokens, logits = output.token_ids[forced:], output.generation_logits
         if logits is not None:
             logits = results.matrix(logits, shape.vocab_size)
+        # From 1.3's release candidates, ignore_eos also clears stop words and stop tokens.
+        stops_cleared = params.ignore_eos and not release.before("1.3.0.dev0")
         return results.Completion(
             text=output.text,
             tokens=tokens,
             finish_reason=output.finish_reason,
             matched=output.stop_reason is not None,
-            stops_sent=bool(params.stop),
+            stops_sent=bool(params.stop) and not stops_cleared,
+            ends_sent=not stops_cleared,
             logprobs=steps,
             logits=logits,
             cumulative_logprob=total,
@@ -247,7 +294,11 @@ class LlmApi:
     def _cached_tokens(self, result: Any) -> int | None:
         if not self._evidence.counts_blocks:
             return result.cached_tokens if "cached_tokens" in self.info.features else None
-        metrics = result.outputs[0].request_perf_metrics
         # The last block may have been reused only in part, so this is an upper bound.
-        reused = metrics.kv_cache_metrics.num_reused_blocks * self.info.tokens_per_block
+        reused = probing.reused_blocks(result) * self.info.tokens_per_block
         return min(reused, len(result.prompt_token_ids) - 1)
+
+
+def _logprobs(output: Any) -> list[dict[int, float]]:
+    steps = output.logprobs or ()
+    return [{token: entry.logprob for token, entry in step.items()} for step in steps]

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
+from pathlib import Path
 from typing import Any, get_args
+
+from packaging.version import Version
 
 from ...core import validation as check
 from ...core.deployment import Gpu
@@ -40,9 +44,12 @@ def name() -> str:
     return f"TensorRT-LLM {module().__version__}"
 
 
-def before_1_3() -> bool:
-    """For faults that no name tells of. A candidate for 1.3.0 may still have them."""
-    return bool(re.match(r"0\.|1\.[012]\.|1\.3\.0\.?(rc|dev)", module().__version__))
+def before(version: str) -> bool:
+    """Return whether the installed release is older, for behaviour that no name reveals.
+
+    A release candidate is older than its release, and "1.3.0.dev0" is older than every candidate.
+    """
+    return Version(module().__version__) < Version(version)
 
 
 def versions() -> dict[str, str]:
@@ -51,6 +58,21 @@ def versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
+
+
+def build_digest() -> str:
+    """Return a digest of the package's code and libraries, which tells builds of one version apart.
+
+    It reads their contents, so that every installation of one wheel has the same digest.
+    """
+    root, digest = Path(module().__file__).parent, hashlib.sha256()
+    for path in sorted(root.rglob("*")):
+        if path.is_file() and (path.suffix == ".py" or ".so" in path.suffixes):
+            digest.update(f"{path.relative_to(root)}\0{path.stat().st_size}\0".encode())
+            with path.open("rb") as file:
+                while chunk := file.read(1 << 20):
+                    digest.update(chunk)
+    return digest.hexdigest()[:16]
 
 
 def llm_class(flow: str) -> Any:
@@ -92,7 +114,9 @@ def sampling_fields() -> set[str]:
 def constructed(flow: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Plain keyword arguments as the release's objects. A name that it lacks is an error."""
     kind = args_class(flow)
-    _require(arguments, field_names(kind), f"the {flow} flow's option ")
+    # The library still takes some options that it has removed, and checks their values itself.
+    removed = set(getattr(module("llmapi.llm"), "TORCH_LLMARGS_REMOVED_ARGS", ()))
+    _require(arguments, field_names(kind) | removed, f"the {flow} flow's option ")
     made = {}
     for key, value in arguments.items():
         try:
@@ -101,7 +125,7 @@ def constructed(flow: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
             raise ConfigError(
                 f"{name()} refuses the option {key}: {error}\nCorrect it in the options"
             ) from error
-        if isinstance(made[key], dict) and key != "speculative_config":
+        if isinstance(made[key], dict) and key not in ("speculative_config", *removed):
             _check_keys(key, value, *_members(kind.model_fields[key].annotation))
     return made
 
@@ -144,14 +168,16 @@ def device_name(gpus: Sequence[Gpu]) -> str:
 
 
 @contextmanager
-def failures(doing: str) -> Iterator[None]:
-    """The library raises every kind of exception, bare assertions included."""
+def failures(doing: str, known_issues: Sequence[str] = ()) -> Iterator[None]:
+    """Turn whatever the library raises, bare assertions included, into an EngineError."""
     try:
         yield
     except TrtllmError:
         raise
     except Exception as error:
-        raise EngineError(
-            f"{name()} failed to {doing}: {type(error).__name__}: {error}\n"
-            "Set TLLM_LOG_LEVEL=INFO to see more of its log"
-        ) from error
+        lines = [
+            f"{name()} failed to {doing}: {type(error).__name__}: {error}",
+            *known_issues,
+            "Set TLLM_LOG_LEVEL=INFO to see more of its log",
+        ]
+        raise EngineError("\n".join(lines)) from error

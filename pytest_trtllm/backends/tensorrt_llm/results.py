@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -18,7 +18,7 @@ class Completion:
     """As it came. Without `logprobs`, any that were asked for are computed from `logits`.
 
     `matched` is whether a stop word or stop token ended it. `stops_sent` is whether the engine
-    was told the stop words.
+    was told to stop at the stop words, and `ends_sent` the same for the end tokens.
     """
 
     text: str
@@ -26,6 +26,7 @@ class Completion:
     finish_reason: str | None
     matched: bool = False
     stops_sent: bool = True
+    ends_sent: bool = True
     logprobs: Sequence[Mapping[int, float]] | None = None
     logits: Any = None
     cumulative_logprob: float | None = None
@@ -53,7 +54,7 @@ def scored(rows: Any, tokens: Sequence[int], k: int) -> list[dict[int, float]]:
 
 
 def as_beam(request: Request, raw: Completion, ends: Sequence[int], tokenizer: Tokenizer) -> Beam:
-    text, tokens, reason = _ending(request, raw, ends, tokenizer)
+    text, tokens, reason = _ending(request, _up_to_end(raw, ends, tokenizer), ends, tokenizer)
     k, steps = request.output.logprobs, []
     if k is not None and raw.logprobs is not None:
         steps = [_best(*pair, k) for pair in zip(raw.logprobs, tokens, strict=False)]
@@ -71,6 +72,15 @@ def as_beam(request: Request, raw: Completion, ends: Sequence[int], tokenizer: T
         generation_logits=as_logits(raw.logits[: len(tokens)]) if keep else None,
         chunks=_chunks(raw, len(raw.text) - len(text)),
     )
+
+
+def _up_to_end(raw: Completion, ends: Sequence[int], tokenizer: Tokenizer) -> Completion:
+    """Cut the completion after its first end token, if the engine was not told to stop there."""
+    position = next((at for at, token in enumerate(raw.tokens) if token in ends), None)
+    if raw.ends_sent or position is None:
+        return raw
+    tokens = raw.tokens[: position + 1]
+    return replace(raw, text=tokenizer.decode(tokens), tokens=tokens, finish_reason="stop")
 
 
 def _ending(

@@ -52,7 +52,7 @@ def in_use(args: Any, flow: str) -> Sampler:
         return SPECULATIVE
     kind = getattr(args, "sampler_type", None)
     kind = getattr(kind, "value", kind)
-    beams = kind == "auto" and (args.max_beam_width or 1) > 1
+    beams = kind == "auto" and (args.max_beam_width or 1) > 1 and release.before("1.3.0rc23")
     if kind == "TRTLLMSampler" or beams or getattr(args, "enable_trtllm_sampler", False):
         return CPP
     name = "this release's Torch sampler"
@@ -64,8 +64,9 @@ def in_use(args: Any, flow: str) -> Sampler:
         return Sampler(name, _TRUNCATION, step=step, one_truncation=True)
     if kind:
         # Its min_tokens counts the prompt too, and with ignore_eos bans the last token there is.
-        return Sampler(name, _SHAPING, frozenset({"beam_width"}), step)
-    return Sampler(name, EVERYTHING, BEAMS)
+        settings = _SHAPING if release.before("1.3.0rc24") else _SHAPING | PENALTIES
+        return Sampler(name, settings, frozenset({"beam_width"}), step)
+    return Sampler(name, EVERYTHING, BEAMS if release.before("1.4.0.dev0") else BEAMS | PENALTIES)
 
 
 def speculates_in_one_model(args: Any) -> bool:

@@ -12,6 +12,7 @@ from ...core.capabilities import UNSET, Capabilities, Feature
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError
 from ...core.frozen import thaw
+from ...core.llm import EngineInfo
 from ...core.precision import DTYPES
 from ...core.spec import LLMSpec, short_name
 from ...formats.checkpoints import with_checkpoint
@@ -32,14 +33,19 @@ def with_only(spec: LLMSpec, features: Sequence[Feature], on: Collection[str]) -
     return Capabilities.of(replace(spec, **fields, options=options)).simplified()
 
 
-def features_of(deployment: Deployment) -> tuple[list[Feature], list[str]]:
+def features_of(
+    deployment: Deployment, info: EngineInfo | None = None
+) -> tuple[list[Feature], list[str]]:
     """The features, and the names of those that the model's own files keep on.
 
-    Those that a checkpoint's files keep on go off together with it.
+    Those that a checkpoint's files keep on go off together with it. `info` adds the features that
+    only the loaded engine knows of.
     """
     spec = deployment.spec
     backend = Capabilities.of(spec)
     own = [replace(f, name=redacted(f.name)) for f in backend.features(deployment)]
+    for name, option in info.default_features.items() if info else ():
+        own.append(Feature(name, options={tuple(option.split(".")): False}))
     if backend.is_server:
         return [*_of_command(spec), *own], []
     features = [*_of_spec(spec, {name for feature in own for name in feature.fields}), *own]

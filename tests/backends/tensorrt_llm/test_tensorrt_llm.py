@@ -8,6 +8,7 @@ import tarfile
 from dataclasses import fields
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from pytest_trtllm.core.errors import ConfigError, EngineError, Unsupported
 from pytest_trtllm.core.generation import Adapter
@@ -17,7 +18,7 @@ from tests.conformance.checks import STORY, ask, assert_greedy, assert_scores, r
 from tests.standin.fixtures import load, native, release, variant  # noqa: F401 - fixtures
 
 # ruff: noqa: F811 - a fixture is used by its name
-RELEASES = ["1.0", "1.2", "1.3"]
+RELEASES = ["1.0", "1.2", "1.3", "1.4"]
 MTP = {"speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 1}}
 FP8 = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
 
@@ -43,7 +44,7 @@ def test_the_spec_and_the_options_reach_the_library(load, name):
     } == {True}
     assert (llm.info.max_batch_size, llm.info.kv_cache_tokens) == (7, 4096)
     assert llm.info.precision == Precision("float32", kv_cache_dtype="fp8")
-    assert llm.info.max_logprobs == {"1.0": 0, "1.2": 20, "1.3": 100}[name]
+    assert llm.info.max_logprobs == {"1.0": 0, "1.2": 20, "1.3": 100, "1.4": 100}[name]
     assert any("only the chosen token" in note for note in llm.info.notes) == (name == "1.0")
 
 
@@ -162,7 +163,7 @@ def test_a_silently_shortened_output_is_an_error(load):
 
 def test_missing_rows_of_context_logits_are_an_error(load):
     llm = load("1.3", options={"kv_cache_config": {"enable_block_reuse": False}})
-    native(llm).args.kv_cache_config.enable_block_reuse = True
+    native(llm).cache.reuses = True
     run(llm, [7] * 40, max_new_tokens=1)
     with pytest.raises(EngineError, match="misaligned"):
         run(llm, [7] * 40, max_new_tokens=1, prompt_logprobs=0)
@@ -213,6 +214,14 @@ def test_an_adapter_that_would_be_served_wrongly_is_refused(load, llama, tmp_pat
     truth.write_adapter(tmp_path / "adapter", llama, 0, **{"targets": ("q_proj",), **change})
     with pytest.raises(Unsupported, match=named):
         run(llm, adapter=Adapter(tmp_path / "adapter"))
+
+
+def test_an_adapter_for_experts_is_not_served_as_one_for_a_dense_mlp(load, llama, tmp_path):
+    truth.write_adapter(tmp_path / "adapter", llama, 0, targets=("up_proj",))
+    path = tmp_path / "adapter" / "adapter_model.safetensors"
+    save_file({k.replace(".mlp.", ".mlp.experts.0."): v for k, v in load_file(path).items()}, path)
+    with pytest.raises(Unsupported, match="experts of a mixture"):
+        run(load("1.4", llama, lora={}), adapter=Adapter(path.parent))
 
 
 def test_a_nemo_adapter_whose_alpha_would_be_dropped_is_refused(load, llama, tmp_path):

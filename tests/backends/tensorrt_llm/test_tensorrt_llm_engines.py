@@ -1,12 +1,14 @@
 """Building and loading engines, on the stand-in."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import transformers
 
 from pytest_trtllm.backends.tensorrt_llm import arguments
+from pytest_trtllm.backends.tensorrt_llm import release as installed
 from pytest_trtllm.backends.tensorrt_llm.backend import TensorRTLLMBackend
 from pytest_trtllm.backends.tensorrt_llm.encoder_decoder import runner_settings
 from pytest_trtllm.core.deployment import Gpu
@@ -55,6 +57,22 @@ def test_the_recipe_changes_with_all_that_shapes_an_engine_and_nothing_else(rele
     assert len({older, *(key(**change) for change in changes)}) == len(changes) + 1
     assert key(options={"kv_cache_config": {"max_tokens": 99}, "cuda_graph_config": {}}) == key()
     assert TensorRTLLMBackend.recipe(deployment(pythia)) is None
+
+
+def test_another_build_of_the_same_version_builds_its_own_engine(release, pythia, tmp_path):
+    def recipe():
+        return TensorRTLLMBackend.recipe(deployment(pythia, flow="engine", gpus=[gpu(90)]))
+
+    release("1.2")
+    original, package = recipe(), installed.module()
+    copy = shutil.copytree(Path(package.__file__).parent, tmp_path / "tensorrt_llm")
+    package.__file__ = str(copy / "__init__.py")
+    assert recipe() == original
+    recipes = [original]
+    for name, content in [("libs.so.1", "a"), ("libs.so.1", "b"), ("runtime.py", "")]:
+        (copy / name).write_text(content)
+        assert recipe() not in recipes
+        recipes.append(recipe())
 
 
 @pytest.mark.parametrize(

@@ -3,42 +3,20 @@
 import os
 
 import pytest
-import transformers
 
 from pytest_trtllm.backends.standalone.llm_api import built
 from pytest_trtllm.core.errors import Unsupported
-from pytest_trtllm.core.generation import Adapter
-from tests.conformance import truth
 from tests.conformance.checks import (
     STORY,
     ask,
     assert_beams,
     assert_greedy,
-    assert_scores,
     run,
-    true_rows,
 )
-from tests.standin.fixtures import load, native, release  # noqa: F401 - fixtures
+from tests.standin.fixtures import load, native, phi, release  # noqa: F401 - fixtures
 
 # ruff: noqa: F811 - a fixture is used by its name
-FLOWS = [("1.0", "pytorch"), ("1.2", "pytorch"), ("1.3", "pytorch"), ("1.2", "engine")]
-
-
-@pytest.fixture(scope="module")
-def phi(tmp_path_factory, pythia):
-    """A tiny random Phi-3, whose gate and up projections are one module."""
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
-    config = transformers.Phi3Config(
-        **sizes, num_hidden_layers=2, vocab_size=50304, initializer_range=0.3
-    )
-    return truth.write_model(tmp_path_factory.mktemp("phi"), config, pythia)
-
-
-def assert_serves(llm, folder, target):
-    changes = truth.write_adapter(folder, llm.deployment.model_dir, 0, (target,))
-    output = run(llm, adapter=Adapter(folder), logprobs=0)
-    rows = true_rows(llm, output, changes=changes)
-    assert_scores(llm, output.logprobs, rows, output.token_ids, 0)
+FLOWS = [*((name, "pytorch") for name in ("1.0", "1.2", "1.3", "1.4")), ("1.2", "engine")]
 
 
 def test_the_library_does_not_take_itself_for_a_rank_of_the_job_that_runs_pytest(load, monkeypatch):
@@ -56,7 +34,7 @@ def test_outside_a_job_the_users_mpi_settings_stay(load, monkeypatch):
 
 @pytest.mark.parametrize(("name", "flow"), FLOWS)
 def test_a_pipeline_is_asked_for_logprobs_only_where_it_survives_that(load, name, flow):
-    llm, scores = load(name, flow=flow, pp=2), name == "1.3" or flow == "engine"
+    llm, scores = load(name, flow=flow, pp=2), name >= "1.3" or flow == "engine"
     assert native(llm).args.pipeline_parallel_size == 2
     assert ("logprobs" in llm.info.features) == scores
     assert any("pipeline" in note for note in llm.info.notes) != scores
@@ -91,20 +69,6 @@ def test_min_length_is_refused_where_it_would_count_the_prompt(load):
         run(load("1.2"), min_length=3)
 
 
-@pytest.mark.parametrize("name", ["1.0", "1.2", "1.3"])
-def test_adapters_run_without_graphs_before_1_3(load, phi, tmp_path, name):
-    llm = load(name, phi, lora={"targets": ["down_proj"]})
-    assert_serves(llm, tmp_path / "adapter", "down_proj")
-    assert (native(llm).args.cuda_graph_config is None) == (name != "1.3")
-    assert any("cuda_graph_config is None" in note for note in llm.info.notes) == (name != "1.3")
-
-
-def test_graphs_that_the_user_asks_for_stay_on_with_a_warning(load, phi):
-    llm = load("1.2", phi, lora={}, options={"cuda_graph_config": {}})
-    assert native(llm).args.cuda_graph_config is not None
-    assert any("Expect wrong output" in note for note in llm.info.notes)
-
-
 @pytest.mark.parametrize(("name", "flow"), FLOWS)
 def test_beams_come_with_their_totals(load, name, flow):
     llm = load(name, flow=flow, max_beam_width=2)
@@ -122,17 +86,6 @@ def test_a_draft_model_keeps_its_logprobs_before_1_3(load, name, spelling):
     assert (config.decoding_type, config.max_draft_len) == ("Draft_Target", 3)
     assert built("speculative_config", draft) == config, "a reproducing script makes the same"
     assert ("logprobs" in llm.info.features) == (name != "1.3")
-
-
-@pytest.mark.parametrize(("name", "flow"), FLOWS[1:])
-def test_a_fused_gate_and_up_adapter_keeps_its_halves_in_place(load, phi, tmp_path, name, flow):
-    llm = load(name, phi, flow=flow, lora={"targets": ["gate_up_proj"]})
-    assert_serves(llm, tmp_path / "adapter", "gate_up_proj")
-
-
-def test_a_release_that_must_swap_those_halves_refuses_the_target(load, phi):
-    with pytest.raises(Unsupported, match="swaps the halves of gate_up_proj"):
-        load("1.0", phi, lora={"targets": ["gate_up_proj"]})
 
 
 @pytest.mark.parametrize(("version", "steps"), [("1.0", None), ("1.3", 5)])

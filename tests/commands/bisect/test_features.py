@@ -64,6 +64,23 @@ def test_every_other_setting_is_a_feature(switched):
     assert off == replace(switched()[2], kv_cache_dtype="auto")
 
 
+def test_the_opt_in_features_of_1_3_are_switched_off_by_name(switched):
+    options = {
+        "enable_in_graph_sampling": True,
+        "prefill_cuda_graph_backend": "breakable",
+        "kv_cache_compression_config": {"algorithm": "any"},
+        "sparse_attention_config": {"algorithm": "rocket"},
+    }
+    names, _, off = switched(options=options)
+    added = ["in-graph sampling", "prefill CUDA graphs", "KV cache compression", "sparse attention"]
+    assert (names, thaw(off.options)) == ([*DEFAULTS, *added], OFF)
+
+
+def test_cache_manager_v2_stays_off_where_the_user_switched_it_off(switched):
+    names, _, off = switched(options={"kv_cache_config": {"use_kv_cache_manager_v2": False}})
+    assert (names, off.options["kv_cache_config"]["use_kv_cache_manager_v2"]) == (DEFAULTS, False)
+
+
 def test_what_the_files_keep_on_is_never_said_to_be_off(switched, tmp_path):
     stated = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(stated))

@@ -5,7 +5,7 @@ features, or under the third. With `processors`, logits processors are never cal
 import os
 
 
-def is_wrong(args):
+def is_wrong(args, cache):
     knobs = getattr(args, "extended_runtime_perf_knob_config", None)
     on = {
         "always": True,
@@ -15,6 +15,10 @@ def is_wrong(args):
         "reuse": args.kv_cache_config.enable_block_reuse,
         "chunks": args.enable_chunked_prefill,
         "speculation": args.speculative_config,
+        "v2": cache.is_v2,
     }
+    # This changes the output by design, so it needs no fault.
+    if args.speculative_config and args.speculative_config.use_relaxed_acceptance_for_thinking:
+        return True
     causes = filter(None, os.environ.get("TRTLLM_STANDIN_WRONG", "").split(","))
     return any(all(on[name] for name in cause.split("+")) for cause in causes)

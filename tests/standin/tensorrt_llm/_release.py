@@ -2,8 +2,18 @@
 
 import os
 
-RELEASE = os.environ["TRTLLM_STANDIN_RELEASE"]
-VERSION = {"1.0": "1.0.0", "1.2": "1.2.1", "1.3": "1.3.0"}[RELEASE]
+VERSION = {
+    "1.0rc4": "1.0.0rc4",
+    "1.0": "1.0.0",
+    "1.2": "1.2.1",
+    "1.3rc23": "1.3.0rc23",
+    "1.3rc24": "1.3.0rc24",
+    "1.3": "1.3.0",
+    "1.4": "1.4.0rc4",
+}[os.environ["TRTLLM_STANDIN_RELEASE"]]
+# A release candidate behaves as its release does, except where the code asks for its VERSION.
+RELEASE = VERSION[:3]
+HAS_SAMPLER_TYPE = RELEASE == "1.2" or VERSION.startswith("1.3.0rc")
 
 
 def only_in(module, *releases):
@@ -12,8 +22,9 @@ def only_in(module, *releases):
 
 
 def names(always, **by_release):
-    """A keyword such as `v10_12` holds the names of 1.0 and 1.2."""
-    more = [text for key, text in by_release.items() if RELEASE.replace(".", "") in key]
+    """A keyword such as `v10_12` holds the names of 1.0 and 1.2. 1.4 has those of 1.3."""
+    tag = min(RELEASE, "1.3").replace(".", "")
+    more = [text for key, text in by_release.items() if tag in key]
     return " ".join([always, *more]).split()
 
 
@@ -38,13 +49,16 @@ TORCH = names(
     force_dynamic_quantization garbage_collection_gen0_threshold moe_config print_iter_log
     stream_interval torch_compile_config""",
     v10="enable_mixed_sampler enable_trtllm_sampler",
-    v12="disable_flashinfer_sampling enable_sleep sampler_type",
+    v12="disable_flashinfer_sampling enable_sleep",
     v12_13="""batch_wait_max_tokens_ratio batch_wait_timeout_iters batch_wait_timeout_ms
     kv_connector_config max_stats_len mm_encoder_only nvfp4_gemm_config perf_metrics_max_requests
     sampler_force_async_worker""",
     v13="""encoder_cuda_graph_config encoder_max_batch_size encoder_max_num_tokens
-    generation_config model_kwargs telemetry_config""",
+    enable_in_graph_sampling generation_config kv_cache_compression_config model_kwargs
+    prefill_cuda_graph_backend telemetry_config""",
 )
+if HAS_SAMPLER_TYPE:
+    TORCH.append("sampler_type")
 ENGINE = names(
     """batching_type build_config calib_config embedding_parallel_mode enable_build_cache
     enable_prompt_adapter enable_tqdm extended_runtime_perf_knob_config fast_build

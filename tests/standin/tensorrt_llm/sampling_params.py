@@ -2,7 +2,7 @@ from dataclasses import dataclass, make_dataclass
 
 from ._release import RELEASE, SAMPLING
 
-if RELEASE == "1.3":
+if RELEASE >= "1.3":
     MAX_TOP_LOGPROBS = 100
 
 _DEFAULTS = {"max_tokens": 32, "n": 1, "add_special_tokens": True, "skip_special_tokens": True}
@@ -18,7 +18,7 @@ def _validate(self):
     greedy = not self.use_beam_search and self.top_k is None and self.top_p is None
     if self.best_of < self.n or (greedy and self.best_of > 1):
         raise ValueError(f"best_of ({self.best_of}) does not suit n ({self.n}) or greedy decoding")
-    if RELEASE == "1.3" and (self.logprobs or 0) > MAX_TOP_LOGPROBS:
+    if RELEASE >= "1.3" and (self.logprobs or 0) > MAX_TOP_LOGPROBS:
         raise ValueError(f"logprobs must be at most {MAX_TOP_LOGPROBS}")
 
 

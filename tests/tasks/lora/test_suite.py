@@ -129,7 +129,9 @@ def test_an_adapter_that_changes_nothing_is_no_pass(tiny, tmp_path):
     ("release", "variant", "evidence"), [("1.0", "mixed", "chosen"), ("1.3", "eviction", "top-k")]
 )
 def test_on_the_stand_in_for_tensorrt_llm(bench, tiny, tmp_path, release, variant, evidence):
-    spec = replace(bench("mixed").spec, backend="tensorrt-llm", device="auto")
+    # Before 1.3, CUDA graphs leave the adapters out.
+    options = {"cuda_graph_config": None} if release < "1.3" else {}
+    spec = replace(bench("mixed").spec, backend="tensorrt-llm", device="auto", options=options)
     deployment = replace(models.deployment(tiny("llama")), spec=spec)
     with harness.installed(release), closing(harness.load(deployment, tmp_path)) as llm:
         verdict = bench(variant).judge(llm)

@@ -40,12 +40,12 @@ def top_logprobs(row, k, token=None):
 
 
 def wants_logprobs(params):
-    return bool(params.logprobs) or (RELEASE == "1.3" and params.logprobs == 0)
+    return bool(params.logprobs) or (RELEASE >= "1.3" and params.logprobs == 0)
 
 
 def _logprobs(sequence, k, sampler):
     steps = zip(sequence.tokens, sequence.raw, sequence.shaped, strict=True)
-    if sampler == "engine" or RELEASE == "1.3":
+    if sampler == "engine" or RELEASE >= "1.3":
         return [top_logprobs(raw, k, token) for token, raw, _ in steps]
     if sampler == "cpp" or RELEASE == "1.0":
         return [top_logprobs(shaped, 0, token) for token, _, shaped in steps]

@@ -5,7 +5,7 @@ from .llm_args import KvCacheConfig, QuantAlgo, QuantConfig
 
 __all__ = ["GuidedDecodingParams", "KvCacheConfig", "QuantAlgo", "QuantConfig", "RequestError"]
 
-if RELEASE != "1.3":
+if RELEASE < "1.3":
     from .llm_args import BuildConfig
 
     __all__ += ["BuildConfig"]

@@ -5,27 +5,35 @@ import os
 import pickle
 from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 from types import SimpleNamespace
 
 import standin_model
 
 from .._faults import is_wrong
+from .._kv_cache import KvCache
 from .._lora import DEFAULT_MODULES, FUSED_MODULES
-from .._release import RELEASE
+from .._release import RELEASE, VERSION
 from ..executor.result import RequestOutput, completion, top_logprobs
 
 _PENALTIES = "repetition_penalty presence_penalty frequency_penalty"
 _ALL = f"""{_PENALTIES} temperature top_k top_p min_tokens seed top_p_decay top_p_min
     top_p_reset_ids length_penalty beam_search_diversity_rate"""
+_SHAPING = "temperature top_k top_p min_tokens"
+_TORCH = {
+    "1.0": "",
+    "1.2": _SHAPING,
+    "1.3.0rc23": _SHAPING,
+    "1.3.0rc24": f"{_SHAPING} {_PENALTIES}",
+}
 # What each sampler honours. It ignores the rest without a word.
 _HONOURED = {
     "engine": _ALL,
     "cpp": _ALL,
     "speculative": "",
     "mixed": "top_k top_p",
-    "torch": {"1.0": "", "1.2": "temperature top_k top_p min_tokens", "1.3": _ALL}[RELEASE],
+    "torch": _TORCH.get(VERSION, _TORCH.get(RELEASE, _ALL)),
 }
-_BLOCK = 32
 # What the KV cache leaves of the GPU, in bytes.
 _SPARE_MEMORY = 2 << 30
 
@@ -38,7 +46,11 @@ class BaseLLM:
             raise ValueError(f"LLM got invalid argument: {key}")
         self.args = args_class(**kwargs)
         self.tokenizer = standin_model.tokenizer(self.args.tokenizer or self.args.model)
-        self.pending, self.dead, self._adapters, self._blocks = [], None, {}, set()
+        self.pending, self.dead, self._adapters = [], None, {}
+
+    @cached_property
+    def cache(self):
+        return KvCache(self.args, self.network.config, self.max_seq_len)
 
     def __enter__(self):
         return self
@@ -49,7 +61,19 @@ class BaseLLM:
     def shutdown(self):
         self.dead = "LLM is shutting down"
 
-    def generate_async(self, inputs, *, sampling_params, lora_request=None, streaming=False):
+    if RELEASE == "1.0":
+
+        def generate_async(self, inputs, *, sampling_params, lora_request=None, streaming=False):
+            return self._enqueue(inputs, sampling_params, lora_request, None)
+
+    else:
+
+        def generate_async(
+            self, inputs, *, sampling_params, lora_request=None, streaming=False, cache_salt=None
+        ):
+            return self._enqueue(inputs, sampling_params, lora_request, cache_salt)
+
+    def _enqueue(self, inputs, sampling_params, lora_request, salt):
         if self.dead:
             raise RuntimeError(self.dead)
         params, text = sampling_params, inputs if isinstance(inputs, str) else None
@@ -62,8 +86,17 @@ class BaseLLM:
         future.error = self.check(len(ids), params)
         if lora_request and not self.args.lora_config:
             future.error = "LoRA is not enabled"
+        logits = params.return_context_logits or params.return_generation_logits
+        if logits and self.args.num_postprocess_workers:
+            future.error = "logits are not supposed to be sent to postprocessing workers"
+            if RELEASE < "1.3":
+                # Upstream's worker dies of this, and its caller then waits for ever.
+                self.dead = future.error
+        if params.ignore_eos and RELEASE >= "1.3":
+            stops = []
         if not future.error:
             job = SimpleNamespace(future=future, params=params, stops=stops, lora=lora_request)
+            job.salt = salt
             self.pending.append(job)
         return future
 
@@ -73,7 +106,7 @@ class BaseLLM:
             params.end_id = self.tokenizer.eos_token_id
             params.pad_id = params.end_id if params.pad_id is None else params.pad_id
             ends = self.network.generation_config.eos_token_id
-            if RELEASE == "1.3" and isinstance(ends, list):
+            if RELEASE >= "1.3" and isinstance(ends, list):
                 more = [end for end in ends if end != params.end_id]
                 params.stop_token_ids = [*(params.stop_token_ids or ()), *more]
         elif params.stop:
@@ -96,9 +129,12 @@ class BaseLLM:
             settings=settings,
             stops=[tokens for _, tokens in job.stops],
             keep_context=params.return_context_logits or params.prompt_logprobs,
-            skew=1.3 if is_wrong(self.args) else 1.0,
+            skew=1.3 if is_wrong(self.args, self.cache) else 1.0,
             min_counts_prompt=(self.sampler, RELEASE) == ("torch", "1.2"),
         )
+        if params.use_beam_search and VERSION == "1.0.0rc4" and self.sampler != "engine":
+            eager = self.args.cuda_graph_config is None and self.args.disable_overlap_scheduler
+            sequence.skew = sequence.skew if eager else 1.3
         if params.logits_processor and os.environ.get("TRTLLM_STANDIN_WRONG") != "processors":
             assert not self.args.speculative_config, "no logits processors with speculation"
             sequence.processor = pickle.loads(pickle.dumps(params.logits_processor))
@@ -142,12 +178,13 @@ class BaseLLM:
         jobs, self.pending, batches = self.pending, [], defaultdict(list)
         self._check_batch(jobs)
         # Before 1.3 a graph is captured without adapters.
-        graphs = RELEASE != "1.3" and getattr(self.args, "cuda_graph_config", None) is not None
+        graphs = RELEASE < "1.3" and getattr(self.args, "cuda_graph_config", None) is not None
         for job in jobs:
             alone = job.params.use_beam_search or self.network.config.is_encoder_decoder
             batches[id(job) if alone else None, job.lora and job.lora.lora_int_id].append(job)
         for batch in batches.values():
             rows, params = [self._sequence(job) for job in batch], batch[0].params
+            self._pause(rows)
             with standin_model.adapted(self.network, self._adapter(batch[0].lora), graphs):
                 if params.use_beam_search:
                     found = [standin_model.beams(self.network, rows[0], params.best_of)[: params.n]]
@@ -157,12 +194,21 @@ class BaseLLM:
             for job, sequences in zip(batch, found, strict=True):
                 self._finish(job, sequences)
 
-    def _reused_blocks(self, ids):
-        if not self.args.kv_cache_config.enable_block_reuse:
-            return 0
-        blocks = {tuple(ids[:end]) for end in range(_BLOCK, len(ids), _BLOCK)}
-        reused, self._blocks = len(blocks & self._blocks), self._blocks | blocks
-        return reused
+    def _pause(self, rows):
+        """Pause the requests that overfill the cache. Without a host tier they are recomputed."""
+        held = len(rows[0].prompt) + rows[0].limit
+        for row in rows[1:]:
+            held += len(row.prompt) + row.limit
+            if self.cache.pauses and not self.cache.host_tokens and held > self.cache.gpu_tokens:
+                row.recomputed_step = row.limit // 2
+
+    def _postprocess(self, future):
+        """The workers return one output, decode it with their own tokenizer, and drop counts."""
+        del future.outputs[1:]
+        if not self.args.postprocess_tokenizer_dir:
+            future.outputs[0].text = ""
+        if hasattr(future, "cached_tokens"):
+            future.cached_tokens, future.avg_decoded_tokens_per_iter = 0, None
 
     def _finish(self, job, sequences):
         future, params = job.future, job.params
@@ -174,21 +220,24 @@ class BaseLLM:
             output.token_ids[:0] = forced
             certain = [{token: SimpleNamespace(logprob=0.0, rank=1)} for token in forced]
             output.logprobs[:0] = certain if output.logprobs else []
-        reused, first = self._reused_blocks(future.prompt_token_ids), future.outputs[0]
+        reused, first = self.cache.look_up(future.prompt_token_ids, job.salt), future.outputs[0]
+        self.cache.store(future.prompt_token_ids, job.salt)
         if hasattr(future, "cached_tokens") and self.sampler != "engine":
-            future.cached_tokens = reused * _BLOCK
+            future.cached_tokens = reused * self.cache.block
         if params.return_perf_metrics:
             counts = SimpleNamespace(num_reused_blocks=reused)
             first.request_perf_metrics = SimpleNamespace(kv_cache_metrics=counts)
+        if self.args.num_postprocess_workers:
+            self._postprocess(future)
         if sequences[0].context is None:
             return
         # The rows of a cached prefix are never computed.
-        rows = sequences[0].context[reused * _BLOCK :]
+        rows = sequences[0].context[reused * self.cache.block :]
         if params.return_context_logits:
             future.context_logits = rows[None] if self.sampler == "engine" else rows
         if params.prompt_logprobs:
             own = [*future.prompt_token_ids[1:], first.token_ids[0]]
             first.prompt_logprobs = [
-                top_logprobs(row, params.prompt_logprobs, token if RELEASE == "1.3" else None)
+                top_logprobs(row, params.prompt_logprobs, token if RELEASE >= "1.3" else None)
                 for row, token in zip(rows, own, strict=False)
             ]

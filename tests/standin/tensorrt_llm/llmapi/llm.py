@@ -5,14 +5,20 @@ from pathlib import Path
 
 import standin_model
 
-from .._release import RELEASE
+from .._release import HAS_SAMPLER_TYPE, RELEASE
 from ..executor.result import RequestError, wants_logprobs
 from .base import BaseLLM
 from .llm_args import QuantAlgo, QuantConfig, TorchLlmArgs
 
+if RELEASE >= "1.3" and not HAS_SAMPLER_TYPE:
+    TORCH_LLMARGS_REMOVED_ARGS = frozenset({"sampler_type"})
+
 
 class LLM(BaseLLM):
     def __init__(self, model, **kwargs):
+        removed = RELEASE >= "1.3" and not HAS_SAMPLER_TYPE
+        if removed and kwargs.pop("sampler_type", "auto") not in ("auto", "TorchSampler"):
+            raise ValueError("TRTLLMSampler has been removed")
         super().__init__(TorchLlmArgs, model=model, **kwargs)
         args, config = self.args, json.loads(Path(model, "config.json").read_text())
         # The dtype argument is not read.
@@ -25,7 +31,7 @@ class LLM(BaseLLM):
         if (args.max_beam_width or 1) > 1 and RELEASE == "1.0":
             assert self.sampler == "cpp", "TorchSampler only supports beam_width = 1"
         if config.get("is_encoder_decoder"):
-            assert RELEASE == "1.3", "Unknown architecture for AutoModelForCausalLM"
+            assert RELEASE >= "1.3", "Unknown architecture for AutoModelForCausalLM"
             assert args.kv_cache_config.cross_kv_cache_fraction, "set cross_kv_cache_fraction"
         if args.lora_config:
             assert args.lora_config.lora_target_modules, "Expecting at least one lora target module"
@@ -37,15 +43,15 @@ class LLM(BaseLLM):
     def _sampler(self):
         args, speculation = self.args, self.args.speculative_config
         kind = speculation and speculation.decoding_type
-        if kind == "MTP" or (kind == "Eagle" and speculation.eagle3_one_model):
+        if kind == "MTP" or (kind == "Eagle" and getattr(speculation, "eagle3_one_model", True)):
             return "speculative"
-        if kind == "Draft_Target" and RELEASE == "1.3":
+        if kind == "Draft_Target" and RELEASE >= "1.3":
             return "speculative"
         if RELEASE == "1.0":
             chosen = "mixed" if args.enable_mixed_sampler else "torch"
             return "cpp" if args.enable_trtllm_sampler else chosen
         kind = getattr(args, "sampler_type", None)
-        beams = kind == "auto" and (args.max_beam_width or 1) > 1
+        beams = kind == "auto" and RELEASE < "1.3" and (args.max_beam_width or 1) > 1
         return "cpp" if kind == "TRTLLMSampler" or beams else "torch"
 
     def check(self, length, params):
@@ -60,17 +66,17 @@ class LLM(BaseLLM):
             raise kind(f"The prompt length ({length}) should not exceed max_num_tokens")
         if params.best_of != (args.max_beam_width or 1):
             return f"Request beam width {params.best_of} is not equal to max_beam_width"
-        if params.use_beam_search and RELEASE == "1.3" and params.logprobs:
+        if params.use_beam_search and RELEASE >= "1.3" and params.logprobs:
             return "beams take logprobs=0 alone"
-        if params.use_beam_search and RELEASE == "1.0":
-            assert args.disable_overlap_scheduler, "beams need the overlap scheduler off"
-            assert args.cuda_graph_config is None, "beams need CUDA graphs off"
-        if args.pipeline_parallel_size > 1 and RELEASE != "1.3" and wants_logprobs(params):
+        penalties = params.repetition_penalty or params.presence_penalty or params.frequency_penalty
+        if params.use_beam_search and penalties and (self.sampler, RELEASE) == ("torch", "1.3"):
+            return "penalties are not supported with beam search"
+        if args.pipeline_parallel_size > 1 and RELEASE < "1.3" and wants_logprobs(params):
             self.dead = "only the last pipeline stage has logprobs"
             return self.dead
         outputs = params.return_context_logits or params.return_generation_logits
         if self.sampler == "speculative" and (outputs or params.logprobs or params.prompt_logprobs):
-            if RELEASE != "1.3":
+            if RELEASE < "1.3":
                 self.dead = "return_log_probs not implemented for MTPSampler"
             return self.dead or "logprobs are not supported with speculative decoding"
         return None

@@ -9,6 +9,8 @@ from .._release import BASE, ENGINE, KV_CACHE, RELEASE, TORCH, names
 
 _ALGORITHMS = ["W8A16", "W4A16", "W4A16_AWQ", "FP8", "FP8_BLOCK_SCALES", "INT8", "NVFP4"]
 QuantAlgo = Enum("QuantAlgo", {name: name for name in _ALGORITHMS}, type=str)
+_POLICIES = ["MAX_UTILIZATION", "GUARANTEED_NO_EVICT", "STATIC_BATCH"]
+CapacitySchedulerPolicy = Enum("CapacitySchedulerPolicy", {p: p for p in _POLICIES}, type=str)
 
 
 class _Strict(BaseModel):
@@ -55,9 +57,11 @@ class DecodingBaseConfig(_Nested):
     max_matching_ngram_size: int | None = None
     num_nextn_predict_layers: int | None = None
     speculative_model_dir: str | None = None
-    eagle3_one_model: bool = True
+    use_relaxed_acceptance_for_thinking: bool = False
+    if RELEASE < "1.4":
+        eagle3_one_model: bool = True
 
-    if RELEASE != "1.3":
+    if RELEASE < "1.3":
 
         @classmethod
         def from_dict(cls, data):
@@ -78,12 +82,22 @@ KvCacheConfig = _model(
     enable_block_reuse=(bool, True),
     dtype=(str, "auto"),
     tokens_per_block=(int, 32),
+    use_kv_cache_manager_v2=(bool | Literal["auto"], "auto"),
 )
 CudaGraphConfig = _model(
     "CudaGraphConfig", _Nested, names("batch_sizes enable_padding max_batch_size", v13="mode")
 )
 _KnobConfig = _model("ExtendedRuntimePerfKnobConfig", _Nested, ["cuda_graph_mode"])
-_Speculation = DecodingBaseConfig if RELEASE == "1.3" else InstanceOf[DecodingBaseConfig]
+_SchedulerConfig = _model(
+    "SchedulerConfig",
+    _Nested,
+    ["capacity_scheduler_policy"],
+    capacity_scheduler_policy=(
+        CapacitySchedulerPolicy,
+        CapacitySchedulerPolicy.GUARANTEED_NO_EVICT,
+    ),
+)
+_Speculation = DecodingBaseConfig if RELEASE >= "1.3" else InstanceOf[DecodingBaseConfig]
 _TYPED = {
     "dtype": (str, "auto"),
     "tensor_parallel_size": (int, 1),
@@ -91,6 +105,7 @@ _TYPED = {
     "kv_cache_config": (KvCacheConfig, KvCacheConfig()),
     "cuda_graph_config": (CudaGraphConfig | None, CudaGraphConfig()),
     "extended_runtime_perf_knob_config": (_KnobConfig | None, None),
+    "scheduler_config": (_SchedulerConfig, _SchedulerConfig()),
     "speculative_config": (_Speculation | None, None),
     "lora_config": (InstanceOf[LoraConfig] | None, None),
     "build_config": (InstanceOf[BuildConfig] | None, None),
@@ -110,5 +125,5 @@ class _TorchBase(_Strict):
 
 
 TorchLlmArgs = _model("TorchLlmArgs", _TorchBase, BASE + TORCH, **_TYPED)
-if RELEASE != "1.3":
+if RELEASE < "1.3":
     TrtLlmArgs = _model("TrtLlmArgs", _Strict, BASE + ENGINE, **_TYPED)

@@ -1,0 +1,58 @@
+"""What can be known of the KV cache that TensorRT-LLM's worker builds.
+
+The worker changes its own copy of the arguments, so `LLM.args` only says what was asked for.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...core.deployment import Deployment
+from . import release
+
+V2_OPTION = "kv_cache_config.use_kv_cache_manager_v2"
+# FlashMLA runs latent attention of this head size on Hopper, and has blocks of its own size.
+_FLASH_MLA_HEAD_SIZE, _FLASH_MLA_SM, _FLASH_MLA_BLOCK = 576, 90, 64
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """`may_be_v2` is true unless cache manager V2 is off, as each model resolves "auto" itself."""
+
+    tokens_per_block: int
+    may_be_v2: bool
+    may_be_larger: bool
+    pauses_requests: bool
+
+
+def kv_cache_of(deployment: Deployment, args: Any) -> KvCache:
+    config = args.kv_cache_config
+    block = getattr(deployment.engine or config, "tokens_per_block", 32)
+    if not deployment.engine and _uses_flash_mla(deployment, args):
+        block = _FLASH_MLA_BLOCK
+    may_be_v2 = bool(getattr(config, "use_kv_cache_manager_v2", False))
+    offloads = config.host_cache_size or getattr(config, "disk_cache_size", None)
+    policy = args.scheduler_config.capacity_scheduler_policy
+    return KvCache(
+        tokens_per_block=block,
+        may_be_v2=may_be_v2,
+        # V2 adds a host tier as large as the GPU's. It may also exceed max_tokens on the GPU, to
+        # fit its warm-up.
+        may_be_larger=may_be_v2 or bool(offloads),
+        # V2 schedules with MAX_UTILIZATION whatever the policy is.
+        pauses_requests=may_be_v2 or getattr(policy, "name", policy) == "MAX_UTILIZATION",
+    )
+
+
+def _uses_flash_mla(deployment: Deployment, args: Any) -> bool:
+    config = json.loads(Path(deployment.weights_dir, "config.json").read_text(encoding="utf-8-sig"))
+    config = config.get("text_config") or config
+    head_size = (config.get("kv_lora_rank") or 0) + (config.get("qk_rope_head_dim") or 0)
+    return (
+        head_size == _FLASH_MLA_HEAD_SIZE
+        and args.attn_backend in (None, "TRTLLM")
+        and any(sm == _FLASH_MLA_SM for _, sm in release.devices(deployment.gpus))
+    )
