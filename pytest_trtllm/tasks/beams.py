@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, pairwise
+from itertools import cycle, pairwise, product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,10 +21,10 @@ from ..core.llm import LLM, EngineInfo, Oracle
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.spec import LLMSpec
 from ..core.verdict import HARD_FAILURE, Finding
-from ..gates import accepting, floors
+from ..gates import accepting, beam_rows, floors
 from ..gates import beams as beams_gate
 from ..gates.paired import Budget
-from ..gates.rules import apply, deciding
+from ..gates.rules import apply, deciding, fails
 from . import oracle_paths
 from .drift.prompts import Drift
 from .summarization import FIRST_ARTICLES, Summarization, articles
@@ -103,21 +103,25 @@ class BeamDrift(Task):
         return _without_beams(info, "token_ids", "ignore_eos")
 
     def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> list[_Searched]:
+        """Return the searches in their planned order. `repeat` is how far to rotate the batch."""
+        order = beam_rows.rotated(len(self.requests), int(repeat or 0))
+        outputs = dict(zip(order, llm.generate([self.requests[at] for at in order]), strict=True))
         best = [llm.decode(row["beams"][0]) for row in inputs.reference.rows]
-        return list(zip(llm.generate(self.requests), best, strict=True))
+        return [(outputs[at], text) for at, text in enumerate(best)]
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        for index, request in enumerate(self.requests):
-            if fault := _hard_failure(request, measured.first[index][0].beams):
+        for run, (index, request) in product(measured.runs.values(), enumerate(self.requests)):
+            if fault := _hard_failure(request, run[index][0].beams):
                 name = request_name(index, request.prompt)
                 return [Finding(f"{name}: {fault}", kind=HARD_FAILURE, rule="malformed")]
-        precision, searches = measured.info.precision, self._searches(measured, inputs)
+        precision = measured.info.precision
+        runs = [self._searches(measured, inputs, repeat) for repeat in measured.runs]
         how = inputs.alpha, measured.shape.is_moe, "baseline" if inputs.baseline else "floor"
-        findings = beams_gate.judge(searches, precision.lowest, *how)
-        if inputs.baseline or (_has_floor(measured, inputs) and not precision.quantized):
-            return findings
-        too_few = [finding for finding in findings if finding.rule == "few-requests"]
-        return [accepting.no_floor(precision, deciding(findings).summary), *too_few]
+        findings = beams_gate.judge(runs[0], precision.lowest, *how)
+        if not inputs.baseline and (precision.quantized or not _has_floor(measured, inputs)):
+            too_few = [finding for finding in findings if finding.rule == "few-requests"]
+            findings = [accepting.no_floor(precision, deciding(findings).summary), *too_few]
+        return findings if fails(findings) else [*beam_rows.judge(runs), *findings]
 
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
         precision, searches = measured.info.precision, self._searches(measured, inputs)
@@ -131,7 +135,9 @@ class BeamDrift(Task):
         drifts = accepting.Drifts(precision, measured.bits, floor, mean, errors, fmean(LENGTHS))
         return BaselineCandidate(rows, objections=apply(accepting.OBJECTIONS, drifts))
 
-    def _searches(self, measured: Measurements, inputs: JudgeInputs) -> list[beams_gate.Search]:
+    def _searches(
+        self, measured: Measurements, inputs: JudgeInputs, repeat: str = ""
+    ) -> list[beams_gate.Search]:
         searches = []
         for at, row in enumerate(inputs.reference.rows):
             floor = row["floors"].get(measured.info.precision.lowest, {"error": 0, "missed": 0})
@@ -139,7 +145,7 @@ class BeamDrift(Task):
                 # One run's error can be near nil by chance, so a baseline only ever raises a floor.
                 floor = {n: max(value, inputs.baseline.rows[at][n]) for n, value in floor.items()}
             name = request_name(at, self.requests[at].prompt)
-            search = self._search(name, row, floor, *measured.first[at])
+            search = self._search(name, row, floor, *measured.runs[repeat][at])
             if inputs.baseline:
                 accepted = inputs.baseline.rows[at]
                 search = replace(

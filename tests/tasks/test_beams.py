@@ -131,6 +131,38 @@ def test_a_quantised_engine_needs_a_baseline_and_is_then_held_to_it(on_pythia, r
     assert on_pythia.accept(engine(-3.0))[0] is None
 
 
+class Scrambling(Replay):
+    """Gives beams that the oracle never met, for the requests that `is_hit` picks by row."""
+
+    def __init__(self, llm, requests, outputs, is_hit):
+        super().__init__(llm, outputs)
+        self.requests, self.is_hit = requests, is_hit
+
+    def generate(self, requests):
+        outputs = []
+        for row, request in enumerate(requests):
+            output = self.outputs[self.requests.index(request)]
+            if self.is_hit(row, request):
+                beams = [replace(b, token_ids=[t + 1 for t in b.token_ids]) for b in output.beams]
+                output = replace(output, beams=beams)
+            outputs.append(output)
+        return outputs
+
+
+def test_a_search_that_goes_astray_fails_if_that_follows_its_row(pythia):
+    bench = Bench(pythia, tasks(widths=[2], samples=6)[0])
+    llm, requests = bench.engine(), bench.task.requests
+    outputs = llm.generate(requests)
+    for is_moe in (False, True):
+        llm.deployment = replace(
+            llm.deployment, shape=replace(llm.deployment.shape, experts=8 * is_moe)
+        )
+        bad_row = bench.judge(Scrambling(llm, requests, outputs, lambda row, _: row == 5))
+        assert (bad_row.status, bad_row.data["findings"][0]["rule"]) == ("regression", "bad-row")
+        tied = Scrambling(llm, requests, outputs, lambda _, request: request == requests[5])
+        assert bench.judge(tied).status == "passed"
+
+
 def test_an_engine_without_beams_is_inconclusive(on_pythia, replay):
     inputs = JudgeInputs(on_pythia.reference, None, 0.01)
     for task in tasks(widths=[2]):

@@ -9,6 +9,7 @@ import pytest
 
 from pytest_trtllm import Drift, Similarity
 from pytest_trtllm.core.precision import Precision
+from pytest_trtllm.store.references import Reference
 from pytest_trtllm.tasks import signatures, similarity
 from pytest_trtllm.tasks.drift.long import Long
 from pytest_trtllm.tasks.drift.unbroken import UnbrokenDecode
@@ -222,9 +223,15 @@ class TestAMixtureOfExperts:
         assert (blanket.status != "passed", "no-signatures" in rules[1]) == (True, True)
 
     def test_one_bad_row_does_not_pass_the_unbroken_decode(self, bench):
-        decode = Bench(bench.folder, UnbrokenDecode(64, 128), dtypes=("float16",))
-        assert decode.verdict(dtype="float16").status == "passed"
-        assert decode.verdict("bad-row", dtype="float16").status != "passed"
+        decode = Bench(bench.folder, UnbrokenDecode(128, 256), dtypes=("bfloat16",))
+        assert decode.verdict(dtype="bfloat16").status == "passed"
+        run = decode.examine(decode.engine("bad-row", dtype="bfloat16"))
+        assert run.verdict().status != "passed"
+        assert "some-outliers" in [finding.rule for finding in run.findings]
+        # Were this rounding, a baseline that is accepted with a reason would cure it.
+        baseline = Reference(run.candidate().rows, run.candidate().facts, {})
+        accepted = replace(run, inputs=replace(run.inputs, baseline=baseline))
+        assert "some-outliers" not in [finding.rule for finding in accepted.findings]
 
     def test_a_probe_keeps_the_oracles_experts(self, bench):
         assert bench.reference.signatures["dropped"] == {"float16": []}
