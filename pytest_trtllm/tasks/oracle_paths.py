@@ -48,7 +48,7 @@ class OraclePath:
 
 def expected_of(row: Mapping[str, Any]) -> list[Logprobs]:
     return [
-        {token: value * _LOGPROB_UNIT for token, value in zip(ids, values, strict=True)}
+        {token: unpack_logprob(value) for token, value in zip(ids, values, strict=True)}
         for ids, values in zip(row["ids"], row["logprobs"], strict=True)
     ]
 
@@ -61,6 +61,16 @@ def within_features(info: EngineInfo, requests: Iterable[Request]) -> list[Reque
 
 def with_top_k(requests: Iterable[Request]) -> list[Request]:
     return [replace(request, output=OutputConfig(logprobs=TOP_K)) for request in requests]
+
+
+def pack_logprob(value: float) -> int:
+    """Return a logprob as the whole number that a reference stores."""
+    return round(max(value, -99.0) / _LOGPROB_UNIT)
+
+
+def unpack_logprob(value: int) -> float:
+    """Return the logprob that `pack_logprob` stored."""
+    return value * _LOGPROB_UNIT
 
 
 def pack_drift(values: Sequence[float | None]) -> list[int | None]:
@@ -89,18 +99,13 @@ def identity_of(requests: Sequence[Request]) -> dict[str, Any]:
 
 def row_of(output: GenerationOutput) -> dict[str, Any]:
     """Each step's likeliest tokens, the chosen one first."""
-    return row_of_steps(output.token_ids, output.logprobs)
-
-
-def row_of_steps(tokens: Sequence[int], steps: Sequence[Logprobs]) -> dict[str, Any]:
-    """Return the stored form of each step's top logprobs, with the step's own token first."""
     ids = [
         [token, *sorted(set(step) - {token}, key=lambda other: -step[other])[: TOP_K - 1]]
-        for token, step in zip(tokens, steps, strict=True)
+        for token, step in zip(output.token_ids, output.logprobs, strict=True)
     ]
     logprobs = [
-        [round(max(step.get(token, 0.0), -99.0) / _LOGPROB_UNIT) for token in top]
-        for top, step in zip(ids, steps, strict=True)
+        [pack_logprob(step.get(token, 0.0)) for token in top]
+        for top, step in zip(ids, output.logprobs, strict=True)
     ]
     return {"ids": ids, "logprobs": logprobs}
 

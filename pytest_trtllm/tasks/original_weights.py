@@ -1,7 +1,9 @@
 """The original model's logprobs along the paths of a quantised export's own reference.
 
 They show when an engine runs the original in place of the export. They are stored with the
-reference's signatures, outside its checksum, so adding them keeps its baselines valid.
+reference's signatures, outside its checksum, so adding them keeps its baselines valid. They
+are in the order of the reference's own top tokens and hold no token id, as ids can spell out a
+logged prompt that the model repeats.
 """
 
 from __future__ import annotations
@@ -12,12 +14,14 @@ from dataclasses import replace
 from ..core.deployment import Deployment
 from ..core.generation import Logprobs
 from ..core.llm import Oracle
-from ..gates import distance
+from ..core.sampling import OutputConfig
 from ..store.references import Reference
 from . import oracle_paths
 from .task import Task
 
 _KEY = "original"
+# So many of the original's top logprobs nearly always include the export's five likeliest tokens.
+_LOGPROBS = 20
 
 
 def differ(deployment: Deployment) -> bool:
@@ -43,16 +47,32 @@ def are_missing(task: Task, reference: Reference, deployment: Deployment) -> boo
 
 def record(original: Oracle, task: Task, reference: Reference) -> Reference:
     """Return the reference with the logprobs of `original`, teacher-forced along its paths."""
-    requests = oracle_paths.with_top_k(task.planned(reference))
+    output = OutputConfig(logprobs=_LOGPROBS)
+    requests = [replace(request, output=output) for request in task.planned(reference)]
     paths = [[ids[0] for ids in row["ids"]] for row in reference.rows]
     # In float32 all the variants of a run agree, so any of them will do.
     run, *_ = original.force_decode(requests, paths, "float32").values()
-    rows = [oracle_paths.row_of_steps(list(map(distance.best, steps)), steps) for steps in run]
-    return replace(reference, signatures={**reference.signatures, _KEY: rows})
+    stored = [
+        [
+            [oracle_paths.pack_logprob(step[token]) if token in step else None for token in ids]
+            for ids, step in zip(row["ids"], steps, strict=True)
+        ]
+        for row, steps in zip(reference.rows, run, strict=True)
+    ]
+    return replace(reference, signatures={**reference.signatures, _KEY: stored})
 
 
 def logprobs(reference: Reference, index: int) -> Sequence[Logprobs]:
-    """Return the original's top logprobs at each step of a request, if they are recorded."""
+    """Return, for each step of a request, the original's logprobs of the export's top tokens."""
     if not are_recorded(reference):
         return ()
-    return oracle_paths.expected_of(reference.signatures[_KEY][index])
+    return [
+        {
+            token: oracle_paths.unpack_logprob(value)
+            for token, value in zip(ids, values, strict=True)
+            if value is not None
+        }
+        for ids, values in zip(
+            reference.rows[index]["ids"], reference.signatures[_KEY][index], strict=True
+        )
+    ]

@@ -54,6 +54,14 @@ def test_an_earlier_reference_is_inconclusive_until_the_original_is_recorded(fp8
     assert "--trtllm-record" in verdict.summary
 
 
+def test_the_originals_logprobs_are_stored_without_token_ids(fp8):
+    """Ids could spell out a logged prompt, so each number must be a logprob of the row's token."""
+    stored = fp8.reference.signatures["original"][0]
+    assert [len(step) for step in stored] == [len(ids) for ids in fp8.reference.rows[0]["ids"]]
+    exported_best = [step[0] for step in fp8.reference.rows[0]["logprobs"]]
+    assert [step[0] for step in stored] == pytest.approx(exported_best, abs=1e5)
+
+
 def test_a_bad_row_does_not_hide_under_the_simulated_floor(fp8):
     assert fp8.verdict("bad-row").status != "passed"
 
