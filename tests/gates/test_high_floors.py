@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_trtllm.gates import acceptance, aggregate
+from pytest_trtllm.gates import acceptance, aggregate, near_ties
 from pytest_trtllm.gates.drift.comparison import StoredGaps
 from pytest_trtllm.gates.rules import apply, decide
+from pytest_trtllm.gates.similarity import Sample
 from tests.support.drifts import judge, noisy, request
 
 
@@ -78,6 +79,13 @@ def test_nearness_to_the_original_counts_beyond_a_margin(count, original_drift, 
         for one in noisy(1, count=count, spread=0.05)
     ]
     assert rules(requests, original_alpha=1e-4) == expected
+
+
+def test_under_a_high_floor_a_near_tie_excuses_no_text():
+    parted = Sample("s", "abcdefghijkl", "abcdefgh" + "Z" * 20, before_tie="abcdefgh")
+    as_accepted = Sample("s", parted.actual, parted.actual, otherwise=parted)
+    assert [finding.rule for finding in near_ties.judge([parted], 0.8, 0.2)] == ["high-floor"]
+    assert near_ties.judge([parted], 0.8, 0.05) == near_ties.judge([as_accepted], 0.8, 0.2) == []
 
 
 def test_speculation_does_not_pass_the_loss_of_most_drafts():
