@@ -23,7 +23,7 @@ def judge(samples: Sequence[Sample], threshold: float, noise_floor: float) -> li
     if not fails(similarity.judge([_without_ties(sample) for sample in samples], threshold)):
         return []
     summary = (
-        f"some texts differ from those expected, and the noise floor is so high ({noise_floor:.2g}) "
+        f"some texts are not those expected, and the noise floor is so high ({noise_floor:.2g}) "
         "that rounding cannot be told from a gross fault; use a finer precision, or run a version "
         "that you trust once with --trtllm-accept"
     )
