@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from ...core.errors import Unsupported
-from . import anatomy, loading
+from . import anatomy, loading, recurrence
 from .cutting import cut
 
 # The spread of the logits. At 1 they would be nearly flat over a large vocabulary.
@@ -87,6 +87,7 @@ def _fill(model: Any) -> None:
             drawn.append((weight.data, name, norms.get(weight, float("bias" not in name)), 0.1))
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         list(threads.map(lambda given: _draw(*given), drawn))
+    recurrence.set_decay_rates(model)
     table = model.get_input_embeddings()
     scaled = hasattr(table, "embed_scale") or getattr(config, "embedding_multiplier", 1) != 1
     if table.weight is head and (scaled or gain != 1 or "gemma" in config.model_type):
@@ -105,7 +106,7 @@ def _unit(norm: Any) -> float:
     """The weight that changes nothing: some families' norms multiply by 1 plus theirs."""
     for weight in norm.parameters():
         weight.data.zero_()
-    with suppress(TypeError, RuntimeError, IndexError, AttributeError):
+    with suppress(TypeError, ValueError, RuntimeError, IndexError, AttributeError):
         return float(not norm(torch.ones_like(norm.weight)[None]).any())
     return 1.0
 
