@@ -12,10 +12,13 @@ from ..core.errors import ConfigError
 from ..report import run_status, terminal
 from ..report.escapes import one_line
 from ..report.files import RESULTS, read_run, start_report, write_report
+from ..report.history import Comparison
 from ..report.merging import merge
 from ..report.redaction import Secrets
 from ..report.results import Run
-from ..store.files import write_atomically
+from ..store.files import write_atomically, writing
+
+_COMPARISON_FILES = {"compare.md": Comparison.markdown, "compare.html": Comparison.page}
 
 
 def report(parser: ArgumentParser, arguments: Sequence[str]) -> int:
@@ -76,25 +79,52 @@ def _read(paths: Sequence[Path], output: Path | None) -> tuple[dict[str, Run], l
 
 
 def compare(parser: ArgumentParser, arguments: Sequence[str]) -> int:
-    """Say what changed between runs, and fail if a check of the last is surely worse than in the
-    first. Two runs are taken in the order given, and more by their dates."""
+    """Say what changed between runs, and fail unless the last is complete, passes, and is no worse
+    than the first. Two runs are taken in the order given, and more by their dates."""
     add = parser.add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help=f"a {RESULTS}, or a folder to search")
     add("--output", type=Path, metavar="DIR", help="write compare.md and compare.html")
     given = parser.parse_args(arguments)
-    runs = []
-    for path in given.paths:
-        if not (files := _files(path)):
-            raise ConfigError(f"{path} has no {RESULTS}; give the folder of a --trtllm-report")
-        runs += sorted(map(_without_secrets, map(read_run, files)), key=lambda run: run.started)
-    if len(runs) < 2:
-        raise ConfigError(f"{given.paths[0]} is one run; give an earlier one before it")
-    found = comparing.compare(sorted(runs, key=lambda run: run.started) if runs[2:] else runs)
-    print(*found.lines(), sep="\n")
     if given.output:
-        write_atomically(given.output / "compare.md", found.markdown())
-        write_atomically(given.output / "compare.html", found.page())
-    return int(found.standing.tone == "bad")
+        # Whatever goes wrong from here on, an earlier comparison must not stand for this one.
+        _remove_comparison(given.output)
+    comparison = comparing.compare(_runs_in_order(given.paths))
+    if given.output:
+        try:
+            for name, render in _COMPARISON_FILES.items():
+                write_atomically(given.output / name, render(comparison))
+        except ConfigError:
+            _remove_comparison(given.output)
+            raise
+    print(*comparison.lines(), sep="\n")
+    return int(comparison.standing.tone == "bad")
+
+
+def _remove_comparison(folder: Path) -> None:
+    for name in _COMPARISON_FILES:
+        with writing(folder / name):
+            (folder / name).unlink(missing_ok=True)
+
+
+def _runs_in_order(paths: Sequence[Path]) -> list[Run]:
+    """Read the runs: two paths of one run each in the order given, and any others by date."""
+    files: dict[Path, Path] = {}
+    for path in paths:
+        if not (below := _files(path)):
+            raise ConfigError(f"{path} has no {RESULTS}; give the folder of a --trtllm-report")
+        # A run that is named twice would be no worse than itself.
+        files |= {file.resolve(): file for file in below}
+    runs = {file: _without_secrets(read_run(file)) for file in files.values()}
+    if len(runs) < 2:
+        raise ConfigError(f"{paths[0]} is one run; give an earlier one before it")
+    if len(runs) == len(paths) == 2:
+        return list(runs.values())
+    for file, run in runs.items():
+        if not run.started:
+            raise ConfigError(
+                f"{file} has no date, so it may be the last run; remove it, or give two runs"
+            )
+    return sorted(runs.values(), key=lambda run: run.started)
 
 
 def _files(path: Path) -> list[Path]:

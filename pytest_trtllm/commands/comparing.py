@@ -4,21 +4,33 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..core.verdict import Result
-from ..gates.runs import difference, figure
-from ..report.history import BETTER, SAME, TONES, UNKNOWN, WORSE, Comparison, History
+from ..gates.runs import DamagedFigures, difference, figure, passes
+from ..report import run_status
+from ..report.history import BETTER, DAMAGED, SAME, TONES, UNKNOWN, WORSE, Comparison, History
 from ..report.results import Run
 from ..runner.checker import FALSE_ALARMS_PER_RUN
 from ..runner.provenance import changes
 
 
 def compare(runs: Sequence[Run]) -> Comparison:
+    """Compare the last of the runs, which are in order, with the earlier ones."""
     checks = _matched(runs)
     alpha = FALSE_ALARMS_PER_RUN / max(len(checks), 1) / (len(runs) - 1)
-    found = [_history(results, alpha) for results in checks]
-    found.sort(key=lambda check: (list(TONES).index(check.status), check.name))
-    return Comparison([run.started or "an unknown date" for run in runs], found)
+    histories = [_history(results, alpha) for results in checks]
+    histories.sort(key=lambda check: (list(TONES).index(check.status), check.name))
+    dates = [run.started or "an unknown date" for run in runs]
+    return Comparison(dates, histories, _shortfall(runs[-1]))
+
+
+def _shortfall(run: Run) -> run_status.Standing | None:
+    """Return the run's standing, unless the run is complete and has passed."""
+    whole = set(run.planned) <= {result.case for result in run.results}
+    if whole and run.compared_something and not run.failed:
+        return None
+    return run_status.standing(run)
 
 
 def _matched(runs: Sequence[Run]) -> list[list[Result | None]]:
@@ -41,33 +53,43 @@ def _matched(runs: Sequence[Run]) -> list[list[Result | None]]:
 
 
 def _history(results: Sequence[Result | None], alpha: float) -> History:
+    """Return a check's history from its result in each run."""
     figures = [result and figure(result) for result in results]
-    unit = next((one[0] for one in figures if one), "")
-    values = [one[1] if one and one[0] == unit else None for one in figures]
-    known = {at: result for at, result in enumerate(results) if result}
-    (*_, last), latest = known.values(), results[-1]
-    name = f"{last.model} {last.configuration} {last.task}"
-    earlier = {
-        at: result for at, result in known.items() if result.judged and at + 1 < len(results)
-    }
-    if not earlier or not latest:
-        text = "it is not in the last run" if not latest else "no earlier run judged it"
-        return History(name, UNKNOWN, text, unit, values)
-    judged = {**earlier, len(results) - 1: latest}
-    first, before = judged[min(judged)], judged[min(judged)]
-    status, text = _status(first, latest, alpha)
-    for at, result in judged.items():
+    unit = next((shown.name for shown in reversed(figures) if shown), "")
+    values = [shown.value if shown and shown.name == unit else None for shown in figures]
+    known = {number: result for number, result in enumerate(results) if result}
+    *_, newest = known.values()
+    name, latest = f"{newest.model} {newest.configuration} {newest.task}", results[-1]
+    if not latest:
+        return History(name, UNKNOWN, "it is not in the last run", unit, values)
+    judged = [n for n, result in known.items() if result.judged and n + 1 < len(results)]
+    if not judged:
+        return History(name, UNKNOWN, "no earlier run judged it", unit, values)
+    # Beside a run that had a regression, almost anything would be no worse.
+    start = next((number for number in judged if passes(known[number])), judged[0])
+    first = previous = known[start]
+    changed = changes(first.provenance, latest.provenance, most=None)
+    history = History(name, *_status(first, latest, alpha), unit, values, changes=changed)
+    for number in [*judged[judged.index(start) + 1 :], len(results) - 1]:
+        result = known[number]
         if _status(first, result, alpha)[0] in (WORSE, BETTER):
-            crept = _status(before, result, alpha)[0] == SAME
-            found = changes((first if crept else before).provenance, result.provenance)
-            return History(name, status, text, unit, values, at, crept, found)
-        before = result
-    found = changes(first.provenance, latest.provenance)
-    return History(name, status, text, unit, values, changes=found)
+            crept = _status(previous, result, alpha)[0] == SAME
+            before = first if crept else previous
+            suspects = changes(before.provenance, result.provenance, most=None)
+            return replace(history, moved=number, crept=crept, suspects=suspects)
+        previous = result
+    return history
 
 
 def _status(old: Result, new: Result, alpha: float) -> tuple[str, str]:
-    found = difference(old, new, alpha)
-    if found.worse is None or found.worse:
-        return (WORSE if found.worse else UNKNOWN), found.text
-    return (BETTER if difference(new, old, alpha).worse else SAME), found.text
+    """Return one of TONES, and the difference in words."""
+    try:
+        forward = difference(old, new, alpha)
+        better = forward.worse is False and difference(new, old, alpha).worse
+    except DamagedFigures as error:
+        return DAMAGED, f"its stored figures cannot be read ({error}); give the files unedited"
+    if forward.worse is None:
+        return UNKNOWN, forward.text
+    if forward.worse:
+        return WORSE, forward.text
+    return (BETTER if better else SAME), forward.text

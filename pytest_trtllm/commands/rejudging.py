@@ -19,6 +19,8 @@ from ..report.results import Run
 from ..tasks import scored
 
 LIMITS = {"margin": "drift", "far_out": "drift", "threshold": "similarity", "budget": "paired"}
+# These gates store too little to be judged again, but enough to show that a pass is over a limit.
+_ALSO_LIMITED = {"beams": "margin", "export-cost": "budget"}
 # By gate, the rules that are asked again. The findings of all others stand as they were stored.
 _ASKED_AGAIN = {
     "drift": LIMITED,
@@ -40,7 +42,7 @@ def judge_again(run: Run, limits: Mapping[str, Any]) -> Run:
     changed, refused, judged = [], [], 0
     for old in run.results:
         new, name = old, old.case or old.test
-        if old.gate in gates and old.status in (PASSED, RECORDED, REGRESSION, INCONCLUSIVE):
+        if _gate(old) in gates and old.status in (PASSED, RECORDED, REGRESSION, INCONCLUSIVE):
             found = _verdict(old, limits)
             if isinstance(found, Verdict):
                 new = _replaced(old, found)
@@ -48,6 +50,10 @@ def judge_again(run: Run, limits: Mapping[str, Any]) -> Run:
             else:
                 new = _kept(old, found)
                 refused.append(f"Not judged again: {name} is {new.status}, as {found}.")
+        elif old.status in (PASSED, RECORDED) and _is_over_limit(old, limits):
+            reason = f"it is over --{_ALSO_LIMITED[old.gate]}, and only a run can judge that"
+            new = _kept(old, reason)
+            refused.append(f"Not judged again: {name} is {new.status}, as {reason}.")
         if new.status != old.status:
             changed.append(f"Changed: {name}, from {old.status} to {new.status}.")
         again.results.append(new)
@@ -55,10 +61,33 @@ def judge_again(run: Run, limits: Mapping[str, Any]) -> Run:
         f"Judged again with {run_status.limits_text(again)}: {judged} of {len(run.results)} "
         f"results; {len(changed)} changed, and {len(refused)} could not be judged again."
     )
-    unused = sorted(gates - {result.gate for result in run.results})
+    unused = sorted(gates - set(map(_gate, run.results)))
     idle = [f"No result is of the {gate} gate, so its limit did nothing." for gate in unused]
     again.notes = [overview, *idle, *run.notes, *changed, *refused]
     return again
+
+
+def _gate(result: Result) -> str:
+    """Return the gate whose limits apply. A speculation check judges the drift as well."""
+    return "drift" if result.gate == "speculation" else result.gate
+
+
+def _is_over_limit(result: Result, limits: Mapping[str, Any]) -> bool:
+    """Return whether a beam search's drift or an export's cost may be above its new limit."""
+    limit = limits.get(_ALSO_LIMITED.get(result.gate, ""))
+    if limit is None:
+        return False
+    if result.gate == "beams":
+        return result.measured is not None and result.measured > limit
+    try:
+        before, after = result.data["before"], result.data["after"]
+        return bool(after - before > paired.Metric("perplexity").allowed(limit, before))
+    except (LookupError, TypeError):
+        return True
+
+
+def _was_accepting(result: Result) -> bool:
+    return bool(result.data.get("accepting")) or result.provenance.get("decided_by") == "accept"
 
 
 def _check(limits: Mapping[str, Any]) -> None:
@@ -70,7 +99,7 @@ def _check(limits: Mapping[str, Any]) -> None:
 
 def _verdict(result: Result, limits: Mapping[str, Any]) -> Verdict | str:
     """The new verdict, or why there is none."""
-    if result.data.get("accepting") or result.provenance.get("decided_by") == "accept":
+    if _was_accepting(result):
         return "its run was accepting baselines"
     status = PASSED if result.status == RECORDED else result.status
     try:
@@ -93,15 +122,15 @@ def _verdict(result: Result, limits: Mapping[str, Any]) -> Verdict | str:
 
 
 def _under(result: Result, limits: Mapping[str, Any]) -> Verdict | None:
-    data: Mapping[str, Any] = result.data
-    if result.gate == "drift":
+    data, gate = result.data, _gate(result)
+    if gate == "drift":
         found: list[Finding] | None = judging.judge_again(data, limits)
-    elif result.gate == "similarity":
+    elif gate == "similarity":
         found = similarity.judge_again(data, limits.get("threshold", result.limit))
     else:
         found = scored.judge_looks(data, limits.get("budget"))
-    kept = [one for one in _stored_findings(data) if one.rule not in _ASKED_AGAIN[result.gate]]
-    return decide(result.gate, [note(**data), *kept, *found]) if found else None
+    kept = [one for one in _stored_findings(data) if one.rule not in _ASKED_AGAIN[gate]]
+    return decide(gate, [note(**data), *kept, *found]) if found else None
 
 
 def _stored_findings(data: Mapping[str, Any]) -> list[Finding]:
@@ -122,7 +151,8 @@ def _replaced(old: Result, verdict: Verdict) -> Result:
 def _kept(old: Result, reason: str) -> Result:
     """A pass under other limits says nothing of these."""
     line = f"could not be judged again, as {reason}"
-    if old.status != PASSED:
+    # A check that recorded its reference has passed too, but one that accepted a baseline has not.
+    if old.status != PASSED and (old.status != RECORDED or _was_accepting(old)):
         return replace(old, details=[*old.details, line])
     details = [f"at first {old.status}: {old.summary}", *old.details]
     return replace(old, status=INCONCLUSIVE, summary=line, details=details, limit=None)

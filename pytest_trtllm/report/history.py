@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,15 +12,17 @@ from .run_status import Standing
 from .summary import ICONS, code, section
 
 WORSE, SAME, BETTER, UNKNOWN = "WORSE", "not worse", "better", "not compared"
-TONES = {WORSE: "bad", UNKNOWN: "neutral", SAME: "good", BETTER: "good"}
+DAMAGED = "DAMAGED"
+TONES = {WORSE: "bad", DAMAGED: "bad", UNKNOWN: "neutral", SAME: "good", BETTER: "good"}
 
 
 @dataclass(frozen=True)
 class History:
-    """One check. `status` and `text` are of the last run against the first.
+    """One check. `status` and `text` are of the last run against the first that passed.
 
-    It has one of `values` for each run, in `unit`. `moved` is the first run that surely differs
-    from the first of all, and `changes` are what was new in that one, or else in all.
+    `changes` lists all that differs between those two. `values` has a figure for each run, in
+    `unit`. `moved` is the earliest run that differs significantly from the first, and `suspects`
+    lists what was new in it. If the check `crept`, no single run made that difference.
     """
 
     name: str
@@ -30,6 +33,7 @@ class History:
     moved: int | None = None
     crept: bool = False
     changes: Sequence[str] = ()
+    suspects: Sequence[str] = ()
 
     @property
     def series(self) -> str:
@@ -51,21 +55,35 @@ class History:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`dates` are the runs', in order."""
+    """`dates` are the runs', in order. `shortfall` is the last run's standing if it is no pass."""
 
     dates: Sequence[str]
     checks: Sequence[History]
+    shortfall: Standing | None = None
 
     @property
     def standing(self) -> Standing:
-        statuses = [check.status for check in self.checks]
-        worse, compared = statuses.count(WORSE), len(statuses) - statuses.count(UNKNOWN)
+        """Return a good standing only if the last run is complete, passes and is no worse."""
+        counts = Counter(check.status for check in self.checks)
+        compared = counts[WORSE] + counts[SAME] + counts[BETTER]
+        why = "The last run has no check that could be compared with an earlier run's."
+        if compared:
+            why = f"Checks that are significantly worse: {counts[WORSE]:,} of {compared:,}."
+            if counts[UNKNOWN]:
+                why += f" {counts[UNKNOWN]:,} more could not be compared."
+        if counts[DAMAGED]:
+            why += f" Checks whose stored figures are damaged: {counts[DAMAGED]:,}."
+        if self.shortfall:
+            why += f" The last run is no pass by itself. {self.shortfall.explanation}"
+        if counts[WORSE]:
+            return Standing("bad", WORSE, why)
+        if self.shortfall:
+            return Standing("bad", f"LAST RUN {self.shortfall.headline}", why)
+        if counts[DAMAGED]:
+            return Standing("bad", DAMAGED, why)
         if not compared:
-            return Standing("bad", "NOTHING COMPARED", "The first and last run share no check.")
-        why = f"Checks that are surely worse than in the first run: {worse:,} of {compared:,}."
-        if others := len(statuses) - compared:
-            why += f" {others:,} more could not be compared."
-        return Standing("bad", "WORSE", why) if worse else Standing("good", "NOT WORSE", why)
+            return Standing("bad", "NOTHING COMPARED", why)
+        return Standing("good", "NOT WORSE", why)
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
@@ -77,8 +95,9 @@ class Comparison:
         if self.dates[2:] and check.unit:
             yield f"{check.unit} by date: {check.series}"
         if self.dates[2:] and check.moved:
-            how = "crept, and was first surely apart" if check.crept else "moved"
+            how = "crept, and first differed significantly" if check.crept else "moved"
             yield f"it {how} in run {check.moved + 1}, of {self.dates[check.moved]}"
+            yield from (f"changed by then: {change}" for change in check.suspects)
         yield from (f"changed: {change}" for change in check.changes)
 
     def lines(self) -> Iterator[str]:

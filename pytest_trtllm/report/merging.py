@@ -9,7 +9,7 @@ from .wording import some
 
 
 def merge(jobs: Mapping[str, Run], lost: Sequence[str] = ()) -> Run:
-    """It is complete if every job is, and together they ran one selection exactly once.
+    """It is complete if every job is, and together they ran one selection once on one build.
 
     `lost` says why other jobs' results could not be read. The notes tell each fault.
     """
@@ -21,9 +21,11 @@ def merge(jobs: Mapping[str, Run], lost: Sequence[str] = ()) -> Run:
         merged.notes += [note for note in job.notes if note != NOT_ASKED]
         for group, seconds in job.durations.items():
             merged.durations[group] = round(merged.durations.get(group, 0) + seconds, 3)
-    merged.started = min((job.started for job in jobs.values() if job.started), default="")
+    merged.started = min(
+        (job.started for job in jobs.values() if job.started), default=Run.starting().started
+    )
     merged.limits = next((job.limits for job in jobs.values() if job.limits), {})
-    faults = [*lost, *_job_faults(jobs), *_test_faults(jobs, merged.planned)]
+    faults = [*lost, *_job_faults(jobs), *_test_faults(jobs, merged.planned), *_build_faults(jobs)]
     merged.notes = list(dict.fromkeys((*merged.notes, *faults)))
     merged.complete = not faults
     return merged
@@ -46,6 +48,24 @@ def _job_faults(jobs: Mapping[str, Run]) -> Iterator[str]:
                 f"Different selections: only one of {first} and {source} planned "
                 f"{some(sorted(odd))}. Merge the jobs of one matrix."
             )
+
+
+def _build_faults(jobs: Mapping[str, Run]) -> Iterator[str]:
+    """Name the jobs that ran other versions, as an earlier run's results left in a folder do."""
+    first_seen: dict[tuple[str, ...], tuple[str, str]] = {}
+    for source, job in jobs.items():
+        for result in job.results:
+            versions = result.provenance.get("versions")
+            for package, full in versions.items() if isinstance(versions, Mapping) else ():
+                # Nodes with other GPUs may need another build of one release, as 2.8.0+cu129 is.
+                version = str(full).partition("+")[0]
+                key = result.backend, str(result.provenance.get("server")), package
+                other_source, other = first_seen.setdefault(key, (source, version))
+                if other != version and other_source != source:
+                    yield (
+                        f"Different builds: {other_source} ran {package} {other}, and {source} ran "
+                        f"{version}. Remove the results of earlier runs, or run those jobs again."
+                    )
 
 
 def _test_faults(jobs: Mapping[str, Run], planned: Sequence[str]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from datetime import datetime, timezone
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from ..core.frozen import changed_fields, thaw
+from ..core.frozen import changed_fields, digest, thaw
 from ..core.llm import EngineInfo
 from ..core.spec import LIMITS, LLMSpec, short_name
 from ..formats.llm_options import SPELLINGS
@@ -21,7 +21,9 @@ from ..report.redaction import HIDDEN, redacted
 from ..report.results import plain
 
 _CONFIGURED = ("flow", "tp", "pp", "ep", "max_beam_width", "lora", "server", "warmup", *LIMITS)
-_COMPARED = ("backend", "device", "driver", "precision", "checkpoint files")
+_COMPARED = (
+    "backend", "device", "driver", "precision", "model files", "checkpoint files", "reference",
+)  # fmt: skip
 
 
 def provenance(
@@ -44,6 +46,9 @@ def provenance(
     given = {name: value for name, value in changed_fields(spec).items() if name in _CONFIGURED}
     if spec.checkpoint:
         given["checkpoint"] = short_name(spec.checkpoint)
+    if spec.url or spec.server:
+        # Rows with different servers may run different builds, and all other rows run one.
+        made["server"] = digest([spec.url, spec.server], 8)
     options = without_secrets({**spec.options, **given})
     return {**made, "options": options, "settings": without_secrets(info.settings)}
 

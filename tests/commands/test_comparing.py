@@ -1,5 +1,7 @@
 """`compare`, on results as the gates make them."""
 
+import errno
+import os
 import random
 from dataclasses import replace
 
@@ -7,6 +9,9 @@ import pytest
 
 from pytest_trtllm import cli
 from pytest_trtllm.commands.comparing import compare
+from pytest_trtllm.core.verdict import Result
+from pytest_trtllm.gates import acceptance, aggregate, beams, checklist, export, similarity
+from pytest_trtllm.gates.rules import apply, decide
 from pytest_trtllm.report.files import write_report
 from tests.report.browser import chromium
 from tests.report.samples import MARKUP, drifted, marked_up, result_of, run_of, scores
@@ -48,16 +53,18 @@ def test_a_step_is_dated_and_so_is_slow_creep():
     sizes = [0.5, 0.5, 0.5, 1.0, 1.0]
     runs = [night(day, drifted(size), f"1.{day}") for day, size in enumerate(sizes, 1)]
     [step] = compare(runs).checks
-    assert (step.moved, step.crept, step.changes) == (3, False, ["tensorrt_llm: 1.3 -> 1.4"])
+    assert (step.moved, step.crept, step.suspects) == (3, False, ["tensorrt_llm: 1.3 -> 1.4"])
+    assert step.changes == ["tensorrt_llm: 1.1 -> 1.5"]
     [creep] = compare([night(day + 1, drifted(0.5 * 1.1**day)) for day in range(6)]).checks
     assert (creep.status, creep.moved, creep.crept) == ("WORSE", 3, True)
 
 
-def test_a_list_of_changes_that_is_cut_short_says_so():
+def test_every_change_is_listed(command, tmp_path):
     first, last = night(1, drifted(1)), night(2, drifted(1))
     last.results[0].provenance["options"].update({f"option{n}": n for n in range(25)})
-    [check] = compare([first, last]).checks
-    assert check.changes[19:] == ["option19: unset -> 19", "and 5 more"]
+    code, text = command(first, last)
+    assert (code, text.count("changed: option")) == (0, 25)
+    assert "option24: unset -> 24" in (tmp_path / "compare.md").read_text()
 
 
 def scored(day, after):
@@ -106,3 +113,163 @@ def test_the_page_plots_each_history_and_text_stays_text(command, tmp_path):
         assert browser.find_elements("css selector", "script, img, a") == []
         assert MARKUP[:24] in browser.page_source.replace("&lt;", "<").replace("&gt;", ">")
         assert browser.get_log("browser") == []
+
+
+def with_second_check(run, status):
+    second = Result(status=status, model="b", task="drift", case="b")
+    if status == "passed":
+        second = result_of(drifted(1), "b")
+    return replace(run, results=[*run.results, second], planned=[*run.planned, "b"])
+
+
+def test_two_runs_that_fail_alike_are_no_pass(command):
+    code, text = command(night(1, drifted(3)), night(2, drifted(3)))
+    assert (code, text.splitlines()[-1].partition(":")[0]) == (1, "LAST RUN FAILED")
+
+
+@pytest.mark.parametrize(
+    ("status", "headline"),
+    [
+        ("engine error", "WORSE"),
+        ("inconclusive", "WORSE"),
+        ("skipped", "WORSE"),
+        ("waived", "NOT WORSE"),
+    ],
+)
+def test_a_check_that_no_longer_gets_a_verdict_is_worse_unless_it_is_waived(status, headline):
+    first = with_second_check(night(1, drifted(1)), "passed")
+    last = with_second_check(night(2, drifted(1)), status)
+    assert compare([first, last]).standing.headline == headline
+
+
+@pytest.mark.parametrize(
+    ("fields", "headline"),
+    [({"complete": False}, "LAST RUN INCOMPLETE"), ({"planned": ["a", "b"]}, "LAST RUN PARTIAL")],
+)
+def test_the_last_run_must_be_whole(command, tmp_path, fields, headline):
+    code, _ = command(night(1, drifted(1)), replace(night(2, drifted(1)), **fields))
+    assert code == 1
+    assert headline in (tmp_path / "compare.md").read_text()
+
+
+def test_a_first_run_with_a_regression_is_not_the_yardstick():
+    runs = [night(1, drifted(3)), night(2, drifted(0.6)), night(3, drifted(1.1))]
+    assert compare(runs).standing.headline == "WORSE"
+
+
+@pytest.mark.parametrize("data", [{}, {"requests": 3, "evidence": "top-k", "floor": 0.01}])
+def test_damaged_figures_fail_beside_a_check_that_is_no_worse(data):
+    first = with_second_check(night(1, drifted(1)), "passed")
+    last = with_second_check(night(2, drifted(1), data=data), "passed")
+    assert compare([first, last]).standing.headline == "DAMAGED"
+
+
+@pytest.mark.parametrize(("floors", "code"), [(0.6, 0), (1.1, 1)])
+def test_other_weights_are_listed_and_compared_by_their_own_noise_floor(command, floors, code):
+    verdict = drifted(floors)
+    requests = [[3 * drift, 3 * floor] for drift, floor in verdict.data["requests"]]
+    data = {**verdict.data, "requests": requests, "floor": 3 * verdict.data["floor"]}
+    first, last = night(1, drifted(0.6)), night(2, verdict, data=data)
+    first.results[0].provenance.update({"model files": "aaaa", "reference": "1111"})
+    last.results[0].provenance.update({"model files": "bbbb", "reference": "2222"})
+    exit_code, text = command(first, last)
+    assert (exit_code, "changed: model files: aaaa -> bbbb" in text) == (code, True)
+
+
+def cost(perplexity):
+    measured = export.Cost(1024, perplexity / 100 - 0.18, 0.9, 20.0, perplexity)
+    return decide("export-cost", export.judge_cost(measured, 500.0))
+
+
+def speculation(rate):
+    rates = [rate + request / 100 for request in range(12)]
+    run = acceptance.Acceptance(rates, rates, 0.1, 0.001)
+    verdict = decide("drift", acceptance.judge(run))
+    return replace(verdict, data={**drifted(1).data, **verdict.data})
+
+
+def similar_texts(wrong_letters):
+    expected = "the ferry leaves at nine and is back by noon"
+    actual = expected[: len(expected) - wrong_letters] + "#" * wrong_letters
+    samples = [similarity.Sample(f"request {n}", expected, actual) for n in range(16)]
+    return decide("similarity", similarity.judge(samples, 0.8))
+
+
+def beam_searches(error, missed=0.0):
+    searches = [
+        beams.Search(f"request {n}", error * (1 + n / 100), 0.02, missed, 0.25) for n in range(24)
+    ]
+    return decide("beams", beams.judge(searches, "float16", 0.001, False))
+
+
+def aggregate_score(value):
+    score = aggregate.Score("accuracy", value, 60.0, aggregate.HYPOTHESES["mmlu"])
+    return decide("aggregate", apply(aggregate.RULES, score))
+
+
+# For each kind of check: a first run, one that differs by noise, and a worse one. All three pass.
+KINDS = {
+    "export-cost": lambda: [cost(22.0), cost(22.3), cost(66.0)],
+    "speculation": lambda: [speculation(2.5), speculation(2.45), speculation(1.5)],
+    "similarity": lambda: [similar_texts(0), similar_texts(0), similar_texts(6)],
+    "beams' logprobs": lambda: [beam_searches(0.01), beam_searches(0.011), beam_searches(0.02)],
+    "beams missed": lambda: [beam_searches(0.01, missed) for missed in (0.0, 0.02, 0.25)],
+    "aggregate": lambda: [aggregate_score(63.0), aggregate_score(62.5), aggregate_score(59.0)],
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_check_has_a_metric(command, kind):
+    verdicts = KINDS[kind]()
+    assert [verdict.status for verdict in verdicts] == ["passed"] * 3
+    first, alike, worse = (night(day, verdict) for day, verdict in enumerate(verdicts, 1))
+    assert [command(first, last)[0] for last in (alike, worse)] == [0, 1]
+    [check] = compare([first, alike, worse]).checks
+    assert (check.status, check.moved, None in check.values) == ("WORSE", 2, False)
+
+
+def test_a_part_that_is_no_longer_checked_is_named():
+    held = checklist.Part(checklist.HELD, "")
+    first, last = (
+        night(day, decide("text", checklist.judge({"eos": held, "stop": held}, leave_out)))
+        for day, leave_out in ((1, ()), (2, ["stop"]))
+    )
+    [check] = compare([first, last]).checks
+    assert (check.values, "stop is now left out" in check.text) == ([2, 1], True)
+
+
+@pytest.mark.parametrize("mishap", ["a full disk", "a damaged run"])
+def test_no_earlier_comparison_survives_a_failure(command, tmp_path, monkeypatch, mishap):
+    def no_room(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    assert command(night(1, drifted(1)), night(2, drifted(1)))[0] == 0
+    if mishap == "a full disk":
+        monkeypatch.setattr(os, "fsync", no_room)
+    else:
+        (tmp_path / "runs/1/results.json").write_text("{")
+    assert cli.main(["compare", str(tmp_path / "runs"), "--output", str(tmp_path)]) == 4
+    assert list(tmp_path.glob("compare.*")) == []
+
+
+def test_a_run_is_not_compared_with_itself(tmp_path):
+    write_report(tmp_path, night(1, drifted(1)))
+    assert cli.main(["compare", str(tmp_path), str(tmp_path / "results.json")]) == 4
+
+
+def test_a_night_that_lost_all_its_jobs_is_still_the_last(tmp_path):
+    for day in (1, 2):
+        write_report(tmp_path / f"runs/{day}", night(day, drifted(1)))
+    assert cli.main(["report", str(tmp_path / "lost"), "--output", str(tmp_path / "runs/3")]) == 1
+    assert cli.main(["compare", str(tmp_path / "runs")]) == 1
+
+
+@pytest.mark.parametrize(
+    ("version", "server", "code"), [("1.0+cu129", None, 0), ("1.1", None, 1), ("1.1", "other", 0)]
+)
+def test_shards_of_different_builds_do_not_merge_into_a_pass(tmp_path, version, server, code):
+    shards = {"a": night(1, drifted(1)), "b": night(2, drifted(1), version, name="b")}
+    shards["b"].results[0].provenance["server"] = server
+    for name, shard in shards.items():
+        write_report(tmp_path / name, replace(shard, planned=["a", "b"]))
+    assert cli.main(["report", str(tmp_path)]) == code

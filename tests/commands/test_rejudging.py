@@ -181,8 +181,21 @@ def test_a_hard_failure_never_turns_green(name):
     assert again(result, **LOOSEST).status == result.status
 
 
-def test_a_pass_that_cannot_be_judged_again_is_no_pass():
-    assert again(replace(result_of(drifted(1)), data={}), margin=1.1).status == "inconclusive"
+@pytest.mark.parametrize("status", ["passed", "recorded"])
+def test_a_pass_that_cannot_be_judged_again_is_no_pass(status):
+    assert again(result_of(drifted(1), data={}, status=status), margin=1.1).status == "inconclusive"
+
+
+def test_the_drift_of_a_speculation_check_is_judged_again():
+    result = result_of(drifted(1.15), gate="speculation")
+    assert [again(result, margin=m).status for m in (2.0, 1.05)] == ["passed", "regression"]
+
+
+def test_beams_and_an_exports_cost_do_not_pass_over_a_tighter_limit():
+    searches = Result(status="passed", gate="beams", measured=1.2)
+    assert [again(searches, margin=m).status for m in (1.3, 1.1)] == ["passed", "inconclusive"]
+    cost = Result(status="passed", gate="export-cost", data={"before": 20.0, "after": 22.0})
+    assert [again(cost, budget=b).status for b in ("11%", "9%")] == ["passed", "inconclusive"]
 
 
 def test_the_command_tells_what_changed_and_marks_what_it_writes(project, capsys):
