@@ -17,7 +17,7 @@ from .conflicts import check_layout
 from .pool import Pool
 
 # Raise this whenever the same config would give other random weights.
-_SYNTHESIS = 2
+_SYNTHESIS = 3
 
 
 class Resolver:
