@@ -17,7 +17,8 @@ THOUGHT = "Tides follow the moon."
 class ChatRequest:
     """`messages` are those of `request` as they were written. The model is to say `reply`.
 
-    An `optional` one is not sent if the model's template cannot take it.
+    An `optional` one is the suite's own, and is not sent if the model's template cannot take it.
+    Any other is the user's.
     """
 
     request: Request
@@ -51,6 +52,7 @@ class ChatReply:
     """`wanted` is the prompt by the model's template, and `read` the server's, if it tells.
 
     `raw` is the text before any parser, if it tells. `calls` are names with their arguments.
+    `thought_tokens` were added to the request's limit, for a model that had to reason first.
     """
 
     script: Script
@@ -63,4 +65,5 @@ class ChatReply:
     finish_reason: str | None = None
     raw: str | None = None
     token_ids: Sequence[int] = ()
+    thought_tokens: int = 0
     usage: Mapping[str, Any] = field(default_factory=FrozenMap)

@@ -16,12 +16,26 @@ from tokenizers import Tokenizer
 
 SCRIPT = " It is 世界. The end"
 END = 2
+# Longer than the chat suite's own limit for a reply.
+FREE_THOUGHT = "Let me see. " * 60
+
+
+def only_text(grammar):
+    return json.loads(grammar.removeprefix("root ::= "))
+
+
+def fitting_text(schema):
+    """A schema without keywords that a grammar knows, such as OpenAI's wrapper, allows any JSON."""
+    return json.dumps(schema["enum"][0] if "enum" in schema else {"any": "thing"})
 
 
 class Plain:
     owner = "someone"
     # How many of a reply's tokens were drafts, if it speculates.
     accepted = None
+    reasoning_parser = None
+    # The routes that load and unload an adapter start with this, where they are switched on.
+    adapter_routes = None
 
     def __init__(self, model_dir):
         self.tokenizer = Tokenizer.from_file(f"{model_dir}/tokenizer.json")
@@ -32,30 +46,68 @@ class Plain:
     def card(self, name):
         return {"id": name, "owned_by": self.owner, "max_model_len": 512}
 
+    def add_adapter(self, name, root):
+        card = self.card(name) | {"root": root, "parent": "served", "max_model_len": None}
+        self.pages["/v1/models"]["data"].append(card)
+
+    def change_adapters(self, http, body):
+        if http.path.rpartition("/")[0] != self.adapter_routes:
+            return http.send(404, {"detail": "Not Found"})
+        cards = self.pages["/v1/models"]["data"]
+        cards[:] = [card for card in cards if card["id"] != body["lora_name"]]
+        if "lora_path" in body:
+            self.add_adapter(body["lora_name"], body["lora_path"])
+        return http.send(200, "Success")
+
     def handle(self, http):
         self.keys.append(http.headers["Authorization"])
         if http.command == "GET":
             page = self.pages.get(http.path)
             return http.send(200, page) if page else http.send(404, {"detail": "Not Found"})
         body = json.loads(http.rfile.read(int(http.headers["Content-Length"])))
+        if http.path.endswith("load_lora_adapter"):
+            return self.change_adapters(http, body)
         self.bodies.append(body)
-        if http.path == "/v1/chat/completions":
-            return http.send(200, self.chat(body))
-        if problem := self.refusal(http.path, body):
+        chats = http.path == "/v1/chat/completions"
+        if problem := self.chat_refusal(body) if chats else self.refusal(http.path, body):
             return http.send(400, self.error(problem))
-        events = self.events(body)
-        if not body["stream"]:
+        events = [self.chat(body)] if chats else self.events(body)
+        if not body.get("stream"):
             return http.send(200, events[0])
         lines = [*map(json.dumps, events), "[DONE]"]
         return http.send(200, "".join(f"data: {line}\n\n" for line in lines))
 
     def chat(self, body):
-        """It says what its grammar allows, and has no parser."""
-        grammar = body.get("ebnf") or body["response_format"]["ebnf"]
-        text = json.loads(grammar.removeprefix("root ::= "))
-        tokens = [{"token": piece} for piece in (*text, "<|im_end|>")]
-        choice = {"message": {"content": text}, "finish_reason": "stop"}
-        return {"choices": [choice | {"logprobs": body.get("logprobs") and {"content": tokens}}]}
+        """Reply in one event. The only parser is for reasoning that the prompt has opened."""
+        whole = [*self.tokenizer.encode(self.chat_text(body)).ids, END]
+        ids = whole[: body["max_tokens"]]
+        text = self.tokenizer.decode(ids)
+        message = {"content": text}
+        if self.reasoning_parser:
+            reasoning, _, content = text.partition("</think>")
+            message = {"reasoning_content": reasoning, "content": content}
+        tokens = [{"token": self.tokenizer.decode([token], False)} for token in ids]
+        choice = {
+            "delta" if body.get("stream") else "message": message,
+            "finish_reason": "stop" if ids == whole else "length",
+            "logprobs": body.get("logprobs") and {"content": tokens},
+        }
+        usage = {"completion_tokens": len(ids)}
+        return {"choices": [choice | self.chat_extras(body, ids)], "usage": usage}
+
+    def chat_text(self, body):
+        """Return what the model writes under the request's grammar."""
+        return SCRIPT
+
+    def after_thinking(self, text):
+        """A reasoning parser lets the model think freely before a grammar applies."""
+        return f"{FREE_THOUGHT}</think>{text}" if self.reasoning_parser else text
+
+    def chat_refusal(self, body):
+        return None
+
+    def chat_extras(self, body, ids):
+        return {}
 
     def error(self, message):
         return {"object": "error", "message": message}
@@ -73,12 +125,16 @@ class Plain:
         text = self.tokenizer.decode(self.script[:count]).rstrip("\ufffd")
         return text.split(stop[0])[0] if stop else text
 
-    def spans(self, limit, stop, stream):
+    def stops_at(self, count, word, body):
+        """Return whether `word` ends the reply after this many tokens."""
+        return word in self.text(count)
+
+    def spans(self, limit, stop, body):
         """The start and end of each event in the script, with its finish reason."""
-        stops = [n for n in range(len(self.script)) if stop and stop[0] in self.text(n)]
+        stops = [n for n in range(len(self.script)) if stop and self.stops_at(n, stop[0], body)]
         natural = min([len(self.script), *stops])
         end, reason = (natural, "stop") if natural <= limit else (limit, "length")
-        cuts = range(end) if stream else [0]
+        cuts = range(end) if body["stream"] else [0]
         return [*((n, n + 1, None) for n in cuts[:-1]), (cuts[-1], end, reason)]
 
     def top(self, position, k):
@@ -88,7 +144,7 @@ class Plain:
     def events(self, body):
         ids, cached = self.read(body["prompt"])
         stop, events = body.get("stop"), []
-        for start, end, reason in self.spans(body["max_tokens"], stop, body["stream"]):
+        for start, end, reason in self.spans(body["max_tokens"], stop, body):
             text = self.text(end, stop)[len(self.text(start, stop)) :]
             choice = {"index": 0, "text": text, "finish_reason": reason}
             events.append({"choices": [choice | self.extras(body, ids, start, end)]})
@@ -107,8 +163,8 @@ class Plain:
 class VLLM(Plain):
     owner = "vllm"
     max_logprobs, block = 20, 16
-    # As with --enable-prompt-tokens-details, and VLLM_ALLOW_RUNTIME_LORA_UPDATING.
-    tells_details, loads_adapters = True, False
+    # As with --enable-prompt-tokens-details.
+    tells_details = True
 
     def __init__(self, model_dir):
         super().__init__(model_dir)
@@ -120,22 +176,6 @@ class VLLM(Plain):
 
     def card(self, name):
         return super().card(name) | {"root": "/models", "parent": None}
-
-    def add_adapter(self, name, root):
-        card = self.card(name) | {"root": root, "parent": "served", "max_model_len": None}
-        self.pages["/v1/models"]["data"].append(card)
-
-    def handle(self, http):
-        if not http.path.endswith("load_lora_adapter"):
-            return super().handle(http)
-        body = json.loads(http.rfile.read(int(http.headers["Content-Length"])))
-        if not self.loads_adapters:
-            return http.send(404, {"detail": "Not Found"})
-        cards = self.pages["/v1/models"]["data"]
-        cards[:] = [card for card in cards if card["id"] != body["lora_name"]]
-        if "lora_path" in body:
-            self.add_adapter(body["lora_name"], body["lora_path"])
-        return http.send(200, "Success")
 
     def error(self, message):
         return {"error": {"message": message, "code": 400}}
@@ -184,20 +224,62 @@ class Trtllm(Plain):
         add_special_tokens response_format disaggregated_params""".split()  # noqa: SIM905
     )
 
-    def __init__(self, model_dir, version="1.3.0", engine_flow=False):
+    # As with MTP or Eagle3 in one model, `speculative_config.enable_penalty`, and xgrammar.
+    speculates, enable_penalty, has_structural_tags = False, False, True
+
+    def __init__(self, model_dir, version="1.3.0", engine_flow=False, disaggregated=False):
         super().__init__(model_dir)
         self.pages["/version"] = {"version": version}
         self.engine_flow = engine_flow
+        self.before_1_3 = version.startswith(("1.0", "1.1.", "1.2"))
+        if disaggregated:
+            del self.pages["/v1/models"]
+            self.pages |= {"/cluster_info": "{}", "/health": "ready"}
 
     def card(self, name):
         return {"id": name, "owned_by": self.owner}
 
     def refusal(self, path, body):
         unknown = set(body) - self.fields
-        return f"extra inputs: {unknown}" if unknown else super().refusal(path, body)
+        if unknown:
+            return f"extra inputs: {unknown}"
+        return self.speculation_refusal(body) or super().refusal(path, body)
+
+    def speculation_refusal(self, body):
+        neutral = {"logprobs": 0, "min_tokens": 0}
+        if not self.enable_penalty:
+            neutral |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+        active = [name for name, value in neutral.items() if body.get(name, value) != value]
+        return self.speculates and active and f"{active} with one-model speculative decoding"
+
+    def chat_refusal(self, body):
+        kind = body.get("response_format", {}).get("type")
+        if kind == "structural_tag" and not self.has_structural_tags:
+            return "unsupported guide type"
+        return self.speculation_refusal(body)
+
+    def chat_text(self, body):
+        form = body.get("response_format", {"type": "text"})
+        if form["type"] == "structural_tag":
+            return form["format"]["value"]
+        if form["type"] == "ebnf":
+            return self.after_thinking(only_text(form["ebnf"]))
+        if form["type"] == "json_schema":
+            wrapper = form["json_schema"]
+            form = {"schema": wrapper if self.before_1_3 else wrapper["schema"]}
+        return self.after_thinking(fitting_text(form["schema"]) if "schema" in form else SCRIPT)
+
+    def stops_at(self, count, word, body):
+        """Unless it detokenises, it matches only the word's own tokens."""
+        if body.get("detokenize", True):
+            return super().stops_at(count, word, body)
+        if body.get("ignore_eos") and not self.before_1_3:
+            return False
+        ids = self.tokenizer.encode(word).ids
+        return self.script[:count][-len(ids) :] == ids
 
     def extras(self, body, ids, start, end):
-        word = next((word for word in body.get("stop", ()) if word in self.text(end)), None)
+        word = next((w for w in body.get("stop", ()) if self.stops_at(end, w, body)), None)
         if word and not body.get("include_stop_str_in_output"):
             end -= len(self.tokenizer.encode(word).ids)
         steps = [n for n in range(start, end) if not self.engine_flow or self.script[n] != END]
@@ -229,13 +311,37 @@ class SGLang(Plain):
         }
 
     def refusal(self, path, body):
+        if "lora_path" in body and body["lora_path"] not in str(self.pages["/v1/models"]):
+            return "Got LoRA adapter that has never been loaded"
         return None if path == "/generate" else "no such endpoint"
+
+    @property
+    def reasoning_parser(self):
+        return self.pages["/get_server_info"].get("reasoning_parser")
+
+    def enable_lora(self):
+        self.adapter_routes = ""
+        self.pages["/get_server_info"] |= {"enable_lora": True, "max_device_loras": 3}
+
+    def chat_refusal(self, body):
+        wants_ids = body.get("return_token_ids") or body.get("return_prompt_token_ids")
+        return wants_ids and body.get("stream") and "ids are not supported with streaming"
+
+    def chat_text(self, body):
+        if "response_format" in body:
+            return self.after_thinking(
+                fitting_text(body["response_format"]["json_schema"]["schema"])
+            )
+        return self.after_thinking(only_text(body["ebnf"]) if "ebnf" in body else SCRIPT)
+
+    def chat_extras(self, body, ids):
+        return {"response_token_ids": ids} if body.get("return_token_ids") else {}
 
     def events(self, body):
         ids, cached = self.read(body.get("text") or body["input_ids"])
         settings, k, events = body["sampling_params"], body["top_logprobs_num"], []
         stop = settings.get("stop")
-        for _, end, reason in self.spans(settings["max_new_tokens"], stop, body["stream"]):
+        for _, end, reason in self.spans(settings["max_new_tokens"], stop, body):
             tops = [[(v, t, None) for t, v in self.top(n, k).items()] for n in range(end)]
             meta = {
                 "finish_reason": reason and {"type": reason},
@@ -247,6 +353,13 @@ class SGLang(Plain):
             if body["return_logprob"]:
                 meta["output_token_logprobs"] = [top[0] for top in tops]
                 meta |= {"output_top_logprobs": tops} if k else {}
+            if body.get("logprob_start_len") == 0:
+                # The first token has no logprob, and the vocabulary's last id is reported as 0.
+                last = self.tokenizer.get_vocab_size() - 1
+                scored = [(-token, 0 if token == last else token, None) for token in ids[1:]]
+                meta["input_token_logprobs"] = [(None, ids[0], None), *scored]
+                rivals = [(-1.0 - rank, 40000 + rank, None) for rank in range(k)]
+                meta |= {"input_top_logprobs": [None, *[rivals] * len(scored)]} if k else {}
             events.append({"text": self.text(end, stop), "meta_info": meta})
         return events
 

@@ -137,13 +137,83 @@ def test_a_users_row_that_the_template_cannot_take_is_an_error(smollm, tmp_path)
         Chat(tmp_path, prompts="p.jsonl").measure(llm, None, "")
 
 
-@pytest.mark.parametrize(("kind", "key"), [(Trtllm, "response_format"), (SGLang, "ebnf")])
-def test_other_servers_get_the_grammar_and_are_judged_by_their_logprobs_text(model, kind, key):
+def judged(model, app, chat=OURS):
+    """Return each part of the suite. Our mocks have no tool parser and count no prompts."""
+    with connected(model, app) as llm:
+        samples = chat.measure(llm, None, "")
+    return parts.of(llm.info, samples), {sample.name: sample for sample in samples}
+
+
+def with_reasoning_parser(kind, model):
+    app = kind(model)
+    if kind is SGLang:
+        app.pages["/get_server_info"]["reasoning_parser"] = "deepseek-r1"
+    else:
+        app.reasoning_parser = "deepseek-r1"
+    app.pages["/v1/models"]["data"][0]["max_model_len"] = 1024
+    return app
+
+
+@pytest.mark.parametrize("kind", [Trtllm, SGLang])
+def test_other_servers_get_the_grammar_and_are_judged_by_their_raw_text(model, kind):
     with connected(model, app := kind(model)) as llm:
+        # As with llguidance, which leaves trtllm-serve a plain grammar.
+        app.has_structural_tags = False
         [reply] = llm.chat([OURS.asked[CALL]])
-    assert "root ::= " in json.dumps(app.bodies[-1][key])
     assert parts.Sample(CALL, OURS.asked[CALL], reply, {}).scripted
-    assert reply.content == reply.raw == reply.script.text
+    assert reply.content == reply.script.text
+
+
+@pytest.mark.parametrize("kind", [Trtllm, SGLang])
+def test_parsers_are_judged_where_a_reasoning_parser_defers_the_grammar(model, kind):
+    found, samples = judged(model, with_reasoning_parser(kind, model))
+    assert all(samples[name].scripted for name in (ANSWER, CALL, CALLS))
+    names = ("content", "reasoning parser", "response format", "streaming", "finish reasons")
+    assert [found[name].status for name in names] == [checklist.HELD] * len(names)
+    assert found["tool parser"].status == checklist.BROKEN
+
+
+def test_sglangs_ids_show_a_reply_that_goes_on_after_the_end_token(model):
+    app = SGLang(model)
+    app.chat_text = lambda body: "Yes.<|im_end|> No."
+    assert judged(model, app)[0]["finish reasons"].status == checklist.BROKEN
+
+
+@pytest.mark.parametrize(("version", "status"), [("1.2.1", "broken"), ("1.3.0", "held")])
+def test_trtllm_serve_gets_the_response_format_that_clients_send(model, version, status):
+    part = judged(model, Trtllm(model, version))[0]["response format"]
+    assert (part.status, "wrapper" in part.note) == (status, status == "broken")
+
+
+def test_a_reply_that_ignores_its_format_is_broken_although_it_never_ends(smollm):
+    app = Trtllm(smollm)
+    app.chat_text = lambda body: "and so on " * 100
+    part = judged(smollm, app)[0]["response format"]
+    assert (part.status, "wrapper" in part.note) == ("broken", False)
+
+
+def test_a_speculating_trtllm_serve_is_not_asked_for_logprobs(model):
+    app = Trtllm(model)
+    app.speculates = True
+    found, samples = judged(model, app)
+    assert not any(sample.reply.refusal for sample in samples.values())
+    assert found["response format"].status == checklist.HELD
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"response_format": {"type": "regex", "regex": "a+"}},
+        {"tools": [{"type": "function", "function": {"name": "tide"}}]},
+    ],
+)
+def test_a_users_request_that_the_server_refuses_is_reported(model, tmp_path, extra):
+    row = {"messages": [{"role": "user", "content": "Mine"}], **extra}
+    (tmp_path / "p.jsonl").write_text(json.dumps(row))
+    app = Trtllm(model)
+    app.chat_refusal = lambda body: "Mine" in str(body) and "not today"
+    part = judged(model, app, Chat(tmp_path, prompts="p.jsonl"))[0]["prompt"]
+    assert (part.status, "not today" in part.note) == (checklist.BROKEN, True)
 
 
 def test_only_a_server_has_a_chat_route(smollm):

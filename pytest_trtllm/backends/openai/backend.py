@@ -19,7 +19,7 @@ from ...core.llm import EngineInfo
 from ...core.spec import LIMITS, section
 from .. import chat_template
 from ..base import Backend
-from .client import Client, Refused
+from .client import Client, NotFound, Refused
 from .configuration import contradictions, precision_of
 from .dialect import Dialect, Input, chat_body
 from .llama_cpp import LlamaCpp
@@ -33,6 +33,8 @@ from .vllm import VLLM
 _DIALECTS = {"tensorrt_llm": TrtllmServe, "vllm": VLLM, "sglang": SGLang, "llamacpp": LlamaCpp}
 _DECLARED = ("flow", "device", "tp", "pp", "ep", *LIMITS)
 _CONCURRENCY = 64
+# What a reasoning model may spend on one of the chat suite's short questions.
+_THOUGHT_TOKENS = 4096
 _UNKNOWN_BLOCK = (
     "the server does not tell the size of its cache blocks; state it in the option "
     "kv_cache_config.tokens_per_block"
@@ -56,9 +58,7 @@ class OpenAIBackend(Backend):
             unless_loaded.callback(self.close)
             if self.spec.server:
                 self._server = ServerProcess(filled_command(deployment, port), self._client.redact)
-                self._server.wait_until(
-                    lambda: self._client.answers("/v1/models"), options.startup_timeout
-                )
+                self._server.wait_until(self._is_ready, options.startup_timeout)
             with self._explained():
                 card = self._model_card()
                 kind = _DIALECTS.get(card.get("owned_by", ""), Dialect)
@@ -96,6 +96,8 @@ class OpenAIBackend(Backend):
 
     def _reply(self, asked: ChatRequest, script: Script, prompts: Sequence[Any]) -> ChatReply:
         body = self._dialect.model(asked.request) | chat_body(asked)
+        thought_tokens = self._thought_tokens(asked, script, max(map(len, prompts)))
+        body["max_tokens"] += thought_tokens
         try:
             reply = self._dialect.chat(body, script)
         except Refused as error:
@@ -107,7 +109,19 @@ class OpenAIBackend(Backend):
         special = (t.content for t in self.tokenizer.raw.added_tokens_decoder.values() if t.special)
         if hidden := [re.escape(token) for token in special if token not in script.text]:
             raw = raw and re.sub("|".join(hidden), "", raw)
-        return replace(reply, wanted=next(right, prompts[0]), raw=raw)
+        wanted = next(right, prompts[0])
+        return replace(reply, wanted=wanted, raw=raw, thought_tokens=thought_tokens)
+
+    def _thought_tokens(self, asked: ChatRequest, script: Script, prompt_length: int) -> int:
+        """Return the extra tokens that one of our requests needs before its grammar applies."""
+        has_grammar = script.answer or asked.response_format
+        if not (asked.optional and has_grammar and script.closing and self._dialect.defers_grammar):
+            return 0
+        window = self.info.max_seq_len or self.deployment.shape.max_positions
+        if not window:
+            return _THOUGHT_TOKENS
+        room = window - prompt_length - asked.request.sampling.max_new_tokens - 1
+        return max(0, min(_THOUGHT_TOKENS, room))
 
     def _serve_adapters(self, requests: Sequence[Request]) -> None:
         with self._explained():
@@ -126,8 +140,37 @@ class OpenAIBackend(Backend):
                 raise failure
         return [output.result() for output in outputs]
 
+    def _is_ready(self) -> bool:
+        try:
+            return self._client.answers("/v1/models")
+        except NotFound:
+            pass
+        try:
+            return self._client.answers("/health")
+        except NotFound:
+            raise
+        except Refused:
+            # A disaggregated trtllm-serve answers with an error until its workers have joined.
+            return False
+
+    def _unlisted_card(self) -> Mapping[str, Any]:
+        """Return a card for a server without /v1/models, such as `trtllm-serve disaggregated`."""
+        if self._options.served_model is None:
+            raise ConfigError(
+                f"{self._client.url} has no /v1/models. Check the url; if it is right, set the "
+                "option served_model to the model's name on that server"
+            )
+        card = {"id": self._options.served_model}
+        # The cluster's description is an empty object unless workers join by themselves.
+        if self._client.facts("/version") and self._client.optional("/cluster_info"):
+            card["owned_by"] = "tensorrt_llm"
+        return card
+
     def _model_card(self) -> Mapping[str, Any]:
-        cards = {card["id"]: card for card in self._client.get("/v1/models")["data"]}
+        try:
+            cards = {card["id"]: card for card in self._client.get("/v1/models")["data"]}
+        except NotFound:
+            return self._unlisted_card()
         name = self._options.served_model
         # vLLM lists adapters too.
         bases = [key for key, card in cards.items() if not card.get("parent")]
@@ -169,7 +212,9 @@ class OpenAIBackend(Backend):
         known = bool(block) or not dialect.paged
         dialect.probe(limits.get("max_seq_len"), block or 0)
         if spec.lora and "adapter" not in dialect.features:
-            raise Unsupported(f"a {dialect.name} server cannot be given lora; leave it out")
+            flag = dialect.flags.get("adapter")
+            step = f"start it with {flag}, or leave lora out" if flag else "leave it out"
+            raise Unsupported(f"this {dialect.name} server cannot be given lora; {step}")
         # No batch is larger than what we have in flight.
         flying = self._options.concurrency or limits.get("max_batch_size", _CONCURRENCY)
         settings = {name: v for name, v in changed_fields(spec).items() if name in _DECLARED}

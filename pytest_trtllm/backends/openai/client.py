@@ -30,6 +30,10 @@ class Refused(EngineError):
     """The server answered with an error that trying again would not cure."""
 
 
+class NotFound(Refused):
+    """The server has no such route."""
+
+
 class Unreachable(EngineError):
     """The server is down or busy, perhaps only for now."""
 
@@ -155,6 +159,8 @@ class Client:
                 f"{answered} to a request {'with' if self._key else 'without'} an API key; put "
                 "the right one in TRTLLM_TEST_API_KEY, or in the variable that api_key_env names"
             )
+        if response.status_code == 404:
+            raise NotFound(f"{answered}: {self._excerpt(reply)}")
         kind = Unreachable if response.status_code in _BUSY else Refused
         raise kind(f"{answered}: {self._excerpt(reply)}")
 

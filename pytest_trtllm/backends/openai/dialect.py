@@ -52,6 +52,8 @@ class Dialect:
     logprob_sizes: Sequence[int] = ()
     notes: tuple[str, ...] = ()
     paged = takes_ids = True
+    # Whether a grammar may apply only after a thought whose length we cannot limit.
+    defers_grammar = False
     max_logprobs = 0
     flags: ClassVar[Mapping[str, str]] = {}
 
@@ -199,6 +201,8 @@ def _chat_reply(events: Sequence[Any], script: Script) -> ChatReply:
                 found[at] += (call.get("function") or {}).get(key) or ""
     tokens = [t for choice in parts for t in (choice.get("logprobs") or {}).get("content") or ()]
     reasons = [choice["finish_reason"] for choice in parts if choice.get("finish_reason")]
+    # vLLM's name and SGLang's.
+    ids = [choice.get("token_ids") or choice.get("response_token_ids") or () for choice in parts]
     told = (one.get("prompt_token_ids") for one in (*events[:1], *parts[:1]))
     return ChatReply(
         script=script,
@@ -208,7 +212,7 @@ def _chat_reply(events: Sequence[Any], script: Script) -> ChatReply:
         calls=list(calls.values()),
         finish_reason=" and ".join(reasons) or None,
         raw="".join(token["token"] for token in tokens) if tokens else None,
-        token_ids=[token for choice in parts for token in choice.get("token_ids") or ()],
+        token_ids=[token for piece in ids for token in piece],
         usage=FrozenMap(_usage(events)),
     )
 

@@ -26,6 +26,7 @@ _RANDOM_SEED = 2**32 - 1
 _ROUNDING = 0.25
 # Between the biases of two tokens, and more than any model's own preference.
 _STEP = 100
+_REUSES = 16
 
 
 class LlamaCpp(Dialect):
@@ -82,23 +83,36 @@ class LlamaCpp(Dialect):
         extra: dict[str, Any] = {} if "stream" in body else {"logprobs": True, "top_logprobs": 1}
         if script.answer:
             grammar = {"grammar": literal(script.text)}
-            extra |= self._leading(script, read) if "tools" in body else grammar
+            extra |= self._steering(script, read) if "tools" in body else grammar
         elif "response_format" in body:
             extra["thinking_budget_tokens"] = 3
         return replace(super().chat({**body, **extra}, script), read=read)
 
-    def _leading(self, script: Script, prompt: Sequence[int]) -> dict[str, Any]:
-        """It takes no grammar beside tools, but once a call has begun its own does the rest.
+    def _steering(self, script: Script, prompt: Sequence[int]) -> dict[str, Any]:
+        """Return the sampling settings that make the model write the script beside `tools`.
 
-        So each token up to there gets a bias, the earliest the most, and a penalty uses it up.
+        llama.cpp takes no grammar beside tools, but applies its own once a call has begun. So each
+        of the script's tokens gets a bias, the earliest the largest, and a frequency penalty moves
+        it behind all the others each time that it is used. That writes the script in order as far
+        as the first call, and then makes the script's choice wherever the grammar leaves one.
         """
-        parts = ("opening", "thought", "closing") if script.closing else ()
-        ids = [token for part in (*parts, "lead") for token in script.ids[part]]
-        once = next((at for at, token in enumerate(ids) if token in ids[:at]), None)
-        order = [*ids[:once], *self.backend.deployment.shape.end_ids[:1]]
-        penalty = _STEP * (len(order) + 1)
-        # The penalty counts the prompt too.
-        bias = [[t, penalty * (prompt.count(t) + 1) - _STEP * n] for n, t in enumerate(order, 1)]
+        ids = script.ids
+        reasoning = [*ids["opening"], *ids["thought"], *ids["closing"]] if script.closing else []
+        text = script.answer.partition(script.lead)[0].strip() if script.lead else ""
+        content = self._post("/tokenize", {"content": text})[0]["tokens"]
+        order = list(dict.fromkeys([*reasoning, *content, *ids["lead"], *ids["answer"]]))
+        penalty = _STEP * (len(order) + 2)
+        # The end token waits until the call's opening marker has been used for every call.
+        calls = max(1, sum(token in ids["lead"][:1] for token in ids["answer"]))
+        scores = {token: -_STEP * rank for rank, token in enumerate(order)}
+        for token in self.backend.deployment.shape.end_ids[:1]:
+            scores[token] = -_STEP * len(order) - penalty * (calls - 1)
+        # Every token stays ahead of the model's own choice for a few uses, beyond those in the
+        # prompt, which the penalty counts too.
+        bias = [
+            [token, score + penalty * (prompt.count(token) + _REUSES)]
+            for token, score in scores.items()
+        ]
         return {"logit_bias": bias, "frequency_penalty": penalty, "repeat_last_n": -1}
 
     def complete(self, request: Request, prompt: Input) -> Completion:

@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from ...core.chat import ChatReply, Script
 from ...core.errors import Unsupported
 from ...core.frozen import thaw
-from ...core.generation import Request
+from ...core.generation import Adapter, Logprobs, Request
 from ..standalone.server import logprob
+from .adapters import ListedAdapters
 from .dialect import Completion, Dialect, Input, finish_reason, literal, temperature
 
 
 class SGLang(Dialect):
     name = "sglang"
     # Its penalties leave the prompt out, and a seed counts only in its deterministic mode.
-    features = Dialect.features | {"top_k", "min_length", "ignore_eos", "json_schema"}
+    features = Dialect.features | {
+        "top_k",
+        "min_length",
+        "ignore_eos",
+        "json_schema",
+        "prompt_logprobs",
+    }
     logprob_sizes = (20, 5)
     flags: ClassVar = {
+        "adapter": "--enable-lora",
+        "max_loras": "--max-loras-per-batch",
         "kv_cache_tokens": "--max-total-tokens",
         "speculation": "--speculative-algorithm",
         "prompt": "--chat-template",
@@ -42,6 +51,13 @@ class SGLang(Dialect):
         if facts.get("stream_output") or facts.get("incremental_streaming_output"):
             self.features -= {"stream"}
             self.notes = ("SGLang's incremental streams are not read",)
+        self.defers_grammar = bool(facts.get("reasoning_parser"))
+        if facts.get("enable_lora"):
+            self.features |= {"adapter"}
+        # The setting's name from 1.0, and before.
+        self._adapter_slots = facts.get("max_device_loras") or facts.get("max_loras_per_batch")
+        needs = "--enable-lora, --max-lora-rank and --lora-target-modules"
+        self._listed = ListedAdapters(self.client, "", "--lora-paths", needs)
         self.add_to_report(
             "/server_info",
             checkpoint=facts.get("model_path"),
@@ -56,15 +72,29 @@ class SGLang(Dialect):
             ep=facts.get("ep_size") if self.backend.deployment.shape.is_moe else None,
         )
 
+    def lora_settings(self) -> Mapping[str, int]:
+        return {"max_loras": self._adapter_slots} if self._adapter_slots else {}
+
+    def serve(self, adapter: Adapter) -> Mapping[str, Any]:
+        # Despite its name, this field takes the adapter's name.
+        return {"lora_path": self._listed.name_of(adapter)}
+
+    def close(self) -> None:
+        self._listed.unload()
+
     def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
-        # Only late releases give ids, and those not in a stream.
-        extra: dict[str, Any] = {"logprobs": True, "return_prompt_token_ids": "stream" not in body}
-        extra |= {"ebnf": literal(script.text)} if script.answer else {}
+        extra: dict[str, Any] = {"logprobs": True}
+        # Only late releases give ids, and they refuse to give them in a stream.
+        if "stream" not in body:
+            extra |= {"return_prompt_token_ids": True, "return_token_ids": True}
+        if script.answer:
+            # With a reasoning parser, the model thinks freely before the grammar applies.
+            extra["ebnf"] = literal(script.answer if self.defers_grammar else script.text)
         return super().chat({**body, **extra}, script)
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         sampling, k = request.sampling, request.output.logprobs
-        schema = sampling.json_schema
+        prompt_k, schema = request.output.prompt_logprobs, sampling.json_schema
         altered = temperature(sampling) not in (0, 1) or sampling.min_length or schema is not None
         if k is not None and altered:
             raise Unsupported(
@@ -89,26 +119,47 @@ class SGLang(Dialect):
             },
             # Always, as that is where every release gives the generated ids.
             "return_logprob": True,
-            "top_logprobs_num": k or 0,
+            # One number serves the prompt and the reply.
+            "top_logprobs_num": max(k or 0, prompt_k or 0),
             "stream": request.stream,
+            **self.adapters[request.adapter],
         }
+        if prompt_k is not None:
+            body["logprob_start_len"] = 0
         # Each event repeats all that came before it.
         events = self.client.post("/generate", body)
         meta = events[-1]["meta_info"]
         chosen = meta["output_token_logprobs"]
-        tops = meta["output_top_logprobs"] if k else [()] * len(chosen)
         texts = ["", *(event["text"] for event in events)]
         return Completion(
             text=texts[-1],
             finish_reason=finish_reason((meta["finish_reason"] or {}).get("type")),
             token_ids=[token for _, token, _ in chosen],
-            logprobs=[
-                {token: logprob(value) for value, token, _ in (*top, own)}
-                for own, top in zip(chosen, tops, strict=True)
-            ],
+            logprobs=_steps(chosen, meta["output_top_logprobs"] if k else None, k or 0),
+            prompt_logprobs=() if prompt_k is None else _prompt_steps(meta, prompt, prompt_k),
             chunks=[after[len(before) :] for before, after in itertools.pairwise(texts)],
             prompt_length=meta["prompt_tokens"],
             cached_tokens=meta.get("cached_tokens"),
             # The prefill gives the first token.
             steps=meta["spec_verify_ct"] + 1 if meta.get("spec_verify_ct") else None,
         )
+
+
+def _steps(chosen: Sequence[Any], tops: Sequence[Any] | None, k: int) -> list[Logprobs]:
+    """Return each position's logprobs by token id, from entries of (logprob, id, text)."""
+    return [
+        {token: logprob(value) for value, token, _ in (*top[:k], entry)}
+        for entry, top in zip(chosen, tops or [()] * len(chosen), strict=True)
+    ]
+
+
+def _prompt_steps(meta: Mapping[str, Any], prompt: Input, k: int) -> list[Logprobs]:
+    """Return the logprobs of the prompt from its second token, as the first has none."""
+    entries = meta["input_token_logprobs"]
+    if not isinstance(prompt, str):
+        # The server reports the vocabulary's last id as 0.
+        entries = [
+            (value, token or sent, text)
+            for (value, token, text), sent in zip(entries, prompt, strict=True)
+        ]
+    return _steps(entries[1:], meta["input_top_logprobs"][1:] if k else None, k)

@@ -4,26 +4,40 @@ from __future__ import annotations
 
 import itertools
 import re
+import threading
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
 from ...core.chat import ChatReply, Script
 from ...core.generation import Adapter, Logprobs, Request
+from ...core.sampling import SamplingConfig
 from .. import adapter_files
 from ..standalone.server import logprob
+from .client import Refused
 from .dialect import Completion, Dialect, Input, choices, literal
 
 # Older samplers accept these and ignore them, so no reply would tell.
 _SINCE_1_2 = {"temperature", "top_k", "top_p"}
 # In 1.2, min_tokens counts the prompt too.
 _SINCE_1_3 = {"min_length", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+# A server that speculates within one model (MTP, Eagle3) may refuse these. Each has a value to try.
+_REFUSABLE: Mapping[str, Any] = {
+    "min_length": 1,
+    "repetition_penalty": 1.1,
+    "presence_penalty": 0.1,
+    "frequency_penalty": 0.1,
+}
 _NO_TEXT = "trtllm-serve gives either token ids or text, so its detokenizer is not under test"
 
 
 class TrtllmServe(Dialect):
     name = "trtllm-serve"
     features = frozenset({"stop_words", "stream", "ignore_eos", "adapter"})
+    # It does so with --reasoning_parser, and does not tell whether it has one.
+    defers_grammar = True
     flags: ClassVar = {
         "cached_tokens": "kv_cache_config.enable_block_reuse in --extra_llm_api_options",
         "kv_cache_tokens": "kv_cache_config.max_tokens in --extra_llm_api_options",
@@ -34,6 +48,8 @@ class TrtllmServe(Dialect):
     }
 
     def inspect(self) -> None:
+        # Replies are read in several threads, and a tokenizer can encode in only one at a time.
+        self._encoding = threading.Lock()
         self.version = self.client.facts("/version").get("version", self.version)
         facts = self.client.facts("/server_info")
         self.limits["tokens_per_block"] = facts.get("tokens_per_block")
@@ -51,6 +67,22 @@ class TrtllmServe(Dialect):
             why = "trtllm-serve is not asked for logprobs, seeds or penalties before 1.3.0"
         self.notes = (_NO_TEXT, why)
 
+    def probe(self, max_seq_len: int | None, block: int) -> None:
+        super().probe(max_seq_len, block)
+        refused = [name for name in _REFUSABLE if name in self.features and self._refuses(name)]
+        if refused:
+            self.features -= set(refused)
+            self.notes += (f"the server refuses {', '.join(refused)}, as one that speculates does",)
+
+    def _refuses(self, setting: str) -> bool:
+        prompt = (self.backend.deployment.shape.vocab_size // 2,)
+        sampling = SamplingConfig(max_new_tokens=2, **{setting: _REFUSABLE[setting]})
+        try:
+            self.complete(Request(prompt, sampling), prompt)
+        except Refused:
+            return True
+        return False
+
     def serve(self, adapter: Adapter) -> Mapping[str, Any]:
         """The server reads the path itself, and keeps what it read under the id."""
         number = int(adapter_files.content(adapter)[:7], 16) + 1
@@ -59,13 +91,18 @@ class TrtllmServe(Dialect):
         return {"lora_request": {**named, "lora_path": str(Path(adapter.path).resolve()), **source}}
 
     def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
-        # As in a completion, logprobs could be the death of an earlier release.
-        extra: dict[str, Any] = {"logprobs": True} if self.logprob_sizes else {}
-        if script.answer:
-            extra["response_format"] = {"type": "ebnf", "ebnf": literal(script.text)}
-        elif schema := body.get("response_format", {}).get("json_schema", {}).get("schema"):
-            extra["response_format"] = {"type": "json", "schema": schema}
-        return super().chat({**body, **extra}, script)
+        # Only if the probe got them: they can kill an early release, and speculation refuses them.
+        if "logprobs" in self.features:
+            body = {**body, "logprobs": True}
+        if not script.answer:
+            return super().chat(body, script)
+        # A reasoning parser puts a free thought before any grammar but a structural tag. Early
+        # releases and llguidance refuse that tag, but then they have no such thought either.
+        tag = {"type": "structural_tag", "format": {"type": "const_string", "value": script.text}}
+        with suppress(Refused):
+            return super().chat({**body, "response_format": tag}, script)
+        grammar = {"type": "ebnf", "ebnf": literal(script.text)}
+        return super().chat({**body, "response_format": grammar}, script)
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         sampling = request.sampling
@@ -101,11 +138,43 @@ class TrtllmServe(Dialect):
         if rate := parts[-1].get("avg_decoded_tokens_per_iter"):
             result.steps = len(tokens) / rate
         result.text = self.backend.decode(said)
-        if isinstance(word := parts[-1].get("stop_reason"), str):
-            # The server matches a stop word's tokens, so only the last occurrence stopped it.
-            result.text = result.text.rsplit(word, 1)[0]
+        words = [word for word in sampling.stop_words if word in result.text]
+        if words and not self._ran_past_stop_tokens(sampling, said):
+            self._cut_at_first_stop_word(result, words)
         result.chunks = self._chunks(result.text, said, deltas) if request.stream else ()
         return result
+
+    def _ran_past_stop_tokens(self, sampling: SamplingConfig, tokens: Sequence[int]) -> bool:
+        """Return whether the engine missed a stop word's own tokens, which we must not hide."""
+        # From 1.3, ignore_eos also clears the engine's stop words.
+        if sampling.ignore_eos:
+            return False
+        for word in sampling.stop_words:
+            with self._encoding:
+                ids = self.backend.tokenizer.raw.encode(word, add_special_tokens=False)
+            starts = range(len(tokens) - len(ids))
+            if any(tokens[start : start + len(ids)] == ids for start in starts):
+                return True
+        return False
+
+    def _cut_at_first_stop_word(self, result: Completion, words: Sequence[str]) -> None:
+        """End the reply where it would for a client that asks for text.
+
+        The server finds a stop word that was tokenised in another way only as it detokenises,
+        which we switch off to get the token ids.
+        """
+        tokens = result.token_ids
+
+        def has_word(count: int) -> bool:
+            text = self.backend.decode(tokens[:count])
+            return any(word in text for word in words)
+
+        count = bisect_left(range(len(tokens)), True, key=has_word)
+        result.text = result.text[: min(map(result.text.index, words))]
+        result.token_ids, result.logprobs = tokens[:count], result.logprobs[:count]
+        result.finish_reason = "stop"
+        if result.steps:
+            result.steps *= count / len(tokens)
 
     def _chunks(
         self, text: str, tokens: Sequence[int], deltas: Sequence[Sequence[int]]

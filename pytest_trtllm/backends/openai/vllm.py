@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, ClassVar
 
 from ...core.chat import ChatReply, Script
-from ...core.errors import ConfigError, EngineError, Unsupported
+from ...core.errors import Unsupported
 from ...core.frozen import thaw
 from ...core.generation import Adapter, Request
-from .. import adapter_files
 from ..standalone.server import logprob, vllm_steps
+from .adapters import ListedAdapters
 from .client import Refused
 from .configuration import Reported
 from .dialect import Completion, Dialect, Input, choices, literal
-
-_OURS = "pytest-trtllm-"
 
 
 class VLLM(Dialect):
@@ -51,7 +47,8 @@ class VLLM(Dialect):
         cache = re.search(r"^vllm:cache_config_info\{.*", self.client.optional("/metrics"), re.M)
         labels = dict(re.findall(r'(\w+)="([^"]*)"', cache[0] if cache else ""))
         sizes = {name: value for name, value in labels.items() if value.isdecimal()}
-        self._loaded: list[str] = []
+        needs = "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+        self._listed = ListedAdapters(self.client, "/v1", "--lora-modules", needs)
         block = self.limits["tokens_per_block"] = int(sizes.get("block_size", 0))
         self.limits["kv_cache_tokens"] = block * int(sizes.get("num_gpu_blocks", 0))
         self.add_to_report("/v1/models", checkpoint=self.card.get("root"))
@@ -82,31 +79,10 @@ class VLLM(Dialect):
         return {"max_loras": int(found[1])} if found else {}
 
     def serve(self, adapter: Adapter) -> Mapping[str, Any]:
-        """By its name, or else by its folder. One that has neither there is loaded for the run."""
-        cards = self.client.get("/v1/models")["data"]
-        roots = {card["id"]: card.get("root") for card in cards if card.get("parent")}
-        path = str(Path(adapter.path).resolve())
-        there = (n for n, root in roots.items() if root == path and not n.startswith(_OURS))
-        name = adapter.name or next(there, None) or _OURS + adapter_files.content(adapter)[:16]
-        if name in roots:
-            return {"model": name}
-        step = f"start it with --enable-lora --lora-modules {adapter.name or 'NAME'}={path}"
-        if adapter.name:
-            raise ConfigError(f"vLLM has no adapter {name!r} among {[*roots]}; {step}")
-        try:
-            self.client.send("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
-        except Refused as error:
-            raise ConfigError(
-                f"vLLM did not load the adapter {path}: {error}. Start it with --enable-lora and "
-                f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 where it sees that folder, or {step}"
-            ) from None
-        self._loaded.append(name)
-        return {"model": name}
+        return {"model": self._listed.name_of(adapter)}
 
     def close(self) -> None:
-        with suppress(EngineError, ConfigError):
-            while self._loaded:
-                self.client.send("/v1/unload_lora_adapter", {"lora_name": self._loaded.pop()})
+        self._listed.unload()
 
     def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
         body, ids = {**body, "return_token_ids": True}, script.ids

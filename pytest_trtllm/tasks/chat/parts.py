@@ -24,12 +24,16 @@ NAMES = (
 
 @dataclass(frozen=True)
 class Sample:
-    """`texts` spells the prompt's tokens, if the server read others."""
+    """`texts` spells the prompt's tokens, if the server read others.
+
+    `unwrapped` is the same request with a bare JSON schema, if the reply did not fit its format.
+    """
 
     name: str
     asked: ChatRequest
     reply: ChatReply
     texts: Mapping[int, str]
+    unwrapped: Sample | None = None
 
     def after_reasoning(self, text: str) -> str:
         closing = self.reply.script.closing.strip()
@@ -57,8 +61,9 @@ def _parsed(text: str) -> Any:
 def _prompt(one: Sample) -> Found:
     reply, count = one.reply, one.reply.usage.get("prompt_tokens")
     if reply.refusal:
-        ours = one.asked.reply or one.asked.request.tools or one.asked.response_format
-        return not ours and f"is refused: {reply.refusal}"
+        # Other parts judge our own requests for tools and formats, but never a user's alone.
+        special = one.asked.reply or one.asked.request.tools or one.asked.response_format
+        return not (special and one.asked.optional) and f"is refused: {reply.refusal}"
     if reply.read is not None:
         return misread(reply.wanted, reply.read, one.texts) or True
     wrong = f"was read as {count} tokens where the model has {len(reply.wanted)}"
@@ -108,18 +113,47 @@ def _reasoning(one: Sample) -> Found:
     return bool(_marks(thought))
 
 
-def _format(one: Sample) -> Found:
-    form, reply = thaw(one.asked.response_format or {}), one.reply
+def format_fault(sample: Sample) -> Found:
+    """Return how a reply fails its JSON response format, or else whether it could be judged."""
+    form, reply = thaw(sample.asked.response_format or {}), sample.reply
     if not str(form.get("type")).startswith("json"):
         return False
-    if reply.refusal or reply.finish_reason != "stop":
-        return bool(reply.refusal) and f"is refused: {reply.refusal}"
-    if reply.reasoning and reply.script.closing.strip() not in (reply.raw or ""):
-        return False  # A format holds only after the reasoning, which the model never closed.
+    if reply.refusal:
+        return f"is refused: {reply.refusal}"
     schema = (form.get("json_schema") or form).get("schema", {"type": "object"})
-    value = _parsed(one.after_reasoning(reply.content))
+    closing, text = reply.script.closing.strip(), sample.after_reasoning(reply.content)
+    if reply.finish_reason != "stop":
+        # Only the suite's own schema, a choice of words, shows an unfinished reply to be wrong.
+        if not sample.asked.optional or closing not in (reply.raw or ""):
+            return False
+        if any(json.dumps(choice).startswith(text) for choice in schema["enum"]):
+            return False
+    elif reply.reasoning and not (text if reply.raw is None else closing in reply.raw):
+        return False  # A format holds only after the reasoning, which the model never closed.
+    value = _parsed(text)
     fitting = value is not NotImplemented and fits(value, schema)
     return fitting or f"has the content {reply.content!r:.120}, which does not fit its format"
+
+
+def _format(sample: Sample) -> Found:
+    fault = format_fault(sample)
+    if isinstance(fault, str) and sample.unwrapped and format_fault(sample.unwrapped) is True:
+        return (
+            f"{fault}. The same schema is obeyed as {{type: json, schema: ...}}, so the server "
+            "misreads OpenAI's json_schema wrapper, as trtllm-serve 1.2 does; upgrade it"
+        )
+    return fault
+
+
+def _same_output(streamed: Sample, whole: Sample) -> bool:
+    """Return whether the model wrote the same text, before any parser, for both requests."""
+    if streamed.reply.raw is None:
+        # A model that reasons freely may do so in two ways, although its answer is forced.
+        forced = _marks(whole.reply.raw or "") == _marks(whole.reply.script.text)
+        return whole.scripted and (forced or not whole.reply.thought_tokens)
+    if streamed.scripted and whole.scripted:
+        return _marks(streamed.reply.raw) == _marks(whole.reply.raw or "")
+    return streamed.reply.raw == whole.reply.raw
 
 
 def _streaming(wholes: Mapping[str, Sample], one: Sample) -> Found:
@@ -129,7 +163,7 @@ def _streaming(wholes: Mapping[str, Sample], one: Sample) -> Found:
     if one.reply.refusal:
         return f"is refused: {one.reply.refusal}"
     # Two runs may part at a near-tie, unless they are forced.
-    if not (whole.scripted if one.reply.raw is None else one.reply.raw == whole.reply.raw):
+    if not _same_output(one, whole):
         return False
     got, wanted = (
         (r.reasoning.strip(), r.content.strip(), [(n, _parsed(a)) for n, a in r.calls])
@@ -150,7 +184,9 @@ def _finish(ends: Sequence[int], one: Sample) -> Found:
         return f"goes on after the end token at position {passed[0]}"
     count, most = reply.usage.get("completion_tokens"), one.asked.request.sampling.max_new_tokens
     if reason == "length":
-        return count == most or f"is cut for its length at {count} tokens of {most}"
+        # A server may shorten the allowance for a thought to fit its window.
+        reached = count is not None and most <= count <= most + reply.thought_tokens
+        return reached or f"is cut for its length at {count} tokens of {most}"
     if reply.token_ids and reply.token_ids[-1] not in ends and not (reply.calls and count == most):
         return f"stopped at token {reply.token_ids[-1]}, where the model's end ids are {[*ends]}"
     due = "tool_calls" if reply.calls else "stop"
@@ -163,7 +199,8 @@ def _counts(one: Sample) -> Found:
         return False
     told = [reply.usage.get(f"{name}_tokens") or 0 for name in ("prompt", "completion", "total")]
     due = [len(reply.read or ()) or told[0], len(reply.token_ids) or told[1], told[0] + told[1]]
-    if told != due or not 0 < told[1] <= one.asked.request.sampling.max_new_tokens:
+    most = one.asked.request.sampling.max_new_tokens + reply.thought_tokens
+    if told != due or not 0 < told[1] <= most:
         return f"counts {told} tokens in its prompt, its reply and both, where {due} are due"
     return True
 

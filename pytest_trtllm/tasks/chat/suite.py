@@ -79,10 +79,20 @@ class Chat(prompted.Prompted):
                     samples.append(Sample(name, asked[name], reply, texts))
         if not samples:
             raise ConfigError("the model has no chat template that works; leave the chat suite out")
-        return samples
+        return [_with_cause(llm, sample) for sample in samples]
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         return checklist.judge(parts.of(measured.info, measured.first), self.leave_out)
+
+
+def _with_cause(llm: LLM, sample: Sample) -> Sample:
+    """Ask again with the bare schema where a json_schema format broke, only to name the cause."""
+    wrapper = (sample.asked.response_format or {}).get("json_schema")
+    if not wrapper or "schema" not in wrapper or not isinstance(parts.format_fault(sample), str):
+        return sample
+    asked = replace(sample.asked, response_format={"type": "json", "schema": wrapper["schema"]})
+    [reply] = llm.chat([asked])
+    return replace(sample, unwrapped=Sample(sample.name, asked, reply, {})) if reply else sample
 
 
 def _named(rows: Sequence[PromptRow]) -> list[tuple[str, ChatRequest]]:

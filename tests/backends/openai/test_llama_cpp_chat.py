@@ -18,7 +18,10 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def verdict(tmp_path_factory):
-    model = chat_model.write(tmp_path_factory.mktemp("chat") / "model")
+    # As in Qwen's templates, the system prompt shows the markup, which the forcing must allow for.
+    shown = "these tools, each within <tool_call></tool_call> tags:"
+    template = chat_model.TEMPLATE.replace("these tools:", shown)
+    model = chat_model.write(tmp_path_factory.mktemp("chat") / "model", template)
     llama_cpp.write_gguf(model, weights := model / "one-layer.gguf", "float32", layers=1)
 
     def judged(*flags):
@@ -34,6 +37,7 @@ def verdict(tmp_path_factory):
 def test_a_healthy_server_passes(verdict):
     found = verdict()
     assert (found.status, found.summary) == ("passed", "8 of 8 parts held"), found
+    assert "tool parser held: in 2 replies" in found.details
 
 
 def test_missing_parsers_are_a_regression(verdict):

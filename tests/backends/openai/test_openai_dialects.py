@@ -253,7 +253,7 @@ def test_vllm_loads_any_other_adapter_for_the_run_if_it_may(connect, smollm, ada
     llm = connect(app := VLLM(smollm))
     with pytest.raises(ConfigError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
         llm.generate([Request(PROMPT, adapter=adapter)])
-    app.loads_adapters = True
+    app.adapter_routes = "/v1"
     llm.generate([Request(PROMPT, adapter=adapter)])
     _, card = app.pages["/v1/models"]["data"]
     assert (app.bodies[-1]["model"], card["root"]) == (card["id"], adapter.path)
@@ -271,6 +271,20 @@ def test_trtllm_serve_gets_a_lora_request_whose_id_follows_the_content(connect, 
     assert {*first} == {"lora_name", "lora_int_id", "lora_path"}
     assert first["lora_path"] == second["lora_path"] == adapter.path
     assert first["lora_int_id"] != second["lora_int_id"]
+
+
+def test_sglang_gets_an_adapter_that_it_has_or_loads_for_the_run(connect, smollm, adapter):
+    app = SGLang(smollm)
+    app.enable_lora()
+    app.add_adapter("elsewhere", "/on/the/server")
+    llm = connect(app, lora={}, options={"concurrency": 1})
+    named = Adapter(adapter.path, name="elsewhere")
+    llm.generate([Request(PROMPT, adapter=one) for one in (named, adapter, None)])
+    *_, card = app.pages["/v1/models"]["data"]
+    assert [body.get("lora_path") for body in app.bodies[-3:]] == ["elsewhere", card["id"], None]
+    assert (card["root"], llm.info.settings["max_loras"]) == (adapter.path, 3)
+    llm.close()
+    assert card not in app.pages["/v1/models"]["data"]
 
 
 @pytest.mark.parametrize("kind", [Plain, SGLang])
@@ -294,3 +308,59 @@ def test_the_steps_of_speculation_are_read(connect, smollm, kind, stream):
 def test_a_batch_is_no_larger_than_the_requests_in_flight(connect, smollm):
     options = ({}, {"concurrency": 5})
     assert [connect(VLLM(smollm), options=one).info.max_batch_size for one in options] == [64, 5]
+
+
+def test_sglang_scores_prompts(connect, smollm):
+    llm = connect(SGLang(smollm))
+    last = llm.deployment.shape.vocab_size - 1
+    [output] = llm.generate([[5, 6, last]], output=OutputConfig(prompt_logprobs=0))
+    assert output.prompt_logprobs == ({6: -6}, {last: -last})
+    # The server has one number of top logprobs for the prompt and the reply.
+    [output] = llm.generate([[5, 6]], output=OutputConfig(prompt_logprobs=1, logprobs=3))
+    assert (output.prompt_logprobs, len(output.logprobs[0])) == (({40000: -1, 6: -6},), 3)
+    [output] = llm.generate([[5, 6]], output=OutputConfig(prompt_logprobs=3, logprobs=0))
+    assert (len(output.prompt_logprobs[0]), len(output.logprobs[0])) == (4, 1)
+
+
+@pytest.mark.parametrize("enable_penalty", [False, True])
+def test_a_speculating_trtllm_serve_lacks_what_it_refuses(connect, smollm, enable_penalty):
+    app = Trtllm(smollm)
+    app.speculates, app.enable_penalty = True, enable_penalty
+    features = set(connect(app).info.features)
+    penalties = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+    assert features & {"logprobs", "min_length", "seed"} == {"seed"}
+    assert features & penalties == (penalties if enable_penalty else set())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("settings", "text", "said"),
+    [
+        ({"stop_words": ["Th"]}, " It is 世界. ", " It is 世界. The"),
+        ({"stop_words": [" end", "s 世"]}, " It i", " It is 世"),
+        ({"stop_words": [" The"], "ignore_eos": True}, " It is 世界.", " It is 世界. The"),
+    ],
+)
+def test_trtllm_serve_stops_where_a_clients_text_would(
+    connect, smollm, settings, text, said, stream
+):
+    llm = connect(Trtllm(smollm))
+    request = Request(PROMPT, SamplingConfig(**settings), OutputConfig(logprobs=0), stream=stream)
+    [output] = llm.generate([request])
+    assert (output.text, output.finish_reason, llm.decode(output.token_ids)) == (text, "stop", said)
+    assert "".join(output.beams[0].chunks) == (text if stream else "")
+
+
+def test_a_trtllm_serve_that_runs_past_a_stop_words_own_tokens_is_not_covered_for(connect, smollm):
+    llm = connect(app := Trtllm(smollm))
+    app.stops_at = lambda *_: False
+    assert llm.generate([PROMPT], SamplingConfig(stop_words=[" The"]))[0].text == SCRIPT
+
+
+def test_a_disaggregated_trtllm_serve_needs_only_the_models_name(connect, smollm):
+    app = Trtllm(smollm, "1.2.1", disaggregated=True)
+    with pytest.raises(ConfigError, match="served_model"):
+        connect(app)
+    llm = connect(app, options={"served_model": "served"})
+    assert llm.info.versions == {"trtllm-serve": "1.2.1"}
+    assert list(llm.generate([PROMPT])[0].token_ids) == app.script
