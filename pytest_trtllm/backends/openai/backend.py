@@ -261,7 +261,8 @@ class OpenAIBackend(Backend):
         if reply.prompt_length and reply.prompt_length != expected:
             raise EngineError(
                 f"the server read {reply.prompt_length} tokens of a prompt that has {expected}: "
-                f"{request.prompt!r:.80}. Check its tokenizer, special tokens and input limit"
+                f"{request.origin or repr(request.prompt):.80}. Check its tokenizer, special "
+                "tokens and input limit"
             )
         steps = () if request.output.logprobs is None else reply.logprobs
         chosen = [step[t] for t, step in zip(reply.token_ids, steps, strict=False) if t in step]

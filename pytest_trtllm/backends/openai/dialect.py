@@ -186,7 +186,8 @@ def chat_body(asked: ChatRequest) -> dict[str, Any]:
         "stream": request.stream,
         "stream_options": request.stream and {"include_usage": True},
     }
-    return {"temperature": 0, **{name: thaw(value) for name, value in given.items() if value}}
+    stated = {name: thaw(value) for name, value in given.items() if value}
+    return {"temperature": 0, **stated, **request.template_flags}
 
 
 def _chat_reply(events: Sequence[Any], script: Script) -> ChatReply:

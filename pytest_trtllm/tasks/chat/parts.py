@@ -205,17 +205,28 @@ def _counts(one: Sample) -> Found:
     return True
 
 
+def _without_logged_text(test: Test, one: Sample) -> Found:
+    """Cut a logged request's fault before its first quotation, which may repeat the prompt."""
+    fault = test(one)
+    if not one.asked.request.origin or not isinstance(fault, str):
+        return fault
+    return re.sub(r"""(?<!\w)['"(\[{].*""", "[not shown for a logged request]", fault, flags=re.S)
+
+
 def of(info: EngineInfo, samples: Sequence[Sample]) -> dict[str, Part]:
+    streaming = partial(_streaming, {one.name: one for one in samples})
+    quoting: Sequence[Test] = (_prompt, _content, _tools, _reasoning, _format, streaming)
     tests: Sequence[Test] = (
-        _prompt, _content, _tools, _reasoning, _format,
-        partial(_streaming, {one.name: one for one in samples}),
-        partial(_finish, info.end_ids), _counts,
-    )  # fmt: skip
+        *(partial(_without_logged_text, test) for test in quoting),
+        partial(_finish, info.end_ids),
+        _counts,
+    )
     possible = {
         "tool parser": any(one.asked.request.tools for one in samples),
         "reasoning parser": any(one.reply.script.closing for one in samples),
     }
-    refusal = next((f": {one.reply.refusal}" for one in samples if one.reply.refusal), "")
+    public = (one.reply.refusal for one in samples if not one.asked.request.origin)
+    refusal = next((f": {text}" for text in public if text), "")
     tallied = part("in {} replies", f"the model could not be brought to write it{refusal}")
     found = {name: tallied(test)(samples) for name, test in zip(NAMES, tests, strict=True)}
     for name, one in found.items():

@@ -17,7 +17,7 @@ from ...core.verdict import Finding
 from ...formats.prompts import PromptRow, read_prompts
 from ...gates import checklist
 from .. import prompted
-from ..task import DATA, Context, JudgeInputs, Measurements, request_name
+from ..task import DATA, Context, JudgeInputs, Measurements
 from . import parts
 from .parts import Sample
 
@@ -96,16 +96,19 @@ def _with_cause(llm: LLM, sample: Sample) -> Sample:
 
 
 def _named(rows: Sequence[PromptRow]) -> list[tuple[str, ChatRequest]]:
-    return [(request_name(n, one.request.prompt), one) for n, one in enumerate(map(_asked, rows))]
+    return [(prompted.name_of(n, one.request), one) for n, one in enumerate(map(_asked, rows))]
 
 
 def _asked(row: PromptRow) -> ChatRequest:
     said: Any = row.prompt
     messages = [{"role": "user", "content": said}] if isinstance(said, str) else [*said]
     # That is a fine-tuning row's answer, which some servers would go on writing.
-    while messages[1:] and messages[-1]["role"] == "assistant":
+    is_prefill = row.template.get("continue_final_message")
+    while messages[1:] and messages[-1]["role"] == "assistant" and not is_prefill:
         messages.pop()
     tokens = row.max_new_tokens or (WHOLE_TOKENS if row.response_format else TOKENS)
     sampling = SamplingConfig(max_new_tokens=tokens)
-    request = Request(messages, sampling, adapter=row.lora_request, **row.template)
+    request = Request(
+        messages, sampling, adapter=row.lora_request, origin=row.origin, **row.template
+    )
     return ChatRequest(request, messages, row.response_format, optional=True)
