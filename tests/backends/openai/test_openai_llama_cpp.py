@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from pytest_trtllm.backends.openai.backend import OpenAIBackend
-from pytest_trtllm.core.errors import Unsupported
+from pytest_trtllm.core.errors import ConfigError, Unsupported
 from pytest_trtllm.core.generation import Request
 from pytest_trtllm.core.sampling import OutputConfig, SamplingConfig
 from tests.support import llama_cpp
@@ -95,3 +95,14 @@ def test_the_end_token_closes_the_ids_and_stays_out_of_the_text(llm):
     [output] = llm.generate([Request(chat, output=TOP, prefix=said)])
     assert (output.text, output.finish_reason) == ("?", "stop")
     assert output.token_ids == (*llm.encode("?"), *llm.info.end_ids)
+
+
+def test_the_size_of_the_weights_shows_whether_they_are_quantised(
+    llama_deployment, smollm, tmp_path
+):
+    llama_cpp.write_gguf(smollm, weights := tmp_path / "q8.gguf", "q8_0", layers=1)
+    with pytest.raises(ConfigError, match="quantization is not set, but /v1/models"):
+        OpenAIBackend(dataclasses.replace(llama_deployment, weights_dir=str(weights)))
+    spec = dataclasses.replace(llama_deployment.spec, quantization="q8_0")
+    with pytest.raises(ConfigError, match="quantization is q8_0, but /v1/models reports none"):
+        OpenAIBackend(dataclasses.replace(llama_deployment, spec=spec))
