@@ -193,7 +193,7 @@ def _litellm_request(row: Row) -> Row:
 
     Its `messages` are the prompt of any kind of call, and `model_parameters` the rest of the body.
     """
-    call_type = str(row["call_type"])
+    call_type = str(row["call_type"]).strip().lower()
     # The name of an asynchronous call begins with an "a".
     route = _LITELLM_ROUTES.get(call_type) or _LITELLM_ROUTES.get(call_type.removeprefix("a"))
     if route is None:

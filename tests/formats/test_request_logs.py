@@ -82,7 +82,7 @@ def read(write):
         {"path": "/our/own/route", "payload": json.dumps(TOOL_CHAT)},
         {"text": "POST 200", "context": "gateway", "output_tokens": 3, "request": TOOL_CHAT},
         litellm("acompletion", TOOL_CHAT, "messages"),
-        litellm("aresponses", RESPONSES, "input"),
+        litellm(" AResponses", RESPONSES, "input"),
         litellm("anthropic_messages", MESSAGES, "messages"),
     ],
 )
