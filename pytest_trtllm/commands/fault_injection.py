@@ -17,6 +17,7 @@ from ..runner.cases import Case
 from ..runner.checker import Checker
 from ..runner.flow import beyond, examine
 from ..runtime.handles import SubstituteLLM
+from ..tasks.logged_prompts import with_prompts
 from ..tasks.task import JudgeInputs, Task
 from .faults import Fault
 
@@ -128,4 +129,6 @@ class Planter:
             raise Unavailable(str(error)) from None
         if key and not baseline and beyond(reference, precision).quantized:
             raise Unavailable(f"{precision} cannot be judged until you accept a baseline")
+        if key:
+            reference = with_prompts(reference, key, task, llm)
         return task, JudgeInputs(reference, baseline, self.checker.alpha)

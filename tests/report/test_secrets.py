@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from pytest_trtllm.report.redaction import Secrets
+from pytest_trtllm.tasks.task import request_name
 
 from ..runtime.node import Node
 from .samples import result_of, texts
@@ -62,9 +63,22 @@ def test_a_wrong_flag_is_not_quoted_with_its_secret(project):
 
 def test_a_models_own_code_is_left_alone():
     code = "sorted(rows, key=len); login(password='example', eos_token='<end>')"
-    hidden = Secrets().result(result_of(texts(f"other {HUB}", code)))
+    hidden = Secrets().result(result_of(texts("other", code), details=[f"other {HUB}"]))
     assert hidden.data["samples"][0]["actual"] == code
-    assert hidden.data["samples"][0]["expected"] == "other ***"
+    assert hidden.details == ["other ***"]
+
+
+def test_half_a_secret_does_not_survive_a_cut(monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", key := "hunter2" * 5)
+    excerpts = [
+        request_name(0, f"Why is this one refused: {HUB}"),
+        request_name(0, "Connect me to postgres://me:hunter2hunter2@db"),
+        request_name(0, f"Why is this one refused: {key}"),
+        f"the reply is {key!r:.20}; check it",
+        f"a tool's own excerpt: {HUB[:15]}...",
+        str(texts("other", "a " * 141 + HUB)),
+    ]
+    assert [text for text in map(Secrets().hide, excerpts) if "hunter" in text] == []
 
 
 @pytest.mark.parametrize("unit", ["-", "a", "a:", "://", "://a:", "key=", "--key", "'"])

@@ -135,7 +135,8 @@ class Bisection:
             raise Unsupported(
                 "it does not stand out in plain greedy requests, which a script sends"
             )
-        return script_of(trial.loaded.deployment, trial.loaded.info, trial.evidence, about)
+        loaded, request_log = trial.loaded, self.trials.task.request_log
+        return script_of(loaded.deployment, loaded.info, trial.evidence, about, request_log)
 
 
 def _free_name(case: Case) -> Path:

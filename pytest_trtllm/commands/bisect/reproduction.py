@@ -13,6 +13,7 @@ from ...core.capabilities import Capabilities
 from ...core.deployment import Deployment
 from ...core.errors import Unsupported
 from ...core.llm import EngineInfo
+from ...core.sealing import seal, secret_of_file
 from ...formats.text import read_json_object
 from ...gates.distance import TOP_K
 from ...report.redaction import HIDDEN, redacted
@@ -32,12 +33,18 @@ Exits with 1 while the fault is there, 0 once it is fixed, and 2 if it could not
 CALLS are the batches to send, in order. Expected logprobs are by token id, the best first.
 """
 '''
+_LOGGED_CALLS = """
+def logged_calls() -> Any:
+    \"\"\"Return the batches, which hold logged prompts and so can only be read with the LOG.\"\"\"
+    return ast.literal_eval(unseal(secret_of_file(LOG["path"], LOG["bytes"]), CALLS))
+"""
 _MAIN = """
 def main() -> int:
     settings = {{**ENGINE, **dict(zip([{argument!r}], sys.argv[1:], strict=False))}}
     try:
+        calls = {calls}
         with engine(settings) as generate:
-            pairs = [pair for call in CALLS for pair in zip(call, generate(call), strict=True)]
+            pairs = [pair for call in calls for pair in zip(call, generate(call), strict=True)]
         status, text = verdict(CHECK, pairs)
     except Exception:
         traceback.print_exc()
@@ -52,9 +59,17 @@ if __name__ == "__main__":
 
 
 def script_of(
-    deployment: Deployment, info: EngineInfo, evidence: Evidence, about: Sequence[str]
+    deployment: Deployment,
+    info: EngineInfo,
+    evidence: Evidence,
+    about: Sequence[str],
+    request_log: Path | None = None,
 ) -> str:
-    """`deployment` is as it was loaded. Raises Unsupported where the engine alone cannot do it."""
+    """Return the script for a `deployment` as it was loaded.
+
+    If the prompts come from a `request_log`, the script needs that file to read them. Raise
+    Unsupported where the engine alone cannot show the failure.
+    """
     logprobs = {"top-k": TOP_K, "chosen": 1}.get(evidence.check["evidence"])
     runner = Capabilities.of(deployment.spec).standalone
     if runner == "llm_api":
@@ -68,19 +83,32 @@ def script_of(
         raise Unsupported(f"there is none for the backend {info.backend}")
     versions = ", ".join(f"{name} {version}" for name, version in info.versions.items())
     about = [redacted(line) for line in (*about, f"on {info.device}, with {versions}")]
-    return _source(runner, {"ABOUT": about, "ENGINE": engine, "CHECK": evidence.check}, evidence)
+    values = {"ABOUT": about, "ENGINE": engine, "CHECK": evidence.check}
+    if request_log:
+        if not request_log.is_file():
+            raise Unsupported(f"it would need the request log {request_log}, which is not a file")
+        values["LOG"] = {"path": str(request_log.resolve()), "bytes": request_log.stat().st_size}
+    return _source(runner, values, evidence)
 
 
 def _source(runner: str, values: Mapping[str, Any], evidence: Evidence) -> str:
-    files = (f"backends/standalone/{runner}.py", "gates/distance.py", "gates/replay.py")
+    files = [f"backends/standalone/{runner}.py", "gates/distance.py", "gates/replay.py"]
+    imports = {"import sys", "import traceback"}
+    if log := values.get("LOG"):
+        files.append("core/sealing.py")
+        imports.add("import ast")
     parts = [_split(PACKAGE / name) for name in files]
-    imports = {"import sys", "import traceback"}.union(*(found for found, _ in parts))
+    imports.update(*(part_imports for part_imports, _ in parts))
     argument = "url" if "url" in values["ENGINE"] else "model"
     literal = partial(pprint.pformat, width=100, sort_dicts=False)
-    calls = "".join(
+    batches = "".join(
         "    [\n" + "".join(f"        {request!r},\n" for request in call) + "    ],\n"
         for call in evidence.calls
     )
+    calls = f"CALLS = [\n{batches}]\n"
+    if log:
+        sealed = seal(secret_of_file(log["path"], log["bytes"]), f"[\n{batches}]")
+        calls = f"CALLS = {sealed!r}\n\n{_LOGGED_CALLS}"
     lines = (
         _HEAD.format(argument=argument.upper()),
         # So `from __future__` comes first.
@@ -88,8 +116,8 @@ def _source(runner: str, values: Mapping[str, Any], evidence: Evidence) -> str:
         "",
         *(f"{name} = {literal(plain(value))}\n" for name, value in values.items()),
         *(body for _, body in parts),
-        f"CALLS = [\n{calls}]\n",
-        _MAIN.format(argument=argument),
+        calls,
+        _MAIN.format(argument=argument, calls="logged_calls()" if log else "CALLS"),
     )
     return "\n".join(lines)
 

@@ -20,6 +20,7 @@ from ...runtime.handles import PooledLLM
 from ...runtime.pool import Loaded
 from ...store.references import Reference
 from ...tasks.drift.prompts import STEPS, Drift
+from ...tasks.logged_prompts import with_prompts
 from ...tasks.task import JudgeInputs, Task
 from .evidence import Evidence, Witness, evidence_of
 from .narrowing import FAILS, NO_VERDICT, PASSES
@@ -46,6 +47,8 @@ class Trials:
             raise ConfigError(differences[0].summary)
         self.task, self.key = self.session.bind(self.llm.deployment, task)
         self.reference = checker.reference(self.llm, self.task, self.key)
+        if self.key:
+            self.reference = with_prompts(self.reference, self.key, self.task, self.llm)
         self._first: tuple[Precision, Reference | None] | None = None
 
     def under(self, spec: LLMSpec | None = None) -> Trial:
