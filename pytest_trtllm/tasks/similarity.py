@@ -17,6 +17,7 @@ from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.verdict import HARD_FAILURE, Finding
 from ..formats.prompts import PromptRow, read_prompts
 from ..gates import accepting, distance, similarity
+from ..gates import near_ties as near_tie_gate
 from ..gates.outliers import REROUTED
 from ..gates.rules import apply
 from . import oracle_paths, prompted, signatures
@@ -104,7 +105,9 @@ class Similarity(prompted.Prompted):
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         precision, samples = measured.info.precision, self._samples(measured, inputs)
         if not precision.quantized or inputs.baseline or self.identity() is None:
-            return similarity.judge(samples, self.threshold)
+            noise_floor = _noise_floor(inputs, precision.lowest)
+            unexcused = near_tie_gate.judge(samples, self.threshold, noise_floor)
+            return [*similarity.judge(samples, self.threshold), *unexcused]
         stated = [s for s, row in zip(samples, self.rows, strict=True) if row.expected is not None]
         findings = similarity.judge(stated, self.threshold) if stated else []
         return [*findings, accepting.no_floor(precision)]
@@ -140,6 +143,13 @@ class Similarity(prompted.Prompted):
             assert sample
             samples.append(sample)
         return samples
+
+
+def _noise_floor(inputs: JudgeInputs, dtype: str) -> float:
+    """Return the mean drift of a healthy run over all steps, or zero if none is recorded."""
+    floors = (row["floors"][dtype] for row in inputs.reference.rows if dtype in row["floors"])
+    drifts = [value or 0.0 for row in floors for value in oracle_paths.unpack_drift(row["top-k"])]
+    return fmean(drifts) if drifts else 0.0
 
 
 def near_ties(inputs: JudgeInputs, index: int, dtype: str) -> Callable[[int], float]:

@@ -198,7 +198,10 @@ class Eviction(AdapterDrift):
             fitted = f"{told}, so none was evicted; give it fewer{info.flag('max_loras')}"
             return (True, told) if slots < count else (False, fitted)
         if Capabilities.of(self.spec).is_server:
-            return True, "the server does not tell its slots, so eviction may not be tested"
+            return False, (
+                "the server does not report its adapter slots, so nothing shows that an adapter "
+                "was evicted; to go without this check, set variants: [mixed, switching]"
+            )
         return True, (
             f"{count} adapters of full rank went through {self.room.gpu} GPU and "
             f"{self.room.cpu} CPU slots; engines do not report their evictions"
