@@ -184,7 +184,7 @@ def test_a_changed_tokenisation_is_a_regression(bench, tmp_path, monkeypatch):
     monkeypatch.setattr(llm, "prompt_ids", lambda request: [1, 2])
     restored = logged_prompts.with_prompts(reference, key, bench.task, llm)
     assert restored.rows[0]["prompt"] == bench.reference.rows[0]["prompt"]
-    monkeypatch.setattr(llm.tokenizer, "prompt_ids", lambda request: (1, 2))
+    monkeypatch.setattr(models.Tokenizer, "prompt_ids", lambda self, request: (1, 2))
     with pytest.raises(Regression, match=r"request 0 \(log.jsonl, line 1\)"):
         logged_prompts.with_prompts(reference, key, bench.task, llm)
 
