@@ -1,14 +1,17 @@
 """Tiny versions of the architectures that transformers and TensorRT-LLM's support matrix share.
 
-python -m benchmarks.architectures [--device cuda] [--jobs N] [CLASS ...]
+python -m benchmarks.architectures [--device cuda] [--jobs N] [--self-check] [CLASS ...]
 
 Each is transformers' default config with small sizes, cut with `layers`, and with random weights.
+With --self-check, only the oracle's checks of itself run, and the exit status is 1 if they refuse
+any architecture. Each row then gives how far each way to compute is from a plain forward pass.
 """
 
 import argparse
 import json
 import multiprocessing
 import re
+import sys
 import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -117,6 +120,29 @@ def row(device, name):
     return f"| {' | '.join(cells)} |"
 
 
+def self_check_row(device, name):
+    import torch
+    import transformers
+
+    from pytest_trtllm.backends.transformers.oracle import OracleBackend
+    from pytest_trtllm.backends.transformers.self_check import computation
+    from tests.support.models import deployment
+
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            model, _ = made(name, Path(folder))
+            oracle = OracleBackend(deployment(model, device=device))
+            refusal = oracle.check_itself()
+            distances = computation.distances(*oracle._loaded, oracle.deployment.shape, seed=0)
+    except Exception as error:
+        traceback.print_exc(limit=-4)
+        return f"| {name} | **{type(error).__name__}: {str(error)[:200]!r}** |"
+    cells = [f"{way} {distance:.1e}" for way, distance in distances.items()]
+    return f"| {name} | {f'**{refusal}**' if refusal else 'accepted'} | {' | '.join(cells)} |"
+
+
 def _caught(verdict):
     return "caught" if verdict.status == "regression" else "**missed**"
 
@@ -137,12 +163,19 @@ def main():
     parser.add_argument("names", nargs="*", default=LISTED)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--self-check", action="store_true")
     given = parser.parse_args()
     names = [name for name in given.names if hasattr(transformers, name)]
     print(f"transformers {transformers.__version__} lacks {sorted({*given.names} - {*names})}")
+    lines = []
     with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
-        for line in pool.map(partial(row, given.device), names):
+        for line in pool.map(
+            partial(self_check_row if given.self_check else row, given.device), names
+        ):
             print(line, flush=True)
+            lines.append(line)
+    if given.self_check and any("**" in line for line in lines):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from ..formats.engine_config import read_engine_config
 from ..store.checkpoint_files import weight_files
 from ..store.engines import EngineCache
 from ..store.fingerprints import Fingerprints
-from . import leases, placement
+from . import known_bugs, leases, placement
 from .devices import visible_gpus
 from .launcher import may_leave_host, oracle_launcher
 from .process import WorkerProcess
@@ -221,6 +221,7 @@ class Pool:
                 deployment = replace(deployment, scratch_dir=str(process.scratch))
                 given = deployment, self.settings.oracle_memory
                 info = process.call("load_oracle", *given, doing="loading the oracle", phase="load")
+                _check_oracle(process, info, deployment)
             yield Loaded(process, info, deployment, resources)
 
     def _require_place_for_oracle(self) -> None:
@@ -245,6 +246,17 @@ class Pool:
         loaded = self._loaded.pop(key)
         with loaded.resources, suppress(TrtllmError):
             loaded.process.call("close", doing="shutting down", phase="close")
+
+
+def _check_oracle(process: WorkerProcess, info: EngineInfo, deployment: Deployment) -> None:
+    """Refuse an oracle whose transformers is known to be wrong, or that fails its own checks."""
+    version = info.versions["transformers"]
+    if bug := known_bugs.known_bug(version, Path(deployment.model_dir), self_checked=True):
+        reason = f"it {bug.description}, which {bug.fixed} fixed"
+    else:
+        reason = process.call("check_itself", doing="loading the oracle", phase="load")
+    if reason:
+        raise known_bugs.unfit_oracle(version, deployment.spec.name, reason)
 
 
 def _placed(deployment: Deployment, process: WorkerProcess) -> Deployment:

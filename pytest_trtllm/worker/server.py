@@ -85,6 +85,8 @@ class Service:
     def load_oracle(self, deployment: Deployment, memory: float | None) -> EngineInfo:
         # Layers of several sizes come and go, and would leave the GPU's memory in pieces.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        # Triton kernels, which some recurrent layers use where installed, default to TF32.
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
         from ..backends.transformers.oracle import OracleBackend
 
         self.backend = OracleBackend(deployment, memory)

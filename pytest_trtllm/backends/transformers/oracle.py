@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,7 @@ from .jobs import Jobs
 from .lora.plain import PlainAdapters
 from .residence import Residence
 from .runs import Runs, Steps
+from .self_check import computation, settings, tokenization
 
 # Less than this from a skipped layer could hide under a bfloat16 floor.
 _GROSS = 0.03
@@ -42,6 +44,8 @@ class OracleBackend(Backend):
         self.device, self.memory = loading.pick_device(deployment), memory
         self.dtype, self.jobs = "float32", Jobs()
         torch.set_float32_matmul_precision("highest")
+        # Convolutions, as in Mamba's layers, have a switch of their own, which is on by default.
+        torch.backends.cudnn.allow_tf32 = False
         self.info = loading.info(
             deployment,
             self.device,
@@ -62,6 +66,21 @@ class OracleBackend(Backend):
         if self.spec.no_weights:
             self._check_random(engine)
         return held, engine
+
+    def check_itself(self) -> str | None:
+        """Say why this installation cannot be trusted as the model's oracle, or return None."""
+        folder = self.deployment.model_dir
+        config = loading.load_config(folder, self.spec.trust_remote_code)
+        misread = settings.misread_setting(folder, config)
+        if misread := misread or tokenization.misread_text(self.tokenizer):
+            return misread
+        with self._in("float32") as runs:
+            return computation.disagreement(self._loaded[0], runs.engine, self.deployment.shape)
+
+    def _unload(self) -> None:
+        if vars(self).pop("_loaded", None):
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _check_random(self, engine: Engine) -> None:
         """Random weights can hide every fault, as where a model only repeats its last token."""
@@ -142,6 +161,8 @@ class OracleBackend(Backend):
 
     def cost(self, passages: Sequence[str], tokens: int) -> Any:
         texts = [torch.tensor(self.encode(passage)[:tokens]) for passage in passages]
+        # The measurement loads both models itself, and needs the memory.
+        self._unload()
         return cost.measure(self.deployment, self.device, self.memory, texts)
 
     def force_decode(

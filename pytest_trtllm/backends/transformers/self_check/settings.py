@@ -1,0 +1,95 @@
+"""Check that the settings that transformers loaded are those of config.json.
+
+A wrong size fails when the weights load. These settings fail silently: the model runs with a
+default in place of the file's value.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+# Settings that no weight's shape depends on, and that no config class derives from another.
+_SCALARS = re.compile(
+    r".*(_eps|_epsilon|_softcapping|_multiplier)|query_pre_attn_scalar|logit_scale|logits_scaling"
+    r"|routed_scaling_factor|num_experts_per_tok|norm_topk_prob"
+)
+# Other names that some families have for an entry of `rope_parameters`.
+_ROPE_NAMES = {
+    "rotary_emb_base": "rope_theta",
+    "rope_local_base_freq": "rope_theta",
+    "local_rope_theta": "rope_theta",
+    "global_rope_theta": "rope_theta",
+    "compress_rope_theta": "rope_theta",
+    "rotary_pct": "partial_rotary_factor",
+}
+_TOP_LEVEL_ROPE = {
+    "rope_theta", "partial_rotary_factor", "original_max_position_embeddings", *_ROPE_NAMES,
+}  # fmt: skip
+# Values that mean the same as leaving the setting out.
+_NEUTRAL = (("partial_rotary_factor", 1), ("factor", 1))
+
+
+def misread_setting(folder: str, config: Any) -> str | None:
+    """Say which value of the folder's config.json is not in effect in the loaded `config`."""
+    path = Path(folder, "config.json")
+    stored = json.loads(path.read_text(encoding="utf-8-sig"))
+    stored = stored.get("text_config") or stored
+    text_config = config.get_text_config()
+    for name, stated, loaded in (*_scalars(stored, text_config), *_rope(stored, text_config)):
+        if not any(_same(stated, value) for value in loaded):
+            instead = f"uses {' and '.join(map(str, loaded))}" if loaded else "ignores it"
+            return f"{path} sets {name} to {stated}, but the loaded model {instead}"
+    return None
+
+
+def _same(stated: Any, loaded: Any) -> bool:
+    if isinstance(stated, int | float) and isinstance(loaded, int | float):
+        return math.isclose(stated, loaded, rel_tol=1e-6)
+    return stated == loaded
+
+
+def _scalars(stored: Mapping[str, Any], config: Any) -> Iterator[tuple[str, Any, list[Any]]]:
+    for name, stated in stored.items():
+        loaded = vars(config).get(name)
+        if _SCALARS.fullmatch(name) and all(isinstance(x, int | float) for x in (stated, loaded)):
+            yield name, stated, [loaded]
+
+
+def _rope(stored: Mapping[str, Any], config: Any) -> Iterator[tuple[str, Any, list[Any]]]:
+    """Yield each RoPE setting of the file, with the values that the model has under its name."""
+    attributes = dict(vars(config))
+    # transformers 4 keeps an unknown key as an attribute, where no model reads it.
+    if not hasattr(config, "standardize_rope_params"):
+        attributes.pop("rope_parameters", None)
+    in_effect = list(_rope_settings(attributes))
+    if not any(name == "rope_theta" for name, _ in in_effect):
+        return  # The model has no RoPE, or a base that is fixed in its code.
+    # A file that has both spellings was saved by transformers 5, which reads the newer one.
+    newer = stored.get("rope_parameters")
+    for name, stated in _rope_settings({"rope_parameters": newer} if newer else stored):
+        loaded = [value for other, value in in_effect if other == name]
+        # Config classes convert some older settings, so that nothing is left under their names.
+        if (loaded or newer) and (name, stated) not in _NEUTRAL:
+            yield f"RoPE's {name}", stated, loaded
+
+
+def _rope_settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the numbers and lists that define RoPE, in either spelling and for every layer type."""
+    top_level = {name: value for name, value in config.items() if name in _TOP_LEVEL_ROPE}
+    for settings in (top_level, config.get("rope_scaling"), config.get("rope_parameters")):
+        yield from _leaves(settings)
+
+
+def _leaves(settings: Any) -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items() if isinstance(settings, Mapping) else ():
+        if isinstance(value, Mapping):
+            yield from _leaves(value)
+        elif isinstance(value, int | float):
+            yield _ROPE_NAMES.get(name, name), value
+        elif isinstance(value, list | tuple):
+            yield name, list(value)
