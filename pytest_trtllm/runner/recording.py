@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.deployment import Deployment, RequiredLengths
-from ..core.errors import ConfigError, TrtllmError, Unsupported
+from ..core.errors import ConfigError, StaleReference, TrtllmError, Unsupported
 from ..core.frozen import thaw
 from ..core.generation import Request
 from ..runtime.handles import WorkerOracle
 from ..store.references import Key, Reference
 from ..tasks import floors, signatures
 from ..tasks.task import Task
+from . import reference_agreement as agreement
 from .flow import beyond, covered_by_own_oracle
 
 
@@ -87,6 +88,8 @@ def completed(
     """With whatever it lacks: everything, a floor, or its signatures."""
     task, shape = need.task, need.deployment.shape
     wanted = floors.lacking(old, need.dtypes) if old else need.dtypes
+    if old:
+        _require_agreement(oracle, need, old)
     oracle.begin(wanted)
     found = old or _first(oracle, need, made)
     if old and wanted:
@@ -101,6 +104,25 @@ def completed(
     )
 
 
+def _require_agreement(oracle: WorkerOracle, need: Need, old: Reference) -> None:
+    """Refuse to add to a reference that this oracle does not reproduce.
+
+    A floor is the distance of the oracle's runs from the stored logprobs. It would take the gap
+    between two releases for rounding, and pass a broken engine and a healthy one alike.
+    """
+    recorded, installed = agreement.recorded_version(old), oracle.info.versions.get("transformers")
+    if recorded in (None, installed) or not agreement.can_be_tested(need.task, old):
+        return
+    drift = agreement.drift_from(oracle, need.task, old)
+    if drift > agreement.TOLERANCE:
+        raise StaleReference(
+            f"nothing was added to the reference {need.key.stem}.json, as transformers {installed} "
+            f"is {drift:.2%} from it in float32, and it is from {recorded}. One of these releases "
+            f"computes this model wrongly. Run the oracle on {recorded} with "
+            "--trtllm-oracle-launcher, or remove the reference and record it again"
+        )
+
+
 def _first(oracle: WorkerOracle, need: Need, provenance: dict[str, Any]) -> Reference:
     recording = need.task.record(oracle)
     lengths = {"demand": RequiredLengths.of(oracle.lengths)} if oracle.lengths else {}
@@ -108,4 +130,10 @@ def _first(oracle: WorkerOracle, need: Need, provenance: dict[str, Any]) -> Refe
     source = "a trusted engine" if trusted else "transformers"
     made = provenance | {"oracle": source, "revision": spec.revision}
     covered = _covered(need.deployment, need.key)
-    return Reference(thaw(recording.rows), thaw({**recording.facts, **lengths, **covered}), made)
+    facts = thaw({**recording.facts, **lengths, **covered})
+    reference = Reference(thaw(recording.rows), facts, made)
+    if trusted:
+        return reference
+    # No oracle's worker starts without checking itself. Earlier references lack this mark.
+    checked = {"self-checked": True, **agreement.witness(oracle, need.task, reference)}
+    return replace(reference, provenance=made | checked)

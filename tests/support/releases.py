@@ -5,13 +5,17 @@ only that transformers and the few packages that it pins, and torch is shared.
 """
 
 import os
+import shlex
 import subprocess
 import sysconfig
 import venv
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_trtllm.store.files import lock
 
+from .. import warm
 from . import models
 
 FOLDER = models.ROOT / ".tox" / "transformers"
@@ -32,6 +36,17 @@ def python_with_transformers(version: str) -> Path:
             _install(python, f"transformers=={version}")
             stamp.write_text(shared_paths)
     return python
+
+
+@contextmanager
+def launcher_with_transformers(version: str) -> Iterator[str]:
+    """Give a launcher whose workers have this release, and start warm if our own do."""
+    python = str(python_with_transformers(version))
+    if not Path(os.environ.get(warm.VARIABLE, "0")).is_socket():
+        yield shlex.quote(python)
+        return
+    with warm.server_for(python) as address:
+        yield shlex.join(["env", f"{warm.VARIABLE}={address}", python])
 
 
 def _install(python: Path, requirement: str) -> None:

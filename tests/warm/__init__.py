@@ -29,16 +29,24 @@ def serving():
     if os.environ.get(VARIABLE) == "0" or Path("/dev/nvidiactl").exists():
         yield
         return
+    paths = filter(None, (str(FOLDER / "hook"), os.environ.get("PYTHONPATH")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join(paths))
+        with server_for(sys.executable) as address:
+            patch.setenv(VARIABLE, address)
+            yield
+
+
+@contextmanager
+def server_for(python):
+    """Run a server for the workers of this Python, and give the value of VARIABLE for them."""
     # Not under pytest's own folder, whose path may be too long for a socket's.
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"{folder}/warm")
+        address = f"{folder}/warm"
+        listener.bind(address)
         listener.listen()
-        paths = filter(None, (str(FOLDER / "hook"), os.environ.get("PYTHONPATH")))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv(VARIABLE, listener.getsockname())
-            patch.setenv("PYTHONPATH", os.pathsep.join(paths))
-            command = [sys.executable, "-u", FOLDER / "server.py", str(listener.fileno())]
-            # It ends when its input closes.
-            with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
-                listener.close()
-                yield
+        command = [python, "-u", FOLDER / "server.py", str(listener.fileno())]
+        # It ends when its input closes.
+        with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
+            listener.close()
+            yield address

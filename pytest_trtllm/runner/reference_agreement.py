@@ -1,0 +1,80 @@
+"""Whether today's oracle computes what a stored reference holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import Any
+
+from ..core.generation import Logprobs, Request
+from ..core.llm import Oracle
+from ..core.sampling import OutputConfig, SamplingConfig
+from ..gates import distance
+from ..store.references import Reference
+from ..tasks import oracle_paths
+from ..tasks.task import Task, common_length
+
+# The largest drift that float32 rounding on another device or release explains.
+TOLERANCE = 1e-3
+# A reference that holds no logprobs, such as MMLU's, keeps those of this request in its provenance.
+# Changing it would make every such reference disagree with its oracle.
+_WITNESS = Request(
+    "The ferry leaves at seven, and the crossing takes about",
+    SamplingConfig(max_new_tokens=3, ignore_eos=True),
+    OutputConfig(logprobs=distance.TOP_K),
+)
+Row = Mapping[str, Any]
+
+
+def recorded_version(reference: Reference) -> str | None:
+    """Return the release of transformers that was the reference's oracle, if one was."""
+    if reference.provenance.get("oracle") != "transformers":
+        return None
+    return reference.provenance.get("versions", {}).get("transformers")
+
+
+def witness(oracle: Oracle, task: Task, reference: Reference) -> dict[str, Row]:
+    """Return the provenance that a new reference needs so that it can be tested later."""
+    if _comparable(task, reference):
+        return {}
+    return {"witness": oracle_paths.row_of(oracle.generate([_WITNESS])[0])}
+
+
+def can_be_tested(task: Task, reference: Reference) -> bool:
+    return bool(_comparable(task, reference))
+
+
+def drift_from(oracle: Oracle, task: Task, reference: Reference) -> float:
+    """Return the oracle's drift from the reference, on the request where that is largest.
+
+    A request's drift is the median over its steps, which one tipped router cannot move.
+    """
+    requests, rows = zip(*_comparable(task, reference), strict=True)
+    paths = [[ids[0] for ids in row["ids"]] for row in rows]
+    teacher_forced = next(iter(oracle.force_decode(requests, paths, "float32").values()))
+    drifts = [_median_drift(row, steps) for row, steps in zip(rows, teacher_forced, strict=True)]
+    worst = drifts.index(max(drifts))
+    if drifts[worst] <= TOLERANCE:
+        return drifts[worst]
+    # Teacher forcing is only the quick way. Decide by the way in which the reference was recorded.
+    [output] = oracle.generate([requests[worst]])
+    shared_steps = common_length(paths[worst], output.token_ids) + 1
+    return _median_drift(rows[worst], output.logprobs[:shared_steps])
+
+
+def _comparable(task: Task, reference: Reference) -> list[tuple[Request, Row]]:
+    """Return the requests whose float32 logprobs the reference holds, each with its row."""
+    if "witness" in reference.provenance:
+        return [(_WITNESS, reference.provenance["witness"])]
+    if not oracle_paths.has_paths(reference):
+        return []
+    requests = oracle_paths.with_top_k(task.planned(reference))
+    return list(zip(requests, reference.rows, strict=True)) if requests else []
+
+
+def _median_drift(row: Row, steps: Sequence[Logprobs]) -> float:
+    pairs = zip(oracle_paths.expected_of(row), steps, strict=False)
+    return median(
+        distance.drift(expected, distance.best(actual), actual, "top-k")
+        for expected, actual in pairs
+    )

@@ -1,0 +1,84 @@
+"""Check that the engine tokenises each prompt as the reference did.
+
+`drift` sends the reference's token ids, so that its verdict is about the model's arithmetic. An
+engine whose tokenizer is broken would pass it, and then misread every prompt in production.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..core.capabilities import Capabilities
+from ..core.errors import ConfigError
+from ..core.generation import Request, is_chat, is_token_ids
+from ..core.llm import LLM
+from ..core.sampling import OutputConfig, SamplingConfig
+from ..core.verdict import HARD_FAILURE, Finding
+from ..store.references import Reference
+from ..tasks.drift.prompts import Drift
+from ..tasks.prompted import name_of
+from ..tasks.task import Task, common_length
+from ..tasks.text.suite import misread
+
+RULE = "tokenization"
+_NEXT_STEP = (
+    "No baseline can excuse this. Compare the engine's tokenizer files, its special tokens and its "
+    "version of transformers with the model's."
+)
+
+
+def tokenization_faults(llm: LLM, task: Task, reference: Reference) -> list[Finding]:
+    """Send a drift task's prompts as they were written, and return a hard failure if misread.
+
+    Call it after the task has measured, as these requests fill the engine's prefix cache.
+    """
+    if not isinstance(task, Drift):
+        return []
+    indices = [at for at, request in enumerate(task.requests) if _engine_tokenizes(llm, request)]
+    if not indices:
+        return []
+    try:
+        outputs = llm.generate([_prefill_only(task.requests[index]) for index in indices])
+    except ConfigError as error:
+        # The engine has just taken the same prompts as ids, so it made other ids of the text.
+        summary = "the engine cannot read as text a prompt that it reads as the reference's ids"
+        return [Finding(summary, [str(error), _NEXT_STEP], HARD_FAILURE, RULE)]
+    misreadings = {
+        index: output.prompt_token_ids
+        for index, output in zip(indices, outputs, strict=True)
+        if list(output.prompt_token_ids) != list(reference.rows[index]["prompt"])
+    }
+    if not misreadings:
+        return []
+    first = min(misreadings)
+    request, expected = task.requests[first], reference.rows[first]["prompt"]
+    summary = (
+        f"the engine tokenises {len(misreadings)} of {len(indices)} prompts differently from the "
+        "reference"
+    )
+    example = f"{name_of(first, request)} {_difference(llm, request, expected, misreadings[first])}"
+    return [Finding(summary, [example, _NEXT_STEP], HARD_FAILURE, RULE)]
+
+
+def _engine_tokenizes(llm: LLM, request: Request) -> bool:
+    """Return whether the ids that the engine reports for this request would be its own work."""
+    # Adapters do not change the tokenizer, and loading one again would only cost time.
+    if is_token_ids(request.prompt) or request.adapter:
+        return False
+    # For a server we render and tokenise a chat ourselves. The `chat` suite tests its own route.
+    return not (is_chat(request.prompt) and Capabilities.of(llm.deployment.spec).is_server)
+
+
+def _prefill_only(request: Request) -> Request:
+    return replace(request, sampling=SamplingConfig(max_new_tokens=1), output=OutputConfig())
+
+
+def _difference(llm: LLM, request: Request, expected: Sequence[int], read: Sequence[int]) -> str:
+    if request.origin:
+        # Reports must not quote a logged prompt, not even as token ids.
+        return (
+            f"was read as {len(read)} tokens where the model has {len(expected)}, and differs "
+            f"from position {common_length(expected, read)}"
+        )
+    return str(misread(expected, read, llm.token_texts([*expected, *read])))
