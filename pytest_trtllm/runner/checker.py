@@ -28,7 +28,9 @@ from .checkpoint_export import export_fault
 from .flow import Examination, beyond, examine
 from .provenance import since
 from .recording import Need
+from .reference_check import refuse_known_bug, with_reference_tested
 from .session import Session, required_lengths
+from .tokenization import tokenization_faults
 
 FALSE_ALARMS_PER_RUN = 0.01
 _notice = partial(Finding, kind=kinds.NOTICE)
@@ -78,7 +80,7 @@ class Checker:
         keys = self.session.keys(llm.deployment, task)
         task, key = self.session.bind(llm.deployment, task)
         reference = self._for_engine(llm, task, key)
-        info = llm.info
+        info, provenance = llm.info, self._provenance(llm)
         tokens, started = llm.generated_tokens, time.monotonic()
         findings = self._findings(llm, task, key, JudgeInputs(reference, None, self.alpha))
         if keys[1:] and key == keys[1]:
@@ -88,6 +90,10 @@ class Checker:
                 f"this export has no reference of its own yet; to record it: {self.record_command}"
             )
             findings = [replace(f, summary=advice) if f.rule == "no-floor" else f for f in findings]
+        # This may unload the engine, so nothing below asks it for anything.
+        findings = with_reference_tested(
+            self.session, llm.deployment, task, key, reference, findings
+        )
         if (oracle := reference.provenance.get("oracle", "transformers")) != "transformers":
             findings.append(
                 note(f"the reference was recorded from {oracle}, not float32 transformers")
@@ -108,8 +114,7 @@ class Checker:
             device=info.device,
             tokens=llm.generated_tokens - tokens,
             seconds=round(time.monotonic() - started, 3),
-            provenance=self._provenance(llm)
-            | {"alpha": self.alpha, "reference": key and reference.checksum},
+            provenance=provenance | {"alpha": self.alpha, "reference": key and reference.checksum},
         )
 
     def _file_faults(self, deployment: Deployment, task: Task) -> list[Finding]:
@@ -127,6 +132,8 @@ class Checker:
             return _NO_REFERENCE
         references = self.session.references
         found = references.find(key)
+        if found:
+            refuse_known_bug(self.session, llm.deployment, key, found)
         need = Need.of(llm.deployment, task, key)
         need = replace(need, dtypes=[dtype]) if dtype else need
         if not need.is_met(found) and self.session.settings.record:
@@ -188,7 +195,8 @@ class Checker:
                     inputs = replace(inputs, accepting=True, replaced=earlier)
                     return self._accept(llm, key, name, examine(llm, task, inputs))
         baseline = self.baseline(key, inputs.reference, names) if key else None
-        return self.with_changes(llm, examine(llm, task, replace(inputs, baseline=baseline)))
+        findings = self.with_changes(llm, examine(llm, task, replace(inputs, baseline=baseline)))
+        return [*findings, *tokenization_faults(llm, task, inputs.reference)]
 
     def _with_original(
         self, llm: PooledLLM, task: Task, key: Key, findings: list[Finding]
@@ -234,7 +242,8 @@ class Checker:
     def _accept(self, llm: PooledLLM, key: Key, name: str, run: Examination) -> list[Finding]:
         candidate, reason = run.candidate(), self.session.settings.accept_reason
         objections = candidate.objections if candidate else ()
-        findings = [*run.findings, *objections, note(accepting=True)]
+        misread = tokenization_faults(llm, run.task, run.inputs.reference)
+        findings = [*run.findings, *misread, *objections, note(accepting=True)]
         refusals = accepting.refusals(findings, reason)
         if refusals or not candidate:
             return findings + refusals

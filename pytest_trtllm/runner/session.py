@@ -55,6 +55,8 @@ class Session:
         self.references = References(settings.references, progress)
         # By each new reference's stem, what users must know of it.
         self.recorded: dict[str, list[str]] = {}
+        # By a reference's checksum, the oracle's transformers and its drift from that reference.
+        self.tested_references: dict[str, tuple[str, float]] = {}
         self._datasets = Datasets(settings, progress)
         self._upcoming: dict[str, list[Task | None]] = {}
         self._expected: dict[str, LLMSpec] = {}
@@ -91,7 +93,8 @@ class Session:
 
     def provenance(self, info: EngineInfo, spec: LLMSpec | None = None) -> dict[str, Any]:
         """A server's driver is not known, nor that of a host where a launcher may have gone."""
-        remote = capabilities_of(info.backend).is_server or may_leave_host(self.settings.launcher)
+        launcher = self.settings.launcher if spec else self.pool.oracle_launcher
+        remote = capabilities_of(info.backend).is_server or may_leave_host(launcher)
         gpus = self.pool.gpus if not remote and info.device != "cpu" else ()
         return provenance(info, spec, next((gpu.driver for gpu in gpus if gpu.driver), None))
 
