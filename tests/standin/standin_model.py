@@ -48,6 +48,7 @@ class Sequence:
     processor: object = None
     overlap: bool = False
     chunks: int = 1
+    relaxed: bool = False
     recomputed_step: int | None = None
     tokens: list = field(default_factory=list)
     raw: list = field(default_factory=list)
@@ -92,6 +93,9 @@ class Sequence:
         get, shaped = self.settings.get, self.penalised(logits)
         if self.script is not None:
             token = [*self.script, self.end_id][len(self.tokens)]
+        elif self.relaxed and len(self.tokens) % 4 == 3:
+            # Relaxed acceptance takes a draft token that is only among the likeliest.
+            token = int(shaped.topk(3).indices[-1])
         elif get("top_k") in (None, 1) and self.top_p is None:
             token = int(shaped.argmax())
         else:

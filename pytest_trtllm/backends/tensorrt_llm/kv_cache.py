@@ -40,8 +40,8 @@ def kv_cache_of(deployment: Deployment, args: Any) -> KvCache:
         tokens_per_block=block,
         may_be_v2=may_be_v2,
         # V2 adds a host tier as large as the GPU's. It may also exceed max_tokens on the GPU, to
-        # fit its warm-up.
-        may_be_larger=may_be_v2 or bool(offloads),
+        # fit its warm-up. Under attention data parallelism, each rank has a cache of that size.
+        may_be_larger=may_be_v2 or bool(offloads or args.enable_attention_dp),
         # V2 schedules with MAX_UTILIZATION whatever the policy is.
         pauses_requests=may_be_v2 or getattr(policy, "name", policy) == "MAX_UTILIZATION",
     )

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pytest_trtllm.commands.bisect.features import features_of, with_only
 from pytest_trtllm.core.errors import EngineError
 from pytest_trtllm.core.generation import Adapter
 from tests.conformance import truth
@@ -71,6 +72,16 @@ def test_an_encoder_decoder_model_gets_only_the_option_that_it_cannot_load_witho
     llm = load("1.3", t5, max_beam_width=2)
     assert llm.info.settings["kv_cache_config"] == {"cross_kv_cache_fraction": 0.5}
     assert "cross_kv_cache_fraction" in llm.info.adjustments[0]
+
+
+@pytest.mark.parametrize("name", ["1.2", "1.4"])
+def test_bisect_switches_off_cache_manager_v2_where_the_release_has_it(load, name):
+    llm = load(name)
+    features, _ = features_of(llm.deployment, llm.info)
+    assert ("cache manager V2" in [feature.name for feature in features]) == (name == "1.4")
+    assert native(llm).cache.is_v2 == (name == "1.4")
+    all_off = with_only(llm.spec, features, [])
+    assert not native(load(name, options=all_off.options)).cache.is_v2
 
 
 def test_an_option_that_the_user_set_is_no_adjustment(load):

@@ -17,8 +17,5 @@ def is_wrong(args, cache):
         "speculation": args.speculative_config,
         "v2": cache.is_v2,
     }
-    # This changes the output by design, so it needs no fault.
-    if args.speculative_config and args.speculative_config.use_relaxed_acceptance_for_thinking:
-        return True
     causes = filter(None, os.environ.get("TRTLLM_STANDIN_WRONG", "").split(","))
     return any(all(on[name] for name in cause.split("+")) for cause in causes)

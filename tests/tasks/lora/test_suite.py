@@ -138,6 +138,13 @@ def test_on_the_stand_in_for_tensorrt_llm(bench, tiny, tmp_path, release, varian
     assert (verdict.status, verdict.data["evidence"]) == ("passed", evidence), verdict
 
 
+def test_adapters_that_cuda_graphs_leave_out_are_a_regression(bench, tiny, tmp_path):
+    spec = replace(bench("mixed").spec, backend="tensorrt-llm", device="auto")
+    deployment = replace(models.deployment(tiny("llama")), spec=spec)
+    with harness.installed("1.2"), closing(harness.load(deployment, tmp_path)) as llm:
+        assert bench("mixed").judge(llm).status == "regression"
+
+
 def test_an_adapters_content_is_in_the_key_and_its_path_is_not(tiny, tmp_path):
     def identity(name, seed):
         adapter = make_adapter(tmp_path / name, tiny("llama"), seed=seed)

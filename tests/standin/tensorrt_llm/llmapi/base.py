@@ -132,6 +132,8 @@ class BaseLLM:
             skew=1.3 if is_wrong(self.args, self.cache) else 1.0,
             min_counts_prompt=(self.sampler, RELEASE) == ("torch", "1.2"),
         )
+        if speculation := self.args.speculative_config:
+            sequence.relaxed = speculation.use_relaxed_acceptance_for_thinking
         if params.use_beam_search and VERSION == "1.0.0rc4" and self.sampler != "engine":
             eager = self.args.cuda_graph_config is None and self.args.disable_overlap_scheduler
             sequence.skew = sequence.skew if eager else 1.3
