@@ -1,5 +1,6 @@
 """Each benchmark passes a healthy engine and fails a broken one."""
 
+import copy
 import math
 from dataclasses import replace
 
@@ -136,3 +137,19 @@ def test_only_tensorrt_llm_gets_derived_specs_and_keeps_its_other_options():
     assert guiding.spec_for(chosen) == chosen
     embedded = LLMSpec("m", backend="transformers")
     assert scoring.spec_for(embedded) == guiding.spec_for(embedded) == embedded
+
+
+def test_a_guided_engine_needs_a_baseline_where_the_unguided_oracle_is_often_invalid(exam):
+    bench = copy.copy(exam("json_schema"))
+    llm = IgnoredGuide(bench.engine())
+    assert bench.judge(llm).status == "passed"
+    rows = [
+        {**row, "scores": [0, 0, 100]} if index % 6 == 0 else row
+        for index, row in enumerate(bench.reference.rows)
+    ]
+    bench.reference = replace(bench.reference, rows=rows)
+    verdict = bench.judge(llm)
+    assert verdict.status == "inconclusive"
+    assert [finding["rule"] for finding in verdict.data["findings"]] == ["unguided-reference"]
+    baseline, _ = bench.accept(llm)
+    assert bench.judge(llm, baseline).status == "passed"

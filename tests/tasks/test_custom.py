@@ -10,7 +10,7 @@ from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.benchmarks.custom import Benchmark
-from pytest_trtllm.tasks.benchmarks.scorers import built_in
+from pytest_trtllm.tasks.benchmarks.scorers import built_in, fingerprint, loaded
 from pytest_trtllm.tasks.scored import judge_looks
 from tests.support.bench import Bench
 
@@ -208,3 +208,31 @@ def test_a_config_names_its_metrics(pupil, tmp_path):
     assert Bench(pupil, *tasks).verdict().data["means"] == {"right": 100, "whole": 50}
     with pytest.raises(ConfigError, match="two scorers have one name"):
         Benchmark(SUMS, [lambda text, row: 1, lambda text, row: 0])
+
+
+MARKS = """
+LENGTH = 3
+UNUSED = 1
+
+def start(text):
+    return text[:LENGTH]
+
+def marks(text, row):
+    return start(text) == row["answer"]
+
+def plain(text, row):
+    return text == row["answer"]
+"""
+
+
+@pytest.mark.parametrize(
+    ("edit", "stale"),
+    [(("[:LENGTH]", "[LENGTH:]"), True), (("= 3", "= 4"), True), (("= 1", "= 2"), False)],
+)
+def test_editing_what_a_scorer_uses_changes_its_fingerprint(tmp_path, edit, stale):
+    (tmp_path / "before.py").write_text(MARKS)
+    (tmp_path / "after.py").write_text(MARKS.replace(*edit))
+    before, after = (fingerprint(loaded(f"{name}:marks", tmp_path)) for name in ("before", "after"))
+    assert (before != after) == stale
+    # References of a scorer that uses nothing else stay valid.
+    assert fingerprint(loaded("after:plain", tmp_path)) == MARKS[MARKS.index("def plain") :]

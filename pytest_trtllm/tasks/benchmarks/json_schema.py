@@ -20,9 +20,10 @@ from ...core.llm import LLM, EngineInfo
 from ...core.sampling import SamplingConfig
 from ...core.spec import LLMSpec
 from ...core.validation import Checked, Count
-from ...core.verdict import HARD_FAILURE, Finding
+from ...core.verdict import HARD_FAILURE, NEEDS_BASELINE, PASSED, Finding
 from ...formats.text import naming
-from ...gates.paired import Budget, Metric
+from ...gates.paired import GROSS, Budget, Metric
+from ...gates.rules import deciding
 from ...store.datasets import Datasets, checked_rows, shuffled
 from ..scored import Item, ScoredTask
 from ..task import BaselineCandidate, Context, JudgeInputs, Measurements
@@ -102,12 +103,35 @@ class JsonSchema(ScoredTask, Checked):
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         findings = super().judge(measured, inputs)
+        if _guides(measured.info) and not _was_guided(inputs):
+            findings += self._unguided_yardstick(deciding(findings), inputs)
         escaped = self.means(list(self.rows_of(measured).values()))["not JSON"]
         if not escaped or not _guides(measured.info):
             return findings
         summary = f"decoding was guided, yet {escaped:.3g}% of outputs ended and are not JSON"
         broken = Finding(summary, kind=HARD_FAILURE, rule="guide", measured=escaped, limit=0)
         return [replace(broken, gate="guide"), *findings]
+
+    def _unguided_yardstick(self, decided: Finding, inputs: JudgeInputs) -> list[Finding]:
+        """Ask for a baseline where a guided engine could lose half its score and still pass.
+
+        A guide can turn each of the stored run's invalid outputs into a correct one, so a healthy
+        engine may score far above the run that it is held against.
+        """
+        if decided.kind != PASSED or decided.limit is None:
+            return []
+        stored = self.means((inputs.baseline or inputs.reference).rows)
+        best, lowest_pass = (
+            stored["correct"] + 100 - stored["valid"],
+            stored["correct"] - decided.limit,
+        )
+        if lowest_pass >= (1 - GROSS) * best:
+            return []
+        summary = (
+            f"with its guide a healthy engine may score up to {best:.1f}%, yet {lowest_pass:.1f}% "
+            "would pass beside unguided outputs; run a version that you trust with --trtllm-accept"
+        )
+        return [Finding(summary, kind=NEEDS_BASELINE, rule="unguided-reference")]
 
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
         rows = super().candidate(measured, inputs).rows

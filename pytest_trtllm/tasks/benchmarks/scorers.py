@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import re
 import runpy
+import textwrap
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from functools import partial
@@ -123,12 +125,52 @@ def _imported(name: str, base: Path) -> Scorer:
 
 
 def fingerprint(scorer: Callable[..., Any]) -> Any:
-    """Its source, as stored scores mean nothing once that changes. What it calls is not seen."""
+    """Return a scorer's source, and that of the helpers and constants it uses from its own file.
+
+    Stored scores mean nothing once any of that changes.
+    """
     if isinstance(scorer, partial):
         ours = scorer.func is _against_answers
         return [None if ours else fingerprint(scorer.func), repr((scorer.args, scorer.keywords))]
     named = scorer if inspect.isroutine(scorer) else type(scorer)
     try:
-        return inspect.getsource(named)
+        source = inspect.getsource(named)
+        module, _ = inspect.findsource(named)
     except (OSError, TypeError):
         return named.__qualname__
+    helpers = _used_definitions(source, "".join(module))
+    return [source, *helpers] if helpers else source
+
+
+def _used_definitions(source: str, module: str) -> list[str]:
+    """Return the module's top-level definitions that `source` uses, directly or through others."""
+    definitions = [(node, _defined_names(node)) for node in ast.parse(module).body]
+    try:
+        pending = _global_names(textwrap.dedent(source))
+    except SyntaxError:
+        # The source of a lambda is the lines that it is on, which may be part of a statement.
+        pending = set(re.findall(r"\w+", source))
+    used: dict[int, str] = {}
+    while pending:
+        name = pending.pop()
+        for node, names in definitions:
+            if name in names and node.lineno not in used:
+                used[node.lineno] = ast.get_source_segment(module, node) or ""
+                pending |= _global_names(used[node.lineno])
+    return [used[line] for line in sorted(used) if used[line] not in source]
+
+
+def _defined_names(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}
+    if not isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        return set()
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    return {node.id for target in targets for node in ast.walk(target) if type(node) is ast.Name}
+
+
+def _global_names(source: str) -> set[str]:
+    """Return the names that the source reads, less those of its parameters."""
+    nodes = list(ast.walk(ast.parse(source)))
+    read = {node.id for node in nodes if type(node) is ast.Name and type(node.ctx) is ast.Load}
+    return read - {node.arg for node in nodes if type(node) is ast.arg}
