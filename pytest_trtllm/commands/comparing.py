@@ -54,7 +54,7 @@ def _matched(runs: Sequence[Run]) -> list[list[Result | None]]:
 
 def _history(results: Sequence[Result | None], alpha: float) -> History:
     """Return a check's history from its result in each run."""
-    figures = [result and figure(result) for result in results]
+    figures = [figure(result) if result else None for result in results]
     unit = next((shown.name for shown in reversed(figures) if shown), "")
     values = [shown.value if shown and shown.name == unit else None for shown in figures]
     known = {number: result for number, result in enumerate(results) if result}

@@ -92,7 +92,7 @@ def _layer(module: str) -> str:
 
 def _matrices_of(name: str, module: Any) -> Iterator[tuple[str, int | None, Matrix]]:
     """Yield the projection's name, the expert's number and the matrix, for experts or a router."""
-    weight = getattr(module, "weight", None)
+    weight: Any = getattr(module, "weight", None)
     if last_part(name) in _ROUTERS and torch.is_tensor(weight):
         # A router that is a linear layer is adapted like any other.
         if weight.ndim == 2 and not isinstance(module, torch.nn.Linear):
