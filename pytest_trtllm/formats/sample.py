@@ -35,7 +35,7 @@ def _template_arguments(row: Fields) -> Fields:
 def _features(row: Fields, switches: Collection[str]) -> set[Hashable]:
     """Return what may take a request down another path of a server or a chat template."""
     prompt, response_format = row["prompt"], row.get("response_format")
-    features: set[Hashable] = {type(prompt[0]), row.get("lora_request"), *row["template"]}
+    features: set[Hashable] = {type(prompt[0]).__name__, row.get("lora_request"), *row["template"]}
     if is_chat(prompt):
         for message in prompt:
             features.add((str(message["role"]), type(message.get("content")), *sorted(message)))

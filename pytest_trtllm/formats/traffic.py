@@ -77,9 +77,7 @@ def request_in(row: Row) -> Row | None:
         return unwrapped
     if (request := _dataset_request(row)) is not None:
         return request
-    # In a dataset, `url` or `path` is more often where a text came from.
-    route = _route(row) if row.keys() & {"model", "method"} else None
-    route = route or _route(row, "/v1/")
+    route = _route_without_envelope(row)
     if route or api_bodies.is_responses(row) or api_bodies.is_messages(row):
         return _api_request(row, route)
     if row.keys() & _SIGNS_OF_A_LOG or _ends_with_an_answer(row):
@@ -102,7 +100,13 @@ def _envelopes(row: Row) -> list[tuple[str, Row]]:
     """Return each key of the row that may hold a request, with its parsed value."""
     envelopes = []
     for key in _ENVELOPES:
-        if isinstance(value := _parsed(row.get(key), "{"), dict):
+        try:
+            value = _parsed(row.get(key), "{")
+        except ConfigError:
+            if row.keys() & _REQUEST_KEYS:
+                continue  # Beside a prompt, this may be any text.
+            raise
+        if isinstance(value, dict):
             body = normalised(value)
             # Beside a prompt, or under `params`, a `text` or an `input` is a template's variable.
             if body.keys() & _REQUEST_KEYS or not (row.keys() & _REQUEST_KEYS or key == "params"):
@@ -133,11 +137,19 @@ def _unwrapped(row: Row, outer_route: str | None) -> Row | None:
     return None
 
 
-def _route(row: Row, containing: str = "/") -> str | None:
+def _route_without_envelope(row: Row) -> str | None:
+    """Return a row's route, unless its `url` or `path` may be where a dataset's text came from."""
+    route = _route(row)
+    if not route or "method" in row or "/v1/" in route:
+        return route
+    is_api = route.rpartition("/")[2] in (*_GENERATION_APIS, *_OTHER_APIS)
+    return route if is_api and "model" in row else None
+
+
+def _route(row: Row) -> str | None:
     """Return the path of the API that the row names, if it does."""
     for key in _ROUTE_KEYS:
-        match = _ROUTE.match(row[key]) if isinstance(row.get(key), str) else None
-        if match and containing in match["path"]:
+        if isinstance(row.get(key), str) and (match := _ROUTE.match(row[key])):
             return match["path"].rstrip("/") or "/"
     return None
 

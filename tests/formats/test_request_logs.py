@@ -175,9 +175,17 @@ def test_a_sign_in_page_is_no_file_of_prompts(write, name, start):
         read_prompts(write(name, f"{start}\n<title>Sign in</title>\n"))
 
 
-def test_a_templates_variables_beside_a_prompt_are_no_request(read):
-    [row] = read({"prompt": "Translate: fees", "params": {"input": "fees"}})
-    assert (row.prompt, row.logged) == ("Translate: fees", None)
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Fees", "params": {"input": "a template's variable"}},
+        {"prompt": "Fees", "body": "{'no': json}"},
+        {"text": "Fees", "url": "https://example.invalid/score"},
+        {"text": "Fees", "url": "https://example.invalid/article", "model": "its author"},
+    ],
+)
+def test_other_keys_beside_a_prompt_are_not_taken_for_a_request(read, row):
+    assert read(row) == [PromptRow("Fees")]
 
 
 def test_lm_evals_log_is_read_in_any_order_of_its_keys(read):
