@@ -64,7 +64,7 @@ class Bisection:
         return self.first.outcome
 
     def finish(self, script: Path | None) -> None:
-        self.features, fixed = features_of(self.trials.llm.deployment)
+        self.features, fixed = features_of(self.trials.llm.deployment, self.trials.llm.info)
         self.names = [feature.name for feature in self.features]
         self.tried[frozenset(self.names)] = self.first
         self._say(f"\nSwitched on: {listed(self.names) or 'nothing that can be switched off'}")
