@@ -22,6 +22,16 @@ _SMALL_CACHE_BLOCKS = 32
 # How many times the cache's size is sent: as far as max_tokens allows, and at least.
 _OVERFLOW, _LEAST_OVERFLOW = 1.5, 1.25
 _UNTOLD = "the engine does not tell its cache's size; give it as the setting cache_tokens"
+_MAY_BE_LARGER = (
+    "the KV cache may be larger than the size that was asked for, and the engine reports no prefix "
+    "reuse by which eviction could be seen; switch reuse on, or give the size in the engine's log "
+    "as the setting cache_tokens"
+)
+_NEVER_PAUSES = (
+    "nothing can be evicted or paused, as the engine reports no prefix reuse and its scheduler "
+    "keeps requests waiting; switch reuse on, or set the option "
+    "scheduler_config.capacity_scheduler_policy to MAX_UTILIZATION"
+)
 _EVICTED = "warm cache only, after eviction: blocks that are found after they were given away"
 
 
@@ -54,8 +64,13 @@ class Pressure(BlockWorkload, Checked):
                 f"({self.max_tokens}); raise that setting, or start the engine with a smaller "
                 f"cache{info.flag('kv_cache_tokens')}"
             )
-        if not capacity and "cached_tokens" not in info.features:
-            return _UNTOLD
+        if "cached_tokens" not in info.features:
+            if not capacity:
+                return _UNTOLD
+            if not info.pauses_requests:
+                return _NEVER_PAUSES
+            if self._may_be_larger(info):
+                return _MAY_BE_LARGER
         return super().obstacle(info, inputs)
 
     def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
@@ -68,7 +83,12 @@ class Pressure(BlockWorkload, Checked):
         ]
 
     def _capacity(self, info: EngineInfo) -> int | None:
+        if info.kv_cache_may_be_larger:
+            return self.cache_tokens or info.kv_cache_tokens
         return info.kv_cache_tokens or self.cache_tokens
+
+    def _may_be_larger(self, info: EngineInfo) -> bool:
+        return info.kv_cache_may_be_larger and not self.cache_tokens
 
     def _outgrown(self, info: EngineInfo) -> bool:
         """No prompt has a whole block to lose, so the tokens are saved for the refitted plan."""
@@ -81,6 +101,8 @@ class Pressure(BlockWorkload, Checked):
         if not length_boundaries.fits(info, model.total) or self._outgrown(info):
             return []
         wanted = min(_OVERFLOW * (self._capacity(info) or 0), self.max_tokens)
+        if self._may_be_larger(info):
+            wanted = self.max_tokens
         lacking = wanted - sum(item.total for item in self.items)
         # Few and long where many would not be let in together.
         if (places := (info.max_batch_size or 0) - len(self.items)) > 0:
@@ -94,9 +116,12 @@ class Pressure(BlockWorkload, Checked):
         totals = sorted(item.total for item in (*self.items, *self._ballast(info)))
         at_once = sum(totals[-(info.max_batch_size or len(totals)) :])
         if capacity:
+            size = f"{capacity} or more" if self._may_be_larger(info) else capacity
+            pausing = "the engine does not tell whether it paused requests or kept them waiting"
+            if not info.pauses_requests:
+                pausing = "this scheduler keeps requests waiting, and never pauses them"
             notes.append(
-                f"{sum(totals)} tokens were submitted at once to a cache of {capacity}; the engine "
-                "does not tell whether it paused requests or kept them waiting"
+                f"{sum(totals)} tokens were submitted at once to a cache of {size}; {pausing}"
             )
         if fitted := capacity and at_once <= capacity:
             batch = f"a batch of {info.max_batch_size}"
@@ -111,6 +136,12 @@ class Pressure(BlockWorkload, Checked):
         notes.append(f"{evicted} of {len(lost)} prompts had lost blocks when they came again")
         if not capacity:
             notes.append("The engine does not tell its cache's size, so pausing cannot be shown")
-        forced = evicted or (capacity and not fitted)
-        advice = "Give the engine a smaller cache" if capacity else _UNTOLD.capitalize()
+        # If a prompt could have lost a block and none did, the cache is larger than it was said to
+        # be, so its size is no evidence of pausing either.
+        could_evict = any(item.length > info.tokens_per_block for item in self.items)
+        paused = capacity and not fitted and info.pauses_requests and not self._may_be_larger(info)
+        forced = evicted or (paused and not could_evict)
+        advice = "Give the engine a smaller cache and host tier, or raise the setting max_tokens"
+        if not capacity:
+            advice = _UNTOLD.capitalize()
         return Coverage(notes, None if forced else f"no prefix was evicted. {advice}")
