@@ -11,6 +11,7 @@ from ..core.deployment import EngineConfig
 from ..core.errors import ConfigError
 from ..core.spec import LIMITS, LLMSpec
 from .engine_config import read_engine_config
+from .gguf import with_gguf
 from .llm_options import for_engine_flow
 from .quant_config import QuantConfig, read_quant_config
 
@@ -20,6 +21,8 @@ _LOWERABLE = ("max_batch_size", "max_num_tokens")
 
 def with_checkpoint(spec: LLMSpec, folder: Path) -> LLMSpec:
     """A field at its default is filled in; any other must agree. A plain folder changes nothing."""
+    if folder.is_file():
+        return with_gguf(spec, folder)
     if engine := read_engine_config(folder):
         return _with_engine(spec, engine, folder)
     if quantised := read_quant_config(folder):

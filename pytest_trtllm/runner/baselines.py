@@ -83,7 +83,7 @@ def _outranks(session: Session, case: Case, wide: Deployment, key: Key) -> bool:
     spec, weights = session.resolved(case.spec), Path(wide.weights_dir)
     if spec.backend != ours.backend or session.misfit(case):
         return False
-    narrow = replace(wide, spec=with_checkpoint(spec, weights) if weights.is_dir() else spec)
+    narrow = replace(wide, spec=with_checkpoint(spec, weights))
     return (
         narrow.declared_precision == wide.declared_precision
         and spec.server_id == ours.server_id

@@ -138,7 +138,7 @@ class Planner:
                 # Not for this run's backend, so it will be skipped.
                 spec = replace(spec, backend=backend, url=None, server=())
             folder = self.models.local(spec.checkpoint or spec.model)
-            if folder and not spec.no_weights and folder.is_dir():
+            if folder and not spec.no_weights:
                 spec = with_checkpoint(spec, folder)
             options = fields.get("options")
             stem = Path(options).stem if isinstance(options, str | Path) else ""

@@ -43,9 +43,8 @@ class Resolver:
             self.pool.place(resolved)
             model = self.model_dir(spec)
             weights = self.models.locate(spec.checkpoint) if spec.checkpoint else model
-            if weights.is_dir():
-                resolved = with_checkpoint(resolved, weights)
-                check_layout(resolved, shape)
+            resolved = with_checkpoint(resolved, weights)
+            check_layout(resolved, shape)
             script = self.pool.settings.convert_script
             self._deployments[spec.key] = Deployment(
                 spec=resolved,

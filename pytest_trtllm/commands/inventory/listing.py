@@ -53,7 +53,7 @@ def _files(session: Session, case: Case) -> set[str]:
     spec, model = session.resolved(case.spec), session.resolver.model_dir(case.spec)
     weights = session.models.locate(spec.checkpoint) if spec.checkpoint else model
     deployment = Deployment(
-        spec=with_checkpoint(spec, weights) if weights.is_dir() else spec,
+        spec=with_checkpoint(spec, weights),
         shape=read_shape(model),
         model_dir=str(model),
         weights_dir=str(weights),

@@ -85,8 +85,10 @@ def test_float16_passes_at_a_url_with_an_api_key(tmp_path, tmp_path_factory, mon
         assert_passed(*drift(tmp_path, {"dtype": "float16"}, *flags))
 
 
-def test_8_bit_weights_declared_as_float16_fail(tmp_path, tmp_path_factory):
-    assert_drifted(*drift(tmp_path, started(smollm_gguf(tmp_path_factory, "q8_0"), "float16")))
+def test_undeclared_8_bit_weights_are_judged_as_what_their_file_says(tmp_path, tmp_path_factory):
+    row = started(smollm_gguf(tmp_path_factory, "q8_0"), "float16")
+    code, result = drift(tmp_path, row, "--trtllm-accept")
+    assert (code, result["status"], "q8_0" in result["configuration"]) == (0, "recorded", True)
 
 
 def test_an_8_bit_cache_declared_as_float16_fails(tmp_path, tmp_path_factory):
