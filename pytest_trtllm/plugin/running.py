@@ -33,7 +33,9 @@ class RunningTest:
     def check(self, llm: PooledLLM, task: Task) -> Verdict:
         """Returns a verdict of passed or recorded, and raises for any other."""
         __tracebackhide__ = True
-        verdict, result = self._state.checker.check(llm, task)
+        case = self._planned.case
+        changes = case.changes if case and case.task is task else ()
+        verdict, result = self._state.checker.check(llm, task, changes)
         self._planned.results.append(result)
         if verdict.status not in (REGRESSION, INCONCLUSIVE):
             return verdict

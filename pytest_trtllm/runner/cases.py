@@ -13,6 +13,7 @@ from ..core.capabilities import DEFAULT_BACKEND, SERVER_BACKEND, capabilities_of
 from ..core.errors import ConfigError
 from ..core.frozen import digest
 from ..core.spec import LLMSpec
+from ..core.verdict import Finding
 from ..formats.checkpoints import with_checkpoint
 from ..formats.config import Row
 from ..formats.model_config import read_weights
@@ -22,6 +23,7 @@ from ..store.files import safe_name
 from ..store.models import Models
 from ..tasks import suites
 from ..tasks.task import Task
+from .disclosures import suite_changes
 from .provenance import flattened, without_secrets
 
 # Baselines are named by what this leaves, so it cannot follow the reports' rules for secrets.
@@ -45,6 +47,8 @@ class Case:
     implied: bool = False
     row_name: str | None = None
     options_name: str = ""
+    # What the task changed in the row's own spec, for its verdict.
+    changes: Sequence[Finding] = ()
 
     @property
     def group(self) -> str:
@@ -173,7 +177,9 @@ class Planner:
                     settings = {"prompts": row.prompts, **settings}
                 for task in self._suite_tasks(suite, settings, row.base):
                     case = replace(plain, spec=task.spec_for(plain.spec), suite=suite, task=task)
-                    if not task.needs_engine:
+                    if task.needs_engine:
+                        case = replace(case, changes=tuple(suite_changes(plain.spec, case.spec)))
+                    else:
                         case = replace(
                             case, backends=(), server=None, implied=implied, row_name=None
                         )

@@ -25,6 +25,7 @@ from ..tasks import floors, logged_prompts, original_weights, signatures
 from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name, baseline_names
 from .checkpoint_export import export_fault
+from .disclosures import with_disclosures
 from .flow import Examination, beyond, examine
 from .provenance import since
 from .recording import Need
@@ -64,7 +65,10 @@ class Checker:
     def alpha(self) -> float:
         return FALSE_ALARMS_PER_RUN / self.checks
 
-    def check(self, llm: PooledLLM, task: Task) -> tuple[Verdict, Result]:
+    def check(
+        self, llm: PooledLLM, task: Task, changes: Sequence[Finding] = ()
+    ) -> tuple[Verdict, Result]:
+        """Judge the engine. `changes` say what a suite changed in the user's configuration."""
         if not isinstance(llm, PooledLLM) or not isinstance(task, Task):
             raise ConfigError(
                 "check takes an LLM from the `llm` or `llm_factory` fixture, then a task such "
@@ -107,6 +111,7 @@ class Checker:
         findings += logged_prompts.notices(reference, task)
         recorded = self.session.recorded.get(key.stem) if key else None
         findings += map(_notice, recorded or ())
+        findings = with_disclosures([*findings, *changes], info, llm.spec)
         verdict = decide(task.gate, findings, new_reference=recorded is not None)
         return verdict, Result(
             **thaw(verdict) | names,

@@ -11,15 +11,17 @@ from safetensors.numpy import load_file, save_file
 
 from tests.standin import harness
 from tests.support import models
+from tests.tasks.drift.cache_rigs import SOURCE
+
+PYTHIA = {"model": models.PYTHIA, "revision": models.REVISIONS[models.PYTHIA]}
 
 
 @pytest.fixture
 def drift(tmp_path, pythia):
     """Runs one configuration. Returns the finished process and its one result."""
 
-    def run(release, **config):
-        row = {"model": models.PYTHIA, "revision": models.REVISIONS[models.PYTHIA]}
-        row |= {"suites": ["drift"], "configs": [{"dtype": "float32", **config}]}
+    def run(release, row=PYTHIA, **config):
+        row = {"suites": ["drift"], **row, "configs": [{"dtype": "float32", **config}]}
         (tmp_path / "accuracy.yaml").write_text(json.dumps({"version": 1, "models": [row]}))
         command = [sys.executable, "-m", "pytest", "--trtllm-bundled", "-s"]
         command += ["--trtllm-config", "accuracy.yaml", "--trtllm-report", "report"]
@@ -50,6 +52,16 @@ def test_drift_passes_on_the_best_evidence_there_is(drift, release, options, evi
     assert (done.returncode, result["status"]) == (0, "passed")
     assert result["data"]["evidence"] == evidence
     assert any(note in line for line in result["details"])
+
+
+def test_a_failure_names_a_lossy_option_and_what_its_suite_changed(drift):
+    relaxed = {"decoding_type": "MTP", "use_relaxed_acceptance_for_thinking": True}
+    row = {"model": str(SOURCE), "no_weights": True, "suites": ["pressure"]}
+    options = {"speculative_config": relaxed, "kv_cache_config": {"use_kv_cache_manager_v2": False}}
+    done, result = drift("1.4", row, options=options)
+    assert (done.returncode, result["status"]) == (1, "regression")
+    assert "use_relaxed_acceptance_for_thinking" in result["details"][0]
+    assert any("kv_cache_config.max_tokens 1024" in line for line in result["details"])
 
 
 def test_an_engine_is_built_once(drift, tmp_path):
