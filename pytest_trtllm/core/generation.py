@@ -79,7 +79,8 @@ class Request(Checked):
     A step takes its token in `forced` unless that is the likeliest, which the sampler must find.
     `continue_final_message` and `add_generation_prompt` mean what they do in transformers' chat
     templates; the first switches the second off. `origin` is the file and line of a logged request,
-    whose text no message may quote.
+    whose text no message may quote. `engine_text` insists on text from the engine's own
+    detokenizer, even where that takes a second request.
     """
 
     prompt: PromptField
@@ -96,6 +97,7 @@ class Request(Checked):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     origin: str = field(default="", compare=False)
+    engine_text: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
