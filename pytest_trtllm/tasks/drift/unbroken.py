@@ -165,8 +165,21 @@ class UnbrokenDecode(Workload):
 
 
 def _in_one_pass(llm: LLM, request: Request, output: GenerationOutput) -> _Reread:
+    """Prefill the decoded tokens, and once more up to the original RoPE length if they cross it.
+
+    LongRoPE may give all of a longer prompt other factors than those steps were decoded with.
+    """
+    prefix = output.token_ids[:-1]
+    steps, cached = _prefill(llm, request, prefix)
+    within = (llm.deployment.shape.original_max_positions or 0) - len(request.prompt)
+    if 0 < within < len(prefix):
+        steps = {**steps, **_prefill(llm, request, prefix[:within])[0]}
+    return steps, cached
+
+
+def _prefill(llm: LLM, request: Request, prefix: Sequence[int]) -> _Reread:
     both = OutputConfig(logprobs=request.output.logprobs, prompt_logprobs=request.output.logprobs)
-    [read] = llm.generate([replace(_probe(request, output.token_ids[:-1]), output=both)])
+    [read] = llm.generate([replace(_probe(request, prefix), output=both)])
     # The first token came from a prefill already.
     steps = (*read.prompt_logprobs[len(request.prompt) :], *read.logprobs)
     return dict(enumerate(steps, 1)), read.cached_tokens
