@@ -125,6 +125,10 @@ class Plain:
         text = self.tokenizer.decode(self.script[:count]).rstrip("\ufffd")
         return text.split(stop[0])[0] if stop else text
 
+    def detokenized(self, text):
+        """A test puts a fault of the detokenizer here."""
+        return text
+
     def stops_at(self, count, word, body):
         """Return whether `word` ends the reply after this many tokens."""
         return word in self.text(count)
@@ -145,7 +149,7 @@ class Plain:
         ids, cached = self.read(body["prompt"])
         stop, events = body.get("stop"), []
         for start, end, reason in self.spans(body["max_tokens"], stop, body):
-            text = self.text(end, stop)[len(self.text(start, stop)) :]
+            text = self.detokenized(self.text(end, stop)[len(self.text(start, stop)) :])
             choice = {"index": 0, "text": text, "finish_reason": reason}
             events.append({"choices": [choice | self.extras(body, ids, start, end)]})
         if body["stream"]:
@@ -404,4 +408,6 @@ def serving(app):
 
 if __name__ == "__main__":
     print("pid", os.getpid(), sys.argv[1:], os.environ.get("TRTLLM_TEST_API_KEY"), flush=True)
-    Server(Plain(sys.argv[1]), int(sys.argv[2])).serve_forever()
+    folder, port, *flags = sys.argv[1:]
+    app = Trtllm(folder, disaggregated=True) if "disaggregated" in flags else Plain(folder)
+    Server(app, int(port)).serve_forever()

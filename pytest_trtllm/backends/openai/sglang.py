@@ -58,19 +58,26 @@ class SGLang(Dialect):
         self._adapter_slots = facts.get("max_device_loras") or facts.get("max_loras_per_batch")
         needs = "--enable-lora, --max-lora-rank and --lora-target-modules"
         self._listed = ListedAdapters(self.client, "", "--lora-paths", needs)
+        # This is the launch setting, so None leaves the choice to the checkpoint.
+        method = facts.get("quantization")
         self.add_to_report(
             "/server_info",
             checkpoint=facts.get("model_path"),
-            # These are launch settings: "auto" and None leave the choice to the checkpoint.
-            dtype=None if facts.get("dtype") == "auto" else facts.get("dtype"),
-            quantization=None
-            if facts.get("quantization") == "unquant"
-            else facts.get("quantization"),
+            dtype=self._resolved_dtype(facts.get("dtype")),
+            quantization=None if method == "unquant" else method,
             kv_cache_dtype=facts.get("kv_cache_dtype"),
             tp=facts.get("tp_size"),
             pp=facts.get("pp_size"),
             ep=facts.get("ep_size") if self.backend.deployment.shape.is_moe else None,
         )
+
+    def _resolved_dtype(self, launched: str | None) -> str | None:
+        """Return the dtype that it computes in, or None where that depends on the architecture."""
+        if launched != "auto":
+            return launched
+        deployment = self.backend.deployment
+        stored = deployment.weights.dtype or deployment.shape.dtype
+        return stored if stored in ("float16", "bfloat16") else None
 
     def lora_settings(self) -> Mapping[str, int]:
         return {"max_loras": self._adapter_slots} if self._adapter_slots else {}

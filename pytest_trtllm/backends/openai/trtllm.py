@@ -30,7 +30,8 @@ _REFUSABLE: Mapping[str, Any] = {
     "presence_penalty": 0.1,
     "frequency_penalty": 0.1,
 }
-_NO_TEXT = "trtllm-serve gives either token ids or text, so its detokenizer is not under test"
+_NO_TEXT = "trtllm-serve gives either token ids or text, so only `text` tests its detokenizer"
+_TEXT_ATTEMPTS = 5
 
 
 class TrtllmServe(Dialect):
@@ -105,8 +106,31 @@ class TrtllmServe(Dialect):
         return super().chat({**body, "response_format": grammar}, script)
 
     def complete(self, request: Request, prompt: Input) -> Completion:
+        if request.engine_text and request.sampling.greedy:
+            return self._with_servers_text(request, prompt)
+        return self._from_ids(request, prompt)
+
+    def _with_servers_text(self, request: Request, prompt: Input) -> Completion:
+        """Return the ids of one request with the text of another, as no reply has both.
+
+        Two greedy runs can part at a near-tie. So a text that differs from the ids counts as the
+        detokenizer's only if both come back the same several times.
+        """
+        replies = set()
+        for _ in range(_TEXT_ATTEMPTS):
+            result = self._from_ids(request, prompt)
+            written = self.completion(self._post(request, prompt, detokenize=True))
+            replies.add((tuple(result.token_ids), written.text))
+            if written.text == result.text:
+                break
+            if len(replies) > 1:
+                return result
+        result.text, result.chunks = written.text, written.chunks
+        return result
+
+    def _post(self, request: Request, prompt: Input, detokenize: bool) -> list[Any]:
         sampling = request.sampling
-        events = self.post(
+        return self.post(
             request,
             prompt,
             top_k=sampling.top_k,
@@ -115,9 +139,14 @@ class TrtllmServe(Dialect):
             ignore_eos=sampling.ignore_eos,
             repetition_penalty=sampling.repetition_penalty,
             logprobs=None if request.output.logprobs is None else 1,
-            detokenize=False,
-            include_stop_str_in_output=True,
+            detokenize=detokenize,
+            # The ids keep a stop word, and the text leaves it out.
+            include_stop_str_in_output=not detokenize,
         )
+
+    def _from_ids(self, request: Request, prompt: Input) -> Completion:
+        """Return a completion whose text is our own decoding of the server's ids."""
+        sampling, events = request.sampling, self._post(request, prompt, detokenize=False)
         result, parts = self.completion(events), choices(events)
         deltas = [part["token_ids"] or () for part in parts]
         tokens = [token for delta in deltas for token in delta]

@@ -98,7 +98,8 @@ class Text(Task):
 
     def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> _Run:
         rows, sampling = inputs.reference.rows, SamplingConfig(max_new_tokens=STEPS)
-        found = samples.measure(llm, [Request(row["given"], sampling) for row in rows])
+        requests = [Request(row["given"], sampling, engine_text=True) for row in rows]
+        found = samples.measure(llm, requests)
         named = [(*row["prompt"], *row["tokens"]) for row in rows]
         plain = (*found["whole"], *found["streamed"])
         named += [(*sample.output.prompt_token_ids, *sample.tokens) for sample in plain]

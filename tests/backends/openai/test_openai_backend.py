@@ -232,6 +232,11 @@ def test_a_command_is_filled_in_started_and_stopped(connect, monkeypatch, capsys
     assert not process.is_running()
 
 
+def test_a_started_server_without_a_list_of_models_is_ready_once_it_is_healthy(connect):
+    llm = connect(server=[*COMMAND, "disaggregated"], options={"served_model": "served"})
+    assert llm.info.settings["server"] == "trtllm-serve"
+
+
 def test_a_server_that_dies_is_an_engine_error(connect, capsys):
     llm = connect(server=COMMAND)
     process = server_process(capsys.readouterr().err)

@@ -96,3 +96,8 @@ def test_the_batch_size_is_the_one_that_the_server_can_run(connect, smollm):
     assert [connect(app).info.max_batch_size for app in (sglang, trtllm)] == [48, 8]
     with pytest.raises(ConfigError, match="max_batch_size is 64, but the server has 48"):
         connect(sglang, max_batch_size=64)
+
+
+def test_sglangs_auto_is_the_checkpoints_own_half_precision(connect, smollm):
+    with pytest.raises(ConfigError, match="dtype is float16, but /server_info reports bfloat16"):
+        connect(SGLang(smollm), dtype="float16")

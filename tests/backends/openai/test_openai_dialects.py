@@ -14,6 +14,10 @@ from pytest_trtllm.backends.openai.llama_cpp import certain_places, reconciled
 from pytest_trtllm.core.errors import ConfigError, EngineError, Unsupported
 from pytest_trtllm.core.generation import Request
 from pytest_trtllm.core.sampling import OutputConfig, SamplingConfig
+from pytest_trtllm.store.references import Reference
+from pytest_trtllm.tasks.task import JudgeInputs
+from pytest_trtllm.tasks.text import parts
+from pytest_trtllm.tasks.text.suite import Text
 from tests.support import openai_fixtures
 from tests.support.openai_servers import END, SCRIPT, VLLM, Plain, SGLang, Trtllm
 
@@ -364,3 +368,18 @@ def test_a_disaggregated_trtllm_serve_needs_only_the_models_name(connect, smollm
     llm = connect(app, options={"served_model": "served"})
     assert llm.info.versions == {"trtllm-serve": "1.2.1"}
     assert list(llm.generate([PROMPT])[0].token_ids) == app.script
+
+
+@pytest.mark.parametrize(
+    ("writings", "status"),
+    [(["界"], "held"), (["\ufffd"], "broken"), (["间", "界", "代"], "held")],
+    ids=["healthy", "lost character", "parts at a near-tie"],
+)
+def test_the_text_suite_judges_trtllm_serves_own_text(connect, smollm, writings, status):
+    llm = connect(app := Trtllm(smollm), options={"concurrency": 1})
+    turns = itertools.cycle(writings)
+    app.detokenized = lambda text: text.replace("界", next(turns)) if "界" in text else text
+    reference = Reference([{"given": PROMPT, "prompt": [], "tokens": []}], {}, {})
+    samples, _ = Text().measure(llm, JudgeInputs(reference, None, 0.01), "")
+    found = (parts.decoding(samples["whole"]), parts.streaming(samples["streamed"]))
+    assert [part.status for part in found] == [status, status]
