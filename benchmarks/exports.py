@@ -1,6 +1,6 @@
 """Real exports of SmolLM2-135M-Instruct: first verdicts, damage, a misread scale, and speed.
 
-python -m benchmarks.exports sound damage speed --text WIKITEXT.txt
+python -m benchmarks.exports sound damage widespread speed --text WIKITEXT.txt
 """
 
 import argparse
@@ -14,6 +14,7 @@ import torch
 from safetensors import safe_open
 
 from pytest_trtllm import Drift
+from pytest_trtllm.gates.export_cost import Cost
 from pytest_trtllm.tasks.export import from_config
 from pytest_trtllm.tasks.task import DATA
 from tests.support import damage, exports, models
@@ -23,7 +24,10 @@ RECIPES = [
     "llmcompressor-int4", "llmcompressor-int4-gptq", "llmcompressor-int4-awq",
     "llmcompressor-int8-smoothquant", "llmcompressor-fp8-dynamic", "llmcompressor-nvfp4",
     "modelopt-fp8", "modelopt-int4-awq",
+    "llmcompressor-int4-rotated", "llmcompressor-mxfp4", "llmcompressor-fp8",
+    "llmcompressor-fp8-block", "modelopt-nvfp4", "modelopt-int8-smoothquant", "autoround-gptq",
 ]  # fmt: skip
+WIDESPREAD = ("llmcompressor-fp8-dynamic", "llmcompressor-int4", "llmcompressor-int4-rotated")
 MISREAD = ("5.mlp.down_proj", "15.mlp.up_proj", "20.self_attn.v_proj", "10.self_attn.q_proj")
 EXPORT, COST = from_config(None)
 
@@ -33,26 +37,34 @@ def exported(recipe, text):
     return exports.made(wanted, f"--text={text.resolve()}")["SmolLM2", recipe]
 
 
-def files_of(export):
-    """The two tasks share one pass, as in a run."""
-    files = exports.LocalExport(models.folder(models.SMOLLM), export)
-    once = functools.cache(files.on_text)
-    files.on_text = lambda passages, tokens: once(tuple(passages), tokens)
-    return files
+def files_of(export, given):
+    return exports.LocalExport(models.folder(models.SMOLLM), export, device=given.device)
+
+
+def against_rounding(files):
+    """Return the export's KL in multiples of our own rounding's, with its sampling noise."""
+    task = files.bound(COST)
+    cost = Cost(files.on_text(task.passages, task.tokens)[1])
+    return f"{cost.kl / cost.rounding_kl:.2f} ± {cost.kl_noise / cost.rounding_kl:.2f}"
 
 
 def sound(given):
-    print("| Recipe | `export` | Perplexity | KL | Top-1 | `short` | Floor |")
+    print(
+        "| Recipe | `export` | `export-cost` | Perplexity | Top-1 | KL | Rounding's KL | Ratio | "
+        "`short` | Floor |"
+    )
     for recipe in given.recipes:
-        files = files_of(export := exported(recipe, given.text))
+        files = files_of(export := exported(recipe, given.text), given)
         faithful, cost = files.verdict(EXPORT), files.verdict(COST)
         task, dtype = Drift.from_file(DATA / "short.jsonl"), "bfloat16"
         model = models.folder(models.SMOLLM)
-        bench = Bench(model, task, checkpoint=str(export), dtypes=[dtype], dtype=dtype)
+        fields = {"checkpoint": str(export), "dtype": dtype, "device": given.device}
+        bench = Bench(model, task, dtypes=[dtype], **fields)
         drift = bench.judge(engine := bench.engine())
         print(
-            f"| {recipe} | {faithful.status} | {cost.measured:+.1f}% | {cost.data['kl']:.3f} | "
-            f"{cost.data['top1']:.0%} | {drift.status}, {drift.measured:.2f}x | "
+            f"| {recipe} | {faithful.status} | {cost.status} | {cost.measured:+.1f}% | "
+            f"{cost.data['top1']:.0%} | {cost.data['kl']:.3f} | {cost.data['rounding_kl']:.3f} | "
+            f"{against_rounding(files)} | {drift.status}, {drift.measured:.2f}x | "
             f"{drift.data['floor']:.3f} |",
             *(f"\n  {one}" for one in (faithful, cost, drift) if one.status != "passed"),
             flush=True,
@@ -66,14 +78,39 @@ def sound(given):
 
 def damaged(given):
     named = 0
-    for name, kind in damage.KINDS.items():
+    kinds = {name: kind for name, kind in damage.KINDS.items() if kind.recipe in given.recipes}
+    for name, kind in kinds.items():
         with tempfile.TemporaryDirectory() as folder:
             export = kind.apply(exported(kind.recipe, given.text), Path(folder, "export"))
-            verdict = files_of(export).verdict(EXPORT)
+            verdict = files_of(export, given).verdict(EXPORT)
         tensors = verdict.data.get("tensors", ())
         named += (right := len(tensors) == 1 and tensors[0].startswith(kind.expected))
         print(f"{'named' if right else 'MISSED'}: {name}: {verdict.summary}", flush=True)
-    print(f"{named} of {len(damage.KINDS)} named, with no other tensor")
+    print(f"{named} of {len(kinds)} named, with no other tensor")
+
+
+def _one_scale_doubled(name, tensor):
+    return tensor * 2 if name.endswith("layers.1.mlp.up_proj.weight_scale") else tensor
+
+
+def widespread(given):
+    """Print the verdicts on damage that once passed for a rotation, or hid behind one."""
+    changes = {
+        "a tile transposed in every matrix": damage.tile_transposed,
+        "one matrix's scales doubled": _one_scale_doubled,
+    }
+    for recipe in (recipe for recipe in given.recipes if recipe in WIDESPREAD):
+        for name, change in changes.items():
+            with tempfile.TemporaryDirectory() as folder:
+                export = damage.everywhere(exported(recipe, given.text), Path(folder, "x"), change)
+                files = files_of(export, given)
+                faithful, cost = files.verdict(EXPORT), files.verdict(COST)
+                rule = ", ".join(finding["rule"] for finding in cost.data["findings"])
+                print(
+                    f"| {recipe} | {name} | {faithful.status} | {rule} | "
+                    f"{cost.measured:+.0f}% | {against_rounding(files)} |",
+                    flush=True,
+                )
 
 
 def _read(paths):
@@ -96,7 +133,7 @@ def _seconds(work, paths, cold):
 def speed(given):
     """The best of three, in this process: a worker's start is not counted."""
     for recipe in given.recipes:
-        files = files_of(export := exported(recipe, given.text))
+        files = files_of(export := exported(recipe, given.text), given)
         paths = [f / "model.safetensors" for f in (models.folder(models.SMOLLM), export)]
         for cold in (True, False):
             read, compared = (
@@ -108,11 +145,12 @@ def speed(given):
 
 
 if __name__ == "__main__":
-    parts = {"sound": sound, "damage": damaged, "speed": speed}
+    parts = {"sound": sound, "damage": damaged, "widespread": widespread, "speed": speed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
     parser.add_argument("--text", type=Path, required=True, help="to calibrate on")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     arguments = parser.parse_args()
     with torch.no_grad():
         for part in arguments.parts:

@@ -180,6 +180,14 @@ class Deployment:
         )
         return replace(self, spec=spec, weights=weights, weights_dir=self.model_dir)
 
+    def with_own_rounding(self) -> Deployment:
+        """Return the original as we round it ourselves to the export's format.
+
+        That is plain round-to-nearest with no calibration, which an exporter should match or beat.
+        """
+        stored = replace(self.weights.stored, own_rounding=True)
+        return replace(self, weights=replace(self.weights, stored=stored))
+
     @property
     def cache_dtype(self) -> str | None:
         """The spec's, with "auto" resolved."""
@@ -208,5 +216,5 @@ class Deployment:
     @property
     def is_export(self) -> bool:
         """Whether it is a quantised checkpoint that we can hold against its original."""
-        readable = self.weights.stored.recipes and not self.original.stored.unknown
+        readable = self.weights.stored.readable and not self.original.stored.unknown
         return bool(readable and self.weights_dir != self.model_dir)

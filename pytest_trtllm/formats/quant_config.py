@@ -12,7 +12,7 @@ from ..core.errors import ConfigError
 from ..core.precision import DTYPES, Precision, spelled
 from ..core.quantization import Quantization
 from ..core.validation import section
-from .recipes import quantization_of
+from .recipes import is_mlx, quantization_of
 from .text import naming, read_json_config
 
 _SYNONYMS = {"no_quant": None, "none": None, "fp8_pb_wo": "fp8_block_scales"}
@@ -74,6 +74,7 @@ def read_quant_config(folder: Path) -> QuantConfig | None:
         found = found or section(section(config, "text_config"), "quantization_config")
         if not found:
             return None
+        found = _with_whole_numbers(found)
         return _modelopt(path, found) if "quant_algo" in found else _transformers(path, found)
 
 
@@ -99,10 +100,19 @@ def algorithm(name: Any) -> str | None:
     return name and _SYNONYMS.get(spelled(name), spelled(name))
 
 
+def _with_whole_numbers(value: Any) -> Any:
+    """Return the config with 8.0 as 8. Some tools write every number as a float."""
+    if isinstance(value, Mapping):
+        return {key: _with_whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_whole_numbers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _read_modelopt(path: Path) -> QuantConfig:
     config = read_json_config(path)
     with naming(path):
-        return _modelopt(path, section(config, "quantization") or config)
+        return _modelopt(path, _with_whole_numbers(section(config, "quantization") or config))
 
 
 def _modelopt(path: Path, config: Mapping[str, Any]) -> QuantConfig:
@@ -147,8 +157,13 @@ def _aliases(group: Mapping[str, Any]) -> frozenset[str]:
     return frozenset((f"int{bits}", f"w{bits}a{inputs}"))
 
 
-def _method(config: Mapping[str, Any], groups: list[Mapping[str, Any]]) -> str:
-    """A method that TensorRT-LLM has no name for keeps its own."""
+def _method(config: Mapping[str, Any], groups: list[Mapping[str, Any]]) -> str | None:
+    """Return TensorRT-LLM's name for the weights' format, or else the method's own name.
+
+    It is None where only the KV cache is quantised.
+    """
+    if is_mlx(config):
+        return "mlx"
     method = algorithm(config.get("quant_method"))
     if method is None and (config.get("load_in_4bit") or config.get("load_in_8bit")):
         return "bitsandbytes"
@@ -159,6 +174,8 @@ def _method(config: Mapping[str, Any], groups: list[Mapping[str, Any]]) -> str:
     if method in ("awq", "gptq"):
         return f"w{config.get('bits', 4)}a16_{method}"
     if method == "compressed-tensors":
+        if not groups and config.get("kv_cache_scheme"):
+            return None
         recipes = {_compressed(section(group, "weights")) for group in groups}
         return "mixed_precision" if len(recipes) > 1 else next(iter(recipes), None) or method
     return method

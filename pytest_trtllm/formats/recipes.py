@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..core.quantization import FP8, NVFP4, Modules, Quantization, Recipe, Scheme
+from ..core.quantization import ALL_MODULES, FP8, NVFP4, Modules, Quantization, Recipe, Scheme
 
 _PER_TOKEN = Scheme("float", 8, (1, 0))
 _MXFP4, _MXFP8 = (Scheme("float", bits, (1, 32), "e8m0") for bits in (4, 8))
@@ -22,6 +22,8 @@ class _Unknown(Exception):
 def quantization_of(config: Mapping[str, Any]) -> Quantization:
     """What cannot be read is no error here: an engine may run it, and a baseline judge that."""
     method = "modelopt" if "quant_algo" in config else str(config.get("quant_method")).lower()
+    if is_mlx(config):
+        return Quantization("mlx", unknown="the format of Apple's MLX")
     try:
         if method not in _READERS:
             raise _Unknown(config.get("quant_method") or "bitsandbytes")
@@ -30,6 +32,12 @@ def quantization_of(config: Mapping[str, Any]) -> Quantization:
         return Quantization(method, unknown=f"the format {error}")
     except (LookupError, TypeError, ValueError, AttributeError, re.error) as error:
         return Quantization(method, unknown=f"this config ({type(error).__name__}: {error})")
+
+
+def is_mlx(config: Mapping[str, Any]) -> bool:
+    """Return whether MLX wrote this config. It states bits and a group size, and no method."""
+    has_method = "quant_method" in config or "quant_algo" in config
+    return not has_method and "bits" in config and "group_size" in config
 
 
 def _modules(written: Iterable[str] | None) -> Modules:
@@ -63,7 +71,8 @@ def _modelopt(config: Mapping[str, Any]) -> Quantization:
     # An FP8 cache may be a plain cast, which has no scales.
     scaled = str(config.get("kv_cache_quant_algo")).upper() == "NVFP4"
     excluded = _modules(config.get("exclude_modules") or config.get("ignore"))
-    return Quantization("modelopt", tuple(recipes), excluded, scaled)
+    targeted = _modules(config.get("quantized_layers")) if layers or not recipes else ALL_MODULES
+    return Quantization("modelopt", tuple(recipes), excluded, scaled, targeted=targeted)
 
 
 def _algorithm(config: Mapping[str, Any]) -> Recipe:
@@ -93,8 +102,12 @@ def _algorithm(config: Mapping[str, Any]) -> Recipe:
 
 
 def _compressed_tensors(config: Mapping[str, Any]) -> Quantization:
+    # An export that quantises only its KV cache has no groups.
+    groups = config.get("config_groups") or {}
+    if not groups and not config.get("kv_cache_scheme"):
+        raise _Unknown("compressed-tensors with no config_groups")
     recipes = []
-    for group in config["config_groups"].values():
+    for group in groups.values():
         stored = group.get("format") or config.get("format")
         if not str(stored).endswith("-quantized") or group.get("output_activations"):
             raise _Unknown(f"compressed-tensors {stored}")
@@ -110,12 +123,17 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Quantization:
     if places - {"weight_input", "weight_output"}:
         raise _Unknown("compressed-tensors with transforms at run time")
     cache = config.get("kv_cache_scheme") or {}
+    blocks = [int(transform.get("head_dim") or 0) for transform in transforms]
+    all_targets = [name for group in groups.values() for name in group["targets"]]
     return Quantization(
         "compressed-tensors",
         tuple(sorted(recipes, key=lambda recipe: recipe.targets is None)),
         _modules(config.get("ignore")),
         cache_scales=bool(cache) and cache.get("dynamic") is not True,
         rotated=bool(places),
+        orthogonal=all("hadamard" in str(transform.get("type")) for transform in transforms),
+        rotation_block=max(blocks) if blocks and all(blocks) else 0,
+        targeted=ALL_MODULES if "Linear" in all_targets else _modules(all_targets),
     )
 
 
@@ -151,7 +169,8 @@ def _fp8(config: Mapping[str, Any]) -> Quantization:
 
 
 def _mxfp4(config: Mapping[str, Any]) -> Quantization:
-    return Quantization("mxfp4", (Recipe(_MXFP4),), _left_out(config))
+    experts = Modules(("experts",))
+    return Quantization("mxfp4", (Recipe(_MXFP4),), _left_out(config), targeted=experts)
 
 
 def _integers(config: Mapping[str, Any]) -> Quantization:
@@ -174,7 +193,9 @@ def _integers(config: Mapping[str, Any]) -> Quantization:
         if not pattern.startswith("-:")
     ]
     excluded = _left_out(config, *(f"re:{p[2:]}" for p in dynamic if p.startswith("-:")))
-    return Quantization(layout, (*recipes, recipe(config, None)), excluded)
+    listed = [name for step in config.get("modules_in_block_to_quantize") or () for name in step]
+    targeted = _modules(listed) if listed else ALL_MODULES
+    return Quantization(layout, (*recipes, recipe(config, None)), excluded, targeted=targeted)
 
 
 _READERS = {

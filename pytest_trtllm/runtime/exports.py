@@ -1,23 +1,28 @@
-"""An export and its original, as an object in the parent. No engine is loaded."""
+"""A checkpoint and its original, as an object in the parent. No engine is loaded.
+
+Results are cached on disk by the content of the files, as they are asked for before every check.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..core.deployment import Deployment
 from ..core.frozen import digest, thaw
 from ..core.llm import EngineInfo
-from ..core.quantization import TensorFault
+from ..core.quantization import Quantization, Scope, Stretch, TensorFault
+from ..core.shards import safetensors_files
 from ..formats.text import read_json_object
 from .handles import PooledLLM
 from .pool import Pool
 from .resolver import for_oracle
 
-# Raise this whenever the same files and text would give other figures.
-_MEASURING = 1
+# Raise these whenever the same files would give other faults, or the same text other figures.
+_COMPARING = 1
+_MEASURING = 2
 
 
 class ExportHandle(PooledLLM):
@@ -29,35 +34,56 @@ class ExportHandle(PooledLLM):
         precision = self.deployment.declared_precision
         return EngineInfo(backend="transformers", device="", precision=precision, features=())
 
-    def tensors(self) -> tuple[int, Sequence[TensorFault]]:
-        """How many matrices were compared, and the faults."""
-        found = self.deployment
-        folders = found.model_dir, found.original.stored, found.weights_dir, found.weights.stored
-        return _compared(self._pool, *folders, found.shape)
+    def tensors(self, scope: Scope) -> tuple[int, Sequence[TensorFault]]:
+        """Return how many matrices were compared with the original's, and the faults."""
+        deployment = self.deployment
+        theirs, ours = deployment.original.stored, deployment.weights.stored
+        if scope == "components" and ours.unknown:
+            # What such a checkpoint did not quantise can still be read.
+            ours = Quantization()
+        shape = deployment.shape
+        arguments = deployment.model_dir, theirs, deployment.weights_dir, ours, shape, scope
+
+        def compare() -> Any:
+            with self._pool.cpu_worker() as process:
+                doing = "comparing tensors"
+                return process.call("compare_tensors", *arguments, doing=doing, phase="load")
+
+        inputs = {"tensors": _COMPARING, "scope": scope, "layers": shape.layers}
+        matrices, faults = self._cached(inputs, compare)
+        return matrices, [TensorFault(**fault) for fault in faults]
 
     def on_text(
         self, passages: Sequence[str], tokens: int
-    ) -> tuple[Sequence[TensorFault], Sequence[Mapping[str, float]]]:
-        """The faults of its static scales, and each passage's figures. Two models must load."""
-        pool, deployment = self._pool, for_oracle(self.deployment, dequantised=True)
+    ) -> tuple[Sequence[TensorFault], Sequence[Stretch]]:
+        """Return the faults of the export's static scales, and its figures on the passages."""
+        deployment = for_oracle(self.deployment, dequantised=True)
+
+        def measure() -> Any:
+            with self._pool.oracle(deployment) as loaded:
+                doing = "measuring the export"
+                return loaded.process.call("cost", passages, tokens, doing=doing, phase="load")
+
+        text = digest([passages, tokens])
+        inputs = {"cost": _MEASURING, "cache": deployment.cache_dtype, "text": text}
+        faults, stretches = self._cached(inputs, measure)
+        return [TensorFault(**f) for f in faults], [Stretch(**fields) for fields in stretches]
+
+    def _cached(self, inputs: Mapping[str, Any], compute: Callable[[], Any]) -> Any:
+        """Return the result of `compute` as plain JSON values, computed once for these files."""
 
         def build(folder: Path) -> None:
-            with pool.oracle(deployment) as loaded:
-                doing = "measuring the export"
-                found = loaded.process.call("cost", passages, tokens, doing=doing, phase="load")
-            (folder / "cost.json").write_text(json.dumps({"found": thaw(found)}))
+            (folder / "result.json").write_text(json.dumps({"result": thaw(compute())}))
 
-        models = [
-            pool.fingerprints.model(Path(f)) for f in (deployment.model_dir, deployment.weights_dir)
-        ]
-        recipe = {"cost": _MEASURING, "models": models, "cache": deployment.cache_dtype}
-        held = pool.cache.hold(self.spec.name, recipe | {"text": digest([passages, tokens])}, build)
+        folders = self.deployment.model_dir, self.deployment.weights_dir
+        recipe = {**inputs, "models": [self._content(Path(folder)) for folder in folders]}
+        held = self._pool.cache.hold(self.spec.name, recipe, build)
         with held.lock:
-            faults, rows = read_json_object(held.folder / "cost.json")["found"]
-        return [TensorFault(**fault) for fault in faults], rows
+            return read_json_object(held.folder / "result.json")["result"]
 
-
-@lru_cache(maxsize=256)
-def _compared(pool: Pool, *arguments: object) -> tuple[int, Sequence[TensorFault]]:
-    with pool.cpu_worker() as process:
-        return process.call("compare_tensors", *arguments, doing="comparing tensors", phase="load")
+    def _content(self, folder: Path) -> dict[str, str]:
+        """Return the model's fingerprint, extended to the files that only its index lists."""
+        fingerprints = self._pool.fingerprints
+        fingerprint = fingerprints.model(folder)
+        shards = [fingerprints.file(path) for path in safetensors_files(folder)]
+        return fingerprint | {"shards": digest(shards)}

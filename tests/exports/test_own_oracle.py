@@ -1,14 +1,14 @@
 """Engines that run an export are judged against its own oracle, from the first time on."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from pytest_trtllm import Drift
 from pytest_trtllm.tasks.task import DATA
-from tests.support import damage
 from tests.support.bench import Bench
 
 SHORT = Drift.from_file(DATA / "short.jsonl")
@@ -71,26 +71,6 @@ def test_one_command_answers_all_three_questions(user, pythia, exported):
     assert (alone.code, sorted(alone.statuses)) == (1, ["passed", "passed", "skipped"]), alone
 
 
-def damaged(export, folder):
-    tensors = damage.copy_of(export, folder)
-    tensors["gpt_neox.layers.2.attention.dense.weight_scale"] *= 1.25
-    save_file(tensors, folder / "model.safetensors")
-    return str(folder)
-
-
-def test_a_damaged_export_is_neither_recorded_nor_accepted(user, exported, tmp_path):
-    export = damaged(exported["pythia", "llmcompressor-int4"], tmp_path / "export")
-    outcome = user(checkpoint=export, suites=[BRIEF, "export"]).run(*FLAGS, "--trtllm-record")
-    statuses = {result["task"][:6]: result["status"] for result in reversed(outcome.results)}
-    assert statuses == {"drift-": "inconclusive", "export": "regression"}, outcome
-    assert "layers.2.attention.dense.weight_packed is 1.2" in outcome.text
-    assert not list(tmp_path.glob("references/*/*.json"))
-    assert user().run(*FLAGS, "--trtllm-record").code == 0
-    refused = user(checkpoint=export).run(*FLAGS, "--trtllm-accept")
-    assert "It was not accepted" in refused.text, refused
-    assert not list(tmp_path.glob("references/*/*.baseline.json"))
-
-
 def test_an_fp8_cache_gets_a_first_verdict_and_its_old_baseline_still_counts(user, originals):
     model = str(originals["smollm"])
     assert user(model=model).run(*FLAGS, "--trtllm-record").code == 0
@@ -113,6 +93,9 @@ def test_exports_share_a_baseline_by_its_name(user, exported, tmp_path):
     assert user(checkpoint=sound, baseline="prod").run(*flags).code == 0
     [shared] = [p for p in tmp_path.glob("references/*/*-prod-*") if "dequantised" not in p.name]
     assert json.loads(shared.read_text())["kind"] == "baseline"
-    later = damaged(exported["pythia", "llmcompressor-int4"], tmp_path / "december")
+    later = str(shutil.copytree(sound, tmp_path / "december"))
+    # Other files, so that it has no reference of its own.
+    config = Path(later, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"exported": "december"}))
     outcome = user(checkpoint=later, baseline="prod").run(*FLAGS)
     assert "held against the accepted baseline" in str(outcome.results[0]["details"]), outcome

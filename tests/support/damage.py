@@ -44,6 +44,24 @@ def copy_of(export, folder):
     return load_file(export / "model.safetensors")
 
 
+def everywhere(export, folder, change):
+    """Copy the export with `change(name, tensor)` for each tensor. None leaves a tensor out."""
+    changed = {name: change(name, tensor) for name, tensor in copy_of(export, folder).items()}
+    kept = {name: tensor.contiguous() for name, tensor in changed.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors")
+    return folder
+
+
+def tile_transposed(name, tensor):
+    """Transpose one tile of 32 x 32 stored values in each quantised matrix."""
+    is_codes = name.endswith("weight_packed") or (tensor.ndim == 2 and tensor.element_size() == 1)
+    if not is_codes or "scale" in name or min(tensor.shape) < 32:
+        return tensor
+    changed = tensor.clone()
+    changed[:32, :32] = tensor[:32, :32].T
+    return changed
+
+
 def times(factor, where=...):
     def change(tensor, _):
         wide = tensor.float()

@@ -3,8 +3,12 @@
 import hashlib
 import io
 import os
+import runpy
+import shutil
 import subprocess
 import sys
+
+import pytest
 
 from pytest_trtllm.core.llm import EngineInfo
 from pytest_trtllm.core.settings import Settings
@@ -60,21 +64,41 @@ def deployment(model, export, **fields):
 class LocalExport:
     """What the export suite is given in place of an engine, without its workers."""
 
-    def __init__(self, model, export):
-        self.deployment = found = deployment(model, export)
+    def __init__(self, model, export, **fields):
+        self.deployment = found = deployment(model, export, **fields)
+        self._on_text = {}
         precision = found.declared_precision
         self.info = EngineInfo(backend="transformers", device="", precision=precision, features=())
 
-    def tensors(self):
+    def tensors(self, scope="values"):
         found = self.deployment
         folders = found.model_dir, found.original.stored, found.weights_dir, found.weights.stored
-        return Service().compare_tensors(*folders, found.shape)
+        return Service().compare_tensors(*folders, found.shape, scope)
 
     def on_text(self, passages, tokens):
         from pytest_trtllm.backends.transformers.oracle import OracleBackend
 
-        return OracleBackend(self.deployment).cost(passages, tokens)
+        key = tuple(passages), tokens
+        if key not in self._on_text:
+            self._on_text[key] = OracleBackend(self.deployment).cost(passages, tokens)
+        return self._on_text[key]
+
+    def bound(self, task):
+        return task.bind(Context(self.deployment, None, None, Settings().cache, io.StringIO()))
 
     def verdict(self, task):
-        bound = task.bind(Context(self.deployment, None, None, Settings().cache, io.StringIO()))
-        return examine(self, bound, JudgeInputs(Reference((), {}, {}), None, 0.01)).verdict()
+        inputs = JudgeInputs(Reference((), {}, {}), None, 0.01)
+        return examine(self, self.bound(task), inputs).verdict()
+
+
+def made_case(case, folder):
+    """Copy a case into the folder, and run its make.py there."""
+    for path in case.rglob("*"):
+        if path.is_file():
+            target = folder / path.relative_to(case)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        runpy.run_path("make.py")
+    return folder

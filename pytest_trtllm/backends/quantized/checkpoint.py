@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from safetensors import SafetensorError, safe_open
 
 from ...core.errors import ConfigError, Unsupported
 from ...core.quantization import Quantization, Recipe
-from . import layouts
+from ...core.shards import safetensors_files
+from . import layouts, numbers, rotation
 from .layouts import Damaged, Weight
 
 _PART = re.compile(rf"(.+?)(?:\.|(?<=_proj)_)({'|'.join(layouts.PARTS)}|bias)")
@@ -28,6 +30,7 @@ _WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
 _STACKED = re.compile(r"(.+?)\.(experts\.(?:gate_up|down)_proj|(?:in|out)put_linear)")
 _EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.w([123])(?=\.|$)")
 _PROJECTIONS = {"1": "gate_proj", "2": "down_proj", "3": "up_proj"}
+HEAD, _EMBEDDINGS = "lm_head.weight", "embed_tokens.weight"
 
 
 @contextmanager
@@ -41,7 +44,9 @@ def readable(folder: str) -> Iterator[None]:
 
 
 def shared_name(name: str) -> str:
-    return _EXPERT.sub(lambda m: f"{m[1]}.{_PROJECTIONS[m[2]]}", _WRAPPERS.sub("", name))
+    # Releases of transformers differ in whether a CLIP or SigLIP tower has this inner wrapper.
+    name = _WRAPPERS.sub("", name).replace("vision_tower.vision_model.", "vision_tower.")
+    return _EXPERT.sub(lambda m: f"{m[1]}.{_PROJECTIONS[m[2]]}", name)
 
 
 @dataclass(frozen=True)
@@ -72,15 +77,13 @@ class Checkpoint:
 
     def __init__(self, folder: str, quantization: Quantization) -> None:
         self.folder, self.quantization = folder, quantization
-        place = Path(folder)
-        paths = sorted(place.glob("model*.safetensors")) or sorted(place.glob("*.safetensors"))
         if unknown := quantization.unknown:
             raise Unsupported(
                 f"{folder}: cannot read {unknown}. Its engine can still be judged against a "
                 "baseline; run a version that you trust with --trtllm-accept"
             )
         with readable(folder):
-            files = [safe_open(path, "pt") for path in paths]
+            files = [safe_open(path, "pt") for path in safetensors_files(Path(folder))]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
         self.cache_scales: dict[tuple[str, str], str] = {}
         weights, biases = defaultdict[str, dict[str, str]](dict), {}
@@ -125,6 +128,23 @@ class Checkpoint:
                 entry = Entry(whole.module, whole.parts, expert, rows, transposed)
                 yield f"{found[1]}.experts.{expert}.{name}_proj", entry
 
+    @cached_property
+    def _modules(self) -> set[str]:
+        return {entry.module for entry in self.entries.values()}
+
+    @cached_property
+    def _recipes(self) -> dict[str, Recipe]:
+        return self.quantization.recipes_of(self._modules)
+
+    @cached_property
+    def excluded(self) -> set[str]:
+        """The modules that the config excludes from quantisation."""
+        return self.quantization.excluded.among(self._modules)
+
+    def counterpart(self, name: str) -> Entry | None:
+        """Return the entry for another checkpoint's weight. For a tied head, the embeddings."""
+        return self.entries.get(name) or (self.entries.get(_EMBEDDINGS) if name == HEAD else None)
+
     def dimensions(self, name: str) -> int:
         return len(self._shape(self.entries[name].parts)) if name in self.entries else 0
 
@@ -138,10 +158,14 @@ class Checkpoint:
             found = {p: t[entry.expert] if t.shape[:1] == (count,) else t for p, t in found.items()}
         return {p: t.t().contiguous() if entry.transposed else t for p, t in found.items()}
 
+    def is_quantised(self, entry: Entry) -> bool:
+        """Return whether the entry is stored as codes, whatever the config says."""
+        plain = {"weight": self.tensor(entry.parts["weight"])} if "weight" in entry.parts else {}
+        return layouts.is_quantised(plain)
+
     def recipe(self, entry: Entry) -> Recipe | None:
         """None unless it is stored quantised."""
-        plain = {"weight": self.tensor(entry.parts["weight"])} if "weight" in entry.parts else {}
-        return self.quantization.recipe(entry.module) if layouts.is_quantised(plain) else None
+        return self._recipes.get(entry.module) if self.is_quantised(entry) else None
 
     def weight(self, entry: Entry) -> Weight:
         try:
@@ -154,12 +178,16 @@ class Checkpoint:
 
     def state(self, original: Checkpoint, dtype: Any) -> Iterator[tuple[str, Any]]:
         """Every tensor dequantised, and named and stacked as the original's is."""
-        stacks = defaultdict[str, list[tuple[Entry, Entry]]](list)
+        stacks = defaultdict[str, list[tuple[Entry, str]]](list)
         for name, entry in self.entries.items():
             theirs = original.entries.get(name, entry)
-            stacks[theirs.tensor].append((theirs, entry))
+            stacks[theirs.tensor].append((theirs, name))
         for name, members in stacks.items():
-            values, (first, _) = [self._values(own, dtype) for _, own in members], members[0]
+            first = members[0][0]
+            if self.quantization.own_rounding:
+                values = [self._own_rounding(member, original, dtype) for _, member in members]
+            else:
+                values = [self._values(self.entries[member], dtype) for _, member in members]
             if first.expert is None:
                 yield name, values[0]
                 continue
@@ -170,6 +198,20 @@ class Checkpoint:
                 stack[theirs.expert, theirs.rows or slice(None)] = value
             turned = first.transposed or "blocks" in first.parts
             yield name, stack.mT.contiguous() if turned else stack
+
+    def _own_rounding(self, name: str, original: Checkpoint, dtype: Any) -> Any:
+        """Return the original's weight, rounded to the format in which this checkpoint has it."""
+        entry, source = self.entries[name], original.counterpart(name)
+        if source is None:
+            return self._values(entry, dtype)
+        values = original._values(source, dtype)
+        recipe = self.recipe(entry)
+        if recipe and self.quantization.rotated:
+            return rotation.rounded(original, self, name, values.float(), recipe.weights).to(dtype)
+        if recipe:
+            return numbers.rounded(values.float(), recipe.weights).to(dtype)
+        # An exporter may also have cast what it did not quantise, as from float16 to bfloat16.
+        return values.to(self._values(entry, dtype).dtype)
 
     def _values(self, entry: Entry, dtype: Any) -> Any:
         try:

@@ -14,20 +14,16 @@ from typing import Any
 
 import torch
 
+from ...core.components import MTP_HEAD, components_of, is_redundant
 from ...core.deployment import ModelShape
 from ...core.errors import Unsupported
 from ...core.quantization import Scope, TensorFault
-from . import layouts, matrices
-from .checkpoint import Checkpoint, Entry
-from .layouts import Damaged, Weight
+from . import declarations, layouts, matrices, rotation
+from .checkpoint import HEAD, Checkpoint, Entry
+from .layouts import OUTPUT_PROJECTION, Damaged, Weight
 from .matrices import SLACK, Pair, Unlike
 
 _LAYER = re.compile(r".*?\b(\d+)(?=\.)|")
-# The last matrix of the attention or the MLP, into whose feeder its scales are folded.
-_LAST = re.compile(r"\.(o_proj|out_proj|dense|down_proj|w2|fc2|dense_4h_to_h)\.weight$")
-# What exporters leave out, as it is tied, computed anew or only for speculation.
-_OPTIONAL = re.compile(r"inv_freq|masked_bias|\b(attn|attention)\.bias$|\bmtp\b")
-_HEAD, _EMBEDDINGS = "lm_head.weight", "embed_tokens.weight"
 # A row's scale may be off by this much, or by its matrix's error if that is more.
 _ROW = 0.05
 
@@ -36,34 +32,68 @@ _ROW = 0.05
 def compare(
     original: Checkpoint, export: Checkpoint, shape: ModelShape, scope: Scope = "values"
 ) -> tuple[int, list[TensorFault]]:
-    """How many matrices there are, and the faults."""
-    layers = defaultdict[str, list[str]](list)
-    for name in {**original.entries, **export.entries}:
-        found: Any = _LAYER.match(name)
-        extra = found[1] and name.startswith("layers.") and int(found[1]) >= shape.layers
-        if name in export.entries or not (extra or name == _HEAD or _OPTIONAL.search(name)):
-            layers[found[0]].append(name)
-    faults = [f for names in layers.values() for f in _Layer(original, export, shape).faults(names)]
-    faults += _cache_faults(export)
-    if export.quantization.recipes and not any(map(export.recipe, export.entries.values())):
-        faults.append(TensorFault("config.json", "declares a format that no tensor has"))
-    count = sum(n.endswith("weight") and export.dimensions(n) > 1 for n in export.entries)
+    """Return how many matrices of the export were checked, and the faults."""
+    components = _components(original, shape) | _components(export, shape)
+    names = [
+        name
+        for name in {**original.entries, **export.entries}
+        if name in export.entries or not _may_be_omitted(name, components.get(name))
+    ]
+    if scope == "components":
+        unreadable = _unreadable(export)
+        names = [name for name in names if name in components and name not in unreadable]
+    layers = defaultdict[tuple[str, str | None], list[str]](list)
+    for name in names:
+        layer: Any = _LAYER.match(name)
+        layers[layer[0], components.get(name)].append(name)
+    faults: list[TensorFault] = []
+    for (_, component), members in layers.items():
+        # A rotation of the text model reaches what reads or writes its hidden states, not a tower.
+        is_rotated = export.quantization.rotated and not (component or "").endswith("tower")
+        by_value = scope != "structure" and not is_rotated
+        layer_faults = list(_Layer(original, export, shape, by_value).faults(members))
+        # An MTP head fuses two norms into one matrix, which `size_faults` would not follow.
+        if is_rotated and scope != "structure" and not layer_faults and component != MTP_HEAD:
+            layer_faults += rotation.size_faults(original, export, members)
+        faults += layer_faults
+    if scope != "components":
+        faults += declarations.cache_faults(export)
+        damaged = {fault.tensor for fault in faults}
+        text_model = [
+            name
+            for name, entry in export.entries.items()
+            if name not in components and entry.label not in damaged
+        ]
+        faults += declarations.unquantised_faults(export, text_model)
+        faults += declarations.fusion_faults(export, damaged)
+    count = sum(name.endswith("weight") and export.dimensions(name) > 1 for name in names)
     return count, list(dict.fromkeys(faults))
 
 
-def _cache_faults(export: Checkpoint) -> Iterator[TensorFault]:
-    modules = (entry.module for entry in export.entries.values())
-    attentions = {name.removesuffix(".k_proj") for name in modules if name.endswith(".k_proj")}
-    # Not a vision tower's or a draft model's.
-    stacks = {re.sub(r"\d+", "", name) for name, _ in export.cache_scales}
-    if not stacks and export.quantization.cache_scales:
-        stacks = {re.sub(r"\d+", "", name) for name in attentions}
-    for name in sorted(name for name in attentions if re.sub(r"\d+", "", name) in stacks):
-        for part in "kv":
-            if (stored := export.cache_scales.get((name, part))) is None:
-                yield TensorFault(f"{name}.{part}_scale", "is missing")
-            elif not _positive(export.tensor(stored)):
-                yield TensorFault(stored, "is zero, negative, NaN or infinite")
+def _components(checkpoint: Checkpoint, shape: ModelShape) -> dict[str, str]:
+    """Return the component of each entry outside the text model, by the entry's shared name."""
+    entries = checkpoint.entries
+    by_tensor = components_of({entry.tensor for entry in entries.values()}, shape.layers)
+    return {name: by_tensor[e.tensor] for name, e in entries.items() if e.tensor in by_tensor}
+
+
+def _may_be_omitted(name: str, component: str | None) -> bool:
+    """Return whether an export may lack this tensor.
+
+    The head may be tied. A missing MTP head is judged with the row, which says whether it is used.
+    """
+    return name == HEAD or component == MTP_HEAD or is_redundant(name, component)
+
+
+def _unreadable(export: Checkpoint) -> set[str]:
+    """Return the names of the weights that are quantised in a format that we do not read."""
+    names = set()
+    for name, entry in export.entries.items():
+        if export.is_quantised(entry) and not export.recipe(entry):
+            # Such a format may keep its codes under a name of its own, as in `fc1.W_q`.
+            owner = name.removesuffix(".weight").rpartition(".")[0]
+            names |= {name, f"{owner}.weight"}
+    return names
 
 
 def _block(name: str) -> str:
@@ -71,8 +101,14 @@ def _block(name: str) -> str:
     return _LAYER.sub("", name, count=1).lstrip(".").partition(".")[0]
 
 
-def _positive(scale: Any) -> bool:
-    return bool(scale.float().log().isfinite().all())
+def _check_whole(ours: Weight, theirs: Weight) -> None:
+    """Raise Damaged for what neither a rotation nor training does to a tensor."""
+    values, original = ours.stored(), theirs.stored()
+    if not values.isfinite().all() and original.isfinite().all():
+        raise Damaged("has NaN or infinity")
+    # Not a vector: some families' norms multiply by 1 plus their weight, which fusing sets to 0.
+    if values.ndim > 1 and not values.any() and original.any():
+        raise Damaged("is all zeros")
 
 
 @dataclass
@@ -88,9 +124,12 @@ class _Fold:
 
 @dataclass
 class _Layer:
+    """One layer's tensors. Unless `by_value`, only presence, shapes and scales are checked."""
+
     original: Checkpoint
     export: Checkpoint
     shape: ModelShape
+    by_value: bool
     folds: list[_Fold] = field(default_factory=list)
     # The matrices that no scale was folded into, with their number of columns.
     plain: dict[str, int] = field(default_factory=dict)
@@ -98,7 +137,13 @@ class _Layer:
     def faults(self, names: list[str]) -> Iterator[TensorFault]:
         def turn(name: str) -> int:
             is_vector = self.original.dimensions(name) == 1
-            return 3 if name.endswith("bias") else 2 if _LAST.search(name) else 1 - is_vector
+            return (
+                3
+                if name.endswith("bias")
+                else 2
+                if OUTPUT_PROJECTION.search(name)
+                else 1 - is_vector
+            )
 
         for name in sorted(names, key=turn):
             try:
@@ -119,36 +164,34 @@ class _Layer:
         if ours.scheme:
             self._check_declared(entry)
         if theirs is None:
-            if ours.scheme or (name.endswith("bias") and ours.codes.any()):
+            if self.by_value and (ours.scheme or (name.endswith("bias") and ours.codes.any())):
                 raise Unlike("is not in the original")
             return
         if ours.codes.shape != theirs.codes.shape:
             raise Damaged(f"has the shape {[*ours.codes.shape]}, not {[*theirs.codes.shape]}")
-        if self.export.quantization.rotated:
-            if not (values := ours.stored()).isfinite().all() or (ours.scheme and not values.any()):
-                raise Damaged("is all zeros, or has NaN or infinity")
+        if not self.by_value:
+            _check_whole(ours, theirs)
         elif ours.codes.ndim == 2:
             self._matrix(name, Pair(ours, theirs))
         else:
             self._vector(name, Pair(*(Weight(w.codes.reshape(-1, 1)) for w in (ours, theirs))))
 
     def _original(self, name: str) -> Weight | None:
-        entries = self.original.entries
-        entry = entries.get(name) or (entries.get(_EMBEDDINGS) if name == _HEAD else None)
+        entry = self.original.counterpart(name)
         try:
             return self.original.weight(entry) if entry else None
         except Damaged as error:
             raise Unsupported(f"in the original, {self.original.folder}, {name} {error}") from None
 
     def _check_declared(self, entry: Entry) -> None:
-        if entry.module in self.export.quantization.excluded:
+        if entry.module in self.export.excluded:
             raise Damaged("is quantised, though the config excludes it")
         recipe = self.export.recipe(entry)
         if recipe and recipe.inputs and recipe.inputs.static:
             scale = layouts.static_scale(self.export.parts(entry), "input", "input_scale")
             if scale is None:
                 raise Damaged("has no input scale")
-            if not _positive(scale):
+            if not declarations.is_positive(scale):
                 raise Damaged("has an input scale that is zero, negative, NaN or infinite")
 
     def _vector(self, name: str, pair: Pair) -> None:
@@ -172,7 +215,10 @@ class _Layer:
             if fold.is_norm:
                 if len(scale) == width:
                     yield fold, 1 / scale
-            elif _LAST.search(name) and fold.name.rsplit(".", 2)[0] == name.rsplit(".", 2)[0]:
+            elif (
+                OUTPUT_PROJECTION.search(name)
+                and fold.name.rsplit(".", 2)[0] == name.rsplit(".", 2)[0]
+            ):
                 if len(scale) >= width:
                     yield fold, 1 / scale[-width:]
                 elif width % len(scale) == 0 and len(scale) % head == 0:
@@ -191,7 +237,7 @@ class _Layer:
         fold, columns = min(offers, key=lambda o: misfit(o[1])) if offers[1:] else offers[0]
         if fold:
             fold.users.append(name)
-        elif not _LAST.search(name):
+        elif not OUTPUT_PROJECTION.search(name):
             self.plain[name] = width
         alike = (
             not (fold or ours.scheme or theirs.scheme) and ours.codes.dtype == theirs.codes.dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,8 @@ PARTS = (
     "weight_g_idx", "g_idx", "weight_shape", "input_scale", "input_global_scale",
     "input_zero_point", "pre_quant_scale",
 )  # fmt: skip
+# The last matrix of the attention or the MLP, which writes to the hidden state.
+OUTPUT_PROJECTION = re.compile(r"\.(o_proj|out_proj|dense|down_proj|w2|fc2|dense_4h_to_h)\.weight$")
 # AWQ's kernels read the eight outputs of a word in this order.
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 

@@ -61,7 +61,7 @@ def input_quantizers(export: Checkpoint) -> dict[str, Quantizer]:
     found = {}
     for name, entry in export.entries.items():
         if (recipe := export.recipe(entry)) and recipe.inputs:
-            parts = export.parts(entry)
+            parts = {} if export.quantization.own_rounding else export.parts(entry)
             scale = layouts.static_scale(parts, "input", "input_scale")
             stored = entry.parts.get("input_global_scale", entry.parts.get("input_scale"))
             found[name.removesuffix(".weight")] = Quantizer(

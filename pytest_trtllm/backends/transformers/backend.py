@@ -116,7 +116,7 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
     if "attention" in options:
         placement["attn_implementation"] = options["attention"]
     folder = deployment.engine_dir or deployment.weights_dir
-    if deployment.weights.stored.recipes:
+    if deployment.weights.stored.readable:
         model = loading.load_dequantised(deployment, folder, deployment.dtype, **placement)
     else:
         model = loading.load_model(folder, deployment.dtype, spec.trust_remote_code, **placement)
@@ -148,10 +148,11 @@ def _check(deployment: Deployment) -> None:
             "the transformers backend cannot shard a quantised checkpoint or an FP8 KV cache over "
             f"{spec.world_size} ranks; set tp and pp to 1"
         )
-    if (stored := deployment.weights.stored).unknown and stored.layout == "modelopt":
+    engines = {"modelopt": "use the tensorrt-llm backend", "mlx": "serve it and pass --trtllm-url"}
+    if (stored := deployment.weights.stored).unknown and stored.layout in engines:
         raise Unsupported(
             f"{deployment.weights_dir}: the transformers backend cannot read {stored.unknown}; "
-            "use the tensorrt-llm backend"
+            f"{engines[stored.layout]}"
         )
     check.whole("threads", spec.options.get("threads"), 1, optional=True)
     check.flag("tf32", spec.options.get("tf32", False))

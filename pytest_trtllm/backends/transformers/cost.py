@@ -13,7 +13,7 @@ import torch
 
 from ...core.deployment import Deployment
 from ...core.errors import Unsupported
-from ...core.quantization import TensorFault
+from ...core.quantization import Stretch, TensorFault
 from ..quantized import numbers, simulation
 from ..quantized.checkpoint import Checkpoint
 from ..quantized.simulation import Quantizer
@@ -23,6 +23,8 @@ from . import oracle_model
 _APART = 4
 # Of the error that a scale calibrated on the text itself gives.
 _WORSE = 3
+# Neighbouring tokens are correlated, so a stretch of this many is the unit of evidence.
+_STRETCH = 32
 
 
 class _Watch:
@@ -74,25 +76,63 @@ def _calibration(model: Any, deployment: Deployment, texts: Sequence[Any]) -> li
     return list(watch.faults())
 
 
+def _load(deployment: Deployment, device: str, memory: float | None) -> Any:
+    """Load one model, once the memory of the one before has been given back."""
+    gc.collect()
+    return oracle_model.load(deployment, device, memory).model
+
+
+def _scores(model: Any, texts: Sequence[Any], originals: Sequence[Any]) -> dict[str, Any]:
+    """Return each figure's value at every token of the texts, against the original's logprobs."""
+    scores = defaultdict[str, list[Any]](list)
+    for ids, old, new in zip(texts, originals, _passes(model, texts), strict=True):
+        old, following = old.to(new).log_softmax(-1), ids[1:, None].to(new.device)
+        scores["kl"].append((old.exp() * (old - new)).sum(1))
+        scores["same"].append(old.gather(1, new.argmax(1, keepdim=True))[:, 0] == old.amax(1))
+        scores["before"].append(-old.gather(1, following)[:, 0])
+        scores["after"].append(-new.gather(1, following)[:, 0])
+    return {name: torch.cat(parts).cpu() for name, parts in scores.items()}
+
+
+def _own_rounding_scores(
+    deployment: Deployment, model: Any, texts: Sequence[Any], originals: Sequence[Any]
+) -> dict[str, Any]:
+    """Return the scores of our own rounding, first of the weights alone and then of everything."""
+    weights_only = everything = _scores(model, texts, originals)
+    if deployment.is_rounded:
+        with simulation.simulate(model, deployment):
+            everything = _scores(model, texts, originals)
+    return {
+        "rounding_kl": everything["kl"],
+        "rounding_after": everything["after"],
+        "weight_rounding_kl": weights_only["kl"],
+    }
+
+
 @torch.no_grad()
-def measure(deployment: Deployment, device: str, memory: float | None, texts: Sequence[Any]) -> Any:
-    """The faults of its scales; and by passage, its tokens and the sums of their figures."""
+def measure(
+    deployment: Deployment, device: str, memory: float | None, texts: Sequence[Any]
+) -> tuple[list[TensorFault], list[Stretch]]:
+    """Return the faults of the export's static scales, and its figures on each stretch of text.
+
+    The original, the export and our own rounding of the original are loaded one after the other.
+    """
     if deployment.shape.encoder_decoder:
         raise Unsupported("the export suite needs a decoder-only model; leave it out")
-    model = oracle_model.load(deployment.unquantised(), device, memory).model
-    before = [logprobs.half().cpu() for logprobs in _passes(model, texts)]
+    model = _load(deployment.unquantised(), device, memory)
+    originals = [logprobs.half().cpu() for logprobs in _passes(model, texts)]
     del model
-    gc.collect()
-    model, rows = oracle_model.load(deployment, device, memory).model, []
+    model = _load(deployment, device, memory)
     faults = _calibration(model, deployment, texts)
-    simulation.simulate(model, deployment)
-    for ids, old, new in zip(texts, before, _passes(model, texts), strict=True):
-        old, following = old.to(new).log_softmax(-1), ids[1:, None].to(new.device)
-        sums = {
-            "kl": (old.exp() * (old - new)).sum(),
-            "same": (old.gather(1, new.argmax(1, keepdim=True))[:, 0] == old.amax(1)).sum(),
-            "before": -old.gather(1, following).sum(),
-            "after": -new.gather(1, following).sum(),
-        }
-        rows.append({"tokens": len(following)} | {name: float(x) for name, x in sums.items()})
-    return faults, rows
+    with simulation.simulate(model, deployment):
+        scores = _scores(model, texts, originals)
+    del model
+    if deployment.is_export:
+        rounding = deployment.with_own_rounding()
+        scores |= _own_rounding_scores(rounding, _load(rounding, device, memory), texts, originals)
+    count = len(scores["kl"])
+    stretches = [
+        Stretch(len(tokens), **{name: float(x[tokens].sum()) for name, x in scores.items()})
+        for tokens in torch.arange(count).tensor_split(max(1, round(count / _STRETCH)))
+    ]
+    return faults, stretches
