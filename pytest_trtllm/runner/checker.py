@@ -25,6 +25,7 @@ from ..tasks import floors, logged_prompts, original_weights, signatures
 from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name, baseline_names
 from .checkpoint_export import export_fault
+from .components import component_findings
 from .disclosures import with_disclosures
 from .flow import Examination, beyond, examine
 from .provenance import since
@@ -75,7 +76,11 @@ class Checker:
                 "as Drift([...])"
             )
         names = {"model": llm.spec.name, "configuration": llm.spec.label, "task": task.name}
-        if faults := self._file_faults(llm.deployment, task):
+        of_components = component_findings(self.session.pool, llm.deployment)
+        faults = self._file_faults(llm.deployment, task) + of_kind(
+            of_components, kinds.HARD_FAILURE
+        )
+        if faults:
             also = [note(other.summary, *other.details) for other in faults[1:]]
             verdict = decide("checkpoint", [*faults, *also])
             return verdict, Result(**thaw(verdict) | names, backend=llm.spec.backend, device="none")
@@ -111,7 +116,7 @@ class Checker:
         findings += logged_prompts.notices(reference, task)
         recorded = self.session.recorded.get(key.stem) if key else None
         findings += map(_notice, recorded or ())
-        findings = with_disclosures([*findings, *changes], info, llm.spec)
+        findings = with_disclosures([*findings, *of_components, *changes], info, llm.spec)
         verdict = decide(task.gate, findings, new_reference=recorded is not None)
         return verdict, Result(
             **thaw(verdict) | names,
