@@ -6,6 +6,7 @@ import json
 import os
 import threading
 from collections import defaultdict
+from functools import cached_property
 
 import httpx
 import pytest
@@ -14,7 +15,7 @@ from pytest_trtllm import make_adapter
 from pytest_trtllm.store.files import drafting
 
 from . import models
-from .openai_servers import serving
+from .openai_servers import VLLM, serving
 from .server_commands import running
 
 HERE = models.ROOT / "tests" / "vllm"
@@ -113,18 +114,33 @@ def exchanges(path):
     return [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
 
 
+def _checks_the_tokenizer(body):
+    return isinstance(body["prompt"], str) and body["max_tokens"] == 1 and "logprobs" not in body
+
+
 class Replay:
-    """Gives a request's replies in their order, and then the last one again."""
+    """Gives a request's replies in their order, and then the last one again.
+
+    The recordings lack the requests with which `drift` checks the engine's tokenizer. Our mock
+    answers those, so here they show nothing of vLLM's tokenizer; the `text` suite's replies do.
+    """
 
     def __init__(self, path):
         self.lock, self.replies = threading.Lock(), defaultdict(list)
         for route, body, *reply in exchanges(path):
             self.replies[route, json.dumps(body, sort_keys=True)].append(reply)
 
+    @cached_property
+    def mock(self):
+        return VLLM(models.folder(models.SMOLLM))
+
     def handle(self, http):
+        body = _body(http)
         with self.lock:
-            replies = self.replies[http.path, json.dumps(_body(http), sort_keys=True)]
+            replies = self.replies[http.path, json.dumps(body, sort_keys=True)]
             reply = replies.pop(0) if replies[1:] else next(iter(replies), None)
+            if not reply and http.path == "/v1/completions" and _checks_the_tokenizer(body):
+                reply = 200, self.mock.events(body)[0]
         # A refusal could pass for a fault that a test expects, and a redirect cannot.
         step = "vLLM was never asked that; record again with TRTLLM_VLLM_RECORD=1 ./run vllm"
         return http.send(*reply) if reply else http.send(307, "", Location=step)
