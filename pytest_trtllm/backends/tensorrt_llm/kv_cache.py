@@ -16,6 +16,7 @@ from . import release
 V2_OPTION = "kv_cache_config.use_kv_cache_manager_v2"
 # FlashMLA runs latent attention of this head size on Hopper, and has blocks of its own size.
 _FLASH_MLA_HEAD_SIZE, _FLASH_MLA_SM, _FLASH_MLA_BLOCK = 576, 90, 64
+_NVFP4_MLA_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class KvCache:
 def kv_cache_of(deployment: Deployment, args: Any) -> KvCache:
     config = args.kv_cache_config
     block = getattr(deployment.engine or config, "tokens_per_block", 32)
-    if not deployment.engine and _uses_flash_mla(deployment, args):
-        block = _FLASH_MLA_BLOCK
+    if not deployment.engine:
+        block = _latent_attention_block(deployment, args) or block
     may_be_v2 = bool(getattr(config, "use_kv_cache_manager_v2", False))
     offloads = config.host_cache_size or getattr(config, "disk_cache_size", None)
     policy = args.scheduler_config.capacity_scheduler_policy
@@ -47,12 +48,14 @@ def kv_cache_of(deployment: Deployment, args: Any) -> KvCache:
     )
 
 
-def _uses_flash_mla(deployment: Deployment, args: Any) -> bool:
+def _latent_attention_block(deployment: Deployment, args: Any) -> int | None:
+    """Return the block size that the model's latent attention kernel imposes, if it has one."""
     config = json.loads(Path(deployment.weights_dir, "config.json").read_text(encoding="utf-8-sig"))
     config = config.get("text_config") or config
-    head_size = (config.get("kv_lora_rank") or 0) + (config.get("qk_rope_head_dim") or 0)
-    return (
-        head_size == _FLASH_MLA_HEAD_SIZE
-        and args.attn_backend in (None, "TRTLLM")
-        and any(sm == _FLASH_MLA_SM for _, sm in release.devices(deployment.gpus))
-    )
+    if not config.get("kv_lora_rank") or args.attn_backend not in (None, "TRTLLM"):
+        return None
+    if "nvfp4" in (args.kv_cache_config.dtype, deployment.weights.kv_cache_dtype):
+        return _NVFP4_MLA_BLOCK
+    head_size = config["kv_lora_rank"] + (config.get("qk_rope_head_dim") or 0)
+    on_hopper = any(sm == _FLASH_MLA_SM for _, sm in release.devices(deployment.gpus))
+    return _FLASH_MLA_BLOCK if on_hopper and head_size == _FLASH_MLA_HEAD_SIZE else None

@@ -74,8 +74,6 @@ class LlmApi:
         }
         if not self._engine:
             self._precision = precision.as_loaded(self._precision, args)
-        if self._one_at_a_time:
-            notes.append("Requests go one at a time, as this sampler gives a batch no beam totals")
         if sampler.step:
             notes.append(f"Some sampling settings need the option {sampler.step}")
         ends = (self._tokenizer.raw.eos_token_id, *shape.end_ids)
@@ -109,6 +107,10 @@ class LlmApi:
             )
         if self._deployment.engine_dir and "context_logits" in self._evidence.features:
             lines.append("the engine was built with gather_context_logits, for prompt logprobs")
+        if self._one_at_a_time:
+            lines.append(
+                "requests went one at a time, as this sampler gives a batch no beam totals"
+            )
         return lines
 
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:

@@ -86,4 +86,4 @@ def test_bisect_switches_off_cache_manager_v2_where_the_release_has_it(load, nam
 
 def test_an_option_that_the_user_set_is_no_adjustment(load):
     llm = load("1.0", max_beam_width=2, dtype="auto", options={"enable_trtllm_sampler": True})
-    assert not llm.info.adjustments
+    assert not any("enable_trtllm_sampler" in line for line in llm.info.adjustments)

@@ -98,8 +98,9 @@ def test_late_candidates_of_1_3_use_the_torch_sampler_for_beams_too(load, name, 
     assert beam_features & {"beam_width", "length_penalty", "repetition_penalty"} == {"beam_width"}
 
 
-def test_flash_mla_is_judged_by_its_own_block_size(load, pythia, tmp_path):
+def test_latent_attention_is_judged_by_its_own_block_size(load, pythia, tmp_path):
     latent = variant(pythia, tmp_path / "mla", config={"kv_lora_rank": 512, "qk_rope_head_dim": 64})
+    assert load("1.4", latent, kv_cache_dtype="nvfp4").info.tokens_per_block == 128
     llm = load("1.2", latent, gpus=[HOPPER])
     assert llm.info.tokens_per_block == 64
     verdict = short().judge(llm)

@@ -18,7 +18,7 @@ class KvCache:
         self.block = getattr(config, "tokens_per_block", 32)
         # The stand-in's GPU is a Hopper, where latent attention of this size runs on FlashMLA.
         if getattr(model_config, "kv_lora_rank", None) == 512:
-            self.block = 64
+            self.block = 128 if config.dtype == "nvfp4" else 64
         choice = getattr(config, "use_kv_cache_manager_v2", False)
         # Each model makes its own choice for "auto". Ours take V2 from 1.4, where it can run.
         automatic = RELEASE >= "1.4" and (args.max_beam_width or 1) == 1
