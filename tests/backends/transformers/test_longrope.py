@@ -7,6 +7,7 @@ import pytest
 from pytest_trtllm import OutputConfig, Request, SamplingConfig
 from pytest_trtllm.tasks.drift.long import Long
 from pytest_trtllm.tasks.drift.ragged import Ragged
+from pytest_trtllm.tasks.drift.unbroken import UnbrokenDecode
 from tests.support import models
 from tests.support.bench import Bench, LocalOracle
 
@@ -89,3 +90,8 @@ def test_a_healthy_engine_passes_and_a_fault_fails(phi3, task):
     verdict = bench.verdict(dtype="bfloat16")
     assert verdict.status == "passed", verdict
     assert bench.verdict("decode-position", dtype="bfloat16").status == "regression"
+
+
+def test_a_decode_across_the_boundary_agrees_with_its_prefill(phi3):
+    verdict = Bench(phi3, UnbrokenDecode(64, 128)).verdict()
+    assert verdict.status == "passed", verdict
