@@ -66,7 +66,9 @@ def _history(results: Sequence[Result | None], alpha: float) -> History:
     if not judged:
         return History(name, UNKNOWN, "no earlier run judged it", unit, values)
     # Beside a run that had a regression, almost anything would be no worse.
-    start = next((number for number in judged if passes(known[number])), judged[0])
+    passing = [number for number in judged if passes(known[number])]
+    with_figures = [number for number in passing if figures[number]]
+    start = (with_figures or passing or judged)[0]
     first = previous = known[start]
     changed = changes(first.provenance, latest.provenance, most=None)
     history = History(name, *_status(first, latest, alpha), unit, values, changes=changed)

@@ -44,10 +44,10 @@ def difference(old: Result, new: Result, alpha: float) -> Difference:
     try:
         compared = _in_metrics(old, new, alpha) or Difference(False, statuses)
     except _DAMAGE as error:
-        if passes(old) and passes(new):
+        if old.status == new.status == PASSED:
             raise DamagedFigures(repr(error)) from error
-        # A hard failure, such as NaN logprobs, ends a check before it has figures.
-        compared = Difference(False, statuses)
+        # A hard failure ends a check before it has figures, and a new baseline may have none.
+        compared = Difference(False if REGRESSION in (old.status, new.status) else None, statuses)
     # A systematic fault can fail a check and leave the size of the drift as it was.
     if new.status == REGRESSION != old.status and not compared.worse:
         return Difference(True, f"now a regression: {new.summary}")

@@ -157,6 +157,13 @@ def test_a_first_run_with_a_regression_is_not_the_yardstick():
     assert compare(runs).standing.headline == "WORSE"
 
 
+def test_nor_is_a_run_that_accepted_a_baseline_without_figures():
+    accepted = night(1, drifted(1), status="recorded", data={"accepting": True})
+    runs = [accepted, night(2, drifted(0.6)), night(3, drifted(1.1))]
+    assert [check.status for check in compare(runs[:2]).checks] == ["not compared"]
+    assert compare(runs).standing.headline == "WORSE"
+
+
 @pytest.mark.parametrize("data", [{}, {"requests": 3, "evidence": "top-k", "floor": 0.01}])
 def test_damaged_figures_fail_beside_a_check_that_is_no_worse(data):
     first = with_second_check(night(1, drifted(1)), "passed")
