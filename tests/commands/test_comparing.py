@@ -1,6 +1,7 @@
 """`compare`, on results as the gates make them."""
 
 import errno
+import math
 import os
 import random
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 from pytest_trtllm import cli
 from pytest_trtllm.commands.comparing import compare
 from pytest_trtllm.core.verdict import Result
-from pytest_trtllm.gates import acceptance, aggregate, beams, checklist, export, similarity
+from pytest_trtllm.gates import acceptance, aggregate, beams, checklist, export_cost, similarity
 from pytest_trtllm.gates.rules import apply, decide
 from pytest_trtllm.report.files import write_report
 from tests.report.browser import chromium
@@ -184,8 +185,11 @@ def test_other_weights_are_listed_and_compared_by_their_own_noise_floor(command,
 
 
 def cost(perplexity):
-    measured = export.Cost(1024, perplexity / 100 - 0.18, 0.9, 20.0, perplexity)
-    return decide("export-cost", export.judge_cost(measured, 500.0))
+    means = {"kl": perplexity / 100 - 0.18, "before": math.log(20), "after": math.log(perplexity)}
+    sums = {name: 64 * mean for name, mean in means.items()}
+    stretches = [export_cost.Stretch(tokens=64, same=58, **sums)] * 16
+    measured = export_cost.Cost(stretches, has_rounding=False, budget=500.0)
+    return decide("export-cost", export_cost.judge(measured))
 
 
 def speculation(rate):
