@@ -21,7 +21,7 @@ from .pool import Pool
 from .resolver import for_oracle
 
 # Raise these whenever the same files would give other faults, or the same text other figures.
-_COMPARING = 1
+_COMPARING = 2
 _MEASURING = 2
 
 

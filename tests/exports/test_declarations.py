@@ -120,3 +120,18 @@ def test_whole_numbers_may_be_written_as_floats(exported, tmp_path, recipe):
     (tmp_path / "config.json").write_text(json.dumps(config))
     expected = read_quant_config(export)
     assert replace(read_quant_config(tmp_path), path=expected.path) == expected
+
+
+def test_a_head_may_be_left_out_only_if_it_is_tied(originals, tmp_path):
+    def faults(model):
+        folder = damage.everywhere(
+            model, tmp_path / f"{model.name}-export", lambda n, t: None if "lm_head" in n else t
+        )
+        return [fault.tensor for fault in LocalExport(model, folder).tensors()[1]]
+
+    untied = originals["mixtral"]
+    assert faults(untied) == ["lm_head.weight"]
+    tensors = damage.copy_of(untied, tied := tmp_path / "tied")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, tied / "model.safetensors")
+    assert faults(tied) == []

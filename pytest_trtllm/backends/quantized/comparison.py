@@ -37,7 +37,7 @@ def compare(
     names = [
         name
         for name in {**original.entries, **export.entries}
-        if name in export.entries or not _may_be_omitted(name, components.get(name))
+        if name in export.entries or not _may_be_omitted(original, name, components.get(name))
     ]
     if scope == "components":
         unreadable = _unreadable(export)
@@ -77,12 +77,25 @@ def _components(checkpoint: Checkpoint, shape: ModelShape) -> dict[str, str]:
     return {name: by_tensor[e.tensor] for name, e in entries.items() if e.tensor in by_tensor}
 
 
-def _may_be_omitted(name: str, component: str | None) -> bool:
+def _may_be_omitted(original: Checkpoint, name: str, component: str | None) -> bool:
     """Return whether an export may lack this tensor.
 
-    The head may be tied. A missing MTP head is judged with the row, which says whether it is used.
+    A missing MTP head is judged with the row, which says whether the head is used.
     """
-    return name == HEAD or component == MTP_HEAD or is_redundant(name, component)
+    if name == HEAD:
+        return _is_tied(original)
+    return component == MTP_HEAD or is_redundant(name, component)
+
+
+def _is_tied(original: Checkpoint) -> bool:
+    """Return whether the stored head is a copy of another matrix, as tied embeddings are."""
+    head = original.weight(original.entries[HEAD]).codes
+    others = (
+        original.weight(entry).codes
+        for name, entry in original.entries.items()
+        if name != HEAD and not any(map(str.isdigit, name.split(".")))
+    )
+    return any(other.dtype == head.dtype and torch.equal(other, head) for other in others)
 
 
 def _unreadable(export: Checkpoint) -> set[str]:
