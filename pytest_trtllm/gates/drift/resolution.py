@@ -25,7 +25,9 @@ DIRECTION_FLOOR = 0.005
 REPRODUCED = HIGH_FLOOR / OUTLIER
 # Over a noise floor of 0.05, a bad batch row is only about three floors off, which is no outlier.
 # So a request also stands out at this many floors, if that is this much drift beyond its floor.
-FAR_RATIO, FAR_EXCESS = 2.0, HIGH_FLOOR / 2
+# On vLLM, the ratios of healthy requests under such floors have a logarithm with a standard
+# deviation of 0.27 around 0.95, so this one is four standard deviations out.
+FAR_RATIO, FAR_EXCESS = 2.8, HIGH_FLOOR / 2
 # In fewer steps, one or two unlucky ones can reach those bounds.
 _FAR_STEPS = 16
 # Baselines store each drift rounded to a millionth.

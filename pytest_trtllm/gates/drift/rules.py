@@ -276,7 +276,7 @@ RULES: tuple[Rule[Comparison], ...] = (
     Rule("no-signatures", INCONCLUSIVE, _no_signatures, "Signatures are needed and not recorded"),
     Rule("no-residuals", NEEDS_BASELINE, _no_residuals, "The baseline lacks a direction it needs"),
     Rule("some-outliers", NEEDS_REASON, _some_outliers, "A mixture has too few outliers to fail"),
-    Rule("gross-request", NEEDS_REASON, _gross_request, "One request is 2 floors and 0.05 off"),
+    Rule("gross-request", NEEDS_REASON, _gross_request, "One request is 2.8 floors off, by 0.05"),
     Rule("unresolved", NEEDS_REASON, _unresolved, "Twice the margin, but not significantly"),
     Rule("unfailable", INCONCLUSIVE, _unfailable, "No drift at all could reach the limit"),
     Rule("blind", INCONCLUSIVE, _blind, f"The floor is above {BLIND_FLOOR}"),
