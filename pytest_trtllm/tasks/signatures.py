@@ -17,6 +17,7 @@ from ..core.frozen import thaw
 from ..core.llm import Oracle
 from ..core.precision import DTYPES
 from ..core.probes import PROBES
+from ..gates.drift import sharing
 from ..gates.drift.direction import Array, Direction, Residuals, gaps, noise_of, packed, unpacked
 from ..gates.drift.resolution import HIGH_FLOOR
 from ..gates.drift.steps import MeasuredRequest
@@ -137,9 +138,22 @@ def residuals(
     return Residuals(values, expected, noise, level)
 
 
+def _with_dependence(independent: Residuals, paths: Sequence[OraclePath]) -> Residuals:
+    """Return the residuals with what their requests have in common: prefixes and phrases."""
+    phrases = sharing.phrase_labels([[*path.prompt[-1:], *path.tokens] for path in paths])
+    steps = [len(path.tokens) for path in paths]
+    shared = sharing.shared_context([path.prompt for path in paths], steps)
+    return replace(independent, shared_context=shared, phrases=phrases)
+
+
 def direction(
-    measured: Sequence[MeasuredRequest], inputs: JudgeInputs, dtype: str, level: str
+    measured: Sequence[MeasuredRequest],
+    inputs: JudgeInputs,
+    dtype: str,
+    level: str,
+    task: Task | None = None,
 ) -> Direction | None:
+    """Return the fit of each probe. With `task`, its error allows for requests that are alike."""
     reference, baseline = inputs.reference, inputs.baseline
     signatures, values = reference.signatures, []
     lost = baseline and "residual" not in baseline.rows[0]
@@ -150,6 +164,9 @@ def direction(
         own = gaps(steps, [step.actual for step in request.steps]) - gaps(steps, steps)
         values.append(own - unpacked(baseline.rows[index]["residual"]) if baseline else own)
     found, fits = residuals(reference, values, dtype, level, 2 if baseline else 1), {}
+    if task:
+        pairs = zip(reference.rows, task.planned(reference), strict=True)
+        found = _with_dependence(found, [OraclePath.from_row(*pair) for pair in pairs])
     floors = (oracle_paths.unpack_drift(row["floors"][dtype]["top-k"]) for row in reference.rows)
     # There rounding has directions of its own, and another engine's are not those of the floor's.
     coarse = fmean(value or 0.0 for floor in floors for value in floor) > HIGH_FLOOR

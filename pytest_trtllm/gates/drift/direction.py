@@ -30,6 +30,9 @@ _DAMPING = 4
 _UNKNOWN = -128
 # A run that rounds otherwise than the floor's may have squares that are this much larger.
 _HEALTHY = 0.12
+# Where requests share all of their context, the standard deviation of a healthy engine's error
+# along a signature, as a fraction of its whole rounding error. More requests do not reduce it.
+_SHARED_ROUNDING = 0.1
 
 
 def packed(values: Array) -> list[Any]:
@@ -89,12 +92,18 @@ class Fit:
 
 @dataclass(frozen=True)
 class Residuals:
-    """The engine less the oracle, by request. `noise` is that of healthy runs."""
+    """The engine less the oracle, by request. `noise` is that of healthy runs.
+
+    `shared_context` and `phrases` are from `sharing`: they say how far the requests are alike, and
+    so are not independent evidence.
+    """
 
     values: Sequence[Array]
     expected: Sequence[Array]
     noise: Sequence[Array]
     level: str
+    shared_context: float = 0.0
+    phrases: Sequence[int] | None = None
 
     @cached_property
     def _known(self) -> Array:
@@ -161,9 +170,17 @@ class Residuals:
         # never taken to be less than the error of independent steps.
         by_request = math.sqrt((len(moved) - 1) * without.var())
         by_step = np.linalg.norm(products - size * squares) / squares.sum()
+        error = max(by_request, by_step)
+        if self.phrases is not None:
+            # Requests that write the same words after like prompts also round alike there.
+            by_phrase = np.bincount(self.phrases, products - size * squares)
+            error = max(error, np.linalg.norm(by_phrase) / squares.sum())
+        # The rounding error of a healthy run, in multiples of the signature.
+        rounding = math.sqrt(weights @ (self._variances[0] * self._counts) / squares.sum())
+        error = math.hypot(error, _SHARED_ROUNDING * math.sqrt(self.shared_context) * rounding)
         typical = math.sqrt(squares.sum() / (weights @ self._counts))
         left = self.misfit(self.residual - size * moves)
-        return Fit(size, max(by_request, by_step), len(moved), NEGLIGIBLE / typical, left)
+        return Fit(size, error, len(moved), NEGLIGIBLE / typical, left)
 
     def explains(self, fit: Fit) -> bool:
         """Whether little is left of what these residuals have beyond a healthy run's."""

@@ -209,7 +209,7 @@ class DriftTask(Task):
                 steps = [_with_original(step, originals[step.position], level) for step in steps]
             name, group = self.labels(stage, index)
             requests.append(ComparedRequest(**vars(one) | {"steps": steps}, name=name, group=group))
-        direction = signatures.direction(requests, inputs, dtype, level)
+        direction = signatures.direction(requests, inputs, dtype, level, self)
         original_alpha = 0.0
         if original_weights.are_recorded(inputs.reference):
             original_alpha = original.ALPHA_SHARE * inputs.alpha
