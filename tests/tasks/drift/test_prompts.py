@@ -145,7 +145,7 @@ def test_a_floor_that_hides_int4_weights_is_inconclusive_and_grosser_faults_stil
     for fault in (None, "int4-weights"):
         verdict = short.verdict(fault, dtype="bfloat16")
         assert verdict.status != "passed"
-        assert fault or (verdict.status, "use float16" in verdict.summary) == ("inconclusive", True)
+        assert fault or [finding["rule"] for finding in verdict.data["findings"]] == ["high-floor"]
     assert short.verdict("nan", dtype="bfloat16").status == "regression"
 
 
