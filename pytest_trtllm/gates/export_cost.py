@@ -20,7 +20,7 @@ from .rules import Rule, apply
 MARGIN = 1.5
 # It passes only if its KL is significantly less than this many times that.
 GROSS_RATIO = 3.0
-# In nats a token. Sound 4-bit exports of a model of 135M reach about 0.35.
+# In nats a token. Sound 4-bit exports of a model of 135M reach 0.35, or 0.75 if rotated.
 UNRELATED = 1.5
 # A rise of this many nats a token doubles perplexity, which is a gross fault in any format.
 _DOUBLING = math.log(2)

@@ -61,6 +61,16 @@ def test_a_damaged_component_fails_unless_the_row_is_derived(pool, llava, tmp_pa
     assert outcomes(pool, llava, folder, derived=True) == {"untested-components": "notice"}
 
 
+def test_a_run_fails_on_a_zeroed_tower_before_any_engine_loads(project, llava):
+    folder = project.folder / "checkpoint"
+    damage.everywhere(llava, folder, lambda n, t: t * 0 if "vision_tower" in n else t)
+    flags = f"--trtllm-model={llava}", f"--trtllm-checkpoint={folder}", "--trtllm-record"
+    outcome = project.run("--trtllm-backend=transformers", *flags)
+    [result] = outcome.results
+    assert (outcome.code, result["status"]) == (1, "regression"), outcome
+    assert [finding["rule"] for finding in result["data"]["findings"]] == ["damaged-component"]
+
+
 def test_a_cast_passes_and_the_notice_names_what_did_not_run(pool, llava, tmp_path):
     folder = damage.everywhere(llava, tmp_path / "checkpoint", lambda _, tensor: tensor.half())
     for checkpoint in (folder, llava):
