@@ -28,6 +28,12 @@ def test_trained_models_are_accepted(request, model):
     assert verdict(request.getfixturevalue(model)) is None
 
 
+def test_a_model_that_amplifies_rounding_gets_a_wider_limit(pythia, monkeypatch):
+    """Rounding alone moves pythia-14m a hundred times as far as most models."""
+    monkeypatch.setattr(computation, "TOLERANCE", 1e-5)
+    assert verdict(pythia) is None
+
+
 def test_longrope_is_checked_within_one_regime(tmp_path):
     factors = {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [9.0] * 16}
     config = {"model_type": "phi3", "original_max_position_embeddings": 22, "rope_scaling": factors}
@@ -96,6 +102,15 @@ def test_rope_scaling_that_is_added_to_a_newer_config_loses_its_base(tmp_path):
     newer = TINY | {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
     assert misread_setting(tmp_path, newer) is None
     assert "rope_theta to 500000.0" in misread_setting(tmp_path, newer | {"rope_scaling": YARN})
+
+
+def test_olmo3_has_the_files_base_in_every_type_of_layer(tmp_path):
+    stored = TINY | {"model_type": "olmo3", "rope_theta": 1e6}
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    config = AutoConfig.from_pretrained(tmp_path)
+    for base, is_right in ((5e5, False), (1e6, True)):
+        config.rope_parameters["sliding_attention"]["rope_theta"] = base
+        assert (settings.misread_setting(str(tmp_path), config) is None) is is_right
 
 
 def test_saved_truncation_and_padding_are_no_difference(tiny):

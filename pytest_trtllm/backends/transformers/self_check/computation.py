@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -23,8 +23,11 @@ from ..engine import Engine
 from ..jobs import Job, Jobs
 from ..residence import Residence
 
-# The largest total variation distance between two ways, at any step, that rounding explains.
+# Two ways may differ by this total variation distance at any step. Most models stay under 1e-5.
 TOLERANCE = 1e-3
+# Some, such as Pythia with its huge attention logits, amplify rounding. They may differ by this
+# many times the effect of changing the last bits of their embeddings.
+_TIMES_ROUNDING = 20
 # Each row is teacher-forced along this many tokens, of which the last few are decode steps.
 _STEPS, _DECODE_STEPS = 8, 3
 _USUAL_LENGTH = 24
@@ -38,22 +41,28 @@ _TEXT = (
 _EAGER = "eager attention"
 _DECODE = "decoding from the KV cache"
 _BATCHED = "a padded batch"
+_ROUNDING = "rounding alone"
 
 
 def disagreement(residence: Residence, engine: Engine, shape: ModelShape) -> str | None:
     """Say which way to compute differs from a plain forward pass by more than rounding."""
     first = distances(residence, engine, shape, seed=0)
-    if max(first.values(), default=0.0) <= TOLERANCE:
+    suspects = [way for way, distance in first.items() if distance > _limit(first)]
+    if not suspects:
         return None
     # Even float32 rounding can tip a tie between two experts. A bug shows on other tokens too.
     second = distances(residence, engine, shape, seed=1)
-    for way, distance in first.items():
-        if min(distance, second.get(way, 0.0)) > TOLERANCE:
+    for way in suspects:
+        if second.get(way, 0.0) > _limit(second):
             return (
-                f"in float32, {way} moves the token probabilities by up to {distance:.2%} from "
-                f"those of a plain forward pass, where rounding explains {TOLERANCE:.1%}"
+                f"in float32, {way} moves the token probabilities by up to {first[way]:.2%} from "
+                f"those of a plain forward pass, where rounding explains {_limit(first):.2%}"
             )
     return None
+
+
+def _limit(measured: Mapping[str, float]) -> float:
+    return max(TOLERANCE, _TIMES_ROUNDING * measured.get(_ROUNDING, 0.0))
 
 
 def distances(
@@ -62,11 +71,13 @@ def distances(
     """Return, for each way to compute, its largest distance from one unpadded pass over a row."""
     long_row, short_row = _rows(engine, shape, seed)
     eager = partial(oracle_model.eager_attention, engine.model)
+    nudged = partial(_nudged_embeddings, engine.model)
     logits = _run_together(
         residence,
         {
             "long": (partial(reading.at_once, engine, [long_row]), nullcontext),
             "short": (partial(reading.at_once, engine, [short_row]), nullcontext),
+            _ROUNDING: (partial(reading.at_once, engine, [long_row]), nudged),
             _EAGER: (partial(reading.at_once, engine, [long_row]), eager),
             _DECODE: (partial(_prefill_and_decode, engine, [long_row]), nullcontext),
             _BATCHED: (partial(_prefill_and_decode, engine, [long_row, short_row]), nullcontext),
@@ -77,6 +88,19 @@ def distances(
         # The weights are at fault, and not the library. Recording says so.
         return {}
     return {way: _distance(other.softmax(-1), plain[: len(other)]) for way, other in logits.items()}
+
+
+def _nudged_embeddings(model: Any) -> ExitStack:
+    """Change the embeddings by about one unit in the last place, until the block ends."""
+
+    def nudge(_: Any, arguments: Any, output: Any) -> Any:
+        return output * (1 + torch.finfo(torch.float32).eps)
+
+    hooks = ExitStack()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            hooks.enter_context(module.register_forward_hook(nudge))
+    return hooks
 
 
 def _distance(probabilities: Any, expected: Any) -> float:

@@ -30,6 +30,8 @@ _ROPE_NAMES = {
 _TOP_LEVEL_ROPE = {
     "rope_theta", "partial_rotary_factor", "original_max_position_embeddings", *_ROPE_NAMES,
 }  # fmt: skip
+# These have RoPE settings for each type of layer, but one rope_theta in the file is for all.
+_ONE_BASE = ("olmo3",)
 # Values that mean the same as leaving the setting out.
 _NEUTRAL = (("partial_rotary_factor", 1), ("factor", 1))
 
@@ -43,7 +45,10 @@ def misread_setting(folder: str, config: Any) -> str | None:
     for name, stated, loaded in (*_scalars(stored, text_config), *_rope(stored, text_config)):
         if not any(_same(stated, value) for value in loaded):
             instead = f"uses {' and '.join(map(str, loaded))}" if loaded else "ignores it"
-            return f"{path} sets {name} to {stated}, but the loaded model {instead}"
+            problem = f"{path} sets {name} to {stated}, but the loaded model {instead}"
+            if stored.get("rope_parameters") and stored.get("rope_scaling"):
+                problem += ". Move the entries of its rope_scaling into its rope_parameters"
+            return problem
     return None
 
 
@@ -73,8 +78,10 @@ def _rope(stored: Mapping[str, Any], config: Any) -> Iterator[tuple[str, Any, li
     newer = stored.get("rope_parameters")
     for name, stated in _rope_settings({"rope_parameters": newer} if newer else stored):
         loaded = [value for other, value in in_effect if other == name]
+        if name == "rope_theta" and not newer and config.model_type in _ONE_BASE:
+            yield from ((f"RoPE's {name}", stated, [value]) for value in loaded)
         # Config classes convert some older settings, so that nothing is left under their names.
-        if (loaded or newer) and (name, stated) not in _NEUTRAL:
+        elif (loaded or newer) and (name, stated) not in _NEUTRAL:
             yield f"RoPE's {name}", stated, loaded
 
 
