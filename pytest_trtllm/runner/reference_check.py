@@ -11,12 +11,12 @@ from ..core.deployment import Deployment
 from ..core.errors import StaleReference, TrtllmError
 from ..core.verdict import ACCEPTED, HARD_FAILURE, INCONCLUSIVE, NOTICE, Finding
 from ..gates.rules import deciding, fails, note, of_kind
-from ..runtime.known_bugs import known_bug
+from ..runtime.known_bugs import ModelFiles, known_bug
 from ..store.references import Key, Reference, file_name
 from ..tasks.task import Task
 from . import reference_agreement as agreement
 from . import tokenization
-from .session import Session
+from .session import Session, required_lengths
 
 
 def refuse_known_bug(
@@ -35,6 +35,22 @@ def refuse_known_bug(
             f"{recorded}, which {bug.description}; {bug.fixed} fixed that. An engine with the "
             f"same bug would pass, and a healthy one fail.\n{_how_to_replace(session, key)}"
         )
+    # The oracle's LongRoPE was corrected in the same release of ours that added the mark.
+    if recorded and not self_checked and _reaches_long_factors(deployment, reference):
+        raise StaleReference(
+            f"the reference of {key.model} for {key.task} is from an earlier pytest-trtllm, "
+            "whose oracle could take the wrong LongRoPE factors in a task that goes beyond the "
+            f"model's original context length.\n{_how_to_replace(session, key)}"
+        )
+
+
+def _reaches_long_factors(deployment: Deployment, reference: Reference) -> bool:
+    """Return whether the model has LongRoPE, and a request may be long enough to switch it."""
+    model = ModelFiles.read(Path(deployment.model_dir))
+    if not model.rope_types() & {"longrope", "su"}:
+        return False
+    lengths, original = required_lengths(reference), deployment.shape.original_max_positions
+    return not (lengths and original) or lengths.longest_sequence > original
 
 
 def with_reference_tested(

@@ -38,16 +38,13 @@ def tokenization_faults(llm: LLM, task: Task, reference: Reference) -> list[Find
     indices = [at for at, request in enumerate(task.requests) if _engine_tokenizes(llm, request)]
     if not indices:
         return []
-    try:
-        outputs = llm.generate([_prefill_only(task.requests[index]) for index in indices])
-    except ConfigError as error:
-        # The engine has just taken the same prompts as ids, so it made other ids of the text.
-        summary = "the engine cannot read as text a prompt that it reads as the reference's ids"
-        return [Finding(summary, [str(error), _NEXT_STEP], HARD_FAILURE, RULE)]
+    requests = [_prefill_only(task.requests[index]) for index in indices]
+    expected_ids = [list(reference.rows[index]["prompt"]) for index in indices]
+    read_ids = _ids_read(llm, requests, expected_ids)
     misreadings = {
-        index: output.prompt_token_ids
-        for index, output in zip(indices, outputs, strict=True)
-        if list(output.prompt_token_ids) != list(reference.rows[index]["prompt"])
+        index: read
+        for index, read, expected in zip(indices, read_ids, expected_ids, strict=True)
+        if read != expected
     }
     if not misreadings:
         return []
@@ -59,6 +56,23 @@ def tokenization_faults(llm: LLM, task: Task, reference: Reference) -> list[Find
     )
     example = f"{name_of(first, request)} {_difference(llm, request, expected, misreadings[first])}"
     return [Finding(summary, [example, _NEXT_STEP], HARD_FAILURE, RULE)]
+
+
+def _ids_read(
+    llm: LLM, requests: Sequence[Request], expected_ids: Sequence[list[int]]
+) -> list[list[int]]:
+    """Return the ids that the engine reads for each request."""
+    try:
+        return [list(output.prompt_token_ids) for output in llm.generate(requests)]
+    except ConfigError:
+        # A prompt is refused if a broken tokenizer makes no tokens of it, or too many. A server's
+        # worker has our tokenizer and not the server's, so its refusal proves nothing.
+        if Capabilities.of(llm.deployment.spec).is_server:
+            raise
+        worker_ids = [list(llm.prompt_ids(request)) for request in requests]
+        if worker_ids == expected_ids:
+            raise
+        return worker_ids
 
 
 def _engine_tokenizes(llm: LLM, request: Request) -> bool:

@@ -31,6 +31,10 @@ class ModelFiles:
         config = read_json_object(folder / "config.json")
         return cls(folder, {**config, **(config.get("text_config") or {})})
 
+    def rope_types(self) -> set[str]:
+        parts = self.rope_settings()
+        return {part.get("rope_type") or part.get("type") or "default" for part in parts}
+
     def rope_settings(self) -> list[Mapping[str, Any]]:
         """Return RoPE's settings in either spelling: one mapping, or one for each layer type."""
         settings = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
@@ -55,8 +59,7 @@ class KnownBug:
 
 
 def _scales_rope(model: ModelFiles) -> bool:
-    kinds = (part.get("rope_type", part.get("type")) for part in model.rope_settings())
-    return any(kind not in (None, "default") for kind in kinds)
+    return model.rope_types() != {"default"}
 
 
 def _has_mscale_all_dim(model: ModelFiles) -> bool:
@@ -116,6 +119,13 @@ KNOWN_BUGS = (
         first="4.54",
         fixed="5.18",
         model_types=("doge",),
+        caught_by_self_check=True,
+    ),
+    KnownBug(
+        "counts a batch's padding when it groups tokens for compressed attention",
+        first="5.8",
+        fixed="5.26",
+        model_types=("deepseek_v4",),
         caught_by_self_check=True,
     ),
     KnownBug(

@@ -40,6 +40,19 @@ def test_the_self_check_decides_on_the_bugs_that_it_can_see(tmp_path):
     assert not known_bug("5.0.0", tmp_path, self_checked=False)
 
 
+@pytest.mark.parametrize(("kind", "is_suspect"), [("ByteLevel", True), ("Metaspace", False)])
+def test_an_earlier_reference_is_doubted_for_its_tokenizer(tmp_path, kind, is_suspect):
+    files = {
+        "config.json": {"model_type": "llama"},
+        "tokenizer_config.json": {"tokenizer_class": "LlamaTokenizerFast"},
+        "tokenizer.json": {"pre_tokenizer": {"type": kind}},
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    assert bool(known_bug("5.5.4", tmp_path, self_checked=False)) is is_suspect
+    assert not known_bug("5.22.0", tmp_path, self_checked=False)
+
+
 def test_the_manual_lists_each_bug_with_the_release_that_fixed_it():
     manual = (ROOT / "docs" / "oracle.md").read_text()
     for bug in KNOWN_BUGS:

@@ -93,10 +93,12 @@ def _rope_settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _leaves(settings: Any) -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items() if isinstance(settings, Mapping) else ():
+    if not isinstance(settings, Mapping):
+        return
+    for name, value in settings.items():
         if isinstance(value, Mapping):
             yield from _leaves(value)
         elif isinstance(value, int | float):
-            yield _ROPE_NAMES.get(name, name), value
+            yield _ROPE_NAMES.get(name) or name, value
         elif isinstance(value, list | tuple):
             yield name, list(value)
