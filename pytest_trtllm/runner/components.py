@@ -114,6 +114,8 @@ def _untested(components: list[str], deployment: Deployment, has_own_files: bool
         notice += ". Their tensors could not be compared with the model's either"
     elif has_own_files and deployment.weights.stored.unknown:
         notice += ". Those of their tensors that are not quantised were compared with the model's"
+    elif has_own_files and deployment.weights.stored.rotated:
+        notice += ". As the export is rotated, only a tower's values were compared with the model's"
     elif has_own_files:
         notice += ". Their tensors were compared with the model's"
     return Finding(notice, kind=NOTICE, rule="untested-components")
