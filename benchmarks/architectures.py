@@ -91,7 +91,8 @@ def row(device, name):
     import torch
     import transformers
 
-    from pytest_trtllm.backends.transformers import anatomy, oracle
+    from pytest_trtllm.backends.oracle import backend as oracle
+    from pytest_trtllm.backends.transformers import anatomy
     from pytest_trtllm.core.errors import TrtllmError
     from pytest_trtllm.tasks import suites
     from tests.support.bench import Bench
@@ -124,8 +125,8 @@ def self_check_row(device, name):
     import torch
     import transformers
 
-    from pytest_trtllm.backends.transformers.oracle import OracleBackend
-    from pytest_trtllm.backends.transformers.self_check import computation
+    from pytest_trtllm.backends.oracle.backend import OracleBackend
+    from pytest_trtllm.backends.oracle.self_check import computation
     from tests.support.models import deployment
 
     torch.set_num_threads(1)

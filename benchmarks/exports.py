@@ -14,8 +14,8 @@ import torch
 from safetensors import safe_open
 
 from pytest_trtllm import Drift
-from pytest_trtllm.gates.export_cost import Cost
-from pytest_trtllm.tasks.export import from_config
+from pytest_trtllm.tasks.export.cost_rules import Cost
+from pytest_trtllm.tasks.export.task import from_config
 from pytest_trtllm.tasks.task import DATA
 from tests.support import damage, exports, models
 from tests.support.bench import Bench

@@ -21,9 +21,9 @@ from pathlib import Path
 
 import psutil
 
-from pytest_trtllm.runtime.devices import visible_gpus
+from pytest_trtllm.pool.devices import visible_gpus
 from pytest_trtllm.store.engines import MANIFEST
-from tests.runtime.node import Node, until
+from tests.pool.node import Node, until
 from tests.support import models
 
 TESTS = """

@@ -16,11 +16,11 @@ from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.formats.config import read_config
 from pytest_trtllm.formats.prompts import read_prompts
 from pytest_trtllm.gates import paired
-from pytest_trtllm.gates.drift.steps import ComparedRequest, Step
 from pytest_trtllm.report.files import read_run, write_report
 from pytest_trtllm.runner.cases import Planner
 from pytest_trtllm.store.models import Models
 from pytest_trtllm.store.references import Key, Reference, References, read
+from pytest_trtllm.tasks.drift.steps import ComparedRequest, Step
 from tests.report.samples import drifted, result_of, run_of
 from tests.support import drifts
 from tests.support.models import ROOT

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pytest_trtllm.store.durations import read
-from tests.runtime.node import Node
+from tests.pool.node import Node
 
 GPUS = 8
 JOBS = 40

@@ -21,7 +21,7 @@ from pytest_trtllm import Drift
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.runner.checker import Checker
 from pytest_trtllm.runner.session import Session
-from pytest_trtllm.tasks.oracle_paths import expected_of
+from pytest_trtllm.tasks.drift.oracle_paths import expected_of
 
 from .detection import rivals
 from .setting import arguments, cases_of

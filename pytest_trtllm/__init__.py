@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from .core.verdict import Verdict as Verdict
     from .store.adapters import make_adapter as make_adapter
     from .tasks.benchmarks.custom import Benchmark as Benchmark
+    from .tasks.benchmarks.summarization import Summarization as Summarization
     from .tasks.drift.prompts import Drift as Drift
-    from .tasks.similarity import Similarity as Similarity
-    from .tasks.summarization import Summarization as Summarization
+    from .tasks.similarity.task import Similarity as Similarity
 
 _HOMES = {
     "Adapter": "core.generation",
@@ -34,8 +34,8 @@ _HOMES = {
     "OutputConfig": "core.sampling",
     "Request": "core.generation",
     "SamplingConfig": "core.sampling",
-    "Similarity": "tasks.similarity",
-    "Summarization": "tasks.summarization",
+    "Similarity": "tasks.similarity.task",
+    "Summarization": "tasks.benchmarks.summarization",
     "Verdict": "core.verdict",
     "make_adapter": "store.adapters",
 }

@@ -6,7 +6,7 @@ import time
 from pytest_trtllm import Drift
 from pytest_trtllm.core.frozen import thaw
 from pytest_trtllm.store.references import Reference
-from pytest_trtllm.tasks import signatures
+from pytest_trtllm.tasks.drift import signatures
 from tests.support import models
 from tests.support.bench import LocalOracle
 

@@ -5,7 +5,7 @@ import time
 
 from pytest_trtllm.backends.transformers import anatomy
 from pytest_trtllm.commands.locate import locate
-from pytest_trtllm.tasks import signatures
+from pytest_trtllm.tasks.drift import signatures
 from tests.support import models
 from tests.support.bench import LocalOracle
 

@@ -22,7 +22,7 @@ from ..plugin import driver, options
 from ..plugin.selection import work_of
 from ..plugin.state import State
 from ..report.files import read_durations
-from ..runner import jobs
+from ..runner import sharding as jobs
 
 _GITHUB_JOBS = 256
 _Described = dict[str, Any]

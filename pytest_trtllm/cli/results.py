@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..commands import comparing, rejudging
+from ..commands import rejudging
+from ..commands.compare import command as comparing
 from ..core.errors import ConfigError
 from ..report import run_status, terminal
 from ..report.escapes import one_line

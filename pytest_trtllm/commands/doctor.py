@@ -15,7 +15,7 @@ from ..report.redaction import redacted
 from ..report.wording import size_text
 from ..runner.cases import Case
 from ..runner.session import Session
-from .probes import Probes, Untried
+from .feature_checks import Probes, Untried
 
 _PACKAGES = (
     "pytest-trtllm",

@@ -12,11 +12,11 @@ from ..core.capabilities import EMBEDDED_BACKEND, Capabilities
 from ..core.errors import ConfigError, EngineError, StaleReference, Unavailable, Unsupported
 from ..core.spec import LLMSpec
 from ..core.verdict import REGRESSION
+from ..pool.handles import SubstituteLLM
 from ..runner.baselines import baseline_names
 from ..runner.cases import Case
 from ..runner.checker import Checker
 from ..runner.flow import beyond, examine
-from ..runtime.handles import SubstituteLLM
 from ..tasks.logged_prompts import with_prompts
 from ..tasks.task import JudgeInputs, Task
 from .faults import Fault

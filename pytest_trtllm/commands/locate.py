@@ -13,13 +13,13 @@ from ..core.generation import Request
 from ..core.llm import Oracle
 from ..core.probes import MATRIX_GAIN
 from ..core.verdict import REGRESSION, Result
-from ..gates.drift.direction import Fit, Residuals, unpacked
 from ..report.escapes import one_line
 from ..report.results import Run
 from ..runner.cases import Case
 from ..runner.session import Session
 from ..store.references import Reference
-from ..tasks import signatures
+from ..tasks.drift import signatures
+from ..tasks.drift.direction import Fit, Residuals, unpacked
 
 # Each costs a pass of the oracle.
 _TRIED = 6

@@ -10,13 +10,14 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.frozen import thaw
 from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, REGRESSION, Finding, Result, Verdict
-from ..gates import paired, similarity
-from ..gates.drift import judging
-from ..gates.drift.rules import LIMITED
+from ..gates import paired
 from ..gates.rules import decide, note
 from ..report import run_status
 from ..report.results import Run
-from ..tasks import scored
+from ..tasks.benchmarks import scored
+from ..tasks.drift import judging
+from ..tasks.drift.rules import LIMITED
+from ..tasks.similarity import rules as similarity
 
 LIMITS = {"margin": "drift", "far_out": "drift", "threshold": "similarity", "budget": "paired"}
 # These gates store too little to be judged again, but enough to show that a pass is over a limit.

@@ -11,7 +11,7 @@ from ..formats.config import Row
 from ..formats.text import naming
 from ..report.redaction import redacted
 from ..runner.cases import Case, told_apart
-from ..runner.jobs import start_order
+from ..runner.sharding import start_order
 from ..store.bundled import bundled
 from ..tasks import suites
 from . import marks, options, selection

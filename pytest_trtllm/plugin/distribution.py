@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 from xdist.scheduler import LoadGroupScheduling
 
-from ..runtime.devices import visible_gpus
+from ..pool.devices import visible_gpus
 from .state import State, as_usage_error
 
 _MOST_CPU_WORKERS = 4

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from ..runtime.handles import PooledLLM
+    from ..pool.handles import PooledLLM
     from ..tasks.task import Task
     from .running import RunningTest
 

@@ -13,8 +13,8 @@ from ..core.errors import ConfigError, Inconclusive, Regression
 from ..core.spec import LLMSpec
 from ..core.verdict import INCONCLUSIVE, REGRESSION, Verdict
 from ..formats.specs import field_name
+from ..pool.handles import PooledLLM
 from ..runner.cases import Case, told_apart
-from ..runtime.handles import PooledLLM
 from ..tasks.task import Task
 from .collection import case_of, takes_flags
 from .selection import declared_servers

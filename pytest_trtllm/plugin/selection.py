@@ -11,7 +11,7 @@ from ..core.capabilities import DEFAULT_BACKEND
 from ..core.errors import ConfigError
 from ..core.validation import nearest
 from ..report.files import read_durations
-from ..runner import jobs
+from ..runner import sharding as jobs
 from ..runner.servers import ServerDeclarations
 from . import options
 from .lists import WAIVER, listed

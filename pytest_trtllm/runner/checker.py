@@ -15,17 +15,18 @@ from ..core.errors import ConfigError, Inconclusive, MissingReference, StaleRefe
 from ..core.frozen import digest, thaw
 from ..core.verdict import Finding, Result, Verdict
 from ..gates import accepting
-from ..gates.drift.rules import CURED_BY_RECORDING
 from ..gates.rules import decide, deciding, fails, note, of_kind
-from ..runtime.conflicts import check_lengths
-from ..runtime.exports import ExportHandle
-from ..runtime.handles import PooledLLM
+from ..pool.conflicts import check_lengths
+from ..pool.exports import ExportHandle
+from ..pool.handles import PooledLLM
 from ..store.references import Key, Reference
-from ..tasks import floors, logged_prompts, original_weights, signatures
+from ..tasks import logged_prompts
+from ..tasks.drift import floors, original_weights, signatures
+from ..tasks.drift.rules import CURED_BY_RECORDING
 from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name, baseline_names
-from .checkpoint_export import export_fault
-from .components import component_findings
+from .checkpoint.components import component_findings
+from .checkpoint.export import export_fault
 from .disclosures import with_disclosures
 from .flow import Examination, beyond, examine
 from .provenance import since

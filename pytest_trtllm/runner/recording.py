@@ -11,9 +11,9 @@ from ..core.deployment import Deployment, RequiredLengths
 from ..core.errors import ConfigError, StaleReference, TrtllmError, Unsupported
 from ..core.frozen import thaw
 from ..core.generation import Request
-from ..runtime.handles import WorkerOracle
+from ..pool.handles import WorkerOracle
 from ..store.references import Key, Reference
-from ..tasks import floors, signatures
+from ..tasks.drift import floors, signatures
 from ..tasks.task import Task
 from . import reference_agreement as agreement
 from .flow import beyond, covered_by_own_oracle

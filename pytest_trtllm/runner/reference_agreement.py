@@ -11,7 +11,7 @@ from ..core.llm import Oracle
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..gates import distance
 from ..store.references import Reference
-from ..tasks import oracle_paths
+from ..tasks.drift import oracle_paths
 from ..tasks.task import Task, common_length
 
 # The largest drift that float32 rounding on another device or release explains.

@@ -11,7 +11,7 @@ from ..core.deployment import Deployment
 from ..core.errors import StaleReference, TrtllmError
 from ..core.verdict import ACCEPTED, HARD_FAILURE, INCONCLUSIVE, NOTICE, Finding
 from ..gates.rules import deciding, fails, note, of_kind
-from ..runtime.known_bugs import ModelFiles, known_bug
+from ..pool.known_bugs import ModelFiles, known_bug
 from ..store.references import Key, Reference, file_name
 from ..tasks.task import Task
 from . import reference_agreement as agreement

@@ -18,18 +18,18 @@ from ..core.frozen import digest
 from ..core.llm import EngineInfo
 from ..core.settings import Settings
 from ..core.spec import LLMSpec
-from ..runtime.handles import PooledLLM, TrustedEngine, WorkerOracle
-from ..runtime.launcher import may_leave_host
-from ..runtime.pool import Pool
-from ..runtime.resolver import Resolver, for_oracle
+from ..pool.handles import PooledLLM, TrustedEngine, WorkerOracle
+from ..pool.launcher import may_leave_host
+from ..pool.pool import Pool
+from ..pool.resolver import Resolver, for_oracle
 from ..store.datasets import Datasets
 from ..store.fingerprints import Fingerprints
 from ..store.models import Models
 from ..store.references import Key, Reference, References
-from ..tasks import original_weights
+from ..tasks.drift import original_weights
 from ..tasks.task import Context, Task
 from .cases import Case
-from .checkpoint import CheckpointComparison
+from .checkpoint.comparison import CheckpointComparison
 from .model_changes import ModelChange, model_change
 from .provenance import provenance
 from .recording import Need, completed, find_paths

@@ -19,7 +19,7 @@ from ..store.references import Reference
 from ..tasks.drift.prompts import Drift
 from ..tasks.prompted import name_of
 from ..tasks.task import Task, common_length
-from ..tasks.text.suite import misread
+from ..tasks.text.task import misread
 
 RULE = "tokenization"
 _NEXT_STEP = (

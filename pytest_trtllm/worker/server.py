@@ -87,7 +87,7 @@ class Service:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         # Triton kernels, which some recurrent layers use where installed, default to TF32.
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
-        from ..backends.transformers.oracle import OracleBackend
+        from ..backends.oracle.backend import OracleBackend
 
         self.backend = OracleBackend(deployment, memory)
         return self.backend.info

@@ -9,7 +9,7 @@ from pytest_trtllm.backends.openai.options import ServerOptions
 from pytest_trtllm.backends.tensorrt_llm import llm_api
 from pytest_trtllm.core import input_limits
 from pytest_trtllm.core.settings import Settings
-from pytest_trtllm.runtime import process, sizing
+from pytest_trtllm.pool import process, sizing
 from tests.support import examples, models
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_trtllm.commands.probes import Probes
+from pytest_trtllm.commands.feature_checks import Probes
 from pytest_trtllm.core.sampling import SamplingConfig
 from pytest_trtllm.report.redaction import redacted
 from tests.support import gpus, models

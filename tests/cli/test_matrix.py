@@ -15,7 +15,7 @@ from pytest_trtllm import cli
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.report.results import Run
-from pytest_trtllm.runner import jobs
+from pytest_trtllm.runner import sharding as jobs
 from tests.support import models
 from tests.support.planning import marked, search_path, write_program, write_tests
 from tests.support.project import Project

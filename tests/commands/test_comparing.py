@@ -9,11 +9,16 @@ from dataclasses import replace
 import pytest
 
 from pytest_trtllm import cli
-from pytest_trtllm.commands.comparing import compare
+from pytest_trtllm.commands.compare.command import compare
 from pytest_trtllm.core.verdict import Result
-from pytest_trtllm.gates import acceptance, aggregate, beams, checklist, export_cost, similarity
+from pytest_trtllm.gates import checklist
 from pytest_trtllm.gates.rules import apply, decide
 from pytest_trtllm.report.files import write_report
+from pytest_trtllm.tasks.beams import rules as beams
+from pytest_trtllm.tasks.benchmarks import aggregate_rules as aggregate
+from pytest_trtllm.tasks.export import cost_rules as export_cost
+from pytest_trtllm.tasks.similarity import rules as similarity
+from pytest_trtllm.tasks.speculation import rules as acceptance
 from tests.report.browser import chromium
 from tests.report.samples import MARKUP, drifted, marked_up, result_of, run_of, scores
 from tests.support.models import ROOT

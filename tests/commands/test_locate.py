@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from pytest_trtllm import Drift
 from pytest_trtllm.commands.locate import locate
-from pytest_trtllm.tasks import signatures
+from pytest_trtllm.tasks.drift import signatures
 from tests.backends.transformers.test_random_weights import NARROW, synthesized
 from tests.support import models
 from tests.support.bench import Bench, LocalOracle

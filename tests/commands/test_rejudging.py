@@ -15,14 +15,15 @@ from pytest_trtllm.commands import rejudging
 from pytest_trtllm.core.llm import EngineInfo
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.core.verdict import Result
-from pytest_trtllm.gates import checklist, similarity
+from pytest_trtllm.gates import checklist
 from pytest_trtllm.gates.paired import Metric
 from pytest_trtllm.gates.rules import decide
 from pytest_trtllm.report.results import Run
 from pytest_trtllm.runner.flow import examine
 from pytest_trtllm.store.references import Reference
 from pytest_trtllm.tasks.benchmarks import perplexity
-from pytest_trtllm.tasks.scored import Item, ScoredTask
+from pytest_trtllm.tasks.benchmarks.scored import Item, ScoredTask
+from pytest_trtllm.tasks.similarity import rules as similarity
 from pytest_trtllm.tasks.task import JudgeInputs
 from tests.report.samples import drifted, result_of, run_of, texts
 from tests.support.bench import Bench

@@ -41,7 +41,7 @@ def test_nothing_outside_the_backends_tests_a_backends_name():
         for path in paths
         if not path.startswith(exempt)
     }
-    assert "runtime/pool.py" in found
+    assert "pool/pool.py" in found
     assert {path: tests for path, tests in found.items() if tests} == {}
 
 

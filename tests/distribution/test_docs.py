@@ -13,9 +13,11 @@ import pytest_trtllm
 from benchmarks.detection import tables as detection
 from benchmarks.direction import tables as direction
 from pytest_trtllm.cli import COMMANDS
-from pytest_trtllm.gates import acceptance, accepting, similarity
-from pytest_trtllm.gates.drift.rules import RULES
+from pytest_trtllm.gates import accepting
 from pytest_trtllm.plugin import MARKERS, fixtures, options
+from pytest_trtllm.tasks.drift.rules import RULES
+from pytest_trtllm.tasks.similarity import rules as similarity
+from pytest_trtllm.tasks.speculation import rules as acceptance
 from pytest_trtllm.tasks.suites import SUITES
 from tests.runner.test_config import cases
 from tests.support.examples import install

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from pytest_trtllm.core.components import components_of, speculates_with_mtp
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.core.spec import LLMSpec
-from pytest_trtllm.runner.components import component_findings
-from pytest_trtllm.runtime.exports import ExportHandle
-from pytest_trtllm.runtime.pool import Pool
-from pytest_trtllm.tasks.export import Export
+from pytest_trtllm.pool.exports import ExportHandle
+from pytest_trtllm.pool.pool import Pool
+from pytest_trtllm.runner.checkpoint.components import component_findings
+from pytest_trtllm.tasks.export.task import Export
 from tests.support import damage, exports
 
 MTP = {"speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 1}}

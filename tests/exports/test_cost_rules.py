@@ -6,8 +6,8 @@ import random
 import pytest
 
 from pytest_trtllm.core.quantization import Stretch
-from pytest_trtllm.gates.export_cost import Cost, judge
 from pytest_trtllm.gates.rules import deciding
+from pytest_trtllm.tasks.export.cost_rules import Cost, judge
 
 
 def stretches(kl, rounding, *, weights=None, count=32, spread=0.2):

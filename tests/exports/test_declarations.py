@@ -12,7 +12,7 @@ from pytest_trtllm.backends.transformers.backend import TransformersBackend
 from pytest_trtllm.core import input_limits
 from pytest_trtllm.core.errors import ConfigError, Unsupported
 from pytest_trtllm.formats.quant_config import read_quant_config
-from pytest_trtllm.tasks.export import Export, from_config
+from pytest_trtllm.tasks.export.task import Export, from_config
 from tests.support import damage
 from tests.support.exports import LocalExport, deployment, made_case
 

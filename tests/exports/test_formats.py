@@ -7,9 +7,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from pytest_trtllm.backends.oracle import model as oracle_model
 from pytest_trtllm.backends.quantized import numbers, simulation
 from pytest_trtllm.backends.quantized.checkpoint import Checkpoint, shared_name
-from pytest_trtllm.backends.transformers import oracle_model
 from pytest_trtllm.formats.model_config import read_weights
 from tests.support import damage, exports, models
 

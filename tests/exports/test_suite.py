@@ -9,8 +9,8 @@ import transformers
 
 from pytest_trtllm.backends.quantized.checkpoint import Checkpoint
 from pytest_trtllm.core.errors import Unsupported
-from pytest_trtllm.gates.export_cost import Cost
-from pytest_trtllm.tasks.export import Export, from_config
+from pytest_trtllm.tasks.export.cost_rules import Cost
+from pytest_trtllm.tasks.export.task import Export, from_config
 from tests.support import damage
 from tests.support.exports import LocalExport
 

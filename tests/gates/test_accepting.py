@@ -4,9 +4,10 @@ import pytest
 
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.formats.quant_config import fewest_bits
-from pytest_trtllm.gates import accepting, similarity
-from pytest_trtllm.gates.drift import judging
+from pytest_trtllm.gates import accepting
 from pytest_trtllm.gates.rules import apply
+from pytest_trtllm.tasks.drift import judging
+from pytest_trtllm.tasks.similarity import rules as similarity
 from tests.support.drifts import comparison, findings, noisy, request
 
 

@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 from pytest_trtllm.commands import rejudging
 from pytest_trtllm.core.precision import DTYPES, Precision
-from pytest_trtllm.gates import accepting, beams, checklist, paired, similarity
-from pytest_trtllm.gates.drift import judging
+from pytest_trtllm.gates import accepting, checklist, paired
 from pytest_trtllm.gates.rules import decide
 from pytest_trtllm.report.results import Run
+from pytest_trtllm.tasks.beams import rules as beams
+from pytest_trtllm.tasks.drift import judging
+from pytest_trtllm.tasks.similarity import rules as similarity
 from tests.report.samples import result_of, run_of
 from tests.support import drifts
 

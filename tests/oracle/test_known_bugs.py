@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from pytest_trtllm.runtime.known_bugs import KNOWN_BUGS, known_bug
+from pytest_trtllm.pool.known_bugs import KNOWN_BUGS, known_bug
 from tests.support.models import ROOT
 
 YARN = {"rope_type": "yarn", "factor": 8.0}

@@ -14,7 +14,7 @@ from pytest_trtllm.runner import reference_agreement as agreement
 from pytest_trtllm.runner.reference_check import refuse_known_bug
 from pytest_trtllm.runner.session import Session
 from pytest_trtllm.store.references import Key, Reference, References, read
-from pytest_trtllm.tasks.text.suite import Text
+from pytest_trtllm.tasks.text.task import Text
 from tests.support import models
 from tests.support.bench import LocalOracle
 from tests.support.project import Project

@@ -7,10 +7,10 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama import modeling_llama
 
+from pytest_trtllm.backends.oracle import offloading as residence
+from pytest_trtllm.backends.oracle.backend import OracleBackend
+from pytest_trtllm.backends.oracle.self_check import computation, settings, tokenization
 from pytest_trtllm.backends.tokenizer import Tokenizer
-from pytest_trtllm.backends.transformers import residence
-from pytest_trtllm.backends.transformers.oracle import OracleBackend
-from pytest_trtllm.backends.transformers.self_check import computation, settings, tokenization
 from tests.support import models
 
 from .conftest import TINY, edit_json, with_random_weights

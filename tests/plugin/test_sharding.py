@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_trtllm.report.results import Run
-from pytest_trtllm.runner import jobs
+from pytest_trtllm.runner import sharding as jobs
 from tests.support.planning import SERIAL_AND_XDIST, collected, marked, verdicts, write_tests
 
 ENGINE = {

@@ -2,10 +2,11 @@
 
 from pytest_trtllm.core.frozen import thaw
 from pytest_trtllm.core.verdict import Result
-from pytest_trtllm.gates import paired, similarity
-from pytest_trtllm.gates.drift.steps import ComparedRequest, Step
+from pytest_trtllm.gates import paired
 from pytest_trtllm.gates.rules import decide, note
 from pytest_trtllm.report.results import Run
+from pytest_trtllm.tasks.drift.steps import ComparedRequest, Step
+from pytest_trtllm.tasks.similarity import rules as similarity
 from tests.support import drifts
 
 FLOOR = 0.01

@@ -7,7 +7,7 @@ import pytest
 from pytest_trtllm.report.redaction import Secrets
 from pytest_trtllm.tasks.task import request_name
 
-from ..runtime.node import Node
+from ..pool.node import Node
 from .samples import result_of, texts
 
 HUB = "hf_" + "hunter2" * 5

@@ -7,8 +7,8 @@ import pytest
 
 from pytest_trtllm import LLMSpec
 from pytest_trtllm.core.settings import Settings
+from pytest_trtllm.pool.resolver import for_oracle
 from pytest_trtllm.runner.session import Session
-from pytest_trtllm.runtime.resolver import for_oracle
 
 from ..backends.test_text_comparison import copy_of, edit
 

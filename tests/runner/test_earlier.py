@@ -10,7 +10,7 @@ from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.runner.session import Session
 from pytest_trtllm.store.references import Reference
 from pytest_trtllm.tasks import suites
-from pytest_trtllm.tasks.drift import long
+from pytest_trtllm.tasks.workloads import long
 from tests.support import models
 
 

@@ -35,7 +35,7 @@ def test_a_floor_is_added_when_it_is_asked_for_and_baselines_hold(user):
 
 INTERRUPTING = """
     import os
-    from pytest_trtllm.tasks import scored
+    from pytest_trtllm.tasks.benchmarks import scored
 
     scored._CHUNK, row, seen = 4, scored.row, []
 

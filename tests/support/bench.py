@@ -14,7 +14,7 @@ from pytest_trtllm.store.bundled import bundled
 from pytest_trtllm.store.datasets import Datasets
 from pytest_trtllm.store.fingerprints import Fingerprints
 from pytest_trtllm.store.references import Reference, References
-from pytest_trtllm.tasks import original_weights, signatures
+from pytest_trtllm.tasks.drift import original_weights, signatures
 from pytest_trtllm.tasks.task import Context, JudgeInputs
 
 from . import models
@@ -37,7 +37,7 @@ class LocalOracle:
     """Fewer `dtypes` make recording quicker."""
 
     def __init__(self, deployment, dtypes=DTYPES):
-        from pytest_trtllm.backends.transformers.oracle import OracleBackend
+        from pytest_trtllm.backends.oracle.backend import OracleBackend
 
         self.backend = OracleBackend(deployment)
         self.dtypes = dtypes

@@ -4,11 +4,11 @@ import math
 import random
 
 from pytest_trtllm.core.precision import Precision
-from pytest_trtllm.gates.drift import judging
-from pytest_trtllm.gates.drift.comparison import Comparison
-from pytest_trtllm.gates.drift.steps import ComparedRequest, Step
 from pytest_trtllm.gates.rules import decide
+from pytest_trtllm.tasks.drift import judging
+from pytest_trtllm.tasks.drift.comparison import Comparison
 from pytest_trtllm.tasks.drift.driver import Coverage
+from pytest_trtllm.tasks.drift.steps import ComparedRequest, Step
 
 LOGPROBS = {1: math.log(0.6), 2: math.log(0.3)}
 USUAL = {"precision": Precision("float16"), "evidence_level": "top-k", "alpha": 0.001}

@@ -76,7 +76,7 @@ class LocalExport:
         return Service().compare_tensors(*folders, found.shape, scope)
 
     def on_text(self, passages, tokens):
-        from pytest_trtllm.backends.transformers.oracle import OracleBackend
+        from pytest_trtllm.backends.oracle.backend import OracleBackend
 
         key = tuple(passages), tokens
         if key not in self._on_text:

@@ -9,7 +9,7 @@ from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.precision import DTYPES, Precision
 from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.runner.flow import examine
-from pytest_trtllm.tasks import beams
+from pytest_trtllm.tasks.beams import task as beams
 from pytest_trtllm.tasks.task import JudgeInputs
 from tests.support.bench import Bench
 

@@ -15,7 +15,7 @@ from pytest_trtllm.core.errors import ConfigError, Unavailable
 from pytest_trtllm.gates import checklist
 from pytest_trtllm.gates.rules import decide
 from pytest_trtllm.tasks.chat import parts
-from pytest_trtllm.tasks.chat.suite import Chat
+from pytest_trtllm.tasks.chat.task import Chat
 from tests.support import chat_model, models, vllm
 from tests.support.bench import context_of
 from tests.support.openai_servers import SGLang, Trtllm, serving

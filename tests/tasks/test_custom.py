@@ -10,8 +10,8 @@ from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.benchmarks.custom import Benchmark
+from pytest_trtllm.tasks.benchmarks.scored import judge_looks
 from pytest_trtllm.tasks.benchmarks.scorers import built_in, fingerprint, loaded
-from pytest_trtllm.tasks.scored import judge_looks
 from tests.support.bench import Bench
 
 from .pupil import SCORER, SUMS, write_lines

@@ -12,7 +12,7 @@ from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.gates import checklist
 from pytest_trtllm.gates.rules import decide
 from pytest_trtllm.tasks.chat import parts
-from pytest_trtllm.tasks.chat.suite import Chat
+from pytest_trtllm.tasks.chat.task import Chat
 
 from ..support import models
 

@@ -7,7 +7,7 @@ import pytest
 from pytest_trtllm.backends.transformers import faults
 from pytest_trtllm.backends.transformers.quantize import quantize
 from pytest_trtllm.core.precision import DTYPES, Precision
-from pytest_trtllm.tasks.sampler.suite import Sampling
+from pytest_trtllm.tasks.sampler.task import Sampling
 from tests.standin.fixtures import load, release  # noqa: F401
 from tests.support.bench import Bench
 

@@ -8,8 +8,8 @@ from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.store.datasets import Datasets, checked_rows
 from pytest_trtllm.tasks import suites
-from pytest_trtllm.tasks.rouge import KINDS, rouge
-from pytest_trtllm.tasks.summarization import COLUMNS, CnnDailyMail
+from pytest_trtllm.tasks.benchmarks.rouge import KINDS, rouge
+from pytest_trtllm.tasks.benchmarks.summarization import COLUMNS, CnnDailyMail
 from tests.support.bench import Bench
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.precision import DTYPES
-from pytest_trtllm.tasks.text.suite import Text
+from pytest_trtllm.tasks.text.task import Text
 from tests.standin.fixtures import load, release, variant  # noqa: F401
 from tests.support.bench import Bench
 

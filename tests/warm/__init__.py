@@ -4,7 +4,7 @@ The imports take eight seconds, and the tests start workers by the hundred. So a
 rank's process hands its arguments, environment and open files to a fork of a server that has done
 them once, and stands in for that fork until it ends. Nothing of pytest_trtllm is imported ahead.
 
-These start as users' do: the tests in tests/runtime, tests with the fixture `cold`, all tests with
+These start as users' do: the tests in tests/pool, tests with the fixture `cold`, all tests with
 TRTLLM_WARM=0 or on a machine with a GPU, and `./run accuracy`.
 """
 

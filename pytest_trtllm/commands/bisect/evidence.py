@@ -11,16 +11,17 @@ from typing import Any
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import as_requests, features_used
 from ...core.verdict import Verdict
-from ...gates import distance, replay
-from ...gates.drift.comparison import MARGINS
-from ...gates.drift.steps import PHASES
+from ...gates import distance
 from ...gates.outliers import OUTLIER
-from ...runtime.handles import PooledLLM
+from ...pool.handles import PooledLLM
 from ...tasks.drift.anchoring import own_tokens
+from ...tasks.drift.comparison import MARGINS
 from ...tasks.drift.driver import DriftTask, evidence_level
-from ...tasks.oracle_paths import OraclePath
-from ...tasks.similarity import Similarity, near_ties
+from ...tasks.drift.oracle_paths import OraclePath
+from ...tasks.drift.steps import PHASES
+from ...tasks.similarity.task import Similarity, near_ties
 from ...tasks.task import JudgeInputs, Task
+from . import replay
 
 _REPLAYABLE = {"logprobs", "prefix", "ignore_eos", "adapter", "forced"}
 # With fewer requests, a mean is as unsteady as one request's.
@@ -38,7 +39,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Evidence:
-    """As gates/replay.py takes them. The failing engine's own replies fail this check."""
+    """As commands/bisect/replay.py takes them. The failing engine's own replies fail this check."""
 
     check: Mapping[str, Any]
     calls: Sequence[Sequence[Entry]]

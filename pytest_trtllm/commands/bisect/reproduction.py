@@ -92,7 +92,7 @@ def script_of(
 
 
 def _source(runner: str, values: Mapping[str, Any], evidence: Evidence) -> str:
-    files = [f"backends/standalone/{runner}.py", "gates/distance.py", "gates/replay.py"]
+    files = [f"backends/standalone/{runner}.py", "gates/distance.py", "commands/bisect/replay.py"]
     imports = {"import sys", "import traceback"}
     if log := values.get("LOG"):
         files.append("core/sealing.py")

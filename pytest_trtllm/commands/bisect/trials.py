@@ -14,10 +14,10 @@ from ...core.precision import Precision
 from ...core.spec import LLMSpec
 from ...core.verdict import PASSED, REGRESSION
 from ...gates.rules import decide
+from ...pool.handles import PooledLLM
+from ...pool.pool import Loaded
 from ...runner.checker import Checker, names_of
 from ...runner.flow import beyond, examine
-from ...runtime.handles import PooledLLM
-from ...runtime.pool import Loaded
 from ...store.references import Reference
 from ...tasks.drift.prompts import STEPS, Drift
 from ...tasks.logged_prompts import with_prompts

@@ -13,7 +13,7 @@ from ...report.redaction import redacted
 from ...report.results import Run
 from ...runner.provenance import changes
 from ...store.references import Reference, files_in, read
-from ...tasks.oracle_paths import unpack_drift
+from ...tasks.drift.oracle_paths import unpack_drift
 
 
 def copy_references(folders: Sequence[Path], scratch: Path) -> None:

@@ -19,19 +19,19 @@ from ...core.spec import LLMSpec
 from ...core.validation import Checked
 from ...core.verdict import INCONCLUSIVE, Finding
 from ...formats.accuracy_references import SELECTORS, read_accuracy_references
-from ...gates import aggregate
-from ...gates.aggregate import HYPOTHESES
 from ...gates.rules import apply, note
 from ...store.datasets import Datasets, shuffled
 from .. import prompted
-from ..scored import ScoredTask
-from ..summarization import CnnDailyMail
 from ..task import Context, JudgeInputs, Measurements, Rows, Task
+from . import aggregate_rules as aggregate
+from .aggregate_rules import HYPOTHESES
 from .gsm8k import Gsm8k
 from .json_schema import JsonSchema
 from .mmlu import Mmlu
 from .passkey import Passkey
 from .perplexity import Perplexity
+from .scored import ScoredTask
+from .summarization import CnnDailyMail
 
 _ALGORITHMS = {"int8": "w8a16", "int4": "w4a16"}
 _SPECULATIONS: dict[Any, str] = {"AUTO": "NGram", "DraftTarget": "Draft_Target"}

@@ -17,10 +17,10 @@ from ...formats.tables import read_table
 from ...formats.text import naming
 from ...gates.paired import Budget, Metric
 from .. import prompted
-from ..corpus import CorpusTask
-from ..scored import Item
 from ..task import Context
 from . import scorers
+from .corpus import CorpusTask
+from .scored import Item
 from .scorers import Scorer, Scorers
 
 _PROMPT_KEYS = ("prompt", "messages")

@@ -14,8 +14,8 @@ from ...core.sampling import SamplingConfig
 from ...core.validation import Checked, Count
 from ...gates.paired import Budget, Metric
 from ...store.datasets import Datasets, shuffled
-from ..scored import Item, ScoredTask
 from ..task import Context
+from .scored import Item, ScoredTask
 
 _SIZES = {"train": 7473, "test": 1319}
 _STOP_WORDS = ("Question:", "</s>", "<|im_end|>")

@@ -24,9 +24,9 @@ from ...core.verdict import Finding
 from ...gates.paired import Budget, Metric
 from ...store.references import Reference
 from .. import prompted
-from ..corpus import CorpusTask, Total
-from ..scored import Item
 from ..task import Context, JudgeInputs, Measurements, Task, at_least
+from .corpus import CorpusTask, Total
+from .scored import Item
 
 # A row stores these metrics as the harness gives them, and any other times 100.
 _STORED_AS_GIVEN = ("bleu", "chrf")

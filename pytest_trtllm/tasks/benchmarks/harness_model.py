@@ -22,7 +22,7 @@ from ...core.generation import GenerationOutput, Request
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...formats.text import read_json_object, read_text
 from ...gates.distance import best, is_finite
-from ..drift.filler import Filler
+from ..workloads.filler import Filler
 
 Send = Callable[[Sequence[Request]], Iterable[GenerationOutput]]
 # The harness's own defaults.

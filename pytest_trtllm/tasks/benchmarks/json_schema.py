@@ -25,8 +25,8 @@ from ...formats.text import naming
 from ...gates.paired import GROSS, Budget, Metric
 from ...gates.rules import deciding
 from ...store.datasets import Datasets, checked_rows, shuffled
-from ..scored import Item, ScoredTask
 from ..task import BaselineCandidate, Context, JudgeInputs, Measurements
+from .scored import Item, ScoredTask
 
 _HUB = "NousResearch/json-mode-eval"
 _ROWS = 100

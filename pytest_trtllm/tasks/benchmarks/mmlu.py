@@ -18,8 +18,8 @@ from ...formats.mmlu import LETTERS, Question, question_of, read_questions
 from ...formats.text import naming
 from ...gates.paired import Budget, Metric
 from ...store.datasets import Datasets
-from ..scored import Item, ScoredTask
 from ..task import Context
+from .scored import Item, ScoredTask
 
 _HUB = "cais/mmlu"
 _SUBJECTS = 57

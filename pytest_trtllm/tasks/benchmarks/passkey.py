@@ -12,8 +12,8 @@ from ...core.generation import GenerationOutput, Request
 from ...core.sampling import SamplingConfig
 from ...core.validation import Checked, Count
 from ...gates.paired import Budget, Metric
-from ..scored import Item, ScoredTask
 from ..task import Context, at_least
+from .scored import Item, ScoredTask
 
 _OPENING = (
     "There is an important info hidden inside a lot of irrelevant text. Find it and memorize it. "

@@ -18,8 +18,8 @@ from ...formats.text import read_text
 from ...gates.paired import Budget, Metric
 from ...store.datasets import Datasets, shuffled
 from .. import prompted
-from ..scored import Item, ScoredTask
 from ..task import Context, JudgeInputs
+from .scored import Item, ScoredTask
 
 _HUB = "Salesforce/wikitext"
 # Enough characters for a passage to fill its tokens with most tokenizers.

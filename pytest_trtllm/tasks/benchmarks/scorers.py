@@ -19,7 +19,7 @@ import numpy as np
 
 from ...core import validation as check
 from ...core.errors import ConfigError
-from ..rouge import rouge
+from .rouge import rouge
 
 # Takes the generated text and its row. Gives right or wrong, or a number from 0 to 1.
 Scorer = Callable[[str, Mapping[str, Any]], bool | float]

@@ -14,7 +14,7 @@ from ...core.frozen import thaw
 from ...core.llm import EngineInfo
 from ...gates.checklist import BROKEN, HELD, UNCHECKED, Found, Part, Test, part
 from ..benchmarks.json_schema import fits
-from ..text.suite import misread
+from ..text.task import misread
 
 NAMES = (
     "prompt", "content", "tool parser", "reasoning parser", "response format", "streaming",

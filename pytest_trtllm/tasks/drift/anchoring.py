@@ -9,9 +9,9 @@ from ...core.generation import GenerationOutput, Request
 from ...core.llm import LLM, EngineInfo
 from ...core.sampling import OutputConfig
 from ...gates.distance import TOP_K, best
-from ...gates.drift.rules import CROSSINGS
-from ...gates.drift.steps import MeasuredRequest, MeasuredStep
-from ..oracle_paths import OraclePath, within_features
+from .oracle_paths import OraclePath, within_features
+from .rules import CROSSINGS
+from .steps import MeasuredRequest, MeasuredStep
 
 
 def decode_with_reanchoring(

@@ -16,19 +16,18 @@ from ...core.generation import Logprobs, Request
 from ...core.llm import LLM, EngineInfo
 from ...core.verdict import INCONCLUSIVE, NOTICE, Finding
 from ...gates import distance
-from ...gates.drift import judging, original
-from ...gates.drift.comparison import Comparison, StoredGaps
-from ...gates.drift.direction import packed
-from ...gates.drift.explanation import most_moved
-from ...gates.drift.rules import CROSSINGS, RULES
-from ...gates.drift.steps import ComparedRequest, MeasuredRequest, MeasuredStep, Step, ratio
 from ...gates.outliers import REROUTED
 from ...gates.rules import note
 from ...store.references import Reference
-from .. import original_weights, signatures
-from ..oracle_paths import OraclePath, pack_drift, unpack_drift
 from ..task import BaselineCandidate, Context, JudgeInputs, Measurements, Rows, Task
+from . import judging, original, original_weights, signatures
 from .anchoring import decode_with_reanchoring
+from .comparison import Comparison, StoredGaps
+from .direction import packed
+from .explanation import most_moved
+from .oracle_paths import OraclePath, pack_drift, unpack_drift
+from .rules import CROSSINGS, RULES
+from .steps import ComparedRequest, MeasuredRequest, MeasuredStep, Step, ratio
 
 ROUNDS = 4
 # A baseline must cover the steps that later runs will reach.

@@ -13,11 +13,11 @@ from ...core.llm import Oracle
 from ...core.sampling import SamplingConfig
 from ...core.verdict import Finding
 from ...formats.prompts import PromptRow, read_prompts
-from .. import oracle_paths
 from ..prompted import Prompted, Samples, chosen, name_of, prompt_rows
 from ..task import DATA, JudgeInputs, Measurements, Recording
+from ..workloads.filler import Item, Workload
+from . import oracle_paths
 from .driver import Stage
-from .filler import Item, Workload
 from .refitting import Refitting
 
 # A little more than a cache block, so that an unbroken run always crosses one.

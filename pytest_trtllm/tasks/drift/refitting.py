@@ -19,15 +19,15 @@ from ...core.llm import LLM, EngineInfo
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import INCONCLUSIVE, PASSED, Finding
 from ...gates.distance import TOP_K, is_finite
-from ...gates.drift.comparison import Comparison
 from ...gates.rules import decide, deciding, fails, note
 from ...store.references import Reference
-from ..oracle_paths import expected_of, pack_drift, row_of, within_features
 from ..task import Context, JudgeInputs, Measurements
+from ..workloads.filler import Filler, Item, Workload
+from ..workloads.length_boundaries import block_size
+from ..workloads.unbroken import SIDES, rate_of, uncertainty
+from .comparison import Comparison
 from .driver import DriftTask
-from .filler import Filler, Item, Workload
-from .length_boundaries import block_size
-from .unbroken import SIDES, rate_of, uncertainty
+from .oracle_paths import expected_of, pack_drift, row_of, within_features
 
 # The most that the requests of such a plan may hold together.
 TOKENS = 65536

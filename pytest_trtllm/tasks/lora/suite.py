@@ -13,7 +13,7 @@ from ...core.errors import ConfigError
 from ...core.spec import LLMSpec, LoraSlots
 from ...formats.prompts import PromptRow, read_prompts
 from .. import prompted
-from ..similarity import Similarity
+from ..similarity.task import Similarity
 from ..task import Task
 from . import variants as situations
 from .sources import Given, room_for, with_room

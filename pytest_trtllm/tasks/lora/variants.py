@@ -15,10 +15,10 @@ from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.spec import LLMSpec, LoraSlots
 from ...formats.prompts import PromptRow
 from ...gates import distance
-from ...gates.drift.comparison import Comparison
+from ..drift.comparison import Comparison
 from ..drift.driver import Coverage, Runs, Stage
+from ..drift.oracle_paths import OraclePath
 from ..drift.prompts import Drift
-from ..oracle_paths import OraclePath
 from ..task import Context, JudgeInputs, Recording, Rows
 from .sources import RANK, SLOTS, Seeded, Source, with_room
 

@@ -14,10 +14,10 @@ from ...core.frozen import changed_fields
 from ...core.generation import Request
 from ...core.llm import LLM, Oracle
 from ...core.sampling import OutputConfig, SamplingConfig
-from ...gates import frequencies
 from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part
-from ...gates.frequencies import CUTS, Distribution, Draw
 from ..task import Rows
+from . import frequencies
+from .frequencies import CUTS, Distribution, Draw
 
 # A stored step: the tokens `after` which it comes, its likeliest `ids` with their `logprobs`
 # under the settings and their `raw` ones, and the chances if the settings were `ignored`.

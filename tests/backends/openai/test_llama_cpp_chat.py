@@ -9,7 +9,7 @@ import pytest
 from pytest_trtllm.backends.openai.backend import OpenAIBackend
 from pytest_trtllm.runner.flow import examine
 from pytest_trtllm.store.references import Reference
-from pytest_trtllm.tasks.chat.suite import Chat
+from pytest_trtllm.tasks.chat.task import Chat
 from pytest_trtllm.tasks.task import JudgeInputs
 from tests.support import chat_model, llama_cpp, models
 

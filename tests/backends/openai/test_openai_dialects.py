@@ -17,7 +17,7 @@ from pytest_trtllm.core.sampling import OutputConfig, SamplingConfig
 from pytest_trtllm.store.references import Reference
 from pytest_trtllm.tasks.task import JudgeInputs
 from pytest_trtllm.tasks.text import parts
-from pytest_trtllm.tasks.text.suite import Text
+from pytest_trtllm.tasks.text.task import Text
 from tests.support import openai_fixtures
 from tests.support.openai_servers import END, SCRIPT, VLLM, Plain, SGLang, Trtllm
 

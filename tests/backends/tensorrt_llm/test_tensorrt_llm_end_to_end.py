@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.standin import harness
 from tests.support import models
-from tests.tasks.drift.cache_rigs import SOURCE
+from tests.tasks.workloads.cache_rigs import SOURCE
 
 PYTHIA = {"model": models.PYTHIA, "revision": models.REVISIONS[models.PYTHIA]}
 

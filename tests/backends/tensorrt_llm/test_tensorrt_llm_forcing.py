@@ -4,7 +4,7 @@ import pytest
 
 from tests.conformance.checks import STORY, run
 from tests.standin.fixtures import load, release  # noqa: F401
-from tests.tasks.drift.cache_rigs import short
+from tests.tasks.workloads.cache_rigs import short
 
 CHUNKED = {"enable_chunked_prefill": True}
 

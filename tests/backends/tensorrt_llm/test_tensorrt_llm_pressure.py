@@ -2,9 +2,9 @@
 
 import pytest
 
-from pytest_trtllm.tasks.drift.pressure import Pressure
+from pytest_trtllm.tasks.workloads.pressure import Pressure
 from tests.standin.fixtures import load, release  # noqa: F401 - fixtures
-from tests.tasks.drift.cache_rigs import shipped
+from tests.tasks.workloads.cache_rigs import shipped
 
 # ruff: noqa: F811 - a fixture is used by its name
 V1 = {"use_kv_cache_manager_v2": False}

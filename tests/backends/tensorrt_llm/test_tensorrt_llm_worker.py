@@ -6,7 +6,7 @@ from pytest_trtllm.core.deployment import Gpu
 from pytest_trtllm.core.errors import EngineError, Unsupported
 from tests.conformance.checks import STORY, ask, assert_scores, run, true_rows
 from tests.standin.fixtures import load, native, release, variant  # noqa: F401 - fixtures
-from tests.tasks.drift.cache_rigs import short
+from tests.tasks.workloads.cache_rigs import short
 
 # ruff: noqa: F811 - a fixture is used by its name
 POSTPROCESSING = {"num_postprocess_workers": 4}

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from pytest_trtllm import OutputConfig, Request, SamplingConfig
-from pytest_trtllm.tasks.drift.long import Long
-from pytest_trtllm.tasks.drift.ragged import Ragged
-from pytest_trtllm.tasks.drift.unbroken import UnbrokenDecode
+from pytest_trtllm.tasks.workloads.long import Long
+from pytest_trtllm.tasks.workloads.ragged import Ragged
+from pytest_trtllm.tasks.workloads.unbroken import UnbrokenDecode
 from tests.support import models
 from tests.support.bench import Bench, LocalOracle
 

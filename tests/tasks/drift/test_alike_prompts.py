@@ -3,10 +3,10 @@
 import pytest
 
 from pytest_trtllm import Drift
-from pytest_trtllm.gates.drift import sharing
+from pytest_trtllm.tasks.drift import sharing
 from tests.support.bench import Bench
 
-from .cache_rigs import short
+from ..workloads.cache_rigs import short
 
 SYSTEM = "You are a helpful assistant for a ferry company. Answer briefly and politely.\nUser: "
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from .cache_rigs import short
+from ..workloads.cache_rigs import short
 
 pytestmark = pytest.mark.slow
 

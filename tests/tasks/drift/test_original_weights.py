@@ -6,13 +6,13 @@ import pytest
 
 from pytest_trtllm import Drift
 from pytest_trtllm.formats.prompts import read_prompts
-from pytest_trtllm.tasks import original_weights
+from pytest_trtllm.tasks.drift import original_weights
 from pytest_trtllm.tasks.task import DATA
 from tests.exports.conftest import exported, originals  # noqa: F401
 from tests.support import models
 from tests.support.bench import Bench
 
-from .cache_rigs import told
+from ..workloads.cache_rigs import told
 
 pytestmark = pytest.mark.slow
 

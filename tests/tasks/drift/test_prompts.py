@@ -8,7 +8,7 @@ import pytest
 
 from pytest_trtllm import Drift, Similarity
 from pytest_trtllm.core.precision import Precision
-from pytest_trtllm.tasks import similarity
+from pytest_trtllm.tasks.similarity import task as similarity
 from tests.support.bench import Bench
 
 PLACE = re.compile(r"request (\d+) \(.*\), position (\d+), (prefill|decode)")

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from pytest_trtllm.tasks.drift import refitting
-from pytest_trtllm.tasks.drift.pressure import Pressure
-from pytest_trtllm.tasks.drift.reuse import Reuse
+from pytest_trtllm.tasks.workloads.pressure import Pressure
+from pytest_trtllm.tasks.workloads.reuse import Reuse
 
-from .cache_rigs import shipped, short, told
+from ..workloads.cache_rigs import shipped, short, told
 
 pytestmark = pytest.mark.slow
 

@@ -10,15 +10,16 @@ import pytest
 from pytest_trtllm import Drift, Similarity
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.store.references import Reference
-from pytest_trtllm.tasks import signatures, similarity
-from pytest_trtllm.tasks.drift.long import Long
-from pytest_trtllm.tasks.drift.unbroken import UnbrokenDecode
+from pytest_trtllm.tasks.drift import signatures
+from pytest_trtllm.tasks.similarity import task as similarity
 from pytest_trtllm.tasks.task import JudgeInputs
+from pytest_trtllm.tasks.workloads.long import Long
+from pytest_trtllm.tasks.workloads.unbroken import UnbrokenDecode
 from tests.backends.transformers.test_random_weights import NARROW, synthesized
 from tests.standin.fixtures import variant
 from tests.support.bench import Bench
 
-from .cache_rigs import short, told
+from ..workloads.cache_rigs import short, told
 
 pytestmark = pytest.mark.slow
 
@@ -149,7 +150,7 @@ def test_a_wrong_setting_is_named(tmp_path, probe, config, wrong):
 
 
 def test_a_probe_that_does_not_fit_a_family_is_left_out(tmp_path, monkeypatch):
-    from pytest_trtllm.backends.transformers.probes import Changes
+    from pytest_trtllm.backends.oracle.probes import Changes
 
     monkeypatch.delattr(Changes, "rope_base")
     folder = synthesized(tmp_path, {"model_type": "llama", "num_hidden_layers": 2, **NARROW})

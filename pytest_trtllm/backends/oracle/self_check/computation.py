@@ -1,0 +1,158 @@
+"""Check that equivalent ways to run the model agree to float32 rounding.
+
+The noise floor is the spread of these same ways in half precision. If they disagree because of a
+bug, the floor takes that gap for rounding, and grows until a broken engine passes.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from ....core.deployment import ModelShape
+from ....core.generation import Request
+from ...transformers.batch import Row
+from ...transformers.engine import Engine
+from .. import model as oracle_model
+from .. import reading
+from ..jobs import Job, Jobs
+from ..offloading import Residence
+
+# Two ways may differ by this total variation distance at any step. Most models stay under 1e-5.
+TOLERANCE = 1e-3
+# Some, such as Pythia with its huge attention logits, amplify rounding. They may differ by this
+# many times the effect of changing the last bits of their embeddings.
+_TIMES_ROUNDING = 20
+# Each row is teacher-forced along this many tokens, of which the last few are decode steps.
+_STEPS, _DECODE_STEPS = 8, 3
+_USUAL_LENGTH = 24
+# The decode steps cross the end of a sliding window or a recurrent chunk, if it is this near.
+_NEAR_BOUNDARY = 256
+_CHUNK_SETTINGS = ("chunk_size", "mamba_chunk_size")
+_TEXT = (
+    "The ferry leaves at seven, and the crossing takes about two hours in calm weather. Most of "
+    "the passengers stay on deck to watch the lighthouse, while others buy coffee or read a book."
+)
+_EAGER = "eager attention"
+_DECODE = "decoding from the KV cache"
+_BATCHED = "a padded batch"
+_ROUNDING = "rounding alone"
+
+
+def disagreement(residence: Residence, engine: Engine, shape: ModelShape) -> str | None:
+    """Say which way to compute differs from a plain forward pass by more than rounding."""
+    first = distances(residence, engine, shape, seed=0)
+    suspects = [way for way, distance in first.items() if distance > _limit(first)]
+    if not suspects:
+        return None
+    # Even float32 rounding can tip a tie between two experts. A bug shows on other tokens too.
+    second = distances(residence, engine, shape, seed=1)
+    for way in suspects:
+        if second.get(way, 0.0) > _limit(second):
+            return (
+                f"in float32, {way} moves the token probabilities by up to {first[way]:.2%} from "
+                f"those of a plain forward pass, where rounding explains {_limit(first):.2%}"
+            )
+    return None
+
+
+def _limit(measured: Mapping[str, float]) -> float:
+    return max(TOLERANCE, _TIMES_ROUNDING * measured.get(_ROUNDING, 0.0))
+
+
+def distances(
+    residence: Residence, engine: Engine, shape: ModelShape, seed: int
+) -> Mapping[str, float]:
+    """Return, for each way to compute, its largest distance from one unpadded pass over a row."""
+    long_row, short_row = _rows(engine, shape, seed)
+    eager = partial(oracle_model.eager_attention, engine.model)
+    nudged = partial(_nudged_embeddings, engine.model)
+    logits = _run_together(
+        residence,
+        {
+            "long": (partial(reading.at_once, engine, [long_row]), nullcontext),
+            "short": (partial(reading.at_once, engine, [short_row]), nullcontext),
+            _ROUNDING: (partial(reading.at_once, engine, [long_row]), nudged),
+            _EAGER: (partial(reading.at_once, engine, [long_row]), eager),
+            _DECODE: (partial(_prefill_and_decode, engine, [long_row]), nullcontext),
+            _BATCHED: (partial(_prefill_and_decode, engine, [long_row, short_row]), nullcontext),
+        },
+    )
+    plain = torch.cat([logits.pop("long"), logits.pop("short")]).softmax(-1)
+    if not plain.isfinite().all():
+        # The weights are at fault, and not the library. Recording says so.
+        return {}
+    return {way: _distance(other.softmax(-1), plain[: len(other)]) for way, other in logits.items()}
+
+
+def _nudged_embeddings(model: Any) -> ExitStack:
+    """Change the embeddings by about one unit in the last place, until the block ends."""
+
+    def nudge(_: Any, arguments: Any, output: Any) -> Any:
+        return output * (1 + torch.finfo(torch.float32).eps)
+
+    hooks = ExitStack()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            hooks.enter_context(module.register_forward_hook(nudge))
+    return hooks
+
+
+def _distance(probabilities: Any, expected: Any) -> float:
+    by_step = (probabilities - expected).abs().sum(-1) / 2
+    return float(by_step.nan_to_num(nan=1.0).max())
+
+
+def _rows(engine: Engine, shape: ModelShape, seed: int) -> list[Row]:
+    """Return a long and a short row. Their tokens are shuffled, so no next token is certain."""
+    config = engine.model.config.get_text_config()
+    boundaries = [getattr(config, name, None) for name in _CHUNK_SETTINGS]
+    # Some configs state a window that no layer uses.
+    if getattr(config, "layer_types", None):
+        boundaries.append(getattr(config, "sliding_window", None))
+    near = [size for size in boundaries if isinstance(size, int) and size <= _NEAR_BOUNDARY]
+    length = max([_USUAL_LENGTH, *(size + _DECODE_STEPS for size in near)])
+    # LongRoPE and dynamic scaling change their frequencies beyond these lengths, by design.
+    length = min(length, shape.original_max_positions or length, shape.max_positions or length)
+    steps = min(_STEPS, length // 2)
+    vocabulary = engine.tokenizer.raw.encode(_TEXT, add_special_tokens=False)
+    draw = partial(random.Random(seed).choices, vocabulary)
+    prompts = [tuple(draw(k=size)) for size in (length - steps, min(3, length - steps))]
+    return [reading.forcing(engine.row(Request(prompt)), draw(k=steps)) for prompt in prompts]
+
+
+def _prefill_and_decode(engine: Engine, rows: Sequence[Row]) -> list[Any]:
+    """Return each row's logits along its forced path, the last few from single decode steps."""
+    paths = [row.request.forced[:-1] for row in rows]
+    prefilled = max(len(paths[0]) - _DECODE_STEPS, 0)
+    batch = engine.batch([row.after(row.request.forced[:prefilled]) for row in rows])
+    logits = [batch.prefill(prefilled + 1)]
+    for position in range(prefilled, len(paths[0])):
+        logits.append(batch.step([path[position] for path in paths])[:, None])
+    return list(torch.cat(logits, dim=1))
+
+
+def _run_together(
+    residence: Residence, ways: Mapping[str, tuple[Callable[[], list[Any]], Callable[[], Any]]]
+) -> dict[str, Any]:
+    """Return each way's logits, one row after another. They share each layer that is streamed."""
+    jobs = Jobs()
+    jobs.shared_tokens = len(ways) if residence.streamed else 0
+    with patch.object(residence, "before_streamed", jobs.give_way):
+        jobs.finish(
+            [
+                Job([name], 1, partial(_joined, run), changes)
+                for name, (run, changes) in ways.items()
+            ]
+        )
+    return {name: jobs.results[name] for name in ways}
+
+
+def _joined(run: Callable[[], list[Any]]) -> list[Any]:
+    return [torch.cat(run())]

@@ -1,0 +1,1 @@
+"""The `compare` command, which says what changed between stored runs."""

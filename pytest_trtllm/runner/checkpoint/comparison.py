@@ -1,0 +1,38 @@
+"""The checks of a checkpoint's files against its model's, which come before any engine loads."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+from ...core.deployment import Deployment
+from ...core.verdict import Finding
+from ...pool.pool import Pool
+from .config import config_difference
+from .text import text_difference
+
+
+class CheckpointComparison:
+    """Compares the config and the tokenizer of each checkpoint with its model's, once a process."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._differences: dict[tuple[object, ...], list[Finding]] = {}
+
+    def differences(self, deployment: Deployment) -> list[Finding]:
+        """Return a hard failure for each way in which the checkpoint is not its model."""
+        spec = deployment.spec
+        model, checkpoint = Path(deployment.model_dir), Path(deployment.weights_dir)
+        if model.resolve() == checkpoint.resolve():
+            return []
+        key = model, checkpoint, spec.trust_remote_code, spec.derived
+        if key not in self._differences:
+            with ExitStack() as stack:
+                # Both comparisons need transformers only at times, and then share one worker.
+                worker = cache(lambda: stack.enter_context(self._pool.cpu_worker()))
+                findings = [
+                    compare(worker, deployment) for compare in (text_difference, config_difference)
+                ]
+            self._differences[key] = [finding for finding in findings if finding]
+        return self._differences[key]

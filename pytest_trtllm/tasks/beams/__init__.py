@@ -1,0 +1,1 @@
+"""The `beams` suite, which tests beam search."""

@@ -1,0 +1,119 @@
+"""The aggregate gate: TensorRT-LLM's own test of one score against one stored number."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
+from ...gates.paired import GROSS
+from ...gates.rules import Rule
+
+_quantile = NormalDist().inv_cdf
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """`alpha` and `beta` are the rates of false alarms and misses; `sigma` is a sample's spread."""
+
+    alpha: float
+    sigma: float
+    num_samples: int
+    higher_is_better: bool = True
+    beta: float = 0.2
+
+    @property
+    def _error(self) -> float:
+        return math.sqrt(2 * self.sigma**2 / self.num_samples)
+
+    @property
+    def theta(self) -> float:
+        """The smallest change that it is likely to detect."""
+        return -(_quantile(self.alpha) + _quantile(self.beta)) * self._error
+
+    def threshold(self, reference: float) -> float:
+        margin = -_quantile(self.alpha) * self._error
+        return reference - margin if self.higher_is_better else reference + margin
+
+
+# By the name of the reference file. An entry in it may override any field.
+HYPOTHESES = {
+    "cnn_dailymail": Hypothesis(0.002, 11.06, 512),
+    "gpqa_diamond": Hypothesis(0.05, 50, 198),
+    "gsm8k": Hypothesis(0.05, 50, 1319),
+    "humaneval": Hypothesis(0.002, 15.08, 164),
+    "json_mode_eval": Hypothesis(0.05, 50, 100),
+    "longbench_v2": Hypothesis(0.05, 50, 215),
+    "mmlu": Hypothesis(0.05, 50, 4096),
+    "mmmu": Hypothesis(0.05, 50, 900),
+    "passkey_retrieval_64k": Hypothesis(0.5, 0, 20),
+    "passkey_retrieval_128k": Hypothesis(0.5, 0, 20),
+    "SlimPajama-6B": Hypothesis(0.01, 4.48, 86, higher_is_better=False),
+    "voxpopuli": Hypothesis(0.05, 50, 32, higher_is_better=False),
+    "zero_scrolls": Hypothesis(0.002, 6.97, 80),
+}
+
+
+def unfailable(reference: float, hypothesis: Hypothesis) -> str | None:
+    """No score is below 0, so a placeholder such as `accuracy: 0` would pass anything."""
+    threshold = hypothesis.threshold(reference)
+    if threshold > 0 or not hypothesis.higher_is_better:
+        return None
+    return (
+        f"the reference is {reference:g} and its threshold {threshold:.3f}, which no score could "
+        "miss; put a measured score in the file, or raise num_samples"
+    )
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    value: float
+    reference: float
+    hypothesis: Hypothesis
+
+    def finding(self) -> Finding:
+        hypothesis, threshold = self.hypothesis, self.hypothesis.threshold(self.reference)
+        summary = (
+            f"{self.name} is {self.value:.3f}, and {self.reference:.3f} in the file: it must be at "
+            f"{'least' if hypothesis.higher_is_better else 'most'} {threshold:.3f}; the smallest "
+            f"detectable change is {hypothesis.theta:.3f}"
+        )
+        data = {"reference": self.reference, "theta": hypothesis.theta, **vars(hypothesis)}
+        shown = f"{self.name} {self.reference:.2f} -> {self.value:.2f}", f"{threshold:.2f}"
+        return Finding(summary, measured=self.value, limit=threshold, data=data, shown=shown)
+
+
+def _not_finite(score: Score) -> str | None:
+    return None if math.isfinite(score.value) else f"{score.name} is not finite"
+
+
+def _unfailable(score: Score) -> str | None:
+    return unfailable(score.reference, score.hypothesis)
+
+
+def _beyond(score: Score) -> Finding | None:
+    gap = score.value - score.hypothesis.threshold(score.reference)
+    return score.finding() if (gap < 0 if score.hypothesis.higher_is_better else gap > 0) else None
+
+
+def _gross(score: Score) -> Finding | None:
+    """Find a loss of half the score that the threshold is too loose to call a regression."""
+    lower, higher = score.value, score.reference
+    if not score.hypothesis.higher_is_better:
+        lower, higher = higher, lower
+    if lower >= (1 - GROSS) * higher:
+        return None
+    finding = score.finding()
+    advice = "a loss of half the score is within that threshold, so raise num_samples"
+    return replace(finding, summary=f"{finding.summary}; {advice}")
+
+
+RULES = (
+    Rule("not-finite", HARD_FAILURE, _not_finite, "The score is NaN or infinite"),
+    Rule("unfailable", INCONCLUSIVE, _unfailable, "No score could miss the threshold", final=True),
+    Rule("beyond", REGRESSION, _beyond, "The score is beyond the threshold", final=True),
+    Rule("loose", INCONCLUSIVE, _gross, "Half the score is lost, within the threshold", final=True),
+    Rule("within-threshold", PASSED, Score.finding, "No rule above found anything"),
+)

@@ -1,0 +1,91 @@
+"""Whether a drift check could have seen a gross fault, given how much rounding noise it allows.
+
+Noise and a fault add roughly in quadrature, so a high noise floor hides faults of its own size.
+That holds for every kind of floor: that of a float type, one that simulates quantised activations
+or a quantised KV cache, and the drift of an accepted baseline.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...gates.outliers import OUTLIER
+from .comparison import PRIOR_STEPS, Comparison
+from .steps import ComparedRequest, Step, mean
+
+# Of the planted faults, INT4 weights drift by about 0.15 and a skipped layer by about 0.35. The
+# first hides under a floor above HIGH_FLOOR, and the second under one above BLIND_FLOOR.
+HIGH_FLOOR, BLIND_FLOOR = 0.1, 0.3
+# A floor just under HIGH_FLOOR lets this much drift pass. No wider limit may let more pass.
+GROSS_DRIFT = 1.25 * HIGH_FLOOR
+# A lost attention head, or decode positions that are off by one, drift by about 0.02 in
+# SmolLM2-135M. Above this floor, the size of the drift misses them and only its direction does not.
+DIRECTION_FLOOR = 0.005
+# The most by which a step's drift may change on average for a run to reproduce its baseline.
+REPRODUCED = HIGH_FLOOR / OUTLIER
+# Over a noise floor of 0.05, a bad batch row is only about three floors off, which is no outlier.
+# So a request also stands out at this many floors, if that is this much drift beyond its floor.
+# On vLLM, the ratios of healthy requests under such floors have a logarithm with a standard
+# deviation of 0.27 around 0.95, so this one is four standard deviations out.
+FAR_RATIO, FAR_EXCESS = 2.8, HIGH_FLOOR / 2
+# In fewer steps, one or two unlucky ones can reach those bounds.
+_FAR_STEPS = 16
+# Baselines store each drift rounded to a millionth.
+_SAME_DRIFT = 1e-5
+
+
+def far_request(run: Comparison) -> ComparedRequest | None:
+    """Return a request whose drift is grossly above its floor, even if by only a few times."""
+    for request in run.counted.values():
+        floor = mean([step.floor for step in request.steps])
+        drift = mean([max(step.drift - step.rerouted, 0.0) for step in request.steps])
+        is_far = drift > max(FAR_RATIO * floor, floor + FAR_EXCESS)
+        if is_far and len(request.steps) >= _FAR_STEPS:
+            return request
+    return None
+
+
+def baseline_drift(run: Comparison) -> float:
+    """Return how far the run's baseline is from the oracle, on the scale of HIGH_FLOOR.
+
+    Without logprobs, a step's drift is far smaller than the total variation. The share of steps
+    at which the token is not the oracle's is about as large as that, so it is used instead.
+    """
+    if run.evidence_level == "tokens":
+        return mean([step.floor > _SAME_DRIFT for step in run.steps])
+    return run.floor
+
+
+def change_from_baseline(run: Comparison) -> float:
+    """Return by how much a step's drift differs from the baseline's at that step, on average.
+
+    This is a lower bound of the distance between the two runs. It is near zero for an engine that
+    repeats its own rounding, however far that is from the oracle.
+    """
+    if run.evidence_level == "tokens":
+        return mean([_change(step) > _SAME_DRIFT for step in run.steps])
+    return mean([_change(step) for step in run.steps])
+
+
+def reproduces_baseline(run: Comparison) -> bool:
+    """Return whether the run drifts as its baseline did step by step, in every request."""
+    return change_from_baseline(run) <= REPRODUCED and _worst_stretch(run, _change) <= HIGH_FLOOR
+
+
+def is_near_own_prefill(run: Comparison) -> bool:
+    """Return whether a decode is too near to the engine's own prefill to hold a gross fault."""
+    worst = _worst_stretch(run, lambda step: step.drift)
+    return run.drift <= HIGH_FLOOR and worst <= BLIND_FLOOR
+
+
+def _change(step: Step) -> float:
+    return abs(step.drift - step.floor)
+
+
+def _worst_stretch(run: Comparison, value: Callable[[Step], float]) -> float:
+    """Return the largest mean of `value` over a request or one of its unbroken decodes."""
+    return max(
+        sum(map(value, steps)) / (len(steps) + PRIOR_STEPS)
+        for request in run.counted.values()
+        for steps in (request.steps, *request.runs())
+    )

@@ -1,0 +1,1 @@
+"""The `export` suite, which compares a quantised checkpoint with its original."""

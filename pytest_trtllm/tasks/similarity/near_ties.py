@@ -1,0 +1,35 @@
+"""Keep the similarity gate's allowance for near-ties from excusing a gross fault."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...core.verdict import NEEDS_BASELINE, Finding
+from ...gates.rules import fails
+from ..drift.resolution import HIGH_FLOOR
+from . import rules as similarity
+from .rules import Sample
+
+
+def judge(samples: Sequence[Sample], threshold: float, noise_floor: float) -> list[Finding]:
+    """Return a finding if a text matches only up to a near-tie, under too high a noise floor.
+
+    The allowance grows with the floor, until any of the oracle's likeliest tokens counts as a
+    near-tie. Then the texts must match the oracle's or the baseline's without it.
+    """
+    if noise_floor <= HIGH_FLOOR:
+        return []
+    if not fails(similarity.judge([_without_ties(sample) for sample in samples], threshold)):
+        return []
+    summary = (
+        f"some texts are not those expected, and the noise floor is so high ({noise_floor:.2g}) "
+        "that rounding cannot be told from a gross fault; use a finer precision, or run a version "
+        "that you trust once with --trtllm-accept"
+    )
+    return [Finding(summary, kind=NEEDS_BASELINE, rule="high-floor")]
+
+
+def _without_ties(sample: Sample) -> Sample:
+    otherwise = _without_ties(sample.otherwise) if sample.otherwise else None
+    return replace(sample, before_tie=None, otherwise=otherwise)

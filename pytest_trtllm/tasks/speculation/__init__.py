@@ -1,0 +1,1 @@
+"""The `speculation` suite, which tests speculative decoding and its acceptance rate."""

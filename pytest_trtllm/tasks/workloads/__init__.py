@@ -1,0 +1,1 @@
+"""Drift checks under a particular load, such as long prompts or a full KV cache."""
