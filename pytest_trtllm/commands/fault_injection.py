@@ -16,8 +16,9 @@ from ..pool.handles import SubstituteLLM
 from ..runner.baselines import baseline_names
 from ..runner.cases import Case
 from ..runner.checker import Checker
-from ..runner.flow import beyond, examine
+from ..runner.flow import examine
 from ..tasks.logged_prompts import with_prompts
+from ..tasks.precision import uncovered_precision
 from ..tasks.task import JudgeInputs, Task
 from .faults import Fault
 
@@ -127,7 +128,7 @@ class Planter:
             baseline = self.checker.baseline(key, reference, names) if key else None
         except StaleReference as error:
             raise Unavailable(str(error)) from None
-        if key and not baseline and beyond(reference, precision).quantized:
+        if key and not baseline and uncovered_precision(reference, precision).quantized:
             raise Unavailable(f"{precision} cannot be judged until you accept a baseline")
         if key:
             reference = with_prompts(reference, key, task, llm)

@@ -23,12 +23,13 @@ from ..store.references import Key, Reference
 from ..tasks import logged_prompts
 from ..tasks.drift import floors, original_weights, signatures
 from ..tasks.drift.rules import CURED_BY_RECORDING
+from ..tasks.precision import uncovered_precision
 from ..tasks.task import JudgeInputs, Task
 from .baselines import Layouts, baseline_name, baseline_names
 from .checkpoint.components import component_findings
 from .checkpoint.export import export_fault
 from .disclosures import with_disclosures
-from .flow import Examination, beyond, examine
+from .flow import Examination, examine
 from .provenance import since
 from .recording import Need
 from .reference_check import refuse_known_bug, with_reference_tested
@@ -175,7 +176,7 @@ class Checker:
         found = self.reference(llm, task, key)
         if lengths := required_lengths(found):
             check_lengths(llm.spec, llm.deployment.shape, lengths)
-        dtype = beyond(found, llm.info.precision).lowest
+        dtype = uncovered_precision(found, llm.info.precision).lowest
         if floors.lacking(found, [dtype]):
             found = self.reference(llm, task, key, dtype)
         return logged_prompts.with_prompts(found, key, task, llm) if key else found

@@ -14,9 +14,9 @@ from ..core.generation import Request
 from ..pool.handles import WorkerOracle
 from ..store.references import Key, Reference
 from ..tasks.drift import floors, signatures
+from ..tasks.precision import covered_by_own_oracle, uncovered_precision
 from ..tasks.task import Task
 from . import reference_agreement as agreement
-from .flow import beyond, covered_by_own_oracle
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,12 @@ class Need:
     def of(cls, deployment: Deployment, task: Task, key: Key) -> Need:
         """By the spec alone."""
         reference = Reference((), _covered(deployment, key), {})
-        return cls(deployment, task, key, [beyond(reference, deployment.declared_precision).lowest])
+        return cls(
+            deployment,
+            task,
+            key,
+            [uncovered_precision(reference, deployment.declared_precision).lowest],
+        )
 
     def is_met(self, found: Reference | None) -> bool:
         if not found or floors.lacking(found, self.dtypes):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -18,9 +18,11 @@ from ..core.generation import Prompt, Request, is_token_ids
 from ..core.llm import LLM, EngineInfo, Oracle
 from ..core.spec import LLMSpec
 from ..core.verdict import Finding
+from ..formats.quant_config import fewest_bits
 from ..store.datasets import Datasets
 from ..store.fingerprints import Fingerprints
 from ..store.references import Reference
+from .precision import uncovered_precision
 
 DATA = Path(__file__).parent / "data"
 Rows = Sequence[Mapping[str, Any]]
@@ -58,6 +60,19 @@ class Measurements:
     shape: ModelShape
     bits: int | None
     runs: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, llm: LLM, inputs: JudgeInputs, output: Any) -> Measurements:
+        """Return a task's output together with the facts about the engine that judging needs."""
+        precision = uncovered_precision(inputs.reference, llm.info.precision)
+        weights = Path(llm.deployment.weights_dir)
+        bits = fewest_bits(precision, weights if weights.is_dir() else None)
+        return cls(replace(llm.info, precision=precision), llm.deployment.shape, bits, {"": output})
+
+    @property
+    def output(self) -> Any:
+        """What `Task.measure` returned."""
+        return self.runs[""]
 
     @property
     def first(self) -> Any:

@@ -9,12 +9,13 @@ from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.gates import accepting
 from pytest_trtllm.gates.rules import decide
 from pytest_trtllm.runner import session
-from pytest_trtllm.runner.flow import covered_by_own_oracle, examine
+from pytest_trtllm.runner.flow import examine
 from pytest_trtllm.store.bundled import bundled
 from pytest_trtllm.store.datasets import Datasets
 from pytest_trtllm.store.fingerprints import Fingerprints
 from pytest_trtllm.store.references import Reference, References
 from pytest_trtllm.tasks.drift import original_weights, signatures
+from pytest_trtllm.tasks.precision import covered_by_own_oracle
 from pytest_trtllm.tasks.task import Context, JudgeInputs
 
 from . import models

@@ -17,10 +17,11 @@ from ...gates.rules import decide
 from ...pool.handles import PooledLLM
 from ...pool.pool import Loaded
 from ...runner.checker import Checker, names_of
-from ...runner.flow import beyond, examine
+from ...runner.flow import examine
 from ...store.references import Reference
 from ...tasks.drift.prompts import STEPS, Drift
 from ...tasks.logged_prompts import with_prompts
+from ...tasks.precision import uncovered_precision
 from ...tasks.task import JudgeInputs, Task
 from .evidence import Evidence, Witness, evidence_of
 from .narrowing import FAILS, NO_VERDICT, PASSES
@@ -66,7 +67,7 @@ class Trials:
         key, names = self.key, names_of(llm)
         baseline = self.checker.baseline(key, self.reference, names) if key else None
         self._first = self._first or (precision, baseline)
-        if beyond(self.reference, precision).quantized and not baseline:
+        if uncovered_precision(self.reference, precision).quantized and not baseline:
             # Less quantised than the failing run, so it should be no worse than that one's.
             baseline = self._first[1]
         return JudgeInputs(self.reference, baseline, self.checker.alpha)
