@@ -130,7 +130,7 @@ class Aggregate(Task, Checked):
             return "the reference is for guided decoding, which this engine lacks"
         return None
 
-    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> tuple[int, Rows]:
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> tuple[int, Rows]:  # type: ignore[override]
         """How many samples the data has, and their rows if that is enough."""
         task = self.scored.guided() if isinstance(self.scored, JsonSchema) else self.scored
         task = task.long_enough(llm) if isinstance(task, _SlimPajama) else task
@@ -138,7 +138,7 @@ class Aggregate(Task, Checked):
         return len(task.items), [*task.run(llm).values()] if enough else []
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        (count, rows), metrics = measured.first, self.metrics
+        (count, rows), metrics = measured.output, self.metrics
         sources = note(f"reference: {self.entry.place}", self.scored.source)
         if not rows:
             few = (

@@ -24,8 +24,8 @@ class CorpusTask(ScoredTask):
             [(len(inputs.reference.rows), inputs.alpha)] if self.totals else super().looks(inputs)
         )
 
-    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> Any:
-        return self.run(llm) if self.totals else super().measure(llm, inputs, repeat)
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> Any:  # type: ignore[override]
+        return self.run(llm) if self.totals else super().measure(llm, inputs)
 
     def pooled(self, values: Sequence[Sequence[Any]], tokens: Sequence[int]) -> dict[int, Any]:
         """`values` are by metric, then by item. Each row is of a part of the items."""

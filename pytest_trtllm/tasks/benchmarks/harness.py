@@ -145,11 +145,8 @@ class Harness(CorpusTask):
             reference=replace(in_points(inputs.reference), facts=facts),
             baseline=inputs.baseline and in_points(inputs.baseline),
         )
-        runs = {
-            name: {index: row_in_points(row) for index, row in rows.items()}
-            for name, rows in measured.runs.items()
-        }
-        return super().judge(replace(measured, runs=runs), inputs)
+        rows = {index: row_in_points(row) for index, row in measured.output.items()}
+        return self.judge_rows(rows, measured, inputs)
 
     def _scale(self, reference: Reference, column: int) -> float:
         """Return the factor that turns a metric's stored scores into points.

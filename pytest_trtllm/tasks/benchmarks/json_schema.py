@@ -98,8 +98,8 @@ class JsonSchema(ScoredTask, Checked):
             "decoding on, or run with --trtllm-accept"
         )
 
-    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> dict[int, dict[str, Any]]:
-        return ScoredTask.measure(self.guided() if _guides(llm.info) else self, llm, inputs, repeat)
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> dict[int, dict[str, Any]]:  # type: ignore[override]
+        return ScoredTask.measure(self.guided() if _guides(llm.info) else self, llm, inputs)
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         findings = super().judge(measured, inputs)

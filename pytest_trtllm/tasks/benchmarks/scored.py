@@ -138,17 +138,26 @@ class ScoredTask(Task):
     def looks(self, inputs: JudgeInputs) -> list[tuple[int, float]]:
         return paired.looks(len(self.items), inputs.alpha, early=not inputs.accepting)
 
-    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> _Scored:
-        """The rows from one look up to the next, whose number is `repeat`."""
-        start, end = [0, *(size for size, _ in self.looks(inputs))][int(repeat or 0) :][:2]
-        return self.run(llm, start, end)
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> _Scored:  # type: ignore[override]
+        """Score the items up to each look in turn, and stop once the verdict is settled."""
+        rows: _Scored = {}
+        for size, _ in self.looks(inputs):
+            rows = dict(sorted({**rows, **self.run(llm, len(rows), size)}.items()))
+            if size == len(self.items):
+                break
+            findings = self.judge(Measurements.of(llm, inputs, rows), inputs)
+            if not deciding(findings).summary.startswith("only "):
+                break
+        return rows
 
     def rows_of(self, measured: Measurements) -> _Scored:
-        return dict(sorted(pair for run in measured.runs.values() for pair in run.items()))
+        return measured.output
 
-    def _figures(self, measured: Measurements, inputs: JudgeInputs, at: int) -> dict[str, Any]:
+    def _figures(
+        self, done: _Scored, measured: Measurements, inputs: JudgeInputs, at: int
+    ) -> dict[str, Any]:
         """All that the gate needs of one metric. A result keeps these, to be judged again."""
-        stored, done = (inputs.baseline or inputs.reference).rows, self.rows_of(measured)
+        stored = (inputs.baseline or inputs.reference).rows
         old, new = [stored[index] for index in done], list(done.values())
         columns: list[list[Any]] = [[one["id"] for one in new], _column(old, at), _column(new, at)]
         if not at and self.compares_lengths(measured.info, inputs):
@@ -168,14 +177,18 @@ class ScoredTask(Task):
         }
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        data, *others = (self._figures(measured, inputs, at) for at in range(self.judged))
-        data |= {"means": self.means([*self.rows_of(measured).values()]), "others": others}
+        return self.judge_rows(measured.output, measured, inputs)
+
+    def judge_rows(
+        self, rows: _Scored, measured: Measurements, inputs: JudgeInputs
+    ) -> list[Finding]:
+        data, *others = (self._figures(rows, measured, inputs, at) for at in range(self.judged))
+        data |= {"means": self.means([*rows.values()]), "others": others}
         precision = measured.info.precision
         done = f"{len(data['after'])} of {data['samples']} samples"
         if (findings := judge_looks(data)) is None:
-            more = str(len(measured.runs))
-            return [Finding(f"only {done} have run", kind=INCONCLUSIVE, repeat=more)]
-        if not self._finite(self.rows_of(measured)):
+            return [Finding(f"only {done} have run", kind=INCONCLUSIVE)]
+        if not self._finite(rows):
             return findings
         if precision.quantized and not inputs.baseline and self.budget is None:
             # Without a budget, a loss is what quantising costs: it only takes a reason to accept.

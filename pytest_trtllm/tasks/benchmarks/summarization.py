@@ -137,4 +137,4 @@ def from_config(
     lengths = {"max_prompt_tokens": max_prompt_tokens, "max_new_tokens": max_new_tokens}
     name = f"summarization{own}"
     task = Summarization(rows, template=template, budget=budget, name=name, **lengths)
-    return task if own else task.with_earlier()
+    return task
