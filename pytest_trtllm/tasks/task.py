@@ -141,6 +141,14 @@ class Task(ABC):
         """The inputs that make a reference stale, by name. None if it needs no reference."""
         return None
 
+    def first_requests(self, oracle: Oracle) -> Sequence[Request]:
+        """Return the requests of the first `oracle.generate` call that `record` will make.
+
+        The recorder decodes those of all a model's tasks in one batch, and the oracle remembers
+        the outputs. This only saves time, so a task may return none. It must not generate.
+        """
+        return ()
+
     def record(self, oracle: Oracle) -> Recording:
         """For a task with an identity."""
         raise NotImplementedError

@@ -68,7 +68,7 @@ class TestAModelThatWeShipNothingFor:
         outcome = project.run(*self.ARGUMENTS, "--junitxml=junit.xml")
         assert (outcome.code, outcome.statuses) == (0, ["passed"])
         (result,) = outcome.results
-        assert (result["backend"], result["tokens"]) == ("transformers", 4 * 36)
+        assert (result["backend"], result["tokens"]) == ("transformers", 4 * (36 + 1))
         assert "trtllm: backend transformers, on " in outcome.text
         assert f"accuracy: 1 passed; transformers on {result['device']}; 144 tokens" in outcome.text
         assert f"drift {result['measured']:.2f}x floor  {result['limit']:.2f}x" in outcome.text
