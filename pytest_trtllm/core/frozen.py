@@ -1,11 +1,12 @@
-"""Immutable containers, and digests of their content."""
+"""Immutable containers, their conversion to JSON values, and digests of their content."""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 K = TypeVar("K")
@@ -13,7 +14,7 @@ V = TypeVar("V")
 
 
 class FrozenMap(Mapping[K, V]):
-    """A hashable, picklable mapping that keeps its order."""
+    """An immutable mapping that can be hashed and pickled, and keeps its insertion order."""
 
     __slots__ = ("_items",)
 
@@ -37,7 +38,7 @@ class FrozenMap(Mapping[K, V]):
 
 
 def freeze(value: Any) -> Any:
-    """Turn nested mappings and lists into FrozenMaps and tuples."""
+    """Return a copy of a nested value in which mappings are FrozenMaps and lists are tuples."""
     if isinstance(value, Mapping):
         return FrozenMap((key, freeze(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
@@ -46,18 +47,59 @@ def freeze(value: Any) -> Any:
 
 
 def thaw(value: Any) -> Any:
-    """Turn nested values, dataclasses too, into plain dicts and lists."""
-    if dataclasses.is_dataclass(value):
-        return {field.name: thaw(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {key: thaw(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [thaw(item) for item in value]
+    """Return a copy in which dataclasses and mappings are dicts, and tuples are lists.
+
+    Keys and all other values stay as they are.
+    """
+    return _to_containers(value, convert_key=_unchanged, convert_leaf=_unchanged)
+
+
+def plain(value: Any) -> Any:
+    """Return a copy that strict JSON and xdist can carry.
+
+    Containers become dicts and lists, NaN and infinity become None, and keys and values of any
+    other type become their `str`.
+    """
+    return _to_containers(value, convert_key=str, convert_leaf=_json_scalar)
+
+
+def _to_containers(
+    value: Any, convert_key: Callable[[Any], Any], convert_leaf: Callable[[Any], Any]
+) -> Any:
+    """Rebuild a nested value from dicts and lists, converting each key and each other value."""
+
+    def walk(item: Any) -> Any:
+        """Return one item of the value, rebuilt."""
+        if isinstance(item, float | int | str):
+            return convert_leaf(item)
+        if isinstance(item, list | tuple):
+            return [walk(element) for element in item]
+        if dataclasses.is_dataclass(item):
+            names = [field.name for field in dataclasses.fields(item)]
+            return {name: walk(getattr(item, name)) for name in names}
+        if isinstance(item, Mapping):
+            return {convert_key(key): walk(element) for key, element in item.items()}
+        return convert_leaf(item)
+
+    return walk(value)
+
+
+def _unchanged(value: Any) -> Any:
+    """Return the value itself."""
     return value
 
 
+def _json_scalar(value: Any) -> str | float | None:
+    """Return a scalar as JSON allows it: None if it is not finite, and text if of another type."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, str | int | None):
+        return value
+    return str(value)
+
+
 def changed_fields(value: Any) -> dict[str, Any]:
-    """The fields of a dataclass that are not at their defaults.
+    """Return the fields of a dataclass instance that differ from their defaults, by name.
 
     Stored keys are made of these, so that a field added in a later release changes no key.
     """
@@ -71,5 +113,6 @@ def changed_fields(value: Any) -> dict[str, Any]:
 
 
 def digest(value: Any, length: int = 16) -> str:
+    """Return the first `length` hex digits of the SHA-256 of the value as JSON with sorted keys."""
     text = json.dumps(thaw(value), sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:length]

@@ -1,4 +1,4 @@
-"""What a gate concludes, and the record of it that reports are made from."""
+"""What a check concludes: its rules' findings, its verdict, and the result that reports show."""
 
 from __future__ import annotations
 
@@ -9,16 +9,23 @@ from typing import Any
 from . import validation as check
 from .frozen import FrozenMap, freeze
 
+# The statuses of a verdict.
 PASSED = "passed"
 REGRESSION = "regression"
 INCONCLUSIVE = "inconclusive"
 RECORDED = "recorded"
 
-# A finding is of one of the first three kinds above, or of these.
+# The kinds of finding are the first three statuses, and the following.
+# A regression that can never be accepted as a baseline, such as NaN.
 HARD_FAILURE = "hard failure"
+# Inconclusive until a baseline is accepted.
 NEEDS_BASELINE = "needs a baseline"
+# Inconclusive, and accepting the run as a baseline requires --trtllm-accept-reason.
 NEEDS_REASON = "needs a reason"
+# The run was stored as a baseline.
 ACCEPTED = "accepted"
+# These four never change the status. The first three add to the verdict's details or data, and a
+# notice is shown in the reports even if the check passes.
 CAUSE = "likely cause"
 NOTE = "note"
 ADVICE = "next step"
@@ -27,10 +34,20 @@ NOTICE = "notice"
 
 @dataclass(frozen=True)
 class Finding:
-    """What one rule found. A note only adds details and data; a notice is shown on a pass too.
+    """What one rule found. `gates.rules.decide` makes a verdict of a check's findings.
 
-    `part` is the stage that it is about, `gate` its own where that is not the task's, and `repeat`
-    names more measuring, which could settle it. `shown` has `measured` and `limit` in words.
+    Attributes:
+        summary: One line that states the finding.
+        details: Further lines with the evidence.
+        kind: One of the kinds above, which determines the effect on the verdict's status.
+        rule: The name of the rule.
+        part: The stage that the finding is about, or "" for the whole check.
+        measured: The value that the rule tested, in the gate's unit.
+        limit: The value at which the rule fails, in the same unit.
+        data: Statistics for the verdict to keep, from a record in `core.statistics`.
+        gate: The gate to name in the verdict, if that is not the task's own.
+        repeat: The name of a further measurement that could settle the finding.
+        shown: `measured` and `limit` as the table prints them, or empty.
     """
 
     summary: str
@@ -48,7 +65,11 @@ class Finding:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`measured` and `limit` are in the gate's own unit; `data` holds the numbers behind them."""
+    """The outcome of one check: passed, recorded, regression or inconclusive, with the evidence.
+
+    `gate` names the set of rules that decided it. `measured` and `limit` are in that gate's unit.
+    `data` has the statistics behind them, which the records in `core.statistics` parse.
+    """
 
     status: str
     gate: str
@@ -69,10 +90,18 @@ class Verdict:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """One row of a report: a verdict, or the reason why a test reached none.
+    """One row of a report: a check's verdict, or the reason why a test reached none.
 
-    `status` is a verdict's, an error's (see errors.py), "skipped", "waived" or "failed".
-    `case` names a configured test in the same way wherever it is collected.
+    Attributes:
+        status: A verdict's status, an error's (see errors.py), "skipped", "waived", or for a test
+            that made no check "ran" or "failed".
+        test: The pytest node id.
+        case: A name of the test that is the same wherever it is collected.
+        configuration: The short name of the engine's dtype, layout and options.
+        task: The name under which the task's reference is stored.
+        gate: The verdict's gate, or "" if the test reached no verdict.
+        tokens: How many tokens the engine generated for the check.
+        provenance: The versions, options and hardware that the check ran with.
     """
 
     status: str
@@ -95,5 +124,5 @@ class Result:
 
     @property
     def judged(self) -> bool:
-        """Whether an engine's output was held against something, or stored to be."""
+        """Whether the check passed, found a regression, or recorded a reference or baseline."""
         return self.status in (PASSED, REGRESSION, RECORDED)

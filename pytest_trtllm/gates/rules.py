@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+from ..core.statistics.findings import StoredFinding, VerdictFindings
 from ..core.verdict import (
     ACCEPTED,
     ADVICE,
@@ -24,7 +25,7 @@ from ..core.verdict import (
 )
 
 Subject = TypeVar("Subject")
-# The status that each kind of finding gives. The first of these kinds that is found decides.
+# The status that each kind of finding gives, in order of precedence.
 STATUS = {
     ACCEPTED: RECORDED,
     HARD_FAILURE: REGRESSION,
@@ -34,15 +35,20 @@ STATUS = {
     NEEDS_REASON: INCONCLUSIVE,
     PASSED: PASSED,
 }
-# No finding against an engine is not yet one for it.
-_NOTHING = Finding("nothing was compared", kind=INCONCLUSIVE, rule="nothing")
+# A check passes only if a rule says so. The mere absence of failures is inconclusive.
+_NOTHING_COMPARED = Finding("nothing was compared", kind=INCONCLUSIVE, rule="nothing")
 
 
 @dataclass(frozen=True)
 class Rule(Generic[Subject]):
-    """`test` gives what it finds, or a false value. `when` says that in words, for the manual.
+    """One named condition that is tested on a check's measurements.
 
-    After a hard failure or a `final` rule's finding, the rules below it are not asked.
+    Attributes:
+        kind: The kind of the finding, such as REGRESSION, if the condition is met.
+        test: Returns a finding or its summary if the condition is met, and otherwise a false value.
+        when: The condition in words, for the manual.
+        final: Whether a finding ends the table, so that later rules are not tested. A hard failure
+            always does.
     """
 
     name: str
@@ -53,74 +59,117 @@ class Rule(Generic[Subject]):
 
 
 def apply(rules: Iterable[Rule[Subject]], subject: Subject) -> list[Finding]:
+    """Test the rules on the subject in order, and return a finding for each that is met.
+
+    It stops after a hard failure or a `final` rule's finding.
+    """
     findings = []
     for rule in rules:
-        if found := rule.test(subject):
-            finding = Finding(found) if isinstance(found, str) else found
-            findings.append(replace(finding, kind=rule.kind, rule=rule.name))
-            if rule.final or rule.kind == HARD_FAILURE:
-                break
+        outcome = rule.test(subject)
+        if not outcome:
+            continue
+        finding = Finding(outcome) if isinstance(outcome, str) else outcome
+        findings.append(replace(finding, kind=rule.kind, rule=rule.name))
+        if rule.final or rule.kind == HARD_FAILURE:
+            break
     return findings
 
 
 def note(*lines: str, **data: Any) -> Finding:
-    """Empty lines are left out."""
+    """Return a finding that adds detail lines and data to a verdict without affecting its status.
+
+    The verdict leaves out lines that are empty.
+    """
     return Finding("", lines, data=data)
 
 
 def of_kind(findings: Iterable[Finding], *kinds: str) -> list[Finding]:
+    """Return the findings that are of one of these kinds, in their order."""
     return [finding for finding in findings if finding.kind in kinds]
 
 
 def fails(findings: Iterable[Finding]) -> bool:
+    """Return whether any of the findings is a regression or a hard failure."""
     return bool(of_kind(findings, HARD_FAILURE, REGRESSION))
 
 
 def deciding(findings: Sequence[Finding]) -> Finding:
-    """Among findings of one kind, the first about the part that is nearest to its limit."""
-    near = {one.part: one.measured / one.limit for one in findings if one.measured and one.limit}
+    """Return the finding that sets the verdict's status: one of the kind that ranks first.
+
+    Among those, it is the first about the stage that has the highest ratio of measured value to
+    limit. If no finding bears on the status, an inconclusive one is returned.
+    """
+    share_of_limit = {
+        finding.part: finding.measured / finding.limit
+        for finding in findings
+        if finding.measured and finding.limit
+    }
+    precedence = list(STATUS)
     return min(
         of_kind(findings, *STATUS),
-        key=lambda one: (list(STATUS).index(one.kind), -near.get(one.part, 0.0)),
-        default=_NOTHING,
+        key=lambda finding: (precedence.index(finding.kind), -share_of_limit.get(finding.part, 0)),
+        default=_NOTHING_COMPARED,
     )
 
 
 def decide(gate: str, findings: Sequence[Finding], *, new_reference: bool = False) -> Verdict:
-    """It tells what happened, the likely cause, the evidence and the next step, in that order.
+    """Return the verdict of a check from all its findings.
 
-    Its data keeps the findings other than passes, so that it can be judged again.
+    The deciding finding gives the status and the summary. The details give the likely cause, the
+    evidence and the next step, in that order, and leave out the notes about other stages. With
+    `new_reference`, a pass has the status "recorded".
     """
-    first = deciding(findings)
-    own = [one for one in findings if one.part in ("", first.part)]
-    notes = of_kind(own, NOTE)
-    cause, advice = ([f"{k}: {one.summary}" for one in of_kind(own, k)] for k in (CAUSE, ADVICE))
-    doubts = [_said(one) for one in of_kind(findings, INCONCLUSIVE) if one is not first]
-    lines = [*first.details, *doubts, *(x for one in notes for x in (one.summary, *one.details))]
-    data = {key: value for one in (first, *notes) for key, value in one.data.items()}
-    kept = [one for one in of_kind(findings, *STATUS) if one.kind != PASSED]
-    data["findings"] = [
-        {key: getattr(one, key) for key in ("rule", "kind", "part", "summary")} for one in kept
-    ]
-    if notices := [one.summary for one in of_kind(findings, NOTICE)]:
-        data["notices"] = notices
-    figures = next(filter(_has_figures, (first, *notes)), first)
-    data["shown"] = figures.shown
+    decisive = deciding(findings)
+    relevant = [finding for finding in findings if finding.part in ("", decisive.part)]
+    notes = of_kind(relevant, NOTE)
+    with_figures = next(filter(_has_figures, (decisive, *notes)), decisive)
+
+    details = [f"{CAUSE}: {cause.summary}" for cause in of_kind(relevant, CAUSE)]
+    details += decisive.details
+    for finding in of_kind(findings, INCONCLUSIVE):
+        if finding is not decisive:
+            details.append(_summary_with_stage(finding))
+    for finding in notes:
+        details += [finding.summary, *finding.details]
+    details += [f"{ADVICE}: {advice.summary}" for advice in of_kind(relevant, ADVICE)]
+
+    data: dict[str, Any] = {}
+    for finding in (decisive, *notes):
+        data.update(finding.data)
+    data.update(_findings_record(findings, with_figures.shown).to_data())
+
+    is_recorded = new_reference and decisive.kind == PASSED
     return Verdict(
-        RECORDED if new_reference and first.kind == PASSED else STATUS[first.kind],
-        first.gate or gate,
-        _said(first),
-        figures.measured,
-        figures.limit,
-        [line for line in (*cause, *lines, *advice) if line],
-        data,
+        status=RECORDED if is_recorded else STATUS[decisive.kind],
+        gate=decisive.gate or gate,
+        summary=_summary_with_stage(decisive),
+        measured=with_figures.measured,
+        limit=with_figures.limit,
+        details=[line for line in details if line],
+        data=data,
     )
 
 
+def _findings_record(findings: Sequence[Finding], shown: Sequence[str]) -> VerdictFindings:
+    """Return the record of a verdict's notices and of the findings needed to judge it again."""
+    stored = [
+        StoredFinding(
+            rule=finding.rule, kind=finding.kind, part=finding.part, summary=finding.summary
+        )
+        for finding in of_kind(findings, *STATUS)
+        if finding.kind != PASSED
+    ]
+    notices = [notice.summary for notice in of_kind(findings, NOTICE)]
+    return VerdictFindings(findings=stored, notices=notices or None, shown=shown)
+
+
 def _has_figures(finding: Finding) -> bool:
-    return bool(finding.shown) or (finding.measured, finding.limit) != (None, None)
+    """Return whether the finding has a measured value or a limit, as a number or as text."""
+    return bool(finding.shown) or finding.measured is not None or finding.limit is not None
 
 
-def _said(finding: Finding) -> str:
-    named = finding.part and finding.kind != ACCEPTED
-    return f"{finding.part}: {finding.summary}" if named else finding.summary
+def _summary_with_stage(finding: Finding) -> str:
+    """Return the finding's summary after its stage's name, unless it has none or is an accept."""
+    if finding.part and finding.kind != ACCEPTED:
+        return f"{finding.part}: {finding.summary}"
+    return finding.summary

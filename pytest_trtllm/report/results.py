@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 import json
-import math
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 from ..core.errors import ConfigError
+from ..core.frozen import plain as plain
 from ..core.verdict import PASSED, RECORDED, Result
+from .upgrade import FORMAT, upgrade
 
-FORMAT = 2
-# A test that made no check of ours but whose own assertions held is "ran".
+# The statuses that do not fail a run. A test "ran" if it made no accuracy check and its own
+# assertions passed.
 HARMLESS = (PASSED, RECORDED, "ran", "skipped", "waived")
-# The note of a run that may end well without comparing anything.
+# The note of a run that may succeed without comparing anything.
 NOT_ASKED = "Nothing was compared, and nothing had to be."
-_encoded = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+_encode_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 @dataclass
 class Run:
-    """`planned` names every test of the whole selection, of which a shard runs a part.
+    """The results of one pytest run, or of several jobs merged into one.
 
-    `loads` has an entry for each start of an engine, and `durations` the seconds of each group of
-    tests that share one. A run that was cut short is not `complete`. `limits` are those under
-    which the results were judged again, if they were.
+    Attributes:
+        planned: The name of every test in the whole selection, of which a shard runs a part.
+        loads: An entry for each start of an engine.
+        durations: The seconds taken by each group of tests that share an engine.
+        notes: Lines about the run as a whole, which every report shows.
+        started: The time at which the run began, in UTC.
+        limits: The limits under which the results were judged again, or empty if they were not.
+        complete: False while the run is going, and if it was cut short or lacks some jobs.
     """
 
-    # pydantic holds each field of a stored run, and of its results, to its annotation.
+    # pydantic checks each field of a stored run, and of its results, against its annotation.
     __pydantic_config__: ClassVar = {
         "strict": True,
         "revalidate_instances": "always",
@@ -48,86 +54,89 @@ class Run:
 
     @classmethod
     def starting(cls) -> Run:
+        """Return an incomplete run without results, whose start time is now."""
         return cls(started=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime()))
 
     @property
     def compared_something(self) -> bool:
-        """A sound export does not make up for engines that were all skipped."""
-        engines = [r for r in self.results if not r.gate.startswith("export") or r.status != PASSED]
-        return any(result.judged for result in engines or self.results)
+        """Whether any check passed, found a regression or recorded a reference or baseline.
+
+        Passed export checks count only if the run has no other results, as a sound export does not
+        make up for engines that were all skipped.
+        """
+        other_results = [
+            result
+            for result in self.results
+            if not (result.gate.startswith("export") and result.status == PASSED)
+        ]
+        return any(result.judged for result in other_results or self.results)
 
     @property
     def troubled(self) -> bool:
+        """Whether any result fails the run, as a regression, an error or an inconclusive check."""
         return any(result.status not in HARMLESS for result in self.results)
 
     @property
     def empty(self) -> bool:
-        """Whether it had to compare something, and did not."""
+        """Whether the run was required to compare something, and compared nothing."""
         return not self.compared_something and NOT_ASKED not in self.notes
 
     @property
     def failed(self) -> bool:
+        """Whether the run is incomplete, has a failing result, or wrongly compared nothing."""
         return not self.complete or self.empty or self.troubled
 
     def end(self, status: int, *, must_compare: bool) -> int:
-        """From pytest's exit status, the one to use. It is 0 exactly if the run has not failed."""
+        """Reconcile the run with pytest's exit status, and return the status to exit with.
+
+        That is 0 exactly if the run has not failed. If pytest failed for another cause, a failed
+        result is added. Without `must_compare`, a run that compared nothing may succeed.
+        """
         if self.empty and not must_compare:
             self.notes.append(NOT_ASKED)
         if status and not self.failed:
-            why = f"it exited with {status:d} for a cause outside these checks; see its log"
-            self.results.append(Result(status="failed", test="pytest", summary=why))
+            reason = f"it exited with {status:d} for a cause outside these checks; see its log"
+            self.results.append(Result(status="failed", test="pytest", summary=reason))
         return status or int(self.failed)
 
     @property
     def counts(self) -> Counter[str]:
+        """The number of results that have each status."""
         return Counter(result.status for result in self.results)
 
     def to_json(self) -> str:
-        return _dumped({"format": FORMAT, **vars(self)}, "\n") + "\n"
+        """Return the text of the run's results.json."""
+        return _format_json({"format": FORMAT, **plain(self)}, "\n") + "\n"
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Run:
-        """A format is also read by every later release, which converts it here."""
-        if stored.get("format") not in range(1, FORMAT + 1):
-            raise ConfigError(
-                f"its format is {stored.get('format')!r}, and this release reads up to {FORMAT}; "
-                "give a results.json, or upgrade pytest-trtllm"
-            )
+        """Build a run from the parsed contents of a results.json of this or any earlier release.
+
+        Raises ConfigError if the format is unknown or a field is missing. Types are not checked.
+        """
+        current = upgrade(stored)
         try:
-            given = {entry.name: stored[entry.name] for entry in fields(cls)}
-            return cls(**{**given, "results": [Result(**one) for one in stored["results"]]})
+            values = {run_field.name: current[run_field.name] for run_field in fields(cls)}
+            values["results"] = [Result(**result) for result in current["results"]]
+            return cls(**values)
         except (KeyError, TypeError) as error:
             raise ConfigError(f"it is not a whole results.json ({error}); make it again") from None
 
 
-def plain(value: Any) -> Any:
-    """Only what strict JSON and xdist can carry."""
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    if isinstance(value, str | int | None):
-        return value
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    return str(value)
+def _format_json(value: Any, line_start: str) -> str:
+    """Return JSON text with each key on its own line, but each list of numbers on a single line.
 
-
-def _dumped(value: Any, margin: str) -> str:
-    """A key or an object a line, but any other list on one: most of the file is their numbers."""
-    inner = f"{margin} "
-    if isinstance(value, Result):
-        value = vars(value)
-    if value and isinstance(value, Mapping):
-        lines = (
-            f"{inner}{_encoded(str(key))}: {_dumped(one, inner)}" for key, one in value.items()
+    `line_start` is a newline and the current indentation. `json.dumps(indent=...)` would give every
+    number a line, and most of a results.json is numbers.
+    """
+    inner_start = f"{line_start} "
+    if value and isinstance(value, dict):
+        members = (
+            f"{inner_start}{_encode_json(key)}: {_format_json(item, inner_start)}"
+            for key, item in value.items()
         )
-        return f"{{{','.join(lines)}{margin}}}"
-    if value and isinstance(value, list | tuple) and isinstance(value[0], Result | Mapping):
-        return f"[{','.join(inner + _dumped(one, inner) for one in value)}{margin}]"
-    try:
-        return _encoded(value)
-    except (TypeError, ValueError):
-        return _encoded(plain(value))
+        return f"{{{','.join(members)}{line_start}}}"
+    if value and isinstance(value, list) and isinstance(value[0], dict):
+        items = (inner_start + _format_json(item, inner_start) for item in value)
+        return f"[{','.join(items)}{line_start}]"
+    return _encode_json(value)

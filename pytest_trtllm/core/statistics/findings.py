@@ -1,0 +1,40 @@
+"""What a verdict of any gate stores about how it was decided."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .record import Record
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredFinding(Record):
+    """The fields of a `Finding` that are needed to decide its verdict again."""
+
+    rule: str
+    kind: str
+    part: str
+    summary: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerdictFindings(Record):
+    """The findings behind a verdict.
+
+    Attributes:
+        findings: Every finding that bears on the status, except passes.
+        notices: The lines that reports show even for a pass, or None if there are none.
+        shown: The measured value and its limit as the table prints them, or empty.
+        accepting: True if the run was asked to accept a baseline.
+        findings_incomplete: True if the run stopped applying rules once the check had failed, so
+            that `findings` may lack some.
+    """
+
+    MARKER = "findings"
+
+    findings: Sequence[StoredFinding]
+    notices: Sequence[str] | None = None
+    shown: Sequence[str] = ()
+    accepting: bool | None = None
+    findings_incomplete: bool | None = None
