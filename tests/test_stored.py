@@ -1,18 +1,34 @@
 """What a release has stored opens in every later one."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from pytest_trtllm import cli
 from pytest_trtllm.core.errors import ConfigError
+from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.formats import config
 from pytest_trtllm.report import results
 from pytest_trtllm.store import durations, engines, references
 from tests.support.project import Project
 
 STORED = Path(__file__).with_name("stored")
+# For each module that has a format: where a sample has its files, and their field for the format.
+KINDS = {
+    config: ("accuracy.yaml", "version"),
+    references: ("references/*/*.json", "format"),
+    results: ("results.json", "format"),
+    engines: (f"cache/engines/*/{engines.MANIFEST}", "format"),
+    durations: ("cache/durations.json", "format"),
+}
+
+
+def document_of(path):
+    parse = yaml.safe_load if path.suffix == ".yaml" else json.loads
+    return parse(path.read_text(encoding="utf-8"))
 
 
 @pytest.fixture(params=sorted(path.name for path in STORED.glob("format-*")))
@@ -20,9 +36,47 @@ def stored(request, tmp_path):
     return Project(shutil.copytree(STORED / request.param, tmp_path / "project"))
 
 
-@pytest.mark.parametrize("module", [config, references, results, engines, durations])
-def test_each_format_has_its_sample(module):
-    assert (STORED / f"format-{module.FORMAT}").is_dir()
+@pytest.mark.parametrize("module", KINDS, ids=lambda module: module.__name__)
+def test_each_format_has_a_sample_whose_files_are_of_that_format(module):
+    pattern, field = KINDS[module]
+    for version in range(1, module.FORMAT + 1):
+        paths = (STORED / f"format-{version}").glob(pattern)
+        assert {document_of(path)[field] for path in paths} == {version}
+
+
+def test_every_reference_and_baseline_opens_whole_and_reading_changes_no_file(stored):
+    paths = references.files_in(stored.folder / "references")
+    before = {path: path.read_bytes() for path in paths}
+    files = {path: references.read(path) for path in paths}
+    assert {path: path.read_bytes() for path in paths} == before
+    for path, file in files.items():
+        document = document_of(path)
+        assert file.reference.rows == document["rows"] != []
+        assert file.reference.facts == document["facts"]
+        assert file.reference.signatures == document.get("signatures", {})
+        assert file.reference.provenance.items() >= document["provenance"].items()
+        assert file.reference.checksum == document["checksum"]
+        assert path == stored.folder / "references" / references.file_name(file.key, file.baseline)
+    baselines = [file for file in files.values() if file.baseline]
+    assert (len(files), len(baselines)) == (6, 3)
+    for baseline in baselines:
+        reference = files[stored.folder / "references" / references.file_name(baseline.key)]
+        assert baseline.reference.facts["reference"] in reference.reference.checksums
+
+
+def test_upgrading_gives_the_current_format_and_leaves_that_alone(stored):
+    for path in references.files_in(stored.folder / "references"):
+        document = document_of(path)
+        upgraded = references.upgrade(document)
+        assert document == document_of(path)
+        assert upgraded["format"] == references.FORMAT
+        assert references.upgrade(upgraded) == upgraded
+
+
+def test_a_reference_of_format_1_has_tried_the_noise_floor_of_every_dtype():
+    [path] = STORED.glob("format-1/references/*/drift-prompts.????????.json")
+    reference = references.read(path).reference
+    assert set(reference.provenance["floors"]) == set(reference.rows[0]["floors"]) == set(DTYPES)
 
 
 @pytest.mark.slow
@@ -40,7 +94,7 @@ def test_signatures_are_added_to_a_reference_of_format_1_and_its_baseline_stays(
     assert "--trtllm-record adds them" in project.run(*flags).text
     outcome = project.run(*flags, "--trtllm-record")
     assert (outcome.code, outcome.statuses) == (0, ["recorded"]), outcome
-    assert "held against the accepted baseline" in str(outcome.results[0]["details"])
+    assert "the accepted baseline" in str(outcome.results[0]["details"])
     assert "--trtllm-record adds them" not in outcome.text
     [path] = project.folder.glob("references/*/drift-prompts.????????.json")
     assert references.read(path).reference.signatures["numbers"]["rope-base"] == 10000

@@ -48,7 +48,7 @@ _IN_CONTEXT = [
         rf"authorization{_ASSIGNMENT}(?:basic|bearer|token) {_VALUE}",
         rf"\bbearer {_HAS_DIGIT}{_VALUE}",
         rf"{_PASSWORD}{_ASSIGNMENT}{_VALUE}",
-        # "The password is incorrect" holds none.
+        # "The password is incorrect" contains no password.
         rf"{_PASSWORD} (?:is|was):? {_QUOTE}(?![a-z]+[.,;!?]?(?!{_CHARACTER})){_VALUE}",
         rf"{_KEY}(?:{_ASSIGNMENT}| (?:is|was):? {_QUOTE}){_HAS_DIGIT}{_VALUE}",
     )
@@ -57,13 +57,14 @@ _CREDENTIAL_NAME = re.compile(rf"(?:{_PASSWORD}|{_KEY}|authorization)$", re.IGNO
 
 
 def substitute(text: str, patterns: Iterable[re.Pattern[str]]) -> str:
-    """Return the text with the group `secret` of each match replaced by the mask."""
+    """Return the text with `***` in place of the group named `secret` of each pattern's matches."""
     for pattern in patterns:
         text = pattern.sub(_without_secret, text)
     return text
 
 
 def _without_secret(match: re.Match[str]) -> str:
+    """Return the text of one regex match, with `***` in place of its group named `secret`."""
     start, end = (position - match.start() for position in match.span("secret"))
     return match[0][:start] + MASK + match[0][end:]
 
@@ -74,34 +75,40 @@ def holds_token(output: str) -> bool:
 
 
 def mask_tokens(value: Any) -> Any:
-    """Mask API tokens of well-known formats in a string, or in all strings of a JSON value.
+    """Return a string or JSON value with API tokens of well-known formats replaced by `***`.
 
     This is for prompts that were written as tests. There `password="example"` is most likely a
     piece of code, and stays.
     """
-    return _each_string(value, lambda _, text: substitute(text, [ISSUED_TOKEN]))
+    return _map_strings(value, lambda _, text: substitute(text, [ISSUED_TOKEN]))
 
 
 def mask_credentials(value: Any) -> Any:
-    """Mask those tokens, and also whatever its context calls a password or a key.
+    """Return a string or JSON value with API tokens, passwords and keys replaced by `***`.
 
-    This is for logged requests, into which people paste real credentials.
+    A password or key is recognised by the words before it, or by the name of its JSON field. This
+    is for logged requests, into which people paste real credentials.
     """
 
     def mask(name: str, text: str) -> str:
+        """Mask the whole text if its field's name means a credential, and else those within it."""
         if text and _CREDENTIAL_NAME.search(name):
             return MASK
         return substitute(text, [ISSUED_TOKEN, *_IN_CONTEXT])
 
-    return _each_string(value, mask)
+    return _map_strings(value, mask)
 
 
-def _each_string(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
-    """Return a copy in which each string is `change(its key, the string)`."""
+def _map_strings(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
+    """Return a copy of a JSON value in which each string is replaced by `change(key, string)`.
+
+    The key is that of the mapping entry whose value the string is. It is `name` for `value`
+    itself, and empty for an item of a list.
+    """
     if isinstance(value, str):
         return change(name, value)
     if isinstance(value, Mapping):
-        return {key: _each_string(item, change, str(key)) for key, item in value.items()}
+        return {key: _map_strings(item, change, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_each_string(item, change) for item in value]
+        return [_map_strings(item, change) for item in value]
     return value

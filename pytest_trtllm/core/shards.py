@@ -1,4 +1,4 @@
-"""Which safetensors files of a folder hold the model."""
+"""Choosing which of a folder's safetensors files contain the model."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from pathlib import Path
 
 
 def safetensors_files(folder: Path) -> list[Path]:
-    """Return the model's shards, with any other file that its index lists, such as an MTP head's.
+    """Return the paths of the safetensors files that make up the model in a folder.
 
-    A repository may hold the same weights a second time under other names. Those are left out.
+    Those are the files named `model*`, and any other that the index lists, such as an MTP head's.
+    The rest are left out, as a repository may have the same weights a second time under other
+    names. If no file is named `model*`, all are returned.
     """
     present = sorted(folder.glob("*.safetensors"))
     shards = {path.name for path in present if path.name.startswith("model")}

@@ -1,1 +1,1 @@
-"""What is on disk: models, datasets, the engine cache and references."""
+"""Everything that is kept on disk: models, datasets, the engine cache and references."""

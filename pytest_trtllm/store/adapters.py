@@ -1,4 +1,4 @@
-"""Seeded LoRA adapters for any model, the same byte for byte on every machine."""
+"""Making LoRA adapters from a seed for any model, the same byte for byte on every machine."""
 
 from __future__ import annotations
 
@@ -9,25 +9,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_low
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..core import atomic
 from ..core import validation as check
 from ..core.deployment import ModelShape
 from ..core.errors import ConfigError
 from ..core.generation import Adapter
 from ..core.lora import NEMO_MODULE, last_part
-from ..formats import adapters as formats
+from ..formats import adapters as adapter_formats
 from ..formats.model_config import read_shape
-from .files import drafting, write_durably
+from .files import drafting
 from .linears import Linear, read_linears
 
 # Raise this whenever the same arguments would give other bytes.
 GENERATION = 1
-# The change in a weight beside the weight's own size, if all of one layer's modules are changed.
-# Far above rounding, while the model still has clear favourites.
+# The size of a weight's change relative to the weight, when every linear module is adapted. It is
+# far above rounding error, yet leaves the model with clearly preferred tokens.
 _STRENGTH = 0.5
 
 
@@ -41,10 +41,11 @@ def make_adapter(
     targets: Sequence[str] = (),
     zero: bool = False,
 ) -> Adapter:
-    """Write an adapter with random weights: a folder, or a NeMo archive if `path` ends in .nemo.
+    """Write a LoRA adapter with random weights for the model in `model_dir`, and return it.
 
-    It changes the modules in `targets`, by default every linear one; an archive changes Q, K and
-    V. With `zero`, it changes nothing.
+    It is a Hugging Face folder, or a NeMo archive if `path` ends in .nemo. It changes the modules
+    in `targets`, by default every linear one; an archive changes Q, K and V. With `zero`, it
+    changes nothing. Different content that is already at `path` is an error.
     """
     check.whole("seed", seed)
     check.whole("rank", rank, 1)
@@ -52,78 +53,110 @@ def make_adapter(
     check.flag("zero", zero)
     if isinstance(targets, str):
         raise ConfigError(f"targets is {targets!r}; give a list of module names")
-    adapter, shape = Adapter(os.fspath(path)), read_shape(Path(model_dir))
+    adapter = Adapter(os.fspath(path))
+    shape = read_shape(Path(model_dir))
     linears = read_linears(Path(model_dir), shape.model_type)
-    draw = _Draw(seed, rank, 0.0 if zero else _STRENGTH, len(linears))
+    weights = _RandomWeights(seed, rank, 0.0 if zero else _STRENGTH, len(linears))
     if adapter.source == "hf":
-        _write(Path(path), _hf(draw, float(alpha), shape, linears, targets))
+        files = _hugging_face_files(weights, float(alpha), shape, linears, targets)
     elif targets or shape.encoder_decoder:
         raise ConfigError(
             f"{path} would change the fused QKV of a decoder-only model and no more; leave out "
             "targets, or make a Hugging Face adapter"
         )
     else:
-        _write(Path(path), {"": _nemo(draw, shape, linears)})
+        files = {"": _nemo_archive(weights, shape, linears)}
+    _write_once(Path(path), files)
     return adapter
 
 
 @dataclass(frozen=True)
-class _Draw:
+class _RandomWeights:
+    """The source of one adapter's random matrices.
+
+    `strength` is the size of a weight's change relative to the weight, if all of the model's
+    `total_modules` linear modules are adapted.
+    """
+
     seed: int
     rank: int
     strength: float
-    linears: int
+    total_modules: int
 
-    def pair(self, linear: Linear, scale: float, changed: int) -> tuple[Any, Any]:
-        """The matrices for one of `changed` modules. Fewer are each changed more."""
-        down = 1 / math.sqrt(linear.inputs)
-        change = self.strength * linear.typical * math.sqrt(self.linears / changed)
-        up = change / (scale * math.sqrt(self.rank) * down)
-        source = np.random.PCG64([self.seed, zlib.crc32(linear.name.encode())])
-        return (
-            _uniform(source, self.rank, linear.inputs, down),
-            _uniform(source, linear.outputs, self.rank, up),
-        )
+    def matrices(
+        self, linear: Linear, scale: float, adapted_modules: int
+    ) -> tuple[NDArray[np.float16], NDArray[np.float16]]:
+        """Return LoRA's down and up matrices (A and B) for one linear module.
+
+        `scale` is the factor that an engine will apply to their product. The fewer modules are
+        adapted, the more each is changed, so that the total effect stays about the same.
+        """
+        down_std = 1 / math.sqrt(linear.inputs)
+        change = self.strength * linear.typical * math.sqrt(self.total_modules / adapted_modules)
+        up_std = change / (scale * math.sqrt(self.rank) * down_std)
+        generator = np.random.PCG64([self.seed, zlib.crc32(linear.name.encode())])
+        down = _uniform_matrix(generator, self.rank, linear.inputs, down_std)
+        up = _uniform_matrix(generator, linear.outputs, self.rank, up_std)
+        return down, up
 
 
-def _uniform(source: Any, rows: int, columns: int, spread: float) -> NDArray[np.float16]:
-    """From raw bits, as numpy's distributions may change between its releases."""
-    bits = source.random_raw(rows * columns) >> np.uint64(48)
-    values = (bits.astype(np.float64) - 32767.5) * (spread * math.sqrt(3) / 32768)
+def _uniform_matrix(
+    generator: np.random.PCG64, rows: int, columns: int, std: float
+) -> NDArray[np.float16]:
+    """Return a matrix of uniform random values with mean 0 and the standard deviation `std`.
+
+    It is made from raw bits, as numpy's distributions may change between its releases.
+    """
+    top_16_bits = generator.random_raw(rows * columns) >> np.uint64(48)
+    values = (top_16_bits.astype(np.float64) - 32767.5) * (std * math.sqrt(3) / 32768)
     return values.astype(np.float32).astype(np.float16).reshape(rows, columns)
 
 
-def _hf(
-    draw: _Draw, alpha: float, shape: ModelShape, linears: Sequence[Linear], targets: Sequence[str]
+def _hugging_face_files(
+    weights: _RandomWeights,
+    alpha: float,
+    shape: ModelShape,
+    linears: Sequence[Linear],
+    targets: Sequence[str],
 ) -> dict[str, bytes]:
-    known = {last_part(linear.name) for linear in linears}
-    check.known_keys(targets, known, "LoRA target")
-    chosen = [linear for linear in linears if last_part(linear.name) in (targets or known)]
-    matrices = {}
-    for linear in chosen:
-        pair = draw.pair(linear, alpha / draw.rank, len(chosen))
-        for half, matrix in zip("AB", pair, strict=True):
-            matrices[f"base_model.model.{linear.name}.lora_{half}.weight"] = matrix
+    """Return the content of each file of a random PEFT adapter, by file name.
+
+    It adapts the modules named in `targets`, or all of `linears` if that is empty.
+    """
+    module_names = {last_part(linear.name) for linear in linears}
+    check.known_keys(targets, module_names, "LoRA target")
+    target_names = set(targets or module_names)
+    adapted = [linear for linear in linears if last_part(linear.name) in target_names]
+    tensors = {}
+    for linear in adapted:
+        down, up = weights.matrices(linear, alpha / weights.rank, len(adapted))
+        tensors[f"base_model.model.{linear.name}.lora_A.weight"] = down
+        tensors[f"base_model.model.{linear.name}.lora_B.weight"] = up
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if shape.encoder_decoder else "CAUSAL_LM",
-        "r": draw.rank,
+        "r": weights.rank,
         "lora_alpha": alpha,
-        "target_modules": sorted(set(targets or known)),
+        "target_modules": sorted(target_names),
     }
-    return formats.hf_files(config, matrices)
+    return adapter_formats.hf_files(config, tensors)
 
 
-def _nemo(draw: _Draw, shape: ModelShape, linears: Sequence[Linear]) -> bytes:
-    """Its alpha is its rank, as TensorRT-LLM does not scale what it reads from an archive."""
+def _nemo_archive(weights: _RandomWeights, shape: ModelShape, linears: Sequence[Linear]) -> bytes:
+    """Return the content of a NeMo archive with a random adapter for each layer's fused QKV.
+
+    Its alpha equals its rank, as TensorRT-LLM does not scale what it reads from an archive.
+    """
     outputs = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
     typical = median_low(linear.typical for linear in linears)
-    matrices = {}
+    tensors = {}
     for layer in range(shape.layers):
         fused = Linear(f"model.layers.{layer}.{NEMO_MODULE}", outputs, shape.hidden_size, typical)
-        for half, matrix in zip(("in", "out"), draw.pair(fused, 1, shape.layers), strict=True):
-            matrices[f"{fused.name}.linear_{half}.weight"] = matrix
-    tuning = {"adapter_dim": draw.rank, "alpha": draw.rank, "target_modules": ["attention_qkv"]}
+        down, up = weights.matrices(fused, 1, shape.layers)
+        tensors[f"{fused.name}.linear_in.weight"] = down
+        tensors[f"{fused.name}.linear_out.weight"] = up
+    rank = weights.rank
+    tuning = {"adapter_dim": rank, "alpha": rank, "target_modules": ["attention_qkv"]}
     config = {
         "precision": 16,
         "hidden_size": shape.hidden_size,
@@ -132,21 +165,28 @@ def _nemo(draw: _Draw, shape: ModelShape, linears: Sequence[Linear]) -> bytes:
         "num_query_groups": shape.kv_heads,
         "peft": {"peft_scheme": "lora", "lora_tuning": tuning},
     }
-    return formats.nemo_archive(config, matrices)
+    return adapter_formats.nemo_archive(config, tensors)
 
 
-def _write(path: Path, files: Mapping[str, bytes]) -> None:
-    """All or nothing, and never over something else. The name "" stands for `path` itself."""
-    with drafting(path) as draft:
+def _write_once(path: Path, files: Mapping[str, bytes]) -> None:
+    """Create the folder `path` with all of these files in one step, unless it already has them.
+
+    The name "" makes `path` itself the file. Raise ConfigError if `path` has other content, which
+    is never overwritten.
+    """
+    with drafting(path) as temporary:
         for name, data in files.items():
-            (draft / name).parent.mkdir(exist_ok=True)
-            write_durably(draft / name, data)
+            (temporary / name).parent.mkdir(exist_ok=True)
+            atomic.write_and_sync(temporary / name, data)
         try:
-            # A folder can only replace an empty one.
+            # Renaming would replace a file, but fails on a folder that is not empty.
             if not path.is_file():
-                draft.rename(path)
+                temporary.rename(path)
         except OSError:
             if not path.exists():
                 raise
-        if not all((path / n).is_file() and (path / n).read_bytes() == files[n] for n in files):
-            raise ConfigError(f"{path} already holds something else; remove it, or choose another")
+        for name, data in files.items():
+            if not (path / name).is_file() or (path / name).read_bytes() != data:
+                raise ConfigError(
+                    f"{path} already holds something else; remove it, or choose another"
+                )

@@ -1,4 +1,4 @@
-"""Datasets: from a local folder where one is given, else from the hub through `datasets`."""
+"""Loading datasets from a local folder where there is one, and else from the Hugging Face hub."""
 
 from __future__ import annotations
 
@@ -15,27 +15,40 @@ from ..core.settings import Settings
 from ..formats.tables import read_table
 from .progress import downloading
 
-_BINARY = (".parquet", ".arrow", ".gz", ".zip", ".zst")
-_TEXT = (".json", ".jsonl", ".csv", ".txt")
+_BINARY_SUFFIXES = (".parquet", ".arrow", ".gz", ".zip", ".zst")
+_TEXT_SUFFIXES = (".json", ".jsonl", ".csv", ".txt")
+# How alike, from 0 to 1, a column's name must be to a missing one to be taken for a misspelling.
+_MISSPELLING_SIMILARITY = 0.75
 
 
 class Datasets:
+    """The source of benchmark data, for the folders that the user's settings name."""
+
     def __init__(self, settings: Settings, progress: TextIO) -> None:
         self.settings = settings
         self.progress = progress
 
     def folder(self, name: str, *also: str) -> Path | None:
-        """The dataset's local folder. `also` are its names under LLM_MODELS_ROOT/datasets."""
-        given, root = self.settings.datasets, self.settings.models_root
-        base = given or (root and root / "datasets")
-        places = [base / entry for entry in (name, *also)] if base else []
-        found = next((place for place in places if place.is_dir()), None)
-        if given and not found:
+        """Return the dataset's local folder, or None if it has to come from the hub.
+
+        It is looked for under `name` and then under each of `also`, in --trtllm-datasets or else
+        in LLM_MODELS_ROOT/datasets. Raise ConfigError if that flag is given and it is not there.
+        """
+        base = self.settings.datasets
+        if not base and self.settings.models_root:
+            base = self.settings.models_root / "datasets"
+        if not base:
+            return None
+        places = [base / folder_name for folder_name in (name, *also)]
+        for place in places:
+            if place.is_dir():
+                return place
+        if self.settings.datasets:
             raise ConfigError(
                 f"cannot find the dataset {name} in {' or '.join(map(str, places))}; "
                 "correct --trtllm-datasets, or leave it out to use the hub"
             )
-        return found
+        return None
 
     def rows(
         self,
@@ -47,52 +60,76 @@ class Datasets:
         config: str | None = None,
         also: Sequence[str] = (),
     ) -> Sequence[dict[str, Any]]:
-        """From `name/split.jsonl`, a local copy of the hub's repository, or the hub."""
+        """Return the rows of one split of a dataset, each with at least the given columns.
+
+        They come from `name/split.jsonl`, else from a local copy of the repository `hub`, else
+        from the hub. `config` is the subset's name there, and `also` has other local folder names.
+        """
         folder = self.folder(name, hub, *also)
-        if folder and (path := folder / f"{split}.jsonl").exists():
-            return checked_rows(path, columns)
+        if folder and (folder / f"{split}.jsonl").exists():
+            return checked_rows(folder / f"{split}.jsonl", columns)
         import datasets
 
         source = str(folder or hub)
-        # A copy without its dataset card has its configs only as folders.
-        bare = folder and config and (folder / config).is_dir() and not any(folder.glob("README*"))
-        which = {"data_dir": config} if bare else {"name": config}
-        own = folder / config if folder and config and (folder / config).is_dir() else folder
-        # A pointer in place of plain text would load as three rows.
-        _check_files(own, (".txt",))
+        data_folder, subset = folder, {"name": config}
+        if folder and config and (folder / config).is_dir():
+            data_folder = folder / config
+            # A copy without its dataset card has its configs only as folders.
+            if not any(folder.glob("README*")):
+                subset = {"data_dir": config}
+        # A Git LFS pointer in place of plain text would load without an error, as three rows.
+        _require_whole_files(data_folder, (".txt",))
         try:
             with downloading(None if folder else self.progress, source):
-                loaded = datasets.load_dataset(source, split=split, **which)
-                return loaded.select_columns(list(columns))
+                dataset = datasets.load_dataset(source, split=split, **subset)
+                return dataset.select_columns(list(columns))
         except Exception as error:  # `datasets` has no common base for its errors
-            _check_files(own, (*_BINARY, *_TEXT))
+            _require_whole_files(data_folder, (*_BINARY_SUFFIXES, *_TEXT_SUFFIXES))
             raise ConfigError(
                 f"cannot load the {split} split of {source}: {str(error).strip():.200}\n"
                 f"Pass --trtllm-datasets with a folder that holds {name}/{split}.jsonl"
             ) from None
 
 
-def _check_files(folder: Path | None, suffixes: Sequence[str]) -> None:
-    for path in sorted(folder.rglob("*")) if folder else ():
-        hidden = folder and any(part[0] == "." for part in path.relative_to(folder).parts)
-        if path.suffix in suffixes and path.is_file() and not hidden:
-            (contents.check_whole if path.suffix in _BINARY else contents.check_pointer)(path)
+def _require_whole_files(folder: Path | None, suffixes: Sequence[str]) -> None:
+    """Raise ConfigError if a file under the folder is a Git LFS pointer, or binary and cut off.
+
+    Only files with one of the suffixes are checked, and no hidden ones. None checks nothing.
+    """
+    if folder is None:
+        return
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.suffix not in suffixes or not path.is_file() or is_hidden:
+            continue
+        if path.suffix in _BINARY_SUFFIXES:
+            contents.check_whole(path)
+        else:
+            contents.check_pointer(path)
 
 
 def checked_rows(path: Path, columns: Sequence[str]) -> list[dict[str, Any]]:
-    rows = read_table(path, columns)
-    for line, row in rows:
+    """Return the rows of a table file, such as JSON Lines or CSV.
+
+    Raise ConfigError, naming the line, if a row lacks a value for one of `columns`.
+    """
+    numbered_rows = read_table(path, columns)
+    for line, row in numbered_rows:
         for column in columns:
-            if row.get(column) in (None, ""):
-                near = column not in row and check.nearest(column, row.keys() - columns, 0.75)
-                raise ConfigError(
-                    f"{path}, line {line}: {column!r} is missing or empty; "
-                    + (f"rename {near!r}, or " if near else "")
-                    + f"give each row {', '.join(columns)}"
-                )
-    return [row for _, row in rows]
+            if row.get(column) not in (None, ""):
+                continue
+            advice = f"give each row {', '.join(columns)}"
+            if column not in row:
+                misspelt = check.nearest(column, row.keys() - columns, _MISSPELLING_SIMILARITY)
+                if misspelt:
+                    advice = f"rename {misspelt!r}, or {advice}"
+            raise ConfigError(f"{path}, line {line}: {column!r} is missing or empty; {advice}")
+    return [row for _, row in numbered_rows]
 
 
 def shuffled(count: int) -> list[int]:
-    """The order of `Dataset.shuffle(seed=0)`, in which TensorRT-LLM's own tests take rows."""
+    """Return the indices below `count` in the order that `Dataset.shuffle(seed=0)` gives.
+
+    TensorRT-LLM's own tests take their rows in that order.
+    """
     return [int(index) for index in np.random.default_rng(0).permutation(count)]

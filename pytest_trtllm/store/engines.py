@@ -1,7 +1,11 @@
 """The cache of built engines and prepared checkpoints.
 
-An entry is built in a hidden folder and renamed, manifest included, so one that has a name is
-whole. Users of an entry hold a shared lock, which eviction must be able to take for itself.
+An entry is built in a temporary folder and then renamed, manifest included, so an entry under its
+final name is complete. Whoever uses an entry has a shared lock on it. Eviction needs the same lock
+exclusively, so it never removes an entry that is in use.
+
+A build may take hours, so the age of its temporary folder does not show whether it was abandoned.
+The locks decide that too.
 """
 
 from __future__ import annotations
@@ -10,24 +14,30 @@ import json
 import secrets
 import shutil
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core import atomic
 from ..core.errors import EngineError
 from ..core.frozen import digest, thaw
 from .files import Lock, lock, safe_name, try_lock, write_atomically, writing
 
 FORMAT = 1
 MANIFEST = "pytest-trtllm.json"
-_DIGITS = 24
-# Nothing else in the folder is ours to remove.
-_NAMED = f"*-{'[0-9a-f]' * _DIGITS}"
+_DIGEST_LENGTH = 24
+# Nothing else in the cache's folder is ours to remove.
+_ENTRY_GLOB = f"*-{'[0-9a-f]' * _DIGEST_LENGTH}"
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One complete engine or checkpoint in the cache.
+
+    `size` is in bytes, `last_used` is a Unix time, and `recipe` has all that its build depended on.
+    """
+
     folder: Path
     size: int
     last_used: float
@@ -36,7 +46,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Held:
-    """An entry that cannot be evicted until `lock` is released."""
+    """A cache entry that cannot be evicted until `lock` is released.
+
+    `built` is true if it had to be built for this use, and false if it was already there.
+    """
 
     folder: Path
     lock: Lock
@@ -44,110 +57,143 @@ class Held:
 
 
 class EngineCache:
+    """The folder of built engines, which processes share. `cap` is its size limit in bytes."""
+
     def __init__(self, cache: Path, cap_gib: float) -> None:
         self.folder = cache / "engines"
         self.cap = int(cap_gib * 2**30)
+        # Each folder in here is named `ENTRY.RANDOM`, and is being built or deleted.
+        self._temporary = self.folder / ".drafts"
 
     def hold(self, label: str, recipe: Mapping[str, Any], build: Callable[[Path], None]) -> Held:
-        """`build` fills a folder, and runs once however many processes ask."""
-        folder = self.folder / f"{safe_name(label)}-{digest([FORMAT, recipe], _DIGITS)}"
-        in_use = lock(self._lock_path(folder.name, "use"), shared=True)
+        """Return the entry for a recipe, locked against eviction. Build it first if it is missing.
+
+        `label` starts the name of the entry's folder. `build` fills the empty folder that it is
+        given, and runs once however many processes ask. After a build, the cache is pruned.
+        """
+        folder = self.folder / f"{safe_name(label)}-{digest([FORMAT, recipe], _DIGEST_LENGTH)}"
+        use_lock = lock(self._lock_path(folder.name, "use"), shared=True)
         try:
             with lock(self._lock_path(folder.name, "build")):
-                built = _entry(folder) is None
-                if built:
+                needs_build = _read_entry(folder) is None
+                if needs_build:
                     self._build(folder, recipe, build)
+            # The manifest's modification time is the entry's last use.
             with suppress(OSError):
                 (folder / MANIFEST).touch()
-            if built:
+            if needs_build:
                 self.prune(self.cap)
         except BaseException:
-            in_use.release()
+            use_lock.release()
             raise
-        return Held(folder, in_use, built)
+        return Held(folder, use_lock, needs_build)
 
     def _lock_path(self, name: str, purpose: str) -> Path:
+        """Return the path of the named entry's lock file for a purpose: "use" or "build"."""
         return self.folder / ".locks" / f"{name}.{purpose}"
-
-    def _draft(self, name: str) -> Path:
-        # Never reused: a killed run's builder may go on writing for a moment.
-        return self.folder / ".drafts" / f"{name}.{secrets.token_hex(4)}"
 
     def _build(
         self, folder: Path, recipe: Mapping[str, Any], build: Callable[[Path], None]
     ) -> None:
-        draft = self._draft(folder.name)
-        with writing(draft):
-            self._remove(folder)
-            for left in draft.parent.glob(f"{folder.name}.*"):
-                shutil.rmtree(left, ignore_errors=True)
-            draft.mkdir(parents=True)
-        try:
-            build(draft)
-            found = [path for path in draft.rglob("*") if path.is_file()]
-            if not found:
+        """Run `build` in a temporary folder, add the manifest, and rename the result to `folder`.
+
+        A damaged entry at `folder`, and the remains of its killed builds, are removed first.
+        """
+        with ExitStack() as cleanup:
+            with writing(self._temporary):
+                self._remove(folder)
+                for abandoned in self._temporary.glob(f"{folder.name}.*"):
+                    shutil.rmtree(abandoned, ignore_errors=True)
+                # The name is new each time, as a killed run's builder may write for a moment more.
+                temporary = cleanup.enter_context(
+                    atomic.temporary_folder(self._temporary, f"{folder.name}.")
+                )
+            build(temporary)
+            files = [path for path in temporary.rglob("*") if path.is_file()]
+            if not files:
                 raise EngineError(
                     f"the build of {folder.name} reported no error, but wrote no file"
                 )
-            sizes = {str(path.relative_to(draft)): path.stat().st_size for path in found}
+            sizes = {str(path.relative_to(temporary)): path.stat().st_size for path in files}
             manifest = {"format": FORMAT, "recipe": thaw(recipe), "files": sizes}
-            write_atomically(draft / MANIFEST, json.dumps(manifest, indent=1, sort_keys=True))
+            write_atomically(temporary / MANIFEST, json.dumps(manifest, indent=1, sort_keys=True))
             with writing(folder):
-                draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+                temporary.rename(folder)
 
     def _remove(self, folder: Path) -> None:
+        """Delete an entry's folder if it exists. It is renamed first, so no part stays in view."""
         if folder.exists():
-            doomed = self._draft(folder.name)
-            doomed.parent.mkdir(exist_ok=True)
-            shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+            # This makes no new folder for it, so that it works on a full disk.
+            self._temporary.mkdir(exist_ok=True)
+            renamed = folder.rename(self._temporary / f"{folder.name}.{secrets.token_hex(4)}")
+            shutil.rmtree(renamed, ignore_errors=True)
 
     def entries(self) -> list[Entry]:
-        """Least recently used first."""
-        found = filter(None, map(_entry, self.folder.glob(_NAMED)))
-        return sorted(found, key=lambda entry: entry.last_used)
+        """Return the cache's complete entries, least recently used first."""
+        entries = filter(None, map(_read_entry, self.folder.glob(_ENTRY_GLOB)))
+        return sorted(entries, key=lambda entry: entry.last_used)
 
-    def _claim(self, name: str) -> Lock | None:
+    def _lock_if_unused(self, name: str) -> Lock | None:
+        """Return an exclusive lock on the named entry, or None if a process uses or builds it."""
         return try_lock(self._lock_path(name, "use"))
 
     def in_use(self, entry: Entry) -> bool:
-        claim = self._claim(entry.folder.name)
-        if claim:
-            claim.release()
-        return claim is None
+        """Return whether any process, this one included, has the entry locked right now."""
+        exclusive = self._lock_if_unused(entry.folder.name)
+        if exclusive:
+            exclusive.release()
+        return exclusive is None
 
     def prune(self, cap: int) -> list[Entry]:
-        """Remove what is unfinished or damaged, then unused entries until `cap` bytes remain."""
-        for folder in list(self.folder.glob(_NAMED)):
-            if _entry(folder) is None and (claim := self._claim(folder.name)):
-                with claim, suppress(OSError):
-                    # Looked at again, since it may have been rebuilt before the claim.
-                    if _entry(folder) is None:
-                        self._remove(folder)
-        for draft in list(self.folder.glob(".drafts/*")):
-            if claim := self._claim(draft.name.rpartition(".")[0]):
-                with claim:
-                    shutil.rmtree(draft, ignore_errors=True)
+        """Evict unused entries, least recently used first, until at most `cap` bytes remain.
+
+        Return the evicted entries. Damaged entries and abandoned builds are removed in any case.
+        """
+        self._remove_damaged_entries()
+        self._remove_abandoned_builds()
         entries = self.entries()
         total = sum(entry.size for entry in entries)
-        removed = []
+        evicted = []
         for entry in entries:
-            if total > cap and (claim := self._claim(entry.folder.name)):
+            if total <= cap:
+                break
+            if exclusive := self._lock_if_unused(entry.folder.name):
                 # Another user's entry may not be ours to remove.
-                with claim, suppress(PermissionError):
+                with exclusive, suppress(PermissionError):
                     self._remove(entry.folder)
                     total -= entry.size
-                    removed.append(entry)
-        return removed
+                    evicted.append(entry)
+        return evicted
+
+    def _remove_damaged_entries(self) -> None:
+        """Delete each unused entry whose files do not match its manifest."""
+        for folder in list(self.folder.glob(_ENTRY_GLOB)):
+            if _read_entry(folder) is not None:
+                continue
+            if exclusive := self._lock_if_unused(folder.name):
+                with exclusive, suppress(OSError):
+                    # It may have been rebuilt before we got the lock.
+                    if _read_entry(folder) is None:
+                        self._remove(folder)
+
+    def _remove_abandoned_builds(self) -> None:
+        """Delete the temporary folders of all entries that no process is using or building."""
+        for temporary in list(self._temporary.glob("*")):
+            entry_name, _, _ = temporary.name.rpartition(".")
+            if exclusive := self._lock_if_unused(entry_name):
+                with exclusive:
+                    shutil.rmtree(temporary, ignore_errors=True)
 
 
-def _entry(folder: Path) -> Entry | None:
-    """The entry in `folder`, unless a file of it is lost or has another size."""
+def _read_entry(folder: Path) -> Entry | None:
+    """Return the cache entry in a folder, or None if it is absent or damaged.
+
+    It is damaged if its manifest cannot be read, or a listed file is missing or has another size.
+    """
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         manifest = json.loads((folder / MANIFEST).read_text())
         sizes = manifest["files"]
         if all((folder / name).stat().st_size == size for name, size in sizes.items()):
-            used = (folder / MANIFEST).stat().st_mtime
-            return Entry(folder, sum(sizes.values()), used, manifest["recipe"])
+            last_used = (folder / MANIFEST).stat().st_mtime
+            return Entry(folder, sum(sizes.values()), last_used, manifest["recipe"])
     return None

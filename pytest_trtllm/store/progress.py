@@ -1,4 +1,4 @@
-"""Long work shows a bar on a terminal, and a plain line now and then in a log."""
+"""Showing the progress of long work: a bar on a terminal, and an occasional line in a log."""
 
 from __future__ import annotations
 
@@ -9,32 +9,63 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+# The time between two lines in a log.
 LINE_SECONDS = 30.0
+_BAR_DELAY_SECONDS = 2
+_LINE_FORMAT = "{desc}: {percentage:.0f}% after {elapsed}, about {remaining} left"
 
 
-class _Lines:
+class _LineWriter:
+    """A file for tqdm that puts each update on a line of its own, as a log cannot be redrawn."""
+
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
 
     def write(self, text: str) -> None:
+        """Print the text as one whole line of the stream, unless it is only white space."""
         if line := text.strip():
             print(line, file=self.stream, flush=True)
 
 
 def progress_bar(stream: TextIO | None, title: str, total: int, done: int = 0) -> tqdm[Any]:
-    text = "{desc}: {percentage:.0f}% after {elapsed}, about {remaining} left"
-    how: dict[str, Any] = {"file": stream, "delay": 2, "bar_format": text + " |{bar}|"}
+    """Return a tqdm that counts from `done` to `total`, and stays silent while the work is brief.
+
+    It draws a bar if the stream is a terminal, prints lines if not, and shows nothing for None.
+    """
+    style: dict[str, Any]
     if stream and not stream.isatty():
-        how = {"file": _Lines(stream), "bar_format": text, "maxinterval": math.inf}
-        how |= {"delay": LINE_SECONDS, "mininterval": LINE_SECONDS}
-    shared = {"leave": False, "disable": stream is None, "miniters": 0, "smoothing": 0}
-    # A bar below another would move the cursor, in a log too.
-    shared["position"] = 0
-    return tqdm(desc=title, total=total, initial=done, **how | shared)
+        style = {
+            "file": _LineWriter(stream),
+            "bar_format": _LINE_FORMAT,
+            "delay": LINE_SECONDS,
+            "mininterval": LINE_SECONDS,
+            "maxinterval": math.inf,
+        }
+    else:
+        style = {
+            "file": stream,
+            "bar_format": _LINE_FORMAT + " |{bar}|",
+            "delay": _BAR_DELAY_SECONDS,
+        }
+    return tqdm(
+        desc=title,
+        total=total,
+        initial=done,
+        leave=False,
+        disable=stream is None,
+        miniters=0,
+        smoothing=0,
+        # A bar below another would move the cursor, in a log too.
+        position=0,
+        **style,
+    )
 
 
 def downloading(stream: TextIO | None, name: str) -> AbstractContextManager[Any]:
-    """One line, in place of the hub's bars for each file."""
+    """Print that `name` is being fetched, and return a context that discards standard error.
+
+    That one line replaces the hub's bar for each file. With no stream, nothing is printed.
+    """
     if stream:
         print(f"\nfetching {name}", file=stream, flush=True)
     return redirect_stderr(io.StringIO())

@@ -1,4 +1,4 @@
-"""What else in a project may use its references: configs, and tests of its own."""
+"""Finding what in a user's project may need its references: configs, and hand-written tests."""
 
 from __future__ import annotations
 
@@ -10,50 +10,62 @@ from pathlib import Path
 from ..core.errors import ConfigError
 from ..formats.text import read_yaml
 
-_LARGEST = 1 << 20
-_FOREIGN = ("node_modules", "site-packages", "__pycache__")
-_ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}
+_MAX_FILE_BYTES = 1 << 20
+_SKIPPED_FOLDERS = (".git", "node_modules", "site-packages", "__pycache__")
+# A folder that has one of these is a virtual or conda environment.
+_ENVIRONMENT_MARKERS = {"pyvenv.cfg", "conda-meta"}
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+_CONFIG_KEYS = {"version", "backend", "models"}
 
 
 def configs_in(root: Path) -> list[Path]:
+    """Return the YAML and JSON files anywhere in a project that look like pytest-trtllm configs."""
     return [
         path
-        for path in _files(root)
-        if path.suffix in (".yaml", ".yml", ".json") and _has(path, b"models") and _is_config(path)
+        for path in _project_files(root)
+        if path.suffix in _CONFIG_SUFFIXES and _mentions(path, b"models") and _is_config(path)
     ]
 
 
 def own_tests_in(root: Path, patterns: Sequence[str]) -> list[Path]:
-    """The test files that name the fixture. `patterns` are pytest's `python_files`."""
+    """Return the project's test files that mention the `llm_reference` fixture.
+
+    `patterns` are the globs of test files' names, as in pytest's `python_files`.
+    """
     return [
         path
-        for path in _files(root)
-        if any(map(path.match, patterns)) and _has(path, b"llm_reference")
+        for path in _project_files(root)
+        if any(map(path.match, patterns)) and _mentions(path, b"llm_reference")
     ]
 
 
-def _files(root: Path) -> Iterator[Path]:
-    for folder, inner, names in os.walk(root):
-        if Path(folder) != root and _ENVIRONMENTS & {*inner, *names}:
-            inner.clear()
+def _project_files(root: Path) -> Iterator[Path]:
+    """Yield each file under `root`, except in Git's folder, environments and installed packages."""
+    for folder, subfolders, names in os.walk(root):
+        if Path(folder) != root and _ENVIRONMENT_MARKERS & {*subfolders, *names}:
+            subfolders.clear()
             continue
-        inner[:] = sorted(name for name in inner if name not in (".git", *_FOREIGN))
+        subfolders[:] = sorted(name for name in subfolders if name not in _SKIPPED_FOLDERS)
         yield from (Path(folder, name) for name in sorted(names))
 
 
-def _has(path: Path, word: bytes) -> bool:
+def _mentions(path: Path, word: bytes) -> bool:
+    """Return whether a readable file of at most 1 MiB contains a lower-case word, in any case."""
     with suppress(OSError):
-        if path.is_file() and path.stat().st_size <= _LARGEST:
-            # Without the zeros of UTF-16.
+        if path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES:
+            # Dropping the zero bytes finds the word in UTF-16 too.
             return word in path.read_bytes().replace(b"\0", b"").lower()
     return False
 
 
 def _is_config(path: Path) -> bool:
-    """Even one with a mistake in a row, which is still meant to be run."""
+    """Return whether a YAML or JSON file has the top-level keys of a pytest-trtllm config.
+
+    Its rows are not validated, as a config with a mistake in a row is still meant to be run.
+    """
     with suppress(ConfigError):
-        top = read_yaml(path)
-        if isinstance(top, dict):
-            keys = {str(key).lower() for key in top}
-            return "models" in keys and keys <= {"version", "backend", "models"}
+        document = read_yaml(path)
+        if isinstance(document, dict):
+            keys = {str(key).lower() for key in document}
+            return "models" in keys and keys <= _CONFIG_KEYS
     return False

@@ -1,9 +1,9 @@
 """Keeping users' text out of the rows of references and baselines, which get committed.
 
 On disk, the row of a logged request has a `prompt_digest` in place of its prompt's token ids. What
-the model generated is `sealed`, since models repeat their prompts. Both depend on a secret that
-is derived from all of the task's prompts, so a short prompt cannot be guessed from its digest.
-In memory a row has these two fields and also the plain ones.
+the model generated is encrypted into the field `sealed`, since models repeat their prompts. Both
+depend on a secret that is derived from all of the task's prompts, so a short prompt cannot be
+guessed from its digest. In memory a row has these two fields and also the plain ones.
 """
 
 from __future__ import annotations
@@ -21,12 +21,16 @@ _GENERATED = ("ids", "text")
 
 
 def prompt_digest(secret: str, token_ids: Sequence[int]) -> str:
-    """Return what is stored for a logged prompt's token ids."""
+    """Return the keyed digest that is stored in place of a logged prompt's token ids."""
     return digest([secret, token_ids], 32)
 
 
 def sealed(row: Row, secret: str, *, logged: bool) -> Row:
-    """Add the fields for the disk to a row that is logged, or whose text holds an API token."""
+    """Return a private row with an encrypted copy of its output added, and any other unchanged.
+
+    A row is private if its request is `logged`, or if its text contains an API token. A logged
+    row also gets a digest of its prompt. The plain fields stay until the row is written.
+    """
     generated = {name: row[name] for name in _GENERATED if name in row}
     is_private = logged or holds_token(str(row.get("text", "")))
     if "sealed" in row or not generated or not is_private:
@@ -38,7 +42,10 @@ def sealed(row: Row, secret: str, *, logged: bool) -> Row:
 
 
 def as_stored(row: Row) -> Row:
-    """Return the row as it is written and checksummed: a sealed one without its plain fields."""
+    """Return a row as it is written to disk and checksummed.
+
+    A row with encrypted output loses the plain fields that this replaces. Any other is unchanged.
+    """
     if "sealed" not in row:
         return row
     plain = (*_GENERATED, "prompt") if "prompt_digest" in row else _GENERATED
@@ -46,5 +53,10 @@ def as_stored(row: Row) -> Row:
 
 
 def opened(row: Row, secret: str) -> Row:
-    """Return a stored row with what was generated. Its prompt's ids need a tokenizer too."""
-    return {**row, **json.loads(unseal(secret, row["sealed"]))} if "sealed" in row else row
+    """Return a stored row with its generated ids and text decrypted, if they are encrypted.
+
+    A logged prompt's token ids are not restored here, as that takes the log and a tokenizer.
+    """
+    if "sealed" not in row:
+        return row
+    return {**row, **json.loads(unseal(secret, row["sealed"]))}

@@ -1,1 +1,1 @@
-"""The child process, which serves one backend over a channel."""
+"""The child process in which an engine or the oracle runs, and answers pytest's calls."""

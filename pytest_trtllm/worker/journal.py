@@ -1,4 +1,4 @@
-"""Finished pieces of long work, on disk until the whole is done, so that a killed run resumes."""
+"""Keeping the finished pieces of the oracle's work on disk, so that a killed recording resumes."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..core import atomic
 from ..core.errors import EngineError
 from . import messages
 
 
 class Journal(UserDict[str, Any]):
-    """A mapping that keeps each of the oracle's results in a file, under a checksum.
+    """The oracle's results by key, each in a file of its own under a checksum.
 
-    A damaged piece is left out, and so computed again. A full disk only costs the resuming.
-    An engine's outputs are never kept: nothing tells whether it was rebuilt between two runs.
+    Reading gives the results that were in the folder when the journal was opened. A damaged one is
+    left out, and so is computed again. Setting a key only writes its file, for a later run, and a
+    full disk costs no more than that. An engine's outputs are never kept, as nothing shows whether
+    it was rebuilt between two runs.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -31,12 +34,10 @@ class Journal(UserDict[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         content = messages.encoded(value)
         with suppress(OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            temporary = self.folder / f"{key}.draft"
-            temporary.write_bytes(_checksum(key, content) + b"\n" + content)
-            temporary.rename(temporary.with_suffix(".piece"))
+            path = self.folder / f"{key}.piece"
+            atomic.write_bytes(path, _checksum(key, content) + b"\n" + content)
 
 
 def _checksum(key: str, content: bytes) -> bytes:
-    """Return a checksum that also ties the content to its key."""
+    """Return the hex SHA-256 of a result with its key, so that it is valid under no other key."""
     return hashlib.sha256(key.encode() + b"\n" + content).hexdigest().encode()

@@ -1,4 +1,4 @@
-"""The processes that we started, and theirs: the only ones that we ever signal."""
+"""Finding and signalling the processes that we started, and theirs. No other is ever signalled."""
 
 from __future__ import annotations
 
@@ -6,37 +6,58 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+# Positions in /proc/PID/stat, counted from the field after the command's name.
+_STATE, _PARENT, _SESSION, _THREADS = 0, 1, 3, 17
 
 
-def _kin(pid: int) -> tuple[int, int] | None:
-    """Its parent and session; None once it has ended. A zombie has not while threads still exit."""
+class _Ancestry(NamedTuple):
+    """The process id of a process's parent, and the id of its session."""
+
+    parent: int
+    session: int
+
+
+def _ancestry(pid: int) -> _Ancestry | None:
+    """Return a process's parent and session, or None if it has ended.
+
+    A zombie has not ended while some of its threads are still exiting.
+    """
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        ended = fields[0] == b"Z" and fields[17] == b"1"
-        return None if ended else (int(fields[1]), int(fields[3]))
+        _, _, after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
+        fields = after_name.split()
+        if fields[_STATE] == b"Z" and fields[_THREADS] == b"1":
+            return None
+        return _Ancestry(int(fields[_PARENT]), int(fields[_SESSION]))
     except (OSError, IndexError):
         return None
 
 
 def alive(pid: int) -> bool:
-    return _kin(pid) is not None
+    """Return whether a process is still running. One that only waits to be reaped is not."""
+    return _ancestry(pid) is not None
 
 
 def of(head: int) -> list[int]:
-    """Its descendants, and the session that it leads or led.
+    """Return the ids of all live processes that stem from the process `head`, without its own.
 
-    Not its process group, as MPI gives each rank one of its own.
+    Those are its descendants, and the members of the session that it leads or led, with theirs.
+    Its process group would not do, as MPI gives each rank a group of its own.
     """
     pids = (int(entry.name) for entry in Path("/proc").glob("[0-9]*"))
-    living = {pid: kin for pid in pids if (kin := _kin(pid))}
-    found = [head]
-    found += [pid for pid, (_, session) in living.items() if session == head and pid != head]
-    for parent in found:
-        found += [pid for pid, (its, _) in living.items() if its == parent and pid not in found]
-    return found[1:]
+    living = {pid: ancestry for pid in pids if (ancestry := _ancestry(pid))}
+    family = [head]
+    family += [pid for pid in living if living[pid].session == head and pid != head]
+    # The list grows while it is walked, so this reaches every generation.
+    for member in family:
+        family += [pid for pid in living if living[pid].parent == member and pid not in family]
+    family.remove(head)
+    return family
 
 
 def send(number: int, pids: Iterable[int]) -> None:
+    """Send the signal of this number to each process, except those gone or closed to us."""
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

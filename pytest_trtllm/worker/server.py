@@ -1,18 +1,19 @@
-"""The worker: connects to the parent and answers its calls."""
+"""The worker's main loop, and the methods that pytest can call in it.
+
+A call is a method's name and its positional arguments. The reply is `("ok", result)`, or the name
+of an error's class and its message. Any number of `("progress", (done, total))` may come first.
+"""
 
 from __future__ import annotations
 
 import faulthandler
 import gc
-import hmac
-import json
 import os
 import queue
 import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -25,38 +26,56 @@ from ..core.deployment import Deployment, ModelShape
 from ..core.llm import EngineInfo
 from ..core.quantization import Quantization, Scope, TensorFault
 from . import messages, process_tree
+from .connection import Ticket, connect
 from .journal import Journal
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
-_CONNECT_SECONDS = 30
-# How long pytest may take to see a new file on a network file system.
-_NOTICE_SECONDS = 90
+# Importing an engine makes millions of objects that stay, and collecting them wastes seconds.
+_ALLOCATIONS_PER_COLLECTION = 200_000
 
 
 class Service:
-    """A call that is none of these methods is the loaded backend's."""
+    """The methods that pytest calls by name in a worker. Any other name goes to the backend.
+
+    `backend` is the engine or oracle that was loaded last. `report(done, total)` sends progress to
+    pytest. Modules that need torch or transformers are imported by the method that uses them.
+    """
 
     backend: Backend
     report: Callable[[int, int], None]
     chosen_backend = staticmethod(chosen_backend)
 
     def recipe(self, deployment: Deployment) -> Mapping[str, Any] | None:
+        """Return what an engine's build depends on besides the weights, for the cache's key.
+
+        Return None if the deployment's backend needs no build.
+        """
         return backend_class(deployment.spec.backend).recipe(deployment)
 
     def build(self, deployment: Deployment, folder: str) -> None:
+        """Have the deployment's backend build its engine into the empty `folder`."""
         backend_class(deployment.spec.backend).build(deployment, folder)
 
     def synthesize(self, source: str, layers: int | None, trusted: bool, folder: str) -> None:
+        """Write to `folder` a checkpoint with random weights, for the model config in `source`.
+
+        The model is cut down to `layers` unless that is None. `trusted` allows its remote code.
+        """
         from ..backends.transformers.synthetic import synthesize
 
         synthesize(source, layers, trusted, folder)
 
     def compare_text(self, model: str, checkpoint: str, trusted: bool) -> list[tuple[str, str]]:
+        """Return how the tokenizers and chat templates in two folders differ, if at all.
+
+        Each item is a kind of difference and an example of it. `trusted` allows remote code.
+        """
         from ..backends.text_comparison import compare
 
         return compare(model, checkpoint, trusted)
 
     def loaded_configs(self, folders: Sequence[str], trusted: bool) -> list[Any] | None:
+        """Return each folder's model config as transformers loads it, or None if any fails to."""
         from ..backends.loaded_config import loaded_configs
 
         return loaded_configs(folders, trusted)
@@ -64,18 +83,24 @@ class Service:
     def compare_tensors(
         self,
         model: str,
-        theirs: Quantization,
+        model_quantization: Quantization,
         export: str,
-        ours: Quantization,
+        export_quantization: Quantization,
         shape: ModelShape,
         scope: Scope = "values",
     ) -> tuple[int, list[TensorFault]]:
+        """Compare the tensors in a quantised export's folder with those in the original model's.
+
+        Return how many matrices were checked, and the faults that were found.
+        """
         from ..backends.quantized.checkpoint import Checkpoint
         from ..backends.quantized.comparison import compare
 
-        return compare(Checkpoint(model, theirs), Checkpoint(export, ours), shape, scope)
+        original = Checkpoint(model, model_quantization)
+        return compare(original, Checkpoint(export, export_quantization), shape, scope)
 
     def load(self, deployment: Deployment) -> EngineInfo:
+        """Load the deployment's engine in place of any earlier one, and return its description."""
         # An engine before this one must give back its memory first.
         if vars(self).pop("backend", None):
             gc.collect()
@@ -83,7 +108,11 @@ class Service:
         return self.backend.info
 
     def load_oracle(self, deployment: Deployment, memory: float | None) -> EngineInfo:
-        # Layers of several sizes come and go, and would leave the GPU's memory in pieces.
+        """Load the oracle for a deployment as this worker's backend, and return its description.
+
+        `memory` is the user's limit on its memory in GiB, or None if there is none.
+        """
+        # Layers of several sizes come and go, which would fragment the GPU's memory.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         # Triton kernels, which some recurrent layers use where installed, default to TF32.
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
@@ -93,16 +122,27 @@ class Service:
         return self.backend.info
 
     def keep_journal(self, folder: str) -> None:
+        """Make the loaded oracle save its results in `folder`, and reuse those already there.
+
+        From now on it also reports its progress to pytest.
+        """
         jobs = self.backend.jobs  # type: ignore[attr-defined]
-        jobs.journal, jobs.report = Journal(Path(folder)), self.report
+        jobs.journal = Journal(Path(folder))
+        jobs.report = self.report
 
     def answer(self, name: str, arguments: Sequence[Any]) -> tuple[str, Any]:
+        """Call the named method of this service or else of the backend, and return the reply.
+
+        The reply is "ok" and the result, or an error's class name and its message. An unexpected
+        exception is logged with its traceback, and reported as an EngineError.
+        """
         try:
-            return "ok", getattr(self if hasattr(self, name) else self.backend, name)(*arguments)
-        except tuple(messages.ERRORS.values()) as error:
-            kind = next(n for n, known in messages.ERRORS.items() if isinstance(error, known))
-            return kind, str(error)
+            target = self if hasattr(self, name) else self.backend
+            return "ok", getattr(target, name)(*arguments)
         except Exception as error:
+            for error_name, error_class in messages.ERRORS.items():
+                if isinstance(error, error_class):
+                    return error_name, str(error)
             # The log's disk may be full.
             with suppress(OSError):
                 traceback.print_exc()
@@ -110,84 +150,36 @@ class Service:
 
 
 def main(arguments: Sequence[str]) -> None:
-    # A launcher that starts one copy a rank must not give us several workers.
-    if next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") != "0":
+    """Connect to pytest, and answer its calls one at a time until the connection closes.
+
+    The one argument is the ticket's path. A launcher may start a copy of this process for each
+    rank, and all but rank 0 return at once, so that there is only one worker.
+    """
+    rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
+    if rank != "0":
         return
-    try:
-        ticket = json.loads(Path(arguments[0]).read_text())
-    except OSError as error:
-        sys.exit(
-            f"cannot read {arguments[0]}: {error.strerror}; the worker must see --trtllm-cache "
-            "at the same path as pytest, and as the same user"
-        )
-    os.environ.update(ticket["environment"])
+    ticket_path = Path(arguments[0])
+    ticket = Ticket.read(ticket_path)
+    os.environ.update(ticket.environment)
     faulthandler.enable()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    # Importing an engine makes millions of objects that stay, and collecting them wastes seconds.
-    gc.set_threshold(200_000)
-    connection = _connect(ticket, Path(arguments[0]).parent)
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    connection = connect(ticket, ticket_path.parent)
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(connection, calls), daemon=True).start()
+    threading.Thread(target=_receive_calls, args=(connection, calls), daemon=True).start()
     service = Service()
     service.report = lambda *counts: connection.sendall(messages.framed(("progress", counts)))
     while True:
-        connection.sendall(messages.framed(service.answer(*calls.get())))
+        name, call_arguments = calls.get()
+        connection.sendall(messages.framed(service.answer(name, call_arguments)))
 
 
-def _dial_loopback(ticket: Mapping[str, Any]) -> socket.socket | None:
-    """Return a connection to pytest if it is on this host and in this network namespace."""
-    elsewhere = ticket["network_port"] and ticket["host"] != socket.gethostname()
-    if elsewhere or not ticket["port"]:
-        return None
-    with suppress(OSError):
-        return socket.create_connection((ticket["address"], ticket["port"]), _CONNECT_SECONDS)
-    return None
+def _receive_calls(connection: socket.socket, calls: queue.SimpleQueue[Any]) -> NoReturn:
+    """Queue pytest's calls until the connection closes, then end this process and its descendants.
 
-
-def _dial_network(ticket: Mapping[str, Any], scratch: Path) -> socket.socket:
-    """Ask pytest, through the shared cache, to listen on the network, and connect once it does."""
-    if not ticket["network_port"]:
-        raise ConnectionError("it does not answer on loopback")
-    (scratch / messages.ON_ANOTHER_HOST).touch()
-    address = ticket["network_address"], ticket["network_port"]
-    deadline = time.monotonic() + _NOTICE_SECONDS
-    while True:
-        try:
-            return socket.create_connection(address, _CONNECT_SECONDS)
-        except ConnectionRefusedError:
-            if time.monotonic() > deadline or not scratch.exists():
-                raise
-            time.sleep(0.1)
-
-
-def _connect(ticket: Mapping[str, Any], scratch: Path) -> socket.socket:
-    """Each side shows a secret that is in the ticket, which only our user can read."""
-    address = ticket["address"], ticket["port"]
-    try:
-        connection = _dial_loopback(ticket)
-        if connection is None:
-            address = ticket["network_address"], ticket["network_port"] or ticket["port"]
-            connection = _dial_network(ticket, scratch)
-        connection.sendall(ticket["worker"].encode())
-        proof = messages.read_exactly(connection, len(ticket["parent"]))
-    except (OSError, EOFError) as error:
-        sys.exit(
-            f"cannot reach pytest at {address[0]}:{address[1]} ({error}); "
-            "set --trtllm-address to an address of its host that this one can reach"
-        )
-    if not hmac.compare_digest(proof, ticket["parent"].encode()):
-        sys.exit(f"{address[0]}:{address[1]} is not the pytest that started this worker")
-    connection.settimeout(None)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # A host that loses power closes nothing; by default it would be missed after two hours.
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 20)
-    return connection
-
-
-def _listen(connection: socket.socket, calls: queue.SimpleQueue[Any]) -> NoReturn:
-    """On another host, the channel closing is the only sign that pytest is gone."""
+    On another host, the closing is the only sign that pytest is gone. This runs in a thread of its
+    own, so that it notices that even during a long call.
+    """
     try:
         with suppress(EOFError, OSError):
             while True:

@@ -42,7 +42,7 @@ def accept_after(fault, folder):
     ("fault", "advice"), [(fill_the_disk, "make room there"), (forbid_writing, "folder writable")]
 )
 @pytest.mark.slow
-def test_a_failed_write_keeps_the_old_baseline_and_leaves_no_draft(fault, advice):
+def test_a_failed_write_keeps_the_old_baseline_and_leaves_no_temporary_file(fault, advice):
     # pytest's own folder is closed to other users.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -7,11 +7,14 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pytest_trtllm.core import atomic
 from pytest_trtllm.store import fingerprints
+from pytest_trtllm.store.engines import EngineCache
 from pytest_trtllm.store.files import write_atomically
 
 KILLED = """
@@ -32,20 +35,35 @@ def contents(folder):
     return {path.name: path.read_text() for path in folder.iterdir()}
 
 
-def test_sigterm_ends_a_writer_and_leaves_no_draft(tmp_path):
-    killed_while_writing(tmp_path / "a.json", signal.SIGTERM)
-    assert contents(tmp_path) == {"a.json": "new"}
-
-
-def test_the_next_write_removes_what_sigkill_left_and_no_file_of_the_users(tmp_path):
-    killed_while_writing(tmp_path / "a.json", signal.SIGKILL)
-    assert "new" in contents(tmp_path).values()
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_writer_keeps_the_old_file_and_a_later_write_cleans_up(tmp_path, number):
+    killed_while_writing(tmp_path / "a.json", number)
+    [leftover] = set(tmp_path.iterdir()) - {tmp_path / "a.json"}
+    assert list(contents(leftover).values()) == ["new"]
+    write_atomically(tmp_path / "b.json", "b")
+    assert leftover.exists(), "one so recent may belong to a live writer"
     (tmp_path / ".notes.tmp").write_text("mine")
+    long_ago = time.time() - atomic.ABANDONED_AFTER_SECONDS - 1
+    for path in tmp_path.iterdir():
+        os.utime(path, (long_ago, long_ago))
     write_atomically(tmp_path / "b.json", "b")
     assert contents(tmp_path) == {"a.json": "old", "b.json": "b", ".notes.tmp": "mine"}
 
 
-def test_writers_to_one_folder_spare_each_others_drafts(tmp_path, monkeypatch):
+@pytest.mark.parametrize("umask", [0o002, 0o022, 0o077])
+def test_files_and_cached_engines_get_the_permissions_of_the_umask(tmp_path, umask):
+    previous = os.umask(umask)
+    try:
+        write_atomically(tmp_path / "a.json", "a")
+        engine = EngineCache(tmp_path, 1).hold("engine", {}, lambda folder: (folder / "e").touch())
+        engine.lock.release()
+    finally:
+        os.umask(previous)
+    assert (tmp_path / "a.json").stat().st_mode & 0o777 == 0o666 & ~umask
+    assert engine.folder.stat().st_mode & 0o777 == 0o777 & ~umask
+
+
+def test_writers_to_one_folder_spare_each_others_temporary_files(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: os.sched_yield())
     names = [str(number % 8) for number in range(120)]
     with ThreadPoolExecutor(8) as threads:

@@ -7,7 +7,7 @@ import pytest
 from pytest_trtllm.core.errors import ConfigError, MissingReference, StaleReference
 from pytest_trtllm.store.bundled import PACKAGE, bundled
 from pytest_trtllm.store.fingerprints import Fingerprints
-from pytest_trtllm.store.references import Key, Reference, References
+from pytest_trtllm.store.references import FORMAT, Key, Reference, References
 
 KEY = Key("model", "task", {"weights": "w", "prompts": "p"})
 REFERENCE = Reference([{"text": "今天\n"}, {"text": "b"}], {"fact": 1}, {"device": "cpu"})
@@ -21,7 +21,7 @@ def store(tmp_path):
 def test_a_reference_is_plain_json_with_one_request_a_line(store):
     path = store.save(KEY, REFERENCE)
     text = path.read_text(encoding="utf-8")
-    assert json.loads(text)["format"] == 2
+    assert json.loads(text)["format"] == FORMAT
     assert text.splitlines()[-4:-2] == ['{"text":"今天\\n"},', '{"text":"b"}']
     assert store.find(KEY) == REFERENCE
 
@@ -46,7 +46,8 @@ def test_recording_a_changed_model_keeps_the_old_reference(store):
     [
         (lambda text: text.replace(',\n{"text":"b"}', ""), "checksum"),
         (lambda text: text[:-30], "cut off"),
-        (lambda text: text.replace('"format": 2', '"format": 3'), "upgrade pytest-trtllm"),
+        (lambda text: text.replace(f'"format": {FORMAT}', '"format": 99'), "upgrade pytest-trtllm"),
+        (lambda text: text.replace('{"text":"b"}', "7"), "checksum"),
         (lambda text: f"<<<<<<< ours\n{text}=======\n>>>>>>> theirs\n", "merge"),
         (lambda text: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
