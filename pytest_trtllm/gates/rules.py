@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from ..core.statistics.findings import StoredFinding, VerdictFindings
+from ..core.statistics.findings import ReportTexts, StoredFinding, VerdictFindings
 from ..core.verdict import (
     ACCEPTED,
     ADVICE,
@@ -115,61 +115,78 @@ def deciding(findings: Sequence[Finding]) -> Finding:
 def decide(gate: str, findings: Sequence[Finding], *, new_reference: bool = False) -> Verdict:
     """Return the verdict of a check from all its findings.
 
-    The deciding finding gives the status and the summary. The details give the likely cause, the
-    evidence and the next step, in that order, and leave out the notes about other stages. With
+    The deciding finding gives the status. The verdict's data is that of this finding and of the
+    notes on its stage, plus the findings themselves, so that it can be judged again. With
     `new_reference`, a pass has the status "recorded".
     """
     decisive = deciding(findings)
-    relevant = [finding for finding in findings if finding.part in ("", decisive.part)]
-    notes = of_kind(relevant, NOTE)
-    with_figures = next(filter(_has_figures, (decisive, *notes)), decisive)
-
-    details = [f"{CAUSE}: {cause.summary}" for cause in of_kind(relevant, CAUSE)]
-    details += decisive.details
-    for finding in of_kind(findings, INCONCLUSIVE):
-        if finding is not decisive:
-            details.append(_summary_with_stage(finding))
-    for finding in notes:
-        details += [finding.summary, *finding.details]
-    details += [f"{ADVICE}: {advice.summary}" for advice in of_kind(relevant, ADVICE)]
+    with_data = [decisive, *of_kind(_about_stage(findings, decisive.part), NOTE)]
+    with_figures = next(filter(_has_figures, with_data), decisive)
+    notices = [notice.summary for notice in of_kind(findings, NOTICE)]
 
     data: dict[str, Any] = {}
-    for finding in (decisive, *notes):
+    for finding in with_data:
         data.update(finding.data)
-    data.update(_findings_record(findings, with_figures.shown).to_data())
+    data.update(_findings_record(findings).to_data())
+    data.update(ReportTexts(notices=notices or None, shown=with_figures.shown).to_data())
 
+    summary, details = describe(findings)
     is_recorded = new_reference and decisive.kind == PASSED
     return Verdict(
         status=RECORDED if is_recorded else STATUS[decisive.kind],
         gate=decisive.gate or gate,
-        summary=_summary_with_stage(decisive),
+        summary=summary,
         measured=with_figures.measured,
         limit=with_figures.limit,
-        details=[line for line in details if line],
+        details=details,
         data=data,
     )
 
 
-def _findings_record(findings: Sequence[Finding], shown: Sequence[str]) -> VerdictFindings:
-    """Return the record of a verdict's notices and of the findings needed to judge it again."""
-    stored = [
-        StoredFinding(
-            rule=finding.rule, kind=finding.kind, part=finding.part, summary=finding.summary
-        )
-        for finding in of_kind(findings, *STATUS)
-        if finding.kind != PASSED
-    ]
-    notices = [notice.summary for notice in of_kind(findings, NOTICE)]
-    return VerdictFindings(findings=stored, notices=notices or None, shown=shown)
+def describe(findings: Sequence[Finding]) -> tuple[str, list[str]]:
+    """Return the summary line and the detail lines of the verdict that these findings give.
+
+    The details give the likely cause, the evidence and the next step, in that order. Notes about
+    stages other than the deciding one are left out.
+    """
+    decisive = deciding(findings)
+    relevant = _about_stage(findings, decisive.part)
+    details = [f"{CAUSE}: {cause.summary}" for cause in of_kind(relevant, CAUSE)]
+    details += decisive.details
+    for finding in of_kind(findings, INCONCLUSIVE):
+        if finding is not decisive:
+            details.append(headline(finding))
+    for finding in of_kind(relevant, NOTE):
+        details += [finding.summary, *finding.details]
+    details += [f"{ADVICE}: {advice.summary}" for advice in of_kind(relevant, ADVICE)]
+    return headline(decisive), [line for line in details if line]
+
+
+def headline(finding: Finding) -> str:
+    """Return a finding's summary, after its stage's name if it has one and is not an acceptance."""
+    if finding.part and finding.kind != ACCEPTED:
+        return f"{finding.part}: {finding.summary}"
+    return finding.summary
+
+
+def _about_stage(findings: Sequence[Finding], stage: str) -> list[Finding]:
+    """Return the findings that are about this stage or about the whole check."""
+    return [finding for finding in findings if finding.part in ("", stage)]
+
+
+def _findings_record(findings: Sequence[Finding]) -> VerdictFindings:
+    """Return the record that a verdict stores of the findings that bear on it, except passes."""
+    return VerdictFindings(
+        findings=[
+            StoredFinding(
+                rule=finding.rule, kind=finding.kind, part=finding.part, summary=finding.summary
+            )
+            for finding in of_kind(findings, *STATUS)
+            if finding.kind != PASSED
+        ]
+    )
 
 
 def _has_figures(finding: Finding) -> bool:
     """Return whether the finding has a measured value or a limit, as a number or as text."""
     return bool(finding.shown) or finding.measured is not None or finding.limit is not None
-
-
-def _summary_with_stage(finding: Finding) -> str:
-    """Return the finding's summary after its stage's name, unless it has none or is an accept."""
-    if finding.part and finding.kind != ACCEPTED:
-        return f"{finding.part}: {finding.summary}"
-    return finding.summary

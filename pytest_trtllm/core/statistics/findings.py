@@ -24,8 +24,6 @@ class VerdictFindings(Record):
 
     Attributes:
         findings: Every finding that bears on the status, except passes.
-        notices: The lines that reports show even for a pass, or None if there are none.
-        shown: The measured value and its limit as the table prints them, or empty.
         accepting: True if the run was asked to accept a baseline.
         findings_incomplete: True if the run stopped applying rules once the check had failed, so
             that `findings` may lack some.
@@ -34,7 +32,22 @@ class VerdictFindings(Record):
     MARKER = "findings"
 
     findings: Sequence[StoredFinding]
-    notices: Sequence[str] | None = None
-    shown: Sequence[str] = ()
     accepting: bool | None = None
     findings_incomplete: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportTexts(Record):
+    """The texts that reports take from the data of any result, with or without a verdict.
+
+    Attributes:
+        notices: The lines that are shown even for a pass, or None if there are none.
+        shown: The measured value and its limit as the table prints them, or empty.
+        evidence: A drift check's level of evidence, as in `DriftStats`, or None for other checks.
+        rerun: The command that runs a failed test again, or None.
+    """
+
+    notices: Sequence[str] | None = None
+    shown: Sequence[str] = ()
+    evidence: str | None = None
+    rerun: str | None = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from functools import cache
@@ -10,6 +9,8 @@ from typing import Any, ClassVar, TypeVar, get_args, get_origin, get_type_hints
 
 _RecordT = TypeVar("_RecordT", bound="Record")
 _NONE = type(None)
+# No statistic comes near this, and sums of smaller numbers cannot overflow.
+_LARGEST_NUMBER = 1e100
 _TYPE_NAMES = {float: "a finite number", int: "a whole number", str: "text", bool: "true or false"}
 
 
@@ -104,7 +105,7 @@ def _parse_scalar(scalar_type: type, value: Any, path: str) -> Any:
         if isinstance(value, scalar_type):
             return value
     elif isinstance(value, int | float) and not isinstance(value, bool):
-        is_finite = abs(value) <= sys.float_info.max
+        is_finite = abs(value) <= _LARGEST_NUMBER
         if is_finite and scalar_type is float:
             return value
         # Tools that rewrite JSON may spell 72 as 72.0.
