@@ -37,18 +37,20 @@ _LINEAR = "model.layers.3.mlp.experts.7.up_proj"
     ],
 )
 def test_published_configs(shared, folder, module, formats, excluded):
-    found = read_quant_config(shared / folder).recipes
-    recipe = found.recipe(module)
+    quantization = read_quant_config(shared / folder).recipes
+    recipe = quantization.recipes_of([module])[module]
     assert f"{recipe.weights} {recipe.weights.block} {recipe.inputs}" == formats
-    assert module not in found.excluded
-    assert excluded is None or excluded in found.excluded
+    assert not quantization.excluded.among([module])
+    assert excluded is None or quantization.excluded.among([excluded]) == {excluded}
 
 
 def test_gptq_changes_modules_by_pattern():
     dynamic = {r"+:.*\.3\..*": {"bits": 8}, "-:.*down_proj": {}}
-    found = quantization_of({"quant_method": "gptq", "bits": 4, "dynamic": dynamic})
-    assert [found.recipe(m).weights.bits for m in (_LINEAR, "model.layers.4.up_proj")] == [8, 4]
-    assert "model.layers.4.mlp.down_proj" in found.excluded
+    quantization = quantization_of({"quant_method": "gptq", "bits": 4, "dynamic": dynamic})
+    modules = (_LINEAR, "model.layers.4.up_proj")
+    recipes = quantization.recipes_of(modules)
+    assert [recipes[module].weights.bits for module in modules] == [8, 4]
+    assert quantization.excluded.among(["model.layers.4.mlp.down_proj"])
 
 
 @pytest.mark.parametrize(
@@ -62,8 +64,8 @@ def test_gptq_changes_modules_by_pattern():
     ],
 )
 def test_an_unknown_format_is_named(config, name):
-    found = quantization_of(config)
-    assert (found.unknown, found.recipes) == (f"the format {name}", ())
+    quantization = quantization_of(config)
+    assert (quantization.unknown, quantization.recipes) == (f"the format {name}", ())
 
 
 _KEYS = """bits group_size config_groups weights targets ignore dynamic quantized_layers quant_algo
@@ -82,6 +84,6 @@ _VALUES = st.recursive(
     st.dictionaries(st.sampled_from(_KEYS.split()), _VALUES, max_size=4),
 )
 def test_any_config_is_read_or_named_as_unknown(method, config):
-    found = quantization_of({"quant_method": method, **config})
-    assert not (found.unknown and found.recipes)
-    assert found.recipe(_LINEAR) in (None, *found.recipes)
+    quantization = quantization_of({"quant_method": method, **config})
+    assert not (quantization.unknown and quantization.recipes)
+    assert quantization.recipes_of([_LINEAR]).get(_LINEAR) in (None, *quantization.recipes)
