@@ -1,79 +1,101 @@
-"""Applying a test list and a waives file to the collected tests, and as they run."""
+"""Applying a test list and a waives file: selecting tests, waiving them, and enforcing their
+timeouts.
+"""
 
 from __future__ import annotations
 
 import re
-import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import pytest
 
 from ..core.deployment import Gpu
 from ..core.errors import ConfigError, EngineError
+from ..core.timers import time_limit
 from ..core.validation import nearest
 from ..formats.lists import WAIVERS, Line, read_list
 from ..store.bundled import bundled
 from .state import PLANNED, State
 
+# On a test item: the line that waives it, and its TIMEOUT in minutes.
 WAIVER = pytest.StashKey[Line]()
 MINUTES = pytest.StashKey[int]()
-_SHOWN = 10
+# How many unmatched lines get a suggestion, which is slow to find among many tests.
+_MAX_SUGGESTIONS = 10
 
 
 def listed(state: State, items: Sequence[pytest.Item]) -> list[pytest.Item]:
-    """The tests that the list names, if there is one, each with its waiver and time limit."""
+    """Return the items that the test list selects, or all of them if there is no list.
+
+    Waivers and timeouts from the test list and the waives file are attached to the items on the
+    way.
+    """
     test_list, waives = state.option("test_list"), state.option("waives")
     if not test_list and not waives:
         return list(items)
     state.config.pluginmanager.register(Waivers(), "trtllm-waivers")
-    lists = _Lists(state)
+    matcher = _LineMatcher(state)
     if test_list:
-        named = lists.select(read_list(test_list))
-        if not named:
+        selected = matcher.select(read_list(test_list))
+        if not selected:
             raise ConfigError(
                 f"{test_list} names no test for this machine; add a line, or name the "
                 "machine with --trtllm-platform"
             )
-        items = [item for item in items if item in named]
+        items = [item for item in items if item in selected]
     if waives:
-        lists.waive(read_list(waives))
+        matcher.waive(read_list(waives))
     return list(items)
 
 
-class _Lists:
+class _LineMatcher:
+    """Finds the collected tests that the lines of a test list or a waives file name."""
+
     def __init__(self, state: State) -> None:
         self.state = state
-        # A line for a test that -m or -k has just left out is no typo.
-        self.index: dict[str, list[pytest.Item]] = {}
+        # Deselected tests count too: a line for a test that -m or -k left out is not a typo.
+        self.items_by_name: dict[str, list[pytest.Item]] = {}
         for item in state.collected:
-            for target in set(_targets(item)):
-                self.index.setdefault(target, []).append(item)
+            for name in set(_names_of(item)):
+                self.items_by_name.setdefault(name, []).append(item)
 
     def select(self, lines: Sequence[Line]) -> set[pytest.Item]:
-        """A mistyped line is an error, as the run would otherwise pass without that test."""
-        found = self._matches(lines)
-        if typos := [line for line, items in found if not items]:
-            told = [self._unmatched(line) for line in typos[:_SHOWN]]
-            more = [f"So do {len(typos) - _SHOWN} more lines."] if typos[_SHOWN:] else []
-            raise ConfigError("\n".join((*told, *more, "Correct or remove each such line.")))
-        for line, items in found:
-            self._mark(line, items)
-        return {item for _, items in found for item in items}
+        """Return the tests that a test list's lines name, with their waivers and timeouts attached.
+
+        A line that matches no test is a ConfigError, as the run would otherwise pass without it.
+        """
+        matches = self._matches(lines)
+        unmatched = [line for line, items in matches if not items]
+        if unmatched:
+            messages = [self._describe_unmatched(line) for line in unmatched[:_MAX_SUGGESTIONS]]
+            if len(unmatched) > _MAX_SUGGESTIONS:
+                messages.append(f"So do {len(unmatched) - _MAX_SUGGESTIONS} more lines.")
+            messages.append("Correct or remove each such line.")
+            raise ConfigError("\n".join(messages))
+        for line, items in matches:
+            self._attach(line, items)
+        return {item for _, items in matches for item in items}
 
     def waive(self, lines: Sequence[Line]) -> None:
+        """Attach the waivers and timeouts of a waives file to the tests that its lines name.
+
+        A line that matches no test, or has no marker, only adds a note to the run's summary.
+        """
         for line, items in self._matches(lines):
             if not items:
-                self.state.notes.append(self._unmatched(line, len(self.state.notes) < _SHOWN))
+                suggest = len(self.state.notes) < _MAX_SUGGESTIONS
+                self.state.notes.append(self._describe_unmatched(line, suggest))
             elif not line.marker:
                 self.state.notes.append(
                     f"{line.place}: {line.target} is not waived; add SKIP or XFAIL and a (reason)."
                 )
-            self._mark(line, items)
+            self._attach(line, items)
 
-    def _mark(self, line: Line, items: Sequence[pytest.Item]) -> None:
+    def _attach(self, line: Line, items: Sequence[pytest.Item]) -> None:
+        """Store the line's timeout or waiver on each item. An expired waiver only adds a note."""
         if items and line.expires and line.expires < datetime.now(timezone.utc).date():
             self.state.notes.append(
                 f"{line.place}: the waiver of {line.target} expired on {line.expires}, so it no "
@@ -87,61 +109,83 @@ class _Lists:
                 item.stash[WAIVER] = line
 
     def _matches(self, lines: Sequence[Line]) -> list[tuple[Line, list[pytest.Item]]]:
+        """Return each line with the tests that it names, leaving out lines for other platforms."""
         return [
-            (line, _filtered(line, self.index.get(line.target, [])))
+            (line, _apply_filters(line, self.items_by_name.get(line.target, [])))
             for line in lines
-            if not line.platform or is_among(line.platform, self._platform)
+            if not line.platform or is_among(line.platform, self._platform_names)
         ]
 
     @cached_property
-    def _platform(self) -> set[str]:
-        given = self.state.option("platform")
-        return set(given.split(",")) if given else platforms_of(self.state.session.pool.gpus)
+    def _platform_names(self) -> set[str]:
+        """This machine's platform names: those of --trtllm-platform, or else those of its GPUs."""
+        if option := self.state.option("platform"):
+            return set(option.split(","))
+        return platforms_of(self.state.session.pool.gpus)
 
-    def _unmatched(self, line: Line, suggest: bool = True) -> str:
-        if line.target in self.index:
+    def _describe_unmatched(self, line: Line, suggest: bool = True) -> str:
+        """Return the message for a line that matches no test, naming a close one if `suggest`."""
+        if line.target in self.items_by_name:
             return f"{line.place}: its -k or -m matches no test of {line.target}."
-        near = suggest and nearest(line.target, self.index)
-        hint = f" Did you mean {near}?" if near else ""
-        return f"{line.place}: {line.target} matches no collected test.{hint}"
+        message = f"{line.place}: {line.target} matches no collected test."
+        if suggest and (closest := nearest(line.target, self.items_by_name)):
+            message += f" Did you mean {closest}?"
+        return message
 
 
 def is_among(platform: str, names: Iterable[str]) -> bool:
-    """As in TensorRT-LLM, the machine `DGX_H100-4_GPUs` is also the platform `DGX_H100`."""
-    known = {"".join(_words(part)) for name in names for part in (name, name.partition("-")[0])}
-    return "".join(_words(platform)) in known
+    """Return whether a line's platform is one of a machine's names, ignoring case and punctuation.
+
+    As in TensorRT-LLM, the part of a name before its first dash counts too, so the machine
+    `DGX_H100-4_GPUs` is also the platform `DGX_H100`.
+    """
+    spellings = [spelling for name in names for spelling in (name, name.partition("-")[0])]
+    return "".join(_words(platform)) in {"".join(_words(spelling)) for spelling in spellings}
 
 
 def platforms_of(gpus: Iterable[Gpu]) -> set[str]:
-    """`sm90`, and each run of whole words in a GPU's name, so that an H200 is no H20."""
+    """Return the platform names that these GPUs answer to, in lower case and without punctuation.
+
+    They are the architecture, such as `sm90`, and each run of consecutive words in a GPU's name.
+    Only whole words count, so that an H200 is not taken for an H20.
+    """
     names = set()
     for gpu in gpus:
         words = _words(gpu.name)
         names.add(f"sm{gpu.sm}")
-        names |= {"".join(words[a:b]) for b in range(len(words) + 1) for a in range(b)}
+        names |= {
+            "".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)
+        }
     return names
 
 
 def _words(name: str) -> list[str]:
+    """Return the runs of letters and digits in a name, in lower case."""
     return re.findall(r"[^\W_]+", name.lower())
 
 
-def _targets(item: pytest.Item) -> Iterator[str]:
-    """Everything that names this test: its ids, its group, and what it lies in."""
+def _names_of(item: pytest.Item) -> Iterator[str]:
+    """Yield every name by which a list may refer to this test, possibly with repeats.
+
+    Those are its ids, its group, and the function, class, file and folders that contain it.
+    """
     ids = [item.nodeid]
     if planned := item.stash.get(PLANNED, None):
         ids.append(planned.name)
         yield planned.group
         if planned.name != item.nodeid and item.path.parent == bundled("suites"):
-            # Their node ids depend on where we are installed.
+            # The node ids of the bundled suites depend on where the package is installed.
             ids.append(f"suites/{item.path.name}::{item.name}")
-    for whole in ids:
-        yield whole
-        plain = whole.partition("[")[0]
-        yield from (plain[: end.start()] for end in re.finditer("/|::|$", plain))
+    for test_id in ids:
+        yield test_id
+        without_parameters = test_id.partition("[")[0]
+        yield from (
+            without_parameters[: end.start()] for end in re.finditer("/|::|$", without_parameters)
+        )
 
 
-def _filtered(line: Line, items: list[pytest.Item]) -> list[pytest.Item]:
+def _apply_filters(line: Line, items: list[pytest.Item]) -> list[pytest.Item]:
+    """Return the items that satisfy the line's -k and -m expressions, if it has any."""
     if not line.keywords and not line.marks:
         return items
     # pytest has no public way to evaluate these, and a copy of its grammar would drift from it.
@@ -162,25 +206,26 @@ def _filtered(line: Line, items: list[pytest.Item]) -> list[pytest.Item]:
 
 
 def _mark_matcher(item: pytest.Item) -> Callable[..., bool]:
-    """Our own, as pytest's changes between releases."""
+    """Return the function with which pytest evaluates each name in a -m expression for this item.
 
-    def marked(name: str, /, **wanted: object) -> bool:
-        return any(wanted.items() <= mark.kwargs.items() for mark in item.iter_markers(name))
+    pytest's own matcher is not used, because it changes between releases.
+    """
+
+    def marked(name: str, /, **keywords: object) -> bool:
+        """Return whether the item has a mark of this name with all of these keyword arguments."""
+        return any(keywords.items() <= mark.kwargs.items() for mark in item.iter_markers(name))
 
     return marked
 
 
-class _Overdue(BaseException):
-    """Not an Exception, so that nothing on its way out takes it for an error to recover from."""
-
-
-def _interrupt(*_: object) -> NoReturn:
-    raise _Overdue
-
-
 class Waivers:
+    """The pytest hooks that enforce waivers and timeouts while the tests run."""
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Mark a waived test as an expected failure, and with a SKIP waiver end it before
+        it runs.
+        """
         if line := item.stash.get(WAIVER, None):
             item.add_marker(pytest.mark.xfail(reason=str(line.reason), strict=False))
             if line.marker == "SKIP":
@@ -188,6 +233,7 @@ class Waivers:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        """Give the report of a waived test the waiver's reason as its xfail reason."""
         report = yield
         if WAIVER in item.stash and hasattr(report, "wasxfail"):
             report.wasxfail = item.stash[WAIVER].reason
@@ -195,17 +241,13 @@ class Waivers:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Run the test, and stop it with an EngineError if it outlasts the TIMEOUT of its line."""
         if MINUTES not in item.stash:
             return (yield)
-        handler = signal.signal(signal.SIGALRM, _interrupt)
-        timer = signal.setitimer(signal.ITIMER_REAL, 60 * item.stash[MINUTES])
-        try:
+        minutes = item.stash[MINUTES]
+        timed_out = EngineError(
+            f"the test was stopped at its TIMEOUT of {minutes} min; "
+            "if it is only slow, raise that in the list"
+        )
+        with time_limit(60 * minutes, timed_out):
             return (yield)
-        except _Overdue:
-            raise EngineError(
-                f"the test was stopped at its TIMEOUT of {item.stash[MINUTES]} min; "
-                "if it is only slow, raise that in the list"
-            ) from None
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, *timer)
-            signal.signal(signal.SIGALRM, handler)
