@@ -1,1 +1,5 @@
-"""Frozen values and protocols. Imports only the standard library."""
+"""Immutable values and protocols that every other package shares.
+
+Workers import this package under interpreters that may have little installed, so it uses only the
+standard library.
+"""

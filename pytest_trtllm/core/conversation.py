@@ -1,4 +1,6 @@
-"""Chat messages as clients send them, and as servers hand them to a chat template."""
+"""Conversion of chat messages from the form that clients send to the form that chat
+templates take.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +13,39 @@ from .frozen import freeze
 
 Messages = Sequence[Mapping[str, Any]]
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_UNUSABLE_TOOL_CALL = (
+    "a tool call is not usable; give tool_calls as a list of functions, each with a JSON "
+    "object as its arguments"
+)
 
 
 def is_message(turn: Any) -> bool:
-    keys = turn if isinstance(turn, Mapping) else ()
-    return "role" in keys and ("content" in keys or "tool_calls" in keys)
+    """Return whether the value is a chat message: a mapping with a role, and content or calls."""
+    if not isinstance(turn, Mapping):
+        return False
+    return "role" in turn and ("content" in turn or "tool_calls" in turn)
 
 
 def for_template(messages: Messages, gap: str = "\n") -> Messages:
-    """Each content as one text, with `gap` between its parts, and arguments as a mapping."""
-    return freeze(_converted(messages, gap))
+    """Return an immutable copy of the messages in the form that a server passes to a chat template.
+
+    Content that is a list of text parts becomes one string, with `gap` between the parts. The
+    arguments of tool calls are parsed from JSON into mappings.
+    """
+    return freeze(_convert_messages(messages, gap))
 
 
 def check_messages(messages: Messages) -> None:
     """Raise a ConfigError unless the messages are all text, with usable tool calls."""
-    _converted(messages, "")
+    _convert_messages(messages, "")
 
 
-def _converted(messages: Messages, gap: str) -> Messages:
+def _convert_messages(messages: Messages, gap: str) -> Messages:
+    """Return copies of the messages with text parts joined by `gap`, and tool calls' arguments
+    parsed.
+
+    Null content is a ConfigError, except from the assistant or a tool.
+    """
     turns = []
     for number, turn in enumerate(messages, 1):
         # An assistant's content is null beside its tool calls, and a tool may return nothing.
@@ -37,14 +54,20 @@ def _converted(messages: Messages, gap: str) -> Messages:
                 f"message {number}, of the role {turn['role']!r:.40}, has null content; "
                 "give its text, or remove the row"
             )
-        turns.append({**turn, "content": _text(turn.get("content"), gap)})
+        turns.append({**turn, "content": _content_as_text(turn.get("content"), gap)})
         if calls := turn.get("tool_calls"):
-            listed = calls if isinstance(calls, list | tuple) else [None]
-            turns[-1]["tool_calls"] = list(map(_call, listed))
+            if not isinstance(calls, list | tuple):
+                raise ConfigError(_UNUSABLE_TOOL_CALL)
+            turns[-1]["tool_calls"] = [_parse_tool_call(call) for call in calls]
     return turns
 
 
-def _text(content: Any, gap: str) -> Any:
+def _content_as_text(content: Any, gap: str) -> Any:
+    """Return a message's content with its typed parts joined by `gap` into one string.
+
+    None becomes the empty string, and content without typed parts is returned unchanged. A part
+    that is not text, such as an image, is a ConfigError.
+    """
     parts = content if isinstance(content, list | tuple) else ()
     if not any(isinstance(part, Mapping) and "type" in part for part in parts):
         return "" if content is None else content
@@ -52,21 +75,21 @@ def _text(content: Any, gap: str) -> Any:
         kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
         if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
             raise ConfigError(
-                f"a message has a part of the type {kind!r:.40} that holds no text, and only text "
+                f"a message has a part of the type {kind!r:.40} that has no text, and only text "
                 "can be tested; remove the part or the row"
             )
     return gap.join(part["text"] for part in parts)
 
 
-def _call(call: Any) -> Mapping[str, Any]:
+def _parse_tool_call(call: Any) -> Mapping[str, Any]:
+    """Return a copy of a tool call whose arguments are a mapping, parsed from JSON if need be."""
     try:
-        # Templates take the function's keys at the top as well.
+        # Templates also accept the function's keys at the top level of the call.
         function = call.get("function", call)
-        given = function.get("arguments") or {}
-        parsed = {**function, "arguments": {**(json.loads(given) if type(given) is str else given)}}
-        return {**call, "function": parsed} if "function" in call else parsed
+        arguments = function.get("arguments") or {}
+        if type(arguments) is str:
+            arguments = json.loads(arguments)
+        parsed_function = {**function, "arguments": {**arguments}}
+        return {**call, "function": parsed_function} if "function" in call else parsed_function
     except (AttributeError, TypeError, ValueError, RecursionError):
-        raise ConfigError(
-            "a tool call is not usable; give tool_calls as a list of functions, each with a JSON "
-            "object as its arguments"
-        ) from None
+        raise ConfigError(_UNUSABLE_TOOL_CALL) from None

@@ -1,4 +1,6 @@
-"""Everything that we raise on purpose. Each message names the cause and the next step."""
+"""The errors that pytest-trtllm raises on purpose. Each message gives the cause and the
+next step.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +8,9 @@ from typing import ClassVar
 
 
 class TrtllmError(Exception):
-    """Shown to users without a traceback, under the name in `status`."""
+    """The base of our errors, which users see without a traceback. Reports label each with its
+    `status`.
+    """
 
     status: ClassVar[str] = "error"
 
@@ -24,7 +28,9 @@ class Unsupported(TrtllmError):
 
 
 class Unavailable(TrtllmError):
-    """This machine lacks what the test needs: a skip, or an error in a strict run."""
+    """This machine lacks what the test needs. The test is skipped, or is an error in a
+    strict run.
+    """
 
     status = "unavailable"
 
@@ -36,16 +42,28 @@ class EngineError(TrtllmError):
 
 
 class MissingReference(TrtllmError):
+    """No reference is stored for the model and task, so there is nothing to compare the engine
+    with.
+    """
+
     status = "missing reference"
 
 
 class StaleReference(TrtllmError):
+    """A stored reference does not match today's model or inputs, or cannot be used, so it needs
+    recording again.
+    """
+
     status = "stale reference"
 
 
 class Inconclusive(TrtllmError):
+    """A check found no regression, but its evidence was too weak to rule one out."""
+
     status = "inconclusive"
 
 
 class Regression(TrtllmError, AssertionError):
+    """A check found that the engine's accuracy has regressed. pytest reports it as a failure."""
+
     status = "regression"

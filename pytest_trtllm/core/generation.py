@@ -1,4 +1,4 @@
-"""One request, and what comes back for it."""
+"""A request for generation, and the output that an engine returns for it."""
 
 from __future__ import annotations
 
@@ -14,13 +14,19 @@ from .frozen import FrozenMap, freeze, thaw
 from .sampling import OutputConfig, SamplingConfig
 from .validation import Checked, Count, PathText
 
-# Text, token ids, or chat messages with a role and content each.
+# A prompt is text, token ids, or chat messages that each have a role and content.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+# The logprobs at one position, by token id.
 Logprobs = Mapping[int, float]
+_FLOAT32_BYTES = 4
 
 
 def checked_prompt(prompt: Any) -> Prompt:
-    """The prompt as an immutable value."""
+    """Return an immutable form of a prompt, which must be non-empty text, token ids or chat
+    messages.
+
+    Anything else is a ConfigError, which does not quote the prompt's text.
+    """
     if isinstance(prompt, str) and prompt:
         return prompt
     if isinstance(prompt, list | tuple) and prompt:
@@ -35,7 +41,10 @@ def checked_prompt(prompt: Any) -> Prompt:
 
 
 def _outline(value: Any) -> Any:
-    """Return the value's structure without its text, which may come from a request log."""
+    """Return the value with each string and mapping value replaced by "...", for use in an error.
+
+    The text itself may come from a request log, and must not be shown.
+    """
     if isinstance(value, Mapping):
         return dict.fromkeys(value, "...")
     if isinstance(value, list | tuple):
@@ -47,18 +56,21 @@ PromptField = Annotated[Prompt, lambda _, prompt: checked_prompt(prompt)]
 
 
 def is_token_ids(prompt: Prompt) -> bool:
+    """Return whether a valid prompt is a sequence of token ids."""
     return isinstance(prompt[0], int)
 
 
 def is_chat(prompt: Prompt) -> bool:
+    """Return whether a valid prompt is a sequence of chat messages."""
     return isinstance(prompt[0], Mapping)
 
 
 @dataclass(frozen=True)
 class Adapter(Checked):
-    """A LoRA adapter on disk: a Hugging Face folder, or a NeMo `.nemo` archive.
+    """A LoRA adapter on disk.
 
-    `name` is the one under which a server has it, if it does.
+    - `path` is a Hugging Face (PEFT) adapter folder, or a NeMo `.nemo` archive.
+    - `name` is the name under which a server has already loaded the adapter, if it has.
     """
 
     path: PathText
@@ -66,21 +78,34 @@ class Adapter(Checked):
 
     @property
     def source(self) -> str:
+        """The adapter's file format: "nemo" for a `.nemo` archive, and otherwise "hf"."""
         return "nemo" if self.path.endswith(".nemo") else "hf"
 
 
 @dataclass(frozen=True)
 class Request(Checked):
-    """`prefix` holds tokens to take as already generated; the output starts after them.
+    """One prompt, with everything that determines how an engine continues it.
 
-    A decoder-only model reads them after the prompt, an encoder-decoder model in its decoder.
-    `max_prompt_tokens` cuts a longer prompt at the end, or with `truncate_left` at the start.
-    `tools` and `chat_template_kwargs` go to the chat template; token ids count as its result.
-    A step takes its token in `forced` unless that is the likeliest, which the sampler must find.
-    `continue_final_message` and `add_generation_prompt` mean what they do in transformers' chat
-    templates; the first switches the second off. `origin` is the file and line of a logged request,
-    whose text no message may quote. `engine_text` insists on text from the engine's own
-    detokenizer, even where that takes a second request.
+    A request is immutable. An invalid value or combination is a ConfigError.
+
+    - `prompt` is text, a list of token ids, or a list of chat messages.
+    - `sampling` says how to decode, and `output` what to return.
+    - `adapter` is the LoRA adapter to apply, or None for the base model.
+    - `prefix` is token ids to treat as already generated, so the output starts after them. A
+      decoder-only model reads them after the prompt, and an encoder-decoder model in its decoder.
+    - `max_prompt_tokens` truncates a longer prompt at its end, or with `truncate_left` at its
+      start.
+    - `stream` asks for a streamed reply, whose pieces of text come back in each beam's `chunks`.
+    - `tools` and `chat_template_kwargs` are passed to the chat template. A prompt of token ids is
+      taken to be the template's result, and a prompt of text cannot have them.
+    - `forced` is token ids for teacher forcing, one for each step. It needs greedy decoding. Where
+      the forced token is the likeliest anyway, the engine's sampler is left to find it.
+    - `continue_final_message` and `add_generation_prompt` mean what they do in transformers' chat
+      templates. The first switches the second off.
+    - `origin` is the file and line of a request from a log, whose text no message may quote. It is
+      empty for other requests, and plays no part in comparing requests.
+    - `engine_text` insists on text from the engine's own detokenizer, even where that takes a
+      second request.
     """
 
     prompt: PromptField
@@ -115,46 +140,63 @@ class Request(Checked):
 
     @property
     def template_flags(self) -> dict[str, bool]:
-        """The flags for how the template ends the prompt, unless they are at their defaults."""
+        """The chat template's `continue_final_message` and `add_generation_prompt`, where not at
+        their defaults.
+        """
         if self.continue_final_message:
             return {"continue_final_message": True, "add_generation_prompt": False}
         return {} if self.add_generation_prompt else {"add_generation_prompt": False}
 
     @property
     def template_arguments(self) -> dict[str, Any]:
-        """What the chat template is given beside the messages."""
+        """All keyword arguments for the chat template: `chat_template_kwargs`, the tools and the
+        non-default flags.
+        """
         tools = {"tools": self.tools} if self.tools else {}
         return thaw({**self.chat_template_kwargs, **tools, **self.template_flags})
 
 
 @dataclass(frozen=True)
 class Logits:
-    """A float32 matrix with one row a position. `numpy.asarray` takes it."""
+    """A float32 matrix of logits, with one row for each position and `width` columns for the
+    vocabulary.
+
+    `data` is the rows' bytes, one row after another. Indexing gives a row, and `numpy.asarray`
+    accepts the whole.
+    """
 
     rows: int
     width: int
     data: bytes = field(repr=False)
 
     def __post_init__(self) -> None:
-        if len(self.data) != 4 * self.rows * self.width:
+        if len(self.data) != _FLOAT32_BYTES * self.rows * self.width:
             raise ConfigError(f"{len(self.data)} bytes are not {self.rows} x {self.width} floats")
 
     def __len__(self) -> int:
         return self.rows
 
     def __getitem__(self, row: int) -> array[float]:
-        start = 4 * self.width * range(self.rows)[row]
-        return array("f", self.data[start : start + 4 * self.width])
+        # The range resolves a negative index, and raises the IndexError that ends an iteration.
+        index = range(self.rows)[row]
+        row_bytes = _FLOAT32_BYTES * self.width
+        return array("f", self.data[index * row_bytes : (index + 1) * row_bytes])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Beam:
-    """One continuation.
+    """One generated continuation of a prompt.
 
-    When the model ended it, `token_ids` closes with the end token, which `text` leaves out. A
-    stop word is cut from `text`, while its tokens stay. `logprobs` has one entry a generated
-    token, or none at all; the end token's entry is empty if the engine did not report it.
-    `chunks` are the pieces of text of a streamed request.
+    - `text` is the decoded output. It leaves out an end-of-sequence token and a stop word.
+    - `token_ids` are the generated tokens, including an end-of-sequence token or a stop word's
+      tokens.
+    - `finish_reason` is "stop" after an end token or a stop word, and "length" at the length limit.
+    - `logprobs` has one mapping from token id to logprob for each generated token, or is empty if
+      there are none. The end token's mapping is empty if the engine did not report it.
+    - `cumulative_logprob` is the sum of the generated tokens' logprobs, or None if it was not
+      reported.
+    - `generation_logits` has one row for each generated token, if they were requested.
+    - `chunks` are the pieces of text in which a streamed reply arrived.
     """
 
     text: str
@@ -174,12 +216,18 @@ class Beam:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOutput:
-    """The beams of one request, best first. `text` and its like are the best beam's.
+    """What an engine returned for one request.
 
-    Row i of `context_logits` and entry i of `prompt_logprobs` predict token i + 1 of the prompt
-    and prefix, so there is one entry fewer than there are rows. `cached_tokens` is how much of the
-    prompt came from a prefix cache, where the engine tells. `steps` is how many passes of the model
-    gave the tokens, where an engine that speculates tells.
+    `text`, `token_ids`, `logprobs` and `finish_reason` are those of the best beam.
+
+    - `prompt_token_ids` is the prompt as the engine tokenized it.
+    - `beams` are the continuations, best first. Without beam search there is one.
+    - `prompt_logprobs` and `context_logits` are present if requested. Entry or row i predicts token
+      i + 1 of the prompt and prefix, so there is one entry fewer than there are rows.
+    - `cached_tokens` is how many prompt tokens came from a prefix cache, or None if the engine does
+      not report that.
+    - `steps` is how many forward passes produced the tokens, or None unless an engine with
+      speculative decoding reports it.
     """
 
     prompt_token_ids: Sequence[int]
@@ -199,16 +247,24 @@ class GenerationOutput:
 
     @property
     def text(self) -> str:
+        """The text of the best beam."""
         return self.beams[0].text
 
     @property
     def token_ids(self) -> Sequence[int]:
+        """The generated token ids of the best beam."""
         return self.beams[0].token_ids
 
     @property
     def logprobs(self) -> Sequence[Logprobs]:
+        """The best beam's logprobs: one mapping from token id to logprob for each generated
+        token.
+        """
         return self.beams[0].logprobs
 
     @property
     def finish_reason(self) -> str:
+        """Why the best beam ended: "stop" for an end token or a stop word, or "length" for the
+        limit.
+        """
         return self.beams[0].finish_reason

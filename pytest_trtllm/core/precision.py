@@ -1,4 +1,4 @@
-"""The number formats of a configuration."""
+"""The number formats in which an engine computes, and the spellings of their names."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from . import validation as check
 
-# From the finest to the coarsest.
+# The unquantised float types, from the most precise to the least.
 DTYPES = ("float32", "float16", "bfloat16")
 _SPELLINGS = {
     "fp32": "float32",
@@ -21,27 +21,41 @@ _SPELLINGS = {
 
 
 def spelled(name: str) -> str:
-    """Our spelling of a dtype or a quantisation's name."""
-    plain = name.strip().lower().removeprefix("torch.")
-    return _SPELLINGS.get(plain, plain)
+    """Return the canonical spelling of a dtype or quantisation name, such as "float16" for "FP16".
+
+    A name without a known alias is only stripped, put in lower case and rid of a "torch." prefix.
+    """
+    lower_case = name.strip().lower().removeprefix("torch.")
+    return _SPELLINGS.get(lower_case, lower_case)
 
 
-def _format(name: str, value: Any) -> str:
+def _validate_format(name: str, value: Any) -> str:
+    """Return the canonical spelling of a number format, or raise a ConfigError if it is not a
+    non-empty string.
+    """
     return spelled(check.checked(name, value, str))
 
 
-def _dtype(name: str, value: Any) -> str:
-    check.one_of("dtype", found := _format(name, value), ("auto", *DTYPES))
-    return found
+def _validate_dtype(name: str, value: Any) -> str:
+    """Return the canonical spelling of "auto" or a float dtype. Any other is a ConfigError."""
+    dtype = _validate_format(name, value)
+    check.one_of("dtype", dtype, ("auto", *DTYPES))
+    return dtype
 
 
-Format = Annotated[str, _format]
-Dtype = Annotated[str, _dtype]
+# Annotations for the fields of a Checked dataclass, which stores the canonical spelling.
+Format = Annotated[str, _validate_format]
+Dtype = Annotated[str, _validate_dtype]
 
 
 @dataclass(frozen=True)
 class Precision:
-    """What an engine really computes in. No `kv_cache_dtype` means the same as `dtype`."""
+    """The number formats in which an engine really computes.
+
+    `dtype` is that of the activations, and `quantization` names the weights' format, or is None if
+    they are not quantised. `kv_cache_dtype` is None if the KV cache is in `dtype`. `tf32` says that
+    float32 matrix multiplications use TF32. As a string it reads like "float16-fp8-kv-fp8".
+    """
 
     dtype: str
     quantization: str | None = None
@@ -55,16 +69,25 @@ class Precision:
 
     @property
     def lowest(self) -> str:
-        """The coarsest float type in use, whose floor applies. TF32 has float16's mantissa."""
-        used = (self.dtype, self.kv_cache_dtype, "float16" if self.tf32 else None)
-        return max((name for name in used if name in DTYPES), key=DTYPES.index)
+        """The least precise unquantised float type in use, whose noise floor applies.
+
+        TF32 counts as float16, whose mantissa it has.
+        """
+        formats = (self.dtype, self.kv_cache_dtype, "float16" if self.tf32 else None)
+        return max((name for name in formats if name in DTYPES), key=DTYPES.index)
 
     @property
     def quantized(self) -> tuple[str, ...]:
-        """The formats below 16 bits, for which no floor is recorded."""
-        return tuple(n for n in (self.quantization, self.kv_cache_dtype) if n and n not in DTYPES)
+        """The formats below 16 bits that the weights and KV cache use; they have no noise floor."""
+        formats = (self.quantization, self.kv_cache_dtype)
+        return tuple(name for name in formats if name and name not in DTYPES)
 
     def __str__(self) -> str:
-        kv = self.kv_cache_dtype and f"kv-{self.kv_cache_dtype}"
-        parts = (self.dtype, self.quantization, kv, "tf32" if self.tf32 else None)
-        return "-".join(filter(None, parts))
+        parts = [self.dtype]
+        if self.quantization:
+            parts.append(self.quantization)
+        if self.kv_cache_dtype:
+            parts.append(f"kv-{self.kv_cache_dtype}")
+        if self.tf32:
+            parts.append("tf32")
+        return "-".join(parts)

@@ -1,4 +1,4 @@
-"""The settings of one run, however they were given."""
+"""The settings of one run, whether they came from flags, pytest's config or the environment."""
 
 from __future__ import annotations
 
@@ -11,20 +11,37 @@ from . import validation as check
 
 
 def default_cache() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TRTLLM_TEST_CACHE") or home / "pytest-trtllm").absolute()
+    """Return the cache folder: $TRTLLM_TEST_CACHE, or else pytest-trtllm in the user's cache
+    folder.
+    """
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TRTLLM_TEST_CACHE") or cache_home / "pytest-trtllm").absolute()
 
 
 def default_models_root() -> Path | None:
+    """Return the folder of local models that $LLM_MODELS_ROOT names, or None if it is not set."""
     root = os.environ.get("LLM_MODELS_ROOT")
     return Path(root).absolute() if root else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """docs/configuration.md describes each. Sizes are in GiB and times in seconds.
+    """The settings of one run. docs/configuration.md describes the flag for each.
 
-    References are read from each folder of `references` in turn, and written to the first.
+    - `models_root` and `datasets` are the folders of local models and datasets, if there are any.
+    - `references` are folders that are searched in order. New references are written to the first.
+    - `cache` is the cache folder, and `cache_size` the most GiB that built engines may take in it.
+    - `oracle_memory` is the most GiB of a device that recording may use, or None for all of it.
+    - `convert_script` is TensorRT-LLM's script that converts encoder-decoder checkpoints.
+    - `launcher` and `oracle_launcher` are prefixes of the commands that start the engine's and the
+      oracle's workers.
+    - `address` is this host's address, for workers on other hosts.
+    - `load_timeout` and `generate_timeout` are in seconds.
+    - `record` records missing references, and `update` also those of a model whose files changed.
+    - `accept` stores the run as a baseline, and `accept_reason` says why it may be far from the
+      reference.
+    - `strict` fails the tests that this machine cannot run, instead of skipping them.
+    - `own_checks` is how many checks the user's own tests make, for the run's false-alarm budget.
     """
 
     models_root: Path | None = field(default_factory=default_models_root)

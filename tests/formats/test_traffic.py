@@ -114,7 +114,7 @@ def test_a_template_gets_messages_as_a_server_gives_them(write):
     ("row", "message"),
     [
         ({"body": {"messages": [{"role": "user", "content": [IMAGE]}]}}, "type 'image_url'"),
-        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "holds no text"),
+        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "has no text"),
         ({"messages": [ASKED, call('{"quay": ')]}, "a JSON object as its arguments"),
         ({"messages": [ASKED, call("[1]")]}, "a JSON object as its arguments"),
         ({"messages": [ASKED, {"role": "assistant", "tool_calls": "tide"}]}, "a list of functions"),
