@@ -1,4 +1,4 @@
-"""TensorRT-LLM's accuracy references: for each model, a list of entries with one score each."""
+"""Reading TensorRT-LLM's accuracy references: YAML with a list of scores for each model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from ..core.spec import short_name
 from .schema import validated
 from .text import naming, read_yaml
 
-# An absent selector has this value. It is no wildcard.
+# The keys that say which configuration an entry is for. An absent key has the value given here; it
+# is not a wildcard.
 SELECTORS = {
     "dtype": "auto",
     "quant_algo": None,
@@ -30,7 +31,11 @@ _Models: Any = Annotated[dict[Any, list[dict[Any, Any]]], Field(min_length=1)]
 
 @dataclass(frozen=True)
 class Entry:
-    """`overrides` replace the task's own settings of the test."""
+    """One reference score from an accuracy references file.
+
+    `place` says where it is in the file, for messages. `overrides` are settings of the statistical
+    test, such as `alpha` or `num_samples`, that replace the task's own.
+    """
 
     place: str
     score: float
@@ -39,59 +44,85 @@ class Entry:
 
 @dataclass(frozen=True)
 class AccuracyReferences:
-    """Only the entry that is picked must be sound, as in TensorRT-LLM."""
+    """An accuracy references file, with the unvalidated entries of each model by its name.
+
+    As in TensorRT-LLM, only an entry that is picked has to be valid.
+    """
 
     path: Path
     models: Mapping[str, Sequence[Mapping[str, Any]]]
 
     def pick(self, model: str, selectors: Mapping[str, Any]) -> Entry:
-        """The first entry whose selectors all equal these."""
-        name, wanted = self._name(model), SELECTORS | dict(selectors)
+        """Return the model's first entry whose selectors (dtype, quantisation and so on) all equal
+        these.
+
+        A selector that is left out has its default value. If no entry matches, raise
+        MissingReference.
+        """
+        name = self._name_in_file(model)
+        requested = SELECTORS | dict(selectors)
         for number, entry in enumerate(self.models[name], 1):
-            if all(entry.get(key, SELECTORS[key]) == wanted[key] for key in SELECTORS):
-                return _entry(f"{self.path.name}, {name}, entry {number}", entry)
-        known = "; ".join(dict.fromkeys(map(_described, self.models[name])))
+            if all(entry.get(key, SELECTORS[key]) == requested[key] for key in SELECTORS):
+                return _parse_entry(f"{self.path.name}, {name}, entry {number}", entry)
+        available = "; ".join(dict.fromkeys(map(_describe_selectors, self.models[name])))
         raise MissingReference(
-            f"{self.path} has no entry of {name} for {_described(wanted)}. It has: {known}. "
-            "Add one, or choose one with the suite's `select`"
+            f"{self.path} has no entry of {name} for {_describe_selectors(requested)}. "
+            f"It has: {available}. Add one, or choose one with the suite's `select`"
         )
 
-    def _name(self, model: str) -> str:
-        """A local folder stands for the one model of that name."""
-        alike = [name for name in self.models if short_name(name) == short_name(model)]
-        if model in self.models or len(alike) == 1:
-            return model if model in self.models else alike[0]
+    def _name_in_file(self, model: str) -> str:
+        """Return the name under which the file lists this model, or raise MissingReference.
+
+        Without an exact match, the last part of the name decides if only one model has it. That
+        lets a local folder stand for the hub model.
+        """
+        if model in self.models:
+            return model
+        namesakes = [name for name in self.models if short_name(name) == short_name(model)]
+        if len(namesakes) == 1:
+            return namesakes[0]
         raise MissingReference(
             f"{self.path} has no model {model!r}; add it, or name one with the suite's `model`. "
-            f"{check.suggestion(model, alike or self.models):.400}"
+            f"{check.suggestion(model, namesakes or self.models):.400}"
         )
 
 
 def read_accuracy_references(path: Path) -> AccuracyReferences:
-    stored = read_yaml(path)
+    """Read an accuracy references file, checking only that it maps models to lists of entries."""
+    document = read_yaml(path)
     with naming(f"{path} should map models to lists of entries such as `- accuracy: 68.2`"):
-        validated(_Models, stored)
-    return AccuracyReferences(path, {str(model): entries for model, entries in stored.items()})
+        validated(_Models, document)
+    return AccuracyReferences(path, {str(model): entries for model, entries in document.items()})
 
 
-def _described(entry: Mapping[str, Any]) -> str:
-    given = [
-        f"{key}: {entry[key]}" for key, unset in SELECTORS.items() if entry.get(key, unset) != unset
+def _describe_selectors(entry: Mapping[str, Any]) -> str:
+    """Return an entry's non-default selectors as text for a message, such as "{quant_algo:
+    FP8}".
+    """
+    pairs = [
+        f"{key}: {entry[key]}"
+        for key, default in SELECTORS.items()
+        if entry.get(key, default) != default
     ]
-    return "{" + ", ".join(given) + "}"
+    return "{" + ", ".join(pairs) + "}"
 
 
-def _entry(place: str, entry: Mapping[str, Any]) -> Entry:
+def _parse_entry(place: str, entry: Mapping[str, Any]) -> Entry:
+    """Return a raw entry as a validated record, or raise a ConfigError that names `place`.
+
+    The score is its `accuracy`, or else its `wer` (word error rate), for which lower is better.
+    """
     with naming(place):
-        # A mistyped selector would make this the entry of a configuration that it is not for.
+        # With a mistyped selector, the entry would be picked for the wrong configuration.
         check.known_keys(entry, {*SELECTORS, *_SCORES, *_OVERRIDES})
-        key = next((name for name in _SCORES if name in entry), _SCORES[0])
-        check.number(key, entry.get(key), 0)
+        score_key = next((name for name in _SCORES if name in entry), _SCORES[0])
+        check.number(score_key, entry.get(score_key), 0)
         overrides = {name: entry[name] for name in _OVERRIDES if name in entry}
         for rate in ("alpha", "beta"):
             check.number(rate, overrides.get(rate, 0.5), 0, 0.5, above=True)
         check.number("sigma", overrides.get("sigma", 0), 0)
         check.whole("num_samples", overrides.get("num_samples", 1), 1)
         check.flag("higher_is_better", overrides.get("higher_is_better", True))
-    lower = {"higher_is_better": False} if key == "wer" else {}
-    return Entry(place, float(entry[key]), lower | overrides)
+    if score_key == "wer":
+        overrides = {"higher_is_better": False} | overrides
+    return Entry(place, float(entry[score_key]), overrides)

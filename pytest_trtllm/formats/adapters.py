@@ -1,4 +1,6 @@
-"""LoRA adapters in Hugging Face's format and NeMo's: reading their settings, and writing them."""
+"""Reading the settings of LoRA adapters, and writing adapters, in Hugging Face's and NeMo's
+formats.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +20,11 @@ from .text import decoded, naming, parse_yaml, read_json_object
 
 
 def read_settings(adapter: Adapter) -> LoraSettings:
-    """The targets come from the weights where possible, as the config may list more, or none."""
+    """Return a LoRA adapter's settings, such as its rank and target modules, read from its files.
+
+    For a Hugging Face adapter in safetensors, the targets come from the tensors' names, as the
+    config may list more modules than have weights, or none.
+    """
     path = Path(adapter.path)
     if adapter.source == "nemo":
         data = contents.tar_member(path, lora.NEMO_CONFIG, input_limits.SETTINGS_BYTES)
@@ -32,19 +38,26 @@ def read_settings(adapter: Adapter) -> LoraSettings:
         for pickled in path.glob("adapter_model.bin"):
             contents.check_whole(pickled)
         return settings
-    names = tensors.read_header(path / lora.HF_WEIGHTS)
-    modules = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
+    tensor_names = tensors.read_header(path / lora.HF_WEIGHTS)
+    modules = {name.partition(".lora_")[0] for name in tensor_names if ".lora_" in name}
     targets = {lora.last_part(name) for name in modules if not lora.is_stacked_experts(name)}
     return replace(settings, targets=tuple(sorted({*targets, *settings.parameters})))
 
 
 def hf_files(config: Mapping[str, Any], matrices: tensors.Matrices) -> dict[str, bytes]:
-    return {lora.HF_CONFIG: _json(config), lora.HF_WEIGHTS: tensors.as_safetensors(matrices)}
+    """Return the contents of a Hugging Face adapter folder with this config and weights, by file
+    name.
+    """
+    return {lora.HF_CONFIG: _json_bytes(config), lora.HF_WEIGHTS: tensors.as_safetensors(matrices)}
 
 
 def nemo_archive(config: Mapping[str, Any], matrices: tensors.Matrices) -> bytes:
-    # JSON is YAML too, and is written in only one way.
-    members = {lora.NEMO_CONFIG: _json(config), lora.NEMO_WEIGHTS: tensors.as_torch_file(matrices)}
+    """Return the bytes of a `.nemo` tar archive with this config and these weights."""
+    # JSON is valid YAML, and unlike YAML it is written in only one way.
+    members = {
+        lora.NEMO_CONFIG: _json_bytes(config),
+        lora.NEMO_WEIGHTS: tensors.as_torch_file(matrices),
+    }
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for name, data in members.items():
@@ -54,5 +67,6 @@ def nemo_archive(config: Mapping[str, Any], matrices: tensors.Matrices) -> bytes
     return buffer.getvalue()
 
 
-def _json(config: Mapping[str, Any]) -> bytes:
+def _json_bytes(config: Mapping[str, Any]) -> bytes:
+    """Return a config as the bytes of an indented JSON file."""
     return json.dumps(config, indent=2).encode() + b"\n"

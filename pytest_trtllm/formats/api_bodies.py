@@ -16,7 +16,7 @@ from ..core.errors import ConfigError
 Body = dict[str, Any]
 
 _RESPONSES_KEYS = {"instructions", "max_output_tokens", "previous_response_id"}
-# Requests to a model have these, and those for embeddings do not.
+# Requests for generation may have these keys, and requests for embeddings do not.
 _GENERATION_KEYS = {"stream", "store", "tools", "reasoning", "temperature", "top_p", "include"}
 _MESSAGES_KEYS = {"system", "stop_sequences", "anthropic_version"}
 _MESSAGES_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
@@ -26,21 +26,22 @@ def is_responses(body: Mapping[str, Any]) -> bool:
     """Return whether a body that was logged without its route is for the Responses API."""
     if "input" not in body or {"messages", "instruction", "max_tokens"} & body.keys():
         return False
-    if _RESPONSES_KEYS & body.keys() or _objects(body["input"]):
+    if _RESPONSES_KEYS & body.keys() or _json_objects(body["input"]):
         return True
     return "model" in body and bool(_GENERATION_KEYS & body.keys())
 
 
 def is_messages(body: Mapping[str, Any]) -> bool:
     """Return whether a body that was logged without its route is for the Messages API."""
-    if not (messages := _objects(body.get("messages"))):
+    messages = _json_objects(body.get("messages"))
+    if not messages:
         return False
     if "model" in body and _MESSAGES_KEYS & body.keys():
         return True
-    blocks = (block for message in messages for block in _objects(message.get("content")))
+    blocks = (block for message in messages for block in _json_objects(message.get("content")))
     if any(block.get("type") in _MESSAGES_BLOCKS for block in blocks):
         return True
-    return any("input_schema" in tool for tool in _objects(body.get("tools")))
+    return any("input_schema" in tool for tool in _json_objects(body.get("tools")))
 
 
 def from_responses(body: Mapping[str, Any]) -> Body:
@@ -52,8 +53,8 @@ def from_responses(body: Mapping[str, Any]) -> Body:
     messages: list[Body] = []
     if "instructions" in chat:
         messages.append({"role": "system", "content": chat.pop("instructions")})
-    for item in _required_objects("input", items):
-        _add_item(messages, item)
+    for item in _required_json_objects("input", items):
+        _add_responses_item(messages, item)
     if "max_output_tokens" in chat:
         chat["max_tokens"] = chat.pop("max_output_tokens")
     if "prompt" in chat:
@@ -64,7 +65,12 @@ def from_responses(body: Mapping[str, Any]) -> Body:
     return chat | {"messages": messages}
 
 
-def _add_item(messages: list[Body], item: Body) -> None:
+def _add_responses_item(messages: list[Body], item: Body) -> None:
+    """Add one item of a Responses API `input` to the chat messages, in place.
+
+    The assistant's text, reasoning and function calls are merged into one message for each turn. An
+    item of any type that a chat cannot express is a ConfigError.
+    """
     kind = item.get("type", "message")
     if kind == "message" and item.get("role") == "assistant":
         _assistant_turn(messages, "content")["content"] = item.get("content")
@@ -72,8 +78,9 @@ def _add_item(messages: list[Body], item: Body) -> None:
         role = "system" if item.get("role") == "developer" else item.get("role")
         messages.append({"role": role, "content": item.get("content")})
     elif kind == "reasoning":
-        parts = _objects(item.get("content")) or _objects(item.get("summary"))
-        if reasoning := "\n".join(str(part.get("text", "")) for part in parts):
+        parts = _json_objects(item.get("content")) or _json_objects(item.get("summary"))
+        reasoning = "\n".join(str(part.get("text", "")) for part in parts)
+        if reasoning:
             _assistant_turn(messages, "reasoning_content")["reasoning_content"] = reasoning
     elif kind == "function_call":
         call = _tool_call(item.get("call_id"), item.get("name"), item.get("arguments"))
@@ -88,9 +95,10 @@ def _add_item(messages: list[Body], item: Body) -> None:
 
 
 def _assistant_turn(messages: list[Body], free_key: str = "") -> Body:
-    """Return the assistant message that an item belongs to, and add it if it begins a new one.
+    """Return the assistant message to which the next item belongs, appending a new one if need be.
 
-    The Responses API has one item each for the reasoning, the text and the calls of a turn.
+    The last message is reused if it is the assistant's and has no value under `free_key` yet. The
+    Responses API has separate items for the reasoning, the text and the calls of one turn.
     """
     if not messages or messages[-1]["role"] != "assistant" or messages[-1].get(free_key):
         messages.append({"role": "assistant", "content": None})
@@ -103,7 +111,7 @@ def from_messages(body: Mapping[str, Any]) -> Body:
     messages: list[Body] = []
     if "system" in chat:
         messages.append({"role": "system", "content": chat.pop("system")})
-    for message in _required_objects("messages", chat.get("messages")):
+    for message in _required_json_objects("messages", chat.get("messages")):
         messages += _split_blocks(message)
     # In this API a last message of the assistant is a prefill, which the model continues.
     if messages and messages[-1].get("role") == "assistant" and "tool_calls" not in messages[-1]:
@@ -114,14 +122,19 @@ def from_messages(body: Mapping[str, Any]) -> Body:
 
 
 def _split_blocks(message: Body) -> list[Body]:
-    """Return the chat messages for one message. Each tool result becomes a message of its own."""
-    if not (blocks := _objects(message.get("content"))):
+    """Return the chat messages that one Messages API message amounts to.
+
+    Each tool result becomes a message of its own. The other content blocks become the text,
+    reasoning and tool calls of one message after those.
+    """
+    blocks = _json_objects(message.get("content"))
+    if not blocks:
         return [message]
-    results, parts, calls, thoughts = [], [], [], []
+    tool_results, parts, calls, thoughts = [], [], [], []
     for block in blocks:
         kind = block.get("type")
         if kind == "tool_result":
-            results.append(_tool_result(block.get("tool_use_id"), block.get("content")))
+            tool_results.append(_tool_result(block.get("tool_use_id"), block.get("content")))
         elif kind == "tool_use":
             arguments = json.dumps(block.get("input", {}), ensure_ascii=False, default=str)
             calls.append(_tool_call(block.get("id"), block.get("name"), arguments))
@@ -131,28 +144,34 @@ def _split_blocks(message: Body) -> list[Body]:
             parts.append({"type": "text", "text": block.get("text")})
         elif kind != "redacted_thinking":  # Only Anthropic can decrypt that.
             parts.append(block)
-    if results and not (parts or calls):
-        return results
+    if tool_results and not (parts or calls):
+        return tool_results
     turn: Body = {"role": message.get("role"), "content": parts or None}
     if thoughts:
         turn["reasoning_content"] = "\n".join(thoughts)
     if calls:
         turn["tool_calls"] = calls
-    return [*results, turn]
+    return [*tool_results, turn]
 
 
 def _tool_call(call_id: Any, name: Any, arguments: Any) -> Body:
+    """Return one entry of a chat message's `tool_calls`. `arguments` is JSON text."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _tool_result(call_id: Any, output: Any) -> Body:
+    """Return the chat message that carries the output of the tool call `call_id`."""
     return {"role": "tool", "tool_call_id": call_id, "content": output or ""}
 
 
 def _convert_tools(chat: Body, schema_key: str) -> None:
-    """Rewrite `tools` as a chat's functions. The vendor's own tools have no definition to show."""
+    """Rewrite the body's `tools` in place as the function tools of a chat completion.
+
+    `schema_key` is where the source API keeps a tool's parameters. The vendor's built-in tools have
+    no definition to show to a model, so they are moved to `built_in_tools`.
+    """
     functions = []
-    for tool in _required_objects("tools", chat.pop("tools", [])):
+    for tool in _required_json_objects("tools", chat.pop("tools", [])):
         if "function" in tool:
             functions.append(tool)
         elif schema_key in tool or tool.get("type") == "function":
@@ -167,7 +186,10 @@ def _convert_tools(chat: Body, schema_key: str) -> None:
 
 
 def _move_format(chat: Body, key: str) -> None:
-    """Turn the `format` under `key` into a chat's `response_format`."""
+    """Move the output format from `chat[key]["format"]` to a chat's `response_format`, in place.
+
+    Anything else under `key` is moved to `KEY_settings`.
+    """
     if not isinstance(chat.get(key), dict):
         return
     settings = dict(chat.pop(key))
@@ -181,14 +203,17 @@ def _move_format(chat: Body, key: str) -> None:
         chat["response_format"] = output_format
 
 
-def _objects(value: Any) -> list[Body]:
-    """Return the value if it is a list of JSON objects, and else an empty list."""
+def _json_objects(value: Any) -> list[Body]:
+    """Return the value if it is a list of JSON objects, and otherwise an empty list."""
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
         return value
     return []
 
 
-def _required_objects(name: str, value: Any) -> list[Body]:
-    if value != _objects(value):
+def _required_json_objects(name: str, value: Any) -> list[Body]:
+    """Return the value if it is a list of JSON objects, or raise a ConfigError that calls it
+    `name`.
+    """
+    if value != _json_objects(value):
         raise ConfigError(f"{name} is not a list of JSON objects; fix or remove the row")
-    return _objects(value)
+    return _json_objects(value)

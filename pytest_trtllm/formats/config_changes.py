@@ -1,4 +1,6 @@
-"""Where a checkpoint's config.json describes another computation than its model's."""
+"""Finding the settings in which a checkpoint's config.json computes something else than its
+model's.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +37,7 @@ _HARMLESS = re.compile(
     re.VERBOSE,
 )
 # A key that only one side has, even with defaults filled in, is unknown to the model's class in
-# transformers. It is then a tool's remark, unless it is of a kind that engines read for any model.
+# transformers. It is then only some tool's note, unless engines read such keys for any model.
 _READ_BY_ENGINES = re.compile(
     r"window|chunk|sparse|rope_(theta|scaling|parameters)|rotary|max_position|max_seq|seq_length"
     r"|model_max_length|softcap|logit|_scale|multiplier|_bias|is_causal|nextn|mtp"
@@ -54,29 +56,42 @@ _SCALED_ROPE = ("linear", "dynamic", "llama3", "yarn")
 
 @dataclass(frozen=True)
 class ConfigChange:
-    """One setting with its two values. `key` is dotted where the setting is nested."""
+    """One setting that differs, with its value in the checkpoint and in the model.
+
+    `key` is dotted where the setting is nested. As a string it reads "KEY is X where the model has
+    Y".
+    """
 
     key: str
     checkpoint: Any
     model: Any
 
     def __str__(self) -> str:
-        return f"{self.key} is {_shown(self.checkpoint)} where the model has {_shown(self.model)}"
+        checkpoint, model = _format_value(self.checkpoint), _format_value(self.model)
+        return f"{self.key} is {checkpoint} where the model has {model}"
 
     @property
     def unties_embeddings(self) -> bool:
-        """Whether the checkpoint has an output head of its own, where the model has none."""
+        """Whether this change gives the checkpoint a separate output head, where the model ties it
+        to the embeddings.
+        """
         return self.key.endswith("tie_word_embeddings") and self.checkpoint is False
 
 
 def spelled_alike(model: Config, checkpoint: Config) -> bool:
-    """Return whether two files agree on every key that matters, with no need for defaults."""
-    return _settings(model) == _settings(checkpoint)
+    """Return whether two configs, as written, agree on every key that can affect the computation.
+
+    If they do, there is no need to fill in their defaults and compare them.
+    """
+    return _flatten_settings(model) == _flatten_settings(checkpoint)
 
 
 def config_changes(model: Config, checkpoint: Config) -> list[ConfigChange]:
-    """Return the settings in which two Hugging Face configs differ, their defaults filled in."""
-    expected, actual = _settings(model), _settings(checkpoint)
+    """Return the settings that affect the computation and differ between two Hugging Face configs.
+
+    The caller has filled in the defaults of both.
+    """
+    expected, actual = _flatten_settings(model), _flatten_settings(checkpoint)
     changes = [
         ConfigChange(key, actual.get(key, _UNSET), expected.get(key, _UNSET))
         for key in sorted({*expected, *actual})
@@ -85,23 +100,30 @@ def config_changes(model: Config, checkpoint: Config) -> list[ConfigChange]:
 
 
 def engine_config_changes(model: Config, engine: Config) -> list[ConfigChange]:
-    """Return the settings in which a TensorRT engine or checkpoint differs from its model.
+    """Return the sizes and RoPE settings in which a TensorRT engine's config differs from its
+    model's.
 
-    An engine's limits are chosen when it is built, so they are no difference.
+    `engine` may also be the config of a converted checkpoint. An engine's length and batch limits
+    are chosen when it is built, so they do not count.
     """
-    expected = _settings(model)
+    expected = _flatten_settings(model)
     converted = engine.get("pretrained_config", engine)
     if not isinstance(converted, Mapping):
         return []
-    stated = {key: (converted.get(key), expected.get(name)) for key, name in _ENGINE_KEYS.items()}
+    candidates = [
+        ConfigChange(engine_key, converted.get(engine_key), expected.get(model_key))
+        for engine_key, model_key in _ENGINE_KEYS.items()
+    ]
     scaling = converted.get("rotary_scaling")
     if isinstance(scaling, Mapping):
-        for key, value in scaling.items():
-            stated[f"rotary_scaling.{key}"] = value, expected.get(f"rope_parameters.{key}")
+        candidates += [
+            ConfigChange(f"rotary_scaling.{key}", value, expected.get(f"rope_parameters.{key}"))
+            for key, value in scaling.items()
+        ]
     changes = [
-        ConfigChange(key, actual, wanted)
-        for key, (actual, wanted) in stated.items()
-        if _is_number(actual) and _is_number(wanted) and not _equal(actual, wanted)
+        change
+        for change in candidates
+        if _is_number(change.checkpoint) and _is_number(change.model) and _matters(change)
     ]
     rope_type = expected.get("rope_parameters.rope_type")
     if "rotary_scaling" in converted and not scaling and rope_type in _SCALED_ROPE:
@@ -109,8 +131,12 @@ def engine_config_changes(model: Config, engine: Config) -> list[ConfigChange]:
     return changes
 
 
-def _settings(config: Config, prefix: str = "") -> dict[str, Any]:
-    """Return the settings that can matter by their dotted keys, with one spelling for RoPE."""
+def _flatten_settings(config: Config, prefix: str = "") -> dict[str, Any]:
+    """Return a config's settings as a flat dict with dotted keys, each of which begins with
+    `prefix`.
+
+    Keys that cannot affect the computation are left out, and RoPE's settings get one spelling.
+    """
     settings: dict[str, Any] = {}
     if "rope_parameters." not in prefix:
         config = _with_rope_parameters(config)
@@ -118,14 +144,16 @@ def _settings(config: Config, prefix: str = "") -> dict[str, Any]:
         if _HARMLESS.fullmatch(key):
             continue
         if isinstance(value, Mapping):
-            settings |= _settings(value, f"{prefix}{key}.")
+            settings |= _flatten_settings(value, f"{prefix}{key}.")
         else:
             settings[f"{prefix}{key}"] = value
     return settings
 
 
 def _with_rope_parameters(config: Config) -> Config:
-    """Return the config with RoPE spelled as transformers 5 saves it."""
+    """Return the config with all RoPE settings under `rope_parameters`, as transformers 5 saves
+    them.
+    """
     rope = {"rope_theta": config["rope_theta"]} if config.get("rope_theta") else {}
     for key in ("rope_parameters", "rope_scaling"):
         if isinstance(config.get(key), Mapping):
@@ -140,22 +168,32 @@ def _with_rope_parameters(config: Config) -> Config:
 
 
 def _matters(change: ConfigChange) -> bool:
+    """Return whether the two values of a setting would make the model compute differently.
+
+    If only one side has the key, it matters only if it is switched on and is one that engines read.
+    """
     if change.checkpoint is not _UNSET and change.model is not _UNSET:
-        return not _equal(change.checkpoint, change.model)
+        return not _nearly_equal(change.checkpoint, change.model)
     value = change.model if change.checkpoint is _UNSET else change.checkpoint
     return value is not None and value is not False and bool(_READ_BY_ENGINES.search(change.key))
 
 
 def _is_number(value: Any) -> bool:
+    """Return whether the value is an int or a float, and not a bool."""
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _equal(first: Any, second: Any) -> bool:
-    """Return whether two values are equal, if only after a round trip through float32."""
+def _nearly_equal(first: Any, second: Any) -> bool:
+    """Return whether two values are equal, allowing numbers to differ by float32's rounding
+    error.
+    """
     if _is_number(first) and _is_number(second):
         return first == second or math.isclose(first, second, rel_tol=1e-7)
     return bool(first == second)
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
+    """Return a setting's value as truncated JSON for a message, or "unset" if the config
+    lacks it.
+    """
     return "unset" if value is _UNSET else f"{json.dumps(value):.120}"

@@ -1,4 +1,4 @@
-"""The config.json of a prebuilt TensorRT engine, or of a checkpoint converted for one."""
+"""Reading the config.json of a prebuilt TensorRT engine, or of a checkpoint converted for one."""
 
 from __future__ import annotations
 
@@ -15,15 +15,21 @@ from ..core.validation import section
 from .quant_config import algorithm
 from .text import naming, read_json_config
 
-# The bits of the old style's `quant_mode`.
+# The flags of `quant_mode` in an old-style config, which has a `builder_config` section.
 _INT4, _INT8, _ACTIVATIONS, _PER_GROUP, _INT8_KV, _FP8_KV, _FP8 = 1, 2, 4, 32, 64, 128, 256
 
 
 def read_engine_config(folder: Path) -> EngineConfig | None:
-    """None for a folder that TensorRT-LLM's tools did not write."""
+    """Return the config of the TensorRT engine or converted checkpoint in a folder, or None if it
+    is neither.
+
+    An encoder-decoder engine has the subfolders `encoder` and `decoder`. Their configs are combined
+    into one, which has the encoder's input limits.
+    """
     if (folder / "config.json").is_file():
-        return _read(folder / "config.json")
-    encoder, decoder = (_read(folder / half / "config.json") for half in ("encoder", "decoder"))
+        return _read_config_file(folder / "config.json")
+    encoder = _read_config_file(folder / "encoder" / "config.json")
+    decoder = _read_config_file(folder / "decoder" / "config.json")
     if encoder is None and decoder is None:
         return None
     if encoder is None or decoder is None:
@@ -45,19 +51,28 @@ def read_engine_config(folder: Path) -> EngineConfig | None:
     )
 
 
-def _read(path: Path) -> EngineConfig | None:
+def _read_config_file(path: Path) -> EngineConfig | None:
+    """Parse a config.json in any of TensorRT-LLM's layouts. Return None if it is absent or in none
+    of them.
+    """
     config = read_json_config(path)
     with naming(path):
         if "builder_config" in config:
-            return _old_style(section(config, "builder_config"))
+            return _parse_old_style(section(config, "builder_config"))
         if "pretrained_config" in config and "build_config" in config:
-            return _built(section(config, "pretrained_config"), section(config, "build_config"))
+            return _parse_built(
+                section(config, "pretrained_config"), section(config, "build_config")
+            )
         if "architecture" in config and "architectures" not in config and "dtype" in config:
-            return _converted(config)
+            return _parse_converted(config)
     return None
 
 
-def _converted(model: Mapping[str, Any]) -> EngineConfig:
+def _parse_converted(model: Mapping[str, Any]) -> EngineConfig:
+    """Return the dtype, parallel layout and quantisation in the config of a converted checkpoint.
+
+    A built engine has the same config as its `pretrained_config` section.
+    """
     mapping, quantization = section(model, "mapping"), section(model, "quantization")
     ep = mapping.get("moe_ep_size")
     config = EngineConfig(
@@ -78,46 +93,64 @@ def _converted(model: Mapping[str, Any]) -> EngineConfig:
     return config
 
 
-def _built(model: Mapping[str, Any], build: Mapping[str, Any]) -> EngineConfig:
+def _parse_built(model: Mapping[str, Any], build: Mapping[str, Any]) -> EngineConfig:
+    """Return the config of a built engine from its `pretrained_config` and `build_config`
+    sections.
+    """
     plugins = section(build, "plugin_config")
-    packed = plugins.get("remove_input_padding") and plugins.get("context_fmha")
-    tokens = ("decoder_start_token_id", "eos_token_id", "pad_token_id")
+    packs_inputs = plugins.get("remove_input_padding") and plugins.get("context_fmha")
+    token_keys = ("decoder_start_token_id", "eos_token_id", "pad_token_id")
     return replace(
-        _converted(model),
+        _parse_converted(model),
         built=True,
-        input_len_binds=not packed,
+        input_len_binds=not packs_inputs,
         tokens_per_block=plugins.get("tokens_per_block") or EngineConfig.tokens_per_block,
-        **{name: model[name] for name in tokens if name in model},
-        **_limits(build),
+        **{name: model[name] for name in token_keys if name in model},
+        **_build_limits(build),
     )
 
 
-def _old_style(build: Mapping[str, Any]) -> EngineConfig:
+def _parse_old_style(build: Mapping[str, Any]) -> EngineConfig:
+    """Return the config of an engine from an early release, given its `builder_config` section."""
     mode = build.get("quant_mode", 0)
     check.whole("quant_mode", mode)
-    if mode & _FP8 or (build.get("fp8") and "quant_mode" not in build):
-        weights: str | None = "fp8"
-    elif mode & _INT8:
-        weights = "w8a8_sq_per_channel" if mode & _ACTIVATIONS else "w8a16"
-    elif mode & _INT4:
-        weights = "w4a16_awq" if mode & _PER_GROUP else "w4a16"
-    else:
-        weights = "int8" if build.get("int8") and "quant_mode" not in build else None
+    kv_cache_dtype = None
+    if mode & _FP8_KV:
+        kv_cache_dtype = "fp8"
+    elif mode & _INT8_KV:
+        kv_cache_dtype = "int8"
     return EngineConfig(
         built=True,
         old_style=True,
         dtype=build.get("precision"),  # type: ignore[arg-type]
         tp=build.get("tensor_parallel", 1),
         pp=build.get("pipeline_parallel", 1),
-        quantization=weights,
-        kv_cache_dtype="fp8" if mode & _FP8_KV else "int8" if mode & _INT8_KV else None,
-        **_limits(build),
+        quantization=_old_style_quantization(build),
+        kv_cache_dtype=kv_cache_dtype,
+        **_build_limits(build),
     )
 
 
-def _limits(build: Mapping[str, Any]) -> dict[str, Any]:
+def _old_style_quantization(build: Mapping[str, Any]) -> str | None:
+    """Return the name of the weight format in a `builder_config`, or None if it is unquantised."""
+    if "quant_mode" not in build:
+        return next((name for name in ("fp8", "int8") if build.get(name)), None)
+    mode = build["quant_mode"]
+    if mode & _FP8:
+        return "fp8"
+    if mode & _INT8:
+        return "w8a8_sq_per_channel" if mode & _ACTIVATIONS else "w8a16"
+    if mode & _INT4:
+        return "w4a16_awq" if mode & _PER_GROUP else "w4a16"
+    return None
+
+
+def _build_limits(build: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the batch, length and beam limits that an engine's build section sets, by
+    field name.
+    """
     limits = {name: build[name] for name in (*LIMITS, "max_beam_width") if build.get(name)}
-    # Before 0.11 the output had a limit of its own.
+    # Before TensorRT-LLM 0.11, the output's length was limited instead of the whole sequence's.
     if "max_seq_len" not in limits and build.get("max_output_len"):
         for name in ("max_input_len", "max_output_len"):
             check.whole(name, build.get(name), 1)

@@ -1,8 +1,8 @@
-"""The quantisation of a GGUF file, read from its header.
+"""Reading the quantisation of a GGUF file from its header.
 
 The `gguf` package's reader builds an array for each entry of the vocabulary, which takes seconds,
-and this runs whenever tests are collected. So the header is walked here, and the tests compare the
-tables with that package's.
+and this runs whenever tests are collected. So we parse the header ourselves, and our tests compare
+the tables below with that package's.
 """
 
 from __future__ import annotations
@@ -53,34 +53,42 @@ _NUMBERS = {
     12: "d",
 }
 _STRING, _ARRAY = 8, 9
+_UINT32, _UINT64 = "I", "Q"
+_MAGIC = b"GGUF"
 _LONGEST_KEY = 65_535
 _MOST_DIMENSIONS = 8
 
 
 @dataclass(frozen=True)
 class GgufWeights:
-    """`quantization` is None for a file of floats. `tensor_types` are the quantised ones in it."""
+    """How the weights of a GGUF file are stored.
+
+    `quantization` is llama.cpp's name for the recipe, such as "q4_k_m", or None if nothing is
+    quantised. `tensor_types` are the quantised tensor types that occur in the file.
+    """
 
     quantization: str | None
     tensor_types: frozenset[str]
 
 
 def with_gguf(spec: LLMSpec, path: Path) -> LLMSpec:
-    """Return the spec with the file's quantisation. A file that is not GGUF changes nothing.
+    """Return the spec with its quantisation filled in from a GGUF file. Any other file changes
+    nothing.
 
-    A declared name is kept if it has the bit width of the file's recipe or of one of its tensors.
+    A quantisation that the spec already names is kept, unless its bit width is known and is that of
+    neither the file's recipe nor any of its tensors. That is a ConfigError.
     """
     weights = read_gguf(path)
     if weights is None:
         return spec
     if spec.quantization is None:
         return replace(spec, quantization=weights.quantization)
-    declared = _bits(spec.quantization)
-    stored = {_bits(name) for name in (weights.quantization, *weights.tensor_types)}
+    declared_bits = _bit_width(spec.quantization)
+    stored_bits = {_bit_width(name) for name in (weights.quantization, *weights.tensor_types)}
     if weights.quantization is None:
         agrees = spec.quantization in DTYPES
     else:
-        agrees = declared is None or declared in stored
+        agrees = declared_bits is None or declared_bits in stored_bits
     if not agrees:
         raise ConfigError(
             f"the configuration says quantization={spec.quantization}, but {path} has "
@@ -90,7 +98,10 @@ def with_gguf(spec: LLMSpec, path: Path) -> LLMSpec:
     return spec
 
 
-def _bits(name: str | None) -> int | None:
+def _bit_width(name: str | None) -> int | None:
+    """Return the bit width of a quantisation format: 16 for None or a float dtype, and None if
+    unknown.
+    """
     return fewest_bits(Precision("float16", name), None)
 
 
@@ -98,88 +109,110 @@ def read_gguf(path: Path) -> GgufWeights | None:
     """Return how the file's tensors are stored, or None if it is not a GGUF file."""
     try:
         with naming(path), path.open("rb") as file:
-            return _read_header(_Header(file)) if file.read(4) == b"GGUF" else None
+            if file.read(len(_MAGIC)) != _MAGIC:
+                return None
+            return _parse_header(_HeaderReader(file))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}; check the checkpoint") from None
 
 
-def _read_header(header: _Header) -> GgufWeights:
-    if (version := header.number("I")) not in (2, 3):
+def _parse_header(header: _HeaderReader) -> GgufWeights:
+    """Read a GGUF header from just after its magic bytes, and return how the weights are stored.
+
+    If the metadata names no recipe, the quantised tensor type with the most elements stands for it.
+    """
+    version = header.read_number(_UINT32)
+    if version not in (2, 3):
         raise ConfigError(f"GGUF version {version} is not known; convert the model again")
-    tensor_count, key_count = header.count(), header.count()
+    tensor_count = header.read_count()
+    key_count = header.read_count()
     metadata = {}
     for _ in range(key_count):
-        key = header.name()
-        metadata[key] = header.value(header.number("I"))
-    elements = Counter[str]()
+        key = header.read_name()
+        value_type = header.read_number(_UINT32)
+        metadata[key] = header.read_value(value_type)
+    elements_by_type = Counter[str]()
     for _ in range(tensor_count):
-        header.name()
-        size = math.prod(header.number("Q") for _ in range(header.count("I", _MOST_DIMENSIONS)))
-        kind, _offset = header.number("I"), header.number("Q")
-        if kind not in PLAIN_TYPES:
-            elements[TENSOR_TYPES.get(kind, f"ggml_type_{kind}")] += size
+        header.read_name()
+        dimensions = header.read_count(_UINT32, _MOST_DIMENSIONS)
+        elements = math.prod(header.read_number(_UINT64) for _ in range(dimensions))
+        tensor_type = header.read_number(_UINT32)
+        header.read_number(_UINT64)  # the offset of the tensor's data
+        if tensor_type not in PLAIN_TYPES:
+            elements_by_type[TENSOR_TYPES.get(tensor_type, f"ggml_type_{tensor_type}")] += elements
     recipe = FILE_TYPES.get(metadata.get(b"general.file_type") or 0)
-    if elements:
-        return GgufWeights(recipe or max(elements, key=elements.__getitem__), frozenset(elements))
-    # The first file of a split model may hold none of its quantised tensors.
+    if elements_by_type:
+        [(commonest_type, _)] = elements_by_type.most_common(1)
+        return GgufWeights(recipe or commonest_type, frozenset(elements_by_type))
+    # The first file of a split model may contain none of its quantised tensors.
     is_split = (metadata.get(b"split.count") or 1) > 1
     return GgufWeights(recipe if is_split else None, frozenset())
 
 
-class _Header:
-    """Reads little-endian values from a GGUF header, and refuses sizes that cannot be true."""
+class _HeaderReader:
+    """Reads little-endian values from a GGUF header. An impossible size is a ConfigError."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._size = os.fstat(file.fileno()).st_size
         self._items_left = input_limits.LINES
 
-    def number(self, code: str) -> int:
-        data = self._file.read(size := struct.calcsize(f"<{code}"))
+    def read_number(self, code: str) -> int:
+        """Read and return one number of the type that this `struct` format character names."""
+        size = struct.calcsize(f"<{code}")
+        data = self._file.read(size)
         if len(data) < size:
             raise _damaged()
         return struct.unpack(f"<{code}", data)[0]
 
-    def count(self, code: str = "Q", most: int = input_limits.LINES) -> int:
-        """Return the number of items that follow, each of which will be read in turn."""
-        count = self.number(code)
+    def read_count(self, code: str = _UINT64, limit: int = input_limits.LINES) -> int:
+        """Read and return the number of items that follow, refusing one over `limit`.
+
+        All counts of a header also share one budget, as each item takes time to read.
+        """
+        count = self.read_number(code)
         self._items_left -= count
-        if count > most or self._items_left < 0:
+        if count > limit or self._items_left < 0:
             raise _damaged()
         return count
 
-    def name(self) -> bytes:
-        if (length := self.number("Q")) > _LONGEST_KEY:
+    def read_name(self) -> bytes:
+        """Read and return a length-prefixed string, such as a metadata key or a tensor's name."""
+        length = self.read_number(_UINT64)
+        if length > _LONGEST_KEY:
             raise _damaged()
         return self._file.read(length)
 
-    def value(self, kind: int) -> int | None:
-        """Return a number. Strings and arrays are skipped."""
-        if kind in _NUMBERS:
-            return self.number(_NUMBERS[kind])
-        if kind == _STRING:
-            self._skip(self.number("Q"))
-        elif kind == _ARRAY:
-            self._skip_array(self.number("I"))
+    def read_value(self, value_type: int) -> int | None:
+        """Read a metadata value and return it if it is a number. Skip any other and return None."""
+        if value_type in _NUMBERS:
+            return self.read_number(_NUMBERS[value_type])
+        if value_type == _STRING:
+            self._skip(self.read_number(_UINT64))
+        elif value_type == _ARRAY:
+            self._skip_array(self.read_number(_UINT32))
         else:
             raise _damaged()
         return None
 
-    def _skip_array(self, kind: int) -> None:
-        if kind in _NUMBERS:
-            self._skip(self.number("Q") * struct.calcsize(f"<{_NUMBERS[kind]}"))
-        elif kind == _STRING:
-            for _ in range(self.count()):
-                self._skip(self.number("Q"))
+    def _skip_array(self, item_type: int) -> None:
+        """Move past the length and items of a metadata array of numbers or strings."""
+        if item_type in _NUMBERS:
+            self._skip(self.read_number(_UINT64) * struct.calcsize(f"<{_NUMBERS[item_type]}"))
+        elif item_type == _STRING:
+            for _ in range(self.read_count()):
+                self._skip(self.read_number(_UINT64))
         else:
             # llama.cpp does not load arrays of arrays either.
             raise _damaged()
 
     def _skip(self, length: int) -> None:
+        """Move forward by `length` bytes, refusing a length that exceeds the file's size."""
         if length > self._size:
             raise _damaged()
         self._file.seek(length, os.SEEK_CUR)
 
 
 def _damaged() -> ConfigError:
+    """Return the error for a GGUF header that is corrupt or truncated."""
     return ConfigError("its GGUF header is damaged or cut short; download or convert it again")

@@ -1,4 +1,6 @@
-"""MMLU's questions: the original CSV files, which have no header, and the hub's rows."""
+"""Reading MMLU's questions, from the original headerless CSV files or from the hub
+dataset's rows.
+"""
 
 from __future__ import annotations
 
@@ -18,18 +20,26 @@ _HEADER = ["question", "a", "b", "c", "d", "answer"]
 
 @dataclass(frozen=True)
 class Question:
+    """One multiple-choice question, with its four choices and the letter of the right one."""
+
     text: str
     choices: Sequence[str]
     letter: str
 
 
 def read_questions(path: Path) -> list[Question]:
-    """Cells are kept exactly: a prompt that differs by a space scores differently."""
+    """Return the questions in one of MMLU's CSV files, skipping a header if it has one.
+
+    Cells are kept exactly as they are, since a prompt that differs by a space scores differently.
+    """
     questions = []
-    for number, (line, cells) in enumerate(parse_rows(read_text(path), path, _is_question)):
+    for index, (line, cells) in enumerate(parse_rows(read_text(path), path, _is_question)):
         if _is_question(cells):
-            questions.append(Question(cells[0], cells[1:5], cells[5].upper()))
-        elif number or [cell.strip().lower() for cell in cells] != _HEADER:
+            text, *choices, letter = cells[: len(_HEADER)]
+            questions.append(Question(text, choices, letter.upper()))
+            continue
+        is_header = index == 0 and [cell.strip().lower() for cell in cells] == _HEADER
+        if not is_header:
             raise ConfigError(
                 f"{path}, line {line}: {len(cells)} cells, the last {cells[-1]!r:.40}; MMLU's rows "
                 "are a question, four choices and a bare letter, with no title above them"
@@ -40,10 +50,18 @@ def read_questions(path: Path) -> list[Question]:
 
 
 def _is_question(cells: Sequence[str]) -> bool:
-    return len(cells) > 5 and bool(cells[0]) and cells[5].upper() in LETTERS and not any(cells[6:])
+    """Return whether a row is a question, four choices and a letter, with nothing after them."""
+    width = len(_HEADER)
+    if len(cells) < width or any(cells[width:]):
+        return False
+    text, *_, letter = cells[:width]
+    return bool(text) and letter.upper() in LETTERS
 
 
 def question_of(row: Mapping[str, Any]) -> Question:
+    """Return the question in a row of the hub's MMLU dataset, whose answer is an index or a
+    letter.
+    """
     choices, answer = row["choices"], row["answer"]
     check.text("question", row["question"])
     if not isinstance(choices, list) or len(choices) != len(LETTERS):

@@ -1,4 +1,4 @@
-"""A Hugging Face config.json, whatever its family calls each size."""
+"""Reading a model's sizes, number formats and end tokens from its Hugging Face config.json."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from .engine_config import read_engine_config
 from .quant_config import read_quant_config
 from .text import naming, read_json_config
 
-_TEXT_MODEL = ("text_config", "llm_config", "language_config")
-_NAMES = {
+_TEXT_MODEL_SECTIONS = ("text_config", "llm_config", "language_config")
+# For each size of a ModelShape, the keys under which model families state it, best first.
+_SIZE_KEYS = {
     "layers": (
         "num_decoder_layers",
         "decoder_layers",
@@ -34,8 +35,10 @@ _NAMES = {
     "experts": ("num_local_experts", "n_routed_experts", "num_experts"),
     "max_positions": ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len"),
 }
-# A multimodal model's config leaves out those sizes of its text model that are the family's own.
-_UNSTATED = {
+# A YaRN factor of this size or more is taken for nonsense, and ignored.
+_MAX_YARN_FACTOR = 1e6
+# A multimodal model's config leaves out those sizes of its text model that are at their defaults.
+_FAMILY_DEFAULTS = {
     "gemma3_text": {
         "vocab_size": 262208,
         "num_attention_heads": 8,
@@ -54,112 +57,176 @@ _UNSTATED = {
 
 
 def read_shape(folder: Path) -> ModelShape:
+    """Return the sizes and traits of the Hugging Face model in a folder, from its config.json.
+
+    For a multimodal model they are those of its text model. A TensorRT engine, or a config without
+    the basic sizes, is a ConfigError.
+    """
     path = folder / "config.json"
-    outer = read_json_config(path)
-    if "builder_config" in outer or "pretrained_config" in outer:
+    top_level = read_json_config(path)
+    if "builder_config" in top_level or "pretrained_config" in top_level:
         raise ConfigError(
             f"{folder} is a TensorRT engine, from which no reference can be made; give it as the "
             "checkpoint, and the Hugging Face model that it was built from as the model"
         )
-    inner = _inner(outer, _TEXT_MODEL)
-    config = {**outer, **_UNSTATED.get(str(inner.get("model_type")), {}), **inner}
-    rope = {**config, **_inner(config, ("rope_scaling", "rope_parameters"))}
-    windowed = config.get("use_sliding_window", True)
+    text_model = _first_section(top_level, _TEXT_MODEL_SECTIONS)
+    defaults = _FAMILY_DEFAULTS.get(str(text_model.get("model_type")), {})
+    config = {**top_level, **defaults, **text_model}
+    rope = {**config, **_first_section(config, ("rope_scaling", "rope_parameters"))}
     with naming(path):
-        sizes = {size: _first(config, names) for size, names in _NAMES.items()}
-        original = _first(rope, ("original_max_position_embeddings",))
-        window = _first(config, ("sliding_window",)) if windowed else None
-    if isinstance(kinds := config.get("layers_block_type"), list):
-        sizes["layers"] = sizes["layers"] or len(kinds) or None
-    for size in ("layers", "hidden_size", "vocab_size"):
-        if sizes[size] is None:
-            raise ConfigError(
-                f"{path} is missing, or has none of {', '.join(_NAMES[size])}; "
-                "give the folder of a Hugging Face language model"
-            )
-    heads = sizes["heads"] = sizes["heads"] or 1
-    shared = config.get("multi_query") and not config.get("new_decoder_architecture")
-    sizes["kv_heads"] = 1 if shared else sizes["kv_heads"] or heads
-    sizes["head_dim"] = sizes["head_dim"] or sizes["hidden_size"] // heads
-    sizes["experts"] = sizes["experts"] or 0
-    if "relative_attention_num_buckets" in config:
-        sizes["max_positions"] = None  # T5's positions are relative, and have no end
-    sizes["max_positions"] = _stretched(sizes["max_positions"], original, rope)
-    halves = bool(config.get("is_encoder_decoder"))
-    configs = (read_json_config(folder / "generation_config.json"), outer) if halves else ()
-    forced = (one.get("forced_bos_token_id") for one in configs)
+        sizes = {size: _first_size(config, keys) for size, keys in _SIZE_KEYS.items()}
+        original_positions = _first_size(rope, ("original_max_position_embeddings",))
+        window = None
+        if config.get("use_sliding_window", True):
+            window = _first_size(config, ("sliding_window",))
+    _fill_in_sizes(sizes, config, path)
+    sizes["max_positions"] = _yarn_max_positions(sizes["max_positions"], original_positions, rope)
+    is_encoder_decoder = bool(config.get("is_encoder_decoder"))
     return ModelShape(
-        model_type=str(outer.get("model_type", "")),
-        original_max_positions=original,
+        model_type=str(top_level.get("model_type", "")),
+        original_max_positions=original_positions,
         sliding_window=window,
-        encoder_decoder=halves,
-        dtype=_dtype(config),
-        forced_start=tuple(token for token in forced if token is not None)[:1],
+        encoder_decoder=is_encoder_decoder,
+        dtype=_stated_dtype(config),
+        forced_start=_forced_start(folder, top_level) if is_encoder_decoder else (),
         end_ids=read_end_ids(folder, folder),
         **sizes,
     )
 
 
+def _fill_in_sizes(sizes: dict[str, Any], config: Mapping[str, Any], path: Path) -> None:
+    """Complete `sizes` in place with those that the config implies but does not state.
+
+    It is a ConfigError if the number of layers, the hidden size or the vocabulary stays unknown.
+    """
+    layer_types = config.get("layers_block_type")
+    if sizes["layers"] is None and isinstance(layer_types, list) and layer_types:
+        sizes["layers"] = len(layer_types)
+    for size in ("layers", "hidden_size", "vocab_size"):
+        if sizes[size] is None:
+            raise ConfigError(
+                f"{path} is missing, or has none of {', '.join(_SIZE_KEYS[size])}; "
+                "give the folder of a Hugging Face language model"
+            )
+    sizes["heads"] = sizes["heads"] or 1
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+        sizes["kv_heads"] = 1
+    sizes["kv_heads"] = sizes["kv_heads"] or sizes["heads"]
+    sizes["head_dim"] = sizes["head_dim"] or sizes["hidden_size"] // sizes["heads"]
+    sizes["experts"] = sizes["experts"] or 0
+    if "relative_attention_num_buckets" in config:
+        sizes["max_positions"] = None  # T5's positions are relative, so there is no limit.
+
+
+def _forced_start(folder: Path, config: Mapping[str, Any]) -> tuple[int, ...]:
+    """Return the one token that a decoder such as BART's must begin with, or an empty tuple.
+
+    generation_config.json takes precedence over the model's config.
+    """
+    for source in (read_json_config(folder / "generation_config.json"), config):
+        token = source.get("forced_bos_token_id")
+        if token is not None:
+            return (token,)
+    return ()
+
+
 def read_weights(folder: Path) -> WeightsConfig:
+    """Return the dtype and quantisation that a checkpoint's or a TensorRT engine's config files
+    state.
+
+    If the folder has no safetensors files, the format of its tensors is marked as unknown.
+    """
     if engine := read_engine_config(folder):
         return engine
-    outer, quantised = read_json_config(folder / "config.json"), read_quant_config(folder)
-    stored = quantised.recipes if quantised else Quantization()
+    config = read_json_config(folder / "config.json")
+    quant_config = read_quant_config(folder)
+    stored = quant_config.recipes if quant_config else Quantization()
     if not any(folder.glob("*.safetensors")):
         unknown = stored.unknown or "weights outside safetensors"
         stored = Quantization(stored.layout, unknown=unknown)
     return WeightsConfig(
-        dtype=_dtype(outer) or _dtype(_inner(outer, _TEXT_MODEL)),
-        quantization=quantised.quantization if quantised else None,
-        kv_cache_dtype=quantised.kv_cache_dtype if quantised else None,
+        dtype=_stated_dtype(config) or _stated_dtype(_first_section(config, _TEXT_MODEL_SECTIONS)),
+        quantization=quant_config.quantization if quant_config else None,
+        kv_cache_dtype=quant_config.kv_cache_dtype if quant_config else None,
         stored=stored,
     )
 
 
-def _dtype(config: Mapping[str, Any]) -> str | None:
+def _stated_dtype(config: Mapping[str, Any]) -> str | None:
+    """Return the float dtype that a config states, or None if it states none that we know."""
     dtype = spelled(str(config.get("dtype") or config.get("torch_dtype")))
     return dtype if dtype in DTYPES else None
 
 
-def _inner(config: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    found: dict[str, Any] = next((config[n] for n in names if isinstance(config.get(n), dict)), {})
-    return {key: value for key, value in found.items() if value is not None}
+def _first_section(config: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    """Return the first mapping under any of these keys, without its nulls, or an empty dict."""
+    for key in keys:
+        if isinstance(config.get(key), dict):
+            return {name: value for name, value in config[key].items() if value is not None}
+    return {}
 
 
-def _first(config: Mapping[str, Any], names: tuple[str, ...]) -> Any:
-    """Some families have a list here, or -1 for none."""
-    for name in names:
-        size = config.get(name)
+def _first_size(config: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    """Return the first positive number that the config has under any of these keys, or None.
+
+    Other values are skipped, as some families have a list there, or -1 for none. A number in quotes
+    is a ConfigError.
+    """
+    for key in keys:
+        size = config.get(key)
         if isinstance(size, str) and size.strip().isdigit():
-            check.whole(name, size, 1)
+            check.whole(key, size, 1)
         if isinstance(size, int | float) and size is not True and 1 <= size < 2**63:
             return int(size)
     return None
 
 
-def _stretched(positions: int | None, original: int | None, rope: Mapping[str, Any]) -> int | None:
-    """Qwen's users switch YaRN on by adding its factor, and leave the stated length as it was."""
-    factor = rope.get("factor")
-    yarn = rope.get("rope_type", rope.get("type")) == "yarn"
-    if not (yarn and positions and isinstance(factor, int | float) and 1 < factor < 1e6):
+def _yarn_max_positions(
+    positions: int | None, original_positions: int | None, rope: Mapping[str, Any]
+) -> int | None:
+    """Return the stated context length, raised to original length x factor if YaRN is on.
+
+    Qwen's users switch YaRN on by adding its factor, and leave the stated length as it was.
+    """
+    if rope.get("rope_type", rope.get("type")) != "yarn":
         return positions
-    return max(positions, int(original * factor)) if original else positions
+    factor = rope.get("factor")
+    if not isinstance(factor, int | float) or not 1 < factor < _MAX_YARN_FACTOR:
+        return positions
+    if not positions or not original_positions:
+        return positions
+    return max(positions, int(original_positions * factor))
 
 
 def read_end_ids(model: Path, checkpoint: Path) -> tuple[int, ...]:
-    config, extra = end_ids_by_file(model, checkpoint).values()
-    return tuple(dict.fromkeys(config + extra))
+    """Return a checkpoint's distinct end-of-sequence token ids, from both of its config files.
+
+    Where the checkpoint is an engine or a GGUF file and lacks those files, the model's are read.
+    """
+    config_ids, generation_ids = end_ids_by_file(model, checkpoint).values()
+    return tuple(dict.fromkeys(config_ids + generation_ids))
 
 
 def end_ids_by_file(model: Path, checkpoint: Path) -> dict[str, list[int]]:
-    """A checkpoint's own. An engine or a GGUF file has no such configs, so the model's stand in."""
-    own = (checkpoint / "config.json").is_file() and not read_engine_config(checkpoint)
-    extra = "generation_config.json"
-    folders = {"config.json": own, extra: own or (checkpoint / extra).is_file()}
-    return {name: _end_ids((checkpoint if has else model) / name) for name, has in folders.items()}
+    """Return the end-of-sequence token ids in config.json and generation_config.json, by file name.
+
+    The files are the checkpoint's. An engine or a GGUF file has no Hugging Face config, so the
+    model's files stand in, except for a generation_config.json in the engine's folder.
+    """
+    is_hugging_face = (checkpoint / "config.json").is_file() and not read_engine_config(checkpoint)
+    has_generation_config = (checkpoint / "generation_config.json").is_file()
+    folders = {
+        "config.json": checkpoint if is_hugging_face else model,
+        "generation_config.json": checkpoint if is_hugging_face or has_generation_config else model,
+    }
+    return {name: _end_ids_in(folder / name) for name, folder in folders.items()}
 
 
-def _end_ids(path: Path) -> list[int]:
-    outer = read_json_config(path)
-    ids = {**outer, **_inner(outer, _TEXT_MODEL)}.get("eos_token_id")
-    return [token for token in (ids if isinstance(ids, list) else [ids]) if type(token) is int]
+def _end_ids_in(path: Path) -> list[int]:
+    """Return the `eos_token_id` of one config file as a list, which is empty if there is none."""
+    top_level = read_json_config(path)
+    config = {**top_level, **_first_section(top_level, _TEXT_MODEL_SECTIONS)}
+    ids = config.get("eos_token_id")
+    if not isinstance(ids, list):
+        ids = [ids]
+    return [token for token in ids if type(token) is int]

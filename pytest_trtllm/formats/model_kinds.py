@@ -1,4 +1,4 @@
-"""Telling a model that generates text from one of a kind that we cannot test."""
+"""Recognising models that do not generate text from text, which we cannot test."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .text import read_json_config
 # sentence-transformers saves this beside a model, whose class may still be a language model's.
 SENTENCE_MODULES = "modules.json"
 _EMBEDDING = "an embedding model"
-# By the name of the model's class. The first pattern that is found decides.
+# Patterns for the name of the model's class. The first that matches decides.
 _KINDS = {
     "Whisper|Speech|ForCTC|Wav2Vec|Moonshine|ForAudio": "a speech model",
     "ForSequenceClassification|ForRanking|Reward": "a reranker, classifier or reward model",
@@ -22,20 +22,28 @@ _KINDS = {
 
 
 def check_generates_text(name: str, folder: Path) -> None:
-    """Refuse a model that does not continue a text prompt, and say what it is."""
-    if kind := _other_kind(folder):
+    """Raise Unsupported if the model in the folder does not generate text from a text prompt.
+
+    The error calls the model `name`, and says what kind of model it is.
+    """
+    if kind := _unsupported_kind(folder):
         raise Unsupported(
             f"{name} is {kind}, and pytest-trtllm tests only models that generate text from a "
             "text prompt. Name a causal or an encoder-decoder language model"
         )
 
 
-def _other_kind(folder: Path) -> str | None:
+def _unsupported_kind(folder: Path) -> str | None:
+    """Return a description such as "a speech model (WhisperModel)" if the model does not generate
+    text.
+
+    Return None if nothing in the folder's files suggests that.
+    """
     config = read_json_config(folder / "config.json")
     architectures = config.get("architectures")
-    architecture = (
-        str(architectures[0]) if isinstance(architectures, list) and architectures else ""
-    )
+    architecture = ""
+    if isinstance(architectures, list) and architectures:
+        architecture = str(architectures[0])
     for pattern, kind in _KINDS.items():
         if re.search(pattern, architecture) and not architecture.endswith("ForCausalLM"):
             return f"{kind} ({architecture})"

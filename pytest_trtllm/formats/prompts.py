@@ -1,71 +1,63 @@
-"""Users' prompts: text, JSON, JSON Lines, CSV, Parquet, and other tools' datasets and logs."""
+"""Reading users' prompts from text, JSON, JSON Lines, CSV, Parquet, and other tools' logs."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ..core import input_limits
 from ..core import validation as check
-from ..core.conversation import check_messages, is_message
+from ..core.conversation import is_message
 from ..core.credentials import mask_credentials, mask_tokens
 from ..core.errors import ConfigError
 from ..core.frozen import FrozenMap, thaw
-from ..core.generation import Adapter, Prompt, PromptField, Request, checked_prompt, is_chat
+from ..core.generation import Adapter, PromptField, Request, is_chat
 from . import traffic
-from .adapters import read_settings
 from .delimited import SEPARATORS, column_name, parse_column, parse_table
+from .prompt_fields import PROMPT_KEYS, PromptFields, normalise_row, parse_bare_prompt, parse_fields
 from .sample import sample
-from .tables import CSV_SUFFIXES, JSON_SUFFIXES, check_characters, json_rows, parquet_rows
-from .text import naming, parse_json, read_text
+from .tables import CSV_SUFFIXES, JSON_SUFFIXES, json_rows, parquet_rows
+from .text import naming, read_text
 
-_IDS = ("input_ids", "prompt_token_ids", "logits")
-# The first group that a row has is its prompt. Ids come first, as in trtllm-bench.
-_PROMPTS = (_IDS, ("prompt", "prompts", "messages"), ("text", "question", "instruction", "input"))
-# "Prompts" is more often a title, so it is the header only where there is no other.
-_HEADERS = ({name for group in _PROMPTS for name in group} - {"prompts"}, {"prompts"})
-_LENGTHS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "output_tokens")
-_EXPECTED = ("expected", "expected_output", "reference")
-_KEYWORDS = ("keywords", "keyword")
-_TEMPLATE = ("tools", "chat_template_kwargs")
-# Each with its default.
-_TEMPLATE_FLAGS = {"continue_final_message": False, "add_generation_prompt": True}
+# Unless `samples` says otherwise, a log of more than LARGE rows is cut to a sample of SAMPLES.
+LARGE = 256
+SAMPLES = 64
+# The fields of a PromptRow that may contain a credential.
 _TEXT_FIELDS = ("prompt", "expected", "keywords", "template", "response_format")
-_OF_THE_REQUEST = ("response_format", "lora_request")
-# These may be written as JSON in a string.
-_WRITTEN = (*_TEMPLATE, *_OF_THE_REQUEST)
-# Leaving these out would test another prompt than the user's.
-_PROMPT_PARTS = ("system", "system_prompt", "context")
-# These only tell rows apart, so nothing is lost with them.
-_LABELS = {"", "id", "task_id", "question_id", "custom_id", "index", "category", "source", "tags"}
-# Unless `samples` says otherwise, traffic of more rows than the first is cut to the second.
-LARGE, SAMPLES = 256, 64
+_LONGEST_HEADER = 10_000  # characters
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[\[{]\s*["\d{]|\[\s*"|\[\s*\d+\s*,)')
 
 
 @dataclass(frozen=True)
 class LogLine:
-    """Where a logged request is. Reports show this in place of the request's text."""
+    """The file and the line or row number of a logged request. Reports show this instead of its
+    text.
+    """
 
     path: Path
     number: int
 
     def __str__(self) -> str:
-        return f"{self.path.name}, {_unit(self.path)} {self.number}"
+        return f"{self.path.name}, {_position_word(self.path)} {self.number}"
 
 
 @dataclass(frozen=True)
 class PromptRow(check.Checked):
-    """A prompt, with how much to generate and what to expect where the file says.
+    """One validated prompt from a user's file, with the settings and expectations that its row
+    gives.
 
-    `template` holds the arguments of a Request that go to the chat template, and `unread` names
-    the row's keys that no task reads. `logged` is set if the file is a request log or another
-    tool's dataset, whose text must stay out of everything that we write. `masked` says that a
-    credential was replaced in the row. `file_notices` say what was left out of the whole file.
+    - `max_new_tokens` is how many tokens to generate, or None to let the task decide.
+    - `expected` is the expected output, and `keywords` are words that the output should contain.
+    - `template` has the arguments of a Request that go to the chat template, such as `tools`.
+    - `unread` names the row's keys that no task uses.
+    - `response_format` is that of OpenAI's API, and `lora_request` the adapter to apply.
+    - `logged` is the row's location if the file is a request log or another tool's dataset, whose
+      text must stay out of everything that we write. Otherwise it is None.
+    - `masked` says that a credential in the row was replaced.
+    - `file_notices` say what was left out of the whole file.
     """
 
     prompt: PromptField
@@ -83,15 +75,21 @@ class PromptRow(check.Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.template or is_chat(self.prompt):
-            Request(self.prompt, **self.template)  # for its checks, while the line is known
+            # Run a request's checks now, while an error can still name the line.
+            Request(self.prompt, **self.template)
 
     @property
     def origin(self) -> str:
-        """The file and line of a logged request, and an empty string for any other prompt."""
+        """The file and line of a logged request as text, or an empty string for any other
+        prompt.
+        """
         return str(self.logged) if self.logged else ""
 
     def without_credentials(self) -> PromptRow:
-        """Return the row with its credentials masked, so that no model can repeat them."""
+        """Return the row with the credentials in its text masked, so that no model can repeat them.
+
+        In a prompt that the user wrote, only API tokens of well-known formats are masked.
+        """
         mask = mask_credentials if self.logged else mask_tokens
         texts = {name: thaw(getattr(self, name)) for name in _TEXT_FIELDS}
         masked = mask(texts)
@@ -100,24 +98,31 @@ class PromptRow(check.Checked):
 
 @dataclass(frozen=True)
 class _Entry:
-    """A row as it was parsed. Only the rows that are sampled become a PromptRow, which is slow."""
+    """A parsed row with its line number. `is_traffic` says that another tool wrote the row.
+
+    Only the entries that are sampled become a PromptRow, as validating one is slow.
+    """
 
     line: int
-    fields: Mapping[str, Any]
+    fields: PromptFields
     is_traffic: bool = False
 
 
 def read_prompts(path: Path, samples: int | str | None = None) -> list[PromptRow]:
-    """Return the prompts of a file in any of the formats in docs/files.md.
+    """Return the validated prompts of a file in any of the formats in docs/files.md, with
+    credentials masked.
 
-    `samples` is a number of rows, or "all". By default, only large logs and datasets are sampled.
+    `samples` is how many rows to keep in a reproducible sample, or "all". With None, only large
+    logs and datasets are sampled.
     """
     if samples != "all":
         check.whole("samples", samples, 2, optional=True)
-    entries, notices = _entries(path)
+    entries, notices = _read_entries(path)
     is_log = any(entry.is_traffic for entry in entries)
     if len(entries) > LARGE:
-        is_log = is_log or _is_parquet(path) or any(is_chat(e.fields["prompt"]) for e in entries)
+        # Nobody writes so many chats, or a Parquet file, by hand.
+        if _is_parquet(path) or any(is_chat(entry.fields.prompt) for entry in entries):
+            is_log = True
         if is_log and samples is None:
             samples = SAMPLES
     if isinstance(samples, int) and samples < len(entries):
@@ -125,224 +130,134 @@ def read_prompts(path: Path, samples: int | str | None = None) -> list[PromptRow
             f"the prompts are a seeded sample of {samples} of the file's {len(entries)}, which "
             "covers its lengths and features; the setting samples takes another number, or all"
         )
-        entries = [entries[index] for index in sample([e.fields for e in entries], samples)]
+        indices = sample([entry.fields for entry in entries], samples)
+        entries = [entries[index] for index in indices]
     rows = []
     for entry in entries:
         logged = LogLine(path, entry.line) if is_log else None
-        with naming(f"{path}, {_unit(path)} {entry.line}"):
-            row = PromptRow(**entry.fields, logged=logged, file_notices=notices)
+        with naming(f"{path}, {_position_word(path)} {entry.line}"):
+            row = PromptRow(**vars(entry.fields), logged=logged, file_notices=notices)
             rows.append(row.without_credentials())
     return rows
 
 
 def _is_parquet(path: Path) -> bool:
+    """Return whether the file's name ends in `.parquet`."""
     return path.suffix.lower() == ".parquet"
 
 
-def _unit(path: Path) -> str:
+def _position_word(path: Path) -> str:
+    """Return what messages call a position in this file: "row" for Parquet, and otherwise
+    "line".
+    """
     return "row" if _is_parquet(path) else "line"
 
 
-def _entries(path: Path) -> tuple[list[_Entry], list[str]]:
-    """Return the file's prompts, and a notice if a log has lines that ask for no text."""
-    records, from_cells = (parquet_rows(path), False) if _is_parquet(path) else _records(path)
-    unit, rows, has_envelopes = _unit(path), [], False
+def _read_entries(path: Path) -> tuple[list[_Entry], list[str]]:
+    """Return the parsed prompts of a file, and a notice if rows that ask for no text were skipped.
+
+    A file without any prompt is a ConfigError.
+    """
+    records, is_csv = _read_records(path)
+    unit = _position_word(path)
+    rows = []
+    has_envelopes = False
     for line, record in records:
         with naming(f"{path}, {unit} {line}"):
             if isinstance(record, dict):
-                record = _parsed_cells(record, from_cells)
+                record = normalise_row(record, is_csv=is_csv)
                 has_envelopes = has_envelopes or traffic.has_envelope(record)
             rows.append((line, record))
-    entries, left_out, documents = [], [], set()
+    entries, skipped = [], []
+    harness_prompts = set()
     for line, row in rows:
         with naming(f"{path}, {unit} {line}"):
             try:
-                entry = _entry(line, row, path.parent, has_envelopes)
+                entry = _parse_entry(line, row, path.parent, has_envelopes)
             except traffic.NoGeneration as purpose:
-                left_out.append(f"{unit} {line} ({purpose})")
+                skipped.append(f"{unit} {line} ({purpose})")
                 continue
         if entry.is_traffic and traffic.is_harness_sample(row):
             # lm-eval logs a sample again for each of its filters.
-            if entry.fields["prompt"] in documents:
+            if entry.fields.prompt in harness_prompts:
                 continue
-            documents.add(entry.fields["prompt"])
+            harness_prompts.add(entry.fields.prompt)
         entries.append(entry)
-    if left_out and not entries:
+    if skipped and not entries:
         raise ConfigError(
-            f"{path} has no request for a chat or a completion, only others such as {left_out[0]}; "
+            f"{path} has no request for a chat or a completion, only others such as {skipped[0]}; "
             "give a log of such requests"
         )
     if not entries:
         raise ConfigError(f"{path} has no prompts; put one on each line")
-    if not left_out:
+    if not skipped:
         return entries, []
     return entries, [
-        f"{len(left_out):,} of the {len(rows):,} entries of {path.name} ask for no chat or "
-        f"completion and were left out; the first is {left_out[0]}"
+        f"{len(skipped):,} of the {len(rows):,} entries of {path.name} ask for no chat or "
+        f"completion and were left out; the first is {skipped[0]}"
     ]
 
 
-def _records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
-    """What stands for each prompt, and whether its values are a table's cells."""
-    text, suffix = read_text(path), path.suffix.lower()
+def _read_records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
+    """Return the line number and raw value of each row of a prompts file, and whether it is CSV.
+
+    The suffix decides the format, or else the text's beginning. Plain text has a prompt on each
+    non-blank line.
+    """
+    if _is_parquet(path):
+        return parquet_rows(path), False
+    text = read_text(path)
+    suffix = path.suffix.lower()
     if suffix in (".yaml", ".yml"):
         raise ConfigError(f"{path} is YAML; give prompts as text, JSON, JSON Lines or CSV")
     # trtllm-bench's datasets are JSON Lines under any name, often .txt.
     if suffix in JSON_SUFFIXES or (suffix not in CSV_SUFFIXES and _LOOKS_LIKE_JSON.match(text)):
-        return _rejoined(json_rows(text, path)), False
-    if suffix in CSV_SUFFIXES or _is_header(text.lstrip().partition("\n")[0]):
-        for names in _HEADERS:
-            if (table := parse_table(text, path, names)) is not None:
+        return _rejoin_single_prompt(json_rows(text, path)), False
+    first_line = text.lstrip().partition("\n")[0]
+    if suffix in CSV_SUFFIXES or _is_table_header(first_line):
+        # "Prompts" is more often a title, so it is the header only where there is no other.
+        for column_names in (PROMPT_KEYS, {"prompts"}):
+            table = parse_table(text, path, column_names)
+            if table is not None:
                 return table, True
         return parse_column(text, path), True
     lines = text.split("\n")
-    input_limits.at_most(sum(map(bool, lines)), input_limits.ROWS, "rows", path)
-    return [(n, line) for n, line in enumerate(lines, 1) if line.strip()], False
+    input_limits.at_most(len(lines) - lines.count(""), input_limits.ROWS, "rows", path)
+    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()], False
 
 
-def _is_header(line: str) -> bool:
+def _is_table_header(line: str) -> bool:
+    """Return whether a line is a CSV header: several column names, of which one is `prompt`."""
     for separator in SEPARATORS:
-        names = [column_name(cell).strip('"') for cell in line[:10_000].split(separator)]
+        names = [column_name(cell).strip('"') for cell in line[:_LONGEST_HEADER].split(separator)]
         if len(names) > 1 and "prompt" in names and all(map(str.isidentifier, names)):
             return True
     return False
 
 
-def _rejoined(records: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
-    """A file that holds one list of messages or ids holds one prompt."""
+def _rejoin_single_prompt(records: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
+    """Return the records as one prompt if all are chat messages or all are token ids, and else
+    unchanged.
+
+    Such a file is one JSON array that contains a single prompt, and not a list of prompts.
+    """
     values = [value for _, value in records]
     if values and (all(map(is_message, values)) or all(type(value) is int for value in values)):
         return [(records[0][0], values)]
     return records
 
 
-def _parsed_cells(record: Mapping[str, Any], from_cells: bool) -> dict[str, Any]:
-    """Return the record with normalised keys, and with the JSON in its text cells parsed."""
-    row = traffic.normalised(record)
-    for name, value in row.items():
-        if from_cells or (name in _WRITTEN and isinstance(value, str)):
-            row[name] = _cell(name, value)
-    return row
+def _parse_entry(line: int, row: Any, base: Path, has_envelopes: bool) -> _Entry:
+    """Return the prompt in one row, which a user may have written or another tool logged.
 
-
-def _entry(line: int, row: Any, base: Path, has_envelopes: bool) -> _Entry:
+    `has_envelopes` says that the file is a log with requests nested under a key such as `body`. A
+    row that asks for no generated text raises NoGeneration.
+    """
     if not isinstance(row, dict):
-        check_characters(row)
-        return _Entry(line, {"prompt": _checked_prompt(row), "template": {}})
+        return _Entry(line, parse_bare_prompt(row))
     if has_envelopes and traffic.is_log_message(row):
         raise traffic.NoGeneration("no request")
-    if (request := traffic.request_in(row)) is None:
-        return _Entry(line, _fields(row, base))
-    return _Entry(line, _fields(_parsed_cells(request, False), base), is_traffic=True)
-
-
-def _checked_prompt(value: Any) -> Prompt:
-    prompt: Any = checked_prompt(value)
-    if is_chat(prompt):
-        check_messages(prompt)
-    return prompt
-
-
-def _fields(given: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """Return the fields of the PromptRow for a row in our own keys."""
-    name = next(filter(None, (_only(given, group) for group in _PROMPTS)), None)
-    for key in given:
-        meant = _misspelt(key)
-        if meant and meant not in given and (name is None or meant not in _HEADERS[0]):
-            raise ConfigError(f"unknown key {key!r}. Did you mean {meant!r}? If not, rename it")
-    if name is None:
-        raise ConfigError(
-            f"no prompt among the keys {list(given)!r:.200}; give it under prompt, text, messages "
-            "or input_ids"
-        )
-    if part := next((part for part in _PROMPT_PARTS if part in given and name not in _IDS), None):
-        raise ConfigError(f"{part!r} is not sent to the model; put it into {name!r}, or remove it")
-    if name in (*_IDS, "messages") and not isinstance(given[name], list):
-        raise ConfigError(f"{name} is of the type {type(given[name]).__name__}; give a list")
-    length, expected, keywords = (
-        given.get(_only(given, names)) for names in (_LENGTHS, _EXPECTED, _KEYWORDS)
-    )
-    prompt, response_format = _checked_prompt(given[name]), given.get("response_format")
-    template = _template_arguments(given) if is_chat(prompt) else {}
-    check_characters([given[name], expected, keywords, template, response_format])
-    read = {*_OF_THE_REQUEST, *_LENGTHS, *_EXPECTED, *_KEYWORDS, *_LABELS}
-    if is_chat(prompt):
-        read |= {*_TEMPLATE, *_TEMPLATE_FLAGS}
-    if isinstance(keywords, str):
-        keywords = [keywords]
-    return {
-        "prompt": prompt,
-        "max_new_tokens": _whole(length),
-        "expected": str(expected) if type(expected) is int else expected,
-        "keywords": () if keywords is None else keywords,
-        "template": template,
-        "unread": tuple(key for key in given if key not in read and given[key] != given[name]),
-        "response_format": response_format,
-        "lora_request": _adapter(given["lora_request"], base) if "lora_request" in given else None,
-    }
-
-
-def _template_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what a chat's row passes to the template, without the flags at their defaults."""
-    template = {key: given[key] for key in _TEMPLATE if key in given}
-    for flag, default in _TEMPLATE_FLAGS.items():
-        if given.get(flag, default) is not default:
-            template[flag] = given[flag]
-    return template
-
-
-def _adapter(request: Any, base: Path) -> Adapter:
-    """The oracle needs its files, so they must be here and not only on a server."""
-    path = request.get("lora_path") if isinstance(request, dict) else None
-    if not isinstance(path, str) or not (place := base / Path(path).expanduser()).exists():
-        raise ConfigError(
-            f"lora_request is {request!r:.120}, and there is no adapter at its lora_path; give the "
-            "adapter's folder on this machine, absolute or relative to the file"
-        )
-    return _readable(Adapter(str(place.resolve()), name=request.get("lora_name")))
-
-
-@lru_cache(maxsize=256)
-def _readable(adapter: Adapter) -> Adapter:
-    read_settings(adapter)
-    return adapter
-
-
-@lru_cache(maxsize=1024)
-def _misspelt(key: str) -> str | None:
-    """Other keys only get a notice, which is too little for a slip in one of ours."""
-    known = {*_HEADERS[0], *_LENGTHS, *_EXPECTED, *_KEYWORDS, *_WRITTEN}
-    return None if key in known or key in _HEADERS[1] else check.nearest(key, known, 0.9)
-
-
-def _only(given: Mapping[str, Any], names: Sequence[str]) -> str:
-    """The one of these names that the row has, or the empty string."""
-    found = [name for name in names if name in given]
-    if any(given[name] != given[found[0]] for name in found[1:]):
-        raise ConfigError(f"{' and '.join(found)} mean the same here but differ; keep one")
-    return found[0] if found else ""
-
-
-def _cell(name: str, cell: str) -> Any:
-    """Cells are text, so lists are written in JSON. Keywords may also be separated by , ; or |."""
-    optional = name in (*_KEYWORDS, *_WRITTEN) and cell.lstrip().startswith(("[", "{"))
-    if optional or name in (*_IDS, "messages"):
-        try:
-            return parse_json(cell, name)
-        except ConfigError:
-            kind = "object" if name in _WRITTEN[1:] else "list"
-            raise ConfigError(f"{name} is not valid JSON; write it as a JSON {kind}") from None
-    if name in _TEMPLATE_FLAGS:
-        return {"true": True, "false": False}.get(cell.strip().lower(), cell)
-    if name in _KEYWORDS:
-        return [word.strip() for word in re.split(r"[,;|]", cell) if word.strip()]
-    return cell
-
-
-def _whole(value: Any) -> Any:
-    """pandas writes 32.0 in a column with gaps. 1.000 may mean a thousand, so it is refused."""
-    if isinstance(value, str | float) and (
-        match := re.fullmatch(r"\+?([0-9]{1,9})([.,]00?)?", str(value).strip())
-    ):
-        return int(match[1])
-    return value
+    request = traffic.request_in(row)
+    if request is None:
+        return _Entry(line, parse_fields(row, base))
+    return _Entry(line, parse_fields(normalise_row(request, is_csv=False), base), is_traffic=True)

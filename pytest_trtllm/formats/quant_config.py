@@ -1,4 +1,4 @@
-"""How a Hugging Face checkpoint says that it is quantised, in TensorRT-LLM's names."""
+"""Reading how a Hugging Face checkpoint says that it is quantised, under TensorRT-LLM's names."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .text import naming, read_json_config
 
 _SYNONYMS = {"no_quant": None, "none": None, "fp8_pb_wo": "fp8_block_scales"}
 
-# The width of the narrowest number in each format that an engine defines, by its exact name.
+# The next three tables list formats by the bit width of their narrowest number.
 # The members of TensorRT-LLM's QuantAlgo, which are ModelOpt's names too.
 _TENSORRT_LLM = {
     8: """fp8 fp8_block_scales fp8_per_channel_per_token int8 w8a16 w8a16_gptq
@@ -50,9 +50,16 @@ _BITS: dict[str | None, int] = dict.fromkeys((None, *DTYPES), _UNQUANTISED) | {
 
 @dataclass(frozen=True, kw_only=True)
 class QuantConfig:
-    """`layer_recipes` are those of a mixed-precision checkpoint's layers.
+    """What a checkpoint's config says about its quantisation.
 
-    `bits` is the narrowest width that it states, and `aliases` are what else a user may call it.
+    - `path` is the file that says it.
+    - `quantization` names the weights' format, or is None if they are not quantised.
+    - `recipes` gives the number formats module by module.
+    - `kv_cache_dtype` names the KV cache's format, or is None if it is not quantised.
+    - `layer_recipes` names the formats that the layers of a mixed-precision ModelOpt checkpoint
+      have.
+    - `bits` is the narrowest bit width that the config states, or None if that is unknown.
+    - `aliases` are other names that a user may give for `quantization`.
     """
 
     path: Path
@@ -65,43 +72,64 @@ class QuantConfig:
 
 
 def read_quant_config(folder: Path) -> QuantConfig | None:
-    """hf_quant_config.json wins over config.json, as in TensorRT-LLM."""
-    if (path := folder / "hf_quant_config.json").is_file():
-        return _read_modelopt(path)
-    config = read_json_config(path := folder / "config.json")
+    """Return a checkpoint's quantisation config, or None if it has none.
+
+    As in TensorRT-LLM, hf_quant_config.json takes precedence over config.json.
+    """
+    modelopt_path = folder / "hf_quant_config.json"
+    if modelopt_path.is_file():
+        return _read_modelopt(modelopt_path)
+    path = folder / "config.json"
+    model_config = read_json_config(path)
     with naming(path):
-        found = section(config, "quantization_config")
-        found = found or section(section(config, "text_config"), "quantization_config")
-        if not found:
+        config = section(model_config, "quantization_config")
+        if not config:
+            config = section(section(model_config, "text_config"), "quantization_config")
+        if not config:
             return None
-        found = _with_whole_numbers(found)
-        return _modelopt(path, found) if "quant_algo" in found else _transformers(path, found)
+        config = _with_whole_numbers(config)
+        if "quant_algo" in config:
+            return _parse_modelopt(path, config)
+        return _parse_transformers(path, config)
 
 
 def fewest_bits(precision: Precision, folder: Path | None) -> int | None:
-    """The narrowest of the quantised formats: 16 if there is none, None if any is unknown."""
-    name, widths = precision.quantization, _BITS
+    """Return the narrowest bit width among a precision's weight and KV cache formats.
+
+    It is 16 if nothing is quantised, and None if the width of any format is unknown. With a
+    checkpoint's `folder`, a width that its config states is used for the weights.
+    """
+    name = precision.quantization
+    bits_by_format = _BITS
     if name and folder:
-        # Where an engine, or a checkpoint converted for one, keeps its layers' recipes.
+        # An engine, or a checkpoint converted for one, keeps its layers' formats in this file.
         path = folder / "quant_cfg.json"
-        stated = _read_modelopt(path) if path.is_file() else read_quant_config(folder)
-        if stated and stated.bits and (name == stated.quantization or name not in _BITS):
-            widths = {**_BITS, name: stated.bits}
-    return _narrowest([_UNQUANTISED, *map(widths.get, precision.quantized)])
+        config = _read_modelopt(path) if path.is_file() else read_quant_config(folder)
+        if config and config.bits and (name == config.quantization or name not in _BITS):
+            bits_by_format = {**_BITS, name: config.bits}
+    return _narrowest([_UNQUANTISED, *map(bits_by_format.get, precision.quantized)])
 
 
 def _narrowest(widths: Iterable[Any]) -> int | None:
-    found = list(widths)
-    return min(found) if found and all(type(w) is int and w > 0 for w in found) else None
+    """Return the smallest bit width, or None if there is none or any is not a positive integer."""
+    widths = list(widths)
+    if widths and all(type(width) is int and width > 0 for width in widths):
+        return min(widths)
+    return None
 
 
 def algorithm(name: Any) -> str | None:
-    check.text("a quantisation's name", name, optional=True)
-    return name and _SYNONYMS.get(spelled(name), spelled(name))
+    """Return the canonical lower-case name of a config's `quant_algo`, or None if it means none."""
+    if name is None:
+        return None
+    check.text("a quantisation's name", name)
+    return _SYNONYMS.get(spelled(name), spelled(name))
 
 
 def _with_whole_numbers(value: Any) -> Any:
-    """Return the config with 8.0 as 8. Some tools write every number as a float."""
+    """Return a copy of a config with floats such as 8.0 made ints. Some tools write every number as
+    a float.
+    """
     if isinstance(value, Mapping):
         return {key: _with_whole_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -110,57 +138,72 @@ def _with_whole_numbers(value: Any) -> Any:
 
 
 def _read_modelopt(path: Path) -> QuantConfig:
+    """Read a quantisation config in ModelOpt's format from a file such as hf_quant_config.json."""
     config = read_json_config(path)
     with naming(path):
-        return _modelopt(path, _with_whole_numbers(section(config, "quantization") or config))
+        return _parse_modelopt(path, _with_whole_numbers(section(config, "quantization") or config))
 
 
-def _modelopt(path: Path, config: Mapping[str, Any]) -> QuantConfig:
+def _parse_modelopt(path: Path, config: Mapping[str, Any]) -> QuantConfig:
+    """Parse a ModelOpt quantisation section, which has a `quant_algo`. `path` is the file that it
+    is from.
+    """
     if "quant_algo" not in config:
         raise ConfigError("it has no quantization.quant_algo; export the checkpoint again")
     layers = section(config, "quantized_layers")
-    recipes = frozenset(algorithm(section(layers, n).get("quant_algo")) for n in layers)
+    layer_formats = frozenset(
+        algorithm(section(layers, layer).get("quant_algo")) for layer in layers
+    )
     name = algorithm(config["quant_algo"])
     return QuantConfig(
         path=path,
         quantization=name,
         recipes=quantization_of(config),
-        kv_cache_dtype=algorithm(config.get("kv_cache_quant_algo")) or _cache(config),
-        layer_recipes=recipes,
-        bits=_narrowest(map(_BITS.get, recipes or [name])) if name else None,
+        kv_cache_dtype=algorithm(config.get("kv_cache_quant_algo")) or _kv_cache_format(config),
+        layer_recipes=layer_formats,
+        bits=_narrowest(map(_BITS.get, layer_formats or [name])) if name else None,
     )
 
 
-def _transformers(path: Path, config: Mapping[str, Any]) -> QuantConfig:
-    named = section(config, "config_groups")
-    groups = [section(named, name) for name in named]
-    parts = [section(g, part) for g in groups for part in ("weights", "input_activations")]
-    widths = [part.get("num_bits") for part in parts if part]
+def _parse_transformers(path: Path, config: Mapping[str, Any]) -> QuantConfig:
+    """Parse a `quantization_config` in transformers' style, which was read from `path`."""
+    groups_by_name = section(config, "config_groups")
+    groups = [section(groups_by_name, name) for name in groups_by_name]
+    schemes = [section(group, key) for group in groups for key in ("weights", "input_activations")]
+    widths = [scheme.get("num_bits") for scheme in schemes if scheme]
     widths += [bits for bits in (4, 8) if config.get(f"load_in_{bits}bit")]
-    aliases = {_aliases(group) for group in groups}
+    alias_sets = {_integer_aliases(group) for group in groups}
     return QuantConfig(
         path=path,
-        quantization=_method(config, groups),
+        quantization=_weight_format(config, groups),
         recipes=quantization_of(config),
-        kv_cache_dtype=_cache(config),
+        kv_cache_dtype=_kv_cache_format(config),
         bits=_narrowest(widths or [config.get("bits")]),
-        aliases=aliases.pop() if len(aliases) == 1 else frozenset(),
+        # An alias describes the checkpoint only if all its groups agree.
+        aliases=alias_sets.pop() if len(alias_sets) == 1 else frozenset(),
     )
 
 
-def _aliases(group: Mapping[str, Any]) -> frozenset[str]:
-    """TensorRT-LLM has no name for compressed-tensors' integers, so users write int4 or w4a16."""
+def _integer_aliases(group: Mapping[str, Any]) -> frozenset[str]:
+    """Return names such as int4 and w4a16 for a compressed-tensors group with integer weights, or
+    else none.
+
+    TensorRT-LLM has no name for these formats, so this is what users write.
+    """
     weights = section(group, "weights")
     if weights.get("type") != "int":
         return frozenset()
-    bits, inputs = weights.get("num_bits"), section(group, "input_activations").get("num_bits", 16)
-    return frozenset((f"int{bits}", f"w{bits}a{inputs}"))
+    weight_bits = weights.get("num_bits")
+    activation_bits = section(group, "input_activations").get("num_bits", _UNQUANTISED)
+    return frozenset((f"int{weight_bits}", f"w{weight_bits}a{activation_bits}"))
 
 
-def _method(config: Mapping[str, Any], groups: list[Mapping[str, Any]]) -> str | None:
-    """Return TensorRT-LLM's name for the weights' format, or else the method's own name.
+def _weight_format(config: Mapping[str, Any], groups: list[Mapping[str, Any]]) -> str | None:
+    """Return TensorRT-LLM's name for the weight format of a `quantization_config`, or else its
+    `quant_method`.
 
-    It is None where only the KV cache is quantised.
+    `groups` are its compressed-tensors config groups. Return None if only the KV cache is
+    quantised.
     """
     if is_mlx(config):
         return "mlx"
@@ -176,24 +219,35 @@ def _method(config: Mapping[str, Any], groups: list[Mapping[str, Any]]) -> str |
     if method == "compressed-tensors":
         if not groups and config.get("kv_cache_scheme"):
             return None
-        recipes = {_compressed(section(group, "weights")) for group in groups}
-        return "mixed_precision" if len(recipes) > 1 else next(iter(recipes), None) or method
+        formats = {_compressed_tensors_format(section(group, "weights")) for group in groups}
+        if len(formats) > 1:
+            return "mixed_precision"
+        return next(iter(formats), None) or method
     return method
 
 
-def _compressed(weights: Mapping[str, Any]) -> str | None:
+def _compressed_tensors_format(weights: Mapping[str, Any]) -> str | None:
+    """Return TensorRT-LLM's name for a compressed-tensors weight scheme, or None unless it is FP8
+    or NVFP4.
+    """
     if _number_format(weights) != "fp8":
         return "nvfp4" if weights.get("strategy") == "tensor_group" else None
-    scales = {"channel": "fp8_per_channel_per_token", "block": "fp8_block_scales"}
-    return scales.get(str(weights.get("strategy")), "fp8")
+    name_by_strategy = {"channel": "fp8_per_channel_per_token", "block": "fp8_block_scales"}
+    return name_by_strategy.get(str(weights.get("strategy")), "fp8")
 
 
-def _cache(config: Mapping[str, Any]) -> str | None:
+def _kv_cache_format(config: Mapping[str, Any]) -> str | None:
+    """Return the name of the format in a config's `kv_cache_scheme`, or None if it is absent or
+    unknown.
+    """
     if isinstance(config.get("kv_cache_scheme"), str):
         return algorithm(config["kv_cache_scheme"])
     return _number_format(section(config, "kv_cache_scheme"))
 
 
 def _number_format(scheme: Mapping[str, Any]) -> str | None:
+    """Return "fp8", "nvfp4" or "int8" for a scheme's `type` and `num_bits`, or None for any
+    other.
+    """
     formats = {"float8": "fp8", "float4": "nvfp4", "int8": "int8"}
     return formats.get(f"{scheme.get('type')}{scheme.get('num_bits')}")

@@ -1,4 +1,6 @@
-"""Choosing a seeded sample of a large file's prompts that covers their lengths and features."""
+"""Choosing a reproducible sample of a large file's prompts that covers their lengths and
+features.
+"""
 
 from __future__ import annotations
 
@@ -9,57 +11,77 @@ from typing import Any
 
 from ..core.frozen import freeze
 from ..core.generation import is_chat
+from .prompt_fields import PromptFields
 
 # A template argument with more values than this is data, such as a date, and not a switch.
 _MOST_SWITCH_VALUES = 8
-Fields = Mapping[str, Any]
 
 
-def sample(rows: Sequence[Fields], count: int) -> list[int]:
-    """Return the indices of `count` rows, in order. A row has the fields of a PromptRow."""
+def sample(rows: Sequence[PromptFields], count: int) -> list[int]:
+    """Return the sorted indices of `count` rows that cover the prompts' lengths and features.
+
+    The same rows always give the same sample.
+    """
     # References were recorded for the samples that this measure of length gives, so keep it.
-    lengths = [len(str(row["prompt"])) + len(str(freeze(row["template"]))) for row in rows]
-    values = defaultdict(set)
+    lengths = [len(str(row.prompt)) + len(str(freeze(row.template))) for row in rows]
+    values_by_name = defaultdict(set)
     for row in rows:
-        for name, value in _template_arguments(row).items():
-            values[name].add(repr(value))
-    switches = {name for name in values if len(values[name]) <= _MOST_SWITCH_VALUES}
-    return _covering(lengths, [_features(row, switches) for row in rows], count)
+        for name, value in _template_kwargs(row).items():
+            values_by_name[name].add(repr(value))
+    switches = {
+        name for name, values in values_by_name.items() if len(values) <= _MOST_SWITCH_VALUES
+    }
+    return _covering_sample(lengths, [_features(row, switches) for row in rows], count)
 
 
-def _template_arguments(row: Fields) -> Fields:
-    arguments = row["template"].get("chat_template_kwargs")
+def _template_kwargs(row: PromptFields) -> Mapping[str, Any]:
+    """Return the row's `chat_template_kwargs`, or an empty mapping if it has no valid ones."""
+    arguments = row.template.get("chat_template_kwargs")
     return arguments if isinstance(arguments, Mapping) else {}
 
 
-def _features(row: Fields, switches: Collection[str]) -> set[Hashable]:
-    """Return what may take a request down another path of a server or a chat template."""
-    prompt, response_format = row["prompt"], row.get("response_format")
-    features: set[Hashable] = {type(prompt[0]).__name__, row.get("lora_request"), *row["template"]}
+def _features(row: PromptFields, switches: Collection[str]) -> set[Hashable]:
+    """Return the traits of a row that may take it down another path of a server or chat template.
+
+    They are the kind of prompt, the adapter, the shapes of its messages, its template arguments and
+    its response format. Only for the arguments in `switches` does the value count too.
+    """
+    prompt: Any = row.prompt
+    features: set[Hashable] = {type(prompt[0]).__name__, row.lora_request, *row.template}
     if is_chat(prompt):
         for message in prompt:
             features.add((str(message["role"]), type(message.get("content")), *sorted(message)))
-    for name, value in _template_arguments(row).items():
+    for name, value in _template_kwargs(row).items():
         features.add((name, repr(value) if name in switches else None))
-    features.add(str(response_format.get("type")) if isinstance(response_format, Mapping) else None)
+    if isinstance(row.response_format, Mapping):
+        features.add(str(row.response_format.get("type")))
+    else:
+        features.add(None)
     return features
 
 
-def _covering(
+def _covering_sample(
     lengths: Sequence[int], features: Sequence[Collection[Hashable]], count: int
 ) -> list[int]:
-    """Choose the shortest row and the longest, one with each feature, and one a band of length."""
-    # Of all its methods, Python promises to keep only `random` the same.
+    """Return the sorted indices of `count` rows, given each row's length and features.
+
+    The shortest and the longest row are chosen first, and then rows that add a feature. The rest
+    are divided by length into equal bands, and one is drawn from each with a fixed seed.
+    """
+    # `random` is the only method whose results Python promises to keep the same.
     draw = random.Random(0).random
-    ranked = sorted(range(len(lengths)), key=lambda index: (lengths[index], draw()))
-    chosen = {ranked[-1], ranked[0]}
+    by_length = sorted(range(len(lengths)), key=lambda index: (lengths[index], draw()))
+    chosen = {by_length[-1], by_length[0]}
     covered = {feature for index in chosen for feature in features[index]}
-    for index in sorted(ranked, key=lambda _: draw()):
+    shuffled = sorted(by_length, key=lambda _: draw())
+    for index in shuffled:
         if len(chosen) < count and not covered.issuperset(features[index]):
             chosen.add(index)
             covered.update(features[index])
-    rest, bands = [index for index in ranked if index not in chosen], count - len(chosen)
-    for band in range(bands):
-        start, end = (len(rest) * edge // bands for edge in (band, band + 1))
-        chosen.add(rest[start + int(draw() * (end - start))])
+    remaining = [index for index in by_length if index not in chosen]
+    band_count = count - len(chosen)
+    for band in range(band_count):
+        start = len(remaining) * band // band_count
+        end = len(remaining) * (band + 1) // band_count
+        chosen.add(remaining[start + int(draw() * (end - start))])
     return sorted(chosen)

@@ -1,4 +1,4 @@
-"""From the keys of a config row, a marker or the command line to an LLMSpec."""
+"""Building an LLMSpec from the keys of a config row, a marker or the command line."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.spec import LLMSpec, short_name
-from .llm_options import SPELLINGS, Settings, checked_field, for_engine_flow, split_options
+from .llm_options import SPELLINGS, SourcedValues, checked_field, for_engine_flow, split_options
 from .optimum import is_optimum, optimum_options
 from .text import naming, read_yaml_frozen
 
@@ -19,82 +19,130 @@ FIELDS = frozenset(field.name for field in dataclasses.fields(LLMSpec)) - {"serv
 _SPELLINGS = {**SPELLINGS, "extra_llm_api_options": "options"}
 
 
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    """A row's LLM options, split into the spec's `fields` that they set and the `others`.
+
+    `source` is what messages call them: their file, or "options" if they were written in the row.
+    """
+
+    source: str
+    fields: SourcedValues
+    others: dict[str, Any]
+
+
 def field_name(key: Any) -> Any:
-    """The spec's field that a key stands for, however it is spelled; else the key itself."""
-    plain = str(key).strip().lower().replace("-", "_")
-    return plain if plain in FIELDS else _SPELLINGS.get(plain, key)
+    """Return the LLMSpec field that a key or its alias stands for, such as `tp` for
+    `Tensor-Parallel-Size`.
+
+    A key that stands for no field is returned unchanged.
+    """
+    snake_case = str(key).strip().lower().replace("-", "_")
+    return snake_case if snake_case in FIELDS else _SPELLINGS.get(snake_case, key)
 
 
 def check_key(name: Any, known: Collection[str] = FIELDS) -> None:
+    """Raise a ConfigError with a suggestion unless the key is known, by default as a field of
+    LLMSpec.
+    """
     check.one_of("key", name, known, _SPELLINGS)
 
 
 def build_spec(fields: Mapping[str, Any], base: Path) -> LLMSpec:
-    """Relative paths are taken from `base`, the folder of the file that names them."""
-    row = _row(fields, base)
-    source, lifted, options = _options(row.values.pop("options", {}), base)
-    world_size = lifted.values.pop("world_size", None)
-    if "model" in lifted.values and "model" in row.values:
-        _check_same_model(row.values, lifted.values.pop("model"), source)
-    for name, value in lifted.values.items():
-        row.put(name, value, f"{lifted.keys[name]} in {source}")
+    """Return the validated LLMSpec for a row's keys, including the fields that its options set.
+
+    Relative paths start from `base`, the folder of the file that names them. It is a ConfigError
+    if the row and its options contradict each other.
+    """
+    row = _parse_fields(fields, base)
+    options = _parse_options(row.values.pop("options", {}), base)
+    option_fields = options.fields.values
+    world_size = option_fields.pop("world_size", None)
+    if "model" in option_fields and "model" in row.values:
+        _check_same_model(row.values, option_fields.pop("model"), options.source)
+    for name, value in option_fields.items():
+        row.put(name, value, f"{options.fields.keys[name]} in {options.source}")
     if "model" not in row.values:
         raise ConfigError("no model is named; give a path, a hub id or a folder under the root")
-    engine = row.values.get("flow") == "engine"
-    spec = LLMSpec(**row.values, options=for_engine_flow(options) if engine else options)
+    llm_options: Mapping[str, Any] = options.others
+    if row.values.get("flow") == "engine":
+        llm_options = for_engine_flow(llm_options)
+    spec = LLMSpec(**row.values, options=llm_options)
     if world_size not in (None, spec.world_size):
         raise ConfigError(
-            f"{source} asks for {world_size} GPUs (world_size), but tp={spec.tp} x pp={spec.pp} "
-            f"is {spec.world_size}; make them agree"
+            f"{options.source} asks for {world_size} GPUs (world_size), but tp={spec.tp} x "
+            f"pp={spec.pp} is {spec.world_size}; make them agree"
         )
     return spec
 
 
-def _row(fields: Mapping[str, Any], base: Path) -> Settings:
-    row = Settings()
+def _parse_fields(fields: Mapping[str, Any], base: Path) -> SourcedValues:
+    """Return a row's validated values by spec field, without nulls and with local model paths made
+    absolute.
+
+    An unknown key is a ConfigError. `options` is passed on unvalidated, as it may be a file's name.
+    """
+    row = SourcedValues()
     for key, value in fields.items():
         name = field_name(key)
         check_key(name)
         if value is None:
             continue
         if name in ("model", "checkpoint") and isinstance(value, str | os.PathLike):
-            value = _anchored(os.fspath(value), base)
-        # The options may yet be a file's name.
-        row.put(name, value if name == "options" else checked_field(name, value, key), key)
+            value = _resolve_local_path(os.fspath(value), base)
+        if name != "options":
+            value = checked_field(name, value, key)
+        row.put(name, value, key)
     return row
 
 
-def _options(given: Any, base: Path) -> tuple[str, Settings, dict[str, Any]]:
-    """Where the options come from, the spec's fields among them, and the rest."""
+def _parse_options(value: Any, base: Path) -> _Options:
+    """Parse a row's `options`: a mapping, or the path of a YAML file relative to `base`.
+
+    They may be TensorRT-LLM's own options, or an optimum-benchmark config.
+    """
     source = "options"
-    if isinstance(given, str | os.PathLike):
-        path = base / os.path.expanduser(given)  # noqa: PTH111 - Path's raises for an unknown user
-        source, base, given = str(path), path.parent, read_yaml_frozen(path)
-    if not isinstance(given, Mapping | None):
-        raise ConfigError(f"{source} holds {given!r:.60}; give a mapping of LLM options")
-    options = given or {}
+    if isinstance(value, str | os.PathLike):
+        path = base / os.path.expanduser(value)  # noqa: PTH111 - Path's raises for an unknown user
+        source = str(path)
+        base = path.parent
+        value = read_yaml_frozen(path)
+    if not isinstance(value, Mapping | None):
+        raise ConfigError(f"{source} contains {value!r:.60}; give a mapping of LLM options")
+    options = value or {}
     with naming(source):
         if is_optimum(options):
             options = optimum_options(options, base, source)
-        lifted, rest = split_options(options)
-    if "model" in lifted.values:
-        lifted.values["model"] = _anchored(lifted.values["model"], base)
-    return source, lifted, rest
+        fields, others = split_options(options)
+    if "model" in fields.values:
+        fields.values["model"] = _resolve_local_path(fields.values["model"], base)
+    return _Options(source, fields, others)
 
 
-def _check_same_model(row: Mapping[str, Any], named: str, source: str) -> None:
-    """A local copy of a hub model has the same last name."""
-    ours = [str(row[name]) for name in ("model", "checkpoint") if name in row]
-    if short_name(named).lower() not in (short_name(one).lower() for one in ours):
+def _check_same_model(row: Mapping[str, Any], options_model: str, source: str) -> None:
+    """Raise a ConfigError unless the model that the options name is the row's model or checkpoint.
+
+    Only the last parts of the names are compared, so that a local copy matches its hub model.
+    """
+    row_models = [str(row[name]) for name in ("model", "checkpoint") if name in row]
+    short_names = [short_name(model).lower() for model in row_models]
+    if short_name(options_model).lower() not in short_names:
         raise ConfigError(
-            f"{source} is for the model {named!r}, but the row names {' and '.join(ours)}; "
-            f"to judge it against {row['model']}'s references, set checkpoint: {named}"
+            f"{source} is for the model {options_model!r}, but the row names "
+            f"{' and '.join(row_models)}; to judge it against {row['model']}'s references, set "
+            f"checkpoint: {options_model}"
         )
 
 
-def _anchored(name: str, base: Path) -> str:
-    """A path made absolute. Any other name is left for the models root and the hub."""
-    path = base / os.path.expanduser(name)  # noqa: PTH111 - as above
+def _resolve_local_path(name: str, base: Path) -> str:
+    """Return a model's name as a path from `base`, if it is written as a path or a model is there.
+
+    Any other name is returned unchanged, to be looked up in the models root and on the hub.
+    """
+    # Path's own methods raise for an unknown user or an overlong name, and os.path's do not.
+    path = base / os.path.expanduser(name)  # noqa: PTH111
     configs = ("config.json", "decoder/config.json")
-    local = name and any(os.path.isfile(path / config) for config in configs)  # noqa: PTH113
-    return os.path.normpath(path) if local or name.startswith((".", "/", "~")) else name
+    has_model = bool(name) and any(os.path.isfile(path / file) for file in configs)  # noqa: PTH113
+    if has_model or name.startswith((".", "/", "~")):
+        return os.path.normpath(path)
+    return name

@@ -1,4 +1,4 @@
-"""Rows with named columns, from JSON Lines, a JSON array, CSV or Parquet."""
+"""Reading rows with named columns from JSON Lines, a JSON array, CSV or Parquet."""
 
 from __future__ import annotations
 
@@ -16,77 +16,107 @@ from .text import json_records, naming, parse_json, read_text
 
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# The keys under which one JSON object may contain all the rows.
 _WRAPPERS = ("data", "examples", "items", "prompts", "records", "rows")
+_PARQUET_BATCH_ROWS = 64
 
 
 def read_table(
     path: Path, columns: Collection[str], lists: Collection[str] = ()
 ) -> list[tuple[int, dict[str, Any]]]:
-    """Each row with the line where it starts.
+    """Return each row of a JSON, JSON Lines or CSV file as its line number and its values by name.
 
-    CSV cells are text, or JSON lists in the columns `lists`. The header has at least one of
-    `columns`, and names come in lower case with underscores. JSON may spell those as a header may.
+    A CSV header must have at least one of `columns`, and its names are put in snake case. So are
+    JSON keys that spell one of `columns`. CSV cells stay text, except that JSON lists are parsed in
+    the columns that `lists` names. A file without rows is a ConfigError.
     """
-    text, suffix = read_text(path), path.suffix.lower()
-    if suffix not in CSV_SUFFIXES and (suffix in JSON_SUFFIXES or text.lstrip()[:1] in ("[", "{")):
-        rows = [(line, _named(path, line, row, columns)) for line, row in json_rows(text, path)]
-    elif (table := parse_table(text, path, columns)) is None and text.strip():
-        raise ConfigError(f"{path} has no header; name its columns ({', '.join(sorted(columns))})")
-    else:
+    text = read_text(path)
+    suffix = path.suffix.lower()
+    looks_like_json = suffix not in CSV_SUFFIXES and text.lstrip().startswith(("[", "{"))
+    if suffix in JSON_SUFFIXES or looks_like_json:
         rows = [
-            (line, {name: _listed(cell) if name in lists else cell for name, cell in row.items()})
-            for line, row in table or ()
+            (line, _normalise_json_row(path, line, row, columns))
+            for line, row in json_rows(text, path)
         ]
+    else:
+        table = parse_table(text, path, columns)
+        if table is None and text.strip():
+            names = ", ".join(sorted(columns))
+            raise ConfigError(f"{path} has no header; name its columns ({names})")
+        rows = [(line, _parse_list_cells(row, lists)) for line, row in table or ()]
     if not rows:
         raise ConfigError(f"{path} has no rows; add some, or give another file")
     return rows
 
 
 def parquet_rows(path: Path) -> list[tuple[int, Any]]:
-    """Numbered from 1."""
+    """Return each row of a Parquet file as its number, from 1, and a dict of its non-null
+    values.
+    """
     import pyarrow.parquet
 
     data = read_bytes(path, input_limits.TEXT_BYTES)
     with parsing(path, "Parquet"):
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
         input_limits.at_most(file.metadata.num_rows, input_limits.ROWS, "rows")
-        rows, size = list[Any](), 0
-        # A few at a time, as a small file can unpack to any size.
-        for batch in file.iter_batches(64, use_threads=False):
-            size += batch.nbytes
-            input_limits.at_most(size, input_limits.TEXT_BYTES, "bytes when unpacked")
-            rows += map(_without_gaps, batch.to_pylist())
+        rows: list[Any] = []
+        unpacked_bytes = 0
+        # Read a few rows at a time, as a small file can unpack to any size.
+        for batch in file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
+            unpacked_bytes += batch.nbytes
+            input_limits.at_most(unpacked_bytes, input_limits.TEXT_BYTES, "bytes when unpacked")
+            rows += map(_without_nulls, batch.to_pylist())
     return list(enumerate(rows, 1))
 
 
-def _without_gaps(value: Any) -> Any:
-    """A column's mappings all have the same keys, so each has nulls for those of the others."""
+def _without_nulls(value: Any) -> Any:
+    """Return a copy of a Parquet value without the null entries of its mappings, at any depth.
+
+    All mappings in a column have the same keys, so each has nulls for the keys that only others
+    use.
+    """
     if isinstance(value, dict):
-        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
-    return list(map(_without_gaps, value)) if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _listed(cell: str) -> Any:
-    with suppress(ConfigError):
-        if cell.lstrip().startswith("["):
-            return parse_json(cell, "a cell")
-    return cell
+def _parse_list_cells(row: dict[str, str], columns: Collection[str]) -> dict[str, Any]:
+    """Return a copy of a CSV row in which JSON lists in these columns are parsed.
+
+    A cell that is not a valid JSON list stays text.
+    """
+    parsed: dict[str, Any] = dict(row)
+    for name, cell in row.items():
+        if name in columns and cell.lstrip().startswith("["):
+            with suppress(ConfigError):
+                parsed[name] = parse_json(cell, "a cell")
+    return parsed
 
 
-def _named(path: Path, line: int, row: Any, columns: Collection[str]) -> dict[str, Any]:
+def _normalise_json_row(
+    path: Path, line: int, row: Any, columns: Collection[str]
+) -> dict[str, Any]:
+    """Return a JSON row with each key that spells one of `columns` in another way renamed to that
+    column.
+
+    It is a ConfigError if the row is not an object, or if two keys would get the same name.
+    """
     with naming(f"{path}, line {line}"):
         if not isinstance(row, dict):
             raise ConfigError(f"{row!r:.40} is no row; give a JSON object")
         check_characters(row)
-    spelt = {key: column_name(key) for key in row}
-    names = {key: name for key, name in spelt.items() if name in columns and name not in row}
-    if len(set(names.values())) < len(names):
-        raise ConfigError(f"{path}, line {line}: {' and '.join(names)} repeat a key; keep one")
-    return {str(names.get(key, key)): value for key, value in row.items()}
+    snake_case = {key: column_name(key) for key in row}
+    renames = {key: name for key, name in snake_case.items() if name in columns and name not in row}
+    if len(set(renames.values())) < len(renames):
+        raise ConfigError(f"{path}, line {line}: {' and '.join(renames)} repeat a key; keep one")
+    return {str(renames.get(key, key)): value for key, value in row.items()}
 
 
 def check_characters(value: Any) -> None:
-    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    """Raise a ConfigError if any string in the value has half of a surrogate pair.
+
+    JSON can spell such a character, but no tokenizer accepts it.
+    """
     try:
         json.dumps(value, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
@@ -95,11 +125,19 @@ def check_characters(value: Any) -> None:
 
 
 def json_rows(text: str, path: Path) -> list[tuple[int, Any]]:
-    """The file's records, also where one object holds them all, as in `{"data": [...]}`."""
+    """Return the line number and value of each row of JSON Lines or of a JSON array.
+
+    The rows may also be wrapped in one object, as in `{"data": [...]}`. Then they all get the line
+    number of that object.
+    """
     records = json_records(text, path)
-    if len(records) == 1 and isinstance(whole := records[0][1], dict):
-        held = [whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)]
-        if len(held) == 1 and text.lstrip().startswith("{"):
-            input_limits.at_most(len(held[0]), input_limits.ROWS, "rows", path)
-            return [(records[0][0], row) for row in held[0]]
+    if len(records) != 1:
+        return records
+    [(line, document)] = records
+    if isinstance(document, dict) and text.lstrip().startswith("{"):
+        row_lists = [document[key] for key in _WRAPPERS if isinstance(document.get(key), list)]
+        if len(row_lists) == 1:
+            [rows] = row_lists
+            input_limits.at_most(len(rows), input_limits.ROWS, "rows", path)
+            return [(line, row) for row in rows]
     return records

@@ -1,4 +1,6 @@
-"""Text, JSON, JSON Lines and YAML as people save them. Every reader starts here."""
+"""Reading text, JSON, JSON Lines and YAML as people save them. Every other reader builds on
+these.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +22,8 @@ from ..core.errors import ConfigError
 from ..core.frozen import freeze
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32"]
-# The parsers would take these for content: the second for part of a key or a value.
+# The parsers would take a merge-conflict mark for content, and a no-break space in YAML's
+# indentation for part of a key or a value.
 _CONFLICT_MARK = re.compile(r"^(<{7}|>{7}) ", re.MULTILINE)
 _NO_BREAK_SPACE = re.compile(r"^ *(?:- +)?(?:[\w./-]+: ?|-)?\xa0", re.MULTILINE)
 # What a download gives in place of the file: a sign-in page, or an object store's error.
@@ -35,7 +38,11 @@ _COMMA = re.compile(r"\s*,?\s*")
 
 @contextmanager
 def naming(source: object) -> Iterator[None]:
-    """Put the file or place, if any, in front of any ConfigError raised inside."""
+    """Put `source`, such as a file and line, in front of the message of any ConfigError raised in
+    the block.
+
+    An empty `source` leaves the message as it is.
+    """
     try:
         yield
     except ConfigError as error:
@@ -43,14 +50,23 @@ def naming(source: object) -> Iterator[None]:
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
-    """The file's text, with any line ending turned into a newline."""
+    """Return a text file's contents, decoded and with every line ending turned into a newline.
+
+    `limit` is the most bytes to accept, and None means the general limit for text files.
+    """
     return decoded(read_bytes(path, limit or input_limits.TEXT_BYTES), path)
 
 
 def decoded(data: bytes, path: Path) -> str:
-    # No threshold, as a prompt may be any text, however odd it looks.
+    """Return a file's bytes as text, with newlines for all line endings and no byte-order marks.
+
+    The encoding may be UTF-8, UTF-16 or UTF-32. Binary data, a web page, merge-conflict marks or
+    too many lines are a ConfigError that names `path`.
+    """
+    # The threshold for garbled text is out of reach, as a prompt may be any text, however odd.
     match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1e9).best()
-    if match is None or "\0" in (text := str(match)):
+    text = None if match is None else str(match)
+    if text is None or "\0" in text:
         raise ConfigError(
             f"{path} is not plain text in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark; "
             "save it as UTF-8 text, or unpack it"
@@ -64,83 +80,122 @@ def decoded(data: bytes, path: Path) -> str:
             f"{path} is a web page, not the file; download the raw file, logged in. If HTML is "
             "the text to test, give it as a string in JSON"
         )
-    if line := _line_of(_CONFLICT_MARK, text):
+    if line := _first_line_matching(_CONFLICT_MARK, text):
         raise ConfigError(f"{path} has merge-conflict marks at line {line}; finish the merge")
     return text
 
 
-def _line_of(pattern: re.Pattern[str], text: str) -> int | None:
-    found = pattern.search(text)
-    return text.count("\n", 0, found.start()) + 1 if found else None
+def _first_line_matching(pattern: re.Pattern[str], text: str) -> int | None:
+    """Return the number, from 1, of the line where the pattern first matches, or None if it never
+    does.
+    """
+    match = pattern.search(text)
+    return text.count("\n", 0, match.start()) + 1 if match else None
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+def _dict_of_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object's keys and values as a dict. A repeated key is a ConfigError."""
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ConfigError(f"the key {key!r:.80} appears twice; keep one")
-    return found
+    return mapping
 
 
-_JSON = json.JSONDecoder(object_pairs_hook=_unique)
+_JSON = json.JSONDecoder(object_pairs_hook=_dict_of_unique_keys)
 
 
 def parse_json(text: str, source: object) -> Any:
+    """Parse one JSON value. Bad syntax, a repeated key or excessive size is a ConfigError that
+    names `source`.
+    """
     with parsing(source, "JSON"):
-        return input_limits.bounded_json(text, object_pairs_hook=_unique)
+        return input_limits.bounded_json(text, object_pairs_hook=_dict_of_unique_keys)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    return _json_object(read_bytes(path, input_limits.TEXT_BYTES), path)
+    """Return the JSON object in a file. A missing file, or any other content, is a ConfigError."""
+    return _parse_json_object(read_bytes(path, input_limits.TEXT_BYTES), path)
 
 
 def read_json_config(path: Path) -> dict[str, Any]:
-    """For a checkpoint's files, which many readers share and none may change. Empty if absent."""
-    return _json_config(read_bytes(path, input_limits.TEXT_BYTES), path) if path.is_file() else {}
+    """Return the JSON object in one of a checkpoint's files, or an empty dict if there is no file.
+
+    The result is cached by the file's contents and shared between callers, so none may modify it.
+    """
+    if not path.is_file():
+        return {}
+    return _cached_json_object(read_bytes(path, input_limits.TEXT_BYTES), path)
 
 
-def _json_object(data: bytes, path: Path) -> dict[str, Any]:
-    found = parse_json(decoded(data, path), path)
-    if not isinstance(found, dict):
-        raise ConfigError(f"{path} holds {found!r:.40}; it should hold a JSON object")
-    return found
+def _parse_json_object(data: bytes, path: Path) -> dict[str, Any]:
+    """Decode and parse a file's bytes as a JSON object. Anything else is a ConfigError that names
+    `path`.
+    """
+    value = parse_json(decoded(data, path), path)
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path} contains {value!r:.40}; it should contain a JSON object")
+    return value
 
 
-_json_config = lru_cache(maxsize=256)(_json_object)
+_cached_json_object = lru_cache(maxsize=256)(_parse_json_object)
 
 
 def read_json_lines(path: Path) -> list[tuple[int, Any]]:
+    """Return the line number and value of each record in a file of JSON Lines, or of one JSON
+    array.
+    """
     return json_records(read_text(path), path)
 
 
 def json_records(text: str, path: Path) -> list[tuple[int, Any]]:
-    """The values of JSON Lines, or the items of one JSON array, each with its line number."""
+    """Return the line number and value of each record of JSON Lines, or each item of one array."""
     input_limits.check_values(text, path)
-    found = _json_run(text, path, 0, _SPACE)
-    if len(found) == 1 and isinstance(found[0][1], list):
-        found.clear()
-        return _json_run(text[: text.rindex("]")], path, text.index("[") + 1, _COMMA)
-    return found
+    records = _parse_json_values(text, path, 0, _SPACE)
+    is_one_array = len(records) == 1 and isinstance(records[0][1], list)
+    if not is_one_array:
+        return records
+    # Parse the array again item by item, to learn their lines. Free the first copy beforehand.
+    records.clear()
+    return _parse_json_values(text[: text.rindex("]")], path, text.index("[") + 1, _COMMA)
 
 
-def _json_run(text: str, path: Path, start: int, gap: re.Pattern[str]) -> list[tuple[int, Any]]:
-    found: list[tuple[int, Any]] = []
-    line, counted, end = 1, 0, start
-    while (between := gap.match(text, end)) and between.end() < len(text):
-        line += text.count("\n", counted, between.end())
-        counted = between.end()
+def _parse_json_values(
+    text: str, path: Path, start: int, separator: re.Pattern[str]
+) -> list[tuple[int, Any]]:
+    """Parse consecutive JSON values from the offset `start`, and return each with its line number.
+
+    `separator` matches what lies between them: white space in JSON Lines, where each value must
+    begin a new line, or a comma in an array.
+    """
+    is_json_lines = separator is _SPACE
+    records: list[tuple[int, Any]] = []
+    line = 1
+    value_start, value_end = 0, start
+    while True:
+        gap = separator.match(text, value_end)
+        if not gap or gap.end() == len(text):
+            return records
+        line += text.count("\n", value_start, gap.end())
+        value_start = gap.end()
         with parsing(f"{path}, line {line}", "JSON"):
-            if found and gap is _SPACE and "\n" not in between[0]:
+            if is_json_lines and records and "\n" not in gap[0]:
                 raise ConfigError("more follows the value; put one on each line")
-            value, end = _JSON.raw_decode(text, counted)
+            value, value_end = _JSON.raw_decode(text, value_start)
             input_limits.check_depth(value)
-            array = isinstance(value, list) and not found and gap is _SPACE
-            input_limits.at_most(len(value) if array else len(found) + 1, input_limits.ROWS, "rows")
-        found.append((line, value))
-    return found
+            may_be_all_rows = is_json_lines and not records and isinstance(value, list)
+            row_count = len(value) if may_be_all_rows else len(records) + 1
+            input_limits.at_most(row_count, input_limits.ROWS, "rows")
+        records.append((line, value))
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """PyYAML's safe loader, made to refuse repeated keys and overlong numbers."""
+
     def construct_document(self, node: yaml.Node) -> Any:
+        """Check the document's nodes for repeated keys and overlong numbers, and then build its
+        value.
+        """
         _check_nodes(node, set())
         return super().construct_document(node)
 
@@ -151,35 +206,49 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _check_nodes(node: yaml.Node, done: set[int]) -> None:
-    """Before anything is built, which copies the keys of each `<<` among a mapping's own."""
+def _check_nodes(node: yaml.Node, visited_ids: set[int]) -> None:
+    """Raise a ConfigError if a YAML node contains a repeated key or an overlong number.
+
+    This must run before values are built, as that copies the keys of each `<<` among the mapping's
+    own. `visited_ids` keeps an aliased node from being checked again.
+    """
     if isinstance(node, yaml.ScalarNode):
         if node.tag.endswith((":int", ":float")) and len(node.value) > input_limits.DIGITS:
             raise ConfigError(
                 f"line {node.start_mark.line + 1}: a number has over {input_limits.DIGITS} digits; "
                 "put it in quotes if it is text"
             )
-    elif id(node) not in done:
-        done.add(id(node))
-        keys = set()
+        return
+    if id(node) in visited_ids:
+        return
+    visited_ids.add(id(node))
+    if isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            if isinstance(item, tuple) and isinstance(key := item[0], yaml.ScalarNode):
-                if key.value in keys:
-                    raise ConfigError(
-                        f"line {key.start_mark.line + 1}: the key {key.value!r:.80} appears twice; "
-                        "keep one"
-                    )
-                keys.add(key.value)
-            for inner in item if isinstance(item, tuple) else (item,):
-                _check_nodes(inner, done)
+            _check_nodes(item, visited_ids)
+        return
+    seen_keys = set()
+    for key, value in node.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in seen_keys:
+                raise ConfigError(
+                    f"line {key.start_mark.line + 1}: the key {key.value!r:.80} appears twice; "
+                    "keep one"
+                )
+            seen_keys.add(key.value)
+        _check_nodes(key, visited_ids)
+        _check_nodes(value, visited_ids)
 
 
 def read_yaml(path: Path) -> Any:
+    """Return the value of the YAML document in a file, within the size limit for settings."""
     return parse_yaml(read_text(path, input_limits.SETTINGS_BYTES), path)
 
 
 def parse_yaml(text: str, source: object) -> Any:
-    if line := _line_of(_NO_BREAK_SPACE, text):
+    """Parse one YAML document safely. Bad syntax, a repeated key or excessive size is a ConfigError
+    that names `source`.
+    """
+    if line := _first_line_matching(_NO_BREAK_SPACE, text):
         raise ConfigError(f"{source}, line {line}: a no-break space; type a plain space there")
     with parsing(source, "YAML"):
         input_limits.check_yaml(yaml.parse(text, _Loader))
@@ -187,8 +256,13 @@ def parse_yaml(text: str, source: object) -> Any:
 
 
 def blank_keys(text: str) -> Iterator[tuple[int, list[str]]]:
-    """In YAML that parses, each key with nothing after it: its line, and the keys down to it."""
+    """Yield each key of valid YAML that has nothing after its colon, as its line and the path of
+    keys to it.
+
+    An explicit `null` does not count.
+    """
     nodes: list[tuple[yaml.Node | None, list[str]]] = [(yaml.compose(text, _Loader), [])]
+    # The loop also visits the nodes that it appends.
     for node, keys in nodes:
         if isinstance(node, yaml.MappingNode):
             nodes += [(value, [*keys, key.value]) for key, value in node.value]
@@ -199,14 +273,20 @@ def blank_keys(text: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def read_yaml_frozen(path: Path) -> Any:
-    """For a file that many configurations name: parsed again only when it has changed."""
+    """Return a YAML file's value in immutable form, parsing it again only if the file has changed.
+
+    This is for a file of options that many configurations name.
+    """
     try:
         stat = path.stat()
     except (OSError, ValueError):
         return freeze(read_yaml(path))
-    return _remembered(path, (stat.st_ino, stat.st_mtime_ns, stat.st_size))
+    return _cached_yaml(path, (stat.st_ino, stat.st_mtime_ns, stat.st_size))
 
 
 @lru_cache(maxsize=1024)
-def _remembered(path: Path, _version: tuple[int, int, int]) -> Any:
+def _cached_yaml(path: Path, _version: tuple[int, int, int]) -> Any:
+    """Return a YAML file's immutable value, cached by its path and `_version`: its inode, mtime and
+    size.
+    """
     return freeze(read_yaml(path))

@@ -1,6 +1,9 @@
-"""Finding the request in a row that another tool wrote: a gateway's log, a batch file, a dataset.
+"""Finding the request in a row that another tool wrote: a gateway's log, a batch file or a dataset.
 
-These rows hold other people's text, so an error here names keys and never quotes a value.
+An envelope is a key, such as `body`, under which a log line keeps the request. A route is the path
+of the API that was called, such as `/v1/chat/completions`.
+
+These rows contain other people's text, so an error here names keys and never quotes a value.
 """
 
 from __future__ import annotations
@@ -22,7 +25,7 @@ _ENVELOPES = ("body", "request", "request_body", "payload", "params")
 _ROUTE_KEYS = ("url", "path", "endpoint", "route", "uri", "request_path", "request_uri")
 _ROUTE = re.compile(r"(?:[A-Z]+ )?(?:https?://[^/\s]+)?(?P<path>/[^\s?#]*)")
 _GENERATION_APIS = ("completions", "completion", "generate", "responses", "messages")
-# These too may be given a `prompt` or `messages`.
+# These APIs generate no text, although their requests may have a `prompt` or `messages`.
 _OTHER_APIS = (
     *("embeddings", "embedding", "embed", "rerank", "score", "classify", "pooling", "moderations"),
     *("tokenize", "count_tokens", "generations", "edits", "transcriptions", "translations"),
@@ -34,6 +37,7 @@ _LITELLM_ROUTES = {
     "anthropic_messages": "messages",
 }
 _LITELLM_REDACTED = "redacted-by-litellm"
+# These keys can only be a prompt.
 _REQUEST_KEYS = {"input_ids", "prompt_token_ids", "logits", "prompt", "prompts", "messages"}
 # These name a prompt in a dataset, but in a log they may as well be the log line's own message.
 _TEXT_KEYS = {"text", "question", "instruction", "input"}
@@ -51,31 +55,40 @@ _SPEAKERS = {"human": "user", "observation": "tool"} | dict.fromkeys(
 
 
 class NoGeneration(ConfigError):
-    """The row is a request for something else than text, such as embeddings. The text says what."""
+    """Raised for a row that does not ask for generated text, such as a request for embeddings.
+
+    Its message says what the row is instead.
+    """
 
 
 def normalised(record: Mapping[str, Any]) -> Row:
-    """Return the record without its empty values, and with its keys in lower case."""
+    """Return a copy of a record without its null, empty or blank values, and with its keys in snake
+    case.
+    """
     row: Row = {}
     for key, value in record.items():
         if value in (None, [], {}) or (isinstance(value, str) and not value.strip()):
             continue
-        if (name := column_name(key)) in row:
+        name = column_name(key)
+        if name in row:
             raise ConfigError(f"the key {name!r} appears twice; keep one")
         row[name] = value
     return row
 
 
 def request_in(row: Row) -> Row | None:
-    """Return the request in a row of a log or of another tool's dataset, in the reader's keys.
+    """Return the request in a row of a log or of another tool's dataset, as a completion or a chat
+    completion.
 
-    Return None for a row that a user wrote as a prompt.
+    Return None for a row that a user wrote as a prompt. Raise NoGeneration for a request that does
+    not generate text.
     """
     if "call_type" in row and "messages" in row:
         return _litellm_request(row)
-    if (unwrapped := _unwrapped(row, None)) is not None:
-        return unwrapped
-    if (request := _dataset_request(row)) is not None:
+    request = _unwrap_request(row, None)
+    if request is None:
+        request = _dataset_request(row)
+    if request is not None:
         return request
     route = _route_without_envelope(row)
     if route or api_bodies.is_responses(row) or api_bodies.is_messages(row):
@@ -86,22 +99,29 @@ def request_in(row: Row) -> Row | None:
 
 
 def has_envelope(row: Row) -> bool:
-    """Return whether the row is a log line that holds a request under a key of its own."""
-    return any(_holds_a_request(body) for _, body in _envelopes(row))
+    """Return whether the row is a log line with a request nested under a key such as `body` or
+    `request`.
+    """
+    return any(_contains_request(body) for _, body in _envelopes(row))
 
 
 def is_log_message(row: Row) -> bool:
-    """Return whether, in a log of enveloped requests, this line has only a message of the log's."""
+    """Return whether the row is an ordinary log message with no request.
+
+    Ask this only of a log whose requests are nested under a key such as `body`.
+    """
     has_message = bool(row.keys() & {"text", "message", "msg", "event"})
     return has_message and not row.keys() & _REQUEST_KEYS and not has_envelope(row)
 
 
 def _envelopes(row: Row) -> list[tuple[str, Row]]:
-    """Return each key of the row that may hold a request, with its parsed value."""
+    """Return each key of the row, such as `body`, whose value may be a request, with that value
+    parsed and normalised.
+    """
     envelopes = []
     for key in _ENVELOPES:
         try:
-            value = _parsed(row.get(key), "{")
+            value = _parse_if_json(row.get(key), "{")
         except ConfigError:
             if row.keys() & _REQUEST_KEYS:
                 continue  # Beside a prompt, this may be any text.
@@ -114,31 +134,43 @@ def _envelopes(row: Row) -> list[tuple[str, Row]]:
     return envelopes
 
 
-def _holds_a_request(body: Row) -> bool:
+def _contains_request(body: Row) -> bool:
+    """Return whether a body has a prompt, either directly or nested under a key such as `body`."""
     return bool(body.keys() & (_REQUEST_KEYS | _TEXT_KEYS)) or has_envelope(body)
 
 
-def _unwrapped(row: Row, outer_route: str | None) -> Row | None:
-    """Return the request under one of the row's envelope keys, with the row's other keys."""
-    for key, body in sorted(_envelopes(row), key=lambda pair: not _holds_a_request(pair[1])):
+def _unwrap_request(row: Row, outer_route: str | None) -> Row | None:
+    """Return the request that is nested in a log line, merged with the line's other keys, or None
+    if there is none.
+
+    `outer_route` is the API path that an enclosing envelope named, if any. Keys of the line that
+    could be mistaken for part of the request are renamed. A route without a prompt raises
+    NoGeneration.
+    """
+    requests_first = sorted(_envelopes(row), key=lambda pair: not _contains_request(pair[1]))
+    for key, body in requests_first:
         route = _route(body) or _route(row) or outer_route
-        if not _holds_a_request(body):
+        if not _contains_request(body):
             if route:
                 raise NoGeneration(f"{route:.60} without a prompt")
             continue
-        request = _unwrapped(body, route) or _api_request(body, route)
-        beside = {name: row[name] for name in row if name not in (key, "method", *_ROUTE_KEYS)}
-        displaced = set(_LOG_LINE_KEYS)
+        request = _unwrap_request(body, route) or _api_request(body, route)
+        log_fields = {name: row[name] for name in row if name not in (key, "method", *_ROUTE_KEYS)}
+        ambiguous_keys = set(_LOG_LINE_KEYS)
         if request.keys() & _LENGTH_KEYS:
-            displaced.add("output_tokens")  # It counts what was generated.
-        for name in sorted(displaced & beside.keys()):
-            beside[f"{name}_of_the_log_line"] = beside.pop(name)
-        return beside | request
+            ambiguous_keys.add("output_tokens")  # It counts what was generated.
+        for name in sorted(ambiguous_keys & log_fields.keys()):
+            log_fields[f"{name}_of_the_log_line"] = log_fields.pop(name)
+        return log_fields | request
     return None
 
 
 def _route_without_envelope(row: Row) -> str | None:
-    """Return a row's route, unless its `url` or `path` may be where a dataset's text came from."""
+    """Return the API path of a row that is itself the request, or None if it names none.
+
+    A `url` or `path` counts only if it looks like an API's, as in a dataset it may be the text's
+    source.
+    """
     route = _route(row)
     if not route or "method" in row or "/v1/" in route:
         return route
@@ -147,7 +179,9 @@ def _route_without_envelope(row: Row) -> str | None:
 
 
 def _route(row: Row) -> str | None:
-    """Return the path of the API that the row names, if it does."""
+    """Return the URL path under a key of the row such as `url` or `endpoint`, or None if there is
+    none.
+    """
     for key in _ROUTE_KEYS:
         if isinstance(row.get(key), str) and (match := _ROUTE.match(row[key])):
             return match["path"].rstrip("/") or "/"
@@ -155,8 +189,12 @@ def _route(row: Row) -> str | None:
 
 
 def _api_of(route: str, body: Row) -> str:
-    """Return the last part of the route, if the body asks it for a chat or a completion."""
-    api, has_prompt = route.rpartition("/")[2], bool(body.keys() & _REQUEST_KEYS)
+    """Return the API that a route names, which is its last part, such as "completions".
+
+    Raise NoGeneration unless the route and the body ask for a chat or a completion.
+    """
+    api = route.rpartition("/")[2]
+    has_prompt = bool(body.keys() & _REQUEST_KEYS)
     # A gateway may have routes of its own, and then the body decides.
     if api in _OTHER_APIS or not (has_prompt or api in _GENERATION_APIS):
         raise NoGeneration(f"{route:.60}")
@@ -167,7 +205,11 @@ def _api_of(route: str, body: Row) -> str:
 
 
 def _api_request(body: Row, route: str | None) -> Row:
-    """Return a request body of any supported API as a completion or a chat completion."""
+    """Return a request body of any supported API as a completion or a chat completion.
+
+    `route` is the API path that it was sent to. If that is None, the body's keys decide which API
+    it is.
+    """
     body = dict(body)
     api = _api_of(route, body) if route else None
     if route:
@@ -190,7 +232,11 @@ def _api_request(body: Row, route: str | None) -> Row:
 
 
 def _refuse_embeddings(body: Row) -> None:
-    """Raise if a body with a model and an `input`, and no route, is or may be for embeddings."""
+    """Raise NoGeneration if a body with a `model`, an `input` and no route is a request for
+    embeddings.
+
+    If it could as well be for the Responses API, raise a ConfigError that asks for its URL.
+    """
     if body.keys() & {"encoding_format", "dimensions"} or isinstance(body["input"], list):
         raise NoGeneration("embeddings")
     if body.keys() <= {"model", "input", "user"}:
@@ -210,7 +256,8 @@ def _litellm_request(row: Row) -> Row:
     route = _LITELLM_ROUTES.get(call_type) or _LITELLM_ROUTES.get(call_type.removeprefix("a"))
     if route is None:
         raise NoGeneration(f"{call_type:.60}")
-    prompt, parameters = row["messages"], _parsed(row.get("model_parameters"), "{")
+    prompt = row["messages"]
+    parameters = _parse_if_json(row.get("model_parameters"), "{")
     is_chat = isinstance(prompt, list) and all(map(is_message, prompt))
     if prompt == _LITELLM_REDACTED or (is_chat and prompt[-1].get("content") == _LITELLM_REDACTED):
         raise ConfigError(
@@ -224,7 +271,9 @@ def _litellm_request(row: Row) -> Row:
 
 
 def _ends_with_an_answer(row: Row) -> bool:
-    """Return whether this is a fine-tuning row, in the style of OpenAI or of Alpaca."""
+    """Return whether the row includes the model's answer, as OpenAI's and Alpaca's fine-tuning rows
+    do.
+    """
     if "instruction" in row and "output" in row:
         return True
     messages = row.get("messages")
@@ -233,7 +282,11 @@ def _ends_with_an_answer(row: Row) -> bool:
 
 
 def _dataset_request(row: Row) -> Row | None:
-    """Return the request in a row of Alpaca, ShareGPT, MT-Bench or lm-eval's sample log."""
+    """Return the request in a row of Alpaca, ShareGPT, MT-Bench or lm-eval's sample log, or None
+    for any other row.
+
+    An Alpaca row counts only if it has an `input` to join to its `instruction`.
+    """
     prompt_keys = row.keys() & (_REQUEST_KEYS | _TEXT_KEYS)
     if prompt_keys == {"instruction", "input"}:
         instruction, text = row["instruction"], row["input"]
@@ -244,7 +297,8 @@ def _dataset_request(row: Row) -> Row | None:
     for key in ("conversations", "conversation"):
         if isinstance(row.get(key), list):
             return _sharegpt_request(row[key], _without(row, key))
-    if isinstance(turns := row.get("turns"), list) and isinstance(turns[0], str):
+    turns = row.get("turns")
+    if isinstance(turns, list) and isinstance(turns[0], str):
         # The later turns follow answers that the file does not have.
         messages = [{"role": "user", "content": turns[0]}]
         return _without(row, "turns") | {"later_turns": turns[1:], "messages": messages}
@@ -259,31 +313,42 @@ def is_harness_sample(row: Row) -> bool:
 
 
 def _without(row: Row, key: str) -> Row:
+    """Return a copy of the row without this key."""
     return {name: value for name, value in row.items() if name != key}
 
 
-def _parsed(value: Any, opening: str) -> Any:
-    """Return the JSON in a string that begins with `opening`, and any other value unchanged."""
+def _parse_if_json(value: Any, opening: str) -> Any:
+    """Return the parsed JSON if the value is a string that begins with `opening`, and otherwise the
+    value itself.
+    """
     is_json = isinstance(value, str) and value.lstrip().startswith(opening)
     return parse_json(value, "the request") if is_json else value
 
 
-def _sharegpt_request(turns: list[Any], rest: Row) -> Row:
-    if media := {"image", "images", "video", "videos", "audio", "audios"} & rest.keys():
+def _sharegpt_request(turns: list[Any], other_fields: Row) -> Row:
+    """Return a ShareGPT conversation as a chat request, together with the row's `other_fields`.
+
+    A final answer of the assistant is taken out of the messages. A row with media is a ConfigError.
+    """
+    if media := {"image", "images", "video", "videos", "audio", "audios"} & other_fields.keys():
         raise ConfigError(f"it has {min(media)}, and only text can be tested; remove the row")
     messages = list(map(_sharegpt_message, turns))
-    if "system" in rest:
-        messages.insert(0, {"role": "system", "content": rest.pop("system")})
+    if "system" in other_fields:
+        messages.insert(0, {"role": "system", "content": other_fields.pop("system")})
     if messages[-1]["role"] == "assistant":
-        rest["last_answer"] = messages.pop()
-    return rest | {"messages": messages}
+        other_fields["last_answer"] = messages.pop()
+    return other_fields | {"messages": messages}
 
 
 def _sharegpt_message(turn: Any) -> Any:
+    """Return a ShareGPT turn, with `from` and `value`, as a chat message. One that has a `role` is
+    unchanged.
+    """
     if isinstance(turn, dict) and "role" in turn:
         return turn
     speaker = str(turn.get("from")) if isinstance(turn, dict) else ""
-    if (role := _SPEAKERS.get(speaker, speaker)) not in ("system", "user", "assistant", "tool"):
+    role = _SPEAKERS.get(speaker, speaker)
+    if role not in ("system", "user", "assistant", "tool"):
         raise ConfigError(
             f"a turn from {speaker!r:.40} is not from human, gpt, system or tool; fix it"
         )
@@ -291,22 +356,32 @@ def _sharegpt_message(turn: Any) -> Any:
 
 
 def _harness_request(arguments: Any) -> Row:
-    """Return the first of a sample's requests in lm-eval's log. The others share its context."""
+    """Return the prompt and settings of the first request in the `arguments` of a sample that
+    lm-eval logged.
+
+    The sample's other requests have the same context, so they are left out.
+    """
     try:
-        request = _numbered(arguments, "gen_args_")[0]
-        prompt, second = [*_numbered(request, "arg_"), None][:2]
+        request = _numbered_items(arguments, "gen_args_")[0]
+        prompt, *other_arguments = _numbered_items(request, "arg_")
     except (LookupError, TypeError, ValueError):
-        raise ConfigError("arguments holds no request; give lm-eval's log as it is") from None
+        raise ConfigError("arguments contains no request; give lm-eval's log as it is") from None
+    # The second argument is the generation settings, or the continuation to score.
+    second = other_arguments[0] if other_arguments else None
     settings = dict(second) if isinstance(second, dict) else {"continuation": second}
     settings["max_tokens"] = settings.pop("max_gen_toks", settings.get("max_tokens"))
     if isinstance(prompt, list) and len(prompt) == 1:
-        # A chat is a list with its JSON in it.
-        prompt = _parsed(prompt[0], "[")
+        # lm-eval logs a chat as a list whose only item is the messages' JSON.
+        prompt = _parse_if_json(prompt[0], "[")
     return settings | {"prompt": prompt}
 
 
-def _numbered(items: Any, prefix: str) -> Any:
-    """Return a list that lm-eval wrote as such or, in later releases, under numbered keys."""
+def _numbered_items(items: Any, prefix: str) -> Any:
+    """Return a dict with the keys PREFIX0, PREFIX1 and so on as a list, and any other value
+    unchanged.
+
+    Early releases of lm-eval log lists, and later ones such dicts.
+    """
     if isinstance(items, dict):
         return [items[f"{prefix}{number}"] for number in range(len(items))]
     return items

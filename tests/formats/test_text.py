@@ -93,7 +93,7 @@ def test_size_limit_holds_for_files_and_pipes(tmp_path, write, monkeypatch):
         (read_json_object, "", "not valid JSON"),
         (read_json_object, '{"a": {"b": 1, "b": 2}}', "'b' appears twice"),
         (read_json_object, "[" * 100_000, "nested over 64 levels"),
-        (read_json_object, "[1]", "should hold a JSON object"),
+        (read_json_object, "[1]", "should contain a JSON object"),
         (
             read_json_lines,
             '{"a": 1}\n\n{"a": \n{"a": 3}',
