@@ -25,7 +25,7 @@ _PROMPT_KEY_GROUPS = (
     ("prompt", "prompts", "messages"),
     ("text", "question", "instruction", "input"),
 )
-# The keys that can only mean a prompt. In a table, "Prompts" is more often a title.
+# The keys for a prompt, except "prompts", which above a table is more often a title.
 PROMPT_KEYS = {key for group in _PROMPT_KEY_GROUPS for key in group} - {"prompts"}
 _LIST_KEYS = (*_TOKEN_ID_KEYS, "messages")
 _LENGTH_KEYS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "output_tokens")

@@ -23,7 +23,7 @@ from .state import PLANNED, State
 # On a test item: the line that waives it, and its TIMEOUT in minutes.
 WAIVER = pytest.StashKey[Line]()
 MINUTES = pytest.StashKey[int]()
-# How many unmatched lines get a suggestion, which is slow to find among many tests.
+# How many lines that match no test are reported with a suggestion.
 _MAX_SUGGESTIONS = 10
 
 
