@@ -52,7 +52,7 @@ class Runs:
             # The hash of a file that was written a moment ago is not kept.
             time.sleep(3)
             session.pool.fingerprints.model(model)
-            checker, started = Checker(session, 20, name, ""), time.monotonic()
+            checker, started = Checker(session, 20, ""), time.monotonic()
             for case in cases:
                 llm = session.llm(case.spec)
                 found = checker.reference(llm, *session.bind(llm.deployment, case.task))
@@ -82,7 +82,7 @@ class Runs:
     def checks(self):
         """After `all`. Loading is left out on both sides."""
         with self.session("all") as session:
-            checker, total = Checker(session, 20, "checks", ""), 0.0
+            checker, total = Checker(session, 20, ""), 0.0
             cases = self.cases(session, self.suites, max_batch_size=128)
             for case in sorted(cases, key=lambda case: case.spec.key):
                 session.release(case.spec)

@@ -76,7 +76,7 @@ def main():
     parser.add_argument("--batches", type=int, nargs="*", default=(32, 128), help="for ROUGE")
     given = parser.parse_args()
     with session_for(given, [given.dtype]) as session:
-        checker = Checker(session, 11, "benchmark", "run it again")
+        checker = Checker(session, 11, "run it again")
         for size in given.batches:
             against_rouge(session, checker, given, max_batch_size=size, max_num_tokens=1024 * size)
         against_bare(session, checker, given)

@@ -210,7 +210,7 @@ class State:
     def checker(self) -> Checker:
         # From the whole config, so that selecting or sharding changes no verdict.
         checks = len(self.cases) + int(self.settings.own_checks)
-        return Checker(self.session, checks, self.run, self.command("--trtllm-record"))
+        return Checker(self.session, checks, self.command("--trtllm-record"))
 
     @property
     def program(self) -> list[str]:

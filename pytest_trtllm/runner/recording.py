@@ -1,4 +1,4 @@
-"""Recording what references lack, for all of a model's tasks with one load of the oracle."""
+"""Computing the content of a reference on a loaded oracle: its rows, floors and signatures."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from ..store.references import Key, Reference
 from ..tasks.drift import floors, signatures
 from ..tasks.precision import covered_by_own_oracle, uncovered_precision
 from ..tasks.task import Task
-from . import reference_agreement as agreement
+from . import reference_agreement
+from .planning import LENGTHS_FACT
 
 
 @dataclass(frozen=True)
 class Need:
-    """A bound task's reference, with the floors of `dtypes`."""
+    """A reference that a test needs: that of a bound task, with the noise floors of `dtypes`."""
 
     deployment: Deployment
     task: Task
@@ -30,96 +31,90 @@ class Need:
 
     @classmethod
     def of(cls, deployment: Deployment, task: Task, key: Key) -> Need:
-        """By the spec alone."""
-        reference = Reference((), _covered(deployment, key), {})
-        return cls(
-            deployment,
-            task,
-            key,
-            [uncovered_precision(reference, deployment.declared_precision).lowest],
-        )
+        """Return what a task needs for the precision that is declared, before any engine loads."""
+        empty_reference = Reference((), _covered_formats(deployment, key), {})
+        precision = uncovered_precision(empty_reference, deployment.declared_precision)
+        return cls(deployment, task, key, [precision.lowest])
 
-    def is_met(self, found: Reference | None) -> bool:
-        if not found or floors.lacking(found, self.dtypes):
+    def is_met(self, reference: Reference | None) -> bool:
+        """Return whether a reference exists and has the needed noise floors and signatures."""
+        if not reference or floors.lacking(reference, self.dtypes):
             return False
-        return not signatures.lacking(self.task, found, self.deployment.shape)
+        return not signatures.lacking(self.task, reference, self.deployment.shape)
 
 
-def _covered(deployment: Deployment, key: Key) -> dict[str, Any]:
+def _covered_formats(deployment: Deployment, key: Key) -> dict[str, Any]:
+    """Return the facts that name the quantisation which the reference of `key` accounts for.
+
+    Only an export's own reference has any.
+    """
     return covered_by_own_oracle(deployment) if key.is_dequantised else {}
 
 
-class _Asked(Exception):
-    """Ends a task's recording at its first requests."""
-
-
-class _Listener:
-    def __init__(self, oracle: WorkerOracle) -> None:
-        self._oracle = oracle
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._oracle, name)
-
-    def generate(self, requests: Sequence[Request], dtype: str = "float32") -> Any:
-        raise _Asked(*requests)
-
-
 def find_paths(oracle: WorkerOracle, needs: Sequence[Need]) -> None:
-    """The tasks' first requests decode together. The oracle remembers them for each task."""
-    asked: list[Request] = []
-    listener: Any = _Listener(oracle)
-    # An error is left for the task whose own it is.
-    for need in needs if needs[1:] and needs[0].deployment.spec.oracle != "engine" else ():
-        try:
-            with suppress(TrtllmError):
-                need.task.record(listener)
-        except _Asked as first:
-            asked += [request for request in first.args if _is_path(request)]
-    with suppress(ConfigError, Unsupported):
-        if asked:
-            oracle.generate(asked)
+    """Decode the first requests of several tasks in one batch, to make recording them quicker.
+
+    The oracle remembers the outputs, and returns them when each task asks. Errors are ignored, as
+    each comes up again when the task that caused it is recorded.
+    """
+    # An engine that stands in for the oracle remembers nothing.
+    if len(needs) < 2 or needs[0].deployment.spec.oracle == "engine":
+        return
+    requests: list[Request] = []
+    for need in needs:
+        with suppress(TrtllmError):
+            requests += filter(_can_share_batch, need.task.first_requests(oracle))
+    if requests:
+        with suppress(ConfigError, Unsupported):
+            oracle.generate(requests)
 
 
-def _is_path(request: Request) -> bool:
-    """An adapter would keep the others from sharing a streamed layer."""
-    return (
-        bool(request.output.logprobs) and request.sampling.beam_width == 1 and not request.adapter
-    )
+def _can_share_batch(request: Request) -> bool:
+    """Return whether a request is a single-beam decode with logprobs and no LoRA adapter.
+
+    An adapter would keep the other requests from sharing a layer that is streamed to the device.
+    """
+    is_single_beam = request.sampling.beam_width == 1
+    return bool(request.output.logprobs) and is_single_beam and not request.adapter
 
 
 def completed(
-    oracle: WorkerOracle, need: Need, old: Reference | None, made: dict[str, Any]
+    oracle: WorkerOracle, need: Need, stored: Reference | None, provenance: dict[str, Any]
 ) -> Reference:
-    """With whatever it lacks: everything, a floor, or its signatures."""
-    task, shape = need.task, need.deployment.shape
-    wanted = floors.lacking(old, need.dtypes) if old else need.dtypes
-    if old:
-        _require_agreement(oracle, need, old)
-    oracle.begin(wanted)
-    found = old or _first(oracle, need, made)
-    if old and wanted:
-        found = floors.added(oracle, task, old)
-    if oracle.gave_floors:
-        tried = [*found.provenance.get("floors", ()), *wanted]
-        found = replace(found, provenance={**found.provenance, "floors": tried})
-    return (
-        signatures.record(oracle, task, found, shape)
-        if signatures.lacking(task, found, shape)
-        else found
-    )
+    """Return the stored reference with the noise floors and signatures that it lacks.
 
-
-def _require_agreement(oracle: WorkerOracle, need: Need, old: Reference) -> None:
-    """Refuse to add to a reference that this oracle does not reproduce.
-
-    A floor is the distance of the oracle's runs from the stored logprobs. It would take the gap
-    between two releases for rounding, and pass a broken engine and a healthy one alike.
+    If `stored` is None, a whole new reference is recorded, with the given `provenance`.
     """
-    recorded, installed = agreement.recorded_version(old), oracle.info.versions.get("transformers")
-    if recorded in (None, installed) or not agreement.can_be_tested(need.task, old):
+    if stored:
+        dtypes: Collection[str] = floors.lacking(stored, need.dtypes)
+        _require_agreement(oracle, need, stored)
+        oracle.begin(dtypes)
+        reference = floors.added(oracle, need.task, stored) if dtypes else stored
+    else:
+        dtypes = need.dtypes
+        oracle.begin(dtypes)
+        reference = _new_reference(oracle, need, provenance)
+    if oracle.gave_floors:
+        tried_dtypes = [*reference.provenance.get("floors", ()), *dtypes]
+        reference = replace(reference, provenance={**reference.provenance, "floors": tried_dtypes})
+    shape = need.deployment.shape
+    if signatures.lacking(need.task, reference, shape):
+        reference = signatures.record(oracle, need.task, reference, shape)
+    return reference
+
+
+def _require_agreement(oracle: WorkerOracle, need: Need, stored: Reference) -> None:
+    """Raise StaleReference if this oracle does not reproduce the reference that it is to add to.
+
+    A noise floor is the distance of the oracle's runs from the stored logprobs. It would take the
+    gap between two releases for rounding, and pass a broken engine and a healthy one alike.
+    """
+    recorded = reference_agreement.recorded_version(stored)
+    installed = oracle.info.versions.get("transformers")
+    if recorded in (None, installed) or not reference_agreement.can_be_tested(need.task, stored):
         return
-    drift = agreement.drift_from(oracle, need.task, old)
-    if drift > agreement.TOLERANCE:
+    drift = reference_agreement.drift_from(oracle, need.task, stored)
+    if drift > reference_agreement.TOLERANCE:
         raise StaleReference(
             f"nothing was added to the reference {need.key.stem}.json, as transformers {installed} "
             f"is {drift:.2%} from it in float32, and it is from {recorded}. One of these releases "
@@ -128,17 +123,19 @@ def _require_agreement(oracle: WorkerOracle, need: Need, old: Reference) -> None
         )
 
 
-def _first(oracle: WorkerOracle, need: Need, provenance: dict[str, Any]) -> Reference:
+def _new_reference(oracle: WorkerOracle, need: Need, provenance: dict[str, Any]) -> Reference:
+    """Have the task record on the oracle, and return that as a reference without signatures."""
     recording = need.task.record(oracle)
-    lengths = {"demand": RequiredLengths.of(oracle.lengths)} if oracle.lengths else {}
-    spec, trusted = need.deployment.spec, need.deployment.spec.oracle == "engine"
-    source = "a trusted engine" if trusted else "transformers"
-    made = provenance | {"oracle": source, "revision": spec.revision}
-    covered = _covered(need.deployment, need.key)
-    facts = thaw({**recording.facts, **lengths, **covered})
-    reference = Reference(thaw(recording.rows), facts, made)
-    if trusted:
+    facts = dict(recording.facts)
+    if oracle.lengths:
+        facts[LENGTHS_FACT] = RequiredLengths.of(oracle.lengths)
+    facts |= _covered_formats(need.deployment, need.key)
+    spec = need.deployment.spec
+    source = "a trusted engine" if spec.oracle == "engine" else "transformers"
+    provenance = provenance | {"oracle": source, "revision": spec.revision}
+    reference = Reference(thaw(recording.rows), thaw(facts), provenance)
+    if spec.oracle == "engine":
         return reference
-    # No oracle's worker starts without checking itself. Earlier references lack this mark.
-    checked = {"self-checked": True, **agreement.witness(oracle, need.task, reference)}
-    return replace(reference, provenance=made | checked)
+    # Every oracle worker checks itself as it starts. A reference without this mark is trusted less.
+    witness = reference_agreement.witness(oracle, need.task, reference)
+    return replace(reference, provenance=provenance | {"self-checked": True, **witness})

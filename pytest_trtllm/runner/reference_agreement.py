@@ -1,8 +1,9 @@
-"""Whether today's oracle computes what a stored reference holds."""
+"""Testing whether the installed oracle reproduces the logprobs of a stored reference."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..tasks.task import Task, common_length
 
 # The largest drift that float32 rounding on another device or release explains.
 TOLERANCE = 1e-3
-# A reference that holds no logprobs, such as MMLU's, keeps those of this request in its provenance.
+# A reference without logprobs, such as MMLU's, keeps those of this request in its provenance.
 # Changing it would make every such reference disagree with its oracle.
 _WITNESS = Request(
     "The ferry leaves at seven, and the crossing takes about",
@@ -26,28 +27,40 @@ _WITNESS = Request(
 Row = Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class Agreement:
+    """How far the `installed` release of transformers drifts from a reference, in float32."""
+
+    installed: str
+    drift: float
+
+
 def recorded_version(reference: Reference) -> str | None:
-    """Return the release of transformers that was the reference's oracle, if one was."""
+    """Return the release of transformers that recorded a reference, or None if an engine did."""
     if reference.provenance.get("oracle") != "transformers":
         return None
     return reference.provenance.get("versions", {}).get("transformers")
 
 
 def witness(oracle: Oracle, task: Task, reference: Reference) -> dict[str, Row]:
-    """Return the provenance that a new reference needs so that it can be tested later."""
+    """Return the oracle's logprobs for a fixed prompt, to go in a new reference's provenance.
+
+    They let the reference be tested later. The result is empty if its own rows serve for that.
+    """
     if _comparable(task, reference):
         return {}
     return {"witness": oracle_paths.row_of(oracle.generate([_WITNESS])[0])}
 
 
 def can_be_tested(task: Task, reference: Reference) -> bool:
+    """Return whether a reference stores float32 logprobs that an oracle can be compared with."""
     return bool(_comparable(task, reference))
 
 
 def drift_from(oracle: Oracle, task: Task, reference: Reference) -> float:
     """Return the oracle's drift from the reference, on the request where that is largest.
 
-    A request's drift is the median over its steps, which one tipped router cannot move.
+    A request's drift is the median over its steps, which one routing flip cannot move.
     """
     requests, rows = zip(*_comparable(task, reference), strict=True)
     paths = [[ids[0] for ids in row["ids"]] for row in rows]
@@ -63,7 +76,7 @@ def drift_from(oracle: Oracle, task: Task, reference: Reference) -> float:
 
 
 def _comparable(task: Task, reference: Reference) -> list[tuple[Request, Row]]:
-    """Return the requests whose float32 logprobs the reference holds, each with its row."""
+    """Return the requests whose float32 logprobs the reference stores, each with its row."""
     if "witness" in reference.provenance:
         return [(_WITNESS, reference.provenance["witness"])]
     if not oracle_paths.has_paths(reference):
@@ -73,6 +86,7 @@ def _comparable(task: Task, reference: Reference) -> list[tuple[Request, Row]]:
 
 
 def _median_drift(row: Row, steps: Sequence[Logprobs]) -> float:
+    """Return the median over the steps of the drift between a stored row and new logprobs."""
     pairs = zip(oracle_paths.expected_of(row), steps, strict=False)
     return median(
         distance.drift(expected, distance.best(actual), actual, "top-k")

@@ -117,10 +117,6 @@ class Task(ABC):
     against_original = False
     # The log that its prompts come from. No file that we write may then hold their text.
     request_log: Path | None = None
-    # What the same settings meant in an earlier release. It runs where only it has a reference.
-    earlier: Task | None = None
-    # Whether recording leaves this one for the task that replaced it.
-    outdated = False
     progress: TextIO | None = None
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:

@@ -6,9 +6,8 @@ from dataclasses import replace
 from pytest_trtllm.core.frozen import thaw
 from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.core.settings import Settings
-from pytest_trtllm.gates import accepting
 from pytest_trtllm.gates.rules import decide
-from pytest_trtllm.runner import session
+from pytest_trtllm.runner import acceptance, planning
 from pytest_trtllm.runner.flow import examine
 from pytest_trtllm.store.bundled import bundled
 from pytest_trtllm.store.datasets import Datasets
@@ -25,7 +24,7 @@ ALPHA = 0.01 / 40
 
 
 def key_of(folder, name, task):
-    return session.key_of(name, folder, task, Fingerprints(Settings().cache))
+    return planning.key_of(name, folder, task, Fingerprints(Settings().cache))
 
 
 def context_of(deployment, datasets=None):
@@ -98,12 +97,9 @@ class Bench:
         return self.examine(llm, baseline).verdict()
 
     def accept(self, llm, reason=None):
-        """The candidate, or None if it is refused, and what was said."""
-        run = self.examine(llm, accepting=True)
-        candidate = run.candidate()
-        findings = [*run.findings, *(candidate.objections if candidate else ())]
-        refusals = accepting.refusals(findings, reason)
-        return None if refusals else candidate, decide(self.task.gate, findings + refusals)
+        """Return the run as a baseline, or None if it is refused, and the verdict on it."""
+        review = acceptance.review(llm, self.examine(llm, accepting=True), reason)
+        return review.candidate, decide(self.task.gate, review.findings)
 
     def verdict(self, fault=None, options=None, **fields):
         return self.judge(self.engine(fault, options, **fields))
