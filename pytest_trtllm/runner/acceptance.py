@@ -72,7 +72,7 @@ def accept(session: Session, layouts: Layouts, check: Check, alpha: float) -> li
 
 
 def _as_baseline(session: Session, check: Check, candidate: BaselineCandidate) -> Reference:
-    """Return a run in its stored form, with its reference's checksum and who accepted it why."""
+    """Return a run in its stored form, with its reference's checksum and the user's reason."""
     provenance = session.provenance_with_files(check.llm) | {
         "run": session.run,
         "layout": check.llm.spec.label,
@@ -83,7 +83,7 @@ def _as_baseline(session: Session, check: Check, candidate: BaselineCandidate) -
 
 
 def _replacement_notices(name: str, run: Examination) -> list[Finding]:
-    """Return a notice of how an accepted run fares against the baseline that it replaces, if any."""
+    """Return a notice of how an accepted run fares against any baseline that it replaces."""
     replaced = run.inputs.replaced
     if not replaced:
         return []

@@ -1,4 +1,4 @@
-"""From config rows and markers to the tests that they ask for. Nothing is loaded or fetched."""
+"""Turning config rows and markers into tests. Nothing is loaded or fetched."""
 
 from __future__ import annotations
 
@@ -19,23 +19,31 @@ from ..formats.config import Row
 from ..formats.model_config import read_weights
 from ..formats.specs import build_spec
 from ..formats.text import naming
+from ..report.redaction import without_secrets
 from ..store.files import safe_name
 from ..store.models import Models
 from ..tasks import suites
 from ..tasks.task import Task
 from .disclosures import suite_changes
-from .provenance import flattened, without_secrets
+from .provenance import flattened
 
 # Baselines are named by what this leaves, so it cannot follow the reports' rules for secrets.
 _CREDENTIALS = re.compile(r"(?<=://)[^\s/]*@|(token|key|secret|password)[= ][^\s&]+", re.I)
+_LONGEST_OPTIONS_NAME = 60
 
 
 @dataclass(frozen=True)
 class Case:
-    """One test's spec. `backends`, if any, are the only ones able to run it.
+    """One test as the config or its markers describe it: an engine's spec, and perhaps a task.
 
-    `server` is the id of its server, even in a run whose backend leaves that out of the spec.
-    An `implied` one was not asked for, and is skipped where its checkpoint is no export.
+    - `backends`, if there are any, are the only ones that can run it.
+    - `suite` and `task` are None for a user's own test.
+    - `name` is the id in the test's brackets.
+    - `server` is the id of its server, even in a run whose backend leaves that out of the spec.
+    - `implied` says that nobody asked for it. It is skipped if its checkpoint is no export.
+    - `row_name` is the name that the user gave its row.
+    - `options_name` is a readable stand-in for the digest of its options.
+    - `changes` say what the task changed in the row's own spec, for its verdict.
     """
 
     spec: LLMSpec
@@ -47,36 +55,46 @@ class Case:
     implied: bool = False
     row_name: str | None = None
     options_name: str = ""
-    # What the task changed in the row's own spec, for its verdict.
     changes: Sequence[Finding] = ()
 
     @property
     def group(self) -> str:
-        """Names the tests that share an engine, in the same way on every machine."""
+        """A name for the tests that share this one's engine, which is the same on every machine."""
         label = self.row_name or self.spec.label.removesuffix(f"-{self.spec.server_id}")
         return safe_name(f"{self.spec.name}-{label}")
 
     @property
     def title(self) -> str:
-        """The configuration in reports. Test ids keep the options' digest, as they always have."""
-        own = self.spec.options_digest
-        described = own and self.options_name and self.spec.label.replace(own, self.options_name)
-        return self.row_name or described or self.spec.label
+        """The name of this test's configuration in reports, with its options in readable form.
+
+        Test ids keep the digest of the options instead. A readable name depends on the model's
+        other rows, so an id made from it would change when a row is added, and break lists of tests
+        and waivers.
+        """
+        if self.row_name:
+            return self.row_name
+        options_digest = self.spec.options_digest
+        if options_digest and self.options_name:
+            return self.spec.label.replace(options_digest, self.options_name)
+        return self.spec.label
 
     @property
     def weights(self) -> str:
-        """The same for all tests that may share a baseline."""
+        """A name for the model and checkpoint, equal for all tests that may share a baseline."""
         return safe_name(f"{self.spec.name}-{self.spec.weights_name}")
 
 
 def server_id(url: str | None, command: Sequence[str]) -> str | None:
-    """It stays the same when a password or key changes."""
+    """Return a short digest of a server's URL or start command, or None if there is neither.
+
+    It stays the same when a password or key changes.
+    """
     written = _CREDENTIALS.sub("", url or " ".join(command)).rstrip("/")
     return digest(written, 6) if written else None
 
 
 def told_apart(cases: Sequence[Case]) -> list[Case]:
-    """With the server's id in each label that several servers would share."""
+    """Return the cases, with a server id in each spec whose label several servers share."""
     servers = defaultdict[str, set[str]](set)
     for case in cases:
         if case.server:
@@ -90,44 +108,92 @@ def told_apart(cases: Sequence[Case]) -> list[Case]:
 
 
 def _with_options_named(cases: Sequence[Case]) -> list[Case]:
-    """By their file, or else by those that not all of the model's rows share."""
-    flat = [dict(flattened(without_secrets(case.spec.own_options))) for case in cases]
-    shared: dict[str, dict[str, Any]] = {}
-    for case, own in zip(cases, flat, strict=True):
-        known = shared.setdefault(case.spec.name, own)
-        shared[case.spec.name] = {
-            name: known[name] for name in known if own.get(name) == known[name]
+    """Return the cases, each with a readable name for its engine options.
+
+    That is the name of the options' file, or else the options that not all of the model's rows
+    share. Two rows that would then read the same get no name, and so keep their digests.
+    """
+    options_by_case = [dict(flattened(without_secrets(case.spec.own_options))) for case in cases]
+    shared_by_model: dict[str, dict[str, Any]] = {}
+    for case, options in zip(cases, options_by_case, strict=True):
+        shared = shared_by_model.get(case.spec.name, options)
+        shared_by_model[case.spec.name] = {
+            name: value for name, value in shared.items() if options.get(name) == value
         }
-    named, digests = [], defaultdict[tuple[str, str], set[str | None]](set)
-    for case, own in zip(cases, flat, strict=True):
-        apart = {n: v for n, v in own.items() if n not in shared[case.spec.name]} or own
-        words = ",".join(f"{name.rpartition('.')[2]}={value}" for name, value in apart.items())
-        named.append(replace(case, options_name=case.options_name or words[:60]))
-        digests[case.spec.name, named[-1].title].add(case.spec.options_digest)
-    # Two rows that read the same keep their digests.
+    named_cases = []
+    digests_by_title = defaultdict[tuple[str, str], set[str | None]](set)
+    for case, options in zip(cases, options_by_case, strict=True):
+        name = case.options_name or _describe_options(options, shared_by_model[case.spec.name])
+        named = replace(case, options_name=name)
+        named_cases.append(named)
+        digests_by_title[case.spec.name, named.title].add(case.spec.options_digest)
+    ambiguous = {title for title, digests in digests_by_title.items() if len(digests) > 1}
     return [
-        replace(c, options_name="") if len(digests[c.spec.name, c.title]) > 1 else c for c in named
+        replace(case, options_name="") if (case.spec.name, case.title) in ambiguous else case
+        for case in named_cases
     ]
 
 
+def _describe_options(options: Mapping[str, Any], shared: Mapping[str, Any]) -> str:
+    """Return "a=1,b=2" for the options that are not `shared`, or for all of them if all are."""
+    distinctive = {name: value for name, value in options.items() if name not in shared} or options
+    words = ",".join(f"{name.rpartition('.')[2]}={value}" for name, value in distinctive.items())
+    return words[:_LONGEST_OPTIONS_NAME]
+
+
+def _without_repeated_file_checks(cases: Sequence[Case]) -> list[Case]:
+    """Return the cases, with each that needs no engine only once for its checkpoint."""
+    distinct: dict[object, Case] = {}
+    for index, case in enumerate(cases):
+        needs_engine = case.task and case.task.needs_engine
+        distinct[index if needs_engine else (case.spec.key, case.task)] = case
+    return list(distinct.values())
+
+
+def _with_unique_names(cases: Sequence[Case]) -> list[Case]:
+    """Return the cases, with -2, -3 and so on added to a name that repeats within a suite."""
+    counts: Counter[tuple[str | None, str]] = Counter()
+    unique = []
+    for case in cases:
+        counts[case.suite, case.name] += 1
+        count = counts[case.suite, case.name]
+        unique.append(replace(case, name=f"{case.name}-{count}") if count > 1 else case)
+    return unique
+
+
+def _suite_case(row_case: Case, suite: str, task: Task, *, implied: bool) -> Case:
+    """Return the named test that runs one of a suite's tasks on a row's configuration."""
+    case = replace(row_case, spec=task.spec_for(row_case.spec), suite=suite, task=task)
+    if task.needs_engine:
+        case = replace(case, changes=tuple(suite_changes(row_case.spec, case.spec)))
+    else:
+        case = replace(case, backends=(), server=None, implied=implied, row_name=None)
+    variant = task.name.removeprefix(suite).strip("-_")
+    if suites.ALIASES.get(variant) == suite:
+        variant = ""
+    name_parts = [case.group, safe_name(variant) if variant else ""]
+    return replace(case, name="-".join(filter(None, name_parts)))
+
+
 class Planner:
-    """`backend` and `url` are the command line's."""
+    """Makes tests of config rows. `backend` and `url` are those from the command line, if any."""
 
     def __init__(self, models: Models, backend: str | None = None, url: str | None = None) -> None:
         self.models = models
-        self.backend = backend or (url and SERVER_BACKEND)
+        self.backend = SERVER_BACKEND if url and not backend else backend
         self.url = url
         self._tasks: dict[Any, list[Task]] = {}
         if self.backend:
             check_backend(self.backend)
 
     def case(self, row: Row) -> Case:
-        """The row's own spec, before any task derives another from it."""
+        """Return a test with the row's own spec, and as yet no suite or task."""
         with naming(row.place):
             fields, backends = dict(row.fields), list(row.backends)
-            pinned = fields.pop("backend", None) or (
-                (fields.get("url") or fields.get("server")) and SERVER_BACKEND
-            )
+            # The backend that the row itself insists on, by name or by having a server.
+            pinned = fields.pop("backend", None)
+            if not pinned and (fields.get("url") or fields.get("server")):
+                pinned = SERVER_BACKEND
             if pinned and pinned != "auto":
                 backends = backends or [pinned]
             backend = self.backend or pinned or row.backend or DEFAULT_BACKEND
@@ -135,10 +201,12 @@ class Planner:
                 check_backend(name)
             if self.url and fields.get("url") is None and not fields.get("server"):
                 fields["url"] = self.url
-            elsewhere = pinned and backend != pinned and capabilities_of(pinned).is_server
-            spec = build_spec({**fields, "backend": pinned if elsewhere else backend}, row.base)
+            is_foreign_server = pinned and backend != pinned and capabilities_of(pinned).is_server
+            spec = build_spec(
+                {**fields, "backend": pinned if is_foreign_server else backend}, row.base
+            )
             server = server_id(spec.url, spec.server)
-            if elsewhere:
+            if is_foreign_server:
                 # Not for this run's backend, so it will be skipped.
                 spec = replace(spec, backend=backend, url=None, server=())
             folder = self.models.local(spec.checkpoint or spec.model)
@@ -149,48 +217,39 @@ class Planner:
             return Case(spec, tuple(backends), server=server, row_name=row.name, options_name=stem)
 
     def suite_cases(self, rows: Sequence[Row]) -> list[Case]:
-        every = [case for row in rows for case in self._row_cases(row)]
-        # What needs no engine is asked once for a checkpoint, however many rows it has.
-        once = {
-            at if case.task and case.task.needs_engine else (case.spec.key, case.task): case
-            for at, case in enumerate(every)
-        }
-        cases = told_apart(list(once.values()))
-        cases = _with_options_named(cases)
-        seen: Counter[tuple[str | None, str]] = Counter()
-        for index, case in enumerate(cases):
-            count = seen[case.suite, case.name] = seen[case.suite, case.name] + 1
-            cases[index] = replace(case, name=f"{case.name}-{count}") if count > 1 else case
-        return cases
+        """Return a uniquely named test for every task of every suite of the rows."""
+        cases = [case for row in rows for case in self._row_cases(row)]
+        cases = told_apart(_without_repeated_file_checks(cases))
+        return _with_unique_names(_with_options_named(cases))
 
     def _row_cases(self, row: Row) -> list[Case]:
-        plain = self.case(row)
+        """Return a test for every task of one row's suites.
+
+        A row that names no suites also gets `export`, if its checkpoint may be a quantised export.
+        """
+        row_case = self.case(row)
         cases = []
         with naming(row.place):
-            named = [(suites.canonical(name), settings) for name, settings in row.suites]
-            prompted = {name for name, _ in named if "prompts" in suites.settings_of(name)}
+            wanted = [(suites.canonical(name), settings) for name, settings in row.suites]
+            prompted = {name for name, _ in wanted if "prompts" in suites.settings_of(name)}
             if row.prompts and not prompted:
                 raise ConfigError("none of the suites takes prompts; add drift or similarity")
-            implied = row.suites is Row.suites and self._may_be_export(plain.spec)
-            for suite, settings in [*[("export", {})] * implied, *named]:
+            has_default_suites = row.suites is Row.suites
+            implied = has_default_suites and self._may_be_export(row_case.spec)
+            if implied:
+                wanted.insert(0, ("export", {}))
+            for suite, settings in wanted:
                 if row.prompts and suite in prompted:
                     settings = {"prompts": row.prompts, **settings}
                 for task in self._suite_tasks(suite, settings, row.base):
-                    case = replace(plain, spec=task.spec_for(plain.spec), suite=suite, task=task)
-                    if task.needs_engine:
-                        case = replace(case, changes=tuple(suite_changes(plain.spec, case.spec)))
-                    else:
-                        case = replace(
-                            case, backends=(), server=None, implied=implied, row_name=None
-                        )
-                    variant = task.name.removeprefix(suite).strip("-_")
-                    variant = "" if suites.ALIASES.get(variant) == suite else variant
-                    name = "-".join(filter(None, (case.group, variant and safe_name(variant))))
-                    cases.append(replace(case, name=name))
+                    cases.append(_suite_case(row_case, suite, task, implied=implied))
         return cases
 
     def _may_be_export(self, spec: LLMSpec) -> bool:
-        """Of one that is still on the hub, only the run can tell."""
+        """Return whether the spec's checkpoint may be a quantised export in a readable format.
+
+        A checkpoint that is not downloaded yet may be one, as only the run can tell.
+        """
         if not spec.checkpoint or spec.oracle != "transformers":
             return False
         folder = self.models.local(spec.checkpoint)
@@ -199,6 +258,7 @@ class Planner:
         return folder.is_dir() and read_weights(folder).stored.readable
 
     def _suite_tasks(self, suite: str, settings: Mapping[str, Any], base: Path) -> list[Task]:
+        """Return a suite's tasks, which are the same objects for all rows with these settings."""
         key = (suite, repr(settings), base)
         if key not in self._tasks:
             self._tasks[key] = suites.tasks(suite, settings, base)

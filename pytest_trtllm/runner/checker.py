@@ -145,7 +145,7 @@ class Checker:
     def _with_export_findings(
         self, check: Check, unbound_task: Task, findings: list[Finding]
     ) -> list[Finding]:
-        """Return the findings, adjusted if the checkpoint is an export that can have two references.
+        """Return the findings, adjusted if the checkpoint is an export with two references.
 
         For any other checkpoint they are returned as they are.
         """
@@ -231,14 +231,14 @@ def _require_engine_and_task(llm: object, task: object) -> None:
         )
 
 
-def _verdict_on_files(findings: Sequence[Finding]) -> Verdict:
+def _verdict_on_files(faults: Sequence[Finding]) -> Verdict:
     """Return the verdict on a checkpoint with faulty files, with every fault in its details."""
-    _, *other_faults = of_kind(findings, HARD_FAILURE, INCONCLUSIVE)
-    notes = [note(fault.summary, *fault.details) for fault in other_faults]
-    return decide("checkpoint", [*findings, *notes])
+    notes = [note(fault.summary, *fault.details) for fault in faults[1:]]
+    return decide("checkpoint", [*faults, *notes])
 
 
 def _result(verdict: Verdict, llm: PooledLLM, task: Task, **fields: Any) -> Result:
     """Return a verdict as a row for the reports, with the check's names and further `fields`."""
-    names = {"model": llm.spec.name, "configuration": llm.spec.label, "task": task.name}
+    spec = llm.spec
+    names: dict[str, Any] = {"model": spec.name, "configuration": spec.label, "task": task.name}
     return Result(**thaw(verdict), **names, **fields)

@@ -12,7 +12,8 @@ from ..core.llm import EngineInfo
 from ..core.spec import LIMITS, LLMSpec
 from ..core.verdict import CAUSE, NOTICE, Finding
 from ..gates.rules import fails, note
-from .provenance import flattened, without_secrets
+from ..report.redaction import without_secrets
+from .provenance import flattened
 
 
 def with_disclosures(findings: Sequence[Finding], info: EngineInfo, spec: LLMSpec) -> list[Finding]:
@@ -25,7 +26,10 @@ def with_disclosures(findings: Sequence[Finding], info: EngineInfo, spec: LLMSpe
 
 
 def suite_changes(written: LLMSpec, ran: LLMSpec) -> list[Finding]:
-    """Return a note for each setting that a suite added, and a notice for each that it replaced."""
+    """Return findings on how a suite changed the spec as `written` into the one that `ran`.
+
+    A setting that it added gets a note. One that it replaced gets a notice as well.
+    """
     before, after = _settings(written), _settings(ran)
     findings = []
     for name in {**before, **after}:
@@ -42,7 +46,7 @@ def suite_changes(written: LLMSpec, ran: LLMSpec) -> list[Finding]:
 
 
 def _settings(spec: LLMSpec) -> dict[str, Any]:
-    """Return the options and the fields that differ from their defaults, by dotted name."""
+    """Return a spec's options, and its fields that are not at their defaults, by dotted name."""
     fields = changed_fields(spec)
     fields.pop("options", None)
     if spec.lora is not None:
@@ -51,8 +55,11 @@ def _settings(spec: LLMSpec) -> dict[str, Any]:
 
 
 def _sized_limits(info: EngineInfo, spec: LLMSpec) -> str:
+    """Return a sentence on the engine limits that were chosen for the user, or "" if none were."""
     if not Capabilities.of(spec).has_token_budget:
         return ""
     unset = [name for name in LIMITS if getattr(spec, name) is None and info.settings.get(name)]
     limits = ", ".join(f"{name} {info.settings[name]}" for name in unset)
-    return limits and f"limits that you left out were sized for the selected suites: {limits}"
+    if not limits:
+        return ""
+    return f"limits that you left out were sized for the selected suites: {limits}"

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..core.verdict import INCONCLUSIVE, NOTICE, PASSED, RECORDED, REGRESSION, Finding
-from ..gates.rules import STATUS, deciding, note, of_kind
+from ..gates.rules import STATUS, deciding, headline, note, of_kind
 from ..store.references import Key, Reference
 from .baselines import baseline_name, names_of
 from .check import Check
@@ -49,18 +49,12 @@ def with_original_baseline(
         return [*findings, Finding(notice, kind=NOTICE)]
     against_original = [*judge_against(original_key), note(f"judged by the baseline {name}")]
     worse, better = sorted((findings, against_original), key=_rank)
-    return [*worse, *of_kind(better, NOTICE), note(f"also: {_headline(deciding(better))}")]
+    return [*worse, *of_kind(better, NOTICE), note(f"also: {headline(deciding(better))}")]
 
 
 def _rank(findings: list[Finding]) -> int:
     """Return a sort key by the status that the findings give, which is lowest for the worst."""
     return _WORST_FIRST.index(STATUS[deciding(findings).kind])
-
-
-def _headline(finding: Finding) -> str:
-    """Return a finding's summary, after the name of the stage that it is about if it has one."""
-    is_about_stage = finding.part and STATUS[finding.kind] != RECORDED
-    return f"{finding.part}: {finding.summary}" if is_about_stage else finding.summary
 
 
 def _own_reference_note(reference: Reference) -> Finding:

@@ -19,7 +19,11 @@ Fingerprint = Mapping[str, str]
 
 @dataclass(frozen=True)
 class ModelChange:
-    """`parts` are those of weights, config and tokenizer that differ from `reference`'s."""
+    """A change of a model's files, which is why the reference of `key` cannot be found.
+
+    `parts` names those of the weights, config and tokenizer that differ from what the stored
+    `reference` was recorded from.
+    """
 
     key: Key
     reference: Path
@@ -31,9 +35,9 @@ class ModelChange:
     def error(self) -> StaleReference:
         """Return the error for a run that has no permission to record the changed model."""
         return StaleReference(
-            f"{self}. A new reference would pass whatever the files now hold. To test the change, "
-            "name the earlier files as the model and the new ones as the checkpoint. If it is "
-            "intended, run once with --trtllm-update"
+            f"{self}. A new reference would pass whatever the files now contain. To test the "
+            "change, name the earlier files as the model and the new ones as the checkpoint. If it "
+            "is intended, run once with --trtllm-update"
         )
 
     def notice(self) -> str:
@@ -68,4 +72,5 @@ def model_change(
 
 
 def _changed_parts(model: Fingerprint, key: Key) -> list[str]:
+    """Return the names of the parts of a model's fingerprint that differ from those in `key`."""
     return sorted(part for part in model if key.fingerprint.get(part) != model[part])

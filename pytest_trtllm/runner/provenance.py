@@ -1,12 +1,11 @@
-"""Where and with what something ran, and what differs between two such records.
+"""Records of where and with what an engine or the oracle ran, and the differences between two.
 
-None of it is part of a key, and a stored record may lack any of it.
+None of it is part of a reference's key, and a stored record may lack any entry.
 """
 
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -17,10 +16,11 @@ from ..core.frozen import changed_fields, digest, thaw
 from ..core.llm import EngineInfo
 from ..core.spec import LIMITS, LLMSpec, short_name
 from ..formats.llm_options import SPELLINGS
-from ..report.redaction import HIDDEN, redacted
-from ..report.results import plain
+from ..report.redaction import redacted, without_secrets
 
+# The fields of a spec that are recorded among its options.
 _CONFIGURED = ("flow", "tp", "pp", "ep", "max_beam_width", "lora", "server", "warmup", *LIMITS)
+# The top-level entries of a record that are compared with another record's.
 _COMPARED = (
     "backend", "device", "driver", "precision", "model files", "checkpoint files", "reference",
 )  # fmt: skip
@@ -29,11 +29,14 @@ _COMPARED = (
 def provenance(
     info: EngineInfo, spec: LLMSpec | None = None, driver: str | None = None
 ) -> dict[str, Any]:
-    """The oracle has no `spec`, as none of its options apply to it."""
+    """Return a JSON record of today's date and an engine's device, versions and options.
+
+    Secrets are masked. The oracle has no `spec`, as none of a spec's options apply to it.
+    """
     versions = dict(info.versions)
     with suppress(PackageNotFoundError):
         versions["pytest-trtllm"] = version("pytest-trtllm")
-    made = {
+    record = {
         "date": datetime.now(timezone.utc).date().isoformat(),
         "backend": info.backend,
         "device": info.device,
@@ -42,81 +45,79 @@ def provenance(
         "versions": versions,
     }
     if spec is None:
-        return made
-    given = {name: value for name, value in changed_fields(spec).items() if name in _CONFIGURED}
+        return record
+    configured = {
+        name: value for name, value in changed_fields(spec).items() if name in _CONFIGURED
+    }
     if spec.checkpoint:
-        given["checkpoint"] = short_name(spec.checkpoint)
+        configured["checkpoint"] = short_name(spec.checkpoint)
     if spec.url or spec.server:
         # Rows with different servers may run different builds, and all other rows run one.
-        made["server"] = digest([spec.url, spec.server], 8)
-    options = without_secrets({**spec.options, **given})
-    return {**made, "options": options, "settings": without_secrets(info.settings)}
-
-
-def without_secrets(value: Any, name: str = "") -> Any:
-    """Plain JSON, with HIDDEN for each value that looks like a secret or is named like one."""
-    value = plain(value)
-    if value is None or isinstance(value, bool):
-        return value
-    # A number is seldom a secret, and often has "token" in its name.
-    names = [name] if isinstance(value, int | float) else [name, *re.split(r"[\W_]+", name)]
-    if any(redacted(f"{word}=x") != f"{word}=x" for word in names):
-        return HIDDEN
-    if isinstance(value, dict):
-        return {redacted(key): without_secrets(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        # In a command, a flag names the word after it.
-        flags = [word if isinstance(word, str) and word[:1] == "-" else "" for word in value]
-        return [
-            without_secrets(item, "" if "=" in flag else flag)
-            for flag, item in zip(["", *flags], value, strict=False)
-        ]
-    return HIDDEN if isinstance(value, str) and redacted(value) != value else value
+        record["server"] = digest([spec.url, spec.server], 8)
+    options = without_secrets({**spec.options, **configured})
+    return {**record, "options": options, "settings": without_secrets(info.settings)}
 
 
 def changes(then: Mapping[str, Any], now: Mapping[str, Any], most: int | None = 20) -> list[str]:
-    """Each as "name: old -> new". What either record lacks is not compared."""
+    """Return a line "name: old -> new" for each value that differs between two provenance records.
+
+    What either record lacks is not compared. After `most` lines, one more counts the rest.
+    """
     old = {name: then[name] for name in _COMPARED if name in then and name in now}
     new = {name: now[name] for name in old}
     sections = ["versions", "options"]
     if then.get("backend") == now.get("backend"):
         sections.append("settings")
     if then.get("oracle") == "transformers":
+        # The oracle has no options. It is always float32, so another precision is no change.
         then = {**then, "options": {}}
-        # It is always float32, so another precision is no change.
         old["precision"] = new["precision"] = None
     for section in sections:
-        if all(isinstance(record.get(section), Mapping) for record in (then, now)):
-            for found, record in ((old, then), (new, now)):
-                for name, value in flattened(thaw(record[section])):
-                    found.setdefault(SPELLINGS.get(name, name), value)
-    shown = {name: (_shown(old, name), _shown(new, name)) for name in {**old, **new}}
-    lines = [redacted(f"{name}: {a} -> {b}") for name, (a, b) in shown.items() if a != b]
-    return [*lines[:most], f"and {len(lines) - most} more"] if most and lines[most:] else lines
+        if isinstance(then.get(section), Mapping) and isinstance(now.get(section), Mapping):
+            _add_section(old, then[section])
+            _add_section(new, now[section])
+    lines = []
+    for name in {**old, **new}:
+        before, after = _value_text(old, name), _value_text(new, name)
+        if before != after:
+            lines.append(redacted(f"{name}: {before} -> {after}"))
+    if most and len(lines) > most:
+        return [*lines[:most], f"and {len(lines) - most} more"]
+    return lines
+
+
+def _add_section(values: dict[str, Any], section: Mapping[str, Any]) -> None:
+    """Add a nested section's entries to `values` by dotted name, keeping any that are there."""
+    for name, value in flattened(thaw(section)):
+        values.setdefault(SPELLINGS.get(name, name), value)
 
 
 def since(what: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """The lines that a failure ends with. `what` is the reference or the baseline."""
-    found = changes(then, now)
+    """Return the lines of a failure's message that list what changed between two records.
+
+    `what` is the word "reference" or "baseline", for the one that `then` is the provenance of.
+    """
+    lines = changes(then, now)
     title = f"{what} of {then['date']}" if "date" in then else what
-    needed = ["driver"] if then.get("oracle") == "transformers" else ["driver", "options"]
-    if lacking := [name for name in needed if name not in then and now.get(name) is not None]:
-        title += f", which did not keep its {' or '.join(lacking)}"
-    if not found:
+    if not lines:
         return [redacted(f"nothing recorded has changed since the {title}")]
-    return [redacted(f"changed since the {title}:"), *(f"  {change}" for change in found)]
+    return [redacted(f"changed since the {title}:"), *(f"  {line}" for line in lines)]
 
 
-def flattened(values: Mapping[str, Any], at: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each leaf of nested dicts with its dotted name, as in ("kv_cache.dtype", "fp8")."""
     for name, value in values.items():
         if isinstance(value, dict) and value:
-            yield from flattened(value, f"{at}{name}.")
+            yield from flattened(value, f"{prefix}{name}.")
         else:
-            yield f"{at}{name}", value
+            yield f"{prefix}{name}", value
 
 
-def _shown(values: Mapping[str, Any], name: str) -> str:
+def _value_text(values: Mapping[str, Any], name: str) -> str:
+    """Return the value of `name` as text for a message, or "unset" if `values` lacks it."""
     if name not in values:
         return "unset"
     value = values[name]
-    return value if isinstance(value, str) else "none" if value is None else json.dumps(value)
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value)

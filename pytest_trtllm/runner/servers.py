@@ -19,7 +19,7 @@ _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 @dataclass(frozen=True)
 class _Declaration:
-    """What the test named `test` says of its server."""
+    """The settings that the test named `test` declares for its server."""
 
     test: str
     served_model: str | None
@@ -33,15 +33,15 @@ class ServerDeclarations:
         self._by_server = defaultdict[object, list[_Declaration]](list)
 
     def add(self, spec: LLMSpec, test: str) -> None:
-        """Raise ConfigError if an earlier test declared other settings for the spec's server."""
+        """Note a test's declaration, and raise ConfigError if an earlier test's disagrees."""
         if not spec.url and not spec.server:
             return
         new = _Declaration(test, spec.options.get("served_model"), _fixed_settings(spec))
         declarations = self._by_server[_server_identity(spec)]
         for earlier in declarations:
-            names = (earlier.served_model, new.served_model)
             # A gateway has several engines behind one URL, each under its own model name.
-            if all(names) and names[0] != names[1]:
+            both_named = earlier.served_model and new.served_model
+            if both_named and earlier.served_model != new.served_model:
                 continue
             for setting, value in new.settings.items():
                 if earlier.settings.get(setting, value) != value:
@@ -64,6 +64,7 @@ def _server_identity(spec: LLMSpec) -> object:
 
 
 def _model(spec: LLMSpec) -> str:
+    """Return the spec's model as "name@revision", or as its name alone if it has no revision."""
     return f"{spec.model}@{spec.revision}" if spec.revision else spec.model
 
 
@@ -97,6 +98,7 @@ def _fixed_settings(spec: LLMSpec) -> dict[str, Any]:
 def _conflict(
     spec: LLMSpec, setting: str, first: _Declaration, second: _Declaration
 ) -> ConfigError:
+    """Return the error for two tests that declare different values of `setting` for one server."""
     tests = " and ".join(
         f"{declaration.test} has {setting}={declaration.settings[setting] or 'none'}"
         for declaration in (first, second)

@@ -29,13 +29,14 @@ _NEXT_STEP = (
 
 
 def tokenization_faults(llm: LLM, task: Task, reference: Reference) -> list[Finding]:
-    """Send a drift task's prompts as they were written, and return a hard failure if misread.
+    """Return a hard failure if the engine tokenises a drift task's prompts unlike the reference.
 
-    Call it after the task has measured, as these requests fill the engine's prefix cache.
+    It sends them as text. Call it after the task has measured, as they fill the engine's prefix
+    cache.
     """
     if not isinstance(task, Drift):
         return []
-    indices = [at for at, request in enumerate(task.requests) if _engine_tokenizes(llm, request)]
+    indices = [i for i, request in enumerate(task.requests) if _engine_tokenizes(llm, request)]
     if not indices:
         return []
     requests = [_prefill_only(task.requests[index]) for index in indices]
@@ -61,7 +62,11 @@ def tokenization_faults(llm: LLM, task: Task, reference: Reference) -> list[Find
 def _ids_read(
     llm: LLM, requests: Sequence[Request], expected_ids: Sequence[list[int]]
 ) -> list[list[int]]:
-    """Return the ids that the engine reads for each request."""
+    """Send the requests, and return the token ids that the engine made of each one's prompt.
+
+    If the engine refuses them and its tokenizer's ids are not the `expected_ids`, those ids are
+    returned.
+    """
     try:
         return [list(output.prompt_token_ids) for output in llm.generate(requests)]
     except ConfigError:
@@ -76,7 +81,7 @@ def _ids_read(
 
 
 def _engine_tokenizes(llm: LLM, request: Request) -> bool:
-    """Return whether the ids that the engine reports for this request would be its own work."""
+    """Return whether this request would test the engine's own tokenizer, and is worth sending."""
     # Adapters do not change the tokenizer, and loading one again would only cost time.
     if is_token_ids(request.prompt) or request.adapter:
         return False
@@ -85,10 +90,12 @@ def _engine_tokenizes(llm: LLM, request: Request) -> bool:
 
 
 def _prefill_only(request: Request) -> Request:
+    """Return the request changed to generate a single token, with no logprobs."""
     return replace(request, sampling=SamplingConfig(max_new_tokens=1), output=OutputConfig())
 
 
 def _difference(llm: LLM, request: Request, expected: Sequence[int], read: Sequence[int]) -> str:
+    """Return a phrase that says where the ids that were `read` depart from the `expected` ones."""
     if request.origin:
         # Reports must not quote a logged prompt, not even as token ids.
         return (

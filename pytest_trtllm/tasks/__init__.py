@@ -1,1 +1,1 @@
-"""What to ask a model, and how to score it."""
+"""The tasks, which say what to ask a model and how to judge its answers. Start at task.py."""

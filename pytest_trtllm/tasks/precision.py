@@ -16,7 +16,9 @@ from ..store.references import Reference
 
 def covered_by_own_oracle(deployment: Deployment) -> dict[str, Any]:
     """Return the facts of an export's own reference that say which formats it accounts for."""
-    formats = deployment.spec.quantization, deployment.cache and deployment.cache_dtype
+    formats = [deployment.spec.quantization]
+    if deployment.cache:
+        formats.append(deployment.cache_dtype)
     return {"covers": list(filter(None, formats)), "simulated": deployment.is_rounded}
 
 

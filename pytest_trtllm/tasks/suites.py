@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .task import Task
 
 # By name, so that pytest can learn the markers without importing any task.
-_OURS = {
+_BUNDLED = {
     "drift": "drift.prompts:from_config",
     "similarity": "similarity.task:from_config",
     "summarization": "benchmarks.summarization:from_config",
@@ -44,26 +44,33 @@ _OURS = {
     "lm_eval": "benchmarks.harness:from_config",
     "aggregate": "benchmarks.aggregate:Aggregate",
 }
+# The suites that other packages add.
 INSTALLED = {entry.name: entry.value for entry in entry_points(group="pytest_trtllm.suites")}
-SUITES = INSTALLED | {name: f"{__package__}.{target}" for name, target in _OURS.items()}
+SUITES = INSTALLED | {name: f"{__package__}.{target}" for name, target in _BUNDLED.items()}
 ALIASES = {"short": "drift"}
 
 
 def canonical(name: Any) -> str:
+    """Return the suite that a name or alias stands for. Raise ConfigError if there is none."""
     check.one_of("suite", name, {*SUITES, *ALIASES})
     return ALIASES.get(name, name)
 
 
 def _parameters(suite: str) -> Mapping[str, Any]:
+    """Import the function or class that makes a suite's tasks, and return its parameters."""
     return inspect.signature(resolve_name(SUITES[suite])).parameters
 
 
 def settings_of(suite: str) -> list[str]:
+    """Return the names of the settings that a config may give a suite."""
     return [name for name in _parameters(suite) if name != "base"]
 
 
 def tasks(suite: str, settings: Mapping[str, Any], base: Path) -> list[Task]:
+    """Return a suite's tasks for `settings`, in which paths are relative to the folder `base`."""
     check.known_keys(settings, settings_of(suite), f"setting of {suite}")
-    where = {"base": base} if "base" in _parameters(suite) else {}
-    made = resolve_name(SUITES[suite])(**where, **settings)
-    return made if isinstance(made, list) else [made]
+    keywords = dict(settings)
+    if "base" in _parameters(suite):
+        keywords["base"] = base
+    task_or_tasks = resolve_name(SUITES[suite])(**keywords)
+    return task_or_tasks if isinstance(task_or_tasks, list) else [task_or_tasks]

@@ -1,4 +1,4 @@
-"""What every task is to the checker."""
+"""The base class of every task, and the records that pass between a task and the checker."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import takewhile
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
@@ -26,12 +26,15 @@ from .precision import uncovered_precision
 
 DATA = Path(__file__).parent / "data"
 Rows = Sequence[Mapping[str, Any]]
+# How many characters of a prompt a request's name quotes, and how many are searched for secrets.
+_QUOTED_LENGTH = 40
+_MASKED_LENGTH = 1000
 _Self = TypeVar("_Self", bound="Task")
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a task may look at to settle its inputs. No engine is loaded yet."""
+    """What a task may use to load its data and fit itself to a model. No engine is loaded yet."""
 
     deployment: Deployment
     datasets: Datasets
@@ -42,7 +45,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Recording:
-    """Plain JSON values: one row a request, and `facts` that hold for all."""
+    """A reference's content as JSON values: one row a request, and `facts` about them all."""
 
     rows: Rows
     facts: Mapping[str, Any] = field(default_factory=dict)
@@ -81,10 +84,10 @@ class Measurements:
 
 @dataclass(frozen=True)
 class JudgeInputs:
-    """What the engine is held against. `alpha` is this check's share of the false alarms.
+    """What an engine is compared with. `alpha` is this check's allowed false-alarm probability.
 
-    While `accepting`, the task should measure in full for a new baseline. The same measurements
-    are judged without one, and against the one that is `replaced`.
+    While `accepting`, the task should measure in full for a new baseline. The same measurements are
+    then judged with no baseline, and against the one that is `replaced` if there is one.
     """
 
     reference: Reference
@@ -96,45 +99,59 @@ class JudgeInputs:
 
 @dataclass(frozen=True)
 class BaselineCandidate(Recording):
-    """A run as it would be stored, with what speaks against that."""
+    """A run in the form in which it would be stored as a baseline, with any objections to that."""
 
     objections: Sequence[Finding] = ()
 
 
 class Task(ABC):
-    """`notices` name what the user wrote and this task does not use."""
+    """One kind of check: what to ask a model, and how to judge the answers.
+
+    The checker calls, in this order: `prepare` (through `bind`), `identity`, `record` if the
+    reference is missing, `obstacle`, `measure`, `judge`, and `candidate` when accepting.
+
+    `name` appears in references' file names and in results, and `gate` names the set of rules in
+    a verdict. `notices` tell the user of settings that they wrote and this task does not use.
+    """
 
     name: str
     gate: str
     notices: Sequence[str] = ()
-    # Whether its reference gets the signatures of the probes.
+    # Whether its reference stores the signatures of the probes, by which a fault can be named.
     probed = False
-    # Whether its long prompts are there for faults that only length shows.
+    # Whether its long prompts are there for faults that only a long context shows.
     of_length = False
-    # Without one, `measure` gets the checkpoint's files.
+    # If False, no engine loads, and `measure` gets a handle to the checkpoint's files.
     needs_engine = True
-    # Whether it asks what quantisation costs, which an export's own oracle would leave out.
+    # Whether it measures what quantisation costs, and so must not use an export's own reference.
     against_original = False
-    # The log that its prompts come from. No file that we write may then hold their text.
+    # The log that its prompts come from. No file that we write may then contain their text.
     request_log: Path | None = None
+    # The stream for progress bars, which `bind` sets.
     progress: TextIO | None = None
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
-        """The spec that this task needs, where the user's own will not do. Asked at collection."""
+        """Return the engine configuration that this task needs, by default the user's `spec`.
+
+        It is called while pytest collects the tests.
+        """
         return spec
 
     def bind(self: _Self, context: Context) -> _Self:
-        """A prepared copy, as a task may be shared."""
+        """Return a copy of the task that is prepared for one model, as rows may share a task."""
         bound = copy.copy(self)
         bound.progress = context.progress
         bound.prepare(context)
         return bound
 
     def prepare(self, context: Context) -> None:  # noqa: B027
-        """Loads its data, and fits it to the model."""
+        """Load the task's data, and fit its requests to the model. By default this does nothing."""
 
     def identity(self) -> Mapping[str, Any] | None:
-        """The inputs that make a reference stale, by name. None if it needs no reference."""
+        """Return the inputs that the reference depends on, by name, or None if the task needs none.
+
+        A change in any of them makes a stored reference stale.
+        """
         return None
 
     def first_requests(self, oracle: Oracle) -> Sequence[Request]:
@@ -146,19 +163,32 @@ class Task(ABC):
         return ()
 
     def record(self, oracle: Oracle) -> Recording:
-        """For a task with an identity."""
+        """Run the task on the oracle, and return the content of its reference.
+
+        Only a task with an identity has to implement this.
+        """
         raise NotImplementedError
 
     def record_floors(self, oracle: Oracle, reference: Reference) -> Recording:
-        """For the oracle's dtypes. Only what the reference lacks is taken from it."""
+        """Return a recording with the noise floors of the oracle's dtypes, to add to `reference`.
+
+        Only the floors that the reference lacks are taken from it. By default all is recorded
+        again.
+        """
         return self.record(oracle)
 
     def planned(self, reference: Reference) -> Sequence[Request]:
-        """One request for each row of the reference, where those are the oracle's paths."""
+        """Return the request behind each row of the reference, if its rows are greedy decodes.
+
+        Any other task returns no requests.
+        """
         return ()
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
-        """Why there is no use in running this on the engine at all."""
+        """Return why this engine cannot run the task at all, or None if it can.
+
+        With a reason, nothing is measured and the check is inconclusive.
+        """
         return None
 
     @abstractmethod
@@ -166,27 +196,32 @@ class Task(ABC):
         """The only step that calls the engine. `repeat` is "", and later what a finding asks."""
 
     @abstractmethod
-    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]: ...
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        """Return what the task's rules find in the measurements. It must not call the engine."""
 
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate | None:
-        """None if this task has no baselines."""
+        """Return the measurements as a baseline to store, or None if this task has no baselines."""
         return None
 
 
 def at_least(least: int) -> Any:
-    """For a setting of a task that is `Checked`, as in `Annotated[int, at_least(2)]`."""
+    """Return a validator for a whole number of at least `least`: `Annotated[int, at_least(2)]`."""
     return partial(check.whole, least=least)
 
 
 def request_name(index: int, prompt: Prompt) -> str:
+    """Return a name for a request in messages: its index and the start of its prompt, masked."""
     if is_token_ids(prompt):
         return f"request {index} ({len(prompt)} token ids)"
-    last: Any = prompt[-1]
-    text = prompt if isinstance(prompt, str) else str(last["content"])
+    last_message: Any = prompt[-1]
+    text = prompt if isinstance(prompt, str) else str(last_message["content"])
     # Half a credential is no longer recognised, so mask well beyond the cut first.
-    text = mask_credentials(text[:1000])
-    return f"request {index} ({text[:40] + '...' * (len(text) > 40)!r})"
+    text = mask_credentials(text[:_MASKED_LENGTH])
+    if len(text) > _QUOTED_LENGTH:
+        text = f"{text[:_QUOTED_LENGTH]}..."
+    return f"request {index} ({text!r})"
 
 
-def common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))))
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return the length of the longest prefix that two token sequences share."""
+    return len(commonprefix([list(first), list(second)]))  # noqa: RUF071 - these are not paths

@@ -30,22 +30,22 @@ def test_a_floor_is_added_when_it_is_asked_for_and_baselines_hold(user):
     both = user.run(*FLAGS, "--trtllm-dtype=float16,float32", "--trtllm-record")
     assert both.code == 0, both
     [half] = (result for result in both.results if result["configuration"] == "float16")
-    assert "held against the accepted baseline" in str(half["details"])
+    assert "the accepted baseline" in str(half["details"])
 
 
 INTERRUPTING = """
     import os
-    from pytest_trtllm.tasks.benchmarks import scored
+    from pytest_trtllm.tasks.benchmarks import perplexity, scored
 
-    scored._CHUNK, row, seen = 4, scored.row, []
+    scored._CHUNK, score, seen = 4, perplexity.Perplexity.score, []
 
     def dying(*given):
         seen.append(given)
         if len(seen) == 9 and "KILL" in os.environ:
             os._exit(9)
-        return row(*given)
+        return score(*given)
 
-    scored.row = dying
+    perplexity.Perplexity.score = dying
 """
 
 

@@ -1,4 +1,4 @@
-"""The checks of a checkpoint's files against its model's, which come before any engine loads."""
+"""Comparing a checkpoint's config and tokenizer with its model's, before any engine loads."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class CheckpointComparison:
         self._differences: dict[tuple[object, ...], list[Finding]] = {}
 
     def differences(self, deployment: Deployment) -> list[Finding]:
-        """Return a hard failure for each way in which the checkpoint is not its model."""
+        """Return hard failures for a tokenizer or config that differs from the model's."""
         spec = deployment.spec
         model, checkpoint = Path(deployment.model_dir), Path(deployment.weights_dir)
         if model.resolve() == checkpoint.resolve():

@@ -50,6 +50,10 @@ def component_findings(pool: Pool, deployment: Deployment) -> list[Finding]:
 
 
 def _components(folder: Path, layers: int) -> dict[str, str]:
+    """Return the component, such as the vision tower, of each tensor outside the language model.
+
+    The tensors are those in the folder's safetensors files, by name.
+    """
     names = [name for path in safetensors_files(folder) for name in read_header(path)]
     return components_of(names, layers)
 
@@ -66,11 +70,13 @@ def _is_comparable(deployment: Deployment) -> bool:
 
 
 def _compares_values(deployment: Deployment) -> bool:
+    """Return whether the values of the checkpoint's tensors can be compared with the model's."""
     readable = _is_comparable(deployment) and not deployment.original.stored.unknown
     return readable and not deployment.spec.derived
 
 
 def _damage(pool: Pool, deployment: Deployment) -> list[Finding]:
+    """Return a hard failure if the tensors of the components differ from the model's."""
     if not _compares_values(deployment):
         return []
     _, faults = ExportHandle(pool, deployment).tensors("components")
@@ -92,10 +98,12 @@ def _missing_mtp_modules(components: Mapping[str, str], checkpoint: Path, layers
 
 
 def _module(tensor: str) -> str:
+    """Return the name of the module that a tensor belongs to, without wrappers such as `model.`."""
     return _ENDING.sub("", _WRAPPERS.sub("", tensor))
 
 
 def _mtp_head_missing(checkpoint: Path, missing: list[str], speculates: bool) -> Finding:
+    """Return a hard failure for an incomplete MTP head, or a notice if the row does not use it."""
     lacks = f"lacks {len(missing):,} modules of the model's MTP head, such as {missing[0]}"
     if not speculates:
         notice = f"the checkpoint {lacks}, so it cannot be used for MTP speculation"
@@ -109,6 +117,7 @@ def _mtp_head_missing(checkpoint: Path, missing: list[str], speculates: bool) ->
 
 
 def _untested(components: list[str], deployment: Deployment, has_own_files: bool) -> Finding:
+    """Return a notice that no check ran these components, and what was compared of them."""
     notice = f"only text generation was tested; no check ran the {', the '.join(components)}"
     if has_own_files and not _compares_values(deployment):
         notice += ". Their tensors could not be compared with the model's either"

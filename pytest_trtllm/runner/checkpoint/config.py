@@ -30,7 +30,10 @@ def config_difference(
 
     Short prompts do not show a cut context or a lost RoPE scaling, so this cannot be left to them.
     """
-    if deployment.spec.derived or not (changes := _changes(worker, deployment)):
+    if deployment.spec.derived:
+        return None
+    changes = _changes(worker, deployment)
+    if not changes:
         return None
     keys = [change.key for change in changes]
     if len(keys) > _MOST_NAMED:
@@ -50,6 +53,11 @@ def config_difference(
 
 
 def _changes(worker: Callable[[], WorkerProcess], deployment: Deployment) -> list[ConfigChange]:
+    """Return the settings in which the checkpoint's config.json differs from the model's.
+
+    If the files are spelled differently, `worker` gives a process that loads both with
+    transformers.
+    """
     folders = deployment.model_dir, deployment.weights_dir
     if not Path(deployment.weights_dir, "config.json").is_file():
         return []
@@ -59,9 +67,9 @@ def _changes(worker: Callable[[], WorkerProcess], deployment: Deployment) -> lis
     if spelled_alike(model, checkpoint):
         return []
     # An exporter saves the config with its own transformers, which may write out every default.
-    trusted = deployment.spec.trust_remote_code
+    trust_remote_code = deployment.spec.trust_remote_code
     loaded = worker().call(
-        "loaded_configs", folders, trusted, doing="comparing configs", phase="load"
+        "loaded_configs", folders, trust_remote_code, doing="comparing configs", phase="load"
     )
     changes = config_changes(*(loaded or (model, checkpoint)))
     if _stores_output_head(deployment):

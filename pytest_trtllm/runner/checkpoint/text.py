@@ -1,8 +1,9 @@
-"""Whether a checkpoint treats text as its model does. No engine is needed to tell."""
+"""Comparing a checkpoint's tokenizer, chat template and end ids with its model's."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from filecmp import cmpfiles
 from pathlib import Path
 
@@ -10,28 +11,36 @@ from ...core.deployment import Deployment
 from ...core.verdict import HARD_FAILURE, Finding
 from ...formats.model_config import end_ids_by_file
 from ...pool.process import WorkerProcess
-from ...store import checkpoint_files as files
+from ...store import checkpoint_files
 
+# The files that may cause each kind of difference that the worker reports.
 _SOURCES = {
-    "tokenizer": [name for name in files.TOKENIZER if name != "chat_template.jinja"],
+    "tokenizer": [name for name in checkpoint_files.TOKENIZER if name != "chat_template.jinja"],
     "length": ["tokenizer.json"],
     "template": ["chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json"],
 }
-_Found = list[tuple[list[str], str]]
+
+
+@dataclass(frozen=True)
+class _Difference:
+    """One way in which the checkpoint treats text differently, and the files that may cause it."""
+
+    files: list[str]
+    description: str
 
 
 def text_difference(worker: Callable[[], WorkerProcess], deployment: Deployment) -> Finding | None:
-    """Return a failure with a line for each way in which the checkpoint treats text otherwise."""
+    """Return a hard failure if the checkpoint tokenises or ends text unlike its model."""
     model, checkpoint = Path(deployment.model_dir), Path(deployment.weights_dir)
-    differences = _of_tokenizers(worker, model, checkpoint, deployment.spec.trust_remote_code)
-    differences += _of_end_ids(model, checkpoint)
+    differences = _tokenizer_differences(worker, deployment)
+    differences += _end_id_differences(model, checkpoint)
     if not differences:
         return None
-    names = ", ".join(dict.fromkeys(name for sources, _ in differences for name in sources))
+    names = ", ".join(dict.fromkeys(name for entry in differences for name in entry.files))
     return Finding(
         f"the checkpoint treats text otherwise than its model; see {names}",
         [
-            *(f"{' or '.join(sources)}: {case}" for sources, case in differences),
+            *(f"{' or '.join(entry.files)}: {entry.description}" for entry in differences),
             f"No engine ran, and no baseline can excuse this. Fix {checkpoint} with the files of "
             f"{model}; if the difference is intended, name the checkpoint as the model.",
         ],
@@ -41,33 +50,52 @@ def text_difference(worker: Callable[[], WorkerProcess], deployment: Deployment)
     )
 
 
-def _of_tokenizers(
-    worker: Callable[[], WorkerProcess], model: Path, checkpoint: Path, trusted: bool
-) -> _Found:
-    if not (files.has_tokenizer(model) and files.has_tokenizer(checkpoint)):
+def _tokenizer_differences(
+    worker: Callable[[], WorkerProcess], deployment: Deployment
+) -> list[_Difference]:
+    """Have a worker run the model's and the checkpoint's tokenizers, and return how they differ."""
+    model, checkpoint = Path(deployment.model_dir), Path(deployment.weights_dir)
+    if not (checkpoint_files.has_tokenizer(model) and checkpoint_files.has_tokenizer(checkpoint)):
         return []
-    arguments = (str(model), str(checkpoint), trusted)
-    cases = worker().call("compare_text", *arguments, doing="comparing text", phase="load")
-    return [(_changed(model, checkpoint, _SOURCES[part]), case) for part, case in cases]
+    arguments = (str(model), str(checkpoint), deployment.spec.trust_remote_code)
+    reports = worker().call("compare_text", *arguments, doing="comparing text", phase="load")
+    return [
+        _Difference(_changed_files(model, checkpoint, _SOURCES[kind]), description)
+        for kind, description in reports
+    ]
 
 
-def _changed(model: Path, checkpoint: Path, patterns: list[str]) -> list[str]:
-    names = files.matching({*files.names_in(model), *files.names_in(checkpoint)}, patterns)
+def _changed_files(model: Path, checkpoint: Path, patterns: list[str]) -> list[str]:
+    """Return the files matching `patterns` that differ between two folders, or else a guess."""
+    all_names = {*checkpoint_files.names_in(model), *checkpoint_files.names_in(checkpoint)}
+    names = checkpoint_files.matching(all_names, patterns)
     _, unequal, unpaired = cmpfiles(model, checkpoint, names, shallow=False)
-    return [_named(checkpoint, name) for name in unequal + unpaired] or ["config.json or *.py"]
+    return [_file_label(checkpoint, name) for name in unequal + unpaired] or ["config.json or *.py"]
 
 
-def _of_end_ids(model: Path, checkpoint: Path) -> _Found:
-    stated = end_ids_by_file(model, checkpoint), end_ids_by_file(model, model)
-    names = [_named(checkpoint, n) for n, ids in stated[0].items() if {*ids} != {*stated[1][n]}]
-    # Some engines take the end ids of both files, and some let generation_config.json win.
-    readings = [(config + extra, extra or config) for config, extra in map(dict.values, stated)]
-    for pair in zip(*readings, strict=True):
-        got, wanted = (sorted(set(ids)) for ids in pair)
-        if got != wanted:
-            return [(names, f"the end ids are {got} where the model has {wanted}")]
+def _end_id_differences(model: Path, checkpoint: Path) -> list[_Difference]:
+    """Return a difference if an engine could take other end-of-text ids from the checkpoint."""
+    checkpoint_ids, model_ids = end_ids_by_file(model, checkpoint), end_ids_by_file(model, model)
+    files = [
+        _file_label(checkpoint, name)
+        for name, ids in checkpoint_ids.items()
+        if set(ids) != set(model_ids[name])
+    ]
+    for actual, expected in zip(_readings(checkpoint_ids), _readings(model_ids), strict=True):
+        if actual != expected:
+            return [_Difference(files, f"the end ids are {actual} where the model has {expected}")]
     return []
 
 
-def _named(checkpoint: Path, name: str) -> str:
+def _readings(ids_by_file: Mapping[str, Sequence[int]]) -> list[list[int]]:
+    """Return the end ids in the two ways in which engines combine a model's two config files.
+
+    Some take those of both files, and some let generation_config.json override config.json.
+    """
+    config, generation_config = ids_by_file.values()
+    return [sorted({*config, *generation_config}), sorted(set(generation_config or config))]
+
+
+def _file_label(checkpoint: Path, name: str) -> str:
+    """Return a file's name for a message, as "the missing NAME" if the checkpoint lacks it."""
     return name if (checkpoint / name).exists() else f"the missing {name}"
