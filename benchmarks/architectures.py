@@ -110,7 +110,7 @@ def row(device, name):
             healthy = bench.judge(engine := bench.engine())
             cells.append("yes" if healthy.status == "passed" else f"**{healthy.summary}**")
             layer = anatomy.decoder_layers(engine.engine.model)[1]
-            with layer.register_forward_hook(oracle._skipped):
+            with layer.register_forward_hook(oracle.skip_layer):
                 cells.append(_caught(bench.judge(engine)))
             cells += [_planted(bench, fault) for fault in FAULTS]
     except TrtllmError as error:

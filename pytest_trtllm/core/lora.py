@@ -1,4 +1,4 @@
-"""What an adapter's config says about its ranks and scales."""
+"""What a LoRA adapter's config says about its ranks, scales and target modules."""
 
 from __future__ import annotations
 
@@ -23,14 +23,17 @@ _EXTRAS = (
     "trainable_token_indices", "use_dora",
 )  # fmt: skip
 # These ways to start training also change the base model's weights.
-_REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+_BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoraSettings(Checked):
-    """`targets` is empty where the config gives a pattern. `extras` go beyond plain LoRA.
+    """The settings of a LoRA adapter, from PEFT's config or NeMo's.
 
-    `parameters` are the last names in PEFT's `target_parameters`, such as stacked experts have.
+    `targets` are the last parts of the names of what it changes, and are empty where the config
+    gives a pattern. `parameters` are those of PEFT's `target_parameters`, such as stacked experts
+    have. `rank_pattern` and `alpha_pattern` override the rank and alpha for modules that match a
+    regular expression. `extras` names the settings in use that go beyond plain LoRA.
     """
 
     rank: Count
@@ -44,6 +47,9 @@ class LoraSettings(Checked):
 
     @classmethod
     def from_hf(cls, config: Any) -> LoraSettings:
+        """Return the settings in a parsed adapter_config.json, or raise ConfigError if it is
+        invalid.
+        """
         if not isinstance(config, Mapping) or config.get("peft_type", "LORA") != "LORA":
             raise ConfigError("it is not the config of a LoRA adapter; give one of peft_type LORA")
         parameters = _last_parts(config.get("target_parameters")) - {"weight"}
@@ -51,7 +57,7 @@ class LoraSettings(Checked):
         extras = [key for key in _EXTRAS if config.get(key)]
         if config.get("bias", "none") != "none":
             extras.append("bias")
-        if str(config.get("init_lora_weights")).lower().startswith(_REWRITING):
+        if str(config.get("init_lora_weights")).lower().startswith(_BASE_CHANGING_INITS):
             extras.append(f"init_lora_weights={config['init_lora_weights']}")
         return cls(
             rank=config.get("r"),  # type: ignore[arg-type]
@@ -59,13 +65,14 @@ class LoraSettings(Checked):
             rslora=config.get("use_rslora") or False,
             targets=tuple(sorted(modules | parameters)),
             parameters=tuple(sorted(parameters)),
-            rank_pattern=_patterns(config, "rank_pattern"),
-            alpha_pattern=_patterns(config, "alpha_pattern"),
+            rank_pattern=_validated_patterns(config, "rank_pattern"),
+            alpha_pattern=_validated_patterns(config, "alpha_pattern"),
             extras=tuple(extras),
         )
 
     @classmethod
     def from_nemo(cls, config: Any) -> LoraSettings:
+        """Return the settings in a parsed NeMo model_config.yaml. Alpha defaults to the rank."""
         if not isinstance(config, Mapping):
             raise ConfigError(f"{NEMO_CONFIG} holds no mapping; export the adapter again")
         tuning = section(section(config, "peft"), "lora_tuning") or section(config, "lora")
@@ -74,16 +81,20 @@ class LoraSettings(Checked):
 
     @property
     def max_rank(self) -> int:
+        """Return the largest rank that the config gives to any module."""
         return max((self.rank, *self.rank_pattern.values()))
 
     def rank_of(self, module: str) -> int:
-        return _matched(self.rank_pattern, module, self.rank)
+        """Return the LoRA rank of the named module: from `rank_pattern`, or else the default."""
+        return _value_for(self.rank_pattern, module, self.rank)
 
     def alpha_of(self, module: str) -> float:
-        return _matched(self.alpha_pattern, module, self.alpha)
+        """Return the LoRA alpha of the named module: from `alpha_pattern`, or else the default."""
+        return _value_for(self.alpha_pattern, module, self.alpha)
 
 
 def last_part(module: str) -> str:
+    """Return what follows the last dot of a module's name, such as "q_proj"."""
     return module.rpartition(".")[2]
 
 
@@ -96,20 +107,26 @@ def is_stacked_experts(module: str) -> bool:
 
 
 def _last_parts(names: Any) -> set[str]:
+    """Return the last dotted part of each name in a list, or nothing if `names` is not a list."""
     return {last_part(str(name)) for name in names} if isinstance(names, list) else set()
 
 
-def _patterns(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    for pattern in (found := section(config, key)):
+def _validated_patterns(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """Return the config's mapping under `key`. Raise ConfigError if a key of it is a bad regex."""
+    patterns = section(config, key)
+    for pattern in patterns:
         try:
             with input_limits.matching(key):
-                _matched({pattern: 0}, "", 0)
+                _value_for({pattern: 0}, "", 0)
         except re.error as error:
             raise ConfigError(f"{key} has the bad pattern {pattern!r} ({error}); fix it") from None
-    return found
+    return patterns
 
 
-def _matched(patterns: Mapping[str, Any], module: str, default: Any) -> Any:
-    """As in PEFT, the first pattern that fits the end of the name, from a dot on."""
-    fitting = (patterns[key] for key in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-    return next(fitting, default)
+def _value_for(patterns: Mapping[str, Any], module: str, default: Any) -> Any:
+    """Return the value of the first pattern that matches the module's name, or else `default`.
+
+    As in PEFT, a pattern must match the whole name, or its end from a dot on.
+    """
+    matches = (patterns[key] for key in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next(matches, default)

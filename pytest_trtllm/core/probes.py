@@ -1,18 +1,33 @@
-"""Probes: small known changes to the oracle, of the kinds that go wrong in real engines."""
+"""Probes: small known changes to the oracle, of the kinds that go wrong in real engines.
+
+This module describes them. backends/oracle/probes.py applies them to a model, and the `drift` check
+compares an engine's drift with the effect of each.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
+# This keeps a power of a probe's factor from overflowing.
+_MAX_EXPONENT = 300
+
 
 @dataclass(frozen=True)
 class Probe:
-    """It multiplies one of the model's numbers by `factor`, or else makes the change in `fault`.
+    """One kind of fault. It multiplies a number of the model by `factor`, or is a discrete change.
 
-    A *size* is a multiple of that change, and one under `least` does not matter. The effect is
-    linear in the number to this `power`, or in its logarithm. With `decode`, a new prefill ends it.
-    A real fault follows a `partial` one only in part, as other rounding changes what it rounds.
+    The *size* of an engine's fault is its effect as a multiple of the probe's.
+
+    Attributes:
+        title: What the probe changes, for messages.
+        least: The smallest size that matters.
+        factor: What the model's number is multiplied by.
+        power: The effect is linear in the number to this power, or in its logarithm if this is 0.
+        fault: For a discrete change, the sentence that reports it. Any "{}" takes the rounded size.
+        decode: Whether it affects only decoded tokens, so that a new prefill ends its effect.
+        partial: Whether a real fault of this kind correlates only partly with the probe. That is
+            so for quantisation, where the engine's other rounding errors change what is rounded.
     """
 
     title: str
@@ -23,32 +38,50 @@ class Probe:
     decode: bool = False
     partial: bool = False
 
-    def number(self, own: float, size: float) -> float:
-        if not self.power:
-            return own * self.factor ** min(size, 300)
-        moved = 1 + size * (self.factor**self.power - 1)
-        return own * moved ** (1 / self.power) if moved > 0 else math.inf if self.power < 0 else 0.0
+    def implied_value(self, original: float, size: float) -> float:
+        """Return the value that the model's number, `original`, acts like under a fault of `size`.
 
-    def sentence(self, own: float, size: float) -> str | None:
-        """None if no such fault has this size."""
+        A size of 0 gives `original`, and 1 gives it times `factor`. A size that no positive value
+        can explain gives 0 or infinity.
+        """
+        if not self.power:
+            return original * self.factor ** min(size, _MAX_EXPONENT)
+        powered_ratio = 1 + size * (self.factor**self.power - 1)
+        if powered_ratio > 0:
+            return original * powered_ratio ** (1 / self.power)
+        return math.inf if self.power < 0 else 0.0
+
+    def sentence(self, original: float, size: float) -> str | None:
+        """Return the sentence that reports a fault of this kind and `size`, for a failed check.
+
+        `original` is the model's value of the probed number. None means that this is a discrete
+        fault, which cannot have that size.
+        """
         if not self.fault:
-            acts = self.number(own, size)
-            digits = 4 if math.isclose(acts, own, rel_tol=0.05) else 3
-            return f"the {self.title} acts like {_figure(acts, digits)}, not {_figure(own, digits)}"
+            implied = self.implied_value(original, size)
+            digits = 4 if math.isclose(implied, original, rel_tol=0.05) else 3
+            actual, expected = _format(implied, digits), _format(original, digits)
+            return f"the {self.title} acts like {actual}, not {expected}"
         if "{}" in self.fault:
             return self.fault.format(f"{round(size):+d}") if round(size) else None
         return self.fault if 0 < size < 2 else None
 
     def seen(self, size: float) -> str | None:
-        """For a pass in which `size` would have failed. None if a whole fault might not."""
+        """Return words for the smallest such fault that a passed check would have detected.
+
+        `size` is the size at which it would have failed, and an example is "RoPE base 2%". None
+        means that even a whole discrete fault, or a hundredfold error, might have gone unnoticed.
+        """
         if self.fault:
             return self.title if size <= 1 and not self.partial else None
-        error = abs(self.number(1.0, size) - 1)
-        return f"{self.title} {_figure(100 * error, 2)}%" if error < 100 else None
+        error = abs(self.implied_value(1.0, size) - 1)
+        return f"{self.title} {_format(100 * error, 2)}%" if error < 100 else None
 
 
-def _figure(value: float, digits: int) -> str:
-    return f"{float(f'{value:.{digits}g}'):,.12g}"
+def _format(value: float, digits: int) -> str:
+    """Return a number rounded to so many significant digits, with commas between thousands."""
+    rounded = float(f"{value:.{digits}g}")
+    return f"{rounded:,.12g}"
 
 
 PROBES = {
@@ -75,7 +108,8 @@ PROBES = {
         "the router's normalisation", 0.25, fault="norm_topk_prob acts as if it were flipped"
     ),
 }
-# By dtype, the gap between two experts' scores that rounding can tip, in their standard deviations.
+# By dtype, the gap between two experts' logits within which rounding can cause a routing flip, in
+# standard deviations of the router's logits.
 NEAR_TIES = {"float32": 1e-4, "float16": 0.008, "bfloat16": 0.05}
-# `locate` tries a matrix at this gain, and a head at none.
+# `locate` tests a suspect matrix by scaling it by this, and a suspect head by zeroing it.
 MATRIX_GAIN = 1.25

@@ -1,4 +1,4 @@
-"""How a checkpoint says that its numbers are rounded."""
+"""Quantisation formats as a checkpoint declares them, and the results of checking an export."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ Scope = Literal["values", "structure", "components"]
 
 @dataclass(frozen=True)
 class Scheme:
-    """`block` is the rows and columns that share a scale, where 0 is all of them.
+    """A quantised number format, of the `kind` "int" or "float" and with so many `bits`.
 
-    `scales` is their own format: "float", "e4m3" under one more scale, or "e8m0". An input's
-    scales are found as it runs unless it is `static`; of "e4m3" ones, that is said of the outer.
+    `block` is the rows and columns that share a scale, where 0 is all of them. `scales` is the
+    scales' own format: "float", "e4m3" under one global scale, or "e8m0". Unless `symmetric`, there
+    are zero points too. The scales of an input are computed as it runs, unless it is `static`; with
+    "e4m3" scales, that applies to the global one.
     """
 
     kind: str
@@ -37,20 +39,26 @@ class Scheme:
 
 FP8 = Scheme("float", 8, static=True)
 NVFP4 = Scheme("float", 4, (1, 16), "e4m3", static=True)
+# The formats of a KV cache, by the values of `kv_cache_dtype`.
 CACHES = {"fp8": FP8, "fp8_e4m3": FP8, "nvfp4": NVFP4}
 
 
 @dataclass(frozen=True)
 class Modules:
-    """A name stands for each module that has it among its dotted parts. Patterns match a start."""
+    """A selection of a model's modules, as a quantisation config gives it.
+
+    Each of `names` selects the modules that have it among their dotted parts. Each of `patterns` is
+    a regular expression, and selects those whose names start with a match.
+    """
 
     names: Sequence[str] = ()
     patterns: Sequence[str] = ()
 
     def among(self, modules: Collection[str]) -> set[str]:
-        """Return those of the modules that are named or matched.
+        """Return those of the module names that this selection includes.
 
-        All are matched in one call so that the time limit holds for a pattern, not for each match.
+        All are matched in one call, so that the time limit applies to a pattern and not to each
+        match.
         """
         names = frozenset(self.names)
         selected = {module for module in modules if not names.isdisjoint(_spans(module))}
@@ -61,7 +69,7 @@ class Modules:
 
 
 def _spans(module: str) -> list[str]:
-    """Return every run of consecutive dotted parts of the name."""
+    """Return every run of consecutive dotted parts of a name: "a", "a.b" and "b" for "a.b"."""
     parts = module.split(".")
     return [".".join(parts[start:end]) for start, end in combinations(range(len(parts) + 1), 2)]
 
@@ -71,7 +79,10 @@ ALL_MODULES = Modules(patterns=("",))
 
 @dataclass(frozen=True)
 class Recipe:
-    """With no `targets` it is for every quantised module."""
+    """The formats of some modules' weights and of their inputs, which are unquantised if None.
+
+    It applies to `targets`, or to every quantised module if that is None.
+    """
 
     weights: Scheme
     inputs: Scheme | None = None
@@ -80,8 +91,9 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Quantization:
-    """`layout` names the way that tensors are stored. Of `recipes`, the first that fits applies.
+    """What a checkpoint's config says about its quantisation. The default is none.
 
+    `layout` names the way that tensors are stored. Of `recipes`, the first that fits applies.
     The config says that the linear layers in `targeted` are quantised, unless they are `excluded`.
     `cache_scales` says that each layer must have its KV cache's scales. `rotated` says that the
     config declares a rotation, and `orthogonal` that every such transform preserves lengths.
@@ -105,7 +117,7 @@ class Quantization:
 
     @property
     def readable(self) -> bool:
-        """Whether the config declares a format that we read, if only for the KV cache."""
+        """Return whether the config declares a format that we read, if only for the KV cache."""
         return bool(self.layout) and not self.unknown
 
     def recipes_of(self, modules: Collection[str]) -> dict[str, Recipe]:
@@ -118,7 +130,11 @@ class Quantization:
 
 @dataclass(frozen=True)
 class TensorFault:
-    """`text` continues a sentence about `tensor`. Rotating or training explains an `unlike` one."""
+    """Damage to one tensor of an export. `text` continues a sentence that starts with `tensor`.
+
+    `unlike` says that its values merely differ from the original's, which a rotation or further
+    training would explain too.
+    """
 
     tensor: str
     text: str
@@ -127,7 +143,7 @@ class TensorFault:
 
 @dataclass(frozen=True)
 class Stretch:
-    """An export's figures on consecutive tokens of a text, each summed over those tokens.
+    """An export's metrics on consecutive tokens of a text, each summed over those tokens.
 
     `kl` is the KL divergence from the original, and `same` counts the tokens at which both have
     the same top-1. `before` and `after` are the negative log-likelihoods of the original and of

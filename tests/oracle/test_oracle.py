@@ -36,7 +36,7 @@ def test_it_equals_plain_float32_though_it_holds_half(pythia):
     plain = AutoModelForCausalLM.from_pretrained(pythia).float()
     for output in oracle.generate(REQUESTS):
         assert chosen_logprobs(output) == pytest.approx(plain_logprobs(plain, output), abs=5e-4)
-    layers = oracle._loaded[1].model.gpt_neox.layers[:-1]
+    layers = oracle._loaded.engine.model.gpt_neox.layers[:-1]
     assert {weight.dtype for weight in layers.parameters() if weight.ndim > 1} == {torch.float16}
 
 
@@ -75,7 +75,7 @@ def test_a_model_that_gives_nan_cannot_be_a_reference(pythia):
     from pytest_trtllm.backends.transformers import faults
 
     oracle = LocalOracle(models.deployment(pythia))
-    faults.plant("nan", oracle._loaded[1])
+    faults.plant("nan", oracle._loaded.engine)
     with pytest.raises(EngineError, match="cannot be a reference"):
         oracle.generate(REQUESTS)
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama import modeling_llama
 
-from pytest_trtllm.backends.oracle import offloading as residence
+from pytest_trtllm.backends.oracle import offloading
 from pytest_trtllm.backends.oracle.backend import OracleBackend
 from pytest_trtllm.backends.oracle.self_check import computation, settings, tokenization
 from pytest_trtllm.backends.tokenizer import Tokenizer
@@ -67,17 +67,17 @@ def test_a_decode_or_a_batch_that_differs_is_named(tiny, monkeypatch, way, appli
     assert way in verdict(tiny)
 
 
-def test_a_difference_that_other_tokens_do_not_show_is_a_tipped_router(tiny, monkeypatch):
+def test_a_difference_that_other_tokens_do_not_show_is_a_routing_flip(tiny, monkeypatch):
     monkeypatch.setattr(computation, "distances", lambda *_, seed: {"a way": 0.0 if seed else 0.2})
     assert verdict(tiny) is None
 
 
 def test_a_streamed_model_is_read_four_times(tiny, monkeypatch):
-    monkeypatch.setattr(residence, "_RESERVE", 1e3)
-    brought, bring = [], residence.Residence._bring
+    monkeypatch.setattr(offloading, "_RESERVE_SHARE", 1e3)
+    brought, bring = [], offloading.OffloadedModel._convert
     monkeypatch.setattr(
-        residence.Residence,
-        "_bring",
+        offloading.OffloadedModel,
+        "_convert",
         lambda held, layer: brought.append(layer) or bring(held, layer),
     )
     assert OracleBackend(models.deployment(tiny), memory=1).check_itself() is None

@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 
 from pytest_trtllm import Drift, OutputConfig, Request, SamplingConfig
-from pytest_trtllm.backends.oracle import blockwise, reading, runs
+from pytest_trtllm.backends.oracle import blockwise, offloading, reading, runs
 from pytest_trtllm.backends.oracle import model as oracle_model
-from pytest_trtllm.backends.oracle import offloading as residence
 from pytest_trtllm.backends.oracle.backend import OracleBackend
 from pytest_trtllm.backends.transformers.batch import Batch
 from pytest_trtllm.core.frozen import thaw
@@ -58,9 +57,9 @@ def _floor_and_probes(reference):
 
 def test_streamed_layers_are_shared_and_change_nothing(deployment, monkeypatch):
     whole = recorded(oracle_of(deployment))
-    monkeypatch.setattr(residence, "_RESERVE", 1e3)
+    monkeypatch.setattr(offloading, "_RESERVE_SHARE", 1e3)
     loads = counted(monkeypatch, oracle_model, "load")
-    brought = counted(monkeypatch, residence.Residence, "_bring")
+    brought = counted(monkeypatch, offloading.OffloadedModel, "_convert")
     streamed = recorded(oracle_of(deployment, memory=1))
     assert list(map(expected_of, streamed.rows)) == list(map(expected_of, whole.rows))
     floors, probes = zip(*map(_floor_and_probes, (whole, streamed)), strict=True)
@@ -73,8 +72,8 @@ def test_streamed_layers_are_shared_and_change_nothing(deployment, monkeypatch):
 
 def test_blocks_change_nothing(deployment, monkeypatch):
     whole = recorded(oracle_of(deployment, ["float32"]))
-    monkeypatch.setattr(blockwise, "TOKENS", 5)
-    monkeypatch.setattr(blockwise, "SCORES", 200)
+    monkeypatch.setattr(blockwise, "MAX_MLP_TOKENS", 5)
+    monkeypatch.setattr(blockwise, "MAX_SCORES", 200)
     blocks = recorded(oracle_of(deployment, ["float32"]))
     for one, other in zip(whole.rows, blocks.rows, strict=True):
         assert expected_of(other)[-1] == pytest.approx(expected_of(one)[-1], abs=2e-4)
@@ -143,7 +142,7 @@ def test_a_decode_resumes_within_its_batch(deployment, tmp_path, monkeypatch, dt
 
 
 def test_a_batch_is_padded_only_where_that_pays(deployment):
-    engine = oracle_of(deployment)._loaded[1]
+    engine = oracle_of(deployment)._loaded.engine
     asked = greedy(24, [[7] * n for n in (900, 30, 33, 600)]) + greedy(512, [[7] * 9, [7] * 20])
     for passes in (None, 2):
         groups = reading.batches(engine, list(map(engine.row, asked)), passes)
@@ -154,7 +153,7 @@ def test_a_batch_is_padded_only_where_that_pays(deployment):
 def test_a_path_that_circles_is_proposed_and_checked_in_one_pass(pythia, monkeypatch):
     oracle = oracle_of(models.deployment(pythia))
     requests = greedy(100, ["red green blue " * 9, "one two, " * 9])
-    plain, steps = oracle._loaded[1].run(requests), counted(monkeypatch, Batch, "step")
+    plain, steps = oracle._loaded.engine.run(requests), counted(monkeypatch, Batch, "step")
     assert_same(oracle.generate(requests), plain)
     assert len(steps) < 66
 
@@ -165,7 +164,7 @@ def test_a_wrong_proposal_changes_nothing(deployment, monkeypatch):
 
     plain = oracle_of(deployment).generate(greedy(8))
     monkeypatch.setattr(runs, "_proposal", repeating)
-    reads = counted(monkeypatch, runs.Runs, "read")
+    reads = counted(monkeypatch, runs.Runs, "score")
     assert_same(oracle_of(deployment).generate(greedy(8)), plain)
     assert len(reads) == 4
 
@@ -183,10 +182,10 @@ def test_weights_beyond_the_hosts_memory_stay_in_files(deployment):
     def held(oracle):
         lines = (line.split() for line in Path("/proc/self/maps").read_text().splitlines())
         files = [range(*(int(n, 16) for n in line[0].split("-"))) for line in lines if int(line[4])]
-        matrices = (s.stored for slots in oracle._loaded[0]._groups.values() for s in slots)
+        matrices = (s.stored for slots in oracle._loaded.offloaded._weights.values() for s in slots)
         return {m.ndim for m in matrices if not any(m.data_ptr() in file for file in files)}
 
     roomy, tight = oracle_of(deployment), oracle_of(deployment, memory=1e-6)
     assert_same(tight.generate(greedy(3, ["abc"])), roomy.generate(greedy(3, ["abc"])))
     assert (3 in held(roomy), held(tight) - {1}) == (deployment.shape.is_moe, set())
-    assert len(tight._loaded[0].streamed) == LAYERS + 1
+    assert len(tight._loaded.offloaded.streamed) == LAYERS + 1

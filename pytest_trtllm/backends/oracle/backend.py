@@ -1,4 +1,4 @@
-"""The oracle: what a model should believe in float32, and how far healthy half runs are from it."""
+"""The oracle's entry point: a model's float32 outputs, and the runs that give its noise floors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,30 +25,43 @@ from . import blockwise, cost, reading, signatures
 from . import model as oracle_model
 from .jobs import Jobs
 from .lora import PlainAdapters
-from .offloading import Residence
-from .runs import Runs, Steps
+from .offloading import OffloadedModel
+from .runs import PathLogprobs, Runs
 from .self_check import computation, settings, tokenization
 
-# Less than this from a skipped layer could hide under a bfloat16 floor.
-_GROSS = 0.03
-# A floor decodes up to this many steps one by one.
-_STEPS = 64
+# The total variation distance that skipping a layer must cause in a model with random weights.
+# Less than this could hide under a bfloat16 noise floor.
+_MIN_SKIPPED_LAYER_DRIFT = 0.03
+# A noise floor's run decodes paths of up to this many tokens one step at a time.
+_MAX_STEPWISE_TOKENS = 64
+_FLOAT32_BYTES = 4
+
+
+class _Loaded(NamedTuple):
+    """The oracle's model: what places its weights in memory, and the engine that runs it."""
+
+    offloaded: OffloadedModel
+    engine: Engine
 
 
 class OracleBackend(Backend):
-    """In half precision it also rounds the activations and the KV cache, where the engine will.
+    """The backend that references are recorded from. It loads the model on first use.
 
-    `memory` is the most GiB of a device that it may take.
+    In float32 it gives the reference values. In half precision it stands for a healthy engine, and
+    so also quantises the activations and the KV cache wherever the engine under test will.
+    `memory` is the most GiB that it may take of a device, or None for all that is free.
     """
 
     def __init__(self, deployment: Deployment, memory: float | None = None) -> None:
         super().__init__(deployment)
-        self.device, self.memory = loading.pick_device(deployment), memory
-        self.dtype, self.jobs = "float32", Jobs()
+        self.device = loading.pick_device(deployment)
+        self.memory = memory
+        self.dtype = "float32"
+        self.jobs = Jobs()
         torch.set_float32_matmul_precision("highest")
         # Convolutions, as in Mamba's layers, have a switch of their own, which is on by default.
         torch.backends.cudnn.allow_tf32 = False
-        self.info = loading.info(
+        self.info = loading.engine_info(
             deployment,
             self.device,
             precision=Precision("float32"),
@@ -58,76 +71,101 @@ class OracleBackend(Backend):
         )
 
     @cached_property
-    def _loaded(self) -> tuple[Residence, Engine]:
-        held, shape = (
-            oracle_model.load(self.deployment, self.device, self.memory),
-            self.deployment.shape,
-        )
-        held.before_streamed = self.jobs.give_way
-        engine = Engine(held.model, self.tokenizer, shape.end_ids, PlainAdapters(held.model, shape))
+    def _loaded(self) -> _Loaded:
+        """Return the model and its engine, which are loaded when this is first read."""
+        offloaded = oracle_model.load(self.deployment, self.device, self.memory)
+        offloaded.before_streamed = self.jobs.yield_turn
+        shape = self.deployment.shape
+        adapters = PlainAdapters(offloaded.model, shape)
+        engine = Engine(offloaded.model, self.tokenizer, shape.end_ids, adapters)
         if self.spec.no_weights:
-            self._check_random(engine)
-        return held, engine
+            self._check_random_weights(engine)
+        return _Loaded(offloaded, engine)
 
     def check_itself(self) -> str | None:
-        """Say why this installation cannot be trusted as the model's oracle, or return None."""
+        """Return why this installation cannot be trusted as the model's oracle, or None if it can.
+
+        It checks the loaded settings, the tokenizer, and that equivalent computations agree.
+        """
         folder = self.deployment.model_dir
         config = loading.load_config(folder, self.spec.trust_remote_code)
         misread = settings.misread_setting(folder, config)
-        if misread := misread or tokenization.misread_text(self.tokenizer):
+        misread = misread or tokenization.misread_text(self.tokenizer)
+        if misread:
             return misread
-        with self._in("float32") as runs:
-            return computation.disagreement(self._loaded[0], runs.engine, self.deployment.shape)
+        with self._using_dtype("float32") as runs:
+            shape = self.deployment.shape
+            return computation.disagreement(self._loaded.offloaded, runs.engine, shape)
 
     def _unload(self) -> None:
+        """Free the model's memory, if it is loaded. The next use loads it again."""
         if vars(self).pop("_loaded", None):
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _check_random(self, engine: Engine) -> None:
-        """Random weights can hide every fault, as where a model only repeats its last token."""
+    def _check_random_weights(self, engine: Engine) -> None:
+        """Raise Unsupported if skipping the middle layer barely changes the token probabilities.
+
+        Random weights can hide every fault, as where a model only repeats its last token.
+        """
         sampling = SamplingConfig(max_new_tokens=16, ignore_eos=True)
-        asked = [Request(tuple(range(start, start + 8)), sampling) for start in (40, 70, 100, 130)]
-        pairs = zip(asked, engine.run(asked), strict=True)
-        rows = [reading.forcing(engine.row(request), out.token_ids) for request, out in pairs]
-        layers, whole = anatomy.decoder_layers(engine.model), reading.at_once(engine, rows)
-        with layers[len(layers) // 2].register_forward_hook(_skipped):
-            skipping = reading.at_once(engine, rows)
-        moved = torch.cat(skipping).softmax(-1) - torch.cat(whole).softmax(-1)
-        drift = float(moved.abs().sum(-1).mean() / 2)
-        if drift < _GROSS:
+        prompts = [tuple(range(start, start + 8)) for start in (40, 70, 100, 130)]
+        requests = [Request(prompt, sampling) for prompt in prompts]
+        rows = [
+            reading.teacher_forced(engine.row(request), output.token_ids)
+            for request, output in zip(requests, engine.run(requests), strict=True)
+        ]
+        layers = anatomy.decoder_layers(engine.model)
+        intact_logits = reading.in_one_pass(engine, rows)
+        with layers[len(layers) // 2].register_forward_hook(skip_layer):
+            damaged_logits = reading.in_one_pass(engine, rows)
+        change = torch.cat(damaged_logits).softmax(-1) - torch.cat(intact_logits).softmax(-1)
+        drift = float(change.abs().sum(-1).mean() / 2)
+        if drift < _MIN_SKIPPED_LAYER_DRIFT:
             raise Unsupported(
                 f"with random weights, skipping a layer moves this model's token probabilities by "
                 f"only {drift:.1%}, so a pass would mean nothing; test it with its real weights"
             )
 
     @property
-    def _room(self) -> int:
-        """The tokens whose KV cache and hidden states take a third of the memory for such."""
+    def _token_budget(self) -> int:
+        """Return how many tokens' KV cache and hidden states may be in memory at once.
+
+        In float32 they take a third of the memory that is reserved for activations.
+        """
         shape = self.deployment.shape
-        width = 2 * shape.layers * shape.kv_heads * shape.head_dim + 4 * shape.hidden_size
-        return int(self._loaded[0].reserve / 3 / (4 * width))
+        cache_values = 2 * shape.layers * shape.kv_heads * shape.head_dim
+        values_per_token = cache_values + 4 * shape.hidden_size
+        return int(self._loaded.offloaded.reserve / 3 / (_FLOAT32_BYTES * values_per_token))
 
     @contextmanager
-    def _in(self, dtype: str, requests: Sequence[Request] = ()) -> Iterator[Runs]:
-        held, engine = self._loaded
-        if held.dtype != getattr(torch, dtype):
-            held.use(dtype)
-        # An adapter is the model's for a whole pass.
-        shares = held.streamed and not any(request.adapter for request in requests)
-        self.jobs.shared_tokens = self._room if shares else 0
-        with blockwise.in_blocks(engine.model) as changes:
+    def _using_dtype(self, dtype: str, requests: Sequence[Request] = ()) -> Iterator[Runs]:
+        """Switch the model to `dtype`, and yield the object that runs batches on it.
+
+        In half precision, the deployment's activation and KV cache quantisation is simulated until
+        the block ends. `requests` are those that will run, and only their adapters matter here.
+        """
+        offloaded, engine = self._loaded
+        if offloaded.dtype != getattr(torch, dtype):
+            offloaded.set_dtype(dtype)
+        # An adapter is set on the model for a whole pass, so passes with one cannot interleave.
+        interleaves = offloaded.streamed and not any(request.adapter for request in requests)
+        self.jobs.shared_tokens = self._token_budget if interleaves else 0
+        with blockwise.in_blocks(engine.model) as patches:
             if dtype != "float32":
-                changes.enter_context(simulation.simulate(engine.model, self.deployment))
+                patches.enter_context(simulation.simulate(engine.model, self.deployment))
             yield Runs(engine, self.jobs, dtype)
 
     def runs_in(self, dtype: str) -> bool:
-        """transformers cannot run every family in every half type, even alone."""
+        """Return whether the model can generate in `dtype`, by trying it on two tokens.
+
+        transformers cannot run every family in every half type. An error in float32, or a lack of
+        memory, is raised instead.
+        """
+        request = Request((0, 1), SamplingConfig(max_new_tokens=2, ignore_eos=True))
         try:
-            with self._in(dtype) as runs:
-                runs.engine.run(
-                    [Request((0, 1), SamplingConfig(max_new_tokens=2, ignore_eos=True))]
-                )
+            with self._using_dtype(dtype) as runs:
+                runs.engine.run([request])
         except RuntimeError as error:
             if dtype == "float32" or "out of memory" in str(error):
                 raise
@@ -136,32 +174,54 @@ class OracleBackend(Backend):
         return True
 
     def generate_in(self, requests: Sequence[Request], dtype: str) -> list[GenerationOutput]:
+        """Return each request's output in `dtype`, which later calls of `generate` use too."""
         self.dtype = dtype
         return self.generate(requests)
 
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
-        with self._in(self.dtype, requests) as runs:
+        """Return each request's output in the current dtype.
+
+        In float32, the logprobs come from an unpadded pass over each generated sequence.
+        """
+        with self._using_dtype(self.dtype, requests) as runs:
             rows = list(map(runs.engine.row, requests))
-            return runs.truth(rows) if self.dtype == "float32" else runs.decoded(rows)
+            if self.dtype == "float32":
+                return runs.verified_outputs(rows)
+            return runs.decoded_outputs(rows)
 
     def probe(
-        self, requests: Sequence[Request], tokens: signatures.Tokens, names: Sequence[str]
+        self, requests: Sequence[Request], tokens: signatures.TopTokens, names: Sequence[str]
     ) -> Mapping[str, tuple[float, list[Any]]]:
-        with self._in("float32", requests) as runs, ExitStack() as changes:
-            if self.device == "cuda" and self._loaded[0].is_half:
-                changes.enter_context(oracle_model.on_tensor_cores(runs.engine.model))
+        """Return how each named probe, a small known fault, moves the float32 logits of `tokens`.
+
+        Each name maps to the model's value of the number that the probe changes, and to each
+        request's changes by step. See `signatures.Probing.effects` for the details.
+        """
+        with self._using_dtype("float32", requests) as runs, ExitStack() as patches:
+            offloaded = self._loaded.offloaded
+            if self.device == "cuda" and offloaded.is_stored_in_half:
+                patches.enter_context(oracle_model.on_tensor_cores(runs.engine.model))
             # Streamed probes all run at once, so none can wait for another's prefill.
-            room = 0 if self._loaded[0].streamed else self._room
-            probing = signatures.Probing(runs, requests, tokens, self.deployment.shape.is_moe, room)
-            return probing.movements(names)
+            token_budget = 0 if offloaded.streamed else self._token_budget
+            is_moe = self.deployment.shape.is_moe
+            return signatures.Probing(runs, requests, tokens, is_moe, token_budget).effects(names)
 
     def slopes(
-        self, requests: Sequence[Request], tokens: signatures.Tokens, weights: Sequence[Any]
+        self, requests: Sequence[Request], tokens: signatures.TopTokens, weights: Sequence[Any]
     ) -> Sequence[Mapping[str, list[float]]]:
-        with self._in("float32") as runs:
-            return signatures.Probing(runs, requests, tokens).slopes(weights)
+        """Return the gradients of weighted sums of logit gaps in each head's and matrix's gain.
+
+        There is one mapping for each set of `weights`, from a head's or matrix's label to each
+        request's gradient. `pytest-trtllm locate` uses them to find where a fault is.
+        """
+        with self._using_dtype("float32") as runs:
+            return signatures.Probing(runs, requests, tokens).gradients(weights)
 
     def cost(self, passages: Sequence[str], tokens: int) -> Any:
+        """Measure the accuracy that an export loses, on the first `tokens` tokens of each passage.
+
+        Return the faults of its static scales, and its metrics on each stretch of the text.
+        """
         texts = [torch.tensor(self.encode(passage)[:tokens]) for passage in passages]
         # The measurement loads both models itself, and needs the memory.
         self._unload()
@@ -169,27 +229,39 @@ class OracleBackend(Backend):
 
     def force_decode(
         self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
-    ) -> Mapping[str, list[Steps]]:
-        with self._in(dtype, requests) as runs:
+    ) -> Mapping[str, list[PathLogprobs]]:
+        """Teacher-force each request along its path in `dtype`, in several equivalent ways.
+
+        Return each request's logprobs by step, under the name of each way. How far those are from
+        the reference is the noise floor of that dtype.
+        """
+        with self._using_dtype(dtype, requests) as runs:
             model = runs.engine.model
-            rows = list(map(reading.forcing, map(runs.engine.row, requests), paths))
-            stepwise = anatomy.is_recurrent(model)
-            if dtype == "float32" and not stepwise:
-                # Each is far below any drift that counts, so one run has them all.
+            rows = list(map(reading.teacher_forced, map(runs.engine.row, requests), paths))
+            is_recurrent = anatomy.is_recurrent(model)
+            if dtype == "float32" and not is_recurrent:
+                # Each way's effect is far below any drift that counts, so one run has them all.
                 with oracle_model.eager_attention(model), oracle_model.split_sums(model):
-                    return {"all at once": runs.read("all at once", rows, from_cache=True)}
-            # Two passes stand for the steps where those are dear.
-            if stepwise or not (self._loaded[0].streamed or max(map(len, paths)) > _STEPS):
-                found = {"batched decode": [out.logprobs for out in runs.decoded(rows)]}
+                    return {"all at once": runs.score("all at once", rows, from_cache=True)}
+            if is_recurrent or not self._is_slow_to_decode(paths):
+                decoded = [output.logprobs for output in runs.decoded_outputs(rows)]
             else:
-                found = {"batched decode": runs.read("two passes", rows, from_cache=True)}
+                # A prefill and one pass from its KV cache stand in for the single steps.
+                decoded = runs.score("two passes", rows, from_cache=True)
+            variants = {"batched decode": decoded}
             with oracle_model.eager_attention(model):
-                found["eager attention"] = runs.read("eager attention", rows)
-            with oracle_model.split_sums(model) as hooks:
+                variants["eager attention"] = runs.score("eager attention", rows)
+            with oracle_model.split_sums(model) as patches:
                 if self.deployment.cache:
-                    hooks.enter_context(simulation.round_queries(model))
-                return found | {"split sums": runs.read("split sums", rows)}
+                    patches.enter_context(simulation.round_queries(model))
+                variants["split sums"] = runs.score("split sums", rows)
+            return variants
+
+    def _is_slow_to_decode(self, paths: Sequence[Sequence[int]]) -> bool:
+        """Return whether a pass for each token would be slow: with offloading, or a long path."""
+        return bool(self._loaded.offloaded.streamed) or max(map(len, paths)) > _MAX_STEPWISE_TOKENS
 
 
-def _skipped(_: Any, args: Any, output: Any) -> Any:
+def skip_layer(_: Any, args: Any, output: Any) -> Any:
+    """Return a layer's input in place of its hidden states. As a forward hook, this skips it."""
     return (args[0], *output[1:]) if isinstance(output, tuple) else args[0]

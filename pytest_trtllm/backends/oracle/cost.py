@@ -1,4 +1,4 @@
-"""An export's model on a text: how far it is from the original, and what its scales would clip."""
+"""The accuracy that an export loses on a text, and whether its static scales suit that text."""
 
 from __future__ import annotations
 
@@ -20,88 +20,118 @@ from ..quantized.simulation import Quantizer
 from . import model as oracle_model
 
 # Other calibration data finds a largest value that is off by less than this factor, or is rare.
-_APART = 4
-# Of the error that a scale calibrated on the text itself gives.
-_WORSE = 3
+_MAX_RANGE_RATIO = 4
+# A static scale may cause this many times the error of a scale that is taken from the text itself.
+_MAX_ERROR_RATIO = 3
 # Neighbouring tokens are correlated, so a stretch of this many is the unit of evidence.
-_STRETCH = 32
+_STRETCH_TOKENS = 32
 
 
-class _Watch:
-    """Lets each value through as it is, and notes what each static scale would have done to it."""
+class _ScaleObserver:
+    """Records what each static scale would do to the values it is called with, and changes none."""
 
     def __init__(self) -> None:
-        self.seen = defaultdict[str, list[Any]](list)
+        # By the scale's name, one tensor for each call. For every vector it has the peak over the
+        # scale's range, the norm, and the norms of the errors with a static and a dynamic scale.
+        self._observations = defaultdict[str, list[Any]](list)
 
     def __call__(self, quantizer: Quantizer, x: Any) -> Any:
         if quantizer.scale is not None:
-            reach = float(quantizer.scale) * numbers.reach(quantizer.scheme)
-            times = (x.cpu() * quantizer.pre_quant_scale).abs().amax(-1) / reach
-            own = replace(quantizer, scale=None)
-            norms = [one.norm(dim=-1).cpu() for one in (x, quantizer(x) - x, own(x) - x)]
-            self.seen[quantizer.label].append(torch.stack([times, *norms]).flatten(1))
+            largest = float(quantizer.scale) * numbers.unit_scale_range(quantizer.scheme)
+            peaks = (x.cpu() * quantizer.pre_quant_scale).abs().amax(-1) / largest
+            dynamic = replace(quantizer, scale=None)
+            norms = [y.norm(dim=-1).cpu() for y in (x, quantizer(x) - x, dynamic(x) - x)]
+            self._observations[quantizer.label].append(torch.stack([peaks, *norms]).flatten(1))
         return x
 
     def faults(self) -> Iterator[TensorFault]:
-        for name, passes in self.seen.items():
-            times, sizes, *errors = torch.cat(passes, 1)
-            error, usual = (float((one / sizes.clamp(min=1e-30)).mean()) for one in errors)
+        """Yield a fault for each static scale that clips the observed values or is too large."""
+        for name, observations in self._observations.items():
+            peaks, norms, static_errors, dynamic_errors = torch.cat(observations, 1)
+            error = float((static_errors / norms.clamp(min=1e-30)).mean())
+            usual = float((dynamic_errors / norms.clamp(min=1e-30)).mean())
+            is_inaccurate = error > _MAX_ERROR_RATIO * usual
             # A few huge values, as at a first token, can carry most of a layer's work.
-            lost = errors[0].norm() > sizes.norm() / 2
-            if (most := float(times.max())) > _APART and (lost or error > _WORSE * usual):
-                yield TensorFault(name, f"clips: values reach {most:.3g} times what it allows")
-            elif most < 1 / _APART and error > _WORSE * usual:
+            loses_most = static_errors.norm() > norms.norm() / 2
+            peak = float(peaks.max())
+            if peak > _MAX_RANGE_RATIO and (loses_most or is_inaccurate):
+                yield TensorFault(name, f"clips: values reach {peak:.3g} times what it allows")
+            elif peak < 1 / _MAX_RANGE_RATIO and is_inaccurate:
                 text = f"is too large: it gives an error of {error:.0%}, where {usual:.0%} is usual"
                 yield TensorFault(name, text)
 
 
-def _passes(model: Any, texts: Sequence[Any]) -> Any:
-    return (model(ids.to(model.device)[None]).logits[0, :-1].log_softmax(-1) for ids in texts)
+def _logprobs(model: Any, texts: Sequence[Any]) -> Iterator[Any]:
+    """Yield each text's next-token logprobs as [tokens - 1, vocabulary], from a pass for each."""
+    for ids in texts:
+        yield model(ids.to(model.device)[None]).logits[0, :-1].log_softmax(-1)
 
 
-def _calibration(model: Any, deployment: Deployment, texts: Sequence[Any]) -> list[TensorFault]:
-    export, watch = Checkpoint(deployment.weights_dir, deployment.weights.stored), _Watch()
-    caches = {
-        (int(layer[-1]), part): Quantizer(name, deployment.cache, export.tensor(name).float().max())
-        for (module, part), name in export.cache_scales.items()
-        if deployment.cache and (layer := re.findall(r"\d+", module))
-    }
+def _calibration_faults(
+    model: Any, deployment: Deployment, texts: Sequence[Any]
+) -> list[TensorFault]:
+    """Run the texts, and return the export's static input and KV cache scales that misfit them."""
+    export = Checkpoint(deployment.weights_dir, deployment.weights.stored)
+    observer = _ScaleObserver()
+    cache_quantizers = {}
+    for (module, key_or_value), name in export.cache_scales.items():
+        indices = re.findall(r"\d+", module)
+        if deployment.cache and indices:
+            scale = export.tensor(name).float().max()
+            layer = int(indices[-1])
+            cache_quantizers[layer, key_or_value] = Quantizer(name, deployment.cache, scale)
 
-    def cached(layer: int, part: str, x: Any) -> Any:
-        return watch(caches[layer, part], x) if (layer, part) in caches else x
+    def observe_cache(layer: int, key_or_value: str, x: Any) -> Any:
+        """Show a layer's keys or values to the observer if they have a scale, and return them."""
+        quantizer = cache_quantizers.get((layer, key_or_value))
+        return observer(quantizer, x) if quantizer else x
 
-    if caches or any(r.inputs and r.inputs.static for r in export.quantization.recipes):
-        with simulation.round_inputs(model, export, watch), simulation.on_cache(model, cached):
-            all(map(torch.is_tensor, _passes(model, texts)))
-    return list(watch.faults())
+    recipes = export.quantization.recipes
+    if cache_quantizers or any(recipe.inputs and recipe.inputs.static for recipe in recipes):
+        with (
+            simulation.round_inputs(model, export, observer),
+            simulation.on_cache_update(model, observe_cache),
+        ):
+            # The passes run only for their hooks.
+            for _ in _logprobs(model, texts):
+                pass
+    return list(observer.faults())
 
 
 def _load(deployment: Deployment, device: str, memory: float | None) -> Any:
-    """Load one model, once the memory of the one before has been given back."""
+    """Load and return a model, after collecting the garbage that the one before it left."""
     gc.collect()
     return oracle_model.load(deployment, device, memory).model
 
 
-def _scores(model: Any, texts: Sequence[Any], originals: Sequence[Any]) -> dict[str, Any]:
-    """Return each figure's value at every token of the texts, against the original's logprobs."""
-    scores = defaultdict[str, list[Any]](list)
-    for ids, old, new in zip(texts, originals, _passes(model, texts), strict=True):
-        old, following = old.to(new).log_softmax(-1), ids[1:, None].to(new.device)
-        scores["kl"].append((old.exp() * (old - new)).sum(1))
-        scores["same"].append(old.gather(1, new.argmax(1, keepdim=True))[:, 0] == old.amax(1))
-        scores["before"].append(-old.gather(1, following)[:, 0])
-        scores["after"].append(-new.gather(1, following)[:, 0])
-    return {name: torch.cat(parts).cpu() for name, parts in scores.items()}
+def _token_metrics(model: Any, texts: Sequence[Any], originals: Sequence[Any]) -> dict[str, Any]:
+    """Compare the model with the original's logprobs, `originals`, at every token of the texts.
+
+    Return one vector over all tokens for each of a `Stretch`'s kl, same, before and after.
+    """
+    metrics = defaultdict[str, list[Any]](list)
+    for ids, original, logprobs in zip(texts, originals, _logprobs(model, texts), strict=True):
+        original = original.to(logprobs).log_softmax(-1)
+        next_ids = ids[1:, None].to(logprobs.device)
+        top_ids = logprobs.argmax(1, keepdim=True)
+        metrics["kl"].append((original.exp() * (original - logprobs)).sum(1))
+        metrics["same"].append(original.gather(1, top_ids)[:, 0] == original.amax(1))
+        metrics["before"].append(-original.gather(1, next_ids)[:, 0])
+        metrics["after"].append(-logprobs.gather(1, next_ids)[:, 0])
+    return {name: torch.cat(by_text).cpu() for name, by_text in metrics.items()}
 
 
-def _own_rounding_scores(
+def _own_rounding_metrics(
     deployment: Deployment, model: Any, texts: Sequence[Any], originals: Sequence[Any]
 ) -> dict[str, Any]:
-    """Return the scores of our own rounding, first of the weights alone and then of everything."""
-    weights_only = everything = _scores(model, texts, originals)
+    """Return the metrics by token of `model`, which is our own quantisation of the original.
+
+    It runs with quantised weights alone, and then with quantised activations and KV cache too.
+    """
+    weights_only = everything = _token_metrics(model, texts, originals)
     if deployment.is_rounded:
         with simulation.simulate(model, deployment):
-            everything = _scores(model, texts, originals)
+            everything = _token_metrics(model, texts, originals)
     return {
         "rounding_kl": everything["kl"],
         "rounding_after": everything["after"],
@@ -113,26 +143,28 @@ def _own_rounding_scores(
 def measure(
     deployment: Deployment, device: str, memory: float | None, texts: Sequence[Any]
 ) -> tuple[list[TensorFault], list[Stretch]]:
-    """Return the faults of the export's static scales, and its figures on each stretch of text.
+    """Return the faults of the export's static scales, and its metrics on each stretch of text.
 
-    The original, the export and our own rounding of the original are loaded one after the other.
+    `texts` are tensors of token ids. The original, the export and our own round-to-nearest
+    quantisation of the original are loaded one after the other.
     """
     if deployment.shape.encoder_decoder:
         raise Unsupported("the export suite needs a decoder-only model; leave it out")
     model = _load(deployment.unquantised(), device, memory)
-    originals = [logprobs.half().cpu() for logprobs in _passes(model, texts)]
+    originals = [logprobs.half().cpu() for logprobs in _logprobs(model, texts)]
     del model
     model = _load(deployment, device, memory)
-    faults = _calibration(model, deployment, texts)
+    faults = _calibration_faults(model, deployment, texts)
     with simulation.simulate(model, deployment):
-        scores = _scores(model, texts, originals)
+        metrics = _token_metrics(model, texts, originals)
     del model
     if deployment.is_export:
         rounding = deployment.with_own_rounding()
-        scores |= _own_rounding_scores(rounding, _load(rounding, device, memory), texts, originals)
-    count = len(scores["kl"])
-    stretches = [
-        Stretch(len(tokens), **{name: float(x[tokens].sum()) for name, x in scores.items()})
-        for tokens in torch.arange(count).tensor_split(max(1, round(count / _STRETCH)))
-    ]
+        model = _load(rounding, device, memory)
+        metrics |= _own_rounding_metrics(rounding, model, texts, originals)
+    count = len(metrics["kl"])
+    stretches = []
+    for positions in torch.arange(count).tensor_split(max(1, round(count / _STRETCH_TOKENS))):
+        sums = {name: float(values[positions].sum()) for name, values in metrics.items()}
+        stretches.append(Stretch(len(positions), **sums))
     return faults, stretches

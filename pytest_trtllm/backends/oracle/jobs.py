@@ -1,4 +1,8 @@
-"""The oracle's batches: done once, kept for a run that resumes, and sharing each streamed layer."""
+"""Scheduling the oracle's batches.
+
+Each result is computed once and written to a journal, so that an interrupted recording resumes.
+Where layers are offloaded, several batches run interleaved and share each transfer of a layer.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +13,23 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 
-def key_of(*about: Any) -> str:
-    return hashlib.sha256(repr(about).encode()).hexdigest()
+def key_of(*inputs: Any) -> str:
+    """Return the key of a result in the journal: a SHA-256 of the repr of what it depends on."""
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Job:
-    """`run` gives a result for each of `keys`. `changes` makes what must hold while it runs."""
+    """The work on one batch. `run` does it, and returns a result for each of `keys`.
+
+    `tokens` is the batch's padded size. `changes` returns a context manager that alters the model
+    for this job, and is entered each time that the job gets its turn.
+    """
 
     keys: Sequence[str]
     tokens: int
@@ -28,10 +37,20 @@ class Job:
     changes: Callable[[], Any] = nullcontext
 
 
-class Jobs:
-    """Jobs of up to `shared_tokens` take turns at each streamed layer, so it is brought once.
+class _QueuedJob(NamedTuple):
+    """A job of the running wave, and the semaphore that is released when it may go on."""
 
-    Each has a thread, as the model's own code runs the layers, but only one runs at a time.
+    job: Job
+    turn: threading.Semaphore
+
+
+class Jobs:
+    """Runs jobs, and keeps their results by key in `results` and in the `journal`.
+
+    Jobs with up to `shared_tokens` tokens in all form a wave. They take turns at each offloaded
+    layer, so that it is transferred once for all of them. Each has a thread, as the model's own
+    code loops over the layers, but only one runs at a time. Before each wave, `report` is called
+    with the tokens done and the tokens in all.
     """
 
     def __init__(self) -> None:
@@ -39,62 +58,82 @@ class Jobs:
         self.journal: MutableMapping[str, Any] = {}
         self.report: Callable[[int, int], None] = lambda done, total: None
         self.shared_tokens = 0
-        self._queue: deque[tuple[Job, threading.Semaphore]] = deque()
+        # The job that is running comes first.
+        self._queue: deque[_QueuedJob] = deque()
         self._changes = ExitStack()
 
-    def keep(self, key: str, result: Any) -> None:
+    def store(self, key: str, result: Any) -> None:
+        """Store a result under its key, both in memory and in the journal."""
         self.results[key] = self.journal[key] = result
 
     def is_done(self, job: Job) -> bool:
-        return bool(job.keys) and all(k in self.results or k in self.journal for k in job.keys)
+        """Return whether all of the job's results are stored. A job with no keys is never done."""
+        return bool(job.keys) and all(
+            key in self.results or key in self.journal for key in job.keys
+        )
 
     def finish(self, jobs: Sequence[Job]) -> None:
+        """Run those of the jobs that are not done, so that `results` has the results of all."""
         self.results.update(self.journal)
-        due, total = [job for job in jobs if not self.is_done(job)], _tokens(jobs)
-        done = total - _tokens(due)
-        for wave in self._waves(due):
+        pending = [job for job in jobs if not self.is_done(job)]
+        total = _total_tokens(jobs)
+        done = total - _total_tokens(pending)
+        for wave in self._waves(pending):
             self.report(done, total)
-            self._together(wave)
-            done += _tokens(wave)
+            self._run_wave(wave)
+            done += _total_tokens(wave)
 
     def _waves(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+        """Yield the jobs in consecutive groups of up to `shared_tokens`, or of one larger job."""
         wave: list[Job] = []
         for job in jobs:
-            if wave and _tokens([*wave, job]) > self.shared_tokens:
+            if wave and _total_tokens([*wave, job]) > self.shared_tokens:
                 yield wave
                 wave = []
             wave.append(job)
-        yield from [wave] * bool(wave)
+        if wave:
+            yield wave
 
-    def _together(self, jobs: Sequence[Job]) -> None:
-        self._queue = deque((job, threading.Semaphore(not at)) for at, job in enumerate(jobs))
-        with ThreadPoolExecutor(len(jobs)) as threads:
-            list((threads.map if jobs[1:] else map)(self._in_turn, list(self._queue)))
+    def _run_wave(self, jobs: Sequence[Job]) -> None:
+        """Run the jobs to their end, taking turns in a thread each. A lone job needs no thread."""
+        queued = [_QueuedJob(job, threading.Semaphore(0)) for job in jobs]
+        self._queue = deque(queued)
+        queued[0].turn.release()
+        if len(queued) == 1:
+            self._run_in_turn(queued[0])
+            return
+        with ThreadPoolExecutor(len(queued)) as threads:
+            list(threads.map(self._run_in_turn, queued))
 
     @torch.no_grad()
-    def _in_turn(self, entry: tuple[Job, threading.Semaphore]) -> None:
-        job, turn = entry
+    def _run_in_turn(self, queued: _QueuedJob) -> None:
+        """Wait for the job's turn, run it and store its results, and then wake the next job."""
+        job, turn = queued
         turn.acquire()
         try:
             with self._changes:
                 self._changes.enter_context(job.changes())
                 for key, result in zip(job.keys, job.run(), strict=True):
-                    self.keep(key, result)
+                    self.store(key, result)
         finally:
             self._queue.popleft()
             if self._queue:
-                self._queue[0][1].release()
+                self._queue[0].turn.release()
 
-    def give_way(self) -> None:
-        """Returns once every other job has come as far."""
+    def yield_turn(self) -> None:
+        """Pause the running job until every other job of its wave has had a turn.
+
+        It is called before each offloaded layer. Meanwhile the job's model changes are undone.
+        """
         if len(self._queue) > 1:
             job, turn = self._queue[0]
             self._changes.close()
             self._queue.rotate(-1)
-            self._queue[0][1].release()
+            self._queue[0].turn.release()
             turn.acquire()
             self._changes.enter_context(job.changes())
 
 
-def _tokens(jobs: Sequence[Job]) -> int:
+def _total_tokens(jobs: Sequence[Job]) -> int:
+    """Return the sum of the jobs' sizes, in tokens."""
     return sum(job.tokens for job in jobs)

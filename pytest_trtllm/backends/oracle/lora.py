@@ -1,6 +1,6 @@
 """The oracle's adapters: the definition of LoRA in a few lines, with no PEFT and no slots.
 
-Hooks hold the matrices outside the model, so upcasting a layer neither rounds nor misses them.
+Hooks keep the matrices outside the model, so converting a layer neither rounds nor misses them.
 """
 
 from __future__ import annotations
@@ -19,7 +19,12 @@ from ..transformers.products import product
 
 
 class PlainAdapters:
-    gpu = math.inf
+    """Applies a LoRA adapter to each row of a batch, with forward hooks.
+
+    A batch may have any number of adapters. `gain` multiplies every adapter's scale, for a probe.
+    """
+
+    gpu_slots = math.inf
 
     def __init__(self, model: Any, shape: ModelShape) -> None:
         self._model = model
@@ -31,31 +36,39 @@ class PlainAdapters:
 
     @property
     def in_use(self) -> bool:
+        """Return whether any row of the current batch has an adapter."""
         return bool(self._hooks) or self._merged.in_use
 
     def use(self, adapters: Sequence[Adapter | None]) -> None:
-        # Hooked anew each time, to come after any variant's hook that replaces the output.
+        """Set the adapter of each row for the next forward passes. None is the base model."""
+        # The hooks are made anew each time, to come after any other that replaces the output.
         while self._hooks:
             self._hooks.pop().remove()
-        needed = dict.fromkeys(filter(None, adapters))
-        changes = {adapter: self._scaled(adapter) for adapter in needed}
+        distinct = dict.fromkeys(filter(None, adapters))
+        changes = {adapter: self._scaled_changes(adapter) for adapter in distinct}
         self._merged.use(adapters, changes)
         for adapter, by_module in changes.items():
-            rows = [index for index, own in enumerate(adapters) if own == adapter]
+            rows = [row for row, row_adapter in enumerate(adapters) if row_adapter == adapter]
             for name, change in by_module.items():
                 if not change.matrix:
-                    hook = functools.partial(_add, change, rows, len(adapters))
+                    hook = functools.partial(_add_update, change, rows, len(adapters))
                     self._hooks.append(self._model.get_submodule(name).register_forward_hook(hook))
 
-    def _scaled(self, adapter: Adapter) -> dict[str, Change]:
-        changes = self._read(adapter)
-        return {name: replace(c, alpha=c.alpha * self.gain) for name, c in changes.items()}
+    def _scaled_changes(self, adapter: Adapter) -> dict[str, Change]:
+        """Return the adapter's low-rank updates by module name, each with alpha times `gain`."""
+        return {
+            name: replace(change, alpha=change.alpha * self.gain)
+            for name, change in self._read(adapter).items()
+        }
 
 
-def _add(change: Change, rows: list[int], count: int, _: Any, args: Any, output: Any) -> Any:
+def _add_update(
+    change: Change, rows: list[int], batch_size: int, _: Any, args: Any, output: Any
+) -> Any:
+    """Return a linear layer's output with a LoRA update added to `rows`, as its forward hook."""
     # Some layers fold the rows and positions into one axis.
-    inputs = args[0].reshape(count, -1, args[0].shape[-1])[rows].to(output)
-    summed = output.reshape(count, -1, output.shape[-1])
+    inputs = args[0].reshape(batch_size, -1, args[0].shape[-1])[rows].to(output)
+    summed = output.reshape(batch_size, -1, output.shape[-1])
     update = product(product(inputs, change.down.to(output)), change.up.to(output))
     summed[rows] += update * change.scale
     return summed.reshape(output.shape)

@@ -1,4 +1,8 @@
-"""The probes of core/probes.py, made on the oracle's model. No planted fault uses this code."""
+"""Applying the probes of core/probes.py to the oracle's model.
+
+No planted fault uses this code, so a test in which a probe names a fault compares two independent
+implementations.
+"""
 
 from __future__ import annotations
 
@@ -16,140 +20,191 @@ from ..transformers import anatomy
 from ..transformers.engine import Engine
 from . import gains
 
+_FP8_MAX = 448
+_INT8_MAX = 127
+
 
 class Changes(ExitStack):
-    """They last until the exit. Each gives the model's own number, or None if it has no such part.
+    """Applies probes, which are small known faults, to an engine's model until the exit.
 
-    `starts` is the position at which each row begins to decode.
+    Each probe is the method of its name. It returns the model's value of the number that it
+    changes, 1.0 if there is no such number, or None if the model lacks what it would change.
+    `decode_starts` has the position at which each row of the batch begins to decode.
     """
 
-    def __init__(self, engine: Engine, starts: Sequence[int]) -> None:
+    def __init__(self, engine: Engine, decode_starts: Sequence[int]) -> None:
         super().__init__()
-        self.engine, self.model, self.starts = engine, engine.model, starts
+        self.engine = engine
+        self.model = engine.model
+        self.decode_starts = decode_starts
 
-    def make(self, name: str) -> float | None:
-        """A probe by its name, or a change of gain by its label."""
+    def apply(self, name: str) -> float | None:
+        """Apply the probe of this name, and return the model's value of the number that it changes.
+
+        None means that the probe does not apply to this model. The name may instead be the label
+        of a head, which is then zeroed, or of a matrix, which is then scaled by MATRIX_GAIN.
+        """
         if name in PROBES:
             return getattr(self, name.replace("-", "_"))(PROBES[name].factor)
-        part = next(part for part in gains.parts(self.model) if name in part.labels)
-        gain = 0.0 if part.heads else MATRIX_GAIN
-        each = torch.tensor([[gain if label == name else 1 for label in part.labels]])
-        self.enter_context(part.scaled(each))
+        site = next(site for site in gains.sites(self.model) if name in site.labels)
+        gain = 0.0 if site.heads else MATRIX_GAIN
+        site_gains = torch.tensor([[gain if label == name else 1 for label in site.labels]])
+        self.enter_context(site.apply(site_gains))
         return 1.0
 
-    def _set(self, owner: Any, name: str, value: Any) -> None:
+    def _patch(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute of `owner`, and restore it at the exit."""
         self.enter_context(patch.object(owner, name, value))
 
-    def _numbers(self, names: Sequence[str], change: Callable[[Any], Any]) -> float | None:
-        found = [
+    def _change_numbers(self, names: Sequence[str], change: Callable[[Any], Any]) -> float | None:
+        """Apply `change` to every numeric attribute with one of the names, in modules and configs.
+
+        Return the original value of the last of them, or None if there is none.
+        """
+        attributes = [
             (owner, name, vars(owner)[name])
             for owner in (*self.model.modules(), *anatomy.configs(self.model))
             for name in names
             if isinstance(vars(owner).get(name), int | float)
         ]
-        for owner, name, value in found:
-            self._set(owner, name, change(value))
-        return float(found[-1][2]) if found else None
+        original = None
+        for owner, name, value in attributes:
+            self._patch(owner, name, change(value))
+            original = float(value)
+        return original
 
     def attention_scale(self, factor: float) -> float | None:
-        return self._numbers(["scaling"], lambda own: own * factor)
+        """Multiply the scale of the attention scores by `factor`. Return the original, if any."""
+        return self._change_numbers(["scaling"], lambda scale: scale * factor)
 
     def attention_cap(self, factor: float) -> float | None:
-        return self._numbers(["attn_logit_softcapping"], lambda own: own * factor)
+        """Multiply the attention scores' soft cap by `factor`. Return the original, if any."""
+        return self._change_numbers(["attn_logit_softcapping"], lambda cap: cap * factor)
 
     def logit_cap(self, factor: float) -> float | None:
-        return self._numbers(["final_logit_softcapping"], lambda own: own * factor)
+        """Multiply the final logits' soft cap by `factor`. Return the original, if any."""
+        return self._change_numbers(["final_logit_softcapping"], lambda cap: cap * factor)
 
     def norm_epsilon(self, factor: float) -> float | None:
-        return self._numbers(["eps", "variance_epsilon"], lambda own: own * factor)
+        """Multiply every norm's epsilon by `factor`. Return the original, if any."""
+        return self._change_numbers(["eps", "variance_epsilon"], lambda epsilon: epsilon * factor)
 
     def window(self, _: float) -> float | None:
-        return self._numbers(["sliding_window"], lambda own: own and own + 1)
+        """Widen the sliding window by one token. Return its original width, if it has one."""
+        return self._change_numbers(["sliding_window"], lambda width: width + 1 if width else width)
 
     def router_norm(self, _: float) -> float | None:
-        return self._numbers(["norm_topk_prob"], lambda own: not own)
+        """Flip whether routers normalise their top-k weights. Return the original, if any."""
+        return self._change_numbers(["norm_topk_prob"], lambda normalises: not normalises)
 
     def router_bias(self, _: float) -> float | None:
+        """Zero each router's score correction bias. Return 1.0, or None if no router has one."""
         routers = [m for m in self.model.modules() if hasattr(m, "e_score_correction_bias")]
-        for bias in (router.e_score_correction_bias for router in routers):
+        for router in routers:
+            bias = router.e_score_correction_bias
             self.callback(setattr, bias, "data", bias.data)
             bias.data = torch.zeros_like(bias)
         return 1.0 if routers else None
 
     def rope_base(self, factor: float) -> float | None:
-        return self._rope(("rope_theta", "rotary_emb_base"), factor)
+        """Multiply RoPE's base, theta, by `factor`. Return the largest original, if any."""
+        return self._change_rope(("rope_theta", "rotary_emb_base"), factor)
 
     def rope_factor(self, factor: float) -> float | None:
-        return self._rope(("factor",), factor)
+        """Multiply RoPE's scaling factor by `factor`. Return the largest original, if any."""
+        return self._change_rope(("factor",), factor)
 
-    def _rope(self, keys: Sequence[str], factor: float) -> float | None:
-        """Each table is made anew from a changed config, as a scaled one hangs on all of it."""
-        found: list[float] = []
+    def _change_rope(self, keys: Sequence[str], factor: float) -> float | None:
+        """Multiply the RoPE settings named in `keys` by `factor`. Return the largest original.
+
+        None means that the model has none of them. Each rotary embedding is built anew from a
+        changed config, as a scaled one depends on all of its settings.
+        """
+        originals: list[float] = []
 
         def changed(settings: Mapping[str, Any]) -> dict[str, Any]:
-            own = {key: settings[key] for key in keys if settings.get(key)}
-            found.extend(own.values())
-            inner = {k: changed(v) for k, v in settings.items() if isinstance(v, Mapping)}
-            return {**settings, **inner, **{key: value * factor for key, value in own.items()}}
+            """Return the settings with `keys` multiplied at any depth, and note their originals."""
+            matched = {key: settings[key] for key in keys if settings.get(key)}
+            originals.extend(matched.values())
+            nested = {k: changed(v) for k, v in settings.items() if isinstance(v, Mapping)}
+            return {**settings, **nested, **{key: value * factor for key, value in matched.items()}}
 
-        for table in self.model.modules():
-            if type(table).__name__.endswith("RotaryEmbedding") and hasattr(table, "config"):
-                config = copy.copy(table.config)
+        for module in self.model.modules():
+            if type(module).__name__.endswith("RotaryEmbedding") and hasattr(module, "config"):
+                config = copy.copy(module.config)
                 rope = {k: v for k, v in vars(config).items() if k.startswith(("rope", "rotary"))}
                 vars(config).update(changed(rope))
-                self._set(table, "forward", type(table)(config).to(self.model.device).forward)
-        return max(found, default=None)
+                self._patch(module, "forward", type(module)(config).to(self.model.device).forward)
+        return max(originals, default=None)
 
     def embedding_scale(self, factor: float) -> float | None:
+        """Multiply the input embeddings by `factor`, and return 1.0."""
         table = self.model.get_input_embeddings()
         self.enter_context(table.register_forward_hook(lambda _, __, output: output * factor))
         return 1.0
 
     def lora_scale(self, factor: float) -> float | None:
-        self._set(self.engine.adapters, "gain", factor)
+        """Multiply every adapter's scale by `factor`. Return 1.0, or None if none is in use."""
+        self._patch(self.engine.adapters, "gain", factor)
         return 1.0 if self.engine.adapters.in_use else None
 
     def position(self, _: float) -> float | None:
-        def move(_: Any, args: Any, given: dict[str, Any]) -> None:
-            if (positions := given.get("position_ids")) is not None:
-                decoded = positions >= positions.new_tensor(self.starts)[:, None]
-                given["position_ids"] = positions + decoded
+        """Add 1 to the position id of every token after the prompt, and return 1.0."""
 
-        self.enter_context(self.model.register_forward_pre_hook(move, with_kwargs=True))
+        def shift(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            """Add 1 to the position ids in `kwargs` from each row's first decoded token on."""
+            positions = kwargs.get("position_ids")
+            if positions is not None:
+                is_decoded = positions >= positions.new_tensor(self.decode_starts)[:, None]
+                kwargs["position_ids"] = positions + is_decoded
+
+        self.enter_context(self.model.register_forward_pre_hook(shift, with_kwargs=True))
         return 1.0
 
     def activation(self, _: float) -> float | None:
-        """GELU for SiLU, and either form of GELU for the other."""
+        """Replace SiLU by GELU, and either form of GELU (exact or tanh) by the other.
+
+        Return 1.0, or None if the model has none of these activations.
+        """
         gelu = torch.nn.functional.gelu
-        found = None
+        is_changed = False
         for module in self.model.modules():
             name = type(module).__name__.upper()
             if "GELU" in name or "SILU" in name:
                 form = "tanh" if name in ("GELU", "GELUACTIVATION") else "none"
-                self._set(module, "forward", lambda x, form=form: gelu(x, approximate=form))
-                found = 1.0
-        return found
+                self._patch(module, "forward", lambda x, form=form: gelu(x, approximate=form))
+                is_changed = True
+        return 1.0 if is_changed else None
 
     def fp8_kv(self, _: float) -> float | None:
-        return self._caching(lambda x: x.clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype))
+        """Round the KV cache to FP8 with a scale of 1, and return 1.0."""
+        return self._round_cache(
+            lambda x: x.clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).to(x.dtype)
+        )
 
     def int8_kv(self, _: float) -> float | None:
-        def by_token_and_head(x: Any) -> Any:
-            unit = x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
-            return (x / unit).round() * unit
+        """Round the KV cache to INT8 with a scale for each token and head, and return 1.0."""
 
-        return self._caching(by_token_and_head)
+        def round_to_int8(x: Any) -> Any:
+            """Return `x` rounded to INT8 and dequantised, with a scale for each last-axis row."""
+            scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / _INT8_MAX
+            return (x / scale).round() * scale
 
-    def _caching(self, stored: Callable[[Any], Any]) -> float:
-        """A prefill attends to its own exact values, and what follows it to the stored ones.
+        return self._round_cache(round_to_int8)
 
-        They are rounded again as they are read, for the prefill may be older than the change.
+    def _round_cache(self, rounded: Callable[[Any], Any]) -> float:
+        """Pass the KV cache's keys and values through `rounded`, and return 1.0.
+
+        A prefill attends to its own exact values, and what follows it to the rounded ones. They are
+        rounded again as they are read, because the prefill may have run before this probe.
         """
         update = transformers.DynamicCache.update
 
-        def lossy(cache: Any, keys: Any, values: Any, *rest: Any, **named: Any) -> Any:
-            held = update(cache, stored(keys), stored(values), *rest, **named)
-            return (keys, values) if held[0].shape == keys.shape else tuple(map(stored, held))
+        def lossy_update(cache: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+            """Append rounded keys and values to the cache, and return those to attend to."""
+            cached = update(cache, rounded(keys), rounded(values), *args, **kwargs)
+            is_prefill = cached[0].shape == keys.shape
+            return (keys, values) if is_prefill else tuple(map(rounded, cached))
 
-        self._set(transformers.DynamicCache, "update", lossy)
+        self._patch(transformers.DynamicCache, "update", lossy_update)
         return 1.0

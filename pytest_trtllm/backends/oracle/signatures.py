@@ -1,4 +1,8 @@
-"""How each probe, and tipping the near-ties of routers, moves the oracle's logprobs."""
+"""Measuring how each probe, and routing flips at near-ties, move the oracle's logits.
+
+What is measured at a step is its *gaps*: the log-odds of the reference's token, and then each other
+top token's logit minus that token's. A probe's signature is its change in these gaps.
+"""
 
 from __future__ import annotations
 
@@ -21,129 +25,202 @@ from .probes import Changes
 from .routing import Routing
 from .runs import Runs
 
-_OF_THE_CACHE = ("fp8-kv", "int8-kv")
-# These leave a prefill as it is.
-_OF_THE_DECODE = (*_OF_THE_CACHE, "position")
-# By request and step, the oracle's likeliest tokens, of which it chose the first.
-Tokens = Sequence[Sequence[Sequence[int]]]
+_CACHE_PROBES = ("fp8-kv", "int8-kv")
+# These do not change a prefill.
+_DECODE_PROBES = (*_CACHE_PROBES, "position")
+# In place of a probe's name, this stands for the unchanged model.
+_NO_PROBE = ""
+# By request and step, the oracle's likeliest tokens. It generated the first of each.
+TopTokens = Sequence[Sequence[Sequence[int]]]
 
 
 class Probing:
-    """A batch of up to `room` tokens keeps its prefill for the probes that leave it as it is."""
+    """Measures how changes to the model move the logits of `tokens`, with teacher forcing.
+
+    A batch of up to `token_budget` tokens reuses one prefill for all probes that only affect
+    decoding.
+    """
 
     def __init__(
         self,
         runs: Runs,
         requests: Sequence[Request],
-        tokens: Tokens,
+        tokens: TopTokens,
         is_moe: bool = False,
-        room: int = 0,
+        token_budget: int = 0,
     ) -> None:
-        self.engine, self.jobs, self.is_moe, self.room = runs.engine, runs.jobs, is_moe, room
+        self.engine = runs.engine
+        self.jobs = runs.jobs
+        self.is_moe = is_moe
+        self.token_budget = token_budget
         paths = ([top[0] for top in steps] for steps in tokens)
-        self.rows = list(map(reading.forcing, map(self.engine.row, requests), paths))
-        self.tokens, self.places = tokens, {id(row): at for at, row in enumerate(self.rows)}
-        self.recurrent = anatomy.is_recurrent(self.engine.model)
-        self.kept_prefill = lru_cache(1)(lambda passes: reading.Prefill(runs.engine, passes.rows))
+        self.rows = list(map(reading.teacher_forced, map(self.engine.row, requests), paths))
+        self._tokens = tokens
+        self._index_of = {id(row): index for index, row in enumerate(self.rows)}
+        self.is_recurrent = anatomy.is_recurrent(self.engine.model)
+        # Only the latest batch's prefill stays in memory.
+        self.shared_prefill = lru_cache(1)(lambda batch: reading.Prefill(runs.engine, batch.rows))
 
     def gaps(self, row: Row, logits: Any) -> Any:
-        """By step: the first token's log-odds, then how far each other token lies from it."""
-        ids = torch.tensor(self.tokens[self.places[id(row)]], device=logits.device)
-        own = logits.gather(1, ids)
-        rest = logits.scatter(1, ids[:, :1], -torch.inf).logsumexp(1, keepdim=True)
-        return torch.cat([own[:, :1] - rest, own[:, 1:] - own[:, :1]], dim=1)
+        """Return a row's gaps as [steps, top tokens], from its [steps, vocabulary] logits.
+
+        They are the generated token's log-odds, then each other top token's logit minus its logit.
+        """
+        ids = torch.tensor(self._tokens[self._index_of[id(row)]], device=logits.device)
+        top = logits.gather(1, ids)
+        all_others = logits.scatter(1, ids[:, :1], -torch.inf).logsumexp(1, keepdim=True)
+        return torch.cat([top[:, :1] - all_others, top[:, 1:] - top[:, :1]], dim=1)
 
     def key(self, name: str, row: Row) -> str:
-        return key_of(name, row, self.tokens[self.places[id(row)]])
+        """Return the key under which the named probe's effect on the row is stored."""
+        return key_of(name, row, self._tokens[self._index_of[id(row)]])
 
-    def movements(self, names: Sequence[str]) -> Mapping[str, tuple[float, list[Any]]]:
-        """By probe, the model's own number and each request's change in `gaps`.
+    def effects(self, names: Sequence[str]) -> Mapping[str, tuple[float, list[Any]]]:
+        """Run the named probes, and return each one's original number and its effect by request.
 
-        A name may be a dtype, whose near-ties are tipped. Probes that move nothing are left out.
+        The number is the model's value of what the probe changes. An effect is the change in the
+        logit gaps at each step, or None if there is none. A name may also be a head's or matrix's
+        label, or a dtype, for the routing flips that its rounding can cause. Probes that do not
+        apply to the model, or change nothing, are left out.
         """
-        numbers, work = dict[str, float](), []
-        self.engine.adapters.use([row.request.adapter for row in self.rows])
-        for name in (name for name in names if not (self.recurrent and name in _OF_THE_CACHE)):
-            with _fitting(), _changed(self.engine, (), name) as own:
-                numbers |= {} if own is None else {name: own}
-        for rows in reading.batches(self.engine, self.rows, 2):
-            passes = _Passes(self, rows)
-            probes = list(map(passes.probe, numbers))
-            work += probes if all(map(self.jobs.is_done, probes)) else [passes.plain(), *probes]
-        self.jobs.finish(work)
-        self.kept_prefill.cache_clear()
-        found: dict[str, tuple[float, list[Any]]] = {}
-        for name, own in numbers.items():
+        originals = self._applicable(names)
+        jobs = []
+        for rows in reading.batches(self.engine, self.rows, passes=2):
+            batch = _ProbedBatch(self, rows)
+            probe_jobs = [batch.probe_job(name) for name in originals]
+            if not all(map(self.jobs.is_done, probe_jobs)):
+                jobs.append(batch.unchanged_job())
+            jobs += probe_jobs
+        self.jobs.finish(jobs)
+        self.shared_prefill.cache_clear()
+        effects: dict[str, tuple[float, list[Any]]] = {}
+        for name, original in originals.items():
             changes = [self.jobs.results[self.key(name, row)] for row in self.rows]
-            if None not in changes:
-                moves = [c if name in NEAR_TIES or any(map(any, c)) else None for c in changes]
-                found |= {name: (own, moves)} if any(moves) else {}
-        return found
+            if None in changes:
+                continue
+            if name not in NEAR_TIES:
+                changes = [change if any(map(any, change)) else None for change in changes]
+            if any(changes):
+                effects[name] = original, changes
+        return effects
 
-    def slopes(self, weights: Sequence[Any]) -> list[dict[str, list[float]]]:
-        """For each set of `weights` on the `gaps`: by head and matrix, each request's slope."""
-        found = [dict[str, list[float]]() for _ in weights]
-        for rows in reading.batches(self.engine, self.rows, 2):
-            group = [self.places[id(row)] for row in rows]
+    def _applicable(self, names: Sequence[str]) -> dict[str, float]:
+        """Return the named probes that apply to this model, with the value that each changes."""
+        originals = {}
+        self.engine.adapters.use([row.request.adapter for row in self.rows])
+        for name in names:
+            if self.is_recurrent and name in _CACHE_PROBES:
+                continue
+            with _ignoring_misfit(), _with_probe(self.engine, (), name) as original:
+                if original is not None:
+                    originals[name] = original
+        return originals
+
+    def gradients(self, weights: Sequence[Any]) -> list[dict[str, list[float]]]:
+        """Return the gradients of weighted sums of logit gaps in each head's and matrix's gain.
+
+        Each set in `weights` is indexed by request, step and top token. For each set there is a
+        mapping from a head's or matrix's label to each request's gradient.
+        """
+        results = [dict[str, list[float]]() for _ in weights]
+        for rows in reading.batches(self.engine, self.rows, passes=2):
+            indices = [self._index_of[id(row)] for row in rows]
             with Gains(self.engine.model, len(rows)) as gains:
-                gaps = list(map(self.gaps, rows, reading.at_once(self.engine, rows, False)))
-                for by_label, given in zip(found, weights, strict=True):
-                    pairs = zip(group, gaps, strict=True)
-                    total = sum((own * own.new_tensor(given[at])).sum() for at, own in pairs)
-                    for label, each in gains.slopes(total).items():
-                        for at, slope in zip(group, each, strict=True):
-                            by_label.setdefault(label, [0.0] * len(self.rows))[at] = slope
-        return found
+                logits = reading.in_one_pass(self.engine, rows, use_cache=False)
+                gaps = list(map(self.gaps, rows, logits))
+                del logits
+                for by_label, weight_set in zip(results, weights, strict=True):
+                    total = sum(
+                        (row_gaps * row_gaps.new_tensor(weight_set[index])).sum()
+                        for index, row_gaps in zip(indices, gaps, strict=True)
+                    )
+                    for label, by_row in gains.gradients(total).items():
+                        by_request = by_label.setdefault(label, [0.0] * len(self.rows))
+                        for index, gradient in zip(indices, by_row, strict=True):
+                            by_request[index] = gradient
+        return results
 
 
-class _Passes:
-    """Of one batch, as it is and with each change."""
+class _ProbedBatch:
+    """Makes the jobs that run one batch: on the unchanged model, and with each probe."""
 
     def __init__(self, probing: Probing, rows: Sequence[Row]) -> None:
-        self.probing, self.rows, self.size = probing, rows, reading.size_of(rows)
-        self._routes, self._plain = (Routing(), Routing()), list[Any]()
+        self.probing = probing
+        self.rows = rows
+        self.size = reading.padded_size(rows)
+        # The unchanged model's choices of experts in each of the two passes, and its gaps.
+        self._prefill_routing = Routing()
+        self._path_routing = Routing()
+        self._unchanged_gaps: list[Any] = []
 
-    def plain(self) -> Job:
-        """It comes before the probes, so it is a step ahead of them where they share layers."""
-        return Job((), self.size, self._unmoved)
+    def unchanged_job(self) -> Job:
+        """Return the job that runs the unchanged model, which the probes are compared with.
 
-    def _unmoved(self) -> Sequence[Any]:
-        self._plain = self._read("")
+        It must be queued before them, so that it is a step ahead where they share layers.
+        """
+        return Job((), self.size, self._run_unchanged)
+
+    def _run_unchanged(self) -> Sequence[Any]:
+        """Remember the unchanged model's logit gaps, and return no results for the journal."""
+        self._unchanged_gaps = self._run(_NO_PROBE)
         return ()
 
-    def probe(self, name: str) -> Job:
+    def probe_job(self, name: str) -> Job:
+        """Return the job that measures the named probe's effect on each row of this batch."""
         keys = [self.probing.key(name, row) for row in self.rows]
-        changes = partial(_changed, self.probing.engine, self.rows, name)
-        return Job(keys, self.size, partial(self._moved, name), changes)
+        changes = partial(_with_probe, self.probing.engine, self.rows, name)
+        return Job(keys, self.size, partial(self._run_probe, name), changes)
 
-    def _moved(self, name: str) -> list[Any]:
-        with _fitting():
-            pairs = zip(self._read(name), self._plain, strict=True)
+    def _run_probe(self, name: str) -> list[Any]:
+        """Return each row's change in logit gaps under the probe, which must be applied already.
+
+        Every row gets None if the model cannot run with that probe.
+        """
+        with _ignoring_misfit():
+            pairs = zip(self._run(name), self._unchanged_gaps, strict=True)
             return [(new - old).nan_to_num(0, 0, 0).tolist() for new, old in pairs]
         return [None] * len(self.rows)
 
-    def _read(self, name: str) -> list[Any]:
-        probing, engine = self.probing, self.probing.engine
-        first, second = (self._routing(name, routes) for routes in self._routes)
-        shared = name in ("", *_OF_THE_DECODE) and self.size <= probing.room
-        with first:
-            if probing.recurrent:
-                return list(map(probing.gaps, self.rows, reading.at_once(engine, self.rows)))
-            prefill = probing.kept_prefill(self) if shared else reading.Prefill(engine, self.rows)
-        with second:
-            return list(map(probing.gaps, self.rows, prefill.go_on(shared)))
+    def _run(self, name: str) -> list[Any]:
+        """Teacher-force the batch on the model as it is now, and return each row's logit gaps.
 
-    def _routing(self, name: str, plain: Routing) -> Any:
-        """A probe keeps the oracle's experts, or it would tip the ties that rounding tips."""
+        `name` is the probe that is applied, or "". It decides the routing and the prefill's reuse.
+        """
+        probing, engine = self.probing, self.probing.engine
+        prefill_routing = self._routing(name, self._prefill_routing)
+        path_routing = self._routing(name, self._path_routing)
+        is_shared = name in (_NO_PROBE, *_DECODE_PROBES) and self.size <= probing.token_budget
+        with prefill_routing:
+            if probing.is_recurrent:
+                return list(map(probing.gaps, self.rows, reading.in_one_pass(engine, self.rows)))
+            if is_shared:
+                prefill = probing.shared_prefill(self)
+            else:
+                prefill = reading.Prefill(engine, self.rows)
+        with path_routing:
+            return list(map(probing.gaps, self.rows, prefill.path_logits(reusable=is_shared)))
+
+    def _routing(self, name: str, unchanged: Routing) -> Any:
+        """Return the context that controls the choice of experts in one pass with the named probe.
+
+        The unchanged model records its choices in `unchanged`. A probe replays them, or it would
+        flip the same near-ties as rounding does. Only those that are about routing choose anew.
+        """
         if not self.probing.is_moe:
             return nullcontext()
-        kept = () if name in NEAR_TIES or name == "router-bias" else plain.made
-        return Routing(kept, NEAR_TIES.get(name, 0)) if name else plain
+        if name == _NO_PROBE:
+            return unchanged
+        if name in NEAR_TIES or name == "router-bias":
+            return Routing(near_tie=NEAR_TIES.get(name, 0))
+        return Routing(unchanged.choices)
 
 
 @contextmanager
-def _fitting() -> Iterator[None]:
-    """A probe that does not fit this family is no reason to have no reference."""
+def _ignoring_misfit() -> Iterator[None]:
+    """Print and suppress the errors that a probe raises on a model family that it does not fit.
+
+    Such a probe is no reason to have no reference.
+    """
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError):
@@ -151,6 +228,10 @@ def _fitting() -> Iterator[None]:
 
 
 @contextmanager
-def _changed(engine: Any, rows: Sequence[Row], name: str) -> Iterator[float | None]:
+def _with_probe(engine: Any, rows: Sequence[Row], name: str) -> Iterator[float | None]:
+    """Apply the named probe within the block, and yield the model's value of what it changes.
+
+    None means that it does not apply. A dtype's name changes nothing here, and yields 1.0.
+    """
     with Changes(engine, [len(row.tokens) for row in rows]) as changes:
-        yield 1.0 if name in NEAR_TIES else changes.make(name)
+        yield 1.0 if name in NEAR_TIES else changes.apply(name)

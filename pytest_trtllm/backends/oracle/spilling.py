@@ -1,7 +1,7 @@
-"""Weights that are made while loading, and so are in no file that could be read again.
+"""Moving weights to disk that were made while loading, and so are in no file of the checkpoint.
 
 Those are stacked experts and dequantised exports. Once they fill their share of the host's memory,
-the rest go to scratch files, which are mapped as a checkpoint's are.
+the rest go to temporary files, which are memory-mapped as a checkpoint's are.
 """
 
 from __future__ import annotations
@@ -15,12 +15,18 @@ from ...core.errors import Unavailable
 
 
 class Spill:
-    def __init__(self, room: float, folder: str | None) -> None:
-        self.room, self.folder = room, folder
+    """A function that returns each weight as it is, until they total more than `budget` bytes.
+
+    After that it returns each matrix as a mapping of a temporary file in `folder`.
+    """
+
+    def __init__(self, budget: float, folder: str | None) -> None:
+        self.budget = budget
+        self.folder = folder
 
     def __call__(self, weight: Any) -> Any:
-        self.room -= weight.nbytes
-        if self.room >= 0 or weight.ndim < 2:
+        self.budget -= weight.nbytes
+        if self.budget >= 0 or weight.ndim < 2:
             return weight
         try:
             with tempfile.NamedTemporaryFile(dir=self.folder) as file:
@@ -34,11 +40,12 @@ class Spill:
             ) from error
         return mapped.view(weight.shape)
 
-    def of_experts(self) -> Any:
-        """Until the exit, as each is put into its module."""
+    def hook_stacked_experts(self) -> Any:
+        """Return a context within which stacked experts go to disk as they load, if over budget."""
 
-        def placed(_: Any, __: str, weight: Any) -> None:
+        def on_registration(_: Any, __: str, weight: Any) -> None:
+            """Count a new 3-D parameter on the CPU, and move it to disk if it is over budget."""
             if weight is not None and weight.ndim == 3 and weight.is_cpu:
                 weight.data = self(weight.data)
 
-        return torch.nn.modules.module.register_module_parameter_registration_hook(placed)
+        return torch.nn.modules.module.register_module_parameter_registration_hook(on_registration)

@@ -26,7 +26,7 @@ _FUSED = {
     "up_proj": "gate_up_proj",
 }
 # A global scale may have been stored in bfloat16.
-_SAME_SCALE = 1.01
+_MAX_SCALE_RATIO = 1.01
 
 
 def is_positive(scale: Any) -> bool:
@@ -64,23 +64,23 @@ def unquantised_faults(export: Checkpoint, names: Collection[str]) -> Iterator[T
         yield TensorFault("config.json", "declares a format that no tensor has")
         return
     quantised_kinds = set(map(_without_numbers, quantised))
-    plain = [
+    unquantised = [
         export.entries[name]
         for name in names
         if name not in quantised
         and export.dimensions(name) == 2
         and (_LINEAR.search(name) or _without_numbers(name) in quantised_kinds)
     ]
-    targeted = quantization.targeted.among([entry.module for entry in plain])
+    targeted = quantization.targeted.among([entry.module for entry in unquantised])
     excused = _excluded_under_any_name(targeted, quantization.excluded, quantization.layout)
-    for entry in plain:
+    for entry in unquantised:
         if entry.module in targeted - excused:
             dtype = export.tensor(entry.parts["weight"]).dtype
             yield TensorFault(entry.label, f"is stored as {dtype}, though the config quantises it")
 
 
 def _excluded_under_any_name(modules: Collection[str], excluded: Modules, layout: str) -> set[str]:
-    """Return the modules that the config excludes, by the name in the files or in a loaded model.
+    """Return those of the modules that the config excludes, under any name that they may have.
 
     Exporters write the names of the model in memory, and transformers renames some when it saves.
     """
@@ -97,6 +97,7 @@ def _excluded_under_any_name(modules: Collection[str], excluded: Modules, layout
 
 
 def _aliases(module: str) -> set[str]:
+    """Return the names that a config may use for a module: stored, fused, or in a loaded model."""
     bare = shared_name(module).replace("block_sparse_moe", "mlp")
     parent, _, last = module.rpartition(".")
     fused = f"{parent}.{_FUSED.get(last, last)}"
@@ -117,7 +118,7 @@ def fusion_faults(export: Checkpoint, damaged: Collection[str]) -> Iterator[Tens
             scale = layouts.static_scale(export.parts(entry), "weight", "weight_scale_2")
             groups[parent, _FUSED[last]][entry.label] = float(scale)
     for scales in groups.values():
-        if max(scales.values()) > _SAME_SCALE * min(scales.values()):
+        if max(scales.values()) > _MAX_SCALE_RATIO * min(scales.values()):
             (first, first_scale), *others = scales.items()
             listed = " and ".join(f"{label} has {scale:.3g}" for label, scale in others)
             yield TensorFault(
@@ -128,4 +129,5 @@ def fusion_faults(export: Checkpoint, damaged: Collection[str]) -> Iterator[Tens
 
 
 def _without_numbers(name: str) -> str:
+    """Return a name without its digits, so that it is the same for every layer and expert."""
     return re.sub(r"\d+", "", name)

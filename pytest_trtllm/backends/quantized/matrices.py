@@ -1,7 +1,8 @@
-"""One matrix of an export, held against the original's.
+"""Comparing one matrix of an export with the original's.
 
 Most exporters round each value to its nearest code, and then every single value is checked. GPTQ
-and its like move values to make up for each other's errors; then tiles, rows and the whole are.
+and its like move values to compensate for each other's errors. Then tiles of a row, whole rows and
+the whole matrix are checked instead.
 """
 
 from __future__ import annotations
@@ -19,160 +20,226 @@ from .layouts import Damaged, Weight
 
 # Exporters scale and divide in bfloat16, which moves a value by up to this share of it.
 SLACK = 0.02
-# Of the error that the declared format has when we round the original to it. GPTQ's is about 2.
-MOST_ERROR = 3
-# How far a tile may be from the original's, in its row's widest gaps. GPTQ's reach about 1.3.
-_TILE, _MOST_GAPS = 32, 1.5
-_SAMPLE, _CHUNK = 1 << 16, 1 << 17
+# A matrix may have this many times the error of our own rounding to its format. GPTQ's has about 2.
+_MAX_ERROR_RATIO = 3
+# Above this ratio, the matrix is examined for having fewer bits than it declares.
+_SUSPICIOUS_ERROR_RATIO = 1.5
+# A tile is this many neighbouring values of a row.
+_TILE_VALUES = 32
+# A tile's RMS error may be this many of its row's widest gaps between codes. GPTQ's reaches 1.3.
+_MAX_TILE_ERROR_GAPS = 1.5
+# For that gap, a format with more bits, or none, counts as having this many.
+_MAX_GAP_BITS = 5
+# A matrix was rounded to nearest if at most this share of its sampled rows has another code.
+_MAX_NOT_NEAREST_SHARE = 0.1
+_SAMPLE_VALUES = 1 << 16
+_MIN_SAMPLE_ROWS = 32
+_CHUNK_VALUES_PER_THREAD = 1 << 17
 _TINY = 1e-30
 
 
 class Unlike(Damaged):
-    """Its values are not the original's, however they are scaled."""
+    """A tensor's values are not the original's, however they are scaled."""
 
 
-def slopes(stored: Any, target: Any, dim: int = 1) -> Any:
-    """By least squares. Where the target is nil, 1."""
+def _fitted_scale(stored: Any, target: Any, dim: int = 1) -> Any:
+    """Return the least-squares factor from `target` to `stored` along `dim`.
+
+    Where the target is all zeros, it is 1.
+    """
     return ((stored * target).sum(dim) + _TINY) / (target.square().sum(dim) + _TINY)
 
 
-def _error(stored: Any, target: Any) -> float:
-    """Of the typical row."""
+def _median_row_error(stored: Any, target: Any) -> float:
+    """Return the median over the rows of the error's norm, relative to the target row's norm."""
     return float(((stored - target).norm(dim=1) / (target.norm(dim=1) + _TINY)).median())
 
 
-def stray_rows(weight: Weight) -> int:
-    """How many rows GPTQ may move out of all recognition, to make up for one huge input."""
+def max_outlier_rows(weight: Weight) -> int:
+    """Return how many rows of this matrix may be far from the original's without being a fault.
+
+    GPTQ can move a few out of all recognition, to compensate for one huge input.
+    """
     return 2 + len(weight.codes) // 1024
 
 
 @dataclass(frozen=True)
 class Pair:
-    """`columns` multiply the original's, to make up for a scale folded into an earlier tensor."""
+    """A matrix of the export, and the original's. Slicing a Pair selects rows of both.
 
-    ours: Weight
-    theirs: Weight
-    columns: Any = None
+    `column_scales` multiply the original's columns, to undo a scale that the exporter folded into
+    an earlier tensor.
+    """
+
+    exported: Weight
+    original: Weight
+    column_scales: Any = None
 
     def __getitem__(self, rows: slice) -> Pair:
-        return Pair(self.ours[rows], self.theirs[rows], self.columns)
+        return Pair(self.exported[rows], self.original[rows], self.column_scales)
 
     @cached_property
     def stored(self) -> Any:
-        return self.ours.stored()
+        """Return the export's dequantised values, without any `pre_quant_scale`."""
+        return self.exported.stored()
 
     @cached_property
     def target(self) -> Any:
-        """What was rounded, but for any scale on its rows."""
-        found, pre = self.theirs.values(), self.ours.pre_quant_scale
-        found = found if self.columns is None else found * self.columns
-        return found if pre is None else found / pre
+        """Return the values that the exporter should have rounded, but for any scale on the rows.
+
+        They are the original's, times `column_scales` and over the export's `pre_quant_scale`.
+        """
+        values = self.original.values()
+        if self.column_scales is not None:
+            values = values * self.column_scales
+        if self.exported.pre_quant_scale is not None:
+            values = values / self.exported.pre_quant_scale
+        return values
 
     @cached_property
-    def rows(self) -> Any:
-        return slopes(self.stored, self.target)
+    def row_scales(self) -> Any:
+        """Return the least-squares factor by which each of the export's rows exceeds its target."""
+        return _fitted_scale(self.stored, self.target)
 
     @cached_property
     def error(self) -> float:
-        return _error(self.stored, self.target * self.rows[:, None])
+        """Return the median relative error of the export's rows, after fitting their scales."""
+        return _median_row_error(self.stored, self.target * self.row_scales[:, None])
 
     @cached_property
-    def excess(self) -> float:
-        """Its error, over that of rounding the original ourselves."""
-        if (scheme := self.ours.scheme) is None:
+    def error_ratio(self) -> float:
+        """Return the export's error over that of our own rounding, or 0 if it is unquantised."""
+        scheme = self.exported.scheme
+        if scheme is None:
             return 0.0
-        # A sample's rows are no neighbours, so they share a scale only if all do.
+        # A sample's rows are not neighbours, so they share a scale only if all rows do.
         scheme = replace(scheme, block=(min(scheme.block[0], 1), scheme.block[1]))
-        target = self.target * self.rows[:, None]
-        return self.error / (_error(numbers.rounded(target, scheme), target) + SLACK / 10)
+        target = self.target * self.row_scales[:, None]
+        rounding_error = _median_row_error(numbers.rounded(target, scheme), target)
+        return self.error / (rounding_error + SLACK / 10)
 
     @cached_property
     def sample(self) -> Pair:
-        rows, columns = self.ours.codes.shape
-        return self[:: max(1, rows // max(32, _SAMPLE // columns)) | 1]
+        """Return evenly spaced rows of this pair, enough for quick statistics."""
+        rows, columns = self.exported.codes.shape
+        wanted_rows = max(_MIN_SAMPLE_ROWS, _SAMPLE_VALUES // columns)
+        odd_stride = max(1, rows // wanted_rows) | 1
+        return self[::odd_stride]
 
     def chunks(self) -> Iterator[Pair]:
-        """Small enough to stay in the processor's cache."""
-        rows, columns = self.ours.codes.shape
-        size = max(1, _CHUNK * torch.get_num_threads() // columns)
+        """Yield this pair in consecutive groups of rows that fit in the CPU's cache."""
+        rows, columns = self.exported.codes.shape
+        size = max(1, _CHUNK_VALUES_PER_THREAD * torch.get_num_threads() // columns)
         return (self[start : start + size] for start in range(0, rows, size))
 
-    def not_nearest(self, share: float) -> Any:
-        """By value, whether it is over this share of a gap from its code. None if none is."""
-        ours, target = self.ours, self.target
-        if ours.scheme is None:
-            over = (self.stored - target).abs_().sub_(target.abs(), alpha=SLACK)
-        else:
-            low, high = numbers.limits(ours.scheme)
-            wanted = (target / ours.spread(ours.scale)).nan_to_num_(0)
-            if ours.zero is not None:
-                wanted, share = wanted.add_(ours.spread(ours.zero)), share + SLACK * high
-            size = wanted.clamp_(low, high).abs()
-            over = wanted.sub_(ours.codes.float()).abs_().sub_(size, alpha=SLACK)
-            over.sub_(numbers.spacing(size, ours.scheme), alpha=share)
-        if over.max() <= 0:
-            return None
-        # Not where values are so small that their scale underflows.
-        nil = (self.stored - target).abs() < 1e-3 * target.abs().mean() + 1e-7
-        return ~((over <= 0) | nil)
+    def not_nearest(self, max_gaps: float) -> Any:
+        """Return a mask of the values whose code is over `max_gaps` code spacings from the target.
 
-    def far(self) -> Any:
-        """By value, whether its tile is far from the original's, whatever the row's scale."""
-        target, bits = self.target * self.rows[:, None], getattr(self.ours.scheme, "bits", 5)
-        away = torch.nn.functional.pad(self.stored - target, (0, -target.shape[1] % _TILE))
-        gap = target.abs().amax(1, keepdim=True) / 2 ** (min(bits, 5) - 1)
-        near = away.unflatten(1, (-1, _TILE)).square().mean(2).sqrt() <= _MOST_GAPS * gap + 1e-7
-        return (~near).repeat_interleave(_TILE, 1)[:, : target.shape[1]]
+        Rounding to nearest stays within 0.5. If there are none, the result is None or all False.
+        An unquantised value may only differ by SLACK.
+        """
+        exported, target = self.exported, self.target
+        if exported.scheme is None:
+            excess = (self.stored - target).abs_().sub_(target.abs(), alpha=SLACK)
+        else:
+            low, high = numbers.limits(exported.scheme)
+            ideal_codes = (target / exported.per_code(exported.scale)).nan_to_num_(0)
+            if exported.zero is not None:
+                ideal_codes.add_(exported.per_code(exported.zero))
+                max_gaps += SLACK * high
+            magnitudes = ideal_codes.clamp_(low, high).abs()
+            excess = ideal_codes.sub_(exported.codes.float()).abs_().sub_(magnitudes, alpha=SLACK)
+            excess.sub_(numbers.spacing(magnitudes, exported.scheme), alpha=max_gaps)
+        if excess.max() <= 0:
+            return None
+        # Values that are so small that their scale underflows are excused.
+        is_negligible = (self.stored - target).abs() < 1e-3 * target.abs().mean() + 1e-7
+        return ~((excess <= 0) | is_negligible)
+
+    def in_far_tiles(self) -> Any:
+        """Return a mask of the values whose tile is far from the original's row-scaled one."""
+        target = self.target * self.row_scales[:, None]
+        columns = target.shape[1]
+        bits = min(getattr(self.exported.scheme, "bits", _MAX_GAP_BITS), _MAX_GAP_BITS)
+        widest_gap = target.abs().amax(1, keepdim=True) / 2 ** (bits - 1)
+        errors = torch.nn.functional.pad(self.stored - target, (0, -columns % _TILE_VALUES))
+        tile_errors = errors.unflatten(1, (-1, _TILE_VALUES)).square().mean(2).sqrt()
+        is_near = tile_errors <= _MAX_TILE_ERROR_GAPS * widest_gap + 1e-7
+        return (~is_near).repeat_interleave(_TILE_VALUES, 1)[:, :columns]
 
 
 def check(pair: Pair, exact: bool) -> Any:
-    """Raises Damaged. Gives the scale of each row, for the caller to explain, or None if 1.
+    """Raise Damaged unless the exported matrix is a quantisation of the original, up to row scales.
 
-    Its columns are `exact` unless they come from a fit.
+    Return None if it was rounded to nearest. Otherwise return each row's fitted scale, which the
+    caller must explain. `exact` says that the pair's column scales are known rather than fitted.
     """
-    ours, sample = pair.ours, pair.sample
-    if ours.scheme and not (ours.scale.isfinite().all() and ours.scale.any()):
+    exported, sample = pair.exported, pair.sample
+    if exported.scheme and not (exported.scale.isfinite().all() and exported.scale.any()):
         raise Damaged("has a weight scale that is zero, NaN or infinite")
-    off = sample.not_nearest(0.5)
-    nearest = exact and (off is None or off.any(1).float().mean() <= 0.1)
-    rows, corners, strays = list[Any](), [], 0.0
+    wrong = sample.not_nearest(0.5)
+    is_nearest = exact and (wrong is None or wrong.any(1).float().mean() <= _MAX_NOT_NEAREST_SHARE)
+    row_scales = []
+    # The first and last row and column of each chunk's wrong values.
+    corners = []
+    outlier_rows = 0.0
+    first_row = 0
     for chunk in pair.chunks():
-        start = torch.tensor([sum(map(len, rows)), 0])
-        rows.append(torch.ones(len(chunk.ours.codes)) if nearest else chunk.rows)
-        if (off := chunk.not_nearest(0.55) if nearest else chunk.far()) is not None and off.any():
-            strays += int(off.any(1).sum()) if chunk.stored.isfinite().all() else math.inf
-            corners += [start + corner for corner in off.nonzero().aminmax(dim=0)]
-    if ours.scheme and sample.excess > 1.5:
-        used = len(sample.ours.codes.float().unique())
-        if 1 < used <= 2 ** (ours.scheme.bits - 1):
+        if is_nearest:
+            wrong = chunk.not_nearest(0.55)
+        else:
+            row_scales.append(chunk.row_scales)
+            wrong = chunk.in_far_tiles()
+        if wrong is not None and wrong.any():
+            outlier_rows += int(wrong.any(1).sum()) if chunk.stored.isfinite().all() else math.inf
+            offset = torch.tensor([first_row, 0])
+            corners += [offset + corner for corner in wrong.nonzero().aminmax(dim=0)]
+        first_row += len(chunk.exported.codes)
+    if exported.scheme and sample.error_ratio > _SUSPICIOUS_ERROR_RATIO:
+        used = len(sample.exported.codes.float().unique())
+        if 1 < used <= 2 ** (exported.scheme.bits - 1):
             bits = (used - 1).bit_length()
-            raise Damaged(f"holds {bits} bits, in {used} codes, where {ours.scheme} is declared")
-    if strays > (0 if nearest else stray_rows(ours)):
+            raise Damaged(
+                f"holds {bits} bits, in {used} codes, where {exported.scheme} is declared"
+            )
+    if outlier_rows > (0 if is_nearest else max_outlier_rows(exported)):
         low, high = (corner.tolist() for corner in torch.stack(corners).aminmax(dim=0))
-        raise described(pair, slice(low[0], high[0] + 1), slice(low[1], high[1] + 1))
-    if sample.excess > MOST_ERROR:
+        raise diagnose(pair, slice(low[0], high[0] + 1), slice(low[1], high[1] + 1))
+    if sample.error_ratio > _MAX_ERROR_RATIO:
         raise Unlike(
-            f"has {sample.excess:.1f} times the error of {ours.scheme}, {sample.error:.1%}"
+            f"has {sample.error_ratio:.1f} times the error of {exported.scheme}, {sample.error:.1%}"
         )
-    return None if nearest else torch.cat(rows)
+    return None if is_nearest else torch.cat(row_scales)
 
 
-def described(pair: Pair, rows: slice, columns: slice = slice(None)) -> Damaged:
-    """What is the matter in this part."""
-    whole, part = pair.ours.codes.shape, pair[rows]
-    stored, target = part.stored[:, columns], part.target[:, columns]
-    spans = zip(("row", "column"), (rows, columns), stored.shape, whole, strict=True)
-    place = ", ".join(
-        f"{name} {span.start}" if size == 1 else f"{name}s {span.start} to {span.stop - 1}"
-        for name, span, size, total in spans
-        if size < 0.9 * total
-    )
-    place = place and f" in {place}"
+def diagnose(pair: Pair, rows: slice, columns: slice = slice(None)) -> Damaged:
+    """Return the error that says how a region of the export, known to be wrong, is wrong.
+
+    It is non-finite, all zeros, a multiple of the original, or else unlike the original.
+    """
+    region = pair[rows]
+    stored, target = region.stored[:, columns], region.target[:, columns]
+    place = _place(rows, columns, stored.shape, pair.exported.codes.shape)
     if not stored.isfinite().all():
         return Damaged(f"has NaN or infinity{place}")
     if not stored.any():
         return Damaged(f"is all zeros{place}")
-    slope = float(slopes(stored.flatten(), target.flatten(), 0))
-    if (stored - target * slope).norm() < 0.3 * stored.norm() and abs(slope - 1) > SLACK / 2:
-        return Damaged(f"is {slope:.3g} times the original{place}, so a scale is wrong")
+    scale = float(_fitted_scale(stored.flatten(), target.flatten(), 0))
+    is_multiple = (stored - target * scale).norm() < 0.3 * stored.norm()
+    if is_multiple and abs(scale - 1) > SLACK / 2:
+        return Damaged(f"is {scale:.3g} times the original{place}, so a scale is wrong")
     return Unlike(f"is unlike the original{place}, as if moved, transposed or scaled unevenly")
+
+
+def _place(rows: slice, columns: slice, region_shape: Any, matrix_shape: Any) -> str:
+    """Return words for a region of a matrix, such as " in rows 0 to 31, column 7".
+
+    An axis that the region nearly covers is left out, so it is "" for nearly the whole matrix.
+    """
+    axes = zip(("row", "column"), (rows, columns), region_shape, matrix_shape, strict=True)
+    spans = [
+        f"{axis} {span.start}" if size == 1 else f"{axis}s {span.start} to {span.stop - 1}"
+        for axis, span, size, total in axes
+        if size < 0.9 * total
+    ]
+    return f" in {', '.join(spans)}" if spans else ""

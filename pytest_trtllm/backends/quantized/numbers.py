@@ -2,86 +2,110 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...core.quantization import Scheme
 
+
+class _FloatFormat(NamedTuple):
+    """A float format's largest value, its smallest normal one, and the gap from 1 to the next."""
+
+    largest: float
+    smallest_normal: float
+    epsilon: float
+
+
 E4M3 = torch.float8_e4m3fn
-# By bits: the largest value, the least normal one, and the gap from 1 to the next.
-_FLOATS = {8: (448.0, 2.0**-6, 2.0**-3), 4: (6.0, 1.0, 0.5)}
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-_EXPONENT = 0x7F800000
+# By their bits, E4M3 and E2M1.
+_FLOATS = {8: _FloatFormat(448.0, 2.0**-6, 2.0**-3), 4: _FloatFormat(6.0, 1.0, 0.5)}
+_E4M3_MAX = _FLOATS[8].largest
+_E4M3_SMALLEST = 2**-9
+_E2M1_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_FLOAT32_EXPONENT_MASK = 0x7F800000
 _TINY = 1e-30
 
 
 def unpacked(words: Any, bits: int) -> Any:
-    """As uint8, the fields that fill each row of the words from its lowest bit up."""
+    """Return the `bits`-wide fields that are packed along the last axis, lowest first, as uint8."""
     octets = words.contiguous().view(torch.uint8)
+    mask = 2**bits - 1
     if 8 % bits == 0:
-        return torch.stack([octets >> at & 2**bits - 1 for at in range(0, 8, bits)], -1).flatten(-2)
+        fields = [(octets >> shift) & mask for shift in range(0, 8, bits)]
+        return torch.stack(fields, -1).flatten(-2)
+    # A field may span two bytes.
     starts = torch.arange(octets.shape[-1] * 8 // bits) * bits
     wide = torch.nn.functional.pad(octets, (0, 1)).short()
-    pairs = wide[..., starts // 8] | wide[..., starts // 8 + 1] << 8
-    return (pairs >> (starts % 8).short() & 2**bits - 1).to(torch.uint8)
+    pairs = wide[..., starts // 8] | (wide[..., starts // 8 + 1] << 8)
+    return ((pairs >> (starts % 8).short()) & mask).to(torch.uint8)
 
 
 def from_e2m1(packed: Any) -> Any:
-    """As E4M3, which holds each of its values in one byte."""
-    values = torch.cat([_E2M1, -_E2M1]).to(E4M3).view(torch.uint8)
-    pairs = values[unpacked(torch.arange(256, dtype=torch.uint8), 4).long()].view(torch.int16)
-    found = pairs.index_select(0, packed.flatten().int())
-    return found.view(E4M3).view(*packed.shape[:-1], -1)
+    """Unpack bytes of two FP4 (E2M1) codes each into E4M3, which has every such value exactly."""
+    by_code = torch.cat([_E2M1_MAGNITUDES, -_E2M1_MAGNITUDES]).to(E4M3).view(torch.uint8)
+    by_byte = by_code[unpacked(torch.arange(256, dtype=torch.uint8), 4).long()].view(torch.int16)
+    pairs = by_byte.index_select(0, packed.flatten().int())
+    return pairs.view(E4M3).view(*packed.shape[:-1], -1)
 
 
 def limits(scheme: Scheme) -> tuple[float, float]:
+    """Return the lowest and highest value that a code of the scheme can have, before scaling."""
     if scheme.kind == "int":
         return -(2.0 ** (scheme.bits - 1)), 2.0 ** (scheme.bits - 1) - 1
-    return -_FLOATS[scheme.bits][0], _FLOATS[scheme.bits][0]
+    largest = _FLOATS[scheme.bits].largest
+    return -largest, largest
 
 
-def spacing(sizes: Any, scheme: Scheme) -> Any:
-    """The gap between the codes around each of these float32 magnitudes."""
+def spacing(magnitudes: Any, scheme: Scheme) -> Any:
+    """Return the gap between the scheme's codes around each float32 magnitude: 1 for integers."""
     if scheme.kind == "int":
         return 1.0
-    _, least, gap = _FLOATS[scheme.bits]
-    return (sizes.clamp(min=least).view(torch.int32) & _EXPONENT).view(torch.float32) * gap
+    float_format = _FLOATS[scheme.bits]
+    normal = magnitudes.clamp(min=float_format.smallest_normal)
+    power_of_two = (normal.view(torch.int32) & _FLOAT32_EXPONENT_MASK).view(torch.float32)
+    return power_of_two * float_format.epsilon
 
 
-def _nearest(x: Any, scheme: Scheme) -> Any:
+def _nearest_code(x: Any, scheme: Scheme) -> Any:
+    """Return each value clamped to the scheme's range and rounded to its nearest code, unscaled."""
     x = x.clamp(*limits(scheme))
     gap = spacing(x.abs(), scheme)
     return (x / gap).round() * gap
 
 
-def reach(scheme: Scheme) -> float:
-    """The magnitude that a static scale of 1 is meant for."""
+def unit_scale_range(scheme: Scheme) -> float:
+    """Return the largest magnitude that the scheme is meant to cover with a static scale of 1."""
     low, high = limits(scheme)
-    return (high - low) / 2 * (_FLOATS[8][0] if scheme.scales == "e4m3" else 1)
+    half_range = (high - low) / 2
+    return half_range * _E4M3_MAX if scheme.scales == "e4m3" else half_range
 
 
 def rounded(x: Any, scheme: Scheme, scale: Any = None, zero: Any = 0) -> Any:
-    """With the static `scale`, or else with those that `x` itself calls for.
+    """Return `x` quantised to the scheme and dequantised again, in its own shape and dtype.
 
-    The last dimension is the columns, and all others are the rows.
+    `scale` and `zero` are a static scale and zero point. Without them, each block's are taken from
+    its own values. For the blocks, the last axis is the columns and all the others are the rows.
     """
     matrix = x.float().reshape(-1, x.shape[-1])
-    rows, columns = (own or whole for own, whole in zip(scheme.block, matrix.shape, strict=True))
+    rows = scheme.block[0] or matrix.shape[0]
+    columns = scheme.block[1] or matrix.shape[1]
     padded = torch.nn.functional.pad(matrix, (0, -x.shape[-1] % columns, 0, -len(matrix) % rows))
-    cells = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    # Axes 1 and 3 run within a block.
+    blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
     low, high = limits(scheme)
-    step = cells.abs().amax((1, 3), keepdim=True).clamp(min=_TINY) / ((high - low) / 2)
+    step = blocks.abs().amax((1, 3), keepdim=True).clamp(min=_TINY) / ((high - low) / 2)
     if scheme.scales == "e4m3":
-        outer = step.max() / _FLOATS[8][0] if scale is None else scale
-        step = _nearest(step / outer, Scheme("float", 8)).clamp(min=2**-9) * outer
+        global_scale = step.max() / _E4M3_MAX if scale is None else scale
+        block_scales = _nearest_code(step / global_scale, Scheme("float", 8))
+        step = block_scales.clamp(min=_E4M3_SMALLEST) * global_scale
     elif scheme.scales == "e8m0":
         step = step.log2().ceil().exp2()
     elif scale is not None:
         step = scale
     elif not scheme.symmetric:
-        least = cells.amin((1, 3), keepdim=True).clamp(max=0)
-        step = (cells.amax((1, 3), keepdim=True).clamp(min=_TINY) - least) / (high - low)
-        zero = (low - least / step).round()
-    found = (_nearest(cells / step + zero, scheme) - zero) * step
-    return found.view(padded.shape)[: len(matrix), : x.shape[-1]].reshape(x.shape).to(x.dtype)
+        minimum = blocks.amin((1, 3), keepdim=True).clamp(max=0)
+        step = (blocks.amax((1, 3), keepdim=True).clamp(min=_TINY) - minimum) / (high - low)
+        zero = (low - minimum / step).round()
+    values = (_nearest_code(blocks / step + zero, scheme) - zero) * step
+    return values.view(padded.shape)[: len(matrix), : x.shape[-1]].reshape(x.shape).to(x.dtype)

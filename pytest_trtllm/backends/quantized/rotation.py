@@ -21,41 +21,44 @@ if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
 _IN_LAYER = re.compile(r"(layers\.\d+)\.(\w+)\.")
-# A size may be off by this share, or by the format's relative rounding error if that is more.
-_LEAST_TOLERANCE = 0.05
+# A Frobenius norm may be off by this share, or by the format's relative error if that is more.
+_MIN_TOLERANCE = 0.05
 
 
 def rounded(
     original: Checkpoint, export: Checkpoint, name: str, weight: Any, scheme: Scheme
 ) -> Any:
-    """Return the original's matrix as rounded in a rotated basis, and then rotated back.
+    """Return the original's `weight` as rounded to `scheme` in a rotated basis, and rotated back.
 
     The exporter's own rotation is not stored. Any other that mixes as many channels costs as much.
     """
     block = export.quantization.rotation_block
     if OUTPUT_PROJECTION.search(name):
-        rotated = _mixed(weight.T, block).T
-        return _mixed(numbers.rounded(rotated, scheme).T, block).T.contiguous()
+        rotated = _hartley_transform(weight.T, block).T
+        return _hartley_transform(numbers.rounded(rotated, scheme).T, block).T.contiguous()
     gain = _feeding_gain(original, export, name, weight.shape[1])
-    rotated = _mixed(weight * gain, block)
-    error = _mixed(numbers.rounded(rotated, scheme) - rotated, block)
+    rotated = _hartley_transform(weight * gain, block)
+    error = _hartley_transform(numbers.rounded(rotated, scheme) - rotated, block)
     return weight + (error / gain).nan_to_num(0, 0, 0)
 
 
-def _mixed(matrix: Any, block: int) -> Any:
-    """Return the Hartley transform of each block of columns, which is its own inverse.
+def _hartley_transform(matrix: Any, block: int) -> Any:
+    """Return the Hartley transform of each `block` of columns, or of all if that is 0 or misfits.
 
-    Like Hadamard's it is orthogonal and spreads each channel over all, but it has every size.
+    It is its own inverse. Like Hadamard's it is orthogonal and spreads each channel over all, but
+    it exists for every size.
     """
     columns = matrix.shape[1]
-    blocks = matrix.unflatten(1, (-1, block if block and columns % block == 0 else columns))
+    width = block if block and columns % block == 0 else columns
+    blocks = matrix.unflatten(1, (-1, width))
     spectrum = torch.fft.fft(blocks, norm="ortho")
     return (spectrum.real - spectrum.imag).flatten(1)
 
 
 def _feeding_gain(original: Checkpoint, export: Checkpoint, name: str, columns: int) -> Any:
-    """Return the gain of the norm that the exporter fused into this matrix, or else 1."""
-    if not (place := _IN_LAYER.match(name)):
+    """Return the gain by column of the norm that the exporter fused into this matrix, or else 1."""
+    place = _IN_LAYER.match(name)
+    if not place:
         candidates = ["norm.weight"]
     elif "attn" in place[2]:
         candidates = [f"{place[1]}.input_layernorm.weight"]
@@ -82,13 +85,13 @@ def size_faults(
         entry = export.entries[name]
         if not export.recipe(entry):
             continue
-        ours, theirs = export.weight(entry), _values(original, name)
+        exported, original_values = export.weight(entry), _values(original, name)
         # The files do not say which norm feeds the matrix, so the one that fits best is taken.
-        gains = [1, *(gain for gain in fused_norms if len(gain) == theirs.shape[1])]
-        size = ours.values().norm()
-        ratios = [size / (theirs * gain).norm() for gain in gains]
+        gains = [1, *(gain for gain in fused_norms if len(gain) == original_values.shape[1])]
+        size = exported.values().norm()
+        ratios = [size / (original_values * gain).norm() for gain in gains]
         ratio = float(min(ratios, key=lambda ratio: ratio.log().abs()))
-        if abs(ratio - 1) > _tolerance(ours, theirs):
+        if abs(ratio - 1) > _tolerance(exported, original_values):
             text = f"is {ratio:.3g} times as large as the original, which no rotation explains"
             yield TensorFault(entry.label, text)
 
@@ -116,10 +119,17 @@ def _fused_norms(
 
 
 def _values(checkpoint: Checkpoint, name: str) -> Any:
+    """Return the checkpoint's tensor of this shared name, dequantised to float32."""
     return checkpoint.weight(checkpoint.entries[name]).values()
 
 
-def _tolerance(ours: Weight, theirs: Any) -> float:
-    assert ours.scheme
-    error = (numbers.rounded(theirs, ours.scheme) - theirs).norm() / theirs.norm()
-    return max(_LEAST_TOLERANCE, float(error))
+def _tolerance(exported: Weight, original_values: Any) -> float:
+    """Return the share by which a rotated matrix's Frobenius norm may differ from the original's.
+
+    That is the relative error of rounding the original to the export's format, and at least 5%.
+    """
+    assert exported.scheme
+    error = (
+        numbers.rounded(original_values, exported.scheme) - original_values
+    ).norm() / original_values.norm()
+    return max(_MIN_TOLERANCE, float(error))

@@ -1,10 +1,10 @@
-"""Rounding a model's activations and KV cache, as an engine does that runs its export."""
+"""Simulating the quantisation of a model's activations and KV cache, as an engine would do it."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -19,14 +19,21 @@ from ...core.quantization import FP8, Scheme
 from . import layouts, numbers
 from .checkpoint import Checkpoint, shared_name
 
-_EXPERT = re.compile(r"(.+\.\d+)\.[^.]+\.experts\.\d+\.(\w+)")
+_EXPERT = re.compile(r".+\.\d+\.[^.]+\.experts\.\d+\.(?P<projection>\w+)")
+# The start of a module's name, up to its layer number.
+_LAYER = re.compile(r".+?\.\d+(?=\.)")
 # Modules that an export may have, and the model that generates text does not.
 _UNUSED = re.compile(r"vis(ual|ion)|audio|multi_modal|mtp")
 
 
 @dataclass(frozen=True)
 class Quantizer:
-    """`label` names its static `scale`, if it has one."""
+    """A function that quantises activations to `scheme`, and dequantises them again.
+
+    `scale` is the static scale, or None for dynamic ones, and `label` names it in messages. The
+    input is multiplied by `pre_quant_scale` first and divided by it afterwards, because the
+    dequantised weights already include it.
+    """
 
     label: str
     scheme: Scheme
@@ -35,123 +42,171 @@ class Quantizer:
     pre_quant_scale: Any = 1
 
     def __call__(self, x: Any) -> Any:
-        """The dequantised weights have `pre_quant_scale` in them, so it is taken out again."""
-        given = (self.scale, self.zero, self.pre_quant_scale)
-        scale, zero, pre = (v.to(x.device) if torch.is_tensor(v) else v for v in given)
-        return (numbers.rounded(x.float() * pre, self.scheme, scale, zero) / pre).to(x.dtype)
+        scale, zero, smoothing = (
+            value.to(x.device) if torch.is_tensor(value) else value
+            for value in (self.scale, self.zero, self.pre_quant_scale)
+        )
+        rounded = numbers.rounded(x.float() * smoothing, self.scheme, scale, zero)
+        return (rounded / smoothing).to(x.dtype)
 
 
-Use = Callable[[Quantizer, Any], Any]
+# This takes a quantizer and an input, and returns what the module gets in the input's place.
+InputHook = Callable[[Quantizer, Any], Any]
 
 
 def simulate(model: Any, deployment: Deployment) -> ExitStack:
+    """Quantise activations and KV cache as the deployment does, until the returned stack closes."""
     hooks = ExitStack()
     if deployment.weights.stored.recipes:
         export = Checkpoint(deployment.weights_dir, deployment.weights.stored)
         hooks.enter_context(round_inputs(model, export))
     if deployment.cache:
-        # With a scale of 1, as TensorRT-LLM has. Within a float's range, the scale hardly matters.
+        # The scale is 1, as in TensorRT-LLM. Within a float's range, the scale hardly matters.
         quantizer = Quantizer("", deployment.cache, torch.tensor(1.0))
-        hooks.enter_context(on_cache(model, lambda _, __, x: quantizer(x)))
+        hooks.enter_context(on_cache_update(model, lambda _, __, x: quantizer(x)))
     return hooks
 
 
 def input_quantizers(export: Checkpoint) -> dict[str, Quantizer]:
-    """By the shared name of their module."""
-    found = {}
+    """Return a quantizer for each module whose inputs the export quantises, by its shared name."""
+    quantizers = {}
     for name, entry in export.entries.items():
-        if (recipe := export.recipe(entry)) and recipe.inputs:
+        recipe = export.recipe(entry)
+        if recipe and recipe.inputs:
             parts = {} if export.quantization.own_rounding else export.parts(entry)
             scale = layouts.static_scale(parts, "input", "input_scale")
-            stored = entry.parts.get("input_global_scale", entry.parts.get("input_scale"))
-            found[name.removesuffix(".weight")] = Quantizer(
-                stored or entry.label,
+            scale_name = entry.parts.get("input_global_scale", entry.parts.get("input_scale"))
+            quantizers[name.removesuffix(".weight")] = Quantizer(
+                scale_name or entry.label,
                 recipe.inputs,
                 scale if recipe.inputs.static else None,
                 parts.get("input_zero_point", 0),
                 parts.get("pre_quant_scale", 1),
             )
-    return found
+    return quantizers
 
 
-def round_inputs(model: Any, export: Checkpoint, use: Use = Quantizer.__call__) -> ExitStack:
-    """Until the exit, each quantised input goes through `use`."""
+def round_inputs(model: Any, export: Checkpoint, hook: InputHook = Quantizer.__call__) -> ExitStack:
+    """Quantise each module input that the export quantises, until the returned stack closes.
+
+    If `hook` is given, it is called with the quantizer and the input instead, and returns the input
+    to use. Raise Unsupported if the model has no module for one of them.
+    """
     modules = {shared_name(name): module for name, module in model.named_modules()}
-    hooks, stacked = ExitStack(), defaultdict[tuple[str, bool], list[Quantizer]](list)
+    hooks = ExitStack()
 
-    def before(module: Any, quantizer: Quantizer) -> None:
-        hook = module.register_forward_pre_hook(lambda _, a: (use(quantizer, a[0]), *a[1:]))
-        hooks.enter_context(hook)
+    def hook_input(module: Any, quantizer: Quantizer) -> None:
+        """Pass the module's first argument through the hook."""
+        hooks.enter_context(
+            module.register_forward_pre_hook(lambda _, args: (hook(quantizer, args[0]), *args[1:]))
+        )
 
-    def between(experts: Any, quantizer: Quantizer) -> None:
+    def hook_down_input(experts: Any, quantizer: Quantizer) -> None:
+        """Pass the input of stacked experts' down projections through the hook."""
         gate = experts._apply_gate
-        hooks.enter_context(patch.object(experts, "_apply_gate", lambda x: use(quantizer, gate(x))))
+        hooks.enter_context(
+            patch.object(experts, "_apply_gate", lambda x: hook(quantizer, gate(x)))
+        )
 
+    # The quantizers of stacked experts, by layer and by whether they are for the down projection.
+    stacked = defaultdict[tuple[str, bool], list[Quantizer]](list)
     for name, quantizer in input_quantizers(export).items():
-        layer = re.match(r".+?\.\d+(?=\.)|", name)[0]  # type: ignore[index]
+        layer_match = _LAYER.match(name)
+        layer = layer_match[0] if layer_match else ""
         if name in modules:
-            before(modules[name], quantizer)
+            hook_input(modules[name], quantizer)
         elif layer in modules and (expert := _EXPERT.fullmatch(name)):
-            stacked[layer, expert[2] == "down_proj"].append(quantizer)
-        elif not _UNUSED.search(name) and layer in modules:
-            raise _unplaced(quantizer)
-    for (layer, down), each in stacked.items():
-        # Fused kernels take the largest of the experts' scales.
-        plain = all(q.scale is not None and not torch.is_tensor(q.pre_quant_scale) for q in each)
-        largest = max(each, key=lambda q: q.scale) if plain else each[0]
-        shared = Quantizer(largest.label, largest.scheme, largest.scale if plain else None)
+            stacked[layer, expert["projection"] == "down_proj"].append(quantizer)
+        elif layer in modules and not _UNUSED.search(name):
+            raise _no_module_error(quantizer)
+    for (layer, is_down), quantizers in stacked.items():
+        shared = _shared_quantizer(quantizers)
         experts = next((m for m in modules[layer].modules() if hasattr(m, "_apply_gate")), None)
         if experts is None:
-            raise _unplaced(shared)
-        if down:
-            between(experts, shared)
+            raise _no_module_error(shared)
+        if is_down:
+            hook_down_input(experts, shared)
         else:
-            before(experts, shared)
+            hook_input(experts, shared)
     return hooks
 
 
-def _unplaced(quantizer: Quantizer) -> Unsupported:
+def _shared_quantizer(quantizers: Sequence[Quantizer]) -> Quantizer:
+    """Return one quantizer for all of a layer's experts, with the largest of their static scales.
+
+    Fused kernels do the same. It is dynamic if any expert's is, or has a `pre_quant_scale`.
+    """
+    if all(q.scale is not None and not torch.is_tensor(q.pre_quant_scale) for q in quantizers):
+        largest = max(quantizers, key=lambda quantizer: quantizer.scale)
+        return Quantizer(largest.label, largest.scheme, largest.scale)
+    return Quantizer(quantizers[0].label, quantizers[0].scheme)
+
+
+def _no_module_error(quantizer: Quantizer) -> Unsupported:
+    """Return the error for a quantised input that has no module in the loaded model."""
     return Unsupported(
         f"transformers {transformers.__version__} has no module for {quantizer.label}, so its "
         "activations cannot be simulated; upgrade it, or make a baseline with --trtllm-accept"
     )
 
 
-def _while_running(model: Any, patched: Any) -> ExitStack:
-    """Other models in this process are left as they are."""
-    hooks, active = ExitStack(), list[Any]()
+def _patch_during_forward(model: Any, patcher: Any) -> ExitStack:
+    """Keep a global `mock.patch` active only during this model's forward passes.
 
-    def begin(*_: Any) -> None:
-        # Passes that share streamed layers overlap.
-        active.append(active or patched.start())
+    Other models in the process are thus unaffected. It lasts until the returned stack closes.
+    """
+    # Passes that share offloaded layers overlap, so they are counted.
+    running_passes = 0
 
-    def end(*_: Any) -> None:
-        active.pop()
-        if not active:
-            patched.stop()
+    def begin_pass(*_: Any) -> None:
+        """Count a forward pass, and start the patch if no other is running."""
+        nonlocal running_passes
+        if not running_passes:
+            patcher.start()
+        running_passes += 1
 
-    hooks.enter_context(model.register_forward_pre_hook(begin))
-    hooks.enter_context(model.register_forward_hook(end, always_call=True))
+    def end_pass(*_: Any) -> None:
+        """Count a forward pass as ended, and stop the patch if it was the last."""
+        nonlocal running_passes
+        running_passes -= 1
+        if not running_passes:
+            patcher.stop()
+
+    hooks = ExitStack()
+    hooks.enter_context(model.register_forward_pre_hook(begin_pass))
+    hooks.enter_context(model.register_forward_hook(end_pass, always_call=True))
     return hooks
 
 
-def on_cache(model: Any, use: Callable[[int, str, Any], Any]) -> ExitStack:
-    """Until the exit, each layer's "k" and "v" go through `use` on their way into the cache."""
+def on_cache_update(model: Any, hook: Callable[[int, str, Any], Any]) -> ExitStack:
+    """Pass new KV cache entries through `hook`, until the returned stack closes.
+
+    `hook` takes the layer's index, "k" or "v", and the tensor, and returns the tensor to store.
+    """
     update = transformers.DynamicCache.update
 
-    def lossy(cache: Any, keys: Any, values: Any, layer_idx: int, *rest: Any, **named: Any) -> Any:
-        pair = use(layer_idx, "k", keys), use(layer_idx, "v", values)
-        return update(cache, *pair, layer_idx, *rest, **named)
+    def hooked_update(
+        cache: Any, keys: Any, values: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Update the cache with what the hook makes of the keys and values."""
+        keys, values = hook(layer_idx, "k", keys), hook(layer_idx, "v", values)
+        return update(cache, keys, values, layer_idx, *args, **kwargs)
 
-    return _while_running(model, patch.object(transformers.DynamicCache, "update", lossy))
+    patcher = patch.object(transformers.DynamicCache, "update", hooked_update)
+    return _patch_during_forward(model, patcher)
 
 
 def round_queries(model: Any) -> ExitStack:
-    """Beside a quantised cache, some kernels run the attention itself in FP8."""
-    functions, quantizer = torch.nn.functional, Quantizer("", FP8, torch.tensor(1.0))
-    attention = functions.scaled_dot_product_attention
+    """Round the attention's queries to FP8, until the returned stack closes.
 
-    def lossy(query: Any, *rest: Any, **named: Any) -> Any:
-        return attention(quantizer(query), *rest, **named)
+    With a quantised KV cache, some kernels run the attention itself in FP8.
+    """
+    quantizer = Quantizer("", FP8, torch.tensor(1.0))
+    attention = torch.nn.functional.scaled_dot_product_attention
 
-    return _while_running(model, patch.object(functions, "scaled_dot_product_attention", lossy))
+    def fp8_attention(query: Any, *args: Any, **kwargs: Any) -> Any:
+        """Call torch's fused attention with the queries rounded to FP8."""
+        return attention(quantizer(query), *args, **kwargs)
+
+    patcher = patch.object(torch.nn.functional, "scaled_dot_product_attention", fp8_attention)
+    return _patch_during_forward(model, patcher)

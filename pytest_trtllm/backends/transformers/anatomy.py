@@ -1,4 +1,4 @@
-"""Finding the parts of a model, whatever its family calls them."""
+"""Finding the parts of a transformers model, whatever its family calls them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+# GPT-2's linear layers are of the class Conv1D.
 LINEARS = (torch.nn.Linear, Conv1D)
 _ATTENTION_OUTPUTS = ("o_proj", "out_proj", "dense", "c_proj", "o", "wo")
+# The layer types whose only state is a KV cache.
+_ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
 def stacks(module: Any) -> Iterator[Any]:
-    """The outermost lists of layers: the encoder's, if any, then the decoder's."""
+    """Yield a model's outermost ModuleLists: the encoder's layers, if any, then the decoder's."""
     for child in module.children():
         if isinstance(child, torch.nn.ModuleList):
             yield child
@@ -22,38 +25,56 @@ def stacks(module: Any) -> Iterator[Any]:
 
 
 def layers(model: Any) -> list[Any]:
+    """Return all of the model's layers in order, those of an encoder or a vision tower included."""
     return [layer for stack in stacks(model) for layer in stack]
 
 
 def decoder_layers(model: Any) -> list[Any]:
-    """A model may have other lists too, as in the projector of a vision tower."""
-    found = list(stacks(model))
-    decoding = [stack for stack in found if any("Decoder" in type(one).__name__ for one in stack)]
-    return list((decoding or found)[-1])
+    """Return the layers of the model's text decoder.
+
+    A model may have other lists of modules too, as in the projector of a vision tower. So this is
+    the last list with a class named like a decoder layer, or failing that the last of all.
+    """
+    all_stacks = list(stacks(model))
+    decoders = [
+        stack for stack in all_stacks if any("Decoder" in type(layer).__name__ for layer in stack)
+    ]
+    return list((decoders or all_stacks)[-1])
 
 
 def linears(module: Any) -> list[Any]:
-    return [part for part in module.modules() if isinstance(part, LINEARS)]
+    """Return the linear layers within a module, in the order of their definition."""
+    return [submodule for submodule in module.modules() if isinstance(submodule, LINEARS)]
 
 
 def matrix(linear: Any) -> Any:
-    """A view of the weight as [outputs, inputs]; GPT-2 stores it the other way round."""
+    """Return a writable view of a linear layer's weight as [outputs, inputs].
+
+    GPT-2 stores it the other way round.
+    """
     return linear.weight.data.T if isinstance(linear, Conv1D) else linear.weight.data
 
 
 def attention_outputs(layer: Any) -> list[Any]:
-    """The projections that merge the heads of a layer's attention, self-attention's first."""
-    named = [(name, part) for name, part in layer.named_modules() if "att" in name.lower()]
-    return [part for name, part in named if name.rpartition(".")[2] in _ATTENTION_OUTPUTS]
+    """Return a layer's attention output projections, which merge the heads.
+
+    That of self-attention comes first, and then that of any cross-attention.
+    """
+    return [
+        module
+        for name, module in layer.named_modules()
+        if "att" in name.lower() and name.rpartition(".")[2] in _ATTENTION_OUTPUTS
+    ]
 
 
 def configs(model: Any) -> list[Any]:
-    return list({id(m.config): m.config for m in model.modules() if hasattr(m, "config")}.values())
+    """Return each distinct config object that the model or any of its modules has."""
+    modules = [module for module in model.modules() if hasattr(module, "config")]
+    return list({id(module.config): module.config for module in modules}.values())
 
 
 def is_recurrent(model: Any) -> bool:
-    """Whether any layer keeps a state other than keys and values."""
+    """Return whether any layer keeps a state other than keys and values, as Mamba's do."""
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    others = set(kinds) - {"full_attention", "sliding_attention", "chunked_attention", "attention"}
-    return bool(others or getattr(model, "_is_stateful", False))
+    return bool(set(kinds) - _ATTENTION_TYPES or getattr(model, "_is_stateful", False))

@@ -1,4 +1,4 @@
-"""The `transformers` backend."""
+"""The `transformers` backend, which serves requests with the embedded engine."""
 
 from __future__ import annotations
 
@@ -31,12 +31,13 @@ OPTIONS = ("attention", "threads", "tf32", "kv_cache_config", "fault")
 
 
 class TransformersBackend(Backend):
+    """Runs a deployment on the embedded engine, with rank 0 in this process."""
+
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment)
-        _check(deployment)
-        if self.spec.quantization and not (
-            deployment.engine_dir or deployment.weights.quantization
-        ):
+        _check_supported(deployment)
+        has_quantised_weights = deployment.engine_dir or deployment.weights.quantization
+        if self.spec.quantization and not has_quantised_weights:
             raise Unsupported(
                 f"the {self.spec.quantization} weights are not made yet; build them first"
             )
@@ -44,18 +45,20 @@ class TransformersBackend(Backend):
         load = partial(load_engine, deployment, device)
         self.ranks = Ranks(deployment, device, load) if self.spec.world_size > 1 else None
         self.engine = self.ranks.engine if self.ranks else load()
-        lacking = {"json_schema"} if self.spec.lora else {"json_schema", "adapter"}
+        missing_features = {"json_schema"}
+        if not self.spec.lora:
+            missing_features.add("adapter")
         if not self.engine.reports_cached_tokens:
-            lacking.add("cached_tokens")
+            missing_features.add("cached_tokens")
         if deployment.shape.encoder_decoder:
-            lacking |= {"context_logits", "prompt_logprobs"}
-        cache = deployment.cache_dtype if deployment.cache else None
+            missing_features |= {"context_logits", "prompt_logprobs"}
+        cache_dtype = deployment.cache_dtype if deployment.cache else None
         tf32 = device == "cuda" and self.spec.options.get("tf32", False)
-        self.info = loading.info(
+        self.info = loading.engine_info(
             deployment,
             device,
-            precision=Precision(deployment.dtype, self.spec.quantization, cache, tf32),
-            features=sorted(FEATURES - lacking),
+            precision=Precision(deployment.dtype, self.spec.quantization, cache_dtype, tf32),
+            features=sorted(FEATURES - missing_features),
             max_logprobs=100,
             tokens_per_block=self.engine.tokens_per_block,
             max_batch_size=self.engine.max_batch_size,
@@ -66,7 +69,12 @@ class TransformersBackend(Backend):
 
     @classmethod
     def recipe(cls, deployment: Deployment) -> Mapping[str, Any] | None:
-        _check(deployment)
+        """Return what the built weights depend on, for their cache key, or None if none are built.
+
+        They are built for `flow: engine` or `quantization`, unless the checkpoint is quantised
+        already.
+        """
+        _check_supported(deployment)
         spec = deployment.spec
         if deployment.weights.quantization or (spec.flow != "engine" and not spec.quantization):
             return None
@@ -78,6 +86,7 @@ class TransformersBackend(Backend):
 
     @classmethod
     def build(cls, deployment: Deployment, folder: str) -> None:
+        """Save the model into `folder` in the deployment's dtype, quantised if the spec asks."""
         spec = deployment.spec
         if spec.quantization:
             check.one_of("quantization for the transformers backend", spec.quantization, SCHEMES)
@@ -88,44 +97,58 @@ class TransformersBackend(Backend):
         model.save_pretrained(folder)
 
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
-        requests = [self._settled(request) for request in requests]
+        """Generate the requests' outputs on every rank, and return those of this one, rank 0."""
+        requests = [self._pinned(request) for request in requests]
         if self.ranks:
             self.ranks.submit(requests)
         return self.engine.run(requests)
 
-    def _settled(self, request: Request) -> Request:
-        """With a seed and its adapter's version, so that every rank does the same."""
+    def _pinned(self, request: Request) -> Request:
+        """Return the request with a seed, if it samples, and with its adapter's current version.
+
+        Every rank then computes the same thing. An adapter that the engine cannot serve raises an
+        error.
+        """
         sampling, adapter = request.sampling, request.adapter
         if not sampling.greedy and sampling.seed is None:
             request = replace(request, sampling=replace(sampling, seed=secrets.randbits(32)))
-        return replace(request, adapter=self.engine.adapters.admit(adapter)) if adapter else request
+        if adapter:
+            request = replace(request, adapter=self.engine.adapters.admit(adapter))
+        return request
 
     def close(self) -> None:
+        """Stop the processes of the other ranks, if there are any."""
         if self.ranks:
             self.ranks.close()
 
 
 def load_engine(deployment: Deployment, device: str) -> Engine:
-    """What each rank runs."""
+    """Load the model, or this rank's shard of it, and return an engine with the spec's options.
+
+    Every rank calls it. The option `fault` is planted here.
+    """
     spec, options = deployment.spec, deployment.spec.options
     if "threads" in options:
         torch.set_num_threads(options["threads"])
     tf32 = options.get("tf32") and device == "cuda"
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
-    placement = rank_options(spec) if spec.world_size > 1 else {"device_map": device}
+    load_options = rank_options(spec) if spec.world_size > 1 else {"device_map": device}
     if "attention" in options:
-        placement["attn_implementation"] = options["attention"]
+        load_options["attn_implementation"] = options["attention"]
     folder = deployment.engine_dir or deployment.weights_dir
     if deployment.weights.stored.readable:
-        model = loading.load_dequantised(deployment, folder, deployment.dtype, **placement)
+        model = loading.load_dequantised(deployment, folder, deployment.dtype, **load_options)
     else:
-        model = loading.load_model(folder, deployment.dtype, spec.trust_remote_code, **placement)
+        model = loading.load_model(folder, deployment.dtype, spec.trust_remote_code, **load_options)
     simulation.simulate(model, deployment)
     tokenizer = Tokenizer(deployment.tokenizer_dir, spec.trust_remote_code)
-    slots = spec.lora and Slots(model, deployment.shape, spec.lora)
-    parts = model, tokenizer, deployment.shape.end_ids, slots
-    paged = "kv_cache_config" in options
-    engine = PagedEngine(*parts, config=options["kv_cache_config"]) if paged else Engine(*parts)
+    slots = Slots(model, deployment.shape, spec.lora) if spec.lora else None
+    arguments = model, tokenizer, deployment.shape.end_ids, slots
+    engine: Engine
+    if "kv_cache_config" in options:
+        engine = PagedEngine(*arguments, config=options["kv_cache_config"])
+    else:
+        engine = Engine(*arguments)
     engine.max_batch_size = spec.max_batch_size or engine.max_batch_size
     engine.max_num_tokens = spec.max_num_tokens or engine.max_num_tokens
     if "fault" in options:
@@ -133,14 +156,15 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
     return engine
 
 
-def _check(deployment: Deployment) -> None:
+def _check_supported(deployment: Deployment) -> None:
+    """Raise an error if the deployment has an option or a format that this backend cannot run."""
     spec = deployment.spec
-    foreign = [name for name in spec.options if name not in OPTIONS]
+    unsupported = [name for name in spec.options if name not in OPTIONS]
     if spec.kv_cache_dtype not in (None, "auto", deployment.dtype) and not deployment.cache:
-        foreign.append(f"kv_cache_dtype={spec.kv_cache_dtype}")
-    if foreign:
+        unsupported.append(f"kv_cache_dtype={spec.kv_cache_dtype}")
+    if unsupported:
         raise Unsupported(
-            f"the transformers backend cannot honour {', '.join(foreign)}; its options are "
+            f"the transformers backend cannot honour {', '.join(unsupported)}; its options are "
             f"{', '.join(OPTIONS)}. Limit this row with `backends: [tensorrt-llm]`"
         )
     if spec.world_size > 1 and (deployment.weights.stored.recipes or deployment.cache):
@@ -148,11 +172,12 @@ def _check(deployment: Deployment) -> None:
             "the transformers backend cannot shard a quantised checkpoint or an FP8 KV cache over "
             f"{spec.world_size} ranks; set tp and pp to 1"
         )
-    engines = {"modelopt": "use the tensorrt-llm backend", "mlx": "serve it and pass --trtllm-url"}
-    if (stored := deployment.weights.stored).unknown and stored.layout in engines:
+    remedies = {"modelopt": "use the tensorrt-llm backend", "mlx": "serve it and pass --trtllm-url"}
+    stored = deployment.weights.stored
+    if stored.unknown and stored.layout in remedies:
         raise Unsupported(
             f"{deployment.weights_dir}: the transformers backend cannot read {stored.unknown}; "
-            f"{engines[stored.layout]}"
+            f"{remedies[stored.layout]}"
         )
     check.whole("threads", spec.options.get("threads"), 1, optional=True)
     check.flag("tf32", spec.options.get("tf32", False))

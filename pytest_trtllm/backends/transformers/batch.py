@@ -1,4 +1,4 @@
-"""Rows that go through the model together, with their KV cache."""
+"""Requests that go through the model together, with their attention mask and KV cache."""
 
 from __future__ import annotations
 
@@ -15,31 +15,44 @@ from ...core.generation import Request
 
 @dataclass(frozen=True)
 class Row:
+    """One sequence of a batch: a request, and the token ids of its prompt.
+
+    Its repr, with the names of the class and fields, is part of the keys in the oracle's journal.
+    """
+
     request: Request
     prompt: tuple[int, ...]
 
     @property
     def tokens(self) -> tuple[int, ...]:
+        """Return the ids that precede the first generated token: the prompt, then the prefix."""
         return (*self.prompt, *self.request.prefix)
 
     @property
     def steps(self) -> int:
+        """Return the most tokens that this row may generate."""
         return self.request.sampling.max_new_tokens
 
-    def after(self, tokens: Sequence[int]) -> Row:
+    def extended(self, tokens: Sequence[int]) -> Row:
+        """Return a copy of this row with `tokens` added to its prefix, as if already generated."""
         return Row(replace(self.request, prefix=(*self.request.prefix, *tokens)), self.prompt)
 
     @property
-    def scored(self) -> bool:
+    def scores_prompt(self) -> bool:
+        """Return whether the request asks for the logits or logprobs of its prompt's tokens."""
         return self.request.output.context_logits or self.request.output.prompt_logprobs is not None
 
     @property
-    def alone(self) -> bool:
-        return self.scored or self.request.sampling.beam_width > 1
+    def needs_own_batch(self) -> bool:
+        """Return whether the row cannot share a batch, as it scores its prompt or uses beams."""
+        return self.scores_prompt or self.request.sampling.beam_width > 1
 
 
 class Batch:
-    """For a decoder-only model. Rows are padded on the left."""
+    """Rows that a decoder-only model runs together. They are padded on the left.
+
+    `adapters` applies each row's LoRA adapter, or is None. `steps` counts the decode steps so far.
+    """
 
     use_cache = True
 
@@ -48,95 +61,120 @@ class Batch:
         self.rows = list(rows)
         self.adapters = adapters
         self.steps = 0
-        self.accepted = inspect.signature(type(model).forward).parameters
-        self.cache_name = next(
-            name for name in ("cache", "past_key_values", "cache_params") if name in self.accepted
+        self._forward_parameters = inspect.signature(type(model).forward).parameters
+        self._cache_name = next(
+            name
+            for name in ("cache", "past_key_values", "cache_params")
+            if name in self._forward_parameters
         )
         self.cache: Any = None
         self.mask: Any = None
 
     def prefill(self, keep: int = 1) -> Any:
-        """Float32 logits of the last `keep` positions, as [rows, keep, vocabulary]."""
-        self._adapt()
-        ids, self.mask = self.first_input()
+        """Run the prompts, and return the last `keep` positions' logits.
+
+        They are in float32, as [rows, keep, vocabulary].
+        """
+        self._set_adapters()
+        ids, self.mask = self.prefill_input()
         return self.forward(ids, keep)
 
-    def first_input(self) -> tuple[Any, Any]:
+    def prefill_input(self) -> tuple[Any, Any]:
+        """Return the ids and the attention mask of the rows' prompts, padded on the left."""
         return self.padded([row.tokens for row in self.rows], left=True)
 
     def step(self, tokens: Sequence[int]) -> Any:
-        """Feed one token a row, and give the next logits as [rows, vocabulary]."""
+        """Feed one token to each row, and return the next logits as [rows, vocabulary]."""
         self.steps += 1
         return self.extend([(token,) for token in tokens])[:, 0]
 
     def extend(self, tokens: Sequence[Sequence[int]]) -> Any:
-        """Feed several. A row that gets fewer than others cannot go on afterwards."""
+        """Feed several tokens to each row, and return their logits as [rows, tokens, vocabulary].
+
+        A row that gets fewer than others is padded on the right, and cannot go on afterwards.
+        """
         ids, mask = self.padded(tokens, left=False)
         self.mask = torch.cat([self.mask, mask], dim=1)
         return self.forward(ids, ids.shape[1])
 
     def select(self, indices: Sequence[int]) -> None:
-        """Keep, repeat or reorder rows."""
+        """Keep only the rows at `indices`, with their KV cache. Rows may repeat or change order."""
         index = torch.tensor(indices, device=self.model.device)
         self.rows = [self.rows[i] for i in indices]
         self.mask = self.mask[index]
         self.cache.reorder_cache(index)
 
-    def cached(self) -> list[Any]:
-        """Each layer's keys, then its values, as [rows, heads, length, width]."""
+    def cache_tensors(self) -> list[Any]:
+        """Return each layer's cached keys and then its values, as [rows, heads, length, width]."""
         return [tensor for layer in self.cache for tensor in layer[:2]]
 
-    def _adapt(self) -> None:
+    def _set_adapters(self) -> None:
+        """Make the model apply each row's LoRA adapter, if the engine has any."""
         if self.adapters:
             self.adapters.use([row.request.adapter for row in self.rows])
 
     def inputs(self, ids: Any) -> dict[str, Any]:
-        found = {"input_ids": ids, "attention_mask": self.mask}
-        if "position_ids" in self.accepted:
-            found["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        return found
+        """Return the model's arguments for these new ids: with the mask, and positions if taken."""
+        inputs = {"input_ids": ids, "attention_mask": self.mask}
+        if "position_ids" in self._forward_parameters:
+            inputs["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        return inputs
 
     def forward(self, ids: Any, keep: int) -> Any:
-        self._adapt()
+        """Run the model on new ids, update the KV cache, and return the last `keep` logits.
+
+        They are in float32, as [rows, keep, vocabulary]. The mask must already cover `ids`.
+        """
+        self._set_adapters()
         inputs = self.inputs(ids)
-        if "logits_to_keep" in self.accepted:
+        if "logits_to_keep" in self._forward_parameters:
             inputs["logits_to_keep"] = keep
-        output = self.model(**inputs, use_cache=self.use_cache, **{self.cache_name: self.cache})
-        self.cache = getattr(output, self.cache_name)
-        # Some models in transformers 4 start with one, which cannot reorder its rows.
+        output = self.model(**inputs, use_cache=self.use_cache, **{self._cache_name: self.cache})
+        self.cache = getattr(output, self._cache_name)
+        # Some models in transformers 4 return a tuple, which cannot reorder its rows.
         if isinstance(self.cache, tuple):
-            halves = self.model.config.is_encoder_decoder
-            kind = transformers.EncoderDecoderCache if halves else transformers.DynamicCache
-            self.cache = kind.from_legacy_cache(self.cache)
+            if self.model.config.is_encoder_decoder:
+                self.cache = transformers.EncoderDecoderCache.from_legacy_cache(self.cache)
+            else:
+                self.cache = transformers.DynamicCache.from_legacy_cache(self.cache)
         return output.logits[:, -keep:].float()
 
     def padded(self, sequences: Sequence[Sequence[int]], left: bool) -> tuple[Any, Any]:
-        width, rows = max(map(len, sequences)), []
+        """Pad each row's sequence on the left or the right, and return the ids and their mask."""
+        width = max(map(len, sequences))
+        # Each position is a pair of its id and its mask.
+        rows = []
         for row, tokens in zip(self.rows, sequences, strict=True):
-            own = [(token, 1) for token in tokens]
-            padding = [(row.request.sampling.pad_id or 0, 0)] * (width - len(own))
-            rows.append(padding + own if left else own + padding)
+            content = [(token, 1) for token in tokens]
+            padding = [(row.request.sampling.pad_id or 0, 0)] * (width - len(content))
+            rows.append(padding + content if left else content + padding)
         return torch.tensor(rows, device=self.model.device).permute(2, 0, 1).contiguous().unbind()
 
 
 class EncoderDecoderBatch(Batch):
-    """Prefixes must be equally long, as such decoders take no position ids."""
+    """Rows that an encoder-decoder model runs together. The prompts go to the encoder.
 
-    def first_input(self) -> tuple[Any, Any]:
+    The rows' prefixes must be equally long, as such decoders take no position ids.
+    """
+
+    def prefill_input(self) -> tuple[Any, Any]:
+        """Run the encoder, and return the decoder's first ids and mask: start tokens and prefix."""
         ids, self.encoder_mask = self.padded([row.prompt for row in self.rows], left=False)
         encoder = self.model.get_encoder()
         self.encoded = encoder(input_ids=ids, attention_mask=self.encoder_mask).last_hidden_state
         config = self.model.generation_config
-        first = (config.decoder_start_token_id, config.forced_bos_token_id)
-        start = tuple(token for token in first if token is not None)
+        start_ids = (config.decoder_start_token_id, config.forced_bos_token_id)
+        start = tuple(token for token in start_ids if token is not None)
         return self.padded([(*start, *row.request.prefix) for row in self.rows], left=False)
 
     def select(self, indices: Sequence[int]) -> None:
+        """Keep only the rows at `indices`, with their KV cache and their encoder outputs."""
         super().select(indices)
         self.encoded = self.encoded[list(indices)]
         self.encoder_mask = self.encoder_mask[list(indices)]
 
     def inputs(self, ids: Any) -> dict[str, Any]:
+        """Return the model's arguments for these new decoder ids, with the encoder's outputs."""
         return {
             "encoder_outputs": (self.encoded,),
             "attention_mask": self.encoder_mask,

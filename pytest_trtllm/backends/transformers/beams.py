@@ -12,47 +12,60 @@ from .continuation import Continuation, top_logprobs
 
 
 def search(batch: Batch, logits: Any, live: list[Continuation]) -> list[Continuation]:
-    """`batch` has read the prompt and given `logits`. Returns the best beams first."""
-    config = live[0].sampler.config
-    width, k = config.beam_width, live[0].request.output.logprobs or 0
+    """Run beam search to its end, and return the beams, best first.
 
-    def rank(beam: Continuation) -> float:
+    `batch` has one row, whose prefill gave `logits`. `live` has that row's empty continuation.
+    """
+    config = live[0].sampler.config
+    width = config.beam_width
+    k = live[0].request.output.logprobs or 0
+
+    def score(beam: Continuation) -> float:
+        """Return the beam's cumulative logprob, normalised by the length penalty."""
         return beam.total / len(beam.tokens) ** config.length_penalty
 
     finished: list[Continuation] = []
     while True:
         logprobs = logits.log_softmax(-1)
         grown, parents = [], []
-        for place, (parent, token) in enumerate(_candidates(live, logits)):
+        for rank, (parent, token) in enumerate(_candidates(live, logits)):
             beam = copy(live[parent])
-            beam.keep(token, logits[parent], *top_logprobs(logprobs[parent, None], [token], k))
+            [top] = top_logprobs(logprobs[parent, None], [token], k)
+            beam.append(token, logits[parent], top)
             if beam.finish_reason is None:
                 grown.append(beam)
                 parents.append(parent)
-            elif place < width:
+            elif rank < width:
                 finished.append(beam)
             if len(grown) == width:
                 break
-        finished = sorted(finished, key=rank, reverse=True)[:width]
-        full = len(finished) == width
-        if not grown or (full and (config.early_stopping or rank(grown[0]) <= rank(finished[-1]))):
-            return (finished + grown)[:width]
+        finished = sorted(finished, key=score, reverse=True)[:width]
+        if not grown:
+            return finished
+        if len(finished) == width and (
+            config.early_stopping or score(grown[0]) <= score(finished[-1])
+        ):
+            return finished
         live = grown
         batch.select(parents)
         logits = batch.step([beam.tokens[-1] for beam in live])
 
 
 def _candidates(live: list[Continuation], logits: Any) -> list[tuple[int, int]]:
-    """Enough (beam, token) pairs, best first, to fill the width even if some of them end."""
-    sampler, config = live[0].sampler, live[0].sampler.config
+    """Return the best ways to extend the beams, as pairs of a beam's index and a token, best first.
+
+    There are enough to fill the beam width even if some of them end.
+    """
+    sampler = live[0].sampler
+    config = sampler.config
     count = min((1 + max(1, len(sampler.end_ids))) * config.beam_width, logits.shape[1])
-    scored = []
+    totals = {}
     for parent, beam in enumerate(live):
         scores = sampler.penalised(logits[parent], beam.tokens) - torch.logsumexp(logits[parent], 0)
         best = scores.topk(count)
-        pairs = zip(best.values.tolist(), best.indices.tolist(), strict=True)
-        for place, (score, token) in enumerate(pairs):
-            # Later siblings pay, so that the beams do not all come from one parent.
-            score -= config.beam_search_diversity_rate * place
-            scored.append((beam.total + score, parent, token))
-    return [(parent, token) for _, parent, token in sorted(scored, key=lambda s: -s[0])[:count]]
+        siblings = zip(best.values.tolist(), best.indices.tolist(), strict=True)
+        for rank, (score, token) in enumerate(siblings):
+            # Later siblings are penalised, so that the beams do not all come from one parent.
+            score -= config.beam_search_diversity_rate * rank
+            totals[parent, token] = beam.total + score
+    return sorted(totals, key=lambda candidate: -totals[candidate])[:count]

@@ -1,4 +1,4 @@
-"""The embedded engine before it is imported. It has a paged cache only with `kv_cache_config`."""
+"""What pytest must know about the embedded engine without importing it, or torch."""
 
 from __future__ import annotations
 
@@ -9,19 +9,30 @@ from ..llm_api_options import CACHE, REUSE, LlmApiOptions
 
 
 class Embedded(LlmApiOptions):
+    """The embedded engine's capabilities. It has a paged cache only with `kv_cache_config`."""
+
     implementation = "transformers.backend:TransformersBackend"
     standalone = "plain_transformers"
 
     def shares_worker(self) -> bool:
+        """Return whether another engine may load in the same worker process after this one.
+
+        It may if this one has a single rank and no quantisation.
+        """
         return self.spec.world_size == 1 and not self.spec.quantization
 
     def reuses_prefixes(self) -> bool:
+        """Return whether the spec has a `kv_cache_config` that leaves block reuse on."""
         return CACHE in self.spec.options and super().reuses_prefixes()
 
     def with_prefix_reuse(self) -> LLMSpec:
+        """Return the spec with block reuse on, or unchanged if it has its own `kv_cache_config`."""
         return self.spec if CACHE in self.spec.options else self.with_cache(**{REUSE: True})
 
     def simplified(self) -> LLMSpec:
+        """Return the spec without its `kv_cache_config`, if all that does is switch off block
+        reuse.
+        """
         options = dict(self.spec.options)
         if options.get(CACHE) == {REUSE: False}:
             del options[CACHE]

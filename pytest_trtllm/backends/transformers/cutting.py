@@ -1,4 +1,4 @@
-"""A config with fewer layers, among which is one of each kind."""
+"""Cutting a model's config down to fewer layers, among which is one of each kind."""
 
 from __future__ import annotations
 
@@ -8,85 +8,126 @@ from typing import Any
 
 from ...core.errors import ConfigError
 
-_COUNTS = (
+# The names that families have for their number of layers.
+_LAYER_COUNTS = (
     "num_hidden_layers", "n_layer", "num_layers", "num_decoder_layers", "encoder_layers",
     "decoder_layers",
 )  # fmt: skip
-# How many of the first layers, or of the last, are of another kind.
-_FIRST = ("first_k_dense_replace", "num_dense_layers", "num_hash_layers")
-_LAST = ("num_kv_shared_layers",)
-# Every so many layers, one has full attention.
+# These say how many of the first layers, or of the last, are of another kind.
+_LEADING_COUNTS = ("first_k_dense_replace", "num_dense_layers", "num_hash_layers")
+_TRAILING_COUNTS = ("num_kv_shared_layers",)
+_EDGE_COUNTS = (*_LEADING_COUNTS, *_TRAILING_COUNTS)
+# These say that one layer in so many has full attention.
 _PERIODS = ("full_attention_interval", "sliding_window_pattern")
-# A setting with more values is a size, and no kind.
-_MOST_KINDS = 4
+# A per-layer setting with more distinct values than this is a size, and not a kind of layer.
+_MAX_KINDS = 4
+# A per-layer list may have this many more entries, for layers that only speculation uses.
+_MAX_EXTRA_LAYERS = 3
 
 
 def cut(stored: dict[str, Any], loaded: Mapping[str, Any], layers: int) -> None:
-    """`loaded` is the same config as transformers completes it."""
-    counts = (one[name] for one in (stored, loaded) for name in _COUNTS if one.get(name))
-    total = next(counts, len(loaded.get("layers_block_type") or ()))
-    stored |= {name: min(stored[name], layers) for name in _COUNTS if stored.get(name)}
+    """Change the config `stored`, in place, to have at most `layers` layers and one of each kind.
+
+    `loaded` is the same config with the defaults that transformers fills in.
+    """
+    total = _layer_count(stored, loaded)
+    stored |= {name: min(stored[name], layers) for name in _LAYER_COUNTS if stored.get(name)}
     if total <= layers:
         return
-    stored |= {} if stored.keys() & set(_COUNTS) else {_COUNTS[0]: layers}
+    if stored.keys().isdisjoint(_LAYER_COUNTS):
+        stored["num_hidden_layers"] = layers
     settings = {**loaded, **stored}
-    each = {n: found for n in settings if (found := _by_layer(n, settings[n], total))}
-    kept = _chosen(each, total, layers)
-    for name, values in each.items():
-        own, value = [values[at] for at in kept], settings[name]
-        if name not in stored and own == values[:layers] and name not in (*_FIRST, *_LAST):
-            continue
-        if isinstance(value, int):
-            stored[name] = sum(own)
-        elif isinstance(value, Mapping):
-            stored[name] = {str(at): changes for at, changes in enumerate(own) if changes}
-        elif _are_indices(name, value):
-            stored[name] = [at for at, listed in enumerate(own) if listed]
-        else:
-            stored[name] = "".join(own) if isinstance(value, str) else own
-    if "full_attention" in (kinds := stored.get("layer_types") or ()) and kept[-1] >= layers:
-        period = kinds.index("full_attention") + 1
+    per_layer = {}
+    for name, value in settings.items():
+        if values := _values_by_layer(name, value, total):
+            per_layer[name] = values
+    kept = _layers_to_keep(per_layer, total, layers)
+    for name, values in per_layer.items():
+        kept_values = [values[index] for index in kept]
+        default_still_fits = kept_values == values[:layers] and name not in _EDGE_COUNTS
+        if name in stored or not default_still_fits:
+            stored[name] = _as_setting(name, settings[name], kept_values)
+    layer_types = stored.get("layer_types") or ()
+    if "full_attention" in layer_types and kept[-1] >= layers:
+        period = layer_types.index("full_attention") + 1
         stored |= {name: period for name in _PERIODS if type(stored.get(name)) is int}
 
 
-def _are_indices(name: str, value: Any) -> bool:
-    numbers = isinstance(value, list) and all(type(item) is int for item in value)
+def _layer_count(stored: Mapping[str, Any], loaded: Mapping[str, Any]) -> int:
+    """Return the model's number of layers, from its config file or else from the loaded config."""
+    for config in (stored, loaded):
+        for name in _LAYER_COUNTS:
+            if config.get(name):
+                return config[name]
+    return len(loaded.get("layers_block_type") or ())
+
+
+def _is_index_list(name: str, value: Any) -> bool:
+    """Return whether a setting is an ascending list of layer indices, by its name and value."""
     return (
-        numbers
+        isinstance(value, list)
+        and all(type(item) is int for item in value)
         and name.endswith(("_layers", "_layer_ids", "_layer_indices"))
-        and all(a < b for a, b in pairwise(value))
+        and all(earlier < later for earlier, later in pairwise(value))
     )
 
 
-def _by_layer(name: str, value: Any, total: int) -> list[Any] | None:
-    """What a setting says of each layer, if it is such a one."""
-    if name in (*_FIRST, *_LAST) and type(value) is int:
-        return [at < value if name in _FIRST else at >= total - value for at in range(total)]
+def _values_by_layer(name: str, value: Any, total: int) -> list[Any] | None:
+    """Return what a setting says of each of the `total` layers, or None if it is not per layer.
+
+    A count of first or last layers, and a list of indices, give a boolean for each layer.
+    """
+    indices = range(total)
+    if name in _LEADING_COUNTS and type(value) is int:
+        return [index < value for index in indices]
+    if name in _TRAILING_COUNTS and type(value) is int:
+        return [index >= total - value for index in indices]
     if name == "per_layer_config" and value:
-        return [{int(key): value[key] for key in value}.get(at) for at in range(total)]
-    if value and _are_indices(name, value):
-        return [at in value for at in range(total)]
-    listed = isinstance(value, list) and "token" not in name and "section" not in name
-    # Some list a layer for speculation too.
-    fits = (listed or (isinstance(value, str) and "pattern" in name)) and 0 <= len(
-        value
-    ) - total < 4
-    return list(value[:total]) if fits else None
+        overrides = {int(key): value[key] for key in value}
+        return [overrides.get(index) for index in indices]
+    if value and _is_index_list(name, value):
+        return [index in value for index in indices]
+    is_list = isinstance(value, list) and "token" not in name and "section" not in name
+    is_pattern = isinstance(value, str) and "pattern" in name
+    if (is_list or is_pattern) and total <= len(value) <= total + _MAX_EXTRA_LAYERS:
+        return list(value[:total])
+    return None
 
 
-def _chosen(each: Mapping[str, Sequence[Any]], total: int, layers: int) -> list[int]:
-    """The first of each kind, and then the first of all."""
+def _as_setting(name: str, original: Any, values: list[Any]) -> Any:
+    """Return one value for each layer in the form that the `original` setting has.
+
+    That is a count, a mapping by index, a list of indices, a pattern string or a plain list.
+    """
+    if isinstance(original, int):
+        return sum(values)
+    if isinstance(original, Mapping):
+        return {str(index): overrides for index, overrides in enumerate(values) if overrides}
+    if _is_index_list(name, original):
+        return [index for index, is_listed in enumerate(values) if is_listed]
+    return "".join(values) if isinstance(original, str) else values
+
+
+def _layers_to_keep(per_layer: Mapping[str, Sequence[Any]], total: int, layers: int) -> list[int]:
+    """Return the sorted indices of `layers` layers: the first of each kind, then the earliest.
+
+    `per_layer` has each setting's value for every layer. Raise ConfigError if `layers` is too few.
+    """
     needed = set()
-    for name, values in each.items():
-        firsts = {values.index(value) for value in values}
-        if name in _LAST and values[-1]:
+    for name, values in per_layer.items():
+        first_of_each_kind = {values.index(value) for value in values}
+        if name in _TRAILING_COUNTS and values[-1]:
             needed.add(total - 1)
-        elif 1 < len(firsts) <= _MOST_KINDS:
-            # A lone layer may as well have the experts.
-            needed |= {max(firsts)} if layers == 1 and "attention" not in str(values) else firsts
+        elif 1 < len(first_of_each_kind) <= _MAX_KINDS:
+            if layers == 1 and "attention" not in str(values):
+                # A lone layer may as well be of the later kind, which has the experts.
+                needed.add(max(first_of_each_kind))
+            else:
+                needed |= first_of_each_kind
     if len(needed) > layers:
         raise ConfigError(
             f"layers is {layers}, but one layer of each kind that the model has takes "
             f"{len(needed)}; set layers to {len(needed)} or more"
         )
-    return sorted([*needed, *(at for at in range(total) if at not in needed)][:layers])
+    others = [index for index in range(total) if index not in needed]
+    return sorted([*needed, *others][:layers])

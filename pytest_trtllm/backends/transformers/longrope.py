@@ -24,7 +24,7 @@ _ROPE_TYPES = ("longrope", "su")
 
 
 def switch_length(config: Any) -> int | None:
-    """Return the longest sequence that uses the short factors, or None without LongRoPE."""
+    """Return the longest sequence that uses LongRoPE's short factors, or None without LongRoPE."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     per_layer_type = [value for value in rope.values() if isinstance(value, Mapping)]
@@ -37,7 +37,11 @@ def switch_length(config: Any) -> int | None:
 
 
 def regime(row: Row, switch: int | None) -> Regime:
-    """Return which factors a row uses from its prefill to its last decode step."""
+    """Return which LongRoPE factors a row uses from its prefill to its last decode step.
+
+    It is "crossing" if the row outgrows the length `switch` while decoding, and "short" if that is
+    None.
+    """
     # The last generated token is never fed back.
     final_length = len(row.tokens) + row.steps - 1
     if switch is None or final_length <= switch:
@@ -54,13 +58,22 @@ class LongRopeBatch(Batch):
         self.sequences = [row.tokens for row in rows]
 
     def prefill(self, keep: int = 1) -> Any:
+        """Run the prompts, and return the last `keep` positions' logits.
+
+        If those lie on both sides of LongRoPE's boundary, each side is computed with its own
+        factors.
+        """
         length = max(map(len, self.sequences))
+        straddles_switch = length - keep < self.switch < length
         # Engines score a prompt in one pass, so all of a long prompt has the long factors.
-        if self.rows[0].scored or not length - keep < self.switch < length:
+        if self.rows[0].scores_prompt or not straddles_switch:
             return super().prefill(keep)
         return self._recompute(keep)
 
     def extend(self, tokens: Sequence[Sequence[int]]) -> Any:
+        """Feed tokens to each row and return their logits. Crossing the boundary rebuilds the
+        cache.
+        """
         before = max(map(len, self.sequences))
         self.sequences = [(*old, *new) for old, new in zip(self.sequences, tokens, strict=True)]
         after = max(map(len, self.sequences))
@@ -69,6 +82,7 @@ class LongRopeBatch(Batch):
         return super().extend(tokens)
 
     def select(self, indices: Sequence[int]) -> None:
+        """Keep only the rows at `indices`, with their KV cache and their tokens so far."""
         super().select(indices)
         self.sequences = [self.sequences[index] for index in indices]
 

@@ -27,7 +27,10 @@ def rounded(weight: Any, scheme: str) -> Any:
 
 
 def quantize(model: Any, scheme: str) -> None:
-    """Round the matrices inside the layers, as engines do, and not the embeddings or the head."""
+    """Round the matrices in the model's layers to `scheme`, in place and keeping their dtype.
+
+    Stacked experts are included. As in real engines, the embeddings and the head are left alone.
+    """
     for layer in anatomy.layers(model):
         experts = [weight.data for weight in layer.parameters() if weight.ndim == 3]
         for weight in (*map(anatomy.matrix, anatomy.linears(layer)), *experts):

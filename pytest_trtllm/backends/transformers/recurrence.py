@@ -43,7 +43,7 @@ def set_decay_rates(model: Any) -> None:
 
 
 def _set_selective_decay(mixer: Any) -> None:
-    """Set a layer that decays by exp(A_log) * softplus(input + bias) for each token."""
+    """Set a range of memory lengths in a mixer that decays by exp(A_log) * softplus(x + bias)."""
     parameters = dict(mixer.named_parameters())
     bias = next((parameters[name] for name in _STEP_BIASES if name in parameters), None)
     if bias is None:
@@ -55,12 +55,15 @@ def _set_selective_decay(mixer: Any) -> None:
     else:
         # Mamba-1 and Kimi's delta attention have a bias for each channel. Only that can slow the
         # variants whose decay is a sigmoid of exp(A_log) * (input + bias).
-        mixer.A_log.data.copy_(_varied(mixer.A_log))
+        mixer.A_log.data.copy_(_varied_values(mixer.A_log))
         _space_evenly(bias, offset=-_GATE_INPUT)
 
 
-def _varied(parameter: Any) -> Any:
-    """Return values from 0 to 0.5 that differ along every axis, so that a misread one shows."""
+def _varied_values(parameter: Any) -> Any:
+    """Return fixed values from 0 to 0.5 in the parameter's shape.
+
+    They differ along every axis, so that an engine that misreads the layout shows drift.
+    """
     values = np.arange(parameter.numel()) % 17 / 32
     return torch.from_numpy(values).view(parameter.shape)
 
@@ -75,6 +78,9 @@ def _restore_lightning_decay(attention: Any) -> None:
 
 
 def _space_evenly(parameter: Any, offset: float = 0.0, sign: int = 1) -> None:
-    """Fill a parameter with the logarithms of the decay rates, slowest first, plus `offset`."""
+    """Fill a parameter with evenly spaced logarithms of decay rates, slowest first.
+
+    `offset` is added to each, and the sum is multiplied by `sign`.
+    """
     values = sign * (np.linspace(_SLOWEST, _FASTEST, parameter.numel()) + offset)
     parameter.data.copy_(torch.from_numpy(values).view(parameter.shape))

@@ -9,8 +9,15 @@ import torch
 
 from ...core.sampling import SamplingConfig
 
+_DEFAULT_TOP_P_MIN = 1e-6
+
 
 class Sampler:
+    """The sampling state of one request: its random generator, and its top-p as that decays.
+
+    Penalties count the tokens of `prompt` as seen. `end_ids` are banned until `min_length`.
+    """
+
     def __init__(self, config: SamplingConfig, prompt: Sequence[int], end_ids: Sequence[int]):
         self.config = config
         self.prompt = prompt
@@ -19,8 +26,12 @@ class Sampler:
         self.random = torch.Generator().manual_seed(config.seed or 0)
 
     def choose(self, logits: Any, generated: Sequence[int], best: int | None = None) -> int:
-        """`best` is the likeliest token, if the caller has found it for a whole batch."""
-        config, scores = self.config, self.penalised(logits, generated)
+        """Return the next token after `generated`, greedily or by sampling, and update top-p.
+
+        `best` is the argmax of `logits`, if the caller has already found it for a whole batch.
+        """
+        config = self.config
+        scores = self.penalised(logits, generated)
         if config.greedy and scores is logits and best is not None:
             return best
         if config.greedy or not scores.max().isfinite():
@@ -29,10 +40,15 @@ class Sampler:
         if token == config.top_p_reset_ids:
             self.top_p = config.top_p
         elif self.top_p and config.top_p_decay:
-            self.top_p = max(self.top_p * config.top_p_decay, config.top_p_min or 1e-6)
+            min_top_p = config.top_p_min or _DEFAULT_TOP_P_MIN
+            self.top_p = max(self.top_p * config.top_p_decay, min_top_p)
         return token
 
     def penalised(self, logits: Any, generated: Sequence[int]) -> Any:
+        """Return the logits after repetition, presence and frequency penalties, and `min_length`.
+
+        If none applies, it is the very tensor that was passed in.
+        """
         config = self.config
         if config.repetition_penalty != 1 or config.presence_penalty or config.frequency_penalty:
             seen = torch.tensor([*self.prompt, *generated], dtype=torch.long, device=logits.device)
@@ -47,12 +63,16 @@ class Sampler:
         return logits
 
     def probabilities(self, scores: Any) -> Any:
+        """Return each token's sampling weight, after temperature, top-k and then top-p.
+
+        They are not renormalised after top-p.
+        """
         scores = scores / (self.config.temperature or 1.0)
         if self.config.top_k:
-            least = scores.topk(min(self.config.top_k, len(scores))).values[-1]
-            scores = scores.masked_fill(scores < least, -torch.inf)
-        chances = scores.softmax(0)
+            cutoff = scores.topk(min(self.config.top_k, len(scores))).values[-1]
+            scores = scores.masked_fill(scores < cutoff, -torch.inf)
+        probabilities = scores.softmax(0)
         if self.top_p is not None and self.top_p < 1:
-            ranked, order = chances.sort(descending=True)
-            chances[order[ranked.cumsum(0) - ranked >= self.top_p]] = 0
-        return chances
+            ranked, order = probabilities.sort(descending=True)
+            probabilities[order[ranked.cumsum(0) - ranked >= self.top_p]] = 0
+        return probabilities

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import zlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -22,29 +23,40 @@ from ...core.errors import Unsupported
 from . import anatomy, loading, recurrence
 from .cutting import cut
 
-# The spread of the logits. At 1 they would be nearly flat over a large vocabulary.
-_LOGIT_SPREAD = 4.0
+# The standard deviation of the logits. At 1 they would be nearly flat over a large vocabulary.
+_LOGIT_STD = 4.0
+# The standard deviation of biases, norm weights and other vectors.
+_VECTOR_STD = 0.1
+# Random values are drawn this many at a time, to bound the memory that it takes.
+_CHUNK_VALUES = 1 << 24
+# One token for each byte, and an end token.
+_MIN_VOCABULARY = 257
 
 
 def synthesize(source: str, layers: int | None, trust_remote_code: bool, folder: str) -> None:
+    """Write a model with seeded random weights and a byte tokenizer into `folder`.
+
+    Its config is the one in the folder `source`, unquantised, and cut down to `layers` if given.
+    """
     stored = json.loads((Path(source) / "config.json").read_text(encoding="utf-8-sig"))
     stored.pop("quantization_config", None)
     loaded = loading.load_config(source, trust_remote_code).get_text_config()
     if layers:
         cut(stored.get("text_config", stored), loaded.to_dict(), layers)
-    text = json.dumps(stored, indent=2)
-    (Path(folder) / "config.json").write_text(text)
+    config_text = json.dumps(stored, indent=2)
+    (Path(folder) / "config.json").write_text(config_text)
     config = loading.load_config(folder, trust_remote_code)
     model = _empty_model(config, trust_remote_code)
     _fill(model)
     model.save_pretrained(folder, max_shard_size="5GB")
-    # The user's own text, which an older transformers or engine can read too.
-    (Path(folder) / "config.json").write_text(text)
+    # Saving rewrote the config. An older transformers or engine can read the user's own spelling.
+    (Path(folder) / "config.json").write_text(config_text)
     (Path(folder) / "generation_config.json").unlink(missing_ok=True)
     _write_tokenizer(folder, config.get_text_config())
 
 
 def _empty_model(config: Any, trust_remote_code: bool) -> Any:
+    """Return the config's model on the CPU in bfloat16, with uninitialised weights."""
     # bfloat16 values of this size are exact in float16 too, bar the very smallest.
     options = {loading.DTYPE_ARGUMENT: torch.bfloat16, "trust_remote_code": trust_remote_code}
     try:
@@ -61,58 +73,90 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
 
 
 def _fill(model: Any) -> None:
-    head, config = model.get_output_embeddings().weight, model.config.get_text_config()
-    spreads = {
-        part.weight: anatomy.matrix(part).shape[1] ** -0.5 for part in anatomy.linears(model)
+    """Give every stored tensor of the model random values, which are seeded by the tensor's name.
+
+    A matrix is scaled to preserve the size of its input, and the head to give logits with clear
+    favourites.
+    """
+    head = model.get_output_embeddings().weight
+    config = model.config.get_text_config()
+    stds = {
+        linear.weight: anatomy.matrix(linear).shape[1] ** -0.5 for linear in anatomy.linears(model)
     }
-    spreads |= {m.weight: 1.0 for m in model.modules() if isinstance(m, torch.nn.Embedding)}
-    gain = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
-    if getattr(
-        config, "scale_decoder_outputs", config.model_type == "t5" and config.tie_word_embeddings
-    ):
-        gain = head.shape[1] ** -0.5
-    spreads[head] = _LOGIT_SPREAD / head.shape[1] ** 0.5 / gain
-    norms = {m.weight: _unit(m) for m in model.modules() if _is_norm(m)}
+    stds |= {m.weight: 1.0 for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    logit_gain = _logit_gain(config, hidden_size=head.shape[1])
+    stds[head] = _LOGIT_STD / head.shape[1] ** 0.5 / logit_gain
+    neutral_weights = {m.weight: _neutral_weight(m) for m in model.modules() if _is_norm(m)}
     stored = model.state_dict(keep_vars=True)
     buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in stored]
-    drawn = []
+    draws = []
     for name, weight in (*model.named_parameters(), *buffers):
         if not weight.is_floating_point():
-            _deal(weight, name, config)
-        elif weight in spreads or (weight.ndim > 1 and "bias" not in name):
-            # Releases rename the head.
-            spread = spreads.get(weight, weight.shape[-1] ** -0.5)
-            drawn.append((weight.data, "head" if weight is head else name, 0.0, spread))
+            _fill_routing_table(weight, name, config)
+        elif weight in stds or (weight.ndim > 1 and "bias" not in name):
+            # Releases rename the head, so it is seeded by a fixed name.
+            seed_name = "head" if weight is head else name
+            draws.append((weight.data, seed_name, 0.0, stds.get(weight, weight.shape[-1] ** -0.5)))
         else:
-            drawn.append((weight.data, name, norms.get(weight, float("bias" not in name)), 0.1))
+            mean = neutral_weights.get(weight, 0.0 if "bias" in name else 1.0)
+            draws.append((weight.data, name, mean, _VECTOR_STD))
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        list(threads.map(lambda given: _draw(*given), drawn))
+        list(threads.map(lambda arguments: _fill_uniform(*arguments), draws))
     recurrence.set_decay_rates(model)
-    table = model.get_input_embeddings()
-    scaled = hasattr(table, "embed_scale") or getattr(config, "embedding_multiplier", 1) != 1
-    if table.weight is head and (scaled or gain != 1 or "gemma" in config.model_type):
-        # A token's own embedding would outweigh all else, and the head would find it again.
-        decoder = model.get_decoder()
-        for norm in [part for part in decoder.children() if _is_norm(part)][:1]:
-            norm.weight.data[::2] = 2 * (norms[norm.weight] - 1) - norm.weight.data[::2]
+    embeddings = model.get_input_embeddings()
+    is_scaled = (
+        hasattr(embeddings, "embed_scale")
+        or getattr(config, "embedding_multiplier", 1) != 1
+        or logit_gain != 1
+        or "gemma" in config.model_type
+    )
+    if embeddings.weight is head and is_scaled:
+        _negate_half_of_final_norm(model, neutral_weights)
+
+
+def _logit_gain(config: Any, hidden_size: int) -> float:
+    """Return the factor by which the model's own code scales its logits, which is 1 for most."""
+    is_tied_t5 = config.model_type == "t5" and config.tie_word_embeddings
+    if getattr(config, "scale_decoder_outputs", is_tied_t5):
+        return hidden_size**-0.5
+    return (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
+
+
+def _negate_half_of_final_norm(model: Any, neutral_weights: Mapping[Any, float]) -> None:
+    """Negate the gain of every second channel of the decoder's final norm, if it has one.
+
+    With tied and scaled embeddings, a token's own embedding would otherwise outweigh all else, and
+    the head would predict it again. `neutral_weights` has each norm's weight for a gain of 1.
+    """
+    norm = next(filter(_is_norm, model.get_decoder().children()), None)
+    if norm is not None:
+        norm.weight.data[::2] = 2 * (neutral_weights[norm.weight] - 1) - norm.weight.data[::2]
 
 
 def _is_norm(module: Any) -> bool:
+    """Return whether a module is a normalisation layer with a weight vector."""
     weight = getattr(module, "weight", None)
     return "Norm" in type(module).__name__ and weight is not None and weight.ndim == 1
 
 
-def _unit(norm: Any) -> float:
-    """The weight that changes nothing: some families' norms multiply by 1 plus theirs."""
+def _neutral_weight(norm: Any) -> float:
+    """Return the weight that gives a norm a gain of 1: 0 if it multiplies by 1 plus it, else 1.
+
+    To find out, this zeroes the norm's parameters and runs it.
+    """
     for weight in norm.parameters():
         weight.data.zero_()
     with suppress(TypeError, ValueError, RuntimeError, IndexError, AttributeError):
-        return float(not norm(torch.ones_like(norm.weight)[None]).any())
+        if norm(torch.ones_like(norm.weight)[None]).any():
+            return 0.0
     return 1.0
 
 
-def _deal(table: Any, name: str, config: Any) -> None:
-    """Where a model routes by token, each row of its table has different experts."""
+def _fill_routing_table(table: Any, name: str, config: Any) -> None:
+    """Fill a table that routes by token id with distinct random experts in each row.
+
+    Any other integer tensor is zeroed.
+    """
     experts = getattr(config, "num_local_experts", None) or getattr(config, "n_routed_experts", 0)
     table.zero_()
     if table.ndim == 2 and experts >= table.shape[1]:
@@ -120,21 +164,30 @@ def _deal(table: Any, name: str, config: Any) -> None:
         table.copy_(torch.from_numpy(keys.argsort(1)[:, : table.shape[1]]))
 
 
-def _draw(weight: Any, name: str, mean: float, spread: float) -> None:
-    """Uniform values from raw PCG64 bits, which numpy keeps the same on every release and CPU."""
-    source = np.random.PCG64(zlib.crc32(name.encode()))
-    for part in weight.view(-1).split(1 << 24):
-        bits = source.random_raw((len(part) + 3) // 4).view(np.int16)[: len(part)]
-        step = np.float32(spread * 3**0.5 / 32768)
-        part.copy_(torch.from_numpy(bits.astype(np.float32) * step + np.float32(mean)))
+def _fill_uniform(weight: Any, name: str, mean: float, std: float) -> None:
+    """Fill a tensor with uniform values of this mean and standard deviation, seeded by `name`.
+
+    They come from raw PCG64 bits, which numpy keeps the same on every release and CPU.
+    """
+    generator = np.random.PCG64(zlib.crc32(name.encode()))
+    step = np.float32(std * 3**0.5 / 2**15)
+    for chunk in weight.view(-1).split(_CHUNK_VALUES):
+        # Each 64-bit draw gives four values.
+        integers = generator.random_raw((len(chunk) + 3) // 4).view(np.int16)[: len(chunk)]
+        chunk.copy_(torch.from_numpy(integers.astype(np.float32) * step + np.float32(mean)))
 
 
 def _write_tokenizer(folder: str, config: Any) -> None:
-    """One token a byte. Larger ids stand for no text, which random weights have none of anyway."""
+    """Write a tokenizer with one token for each byte, an end token and a chat template.
+
+    Larger ids decode to no text, which does no harm, as random weights write none that has meaning.
+    """
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    if config.vocab_size < 257:
-        raise Unsupported(f"vocab_size is {config.vocab_size}; no_weights needs at least 257")
+    if config.vocab_size < _MIN_VOCABULARY:
+        raise Unsupported(
+            f"vocab_size is {config.vocab_size}; no_weights needs at least {_MIN_VOCABULARY}"
+        )
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|end|>"]
     tokenizer = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

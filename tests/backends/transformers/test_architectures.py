@@ -73,7 +73,7 @@ def test_a_dtype_that_cannot_run_loses_only_its_own_floor(made):
         if str(given[0].dtype) == "torch.float16":
             raise RuntimeError("expected m1 and m2 to have the same dtype")
 
-    oracle._loaded[1].model.lm_head.register_forward_pre_hook(float16_fails)
+    oracle._loaded.engine.model.lm_head.register_forward_pre_hook(float16_fails)
     assert [oracle.runs_in(d) for d in ("float16", "bfloat16", "float32")] == [False, True, True]
 
 

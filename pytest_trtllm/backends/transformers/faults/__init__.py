@@ -1,12 +1,14 @@
-"""Planted faults: the proof that a gate can fail. The option `fault: NAME` plants one.
+"""Planted faults: known bugs that prove that a check can fail. The option `fault: NAME` plants one.
 
-Each public name of the modules here is a fault, as `lost_head` is lost-head and `BadRow` bad-row.
-A function damages the model. A class is mixed into the part of the engine that it extends.
+Each public function or class defined in `batches`, `caches`, `decoding`, `layers` or `model`
+is a fault: `lost_head` is lost-head, and `BadRow` is bad-row. A function damages the model. A class
+is mixed into the part of the engine that it extends.
 """
 
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from ....core import validation as check
 from ....core.errors import Unsupported
@@ -25,24 +27,38 @@ FAULTS = {
 
 
 def plant(name: str, engine: Engine) -> None:
+    """Damage the engine, for good, with the fault of this name.
+
+    Raise Unsupported if the engine or its model lacks the part that the fault is in.
+    """
     check.one_of("fault", name, FAULTS)
-    if isinstance(fault := FAULTS[name], type):
+    fault = FAULTS[name]
+    if isinstance(fault, type):
         mix_in(fault, engine)
     else:
         fault(engine.model)
 
 
-def mix_in(fault: type, engine: Engine) -> None:
-    for role in ("batch_class", "sampler_class", "continuation_class"):
-        if issubclass(kind := getattr(engine, role), fault.__base__):  # type: ignore[arg-type]
-            return setattr(engine, role, type(fault.__name__, (fault, kind), {}))
-    part: object = engine
-    if issubclass(fault, Slots) and not (part := engine.adapters):
-        raise Unsupported("this fault needs room for adapters; set lora")
-    if issubclass(fault, BlockPool):
+def mix_in(fault: Any, engine: Engine) -> None:
+    """Make the methods of the class `fault` override those of the engine's part that it extends.
+
+    That is its batch, sampler or continuation class, its adapter slots, its block pool or the
+    engine itself. The part keeps its own class as a base, so faults can be combined.
+    """
+    for attribute in ("batch_class", "sampler_class", "continuation_class"):
+        current_class = getattr(engine, attribute)
+        if issubclass(current_class, fault.__base__):
+            setattr(engine, attribute, type(fault.__name__, (fault, current_class), {}))
+            return
+    target: object = engine
+    if issubclass(fault, Slots):
+        if not engine.adapters:
+            raise Unsupported("this fault needs room for adapters; set lora")
+        target = engine.adapters
+    elif issubclass(fault, BlockPool):
         if not isinstance(engine, PagedEngine) or not engine.pool.reuse:
             raise Unsupported(
                 "this fault needs a prefix cache; set the option kv_cache_config.enable_block_reuse"
             )
-        part = engine.pool
-    part.__class__ = type(fault.__name__, (fault, type(part)), {})
+        target = engine.pool
+    target.__class__ = type(fault.__name__, (fault, type(target)), {})

@@ -9,90 +9,124 @@ import torch
 
 from ....core.errors import Unsupported
 from ..batch import Batch
-from ..quantize import FP8_MOST, rounded
+from ..quantize import rounded
 
-_TILE = 128
-_RING = 48
-_TABLE = 32
-_BLOCK = 16
+# The sizes of the imagined kernels and buffers, in tokens.
+_TILE_TOKENS = 128
+_RING_BUFFER_TOKENS = 48
+_BLOCK_TOKENS = 16
+_LAST_POSITION = 32
+_BAD_ROW = 5
+_FP8_MAX = 448
 
 
 class PaddingLeak(Batch):
-    """Only a tile's worth of each row's padding is masked, so rows of like length are right."""
+    """A fault in which only one tile of each row's padding is masked.
+
+    Rows of similar length are therefore still right.
+    """
 
     def inputs(self, ids: Any) -> dict[str, Any]:
-        found = super().inputs(ids)
-        mask = found["attention_mask"]
-        return found | {"attention_mask": mask | ((1 - mask).cumsum(1) > _TILE)}
+        """Return the model's arguments, with each row's padding beyond the first tile unmasked."""
+        inputs = super().inputs(ids)
+        mask = inputs["attention_mask"]
+        return inputs | {"attention_mask": mask | ((1 - mask).cumsum(1) > _TILE_TOKENS)}
 
 
 class DecodeForgets(Batch):
-    """What decoding wrote is lost after a while, as in a ring buffer. A new prefill heals it."""
+    """A fault in which old decoded tokens drop out of the KV cache, as in a ring buffer.
+
+    A new prefill of the same tokens is right.
+    """
 
     def inputs(self, ids: Any) -> dict[str, Any]:
+        """Return the model's arguments, with all but the most recent decoded tokens masked out."""
         if self.model.config.is_encoder_decoder:
             raise Unsupported("this fault needs a decoder-only model")
         mask = self.mask.clone()
-        mask[:, mask.shape[1] - self.steps : -_RING] = 0
+        mask[:, mask.shape[1] - self.steps : -_RING_BUFFER_TOKENS] = 0
         return super().inputs(ids) | {"attention_mask": mask}
 
 
 class BadRow(Batch):
-    """The sixth row of a batch cannot see the first half of its prompt while decoding."""
+    """A fault in which a batch's sixth row cannot see its prompt's first half while decoding."""
 
     def prefill(self, keep: int = 1) -> Any:
+        """Return the right prefill logits, and then mask out the first half of the sixth row's
+        prompt.
+        """
         logits = super().prefill(keep)
-        if len(self.rows) > 5:
-            self.mask[5, : -len(self.rows[5].tokens) // 2] = 0
+        if len(self.rows) > _BAD_ROW:
+            self.mask[_BAD_ROW, : -len(self.rows[_BAD_ROW].tokens) // 2] = 0
         return logits
 
 
 class StaleBeamCache(Batch):
-    """Beams change places, and their KV caches stay where they were."""
+    """A fault in which beams change places, and their KV caches stay where they were."""
 
     def select(self, indices: Sequence[int]) -> None:
+        """Select the rows at `indices`, but wrongly do nothing where beams are only reordered."""
         if len(indices) != len(self.rows) or self.rows[0].request.sampling.beam_width == 1:
             super().select(indices)
 
 
-def _moving(move: Callable[[Any, bool], Any]) -> type[Batch]:
-    """`move` takes the right positions, and whether this is a decode step."""
+def _position_fault(move: Callable[[Any, bool], Any]) -> type[Batch]:
+    """Return a faulty batch class that passes its position ids through `move`.
 
-    class Moved(Batch):
+    `move` takes the right positions, and whether this is a decode step.
+    """
+
+    class WrongPositions(Batch):
+        """A batch that gives the model wrong position ids."""
+
         def inputs(self, ids: Any) -> dict[str, Any]:
-            found = super().inputs(ids)
-            if "position_ids" not in found:
+            """Return the model's arguments, with the position ids altered by the fault."""
+            inputs = super().inputs(ids)
+            if "position_ids" not in inputs:
                 raise Unsupported("this fault needs a decoder-only model that takes position ids")
             decoding = self.cache is not None and ids.shape[1] == 1
-            return found | {"position_ids": move(found["position_ids"], decoding)}
+            return inputs | {"position_ids": move(inputs["position_ids"], decoding)}
 
-    return Moved
+    return WrongPositions
 
 
 # Decode steps, and only they, are one position too far.
-DecodePosition = _moving(lambda positions, decoding: positions + decoding)
+DecodePosition = _position_fault(
+    lambda positions, decoding: positions + 1 if decoding else positions
+)
 # The table of positions is too short, and its last entry serves for all later ones.
-PositionLimit = _moving(lambda positions, _: positions.clamp(max=_TABLE))
+PositionLimit = _position_fault(lambda positions, _: positions.clamp(max=_LAST_POSITION))
 
 
-def _storing(damage: Callable[[Any, Any], Any]) -> type[Batch]:
-    """`damage` takes new entries as [rows, heads, tokens, width], and their places in the row."""
+def _cache_fault(damage: Callable[[Any, Any], Any]) -> type[Batch]:
+    """Return a faulty batch class that passes each new KV cache entry through `damage`.
 
-    class Lossy(Batch):
+    `damage` takes the entries as [rows, heads, tokens, width], and their places in the row, counted
+    from 1.
+    """
+
+    class LossyCache(Batch):
+        """A batch that damages keys and values once they are in the KV cache."""
+
         def forward(self, ids: Any, keep: int) -> Any:
+            """Run the model and return its logits, and then damage the KV cache entries that it
+            added.
+            """
             if getattr(self.model, "_is_stateful", False):
                 raise Unsupported("this fault needs a model with no recurrent layers")
             logits = super().forward(ids, keep)
-            for entries in self.cached():
+            for entries in self.cache_tensors():
                 new = entries[:, :, -ids.shape[1] :]
-                new.copy_(damage(new, self.mask.cumsum(1)[:, None, -new.shape[2] :, None]))
+                places = self.mask.cumsum(1)[:, None, -new.shape[2] :, None]
+                new.copy_(damage(new, places))
             return logits
 
-    return Lossy
+    return LossyCache
 
 
-# With a scale for each token and head, and with none.
-Int8KvCache = _storing(lambda new, _: rounded(new, "int8"))
-Fp8KvCache = _storing(lambda new, _: new.clamp(-FP8_MOST, FP8_MOST).to(torch.float8_e4m3fn))
+# The cache is rounded to INT8, with a scale for each token and head.
+Int8KvCache = _cache_fault(lambda new, _: rounded(new, "int8"))
+# The cache is rounded to FP8, with a scale of 1.
+Fp8KvCache = _cache_fault(lambda new, _: new.clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn))
 # The last slot of each block is never written.
-LostKvEntry = _storing(lambda new, places: new * (places % _BLOCK != 0))
+LostKvEntry = _cache_fault(lambda new, places: new * (places % _BLOCK_TOKENS != 0))

@@ -1,1 +1,1 @@
-"""LoRA: PEFT for the engine, and plain arithmetic for the oracle."""
+"""LoRA adapters: fitting their tensors to a model, and serving them in the embedded engine."""

@@ -18,12 +18,13 @@ from ... import adapter_files
 from .. import anatomy
 from .experts import Matrix, Mixture
 
+# By format, a tensor's name. The groups are its module, and a match if it is A rather than B.
 _KEYS = {
     "hf": re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:(A)|B)\.weight"),
     "nemo": re.compile(rf".*layers\.(\d+)\.{NEMO_MODULE}\.linear_(?:(in)|out)\.weight"),
 }
 # These keep each query group's Q, K and V together, where the others keep all of Q first.
-_GROUPED = ("gpt_neox", "bloom", "falcon")
+_GROUPED_QKV_MODEL_TYPES = ("gpt_neox", "bloom", "falcon")
 _ONE_EXPERT = re.compile(r".+\.experts\.(\d+)\.(\w+)")
 # An adapter's matrices A and B.
 _Pair = tuple[Any, Any]
@@ -31,7 +32,8 @@ _Pair = tuple[Any, Any]
 
 @dataclass(frozen=True)
 class Change:
-    """Adds `up @ down` to a weight, times alpha over the rank or, with `rslora`, its root.
+    """A LoRA update to one weight: `up @ down`, times alpha over the rank or, with `rslora`, its
+    root.
 
     The weight is a linear layer's, unless `matrix` places it among a mixture's experts or routers.
     """
@@ -44,20 +46,27 @@ class Change:
 
     @property
     def rank(self) -> int:
+        """Return the rank of the update, which is the number of rows of `down`."""
         return len(self.down)
 
     @property
     def scale(self) -> float:
+        """Return the factor on `up @ down`: alpha over the rank, or with rsLoRA over its square
+        root.
+        """
         return self.alpha / (self.rank**0.5 if self.rslora else self.rank)
 
     @property
     def size(self) -> tuple[int, int]:
-        """Return the weight's outputs and inputs."""
+        """Return the shape of the weight that this updates, as outputs and inputs."""
         return len(self.up), self.down.shape[1]
 
 
 class Fitter:
-    """Make it before PEFT wraps any layer."""
+    """Reads adapters, and matches their tensors to the modules of one model.
+
+    Make it before PEFT wraps any layer, as that changes the modules' names.
+    """
 
     def __init__(self, model: Any, shape: ModelShape) -> None:
         self.shape = shape
@@ -65,42 +74,55 @@ class Fitter:
         self.sizes = {names[linear]: _size(linear) for linear in anatomy.linears(model)}
         self.mixture = Mixture(model)
         self.layers = [names[layer] for layer in anatomy.decoder_layers(model)]
-        # The layers that other stages of a pipeline hold.
-        self.elsewhere = tuple(
+        # The prefixes of the layers that other stages of a pipeline run.
+        self.other_stages = tuple(
             f"{names[layer]}." for layer in anatomy.layers(model) if not anatomy.linears(layer)
         )
 
     def read(self, adapter: Adapter) -> dict[str, Change]:
-        """Return the changes by the name of the linear layer, expert's projection or router."""
-        settings, pairs = _pairs(adapter)
+        """Read an adapter, and return its changes by linear layer, expert's projection or router.
+
+        Those of other pipeline stages are left out. An adapter that does not fit the model raises
+        an error.
+        """
+        settings, pairs = _read_pairs(adapter)
         changes: dict[str, Change] = {}
         for name, pair in pairs.items():
-            if name.startswith(self.elsewhere):
+            if name.startswith(self.other_stages):
                 continue
             if is_stacked_experts(name):
-                changes.update(self._stacked(adapter, settings, name, pair))
+                changes.update(self._split_stacked(adapter, settings, name, pair))
                 continue
-            change = _change(adapter, settings, name, pair)
-            parts = self._qkv(adapter, int(name), change) if name.isdigit() else [(name, change)]
-            changes.update(self._placed(adapter, *part) for part in parts)
+            change = _validated_change(adapter, settings, name, pair)
+            # NeMo's files name only the layer's number, and have one change for Q, K and V.
+            parts = (
+                self._split_qkv(adapter, int(name), change) if name.isdigit() else [(name, change)]
+            )
+            changes.update(self._locate(adapter, module, part) for module, part in parts)
         return changes
 
-    def _placed(self, adapter: Adapter, name: str, change: Change) -> tuple[str, Change]:
+    def _locate(self, adapter: Adapter, name: str, change: Change) -> tuple[str, Change]:
+        """Return the model's name for the module that the adapter calls `name`, and its change.
+
+        For an expert or a router, the name stays and the change gets its `matrix`. Raise an error
+        if the model has no such weight of that size.
+        """
         expert = _ONE_EXPERT.fullmatch(name)
         matrix = self.mixture.find(name, int(expert[1]) if expert else None, last_part(name))
         if matrix and matrix.size == change.size:
             return name, replace(change, matrix=matrix)
         if expert:
-            raise self._no_expert(adapter, name, change.size)
-        return self._module(adapter, name, change), change
+            raise self._missing_expert_error(adapter, name, change.size)
+        return self._linear_name(adapter, name, change), change
 
-    def _stacked(
+    def _split_stacked(
         self, adapter: Adapter, settings: LoraSettings, name: str, pair: _Pair
     ) -> Iterator[tuple[str, Change]]:
-        """Yield each expert's change from a pair that PEFT made for a stacked parameter.
+        """Yield a name and a change for each expert, from a pair that PEFT made for stacked
+        experts.
 
-        A has each expert's rows in turn, and B interleaves their columns. The pair's name does
-        not say which parameter it is for, but its size does.
+        A has each expert's rows in turn, and B interleaves their columns. The pair's name does not
+        say which parameter it is for, but its size does.
         """
         module, count = name.replace(".base_layer", ""), self.mixture.count(name)
         size = (*pair[1].shape[:1], *pair[0].shape[1:])
@@ -111,10 +133,14 @@ class Fitter:
             and (sum(part.size[0] for part in parts), parts[0].size[1]) == size
         ]
         if not fitting:
-            raise self._no_expert(adapter, name, size)
+            raise self._missing_expert_error(adapter, name, size)
         # Where the sizes are equal, PEFT has wrapped the down projection last, so outermost.
-        parameter = min(fitting, key=lambda each: (each == "down_proj") != (name == module))
-        stack = _change(adapter, settings, f"{module}.{parameter}", pair, count)
+        is_outermost = name == module
+        preferred = [
+            parameter for parameter in fitting if (parameter == "down_proj") == is_outermost
+        ]
+        parameter = (preferred or fitting)[0]
+        stack = _validated_change(adapter, settings, f"{module}.{parameter}", pair, count)
         for expert, down in enumerate(stack.down.chunk(count)):
             parts = self.mixture.parts(module, expert, parameter)
             ups = stack.up[:, expert::count].split([part.size[0] for part in parts])
@@ -122,43 +148,63 @@ class Fitter:
                 change = replace(stack, down=down, up=up, matrix=matrix)
                 yield f"{module}.{expert}.{number}.{parameter}", change
 
-    def _no_expert(self, adapter: Adapter, name: str, size: tuple[int, ...]) -> Exception:
+    def _missing_expert_error(
+        self, adapter: Adapter, name: str, size: tuple[int, ...]
+    ) -> Exception:
+        """Return the error for a change to an expert that is missing, or of an unknown layout."""
         if self.shape.is_moe and not self.mixture.count(name):
             return Unsupported(
                 f"the adapter {adapter.path} changes {name}, and the layout of the experts of "
                 f"{self.shape.model_type!r} is not known on this release of transformers; merge "
                 "it into the model instead"
             )
-        return _misfit(adapter, f"projection of size {size} in {name}")
+        return _mismatch_error(adapter, f"projection of size {size} in {name}")
 
-    def _module(self, adapter: Adapter, name: str, change: Change) -> str:
-        """Releases of transformers differ in what comes before a layer's number."""
+    def _linear_name(self, adapter: Adapter, name: str, change: Change) -> str:
+        """Return the model's name for the linear layer that the adapter calls `name`.
+
+        Releases of transformers differ in what comes before a layer's number, so that part may
+        differ. Raise ConfigError unless exactly one layer of the right size matches.
+        """
         size = change.size
-        found = [name] if name in self.sizes else [n for n in self.sizes if _tail(n) == _tail(name)]
-        found = [module for module in found if self.sizes[module] == size]
-        if len(found) != 1:
-            raise _misfit(adapter, f"linear layer {name} of size {size}")
-        return found[0]
+        if name in self.sizes:
+            candidates = [name]
+        else:
+            suffix = _from_layer_number(name)
+            candidates = [module for module in self.sizes if _from_layer_number(module) == suffix]
+        matches = [module for module in candidates if self.sizes[module] == size]
+        if len(matches) != 1:
+            raise _mismatch_error(adapter, f"linear layer {name} of size {size}")
+        return matches[0]
 
-    def _qkv(self, adapter: Adapter, layer: int, fused: Change) -> Iterator[tuple[str, Change]]:
-        """NeMo's one matrix has the rows of Q, K and V in turn, as TensorRT-LLM reads it."""
+    def _split_qkv(
+        self, adapter: Adapter, layer: int, fused: Change
+    ) -> Iterator[tuple[str, Change]]:
+        """Yield the module names and changes that apply NeMo's fused QKV update to this model's
+        layer.
+
+        NeMo's one matrix has the rows of Q, K and V in turn, as TensorRT-LLM reads it. They are
+        split or regrouped to suit the model's own projections.
+        """
         shape = self.shape
         rows = [count * shape.head_dim for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
         if layer >= len(self.layers) or len(fused.up) != sum(rows) or shape.encoder_decoder:
-            raise _misfit(adapter, f"decoder-only layer {layer} with {len(fused.up)} rows of QKV")
+            raise _mismatch_error(
+                adapter, f"decoder-only layer {layer} with {len(fused.up)} rows of QKV"
+            )
         prefix = f"{self.layers[layer]}."
-        if prefix in self.elsewhere:
+        if prefix in self.other_stages:
             return
-        inside = {last_part(name): name for name in self.sizes if name.startswith(prefix)}
+        linears = {last_part(name): name for name in self.sizes if name.startswith(prefix)}
         parts = fused.up.split(rows)
-        if {"q_proj", "k_proj", "v_proj"} <= set(inside):
+        if {"q_proj", "k_proj", "v_proj"} <= set(linears):
             for letter, part in zip("qkv", parts, strict=True):
-                yield inside[f"{letter}_proj"], replace(fused, up=part)
-        elif whole := inside.get("qkv_proj") or inside.get("c_attn"):
-            yield whole, fused
-        elif shape.model_type in _GROUPED:
+                yield linears[f"{letter}_proj"], replace(fused, up=part)
+        elif fused_linear := linears.get("qkv_proj") or linears.get("c_attn"):
+            yield fused_linear, fused
+        elif shape.model_type in _GROUPED_QKV_MODEL_TYPES:
             groups = [part.reshape(shape.kv_heads, -1, fused.rank) for part in parts]
-            yield inside["query_key_value"], replace(fused, up=torch.cat(groups, 1).flatten(0, 1))
+            yield linears["query_key_value"], replace(fused, up=torch.cat(groups, 1).flatten(0, 1))
         else:
             raise Unsupported(
                 f"the QKV layout of the model type {shape.model_type!r} is not known; convert "
@@ -166,15 +212,20 @@ class Fitter:
             )
 
 
-def _pairs(adapter: Adapter) -> tuple[LoraSettings, dict[str, _Pair]]:
-    """Return the adapter's settings, and its two matrices by the file's name for each module."""
+def _read_pairs(adapter: Adapter) -> tuple[LoraSettings, dict[str, _Pair]]:
+    """Read an adapter, and return its settings and its matrices A and B by the file's module names.
+
+    A missing matrix is returned as an empty tensor. Anything beyond plain LoRA raises Unsupported.
+    """
     settings, tensors = adapter_files.read(adapter)
     keys = {key: _KEYS[adapter.source].fullmatch(str(key)) for key in tensors}
-    if others := [*settings.extras, *(key for key, match in keys.items() if not match)]:
+    unsupported = [*settings.extras, *(key for key, match in keys.items() if not match)]
+    if unsupported:
         raise Unsupported(
-            f"the adapter {adapter.path} has {others[0]}, and only plain LoRA on linear layers "
-            "and experts is applied; merge it into the model instead"
+            f"the adapter {adapter.path} has {unsupported[0]}, and only plain LoRA on linear "
+            "layers and experts is applied; merge it into the model instead"
         )
+    # By module, and by whether it is the matrix A.
     halves = {(match[1], bool(match[2])): tensors[key] for key, match in keys.items() if match}
     if not halves:
         raise ConfigError(f"the adapter {adapter.path} has no weights; export it again")
@@ -185,34 +236,40 @@ def _pairs(adapter: Adapter) -> tuple[LoraSettings, dict[str, _Pair]]:
     }
 
 
-def _change(
+def _validated_change(
     adapter: Adapter, settings: LoraSettings, name: str, pair: _Pair, experts: int = 1
 ) -> Change:
-    """Return the change for a module or parameter. Stacked `experts` each have the full rank."""
+    """Return the change that a pair of matrices makes to `name`, with the config's alpha.
+
+    Raise ConfigError unless they have the config's rank, for each of the stacked `experts`.
+    """
     down, up = pair
     with input_limits.matching(f"rank_pattern or alpha_pattern of the adapter {adapter.path}"):
         rank, alpha = settings.rank_of(name), settings.alpha_of(name)
     if (down.ndim, up.ndim) != (2, 2) or {len(down), up.shape[1]} != {rank * experts}:
-        each = f" for each of {experts} experts" if experts > 1 else ""
+        per_expert = f" for each of {experts} experts" if experts > 1 else ""
         raise ConfigError(
-            f"the adapter {adapter.path} gives {name} the rank {rank}{each}, but matrices of size "
-            f"{tuple(down.shape)} and {tuple(up.shape)}; export it again"
+            f"the adapter {adapter.path} gives {name} the rank {rank}{per_expert}, but matrices "
+            f"of size {tuple(down.shape)} and {tuple(up.shape)}; export it again"
         )
     return Change(down, up, alpha, settings.rslora)
 
 
 def _size(linear: Any) -> tuple[int, int]:
+    """Return a linear layer's numbers of outputs and inputs."""
     if isinstance(linear, torch.nn.Linear):
         return linear.out_features, linear.in_features
     return tuple(anatomy.matrix(linear).shape)
 
 
-def _tail(name: str) -> str:
+def _from_layer_number(name: str) -> str:
+    """Return a module's name without what precedes its layer number, as in ".3.mlp.up_proj"."""
     return re.sub(r"^\D*?(?=\.\d+\.)", "", name)
 
 
-def _misfit(adapter: Adapter, lacking: str) -> ConfigError:
+def _mismatch_error(adapter: Adapter, needed: str) -> ConfigError:
+    """Return the error for an adapter that needs a part, `needed`, which this model lacks."""
     return ConfigError(
-        f"the adapter {adapter.path} needs a {lacking}, which this model lacks; "
+        f"the adapter {adapter.path} needs a {needed}, which this model lacks; "
         "give the model that it was trained on"
     )

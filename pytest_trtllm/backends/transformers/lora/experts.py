@@ -51,47 +51,62 @@ class Matrix:
 
 
 class Mixture:
-    """The matrices of a model's experts and routers, whichever way transformers holds them.
+    """An index of the matrices of a model's experts and routers, however transformers stores them.
 
-    transformers 4 has a linear layer for each projection of each expert. transformers 5 stacks
-    the experts in one parameter, in which the gate and up projections are fused.
+    transformers 4 has a linear layer for each projection of each expert. transformers 5 stacks the
+    experts in one parameter, in which the gate and up projections are fused.
     """
 
     def __init__(self, model: Any) -> None:
         self._matrices: dict[tuple[str, int | None, str], Matrix] = {}
         for name, module in model.named_modules():
             for projection, expert, matrix in _matrices_of(name, module):
-                self._matrices[_layer(name), expert, projection] = matrix
+                self._matrices[_layer_number(name), expert, projection] = matrix
 
     def find(self, module: str, expert: int | None, projection: str) -> Matrix | None:
-        """Return a matrix of the layer that an adapter's `module` is in. A router has no expert."""
+        """Return an expert's projection in the layer that the name `module` is in, or None if
+        absent.
+
+        For a router, `expert` is None and `projection` is the router's name.
+        """
         return self._matrices.get(
-            (_layer(module), expert, _PROJECTIONS.get(projection, projection))
+            (_layer_number(module), expert, _PROJECTIONS.get(projection, projection))
         )
 
     def count(self, module: str) -> int:
-        """Return how many experts there are in the layer that an adapter's `module` is in."""
+        """Return how many experts there are in the layer that the name `module` is in."""
         count = 0
         while self.find(module, count, "down_proj"):
             count += 1
         return count
 
     def parts(self, module: str, expert: int, parameter: str) -> list[Matrix]:
-        """Return the matrices whose rows, in turn, are an expert's entry in a stacked parameter."""
-        if whole := self.find(module, expert, parameter):
-            return [whole]
+        """Return the matrices whose rows, in order, are an expert's entry in a stacked `parameter`.
+
+        That is the entry itself, or the gate and up projections where this model keeps them apart.
+        The layer is the one that the name `module` is in.
+        """
+        if matrix := self.find(module, expert, parameter):
+            return [matrix]
         halves = ("gate_proj", "up_proj") if parameter == "gate_up_proj" else ()
         return [matrix for half in halves if (matrix := self.find(module, expert, half))]
 
 
-def _layer(module: str) -> str:
-    """Return a module's layer number, as releases differ in the names around it."""
+def _layer_number(module: str) -> str:
+    """Return the layer number in a module's dotted name, or "" if it has none.
+
+    Releases of transformers differ in the names around it.
+    """
     number = re.search(r"\.(\d+)\.", module)
     return number[1] if number else ""
 
 
 def _matrices_of(name: str, module: Any) -> Iterator[tuple[str, int | None, Matrix]]:
-    """Yield the projection's name, the expert's number and the matrix, for experts or a router."""
+    """Yield the projection's name, the expert's index and the matrix for each one in `module`.
+
+    Only a layer's experts, or a router that is not a linear layer, yield any. A router's index is
+    None.
+    """
     weight: Any = getattr(module, "weight", None)
     if last_part(name) in _ROUTERS and torch.is_tensor(weight):
         # A router that is a linear layer is adapted like any other.
@@ -111,6 +126,10 @@ def _matrices_of(name: str, module: Any) -> Iterator[tuple[str, int | None, Matr
 
 
 def _stacked_matrices(name: str, experts: Any, path: str) -> Iterator[tuple[str, int, Matrix]]:
+    """Yield the projection's name, the expert's index and the matrix for the 3-D parameter `path`.
+
+    A fused gate_up_proj is yielded whole, and also as its gate and up halves.
+    """
     count, outputs, inputs = experts.get_parameter(path).shape
     if experts.is_transposed:
         outputs, inputs = inputs, outputs
@@ -119,15 +138,15 @@ def _stacked_matrices(name: str, experts: Any, path: str) -> Iterator[tuple[str,
     if not getattr(experts, "is_concatenated", not experts.is_transposed):
         halves = {"gate_proj": (0, None, 2), "up_proj": (1, None, 2)}
     for expert in range(count):
-        whole = Matrix(name, path, (outputs, inputs), expert, experts.is_transposed)
-        yield path, expert, whole
+        unsplit = Matrix(name, path, (outputs, inputs), expert, experts.is_transposed)
+        yield path, expert, unsplit
         if path == "gate_up_proj":
             for projection, rows in halves.items():
-                yield projection, expert, replace(whole, size=(half, inputs), rows=rows)
+                yield projection, expert, replace(unsplit, size=(half, inputs), rows=rows)
 
 
 class MergedAdapters:
-    """Applies the changes that have a `matrix` to the rows of a batch."""
+    """Applies the LoRA changes to experts and routers, each to the rows of its own adapter."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -135,10 +154,16 @@ class MergedAdapters:
 
     @property
     def in_use(self) -> bool:
+        """Return whether any row of the current batch has an adapter on experts or routers."""
         return bool(self._hooks)
 
     def use(self, adapters: Sequence[Any], changes: Mapping[Any, Mapping[str, Change]]) -> None:
-        """Set each row's adapter, or None. `changes` has those of each adapter."""
+        """Hook the experts and routers so that each row gets its adapter in the next forward
+        passes.
+
+        `adapters` identifies each row's adapter, and `changes` has those of each adapter by module
+        name.
+        """
         while self._hooks:
             self._hooks.pop().remove()
         for adapter, by_module in changes.items():
@@ -163,7 +188,10 @@ def _run_merged(
     kwargs: Any,
     output: Any,
 ) -> Any:
-    """Return the host's output, with `rows` taken from a second run on merged weights."""
+    """Return the host module's output, with `rows` from a second run with the changes merged in.
+
+    It is the host's forward hook. The changes go into temporary copies of the weights.
+    """
     merged: dict[str, Any] = {}
     for change in changes:
         if matrix := change.matrix:
