@@ -41,7 +41,7 @@ def parser_of(description):
 
 
 def mean_drift(run):
-    steps = [step for request in run.measured.first.stages[""] for step in request.steps]
+    steps = [step for request in run.measured.output.stages[""] for step in request.steps]
     return fmean(distance.drift(s.expected, s.token, s.actual, "top-k") for s in steps)
 
 

@@ -6,6 +6,7 @@ import time
 from pytest_trtllm.backends.transformers import anatomy
 from pytest_trtllm.commands.locate import locate
 from pytest_trtllm.tasks.drift import signatures
+from pytest_trtllm.tasks.drift.compare import fit_signatures
 from tests.support import models
 from tests.support.bench import LocalOracle
 
@@ -33,10 +34,11 @@ def damage(model, number):
 
 def row_of(rig, oracle, name, engine, part=None):
     (run, _), reference = rig.run(name, engine), rig.bench.reference
-    measured = run.measured.first.stages[""]
-    direction = signatures.direction(measured, run.inputs, rig.given.dtype, "top-k")
+    check = run.task.set_up(run.measured, run.inputs)
+    errors = fit_signatures(check, run.measured.output.stages[""]).residuals.values
+    residuals = signatures.residuals(reference, errors, rig.given.dtype, "top-k")
     started = time.monotonic()
-    found = locate(oracle, rig.bench.task.requests, reference, direction.residuals)
+    found = locate(oracle, rig.bench.task.requests, reference, residuals)
     layer, _, parts = found.suspects[0][0].partition(", ")
     return {
         "name": name,

@@ -1,4 +1,4 @@
-"""How far healthy runs are from the oracle."""
+"""Noise floors: how far healthy runs in some precision are from the oracle."""
 
 from __future__ import annotations
 
@@ -10,23 +10,26 @@ from . import distance
 
 
 def is_healthy(run: Sequence[Sequence[Logprobs]]) -> bool:
+    """Return whether a run's logprobs, by request and step, are free of NaN and infinity."""
     return all(distance.is_finite(step, distance.best(step)) for steps in run for step in steps)
 
 
 def envelope(
     expected: Sequence[Logprobs], variants: Sequence[Sequence[Logprobs]], level: str
 ) -> list[float]:
-    """One request's floor at each step: the variants' mean, scaled up to the worst variant's total.
+    """Return one request's noise floor at each step, from several healthy variants' logprobs.
 
-    The worst at each single step would be far above any one healthy run, and hide small faults.
+    It is the variants' mean drift from `expected` at this level of evidence, scaled up so that its
+    total is the worst variant's. The worst at each single step would be far above any one healthy
+    run, and hide small faults.
     """
-    runs = [
+    drifts_by_variant = [
         [
-            distance.drift(e, distance.best(a), a, level)
-            for e, a in zip(expected, steps, strict=True)
+            distance.drift(oracle_step, distance.best(step), step, level)
+            for oracle_step, step in zip(expected, steps, strict=True)
         ]
         for steps in variants
     ]
-    means = [fmean(step) for step in zip(*runs, strict=True)]
-    scale = max(map(sum, runs)) / sum(means) if any(means) else 1.0
+    means = [fmean(drifts) for drifts in zip(*drifts_by_variant, strict=True)]
+    scale = max(map(sum, drifts_by_variant)) / sum(means) if any(means) else 1.0
     return [mean * scale for mean in means]

@@ -7,7 +7,7 @@ from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.gates.rules import decide
 from pytest_trtllm.tasks.drift import judging
 from pytest_trtllm.tasks.drift.comparison import Comparison
-from pytest_trtllm.tasks.drift.driver import Coverage
+from pytest_trtllm.tasks.drift.plan import Coverage
 from pytest_trtllm.tasks.drift.steps import ComparedRequest, Step
 
 LOGPROBS = {1: math.log(0.6), 2: math.log(0.3)}
@@ -31,14 +31,15 @@ def noisy(ratio, seed=0, count=24, spread=0.2):
 
 def comparison(requests, **fields):
     crossings = min(3, max(1, len(requests) // 4))
-    return Comparison(requests, **USUAL | {"crossings": crossings} | fields)
+    return Comparison(requests, **USUAL | {"crossings_needed": crossings} | fields)
 
 
 def findings(requests, again=None, missed=None, **fields):
     """`again` is what a repeat would measure, and `missed` a task's own unmet condition."""
-    repeated = None if again is None else comparison(again, **fields)
-    found = judging.judge(comparison(requests, **fields), repeated)
-    return Coverage(missed=missed).around(judging.combined({"": found}, {"": ""}))
+    retry = None if again is None else comparison(again, **fields)
+    outcome = judging.judge_stage(comparison(requests, **fields), retry)
+    combined = judging.combine_stages({"": outcome}, {"": ""})
+    return judging.with_coverage(combined, Coverage(missed=missed))
 
 
 def judge(*arguments, **fields):

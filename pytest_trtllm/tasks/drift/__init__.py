@@ -1,1 +1,15 @@
-"""Tasks for the drift gate: one driver, and the plans that it follows."""
+"""Drift checks, which compare an engine's next-token probabilities with the oracle's.
+
+One check passes through these modules, in this order:
+
+1. `prompts` (or a workload) says which requests to send, and `plan` groups them into stages.
+2. `driver` has the base class of those tasks, whose `measure` and `judge` the runner calls.
+3. `reference` parses the stored reference and baseline, and `check` bundles them with the plan.
+4. `measure` sends the requests, by way of `anchoring`, and retries an outlier.
+5. `compare` turns what was measured into a `comparison.Comparison` for each stage.
+6. `judging` applies the table in `rules` to each, and adds the hints of `explain` and `naming`.
+7. `refitting` extends the check if the engine's KV cache blocks are larger than planned for.
+
+The runner then makes one verdict of the findings. `oracle_paths`, `floors`, `signatures` and
+`original_weights` record the reference beforehand.
+"""

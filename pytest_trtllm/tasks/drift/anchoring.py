@@ -1,4 +1,8 @@
-"""Decoding along the oracle's paths, and putting the engine back on them where it leaves."""
+"""Decoding along the oracle's paths, and putting the engine back on them where it diverges.
+
+A step can only be compared if both sides have read the same tokens before it. So after a differing
+token the request is *re-anchored*: it is submitted again, with the oracle's tokens as a prefix.
+"""
 
 from __future__ import annotations
 
@@ -19,102 +23,165 @@ def decode_with_reanchoring(
     requests: Sequence[Request],
     paths: Sequence[OraclePath],
     rounds: int,
-    budget: int | None = None,
-    ballast: Sequence[Request] = (),
-    probed: bool = False,
+    token_budget: int | None = None,
+    background_load: Sequence[Request] = (),
+    teacher_forcing: bool = False,
 ) -> list[MeasuredRequest]:
-    """Each round decodes freely from just after the last differing token, in one batch.
+    """Decode each request along its oracle path in up to `rounds` batches, and return its steps.
 
-    Later rounds share what is left of `budget`, in generated tokens, unless a pass needs more.
-    The first is spread among the `ballast`, whose outputs are dropped. With `probed`, an engine
-    that can be forced along the paths is, and needs only one round.
+    Each round resumes the unfinished requests from just after their last differing token. Once
+    enough decodes have crossed a KV cache block for a pass, later rounds share what is left of
+    `token_budget`, in generated tokens; None means no limit. The first round's requests are spread
+    among the `background_load`, whose outputs are dropped. With `teacher_forcing`, an engine that
+    can be forced along the paths is, and needs only one round.
     """
-    apart = llm.deployment.shape.encoder_decoder
-    found, spent = [MeasuredRequest(offset=0 if apart else len(p.prompt)) for p in paths], 0
-    for _ in range(rounds if "prefix" in llm.info.features else 1):
-        left = [len(path.tokens) - len(one.steps) for path, one in zip(paths, found, strict=True)]
-        lengths = {i: length for i, length in enumerate(left) if length and not found[i].broken}
-        if budget is not None and sum(one.crossings for one in found) >= CROSSINGS:
-            lengths = _shared(lengths, budget - spent)
+    has_encoder = llm.deployment.shape.encoder_decoder
+    measured = [MeasuredRequest(offset=0 if has_encoder else len(path.prompt)) for path in paths]
+    generated_tokens = 0
+    if "prefix" not in llm.info.features:
+        rounds = 1
+    for _ in range(rounds):
+        lengths = _remaining_steps(paths, measured)
+        crossings = sum(request.crossings for request in measured)
+        if token_budget is not None and crossings >= CROSSINGS:
+            lengths = _share_budget(lengths, token_budget - generated_tokens)
         if not lengths:
             break
-        batch, places = list[Request](), {}
+        batch: list[Request] = []
+        batch_rows = {}
         for rank, (index, length) in enumerate(lengths.items()):
-            places[index] = len(batch)
-            request = _resumed(llm, requests[index], paths[index], len(found[index].steps), length)
-            request = _for_probes(llm.info, request, paths[index]) if probed else request
-            batch += [request, *ballast[rank :: len(lengths)]]
-        outputs, ballast = llm.generate(within_features(llm.info, batch)), ()
-        for index, place in places.items():
-            found[index] = _advanced(llm, found[index], paths[index], batch[place], outputs[place])
-            spent += len(outputs[place].token_ids)
-    return found
+            steps_done = len(measured[index].steps)
+            request = _resumed(llm.info, requests[index], paths[index], steps_done, length)
+            if teacher_forcing:
+                request = _with_teacher_forcing(llm.info, request, paths[index])
+            batch_rows[index] = len(batch)
+            batch += [request, *background_load[rank :: len(lengths)]]
+        outputs = llm.generate(within_features(llm.info, batch))
+        background_load = ()
+        for index, row in batch_rows.items():
+            measured[index] = _with_output(
+                llm.info, measured[index], paths[index], batch[row], outputs[row]
+            )
+            generated_tokens += len(outputs[row].token_ids)
+    return measured
 
 
-def _shared(wanted: Mapping[int, int], tokens: int) -> dict[int, int]:
-    """Even shares of `tokens`, where none gets more than it wants. Those with none drop out."""
-    given = {}
-    for rank, index in enumerate(sorted(wanted, key=wanted.__getitem__)):
-        given[index] = min(wanted[index], max(tokens, 0) // (len(wanted) - rank))
-        tokens -= given[index]
-    return {index: given[index] for index in wanted if given[index]}
+def _remaining_steps(
+    paths: Sequence[OraclePath], measured: Sequence[MeasuredRequest]
+) -> dict[int, int]:
+    """Return, by request index, how many steps are left, omitting finished and broken requests."""
+    remaining = {}
+    for index, (path, request) in enumerate(zip(paths, measured, strict=True)):
+        steps_left = len(path.tokens) - len(request.steps)
+        if steps_left and not request.broken:
+            remaining[index] = steps_left
+    return remaining
 
 
-def _resumed(llm: LLM, request: Request, path: OraclePath, done: int, length: int) -> Request:
+def _share_budget(demands: Mapping[int, int], tokens: int) -> dict[int, int]:
+    """Divide `tokens` evenly among requests, giving none more than its demand.
+
+    Return the shares by request index. A request whose share is zero is left out.
+    """
+    shares = {}
+    for rank, index in enumerate(sorted(demands, key=demands.__getitem__)):
+        even_share = max(tokens, 0) // (len(demands) - rank)
+        shares[index] = min(demands[index], even_share)
+        tokens -= shares[index]
+    return {index: shares[index] for index in demands if shares[index]}
+
+
+def _resumed(
+    info: EngineInfo, request: Request, path: OraclePath, steps_done: int, length: int
+) -> Request:
+    """Return a request for `length` tokens, with logprobs, after the path's first `steps_done`."""
     return replace(
         request,
         prompt=path.prompt,
-        prefix=(*request.prefix, *path.tokens[:done]),
+        prefix=(*request.prefix, *path.tokens[:steps_done]),
         sampling=replace(request.sampling, max_new_tokens=length),
-        output=OutputConfig(logprobs=llm.info.best_logprobs(TOP_K)),
+        output=OutputConfig(logprobs=info.best_logprobs(TOP_K)),
     )
 
 
-def _for_probes(info: EngineInfo, request: Request, path: OraclePath) -> Request:
-    """With more logprobs, so that the oracle's last token is among them even if it slips."""
+def _with_teacher_forcing(info: EngineInfo, request: Request, path: OraclePath) -> Request:
+    """Return the request, teacher-forced along the rest of the path if the engine can do that.
+
+    Either way it asks for twice the usual logprobs, so that the last of the oracle's top tokens
+    is among them even if the engine ranks it lower.
+    """
     output = OutputConfig(logprobs=info.best_logprobs(2 * TOP_K))
-    able = {"forced", "ignore_eos"} <= set(info.features) and (output.logprobs or 0) >= TOP_K
-    rest = path.tokens[len(request.prefix) :][: request.sampling.max_new_tokens]
-    return replace(request, output=output, forced=rest if able else ())
+    has_features = {"forced", "ignore_eos"} <= set(info.features)
+    can_force = has_features and (output.logprobs or 0) >= TOP_K
+    remaining_tokens = path.tokens[len(request.prefix) :][: request.sampling.max_new_tokens]
+    return replace(request, output=output, forced=remaining_tokens if can_force else ())
 
 
 def own_tokens(request: Request, output: GenerationOutput) -> list[int]:
-    """The engine's own choices. Where it was forced, that is its likeliest token."""
+    """Return the tokens that the engine itself chose, or would have without teacher forcing.
+
+    At a forced step, that is the token to which it gave the highest logprob.
+    """
     tokens = list(output.token_ids)
-    for at, (forced, step) in enumerate(zip(request.forced, output.logprobs, strict=False)):
-        if step and tokens[at] == forced and step[best(step)] > step[forced]:
-            tokens[at] = best(step)
+    for position, (forced, step) in enumerate(zip(request.forced, output.logprobs, strict=False)):
+        if step and tokens[position] == forced and step[best(step)] > step[forced]:
+            tokens[position] = best(step)
     return tokens
 
 
-def _advanced(
-    llm: LLM, so_far: MeasuredRequest, path: OraclePath, request: Request, output: GenerationOutput
+def _with_output(
+    info: EngineInfo,
+    earlier: MeasuredRequest,
+    path: OraclePath,
+    request: Request,
+    output: GenerationOutput,
 ) -> MeasuredRequest:
-    start, steps = len(so_far.steps), list[MeasuredStep]()
-    stopped, choices = False, own_tokens(request, output)
-    for at, token in zip(range(start, len(path.tokens)), output.token_ids, strict=False):
-        actual = output.logprobs[at - start] if output.logprobs else {}
-        phase = "decode" if steps else "prefill"
-        own = choices[at - start]
-        steps.append(MeasuredStep(at, phase, path.tokens[at], own, path.expected[at], actual))
+    """Return `earlier` extended by an output's steps, up to its first token that leaves the path.
+
+    The request is marked as broken if the output stops early for no reason.
+    """
+    start = len(earlier.steps)
+    choices = own_tokens(request, output)
+    steps: list[MeasuredStep] = []
+    may_stop = False
+    for position, token in zip(range(start, len(path.tokens)), output.token_ids, strict=False):
+        step = MeasuredStep(
+            position=position,
+            phase="decode" if steps else "prefill",
+            expected_token=path.tokens[position],
+            token=choices[position - start],
+            expected=path.expected[position],
+            actual=output.logprobs[position - start] if output.logprobs else {},
+        )
+        steps.append(step)
+        has_diverged = token != step.expected_token
         # An engine that cannot go on past the end token is re-anchored after it instead.
-        stopped = token != path.tokens[at] or token in llm.info.end_ids
-        if token != path.tokens[at]:
+        may_stop = has_diverged or token in info.end_ids
+        if has_diverged:
             break
-    # Decode steps wrote the cache from `first` to `last`. A decoder of its own has a start token.
-    first = (so_far.offset or 1) + len(request.prefix)
-    last, block = first + len(steps) - 2, llm.info.tokens_per_block
-    lacking = request.sampling.max_new_tokens - len(steps)
-    broken = (
-        f"the output ends at position {start + len(steps)}, {'decode' if steps else 'prefill'}, "
-        f"with no end token, {lacking} tokens early"
-    )
-    rate = len(output.token_ids) / max(output.steps, 1) if output.steps is not None else None
-    return MeasuredRequest(
-        (*so_far.steps, *steps),
-        so_far.crossings + (last // block > first // block),
-        broken if lacking > 0 and not stopped else None,
-        so_far.offset,
-        so_far.cached_tokens if start else output.cached_tokens,
-        so_far.tokens_per_step if start else rate,
-    )
+
+    # Decode steps wrote the cache between these positions. The decoder of an encoder-decoder
+    # model has only its start token before them.
+    first_written = (earlier.offset or 1) + len(request.prefix)
+    last_written = first_written + len(steps) - 2
+    crossings = earlier.crossings
+    if last_written // info.tokens_per_block > first_written // info.tokens_per_block:
+        crossings += 1
+
+    broken = None
+    missing_tokens = request.sampling.max_new_tokens - len(steps)
+    if missing_tokens > 0 and not may_stop:
+        phase = "decode" if steps else "prefill"
+        broken = (
+            f"the output ends at position {start + len(steps)}, {phase}, with no end token, "
+            f"{missing_tokens} tokens early"
+        )
+
+    extended = replace(earlier, steps=(*earlier.steps, *steps), crossings=crossings, broken=broken)
+    if start:
+        return extended
+    # Only the first submission says how the prefix cache and speculation treat the request.
+    tokens_per_step = None
+    if output.steps is not None:
+        tokens_per_step = len(output.token_ids) / max(output.steps, 1)
+    return replace(extended, cached_tokens=output.cached_tokens, tokens_per_step=tokens_per_step)

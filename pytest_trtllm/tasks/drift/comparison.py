@@ -1,104 +1,106 @@
-"""The figures that the drift gate's rules look at."""
+"""One stage of a drift check as the rules see it, and the statistical tests of its drift's size."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import product
-from typing import Any
 
 from ...core.precision import Precision
+from ...core.statistics.drift import DriftRatios
 from ...gates import outliers
 from ...gates.distance import EPSILON
 from ...gates.intervals import least_share, reach
 from .direction import Direction
 from .steps import PHASES, ComparedRequest, Step, mean
 
-# One for each phase's mean, and one for the count.
-_TESTS = len(PHASES) + 1
+# A margin is how many times the noise floor a healthy engine may drift, by dtype. These apply where
+# only the size of the drift is judged: in workloads without probes, in beams, and by tokens alone.
 # In float32 the floor is nil, so the margin is in effect one EPSILON of drift.
 MARGINS = {"float32": 2.0, "float16": 1.25, "bfloat16": 1.5}
-# With signatures, as older references keep their verdicts.
-_PROBED_MARGINS = MARGINS | {"bfloat16": 1.25}
+# These apply where the direction is tested too, as it normally is in `drift`, `long` and `lora`.
+MARGINS_WITH_DIRECTION = MARGINS | {"bfloat16": 1.25}
+# A request's ratio is shrunk towards 1 by this many healthy steps, so that a short request is no
+# outlier by luck.
+PRIOR_STEPS = 4
+# The tests that share a stage's alpha: one for each phase's mean, and one for the count.
+_TESTS = len(PHASES) + 1
 # The share of a healthy engine's requests that may lie above the margin: against a floor that is
 # the worst of several runs, and against any other, which is as likely to be lucky as the engine.
-_SHARE_OF_ENVELOPE, _SHARE = 0.2, 0.5
-# A request is shrunk towards the average by this many steps, so that a short one is no outlier
-# by chance.
-PRIOR_STEPS = 4
+_ALLOWED_SHARE_OVER_ENVELOPE = 0.2
+_ALLOWED_SHARE = 0.5
+# Keeps an infinitely wide confidence interval from overflowing the limit.
+_LARGEST_LOG_WIDTH = 9.0
 
 
-@dataclass(frozen=True)
-class Ratios:
-    """The statistical tests. A result stores these few numbers, and can so be judged again.
+@dataclass(frozen=True, kw_only=True)
+class Ratios(DriftRatios):
+    """A stage's ratios of drift to noise floor, with the statistical tests on them.
 
-    The lists hold each request's logarithmic ratio to its floor. `whole` and `phases` are of its
-    mean drift, and `stepwise` of its typical step, in which a few large steps do not count. By
-    that, at most `allowed_share` of a healthy engine's requests are above the margin. `worst` is
-    the ratio of the request that drifts most, and `furthest` is from `outliers.failing_ratio`.
+    A result stores these few numbers, and can so be judged again. `margin` is how many times the
+    noise floor a healthy engine may drift, and `floor` is the stage's mean noise floor.
     """
 
-    whole: Sequence[float]
-    phases: Mapping[str, Sequence[float]]
-    stepwise: Sequence[float]
-    furthest: float
-    alpha: float
-    allowed_share: float
     margin: float
     floor: float
-    worst: float = 1.0
-    outlier: float = outliers.OUTLIER
-    yardstick: str = "floor"
-
-    def stored(self) -> dict[str, Any]:
-        rest = asdict(self)
-        rest["strays"] = rest.pop("allowed_share")
-        return {"margin": rest.pop("margin"), "floor": rest.pop("floor"), "ratios": rest}
 
     @classmethod
-    def from_stored(cls, data: Mapping[str, Any]) -> Ratios:
-        rest = dict(data["ratios"])
-        share = rest.pop("strays")
-        # Earlier results kept only the ratio that a quarter of the requests reached.
-        rest.setdefault("worst", rest.pop("quarter", 1.0))
-        return cls(**rest, allowed_share=share, margin=data["margin"], floor=data["floor"])
+    def from_record(cls, record: DriftRatios, margin: float, floor: float) -> Ratios:
+        """Combine the ratios that a result stores with the margin and floor stored beside them."""
+        return cls(**vars(record), margin=margin, floor=floor)
+
+    def to_record(self) -> DriftRatios:
+        """Return the ratios as a result stores them, without the margin and the floor."""
+        names = [stored.name for stored in fields(DriftRatios)]
+        return DriftRatios(**{name: getattr(self, name) for name in names})
 
     @property
     def typical(self) -> float:
+        """The geometric mean over the requests of drift divided by noise floor."""
         return math.exp(mean(self.whole))
-
-    def shown(self, name: str, times: float, limit: float) -> dict[str, Any]:
-        """A finding's figures."""
-        words = f"{name} {times:.2f}x {self.yardstick}", f"{limit:.2f}x"
-        return {"measured": times, "limit": limit, "shown": words}
-
-    def _least(self, logs: Sequence[float]) -> float:
-        return mean(logs) - reach(logs, self.alpha / _TESTS)
-
-    def phases_over_margin(self) -> list[str]:
-        """Those in which the geometric mean is surely above the margin."""
-        margin = math.log(self.margin)
-        return [phase for phase, logs in self.phases.items() if self._least(logs) > margin]
-
-    def requests_over_margin(self) -> int:
-        """How many are above it, if that is too many."""
-        above = sum(log > math.log(self.margin) for log in self.stepwise)
-        return above if above >= self._too_many() else 0
 
     @property
     def limit(self) -> float:
-        """The `typical` at which this run would fail, if all its ratios grew alike."""
-        tested = [self._least(logs) for logs in self.phases.values()]
-        if (count := self._too_many()) <= len(self.whole):
-            tested.append(sorted(self.stepwise)[-count])
-        return min(self.margin * math.exp(min(mean(self.whole) - max(tested), 9.0)), self.outlier)
+        """The geometric mean ratio at which this stage would fail, if all its ratios grew alike."""
+        tested = [self._lower_bound(log_ratios) for log_ratios in self.phases.values()]
+        failing_count = self._failing_count()
+        if failing_count <= len(self.whole):
+            tested.append(sorted(self.stepwise)[-failing_count])
+        log_width = min(mean(self.whole) - max(tested), _LARGEST_LOG_WIDTH)
+        return min(self.margin * math.exp(log_width), self.outlier)
 
-    def _too_many(self) -> int:
-        total, alpha, share = len(self.whole), self.alpha / _TESTS, self.allowed_share
-        counts = range(math.ceil(total * share), total + 1)
-        return next((n for n in counts if least_share(n, total, alpha) > share), total + 1)
+    def table_cells(self, subject: str, measured: float, limit: float) -> tuple[str, str]:
+        """Return a ratio and its limit as the verdict table prints them: "drift 1.02x floor"."""
+        return f"{subject} {measured:.2f}x {self.yardstick}", f"{limit:.2f}x"
+
+    def phases_over_margin(self) -> list[str]:
+        """Return the phases in which the geometric mean ratio is significantly above the margin."""
+        return [
+            phase
+            for phase, log_ratios in self.phases.items()
+            if self._lower_bound(log_ratios) > math.log(self.margin)
+        ]
+
+    def requests_over_margin(self) -> int:
+        """Return how many requests are above the margin if significantly too many are, else 0."""
+        count = sum(log_ratio > math.log(self.margin) for log_ratio in self.stepwise)
+        return count if count >= self._failing_count() else 0
+
+    def _lower_bound(self, log_ratios: Sequence[float]) -> float:
+        """Return the lower confidence bound of the mean of these log ratios, by Student's t."""
+        return mean(log_ratios) - reach(log_ratios, self.alpha / _TESTS)
+
+    def _failing_count(self) -> int:
+        """Return the fewest requests above the margin that are significantly too many.
+
+        If no count would be significant, return one more than the number of requests.
+        """
+        total = len(self.whole)
+        for count in range(math.ceil(total * self.allowed_share), total + 1):
+            if least_share(count, total, self.alpha / _TESTS) > self.allowed_share:
+                return count
+        return total + 1
 
 
 @dataclass(frozen=True)
@@ -118,14 +120,26 @@ class StoredGaps:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`texts` spells tokens for messages. `crossings` is how many a pass needs.
+    """One stage's steps beside their noise floors: all that the drift rules look at.
 
-    With `envelope`, the steps' floors are the worst of several healthy runs of the same steps.
-    With `against_own_prefill`, the engine's own prefill stands in for the oracle, and the floors
-    are estimates that no baseline replaces step by step.
-    `is_moe` is for a mixture of experts whose steps do not know their routers' near-ties.
-    `original_alpha` is the false-alarm budget of the test for an export's original weights, or
-    zero if the steps have no `original_drift`. `gaps` is what the stored files lack.
+    Attributes:
+        evidence_level: What is compared at each step: "top-k", "chosen" or "tokens".
+        alpha: The false-alarm probability that the tests of the drift's size share.
+        has_floor: Whether the reference has a noise floor for the engine's dtype.
+        has_baseline: Whether the steps' floors are an accepted baseline's drift.
+        against_own_prefill: Whether the engine's own prefill stands in for the oracle. The floors
+            are then estimates, which no baseline replaces step by step.
+        envelope: Whether the floors are the worst of several healthy runs of the same steps.
+        texts: The text of token ids, for messages.
+        has_logged_prompts: Whether the prompts come from a request log, so that no output may be
+            quoted in the results.
+        crossings_needed: How many decodes must cross a KV cache block for a pass.
+        block_size_known: Whether the engine's KV cache block size is known, and not assumed.
+        is_moe: Whether the model is a mixture of experts whose routing flips are not recorded.
+        direction: The fits to the fault signatures, or None if the direction is not tested.
+        original_alpha: The false-alarm probability of the test for an export's original weights,
+            or zero if the steps have no `original_drift`.
+        gaps: What the stored files lack.
     """
 
     requests: Sequence[ComparedRequest]
@@ -137,7 +151,8 @@ class Comparison:
     against_own_prefill: bool = False
     envelope: bool = False
     texts: Mapping[int, str] = field(default_factory=dict)
-    crossings: int = 0
+    has_logged_prompts: bool = False
+    crossings_needed: int = 0
     block_size_known: bool = True
     is_moe: bool = False
     direction: Direction | None = None
@@ -146,72 +161,99 @@ class Comparison:
 
     @cached_property
     def counted(self) -> dict[int, ComparedRequest]:
-        """By their index, the requests with steps that count, and with only those."""
-        kept = (replace(r, steps=[step for step in r.steps if step.counts]) for r in self.requests)
-        return {index: request for index, request in enumerate(kept) if request.steps}
+        """The requests by index, cut to the steps that count as evidence, if they have any."""
+        counted = {}
+        for index, request in enumerate(self.requests):
+            if steps := [step for step in request.steps if step.counts]:
+                counted[index] = replace(request, steps=steps)
+        return counted
 
     @cached_property
     def steps(self) -> list[Step]:
+        """The steps of all requests that count as evidence."""
         return [step for request in self.counted.values() for step in request.steps]
 
     @cached_property
     def drift(self) -> float:
+        """The mean drift over the steps that count as evidence."""
         return mean([step.drift for step in self.steps])
 
     @cached_property
     def floor(self) -> float:
+        """The mean noise floor, or baseline's drift, over the steps that count as evidence."""
         return mean([step.floor for step in self.steps])
 
     @cached_property
     def noise(self) -> float:
+        """The steps' mean noise floor by top-k logprobs, whatever the level of evidence."""
         return mean([step.noise for step in self.steps])
 
     @cached_property
-    def how_far(self) -> dict[int, float]:
-        """By request, the furthest first. Each unbroken run counts on its own too.
+    def outlier_ratios(self) -> dict[int, float]:
+        """Each request's ratio of drift to noise floor for the outlier test, highest first.
 
-        A bad row of the batch parts from the oracle at once, and is then re-anchored in another
-        row, where the healthy rest of the request would hide it.
+        It is the worst of the whole request and each of its unbroken decodes. A bad row of the
+        batch diverges at once and is re-anchored in another row, where the healthy rest of the
+        request would hide it.
         """
-        each = {i: max(map(self._shrunk, (r.steps, *r.runs()))) for i, r in self.counted.items()}
-        return dict(sorted(each.items(), key=lambda pair: -pair[1]))
+        ratios = {
+            index: max(map(self._shrunk_ratio, (request.steps, *request.unbroken_decodes())))
+            for index, request in self.counted.items()
+        }
+        return dict(sorted(ratios.items(), key=lambda pair: -pair[1]))
 
     @property
     def outliers(self) -> list[int]:
-        return [index for index, ratio in self.how_far.items() if ratio > outliers.OUTLIER]
+        """The indices of the requests that drift over four times their floor, the worst first."""
+        return [index for index, ratio in self.outlier_ratios.items() if ratio > outliers.OUTLIER]
 
     @cached_property
     def ratios(self) -> Ratios:
-        each = [request.steps for request in self.counted.values()]
+        """The requests' ratios of drift to noise floor, which the statistical tests work on."""
+        steps_by_request = [request.steps for request in self.counted.values()]
         phases: dict[str, list[float]] = {}
-        for phase, steps in product(PHASES, each):
-            if own := [step for step in steps if step.phase == phase]:
-                phases.setdefault(phase, []).append(self._log_ratio(own))
-        envelope = self.envelope and self.evidence_level != "tokens"
+        for phase in PHASES:
+            for steps in steps_by_request:
+                if phase_steps := [step for step in steps if step.phase == phase]:
+                    phases.setdefault(phase, []).append(self._log_ratio(phase_steps))
+        is_envelope = self.envelope and self.evidence_level != "tokens"
+        margins = MARGINS_WITH_DIRECTION if self.direction else MARGINS
         return Ratios(
-            [self._log_ratio(steps) for steps in each],
-            phases,
-            [round(mean([step.log_ratio for step in steps]), 5) for steps in each],
-            outliers.failing_ratio(self.how_far.values(), self.is_moe),
-            self.alpha,
-            _SHARE_OF_ENVELOPE if envelope else _SHARE,
-            (_PROBED_MARGINS if self.direction else MARGINS)[self.precision.lowest],
-            self.floor,
-            max(self.how_far.values(), default=1.0),
+            whole=[self._log_ratio(steps) for steps in steps_by_request],
+            phases=phases,
+            stepwise=[
+                round(mean([step.log_ratio for step in steps]), 5) for steps in steps_by_request
+            ],
+            furthest=outliers.failing_ratio(self.outlier_ratios.values(), self.is_moe),
+            alpha=self.alpha,
+            worst=max(self.outlier_ratios.values(), default=1.0),
+            outlier=outliers.OUTLIER,
             yardstick="baseline" if self.has_baseline else "floor",
+            allowed_share=_ALLOWED_SHARE_OVER_ENVELOPE if is_envelope else _ALLOWED_SHARE,
+            margin=margins[self.precision.lowest],
+            floor=self.floor,
         )
 
     def _log_ratio(self, steps: Sequence[Step]) -> float:
+        """Return the logarithm of the steps' mean drift divided by their mean noise floor."""
+        drift = mean([step.drift for step in steps])
         floor = mean([step.floor for step in steps])
         if self.evidence_level == "tokens":
             # Tokens differ rarely, so one request's own floor is mostly luck.
             floor = max(floor, self.floor)
-        return round(math.log((mean([s.drift for s in steps]) + EPSILON) / (floor + EPSILON)), 5)
+        return round(math.log((drift + EPSILON) / (floor + EPSILON)), 5)
 
-    def _shrunk(self, steps: Sequence[Step]) -> float:
-        tokens_only = self.evidence_level == "tokens"
-        prior = PRIOR_STEPS * (self.noise if tokens_only else self.floor)
-        prior += EPSILON * (PRIOR_STEPS + len(steps))
-        floor = sum(step.noise if tokens_only else step.floor for step in steps)
-        drift = sum(max(s.drift - s.rerouted, min(s.drift, s.floor)) for s in steps)
+    def _shrunk_ratio(self, steps: Sequence[Step]) -> float:
+        """Return the steps' drift divided by their noise floor, shrunk towards 1 if they are few.
+
+        Drift above the floor that a routing flip would explain is not counted.
+        """
+        if self.evidence_level == "tokens":
+            mean_floor, floor = self.noise, sum(step.noise for step in steps)
+        else:
+            mean_floor, floor = self.floor, sum(step.floor for step in steps)
+        prior = PRIOR_STEPS * mean_floor + EPSILON * (PRIOR_STEPS + len(steps))
+        drift = sum(
+            max(step.drift - step.routing_allowance, min(step.drift, step.floor)) for step in steps
+        )
         return (drift + prior) / (floor + prior)

@@ -1,4 +1,4 @@
-"""A reference has the floors of the dtypes that were asked for, and gains others later."""
+"""Adding noise floors to a reference, which at first has only those of the dtypes in use."""
 
 from __future__ import annotations
 
@@ -15,24 +15,31 @@ from . import oracle_paths
 
 
 def lacking(reference: Reference, dtypes: Iterable[str]) -> list[str]:
-    """One that does not list its floors has tried all, or has no use for any."""
-    tried = reference.provenance.get("floors", DTYPES)
-    return [dtype for dtype in DTYPES if dtype in dtypes and dtype not in tried]
+    """Return those of the dtypes for which no noise floor has been attempted in the reference.
+
+    A reference that does not list its attempts has tried all dtypes, or has no use for floors.
+    """
+    attempted = reference.provenance.get("floors", DTYPES)
+    return [dtype for dtype in DTYPES if dtype in dtypes and dtype not in attempted]
 
 
 def added(oracle: Oracle, task: Task, reference: Reference) -> Reference:
-    """With those of the oracle's dtypes. Nothing that it has changes, so its baselines hold."""
+    """Return the reference with noise floors added for the oracle's dtypes.
+
+    Nothing that it already has changes, so its baselines stay valid.
+    """
     if oracle_paths.has_paths(reference):
-        new = oracle_paths.floors_of(oracle, task.planned(reference), reference.rows)
+        recording = oracle_paths.floors_of(oracle, task.planned(reference), reference.rows)
     else:
-        new = task.record_floors(oracle, reference)
-    rows = [_merged(*pair) for pair in zip(reference.rows, new.rows, strict=True)]
-    made = {**reference.provenance, "earlier checksums": reference.checksums}
-    facts = _merged(reference.facts, new.facts)
-    return replace(reference, rows=thaw(rows), facts=thaw(facts), provenance=made)
+        recording = task.record_floors(oracle, reference)
+    rows = [_merged(old, new) for old, new in zip(reference.rows, recording.rows, strict=True)]
+    facts = _merged(reference.facts, recording.facts)
+    provenance = {**reference.provenance, "earlier checksums": reference.checksums}
+    return replace(reference, rows=thaw(rows), facts=thaw(facts), provenance=provenance)
 
 
 def _merged(old: Any, new: Any) -> Any:
+    """Merge nested mappings, adding the keys that only `new` has and keeping `old`'s values."""
     if not isinstance(old, Mapping) or not isinstance(new, Mapping):
         return old
     return {**new, **{key: _merged(value, new.get(key)) for key, value in old.items()}}

@@ -1,120 +1,299 @@
-"""The drift rules applied to a run and its repeat, to stages, to baselines and to results."""
+"""Judging a drift check: applying the rules to each stage, and joining the stages' findings."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from types import SimpleNamespace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ...core.verdict import CAUSE, HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding, Verdict
+from ...core.statistics.drift import DriftDiagnosis, DriftRatios, DriftStages, StageStats
+from ...core.statistics.record import DamagedStatistics, parse
+from ...core.verdict import CAUSE, HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, REGRESSION, Finding
 from ...gates import accepting
-from ...gates.rules import Rule, apply, decide, deciding, fails, note, of_kind
-from . import explanation, naming
+from ...gates.rules import STATUS, Rule, apply, deciding, fails, note, of_kind
+from . import explain, naming
+from .check import DriftCheck, evidence_level
+from .compare import compare
 from .comparison import Comparison, Ratios
-from .rules import LIMITED, OF_THE_DIRECTION, RULES
-from .steps import mean
+from .plan import Coverage, Stage
+from .rules import DIRECTION_RULES, RATIO_RULES, RULES
+from .steps import DriftRun, mean, ratio
 
-_RETRY = "on a second try, "
-_STORED = ("ratios", "margin", "floor")
-
-
-def judge(
-    run: Comparison, repeated: Comparison | None = None, rules: Sequence[Rule[Comparison]] = RULES
-) -> list[Finding]:
-    """An outlier alone asks for the same batch once more, to see whether it stays."""
-    findings = _explained(run, rules)
-    if [one.rule for one in of_kind(findings, REGRESSION)] != ["outlier"]:
-        return findings
-    if repeated is None:
-        return [replace(one, repeat="again") if one.rule == "outlier" else one for one in findings]
-    later = _explained(repeated, rules)
-    if fails(later):
-        # It is the repeat that would be stored as a baseline, so whatever bars that must count.
-        barring = of_kind(later, HARD_FAILURE, INCONCLUSIVE)
-        return [*findings, *(replace(one, summary=f"{_RETRY}{one.summary}") for one in barring)]
-    outlier = deciding(findings).summary
-    if lacking := [i for i in run.outliers if not _healthy_again(run, repeated, i)]:
-        name = run.requests[lacking[0]].name
-        summary = f"{outlier}, and a second try did not show {name} healthy"
-        return [Finding(summary, kind=INCONCLUSIVE, rule="unrepeated"), *later]
-    return [*later, note(f"Not so when tried again: {outlier}")]
+_BASELINE_WITHOUT_LOGPROBS = Finding(
+    "the baseline was accepted without logprobs, so only tokens were compared although the engine "
+    "now gives logprobs; to use them, run a version that you trust with --trtllm-accept",
+    kind=NOTICE,
+)
 
 
-def _explained(run: Comparison, rules: Sequence[Rule[Comparison]]) -> list[Finding]:
-    findings = apply(rules, run)
+@dataclass(frozen=True)
+class StageOutcome:
+    """What the drift rules found in one stage.
+
+    `ratios` are those of the try that the findings describe, or None if the rules ended before
+    looking at them. `pattern` says where a failure shows, as "where: likely causes".
+    `needs_retry` is set if an outlier is the only regression, and no retry has been judged.
+    """
+
+    findings: Sequence[Finding]
+    ratios: Ratios | None = None
+    pattern: str | None = None
+    needs_retry: bool = False
+
+    @property
+    def status(self) -> str:
+        """The status that this stage alone would give: passed, regression or inconclusive."""
+        return STATUS[deciding(self.findings).kind]
+
+    def statistics(self) -> StageStats:
+        """Return this stage's status, its measured ratio and limit, and its ratios, for storing."""
+        decisive = deciding(self.findings)
+        stats = StageStats(status=self.status, measured=decisive.measured, limit=decisive.limit)
+        if self.ratios is None:
+            return stats
+        if decisive.measured is None:
+            stats = replace(stats, measured=self.ratios.typical, limit=self.ratios.limit)
+        ratios = self.ratios.to_record()
+        return replace(stats, ratios=ratios, margin=self.ratios.margin, floor=self.ratios.floor)
+
+
+def judge_run(check: DriftCheck, run: DriftRun) -> list[Finding]:
+    """Compare and judge each stage of a run, and return the findings of all stages in one list."""
+    comparisons = _compare_first_tries(check, run)
+    outcomes = _judge_stages(check, run, comparisons)
+    if check.baseline:
+        for stage in check.stages:
+            outcome = outcomes[stage.name]
+            findings = [*outcome.findings, *_baseline_notes(check, run, stage)]
+            outcomes[stage.name] = replace(outcome, findings=findings)
+    diagnoses = {stage.name: stage.diagnosis for stage in check.stages}
+    coverage = check.task.coverage(check.info, comparisons, check.inputs)
+    findings = with_coverage(combine_stages(outcomes, diagnoses), coverage)
+    if evidence_level(check.info) != "top-k":
+        # The engine's notes say why its evidence is weak.
+        findings.append(note(*check.info.notes))
+    return [*findings, note(*check.task.notes(check.info))]
+
+
+def stage_to_retry(check: DriftCheck, run: DriftRun) -> Stage | None:
+    """Return the stage whose lone outlier would decide the verdict and has not been retried.
+
+    Return None if the verdict does not rest on such an outlier.
+    """
+    outcomes = _judge_stages(check, run, _compare_first_tries(check, run))
+    decisive = deciding(_labelled_findings(outcomes))
+    name = decisive.part or check.stages[0].name
+    if decisive.rule != "outlier" or not outcomes[name].needs_retry:
+        return None
+    return next(stage for stage in check.stages if stage.name == name)
+
+
+def _compare_first_tries(check: DriftCheck, run: DriftRun) -> dict[str, Comparison]:
+    """Return the comparison of each stage's first try with the reference, by the stage's name."""
+    return {
+        stage.name: compare(check, stage, run.stages[stage.name], run.texts)
+        for stage in check.stages
+    }
+
+
+def _judge_stages(
+    check: DriftCheck, run: DriftRun, first_tries: Mapping[str, Comparison]
+) -> dict[str, StageOutcome]:
+    """Judge each stage's first try together with its retry, if any; return outcomes by name."""
+    outcomes = {}
+    for stage in check.stages:
+        retry = None
+        if stage.name in run.retries:
+            retry = compare(check, stage, run.retries[stage.name], run.texts)
+        outcomes[stage.name] = judge_stage(first_tries[stage.name], retry, check.task.rules)
+    return outcomes
+
+
+def judge_stage(
+    first: Comparison, retry: Comparison | None = None, rules: Sequence[Rule[Comparison]] = RULES
+) -> StageOutcome:
+    """Apply the rules to one stage, and let its retry settle an outlier that fails alone.
+
+    The outlier is cleared only if the retry reached the same step and was healthy there.
+    """
+    outcome = _apply_and_explain(first, rules)
+    if [finding.rule for finding in of_kind(outcome.findings, REGRESSION)] != ["outlier"]:
+        return outcome
+    if retry is None:
+        return replace(outcome, needs_retry=True)
+
+    second = _apply_and_explain(retry, rules)
+    if fails(second.findings):
+        # It is the retry that would be stored as a baseline, so whatever bars that must count.
+        barring = [
+            replace(finding, summary=f"on a second try, {finding.summary}")
+            for finding in of_kind(second.findings, HARD_FAILURE, INCONCLUSIVE)
+        ]
+        return replace(outcome, findings=[*outcome.findings, *barring])
+    outlier = deciding(outcome.findings).summary
+    for index in first.outliers:
+        if not _is_healthy_on_retry(first, retry, index):
+            summary = (
+                f"{outlier}, and a second try did not show {first.requests[index].name} healthy"
+            )
+            doubt = Finding(summary, kind=INCONCLUSIVE, rule="unrepeated")
+            return replace(second, findings=[doubt, *second.findings])
+    return replace(second, findings=[*second.findings, note(f"Not so when tried again: {outlier}")])
+
+
+def _apply_and_explain(comparison: Comparison, rules: Sequence[Rule[Comparison]]) -> StageOutcome:
+    """Apply the rules to one try of a stage, and add its statistics and the hints on a failure."""
+    findings = apply(rules, comparison)
     if not of_kind(findings, PASSED):
-        # The table ended before any ratio was looked at.
-        return findings
+        # The table ended before its last rule, and so before any ratio was looked at.
+        return StageOutcome(findings)
     failed = fails(findings)
-    by_size = fails(one for one in findings if one.rule not in OF_THE_DIRECTION)
-    placed = not failed or deciding(findings).details
-    blame = [] if placed else [explanation.blame(run)]
-    figures = explanation.figures(run, failed, by_size), *naming.figures(run, failed)
-    return [*findings, *blame, *figures]
+    pattern = None
+    if fails(finding for finding in findings if finding.rule not in DIRECTION_RULES):
+        pattern = explain.failure_pattern(comparison)
+    if failed and not deciding(findings).details:
+        findings.append(explain.worst_step_note(comparison))
+    findings.append(explain.statistics_note(comparison, failed))
+    findings += naming.probe_notes(comparison, failed)
+    return StageOutcome(findings, comparison.ratios, pattern)
 
 
-def _healthy_again(run: Comparison, repeated: Comparison, index: int) -> bool:
-    worst = explanation.worst_step(run, index)
-    steps = repeated.counted[index].steps if index in repeated.counted else ()
-    reached = worst and any(step.position == worst.position for step in steps)
-    return bool(reached) and index not in repeated.outliers
+def _is_healthy_on_retry(first: Comparison, retry: Comparison, index: int) -> bool:
+    """Return whether a request's retry reached the first try's worst step, and is no outlier."""
+    worst = explain.worst_step(first, index)
+    if worst is None or index not in retry.counted or index in retry.outliers:
+        return False
+    return any(step.position == worst.position for step in retry.counted[index].steps)
 
 
-def objections(run: Comparison, bits: int | None) -> list[Finding]:
-    """To a run, held against the oracle, as a baseline."""
-    each = {one.name: mean([step.drift for step in one.steps]) for one in run.counted.values()}
-    floor = run.floor if run.has_floor else None
-    drifts = accepting.Drifts(run.precision, bits, floor, run.drift, each)
+def _baseline_notes(check: DriftCheck, run: DriftRun, stage: Stage) -> list[Finding]:
+    """Return the notes on a stage that was judged by a baseline, with its drift from the oracle.
+
+    The oracle never moves, so a series of small accepted changes stays visible as a sum.
+    """
+    without_baseline = replace(check, baseline=None, inputs=replace(check.inputs, baseline=None))
+    from_oracle = compare(without_baseline, stage, run.stages[stage.name], run.texts)
+    line = "compared with the accepted baseline"
+    if from_oracle.has_floor:
+        line += f"; in all, {ratio(from_oracle.steps):.2f}x what {check.dtype} rounding explains"
+    if check.evidence_level == "tokens" and from_oracle.evidence_level != "tokens":
+        return [note(line), _BASELINE_WITHOUT_LOGPROBS]
+    return [note(line)]
+
+
+def combine_stages(
+    outcomes: Mapping[str, StageOutcome], diagnoses: Mapping[str, str]
+) -> list[Finding]:
+    """Return the stages' findings as one list, with a failure's likely cause and an overview.
+
+    `diagnoses` has, by name, what each stage's failure would point to, or "".
+    """
+    findings = _labelled_findings(outcomes)
+    if fails(findings):
+        failing_stage = deciding(findings).part or next(iter(outcomes))
+        findings += _likely_cause(failing_stage, outcomes, diagnoses)
+    has_named_stages = any(outcomes)
+    if has_named_stages:
+        stages = {name: outcome.statistics() for name, outcome in outcomes.items()}
+        overview = ""
+        if len(stages) > 1:
+            entries = (f"{name} {_stage_summary(stats)}" for name, stats in stages.items())
+            overview = f"by stage: {', '.join(entries)}"
+        findings.append(note(overview, **DriftStages(stages=stages).to_data()))
+    return findings
+
+
+def with_coverage(findings: Sequence[Finding], coverage: Coverage) -> list[Finding]:
+    """Return the findings with the task's notes on coverage, and an inconclusive one for a miss."""
+    findings = [*findings, note(*coverage.notes)]
+    if coverage.missed:
+        findings.insert(0, Finding(coverage.missed, kind=INCONCLUSIVE, rule="coverage"))
+    return findings
+
+
+def _labelled_findings(outcomes: Mapping[str, StageOutcome]) -> list[Finding]:
+    """Return all the stages' findings, each labelled with its stage if there are several."""
+    return [
+        replace(finding, part=name if len(outcomes) > 1 else "")
+        for name, outcome in outcomes.items()
+        for finding in outcome.findings
+    ]
+
+
+def _likely_cause(
+    name: str, outcomes: Mapping[str, StageOutcome], diagnoses: Mapping[str, str]
+) -> list[Finding]:
+    """Return findings that say where the named stage's failure shows, and what may cause it.
+
+    The stage's own diagnosis is used if a stage without one passed. The list may be empty.
+    """
+    decisive = DriftDiagnosis.from_data(deciding(outcomes[name].findings).data)
+    pattern = outcomes[name].pattern or decisive.pattern
+    a_plain_stage_passed = any(
+        outcome.status == PASSED and not diagnoses[other] for other, outcome in outcomes.items()
+    )
+    if diagnoses[name] and a_plain_stage_passed:
+        pattern = diagnoses[name]
+    elif pattern == explain.EVERYWHERE and any(diagnoses.values()):
+        # No stage is there to show that plain requests are right.
+        causes = max(diagnoses.values()).partition(": ")[2]
+        pattern = f"all through this workload: if the drift suite passes, {causes}"
+    if not pattern:
+        return []
+    findings = [note(**DriftDiagnosis(pattern=pattern).to_data())]
+    # A fault that a probe has named needs no guess beside it.
+    if decisive.fault is None:
+        where, _, causes = pattern.rpartition(": ")
+        findings.append(Finding(f"{causes} (it shows: {where})", kind=CAUSE))
+    return findings
+
+
+def _stage_summary(stats: StageStats) -> str:
+    """Return a stage's ratio as text, followed by its status unless it passed."""
+    measured = "" if stats.measured is None else f"{stats.measured:.2f}x"
+    return measured if stats.status == PASSED else f"{measured} ({stats.status})".lstrip()
+
+
+def objections(comparison: Comparison, bits: int | None) -> list[Finding]:
+    """Return what speaks against accepting a stage as a baseline, given its drift from the oracle.
+
+    `bits` is the width of the engine's narrowest number format, or None if that is unknown.
+    """
+    by_request = {
+        request.name: mean([step.drift for step in request.steps])
+        for request in comparison.counted.values()
+    }
+    floor = comparison.floor if comparison.has_floor else None
+    drifts = accepting.Drifts(comparison.precision, bits, floor, comparison.drift, by_request)
     return apply(accepting.OBJECTIONS, drifts)
 
 
 def judge_again(data: Mapping[str, Any], limits: Mapping[str, Any]) -> list[Finding]:
-    """The findings of the rules in `LIMITED`, on each stage of a result that has ratios."""
-    stages, findings = data.get("stages") or {"": data}, []
-    rules: list[Rule[Any]] = [rule for rule in RULES if rule.name in LIMITED]
-    for name, stage in stages.items():
-        ratios = Ratios.from_stored(stage)
-        margin, outlier = limits.get("margin", ratios.margin), limits.get("far_out", ratios.outlier)
-        run = SimpleNamespace(ratios=replace(ratios, margin=margin, outlier=outlier))
-        findings += [replace(one, part=name * (len(stages) > 1)) for one in apply(rules, run)]
+    """Apply the rules that read only ratios to each stage of a stored verdict's data.
+
+    `limits` may replace the "margin", and the outlier ratio as "far_out". Raise DamagedStatistics
+    if a stage has no ratios, or damaged ones.
+    """
+    stages = _stored_ratios(data)
+    findings = []
+    for name, stored in stages.items():
+        margin = limits.get("margin", stored.margin)
+        outlier = limits.get("far_out", stored.outlier)
+        for finding in apply(RATIO_RULES, replace(stored, margin=margin, outlier=outlier)):
+            findings.append(replace(finding, part=name if len(stages) > 1 else ""))
     return findings
 
 
-def combined(stages: Mapping[str, Sequence[Finding]], signs: Mapping[str, str]) -> list[Finding]:
-    """The findings of a task's stages as one list, with the pattern of a failure."""
-    several = len(stages) > 1
-    findings = [replace(one, part=name * several) for name in stages for one in stages[name]]
-    verdicts = {name: decide("drift", found) for name, found in stages.items()}
-    if fails(findings):
-        findings += _pattern(deciding(findings).part or next(iter(stages)), verdicts, signs)
-    if any(stages):
-        overview = f"by stage: {', '.join(f'{n} {_figure(v)}' for n, v in verdicts.items())}"
-        figures = {
-            name: {"status": verdict.status, "measured": verdict.measured, "limit": verdict.limit}
-            | {key: verdict.data[key] for key in _STORED if key in verdict.data}
-            for name, verdict in verdicts.items()
-        }
-        findings.append(note(overview * several, stages=figures))
-    return findings
-
-
-def _pattern(name: str, verdicts: Mapping[str, Verdict], signs: Mapping[str, str]) -> list[Finding]:
-    pattern = verdicts[name].data.get("pattern")
-    healthy = [other for other, verdict in verdicts.items() if verdict.status == PASSED]
-    if signs[name] and not all(map(signs.get, healthy)):
-        pattern = signs[name]
-    elif pattern == explanation.EVERYWHERE and (sign := max(signs.values())):
-        # No stage is there to show that plain requests are right.
-        pattern = f"all through this workload: if the drift suite passes, {sign.partition(': ')[2]}"
-    if not pattern:
-        return []
-    where, _, causes = pattern.rpartition(": ")
-    # A fault that a probe has named needs no guess beside it.
-    guess = [] if "fault" in verdicts[name].data else [f"{causes} (it shows: {where})"]
-    return [note(pattern=pattern), *(Finding(one, kind=CAUSE) for one in guess)]
-
-
-def _figure(verdict: Verdict) -> str:
-    ratio = "" if verdict.measured is None else f"{verdict.measured:.2f}x"
-    return ratio if verdict.status == PASSED else f"{ratio} ({verdict.status})".lstrip()
+def _stored_ratios(data: Mapping[str, Any]) -> dict[str, Ratios]:
+    """Parse each stage's ratios from a verdict's data, by name, or raise DamagedStatistics."""
+    record = DriftStages.find(data)
+    if record is None or not record.stages:
+        ratios = parse(DriftRatios, data.get("ratios"), "ratios")
+        margin, floor = (parse(float, data.get(key), key) for key in ("margin", "floor"))
+        return {"": Ratios.from_record(ratios, margin, floor)}
+    stages = {}
+    for name, stage in record.stages.items():
+        if stage.ratios is None or stage.margin is None or stage.floor is None:
+            raise DamagedStatistics(f"the stage {name} has no drift ratios")
+        stages[name] = Ratios.from_record(stage.ratios, stage.margin, stage.floor)
+    return stages

@@ -1,71 +1,122 @@
-"""What the fits of the probes say: the fault's name, or how small a one would have been seen."""
+"""What the fits to the fault signatures say: a fault's name, or how small a one would be seen."""
 
 from __future__ import annotations
 
 from ...core.probes import PROBES
+from ...core.statistics.drift import (
+    DriftDiagnosis,
+    PackedResiduals,
+    PackedValues,
+    ProbeFit,
+    ProbeStats,
+)
 from ...core.verdict import ADVICE, Finding
 from ...gates.rules import note
 from .comparison import Comparison
 from .direction import packed
 
 _LOCATE = "no known fault fits, so look for the layer with: pytest-trtllm locate"
+# The probes together get as much of the false-alarm probability as each of the three size tests.
+_SIZE_TESTS = 3
 
 
-def limits(run: Comparison) -> dict[str, float]:
-    """By probe, the size that fails. The probes share a third of what the size tests have."""
-    fits = run.direction.fits if run.direction else {}
-    return {n: fit.limit(PROBES[n].least, run.alpha / 3 / len(fits)) for n, fit in fits.items()}
+def named_fault(comparison: Comparison) -> Finding | None:
+    """Return a finding that names the known fault which the engine's errors follow, or None.
 
-
-def _over(run: Comparison) -> dict[str, float]:
-    """The probes that fail, with how many times their limit; the best fit first."""
-    fits = run.direction.fits if run.direction else {}
-    times = {name: abs(fits[name].size) / limit for name, limit in limits(run).items()}
-    return {n: times[n] for n in sorted(fits, key=lambda n: fits[n].left) if times[n] > 1}
-
-
-def _finding(run: Comparison, summary: str, times: float, **data: str) -> Finding:
-    """Where the size of the drift is within its limit, the table shows what failed instead."""
-    if run.ratios.typical > run.ratios.limit:
-        return Finding(summary, data=data)
-    seen = f"fault: {PROBES[data['fault']].title}" if data else "one-sided drift"
-    return Finding(summary, measured=times, limit=1.0, data=data, shown=(seen, "-"))
-
-
-def named(run: Comparison) -> Finding | None:
-    if not run.direction or not (over := _over(run)):
+    Its probe must be statistically significant, fit best of all, and explain most of the error.
+    """
+    direction, significant = comparison.direction, _significant_probes(comparison)
+    if not direction or not significant:
         return None
-    name, fits = next(iter(over)), run.direction.fits
-    best = fits[name].left == min(fit.left for fit in fits.values())
-    sentence = PROBES[name].sentence(run.direction.numbers[name], fits[name].size)
-    if not best or not sentence or not run.direction.residuals.explains(fits[name]):
+    name = next(iter(significant))
+    fit = direction.fits[name]
+    fits_best = fit.left == min(other.left for other in direction.fits.values())
+    summary = PROBES[name].sentence(direction.model_values[name], fit.size)
+    if not fits_best or not summary or not direction.residuals.explains(fit):
         return None
-    since = ", if the baseline was right" * run.has_baseline
-    return _finding(run, sentence + since, over[name], fault=name)
+    if comparison.has_baseline:
+        summary += ", if the baseline was right"
+    return _bias_finding(comparison, summary, significant[name], fault=name)
 
 
-def unnamed(run: Comparison) -> Finding | None:
-    if not (over := _over(run)) or named(run):
+def unnamed_bias(comparison: Comparison) -> Finding | None:
+    """Return a finding if the errors significantly follow a probe, but no fault can be named."""
+    significant = _significant_probes(comparison)
+    if not significant or named_fault(comparison):
         return None
     summary = "token probabilities are off in the same direction across requests, unlike rounding"
-    return _finding(run, summary, max(over.values()))
+    return _bias_finding(comparison, summary, max(significant.values()))
 
 
-def figures(run: Comparison, failed: bool) -> list[Finding]:
-    if not (direction := run.direction):
+def probe_notes(comparison: Comparison, failed: bool) -> list[Finding]:
+    """Return notes on the test for systematic bias, with its `ProbeStats` as data for the results.
+
+    A pass says which faults it would have seen, and a failure that has no name points to `locate`.
+    The list is empty if the direction was not tested.
+    """
+    direction = comparison.direction
+    if not direction:
         return []
-    failing, fits = limits(run), direction.fits
-    seen = {n: PROBES[n].seen(limit) for n, limit in failing.items()}
-    unseen = ", ".join(PROBES[name].title for name in seen if not seen[name])
-    dropped = ", ".join(PROBES[name].title for name in direction.dropped)
-    errors = ", ".join(filter(None, seen.values()))
-    lines = [
-        errors and f"errors that would have been seen: {errors}",
-        unseen and f"could go unseen: {unseen}",
-        dropped and f"not looked for, as healthy runs move that way too: {dropped}",
-    ]
-    sizes = {n: [float(f"{x:.4g}") for x in (f.size, f.error, failing[n])] for n, f in fits.items()}
-    values = [packed(values) for values in direction.residuals.values]
-    residuals = {"values": values, "dtype": run.precision.lowest, "runs": 1 + run.has_baseline}
-    advice = [Finding(_LOCATE, kind=ADVICE)] if failed and not named(run) else []
-    return [note(*([] if failed else lines), probes=sizes, residuals=residuals), *advice]
+    limits = _failing_sizes(comparison)
+    stats = ProbeStats(
+        probes={
+            name: ProbeFit(*map(_four_digits, (fit.size, fit.error, limits[name])))
+            for name, fit in direction.fits.items()
+        },
+        residuals=PackedResiduals(
+            values=[PackedValues(*packed(values)) for values in direction.residuals.values],
+            dtype=comparison.precision.lowest,
+            runs=2 if comparison.has_baseline else 1,
+        ),
+    )
+    if failed:
+        advice = [] if named_fault(comparison) else [Finding(_LOCATE, kind=ADVICE)]
+        return [note(**stats.to_data()), *advice]
+
+    visible = {name: PROBES[name].seen(limit) for name, limit in limits.items()}
+    lists = {
+        "errors that would have been seen": [error for error in visible.values() if error],
+        "could go unseen": [PROBES[name].title for name in visible if not visible[name]],
+        "not looked for, as healthy runs move that way too": [
+            PROBES[name].title for name in direction.dropped
+        ],
+    }
+    lines = [f"{heading}: {', '.join(items)}" for heading, items in lists.items() if items]
+    return [note(*lines, **stats.to_data())]
+
+
+def _failing_sizes(comparison: Comparison) -> dict[str, float]:
+    """Return, for each fitted probe, the fitted size above which the check fails."""
+    fits = comparison.direction.fits if comparison.direction else {}
+    return {
+        name: fit.limit(PROBES[name].least, comparison.alpha / _SIZE_TESTS / len(fits))
+        for name, fit in fits.items()
+    }
+
+
+def _significant_probes(comparison: Comparison) -> dict[str, float]:
+    """Return the probes whose fitted size fails, best fit first, with size over limit."""
+    fits = comparison.direction.fits if comparison.direction else {}
+    limits = _failing_sizes(comparison)
+    best_first = sorted(fits, key=lambda name: fits[name].left)
+    multiples = {name: abs(fits[name].size) / limits[name] for name in best_first}
+    return {name: multiple for name, multiple in multiples.items() if multiple > 1}
+
+
+def _bias_finding(
+    comparison: Comparison, summary: str, multiple: float, fault: str | None = None
+) -> Finding:
+    """Return a finding of systematic bias at this multiple of its limit, naming `fault` if given.
+
+    Where the size of the drift is within its limit, the verdict table shows the bias instead.
+    """
+    data = DriftDiagnosis(fault=fault).to_data()
+    if comparison.ratios.typical > comparison.ratios.limit:
+        return Finding(summary, data=data)
+    label = f"fault: {PROBES[fault].title}" if fault else "one-sided drift"
+    return Finding(summary, measured=multiple, limit=1.0, data=data, shown=(label, "-"))
+
+
+def _four_digits(value: float) -> float:
+    """Round a value to four significant digits."""
+    return float(f"{value:.4g}")

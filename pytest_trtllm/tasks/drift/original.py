@@ -1,8 +1,8 @@
-"""Tell whether an engine runs a quantised export, or the model that it was made from.
+"""Testing whether an engine runs a quantised export, or the model that it was made from.
 
 An export's noise floor includes the rounding of its activations, which is about as large as the
 difference between its weights and the original's. The size of the drift alone therefore cannot
-tell the two models apart, but a paired comparison of the drift from each can.
+distinguish the two models, but a paired comparison of the drift from each can.
 """
 
 from __future__ import annotations
@@ -37,23 +37,26 @@ class Nearness:
     is_significant: bool
 
 
-def nearer_to_original(run: Comparison) -> Nearness | None:
-    """Return the comparison if the run is nearer to the original by more than the margin."""
-    if not run.original_alpha or not run.steps:
+def nearer_to_original(comparison: Comparison) -> Nearness | None:
+    """Return the run's drift from both models if it is nearer to the original beyond the margin.
+
+    Return None if it is not, or if the reference lacks the original model's logprobs.
+    """
+    if not comparison.original_alpha or not comparison.steps:
         return None
-    original_drift = mean([step.original_drift for step in run.steps])
+    original_drift = mean([step.original_drift for step in comparison.steps])
     # Without logprobs most requests have no drift at all from one model or the other, so the
     # run's average keeps a single differing token from becoming a huge ratio.
     offset = EPSILON
-    if run.evidence_level == "tokens":
-        offset += (run.drift + original_drift) / 2
+    if comparison.evidence_level == "tokens":
+        offset += (comparison.drift + original_drift) / 2
     log_ratios = []
-    for request in run.counted.values():
+    for request in comparison.counted.values():
         from_export = mean([step.drift for step in request.steps])
         from_original = mean([step.original_drift for step in request.steps])
         log_ratios.append(math.log((from_export + offset) / (from_original + offset)))
     ratio = math.exp(mean(log_ratios))
     if ratio <= MARGIN:
         return None
-    is_significant = mean(log_ratios) > reach(log_ratios, run.original_alpha)
-    return Nearness(run.drift, original_drift, ratio, is_significant)
+    is_significant = mean(log_ratios) > reach(log_ratios, comparison.original_alpha)
+    return Nearness(comparison.drift, original_drift, ratio, is_significant)

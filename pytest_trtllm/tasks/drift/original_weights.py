@@ -2,7 +2,7 @@
 
 They show when an engine runs the original in place of the export. They are stored with the
 reference's signatures, outside its checksum, so adding them keeps its baselines valid. They
-are in the order of the reference's own top tokens and hold no token id, as ids can spell out a
+are in the order of the reference's own top tokens and contain no token id, as ids can spell out a
 logged prompt that the model repeats.
 """
 
@@ -34,7 +34,7 @@ def differ(deployment: Deployment) -> bool:
 
 
 def are_recorded(reference: Reference) -> bool:
-    """Return whether the reference holds the original model's logprobs."""
+    """Return whether the reference contains the original model's logprobs."""
     return _KEY in reference.signatures
 
 
@@ -62,17 +62,23 @@ def record(original: Oracle, task: Task, reference: Reference) -> Reference:
     return replace(reference, signatures={**reference.signatures, _KEY: stored})
 
 
-def logprobs(reference: Reference, index: int) -> Sequence[Logprobs]:
-    """Return, for each step of a request, the original's logprobs of the export's top tokens."""
+def logprobs(reference: Reference) -> list[list[Logprobs]] | None:
+    """Return the original model's logprobs of the export's top tokens, by request and step.
+
+    Return None if the reference does not have them.
+    """
     if not are_recorded(reference):
-        return ()
+        return None
     return [
-        {
-            token: oracle_paths.unpack_logprob(value)
-            for token, value in zip(ids, values, strict=True)
-            if value is not None
-        }
-        for ids, values in zip(
-            reference.rows[index]["ids"], reference.signatures[_KEY][index], strict=True
-        )
+        [_unpacked_step(ids, values) for ids, values in zip(row["ids"], steps, strict=True)]
+        for row, steps in zip(reference.rows, reference.signatures[_KEY], strict=True)
     ]
+
+
+def _unpacked_step(ids: Sequence[int], values: Sequence[int | None]) -> Logprobs:
+    """Return one step's stored logprobs by token id, without those that were stored as None."""
+    return {
+        token: oracle_paths.unpack_logprob(value)
+        for token, value in zip(ids, values, strict=True)
+        if value is not None
+    }

@@ -1,4 +1,4 @@
-"""Drift on a list of prompts: the user's own, or the bundled `short` ones."""
+"""The `drift` suite: drift on a list of prompts, the user's own or the bundled short ones."""
 
 from __future__ import annotations
 
@@ -8,38 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from ...core.credentials import holds_token
-from ...core.generation import Prompt
-from ...core.llm import Oracle
+from ...core.generation import Prompt, Request
+from ...core.llm import EngineInfo, Oracle
 from ...core.sampling import SamplingConfig
-from ...core.verdict import Finding
 from ...formats.prompts import PromptRow, read_prompts
 from ..prompted import Prompted, Samples, chosen, name_of, prompt_rows
-from ..task import DATA, JudgeInputs, Measurements, Recording
-from ..workloads.filler import Item, Workload
+from ..task import DATA, Recording
+from ..workloads.filler import Item
 from . import oracle_paths
-from .driver import Stage
-from .refitting import Refitting
+from .driver import DriftTask
+from .plan import BlockPlan, Stage
+from .workload import Workload
 
-# A little more than a cache block, so that an unbroken run always crosses one.
+# A little more than a cache block, so that an unbroken decode always crosses one.
 STEPS = 36
-# Where a step of a verdict's `texts` has its two tokens.
-_EXPECTED, _ACTUAL = 2, 3
 
 
-class _Crossing(Workload):
-    """Each decode begins a few tokens before the first block ends."""
+class Drift(Prompted, DriftTask):
+    """Compares the engine's next-token probabilities on `prompts` with the oracle's.
+
+    Each prompt is decoded greedily for `max_new_tokens`, past any end token. `name` names the
+    reference.
+    """
 
     needs_crossings = True
-
-    def __init__(self, block: int) -> None:
-        self.items = [Item(f"crossing {n}", block - 2 - n % 6, 16) for n in range(8)]
-
-
-class Drift(Prompted, Refitting):
-    """Holds the engine's next-token probabilities on `prompts` against the oracle's."""
-
-    needs_crossings = probed = True
-    lacking, about_blocks = "few-crossings", False
+    probed = True
 
     def __init__(
         self,
@@ -53,59 +46,64 @@ class Drift(Prompted, Refitting):
 
     @classmethod
     def short(cls, *, max_new_tokens: int = STEPS) -> Drift:
-        """The bundled prompts: short ones, in several languages and code."""
+        """Return the task on the bundled prompts: short ones, in several languages and code."""
         return cls(read_prompts(DATA / "short.jsonl"), max_new_tokens=max_new_tokens, name="short")
 
     def identity(self) -> Mapping[str, Any]:
+        """Return what the reference depends on: prompts, sampling settings and any adapters."""
         adapters = {"adapters": self.contents} if self.contents else {}
         return oracle_paths.identity_of(self.requests) | adapters
 
+    def first_requests(self, oracle: Oracle) -> Sequence[Request]:
+        """Return the prompts' requests as `record` first sends them to the oracle."""
+        return oracle_paths.with_top_k(oracle_paths.within_features(oracle.info, self.requests))
+
     def record(self, oracle: Oracle) -> Recording:
-        requests = oracle_paths.within_features(oracle.info, self.requests)
-        recording, rows = oracle_paths.record(oracle, requests), []
-        for row in recording.rows:
+        """Record the oracle's greedy path for each prompt, with its noise floors."""
+        requests = self.first_requests(oracle)
+        recording = oracle_paths.record(oracle, requests)
+        paths = oracle_paths.paths_of(recording.rows, requests)
+        rows = []
+        for row, path in zip(recording.rows, paths, strict=True):
             # By its text the store knows that a row's ids spell an API token, and seals it.
-            text = oracle.decode([ids[0] for ids in row["ids"]])
+            text = oracle.decode(path.tokens)
             rows.append({**row, "text": text} if holds_token(text) else row)
         return replace(recording, rows=rows)
 
-    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        return list(map(self._without_private_tokens, super().judge(measured, inputs)))
-
-    def _without_private_tokens(self, finding: Finding) -> Finding:
-        """Blank the tokens of an output that may repeat a logged prompt or spells an API token."""
-        if "texts" not in finding.data:
-            return finding
-        texts = []
-        for request in finding.data["texts"]:
-            steps = request["steps"]
-            outputs = ("".join(step[side] for step in steps) for side in (_EXPECTED, _ACTUAL))
-            if self.request_log or any(map(holds_token, outputs)):
-                steps = list(map(_blanked, steps))
-            texts.append({**request, "steps": steps})
-        return replace(finding, data={**finding.data, "texts": texts})
-
-    def for_blocks(self, size: int) -> Workload:
-        return _Crossing(size)
-
-    def refit(self, size: int) -> str:
-        return f"Set max_new_tokens to more than {size}, and record again"
-
     def labels(self, stage: Stage, index: int) -> tuple[str, str]:
+        """Return a request's name, made of its index and its prompt or origin, and no group."""
         return name_of(index, self.requests[index]), ""
 
+    def block_plan(self) -> BlockPlan:
+        """Return a plan that adds decodes across a larger KV cache block, if too few cross one."""
+        return BlockPlan(
+            block_size=EngineInfo.tokens_per_block,
+            workload_for=_BlockCrossings,
+            advice_for=lambda size: f"Set max_new_tokens to more than {size}, and record again",
+            coverage_rule="few-crossings",
+            always_refit=False,
+        )
 
-def _blanked(step: Sequence[Any]) -> list[Any]:
-    """Return the step with marks that show only whether its two tokens agree."""
-    blanked = list(step)
-    blanked[_EXPECTED] = "."
-    blanked[_ACTUAL] = "." if step[_EXPECTED] == step[_ACTUAL] else "x"
-    return blanked
+
+class _BlockCrossings(Workload):
+    """Eight short decodes, each of which begins a few tokens before the first cache block ends."""
+
+    needs_crossings = True
+
+    def __init__(self, block_size: int) -> None:
+        self.items = [
+            Item(f"crossing {number}", length=block_size - 2 - number % 6, steps=16)
+            for number in range(8)
+        ]
 
 
 def from_config(
     base: Path, *, prompts: str | None = None, max_new_tokens: int = STEPS, samples: Samples = None
 ) -> Drift:
+    """Return the `drift` suite's task, on the file `prompts` or else on the bundled prompts.
+
+    The file is relative to the folder `base`, and `samples` says how many of its prompts to use.
+    """
     path = chosen(base, prompts, samples, "short.jsonl")
     if prompts is None:
         return Drift.short(max_new_tokens=max_new_tokens)

@@ -1,159 +1,215 @@
-"""Plans that are made again, once the engine turns out to have larger cache blocks.
+"""Extending a drift check when the engine's KV cache blocks are larger than it was planned for.
 
-No reference has those prompts, so the engine's own cold prefill is their oracle. The stored plan
-has shown by then that its prefill is right, and how far rounding moves it.
+The plan is then *refitted*: made again for the engine's block size. No reference has those prompts,
+so the engine's own cold prefill is their oracle. The stored plan has shown by then that its prefill
+is right, and how far rounding moves it.
 """
 
 from __future__ import annotations
 
-import copy
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ...core.errors import EngineError, Unavailable
+from ...core.errors import EngineError
 from ...core.frozen import thaw
 from ...core.generation import Request
 from ...core.llm import LLM, EngineInfo
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import INCONCLUSIVE, PASSED, Finding
 from ...gates.distance import TOP_K, is_finite
-from ...gates.rules import decide, deciding, fails, note
+from ...gates.rules import deciding, describe, fails, note, of_kind
 from ...store.references import Reference
-from ..task import Context, JudgeInputs, Measurements
-from ..workloads.filler import Filler, Item, Workload
-from ..workloads.length_boundaries import block_size
-from ..workloads.unbroken import SIDES, rate_of, uncertainty
-from .comparison import Comparison
-from .driver import DriftTask
-from .oracle_paths import expected_of, pack_drift, row_of, within_features
+from ..task import JudgeInputs
+from ..workloads.filler import Filler
+from . import judging
+from .check import DriftCheck
+from .compare import compare
+from .measure import measure_stages
+from .oracle_paths import OraclePath, pack_drift, row_of, within_features
+from .plan import BlockPlan
+from .reference import DriftReference
+from .steps import DriftRun, RefittedRun
+from .uncertainty import ROUNDED_SIDES, drift_rate, uncertainty
 
-# The most that the requests of such a plan may hold together.
-TOKENS = 65536
-# Its share of the false alarms. A cache's faults are gross, and need little.
-_SHARE = 0.1
-_RUNS = ("refitted", "refitted again")
-# The stored plan answers for these.
-_OF_THE_FLOOR = ("no-floor", "blind")
+if TYPE_CHECKING:
+    from .driver import DriftTask
+    from .workload import Workload
+
+# The most tokens that the requests of a refitted plan may have together.
+MAX_TOKENS = 65536
+# Its share of the false-alarm probability. A cache's faults are gross, and need little.
+_ALPHA_SHARE = 0.1
+# These rules are about the noise floor, which the stored plan answers for.
+_SKIPPED_RULES = ("no-floor", "blind")
 
 
-class Refitting(DriftTask):
-    """The stored plan is for blocks of `block`. `lacking` is the rule that finds it too short.
+def refitted_workload(task: DriftTask, info: EngineInfo) -> Workload | None:
+    """Return the task's plan, made again for the engine's larger KV cache blocks.
 
-    A plan that is all `about_blocks` is made again even if that rule is content.
+    Return None if the blocks are no larger than planned for, if the engine cannot score a prefill,
+    or if the new plan is too long for the engine or for MAX_TOKENS.
     """
-
-    block = EngineInfo.tokens_per_block
-    lacking = "coverage"
-    about_blocks = True
-
-    @abstractmethod
-    def for_blocks(self, size: int) -> Workload: ...
-
-    def refitted(self, info: EngineInfo) -> Workload | None:
-        able = {"prompt_logprobs", "prefix"} <= set(info.features) and info.max_logprobs >= TOP_K
-        if info.tokens_per_block <= self.block or not able:
-            return None
-        plan = self.for_blocks(info.tokens_per_block)
-        plan.rules = tuple(rule for rule in plan.rules if rule.name not in _OF_THE_FLOOR)
-        plan.envelope, plan.against_own_prefill = False, True
-        fitting = all(plan.fits(info, index) for index in range(len(plan.items)))
-        return plan if fitting and sum(item.total for item in plan.items) <= TOKENS else None
-
-    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> Any:
-        if repeat not in _RUNS:
-            return super().measure(llm, inputs, repeat)
-        plan, own = self.refitted(llm.info), Reference((), {"filler": thaw(Filler.of(llm))}, {})
-        assert plan
-        own = replace(own, rows=_prefilled(llm, within_features(llm.info, plan.planned(own))))
-        return own, plan.measure(llm, JudgeInputs(own, None, inputs.alpha), "")
-
-    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        size, plan = measured.info.tokens_per_block, self.refitted(measured.info)
-        alpha = _SHARE * inputs.alpha if plan else 0.0
-        inputs = replace(inputs, alpha=inputs.alpha - alpha)
-        findings = super().judge(measured, inputs)
-        rest = [one for one in findings if one.rule != self.lacking]
-        if size <= self.block or not (self.about_blocks or rest != findings):
-            return findings
-        if fails(findings):
-            return rest
-        if not plan:
-            return [*findings, note(f"The plan is for blocks of {self.block}. {self.refit(size)}")]
-        about = f"{len(plan.items)} more requests for blocks of {size}, against its own prefill"
-        if not (done := [name for name in _RUNS if name in measured.runs]):
-            return [*rest, Finding(about, kind=INCONCLUSIVE, repeat=_RUNS[0])]
-        if not _is_cold(measured.runs[done[0]][0]):
-            return [*findings, note(f"Its prefill is never cold. {self.refit(size)}")]
-        stored = self.compared(measured, self.stages(measured.info, inputs)[0], inputs)
-
-        def judged(name: str) -> list[Finding]:
-            prefilled, run = measured.runs[name]
-            against = JudgeInputs(_with_floors(prefilled, stored), None, alpha)
-            return plan.judge(replace(measured, runs={"": run}), against)
-
-        found = judged(done[-1])
-        if not fails(found) and not _is_cold(measured.runs[done[-1]][0]):
-            # A retry that read its prefill from the cache cannot clear the first try's outlier.
-            found = judged(done[0])
-        first, verdict = deciding(found), decide(self.gate, found)
-        summary = f"{about}: {verdict.summary}"
-        if first.kind == PASSED:
-            return [*rest, note(summary, *verdict.details)]
-        again = _RUNS[1] if first.repeat and len(done) == 1 else None
-        return [*rest, Finding(summary, verdict.details, first.kind, "refitted", repeat=again)]
-
-    def refit(self, size: int) -> str:
-        """How the user can."""
-        return f"Set the option kv_cache_config.tokens_per_block to {size}, and record again"
+    plan = task.block_plan()
+    if plan is None or info.tokens_per_block <= plan.block_size:
+        return None
+    if not {"prompt_logprobs", "prefix"} <= set(info.features) or info.max_logprobs < TOP_K:
+        return None
+    workload = plan.workload_for(info.tokens_per_block)
+    workload.rules = tuple(rule for rule in workload.rules if rule.name not in _SKIPPED_RULES)
+    workload.envelope = False
+    workload.against_own_prefill = True
+    all_fit = all(workload.fits(info, index) for index in range(len(workload.items)))
+    tokens = sum(item.total for item in workload.items)
+    return workload if all_fit and tokens <= MAX_TOKENS else None
 
 
-class BlockWorkload(Refitting, Workload):
-    """It checks `subject`, on blocks of the options' size but at least `block`."""
+def reserved_alpha(task: DriftTask, info: EngineInfo, alpha: float) -> float:
+    """Return the part of the false-alarm probability `alpha` that is kept for a refitted plan.
 
-    subject: str
-
-    @abstractmethod
-    def items_for(self, size: int) -> list[Item]: ...
-
-    def prepare(self, context: Context) -> None:
-        if context.deployment.shape.encoder_decoder:
-            raise Unavailable(f"{self.subject} is only checked on decoder-only models")
-        self.block = max(block_size(context.deployment.spec), self.block)
-        self.items = self.items_for(self.block)
-
-    def for_blocks(self, size: int) -> Workload:
-        plan = copy.copy(self)
-        plan.block, plan.items = size, self.items_for(size)
-        return plan
+    It is zero if the task has no such plan on this engine.
+    """
+    return _ALPHA_SHARE * alpha if refitted_workload(task, info) else 0.0
 
 
-def _is_cold(prefilled: Reference) -> bool:
-    return not any(row["cached"] for row in prefilled.rows)
+def measure(llm: LLM, check: DriftCheck, run: DriftRun) -> list[RefittedRun]:
+    """Run the refitted plan if the verdict on `run` depends on it, and return the attempts.
+
+    There are none if it is not needed or not possible, and two if the first has a lone outlier.
+    """
+    plan, workload = check.task.block_plan(), refitted_workload(check.task, check.info)
+    if plan is None or workload is None:
+        return []
+    findings = judging.judge_run(check, run)
+    if not _is_refit_needed(plan, check.info, findings):
+        return []
+    if fails(findings) or of_kind(_without_coverage(plan, findings), INCONCLUSIVE):
+        return []
+    first = _attempt(llm, check, workload)
+    if first.is_cold and judging.stage_to_retry(
+        _with_floors(check, run, workload, first), first.run
+    ):
+        return [first, _attempt(llm, check, workload)]
+    return [first]
 
 
-def _with_floors(own: Reference, run: Comparison) -> Reference:
-    # Nothing but the run itself tells what quantisation adds.
-    usual = max(run.floor, run.drift if run.precision.quantized else 0.0)
-    rate, rows = rate_of(run, SIDES * usual), []
-    for row in own.rows:
-        floor = pack_drift([rate * uncertainty(step, "top-k") for step in expected_of(row)])
-        rows.append({**row, "floors": {run.precision.lowest: {"top-k": floor}}})
-    return replace(own, rows=rows)
+def with_refitted_findings(
+    check: DriftCheck, run: DriftRun, findings: list[Finding]
+) -> list[Finding]:
+    """Return the stored plan's findings, completed by the refitted plan's outcome if one is needed.
+
+    That outcome replaces the finding that the stored plan was too short. If no refitted plan could
+    be judged, the finding stays, and a note says how to record a longer plan.
+    """
+    plan = check.task.block_plan()
+    if plan is None or not _is_refit_needed(plan, check.info, findings):
+        return findings
+    others = _without_coverage(plan, findings)
+    if fails(findings):
+        return others
+    size = check.info.tokens_per_block
+    workload = refitted_workload(check.task, check.info)
+    if workload is None:
+        planned = f"The plan is for blocks of {plan.block_size}"
+        return [*findings, note(f"{planned}. {plan.advice_for(size)}")]
+    subject = f"{len(workload.items)} more requests for blocks of {size}, against its own prefill"
+    if not run.refitted:
+        return [*others, Finding(f"{subject}: not sent", kind=INCONCLUSIVE, rule="refitted")]
+    first, last = run.refitted[0], run.refitted[-1]
+    if not first.is_cold:
+        return [*findings, note(f"Its prefill is never cold. {plan.advice_for(size)}")]
+
+    refitted = judging.judge_run(_with_floors(check, run, workload, last), last.run)
+    if not last.is_cold and not fails(refitted):
+        # A retry that read its prefill from the cache cannot clear the first try's outlier.
+        refitted = judging.judge_run(_with_floors(check, run, workload, first), first.run)
+    summary, details = describe(refitted)
+    kind = deciding(refitted).kind
+    if kind == PASSED:
+        return [*others, note(f"{subject}: {summary}", *details)]
+    return [*others, Finding(f"{subject}: {summary}", details, kind, "refitted")]
 
 
-def _prefilled(llm: LLM, requests: Sequence[Request]) -> list[dict[str, Any]]:
-    """A reference's rows: the tokens that the engine decodes, as its prefill scores them."""
-    paths = [output.beams[0] for output in llm.generate(requests)]
-    settings = SamplingConfig(max_new_tokens=1), OutputConfig(prompt_logprobs=TOP_K)
-    pairs = zip(requests, paths, strict=True)
-    reads = llm.generate([Request(r.prompt, *settings, prefix=p.token_ids) for r, p in pairs])
-    rows = []
-    for path, read in zip(paths, reads, strict=True):
-        steps = read.prompt_logprobs[len(read.prompt_token_ids) - 1 :]
-        if not all(map(is_finite, steps, path.token_ids)):
+def _is_refit_needed(plan: BlockPlan, info: EngineInfo, findings: Sequence[Finding]) -> bool:
+    """Return whether the stored plan, with these findings, is too short for the engine's blocks."""
+    if info.tokens_per_block <= plan.block_size:
+        return False
+    return plan.always_refit or any(finding.rule == plan.coverage_rule for finding in findings)
+
+
+def _without_coverage(plan: BlockPlan, findings: Sequence[Finding]) -> list[Finding]:
+    """Return the findings other than those which say that the stored plan is too short."""
+    return [finding for finding in findings if finding.rule != plan.coverage_rule]
+
+
+def _attempt(llm: LLM, check: DriftCheck, workload: Workload) -> RefittedRun:
+    """Make a reference for the workload from the engine's own prefill, and measure against it."""
+    filler = Filler.of(llm)
+    requests = within_features(llm.info, map(filler.request, workload.items))
+    paths, is_cold = _paths_by_prefill(llm, requests)
+    run = measure_stages(llm, _refitted_check(check, workload, thaw(filler), paths))
+    return RefittedRun(thaw(filler), paths, is_cold, run)
+
+
+def _paths_by_prefill(llm: LLM, requests: Sequence[Request]) -> tuple[list[OraclePath], bool]:
+    """Decode the requests on the engine, and return those paths as its own prefill scores them.
+
+    Also return whether that prefill was cold, that is, took no token from the prefix cache.
+    """
+    decodes = [output.beams[0] for output in llm.generate(requests)]
+    one_token, with_logprobs = SamplingConfig(max_new_tokens=1), OutputConfig(prompt_logprobs=TOP_K)
+    prefills = llm.generate(
+        [
+            Request(request.prompt, one_token, with_logprobs, prefix=decode.token_ids)
+            for request, decode in zip(requests, decodes, strict=True)
+        ]
+    )
+    paths = []
+    for request, decode, prefill in zip(requests, decodes, prefills, strict=True):
+        steps = prefill.prompt_logprobs[len(prefill.prompt_token_ids) - 1 :]
+        if not all(map(is_finite, steps, decode.token_ids)):
             raise EngineError("a prefill across cache blocks gave NaN or infinity; read its log")
-        scored = replace(read, beams=[replace(path, logprobs=steps)])
-        rows.append({**row_of(scored), "cached": read.cached_tokens})
-    return rows
+        scored = replace(prefill, beams=[replace(decode, logprobs=steps)])
+        paths.append(OraclePath.from_row(row_of(scored), request))
+    return paths, not any(prefill.cached_tokens for prefill in prefills)
+
+
+def _refitted_check(
+    check: DriftCheck,
+    workload: Workload,
+    filler: Mapping[str, Sequence[int]],
+    paths: Sequence[OraclePath],
+) -> DriftCheck:
+    """Return a check of the refitted workload against these paths, on the engine of `check`."""
+    alpha = _ALPHA_SHARE * (check.inputs.alpha * check.task.drift_alpha_share)
+    inputs = JudgeInputs(Reference((), {"filler": filler}, {}), None, alpha)
+    return replace(
+        check,
+        task=workload,
+        inputs=inputs,
+        requests=workload.planned(inputs.reference),
+        reference=DriftReference(paths, floor_dtypes=[check.dtype]),
+        baseline=None,
+        alpha=alpha,
+    )
+
+
+def _with_floors(
+    check: DriftCheck, run: DriftRun, workload: Workload, attempt: RefittedRun
+) -> DriftCheck:
+    """Return the check that judges a refitted attempt, with noise floors estimated for its steps.
+
+    The floor of the stored plan's first stage is carried over by each step's uncertainty.
+    """
+    stage = check.stages[0]
+    stored = compare(check, stage, run.stages[stage.name], run.texts)
+    healthy_drift = stored.floor
+    if stored.precision.quantized:
+        # Nothing but the run itself shows what quantisation adds.
+        healthy_drift = max(healthy_drift, stored.drift)
+    rate = drift_rate(stored, ROUNDED_SIDES * healthy_drift)
+    paths = []
+    for path in attempt.paths:
+        floor = pack_drift([rate * uncertainty(step, "top-k") for step in path.expected])
+        paths.append(replace(path, floors={check.dtype: {"top-k": floor}}))
+    return _refitted_check(check, workload, attempt.filler, paths)

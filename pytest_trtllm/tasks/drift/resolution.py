@@ -1,7 +1,7 @@
 """Whether a drift check could have seen a gross fault, given how much rounding noise it allows.
 
 Noise and a fault add roughly in quadrature, so a high noise floor hides faults of its own size.
-That holds for every kind of floor: that of a float type, one that simulates quantised activations
+That is true of every kind of floor: that of a float type, one that simulates quantised activations
 or a quantised KV cache, and the drift of an accepted baseline.
 """
 
@@ -34,58 +34,68 @@ _FAR_STEPS = 16
 _SAME_DRIFT = 1e-5
 
 
-def far_request(run: Comparison) -> ComparedRequest | None:
-    """Return a request whose drift is grossly above its floor, even if by only a few times."""
-    for request in run.counted.values():
+def far_request(comparison: Comparison) -> ComparedRequest | None:
+    """Return the first request whose drift is grossly above its noise floor, or None.
+
+    Under a high floor that may be only a few times the floor, and so no outlier.
+    """
+    for request in comparison.counted.values():
         floor = mean([step.floor for step in request.steps])
-        drift = mean([max(step.drift - step.rerouted, 0.0) for step in request.steps])
+        drift = mean([max(step.drift - step.routing_allowance, 0.0) for step in request.steps])
         is_far = drift > max(FAR_RATIO * floor, floor + FAR_EXCESS)
         if is_far and len(request.steps) >= _FAR_STEPS:
             return request
     return None
 
 
-def baseline_drift(run: Comparison) -> float:
+def baseline_drift(comparison: Comparison) -> float:
     """Return how far the run's baseline is from the oracle, on the scale of HIGH_FLOOR.
 
     Without logprobs, a step's drift is far smaller than the total variation. The share of steps
     at which the token is not the oracle's is about as large as that, so it is used instead.
     """
-    if run.evidence_level == "tokens":
-        return mean([step.floor > _SAME_DRIFT for step in run.steps])
-    return run.floor
+    if comparison.evidence_level == "tokens":
+        return mean([step.floor > _SAME_DRIFT for step in comparison.steps])
+    return comparison.floor
 
 
-def change_from_baseline(run: Comparison) -> float:
+def change_from_baseline(comparison: Comparison) -> float:
     """Return by how much a step's drift differs from the baseline's at that step, on average.
 
     This is a lower bound of the distance between the two runs. It is near zero for an engine that
     repeats its own rounding, however far that is from the oracle.
     """
-    if run.evidence_level == "tokens":
-        return mean([_change(step) > _SAME_DRIFT for step in run.steps])
-    return mean([_change(step) for step in run.steps])
+    if comparison.evidence_level == "tokens":
+        return mean([_change(step) > _SAME_DRIFT for step in comparison.steps])
+    return mean([_change(step) for step in comparison.steps])
 
 
-def reproduces_baseline(run: Comparison) -> bool:
+def reproduces_baseline(comparison: Comparison) -> bool:
     """Return whether the run drifts as its baseline did step by step, in every request."""
-    return change_from_baseline(run) <= REPRODUCED and _worst_stretch(run, _change) <= HIGH_FLOOR
+    return (
+        change_from_baseline(comparison) <= REPRODUCED
+        and _worst_stretch(comparison, _change) <= HIGH_FLOOR
+    )
 
 
-def is_near_own_prefill(run: Comparison) -> bool:
-    """Return whether a decode is too near to the engine's own prefill to hold a gross fault."""
-    worst = _worst_stretch(run, lambda step: step.drift)
-    return run.drift <= HIGH_FLOOR and worst <= BLIND_FLOOR
+def is_near_own_prefill(comparison: Comparison) -> bool:
+    """Return whether a decode is too near to the engine's own prefill to hide a gross fault."""
+    worst = _worst_stretch(comparison, lambda step: step.drift)
+    return comparison.drift <= HIGH_FLOOR and worst <= BLIND_FLOOR
 
 
 def _change(step: Step) -> float:
+    """Return by how much a step's drift differs from the baseline's, which is its floor."""
     return abs(step.drift - step.floor)
 
 
-def _worst_stretch(run: Comparison, value: Callable[[Step], float]) -> float:
-    """Return the largest mean of `value` over a request or one of its unbroken decodes."""
+def _worst_stretch(comparison: Comparison, value: Callable[[Step], float]) -> float:
+    """Return the largest mean of `value` over a request or one of its unbroken decodes.
+
+    The mean is shrunk towards zero where the steps are few.
+    """
     return max(
         sum(map(value, steps)) / (len(steps) + PRIOR_STEPS)
-        for request in run.counted.values()
-        for steps in (request.steps, *request.runs())
+        for request in comparison.counted.values()
+        for steps in (request.steps, *request.unbroken_decodes())
     )

@@ -1,8 +1,13 @@
-"""The drift gate's rules. The table is at the end."""
+"""The drift rules. The table `RULES` at the end gives their names, kinds and order.
+
+Each function tests one condition on a stage. It returns a finding or its summary if the condition
+is met, and otherwise None.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ...core.verdict import (
     HARD_FAILURE,
@@ -18,146 +23,199 @@ from ...gates.distance import EPSILON, is_finite, regret
 from ...gates.outliers import OUTLIER
 from ...gates.rules import Rule
 from . import naming, original, resolution
-from .comparison import Comparison
-from .explanation import SAMPLER, at_step
-from .resolution import BLIND_FLOOR, GROSS_DRIFT, HIGH_FLOOR
+from .comparison import Comparison, Ratios
+from .explain import SAMPLER, finding_at_step
+from .resolution import BLIND_FLOOR, DIRECTION_FLOOR, GROSS_DRIFT, HIGH_FLOOR
 from .steps import Step, mean
 
+# A token is wrong if the oracle's best is likelier than it by this many noise floors.
 WRONG_TOKEN = 30.0
+# A pass needs this many compared steps, and this many decodes that cross a KV cache block.
 LEAST_STEPS = 32
 CROSSINGS = 3
 # In a mixture of experts, a token is wrong only beyond this many times the largest healthy step.
-_MOE_TOKEN = 4
+_MOE_WRONG_TOKEN = 4
+# Logprobs that are no further apart than this are a tie.
 _TIE = 1e-4
 _ACCEPT = "run a version that you trust once with --trtllm-accept"
 _RECORD = "run once with --trtllm-record, which adds them and keeps the baselines"
-_MORE = "use more prompts or a larger max_new_tokens"
+_USE_MORE = "use more prompts or a larger max_new_tokens"
 
 
-def _first_step(
-    run: Comparison, is_wrong: Callable[[Step], bool], summary: str, **data: str
+def _first_wrong_step(
+    comparison: Comparison,
+    is_wrong: Callable[[Step], bool],
+    summary: str,
+    pattern: str | None = None,
 ) -> Finding | None:
-    wrong = ((i, s) for i, one in enumerate(run.requests) for s in one.steps if is_wrong(s))
-    return next((at_step(run, index, step, summary, **data) for index, step in wrong), None)
+    """Return a finding that quotes the first step for which `is_wrong` is true, or None."""
+    for index, request in enumerate(comparison.requests):
+        for step in request.steps:
+            if is_wrong(step):
+                return finding_at_step(comparison, index, step, summary, pattern)
+    return None
 
 
-def _not_finite(run: Comparison) -> Finding | None:
+def _not_finite(comparison: Comparison) -> Finding | None:
+    """Report the first step at which the engine's logprobs are NaN or infinite."""
     summary = "the logprobs are NaN or infinite"
-    return _first_step(run, lambda step: not is_finite(step.actual, step.token), summary)
+    return _first_wrong_step(
+        comparison, lambda step: not is_finite(step.actual, step.token), summary
+    )
 
 
-def _not_greedy(run: Comparison) -> Finding | None:
-    def is_beaten(step: Step) -> bool:
-        return any(value > step.actual[step.token] + _TIE for value in step.actual.values())
+def _not_greedy(comparison: Comparison) -> Finding | None:
+    """Report the first step at which the engine did not choose its own likeliest token."""
+
+    def has_likelier_token(step: Step) -> bool:
+        """Return whether the engine gave another token a higher logprob than the one it chose."""
+        return any(logprob > step.actual[step.token] + _TIE for logprob in step.actual.values())
 
     summary = "greedy decoding chose a token that is not the engine's own likeliest"
-    return _first_step(run, is_beaten, summary, pattern=SAMPLER)
+    return _first_wrong_step(comparison, has_likelier_token, summary, pattern=SAMPLER)
 
 
-def _cut_short(run: Comparison) -> str | None:
-    return next((f"{one.name}: {one.broken}" for one in run.requests if one.broken), None)
+def _cut_short(comparison: Comparison) -> str | None:
+    """Report the first request whose output is invalid, as when it ends with no end token."""
+    for request in comparison.requests:
+        if request.broken:
+            return f"{request.name}: {request.broken}"
+    return None
 
 
-def _runs_original(run: Comparison) -> Finding | None:
-    nearness = original.nearer_to_original(run)
+def _runs_original(comparison: Comparison) -> Finding | None:
+    """Report an engine that is significantly nearer to an export's original than to the export."""
+    nearness = original.nearer_to_original(comparison)
     if not nearness or not nearness.is_significant:
         return None
-    summary = f"the engine is not running the export: {_nearness(nearness)}"
-    cause = "check which checkpoint the engine or server has loaded"
-    shown = f"{nearness.ratio:.2f}x nearer to the original", f"{original.MARGIN:.2f}x"
-    return Finding(summary, [cause], measured=nearness.ratio, limit=original.MARGIN, shown=shown)
+    return Finding(
+        f"the engine is not running the export: {_describe_nearness(nearness)}",
+        ["check which checkpoint the engine or server has loaded"],
+        measured=nearness.ratio,
+        limit=original.MARGIN,
+        shown=(f"{nearness.ratio:.2f}x nearer to the original", f"{original.MARGIN:.2f}x"),
+    )
 
 
-def _near_original(run: Comparison) -> str | None:
-    nearness = original.nearer_to_original(run)
+def _near_original(comparison: Comparison) -> str | None:
+    """Report an engine that is nearer to an export's original, significantly or not."""
+    nearness = original.nearer_to_original(comparison)
     if not nearness:
         return None
     return (
-        f"the engine may not be running the export: {_nearness(nearness)}. Check which "
+        f"the engine may not be running the export: {_describe_nearness(nearness)}. Check which "
         "checkpoint it has loaded; for a statistically significant result, use more prompts"
     )
 
 
-def _nearness(nearness: original.Nearness) -> str:
+def _describe_nearness(nearness: original.Nearness) -> str:
+    """Return a clause that gives the engine's drift from the original model and from the export."""
     return (
         f"its token probabilities are nearer to the original model's (drift "
         f"{nearness.original_drift:.2g}) than to the export's ({nearness.export_drift:.2g})"
     )
 
 
-def _no_steps(run: Comparison) -> str | None:
-    return None if run.steps else "no token could be compared with the reference"
+def _no_steps(comparison: Comparison) -> str | None:
+    """Report a stage in which no step could be compared with the reference."""
+    return None if comparison.steps else "no token could be compared with the reference"
 
 
-def _few_steps(run: Comparison) -> str | None:
-    few = f"only {len(run.steps)} tokens were compared, of {LEAST_STEPS} needed; {_MORE}"
-    return few if len(run.steps) < LEAST_STEPS else None
+def _few_steps(comparison: Comparison) -> str | None:
+    """Report a stage in which too few steps were compared for a pass."""
+    count = len(comparison.steps)
+    if count >= LEAST_STEPS:
+        return None
+    return f"only {count} tokens were compared, of {LEAST_STEPS} needed; {_USE_MORE}"
 
 
-def _few_crossings(run: Comparison) -> str | None:
-    if run.crossings and not run.block_size_known:
+def _few_crossings(comparison: Comparison) -> str | None:
+    """Report that too few decodes crossed a KV cache block, or that the block size is unknown."""
+    needed = comparison.crossings_needed
+    if needed and not comparison.block_size_known:
         return (
             "the engine's cache block size is unknown, so a cache fault could hide; state it as "
             "kv_cache_config.tokens_per_block in the options"
         )
-    if (found := sum(request.crossings for request in run.counted.values())) >= run.crossings:
+    crossings = sum(request.crossings for request in comparison.counted.values())
+    if crossings >= needed:
         return None
     return (
-        f"{found} requests crossed a KV cache block as they decoded, of {run.crossings} needed, "
-        f"so a cache fault could hide; {_MORE}"
+        f"{crossings} requests crossed a KV cache block as they decoded, of {needed} needed, "
+        f"so a cache fault could hide; {_USE_MORE}"
     )
 
 
-def _few_requests(run: Comparison) -> str | None:
-    return outliers.too_few(len(run.counted), run.is_moe)
+def _few_requests(comparison: Comparison) -> str | None:
+    """Report a mixture of experts with too few requests to separate faults from routing flips."""
+    return outliers.too_few(len(comparison.counted), comparison.is_moe)
 
 
-def _no_floor(run: Comparison) -> Finding | None:
-    if run.has_baseline or (run.has_floor and not run.precision.quantized):
+def _no_floor(comparison: Comparison) -> Finding | None:
+    """Report a precision whose healthy drift is not known, if there is no baseline either."""
+    is_floor_known = comparison.has_floor and not comparison.precision.quantized
+    if comparison.has_baseline or is_floor_known:
         return None
-    return accepting.no_floor(run.precision, f"drift {run.drift:.2g}")
+    return accepting.no_floor(comparison.precision, f"drift {comparison.drift:.2g}")
 
 
-def _typical(run: Comparison) -> Finding:
-    ratios, times, limit = run.ratios, run.ratios.typical, run.ratios.limit
-    said = outliers.drifted("token probabilities drift", times, ratios.yardstick, limit)
-    return Finding(said, **ratios.shown("drift", times, limit))
+def _typical_drift(ratios: Ratios) -> Finding:
+    """Return a finding that states the geometric mean ratio of drift to floor, and its limit."""
+    measured, limit = ratios.typical, ratios.limit
+    summary = outliers.drifted("token probabilities drift", measured, ratios.yardstick, limit)
+    shown = ratios.table_cells("drift", measured, limit)
+    return Finding(summary, measured=measured, limit=limit, shown=shown)
 
 
-def _over_margin(run: Comparison) -> Finding | None:
-    return _typical(run) if run.ratios.phases_over_margin() else None
+def _over_margin(ratios: Ratios) -> Finding | None:
+    """Report a mean drift that is significantly above the margin, in prefill or in decode."""
+    return _typical_drift(ratios) if ratios.phases_over_margin() else None
 
 
-def _many_over(run: Comparison) -> Finding | None:
-    """A fault hits requests unevenly, and that spread widens the mean's own interval."""
-    return _typical(run) if run.ratios.requests_over_margin() else None
+def _many_over(ratios: Ratios) -> Finding | None:
+    """Report that significantly too many requests are above the margin.
+
+    A fault hits requests unevenly, and that spread widens the confidence interval of the mean.
+    """
+    return _typical_drift(ratios) if ratios.requests_over_margin() else None
 
 
-def _wrong_token(run: Comparison) -> Finding | None:
-    rerouting = _MOE_TOKEN * max(step.noise for step in run.steps) * run.is_moe
+def _wrong_token(comparison: Comparison) -> Finding | None:
+    """Report the first token that is far too unlikely, by the oracle, for rounding to explain."""
+    moe_allowance = 0.0
+    if comparison.is_moe:
+        moe_allowance = _MOE_WRONG_TOKEN * max(step.noise for step in comparison.steps)
 
     def is_wrong(step: Step) -> bool:
-        allowed = max(WRONG_TOKEN * (max(step.noise, run.noise) + EPSILON), rerouting)
-        parted = step.counts and step.token != step.wanted
-        return parted and regret(step.expected, step.token) > allowed + 2 * step.rerouted
+        """Return whether the engine's token loses more probability than rounding allows."""
+        if not step.counts or step.token == step.expected_token:
+            return False
+        allowed = max(WRONG_TOKEN * (max(step.noise, comparison.noise) + EPSILON), moe_allowance)
+        # A drift can lower one token's probability and raise the other's.
+        return regret(step.expected, step.token) > allowed + 2 * step.routing_allowance
 
-    return _first_step(run, is_wrong, "the engine chose a token too unlikely for rounding")
+    summary = "the engine chose a token too unlikely for rounding"
+    return _first_wrong_step(comparison, is_wrong, summary)
 
 
-def _outlier(run: Comparison) -> Finding | None:
-    ratios = run.ratios
-    if (furthest := max(ratios.furthest, ratios.typical)) <= ratios.outlier:
+def _outlier(ratios: Ratios) -> Finding | None:
+    """Report that a request, or enough of them in a mixture of experts, is far above its floor."""
+    measured, limit = max(ratios.furthest, ratios.typical), ratios.outlier
+    if measured <= limit:
         return None
-    said = outliers.drifted("the worst request drifts", furthest, ratios.yardstick, ratios.outlier)
-    return Finding(said, **ratios.shown("worst request", furthest, ratios.outlier))
+    summary = outliers.drifted("the worst request drifts", measured, ratios.yardstick, limit)
+    shown = ratios.table_cells("worst request", measured, limit)
+    return Finding(summary, measured=measured, limit=limit, shown=shown)
 
 
-def _some_outliers(run: Comparison) -> str | None:
-    return None if _outlier(run) else outliers.unsettled(run.ratios.worst, run.ratios.outlier)
+def _some_outliers(ratios: Ratios) -> str | None:
+    """Report a mixture of experts that has outliers, but too few of them for a regression."""
+    return None if _outlier(ratios) else outliers.unsettled(ratios.worst, ratios.outlier)
 
 
-def _gross_request(run: Comparison) -> str | None:
-    ratios, request = run.ratios, resolution.far_request(run)
+def _gross_request(comparison: Comparison) -> str | None:
+    """Report a request with a gross drift that a high floor keeps from being an outlier."""
+    ratios, request = comparison.ratios, resolution.far_request(comparison)
     if not request or ratios.worst > ratios.outlier or ratios.typical > ratios.limit:
         return None
     drift = mean([step.drift for step in request.steps])
@@ -169,60 +227,79 @@ def _gross_request(run: Comparison) -> str | None:
     )
 
 
-def _unresolved(run: Comparison) -> str | None:
-    return outliers.unresolved(run.ratios.typical, run.ratios.margin, run.ratios.limit)
+def _unresolved(ratios: Ratios) -> str | None:
+    """Report a drift of over twice the margin that is not statistically significant."""
+    return outliers.unresolved(ratios.typical, ratios.margin, ratios.limit)
 
 
-def _blind(run: Comparison) -> str | None:
-    high = f"rounding alone drifts so far ({run.noise:.2g}) that a skipped layer could pass"
-    return f"{high}; use float16 or more bits" if run.noise > BLIND_FLOOR else None
+def _blind(comparison: Comparison) -> str | None:
+    """Report a noise floor so high that even a skipped layer could pass."""
+    if comparison.noise <= BLIND_FLOOR:
+        return None
+    return (
+        f"rounding alone drifts so far ({comparison.noise:.2g}) that a skipped layer could pass; "
+        "use float16 or more bits"
+    )
 
 
-def _unfailable(run: Comparison) -> str | None:
-    high = f"a healthy run drifts too far ({run.ratios.floor:.2g}) for anything to fail"
-    return f"{high}; use more bits" if run.ratios.limit * run.ratios.floor >= 1 else None
+def _unfailable(ratios: Ratios) -> str | None:
+    """Report a limit that no drift could reach, since a total variation is at most 1."""
+    if ratios.limit * ratios.floor >= 1:
+        return (
+            f"a healthy run drifts too far ({ratios.floor:.2g}) for anything to fail; use more bits"
+        )
+    return None
 
 
-def _high_floor(run: Comparison) -> str | None:
-    if run.has_baseline or run.against_own_prefill:
+def _high_floor(comparison: Comparison) -> str | None:
+    """Report a noise floor under which gross faults could pass, where there is no baseline."""
+    if comparison.has_baseline or comparison.against_own_prefill:
         return None
     # A wide limit, as with few requests, lets a gross drift pass over a lower floor too.
-    is_gross = run.drift > GROSS_DRIFT and run.ratios.typical <= run.ratios.limit
-    if run.noise <= HIGH_FLOOR and not is_gross:
+    ratios = comparison.ratios
+    is_gross = comparison.drift > GROSS_DRIFT and ratios.typical <= ratios.limit
+    if comparison.noise <= HIGH_FLOOR and not is_gross:
         return None
     return (
-        f"the noise floor is so high ({run.noise:.2g}, with a drift of {run.drift:.2g}) that gross "
-        f"faults could pass; use a finer precision, or {_ACCEPT}"
+        f"the noise floor is so high ({comparison.noise:.2g}, with a drift of "
+        f"{comparison.drift:.2g}) that gross faults could pass; use a finer precision, or {_ACCEPT}"
     )
 
 
-def _unlike_baseline(run: Comparison) -> str | None:
-    if not run.has_baseline or run.against_own_prefill:
+def _unlike_baseline(comparison: Comparison) -> str | None:
+    """Report a run that does not reproduce a baseline whose drift could hide gross faults."""
+    if not comparison.has_baseline or comparison.against_own_prefill:
         return None
-    accepted = resolution.baseline_drift(run)
-    is_coarse = accepted > HIGH_FLOOR or run.drift > GROSS_DRIFT
-    if not is_coarse or resolution.reproduces_baseline(run):
+    accepted_drift = resolution.baseline_drift(comparison)
+    is_coarse = accepted_drift > HIGH_FLOOR or comparison.drift > GROSS_DRIFT
+    if not is_coarse or resolution.reproduces_baseline(comparison):
         return None
+    change = resolution.change_from_baseline(comparison)
     return (
-        f"the baseline drifts so far ({accepted:.2g}) that gross faults could hide in it, and this "
-        "run does not reproduce it in every request (a step's drift changed by "
-        f"{resolution.change_from_baseline(run):.2g} on average). Either the engine has a fault or "
-        f"it now rounds differently; check it with a scored task, and then {_ACCEPT}"
+        f"the baseline drifts so far ({accepted_drift:.2g}) that gross faults could hide in it, "
+        "and this run does not reproduce it in every request (a step's drift changed by "
+        f"{change:.2g} on average). Either the engine has a fault or it now rounds differently; "
+        f"check it with a scored task, and then {_ACCEPT}"
     )
 
 
-def _unlike_prefill(run: Comparison) -> str | None:
-    is_coarse = run.noise > HIGH_FLOOR or run.drift > GROSS_DRIFT
-    if not run.against_own_prefill or not is_coarse or resolution.is_near_own_prefill(run):
+def _unlike_prefill(comparison: Comparison) -> str | None:
+    """Report a decode that is far from the engine's own prefill, under a high noise floor."""
+    if not comparison.against_own_prefill:
+        return None
+    is_coarse = comparison.noise > HIGH_FLOOR or comparison.drift > GROSS_DRIFT
+    if not is_coarse or resolution.is_near_own_prefill(comparison):
         return None
     return (
-        f"decode and prefill differ by {run.drift:.2g} on average, and the noise floor is so high "
-        f"({run.noise:.2g}) that this may be rounding or a gross fault; use a finer precision"
+        f"decode and prefill differ by {comparison.drift:.2g} on average, and the noise floor is "
+        f"so high ({comparison.noise:.2g}) that this may be rounding or a gross fault; use a finer "
+        "precision"
     )
 
 
-def _no_original(run: Comparison) -> str | None:
-    if not run.gaps.original:
+def _no_original(comparison: Comparison) -> str | None:
+    """Report an export's reference that needs the original model's logprobs, and lacks them."""
+    if not comparison.gaps.original:
         return None
     return (
         "the export's reference lacks the original model's logprobs, so an engine that runs the "
@@ -230,29 +307,46 @@ def _no_original(run: Comparison) -> str | None:
     )
 
 
-def _no_signatures(run: Comparison) -> str | None:
-    has_outlier = run.ratios.worst > run.ratios.outlier
-    if run.gaps.near_ties and has_outlier:
+def _no_signatures(comparison: Comparison) -> str | None:
+    """Report a reference without signatures, where a gross fault could pass for lack of them."""
+    ratios = comparison.ratios
+    if comparison.gaps.near_ties and ratios.worst > ratios.outlier:
         return (
-            f"a request drifts {run.ratios.worst:.1f}x as far as a healthy one, and the reference "
-            f"lacks the router near-ties that tell a fault from rounding; {_RECORD}"
+            f"a request drifts {ratios.worst:.1f}x as far as a healthy one, and the reference "
+            f"lacks the router near-ties that separate a fault from a routing flip; {_RECORD}"
         )
-    if run.gaps.signatures and run.noise > resolution.DIRECTION_FLOOR:
-        return f"the reference lacks the fault signatures, {_hidden(run)}; {_RECORD}"
+    if comparison.gaps.signatures and comparison.noise > DIRECTION_FLOOR:
+        return (
+            f"the reference lacks the fault signatures, {_what_could_hide(comparison)}; {_RECORD}"
+        )
     return None
 
 
-def _no_residuals(run: Comparison) -> str | None:
-    if not run.gaps.baseline_residuals or run.noise <= resolution.DIRECTION_FLOOR:
+def _no_residuals(comparison: Comparison) -> str | None:
+    """Report a baseline without signed errors, where a gross fault could pass for lack of them."""
+    if not comparison.gaps.baseline_residuals or comparison.noise <= DIRECTION_FLOOR:
         return None
-    return f"the baseline lacks the direction of its drift, {_hidden(run)}; {_ACCEPT}"
+    consequence = _what_could_hide(comparison)
+    return f"the baseline lacks the direction of its drift, {consequence}; {_ACCEPT}"
 
 
-def _hidden(run: Comparison) -> str:
+def _what_could_hide(comparison: Comparison) -> str:
+    """Return a clause that names the faults which only the direction shows under this floor."""
     return (
         f"without which a lost attention head or a wrong position could hide in a noise floor of "
-        f"{run.noise:.2g}"
+        f"{comparison.noise:.2g}"
     )
+
+
+@dataclass(frozen=True)
+class _OnRatios:
+    """A rule's test that reads only a stage's ratios, and so works on a stored result too."""
+
+    test: Callable[[Ratios], Finding | str | None]
+
+    def __call__(self, comparison: Comparison) -> Finding | str | None:
+        """Return what the test finds in the comparison's ratios."""
+        return self.test(comparison.ratios)
 
 
 RULES: tuple[Rule[Comparison], ...] = (
@@ -262,34 +356,67 @@ RULES: tuple[Rule[Comparison], ...] = (
     Rule("runs-original", HARD_FAILURE, _runs_original, "The engine runs an export's original"),
     Rule("no-steps", INCONCLUSIVE, _no_steps, "No step was compared", final=True),
     Rule("few-steps", INCONCLUSIVE, _few_steps, f"Fewer than {LEAST_STEPS} steps were compared"),
-    Rule("few-crossings", INCONCLUSIVE, _few_crossings, "Too few runs crossed a cache block"),
+    Rule("few-crossings", INCONCLUSIVE, _few_crossings, "Too few decodes crossed a cache block"),
     Rule("few-requests", INCONCLUSIVE, _few_requests, "A mixture of experts has under 4 requests"),
-    Rule("no-floor", NEEDS_BASELINE, _no_floor, "The precision has no floor", final=True),
-    Rule("known-fault", REGRESSION, naming.named, "The drift surely follows a probe, and fits it"),
-    Rule("over-margin", REGRESSION, _over_margin, "Prefill or decode is surely above the margin"),
-    Rule("many-over", REGRESSION, _many_over, "Surely too many requests are above the margin"),
+    Rule("no-floor", NEEDS_BASELINE, _no_floor, "The precision has no noise floor", final=True),
+    Rule("known-fault", REGRESSION, naming.named_fault, "One probe explains a significant bias"),
+    Rule(
+        "over-margin",
+        REGRESSION,
+        _OnRatios(_over_margin),
+        "Prefill or decode is significantly above the margin",
+    ),
+    Rule(
+        "many-over",
+        REGRESSION,
+        _OnRatios(_many_over),
+        "Significantly too many requests are above the margin",
+    ),
     Rule("wrong-token", REGRESSION, _wrong_token, f"One token loses over {WRONG_TOKEN:g} floors"),
-    Rule("outlier", REGRESSION, _outlier, f"One request is over {OUTLIER:g} floors, twice"),
-    Rule("direction", REGRESSION, naming.unnamed, "It surely follows a probe, but fits none"),
-    Rule("near-original", INCONCLUSIVE, _near_original, "It is nearer to an export's original"),
+    Rule(
+        "outlier", REGRESSION, _OnRatios(_outlier), f"A request is over {OUTLIER:g} floors, twice"
+    ),
+    Rule("direction", REGRESSION, naming.unnamed_bias, "No probe explains a significant bias"),
+    Rule(
+        "near-original", INCONCLUSIVE, _near_original, "The run is nearer to an export's original"
+    ),
     Rule("no-original", INCONCLUSIVE, _no_original, "The original's logprobs are not recorded"),
     Rule("no-signatures", INCONCLUSIVE, _no_signatures, "Signatures are needed and not recorded"),
     Rule("no-residuals", NEEDS_BASELINE, _no_residuals, "The baseline lacks a direction it needs"),
-    Rule("some-outliers", NEEDS_REASON, _some_outliers, "A mixture has too few outliers to fail"),
-    Rule("gross-request", NEEDS_REASON, _gross_request, "One request is 2.8 floors off, by 0.05"),
-    Rule("unresolved", NEEDS_REASON, _unresolved, "Twice the margin, but not significantly"),
-    Rule("unfailable", INCONCLUSIVE, _unfailable, "No drift at all could reach the limit"),
-    Rule("blind", INCONCLUSIVE, _blind, f"The floor is above {BLIND_FLOOR}"),
-    Rule("high-floor", NEEDS_BASELINE, _high_floor, f"The floor is above {HIGH_FLOOR}"),
+    Rule(
+        "some-outliers",
+        NEEDS_REASON,
+        _OnRatios(_some_outliers),
+        "A mixture of experts has outliers, but too few to fail",
+    ),
+    Rule(
+        "gross-request",
+        NEEDS_REASON,
+        _gross_request,
+        "A request drifts 2.8 times its floor, and 0.05 beyond it",
+    ),
+    Rule(
+        "unresolved",
+        NEEDS_REASON,
+        _OnRatios(_unresolved),
+        "The drift is twice the margin, but not statistically significant",
+    ),
+    Rule("unfailable", INCONCLUSIVE, _OnRatios(_unfailable), "No drift could reach the limit"),
+    Rule("blind", INCONCLUSIVE, _blind, f"The noise floor is above {BLIND_FLOOR}"),
+    Rule("high-floor", NEEDS_BASELINE, _high_floor, f"The noise floor is above {HIGH_FLOOR}"),
     Rule("unlike-baseline", NEEDS_BASELINE, _unlike_baseline, "A noisy baseline is not reproduced"),
     Rule("unlike-prefill", INCONCLUSIVE, _unlike_prefill, "A noisy decode is far from its prefill"),
-    Rule("within-limit", PASSED, _typical, "No rule above found anything"),
+    # This one always gives a finding, which decides only if no rule above gave any.
+    Rule("within-limit", PASSED, _OnRatios(_typical_drift), "No rule above found anything"),
 )
-# Those that `--margin` and `--far-out` bear on. They read only `ratios`, which a result keeps.
-LIMITED = (
-    "over-margin", "many-over", "outlier", "some-outliers", "unresolved", "unfailable",
-    "within-limit",
-)  # fmt: skip
+# The rules that `--margin` and `--far-out` bear on, as they apply to a result's stored ratios.
+RATIO_RULES: tuple[Rule[Ratios], ...] = tuple(
+    Rule(rule.name, rule.kind, rule.test.test, rule.when)
+    for rule in RULES
+    if isinstance(rule.test, _OnRatios)
+)
+LIMITED = tuple(rule.name for rule in RATIO_RULES)
 # The rules whose findings --trtllm-record cures.
 CURED_BY_RECORDING = ("no-original", "no-signatures")
-OF_THE_DIRECTION = ("known-fault", "direction")
+# The rules that test the direction of the drift, and not its size.
+DIRECTION_RULES = ("known-fault", "direction")

@@ -2,7 +2,7 @@
 
 An engine rounds a shared prefix, such as a system prompt, in the same way in every request. That
 error does not average out over requests as the rest does, so it can look like a small fault. The
-same holds where the answers to templated questions use the same words.
+same is true where the answers to templated questions use the same words.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def shared_context(prompts: Sequence[Sequence[int]], steps: Sequence[int]) -> fl
     if count < 2:
         return 0.0
     contexts = [len(prompt) + decoded / 2 for prompt, decoded in zip(prompts, steps, strict=True)]
-    # Each group holds the requests whose prompts are the same up to `depth`.
+    # Each group contains the requests whose prompts are the same up to `depth`.
     groups, depth, total = [list(range(count))], 0, 0.0
     while groups:
         by_token: dict[tuple[int, int], list[int]] = defaultdict(list)

@@ -1,180 +1,292 @@
-"""A reference's signatures: how each probe moves it, and what a tipped router can do to a step.
+"""A reference's signatures: how each probe, and a routing flip, moves the oracle's logprobs.
 
-They lie beside its rows and outside its checksum, so adding them keeps its baselines.
+A probe is a small known fault that is planted in the oracle. Signatures are stored beside the
+reference's rows and outside its checksum, so adding them keeps its baselines valid.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from statistics import fmean
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ...core.deployment import ModelShape
 from ...core.frozen import thaw
+from ...core.generation import Logprobs, Request
 from ...core.llm import Oracle
 from ...core.precision import DTYPES
 from ...core.probes import PROBES
 from ...store.references import Reference
-from ..task import JudgeInputs, Task
-from . import oracle_paths, sharing
-from .direction import Array, Direction, Residuals, gaps, noise_of, packed, unpacked
+from ..task import Task
+from . import oracle_paths
+from .direction import Array, Residuals, gaps, noise_of, packed, residuals_of, unpacked
 from .oracle_paths import OraclePath
-from .resolution import HIGH_FLOOR
-from .steps import MeasuredRequest
 
-# A probe is dropped if a healthy run is, at this chance, surely half its least size along it.
-_UNSTEADY = 0.01
+# A probe is dropped if a healthy run significantly follows it, at this level of significance, by
+# half the smallest size that counts as a fault.
+_DROP_ALPHA = 0.01
 # These act on each token by itself, so a long prompt shows them no better than a short one.
-_BY_TOKEN = ("norm-epsilon", "embedding-scale", "activation", "logit-cap")
-# Where length is the point, they get the prompts up to this long, and at least so many.
-_SHORT, _FEWEST = 256, 8
+_PER_TOKEN_PROBES = ("norm-epsilon", "embedding-scale", "activation", "logit-cap")
+# Where length is the point, they get only the prompts of up to this many tokens, but at least
+# this many prompts.
+_SHORT_PROMPT_TOKENS, _MINIMUM_SHORT_PROMPTS = 256, 8
+# In nats. Keeps an exponential from overflowing.
+_LARGEST_CHANGE = 50
+# An array, as `direction.packed` stores it.
+_Packed = Sequence[Any]
 
 
-def _unsigned(reference: Reference) -> list[str]:
-    """The dtypes that have a floor, and no signatures yet."""
-    every, old = reference.facts.get("variants", ()), reference.signatures
-    signed = old.get("dtypes", every) if "rows" in old else ()
-    return [dtype for dtype in DTYPES if dtype in every and dtype not in signed]
+@dataclass(frozen=True)
+class RequestSignatures:
+    """One request's signatures, as packed arrays with a row for each step.
+
+    `probes` has the change in the oracle's gaps, for each probe that moves this request. By dtype,
+    `noise` has the residuals' size in healthy runs, and `rerouted` the drift of a routing flip.
+    """
+
+    probes: dict[str, _Packed] = field(default_factory=dict)
+    noise: dict[str, _Packed] = field(default_factory=dict)
+    rerouted: dict[str, _Packed] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Signatures:
+    """The signatures of all of a reference's requests. All fields are empty if it has none.
+
+    `model_values` has, for each probe that applies to the model, the model's own value of what the
+    probe changes. For each dtype in which probes can be fitted, `dropped` names those that healthy
+    runs follow too.
+    """
+
+    model_values: Mapping[str, float] = field(default_factory=dict)
+    dropped: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    requests: Sequence[RequestSignatures] = ()
+
+    @classmethod
+    def parse(cls, reference: Reference) -> Signatures:
+        """Parse a stored reference's signatures into a copy that shares no dict with it."""
+        stored = reference.signatures
+        requests = [
+            RequestSignatures(dict(row["probes"]), dict(row["noise"]), dict(row["rerouted"]))
+            for row in stored.get("rows", ())
+        ]
+        return cls(dict(stored.get("numbers", {})), dict(stored.get("dropped", {})), requests)
+
+    def to_stored(self) -> dict[str, Any]:
+        """Return the signatures as the plain JSON values that a reference stores."""
+        rows = [vars(request) for request in self.requests]
+        return dict(thaw({"numbers": self.model_values, "dropped": self.dropped, "rows": rows}))
+
+    @property
+    def has_probes(self) -> bool:
+        """Whether the signature of any probe is recorded."""
+        return bool(self.model_values)
+
+    def of_probe(self, name: str, like: Sequence[Array]) -> list[Array]:
+        """Return a probe's signature by request, or zeros shaped as in `like` if unmoved."""
+        changes = [
+            unpacked(request.probes[name]) if name in request.probes else None
+            for request in self.requests
+        ]
+        return filled(changes, like)
+
+    def routing_flip_drift(self, index: int, dtype: str) -> list[float] | None:
+        """Return how far each step of a request drifts if all its routers' near-ties flip.
+
+        Return None if that is not recorded for the dtype, as for a dense model.
+        """
+        stored = self.requests[index].rerouted.get(dtype) if self.requests else None
+        return unpacked(stored, 1)[:, 0].tolist() if stored else None
+
+    def with_noise(
+        self,
+        errors: Sequence[Array],
+        expected: Sequence[Sequence[Logprobs]],
+        dtype: str,
+        level: str,
+        rounded_runs: int,
+    ) -> Residuals:
+        """Return each request's signed errors together with the healthy noise of the dtype.
+
+        `expected` has the oracle's logprobs. `rounded_runs` is 1 for errors against the oracle,
+        and 2 for errors against a baseline, which has rounding noise of its own.
+        """
+        oracle_gaps = [gaps(steps, steps) for steps in expected]
+        noise = [unpacked(request.noise[dtype], 1) * rounded_runs**0.5 for request in self.requests]
+        return Residuals(errors, oracle_gaps, noise, level)
+
+
+def unsigned_dtypes(reference: Reference) -> list[str]:
+    """Return the dtypes for which the reference's paths have a noise floor, but no signatures."""
+    if not oracle_paths.has_paths(reference):
+        return []
+    with_floor = reference.facts["variants"]
+    signed = ()
+    if "rows" in reference.signatures:
+        signed = reference.signatures.get("dtypes", with_floor)
+    return [dtype for dtype in DTYPES if dtype in with_floor and dtype not in signed]
 
 
 def lacking(task: Task, reference: Reference, shape: ModelShape) -> bool:
-    """A trusted engine has no healthy variants, and cannot be probed."""
-    due = oracle_paths.has_paths(reference) and _unsigned(reference)
-    return bool(due and (task.probed or (shape.is_moe and task.planned(reference))))
+    """Return whether recording again would add signatures that this task can use.
 
-
-def lack_dtype(reference: Reference, dtype: str) -> bool:
-    """Return whether recording again would add signatures for this dtype, if a task uses any."""
-    return oracle_paths.has_paths(reference) and dtype in _unsigned(reference)
+    A task uses them if it fits probes, or if the model is a mixture of experts. A reference from a
+    trusted engine never lacks any: that engine has no healthy variants, and cannot be probed.
+    """
+    if not unsigned_dtypes(reference):
+        return False
+    return bool(task.probed or (shape.is_moe and task.planned(reference)))
 
 
 def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) -> Reference:
-    """Adds those that it lacks."""
+    """Return the reference with the signatures that it lacks, which the oracle computes."""
     requests = oracle_paths.with_top_k(task.planned(reference))
-    paths = [OraclePath.from_row(*pair) for pair in zip(reference.rows, requests, strict=True)]
-    dtypes, old = _unsigned(reference), thaw(reference.signatures)
-    probes = PROBES if task.probed and "rows" not in old else ()
-    names = [*probes, *(dtypes if shape.is_moe else ())]
+    paths = oracle_paths.paths_of(reference.rows, requests)
+    dtypes = unsigned_dtypes(reference)
+    existing = Signatures.parse(reference)
+    by_request = existing.requests or [RequestSignatures() for _ in paths]
+
+    # The oracle takes a dtype's name to mean flipping the near-ties that its rounding could flip.
+    names = list(PROBES) if task.probed and not existing.requests else []
+    if shape.is_moe:
+        names += dtypes
     if reference.facts.get("simulated"):
-        # These are smaller roundings than the engine's own, or the very same.
+        # Routing flips and partial probes are smaller roundings than the engine's, or the same.
         names = [name for name in names if name in PROBES and not PROBES[name].partial]
-    rows = old.get("rows") or [{"probes": {}, "noise": {}, "rerouted": {}} for _ in paths]
-    shortest, moved = sorted(range(len(paths)), key=lambda at: len(paths[at].prompt)), {}
-    short = shortest[: max(_FEWEST, sum(len(path.prompt) <= _SHORT for path in paths))]
-    few = [name for name in names if name in _BY_TOKEN and task.of_length and short != shortest]
-    for places, own in ((shortest, [name for name in names if name not in few]), (short, few)):
-        asked = [requests[at] for at in places], [reference.rows[at]["ids"] for at in places]
-        for name, (number, each) in oracle.probe(*asked, own).items() if own else ():
-            moved[name] = number
-            for at, change in zip(places, each, strict=True):
+
+    probed_values = {}
+    for indices, batch_names in _probe_batches(task, paths, names):
+        batch = [requests[index] for index in indices]
+        top_tokens = [reference.rows[index]["ids"] for index in indices]
+        for name, (value, changes) in oracle.probe(batch, top_tokens, batch_names).items():
+            probed_values[name] = value
+            for index, change in zip(indices, changes, strict=True):
                 if change and name in PROBES:
-                    rows[at]["probes"][name] = packed(np.array(change))
+                    by_request[index].probes[name] = packed(np.array(change))
                 elif change:
-                    rows[at]["rerouted"][name] = packed(_drifts(paths[at], np.array(change)))
-    numbers = old.get("numbers") or {name: moved[name] for name in PROBES if name in moved}
-    dropped, expected = old.get("dropped", {}), [gaps(p.expected, p.expected) for p in paths]
-    for dtype in dtypes if numbers else ():
-        runs = oracle.force_decode(requests, [path.tokens for path in paths], dtype)
-        # The first release had other runs in float32.
-        kept = [name for name in runs if name in reference.facts["variants"][dtype]] or runs
-        healthy = [
-            [gaps(p.expected, s) - e for p, s, e in zip(paths, runs[name], expected, strict=True)]
-            for name in kept
-        ]
-        noise = [noise_of(variants) for variants in zip(*healthy, strict=True)]
-        for row, own in zip(rows, noise, strict=True):
-            row["noise"][dtype] = packed(own)
-        each = [Residuals(run, expected, noise, "top-k") for run in healthy]
-        dropped[dtype] = [n for n in numbers if _unsteady(n, _signature(rows, n, expected), each)]
-    signed = sorted(reference.facts["variants"])
-    added = {"numbers": numbers, "dropped": dropped, "rows": rows, "dtypes": signed}
-    return replace(reference, signatures={**old, **added})
+                    drift = _drift_of_change(paths[index], np.array(change))
+                    by_request[index].rerouted[name] = packed(drift)
+
+    model_values = existing.model_values or {
+        name: probed_values[name] for name in PROBES if name in probed_values
+    }
+    signatures = Signatures(model_values, existing.dropped, by_request)
+    if signatures.has_probes:
+        for dtype in dtypes:
+            variants = reference.facts["variants"][dtype]
+            healthy_runs = _healthy_residuals(oracle, requests, paths, dtype, variants)
+            signatures = _with_dtype(signatures, dtype, healthy_runs)
+    added = {**signatures.to_stored(), "dtypes": sorted(reference.facts["variants"])}
+    return replace(reference, signatures={**thaw(reference.signatures), **added})
 
 
-def _drifts(path: OraclePath, change: Array) -> Array:
-    """By step, about the total variation that such a change in the gaps makes."""
-    own = np.exp([list(step.values()) for step in path.expected])
-    first = own[:, :1] / (own[:, :1] + (1 - own[:, :1]) * np.exp(-change[:, :1].clip(-50, 50)))
-    moved = own * first / own[:, :1] * np.exp(change.clip(-50, 50))
-    moved[:, :1] = first
-    away = moved.clip(0, 1) - own
-    return (np.abs(away).sum(1) + np.abs(away.sum(1)))[:, None].clip(0, 2) / 2
+def _probe_batches(
+    task: Task, paths: Sequence[OraclePath], names: Sequence[str]
+) -> Iterator[tuple[list[int], list[str]]]:
+    """Yield the indices of requests, shortest first, with the names of the probes to run on them.
+
+    In a task about length, probes that act on each token alone run only on the short prompts.
+    """
+    by_length = sorted(range(len(paths)), key=lambda index: len(paths[index].prompt))
+    short_count = sum(len(path.prompt) <= _SHORT_PROMPT_TOKENS for path in paths)
+    short = by_length[: max(_MINIMUM_SHORT_PROMPTS, short_count)]
+    on_short = []
+    if task.of_length and short != by_length:
+        on_short = [name for name in names if name in _PER_TOKEN_PROBES]
+    on_all = [name for name in names if name not in on_short]
+    if on_all:
+        yield by_length, on_all
+    if on_short:
+        yield short, on_short
+
+
+def _healthy_residuals(
+    oracle: Oracle,
+    requests: Sequence[Request],
+    paths: Sequence[OraclePath],
+    dtype: str,
+    variants: Sequence[str],
+) -> list[Residuals]:
+    """Teacher-force healthy variants of the model in this dtype, and return each one's residuals.
+
+    `variants` names those behind the noise floor. If the oracle has none of them, all are used.
+    """
+    runs = oracle.force_decode(requests, [path.tokens for path in paths], dtype)
+    names = [name for name in runs if name in variants] or list(runs)
+    errors_by_run = [
+        [residuals_of(path.expected, steps) for path, steps in zip(paths, runs[name], strict=True)]
+        for name in names
+    ]
+    noise = [noise_of(request_errors) for request_errors in zip(*errors_by_run, strict=True)]
+    oracle_gaps = [gaps(path.expected, path.expected) for path in paths]
+    return [Residuals(errors, oracle_gaps, noise, "top-k") for errors in errors_by_run]
+
+
+def _with_dtype(
+    signatures: Signatures, dtype: str, healthy_runs: Sequence[Residuals]
+) -> Signatures:
+    """Return the signatures with a dtype's healthy noise, and the probes to drop in that dtype."""
+    # All the runs have the same noise and the same gaps of the oracle.
+    noise, oracle_gaps = healthy_runs[0].noise, healthy_runs[0].expected
+    requests = [
+        replace(request, noise={**request.noise, dtype: packed(request_noise)})
+        for request, request_noise in zip(signatures.requests, noise, strict=True)
+    ]
+    dropped = [
+        name
+        for name in signatures.model_values
+        if _is_followed(name, signatures.of_probe(name, oracle_gaps), healthy_runs)
+    ]
+    return replace(signatures, dropped={**signatures.dropped, dtype: dropped}, requests=requests)
+
+
+def _is_followed(name: str, signature: Sequence[Array], healthy_runs: Sequence[Residuals]) -> bool:
+    """Return whether any healthy run's errors significantly follow this probe's signature."""
+    fits = filter(None, (run.fit(signature) for run in healthy_runs))
+    return any(abs(fit.size) > fit.limit(PROBES[name].least / 2, _DROP_ALPHA) for fit in fits)
+
+
+def _drift_of_change(path: OraclePath, change: Array) -> Array:
+    """Return, as a column by step, about the drift that this change in the path's gaps causes."""
+    before = np.exp([list(step.values()) for step in path.expected])
+    change = change.clip(-_LARGEST_CHANGE, _LARGEST_CHANGE)
+    first_before = before[:, :1]
+    first_after = first_before / (first_before + (1 - first_before) * np.exp(-change[:, :1]))
+    after = before * first_after / first_before * np.exp(change)
+    after[:, :1] = first_after
+    difference = after.clip(0, 1) - before
+    # The total variation over the top tokens, and all the others as one.
+    return (np.abs(difference).sum(1) + np.abs(difference.sum(1)))[:, None].clip(0, 2) / 2
 
 
 def filled(changes: Sequence[Any], like: Sequence[Array]) -> list[Array]:
-    """With zeros for the requests that did not move."""
-    pairs = zip(changes, like, strict=True)
-    return [np.zeros(other.shape) if own is None else np.array(own) for own, other in pairs]
-
-
-def _signature(rows: Sequence[Mapping[str, Any]], name: str, like: Sequence[Array]) -> list[Array]:
-    return filled(
-        [unpacked(r["probes"][name]) if name in r["probes"] else None for r in rows], like
-    )
-
-
-def _unsteady(name: str, signature: Sequence[Array], healthy: Sequence[Residuals]) -> bool:
-    fits = filter(None, (run.fit(signature) for run in healthy))
-    return any(abs(fit.size) > fit.limit(PROBES[name].least / 2, _UNSTEADY) for fit in fits)
+    """Return each request's change as an array, with zeros shaped as in `like` in place of None."""
+    return [
+        np.zeros(template.shape) if change is None else np.array(change)
+        for change, template in zip(changes, like, strict=True)
+    ]
 
 
 def rerouted(reference: Reference, index: int, dtype: str) -> list[float] | None:
-    """By step, how far it drifts if the routers' near-ties all fall the other way."""
+    """Return how far each step of a stored request drifts if all its routers' near-ties flip.
+
+    Return None if the reference does not record that for the dtype, as for a dense model.
+    """
     rows = reference.signatures.get("rows")
-    stored = rows and rows[index]["rerouted"].get(dtype)
-    return unpacked(stored, 1)[:, 0].tolist() if stored else None
+    if not rows:
+        return None
+    only_request = RequestSignatures(rerouted=dict(rows[index]["rerouted"]))
+    return Signatures(requests=[only_request]).routing_flip_drift(0, dtype)
 
 
 def residuals(
     reference: Reference, values: Sequence[Array], dtype: str, level: str, runs: int = 1
 ) -> Residuals:
-    """`values` are from the oracle, or with two `runs` from another rounded run."""
-    expected = [gaps(steps, steps) for steps in map(oracle_paths.expected_of, reference.rows)]
-    noise = [unpacked(row["noise"][dtype], 1) * runs**0.5 for row in reference.signatures["rows"]]
-    return Residuals(values, expected, noise, level)
+    """Return a run's signed errors together with the healthy noise that the reference stores.
 
-
-def _with_dependence(independent: Residuals, paths: Sequence[OraclePath]) -> Residuals:
-    """Return the residuals with what their requests have in common: prefixes and phrases."""
-    phrases = sharing.phrase_labels([[*path.prompt[-1:], *path.tokens] for path in paths])
-    steps = [len(path.tokens) for path in paths]
-    shared = sharing.shared_context([path.prompt for path in paths], steps)
-    return replace(independent, shared_context=shared, phrases=phrases)
-
-
-def direction(
-    measured: Sequence[MeasuredRequest],
-    inputs: JudgeInputs,
-    dtype: str,
-    level: str,
-    task: Task | None = None,
-) -> Direction | None:
-    """Return the fit of each probe. With `task`, its error allows for requests that are alike."""
-    reference, baseline = inputs.reference, inputs.baseline
-    signatures, values = reference.signatures, []
-    lost = baseline and "residual" not in baseline.rows[0]
-    if level == "tokens" or dtype not in signatures.get("dropped", ()) or lost:
-        return None
-    for index, (row, request) in enumerate(zip(reference.rows, measured, strict=True)):
-        steps = oracle_paths.expected_of(row)
-        own = gaps(steps, [step.actual for step in request.steps]) - gaps(steps, steps)
-        values.append(own - unpacked(baseline.rows[index]["residual"]) if baseline else own)
-    found, fits = residuals(reference, values, dtype, level, 2 if baseline else 1), {}
-    if task:
-        pairs = zip(reference.rows, task.planned(reference), strict=True)
-        found = _with_dependence(found, [OraclePath.from_row(*pair) for pair in pairs])
-    floors = (oracle_paths.unpack_drift(row["floors"][dtype]["top-k"]) for row in reference.rows)
-    # There rounding has directions of its own, and another engine's are not those of the floor's.
-    coarse = fmean(value or 0.0 for floor in floors for value in floor) > HIGH_FLOOR
-    dropped = list(signatures["numbers"] if coarse else signatures["dropped"][dtype])
-    for name in (n for n in signatures["numbers"] if n not in dropped):
-        signature = _signature(signatures["rows"], name, values)
-        for moves, request in zip(signature, measured, strict=True):
-            anew = [step.position for step in request.steps[1:] if step.phase == "prefill"]
-            moves[anew[0] if anew and PROBES[name].decode else len(moves) :] = 0
-        if fit := found.fit(signature):
-            fits[name] = fit
-    return Direction(found, fits, signatures["numbers"], dropped)
+    `runs` is 1 if the `values` are errors against the oracle, and 2 if against a baseline.
+    """
+    expected = [oracle_paths.expected_of(row) for row in reference.rows]
+    return Signatures.parse(reference).with_noise(values, expected, dtype, level, runs)

@@ -9,20 +9,30 @@ from ...core import validation as check
 from ...core.verdict import Finding
 from ...formats.prompts import read_prompts
 from .. import prompted
+from ..drift.check import DriftCheck
+from ..drift.compare import baseline_requests
 from ..drift.comparison import Comparison
-from ..drift.driver import Stage
+from ..drift.plan import Stage
 from ..drift.prompts import Drift
+from ..drift.reference import DriftBaseline
+from ..drift.steps import DriftRun
 from ..task import JudgeInputs, Measurements, Rows
-from . import rules as acceptance
+from . import rules
 
 STEPS = 32
 
 
 class Speculation(Drift):
-    """`tolerance` is the share of the baseline's accepted draft tokens that may be lost."""
+    """Checks that speculative decoding keeps the output, and the baseline's acceptance rate.
 
-    # Forced tokens would take the place of the drafts.
-    needs_crossings = probed = False
+    `tolerance` is the share of the baseline's accepted draft tokens that may be lost.
+    """
+
+    needs_crossings = False
+    # Probes bring teacher forcing, and forced tokens would take the place of the drafts.
+    probed = False
+    # The rules on the acceptance rate have the rest.
+    drift_alpha_share = 0.5
 
     def __init__(
         self,
@@ -40,16 +50,24 @@ class Speculation(Drift):
         self.tolerance = tolerance
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        inputs = replace(inputs, alpha=inputs.alpha / 2)
-        run = acceptance.Acceptance(
-            [one.tokens_per_step for one in measured.first.stages[""]],
-            [row["tokens_per_step"] for row in inputs.baseline.rows] if inputs.baseline else (),
-            self.tolerance,
-            inputs.alpha,
-            measured.info.flag("speculation"),
+        """Return the findings on the acceptance rate, followed by those on the run's drift."""
+        run: DriftRun = measured.output
+        accepted = DriftBaseline.parse(inputs.baseline).requests if inputs.baseline else ()
+        acceptance = rules.Acceptance(
+            rates=[request.tokens_per_step for request in run.stages[""]],
+            baseline=[request.tokens_per_step for request in accepted if request.tokens_per_step],
+            tolerance=self.tolerance,
+            alpha=inputs.alpha * (1 - self.drift_alpha_share),
+            flag=measured.info.flag("speculation"),
         )
-        return [*acceptance.judge(run), *super().judge(measured, inputs)]
+        return [*rules.judge(acceptance), *super().judge(measured, inputs)]
 
-    def baseline_rows(self, stage: Stage, run: Comparison, inputs: JudgeInputs) -> Rows:
-        pairs = zip(super().baseline_rows(stage, run, inputs), run.requests, strict=True)
-        return [dict(row, tokens_per_step=round(one.tokens_per_step or 1, 4)) for row, one in pairs]
+    def baseline_rows(self, check: DriftCheck, stage: Stage, comparison: Comparison) -> Rows:
+        """Return a baseline's rows: each request's drift by step, and its tokens per step."""
+        requests = zip(
+            baseline_requests(check, stage, comparison), comparison.requests, strict=True
+        )
+        return [
+            replace(stored, tokens_per_step=round(measured.tokens_per_step or 1, 4)).to_row()
+            for stored, measured in requests
+        ]

@@ -1,4 +1,4 @@
-"""The lengths at which an engine changes its ways, as far as the model and options tell."""
+"""The sequence lengths at which an engine changes its behaviour, by the model and its options."""
 
 from __future__ import annotations
 
@@ -13,75 +13,90 @@ from ...core.spec import LLMSpec, section
 
 @dataclass(frozen=True)
 class Limit:
-    """Any prompt crosses a cache block. An edge that `matters` needs one that is made for it."""
+    """A named length in tokens at which an engine changes its behaviour, or stops.
+
+    `must_cross` marks an edge that needs a prompt made for it. Any prompt crosses a cache block.
+    """
 
     name: str
     tokens: int
-    matters: bool = False
+    must_cross: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} ({self.tokens})"
 
 
-def counts(spec: LLMSpec, within: str, name: str) -> list[int]:
-    """An option that is a whole number, a list of them, or unset."""
-    value = section(spec, within).get(name)
-    values = [] if value is None else list(value) if isinstance(value, tuple) else [value]
-    for each in values:
-        check.whole(f"{within}.{name}", each)
-    return sorted(set(filter(None, values)))
+def option_values(spec: LLMSpec, section_name: str, name: str) -> list[int]:
+    """Return the distinct non-zero values of an engine option in a section, in ascending order.
+
+    The option may be a whole number, a list of them, or unset. Raise ConfigError for anything else.
+    """
+    option = section(spec, section_name).get(name)
+    if option is None:
+        return []
+    values = option if isinstance(option, tuple) else (option,)
+    for value in values:
+        check.whole(f"{section_name}.{name}", value)
+    return sorted({value for value in values if value})
 
 
 def block_size(spec: LLMSpec) -> int:
-    return max(counts(spec, "kv_cache_config", "tokens_per_block") or [EngineInfo.tokens_per_block])
+    """Return the KV cache block size in tokens that the options state, or else the usual one."""
+    stated = option_values(spec, "kv_cache_config", "tokens_per_block")
+    return max(stated, default=EngineInfo.tokens_per_block)
 
 
 def edges(deployment: Deployment) -> list[Limit]:
-    """Limits that a request may cross."""
+    """Return the lengths that a request may cross: cache blocks, a prefill chunk, model limits."""
     spec = deployment.spec
     block = block_size(spec)
-    found = [Limit("a cache block", block), Limit("four cache blocks", 4 * block)]
+    limits = [Limit("a cache block", block), Limit("four cache blocks", 4 * block)]
     if spec.options.get("enable_chunked_prefill") and spec.max_num_tokens:
-        found.append(Limit("a prefill chunk", spec.max_num_tokens, True))
-    return found + model_edges(deployment)
+        limits.append(Limit("a prefill chunk", spec.max_num_tokens, must_cross=True))
+    return limits + model_edges(deployment)
 
 
 def model_edges(deployment: Deployment) -> list[Limit]:
+    """Return the model's sliding window and its original RoPE length, where it has them."""
     shape = deployment.shape
-    named = {
+    lengths = {
         "the sliding window": shape.sliding_window,
         "the original RoPE length": shape.original_max_positions,
     }
-    return [Limit(name, tokens, True) for name, tokens in named.items() if tokens]
+    return [Limit(name, tokens, must_cross=True) for name, tokens in lengths.items() if tokens]
 
 
 def ceiling(deployment: Deployment) -> Limit | None:
-    """The lowest limit on a prompt with its output. Re-anchoring submits both as a prompt."""
+    """Return the lowest limit on the length of a prompt with its output, or None if none is known.
+
+    Limits on the prompt alone count too, as re-anchoring submits the output as part of a prompt.
+    """
     spec, shape = deployment.spec, deployment.shape
-    chunked = spec.options.get("enable_chunked_prefill")
-    whole = Capabilities.of(spec).has_token_budget and not chunked
+    is_chunked = spec.options.get("enable_chunked_prefill")
+    prefills_in_one_pass = Capabilities.of(spec).has_token_budget and not is_chunked
     # Past a window that is not the model's own, the engine is meant to differ from the oracle.
-    windows = {*counts(spec, "kv_cache_config", "max_attention_window")} - {shape.sliding_window}
+    windows = set(option_values(spec, "kv_cache_config", "max_attention_window"))
+    windows -= {shape.sliding_window}
     block = block_size(spec)
-    caches = [n // block * block for n in counts(spec, "kv_cache_config", "max_tokens")]
-    named = {
+    cache_sizes = [
+        tokens // block * block for tokens in option_values(spec, "kv_cache_config", "max_tokens")
+    ]
+    lengths = {
         "the model's positions": shape.max_positions,
         "max_seq_len": spec.max_seq_len,
         "max_input_len": spec.max_input_len,
-        "max_num_tokens": spec.max_num_tokens if whole else None,
+        "max_num_tokens": spec.max_num_tokens if prefills_in_one_pass else None,
         "max_attention_window": min(windows, default=None),
-        "kv_cache_config.max_tokens": min(caches, default=None),
+        "kv_cache_config.max_tokens": min(cache_sizes, default=None),
     }
-    found = [Limit(name, tokens) for name, tokens in named.items() if tokens]
-    return min(found, key=lambda limit: limit.tokens, default=None)
+    limits = [Limit(name, tokens) for name, tokens in lengths.items() if tokens]
+    return min(limits, key=lambda limit: limit.tokens, default=None)
 
 
 def room(deployment: Deployment, cap: int) -> int:
-    """The most tokens to plan for one request. Some engines keep their last position spare."""
-    top = ceiling(deployment)
-    return min(cap, top.tokens - 1) if top else cap
+    """Return the most tokens, up to `cap`, to plan for one prompt together with its output.
 
-
-def fits(info: EngineInfo, total: int) -> bool:
-    """A server's limits are only known once it runs."""
-    return all(total <= limit for limit in (info.max_seq_len, info.kv_cache_tokens) if limit)
+    That is one less than the lowest limit, as some engines keep their last position spare.
+    """
+    lowest_limit = ceiling(deployment)
+    return min(cap, lowest_limit.tokens - 1) if lowest_limit else cap

@@ -1,27 +1,31 @@
-"""The `pressure` workload: more tokens in flight than the KV cache holds, then the same again."""
+"""The `pressure` workload: more tokens in flight than fit in the KV cache, then the same again."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ...core.capabilities import Capabilities
 from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec
 from ...core.validation import Checked, Count
-from ..drift.driver import Coverage, Runs, Stage
+from ..drift import refitting
+from ..drift.comparison import Comparison
+from ..drift.plan import Coverage, Stage
 from ..drift.prompts import STEPS
-from ..drift.refitting import BlockWorkload
+from ..drift.workload import has_room
 from ..task import JudgeInputs
 from . import length_boundaries
+from .block_workload import BlockWorkload
 from .filler import Filler, Item
 
 _REQUESTS = 16
-# The requests need twice this.
+# The size to which the cache is shrunk. The requests need twice this.
 _SMALL_CACHE_BLOCKS = 32
 # How many times the cache's size is sent: as far as max_tokens allows, and at least.
-_OVERFLOW, _LEAST_OVERFLOW = 1.5, 1.25
-_UNTOLD = "the engine does not tell its cache's size; give it as the setting cache_tokens"
+_OVERFLOW, _MINIMUM_OVERFLOW = 1.5, 1.25
+_UNKNOWN_SIZE = "the engine does not report its cache's size; give it as the setting cache_tokens"
 _MAY_BE_LARGER = (
     "the KV cache may be larger than the size that was asked for, and the engine reports no prefix "
     "reuse by which eviction could be seen; switch reuse on, or give the size in the engine's log "
@@ -37,36 +41,47 @@ _EVICTED = "warm cache only, after eviction: blocks that are found after they we
 
 @dataclass(eq=False)
 class Pressure(BlockWorkload, Checked):
-    """Up to `max_tokens` are sent to overfill a cache. `cache_tokens` is its size, if untold."""
+    """Checks drift while the KV cache overflows, and again after blocks have been evicted.
 
-    name, subject = "pressure", "cache pressure"
+    Up to `max_tokens` are sent to overfill the cache. `cache_tokens` gives its size in tokens, for
+    an engine that does not report it.
+    """
+
+    name = "pressure"
+    subject = "cache pressure"
 
     max_tokens: Count = 65536
     cache_tokens: Count | None = None
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
-        stated = length_boundaries.counts(spec, "kv_cache_config", "max_tokens")
+        """Return the spec with a small KV cache, unless its own is small enough to overfill."""
+        stated = length_boundaries.option_values(spec, "kv_cache_config", "max_tokens")
         if stated and _OVERFLOW * stated[0] <= self.max_tokens:
             return spec
-        block = max(length_boundaries.block_size(spec), self.block)
-        return Capabilities.of(spec).with_cache_tokens(_SMALL_CACHE_BLOCKS * block)
+        block_size = max(length_boundaries.block_size(spec), self.block_size)
+        return Capabilities.of(spec).with_cache_tokens(_SMALL_CACHE_BLOCKS * block_size)
 
-    def items_for(self, size: int) -> list[Item]:
-        # Each grows into a new block at a step of its own.
-        lengths = [2 * size + 1 + n * 7 % _REQUESTS * size // 8 + n % 3 for n in range(_REQUESTS)]
-        return [Item(f"pressure {n}", length, STEPS) for n, length in enumerate(lengths)]
+    def items_for(self, block_size: int) -> list[Item]:
+        """Return 16 prompts of two to four blocks, which each need a new block at another step."""
+        items = []
+        for number in range(_REQUESTS):
+            eighths = number * 7 % _REQUESTS
+            length = 2 * block_size + 1 + eighths * block_size // 8 + number % 3
+            items.append(Item(f"pressure {number}", length, STEPS))
+        return items
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        """Return why pressure on this engine's cache cannot be caused or shown, or None."""
         capacity = self._capacity(info)
-        if capacity and _LEAST_OVERFLOW * capacity > self.max_tokens:
+        if capacity and _MINIMUM_OVERFLOW * capacity > self.max_tokens:
             return (
-                f"the KV cache holds {capacity} tokens, too many to overfill with max_tokens "
-                f"({self.max_tokens}); raise that setting, or start the engine with a smaller "
-                f"cache{info.flag('kv_cache_tokens')}"
+                f"the KV cache has room for {capacity} tokens, too many to overfill with "
+                f"max_tokens ({self.max_tokens}); raise that setting, or start the engine with a "
+                f"smaller cache{info.flag('kv_cache_tokens')}"
             )
         if "cached_tokens" not in info.features:
             if not capacity:
-                return _UNTOLD
+                return _UNKNOWN_SIZE
             if not info.pauses_requests:
                 return _NEVER_PAUSES
             if self._may_be_larger(info):
@@ -74,74 +89,94 @@ class Pressure(BlockWorkload, Checked):
         return super().obstacle(info, inputs)
 
     def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
-        ballast = list(map(Filler.stored(inputs.reference).request, self._ballast(info)))
+        """Return two stages: the prompts among a background load, and then the prompts alone."""
+        filler = Filler.stored(inputs.reference)
+        background_load = [filler.request(item) for item in self._background_load(info)]
         order = range(len(self.items))
-        # Backwards, so that the prefixes that survived are used before they are evicted too.
         return [
-            Stage("crowded", [order], ballast=ballast),
-            Stage("after eviction", [order[::-1]], sign=_EVICTED),
+            Stage("crowded", [order], background_load=background_load),
+            # Backwards, so that the prefixes that survived are used before they are evicted too.
+            Stage("after eviction", [order[::-1]], diagnosis=_EVICTED),
         ]
 
-    def _capacity(self, info: EngineInfo) -> int | None:
-        if info.kv_cache_may_be_larger:
-            return self.cache_tokens or info.kv_cache_tokens
-        return info.kv_cache_tokens or self.cache_tokens
-
-    def _may_be_larger(self, info: EngineInfo) -> bool:
-        return info.kv_cache_may_be_larger and not self.cache_tokens
-
-    def _outgrown(self, info: EngineInfo) -> bool:
-        """No prompt has a whole block to lose, so the tokens are saved for the refitted plan."""
-        short = all(item.length <= info.tokens_per_block for item in self.items)
-        return short and self.refitted(info) is not None
-
-    def _ballast(self, info: EngineInfo) -> list[Item]:
-        """Requests that only take up room. They are not judged, so the reference fits any cache."""
-        model = max(self.items, key=lambda item: item.total)
-        if not length_boundaries.fits(info, model.total) or self._outgrown(info):
-            return []
-        wanted = min(_OVERFLOW * (self._capacity(info) or 0), self.max_tokens)
-        if self._may_be_larger(info):
-            wanted = self.max_tokens
-        lacking = wanted - sum(item.total for item in self.items)
-        # Few and long where many would not be let in together.
-        if (places := (info.max_batch_size or 0) - len(self.items)) > 0:
-            longer = replace(model, length=max(model.length, int(lacking / places) - STEPS + 1))
-            model = longer if length_boundaries.fits(info, longer.total) else model
-        count = math.ceil(lacking / model.total)
-        return [replace(model, seed=f"ballast {n}") for n in range(count)]
-
-    def coverage(self, info: EngineInfo, runs: Runs, inputs: JudgeInputs) -> Coverage:
-        capacity, notes = self._capacity(info), []
-        totals = sorted(item.total for item in (*self.items, *self._ballast(info)))
-        at_once = sum(totals[-(info.max_batch_size or len(totals)) :])
+    def coverage(
+        self, info: EngineInfo, comparisons: Mapping[str, Comparison], inputs: JudgeInputs
+    ) -> Coverage:
+        """Return what shows that the cache overflowed. A pass needs eviction, or else pausing."""
+        capacity = self._capacity(info)
+        totals = sorted(item.total for item in (*self.items, *self._background_load(info)))
+        largest_batch = totals[-(info.max_batch_size or len(totals)) :]
+        batch_fits = bool(capacity and sum(largest_batch) <= capacity)
+        notes = []
         if capacity:
             size = f"{capacity} or more" if self._may_be_larger(info) else capacity
-            pausing = "the engine does not tell whether it paused requests or kept them waiting"
+            pausing = "the engine does not report whether it paused requests or kept them waiting"
             if not info.pauses_requests:
                 pausing = "this scheduler keeps requests waiting, and never pauses them"
             notes.append(
                 f"{sum(totals)} tokens were submitted at once to a cache of {size}; {pausing}"
             )
-        if fitted := capacity and at_once <= capacity:
+        if batch_fits:
             batch = f"a batch of {info.max_batch_size}"
             notes.append(f"Not reached: pausing, as {batch} fits in the cache")
         if "cached_tokens" not in info.features:
             notes.append("Not reached: eviction, as the engine reports no prefix reuse")
-            missed = "nothing forced the cache; raise the batch size"
-            return Coverage(notes, missed if fitted else None)
-        pairs = zip(self.items[::-1], runs["after eviction"].requests, strict=True)
-        lost = [item.length - (one.cached_tokens or 0) for item, one in pairs if one.steps]
-        evicted = sum(tokens > info.tokens_per_block for tokens in lost)
-        notes.append(f"{evicted} of {len(lost)} prompts had lost blocks when they came again")
+            missed = "nothing forced the cache; raise the batch size" if batch_fits else None
+            return Coverage(notes, missed)
+
+        resent = zip(self.items[::-1], comparisons["after eviction"].requests, strict=True)
+        lost_tokens = [
+            item.length - (request.cached_tokens or 0) for item, request in resent if request.steps
+        ]
+        evicted = sum(tokens > info.tokens_per_block for tokens in lost_tokens)
+        notes.append(
+            f"{evicted} of {len(lost_tokens)} prompts had lost blocks when they came again"
+        )
         if not capacity:
-            notes.append("The engine does not tell its cache's size, so pausing cannot be shown")
+            notes.append("The engine does not report its cache's size, so pausing cannot be shown")
         # If a prompt could have lost a block and none did, the cache is larger than it was said to
         # be, so its size is no evidence of pausing either.
         could_evict = any(item.length > info.tokens_per_block for item in self.items)
-        paused = capacity and not fitted and info.pauses_requests and not self._may_be_larger(info)
-        forced = evicted or (paused and not could_evict)
+        overflowed = bool(capacity) and not batch_fits and not self._may_be_larger(info)
+        if evicted or (overflowed and info.pauses_requests and not could_evict):
+            return Coverage(notes)
         advice = "Give the engine a smaller cache and host tier, or raise the setting max_tokens"
         if not capacity:
-            advice = _UNTOLD.capitalize()
-        return Coverage(notes, None if forced else f"no prefix was evicted. {advice}")
+            advice = _UNKNOWN_SIZE.capitalize()
+        return Coverage(notes, f"no prefix was evicted. {advice}")
+
+    def _capacity(self, info: EngineInfo) -> int | None:
+        """Return the KV cache's size in tokens, from the engine or the setting; None if unknown."""
+        if info.kv_cache_may_be_larger:
+            return self.cache_tokens or info.kv_cache_tokens
+        return info.kv_cache_tokens or self.cache_tokens
+
+    def _may_be_larger(self, info: EngineInfo) -> bool:
+        """Return whether the cache may exceed its reported size, and no setting gives it."""
+        return info.kv_cache_may_be_larger and not self.cache_tokens
+
+    def _background_load(self, info: EngineInfo) -> list[Item]:
+        """Return the extra requests that overfill this engine's KV cache.
+
+        They are not judged, so one reference serves for a cache of any size.
+        """
+        template = max(self.items, key=lambda item: item.total)
+        if not has_room(info, template.total):
+            return []
+        within_one_block = all(item.length <= info.tokens_per_block for item in self.items)
+        if within_one_block and refitting.refitted_workload(self, info):
+            # No prompt has a whole block to lose, so the tokens are saved for the refitted plan.
+            return []
+        target = min(_OVERFLOW * (self._capacity(info) or 0), self.max_tokens)
+        if self._may_be_larger(info):
+            target = self.max_tokens
+        shortfall = target - sum(item.total for item in self.items)
+        free_rows = (info.max_batch_size or 0) - len(self.items)
+        if free_rows > 0:
+            # Few and long, where many would not be let into one batch.
+            length = max(template.length, int(shortfall / free_rows) - STEPS + 1)
+            longer = replace(template, length=length)
+            if has_room(info, longer.total):
+                template = longer
+        count = math.ceil(shortfall / template.total)
+        return [replace(template, seed=f"ballast {number}") for number in range(count)]

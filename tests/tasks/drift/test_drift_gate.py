@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_trtllm.core.precision import Precision
-from tests.support.drifts import findings, judge, noisy, request
+from pytest_trtllm.tasks.drift import judging
+from tests.support.drifts import comparison, judge, noisy, request
 
 
 def test_a_pass_states_a_ratio_that_would_really_have_failed():
@@ -57,8 +58,8 @@ def test_a_lone_outlier_fails_only_if_it_stays():
 
 
 def test_only_a_lone_outlier_asks_for_a_repeat():
-    assert any(found.repeat for found in findings([*noisy(1), request(8)]))
-    assert not any(found.repeat for found in findings([*noisy(3), request(8)]))
+    assert judging.judge_stage(comparison([*noisy(1), request(8)])).needs_retry
+    assert not judging.judge_stage(comparison([*noisy(3), request(8)])).needs_retry
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_a_fault_at_the_edge_of_such_a_block_is_a_regression():
 def test_without_prompt_logprobs_or_beyond_the_budget_it_stays_inconclusive(monkeypatch):
     llm = short().engine(options=blocks())
     with monkeypatch.context() as patch:
-        patch.setattr(refitting, "TOKENS", 1000)
+        patch.setattr(refitting, "MAX_TOKENS", 1000)
         verdicts = [short().judge(llm)]
     for verdict in (*verdicts, short().judge(told(llm, ["prompt_logprobs"]))):
         assert verdict.status == "inconclusive"
