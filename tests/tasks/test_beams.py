@@ -18,6 +18,10 @@ def tasks(**settings):
     return beams.from_config(Path(), **settings)
 
 
+def rules(verdict):
+    return [finding["rule"] for finding in verdict.data["findings"]]
+
+
 @pytest.fixture(scope="module")
 def on_t5(t5):
     """The first three of the bundled reference's searches."""
@@ -112,12 +116,17 @@ def shifted(by):
         (lambda found: found[:1] * 2, "are the same"),
         (lambda found: [replace(b, token_ids=b.token_ids[1:]) for b in found], "has 3 tokens"),
         (shifted(float("nan")), "NaN"),
-        (shifted(-0.05), "as far as rounding explains"),
     ],
 )
-def test_beams_that_are_misreported_fail(on_pythia, replay, change, words):
+def test_malformed_beams_fail_and_the_fault_is_named(on_pythia, replay, change, words):
     verdict = on_pythia.judge(replay(change))
-    assert (verdict.status, words in verdict.summary) == ("regression", True), verdict
+    assert (verdict.status, rules(verdict)) == ("regression", ["malformed"]), verdict
+    assert words in verdict.summary
+
+
+def test_totals_that_are_a_little_off_fail(on_pythia, replay):
+    verdict = on_pythia.judge(replay(shifted(-0.05)))
+    assert (verdict.status, rules(verdict)) == ("regression", ["over-margin"]), verdict
 
 
 def test_a_quantised_engine_needs_a_baseline_and_is_then_held_to_it(on_pythia, replay):
@@ -136,9 +145,10 @@ class Scrambling(Replay):
 
     def __init__(self, llm, requests, outputs, is_hit):
         super().__init__(llm, outputs)
-        self.requests, self.is_hit = requests, is_hit
+        self.requests, self.is_hit, self.batches = requests, is_hit, 0
 
     def generate(self, requests):
+        self.batches += 1
         outputs = []
         for row, request in enumerate(requests):
             output = self.outputs[self.requests.index(request)]
@@ -163,8 +173,20 @@ def test_a_search_that_goes_astray_fails_if_that_follows_its_row(pythia):
         assert bench.judge(tied).status == "passed"
 
 
+@pytest.mark.parametrize(
+    ("is_hit", "batches", "status"),
+    [(lambda row, _: False, 1, "passed"), (lambda row, _: row == 2, 3, "inconclusive")],
+)
+def test_the_batch_is_rotated_only_while_a_row_is_suspect(on_pythia, is_hit, batches, status):
+    llm, requests = on_pythia.engine(), on_pythia.task.requests
+    engine = Scrambling(llm, requests, llm.generate(requests), is_hit)
+    verdict = on_pythia.judge(engine)
+    assert (engine.batches, verdict.status) == (batches, status), verdict
+
+
 def test_an_engine_without_beams_is_inconclusive(on_pythia, replay):
     inputs = JudgeInputs(on_pythia.reference, None, 0.01)
     for task in tasks(widths=[2]):
         verdict = examine(replay(features=["token_ids"]), task, inputs).verdict()
-        assert (verdict.status, "lacks beam_width" in verdict.summary) == ("inconclusive", True)
+        assert (verdict.status, rules(verdict)) == ("inconclusive", ["obstacle"])
+        assert "beam_width" in verdict.summary

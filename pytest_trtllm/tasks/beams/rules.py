@@ -1,7 +1,7 @@
-"""The drift gate for beam search, where an engine tells only each beam's tokens and total logprob.
+"""The rules for beam search, where an engine reports only each beam's tokens and total logprob.
 
-Two things are held against healthy runs: how far those totals are from the oracle's, and how many
-of the oracle's beams the search missed.
+Two things are compared with healthy runs: how far those totals (cumulative logprobs) are from the
+oracle's, and how many of the oracle's beams the search missed. The table of rules is at the end.
 """
 
 from __future__ import annotations
@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
-from typing import Any
 
+from ...core.statistics.decoding import BeamStats, SearchStats
 from ...core.verdict import INCONCLUSIVE, NEEDS_BASELINE, NEEDS_REASON, PASSED, REGRESSION, Finding
 from ...gates import outliers
 from ...gates.intervals import reach
@@ -32,14 +33,18 @@ HIGH_FLOOR = 5 * resolution.HIGH_FLOOR
 HIGH_MISSES = 0.5
 # The most by which a search's error may change on average for a run to reproduce its baseline.
 REPRODUCED = 5 * resolution.REPRODUCED
+# Caps the half-width of a confidence interval of log ratios, which is infinite for one search.
+_MAX_HALF_WIDTH = 9.0
 
 
 @dataclass(frozen=True)
 class Search:
-    """One request. `error` is the mean over the beams that the oracle has scored, if any.
+    """One of the engine's beam searches, compared with the oracle's search for the same prompt.
 
-    `missed` is the share of the oracle's beams that it lacks. `example` is for messages.
-    `accepted_error` and `accepted_missed` are the baseline's, if there is one.
+    `error` is the mean absolute error of its beams' cumulative logprobs, in nats, or None if the
+    oracle has scored none of its beams. `missed` is the fraction of the oracle's beams that it
+    lacks. The two floors are those figures for a healthy run, and `accepted_error` and
+    `accepted_missed` are the baseline's, if there is one. `example` describes a beam for messages.
     """
 
     name: str
@@ -51,136 +56,258 @@ class Search:
     accepted_error: float | None = None
     accepted_missed: float | None = None
 
-    def ratio(self, least_floor: float = 0.0) -> float:
-        return ((self.error or 0.0) + EPSILON) / (max(self.error_floor, least_floor) + EPSILON)
+    def ratio(self, min_floor: float = 0.0) -> float:
+        """Return this search's error over its noise floor, which counts as at least `min_floor`."""
+        return ((self.error or 0.0) + EPSILON) / (max(self.error_floor, min_floor) + EPSILON)
 
 
-class _Searches:
-    def __init__(
-        self, searches: Sequence[Search], dtype: str, alpha: float, is_moe: bool, yardstick: str
-    ) -> None:
-        margin, alpha = MARGINS[dtype], alpha / 2
-        self.margin = margin
-        self.all, self.dtype, self.is_moe, self.yardstick = searches, dtype, is_moe, yardstick
-        self.scored = [search for search in searches if search.error is not None]
-        self.floor = fmean(search.error_floor for search in searches)
-        logs = [math.log(search.ratio()) for search in self.scored]
-        self.ratio = math.exp(fmean(logs or [0.0]))
-        self.limit = min(margin * math.exp(min(reach(logs, alpha), 9.0)), OUTLIER)
-        how_far = [search.ratio(self.floor) for search in self.scored]
-        self.furthest = outliers.failing_ratio(how_far, is_moe)
-        self.worst = max(how_far, default=1.0)
-        self.totals = outliers.drifted(
-            "the beams' logprobs drift", self.ratio, yardstick, self.limit
-        )
-        self.has_totals = 2 * len(self.scored) >= len(searches) > 1
-        self.few = f"totals could be compared for only {len(logs)} of {len(searches)} requests"
+@dataclass(frozen=True)
+class _Batch:
+    """The beam searches of one batch, with the statistics that the rules test.
 
-        self.missed = fmean(search.missed for search in searches)
-        self.usual = fmean(search.missed_floor for search in searches)
-        extra = [search.missed - margin * search.missed_floor for search in searches]
-        self.most_missed = margin * self.usual + SPARE_MISSES + reach(extra, alpha)
-        self.misses = (
-            f"{self.missed:.0%} of the reference's beams missed, where a healthy run misses "
-            f"{self.usual:.0%}"
-        )
+    `alpha` is the false-alarm probability of each of the two significance tests. `yardstick` says
+    where the floors come from: "floor" for the oracle's healthy runs, or "baseline".
+    """
+
+    searches: Sequence[Search]
+    dtype: str
+    alpha: float
+    is_moe: bool
+    yardstick: str
 
     @property
-    def is_coarse(self) -> bool:
+    def margin(self) -> float:
+        """Return the multiple of the noise floor that a healthy engine may reach in this dtype."""
+        return MARGINS[self.dtype]
+
+    @cached_property
+    def scored(self) -> list[Search]:
+        """Return the searches with a known error, as the oracle has scored one of their beams."""
+        return [search for search in self.searches if search.error is not None]
+
+    @property
+    def has_totals(self) -> bool:
+        """Return whether there are several searches, and at least half have a known error."""
+        return 2 * len(self.scored) >= len(self.searches) > 1
+
+    @cached_property
+    def error_floor(self) -> float:
+        """Return the mean error of a healthy run's cumulative logprobs, in nats."""
+        return fmean(search.error_floor for search in self.searches)
+
+    @cached_property
+    def log_ratios(self) -> list[float]:
+        """Return the log of each scored search's error over its own noise floor."""
+        return [math.log(search.ratio()) for search in self.scored]
+
+    @property
+    def ratio(self) -> float:
+        """Return the geometric mean of the searches' errors over their floors, or 1 without any."""
+        return math.exp(fmean(self.log_ratios or [0.0]))
+
+    @cached_property
+    def ratio_limit(self) -> float:
+        """Return the mean ratio of error to floor above which the batch is a regression.
+
+        It is the margin, widened by the ratio's confidence interval, and at most OUTLIER.
+        """
+        half_width = min(reach(self.log_ratios, self.alpha), _MAX_HALF_WIDTH)
+        return min(self.margin * math.exp(half_width), OUTLIER)
+
+    @cached_property
+    def outlier_ratios(self) -> list[float]:
+        """Return each scored search's error over the larger of its own floor and the mean floor."""
+        return [search.ratio(self.error_floor) for search in self.scored]
+
+    @cached_property
+    def missed(self) -> float:
+        """Return the mean fraction of the oracle's beams that the engine's searches missed."""
+        return fmean(search.missed for search in self.searches)
+
+    @cached_property
+    def missed_floor(self) -> float:
+        """Return the mean fraction of the oracle's beams that a healthy run misses."""
+        return fmean(search.missed_floor for search in self.searches)
+
+    @cached_property
+    def missed_limit(self) -> float:
+        """Return the fraction of missed beams above which the batch is a regression.
+
+        At 1 or more, no number of missed beams could fail the batch.
+        """
+        excess = [search.missed - self.margin * search.missed_floor for search in self.searches]
+        return self.margin * self.missed_floor + SPARE_MISSES + reach(excess, self.alpha)
+
+    @property
+    def has_high_floor(self) -> bool:
         """Return whether healthy runs are so far from the oracle that a gross fault could pass."""
         if self.has_totals:
-            return self.floor > HIGH_FLOOR
-        return self.floor > HIGH_FLOOR or self.usual > HIGH_MISSES
+            return self.error_floor > HIGH_FLOOR
+        return self.error_floor > HIGH_FLOOR or self.missed_floor > HIGH_MISSES
 
     def reproduces_baseline(self) -> bool:
         """Return whether each search misses as many beams, and errs as much, as when accepted."""
-        if any(search.missed != search.accepted_missed for search in self.all):
+        if any(search.missed != search.accepted_missed for search in self.searches):
             return False
-        changes = [abs((s.error or 0.0) - (s.accepted_error or 0.0)) for s in self.all]
+        changes = [
+            abs((search.error or 0.0) - (search.accepted_error or 0.0)) for search in self.searches
+        ]
         return fmean(changes) <= REPRODUCED and max(changes) <= HIGH_FLOOR
 
-    def blame(self, summary: str) -> Finding:
-        worst = max(self.scored, key=lambda search: search.ratio(self.floor))
-        return Finding(summary, (f"at {worst.name}: {worst.example}", self.misses))
+    def describe_drift(self) -> str:
+        """Return a sentence that gives the mean ratio of error to noise floor, and its limit."""
+        subject = "the beams' logprobs drift"
+        return outliers.drifted(subject, self.ratio, self.yardstick, self.ratio_limit)
+
+    def describe_misses(self) -> str:
+        """Return a sentence that compares the fraction of missed beams with a healthy run's."""
+        return (
+            f"{self.missed:.0%} of the reference's beams missed, where a healthy run misses "
+            f"{self.missed_floor:.0%}"
+        )
+
+    def describe_scored(self) -> str:
+        """Return a sentence that says for how few of the searches the error is known."""
+        counts = f"{len(self.scored)} of {len(self.searches)}"
+        return f"totals could be compared for only {counts} requests"
+
+    def with_worst_search(self, summary: str) -> Finding:
+        """Return a finding with this summary, whose details show the search that errs the most."""
+        worst = max(self.scored, key=lambda search: search.ratio(self.error_floor))
+        return Finding(summary, (f"at {worst.name}: {worst.example}", self.describe_misses()))
 
 
-def _over_margin(run: _Searches) -> Finding | None:
-    return run.blame(run.totals) if run.ratio > run.limit else None
+def _over_margin(batch: _Batch) -> Finding | None:
+    """Return a finding if the mean error of the beams' logprobs is significantly too high."""
+    if batch.ratio > batch.ratio_limit:
+        return batch.with_worst_search(batch.describe_drift())
+    return None
 
 
-def _outlier(run: _Searches) -> Finding | None:
-    far = outliers.drifted("one request's beams drift", run.furthest, run.yardstick, OUTLIER)
-    return run.blame(far) if run.furthest > OUTLIER else None
+def _outlier(batch: _Batch) -> Finding | None:
+    """Return a finding if a search's error is over OUTLIER times the noise floor.
+
+    In a mixture of experts it takes several such searches.
+    """
+    ratio = outliers.failing_ratio(batch.outlier_ratios, batch.is_moe)
+    if ratio > OUTLIER:
+        summary = outliers.drifted("one request's beams drift", ratio, batch.yardstick, OUTLIER)
+        return batch.with_worst_search(summary)
+    return None
 
 
-def _missed(run: _Searches) -> Finding | None:
-    # In float32 only an exact tie can lead a whole search astray, and two such are beyond chance.
-    astray = run.dtype == "float32" and not run.usual and sum(s.missed == 1 for s in run.all) > 1
-    if run.missed <= run.most_missed and not astray:
+def _missed(batch: _Batch) -> Finding | None:
+    """Return a finding if the engine missed significantly too many of the oracle's beams."""
+    # In float32 only an exact tie can change a whole search, and two such ties are too improbable.
+    wholly_missed = sum(search.missed == 1 for search in batch.searches)
+    is_improbable = batch.dtype == "float32" and not batch.missed_floor and wholly_missed > 1
+    if batch.missed <= batch.missed_limit and not is_improbable:
         return None
-    worst = max(run.all, key=lambda search: search.missed - search.missed_floor)
-    return Finding(run.misses, [f"at {worst.name}: {worst.example}"])
+    worst = max(batch.searches, key=lambda search: search.missed - search.missed_floor)
+    return Finding(batch.describe_misses(), [f"at {worst.name}: {worst.example}"])
 
 
-def _few_requests(run: _Searches) -> str | None:
-    return outliers.too_few(len(run.all), run.is_moe)
+def _few_requests(batch: _Batch) -> str | None:
+    """Return a message if a mixture of experts ran too few searches for outliers to fail it."""
+    return outliers.too_few(len(batch.searches), batch.is_moe)
 
 
-def _some_outliers(run: _Searches) -> Finding | None:
-    summary = outliers.unsettled(run.worst, OUTLIER)
-    return run.blame(summary) if summary else None
+def _some_outliers(batch: _Batch) -> Finding | None:
+    """Return a finding if any search's error is over OUTLIER times the noise floor.
+
+    Only a mixture of experts with too few outliers for a regression gets as far as this rule.
+    """
+    summary = outliers.unsettled(max(batch.outlier_ratios, default=1.0), OUTLIER)
+    return batch.with_worst_search(summary) if summary else None
 
 
-def _unresolved(run: _Searches) -> str | None:
-    return outliers.unresolved(run.ratio, run.margin, run.limit)
+def _unresolved(batch: _Batch) -> str | None:
+    """Return a message if the mean error is far over the margin, but not significantly so."""
+    return outliers.unresolved(batch.ratio, batch.margin, batch.ratio_limit)
 
 
-def _high_floor(run: _Searches) -> str | None:
-    if not run.is_coarse or run.reproduces_baseline():
+def _high_floor(batch: _Batch) -> str | None:
+    """Return a message if the noise floor could hide a gross fault.
+
+    Return None all the same if the run reproduces its baseline.
+    """
+    if not batch.has_high_floor or batch.reproduces_baseline():
         return None
     summary = (
-        f"healthy searches are so far from the oracle's (by {run.floor:.2g} nats, with "
-        f"{run.usual:.0%} of its beams missed) that gross faults could pass"
+        f"healthy searches are so far from the oracle's (by {batch.error_floor:.2g} nats, with "
+        f"{batch.missed_floor:.0%} of its beams missed) that gross faults could pass"
     )
     accept = "run a version that you trust once with --trtllm-accept"
-    if run.yardstick == "baseline":
+    if batch.yardstick == "baseline":
         return f"{summary}, and this run does not reproduce its baseline; {accept}"
     return f"{summary}; use a finer precision, or {accept}"
 
 
-def _unfailable(run: _Searches) -> Finding | None:
-    few = Finding(f"{run.few}; use more samples, or a finer precision", [run.misses])
-    return None if run.has_totals or run.most_missed < 1 else few
+def _unfailable(batch: _Batch) -> Finding | None:
+    """Return a finding if no engine could fail: few errors are known, and misses have no limit."""
+    if batch.has_totals or batch.missed_limit < 1:
+        return None
+    summary = f"{batch.describe_scored()}; use more samples, or a finer precision"
+    return Finding(summary, [batch.describe_misses()])
 
 
-def _within(run: _Searches) -> Finding:
-    limit = f"; the limit is {run.most_missed:.0%}"
-    misses = run.misses + limit * (run.most_missed < 1)
-    return Finding(run.totals, [misses]) if run.has_totals else Finding(misses, [run.few])
+def _within_limit(batch: _Batch) -> Finding:
+    """Return the finding for a batch that passes, with its drift and its missed beams."""
+    misses = batch.describe_misses()
+    if batch.missed_limit < 1:
+        misses += f"; the limit is {batch.missed_limit:.0%}"
+    if batch.has_totals:
+        return Finding(batch.describe_drift(), [misses])
+    return Finding(misses, [batch.describe_scored()])
 
 
 RULES = (
-    Rule("over-margin", REGRESSION, _over_margin, "The totals are surely beyond the margin", True),
-    Rule("outlier", REGRESSION, _outlier, f"A request's totals are {OUTLIER:g} floors off", True),
-    Rule("missed", REGRESSION, _missed, "Too many of the oracle's beams are missed", True),
-    Rule("few-requests", INCONCLUSIVE, _few_requests, "A mixture has too few requests to tell"),
+    Rule(
+        "over-margin",
+        REGRESSION,
+        _over_margin,
+        "The totals' error is significantly over the margin",
+        final=True,
+    ),
+    Rule(
+        "outlier",
+        REGRESSION,
+        _outlier,
+        f"A request's totals are off by {OUTLIER:g} times the noise floor",
+        final=True,
+    ),
+    Rule("missed", REGRESSION, _missed, "Too many of the oracle's beams are missed", final=True),
+    Rule("few-requests", INCONCLUSIVE, _few_requests, "A mixture of experts has too few requests"),
     Rule("some-outliers", NEEDS_REASON, _some_outliers, "A mixture has too few outliers to fail"),
     Rule("unresolved", NEEDS_REASON, _unresolved, "Twice the margin, but not significantly"),
     Rule("unfailable", INCONCLUSIVE, _unfailable, "Few totals are known, and misses cannot fail"),
     Rule("high-floor", NEEDS_BASELINE, _high_floor, "Rounding alone could hide a gross fault"),
-    Rule("within-limit", PASSED, _within, "No rule above found anything"),
+    Rule("within-limit", PASSED, _within_limit, "No rule above found anything"),
 )
 
 
 def judge(
     searches: Sequence[Search], dtype: str, alpha: float, is_moe: bool, yardstick: str = "floor"
 ) -> list[Finding]:
-    run = _Searches(searches, dtype, alpha, is_moe, yardstick)
-    data: dict[str, Any] = {"floor": run.floor, "missed": run.missed, "missed_floor": run.usual}
-    ratio, limit = (run.ratio, run.limit) if run.scored else (None, None)
-    shown = (f"drift {ratio:.2f}x {yardstick}", f"{limit:.2f}x") if run.scored else ()
-    data["scored"] = len(run.scored)
-    # For `compare`, which pairs two runs request by request.
-    data["searches"] = [[search.error, search.error_floor, search.missed] for search in searches]
-    figures = Finding("", measured=ratio, limit=limit, data=data, shown=shown)
-    return [*apply(RULES, run), figures]
+    """Return the rules' findings on one batch of beam searches, and a note with its statistics.
+
+    `alpha` is the false-alarm probability, which the tests of the errors and of the missed beams
+    share. `yardstick` is "baseline" if the searches' floors come from one.
+    """
+    batch = _Batch(searches, dtype, alpha / 2, is_moe, yardstick)
+    return [*apply(RULES, batch), _statistics_note(batch)]
+
+
+def _statistics_note(batch: _Batch) -> Finding:
+    """Return a note that carries the batch's statistics to the reports and to `compare`."""
+    data = BeamStats(
+        floor=batch.error_floor,
+        missed=batch.missed,
+        missed_floor=batch.missed_floor,
+        scored=len(batch.scored),
+        searches=[SearchStats(s.error, s.error_floor, s.missed) for s in batch.searches],
+    ).to_data()
+    if not batch.scored:
+        return Finding("", data=data)
+    shown = f"drift {batch.ratio:.2f}x {batch.yardstick}", f"{batch.ratio_limit:.2f}x"
+    return Finding("", measured=batch.ratio, limit=batch.ratio_limit, data=data, shown=shown)
