@@ -1,1 +1,1 @@
-"""Pure statistics: numbers in, a Verdict out."""
+"""The statistics and rules that several checks share. Nothing here calls an engine."""

@@ -1,17 +1,22 @@
-"""The gate for several separate properties, each of which holds or is broken."""
+"""The gate for a check that is made of independent sub-checks, which reports call its parts.
+
+The `text`, `sampler` and `chat` suites use it. One broken sub-check is a regression, and a required
+one that could not be exercised makes the check inconclusive.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from ..core import validation as check
 from ..core.errors import ConfigError
+from ..core.statistics.checklist import ChecklistStats
 from ..core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Finding
 from .rules import Rule, apply
 
+# The statuses of a sub-check, as results.json stores them: passed, failed, and not exercised.
 HELD = "held"
 BROKEN = "broken"
 UNCHECKED = "not checked"
@@ -19,9 +24,10 @@ UNCHECKED = "not checked"
 
 @dataclass(frozen=True)
 class Part:
-    """A part has only `HELD` if the engine was in a situation in which it could have broken.
+    """The result of one sub-check: its status, and a `note` that says what was seen.
 
-    It is not `required` if the model itself never gets into that situation.
+    It passes only if the engine was in a situation in which it could have failed. It is not
+    `required` if the model itself never gets into that situation.
     """
 
     status: str
@@ -29,69 +35,101 @@ class Part:
     required: bool = True
 
 
-Parts = Mapping[str, Part]
-# What is wrong with one sample, or else whether something could have been.
-Found = str | bool
-Test = Callable[[Any], Found]
+class _Named(Protocol):
+    """A sample of an engine's output that messages can refer to by name."""
+
+    @property
+    def name(self) -> str:
+        """Return the words by which a message refers to this sample."""
 
 
-def part(held: str, unchecked: str) -> Callable[[Test], Callable[[Iterable[Any]], Part]]:
-    """Turns a test of one named sample into a part of many. `held` gets their count for "{}"."""
-
-    def tally(test: Test, samples: Iterable[Any]) -> Part:
-        count = 0
-        for sample in samples:
-            if isinstance(found := test(sample), str):
-                return Part(BROKEN, f"{sample.name} {found}")
-            count += found
-        return Part(HELD, held.format(count)) if count else Part(UNCHECKED, unchecked)
-
-    return lambda test: partial(tally, test)
+_Sample = TypeVar("_Sample", bound=_Named)
+# What a test says of one sample: a phrase that describes its fault, True if it passed, or False if
+# it did not exercise the behaviour.
+SampleResult = str | bool
 
 
-def left_out(names: Any, known: Collection[str]) -> Sequence[str]:
-    """The setting `leave_out`, checked."""
+def tally(
+    test: Callable[[_Sample], SampleResult],
+    samples: Iterable[_Sample],
+    *,
+    if_passed: str,
+    if_unchecked: str,
+) -> Part:
+    """Run a test on each sample, and combine the results into one sub-check.
+
+    The first faulty sample fails it. Otherwise it passes if any sample exercised the behaviour,
+    with the note `if_passed`, in which "{}" stands for their number. If none did, it is unchecked,
+    with the note `if_unchecked`.
+    """
+    exercised = 0
+    for sample in samples:
+        result = test(sample)
+        if isinstance(result, str):
+            return Part(BROKEN, f"{sample.name} {result}")
+        if result:
+            exercised += 1
+    if not exercised:
+        return Part(UNCHECKED, if_unchecked)
+    return Part(HELD, if_passed.format(exercised))
+
+
+def checked_leave_out(names: Any, known: Collection[str]) -> Sequence[str]:
+    """Return the setting `leave_out`; raise ConfigError unless it is a list of `known` names."""
     if not isinstance(names, list | tuple):
         raise ConfigError(f"leave_out is {names!r}; give a list of parts")
     check.known_keys(names, known, "part")
     return names
 
 
-def _named(parts: Parts, status: str) -> list[str]:
+def _names_with_status(parts: Mapping[str, Part], status: str) -> list[str]:
+    """Return the names of the sub-checks that have this status, in order."""
     return [name for name, part in parts.items() if part.status == status]
 
 
-def _broken(parts: Parts) -> str | None:
-    names = _named(parts, BROKEN)
+def _broken(parts: Mapping[str, Part]) -> str | None:
+    """Return a message that names the failed sub-checks and explains the first, if any failed."""
+    names = _names_with_status(parts, BROKEN)
     return f"broken: {', '.join(names)}; {parts[names[0]].note}" if names else None
 
 
-def _unchecked(parts: Parts) -> str | None:
-    names = ", ".join(name for name in _named(parts, UNCHECKED) if parts[name].required)
+def _unchecked(parts: Mapping[str, Part]) -> str | None:
+    """Return a message that names the required sub-checks that were not exercised, if any."""
+    names = ", ".join(name for name in _names_with_status(parts, UNCHECKED) if parts[name].required)
     advice = f"to go without, give the suite the setting leave_out: [{names}]"
     return f"not checked: {names}; {advice}" if names else None
 
 
-def _held(parts: Parts) -> str | None:
-    held, unchecked = _named(parts, HELD), _named(parts, UNCHECKED)
-    rest = f"; not checked: {', '.join(unchecked)}" if unchecked else ""
-    return f"{len(held)} of {len(parts)} parts held{rest}" if held else None
+def _passed(parts: Mapping[str, Part]) -> str | None:
+    """Return how many sub-checks passed and which were unchecked, or None if none passed."""
+    if not _names_with_status(parts, HELD):
+        return None
+    if unchecked := _names_with_status(parts, UNCHECKED):
+        return f"{_describe_count(parts)}; not checked: {', '.join(unchecked)}"
+    return _describe_count(parts)
+
+
+def _describe_count(parts: Mapping[str, Part]) -> str:
+    """Return a phrase that says how many of the sub-checks passed."""
+    return f"{len(_names_with_status(parts, HELD))} of {len(parts)} parts held"
 
 
 RULES = (
     Rule("broken", REGRESSION, _broken, "A part is broken", final=True),
     Rule("unchecked", INCONCLUSIVE, _unchecked, "A required part could not be checked"),
-    Rule("held", PASSED, _held, "A part has held"),
+    Rule("held", PASSED, _passed, "A part has passed"),
 )
 
 
-def judge(every: Parts, leave_out: Sequence[str] = ()) -> list[Finding]:
-    parts = {name: part for name, part in every.items() if name not in leave_out}
-    worst_first = [name for status in (BROKEN, UNCHECKED, HELD) for name in _named(parts, status)]
-    # The summary has told of the first that is broken.
-    rest = worst_first[bool(_named(parts, BROKEN)) :]
-    lines = [f"{name} {parts[name].status}: {parts[name].note}" for name in rest]
-    lines += [f"left out: {', '.join(leave_out)}"] if leave_out else []
-    shown = f"{len(_named(parts, HELD))} of {len(parts)} parts held", "-"
-    statuses = {name: part.status for name, part in parts.items()}
-    return [*apply(RULES, parts), Finding("", lines, data={"parts": statuses}, shown=shown)]
+def judge(all_parts: Mapping[str, Part], leave_out: Sequence[str] = ()) -> list[Finding]:
+    """Return the findings on the sub-checks that are not in `leave_out`, and a note of each."""
+    parts = {name: part for name, part in all_parts.items() if name not in leave_out}
+    # The summary already explains the first broken one.
+    other_broken = _names_with_status(parts, BROKEN)[1:]
+    listed = *other_broken, *_names_with_status(parts, UNCHECKED), *_names_with_status(parts, HELD)
+    lines = [f"{name} {parts[name].status}: {parts[name].note}" for name in listed]
+    if leave_out:
+        lines.append(f"left out: {', '.join(leave_out)}")
+    stats = ChecklistStats(parts={name: part.status for name, part in parts.items()})
+    shown = _describe_count(parts), "-"
+    return [*apply(RULES, parts), Finding("", lines, data=stats.to_data(), shown=shown)]

@@ -1,27 +1,35 @@
-"""How many requests must be far from their floor for that alone to show a fault."""
+"""When single requests that drift far above their noise floor show a fault, and what to say then.
+
+The drift gate and the beams gate share these thresholds and messages. A ratio here is a request's
+drift over that of a healthy run.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection
 
+# A request is an outlier above this ratio.
 OUTLIER = 4.0
+# How a message names what the drift was compared with.
 YARDSTICKS = {"floor": "rounding explains (the floor)", "baseline": "in the accepted baseline"}
-# In a mixture of experts, rounding alone sends a token to another expert now and then. A step may
-# drift this many times as far as when the oracle's own near-ties are tipped.
+# In a mixture of experts, rounding alone sends a token to another expert now and then: a routing
+# flip. A step may drift this many times as far as when the oracle's own near-tied routings flip.
 REROUTED = 2.0
 # Where those are not known, a regression takes outliers in a quarter of the requests, and in at
 # least this many. Fewer outliers make the check inconclusive.
 MOE_REQUESTS = 4
 ACCEPT_OUTLIER = '--trtllm-accept --trtllm-accept-reason "rounding picks another expert"'
 # With few requests the limit lies far above the margin. A run at this many margins does not pass.
-_UNRESOLVED = 2.0
+_UNRESOLVED_MARGINS = 2.0
 
 
 def failing_ratio(ratios: Collection[float], is_moe: bool) -> float:
-    """Return the ratio to their floor that enough requests reach to show a fault.
+    """Return the highest ratio of drift to noise floor that enough requests reach to show a fault.
 
-    One request is enough, except in a mixture of experts whose near-ties are not known.
+    One request is enough, so this is the maximum. With `is_moe`, for a mixture of experts whose
+    routing flips are not known, it takes a quarter of the requests and at least MOE_REQUESTS.
+    Return 1 if there are fewer requests than it takes.
     """
     needed = max(math.ceil(len(ratios) / 4), MOE_REQUESTS) if is_moe else 1
     descending = sorted(ratios, reverse=True)
@@ -29,10 +37,15 @@ def failing_ratio(ratios: Collection[float], is_moe: bool) -> float:
 
 
 def drifted(what: str, times: float, yardstick: str, limit: float) -> str:
+    """Return a sentence that gives a drift as a multiple of the floor or baseline, and its limit.
+
+    `what` is the sentence's subject and verb, and `yardstick` is "floor" or "baseline".
+    """
     return f"{what} {times:.2f}x as far as {YARDSTICKS[yardstick]}; the limit is {limit:.2f}x"
 
 
 def too_few(requests: int, is_moe: bool) -> str | None:
+    """Return a message if a mixture of experts has too few requests for outliers to fail it."""
     if not is_moe or requests >= MOE_REQUESTS:
         return None
     return (
@@ -42,7 +55,11 @@ def too_few(requests: int, is_moe: bool) -> str | None:
 
 
 def unsettled(worst: float, limit: float) -> str | None:
-    """Describe an outlier in a mixture of experts that has too few of them for a regression."""
+    """Return a message if the worst request's ratio of drift to floor is over `limit`, else None.
+
+    The message is for a mixture of experts with too few outliers for a regression, where a routing
+    flip may be the cause.
+    """
     if worst <= limit:
         return None
     return (
@@ -53,8 +70,12 @@ def unsettled(worst: float, limit: float) -> str | None:
 
 
 def unresolved(ratio: float, margin: float, limit: float) -> str | None:
-    """Describe a drift far above the margin that too few or too uneven requests cannot confirm."""
-    if not _UNRESOLVED * margin < ratio <= limit:
+    """Return a message if a drift is over twice the margin but not statistically significant.
+
+    `ratio`, `margin` and the significance `limit` are multiples of a healthy run's drift. Return
+    None for a drift that is lower, or that is over the limit.
+    """
+    if not _UNRESOLVED_MARGINS * margin < ratio <= limit:
         return None
     return (
         f"the drift is {ratio:.2f}x that of a healthy run, far above the margin of {margin:g}x, "

@@ -11,12 +11,18 @@ from pytest_trtllm.tasks.similarity import rules as similarity
 from tests.support.drifts import comparison, findings, noisy, request
 
 
-def refusal(requests, quantization="int8", reason=None, **fields):
+def judged(requests, quantization="int8", **fields):
+    """Return a run's findings, with the objections to it as a baseline."""
     precision = Precision("float16", quantization)
     fields |= {"precision": precision}
     objections = judging.objections(comparison(requests, **fields), fewest_bits(precision, None))
-    found = accepting.refusals([*findings(requests, **fields), *objections], reason)
-    return found[0].summary if found else None
+    return [*findings(requests, **fields), *objections]
+
+
+def refusal(requests, quantization="int8", reason=None, **fields):
+    """Return the rule that refuses the run as a baseline, or None."""
+    refusals = accepting.refusals(judged(requests, quantization, **fields), reason)
+    return refusals[0].rule if refusals else None
 
 
 def test_a_sound_quantised_run_needs_no_reason():
@@ -24,22 +30,28 @@ def test_a_sound_quantised_run_needs_no_reason():
 
 
 @pytest.mark.parametrize(
-    ("requests", "fields", "words"),
+    ("requests", "fields", "rule", "named"),
     [
-        (noisy(12), {}, "far more than float16-int8 explains"),
-        (noisy(12), {"quantization": "w8a16_gptq"}, "far more than float16-w8a16_gptq explains"),
-        ([*noisy(3), request(70, name="request 24")], {}, "request 24 has a drift of 0.7"),
-        (noisy(3), {"quantization": "int8_or_so"}, "bit width of float16-int8_or_so is unknown"),
+        (noisy(12), {}, "far", "float16-int8"),
+        (noisy(12), {"quantization": "w8a16_gptq"}, "far", "float16-w8a16_gptq"),
         (
-            noisy(3),
-            {"quantization": None, "has_floor": False},
-            "no healthy float16 run is recorded",
+            [*noisy(3), request(70, name="request 24")],
+            {},
+            "far-request",
+            "request 24 has a drift of 0.7",
         ),
-        (noisy(1.8), {"quantization": None}, "as far as rounding explains"),
+        (noisy(3), {"quantization": "int8_or_so"}, "unknown-bits", "float16-int8_or_so"),
+        (noisy(3), {"quantization": None, "has_floor": False}, "unknown-floor", "float16"),
+        (noisy(1.8), {"quantization": None}, "over-margin", "floor"),
     ],
 )
-def test_what_the_precision_does_not_explain_takes_a_reason(requests, fields, words):
-    assert words in refusal(requests, **fields)
+def test_what_the_precision_does_not_explain_takes_a_reason(requests, fields, rule, named):
+    run = judged(requests, **fields)
+    [refused] = accepting.refusals(run, None)
+    objection = next(finding for finding in run if finding.rule == rule)
+    assert refused.rule == "no-reason"
+    assert objection.summary in refused.summary
+    assert named in objection.summary
     assert refusal(requests, reason="it is intended", **fields) is None
 
 
@@ -53,12 +65,12 @@ def test_four_bits_explain_more_than_eight():
 )
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_no_reason_cures_too_little_evidence_or_a_hard_failure(requests, quantization):
-    assert "would not cure" in refusal(requests, quantization, "it is intended")
+    assert refusal(requests, quantization, "it is intended") == "incurable"
 
 
 def test_a_high_floor_is_cured_by_a_baseline_but_a_blind_one_is_not():
     assert refusal([request(1, floor=0.17)] * 24, None) is None
-    assert "would not cure" in refusal([request(1, floor=0.6)] * 24, None, "it is intended")
+    assert refusal([request(1, floor=0.6)] * 24, None, "it is intended") == "incurable"
 
 
 @pytest.mark.parametrize(

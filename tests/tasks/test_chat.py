@@ -20,6 +20,8 @@ from tests.support import chat_model, models, vllm
 from tests.support.bench import context_of
 from tests.support.openai_servers import SGLang, Trtllm, serving
 
+from . import planting
+
 pytestmark = pytest.mark.slow
 
 ANSWER, CALL = "the request for an answer", "the request for a call"
@@ -41,7 +43,7 @@ def connected(model, app):
 @pytest.fixture(scope="module")
 def healthy(model):
     with connected(model, vllm.Replay(vllm.HERE / "replies/parsers.jsonl.gz")) as llm:
-        return llm.info, OURS.measure(llm, None, "")
+        return llm.info, OURS.measure(llm, None)
 
 
 def verdict(healthy, names, leave_out=(), **changes):
@@ -54,7 +56,7 @@ def verdict(healthy, names, leave_out=(), **changes):
         else one
         for one in samples
     ]
-    return decide("chat", checklist.judge(parts.of(info, changed), leave_out))
+    return decide("chat", checklist.judge(parts.check_all(info, changed), leave_out))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,9 @@ def verdict(healthy, names, leave_out=(), **changes):
     ],
 )
 def test_each_fault_breaks_its_own_part(healthy, name, changes, broken):
-    assert verdict(healthy, [name], **changes).summary.startswith(f"broken: {broken};")
+    result = verdict(healthy, [name], **changes)
+    assert result.status == "regression"
+    assert planting.parts(result, "broken") == set(broken.split(", "))
 
 
 def test_a_server_that_cannot_be_forced_is_inconclusive_unless_that_is_left_out(healthy):
@@ -111,7 +115,7 @@ def test_a_server_that_cannot_be_forced_is_inconclusive_unless_that_is_left_out(
 def test_the_markup_comes_from_the_template(model, old, new, markup):
     tokenizer = Tokenizer(str(model))
     tokenizer.raw.chat_template = chat_model.TEMPLATE.replace(old, new)
-    script = chat_template.script(tokenizer, OURS.asked[CALL], [2])
+    script = chat_template.script(tokenizer, OURS.chat_requests[CALL], [2])
     call = '<tool_call>\n{"name": "height", "arguments": {"quay": "Tromsø \\"N\\""}}\n</tool_call>'
     assert script.text == THOUGHT.join(markup) + call
     assert script.lead == '<tool_call>\n{"name": "height'
@@ -122,7 +126,7 @@ def test_a_users_rows_go_as_written_and_servers_may_fairly_differ_on_them(model,
     messages = [{"role": "user", "content": pieces}, {"role": "assistant", "content": "Two."}]
     row = {"messages": messages, "tools": [{"function": {"name": "tide"}, "type": "function"}]}
     (tmp_path / "p.jsonl").write_text(json.dumps(row))
-    *_, asked = Chat(tmp_path, prompts="p.jsonl").asked.values()
+    *_, asked = Chat(tmp_path, prompts="p.jsonl").chat_requests.values()
     assert [[*turn["content"]] for turn in asked.messages] == [pieces]
     tokenizer = Tokenizer(str(model))
     texts = [tokenizer.decode(ids) for ids in chat_template.prompts(tokenizer, asked)]
@@ -134,14 +138,14 @@ def test_a_users_row_that_the_template_cannot_take_is_an_error(smollm, tmp_path)
     row = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"type": "function"}]}
     (tmp_path / "p.jsonl").write_text(json.dumps(row))
     with connected(smollm, SGLang(smollm)) as llm, pytest.raises(ConfigError, match="with tools"):
-        Chat(tmp_path, prompts="p.jsonl").measure(llm, None, "")
+        Chat(tmp_path, prompts="p.jsonl").measure(llm, None)
 
 
 def judged(model, app, chat=OURS):
     """Return each part of the suite. Our mocks have no tool parser and count no prompts."""
     with connected(model, app) as llm:
-        samples = chat.measure(llm, None, "")
-    return parts.of(llm.info, samples), {sample.name: sample for sample in samples}
+        samples = chat.measure(llm, None)
+    return parts.check_all(llm.info, samples), {sample.name: sample for sample in samples}
 
 
 def with_reasoning_parser(kind, model):
@@ -159,15 +163,15 @@ def test_other_servers_get_the_grammar_and_are_judged_by_their_raw_text(model, k
     with connected(model, app := kind(model)) as llm:
         # As with llguidance, which leaves trtllm-serve a plain grammar.
         app.has_structural_tags = False
-        [reply] = llm.chat([OURS.asked[CALL]])
-    assert parts.Sample(CALL, OURS.asked[CALL], reply, {}).scripted
+        [reply] = llm.chat([OURS.chat_requests[CALL]])
+    assert parts.Sample(CALL, OURS.chat_requests[CALL], reply, {}).followed_script
     assert reply.content == reply.script.text
 
 
 @pytest.mark.parametrize("kind", [Trtllm, SGLang])
 def test_parsers_are_judged_where_a_reasoning_parser_defers_the_grammar(model, kind):
     found, samples = judged(model, with_reasoning_parser(kind, model))
-    assert all(samples[name].scripted for name in (ANSWER, CALL, CALLS))
+    assert all(samples[name].followed_script for name in (ANSWER, CALL, CALLS))
     names = ("content", "reasoning parser", "response format", "streaming", "finish reasons")
     assert [found[name].status for name in names] == [checklist.HELD] * len(names)
     assert found["tool parser"].status == checklist.BROKEN

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from pytest_trtllm.tasks.sampler.frequencies import CUTS, Distribution, Draw, misfit
+from pytest_trtllm.tasks.sampler.frequencies import CUTS, Distribution, Draw, describe_misfit
 
 LISTED = 40
 ZIPF = special.log_softmax(-1.1 * np.log(np.arange(1, 501)))
@@ -22,7 +22,9 @@ def chances(logits, top_k=None, top_p=None):
 def alarm_rate(source, truth, alpha, runs, draws=64):
     random, kinds = np.random.default_rng(0), [Draw(source, r) for r in np.eye(LISTED + 1).tolist()]
     ranks = random.choice(LISTED + 1, (runs, draws), p=truth)
-    return np.mean([misfit([kinds[rank] for rank in run], alpha) is not None for run in ranks])
+    return np.mean(
+        [describe_misfit([kinds[rank] for rank in run], alpha) is not None for run in ranks]
+    )
 
 
 @pytest.mark.parametrize("cut", CUTS_TRIED, ids=str)
@@ -56,4 +58,4 @@ def test_an_ignored_temperature_is_nearly_always_seen(temperature):
 
 
 def test_no_draws_are_no_misfit():
-    assert misfit([], 0.5) is None
+    assert describe_misfit([], 0.5) is None

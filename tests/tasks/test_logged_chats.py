@@ -27,7 +27,7 @@ MESSAGES = [
 def asked(tmp_path):
     row = {"model": "ours", "messages": MESSAGES, "continue_final_message": True}
     (tmp_path / "log.jsonl").write_text(json.dumps(row))
-    return Chat(tmp_path, prompts="log.jsonl").asked[NAME]
+    return Chat(tmp_path, prompts="log.jsonl").chat_requests[NAME]
 
 
 def test_a_prefill_is_continued_by_the_server_and_by_our_template(asked, smollm):
@@ -47,7 +47,7 @@ def test_a_prefill_is_continued_by_the_server_and_by_our_template(asked, smollm)
 def test_a_fault_names_the_line_and_quotes_no_reply(asked, reply):
     info = EngineInfo(backend="openai", device="", precision=Precision("float32"), features=())
     sample = parts.Sample(NAME, asked, ChatReply(script=Script(), **reply), {})
-    verdict = decide("chat", checklist.judge(parts.of(info, [sample]), ()))
+    verdict = decide("chat", checklist.judge(parts.check_all(info, [sample]), ()))
     assert verdict.status == "regression"
     assert NAME in str(verdict)
     assert "Solheim" not in repr(verdict)

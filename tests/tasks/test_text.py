@@ -65,7 +65,8 @@ def test_a_healthy_engine_passes_and_says_what_the_model_lacks(bench, dtype):
     # In bfloat16, rounding moves this model so far that no choice is clear.
     lacking = "clear choices" if dtype == "bfloat16" else "chat template"
     assert verdict.status == ("inconclusive" if dtype == "bfloat16" else "passed"), verdict
-    assert f"not checked: {lacking}" in verdict.summary
+    assert lacking in parts(verdict, "not checked")
+    assert lacking in verdict.summary
     # Pythia's one end token leads by 0.05 nats, so in half precision only end_id is sure to come.
     unsure = set() if dtype == "float32" else {"clear choices", "end token"}
     assert parts(verdict, "not checked") - unsure == {"chat template"}, verdict

@@ -1,10 +1,14 @@
-"""What must hold of a chat route's replies, whichever tokens the model chose."""
+"""Sub-checks on the replies of a server's chat route, which apply whichever tokens the model chose.
+
+Each test of one sample returns a phrase that describes its fault, True if it passed, or False if
+the sample does not exercise that behaviour.
+"""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +16,7 @@ from typing import Any
 from ...core.chat import ChatReply, ChatRequest
 from ...core.frozen import thaw
 from ...core.llm import EngineInfo
-from ...gates.checklist import BROKEN, HELD, UNCHECKED, Found, Part, Test, part
+from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part, SampleResult, tally
 from ..benchmarks.json_schema import fits
 from ..text.task import misread
 
@@ -20,222 +24,327 @@ NAMES = (
     "prompt", "content", "tool parser", "reasoning parser", "response format", "streaming",
     "finish reasons", "token counts",
 )  # fmt: skip
+# The name of a streamed sample is this, followed by the name of the same request sent whole.
+STREAMED_PREFIX = "streamed, "
+_INVALID_JSON = NotImplemented
+# Everything from the first quotation mark or bracket that is not an apostrophe within a word.
+_FROM_FIRST_QUOTATION = re.compile(r"""(?<!\w)['"(\[{].*""", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Sample:
-    """`texts` spells the prompt's tokens, if the server read others.
+    """One request to the chat route, with the server's reply.
 
-    `unwrapped` is the same request with a bare JSON schema, if the reply did not fit its format.
+    `token_texts` has the text of the prompt's tokens, if the server tokenised it differently. If
+    the reply did not fit its response format, `with_bare_schema` is the same request sent again
+    with the JSON schema outside OpenAI's wrapper.
     """
 
     name: str
-    asked: ChatRequest
+    chat_request: ChatRequest
     reply: ChatReply
-    texts: Mapping[int, str]
-    unwrapped: Sample | None = None
+    token_texts: Mapping[int, str]
+    with_bare_schema: Sample | None = None
 
     def after_reasoning(self, text: str) -> str:
+        """Return what follows the closing tag of the reasoning in `text`, or else all; stripped."""
         closing = self.reply.script.closing.strip()
-        return (text.split(closing, 1)[-1] if closing else text).strip()
+        if closing:
+            text = text.split(closing, 1)[-1]
+        return text.strip()
 
     @property
-    def scripted(self) -> bool:
-        """Whether the model wrote the answer that it was given."""
-        answer, raw = self.reply.script.answer, self.reply.raw or ""
-        return bool(answer) and _marks(self.after_reasoning(raw)) == _marks(answer)
+    def followed_script(self) -> bool:
+        """Return whether the model was forced to write an answer, and its raw text shows it did."""
+        answer = self.reply.script.answer
+        if not answer:
+            return False
+        return _visible_ascii(self.after_reasoning(self.reply.raw or "")) == _visible_ascii(answer)
 
 
-def _marks(text: str) -> str:
-    """Parsers trim white space, and raw text that comes by the token has split characters."""
-    return re.sub(r"[^!-~]", "", text)
+_Test = Callable[[Sample], SampleResult]
 
 
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return NotImplemented
+def check_all(info: EngineInfo, samples: Sequence[Sample]) -> dict[str, Part]:
+    """Run every sub-check on the server's replies, and return the results by name."""
+    samples_by_name = {sample.name: sample for sample in samples}
+    tests: dict[str, _Test] = {
+        "prompt": _hiding_logged_text(_test_prompt),
+        "content": _hiding_logged_text(_test_content),
+        "tool parser": _hiding_logged_text(_test_tool_parser),
+        "reasoning parser": _hiding_logged_text(_test_reasoning_parser),
+        "response format": _hiding_logged_text(_test_format_with_cause),
+        "streaming": _hiding_logged_text(partial(_test_streaming, samples_by_name)),
+        "finish reasons": partial(_test_finish_reason, info.end_ids),
+        "token counts": _test_token_counts,
+    }
+    template_supports = {
+        "tool parser": any(sample.chat_request.request.tools for sample in samples),
+        "reasoning parser": any(sample.reply.script.closing for sample in samples),
+    }
+    if_unchecked = "the model could not be made to write it"
+    if refusal := _first_quotable_refusal(samples):
+        if_unchecked += f": {refusal}"
+    results = {}
+    for name in NAMES:
+        part = tally(tests[name], samples, if_passed="in {} replies", if_unchecked=if_unchecked)
+        if part.status == BROKEN and info.flag(name):
+            part = Part(BROKEN, f"{part.note}. See the server's flags{info.flag(name)}")
+        elif part.status == UNCHECKED and not template_supports.get(name, True):
+            part = Part(UNCHECKED, "the model's template has none", required=False)
+        results[name] = part
+    if results["prompt"].status == HELD and all(sample.reply.read is None for sample in samples):
+        results["prompt"] = Part(HELD, "in its length, which is all that the server reports")
+    finish_reasons = {sample.reply.finish_reason for sample in samples}
+    if results["finish reasons"].status == HELD and len(finish_reasons) < 2:
+        results["finish reasons"] = Part(UNCHECKED, "every reply ended in the same way")
+    return results
 
 
-def _prompt(one: Sample) -> Found:
-    reply, count = one.reply, one.reply.usage.get("prompt_tokens")
+def _first_quotable_refusal(samples: Sequence[Sample]) -> str | None:
+    """Return the server's first refusal of a request that is not from a log, if there is one."""
+    for sample in samples:
+        if sample.reply.refusal and not sample.chat_request.request.origin:
+            return sample.reply.refusal
+    return None
+
+
+def _hiding_logged_text(test: _Test) -> _Test:
+    """Wrap a test so that its faults quote no text of a request that comes from a log."""
+
+    def test_without_quoting(sample: Sample) -> SampleResult:
+        """Run the test, and cut a logged request's fault off before its first quotation."""
+        result = test(sample)
+        if sample.chat_request.request.origin and isinstance(result, str):
+            return _FROM_FIRST_QUOTATION.sub("[not shown for a logged request]", result)
+        return result
+
+    return test_without_quoting
+
+
+def _test_prompt(sample: Sample) -> SampleResult:
+    """Test that the server takes the request, and tokenises it as the model's chat template does.
+
+    If the server reports no prompt ids, only the number of tokens is compared.
+    """
+    chat_request, reply = sample.chat_request, sample.reply
     if reply.refusal:
         # Other parts judge our own requests for tools and formats, but never a user's alone.
-        special = one.asked.reply or one.asked.request.tools or one.asked.response_format
-        return not (special and one.asked.optional) and f"is refused: {reply.refusal}"
-    if reply.read is not None:
-        return misread(reply.wanted, reply.read, one.texts) or True
-    wrong = f"was read as {count} tokens where the model has {len(reply.wanted)}"
-    return count is not None and (count == len(reply.wanted) or wrong)
-
-
-def _content(one: Sample) -> Found:
-    reply, script = one.reply, one.reply.script
-    if reply.raw is None or one.asked.request.tools or one.asked.response_format:
-        return False
-    raw, kept = reply.raw, reply.reasoning + reply.content
-    for mark in (script.opening.strip(), script.closing.strip()):
-        raw, kept = raw.replace(mark, ""), kept.replace(mark, "")
-    altered = one.scripted and one.after_reasoning(reply.content) != script.answer
-    if altered or _marks(raw) != _marks(kept):
-        return f"gives {reply.reasoning!r:.80} and {reply.content!r:.80} for {reply.raw!r:.160}"
-    return bool(_marks(raw))
-
-
-def _tools(one: Sample) -> Found:
-    reply, due = one.reply, one.asked.reply or {}
-    if reply.refusal:
-        # What it may refuse of a forced request is our way of forcing.
-        own = one.asked.request.tools and not (due and "HTTP 4" in reply.refusal)
-        return bool(own) and f"is refused: {reply.refusal}"
-    if "tool_calls" not in due:
-        return False
-    content = one.after_reasoning(reply.content)
-    markup = reply.script.lead.split()
-    if markup and markup[0] in content:
-        return f"has a call's markup in its content, {content!r:.120}"
-    wanted = [[c["function"]["name"], thaw(c["function"]["arguments"])] for c in due["tool_calls"]]
-    calls = [[name, _parsed(arguments)] for name, arguments in reply.calls]
-    if one.scripted and (calls, content) != (wanted, due["content"]):
-        return f"gives {content!r:.80} and the calls {thaw(reply.calls)} for {reply.raw!r}"
-    return one.scripted
-
-
-def _reasoning(one: Sample) -> Found:
-    reply, script = one.reply, one.reply.script
-    closing = script.closing.strip()
-    if not closing or not one.scripted or closing not in (reply.raw or ""):
-        return False
-    thought = (reply.raw or "").partition(closing)[0].strip().removeprefix(script.opening.strip())
-    if closing in reply.content or _marks(reply.reasoning) != _marks(thought):
-        return f"has the reasoning {reply.reasoning!r:.80} and the content {reply.content!r:.120}"
-    return bool(_marks(thought))
-
-
-def format_fault(sample: Sample) -> Found:
-    """Return how a reply fails its JSON response format, or else whether it could be judged."""
-    form, reply = thaw(sample.asked.response_format or {}), sample.reply
-    if not str(form.get("type")).startswith("json"):
-        return False
-    if reply.refusal:
-        return f"is refused: {reply.refusal}"
-    schema = (form.get("json_schema") or form).get("schema", {"type": "object"})
-    closing, text = reply.script.closing.strip(), sample.after_reasoning(reply.content)
-    if reply.finish_reason != "stop":
-        # Only the suite's own schema, a choice of words, shows an unfinished reply to be wrong.
-        if not sample.asked.optional or closing not in (reply.raw or ""):
-            return False
-        if any(json.dumps(choice).startswith(text) for choice in schema["enum"]):
-            return False
-    elif reply.reasoning and not (text if reply.raw is None else closing in reply.raw):
-        return False  # A format holds only after the reasoning, which the model never closed.
-    value = _parsed(text)
-    fitting = value is not NotImplemented and fits(value, schema)
-    return fitting or f"has the content {reply.content!r:.120}, which does not fit its format"
-
-
-def _format(sample: Sample) -> Found:
-    fault = format_fault(sample)
-    if isinstance(fault, str) and sample.unwrapped and format_fault(sample.unwrapped) is True:
-        return (
-            f"{fault}. The same schema is obeyed as {{type: json, schema: ...}}, so the server "
-            "misreads OpenAI's json_schema wrapper, as trtllm-serve 1.2 does; upgrade it"
+        is_special = (
+            chat_request.reply or chat_request.request.tools or chat_request.response_format
         )
-    return fault
-
-
-def _same_output(streamed: Sample, whole: Sample) -> bool:
-    """Return whether the model wrote the same text, before any parser, for both requests."""
-    if streamed.reply.raw is None:
-        # A model that reasons freely may do so in two ways, although its answer is forced.
-        forced = _marks(whole.reply.raw or "") == _marks(whole.reply.script.text)
-        return whole.scripted and (forced or not whole.reply.thought_tokens)
-    if streamed.scripted and whole.scripted:
-        return _marks(streamed.reply.raw) == _marks(whole.reply.raw or "")
-    return streamed.reply.raw == whole.reply.raw
-
-
-def _streaming(wholes: Mapping[str, Sample], one: Sample) -> Found:
-    whole = wholes.get(one.name.removeprefix("streamed, "))
-    if not whole or whole is one or whole.reply.refusal:
+        if is_special and chat_request.optional:
+            return False
+        return f"is refused: {reply.refusal}"
+    if reply.read is not None:
+        return misread(reply.wanted, reply.read, sample.token_texts) or True
+    count = reply.usage.get("prompt_tokens")
+    if count is None:
         return False
-    if one.reply.refusal:
-        return f"is refused: {one.reply.refusal}"
-    # Two runs may part at a near-tie, unless they are forced.
-    if not _same_output(one, whole):
-        return False
-    got, wanted = (
-        (r.reasoning.strip(), r.content.strip(), [(n, _parsed(a)) for n, a in r.calls])
-        for r in (one.reply, whole.reply)
-    )
-    # What a cut leaves of a call is in a stream, and in no whole reply.
-    if one.asked.request.tools and "length" in (whole.reply.finish_reason or ""):
-        return False
-    same = got == wanted and one.reply.finish_reason == whole.reply.finish_reason
-    return same or f"is {(*got, one.reply.finish_reason)!r:.200}, and whole {wanted!r:.200}"
-
-
-def _finish(ends: Sequence[int], one: Sample) -> Found:
-    reply, reason = one.reply, one.reply.finish_reason
-    if reply.refusal:
-        return False
-    if passed := [at for at, token in enumerate(reply.token_ids[:-1]) if token in ends]:
-        return f"goes on after the end token at position {passed[0]}"
-    count, most = reply.usage.get("completion_tokens"), one.asked.request.sampling.max_new_tokens
-    if reason == "length":
-        # A server may shorten the allowance for a thought to fit its window.
-        reached = count is not None and most <= count <= most + reply.thought_tokens
-        return reached or f"is cut for its length at {count} tokens of {most}"
-    if reply.token_ids and reply.token_ids[-1] not in ends and not (reply.calls and count == most):
-        return f"stopped at token {reply.token_ids[-1]}, where the model's end ids are {[*ends]}"
-    due = "tool_calls" if reply.calls else "stop"
-    return reason == due or f"finished for {reason!r}, where {due!r} is due"
-
-
-def _counts(one: Sample) -> Found:
-    reply = one.reply
-    if reply.refusal:
-        return False
-    told = [reply.usage.get(f"{name}_tokens") or 0 for name in ("prompt", "completion", "total")]
-    due = [len(reply.read or ()) or told[0], len(reply.token_ids) or told[1], told[0] + told[1]]
-    most = one.asked.request.sampling.max_new_tokens + reply.thought_tokens
-    if told != due or not 0 < told[1] <= most:
-        return f"counts {told} tokens in its prompt, its reply and both, where {due} are due"
+    if count != len(reply.wanted):
+        return f"was read as {count} tokens where the model has {len(reply.wanted)}"
     return True
 
 
-def _without_logged_text(test: Test, one: Sample) -> Found:
-    """Cut a logged request's fault before its first quotation, which may repeat the prompt."""
-    fault = test(one)
-    if not one.asked.request.origin or not isinstance(fault, str):
-        return fault
-    return re.sub(r"""(?<!\w)['"(\[{].*""", "[not shown for a logged request]", fault, flags=re.S)
+def _test_content(sample: Sample) -> SampleResult:
+    """Test that a plain reply's reasoning and content add up to the model's raw text.
+
+    A forced answer must also come through exactly.
+    """
+    chat_request, reply, script = sample.chat_request, sample.reply, sample.reply.script
+    if reply.raw is None or chat_request.request.tools or chat_request.response_format:
+        return False
+    raw, parsed = reply.raw, reply.reasoning + reply.content
+    for tag in (script.opening.strip(), script.closing.strip()):
+        raw, parsed = raw.replace(tag, ""), parsed.replace(tag, "")
+    is_altered = sample.followed_script and sample.after_reasoning(reply.content) != script.answer
+    if is_altered or _visible_ascii(raw) != _visible_ascii(parsed):
+        return f"gives {reply.reasoning!r:.80} and {reply.content!r:.80} for {reply.raw!r:.160}"
+    return bool(_visible_ascii(raw))
 
 
-def of(info: EngineInfo, samples: Sequence[Sample]) -> dict[str, Part]:
-    streaming = partial(_streaming, {one.name: one for one in samples})
-    quoting: Sequence[Test] = (_prompt, _content, _tools, _reasoning, _format, streaming)
-    tests: Sequence[Test] = (
-        *(partial(_without_logged_text, test) for test in quoting),
-        partial(_finish, info.end_ids),
-        _counts,
+def _test_tool_parser(sample: Sample) -> SampleResult:
+    """Test that the server takes tools, and parses the calls that the model was forced to write."""
+    reply, forced = sample.reply, sample.chat_request.reply or {}
+    if reply.refusal:
+        # A client error on a forced request may only reject our way of forcing the reply.
+        rejects_forcing = bool(forced) and "HTTP 4" in reply.refusal
+        if sample.chat_request.request.tools and not rejects_forcing:
+            return f"is refused: {reply.refusal}"
+        return False
+    if "tool_calls" not in forced:
+        return False
+    content = sample.after_reasoning(reply.content)
+    call_markup = reply.script.lead.split()
+    if call_markup and call_markup[0] in content:
+        return f"has a call's markup in its content, {content!r:.120}"
+    if not sample.followed_script:
+        return False
+    functions = [call["function"] for call in forced["tool_calls"]]
+    expected_calls = [(function["name"], thaw(function["arguments"])) for function in functions]
+    if _parsed_calls(reply) != expected_calls or content != forced["content"]:
+        return f"gives {content!r:.80} and the calls {thaw(reply.calls)} for {reply.raw!r}"
+    return True
+
+
+def _test_reasoning_parser(sample: Sample) -> SampleResult:
+    """Test that the text before the closing tag comes back as reasoning, and not as content."""
+    reply, script = sample.reply, sample.reply.script
+    raw, closing = reply.raw or "", script.closing.strip()
+    if not closing or not sample.followed_script or closing not in raw:
+        return False
+    thought = raw.partition(closing)[0].strip().removeprefix(script.opening.strip())
+    if closing in reply.content or _visible_ascii(reply.reasoning) != _visible_ascii(thought):
+        return f"has the reasoning {reply.reasoning!r:.80} and the content {reply.content!r:.120}"
+    return bool(_visible_ascii(thought))
+
+
+def check_format(sample: Sample) -> SampleResult:
+    """Test that a reply's content fits the JSON response format of its request.
+
+    Return the fault in words, True if it fits, or False if there is nothing to judge.
+    """
+    response_format, reply = thaw(sample.chat_request.response_format or {}), sample.reply
+    if not str(response_format.get("type")).startswith("json"):
+        return False
+    if reply.refusal:
+        return f"is refused: {reply.refusal}"
+    wrapper = response_format.get("json_schema") or response_format
+    schema = wrapper.get("schema", {"type": "object"})
+    closing, answer = reply.script.closing.strip(), sample.after_reasoning(reply.content)
+    if reply.finish_reason != "stop":
+        # Only the suite's own schema, a choice of words, shows an unfinished reply to be wrong.
+        if not sample.chat_request.optional or closing not in (reply.raw or ""):
+            return False
+        if any(json.dumps(choice).startswith(answer) for choice in schema["enum"]):
+            return False
+    elif reply.reasoning:
+        # A format applies only after the reasoning, which the model may never have closed.
+        closed_reasoning = bool(answer) if reply.raw is None else closing in reply.raw
+        if not closed_reasoning:
+            return False
+    value = _parse_json(answer)
+    if value is _INVALID_JSON or not fits(value, schema):
+        return f"has the content {reply.content!r:.120}, which does not fit its format"
+    return True
+
+
+def _test_format_with_cause(sample: Sample) -> SampleResult:
+    """Test a reply's response format, and blame OpenAI's wrapper if the bare schema was obeyed."""
+    result = check_format(sample)
+    retry = sample.with_bare_schema
+    if isinstance(result, str) and retry and check_format(retry) is True:
+        return (
+            f"{result}. The same schema is obeyed as {{type: json, schema: ...}}, so the server "
+            "misreads OpenAI's json_schema wrapper, as trtllm-serve 1.2 does; upgrade it"
+        )
+    return result
+
+
+def _test_streaming(samples_by_name: Mapping[str, Sample], sample: Sample) -> SampleResult:
+    """Test that a streamed reply is parsed in the same way as the whole reply to its request."""
+    whole = samples_by_name.get(sample.name.removeprefix(STREAMED_PREFIX))
+    if not whole or whole is sample or whole.reply.refusal:
+        return False
+    if sample.reply.refusal:
+        return f"is refused: {sample.reply.refusal}"
+    # Two runs may diverge at a near-tie, unless they are forced.
+    if not _has_same_raw_text(sample, whole):
+        return False
+    # What the length limit leaves of a call is in a stream, and in no whole reply.
+    if sample.chat_request.request.tools and "length" in (whole.reply.finish_reason or ""):
+        return False
+    actual, expected = _parsed_message(sample.reply), _parsed_message(whole.reply)
+    if actual != expected or sample.reply.finish_reason != whole.reply.finish_reason:
+        return f"is {(*actual, sample.reply.finish_reason)!r:.200}, and whole {expected!r:.200}"
+    return True
+
+
+def _has_same_raw_text(streamed: Sample, whole: Sample) -> bool:
+    """Return whether the model wrote the same text, before any parser, for both requests.
+
+    If the stream has no raw text, that is assumed only where all that the model wrote was forced.
+    """
+    whole_raw = _visible_ascii(whole.reply.raw or "")
+    if streamed.reply.raw is None:
+        # A model that reasons freely may do so in two ways, although its answer is forced.
+        is_all_forced = whole_raw == _visible_ascii(whole.reply.script.text)
+        return whole.followed_script and (is_all_forced or not whole.reply.thought_tokens)
+    if streamed.followed_script and whole.followed_script:
+        return _visible_ascii(streamed.reply.raw) == whole_raw
+    return streamed.reply.raw == whole.reply.raw
+
+
+def _test_finish_reason(end_ids: Sequence[int], sample: Sample) -> SampleResult:
+    """Test that a reply ends at an end token or its length limit, with the right finish reason."""
+    reply, reason = sample.reply, sample.reply.finish_reason
+    if reply.refusal:
+        return False
+    for position, token in enumerate(reply.token_ids[:-1]):
+        if token in end_ids:
+            return f"goes on after the end token at position {position}"
+    count = reply.usage.get("completion_tokens")
+    limit = sample.chat_request.request.sampling.max_new_tokens
+    if reason == "length":
+        # A server may shorten the allowance for reasoning to fit its context window.
+        if count is not None and limit <= count <= limit + reply.thought_tokens:
+            return True
+        return f"is cut for its length at {count} tokens of {limit}"
+    has_calls_at_limit = bool(reply.calls) and count == limit
+    if reply.token_ids and reply.token_ids[-1] not in end_ids and not has_calls_at_limit:
+        last = reply.token_ids[-1]
+        return f"stopped at token {last}, where the model's end ids are {list(end_ids)}"
+    expected_reason = "tool_calls" if reply.calls else "stop"
+    if reason != expected_reason:
+        return f"finished for {reason!r}, where {expected_reason!r} is expected"
+    return True
+
+
+def _test_token_counts(sample: Sample) -> SampleResult:
+    """Test that a reply's `usage` adds up, and agrees with its token ids and its length limit."""
+    reply = sample.reply
+    if reply.refusal:
+        return False
+    prompt, completion, total = (
+        reply.usage.get(f"{name}_tokens") or 0 for name in ("prompt", "completion", "total")
     )
-    possible = {
-        "tool parser": any(one.asked.request.tools for one in samples),
-        "reasoning parser": any(one.reply.script.closing for one in samples),
-    }
-    public = (one.reply.refusal for one in samples if not one.asked.request.origin)
-    refusal = next((f": {text}" for text in public if text), "")
-    tallied = part("in {} replies", f"the model could not be brought to write it{refusal}")
-    found = {name: tallied(test)(samples) for name, test in zip(NAMES, tests, strict=True)}
-    for name, one in found.items():
-        if one.status == BROKEN and (flag := info.flag(name)):
-            found[name] = Part(BROKEN, f"{one.note}. See the server's flags{flag}")
-        elif one.status == UNCHECKED and not possible.get(name, True):
-            found[name] = Part(UNCHECKED, "the model's template has none", required=False)
-    if found["prompt"].status == HELD and all(one.reply.read is None for one in samples):
-        found["prompt"] = Part(HELD, "in its length, which is all that the server tells")
-    if found["finish reasons"].status == HELD and len({s.reply.finish_reason for s in samples}) < 2:
-        found["finish reasons"] = Part(UNCHECKED, "every reply ended in the same way")
-    return found
+    reported = [prompt, completion, total]
+    # Where the server returns no ids, its own count is all that there is.
+    expected = [
+        len(reply.read) if reply.read else prompt,
+        len(reply.token_ids) if reply.token_ids else completion,
+        prompt + completion,
+    ]
+    limit = sample.chat_request.request.sampling.max_new_tokens + reply.thought_tokens
+    if reported != expected or not 0 < completion <= limit:
+        return (
+            f"counts {reported} tokens in its prompt, its reply and both, where {expected} are "
+            "expected"
+        )
+    return True
+
+
+def _parsed_message(reply: ChatReply) -> tuple[str, str, list[tuple[str, Any]]]:
+    """Return a reply's reasoning, content and tool calls, in a form that can be compared."""
+    return reply.reasoning.strip(), reply.content.strip(), _parsed_calls(reply)
+
+
+def _parsed_calls(reply: ChatReply) -> list[tuple[str, Any]]:
+    """Return the name of each tool call in a reply, with its arguments parsed as JSON."""
+    return [(name, _parse_json(arguments)) for name, arguments in reply.calls]
+
+
+def _parse_json(text: str) -> Any:
+    """Return the value of a JSON text, or the marker _INVALID_JSON if it does not parse."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return _INVALID_JSON
+
+
+def _visible_ascii(text: str) -> str:
+    """Return a text without its white space and non-ASCII characters, for comparing.
+
+    Parsers trim white space, and raw text that comes token by token has split characters.
+    """
+    return re.sub(r"[^!-~]", "", text)

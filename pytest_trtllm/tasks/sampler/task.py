@@ -1,8 +1,7 @@
-"""The `sampler` workload: each setting has its effect, alone and in a mixed batch."""
+"""The `sampler` task: each sampling setting has its effect, alone and in a mixed batch."""
 
 from __future__ import annotations
 
-import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,193 +9,237 @@ from itertools import chain, pairwise
 from typing import Any
 
 from ...core import validation as check
-from ...core.frozen import changed_fields
 from ...core.generation import Request
 from ...core.llm import LLM, EngineInfo, Oracle, features_used
-from ...core.sampling import OutputConfig, SamplingConfig
+from ...core.sampling import SamplingConfig
 from ...core.verdict import Finding
 from ...gates import checklist
 from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part
 from ...gates.intervals import least_share
 from ...gates.rules import note
-from ..task import Context, JudgeInputs, Measurements, Recording, Rows, Task
-from .trials import Outcome, Trial, expected, slack_of
+from ..task import Context, JudgeInputs, Measurements, Recording, Task
+from . import reference
+from .reference import TRIALS, SamplerReference
+from .trials import Completion, SamplerTrial, measure_slack
 
-# Tokens are drawn after the one of these that leaves the model the most suitable choice.
-OPEN_PROMPTS = (
-    "Yesterday I",
-    "My favourite colour is",
-    "The old house was",
-    "She said that",
-    "Pick a number:",
-    "In the morning we",
-    "summarize: Rain, wind and snow are expected.",
-    "It is",
-)
-REPEATING_PROMPTS = ("red green blue " * 4 + "red", "The cat sat on the mat. The cat", "Yes, and")
-# The second token of a draw comes from a decode step.
-TRIALS = {
-    "frequencies": SamplingConfig(max_new_tokens=2, temperature=1.0),
-    "low temperature": SamplingConfig(max_new_tokens=2, temperature=0.4),
-    "high temperature": SamplingConfig(max_new_tokens=2, temperature=2.0),
-    "top_k": SamplingConfig(max_new_tokens=2, top_k=3),
-    "top_p": SamplingConfig(max_new_tokens=2, top_p=0.4),
-    "repetition_penalty": SamplingConfig(max_new_tokens=12, repetition_penalty=2.0),
-    "presence_penalty": SamplingConfig(max_new_tokens=12, presence_penalty=6.0),
-    "frequency_penalty": SamplingConfig(max_new_tokens=12, frequency_penalty=2.0),
-    "greedy": SamplingConfig(max_new_tokens=6),
-}
-_BEST_CHANCE = 0.2
+# Greedy requests are only there to be disturbed: alone, they are the drift suite's to judge.
+PARTS = (*(name for name in TRIALS if name != "greedy"), "mixed batch", "seed")
+# The sub-check of seeds sends so many requests with these settings, each with a seed of its own.
 _SEEDED = SamplingConfig(max_new_tokens=3, temperature=2.0, top_k=4, seed=0)
 _SEEDS = 48
-# Rounding differs with the batch, and may tip a draw, so not every seed has to repeat.
-_LEAST_REPEATS = 0.5
-# Greedy rows are only there to be disturbed: alone, they are the drift suite's to judge.
-PARTS = (*(name for name in TRIALS if name != "greedy"), "mixed batch", "seed")
-Outcomes = Mapping[str, Sequence[Outcome]]
+# Rounding differs with the batch, and may change a draw, so only this share of seeds must repeat.
+_MIN_REPEATING_SHARE = 0.5
+CompletionsByTrial = Mapping[str, Sequence[Completion]]
 
 
 @dataclass(frozen=True)
-class _Run:
-    """By trial, for those that the engine can take. `seeded` has each seed's two outputs."""
+class SeedReplay:
+    """The tokens that one seed gave, and those that it gave when the request was sent again."""
+
+    first: Sequence[int]
+    second: Sequence[int]
+
+
+@dataclass(frozen=True)
+class SamplerOutputs:
+    """What the engine generated, for the trials that it has the features and a known slack for.
+
+    `slacks` has, by trial, how many nats rounding may move the gap between two logprobs. `alone`
+    comes from a batch for each trial, and `mixed` from one batch of all of them. `token_texts` has
+    the text of each token id that a message may quote.
+    """
 
     slacks: Mapping[str, float]
-    alone: Outcomes
-    mixed: Outcomes
-    seeded: Sequence[tuple[Sequence[int], Sequence[int]]]
-    texts: Mapping[int, str]
+    alone: CompletionsByTrial
+    mixed: CompletionsByTrial
+    seed_replays: Sequence[SeedReplay]
+    token_texts: Mapping[int, str]
 
 
 class Sampling(Task):
-    """`draws` is the number of requests for each setting that samples."""
+    """Checks that an engine's sampler obeys temperature, top-k, top-p, the penalties and seeds.
+
+    `draws` is the number of requests for each setting that samples. `leave_out` names the
+    sub-checks in PARTS that do not count towards the verdict.
+    """
 
     name = gate = "sampler"
 
     def __init__(self, draws: int = 48, leave_out: Sequence[str] = ()) -> None:
         check.whole("draws", draws, 2)
         self.draws = draws
-        self.leave_out = checklist.left_out(leave_out, PARTS)
+        self.leave_out = checklist.checked_leave_out(leave_out, PARTS)
 
     def prepare(self, context: Context) -> None:
+        """Note whether the model is an encoder-decoder, whose penalties leave out the prompt."""
         self.encoder_decoder = context.deployment.shape.encoder_decoder
 
     def identity(self) -> Mapping[str, Any]:
-        return {
-            "prompts": [OPEN_PROMPTS, REPEATING_PROMPTS],
-            "sampling": {name: changed_fields(sampling) for name, sampling in TRIALS.items()},
-        }
+        """Return the prompts and sampling settings, a change in which makes a reference stale."""
+        return reference.identity()
 
     def record(self, oracle: Oracle) -> Recording:
-        sampling, output = SamplingConfig(max_new_tokens=3), OutputConfig(logprobs=0)
-        chosen = min(
-            oracle.generate([Request(prompt, sampling, output) for prompt in OPEN_PROMPTS]),
-            key=lambda out: abs(max(out.logprobs[0].values()) - math.log(_BEST_CHANCE)),
-        )
-        repeating = [oracle.encode(prompt) for prompt in REPEATING_PROMPTS]
-        rows = [
-            {"trial": name, **expected(oracle, Request(ids, config), self.encoder_decoder)}
-            for name, config in TRIALS.items()
-            for ids in (repeating if config.greedy else [chosen.prompt_token_ids])
-        ]
-        return Recording(rows)
+        """Return the oracle's next-token distributions under each sampling setting."""
+        return reference.record(oracle, self.encoder_decoder).to_recording()
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
-        untold = "the engine does not tell which tokens it chose"
-        return None if "token_ids" in info.features else untold
+        """Return a message if the engine does not report token ids, which every sub-check needs."""
+        if "token_ids" in info.features:
+            return None
+        return "the engine does not report which tokens it chose"
 
-    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> _Run:
-        rows, draw = _by_trial(inputs), random.Random(0)
-
-        def seeded(prompt: Sequence[int], sampling: SamplingConfig) -> Request:
-            seeds = not sampling.greedy and "seed" in llm.info.features
-            sampling = replace(sampling, seed=draw.getrandbits(31)) if seeds else sampling
-            return Request(prompt, sampling)
-
-        def asks(name: str, draws: int) -> list[tuple[str, int]]:
-            return [(name, row) for row in range(len(rows[name]))] * (TRIALS[name].greedy or draws)
-
-        def outcomes(asked: Sequence[tuple[str, int]]) -> dict[str, list[Outcome]]:
-            outputs = llm.generate([seeded(rows[n][row]["prompt"], TRIALS[n]) for n, row in asked])
-            found: dict[str, list[Outcome]] = {}
-            for (name, row), output in zip(asked, outputs, strict=True):
-                found.setdefault(name, []).append(Outcome(row, output.token_ids))
-            return found
-
-        able = [name for name, sampling in TRIALS.items() if not _lacking(llm.info, sampling)]
-        known = {name: slack_of(llm, rows[name], TRIALS[name]) for name in able}
-        slacks = {name: slack for name, slack in known.items() if slack is not None}
-        alone = {name: outcomes(asks(name, self.draws))[name] for name in slacks}
-        mixed, pairs = {}, []
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplerOutputs:  # type: ignore[override]
+        """Generate under each setting alone, then under all in one batch, then replay seeds."""
+        expected = SamplerReference.parse(inputs.reference)
+        slacks = {}
+        for name, sampling in TRIALS.items():
+            if _unsupported(llm.info, sampling):
+                continue
+            slack = measure_slack(llm, expected.by_trial[name], sampling)
+            if slack is not None:
+                slacks[name] = slack
+        sender = _Sender(llm, expected)
+        alone = {name: sender.send_alone(name, self.draws) for name in slacks}
+        mixed: CompletionsByTrial = {}
         if len(slacks) > 1 and llm.info.max_batch_size != 1:
-            asked = [ask for name in slacks for ask in asks(name, self.draws // 2)]
-            mixed = outcomes(sorted(asked, key=lambda _: draw.random()))
-        if not _lacking(llm.info, _SEEDED):
-            requests = [seeded(inputs.reference.rows[0]["prompt"], _SEEDED) for _ in range(_SEEDS)]
-            # Backwards too, as a seed belongs to its request and not to a place in the batch.
-            first, second = llm.generate(requests), llm.generate(requests[::-1])[::-1]
-            pairs = [(a.token_ids, b.token_ids) for a, b in zip(first, second, strict=True)]
-        named = [o.tokens for each in (*alone.values(), *mixed.values()) for o in each]
-        for row in inputs.reference.rows:
-            named += [row["prompt"], [step["ids"][0] for step in row["steps"]]]
-        return _Run(slacks, alone, mixed, pairs, llm.token_texts(chain(*named)))
+            mixed = sender.send_mixed(list(slacks), self.draws // 2)
+        seed_replays = [] if _unsupported(llm.info, _SEEDED) else sender.replay_seeds()
+        completions = chain(*alone.values(), *mixed.values())
+        quotable_ids = [token for completion in completions for token in completion.tokens]
+        for prompt in chain(*expected.by_trial.values()):
+            quotable_ids += [*prompt.prompt_ids, *(step.token_ids[0] for step in prompt.steps)]
+        return SamplerOutputs(slacks, alone, mixed, seed_replays, llm.token_texts(quotable_ids))
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        info, run, rows = measured.info, measured.first, _by_trial(inputs)
+        """Judge each setting, the mixed batch and the seeds; return the checklist's findings."""
+        outputs: SamplerOutputs = measured.output
+        info, expected = measured.info, SamplerReference.parse(inputs.reference)
         # Each trial is judged alone and in the mix, and the seeds once.
         alpha = inputs.alpha / (2 * len(TRIALS) + 1)
-        trials = {n: Trial(TRIALS[n], rows[n], slack, run.texts) for n, slack in run.slacks.items()}
-        unbounded = Part(UNCHECKED, f"no bound is known on {info.precision} error")
-        parts = {name: _lacking(info, sampling) or unbounded for name, sampling in TRIALS.items()}
-        if "seed" not in info.features and _same_numbers(trials, run.alone):
+        trials = {
+            name: SamplerTrial(TRIALS[name], expected.by_trial[name], slack, outputs.token_texts)
+            for name, slack in outputs.slacks.items()
+        }
+        # These stand for the trials that did not run.
+        no_slack = Part(UNCHECKED, f"no bound is known on {info.precision} error")
+        parts = {name: _unsupported(info, TRIALS[name]) or no_slack for name in TRIALS}
+        if "seed" not in info.features and _has_fixed_seed(trials, outputs.alone):
             reason = "the engine takes no seed, and gives each request the same random numbers"
             parts |= dict.fromkeys(trials, Part(UNCHECKED, reason))
             trials = {name: trial for name, trial in trials.items() if trial.sampling.greedy}
-        parts |= {name: trial.part(run.alone[name], alpha) for name, trial in trials.items()}
-        sound = {name: trial for name, trial in trials.items() if parts[name].status != BROKEN}
-        parts["mixed batch"] = _mixed(sound, run.mixed, alpha)
-        parts["seed"] = _lacking(info, _SEEDED) or _seeds(run.seeded, alpha)
+        parts |= {name: trial.judge(outputs.alone[name], alpha) for name, trial in trials.items()}
+        working = {name: trial for name, trial in trials.items() if parts[name].status != BROKEN}
+        parts["mixed batch"] = _check_mixed_batch(working, outputs.mixed, alpha)
+        parts["seed"] = _unsupported(info, _SEEDED) or _check_seeds(outputs.seed_replays, alpha)
         findings = checklist.judge({name: parts[name] for name in PARTS}, self.leave_out)
-        weak = any(parts[name].status == UNCHECKED for name in PARTS)
-        return [*findings, note(*info.notes)] if weak else findings
+        if any(parts[name].status == UNCHECKED for name in PARTS):
+            findings.append(note(*info.notes))
+        return findings
 
 
-def _by_trial(inputs: JudgeInputs) -> dict[str, Rows]:
-    return {name: [row for row in inputs.reference.rows if row["trial"] == name] for name in TRIALS}
+class _Sender:
+    """Sends the trials' requests to an engine, with the same seeds and order in every run."""
+
+    def __init__(self, llm: LLM, expected: SamplerReference) -> None:
+        self._llm = llm
+        self._expected = expected
+        self._random = random.Random(0)
+
+    def send_alone(self, trial: str, draws: int) -> list[Completion]:
+        """Send one trial as a batch of its own, with `draws` requests a prompt if it samples."""
+        return self._send(self._plan(trial, draws))[trial]
+
+    def send_mixed(self, trials: Sequence[str], draws: int) -> CompletionsByTrial:
+        """Send several trials shuffled into one batch, with `draws` requests a sampled prompt."""
+        plan = [entry for trial in trials for entry in self._plan(trial, draws)]
+        return self._send(sorted(plan, key=lambda _: self._random.random()))
+
+    def replay_seeds(self) -> list[SeedReplay]:
+        """Send a batch of seeded requests twice, and return both outputs of each seed."""
+        requests = [self._request(self._expected.open_prompt_ids, _SEEDED) for _ in range(_SEEDS)]
+        first_outputs = self._llm.generate(requests)
+        # Backwards, as a seed belongs to its request and not to a place in the batch.
+        second_outputs = self._llm.generate(requests[::-1])[::-1]
+        return [
+            SeedReplay(first.token_ids, second.token_ids)
+            for first, second in zip(first_outputs, second_outputs, strict=True)
+        ]
+
+    def _plan(self, trial: str, draws: int) -> list[tuple[str, int]]:
+        """Return the trial's name and a prompt's index for each request that the trial needs.
+
+        Each prompt comes `draws` times, or once if the trial is greedy.
+        """
+        repeats = 1 if TRIALS[trial].greedy else draws
+        return [(trial, index) for index in range(len(self._expected.by_trial[trial]))] * repeats
+
+    def _send(self, plan: Sequence[tuple[str, int]]) -> dict[str, list[Completion]]:
+        """Send a request for each trial name and prompt index; return the completions by trial."""
+        requests = [
+            self._request(self._expected.by_trial[trial][index].prompt_ids, TRIALS[trial])
+            for trial, index in plan
+        ]
+        completions: dict[str, list[Completion]] = {}
+        for (trial, index), output in zip(plan, self._llm.generate(requests), strict=True):
+            completions.setdefault(trial, []).append(Completion(index, output.token_ids))
+        return completions
+
+    def _request(self, prompt_ids: Sequence[int], sampling: SamplingConfig) -> Request:
+        """Return a request, with a new seed if it samples and the engine takes seeds."""
+        if not sampling.greedy and "seed" in self._llm.info.features:
+            sampling = replace(sampling, seed=self._random.getrandbits(31))
+        return Request(prompt_ids, sampling)
 
 
-def _mixed(trials: Mapping[str, Trial], outcomes: Outcomes, alpha: float) -> Part:
-    if len(trials) < 2 or not outcomes:
+def _check_mixed_batch(
+    trials: Mapping[str, SamplerTrial], completions: CompletionsByTrial, alpha: float
+) -> Part:
+    """Check that the settings which work alone also work when they share one batch."""
+    if len(trials) < 2 or not completions:
         return Part(UNCHECKED, "it needs two settings that work, and batches of two")
-    parts = {name: trial.part(outcomes[name], alpha) for name, trial in trials.items()}
+    parts = {name: trial.judge(completions[name], alpha) for name, trial in trials.items()}
     for name, part in parts.items():
         if part.status == BROKEN:
             return Part(BROKEN, f"{name} works alone, but not among others: {part.note}")
-    if not (held := ", ".join(name for name, part in parts.items() if part.status == HELD)):
-        return Part(UNCHECKED, "too few draws to tell the settings apart")
-    return Part(HELD, f"of {sum(map(len, outcomes.values()))} requests at once, for {held}")
+    passed = [name for name, part in parts.items() if part.status == HELD]
+    if not passed:
+        return Part(UNCHECKED, "too few draws to distinguish the settings")
+    batch_size = sum(map(len, completions.values()))
+    return Part(HELD, f"of {batch_size} requests at once, for {', '.join(passed)}")
 
 
-def _seeds(seeded: Sequence[tuple[Sequence[int], Sequence[int]]], alpha: float) -> Part:
-    def too_few(repeats: int) -> bool:
-        return least_share(_SEEDS - repeats, _SEEDS, alpha) > 1 - _LEAST_REPEATS
-
-    repeats = sum(one == other for one, other in seeded)
-    seen = f"{repeats} of {_SEEDS} seeds gave the same tokens twice"
-    if too_few(repeats):
-        return Part(BROKEN, seen)
-    if not too_few(sum(one[0] == other[0] for one, other in pairwise(seeded))):
-        return Part(UNCHECKED, f"{seen}, but different seeds often do so too")
-    return Part(HELD, seen)
-
-
-def _lacking(info: EngineInfo, sampling: SamplingConfig) -> Part | None:
-    names = sorted(features_used(Request([0], sampling)) - set(info.features))
-    return Part(UNCHECKED, f"the engine lacks {', '.join(names)}") if names else None
+def _check_seeds(replays: Sequence[SeedReplay], alpha: float) -> Part:
+    """Check that a seed usually gives the same tokens twice, while different seeds do not."""
+    repeats = sum(replay.first == replay.second for replay in replays)
+    summary = f"{repeats} of {_SEEDS} seeds gave the same tokens twice"
+    if not _could_be_repeatable(repeats, alpha):
+        return Part(BROKEN, summary)
+    coincidences = sum(left.first == right.first for left, right in pairwise(replays))
+    if _could_be_repeatable(coincidences, alpha):
+        return Part(UNCHECKED, f"{summary}, but different seeds often do so too")
+    return Part(HELD, summary)
 
 
-def _same_numbers(trials: Mapping[str, Trial], outcomes: Outcomes) -> bool:
-    """Whether each setting always gave the same tokens, but not as greedy decoding would."""
-    drawn = {name: trial for name, trial in trials.items() if not trial.sampling.greedy}
-    return all(len(set(outcomes[name])) == 1 for name in drawn) and any(
-        trial.leaves_the_best(outcomes[name][0]) for name, trial in drawn.items()
-    )
+def _could_be_repeatable(matches: int, alpha: float) -> bool:
+    """Return whether so many equal outputs in _SEEDS pairs are consistent with working seeds.
+
+    They are unless their share is significantly under _MIN_REPEATING_SHARE, at the level `alpha`.
+    """
+    return least_share(_SEEDS - matches, _SEEDS, alpha) <= 1 - _MIN_REPEATING_SHARE
+
+
+def _unsupported(info: EngineInfo, sampling: SamplingConfig) -> Part | None:
+    """Return an unchecked result if the engine lacks a feature for `sampling`, or else None."""
+    missing = sorted(features_used(Request([0], sampling)) - set(info.features))
+    return Part(UNCHECKED, f"the engine lacks {', '.join(missing)}") if missing else None
+
+
+def _has_fixed_seed(trials: Mapping[str, SamplerTrial], completions: CompletionsByTrial) -> bool:
+    """Return whether the engine seems to use the same random numbers for every request.
+
+    That is when each setting that samples always gave the same tokens, but not as greedy would.
+    """
+    sampled = {name: trial for name, trial in trials.items() if not trial.sampling.greedy}
+    if any(len(set(completions[name])) != 1 for name in sampled):
+        return False
+    return any(trial.departs_from_greedy(completions[name][0]) for name, trial in sampled.items())

@@ -1,189 +1,195 @@
-"""The `text` workload: text is read and written faithfully, and generation ends where it should."""
+"""The `text` task: text is read and written faithfully, and generation ends where it should."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from itertools import chain
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ...core.errors import ConfigError
-from ...core.generation import Logprobs, Prompt, Request, is_chat
+from ...core.generation import Request, is_chat
 from ...core.llm import LLM, EngineInfo, Oracle
-from ...core.sampling import OutputConfig, SamplingConfig
+from ...core.precision import Precision
+from ...core.sampling import SamplingConfig
 from ...core.verdict import Finding
-from ...gates import checklist, floors
+from ...gates import checklist
 from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part
 from ..task import JudgeInputs, Measurements, Recording, Task, common_length
-from . import parts, samples
-from .samples import Sample
+from . import parts, reference, samples
+from .reference import STEPS, Continuation, TextReference
+from .samples import Sample, SampleGroups
 
-STEPS = 10
-TEXTS = (
-    "The recipe needs two eggs, a cup of flour and",
-    "translate English to German: The garden behind the school is small.",
-    # The ends of files, after which a base model may give its end token.
-    "    </div>\n\t</body>\n</html>",
-    'if __name__ == "__main__":\n    unittest.main()',
-    "Café, naïve, Straße, мир, 東京",
-    # Few vocabularies have one token for these, and even a small model goes on repeating them.
-    "🦜" * 6,
-    "鬱龘" * 4,
-)
-CHAT = (
-    {"role": "user", "content": "Say yes."},
-    {"role": "assistant", "content": "Yes."},
-    {"role": "user", "content": "Again."},
-)
-# Repeated with the end token after it, this may lead a model to end it so again.
-REFRAIN = "That is all for today."
-_REFRAINS = 4
-_LEAST_LEAD = 1.0
 PARTS = (
     "prompt tokens", "chat template", "clear choices", "decoding", "streaming", "split characters",
     "stop words", "max_new_tokens", "end token", "end_id", "min_length", "ignore_eos",
 )  # fmt: skip
-# What an engine must have for these parts.
-_FEATURES = {
+# The engine feature that each of these sub-checks needs.
+_REQUIRED_FEATURES = {
     "streaming": "stream",
     "stop words": "stop_words",
-    **{name: name for name in ("end_id", "min_length", "ignore_eos")},
+    "end_id": "end_id",
+    "min_length": "min_length",
+    "ignore_eos": "ignore_eos",
 }
-# The samples by how they were asked for, and the text of each token.
-_Run = tuple[Mapping[str, Sequence[Sample]], Mapping[int, str]]
-_Given = Sequence[tuple[Mapping[str, Any], Sample]]
+# A choice is clear if it leads the runner-up by this many nats, beyond what rounding can move.
+_CLEAR_LEAD = 1.0
+_TOKENS_QUOTED = 3
+# The oracle's and the engine's outputs for the same prompts.
+_Pairs = Sequence[tuple[Continuation, Sample]]
+
+
+@dataclass(frozen=True)
+class TextOutputs:
+    """What the engine returned, with the text of each token id that a message may quote."""
+
+    groups: SampleGroups
+    token_texts: Mapping[int, str]
 
 
 class Text(Task):
+    """Checks an engine's tokenisation, detokenisation, streaming and stopping conditions.
+
+    `leave_out` names the sub-checks in PARTS that do not count towards the verdict.
+    """
+
     name = gate = "text"
 
     def __init__(self, leave_out: Sequence[str] = ()) -> None:
-        self.leave_out = checklist.left_out(leave_out, PARTS)
+        self.leave_out = checklist.checked_leave_out(leave_out, PARTS)
 
     def identity(self) -> Mapping[str, Any]:
-        return {"prompts": [TEXTS, CHAT, REFRAIN, _REFRAINS], "sampling": STEPS}
+        """Return the prompts and output length, a change in which makes a reference stale."""
+        return reference.identity()
+
+    def first_requests(self, oracle: Oracle) -> Sequence[Request]:
+        """Return the prompts' requests as `record` first sends them to the oracle."""
+        return reference.oracle_requests(oracle)
 
     def record(self, oracle: Oracle) -> Recording:
-        prompts: list[Prompt] = [*TEXTS, *_refrains(oracle)]
-        with suppress(ConfigError):  # The model has no chat template.
-            oracle.encode(CHAT)
-            prompts.append(CHAT)
-        sampling, output = SamplingConfig(max_new_tokens=STEPS), OutputConfig(logprobs=2)
-        requests = [Request(prompt, sampling, output) for prompt in prompts]
-        outputs = oracle.generate(requests)
-        paths = [output.token_ids for output in outputs]
-        truth = [step for output in outputs for step in output.logprobs]
-        noise = {}
-        for dtype in oracle.dtypes:
-            variants = oracle.force_decode(requests, paths, dtype).values()
-            if runs := list(filter(floors.is_healthy, variants)):
-                steps = ([step for steps in run for step in steps] for run in runs)
-                pairs = (pair for each in steps for pair in zip(truth, each, strict=True))
-                noise[dtype] = round(max(abs(_lead(a) - _lead(b)) for a, b in pairs), 3)
-        rows = [
-            {
-                "given": prompt,
-                "prompt": output.prompt_token_ids,
-                "tokens": output.token_ids,
-                "leads": [round(_lead(step), 3) for step in output.logprobs],
-            }
-            for prompt, output in zip(prompts, outputs, strict=True)
-        ]
-        return Recording(rows, {"noise": noise})
+        """Return the oracle's tokenisation and greedy continuation of each of the prompts."""
+        return reference.record(oracle).to_recording()
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
-        untold = "the engine does not tell which tokens it chose; use the similarity suite"
-        return None if "token_ids" in info.features else untold
+        """Return a message if the engine does not report token ids, which every sub-check needs."""
+        if "token_ids" in info.features:
+            return None
+        return "the engine does not report which tokens it chose; use the similarity suite"
 
-    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> _Run:
-        rows, sampling = inputs.reference.rows, SamplingConfig(max_new_tokens=STEPS)
-        requests = [Request(row["given"], sampling, engine_text=True) for row in rows]
-        found = samples.measure(llm, requests)
-        named = [(*row["prompt"], *row["tokens"]) for row in rows]
-        plain = (*found["whole"], *found["streamed"])
-        named += [(*sample.output.prompt_token_ids, *sample.tokens) for sample in plain]
-        return found, llm.token_texts(chain(*named))
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> TextOutputs:  # type: ignore[override]
+        """Send the reference's prompts whole, streamed and with each stopping condition."""
+        continuations = TextReference.parse(inputs.reference).continuations
+        sampling = SamplingConfig(max_new_tokens=STEPS)
+        requests = [Request(row.prompt, sampling, engine_text=True) for row in continuations]
+        groups = samples.measure(llm, requests)
+        quotable_ids: list[int] = []
+        for continuation in continuations:
+            quotable_ids += [*continuation.prompt_ids, *continuation.token_ids]
+        for sample in (*groups.whole, *groups.streamed):
+            quotable_ids += [*sample.output.prompt_token_ids, *sample.tokens]
+        return TextOutputs(groups, llm.token_texts(quotable_ids))
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        info, (asked, texts), rows = measured.info, measured.first, inputs.reference.rows
-        whole, streamed = asked["whole"], [one for one in asked["streamed"] if one.tokens]
-        plain = [*whole, *streamed, *asked["short"]]
-        given = list(zip(rows, whole, strict=True))
-        both = [*given, *zip(rows, asked["streamed"], strict=False)]
-        noise = inputs.reference.facts["noise"].get(info.precision.lowest)
-        # Whether the oracle gets by clear choices to the end token.
-        ends = any(len(row["tokens"]) < STEPS and min(row["leads"]) > _LEAST_LEAD for row in rows)
-        found = {
-            "prompt tokens": _read(texts, [p for p in given if isinstance(p[0]["given"], str)]),
-            "chat template": _read(texts, [p for p in given if is_chat(p[0]["given"])]),
-            "clear choices": _chosen(info, texts, both, noise),
-            "decoding": parts.decoding(whole),
+        """Run every sub-check on the engine's outputs, and return the checklist's findings."""
+        outputs: TextOutputs = measured.output
+        groups, token_texts, precision = (
+            outputs.groups,
+            outputs.token_texts,
+            measured.info.precision,
+        )
+        expected = TextReference.parse(inputs.reference)
+        whole_pairs = list(zip(expected.continuations, groups.whole, strict=True))
+        streamed_pairs = list(zip(expected.continuations, groups.streamed, strict=False))
+        text_pairs = [(row, sample) for row, sample in whole_pairs if isinstance(row.prompt, str)]
+        chat_pairs = [(row, sample) for row, sample in whole_pairs if is_chat(row.prompt)]
+        streamed = [sample for sample in groups.streamed if sample.tokens]
+        plain = [*groups.whole, *streamed, *groups.short]
+        lead_noise = expected.lead_noise.get(precision.lowest)
+        must_end = any(map(_clearly_ends, expected.continuations))
+        results = {
+            "prompt tokens": _check_prompt_ids(text_pairs, token_texts),
+            "chat template": _check_prompt_ids(chat_pairs, token_texts),
+            "clear choices": _check_clear_choices(
+                [*whole_pairs, *streamed_pairs], token_texts, precision, lead_noise
+            ),
+            "decoding": parts.decoding(groups.whole),
             "streaming": parts.streaming(streamed),
-            "split characters": parts.split_characters([*whole, *streamed]),
-            "stop words": parts.stop_words(asked["stopped"]),
-            "max_new_tokens": parts.limit(plain),
-            "end token": replace(parts.ending(plain), required=ends),
-            "end_id": parts.ending(asked["end_id"]),
-            "min_length": parts.min_length(asked["min_length"]),
-            "ignore_eos": parts.ignoring(asked["ignore_eos"]),
+            "split characters": parts.split_characters([*groups.whole, *streamed]),
+            "stop words": parts.stop_words(groups.stop_words),
+            "max_new_tokens": parts.length_limit(plain),
+            "end token": replace(parts.end_token(plain), required=must_end),
+            "end_id": parts.end_token(groups.end_id),
+            "min_length": parts.min_length(groups.min_length),
+            "ignore_eos": parts.ignore_eos(groups.ignore_eos),
         }
-        for name, feature in _FEATURES.items():
-            if feature not in info.features:
-                found[name] = Part(UNCHECKED, f"the engine lacks {feature}")
-        return checklist.judge(found, self.leave_out)
+        for name, feature in _REQUIRED_FEATURES.items():
+            if feature not in measured.info.features:
+                results[name] = Part(UNCHECKED, f"the engine lacks {feature}")
+        return checklist.judge(results, self.leave_out)
 
 
-def _refrains(oracle: Oracle) -> list[Prompt]:
-    ends = oracle.info.end_ids
-    verse = [token for token in oracle.encode(REFRAIN) if token not in ends]
-    return [[*[*verse, end] * _REFRAINS, *verse[:-2]] for end in ends[:3]]
+def misread(
+    expected_ids: Sequence[int], actual_ids: Sequence[int], token_texts: Mapping[int, str]
+) -> str | None:
+    """Return a phrase that shows where an engine's prompt ids first differ from the model's own.
 
-
-def _lead(step: Logprobs) -> float:
-    """By how many nats the best token is ahead."""
-    best, second, *_ = sorted(step.values(), reverse=True)
-    return best - second
-
-
-def misread(wanted: Sequence[int], read: Sequence[int], texts: Mapping[int, str]) -> str | None:
-    if [*read] == [*wanted]:
+    Return None if they are the same. `token_texts` has the text of each id in either.
+    """
+    if list(actual_ids) == list(expected_ids):
         return None
-    at = common_length(wanted, read)
-    got, expected = (
-        f"{[*ids[at : at + 3]]} {''.join(texts[t] for t in ids[at : at + 3])!r}"
-        for ids in (read, wanted)
-    )
+    position = common_length(expected_ids, actual_ids)
+    quoted = slice(position, position + _TOKENS_QUOTED)
     return (
-        f"was read as {len(read)} tokens where the model has {len(wanted)}: "
-        f"from position {at}, {got} in place of {expected}"
+        f"was read as {len(actual_ids)} tokens where the model has {len(expected_ids)}: "
+        f"from position {position}, {_quote(actual_ids[quoted], token_texts)} "
+        f"in place of {_quote(expected_ids[quoted], token_texts)}"
     )
 
 
-def _read(texts: Mapping[int, str], given: _Given) -> Part:
-    for row, sample in given:
-        if fault := misread(row["prompt"], sample.output.prompt_token_ids, texts):
-            return Part(BROKEN, f"{sample.name} {fault}")
-    if not given:
+def _quote(token_ids: Sequence[int], token_texts: Mapping[int, str]) -> str:
+    """Return token ids followed by their quoted text, for a message."""
+    text = "".join(token_texts[token] for token in token_ids)
+    return f"{list(token_ids)} {text!r}"
+
+
+def _clearly_ends(continuation: Continuation) -> bool:
+    """Return whether the oracle ended before the length limit, with no near-tie on the way."""
+    return len(continuation.token_ids) < STEPS and min(continuation.leads) > _CLEAR_LEAD
+
+
+def _check_prompt_ids(pairs: _Pairs, token_texts: Mapping[int, str]) -> Part:
+    """Check that the engine tokenised each prompt as the oracle did; not required without any."""
+    if not pairs:
         return Part(UNCHECKED, "the model has none", required=False)
+    for expected, sample in pairs:
+        if fault := misread(expected.prompt_ids, sample.output.prompt_token_ids, token_texts):
+            return Part(BROKEN, f"{sample.name} {fault}")
     return Part(HELD, "the ids are the model's own, special tokens included")
 
 
-def _chosen(info: EngineInfo, texts: Mapping[int, str], given: _Given, noise: float | None) -> Part:
-    """Whole or streamed, a text may part from the oracle's only where rounding could tip it."""
-    if noise is None or info.precision.quantized:
-        return Part(UNCHECKED, f"no bound is known on {info.precision} error")
-    least, clear = _LEAST_LEAD + 2 * noise, 0
-    for row, sample in given:
-        at = common_length(row["tokens"], sample.tokens)
-        clear += sum(lead > least for lead in row["leads"][:at])
-        if at < min(len(row["tokens"]), len(sample.tokens)) and row["leads"][at] > least:
-            got, wanted = texts[sample.tokens[at]], texts[row["tokens"][at]]
+def _check_clear_choices(
+    pairs: _Pairs, token_texts: Mapping[int, str], precision: Precision, lead_noise: float | None
+) -> Part:
+    """Check that each output diverges from the oracle's only at a near-tie that rounding can flip.
+
+    `lead_noise` is how many nats rounding may move the gap between the two likeliest tokens. If it
+    is None, or the engine is quantised, the sub-check cannot be made.
+    """
+    if lead_noise is None or precision.quantized:
+        return Part(UNCHECKED, f"no bound is known on {precision} error")
+    clear_lead = _CLEAR_LEAD + 2 * lead_noise
+    clear_choices = 0
+    for expected, sample in pairs:
+        position = common_length(expected.token_ids, sample.tokens)
+        clear_choices += sum(lead > clear_lead for lead in expected.leads[:position])
+        diverges = position < min(len(expected.token_ids), len(sample.tokens))
+        if diverges and expected.leads[position] > clear_lead:
+            actual_text = token_texts[sample.tokens[position]]
+            expected_text = token_texts[expected.token_ids[position]]
             return Part(
                 BROKEN,
-                f"{sample.name} has {got!r} at position {at}, where the reference has {wanted!r} "
-                f"ahead by {row['leads'][at]:.1f} nats",
+                f"{sample.name} has {actual_text!r} at position {position}, where the reference "
+                f"has {expected_text!r} ahead by {expected.leads[position]:.1f} nats",
             )
-    if not clear:
-        return Part(UNCHECKED, f"no token that was reached leads by {least:.1f} nats")
-    return Part(HELD, f"{clear} tokens that lead by {least:.1f} nats or more were chosen")
+    if not clear_choices:
+        return Part(UNCHECKED, f"no token that was reached leads by {clear_lead:.1f} nats")
+    note = f"{clear_choices} tokens that lead by {clear_lead:.1f} nats or more were chosen"
+    return Part(HELD, note)
