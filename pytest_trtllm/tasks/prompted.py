@@ -1,4 +1,4 @@
-"""Tasks that are a list of prompts."""
+"""The base class of tasks that send a list of prompts, and helpers for their settings."""
 
 from __future__ import annotations
 
@@ -16,19 +16,21 @@ from ..core.sampling import SamplingConfig
 from ..core.spec import LLMSpec
 from ..formats.prompts import PromptRow, read_prompts
 from ..store.references import Reference
-from .lora.sources import Given, room_for, with_room
+from .lora.sources import UserAdapter, slots_for, with_slots
 from .task import DATA, Context, Task, request_name
 
 PathLike = str | os.PathLike[str]
+# The setting `samples`: a number of rows, "all", or None for the file format's default.
 Samples = int | str | None
 _Self = TypeVar("_Self", bound="Prompted")
 
 
 class Prompted(Task):
-    """Gives the engine room for the adapters of its `rows`, and its reference their `contents`."""
+    """A task that makes one request of each of its prompt `rows`, with the row's LoRA adapter."""
 
-    # The keys of a row that it has no use for.
+    # The keys of a row that this task has no use for. A notice names them if a row has them.
     unused: Sequence[str] = ("expected", "keywords", "response_format")
+    # The fingerprint of each request's adapter, once prepared. Empty if no request has one.
     contents: Sequence[str | None] = ()
 
     def __init__(self, rows: Sequence[PromptRow], name: str, sampling: SamplingConfig) -> None:
@@ -51,26 +53,49 @@ class Prompted(Task):
     def from_file(
         cls: type[_Self], path: PathLike, samples: Samples = None, **settings: Any
     ) -> _Self:
+        """Return this task for the prompts in a file, named after the file by default.
+
+        `samples` is how many of its rows to take, or "all". `settings` go to the constructor.
+        """
         rows = read_prompts(Path(path), samples)
-        return cls(rows, **{"name": f"{cls.gate}-{Path(path).stem}", **settings})
+        settings.setdefault("name", f"{cls.gate}-{Path(path).stem}")
+        return cls(rows, **settings)
 
     def planned(self, reference: Reference) -> Sequence[Request]:
+        """Return this task's requests, one for each row of its reference."""
         return self.requests
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
+        """Return the user's spec with LoRA slots for the adapters that the rows name, if any."""
         paths = sorted({row.lora_request.path for row in self.rows if row.lora_request})
-        return with_room(spec, room_for([Given.at(Path(p)) for p in paths])) if paths else spec
+        if not paths:
+            return spec
+        return with_slots(spec, slots_for([UserAdapter.read(Path(path)) for path in paths]))
 
     def prepare(self, context: Context) -> None:
+        """Fingerprint each request's adapter, so that changed weights make the reference stale."""
         adapters = [request.adapter for request in self.requests]
-        prints = {a: context.fingerprints.adapter(Path(a.path)) for a in set(adapters) if a}
-        self.contents = [prints[one] if one else None for one in adapters] if prints else ()
+        fingerprints = {
+            adapter: context.fingerprints.adapter(Path(adapter.path))
+            for adapter in set(adapters)
+            if adapter
+        }
+        self.contents = ()
+        if fingerprints:
+            self.contents = [fingerprints[adapter] if adapter else None for adapter in adapters]
 
 
 def prompt_rows(prompts: Sequence[Prompt | PromptRow]) -> list[PromptRow]:
+    """Return the prompts as rows, with credentials masked in those that were not rows yet.
+
+    Raise ConfigError for an empty list, or for one string in place of a list.
+    """
     if isinstance(prompts, str) or not prompts:
         raise ConfigError(f"prompts is {prompts!r:.60}; give a list of at least one prompt")
-    return [p if isinstance(p, PromptRow) else PromptRow(p).without_credentials() for p in prompts]
+    return [
+        prompt if isinstance(prompt, PromptRow) else PromptRow(prompt).without_credentials()
+        for prompt in prompts
+    ]
 
 
 def name_of(index: int, request: Request) -> str:
@@ -81,14 +106,21 @@ def name_of(index: int, request: Request) -> str:
 
 
 def notices(rows: Sequence[PromptRow], *unused: str) -> tuple[str, ...]:
-    """Names the keys that no task reads, and those of the `unused` fields that rows have."""
-    counts: Counter[str] = Counter()
+    """Return what the user should know about how their prompt rows were read.
+
+    That is which keys are ignored (those that no task reads, and those in `unused`), where
+    credentials were masked, and any notices on the file itself.
+    """
+    ignored: Counter[str] = Counter()
     for row in rows:
-        stated = (name for name in unused if name in row.template or getattr(row, name, None))
-        counts.update([*row.unread, *stated])
-    named = ", ".join(f"{key} (in {count} of {len(rows)})" for key, count in counts.items())
-    lines = [f"these keys of the prompts are not used here: {named}"] if named else []
-    if masked := [row.origin or f"request {n}" for n, row in enumerate(rows) if row.masked]:
+        ignored.update(list(row.unread))
+        ignored.update(key for key in unused if key in row.template or getattr(row, key, None))
+    lines = []
+    if ignored:
+        listed = ", ".join(f"{key} (in {count} of {len(rows)})" for key, count in ignored.items())
+        lines.append(f"these keys of the prompts are not used here: {listed}")
+    masked = [row.origin or f"request {index}" for index, row in enumerate(rows) if row.masked]
+    if masked:
         lines.append(
             f"credentials were replaced by *** in {len(masked)} of the {len(rows)} prompts before "
             f"they ran; the first is {masked[0]}"
@@ -98,17 +130,26 @@ def notices(rows: Sequence[PromptRow], *unused: str) -> tuple[str, ...]:
 
 
 def chosen(base: Path, prompts: str | None, samples: Samples, bundled: str) -> Path:
-    """The file that a suite's setting `prompts` names, or else one of ours."""
-    if prompts is None and samples is not None:
+    """Return the path of the file in a suite's setting `prompts`, or else of the `bundled` file.
+
+    `base` is the config's folder. Raise ConfigError if `samples` is set without `prompts`.
+    """
+    if prompts is not None:
+        return anchored(base, "prompts", prompts)
+    if samples is not None:
         raise ConfigError("samples is for a file of your own; give prompts too, or leave it out")
-    return DATA / bundled if prompts is None else anchored(base, "prompts", prompts)
+    return DATA / bundled
 
 
 def own_file(base: Path, file: str | None) -> Path | None:
+    """Return the path in a suite's setting `file`, relative to the folder `base`; None if unset."""
     return None if file is None else anchored(base, "file", file)
 
 
 def anchored(base: Path, name: str, value: object) -> Path:
-    """A path from a suite's settings, which is relative to the config file."""
+    """Return the path in the setting `name`, resolved against the config's folder `base`.
+
+    Raise ConfigError if `value` is not text.
+    """
     check.text(name, value)
     return base / Path(str(value)).expanduser()

@@ -98,4 +98,4 @@ def test_exports_share_a_baseline_by_its_name(user, exported, tmp_path):
     config = Path(later, "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"exported": "december"}))
     outcome = user(checkpoint=later, baseline="prod").run(*FLAGS)
-    assert "held against the accepted baseline" in str(outcome.results[0]["details"]), outcome
+    assert "the accepted baseline" in str(outcome.results[0]["details"]), outcome

@@ -212,11 +212,11 @@ def test_the_original_costs_nothing_and_its_perplexity_is_that_of_transformers(p
     cost = Cost(LocalExport(pythia, pythia).on_text([text], 64)[1])
     ids = transformers.AutoTokenizer.from_pretrained(pythia)(text, return_tensors="pt").input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(pythia, dtype=torch.float32)
-    assert cost.perplexity("after") == pytest.approx(
+    assert cost.export_perplexity == pytest.approx(
         model(ids, labels=ids).loss.exp().item(), rel=1e-3
     )
-    assert (cost.mean("same"), cost.kl) == (1, pytest.approx(0, abs=1e-4))
-    assert abs(cost.rise()) < 0.1
+    assert (cost.top1_agreement, cost.kl) == (1, pytest.approx(0, abs=1e-4))
+    assert abs(cost.perplexity_rise) < 0.1
 
 
 def test_an_unknown_format_is_refused_by_name(originals, exported, tmp_path):

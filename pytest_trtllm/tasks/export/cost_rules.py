@@ -1,22 +1,24 @@
 """The rules for what quantisation costs on a text. The table is at the end.
 
 Without a budget, an export's KL divergence from its original is compared with that of our own
-round-to-nearest quantisation to the same format. benchmarks/README.md has the margin's evidence.
+round-to-nearest quantisation to the same format, called plain rounding here. A loss is a negative
+log-likelihood. benchmarks/README.md has the evidence for the margin.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from ...core.quantization import Stretch
+from ...core.statistics.export import ExportCostStats
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, REGRESSION, Finding
 from ...gates.intervals import reach
 from ...gates.rules import Rule, apply
 
-# An export fails if its KL is significantly more than this many times that of our own rounding.
+# An export fails if its KL is significantly more than this many times that of plain rounding.
 MARGIN = 1.5
 # It passes only if its KL is significantly less than this many times that.
 GROSS_RATIO = 3.0
@@ -24,8 +26,10 @@ GROSS_RATIO = 3.0
 UNRELATED = 1.5
 # A rise of this many nats a token doubles perplexity, which is a gross fault in any format.
 _DOUBLING = math.log(2)
-# A KL that is added to our rounding's. Exporters fold scales in bfloat16, which alone costs this.
-_NEGLIGIBLE = 0.002
+# A KL that is added to plain rounding's. Exporters fold scales in bfloat16, which alone costs this.
+_NEGLIGIBLE_KL = 0.002
+# In nats a token. It keeps the perplexity of a wrecked model from overflowing.
+_MAX_LOSS = 100
 # The level of each one-sided bound. It is fixed, and no share of the run's false alarms, so that
 # the same files get the same verdict in a run of any size.
 _ALPHA = 0.001
@@ -34,10 +38,11 @@ _MORE_TEXT = "give the export suite more text with `file` and `samples`"
 
 @dataclass(frozen=True)
 class Cost:
-    """An export's figures on a text, with confidence bounds for the choice of that text.
+    """How far an export is from its original on a text, with confidence bounds for that text.
 
-    `has_rounding` says that our own rounding was measured too. `derived` is the row's key, and
-    `budget` is the rise of perplexity that the user allows, in percent.
+    `has_rounding` says that plain rounding to the same format was measured too. `derived` says that
+    the checkpoint was trained or rotated as well as quantised. `budget` is the rise of perplexity
+    that the user allows, in percent.
     """
 
     stretches: Sequence[Stretch]
@@ -47,124 +52,175 @@ class Cost:
 
     @cached_property
     def tokens(self) -> int:
+        """Return how many tokens were scored."""
         return sum(stretch.tokens for stretch in self.stretches)
 
     @property
     def is_only_rounded(self) -> bool:
-        """Whether rounding is all that should set it apart from the original."""
+        """Return whether the export should differ from its original by quantisation alone."""
         return self.has_rounding and not self.derived
 
-    def mean(self, figure: str) -> float:
-        """Return the mean per token of one field of the stretches."""
-        return float(sum(getattr(stretch, figure) for stretch in self.stretches)) / self.tokens
+    @property
+    def top1_agreement(self) -> float:
+        """Return the fraction of positions at which export and original have the same top token."""
+        return self._per_token(stretch.same for stretch in self.stretches)
 
-    def perplexity(self, figure: str) -> float:
-        return math.exp(min(self.mean(figure), 100))
+    @property
+    def original_perplexity(self) -> float:
+        """Return the original model's perplexity on the text."""
+        return _perplexity(self._per_token(stretch.before for stretch in self.stretches))
 
-    def rise(self, figure: str = "after") -> float:
-        """Return by how many percent that perplexity is above the original's."""
-        return 100 * (self.perplexity(figure) / self.perplexity("before") - 1)
+    @property
+    def export_perplexity(self) -> float:
+        """Return the export's perplexity on the text."""
+        return _perplexity(self._per_token(stretch.after for stretch in self.stretches))
+
+    @property
+    def rounding_perplexity(self) -> float:
+        """Return the perplexity on the text after plain rounding to the export's format."""
+        return _perplexity(self._per_token(stretch.rounding_after for stretch in self.stretches))
+
+    @property
+    def perplexity_rise(self) -> float:
+        """Return by how many percent the export's perplexity is above the original's."""
+        return 100 * (self.export_perplexity / self.original_perplexity - 1)
+
+    @property
+    def rounding_perplexity_rise(self) -> float:
+        """Return by how many percent plain rounding raises the original's perplexity."""
+        return 100 * (self.rounding_perplexity / self.original_perplexity - 1)
 
     @property
     def kl(self) -> float:
-        return max(self.mean("kl"), 0.0)
+        """Return the export's KL divergence from the original, in nats a token."""
+        return max(self._per_token(stretch.kl for stretch in self.stretches), 0.0)
 
     @property
     def rounding_kl(self) -> float:
-        return max(self.mean("rounding_kl"), 0.0) + _NEGLIGIBLE
+        """Return plain rounding's KL from the original in nats a token, plus a small allowance."""
+        kl = self._per_token(stretch.rounding_kl for stretch in self.stretches)
+        return max(kl, 0.0) + _NEGLIGIBLE_KL
 
     @cached_property
     def kl_noise(self) -> float:
-        """How far the choice of text may have moved the KL, relative to our rounding's.
+        """Return the confidence half-width of the export's KL, in nats, relative to plain rounding.
 
         Both are measured on the same tokens, so a text that is hard for both adds no noise.
         """
         ratio = self.kl / self.rounding_kl
-        residuals = [(s.kl - ratio * s.rounding_kl) / s.tokens for s in self.stretches]
-        return self._reach(residuals)
+        return _half_width([(s.kl - ratio * s.rounding_kl) / s.tokens for s in self.stretches])
 
     @property
     def kl_limit(self) -> float:
-        """The KL above which the export is significantly worse than the margin allows."""
+        """Return the KL above which the export is significantly worse than the margin allows."""
         return MARGIN * self.rounding_kl + self.kl_noise
 
     @property
     def gross_kl(self) -> float:
-        """The KL from which a fault is gross.
+        """Return the KL, in nats a token, from which a fault counts as gross.
 
-        Plain rounding of activations can wreck a model, and must not excuse a wrecked export.
+        Plain rounding of activations can wreck a model, and must not excuse a wrecked export. So
+        this is also bounded by what rounding the weights alone costs.
         """
-        over_weights = self.mean("weight_rounding_kl") + _DOUBLING
-        return min(GROSS_RATIO * self.rounding_kl, over_weights, UNRELATED)
+        weights_only = self._per_token(stretch.weight_rounding_kl for stretch in self.stretches)
+        return min(GROSS_RATIO * self.rounding_kl, weights_only + _DOUBLING, UNRELATED)
 
     @property
     def excess_loss(self) -> float:
-        """The nats a token by which its loss exceeds our rounding's, or else the original's."""
-        return self.mean("after") - self.mean(self._yardstick)
+        """Return the nats a token by which the export's loss exceeds what its format explains."""
+        export_loss = self._per_token(stretch.after for stretch in self.stretches)
+        return export_loss - self._per_token(self._explained_losses)
 
     @property
     def loss_noise(self) -> float:
-        losses = [(s.after - getattr(s, self._yardstick)) / s.tokens for s in self.stretches]
-        return self._reach(losses)
+        """Return the confidence half-width of the export's excess loss, in nats a token."""
+        pairs = zip(self.stretches, self._explained_losses, strict=True)
+        return _half_width([(stretch.after - loss) / stretch.tokens for stretch, loss in pairs])
 
     @property
-    def _yardstick(self) -> str:
-        wrecked = self.rounding_kl > self.gross_kl
-        return "rounding_after" if self.has_rounding and not wrecked else "before"
+    def _explained_losses(self) -> list[float]:
+        """Return the loss on each stretch of text that the export's format explains.
 
-    def _reach(self, values: Sequence[float]) -> float:
-        if not all(map(math.isfinite, values)):
-            return math.inf
-        return reach(values, _ALPHA)
+        That is plain rounding's loss, or the original's if rounding is unknown or wrecks the model.
+        """
+        rounding_wrecks = self.rounding_kl > self.gross_kl
+        if self.has_rounding and not rounding_wrecks:
+            return [stretch.rounding_after for stretch in self.stretches]
+        return [stretch.before for stretch in self.stretches]
 
-    def figures(self) -> dict[str, float | None]:
-        """Return the figures that results.json keeps."""
-        figures = {
-            "tokens": self.tokens,
-            "kl": self.kl,
-            "top1": self.mean("same"),
-            "before": self.perplexity("before"),
-            "after": self.perplexity("after"),
-            "limit": self.budget,
-        }
-        if self.has_rounding and math.isfinite(self.rise("rounding_after")):
-            figures["rounding_kl"] = self.rounding_kl
-            figures["rounding_after"] = self.perplexity("rounding_after")
-        return figures
+    def _per_token(self, sums: Iterable[float]) -> float:
+        """Return the mean per token of a metric, given its sum over each stretch of text."""
+        return float(sum(sums)) / self.tokens
+
+    def statistics(self) -> ExportCostStats:
+        """Return the metrics that results.json keeps, with plain rounding's if they are finite."""
+        knows_rounding = self.has_rounding and math.isfinite(self.rounding_perplexity_rise)
+        return ExportCostStats(
+            tokens=self.tokens,
+            kl=self.kl,
+            top1=self.top1_agreement,
+            before=self.original_perplexity,
+            after=self.export_perplexity,
+            limit=self.budget,
+            rounding_kl=self.rounding_kl if knows_rounding else None,
+            rounding_after=self.rounding_perplexity if knows_rounding else None,
+        )
 
     def __str__(self) -> str:
         text = (
-            f"perplexity {self.perplexity('before'):.2f} -> {self.perplexity('after'):.2f} "
-            f"({self.rise():+.2f}%), KL {self.kl:.3g} nats, top-1 agreement "
-            f"{self.mean('same'):.1%}, over {self.tokens:,} tokens"
+            f"perplexity {self.original_perplexity:.2f} -> {self.export_perplexity:.2f} "
+            f"({self.perplexity_rise:+.2f}%), KL {self.kl:.3g} nats, top-1 agreement "
+            f"{self.top1_agreement:.1%}, over {self.tokens:,} tokens"
         )
         if self.has_rounding:
             text += (
-                f"; plain rounding to the same format costs {self.rise('rounding_after'):+.2f}% "
+                f"; plain rounding to the same format costs {self.rounding_perplexity_rise:+.2f}% "
                 f"and {self.rounding_kl:.3g} nats"
             )
         return text
 
 
+def _perplexity(loss: float) -> float:
+    """Return the perplexity for a mean loss in nats a token, capped so that it cannot overflow."""
+    return math.exp(min(loss, _MAX_LOSS))
+
+
+def _half_width(values: Sequence[float]) -> float:
+    """Return the half-width of a one-sided confidence bound on the values' mean.
+
+    It is infinite if any value is NaN or infinite.
+    """
+    if not all(map(math.isfinite, values)):
+        return math.inf
+    return reach(values, _ALPHA)
+
+
 def _not_finite(cost: Cost) -> str | None:
-    if math.isfinite(cost.rise()):
+    """Return a message if the export's perplexity is NaN or infinite."""
+    if math.isfinite(cost.perplexity_rise):
         return None
     return "the export gives NaN or infinity, even in float32"
 
 
 def _no_yardstick(cost: Cost) -> str | None:
+    """Return a message if there is no budget, and plain rounding gives no finite KL to compare."""
     if cost.budget is not None or math.isfinite(cost.rounding_kl):
         return None
     return f"our own rounding gives NaN or infinity, so only a budget can judge the cost: {cost}"
 
 
 def _over_budget(cost: Cost) -> str | None:
-    if cost.budget is None or cost.rise() <= cost.budget:
+    """Return a message if the user set a budget, and perplexity rises by more than that."""
+    if cost.budget is None or cost.perplexity_rise <= cost.budget:
         return None
     return f"quantisation costs more than the budget of {cost.budget:.3g}%: {cost}"
 
 
 def _over_rounding(cost: Cost) -> str | None:
+    """Return a message if the export's KL is significantly over MARGIN times plain rounding's.
+
+    This applies only without a budget, to an export that is quantised and not derived.
+    """
     if cost.budget is not None or not cost.is_only_rounded or cost.kl <= cost.kl_limit:
         return None
     return (
@@ -174,6 +230,10 @@ def _over_rounding(cost: Cost) -> str | None:
 
 
 def _far_from_model(cost: Cost) -> str | None:
+    """Return a message if perplexity is significantly over twice what the format explains.
+
+    This applies only without a budget, to a checkpoint that is derived or not quantised.
+    """
     if cost.budget is not None or cost.is_only_rounded:
         return None
     if cost.excess_loss - cost.loss_noise <= _DOUBLING:
@@ -182,17 +242,21 @@ def _far_from_model(cost: Cost) -> str | None:
 
 
 def _gross(cost: Cost) -> str | None:
+    """Return a message if there is no budget and a gross fault cannot be ruled out.
+
+    Either the export is too far from its original, or its confidence interval is too wide.
+    """
     if cost.budget is not None:
         return None
     if cost.is_only_rounded:
         is_far = cost.kl >= cost.gross_kl
-        is_unsure = cost.kl + cost.kl_noise >= cost.gross_kl
+        is_uncertain = cost.kl + cost.kl_noise >= cost.gross_kl
     else:
         is_far = cost.kl >= UNRELATED or cost.excess_loss >= _DOUBLING
-        is_unsure = cost.excess_loss + cost.loss_noise >= _DOUBLING
+        is_uncertain = cost.excess_loss + cost.loss_noise >= _DOUBLING
     if is_far:
         return f"the export is too far from its original to rule out a gross fault: {cost}"
-    if is_unsure:
+    if is_uncertain:
         return f"this text is too short to rule out a gross fault: {cost}; {_MORE_TEXT}"
     return None
 
@@ -222,16 +286,26 @@ RULES: tuple[Rule[Cost], ...] = (
 
 
 def judge(cost: Cost) -> list[Finding]:
-    """Return the findings of the rules, and a note with the figures for the reports."""
+    """Return the rules' findings on an export's cost, and a note with its metrics if finite."""
     findings = apply(RULES, cost)
-    if not math.isfinite(cost.rise()):
-        return findings
-    before = cost.perplexity("before")
-    shown = f"perplexity {before:.2f} -> {cost.perplexity('after'):.2f}", "-"
+    if math.isfinite(cost.perplexity_rise):
+        statistics_note = Finding(
+            "",
+            measured=cost.perplexity_rise,
+            limit=cost.budget,
+            data=cost.statistics().to_data(),
+            shown=_table_cells(cost),
+        )
+        findings.append(statistics_note)
+    return findings
+
+
+def _table_cells(cost: Cost) -> tuple[str, str]:
+    """Return the measured cost and its limit, in the words of the table of verdicts."""
+    measured = f"perplexity {cost.original_perplexity:.2f} -> {cost.export_perplexity:.2f}"
     if cost.budget is not None:
-        shown = shown[0], f"{before * (1 + cost.budget / 100):.2f}"
-    elif cost.is_only_rounded:
+        return measured, f"{cost.original_perplexity * (1 + cost.budget / 100):.2f}"
+    if cost.is_only_rounded:
         limit = min(cost.kl_limit, max(cost.gross_kl - cost.kl_noise, 0))
-        shown = f"{shown[0]}, KL {cost.kl:.3g}", f"KL {limit:.3g}"
-    figures = Finding("", measured=cost.rise(), limit=cost.budget, data=cost.figures(), shown=shown)
-    return [*findings, figures]
+        return f"{measured}, KL {cost.kl:.3g}", f"KL {limit:.3g}"
+    return measured, "-"

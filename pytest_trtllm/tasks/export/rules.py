@@ -6,39 +6,44 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...core.quantization import Stretch, TensorFault
+from ...core.statistics.export import DamagedTensors
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, Finding
 from ...gates.rules import Rule
 
-_SHOWN = 20
+_FAULTS_SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Examined:
-    """What was found in an export's files.
+class ExportInspection:
+    """What was found by comparing an export's files with its original's, and by running both.
 
-    `altered` is "rotated" or "derived" where its values cannot be compared with the original's.
-    `stretches` are its figures on a text, if it ran, and `not_run` says why it could not.
+    `matrices` is how many were compared. `alteration` is "rotated" or "derived" if the export's
+    values cannot be compared with the original's, and otherwise empty. `stretches` are its metrics
+    on a text, if it ran, and `run_error` says why it could not run.
     """
 
     matrices: int
     faults: Sequence[TensorFault]
-    altered: str = ""
+    alteration: str = ""
     stretches: Sequence[Stretch] = ()
-    not_run: str = ""
+    run_error: str = ""
 
 
 def damage(faults: Sequence[TensorFault], *advice: str) -> Finding:
-    """Return a finding that names the first damaged tensor and lists the next ones."""
+    """Return a finding that names the first damaged tensor, lists the next ones and adds advice."""
     lines = [f"{fault.tensor} {fault.text}" for fault in faults]
     summary = lines[0] if len(lines) == 1 else f"{lines[0]}, and {len(lines) - 1:,} more"
     details = [
-        *lines[1:_SHOWN],
+        *lines[1:_FAULTS_SHOWN],
         "No engine ran: the fault is in the files. Export the model again.",
+        *advice,
     ]
-    return Finding(summary, [*details, *advice], data={"tensors": [f.tensor for f in faults]})
+    stats = DamagedTensors(tensors=[fault.tensor for fault in faults])
+    return Finding(summary, details, data=stats.to_data())
 
 
-def _damaged(export: Examined) -> Finding | None:
+def _damaged(export: ExportInspection) -> Finding | None:
+    """Return a finding if any tensor is faulty, and suggest `derived` if most matrices differ."""
     if not export.faults:
         return None
     if 2 * sum(fault.unlike for fault in export.faults) > export.matrices:
@@ -50,38 +55,44 @@ def _damaged(export: Examined) -> Finding | None:
     return damage(export.faults)
 
 
-def _not_judged(export: Examined) -> str | None:
-    if not (export.altered and export.not_run):
+def _not_run(export: ExportInspection) -> str | None:
+    """Return a message if a rotated or derived export, which must be run, could not run."""
+    if not (export.alteration and export.run_error):
         return None
-    return f"a {export.altered} export is judged by running it, which failed: {export.not_run}"
+    return f"a {export.alteration} export is judged by running it, which failed: {export.run_error}"
 
 
-def _scales_not_run(export: Examined) -> str | None:
-    if not export.not_run:
+def _scales_not_run(export: ExportInspection) -> str | None:
+    """Return a notice if the export could not run, so its static scales were not tried on text."""
+    if not export.run_error:
         return None
     return (
         "its activation and KV cache scales are present and positive, but could not be tried on a "
-        f"text: {export.not_run}"
+        f"text: {export.run_error}"
     )
 
 
-def _incomparable(export: Examined) -> str | None:
-    if not export.altered:
+def _incomparable(export: ExportInspection) -> str | None:
+    """Return a notice if the export is rotated or derived, so its values were not compared."""
+    if not export.alteration:
         return None
-    return f"the export is {export.altered}, so its values were judged by what they cost on a text"
+    return (
+        f"the export is {export.alteration}, so its values were judged by what they cost on a text"
+    )
 
 
-def _faithful(export: Examined) -> str | None:
+def _faithful(export: ExportInspection) -> str | None:
+    """Return the summary of an export that passes, or None if no matrix was compared."""
     if not export.matrices:
         return None
-    if export.altered:
-        return f"its {export.matrices:,} matrices are whole, and it behaves like its original"
+    if export.alteration:
+        return f"its {export.matrices:,} matrices are intact, and it behaves like its original"
     return f"its {export.matrices:,} matrices match the original's"
 
 
-RULES: tuple[Rule[Examined], ...] = (
+RULES: tuple[Rule[ExportInspection], ...] = (
     Rule("damaged", HARD_FAILURE, _damaged, "A tensor or a scale is wrong"),
-    Rule("not-run", INCONCLUSIVE, _not_judged, "It is rotated or derived, and cannot run", True),
+    Rule("not-run", INCONCLUSIVE, _not_run, "It is rotated or derived, and cannot run", final=True),
     Rule("scales-not-run", NOTICE, _scales_not_run, "It has static scales, and cannot run"),
     Rule("incomparable", NOTICE, _incomparable, "It is rotated or derived"),
     Rule("faithful", PASSED, _faithful, "No rule above found a fault"),

@@ -1,4 +1,4 @@
-"""Where a task's adapters come from, and the room that an engine needs for them."""
+"""Where a task's LoRA adapters come from, and the slots that an engine needs for them."""
 
 from __future__ import annotations
 
@@ -19,16 +19,22 @@ from ..task import Context
 RANK = 8
 # So few that a handful of adapters overflow them, and every variant can share one engine.
 SLOTS = LoraSlots(max_rank=RANK, gpu=2, cpu=3)
+# It gives a scale of 4 or more, so that an engine which drops the scale is far from the oracle.
+_ALPHA = 4 * RANK
 # Fused in the checkpoint, or fused by TensorRT-LLM as it loads.
-_FUSED = {
+_FUSED_MODULES = {
     "qkv_proj", "query_key_value", "c_attn", "q_proj", "k_proj", "v_proj",
     "gate_up_proj", "gate_proj", "up_proj",
 }  # fmt: skip
 
 
 @dataclass(frozen=True)
-class Seeded:
-    """Made for the model under test, and kept in the cache."""
+class SeededAdapter:
+    """The recipe for an adapter of random weights, which is generated for the model under test.
+
+    `source` is its file format, "hf" or "nemo". A `fused` one targets only the modules that engines
+    fuse, and a `zero` one leaves the model as it is. The fields are part of its key in the cache.
+    """
 
     name: str
     seed: int
@@ -37,40 +43,61 @@ class Seeded:
     fused: bool = False
     zero: bool = False
 
-    def adapter(self, context: Context) -> Adapter:
-        deployment = context.deployment
-        model, room = Path(deployment.model_dir), deployment.spec.lora or SLOTS
-        targets = sorted(room.targets) if self.source == "hf" else []
+    def resolve(self, context: Context) -> Adapter:
+        """Return this adapter's files for the context's model, generating them unless cached."""
+        model_dir = Path(context.deployment.model_dir)
+        slots = context.deployment.spec.lora or SLOTS
+        targets = sorted(slots.targets) if self.source == "hf" else []
         if self.fused:
-            linears = read_linears(model, deployment.shape.model_type)
-            targets = sorted(_FUSED & set(targets or (last_part(one.name) for one in linears)))
-            if not targets:
-                raise ConfigError(
-                    f"the model, or lora.targets, has none of {', '.join(sorted(_FUSED))}; "
-                    "leave out the variant fused"
-                )
-        rank = min(self.rank, room.max_rank)
-        recipe = (adapters.GENERATION, context.fingerprints.model(model), self, rank, targets)
-        path = context.cache / "adapters" / (digest(recipe) + ".nemo" * (self.source == "nemo"))
+            targets = _fused_targets(model_dir, context.deployment.shape.model_type, targets)
+        rank = min(self.rank, slots.max_rank)
+        recipe = (adapters.GENERATION, context.fingerprints.model(model_dir), self, rank, targets)
+        suffix = ".nemo" if self.source == "nemo" else ""
+        path = context.cache / "adapters" / f"{digest(recipe)}{suffix}"
         if path.exists():
             return Adapter(str(path))
-        # A scale of 4 or more, so that an engine which drops it is far out.
         return adapters.make_adapter(
-            path, model, seed=self.seed, rank=rank, alpha=4 * RANK, targets=targets, zero=self.zero
+            path,
+            model_dir,
+            seed=self.seed,
+            rank=rank,
+            alpha=_ALPHA,
+            targets=targets,
+            zero=self.zero,
         )
 
 
+def _fused_targets(model_dir: Path, model_type: str, targets: Sequence[str]) -> list[str]:
+    """Return the modules that engines fuse among `targets`, or among the model's if that is empty.
+
+    Raise ConfigError if there are none.
+    """
+    linears = read_linears(model_dir, model_type)
+    candidates = set(targets) or {last_part(linear.name) for linear in linears}
+    fused = sorted(_FUSED_MODULES & candidates)
+    if not fused:
+        raise ConfigError(
+            f"the model, or lora.targets, has none of {', '.join(sorted(_FUSED_MODULES))}; "
+            "leave out the variant fused"
+        )
+    return fused
+
+
 @dataclass(frozen=True)
-class Given:
-    """A user's own."""
+class UserAdapter:
+    """An adapter that the user has on disk, with its `name` in reports and its LoRA settings."""
 
     name: str
-    path: Adapter
+    adapter: Adapter
     settings: LoraSettings
 
     @classmethod
-    def at(cls, path: Path, served: str | None = None) -> Given:
-        adapter = Adapter(str(path), name=served)
+    def read(cls, path: Path, served_name: str | None = None) -> UserAdapter:
+        """Read the settings of the adapter at `path`; raise ConfigError unless it is plain LoRA.
+
+        `served_name` is the name under which a server has it, if one does.
+        """
+        adapter = Adapter(str(path), name=served_name)
         settings = read_settings(adapter)
         if settings.extras:
             raise ConfigError(
@@ -79,34 +106,40 @@ class Given:
             )
         return cls(path.name.removesuffix(".nemo"), adapter, settings)
 
-    def adapter(self, context: Context) -> Adapter:
-        return self.path
+    def resolve(self, context: Context) -> Adapter:
+        """Return the user's adapter files, which are the same for any model."""
+        return self.adapter
 
 
-Source = Seeded | Given
+AdapterSource = SeededAdapter | UserAdapter
 
 
-def room_for(given: Sequence[Given]) -> LoraSlots:
-    """Enough for all of them at once."""
-    if not given:
+def slots_for(user_adapters: Sequence[UserAdapter]) -> LoraSlots:
+    """Return LoRA slots that fit all these adapters at once, or the default slots for none.
+
+    Raise ConfigError if the adapters are of different file formats.
+    """
+    if not user_adapters:
         return SLOTS
-    sources = {one.path.source for one in given}
-    if len(sources) > 1:
+    formats = {entry.adapter.source for entry in user_adapters}
+    if len(formats) > 1:
         raise ConfigError("an engine takes adapters of one format; give the .nemo files a row")
     return LoraSlots(
-        max_rank=max(one.settings.max_rank for one in given),
-        targets=sorted({target for one in given for target in one.settings.targets}),
-        gpu=len(given),
-        cpu=len(given),
-        source=sources.pop(),
+        max_rank=max(entry.settings.max_rank for entry in user_adapters),
+        targets=sorted({target for entry in user_adapters for target in entry.settings.targets}),
+        gpu=len(user_adapters),
+        cpu=len(user_adapters),
+        source=formats.pop(),
     )
 
 
-def with_room(spec: LLMSpec, room: LoraSlots, *, exactly: bool = False) -> LLMSpec:
-    """The user's own `lora` stays, unless the task needs `exactly` these slots."""
-    if spec.lora is None:
-        return replace(spec, lora=room)
-    if exactly or spec.lora.source != room.source:
-        kept = spec.lora.targets if spec.lora.source == room.source else ()
-        return replace(spec, lora=replace(room, targets=kept or room.targets))
+def with_slots(spec: LLMSpec, slots: LoraSlots, *, exactly: bool = False) -> LLMSpec:
+    """Return the spec with these LoRA slots, unless it has its own for the same file format.
+
+    With `exactly`, the slots replace the user's own even then, and only its targets are kept.
+    """
+    if spec.lora is None or spec.lora.source != slots.source:
+        return replace(spec, lora=slots)
+    if exactly:
+        return replace(spec, lora=replace(slots, targets=spec.lora.targets or slots.targets))
     return spec

@@ -1,34 +1,38 @@
-"""The similarity gate: is each text close to the stored one?"""
+"""The rules of the similarity gate, which asks whether each text is close to the expected one."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from statistics import fmean
 from typing import Any
 
 from ...core.credentials import holds_token
+from ...core.statistics.similarity import SimilarityStats, TextMeasure, TextPair
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, NEEDS_REASON, PASSED, REGRESSION, Finding
-from ...gates.rules import Rule, apply, note
+from ...gates.rules import Rule, apply
 
-# A token is a near-tie when the oracle loses less by it than this many times the floor.
-NEAR_TIE = 12.0
 # Unrelated texts of one language score about 0.3.
 FAR_TEXT = 0.5
+# A pass needs this fraction of the expected characters to have been compared.
+_MIN_COMPARED = 0.5
+# White space alone, or a piece of up to eight characters that comes four times or more.
 _DEGENERATE = re.compile(r"\s*|(.{1,8}?)\1{3,}.{0,8}", re.DOTALL)
 _TEXTS_SHOWN = 5
-_TEXTS_KEPT = 8
-_CHARACTERS_KEPT = 1500
+_TEXTS_STORED = 8
+_CHARACTERS_STORED = 1500
 
 
 @dataclass(frozen=True)
 class Sample:
-    """`before_tie` is the expected text up to the first differing token, if that was a near-tie.
+    """One text that the engine generated, beside the text that is expected.
 
-    A sample that does not match still passes if `otherwise` does. The texts of a `logged` one are
-    not shown, as a model may repeat its prompt.
+    A text that is not similar enough still passes if it has all the `keywords`, or if it passes as
+    the fallback sample `otherwise`. If the two diverge at a near-tie, `before_tie` is the expected
+    text up to there, and only that much has to match. The texts of a `logged` sample are never
+    shown, as a model may repeat its prompt.
     """
 
     name: str
@@ -41,101 +45,148 @@ class Sample:
 
     @property
     def is_private(self) -> bool:
-        """Whether its texts must stay out of reports. This is asked before any is cut short."""
+        """Return whether its texts must stay out of reports: they are logged, or have an API token.
+
+        This is asked before any text is cut short, as half a token would not be recognised.
+        """
         return self.logged or holds_token(self.expected) or holds_token(self.actual)
+
+
+def ratio(actual: str, expected: str) -> float:
+    """Return the similarity of two texts by their matching characters, from 0 to 1.
+
+    This is the ratio in TensorRT-LLM's `similar`, without difflib's junk heuristic, which breaks it
+    from 200 characters on.
+    """
+    return SequenceMatcher(None, actual, expected, autojunk=False).ratio()
+
+
+def _measure(sample: Sample) -> TextMeasure:
+    """Reduce a sample's two texts to the numbers by which it can be judged at any threshold."""
+    actual, keywords, before_tie = sample.actual, sample.keywords, sample.before_tie
+    head_similarity = None
+    if before_tie is not None and actual:
+        head_similarity = ratio(actual[: len(before_tie)], before_tie)
+    return TextMeasure(
+        whole=ratio(actual, sample.expected),
+        size=len(sample.expected),
+        has_keywords=bool(keywords) and all(k.casefold() in actual.casefold() for k in keywords),
+        head=head_similarity,
+        head_size=len(before_tie or ""),
+        blank=not (sample.expected or actual or keywords),
+    )
 
 
 @dataclass(frozen=True)
 class _Match:
-    ratio: float
+    """Whether one text matches an expected text at a threshold.
+
+    `similarity` is that of the `compared` characters. `note` says why a text was not judged by its
+    whole similarity. `alternative` is the index of the expected text among the sample's.
+    """
+
+    measure: TextMeasure
+    similarity: float
     compared: int
-    ok: bool
+    passed: bool
     note: str | None = None
+    alternative: int = 0
+
+
+def _match(measure: TextMeasure, threshold: float) -> _Match:
+    """Judge one text by its whole similarity, else by its keywords, else up to its near-tie."""
+    if measure.size and measure.whole >= threshold:
+        return _Match(measure, measure.whole, measure.size, True)
+    if measure.has_keywords:
+        return _Match(measure, measure.whole, max(measure.size, 1), True, "has its keywords")
+    if measure.head is not None:
+        note = f"diverged at a near-tie after {measure.head_size} characters"
+        return _Match(measure, measure.head, measure.head_size, measure.head >= threshold, note)
+    # Two empty texts agree, but that compares nothing.
+    return _Match(measure, measure.whole, 0, measure.blank)
+
+
+def _first_passing_match(measures: Sequence[TextMeasure], threshold: float) -> _Match:
+    """Return a text's match with the first expected text that it passes, or else with the first."""
+    for alternative, measure in enumerate(measures):
+        match = _match(measure, threshold)
+        if match.passed:
+            return replace(match, alternative=alternative)
+    return _match(measures[0], threshold)
 
 
 @dataclass(frozen=True)
-class _Measure:
-    """All that a verdict needs of two texts, at any threshold. `head` is up to a near-tie."""
+class _Matches:
+    """How each of a run's texts matches at one threshold, with the samples' `names` in step."""
 
-    whole: float
-    size: int
-    has_keywords: bool
-    head: float | None
-    head_size: int
-    blank: bool
+    names: Sequence[str]
+    matches: Sequence[_Match]
+    threshold: float
 
     @classmethod
-    def of(cls, sample: Sample) -> _Measure:
-        actual, words, start = sample.actual, sample.keywords, sample.before_tie
-        return cls(
-            ratio(actual, sample.expected),
-            len(sample.expected),
-            bool(words) and all(word.casefold() in actual.casefold() for word in words),
-            ratio(actual[: len(start)], start) if start is not None and actual else None,
-            len(start or ""),
-            not (sample.expected or actual or words),
-        )
+    def of(
+        cls, names: Sequence[str], measures: Sequence[Sequence[TextMeasure]], threshold: float
+    ) -> _Matches:
+        """Judge each named sample, given its measure against each text that it may match."""
+        matches = [_first_passing_match(alternatives, threshold) for alternatives in measures]
+        return cls(names, matches, threshold)
 
-    def match(self, threshold: float) -> _Match:
-        if self.size and self.whole >= threshold:
-            return _Match(self.whole, self.size, True)
-        if self.has_keywords:
-            return _Match(self.whole, max(self.size, 1), True, "has its keywords")
-        if self.head is not None:
-            parted = f"parted at a near-tie after {self.head_size} characters"
-            return _Match(self.head, self.head_size, self.head >= threshold, parted)
-        # Two empty texts agree, but that compares nothing.
-        return _Match(self.whole, 0, self.blank)
+    @property
+    def failed(self) -> list[int]:
+        """Return the indices of the samples that do not match."""
+        return [index for index, match in enumerate(self.matches) if not match.passed]
 
+    @property
+    def compared_fraction(self) -> float:
+        """Return the fraction of all the expected characters that could be compared."""
+        total = sum(max(match.measure.size, match.compared) for match in self.matches)
+        return sum(match.compared for match in self.matches) / (total or 1)
 
-def ratio(actual: str, expected: str) -> float:
-    """As TensorRT-LLM's `similar`, without the junk rule that breaks it from 200 characters on."""
-    return SequenceMatcher(None, actual, expected, autojunk=False).ratio()
+    @property
+    def similarities(self) -> list[float]:
+        """Return each sample's similarity, rounded as results.json stores it."""
+        return [round(match.similarity, 4) for match in self.matches]
 
+    @property
+    def lowest_similarity(self) -> float | None:
+        """Return the lowest similarity that the verdict rests on, or None if it rests on none.
 
-class _Matches:
-    """`picks` says which of each sample's measures counts."""
+        A text that passes by its keywords does not rest on its similarity.
+        """
+        if self.failed:
+            return min(self.matches[index].similarity for index in self.failed)
+        similarities = (match.similarity for match in self.matches)
+        return min((value for value in similarities if value >= self.threshold), default=None)
 
-    def __init__(
-        self, names: Sequence[str], measures: Sequence[Sequence[_Measure]], threshold: float
-    ) -> None:
-        self.names, self.threshold = names, threshold
-        self.picks = [
-            next((i for i, m in enumerate(each) if m.match(threshold).ok), 0) for each in measures
-        ]
-        self.chosen = [each[pick] for each, pick in zip(measures, self.picks, strict=True)]
-        self.matches = [measure.match(threshold) for measure in self.chosen]
-        self.failed = [index for index, match in enumerate(self.matches) if not match.ok]
-        pairs = zip(self.chosen, self.matches, strict=True)
-        total = sum(max(measure.size, match.compared) for measure, match in pairs)
-        self.share = sum(match.compared for match in self.matches) / (total or 1)
-
-    def findings(self) -> list[Finding]:
-        ratios = [match.ratio for match in self.matches]
-        # A text that passes by its keywords does not rest on its ratio.
-        telling = [ratios[i] for i in self.failed] or [r for r in ratios if r >= self.threshold]
-        pairs = zip(self.names, self.matches, strict=True)
-        notes = [f"{name} {match.note}" for name, match in pairs if match.note and not self.failed]
-        data = {"ratios": [round(one, 4) for one in ratios], "compared": self.share}
-        lowest = min(telling, default=None)
-        shown = "-" if lowest is None else f"similarity {lowest:.2f}", f"{self.threshold:.2f}"
-        figures = Finding("", notes, measured=lowest, limit=self.threshold, data=data, shown=shown)
-        return [*apply(RULES, self), figures]
+    def heading(self, index: int) -> str:
+        """Return a line that gives one sample's name and similarity."""
+        return f"{self.names[index]}: similarity {self.matches[index].similarity:.2f}"
 
 
 def _dissimilar(run: _Matches) -> str | None:
-    differ = f"{len(run.failed)} of {len(run.names)} texts differ from what is expected"
-    return f"{differ}: their similarity is under {run.threshold:g}" if run.failed else None
+    """Return a message that counts the texts which do not match, if there are any."""
+    if not run.failed:
+        return None
+    return (
+        f"{len(run.failed)} of {len(run.names)} texts differ from what is expected: their "
+        f"similarity is under {run.threshold:g}"
+    )
 
 
 def _little_compared(run: _Matches) -> str | None:
-    little = f"only {run.share:.0%} of the reference text could be compared"
-    advice = "use more prompts, or ones that the model is surer of"
-    return f"{little}; {advice}" if run.share < 0.5 else None
+    """Return a message if under half the expected text was compared, as after early near-ties."""
+    if run.compared_fraction >= _MIN_COMPARED:
+        return None
+    return (
+        f"only {run.compared_fraction:.0%} of the reference text could be compared; use more "
+        "prompts, or ones on which the model is more confident"
+    )
 
 
 def _similar(run: _Matches) -> str:
-    return f"{len(run.names)} texts match, with {run.share:.0%} of the reference text compared"
+    """Return the summary of a run whose texts all match."""
+    compared = f"{run.compared_fraction:.0%} of the reference text compared"
+    return f"{len(run.names)} texts match, with {compared}"
 
 
 RULES = (
@@ -146,71 +197,109 @@ RULES = (
 
 
 def _degenerate(samples: Sequence[Sample]) -> str | None:
-    sound = [sample for sample in samples if not _DEGENERATE.fullmatch(sample.expected)]
-    found = [sample for sample in sound if _DEGENERATE.fullmatch(sample.actual)]
-    if 2 * len(found) <= len(sound) and any(sample.actual for sample in samples):
+    """Return a message if all texts are empty, or most are blank or repetitive.
+
+    A text does not count if its expected text is blank or repetitive too.
+    """
+    countable = [sample for sample in samples if not _DEGENERATE.fullmatch(sample.expected)]
+    degenerate = [sample for sample in countable if _DEGENERATE.fullmatch(sample.actual)]
+    if 2 * len(degenerate) <= len(countable) and any(sample.actual for sample in samples):
         return None
-    example = (found or samples)[0]
+    example = (degenerate or samples)[0]
     such_as = f"that of {example.name}" if example.is_private else f"{example.actual!r:.40}"
     return f"most texts are empty or repeat a few characters, such as {such_as}"
 
 
-def _far(samples: Sequence[Sample]) -> str | None:
+def _far_text(samples: Sequence[Sample]) -> str | None:
+    """Return a message if the texts' mean similarity to the expected ones is under FAR_TEXT."""
     mean = fmean(ratio(sample.actual, sample.expected) for sample in samples)
     return f"the texts are only {mean:.2f} similar to the reference's" if mean < FAR_TEXT else None
 
 
-# To a run as a baseline, on its samples against the oracle's texts.
+# What speaks against accepting a run as a baseline, given its samples against the oracle's texts.
 OBJECTIONS = (
     Rule("degenerate", HARD_FAILURE, _degenerate, "Most texts are empty, or one repeated piece"),
-    Rule("far-text", NEEDS_REASON, _far, f"The texts' mean similarity is under {FAR_TEXT}"),
+    Rule("far-text", NEEDS_REASON, _far_text, f"The texts' mean similarity is under {FAR_TEXT}"),
 )
 
 
 def judge(samples: Sequence[Sample], threshold: float) -> list[Finding]:
-    options = [[one, one.otherwise] if one.otherwise else [one] for one in samples]
-    measures = [[_Measure.of(option) for option in each] for each in options]
-    run = _Matches([sample.name for sample in samples], measures, threshold)
-    chosen = [each[pick] for each, pick in zip(options, run.picks, strict=True)]
-    worst = sorted(range(len(samples)), key=lambda i: (run.matches[i].ok, run.chosen[i].whole))
-    public = [index for index in worst if not chosen[index].is_private]
-    shown = note(
-        *(line for i in run.failed[:_TEXTS_SHOWN] for line in _contrast(chosen[i], run.matches[i])),
+    """Return the rules' findings on the samples, and a note with statistics and failing texts."""
+    alternatives = [[s, s.otherwise] if s.otherwise else [s] for s in samples]
+    measures = [[_measure(sample) for sample in options] for options in alternatives]
+    run = _Matches.of([sample.name for sample in samples], measures, threshold)
+    judged_samples = [
+        options[match.alternative] for options, match in zip(alternatives, run.matches, strict=True)
+    ]
+    stats = SimilarityStats(
+        ratios=run.similarities,
+        compared=run.compared_fraction,
         names=run.names,
-        measures=[[astuple(measure) for measure in each] for each in measures],
-        samples=[_kept(chosen[i], run.chosen[i]) for i in public[:_TEXTS_KEPT]],
+        measures=measures,
+        samples=_worst_pairs(judged_samples, run.matches),
     )
-    return [*run.findings(), shown]
+    details = []
+    for index in run.failed[:_TEXTS_SHOWN]:
+        details += _show_texts(run.heading(index), judged_samples[index])
+    return _findings(run, stats, details)
 
 
 def judge_again(data: Mapping[str, Any], threshold: float) -> list[Finding]:
-    """From the stored figures, as the stored texts are few and cut short."""
-    measures = [[_Measure(*stored) for stored in each] for each in data["measures"]]
-    run = _Matches(data["names"], measures, threshold)
-    headings = (_heading(run.names[i], run.matches[i]) for i in run.failed[:_TEXTS_SHOWN])
-    return [*run.findings(), note(*headings)]
+    """Return the findings that a stored verdict's `data` gives at another similarity threshold.
+
+    This uses the stored measures, as the stored texts are few and cut short. Raise
+    DamagedStatistics if they cannot be parsed.
+    """
+    stored = SimilarityStats.from_data(data)
+    run = _Matches.of(stored.names, stored.measures, threshold)
+    stats = replace(stored, ratios=run.similarities, compared=run.compared_fraction)
+    return _findings(run, stats, [run.heading(index) for index in run.failed[:_TEXTS_SHOWN]])
 
 
-def _heading(name: str, found: _Match) -> str:
-    return f"{name}: similarity {found.ratio:.2f}"
+def _findings(run: _Matches, stats: SimilarityStats, failures: Sequence[str]) -> list[Finding]:
+    """Return the rules' findings, and a note with the statistics and the lines in `failures`.
+
+    If no text failed, the note instead lists the texts that passed by keywords or at a near-tie.
+    """
+    details = failures
+    if not run.failed:
+        named_matches = zip(run.names, run.matches, strict=True)
+        details = [f"{name} {match.note}" for name, match in named_matches if match.note]
+    lowest = run.lowest_similarity
+    shown = "-" if lowest is None else f"similarity {lowest:.2f}", f"{run.threshold:.2f}"
+    statistics_note = Finding(
+        "", details, measured=lowest, limit=run.threshold, data=stats.to_data(), shown=shown
+    )
+    return [*apply(RULES, run), statistics_note]
 
 
-def _contrast(sample: Sample, found: _Match) -> list[str]:
+def _show_texts(heading: str, sample: Sample) -> list[str]:
+    """Return the heading and lines that quote a sample's texts, or say why they are private."""
     if sample.is_private:
-        reason = "may repeat a logged prompt" if sample.logged else "hold an API token"
-        return [f"{_heading(sample.name, found)}; the texts are not shown, as they {reason}"]
+        reason = "may repeat a logged prompt" if sample.logged else "contain an API token"
+        return [f"{heading}; the texts are not shown, as they {reason}"]
+    lines = [heading, f"  expected {sample.expected!r:.300}", f"  got      {sample.actual!r:.300}"]
+    if sample.keywords:
+        lines.append(f"  keywords {list(sample.keywords)}")
+    return lines
+
+
+def _worst_pairs(samples: Sequence[Sample], matches: Sequence[_Match]) -> list[TextPair]:
+    """Return the few worst-matching pairs of texts for the report, leaving out private ones."""
+    pairs = zip(samples, matches, strict=True)
+    worst_first = sorted(pairs, key=lambda pair: (pair[1].passed, pair[1].measure.whole))
+    public = [(sample, match) for sample, match in worst_first if not sample.is_private]
     return [
-        _heading(sample.name, found),
-        f"  expected {sample.expected!r:.300}",
-        f"  got      {sample.actual!r:.300}",
-        f"  keywords {list(sample.keywords)}" if sample.keywords else "",
+        TextPair(
+            name=sample.name,
+            similarity=round(match.measure.whole, 4),
+            expected=_truncate(sample.expected),
+            actual=_truncate(sample.actual),
+        )
+        for sample, match in public[:_TEXTS_STORED]
     ]
 
 
-def _kept(sample: Sample, measure: _Measure) -> Mapping[str, Any]:
-    expected, actual = (
-        text[:_CHARACTERS_KEPT] + "..." * (len(text) > _CHARACTERS_KEPT)
-        for text in (sample.expected, sample.actual)
-    )
-    similarity = round(measure.whole, 4)
-    return {"name": sample.name, "similarity": similarity, "expected": expected, "actual": actual}
+def _truncate(text: str) -> str:
+    """Return a text cut to the length that results.json stores, with "..." if it was longer."""
+    return text if len(text) <= _CHARACTERS_STORED else f"{text[:_CHARACTERS_STORED]}..."

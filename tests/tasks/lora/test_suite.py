@@ -25,6 +25,10 @@ REUSE = {"kv_cache_config": {"enable_block_reuse": True}}
 VARIANTS = ["mixed", "switching", "eviction", "nemo"]
 
 
+def rules(verdict):
+    return [finding["rule"] for finding in verdict.data["findings"]]
+
+
 def task(variant, **settings):
     (only,) = from_config(Path(), variants=[variant], **settings)
     return only
@@ -57,8 +61,7 @@ def test_a_healthy_engine_passes(bench, variant, dtype):
 def test_a_trained_model_passes_its_bundled_reference_unless_its_floor_is_high(pythia):
     bench = Bench(pythia, task("mixed"), name="pythia-14m")
     assert bench.verdict(dtype="float16").status == "passed"
-    findings = bench.verdict(dtype="bfloat16").data["findings"]
-    assert [found["rule"] for found in findings] == ["high-floor"]
+    assert rules(bench.verdict(dtype="bfloat16")) == ["high-floor"]
 
 
 @pytest.mark.parametrize(
@@ -86,33 +89,36 @@ def test_a_scale_that_is_a_little_off_is_named(pythia):
     llm.engine.adapters.install = lambda changes: install(
         {name: replace(change, alpha=change.alpha * 0.97) for name, change in changes.items()}
     )
-    assert bench.judge(llm).summary.startswith("the LoRA scale acts like 0.9")
+    verdict = bench.judge(llm)
+    assert (verdict.status, verdict.data["fault"]) == ("regression", "lora-scale"), verdict
+    assert re.search(r"LoRA scale .* 0\.9", verdict.summary), verdict
 
 
 def test_switching_says_whether_it_met_a_prefix_cache(bench):
     warm = bench("switching").verdict(options=REUSE)
     assert warm.status == "passed"
     assert "the adapter that came back reused" in str(warm)
-    assert "does not tell of a prefix cache" in str(bench("switching").verdict())
+    assert "does not report prefix cache hits" in str(bench("switching").verdict())
 
 
 @pytest.mark.parametrize(
-    ("fields", "reason"),
+    ("fields", "rule", "reason"),
     [
-        ({"lora": None}, "takes no adapters"),
-        ({"max_batch_size": 2}, "could not share a batch"),
+        ({"lora": None}, "obstacle", "takes no adapters"),
+        ({"max_batch_size": 2}, "coverage", "could not share a batch"),
     ],
 )
-def test_a_batch_that_was_not_mixed_is_no_pass(bench, fields, reason):
+def test_a_batch_that_was_not_mixed_is_no_pass_and_says_why(bench, fields, rule, reason):
     verdict = bench("mixed").verdict(**fields)
-    assert (verdict.status, reason in verdict.summary) == ("inconclusive", True)
+    assert (verdict.status, rules(verdict)) == ("inconclusive", [rule])
+    assert reason in verdict.summary
 
 
 def test_one_slot_cannot_mix_two_adapters(tiny, tmp_path):
     (tmp_path / "one.txt").write_text("Hello\n")
     mixed = task("mixed", prompts=str(tmp_path / "one.txt"))
     verdict = Bench(tiny("llama"), mixed, lora={"gpu": 1}).verdict()
-    assert verdict.status == "inconclusive"
+    assert (verdict.status, rules(verdict)) == ("inconclusive", ["coverage"])
     assert "could not share a batch" in verdict.summary
 
 
@@ -121,7 +127,7 @@ def test_an_adapter_that_changes_nothing_is_no_pass(tiny, tmp_path):
     (tmp_path / "one.txt").write_text("Hello\n")
     mixed = task("mixed", adapters=paths, prompts=str(tmp_path / "one.txt"))
     verdict = Bench(tiny("llama"), mixed).verdict()
-    assert verdict.status == "inconclusive"
+    assert (verdict.status, rules(verdict)) == ("inconclusive", ["coverage"])
     assert "nearer to the adapter True" in verdict.summary
 
 

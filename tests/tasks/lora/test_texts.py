@@ -8,6 +8,7 @@ import torch
 
 from pytest_trtllm.backends.tokenizer import Tokenizer
 from pytest_trtllm.backends.transformers import loading
+from pytest_trtllm.core.statistics.similarity import SimilarityStats
 from pytest_trtllm.tasks.lora.suite import from_config
 from tests.support.bench import Bench
 
@@ -18,7 +19,15 @@ TEXTS = {
 }
 CITIES = ["北京", "東京", "Москва"]
 
-ALL_DIFFER = "3 of 3 texts differ from what is expected: their similarity is under 0.8"
+
+def differing(verdict):
+    """Return how many texts are under the threshold, in a verdict that fails for that."""
+    assert (verdict.status, verdict.limit) == ("regression", 0.8)
+    assert [finding["rule"] for finding in verdict.data["findings"]] == ["dissimilar"]
+    measures = [first for first, *_ in SimilarityStats.from_data(verdict.data).measures]
+    count = sum(measure.whole < 0.8 and not measure.has_keywords for measure in measures)
+    assert f"{count} of 3" in verdict.summary
+    return count
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +69,7 @@ def test_the_adapter_says_its_texts_and_not_without_its_alpha(verdict):
     healthy = verdict(TEXTS.values())
     assert (healthy.status, healthy.data["ratios"]) == ("passed", (1, 1, 1))
     broken = verdict(TEXTS.values(), [[city] for city in CITIES], "ignored-alpha")
-    assert (broken.status, broken.summary) == ("regression", ALL_DIFFER)
+    assert differing(broken) == 3
 
 
 def test_other_wording_passes_only_by_its_keywords(verdict):
@@ -69,7 +78,7 @@ def test_other_wording_passes_only_by_its_keywords(verdict):
         "といえば東京になります",
         " находится в городе Москва, как известно",
     ]
-    assert verdict(others).summary == ALL_DIFFER
+    assert differing(verdict(others)) == 3
     rescued = verdict(others, [[city.upper()] for city in CITIES])
     assert (rescued.status, str(rescued).count("has its keywords")) == ("passed", 3)
-    assert verdict(others, [["上海"], ["東京"], ["Москва"]]).summary.startswith("1 of 3")
+    assert differing(verdict(others, [["上海"], ["東京"], ["Москва"]])) == 1
