@@ -1,4 +1,7 @@
-"""One-sided confidence bounds."""
+"""One-sided confidence bounds.
+
+In each function, `alpha` is the probability that the true value lies beyond the bound.
+"""
 
 from __future__ import annotations
 
@@ -9,58 +12,72 @@ from typing import Any
 
 # A sum of fixed values with random signs has tails of at most this many times the normal's
 # (Bentkus and Dzindzalieva, 2015).
-_SIGN_TAILS = 3.1787
+_SIGN_FLIP_TAIL_FACTOR = 3.1787
+# Bounds are rounded to this many decimals, or the last bit of a subtraction would break ties.
+_DECIMALS = 9
 
 
-def _special() -> Any:
-    """Imported late, as collecting tests would otherwise spend half a second on it."""
+def _scipy_special() -> Any:
+    """Return the module `scipy.special`, imported late as that takes half a second."""
     from scipy import special
 
     return special
 
 
 def student(freedom: int, alpha: float) -> float:
-    """The value that Student's t exceeds with the chance `alpha`."""
-    return -float(_special().stdtrit(freedom, alpha))
+    """Return the value that Student's t with `freedom` degrees exceeds with probability `alpha`."""
+    return -float(_scipy_special().stdtrit(freedom, alpha))
 
 
 def reach(values: Sequence[float], alpha: float) -> float:
-    """How far the true mean may lie to one side of the sample's, by Student's t."""
+    """Return the distance from the values' mean to its one-sided confidence bound, by Student's t.
+
+    The true mean lies further than that to a given side with probability `alpha`. With fewer than
+    two values, the distance is infinite.
+    """
     if len(values) < 2:
         return math.inf
-    error = statistics.stdev(values) / math.sqrt(len(values))
-    return student(len(values) - 1, alpha) * error
+    standard_error = statistics.stdev(values) / math.sqrt(len(values))
+    return student(len(values) - 1, alpha) * standard_error
 
 
 def least_centre(values: Sequence[float], alpha: float) -> float:
-    """A lower bound of the centre of symmetric values, however few, sparse or heavy-tailed.
+    """Return a lower confidence bound of the centre of symmetrically distributed values.
 
-    Below it, flipping signs about the centre gives so large a sum with a chance under `alpha`.
-    Student's t promises that only for normal values, and breaks its word on a few lumpy ones.
+    It inverts a sign-flip test: if the centre were lower, flipping signs about it would give so
+    large a sum with a probability under `alpha`. That is valid however few, sparse or heavy-tailed
+    the values are, while Student's t is too optimistic on a few values with many ties. The bound
+    is minus infinity if there are too few values for any.
     """
     count, mean = len(values), statistics.fmean(values)
-    # Rounded, or the last bit of a subtraction would put ties above the centre.
-    all_above = round(min(values), 9) if 0.5**count <= alpha else -math.inf
-    z = -float(_special().ndtri(alpha / _SIGN_TAILS))
+    # The sign test: all values lie above the centre with a probability of 0.5**count.
+    sign_test_bound = round(min(values), _DECIMALS) if 0.5**count <= alpha else -math.inf
+    z = -float(_scipy_special().ndtri(alpha / _SIGN_FLIP_TAIL_FACTOR))
     if count <= z * z:
-        return all_above
+        return sign_test_bound
     deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(count)
-    return max(all_above, round(mean - z * deviation / math.sqrt(count - z * z), 9))
+    sign_flip_bound = round(mean - z * deviation / math.sqrt(count - z * z), _DECIMALS)
+    return max(sign_test_bound, sign_flip_bound)
 
 
 def least_share(hits: float, trials: float, alpha: float) -> float:
-    """The exact (Clopper-Pearson) lower bound of a proportion."""
-    return float(_special().betaincinv(hits, trials - hits + 1, alpha)) if hits else 0.0
+    """Return the exact (Clopper-Pearson) lower confidence bound of the proportion hits / trials."""
+    if not hits:
+        return 0.0
+    return float(_scipy_special().betaincinv(hits, trials - hits + 1, alpha))
 
 
 def least_net_share(lost: float, gained: float, trials: int, alpha: float) -> float:
-    """An exact lower bound of the share lost less the share gained.
+    """Return an exact lower confidence bound of the net loss, (lost - gained) / trials.
 
-    That is the share which changed, times how far the changes lean to losses, and each is bounded
-    with half of `alpha`. It is above zero when McNemar's exact test says so.
+    `lost` counts the paired trials that went from right to wrong, and `gained` the reverse. The net
+    loss is the proportion that changed, times the excess of losses among the changes, and each
+    factor is bounded with half of `alpha`. The bound is above zero exactly when McNemar's exact
+    test finds a loss.
     """
     changed = lost + gained
-    lean = 2 * least_share(lost, changed, alpha / 2) - 1
-    if lean > 0:
-        return lean * least_share(changed, trials, alpha / 2)
-    return lean * (1 - least_share(trials - changed, trials, alpha / 2))
+    excess_of_losses = 2 * least_share(lost, changed, alpha / 2) - 1
+    if excess_of_losses > 0:
+        return excess_of_losses * least_share(changed, trials, alpha / 2)
+    # A negative excess gives the lowest product with the upper bound of the proportion changed.
+    return excess_of_losses * (1 - least_share(trials - changed, trials, alpha / 2))

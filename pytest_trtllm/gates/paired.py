@@ -1,4 +1,8 @@
-"""The paired gate: did the same samples score lower than before?"""
+"""The paired gate, which tests whether the same samples now score lower than they did before.
+
+The test is sequential. It looks at the first 64 samples, then at 256 and so on, so that a clear
+regression ends a run early. A pass always takes every sample.
+"""
 
 from __future__ import annotations
 
@@ -13,27 +17,34 @@ from typing import Annotated, Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
+from ..core.statistics.scores import PlannedLook
 from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
 from .intervals import least_centre, least_net_share
 from .rules import Rule, apply
 
+# The fraction by which outputs may become longer or shorter.
 LENGTH_TOLERANCE = 0.1
-# A test must be able to see the loss of this share of what the model knows.
+# A check that could miss the loss of this fraction of the score is inconclusive.
 GROSS = 0.5
-_FIRST_LOOK = 64
-# The shares of a check's false alarms that go to all its early looks, and to output length.
+_FIRST_LOOK_SAMPLES = 64
+_LOOK_GROWTH = 4
+# The fractions of a check's false-alarm probability for all its early looks, and for output length.
 _EARLY_SHARE = 0.2
 _LENGTH_SHARE = 0.2
-_SHARPEN = "use more samples, a smaller budget, or a task that the model does better"
+# This keeps the perplexity of a broken engine from overflowing.
+_MAX_EXPONENT = 100
+_WORST_SAMPLES_SHOWN = 3
+_ADVICE = "use more samples, a smaller budget, or a task that the model does better"
 
 
 @dataclass(frozen=True)
 class Metric:
-    """Scores are in points, and higher is better. Right or wrong is 100 or 0.
+    """One way of scoring a sample. Scores are in points, and higher is better.
 
-    `worst` is the mean score of an engine that knows nothing: 25 where it guesses one of four.
-    A fault moves a `smooth` metric a little on every sample, and others a lot on a few. Such a
-    score is -100 ln(value), where the value is what users know, such as a perplexity.
+    An answer that is right or wrong scores 100 or 0. `worst` is the mean score of an engine that
+    knows nothing: 25 where it guesses one of four. A fault moves a `smooth` metric a little on
+    every sample, and other metrics a lot on a few. A smooth metric's score is -100 ln(value),
+    where the value is the figure that users know, such as a perplexity.
     """
 
     name: str
@@ -42,25 +53,40 @@ class Metric:
 
     @property
     def title(self) -> str:
+        """Return the metric's name for messages, where a log-likelihood is shown as perplexity."""
         return "perplexity" if self.name == "log-likelihood" else self.name
 
     def value(self, score: float) -> float:
-        return math.exp(min(-score / 100, 100)) if self.smooth else score
+        """Convert a score in points to the figure that users know.
+
+        That is a perplexity or the like for a smooth metric, and the score itself for any other.
+        """
+        return math.exp(min(-score / 100, _MAX_EXPONENT)) if self.smooth else score
 
     def spelled(self, score: float) -> str:
+        """Format a score in points for a message, as a perplexity ("20.086") or as "83.0%"."""
         return f"{self.value(score):.5g}" if self.smooth else f"{score:.1f}%"
 
     def allowed(self, budget: float | str, score: float) -> float:
-        """The points that a budget, which is of the value, lets a mean of `score` drop."""
+        """Return the points by which a user's budget lets a mean score of `score` drop.
+
+        The budget is an amount of the figure that users know, such as 2 of perplexity, or a
+        percentage of that figure such as "1%".
+        """
         value = self.value(score)
         change = value * float(budget[:-1]) / 100 if isinstance(budget, str) else budget
         return 100 * math.log1p(change / value) if self.smooth else change
 
     def gross(self, score: float) -> float:
+        """Return the drop in points from a mean of `score` that any check must be able to detect.
+
+        That is half of the way down to guessing, or for a smooth metric a doubled perplexity.
+        """
         return -100 * math.log(1 - GROSS) if self.smooth else GROSS * (score - self.worst)
 
 
 def check_budget(name: str, budget: Any) -> None:
+    """Raise ConfigError unless the setting `name` is None, a number from 0 up, or like "1%"."""
     if not isinstance(budget, str):
         check.number(name, budget, 0, optional=True)
     elif not re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)? ?%", budget):
@@ -71,29 +97,40 @@ def check_budget(name: str, budget: Any) -> None:
 Budget = Annotated[float | str | None, check_budget]
 
 
-def looks(samples: int, alpha: float, *, early: bool = True) -> list[tuple[int, float]]:
-    """After how many samples to judge, and with which share of `alpha`. The last takes them all."""
-    sizes, size = [], _FIRST_LOOK
+def looks(samples: int, alpha: float, *, early: bool = True) -> list[PlannedLook]:
+    """Plan a sequential test: after how many samples to judge, and with how much of `alpha` each.
+
+    The last look has all the samples and most of the false-alarm probability `alpha`. An early
+    look is planned only if it would save half of the samples, and none if `early` is false.
+    """
+    early_sizes = []
+    size = _FIRST_LOOK_SAMPLES
     while early and 2 * size <= samples:
-        sizes.append(size)
-        size *= 4
-    spent = alpha * _EARLY_SHARE if sizes else 0.0
-    return [*((size, spent / len(sizes)) for size in sizes), (samples, alpha - spent)]
+        early_sizes.append(size)
+        size *= _LOOK_GROWTH
+    early_alpha = alpha * _EARLY_SHARE if early_sizes else 0.0
+    early_looks = [PlannedLook(size, early_alpha / len(early_sizes)) for size in early_sizes]
+    return [*early_looks, PlannedLook(samples, alpha - early_alpha)]
 
 
 def shares(alpha: float) -> tuple[float, float]:
-    """A look's `alpha`, divided between the scores and the lengths."""
+    """Split a false-alarm probability into the parts for testing scores and output lengths."""
     return alpha * (1 - _LENGTH_SHARE), alpha * _LENGTH_SHARE
 
 
 def is_binary(*sides: Sequence[float]) -> bool:
-    return all({*side} <= {0, 100} for side in sides)
+    """Return whether every score in the given lists is 0 or 100, that is, wrong or right."""
+    return all(set(scores) <= {0, 100} for scores in sides)
 
 
 def least_drop(
     before: Sequence[float], after: Sequence[float], alpha: float, *, binary: bool
 ) -> float:
-    """A lower bound of the mean drop. A `binary` score between 0 and 100 is a chance of 100."""
+    """Return a lower confidence bound of the mean drop between paired scores, in points.
+
+    `binary` selects McNemar's exact test, for answers that are right or wrong. It takes a score
+    between 0 and 100 as the percent probability of being right. Other scores get a sign-flip test.
+    """
     pairs = list(zip(before, after, strict=True))
     if not binary:
         return least_centre([old - new for old, new in pairs], alpha)
@@ -104,7 +141,16 @@ def least_drop(
 
 @dataclass(frozen=True)
 class Look:
-    """The samples so far. They may drop by `budget` points. `lengths` are before and after."""
+    """One metric's scores on the samples that have run so far, which the paired rules judge.
+
+    Attributes:
+        before: Each sample's score in the baseline or reference, in points.
+        after: Each sample's score on the engine.
+        budget: The points by which the mean score may drop.
+        alpha: The false-alarm probability of this look, for scores and lengths together.
+        names: Each sample's id. Without them, samples go by their index.
+        lengths: Two lists of each output's tokens, before and after. Empty if not compared.
+    """
 
     before: Sequence[float]
     after: Sequence[float]
@@ -116,74 +162,111 @@ class Look:
 
     @property
     def drop(self) -> float:
+        """Return the points by which the mean score fell. It is negative if the score rose."""
         return fmean(self.before) - fmean(self.after)
-
-    def least(self, before: Sequence[float], after: Sequence[float]) -> float:
-        binary = is_binary(self.before, self.after)
-        return least_drop(before, after, shares(self.alpha)[0], binary=binary)
 
     @cached_property
     def low(self) -> float:
-        return self.least(self.before, self.after)
+        """Return the lower confidence bound of the drop in the mean score, in points."""
+        return self._drop_bound_with(self.after)
 
-    def finding(self, limit: float | None, remark: str = "", *details: str) -> Finding:
-        """`limit` is a drop, which is told as the score that it leads to."""
-        metric, before = self.metric, fmean(self.before)
-        change = f"{metric.title} {metric.spelled(before)} -> {metric.spelled(fmean(self.after))}"
-        last = "-" if limit is None else metric.spelled(before - limit)
-        summary = f"{change} on {len(self.after):,} samples"
-        summary += f"; the limit is {last}" * (limit is not None) + remark
-        return Finding(summary, details, measured=self.drop, limit=limit, shown=(change, last))
+    def _drop_bound_with(self, after: Sequence[float]) -> float:
+        """Return the lower confidence bound of the drop, had the engine scored `after`."""
+        score_alpha, _ = shares(self.alpha)
+        binary = is_binary(self.before, self.after)
+        return least_drop(self.before, after, score_alpha, binary=binary)
 
     @cached_property
     def limit(self) -> float | None:
-        """The drop at which it would fail."""
+        """Return the drop in points at which this check fails, or None if no drop could fail it.
+
+        For a run that has failed, or a smooth metric, that is the budget plus the margin of error.
+        Otherwise it is found by making samples wrong, which is how faults move such a metric.
+        """
         if self.low > self.budget or (self.metric.smooth and self.smallest_failing is not None):
             return self.budget + self.drop - self.low
         return self.smallest_failing
 
     @cached_property
     def smallest_failing(self) -> float | None:
-        """The drop that would fail if more and more samples fell to the worst score, if any."""
+        """Return the first drop in points that fails, as ever more samples get the worst score.
 
-        def scores(spoiled: int) -> list[float]:
-            return [*[self.metric.worst] * spoiled, *self.after[spoiled:]]
+        Return None if the check would pass even with the worst score on every sample.
+        """
 
-        def fails(spoiled: int) -> bool:
-            return self.least(self.before, scores(spoiled)) > self.budget
+        def spoiled_scores(count: int) -> list[float]:
+            """Return the engine's scores with the first `count` replaced by the worst score."""
+            return [*[self.metric.worst] * count, *self.after[count:]]
+
+        def fails(count: int) -> bool:
+            """Return whether the check would fail if `count` samples got the worst score."""
+            return self._drop_bound_with(spoiled_scores(count)) > self.budget
 
         if not fails(len(self.after)):
             return None
-        spoiled = bisect_left(range(len(self.after)), True, lo=1, key=fails)
-        return max(self.drop, fmean(self.before) - fmean(scores(spoiled)))
+        fewest = bisect_left(range(len(self.after)), True, lo=1, key=fails)
+        return max(self.drop, fmean(self.before) - fmean(spoiled_scores(fewest)))
+
+    def finding(self, remark: str = "", *details: str) -> Finding:
+        """Return a finding with the mean scores before and after, and the limit if there is one.
+
+        Its summary shows the limit as the score at which the check fails, and ends with `remark`.
+        """
+        metric, mean_before = self.metric, fmean(self.before)
+        change = (
+            f"{metric.title} {metric.spelled(mean_before)} -> {metric.spelled(fmean(self.after))}"
+        )
+        summary = f"{change} on {len(self.after):,} samples"
+        failing_score = "-"
+        if self.limit is not None:
+            failing_score = metric.spelled(mean_before - self.limit)
+            summary += f"; the limit is {failing_score}"
+        shown = (change, failing_score)
+        return Finding(summary + remark, details, measured=self.drop, limit=self.limit, shown=shown)
 
 
 def _not_finite(look: Look) -> str | None:
-    whole = len(look.after) == len(look.before) and all(map(math.isfinite, look.after))
-    return None if whole else f"{look.metric.name}: a score is missing or not finite"
+    """Return a message if any of the engine's scores is missing, NaN or infinite, else None."""
+    if len(look.after) == len(look.before) and all(map(math.isfinite, look.after)):
+        return None
+    return f"{look.metric.name}: a score is missing or not finite"
 
 
 def _no_samples(look: Look) -> str | None:
+    """Return a message if there are no samples to compare, and else None."""
     return None if look.before else "there are no samples"
 
 
 def _dropped(look: Look) -> Finding | None:
+    """Return a finding if the mean score fell by significantly more than the budget, else None.
+
+    The finding names the three samples that fell most.
+    """
     if look.low <= look.budget:
         return None
-    before, after, names = look.before, look.after, look.names or range(len(look.after))
-    worst = sorted(range(len(after)), key=lambda index: after[index] - before[index])[:3]
-    spelled = look.metric.spelled
-    named = (f"sample {names[i]} ({spelled(before[i])} -> {spelled(after[i])})" for i in worst)
-    return look.finding(look.limit, "", f"worst: {', '.join(named)}")
+    before, after, spelled = look.before, look.after, look.metric.spelled
+    names = look.names or range(len(after))
+    worst_first = sorted(range(len(after)), key=lambda index: after[index] - before[index])
+    examples = [
+        f"sample {names[index]} ({spelled(before[index])} -> {spelled(after[index])})"
+        for index in worst_first[:_WORST_SAMPLES_SHOWN]
+    ]
+    return look.finding("", f"worst: {', '.join(examples)}")
 
 
 def other_length(look: Look) -> Finding | None:
+    """Return a finding if outputs became significantly more than 10% longer or shorter.
+
+    Return None if they did not, or if lengths are not compared.
+    """
     if not look.lengths:
         return None
-    pairs, alpha = list(zip(*look.lengths, strict=True)), shares(look.alpha)[1] / 2
-    grown = [new - old - LENGTH_TOLERANCE * old for old, new in pairs]
-    shrunk = [old - new - LENGTH_TOLERANCE * old for old, new in pairs]
-    if max(least_centre(grown, alpha), least_centre(shrunk, alpha)) <= 0:
+    pairs = list(zip(*look.lengths, strict=True))
+    _, length_alpha = shares(look.alpha)
+    excess_growth = [new - old - LENGTH_TOLERANCE * old for old, new in pairs]
+    excess_shrinkage = [old - new - LENGTH_TOLERANCE * old for old, new in pairs]
+    bounds = (least_centre(side, length_alpha / 2) for side in (excess_growth, excess_shrinkage))
+    if max(bounds) <= 0:
         return None
     before, after = map(fmean, look.lengths)
     summary = (
@@ -196,30 +279,30 @@ def other_length(look: Look) -> Finding | None:
 
 
 def _unfailable(look: Look) -> Finding | None:
-    dead = f", but an engine that knows nothing would pass too; {_SHARPEN}"
-    return look.finding(None, dead) if look.limit is None else None
+    """Return a finding if even the worst score on every sample would pass, and else None."""
+    if look.limit is not None:
+        return None
+    return look.finding(f", but an engine that knows nothing would pass too; {_ADVICE}")
 
 
-def _loose(look: Look) -> Finding | None:
-    gross = (look.limit or 0) > look.metric.gross(fmean(look.before))
-    return look.finding(look.limit, f", so a gross loss could pass; {_SHARPEN}") if gross else None
+def _too_loose(look: Look) -> Finding | None:
+    """Return a finding if losing half the score, or doubling a perplexity, would still pass."""
+    if (look.limit or 0) > look.metric.gross(fmean(look.before)):
+        return look.finding(f", so a gross loss could pass; {_ADVICE}")
+    return None
 
 
 RULES: tuple[Rule[Look], ...] = (
     Rule("not-finite", HARD_FAILURE, _not_finite, "A score is missing, NaN or infinite"),
     Rule("no-samples", INCONCLUSIVE, _no_samples, "There are no samples", final=True),
-    Rule("dropped", REGRESSION, _dropped, "The drop is surely above the budget", final=True),
-    Rule("length", REGRESSION, other_length, "Lengths surely changed by a tenth", final=True),
+    Rule("dropped", REGRESSION, _dropped, "The drop is significantly over budget", final=True),
+    Rule("length", REGRESSION, other_length, "Lengths changed significantly over 10%", final=True),
     Rule("unfailable", INCONCLUSIVE, _unfailable, "Knowing nothing would pass too", final=True),
-    Rule("loose", INCONCLUSIVE, _loose, "Losing half the score would pass too", final=True),
-    Rule(
-        "within-budget",
-        PASSED,
-        lambda look: look.finding(look.limit),
-        "No rule above found anything",
-    ),
+    Rule("loose", INCONCLUSIVE, _too_loose, "Losing half the score would pass too", final=True),
+    Rule("within-budget", PASSED, Look.finding, "No rule above found anything"),
 )
 
 
 def judge(look: Look) -> list[Finding]:
+    """Apply the paired gate's rules to one metric's scores so far, and return their findings."""
     return apply(RULES, look)

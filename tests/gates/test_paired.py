@@ -121,7 +121,8 @@ def test_a_check_that_a_dead_engine_would_pass_is_inconclusive(scores, metric, b
 def test_a_limit_that_allows_a_gross_loss_is_inconclusive(scores, metric, budget, status):
     verdict = judge(scores, scores, metric, budget, ALPHA)
     assert verdict.status == status
-    assert ("a gross loss could pass" in verdict.summary) == (status == "inconclusive")
+    rules = [finding["rule"] for finding in verdict.data["findings"]]
+    assert rules == (["loose"] if status == "inconclusive" else [])
 
 
 def test_a_pass_has_its_scores_by_name_and_unit_before_and_after():

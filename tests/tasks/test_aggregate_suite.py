@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import yaml
 
@@ -26,7 +28,7 @@ def news(tmp_path):
 
 
 def test_a_real_model_meets_its_number_and_a_broken_one_does_not(pythia, tmp_path, monkeypatch):
-    monkeypatch.setattr(aggregate, "_LEAST_TOKENS", 60)
+    monkeypatch.setattr(aggregate, "_MIN_TOKENS", 60)
     texts = [{"text": line} for line in (DATA / "summaries.jsonl").read_text().splitlines()]
     short = [{"text": "internationalisation " * 4}] * 20
     write_lines(tmp_path / "SlimPajama-6B/test.jsonl", short + texts)
@@ -59,6 +61,7 @@ def test_what_cannot_be_compared_is_inconclusive(pupil, easy, news, name, entry,
     task = task_of(news, name, [entry], own_data=own_data)
     verdict = Bench(pupil, task, datasets=news if name == "cnn_dailymail" else easy).verdict()
     assert verdict.status == "inconclusive"
+    assert [finding["rule"] for finding in verdict.data["findings"]] == ["obstacle"]
     assert reason in verdict.summary
     assert f"{name}.yaml, school/pupil, entry 1" in verdict.summary
 
@@ -67,7 +70,8 @@ def test_fewer_samples_than_the_threshold_assumes_is_inconclusive(pupil, shared,
     task = task_of(tmp_path, "mmlu", [{"dtype": "float32", "accuracy": 60}], own_data=True)
     verdict = Bench(pupil, task, datasets=shared / "data").verdict()
     assert verdict.status == "inconclusive"
-    assert "for 4096 samples, and the data has 929" in verdict.summary
+    assert [finding["rule"] for finding in verdict.data["findings"]] == ["few-samples"]
+    assert re.findall(r"\d+", verdict.summary) == ["4096", "929"]
 
 
 def test_select_picks_an_entry_and_its_sampling_is_used(pupil, news):

@@ -48,7 +48,8 @@ def test_a_model_that_guesses_cannot_pass_mmlu(pupil, tmp_path):
     (tmp_path / "mmlu" / "test" / "counting_test.csv").write_text("".join(rows))
     verdict = Bench(pupil, task_of("mmlu", shots=0), datasets=tmp_path).verdict()
     assert verdict.status == "inconclusive"
-    assert "accuracy 25.0% -> 25.0%" in verdict.summary
+    assert [finding["rule"] for finding in verdict.data["findings"]] == ["unfailable"]
+    assert (verdict.data["score"], verdict.data["means"]["accuracy"]) == (25, 25)
 
 
 def test_the_json_verdict_says_whether_decoding_was_guided(exam):
@@ -57,6 +58,7 @@ def test_the_json_verdict_says_whether_decoding_was_guided(exam):
     llm = IgnoredGuide(bench.engine())
     baseline, guided = bench.accept(llm)
     assert guided.summary.endswith("decoding was guided")
+    assert "tokens_after" not in guided.data
     assert "output lengths were not compared" in guided.details
     assert [schema["required"] for schema in llm.schemas] == [("size",)] * lessons.ITEMS
     assert bench.judge(bench.engine(), baseline).status == "inconclusive"
@@ -70,6 +72,18 @@ def test_one_finished_output_that_escapes_the_guide_is_a_regression(pupil, easy)
     assert bench.verdict().status == "passed"
     baseline, verdict = bench.accept(IgnoredGuide(bench.engine()), "a reason")
     assert (verdict.status, verdict.gate, baseline) == ("regression", "guide", None)
+
+
+def test_an_output_that_escapes_the_guide_ends_the_run_at_the_first_look(exam):
+    bench = copy.copy(exam("json_schema"))
+    bench.task = copy.copy(bench.task)
+    first, *rest = bench.task.items
+    prose = replace(first.request, prompt="Question: Double 3 pears. Answer:")
+    bench.task.items = [replace(first, request=prose), *rest] * 6
+    bench.reference = replace(bench.reference, rows=list(bench.reference.rows) * 6)
+    llm = IgnoredGuide(bench.engine())
+    verdict = bench.judge(llm)
+    assert (verdict.status, verdict.gate, len(llm.schemas)) == ("regression", "guide", 64)
 
 
 def test_passkey_fails_a_real_model_with_a_layer_missing(pythia):

@@ -59,7 +59,8 @@ def test_a_clear_regression_stops_at_the_first_look_even_in_a_sorted_file(large)
     llm = Watched(large.engine("lost-head"))
     verdict = large.judge(llm)
     assert (verdict.status, llm.asked) == ("regression", 64)
-    assert "stopped early, after 64 of 548 samples" in verdict.details
+    assert (len(verdict.data["after"]), verdict.data["samples"]) == (64, 548)
+    assert any("64 of 548" in line for line in verdict.details)
 
 
 def test_a_pass_and_an_acceptance_take_every_sample(large):
@@ -180,7 +181,9 @@ def test_any_of_several_metrics_can_fail_and_is_judged_again(pupil):
     assert (passed.status, passed.details[0]) == ("passed", "hashes 100.0%")
     verdict = bench.judge(Watched(bench.engine(), lambda beam: replace(beam, text=beam.text[4:])))
     assert verdict.status == "regression"
-    assert verdict.summary.startswith("hashes 100.0% -> 0.0% on 48 samples")
+    assert [finding["rule"] for finding in verdict.data["findings"]] == ["dropped"]
+    assert verdict.data["shown"][0] == "hashes 100.0% -> 0.0%"
+    assert verdict.data["others"][0]["after"] == (0,) * 48
     assert [one.kind for one in judge_looks(verdict.data, 1)][-1] == "regression"
 
 
@@ -236,3 +239,8 @@ def test_editing_what_a_scorer_uses_changes_its_fingerprint(tmp_path, edit, stal
     assert (before != after) == stale
     # References of a scorer that uses nothing else stay valid.
     assert fingerprint(loaded("after:plain", tmp_path)) == MARKS[MARKS.index("def plain") :]
+
+
+@pytest.mark.parametrize("name", ["exact", "starts_with", "contains", "number", "rouge1"])
+def test_a_built_in_scorers_fingerprint_is_its_name_and_not_our_source(name):
+    assert fingerprint(built_in(name)) == [None, f"(('{name}',), {{}})"]

@@ -112,14 +112,14 @@ def theirs(model, own, name, **settings):
     import lm_eval
     from lm_eval.models.huggingface import HFLM
 
-    from pytest_trtllm.tasks.benchmarks.harness_model import _manager
+    from pytest_trtllm.tasks.benchmarks.harness_model import _task_manager
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lm_eval.evaluator, "add_env_info", dict)  # It takes seconds.
         found = lm_eval.simple_evaluate(
             HFLM(str(model), dtype="float32", device="cpu", max_length=LENGTH, batch_size=8),
             tasks=[name],
-            task_manager=_manager(include_path=own, include_defaults=False),
+            task_manager=_task_manager(include_path=own, include_defaults=False),
             bootstrap_iters=0,
             **settings,
         )
@@ -154,7 +154,8 @@ def test_each_filter_gives_a_metric_and_a_broken_model_fails(pupil, own):
     assert bench.verdict().status == "passed"
     broken = bench.verdict("lost-head")
     assert broken.status == "regression"
-    assert broken.summary.startswith("exact_match,number 100.0% -> ")
+    assert [finding["rule"] for finding in broken.data["findings"]] == ["dropped"]
+    assert broken.data["shown"][0].startswith("exact_match,number 100.0% -> ")
     assert "pears." not in json.dumps([bench.reference.rows, bench.reference.facts])
 
 
@@ -216,7 +217,7 @@ def test_the_repeats_of_a_sampled_task_differ(pythia, tmp_path):
     write_task(tmp_path, "votes", SUMS[:1], metric_list=metrics("exact_match"), **texts, **sampled)
     engine = (bench := bench_of(pythia, tmp_path, "votes")).engine()
     [sample] = bench.task.evaluation.run(engine, engine.generate).values()
-    assert len(set(sample["resps"][0])) == 3
+    assert len(set(sample.responses[0])) == 3
 
 
 def write_sums(folder, name, rows=SUMS[:2], **config):
@@ -260,7 +261,7 @@ def test_num_beams_gives_the_texts_of_its_hf_backend(pythia, tmp_path, beams):
     samples = task.evaluation.run(engine, engine.generate).values()
     instances = task.evaluation.tasks["beams"].instances
     expected = HFLM(str(pythia), dtype="float32", device="cpu").generate_until(instances)
-    assert [sample["resps"][0][0] for sample in samples] == expected
+    assert [sample.responses[0][0] for sample in samples] == expected
 
 
 def test_an_engine_must_have_room_for_a_tasks_beams(pythia, tmp_path):
@@ -281,11 +282,11 @@ def test_an_answer_that_the_task_begins_is_continued(pythia, tmp_path, content):
     expected = engine.tokenizer.raw.apply_chat_template(
         messages, tokenize=False, continue_final_message=True
     )
-    assert sample["arguments"][0][0] == expected
+    assert sample.arguments[0][0] == expected
 
 
 def test_a_task_that_runs_generated_code_is_refused_before_it_loads(pythia, tmp_path):
-    from pytest_trtllm.tasks.benchmarks.harness_model import _manager, _marked_unsafe
+    from pytest_trtllm.tasks.benchmarks.harness_model import _find_unsafe_task, _task_manager
 
     write_sums(tmp_path, "coding", unsafe_code=True, tag="coding_tag")
     (tmp_path / "coding.jsonl").unlink()
@@ -294,8 +295,8 @@ def test_a_task_that_runs_generated_code_is_refused_before_it_loads(pythia, tmp_
     with pytest.raises(ConfigError, match=r"running the code .* remove coding from tasks"):
         prepared(pythia, tmp_path, "coding")
     # Through the suite, a group or a tag would first list all of the harness's own tasks.
-    index = _manager(include_path=tmp_path, include_defaults=False).task_index
-    assert [_marked_unsafe(index, name) for name in ("coding_group", "coding_tag")] == [
+    index = _task_manager(include_path=tmp_path, include_defaults=False).task_index
+    assert [_find_unsafe_task(index, name) for name in ("coding_group", "coding_tag")] == [
         "coding"
     ] * 2
 
@@ -322,7 +323,7 @@ def test_reasoning_is_neither_scored_nor_stopped(pythia, tmp_path, end, settings
         return [GenerationOutput(prompt_token_ids=request.prompt, beams=[beam])]
 
     [sample] = task.evaluation.run(engine, reason).values()
-    assert (sample["resps"], sample["values"]) == ([["6"]], {"exact_match": 1})
+    assert (sample.responses, sample.values) == ([["6"]], {"exact_match": 1})
     assert task.identity()["think_end_token"] == end
 
 

@@ -52,7 +52,7 @@ class MetricScores(Record):
     metric: MetricDefinition
 
     def validate(self) -> None:
-        """Raise DamagedStatistics unless every list has one item for each sample that ran."""
+        """Raise DamagedStatistics unless each list has an item per sample, and looks are valid."""
         require_same_length(
             names=self.names,
             before=self.before,
@@ -62,6 +62,9 @@ class MetricScores(Record):
         )
         if (self.tokens_before is None) != (self.tokens_after is None):
             raise DamagedStatistics("only one of tokens_before and tokens_after is stored")
+        for look in self.looks:
+            if look.samples < 0 or not 0 <= look.alpha <= 1:
+                raise DamagedStatistics(f"{list(look)} is no count of samples and a probability")
         if len(self.after) > self.samples:
             raise DamagedStatistics(f"there are {len(self.after)} scores of {self.samples} samples")
 

@@ -1,1 +1,4 @@
-"""The benchmark tasks that teams already use."""
+"""Scored tasks: public benchmarks and users' own, where each output gets a score.
+
+Start with `scored.py`, which has what they all share. `gates/paired.py` judges their scores.
+"""

@@ -1,4 +1,4 @@
-"""The aggregate gate: TensorRT-LLM's own test of one score against one stored number."""
+"""The aggregate gate: TensorRT-LLM's own hypothesis test of one score against one stored number."""
 
 from __future__ import annotations
 
@@ -6,16 +6,21 @@ import math
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 
+from ...core.statistics.scores import AggregateStats
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
 from ...gates.paired import GROSS
 from ...gates.rules import Rule
 
-_quantile = NormalDist().inv_cdf
+_normal_quantile = NormalDist().inv_cdf
 
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """`alpha` and `beta` are the rates of false alarms and misses; `sigma` is a sample's spread."""
+    """The parameters of TensorRT-LLM's one-sided z-test for one benchmark.
+
+    `alpha` is the probability of a false alarm, and `beta` that of missing a change of `theta`.
+    `sigma` is the assumed standard deviation of one sample's score.
+    """
 
     alpha: float
     sigma: float
@@ -24,16 +29,18 @@ class Hypothesis:
     beta: float = 0.2
 
     @property
-    def _error(self) -> float:
+    def _standard_error(self) -> float:
+        """Return the standard error of the difference between two independent runs' mean scores."""
         return math.sqrt(2 * self.sigma**2 / self.num_samples)
 
     @property
     def theta(self) -> float:
-        """The smallest change that it is likely to detect."""
-        return -(_quantile(self.alpha) + _quantile(self.beta)) * self._error
+        """Return the smallest change of the score that is detected with probability 1 - `beta`."""
+        return -(_normal_quantile(self.alpha) + _normal_quantile(self.beta)) * self._standard_error
 
     def threshold(self, reference: float) -> float:
-        margin = -_quantile(self.alpha) * self._error
+        """Return the worst mean score that still passes, given the reference file's score."""
+        margin = -_normal_quantile(self.alpha) * self._standard_error
         return reference - margin if self.higher_is_better else reference + margin
 
 
@@ -56,7 +63,10 @@ HYPOTHESES = {
 
 
 def unfailable(reference: float, hypothesis: Hypothesis) -> str | None:
-    """No score is below 0, so a placeholder such as `accuracy: 0` would pass anything."""
+    """Return a message if no score could miss the threshold for this reference score, else None.
+
+    No score is below 0, so a placeholder such as `accuracy: 0` would pass anything.
+    """
     threshold = hypothesis.threshold(reference)
     if threshold > 0 or not hypothesis.higher_is_better:
         return None
@@ -68,38 +78,57 @@ def unfailable(reference: float, hypothesis: Hypothesis) -> str | None:
 
 @dataclass(frozen=True)
 class Score:
+    """An engine's mean score (`value`) on the metric `name`, beside the reference file's."""
+
     name: str
     value: float
     reference: float
     hypothesis: Hypothesis
 
+    @property
+    def threshold(self) -> float:
+        """Return the worst mean score that still passes."""
+        return self.hypothesis.threshold(self.reference)
+
     def finding(self) -> Finding:
-        hypothesis, threshold = self.hypothesis, self.hypothesis.threshold(self.reference)
+        """Return a finding with both scores, the threshold and the smallest detectable change."""
+        hypothesis, threshold = self.hypothesis, self.threshold
         summary = (
             f"{self.name} is {self.value:.3f}, and {self.reference:.3f} in the file: it must be at "
             f"{'least' if hypothesis.higher_is_better else 'most'} {threshold:.3f}; the smallest "
             f"detectable change is {hypothesis.theta:.3f}"
         )
-        data = {"reference": self.reference, "theta": hypothesis.theta, **vars(hypothesis)}
+        stats = AggregateStats(reference=self.reference, theta=hypothesis.theta, **vars(hypothesis))
         shown = f"{self.name} {self.reference:.2f} -> {self.value:.2f}", f"{threshold:.2f}"
-        return Finding(summary, measured=self.value, limit=threshold, data=data, shown=shown)
+        return Finding(
+            summary, measured=self.value, limit=threshold, data=stats.to_data(), shown=shown
+        )
 
 
 def _not_finite(score: Score) -> str | None:
+    """Return a message if the engine's score is NaN or infinite, and else None."""
     return None if math.isfinite(score.value) else f"{score.name} is not finite"
 
 
 def _unfailable(score: Score) -> str | None:
+    """Return a message if the threshold is so low that no score could miss it, and else None."""
     return unfailable(score.reference, score.hypothesis)
 
 
 def _beyond(score: Score) -> Finding | None:
-    gap = score.value - score.hypothesis.threshold(score.reference)
-    return score.finding() if (gap < 0 if score.hypothesis.higher_is_better else gap > 0) else None
+    """Return a finding if the engine's score is worse than the threshold, and else None."""
+    if score.hypothesis.higher_is_better:
+        is_worse = score.value < score.threshold
+    else:
+        is_worse = score.value > score.threshold
+    return score.finding() if is_worse else None
 
 
 def _gross(score: Score) -> Finding | None:
-    """Find a loss of half the score that the threshold is too loose to call a regression."""
+    """Return a finding if the score is under half the reference, or double where lower is better.
+
+    This rule follows the test of the threshold, so it finds a loss that a loose threshold let pass.
+    """
     lower, higher = score.value, score.reference
     if not score.hypothesis.higher_is_better:
         lower, higher = higher, lower

@@ -1,49 +1,78 @@
-"""Scores that need the whole corpus, such as BLEU, as rows that the paired gate can judge."""
+"""Turning a score of a whole corpus, such as BLEU, into samples that the paired gate can judge.
+
+The items are dealt into parts, and each part becomes one sample. Its score is the jackknife's
+pseudo-value, which reflects how the corpus's score changes when that part is left out.
+"""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
 from ...core.llm import LLM
+from ...core.statistics.scores import PlannedLook
 from ..task import JudgeInputs
-from .scored import ScoredTask, row
+from .records import SamplesByIndex, ScoredSample
+from .scored import ScoredTask
 
-# Each costs one scoring of the corpus.
-PARTS = 64
-# A metric's points, from what each sample gave for it. None stands for their mean.
+# Each part costs one more scoring of the corpus.
+_MAX_PARTS = 64
+# The function that gives a metric's points from the values of all items. None means their mean.
 Total = Callable[[list[Any]], float] | None
 
 
 class CorpusTask(ScoredTask):
-    """If it has `totals`, one a metric, all its samples run before any is scored."""
+    """A scored task whose metrics may need all outputs at once.
+
+    `totals` has one entry for each metric. If it is empty, this is an ordinary scored task.
+    Otherwise every item runs before any is scored, so there are no early looks.
+    """
 
     totals: Sequence[Total] = ()
 
-    def looks(self, inputs: JudgeInputs) -> list[tuple[int, float]]:
-        return (
-            [(len(inputs.reference.rows), inputs.alpha)] if self.totals else super().looks(inputs)
-        )
+    def looks(self, inputs: JudgeInputs) -> list[PlannedLook]:
+        """Return the points at which to judge: only the end, if the corpus is scored as a whole."""
+        if self.totals:
+            return [PlannedLook(len(inputs.reference.rows), inputs.alpha)]
+        return super().looks(inputs)
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> Any:  # type: ignore[override]
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplesByIndex:  # type: ignore[override]
+        """Return the engine's scored samples. A corpus that is scored as a whole runs in full."""
         return self.run(llm) if self.totals else super().measure(llm, inputs)
 
-    def pooled(self, values: Sequence[Sequence[Any]], tokens: Sequence[int]) -> dict[int, Any]:
-        """`values` are by metric, then by item. Each row is of a part of the items."""
-        count = min(len(self.items), PARTS) if any(self.totals) else len(self.items)
-        columns = [_shares(*pair, count) for pair in zip(values, self.totals, strict=True)]
-        rows = {}
-        for at, scores in enumerate(zip(*columns, strict=True)):
-            first, *others = self.items[at::count]
-            name = first.id + f" and {len(others)} more" * bool(others)
-            rows[at] = row(name, scores, round(fmean(tokens[at::count])))
-        return rows
+    def samples_of_parts(
+        self, values: Sequence[Sequence[Any]], tokens: Sequence[int]
+    ) -> SamplesByIndex:
+        """Deal the items into at most 64 parts, and return one scored sample for each part.
+
+        `values[metric][item]` is what an item contributes to a metric, and `tokens` has each item's
+        output length. If every metric is a plain mean, each item is a part of its own.
+        """
+        parts = min(len(self.items), _MAX_PARTS) if any(self.totals) else len(self.items)
+        scores_by_metric = [
+            _pseudo_values(metric_values, total, parts)
+            for metric_values, total in zip(values, self.totals, strict=True)
+        ]
+        samples = {}
+        for part, scores in enumerate(zip(*scores_by_metric, strict=True)):
+            first, *others = self.items[part::parts]
+            name = f"{first.id} and {len(others)} more" if others else first.id
+            samples[part] = ScoredSample.rounded(name, scores, round(fmean(tokens[part::parts])))
+        return samples
 
 
-def _shares(values: Sequence[Any], total: Total, count: int) -> list[float]:
-    """The jackknife's pseudo-values: their mean is the total, and their spread gives its error."""
-    if total is None and count == len(values):
+def _pseudo_values(values: Sequence[Any], total: Total, parts: int) -> list[float]:
+    """Return a corpus metric's jackknife pseudo-value for each of `parts` parts of the items.
+
+    Their mean is the metric on all `values`, and their spread gives its standard error. Item `i`
+    belongs to part `i % parts`. A `total` of None means that the metric is the values' mean.
+    """
+    if total is None and parts == len(values):
         return list(values)
-    whole = (total := total or fmean)(list(values))
-    parts = ([v for at, v in enumerate(values) if at % count != out] for out in range(count))
-    without = [total(part) if part else whole for part in parts]
-    return [whole + (count - 1) * (fmean(without) - one) for one in without]
+    total = total or fmean
+    whole = total(list(values))
+    leave_one_out = []
+    for part in range(parts):
+        rest = [value for index, value in enumerate(values) if index % parts != part]
+        leave_one_out.append(total(rest) if rest else whole)
+    mean = fmean(leave_one_out)
+    return [whole + (parts - 1) * (mean - score) for score in leave_one_out]

@@ -1,4 +1,7 @@
-"""JSON that must fit a schema and hold the right values, guided where the engine can guide."""
+"""The `json_schema` suite: writing JSON that fits a schema and has the right values.
+
+An engine uses guided decoding for it if it can. The oracle never does.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import copy
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jsonschema
@@ -26,18 +29,22 @@ from ...gates.paired import GROSS, Budget, Metric
 from ...gates.rules import deciding
 from ...store.datasets import Datasets, checked_rows, shuffled
 from ..task import BaselineCandidate, Context, JudgeInputs, Measurements
+from .records import SamplesByIndex, ScoredBaseline, ScoresToJudge
 from .scored import Item, ScoredTask
 
 _HUB = "NousResearch/json-mode-eval"
-_ROWS = 100
-_FENCED = re.compile(r"\s*```(?:json)?(.*?)```.*", re.DOTALL)
+_USUAL_ROWS = 100
+_MAX_PROMPT_TOKENS = 1024
+_MARKDOWN_BLOCK = re.compile(r"\s*```(?:json)?(.*?)```.*", re.DOTALL)
 
 
 @dataclass(eq=False)
 class JsonSchema(ScoredTask, Checked):
-    """`correct` is judged, as a guide makes even a broken model's output `valid`.
+    """The task of writing given values as JSON that fits a schema.
 
-    The oracle has no guide, so its requests have no schema, and an engine's get theirs if it can.
+    The metric `correct` is judged, as guided decoding makes even a broken model's output `valid`.
+    `not JSON` counts outputs that ended and cannot be parsed, which guided decoding must prevent.
+    The items' requests have no schema, as the oracle cannot use one. An engine's get theirs added.
     """
 
     name = "json_schema"
@@ -48,83 +55,117 @@ class JsonSchema(ScoredTask, Checked):
     budget: Budget = None
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
+        """Return the engine's spec with guided decoding switched on, if its backend needs that."""
         return Capabilities.of(spec).with_guided_decoding()
 
     def prepare(self, context: Context) -> None:
-        source, rows = _rows(context.datasets)
+        """Load the prompts, schemas and answers. Note if the data is not json-mode-eval's."""
+        origin, rows = _load_rows(context.datasets)
         if len(rows) < (self.samples or 0):
-            raise ConfigError(f"{source} has {len(rows)} rows; lower samples ({self.samples})")
+            raise ConfigError(f"{origin} has {len(rows)} rows; lower samples ({self.samples})")
         sampling = SamplingConfig(max_new_tokens=self.max_new_tokens)
-        self.items = items = []
+        items = []
         for index in shuffled(len(rows))[: self.samples]:
-            with naming(f"{source}, row {index}"):
-                prompt, schema, answer = _case(rows[index])
-                request = Request(prompt, sampling, max_prompt_tokens=1024)
+            with naming(f"{origin}, row {index}"):
+                prompt, schema, answer = _parse_row(rows[index])
+                request = Request(prompt, sampling, max_prompt_tokens=_MAX_PROMPT_TOKENS)
             items.append(Item(str(index), request, {"schema": schema, "answer": answer}))
+        self.items = items
         self.source = f"{len(items)} of {len(rows)} schemas"
         if any("prompt" not in row for row in rows):
             self.caveat = "prompts made from the answers, not json-mode-eval's"
-        elif len(rows) != _ROWS:
-            self.caveat = f"{len(rows)} rows, not json-mode-eval's {_ROWS}"
+        elif len(rows) != _USUAL_ROWS:
+            self.caveat = f"{len(rows)} rows, not json-mode-eval's {_USUAL_ROWS}"
 
     def guided(self) -> JsonSchema:
-        """The task with each request held to its schema."""
+        """Return a copy of the task in which each request asks for decoding by its schema."""
         task = copy.copy(self)
         task.items = [item.with_sampling(json_schema=item.target["schema"]) for item in self.items]
         return task
 
     def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:
-        # With no guide to stop them, chat models put their JSON in a Markdown block.
-        fenced = item.request.sampling.json_schema is None and _FENCED.fullmatch(output.text)
+        """Return 100 or 0 for each of: it is correct, it fits the schema, it ended as no JSON."""
+        text = output.text
+        # Without guided decoding, chat models put their JSON in a Markdown block.
+        if item.request.sampling.json_schema is None and (block := _MARKDOWN_BLOCK.fullmatch(text)):
+            text = block[1]
         try:
-            value = json.loads(fenced[1] if fenced else output.text)
+            value = json.loads(text)
         except (ValueError, RecursionError):
-            return [0, 0, 100 * (output.finish_reason == "stop")]
-        valid = fits(value, item.target["schema"])
-        return [100 * (valid and value == item.target["answer"]), 100 * valid, 0]
+            return [0, 0, 100 if output.finish_reason == "stop" else 0]
+        if not fits(value, item.target["schema"]):
+            return [0, 0, 0]
+        return [100 if value == item.target["answer"] else 0, 100, 0]
 
-    def compares_lengths(self, info: EngineInfo, inputs: JudgeInputs) -> bool:
-        return _guides(info) == _was_guided(inputs) and super().compares_lengths(info, inputs)
+    def compares_lengths(self, info: EngineInfo, scores: ScoresToJudge) -> bool:
+        """Return whether output lengths are judged: only if both runs were guided, or neither."""
+        same_decoding = _can_guide(info) == _was_guided(scores.baseline)
+        return same_decoding and super().compares_lengths(info, scores)
 
     def remark(self, info: EngineInfo) -> str:
-        how = "guided" if _guides(info) else "not guided, as this engine has no guided decoding"
+        """Return the end of each summary: any caveat, and whether decoding was guided."""
+        how = "guided" if _can_guide(info) else "not guided, as this engine has no guided decoding"
         return f"{super().remark(info)}; decoding was {how}"
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
-        if _guides(info) or not _was_guided(inputs):
+        """Return a message if the baseline used guided decoding and this engine has none."""
+        if _can_guide(info) or not inputs.baseline:
+            return None
+        if not ScoredBaseline.parse(inputs.baseline).guided:
             return None
         return (
             "the baseline's decoding was guided, and this engine's is not; switch guided "
             "decoding on, or run with --trtllm-accept"
         )
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> dict[int, dict[str, Any]]:  # type: ignore[override]
-        return ScoredTask.measure(self.guided() if _guides(llm.info) else self, llm, inputs)
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplesByIndex:  # type: ignore[override]
+        """Score the items on the engine, with guided decoding if it has that."""
+        task = self.guided() if _can_guide(llm.info) else self
+        return ScoredTask.measure(task, llm, inputs)
 
-    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
-        findings = super().judge(measured, inputs)
-        if _guides(measured.info) and not _was_guided(inputs):
-            findings += self._unguided_yardstick(deciding(findings), inputs)
-        escaped = self.means(list(self.rows_of(measured).values()))["not JSON"]
-        if not escaped or not _guides(measured.info):
-            return findings
-        summary = f"decoding was guided, yet {escaped:.3g}% of outputs ended and are not JSON"
-        broken = Finding(summary, kind=HARD_FAILURE, rule="guide", measured=escaped, limit=0)
-        return [replace(broken, gate="guide"), *findings]
+    def can_stop_early(self, measured: Measurements, inputs: JudgeInputs) -> bool:
+        """Return whether the scores so far, or a guided output that is not JSON, already fail."""
+        if self._guide_failure(measured.output, measured.info):
+            return True
+        return super().can_stop_early(measured, inputs)
 
-    def _unguided_yardstick(self, decided: Finding, inputs: JudgeInputs) -> list[Finding]:
-        """Ask for a baseline where a guided engine could lose half its score and still pass.
+    def judge_scores(
+        self, scores: ScoresToJudge, info: EngineInfo, inputs: JudgeInputs
+    ) -> list[Finding]:
+        """Return the paired gate's findings, and those that concern guided decoding.
 
-        A guide can turn each of the stored run's invalid outputs into a correct one, so a healthy
-        engine may score far above the run that it is held against.
+        A guided output that is not JSON is a hard failure. A guided run that is compared with an
+        unguided one may need a baseline.
         """
-        if decided.kind != PASSED or decided.limit is None:
-            return []
-        stored = self.means((inputs.baseline or inputs.reference).rows)
-        best, lowest_pass = (
-            stored["correct"] + 100 - stored["valid"],
-            stored["correct"] - decided.limit,
+        findings = super().judge_scores(scores, info, inputs)
+        if _can_guide(info) and not _was_guided(scores.baseline):
+            findings += self._need_for_guided_baseline(deciding(findings), scores)
+        if failure := self._guide_failure(scores.engine, info):
+            findings.insert(0, failure)
+        return findings
+
+    def _guide_failure(self, samples: SamplesByIndex, info: EngineInfo) -> Finding | None:
+        """Return a hard failure if decoding was guided, yet a finished output is not JSON."""
+        percent = self.means(samples.values())["not JSON"]
+        if not percent or not _can_guide(info):
+            return None
+        summary = f"decoding was guided, yet {percent:.3g}% of outputs ended and are not JSON"
+        return Finding(
+            summary, kind=HARD_FAILURE, rule="guide", gate="guide", measured=percent, limit=0
         )
+
+    def _need_for_guided_baseline(self, outcome: Finding, scores: ScoresToJudge) -> list[Finding]:
+        """Return a request for a baseline if a guided engine could lose half its score and pass.
+
+        Guided decoding can turn each invalid output of the unguided run into a correct one, so a
+        healthy engine may score far above that run. `outcome` is the finding that decides so far,
+        and the list is empty unless that is a pass.
+        """
+        if outcome.kind != PASSED or outcome.limit is None:
+            return []
+        unguided = self.means(scores.expected)
+        best = unguided["correct"] + 100 - unguided["valid"]
+        lowest_pass = unguided["correct"] - outcome.limit
         if lowest_pass >= (1 - GROSS) * best:
             return []
         summary = (
@@ -134,19 +175,26 @@ class JsonSchema(ScoredTask, Checked):
         return [Finding(summary, kind=NEEDS_BASELINE, rule="unguided-reference")]
 
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
-        rows = super().candidate(measured, inputs).rows
-        return BaselineCandidate(rows, {"guided": _guides(measured.info)})
+        """Return the engine's samples as a baseline that says whether decoding was guided."""
+        samples = list(measured.output.values())
+        return ScoredBaseline(samples, guided=_can_guide(measured.info)).to_candidate()
 
 
-def _guides(info: EngineInfo) -> bool:
+def _can_guide(info: EngineInfo) -> bool:
+    """Return whether an engine supports decoding that is guided by a JSON schema."""
     return "json_schema" in info.features
 
 
-def _was_guided(inputs: JudgeInputs) -> bool:
-    return bool(inputs.baseline and inputs.baseline.facts["guided"])
+def _was_guided(baseline: ScoredBaseline | None) -> bool:
+    """Return whether there is a baseline, and it was measured with guided decoding."""
+    return bool(baseline and baseline.guided)
 
 
 def fits(value: Any, schema: Mapping[str, Any]) -> bool:
+    """Return whether a JSON value is valid under a schema.
+
+    A reference to an outside schema is never fetched, and makes the value invalid.
+    """
     # The default registry would fetch any address that a schema refers to.
     validator = jsonschema.validators.validator_for(schema)(schema, registry=Registry())
     try:
@@ -155,41 +203,52 @@ def fits(value: Any, schema: Mapping[str, Any]) -> bool:
         return False
 
 
-def _rows(datasets: Datasets) -> tuple[object, Sequence[Mapping[str, Any]]]:
+def _load_rows(datasets: Datasets) -> tuple[str, Sequence[Mapping[str, Any]]]:
+    """Return where the task's data is from, for messages, and its rows.
+
+    A local `schemas.jsonl` in JSONSchemaBench's layout is preferred to json-mode-eval.
+    """
     folder = datasets.folder("json_mode", _HUB)
     if folder and (path := folder / "schemas.jsonl").exists():
-        return path, checked_rows(path, ("schema", "tests"))
+        return str(path), checked_rows(path, ("schema", "tests"))
     columns = ("prompt", "schema", "completion")
-    return folder or _HUB, list(datasets.rows("json_mode", "train", columns, hub=_HUB))
+    return str(folder or _HUB), list(datasets.rows("json_mode", "train", columns, hub=_HUB))
 
 
-def _case(row: Mapping[str, Any]) -> tuple[Prompt, Any, Any]:
-    """The prompt, schema and answer of json-mode-eval's row, or of JSONSchemaBench's."""
+def _parse_row(row: Mapping[str, Any]) -> tuple[Prompt, Any, Any]:
+    """Return the prompt, schema and right answer in a row of json-mode-eval or JSONSchemaBench.
+
+    JSONSchemaBench has no prompts, so one is made that lists the values of its first valid test.
+    """
     try:
-        schema = _parsed(row["schema"])
+        schema = _json_value(row["schema"])
         jsonschema.validators.validator_for(schema).check_schema(schema)
         if "prompt" in row:
-            return row["prompt"], schema, _parsed(row["completion"])
-        answer = [test["data"] for test in row["tests"] if test["valid"]][0]  # noqa: RUF015
+            return row["prompt"], schema, _json_value(row["completion"])
+        valid_values = [test["data"] for test in row["tests"] if test["valid"]]
+        answer = valid_values[0]
     except (ValueError, LookupError, TypeError, jsonschema.SchemaError) as error:
         raise ConfigError(
             f"{error!r:.120}; give a JSON schema, and a completion in JSON or a valid test"
         ) from None
-    shown, facts = json.dumps(schema, ensure_ascii=False), "\n".join(_facts(answer, ""))
-    text = f"Schema: {shown}\n{facts}\nWrite these values as JSON that fits the schema."
+    schema_text = json.dumps(schema, ensure_ascii=False)
+    statements = "\n".join(_statements(answer, ""))
+    text = f"Schema: {schema_text}\n{statements}\nWrite these values as JSON that fits the schema."
     return [{"role": "user", "content": text}], schema, answer
 
 
-def _parsed(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
+def _json_value(cell: Any) -> Any:
+    """Return a table's cell parsed as JSON if it is a string, and otherwise unchanged."""
+    return json.loads(cell) if isinstance(cell, str) else cell
 
 
-def _facts(value: Any, path: str) -> Iterator[str]:
+def _statements(value: Any, path: str) -> Iterator[str]:
+    """Yield a line such as `box.sizes[0] is 3` for each leaf of a JSON value that is at `path`."""
     if value and isinstance(value, dict):
         for key, item in value.items():
-            yield from _facts(item, f"{path}.{key}" if path else key)
+            yield from _statements(item, f"{path}.{key}" if path else key)
     elif value and isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _facts(item, f"{path}[{index}]")
+            yield from _statements(item, f"{path}[{index}]")
     else:
         yield f"{path or 'value'} is {json.dumps(value, ensure_ascii=False)}"

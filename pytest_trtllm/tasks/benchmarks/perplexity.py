@@ -1,4 +1,4 @@
-"""Perplexity of fixed passages, from the engine's prompt logprobs."""
+"""The `perplexity` suite: the perplexity of fixed passages, from the engine's prompt logprobs."""
 
 from __future__ import annotations
 
@@ -24,11 +24,15 @@ from .scored import Item, ScoredTask
 _HUB = "Salesforce/wikitext"
 # Enough characters for a passage to fill its tokens with most tokenizers.
 _CHARACTERS_PER_TOKEN = 5
-_MOST_NATS = 100
+# This keeps the perplexity of a broken engine from overflowing.
+_MAX_NATS = 100
 
 
 class Perplexity(ScoredTask):
-    """Judged as -100 ln(perplexity) a passage, so a drop of 1 is a perplexity about 1% higher."""
+    """The task of scoring `samples` passages of WikiText, or of the user's text `file`.
+
+    A passage's score is -100 ln(perplexity), so a drop of 1 point is a perplexity about 1% higher.
+    """
 
     def __init__(
         self,
@@ -42,59 +46,77 @@ class Perplexity(ScoredTask):
         super().__init__(f"perplexity-{self.file.stem}" if self.file else "perplexity", budget)
         check.whole("samples", samples, 1)
         check.whole("max_prompt_tokens", max_prompt_tokens, 2)
-        self.samples, self.tokens = samples, max_prompt_tokens
+        self.samples, self.max_prompt_tokens = samples, max_prompt_tokens
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
-        """TensorRT-LLM has no logits for the tokens of a reused block."""
+        """Return the spec with prefix reuse off, as reused blocks have no logits."""
         return Capabilities.of(spec).without_prefix_reuse()
 
     def passages(self, datasets: Datasets) -> tuple[str, list[tuple[int, str]]]:
-        """What they are, and each with its number."""
-        name, text = (self.file.name, read_text(self.file)) if self.file else _wikitext(datasets)
-        chosen = passages_of(name, text, self.samples, self.tokens)
-        return f"{self.samples} passages of {name}, up to {self.tokens} tokens each", chosen
+        """Return a description of the passages to score, and each passage with its number."""
+        if self.file:
+            name, text = self.file.name, read_text(self.file)
+        else:
+            name, text = _load_wikitext(datasets)
+        tokens = self.max_prompt_tokens
+        description = f"{self.samples} passages of {name}, up to {tokens} tokens each"
+        return description, passages_of(name, text, self.samples, tokens)
 
     def prepare(self, context: Context) -> None:
+        """Load the passages as requests for prompt logprobs. The model must be decoder-only."""
         shape = context.deployment.shape
         if shape.encoder_decoder:
             raise ConfigError("perplexity needs a decoder-only model; leave the suite out")
-        guessing = -100 * math.log(shape.vocab_size)
-        self.metrics = (Metric("log-likelihood", guessing, smooth=True), Metric("perplexity"))
+        uniform_guess = -100 * math.log(shape.vocab_size)
+        self.metrics = (Metric("log-likelihood", uniform_guess, smooth=True), Metric("perplexity"))
         self.source, passages = self.passages(context.datasets)
-        settings = SamplingConfig(max_new_tokens=1), OutputConfig(prompt_logprobs=0)
+        sampling, output = SamplingConfig(max_new_tokens=1), OutputConfig(prompt_logprobs=0)
+        tokens = self.max_prompt_tokens
         self.items = [
-            Item(str(number), Request(text, *settings, max_prompt_tokens=self.tokens), None)
+            Item(str(number), Request(text, sampling, output, max_prompt_tokens=tokens), None)
             for number, text in passages
         ]
 
     def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:
+        """Return 100 times the mean logprob of a passage's tokens, and its perplexity."""
         steps = zip(output.prompt_token_ids[1:], output.prompt_logprobs, strict=True)
         logprobs = [step[token] for token, step in steps]
         if not logprobs:
             raise ConfigError(f"passage {item.id} is one token long; give a text without gaps")
         mean = fmean(logprobs)
-        return [100 * mean, math.exp(min(-mean, _MOST_NATS))]
+        return [100 * mean, math.exp(min(-mean, _MAX_NATS))]
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
-        lacking = f"this {info.backend} engine gives no prompt logprobs, so nothing ran"
-        return None if "prompt_logprobs" in info.features else lacking
+        """Return why nothing can run if the engine returns no prompt logprobs, and else None."""
+        if "prompt_logprobs" in info.features:
+            return None
+        return f"this {info.backend} engine gives no prompt logprobs, so nothing ran"
 
 
 def passages_of(name: str, text: str, samples: int, tokens: int) -> list[tuple[int, str]]:
+    """Cut a text into passages of at least about `tokens` tokens, and return `samples` of them.
+
+    The choice is random but fixed, and each comes with its number in the text. If there are too
+    few, raise a ConfigError that calls the text `name`.
+    """
     size = _CHARACTERS_PER_TOKEN * tokens
-    if (count := len(text) // size) < samples:
+    count = len(text) // size
+    if count < samples:
         raise ConfigError(
             f"{name} has {count} passages of {size} characters; lower samples ({samples}) or "
             f"max_prompt_tokens ({tokens})"
         )
-    return [(i, text[i * size : (i + 1) * size]) for i in shuffled(count)[:samples]]
+    numbers = shuffled(count)[:samples]
+    return [(number, text[number * size : (number + 1) * size]) for number in numbers]
 
 
-def _wikitext(datasets: Datasets) -> tuple[str, str]:
+def _load_wikitext(datasets: Datasets) -> tuple[str, str]:
+    """Return a name for WikiText's test split that says which variant it is, and its whole text."""
     folder = datasets.folder("wikitext", _HUB)
-    if folder and (path := folder / "test.txt").exists():
-        text = read_text(path)
+    if folder and (folder / "test.txt").exists():
+        text = read_text(folder / "test.txt")
     else:
         rows = datasets.rows("wikitext", "test", ["text"], hub=_HUB, config="wikitext-2-raw-v1")
         text = "".join(row["text"] for row in rows)
-    return f"WikiText ({'word-level' if ' <unk> ' in text else 'raw'})", text
+    variant = "word-level" if " <unk> " in text else "raw"
+    return f"WikiText ({variant})", text

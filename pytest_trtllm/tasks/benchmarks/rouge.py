@@ -1,9 +1,11 @@
-"""ROUGE in any script. On ASCII text it is exactly rouge-score's, without stemming."""
+"""ROUGE scores for text in any writing system.
+
+On ASCII text they are exactly those of the rouge-score package, without stemming.
+"""
 
 from __future__ import annotations
 
 import functools
-from types import SimpleNamespace
 from typing import Any
 
 import regex
@@ -19,15 +21,23 @@ _WORD = regex.compile(
 )
 
 
+class _WordSplitter:
+    """A tokenizer for rouge-score, whose own drops everything but ASCII letters and digits."""
+
+    def tokenize(self, text: str) -> list[str]:
+        """Return a text's words in lower case. In scripts without spaces, each character is one."""
+        return _WORD.findall(text.lower())
+
+
 @functools.cache
 def _scorer() -> Any:
+    """Return the one shared RougeScorer. Its package is slow to import, so that is done here."""
     from rouge_score.rouge_scorer import RougeScorer
 
-    words = SimpleNamespace(tokenize=lambda text: _WORD.findall(text.lower()))
-    return RougeScorer(KINDS, tokenizer=words)
+    return RougeScorer(KINDS, tokenizer=_WordSplitter())
 
 
 def rouge(target: str, summary: str) -> list[float]:
-    """The F-measure of each of KINDS, from 0 to 100."""
+    """Return a summary's ROUGE-1, -2, -L and -Lsum F-measures against a target, from 0 to 100."""
     scores = _scorer().score(target, summary)
     return [100 * scores[kind].fmeasure for kind in KINDS]

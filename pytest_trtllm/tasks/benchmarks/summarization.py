@@ -1,14 +1,14 @@
-"""Summaries scored by ROUGE: the user's own, a bundled set, and CNN/DailyMail."""
+"""The `summarization` and `cnn_dailymail` suites, which score summaries of articles by ROUGE."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 from ...core import validation as check
+from ...core.deployment import ModelShape
 from ...core.errors import ConfigError
 from ...core.generation import GenerationOutput, Request
 from ...core.sampling import SamplingConfig
@@ -21,17 +21,17 @@ from . import rouge
 from .scored import Item, ScoredTask
 
 COLUMNS = ("article", "highlights")
-# CNN/DailyMail's splits by their first article, as copies often pass one off as another.
+# CNN/DailyMail's splits by the id of their first article, as copies often pass one off as another.
 _SPLITS = {
     "f001ec5c4704938247d27a44948eebb37ae98d01": "test",
     "a4942dd663020ca54575471657a0af38d82897d6": "validation",
 }
 _TEST_ARTICLES = 11490
-# The first release had only these of the bundled articles, too few to see a gross loss.
-FIRST_ARTICLES = 24
+_BUNDLED_FILES = ("summaries.jsonl", "more-summaries.jsonl")
 
 
 def _check_rows(name: str, rows: Any) -> None:
+    """Raise ConfigError unless each row is a mapping with `article` and `highlights` texts."""
     for index, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise ConfigError(f"row {index} is {row!r:.40}; give an article and its highlights")
@@ -41,10 +41,11 @@ def _check_rows(name: str, rows: Any) -> None:
 
 @dataclass(eq=False, kw_only=True)
 class Summarization(ScoredTask, Checked):
-    """Each of `rows` has an `article` and its `highlights`. ROUGE-1 is judged.
+    """The task of summarising articles. ROUGE-1 is judged, and three other kinds are reported.
 
-    `template` holds "{article}". By default it is TensorRT-LLM's for a decoder-only model, and
-    the one that an encoder-decoder model was trained with.
+    Each of `rows` has an `article`, and its `highlights` as the summary to compare with.
+    `template` is the prompt, with "{article}" in it. By default it is TensorRT-LLM's for a
+    decoder-only model, and the one that an encoder-decoder model was trained with.
     """
 
     metrics = tuple(Metric(kind) for kind in rouge.KINDS)
@@ -64,19 +65,16 @@ class Summarization(ScoredTask, Checked):
 
     @staticmethod
     def from_file(path: prompted.PathLike, **settings: Any) -> Summarization:
+        """Return the task for a table file with the columns `article` and `highlights`.
+
+        `settings` are the constructor's keywords. By default the task is named after the file.
+        """
         name = f"summarization-{Path(path).stem}"
         return Summarization(checked_rows(Path(path), COLUMNS), **{"name": name, **settings})
 
-    def with_earlier(self) -> Summarization:
-        self.earlier = earlier = copy.copy(self)
-        earlier.rows, earlier.outdated = self.rows[:FIRST_ARTICLES], True
-        earlier.notices = [f"--trtllm-record moves it from {FIRST_ARTICLES} articles to all"]
-        return self
-
     def prepare(self, context: Context) -> None:
-        shape = context.deployment.shape
-        usual = "summarize: {article}" if "t5" in shape.model_type else "{article}"
-        template = self.template or (usual if shape.encoder_decoder else "{article} TL;DR:")
+        """Build a request for each article, from the user's template or the model's usual one."""
+        template = self.template or _usual_template(context.deployment.shape)
         self.items = [
             Item(str(row.get("id", index)), self._request(template, row), row["highlights"])
             for index, row in enumerate(self.rows)
@@ -85,21 +83,33 @@ class Summarization(ScoredTask, Checked):
             raise ConfigError(f"{self.name} has no articles; give at least one")
 
     def _request(self, template: str, row: Mapping[str, Any]) -> Request:
+        """Return the request to summarise one row's article, tidied as TensorRT-LLM does."""
         prompt = template.replace("{article}", row["article"]).strip().replace(" n't", "n't")
         return Request(prompt, self.sampling, max_prompt_tokens=self.max_prompt_tokens)
 
     def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:
+        """Return the output's four kinds of ROUGE against the article's highlights, 0 to 100."""
         return rouge.rouge(item.target, output.text)
+
+
+def _usual_template(shape: ModelShape) -> str:
+    """Return the default prompt for summarising with this kind of model, with "{article}" in it."""
+    if not shape.encoder_decoder:
+        return "{article} TL;DR:"
+    return "summarize: {article}" if "t5" in shape.model_type else "{article}"
 
 
 @dataclass(eq=False)
 class CnnDailyMail(Summarization):
+    """The task of summarising `samples` articles of CNN/DailyMail, drawn as TensorRT-LLM does."""
+
     samples: Count = 512
-    # These are no settings.
+    # The dataset decides these two, so users cannot set them.
     rows: Rows = field(default=(), init=False)
     name: str = field(default="cnn_dailymail", init=False)
 
     def prepare(self, context: Context) -> None:
+        """Load the articles and build their requests. Note if they are not the full test split."""
         rows = context.datasets.rows(
             "cnn_dailymail", "test", ("id", *COLUMNS), hub="abisee/cnn_dailymail", config="3.0.0",
             also=["ccdv/cnn_dailymail"],
@@ -117,11 +127,14 @@ class CnnDailyMail(Summarization):
 
 
 def articles(base: Path, file: str | None) -> tuple[list[dict[str, Any]], str]:
-    """The rows of the setting `file`, or ours; and what that adds to a task's name."""
+    """Return the articles in the user's `file`, or the bundled ones if None, and a name suffix.
+
+    The suffix is for the task's name: "-" and the file's stem, or "" for the bundled articles.
+    `file` is relative to `base`.
+    """
     if path := prompted.own_file(base, file):
         return checked_rows(path, COLUMNS), f"-{path.stem}"
-    names = ("summaries.jsonl", "more-summaries.jsonl")
-    return [row for name in names for row in checked_rows(DATA / name, COLUMNS)], ""
+    return [row for name in _BUNDLED_FILES for row in checked_rows(DATA / name, COLUMNS)], ""
 
 
 def from_config(
@@ -133,8 +146,13 @@ def from_config(
     max_new_tokens: int = 40,
     budget: Budget = None,
 ) -> Summarization:
-    rows, own = articles(base, file)
-    lengths = {"max_prompt_tokens": max_prompt_tokens, "max_new_tokens": max_new_tokens}
-    name = f"summarization{own}"
-    task = Summarization(rows, template=template, budget=budget, name=name, **lengths)
-    return task
+    """Return the `summarization` suite's task, on the articles in `file` or the bundled ones."""
+    rows, suffix = articles(base, file)
+    return Summarization(
+        rows,
+        template=template,
+        max_prompt_tokens=max_prompt_tokens,
+        max_new_tokens=max_new_tokens,
+        budget=budget,
+        name=f"summarization{suffix}",
+    )
