@@ -29,7 +29,6 @@ from ...store.progress import progress_bar
 from ...store.references import Reference
 from ..drift import oracle_paths
 from ..task import BaselineCandidate, JudgeInputs, Measurements, Recording, Task
-from .looks import judge_in_turn, run_order
 from .records import (
     DECIMALS,
     SamplesByIndex,
@@ -39,6 +38,7 @@ from .records import (
     ScoresToJudge,
     scores_of,
 )
+from .sequential import judge_in_turn, run_order
 
 # The requests in one call of the engine.
 _CHUNK = 128
