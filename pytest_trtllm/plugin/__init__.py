@@ -1,6 +1,10 @@
-"""The pytest plugin. In a project that does not use it, only this file and two others load.
+"""The pytest plugin's hooks. In a project that does not use it, only two more files load.
 
-The commands import it before they start pytest: PYTEST_DONT_REWRITE.
+A test's way through it: `collection` gives it an engine configuration, `fixtures` and `running`
+give it an engine and run its check, `outcomes` sends its results with its pytest report, and
+`reporter` gathers those into the run's reports.
+
+The commands import this module before they start pytest, hence PYTEST_DONT_REWRITE.
 """
 
 from __future__ import annotations
@@ -30,19 +34,25 @@ MARKERS = (
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Declare the --trtllm-* flags and the matching settings."""
     options.declare(parser)
 
 
 @pytest.hookimpl(tryfirst=True, optionalhook=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
-    """Settings alone do not count beside test paths, which may hold no test of ours."""
-    asked = (
+    """Return the number of workers for `-n auto` in an accuracy run, or None to let xdist choose.
+
+    Beside test paths, settings alone do not make an accuracy run, as the paths may have no test of
+    ours.
+    """
+    has_test_paths = config.args_source == pytest.Config.ArgsSource.ARGS
+    is_accuracy_run = (
         _selects_accuracy(config)
         or config.getoption("trtllm_bundled")
         or options.on_command_line(config, *options.OPTIONS)
-        or (config.args_source != pytest.Config.ArgsSource.ARGS and _options_apply(config))
+        or (not has_test_paths and _options_apply(config))
     )
-    if not asked or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
+    if not is_accuracy_run or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
     from .distribution import auto_workers
 
@@ -51,32 +61,37 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    # An xdist worker can be told only by this for now. Runs that inherit it prepare later.
+    """Prepare the run before any conftest.py loads, unless this is an xdist worker."""
+    # So early, only this variable identifies an xdist worker. A nested run that merely inherits
+    # it is prepared later, in pytest_configure.
     if "PYTEST_XDIST_WORKER" not in os.environ:
         _prepare(early_config, early_config.known_args_namespace)
 
 
-def _prepare(config: pytest.Config, given: argparse.Namespace) -> None:
-    flagged = any(getattr(given, f"trtllm_{name}") is not None for name in options.OPTIONS)
-    if _PREPARED not in config.stash and (flagged or options.value(config, "report", given)):
+def _prepare(config: pytest.Config, arguments: argparse.Namespace) -> None:
+    """Reset the report and check pytest's config file, once, if a flag or a report is asked for."""
+    has_flag = any(getattr(arguments, f"trtllm_{name}") is not None for name in options.OPTIONS)
+    if _PREPARED not in config.stash and (has_flag or options.value(config, "report", arguments)):
         from .early import prepare
 
         config.stash[_PREPARED] = True
-        prepare(config, given)
+        prepare(config, arguments)
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the markers, and start the rest of the plugin if the run asks for accuracy tests."""
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
     if config.getoption("help"):
         return
     options.check_spelling(config)
-    selected = re.findall(r"\w+", config.getoption("markexpr", "") or "")
-    if selected:
+    selected_markers = re.findall(r"\w+", config.getoption("markexpr", "") or "")
+    if selected_markers:
         from .marks import register_known
 
-        register_known(config, selected)
-    if not hasattr(config, "workerinput"):
+        register_known(config, selected_markers)
+    is_xdist_worker = hasattr(config, "workerinput")
+    if not is_xdist_worker:
         _prepare(config, config.option)
         config.pluginmanager.register(_Listener(config))
     # The xdist controller sees no tests, so it can only go by what was asked for.
@@ -101,10 +116,10 @@ def _options_apply(config: pytest.Config) -> bool:
     if not options.any_given(config):
         return False
     expression = config.getoption("markexpr", "") or ""
-    flagged = config.getoption("trtllm_bundled") or options.on_command_line(
+    has_flag = config.getoption("trtllm_bundled") or options.on_command_line(
         config, *options.OPTIONS
     )
-    if flagged or "accuracy" not in expression:
+    if has_flag or "accuracy" not in expression:
         return True
     from .asking import excludes_accuracy
 
@@ -128,7 +143,10 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> list[Any] | None:
-    """A suite that the config does not name has no tests, not one skipped test."""
+    """Collect nothing from a suite's test function if no row of the config names that suite.
+
+    pytest would otherwise show one skipped test for it.
+    """
     marks = obj.__dict__.get("pytestmark", ()) if isinstance(obj, FunctionType) else ()
     for mark in marks:
         if mark.name == "trtllm_suite":
@@ -139,7 +157,7 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> list[
 
 
 def pytest_exception_interact(call: pytest.CallInfo[Any], report: Any) -> None:
-    """A mistake that we find while a test module is imported needs its line, not a traceback."""
+    """Show one of our errors during a test module's import as its line, with no traceback."""
     if call.when == "collect" and call.excinfo and "trtllm" in call.excinfo.type.__module__:
         from .collection import shorten_mistake
 
@@ -147,6 +165,7 @@ def pytest_exception_interact(call: pytest.CallInfo[Any], report: Any) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Parametrize a suite's test function with each of the config's tests for that suite."""
     if mark := metafunc.definition.get_closest_marker("trtllm_suite"):
         from .collection import cases_of
 
@@ -158,9 +177,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_collection_modifyitems(
     session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, None, None]:
-    """Marks go on before `-m` selects, and sorting comes after pytest's own."""
-    ours = any("trtllm_test" in getattr(item, "fixturenames", ()) for item in items)
-    if not ours and not options.any_given(config):
+    """Mark our tests before `-m` selects, and narrow and sort them after pytest's own sorting."""
+    has_our_tests = any("trtllm_test" in getattr(item, "fixturenames", ()) for item in items)
+    if not has_our_tests and not options.any_given(config):
         return (yield)
     from . import collection, selection
 
@@ -168,17 +187,21 @@ def pytest_collection_modifyitems(
     if not session.testsfailed:
         selection.check_flags_are_used(config, items)
     yield
-    if ours:
+    if has_our_tests:
         collection.arrange(config, items)
 
 
 class _Listener:
-    """Wakes the reporter at the first report of one of our tests, which may be a worker's."""
+    """A plugin that starts the reporter at the first report of one of our tests.
+
+    The report may come from an xdist worker, whose tests the controller never sees.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
 
     def pytest_runtest_logreport(self, report: Any) -> None:
+        """Pass a report to the reporter, if it is of our tests or the reporter is running."""
         if hasattr(report, "trtllm") or self.config.pluginmanager.has_plugin("trtllm-reporter"):
             from .reporter import Reporter
 

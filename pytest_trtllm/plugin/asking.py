@@ -24,7 +24,11 @@ def excludes_accuracy(expression: str) -> bool:
 
 
 def _selections(expression: str) -> Iterator[tuple[bool, bool]]:
-    """Yield whether a test is selected with and without `accuracy`, for each set of markers."""
+    """Yield whether `-m` selects a test with `accuracy`, and whether it selects one without.
+
+    There is one pair for each combination of the expression's other markers, and none if it is
+    invalid.
+    """
     try:
         compiled = Expression.compile(expression)
     except Exception:  # Its type differs between releases. pytest reports it when it collects.
@@ -38,4 +42,5 @@ def _selections(expression: str) -> Iterator[tuple[bool, bool]]:
 
 
 def _matcher(markers: set[str]) -> Callable[..., bool]:
+    """Return the function by which pytest's expressions ask if a test has one of `markers`."""
     return lambda name, /, **keywords: name in markers

@@ -21,19 +21,23 @@ from .state import PLANNED, Planned, State, as_usage_error
 
 @as_usage_error()
 def cases_of(config: pytest.Config, mark: pytest.Mark) -> list[Case]:
+    """Return the config's tests for the suite that a `trtllm_suite` marker names."""
     suite = suites.canonical(*mark.args)
     return [case for case in State.of(config).cases if case.suite == suite]
 
 
 def shorten_mistake(raised: pytest.ExceptionInfo[BaseException], report: Any) -> None:
-    lines = [entry for entry in raised.traceback if entry.name == "<module>"]
-    if isinstance(error := raised.value, TrtllmError) and lines:
-        where = f"{lines[-1].path}, line {lines[-1].lineno + 1}"
+    """Replace a collection report's traceback with one line, if the error is one of ours."""
+    module_frames = [entry for entry in raised.traceback if entry.name == "<module>"]
+    error = raised.value
+    if isinstance(error, TrtllmError) and module_frames:
+        where = f"{module_frames[-1].path}, line {module_frames[-1].lineno + 1}"
         report.longrepr = redacted(f"{error.status.upper()}: {where}: {error}")
 
 
 @as_usage_error()
 def plan(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Give each collected test that uses our fixtures its engine configuration and markers."""
     state = State.of(config)
     state.collected = list(items)
     for item in items:
@@ -41,53 +45,66 @@ def plan(config: pytest.Config, items: list[pytest.Item]) -> None:
             with naming(item.nodeid):
                 item.stash[PLANNED] = _planned(state, item)
                 marks.derive(item, item.stash[PLANNED])
-    specified = {planned: planned.case for planned in state.ours(items) if planned.case}
-    for planned, case in zip(specified, told_apart([*specified.values()]), strict=True):
+    cases = {planned: planned.case for planned in state.ours(items) if planned.case}
+    for planned, case in zip(cases, told_apart([*cases.values()]), strict=True):
         planned.case = case
     config.pluginmanager.register(Outcomes(state), "trtllm-outcomes")
 
 
 def _planned(state: State, item: pytest.Item) -> Planned:
+    """Return what a test will run, from its config row, or else its markers and the flags."""
     marked = marks.written(item)
-    if case := item.callspec.params.get("trtllm_case") if hasattr(item, "callspec") else None:
+    case = item.callspec.params.get("trtllm_case") if hasattr(item, "callspec") else None
+    if case:
         if any(mark.name in ("llm", "parallel") for mark in item.own_markers):
             raise ConfigError("a suite's test runs the config's rows; remove llm and parallel")
         # A bundled test's node id depends on where we are installed.
-        ours = item.path.parent == bundled("suites")
-        return Planned(item.name if ours else item.nodeid, case, flagged=True)
+        is_bundled = item.path.parent == bundled("suites")
+        return Planned(item.name if is_bundled else item.nodeid, case, flagged=True)
     if takes_flags(state, marked.get("model")):
         return _with_flags(state, item.nodeid, marked)
     return Planned(item.nodeid, case_of(state, marked) if "model" in marked else None, marked)
 
 
 def takes_flags(state: State, model: Any) -> bool:
-    """The flags describe their model in every test that names it, or names none."""
-    if not state.model or model is None:
-        return bool(state.model)
+    """Return whether --trtllm-model and its flags apply to a test that names `model`.
+
+    They apply to every test that names their model, or names none.
+    """
+    if not state.model:
+        return False
+    if model is None:
+        return True
     return case_of(state, {"model": model}).spec.model == state.flags[0]["model"]
 
 
 def _with_flags(state: State, name: str, marked: dict[str, Any]) -> Planned:
-    """A marker overrides a setting. Against the command line, neither may win."""
-    fitting: dict[str, Planned] = {}
+    """Return what a test will run, with its marker's keys laid over those of the flags.
+
+    A marker overrides a setting in pytest's config file. If it disagrees with the command line, or
+    the flags give several configurations, the result has a `conflict`.
+    """
+    compatible: dict[str, Planned] = {}
     for flags in state.flags:
         fields = {**flags, **marked}
-        planned = Planned(name, case := case_of(state, fields), fields, flagged=True)
+        case = case_of(state, fields)
+        planned = Planned(name, case, fields, flagged=True)
         for key in sorted(flags.keys() & marked.keys()):
-            given = options.on_command_line(state.config, key)
-            if given and case_of(state, {**fields, key: flags[key]}) != case:
+            is_flag = options.on_command_line(state.config, key)
+            if is_flag and case_of(state, {**fields, key: flags[key]}) != case:
                 planned.conflict = (
                     f"its marker has {key}={marked[key]!r}, but {options.flag(key)} is "
                     f"{state.option(key)}; make them agree"
                 )
         if not planned.conflict:
-            fitting[case.spec.key] = planned
-    if len(fitting) > 1:
+            compatible[case.spec.key] = planned
+    if len(compatible) > 1:
         planned.conflict = "it takes its model from the flags, so give one dtype, tp and pp"
-    return fitting.popitem()[1] if len(fitting) == 1 else planned
+    return compatible.popitem()[1] if len(compatible) == 1 else planned
 
 
 def case_of(state: State, marked: dict[str, Any]) -> Case:
+    """Return the test, with its engine configuration, that a marker's keys describe."""
     fields = {key: value for key, value in marked.items() if key != "backends"}
     backends = marked.get("backends", ())
     backends = [backends] if isinstance(backends, str) else backends
@@ -96,36 +113,65 @@ def case_of(state: State, marked: dict[str, Any]) -> Case:
 
 @as_usage_error()
 def arrange(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """Other tests keep their places; ours fill the rest, with the tests of a spec together."""
+    """Narrow our tests by lists, shard and name, and sort them in place in `items`.
+
+    Other tests keep their positions. Ours fill the rest, with the tests of each engine together.
+    """
     state = State.of(config)
     selection.select(state, items)
-    places = [index for index, item in enumerate(items) if PLANNED in item.stash]
-    groups: dict[str, dict[str, list[pytest.Item]]] = {}
-    widths: dict[str, int] = {}
-    for item in (items[index] for index in places):
-        planned = item.stash[PLANNED]
-        if planned.conflict:
-            raise ConfigError(f"{planned.name}: {planned.conflict}, or leave the test out with -k")
-        spec = planned.case and planned.case.spec
-        groups.setdefault(planned.group, {}).setdefault(spec.key if spec else "", []).append(item)
-        widths[planned.group] = spec.world_size if spec else 0
-        if planned.case:
-            state.session.expect(planned.case.spec, planned.case.task)
-            if config.getoption("loadgroup", False):
-                item.add_marker(pytest.mark.xdist_group(state.unit(planned)))
-    starts = start_order(widths, state.durations, accepting=state.settings.accept)
-    order = [item for group in starts for same in groups[group].values() for item in same]
-    for index, item in zip(places, order, strict=True):
+    positions = [index for index, item in enumerate(items) if PLANNED in item.stash]
+    our_items = [items[index] for index in positions]
+    for item in our_items:
+        _schedule(state, item)
+    for index, item in zip(positions, _in_start_order(state, our_items), strict=True):
         items[index] = item
     if state.settings.accept:
         _note_layouts(state, state.ours(items))
 
 
+def _schedule(state: State, item: pytest.Item) -> None:
+    """Add a selected test to the session's plan and to its xdist group.
+
+    Raise ConfigError if its marker conflicts with the command line.
+    """
+    planned = item.stash[PLANNED]
+    if planned.conflict:
+        raise ConfigError(f"{planned.name}: {planned.conflict}, or leave the test out with -k")
+    if planned.case:
+        state.session.expect(planned.case.spec, planned.case.task)
+        if state.config.getoption("loadgroup", False):
+            item.add_marker(pytest.mark.xdist_group(state.unit(planned)))
+
+
+def _in_start_order(state: State, items: list[pytest.Item]) -> list[pytest.Item]:
+    """Return our tests with those of each engine together, so that it loads only once."""
+    by_group_and_spec: dict[str, dict[str, list[pytest.Item]]] = {}
+    gpus_by_group: dict[str, int] = {}
+    for item in items:
+        planned = item.stash[PLANNED]
+        spec = planned.case.spec if planned.case else None
+        by_spec = by_group_and_spec.setdefault(planned.group, {})
+        by_spec.setdefault(spec.key if spec else "", []).append(item)
+        gpus_by_group[planned.group] = spec.world_size if spec else 0
+    ordered = []
+    for group in start_order(gpus_by_group, state.durations, accepting=state.settings.accept):
+        for items_of_spec in by_group_and_spec[group].values():
+            ordered += items_of_spec
+    return ordered
+
+
 def _note_layouts(state: State, selected: list[Planned]) -> None:
-    """A row of the config counts even where a test path left it uncollected."""
-    layouts, collected = state.checker.layouts, state.ours(state.collected)
+    """Tell the checker which tests were selected and which were left out, for accepting.
+
+    It needs both to know which parallel layout may set a baseline. A row of the config counts as
+    left out even where a test path kept it from being collected.
+    """
+    layouts = state.checker.layouts
     layouts.selected += [planned.case for planned in selected if planned.case]
-    own = [planned.case for planned in collected if planned.case and not planned.case.suite]
-    rows = state.cases if any(p.case and p.case.suite for p in collected) else []
-    chosen = {(case.suite, case.name, case.spec.key) for case in layouts.selected}
-    layouts.deselected += [c for c in (*rows, *own) if (c.suite, c.name, c.spec.key) not in chosen]
+    collected = [planned.case for planned in state.ours(state.collected) if planned.case]
+    user_cases = [case for case in collected if not case.suite]
+    suite_cases = state.cases if any(case.suite for case in collected) else []
+    selected_ids = {(case.suite, case.name, case.spec.key) for case in layouts.selected}
+    for case in (*suite_cases, *user_cases):
+        if (case.suite, case.name, case.spec.key) not in selected_ids:
+            layouts.deselected.append(case)

@@ -17,11 +17,15 @@ _MOST_CPU_WORKERS = 4
 
 @as_usage_error()
 def auto_workers() -> int:
-    """One a GPU, as more could only wait. Without GPUs a few, as each holds a model in memory."""
+    """Return the number of workers for `-n auto`: one for each GPU, as more could only wait.
+
+    Without GPUs it is only a few, as each worker keeps a model in memory.
+    """
     return len(visible_gpus()) or min(len(os.sched_getaffinity(0)), _MOST_CPU_WORKERS)
 
 
 def configure(config: pytest.Config) -> None:
+    """Make xdist keep each engine's tests in one worker, unless the user chose a `--dist`."""
     state = State.of(config)
     if hasattr(config, "workerinput"):
         # Workers parse the command line again, and so do not see the controller's choice.
@@ -34,13 +38,22 @@ def configure(config: pytest.Config) -> None:
 
 
 class _Scheduler(LoadGroupScheduling):
+    """xdist's `loadgroup` scheduler, changed to queue less work ahead and not to rerun crashes."""
+
     def _reschedule(self, node: Any) -> None:
-        """A worker must know its next test. Any more would queue behind it while others idle."""
+        """Send a worker another group of tests only once it has fewer than two tests left.
+
+        A worker must know its next test. Any more would queue behind it while other workers idle.
+        """
         if not self.workqueue or self._pending_of(self.assigned_work[node]) < 2:
             super()._reschedule(node)
 
     def remove_node(self, node: Any) -> str | None:
-        """Stock xdist runs a test that killed its worker again, until it gives up on the rest."""
+        """Remove a worker, and return the id of the test that it died in, or None if it was idle.
+
+        That test counts as done. Stock xdist runs it again, until it gives up on the remaining
+        tests.
+        """
         units = self.assigned_work[node].values()
         pending = [(unit, test) for unit in units for test, done in unit.items() if not done]
         if not pending:
@@ -48,10 +61,12 @@ class _Scheduler(LoadGroupScheduling):
         unit, crashed = pending[0]
         unit[crashed] = True
         super().remove_node(node)
+        # xdist adds "@GROUP" to the id of a test that has a group.
         return crashed if self._split_scope(crashed) == crashed else crashed.rpartition("@")[0]
 
 
 def pytest_configure_node(node: Any) -> None:
+    """Send a new xdist worker what it must share with the controller, such as the run's id."""
     state = State.of(node.config)
     node.workerinput["trtllm"] = {
         "run": state.run,
@@ -63,4 +78,5 @@ def pytest_configure_node(node: Any) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> Any:
+    """Return our scheduler under `--dist loadgroup`, and otherwise None for xdist's own."""
     return _Scheduler(config, log) if config.getoption("dist") == "loadgroup" else None

@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def trtllm_case(request: pytest.FixtureRequest) -> object:
-    """Internal: the row of the config that a suite's test runs for."""
+    """Return the config row that a suite's test runs for, or None in any other test. Internal."""
     return getattr(request, "param", None)
 
 
 @pytest.fixture
 def trtllm_test(request: pytest.FixtureRequest, trtllm_case: object) -> RunningTest:
-    """Internal: what the other fixtures are made from."""
+    """Return the object that the test's other fixtures are made from. Internal."""
     from .running import RunningTest
 
     return RunningTest(request.node)
@@ -30,7 +30,7 @@ def trtllm_test(request: pytest.FixtureRequest, trtllm_case: object) -> RunningT
 
 @pytest.fixture(scope="session")
 def llm_models_root(pytestconfig: pytest.Config) -> Path | None:
-    """The folder in --trtllm-models-root or LLM_MODELS_ROOT, or None if neither is set."""
+    """Return the folder in --trtllm-models-root or LLM_MODELS_ROOT, or None if neither is set."""
     from .state import State
 
     return State.of(pytestconfig).session.models.root
@@ -38,36 +38,36 @@ def llm_models_root(pytestconfig: pytest.Config) -> Path | None:
 
 @pytest.fixture
 def llm_model_dir(trtllm_test: RunningTest) -> Path:
-    """The folder of the test's model, downloaded if need be."""
+    """Return the folder of the test's model, downloaded if need be."""
     return trtllm_test.model_dir()
 
 
 @pytest.fixture
 def llm_engine_dir(trtllm_test: RunningTest) -> Iterator[Path]:
-    """The test's engine or prepared checkpoint, built once and cached."""
+    """Give the folder of the test's engine or prepared checkpoint, built once and cached."""
     with trtllm_test.engine_dir() as folder:
         yield folder
 
 
 @pytest.fixture
 def llm(trtllm_test: RunningTest) -> PooledLLM:
-    """The engine that the `llm` and `parallel` markers describe, shared with like tests."""
+    """Return the engine that the `llm` and `parallel` markers describe, shared with like tests."""
     return trtllm_test.llm()
 
 
 @pytest.fixture
 def llm_factory(trtllm_test: RunningTest) -> Callable[..., PooledLLM]:
-    """`llm_factory(model=None, **fields)` gives an engine that differs from the marked one."""
+    """Return a function `(model=None, **fields)` that gives an engine unlike the marked one."""
     return trtllm_test.other_llm
 
 
 @pytest.fixture
 def llm_reference(trtllm_test: RunningTest) -> RunningTest:
-    """`llm_reference.check(llm, task)` judges the engine against the task's stored reference."""
+    """Return an object whose `check(llm, task)` judges an engine against the task's reference."""
     return trtllm_test
 
 
 @pytest.fixture
 def llm_task(trtllm_test: RunningTest) -> Task:
-    """In a suite's test, the task with the settings that the config gives it."""
+    """Return the task of a suite's test, with the settings that the config gives it."""
     return trtllm_test.task()

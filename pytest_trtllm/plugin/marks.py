@@ -16,62 +16,76 @@ if TYPE_CHECKING:
     from .state import Planned
 
 _LAYOUT = ("tp", "pp", "ep")
+_OUR_MARKERS = ("accuracy", "llm", "parallel", "trtllm_suite")
+# How similar an unknown marker must be to one of ours, from 0 to 1, to count as a typo of it.
+_TYPO_LIKENESS = 0.75
 _DERIVED = re.compile(r"(tp|pp|ep|gpus)[1-9]\d*|b?float(16|32)")
 _LIKE_DERIVED = re.compile(r"(tp|pp|ep|gpus?|b?float|fp|bf|dtype|checkpoint|model)[_\d]*", re.I)
 
 
 def register_known(config: pytest.Config, names: Iterable[str]) -> None:
-    """Strict runs refuse a name that is not registered, in -m as on a test."""
+    """Register as pytest markers those `names` that we derive, such as tp2 or a suite's name.
+
+    Strict runs refuse a name that is not registered, both in -m and on a test.
+    """
     for name in names:
         line = f"{name}: derived by pytest-trtllm"
-        ours = _DERIVED.fullmatch(name) or name in SUITES or name in ALIASES
-        if ours and line not in config.getini("markers"):
+        is_ours = _DERIVED.fullmatch(name) or name in SUITES or name in ALIASES
+        if is_ours and line not in config.getini("markers"):
             config.addinivalue_line("markers", line)
 
 
 def written(item: pytest.Item) -> dict[str, Any]:
-    """The keys of the test's markers; a closer marker overrides a wider one."""
+    """Return the merged keys of a test's `llm` and `parallel` markers. The closest marker wins."""
     # Late, as any project's -m loads this module.
     from ..formats.specs import field_name
 
-    found: dict[str, Any] = {}
+    keys: dict[str, Any] = {}
     for mark in reversed(list(item.iter_markers())):
         if mark.name == "llm":
             if len(mark.args) > 1:
                 raise ConfigError("the llm marker takes the model, and then only keywords")
-            found |= dict(zip(["model"], mark.args, strict=False))
-            found |= {field_name(key): value for key, value in mark.kwargs.items()}
+            if mark.args:
+                keys["model"] = mark.args[0]
+            keys |= {field_name(key): value for key, value in mark.kwargs.items()}
         elif mark.name == "parallel":
             if mark.args:
                 raise ConfigError("the parallel marker takes only keywords: parallel(tp=2)")
             check.known_keys(mark.kwargs, _LAYOUT, "keyword of parallel")
-            found |= mark.kwargs
+            keys |= mark.kwargs
         elif not _DERIVED.fullmatch(mark.name):
             _check_spelling(item.config, mark.name)
-    return found
+    return keys
 
 
 def _check_spelling(config: pytest.Config, name: str) -> None:
+    """Raise ConfigError for an unregistered marker that looks like a typo of one of ours."""
     if any(re.match(rf"{re.escape(name)}\b", line) for line in config.getini("markers")):
         return
-    meant = check.nearest(name, ("accuracy", "llm", "parallel", "trtllm_suite"), 0.75)
-    if meant or _LIKE_DERIVED.fullmatch(name):
+    suggestion = check.nearest(name, _OUR_MARKERS, _TYPO_LIKENESS)
+    if suggestion or _LIKE_DERIVED.fullmatch(name):
         raise ConfigError(
             f"the marker {name} is unknown and does nothing. Did you mean "
-            f"{meant or 'a keyword of llm(...)'}? If it is your own, register it under `markers`"
+            f"{suggestion or 'a keyword of llm(...)'}? If it is your own, register it under "
+            "`markers`"
         )
 
 
 def derive(item: pytest.Item, planned: Planned) -> None:
-    """One that was written by hand must be true, as -m would select by it."""
+    """Add the markers that follow from a test's configuration, such as tp2, float16 or drift.
+
+    Raise ConfigError if the user wrote such a marker and it is untrue, as -m would select by it.
+    """
     from ..formats.llm_options import checked_field
 
     case = planned.case
-    given = vars(case.spec) if case else planned.marked
-    sizes = {name: checked_field(name, given.get(name) or 1, name) for name in _LAYOUT}
-    dtype = checked_field("dtype", given.get("dtype") or "auto", "dtype")
-    names = [*(f"{n}{size}" for n, size in sizes.items()), f"gpus{sizes['tp'] * sizes['pp']}"]
-    names += [dtype] if dtype != "auto" else []
+    fields = vars(case.spec) if case else planned.marked
+    sizes = {name: checked_field(name, fields.get(name) or 1, name) for name in _LAYOUT}
+    dtype = checked_field("dtype", fields.get("dtype") or "auto", "dtype")
+    names = [f"{name}{size}" for name, size in sizes.items()]
+    names.append(f"gpus{sizes['tp'] * sizes['pp']}")
+    if dtype != "auto":
+        names.append(dtype)
     for mark in item.iter_markers():
         if _DERIVED.fullmatch(mark.name) and mark.name not in names:
             raise ConfigError(
@@ -79,7 +93,7 @@ def derive(item: pytest.Item, planned: Planned) -> None:
                 '; write parallel(tp=2) or llm(dtype="float16"), from which such markers follow'
             )
     if case:
-        names += [n for n in (*SUITES, *ALIASES) if ALIASES.get(n, n) == case.suite]
+        names += [name for name in (*SUITES, *ALIASES) if ALIASES.get(name, name) == case.suite]
         register_known(item.config, names)
         for name in names:
             item.add_marker(name)

@@ -7,12 +7,20 @@ import difflib
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
-# name: (kind, metavar, help)
-OPTIONS = {
+
+class Option(NamedTuple):
+    """A flag's kind ("flag", "text", "path" or "number"), and what --help shows for it."""
+
+    kind: str
+    metavar: str | None
+    help: str
+
+
+_TABLE = {
     "config": ("path", "FILE", "the models and suites to test (default: the bundled quick.yaml)"),
     "model": ("text", "MODEL", "test this path, hub id or folder under the models root instead"),
     "checkpoint": ("text", "MODEL", "load this, and judge it against the model's references"),
@@ -51,26 +59,33 @@ OPTIONS = {
     "waives": ("path", "FILE", "waive the tests in this list, in TensorRT-LLM's format"),
     "platform": ("text", "A,B", "this machine's names in `full:NAME/` lines (default: its GPUs')"),
 }
-# Beside --trtllm-model, in place of a config's keys.
+OPTIONS = {name: Option(*entry) for name, entry in _TABLE.items()}
+# The flags that describe --trtllm-model, in place of a config row's keys.
 OF_THE_MODEL = ("checkpoint", "suites", "dtype", "quantization", "tp", "pp", "options", "prompts")
 # One letter lost, added, changed or swapped is above this. Two lost, as in tllm, are not.
 _PREFIX_LIKENESS = 0.82
 
 
 def flag(name: str) -> str:
+    """Return the command-line flag of an option, such as --trtllm-models-root for models_root."""
     return f"--trtllm-{name.replace('_', '-')}"
 
 
-WITH_VALUE = {flag(name) for name, (kind, *_) in OPTIONS.items() if kind != "flag"}
+# The flags that take a value.
+WITH_VALUE = {flag(name) for name, option in OPTIONS.items() if option.kind != "flag"}
 
 
 def with_flags(words: Sequence[str], *flags: str) -> list[str]:
-    """At the end, but before a `--`, after which they would be test paths."""
+    """Return a command line with `flags` added at its end, but before any `--`.
+
+    After a `--` they would be taken for test paths.
+    """
     end = words.index("--") if "--" in words else len(words)
     return [*words[:end], *flags, *words[end:]]
 
 
 def declare(parser: pytest.Parser) -> None:
+    """Add each of our options to pytest's parser, both as a flag and as a setting."""
     group = parser.getgroup("trtllm", "accuracy tests for TensorRT-LLM")
     for name, (kind, metavar, text) in OPTIONS.items():
         if kind == "flag":
@@ -84,14 +99,14 @@ def declare(parser: pytest.Parser) -> None:
 
 
 def check_spelling(config: pytest.Config) -> None:
-    """Refuse a misspelt setting of ours, of which pytest would only warn."""
+    """Raise UsageError for a misspelt setting of ours, of which pytest would only warn."""
     # pytest has no public way to list the unknown settings.
     for key in sorted(filter(_has_our_prefix, config._get_unknown_ini_keys())):
         from ..core.validation import nearest
 
-        meant = nearest(key, (f"trtllm_{name}" for name in OPTIONS), 0)
+        suggestion = nearest(key, (f"trtllm_{name}" for name in OPTIONS), 0)
         raise pytest.UsageError(
-            f"{config.inipath or '-o'}: unknown setting {key!r}. Did you mean {meant!r}?"
+            f"{config.inipath or '-o'}: unknown setting {key!r}. Did you mean {suggestion!r}?"
         )
 
 
@@ -104,42 +119,55 @@ def _has_our_prefix(key: str) -> bool:
 
 
 def on_command_line(config: pytest.Config, *names: str) -> bool:
+    """Return whether any of the named options was given as a flag, and not only as a setting."""
     return any(config.getoption(f"trtllm_{name}") is not None for name in names)
 
 
-def value(config: pytest.Config, name: str, given: argparse.Namespace | None = None) -> Any:
-    """The flag, else the setting, else None. A path is relative to where it was written.
+def value(config: pytest.Config, name: str, arguments: argparse.Namespace | None = None) -> Any:
+    """Return an option's value from its flag, or else from its setting, or else None.
 
-    `given` has the flags, while pytest has yet to finish parsing them.
+    A path is relative to where it was written, and a number is a float. `arguments` has the flags
+    while pytest has yet to finish parsing them.
     """
-    kind = OPTIONS[name][0]
-    found, base = getattr(given or config.option, f"trtllm_{name}"), config.invocation_params.dir
-    if found == "":
+    kind = OPTIONS[name].kind
+    written = getattr(arguments or config.option, f"trtllm_{name}")
+    base = config.invocation_params.dir
+    if written == "":
         # Most likely a variable that is not set, and ignoring it would test something else.
         raise pytest.UsageError(f"{flag(name)} is empty; give it a value or leave it out")
-    if found is None:
-        try:
-            found = config.getini(f"trtllm_{name}")
-        except (TypeError, ValueError) as error:
-            raise pytest.UsageError(
-                f"{error}; write trtllm_{name} as a {kind}, in quotes"
-            ) from None
-        unset = f"trtllm_{name}=" in (config.known_args_namespace.override_ini or ())
-        if found == "" and name in OF_THE_MODEL and not unset:
-            raise pytest.UsageError(
-                f"{config.inipath}: trtllm_{name} is empty; give it a value or leave it out"
-            )
-        base = config.inipath.parent if config.inipath else base
-    if found is None or found == "" or found is False:
+    if written is None:
+        written = _setting(config, name)
+        if config.inipath:
+            base = config.inipath.parent
+    if written is None or written == "" or written is False:
         return None
     if kind == "path":
-        return base / Path(found).expanduser()
+        return base / Path(written).expanduser()
     try:
-        return float(found) if kind == "number" else found
+        return float(written) if kind == "number" else written
     except ValueError:
-        raise pytest.UsageError(f"{flag(name)} is {found!r}; give a number") from None
+        raise pytest.UsageError(f"{flag(name)} is {written!r}; give a number") from None
+
+
+def _setting(config: pytest.Config, name: str) -> Any:
+    """Return an option's raw value from pytest's config file or -o, or None if it is not set.
+
+    An empty setting that describes the model is an error, unless `-o trtllm_NAME=` cleared it.
+    """
+    try:
+        written = config.getini(f"trtllm_{name}")
+    except (TypeError, ValueError) as error:
+        kind = OPTIONS[name].kind
+        raise pytest.UsageError(f"{error}; write trtllm_{name} as a {kind}, in quotes") from None
+    is_cleared = f"trtllm_{name}=" in (config.known_args_namespace.override_ini or ())
+    if written == "" and name in OF_THE_MODEL and not is_cleared:
+        raise pytest.UsageError(
+            f"{config.inipath}: trtllm_{name} is empty; give it a value or leave it out"
+        )
+    return written
 
 
 def any_given(config: pytest.Config) -> bool:
-    given = any(value(config, name) is not None for name in OPTIONS)
-    return given or config.getoption("trtllm_bundled")
+    """Return whether any of our options is set, by a flag or a setting."""
+    is_any_set = any(value(config, name) is not None for name in OPTIONS)
+    return is_any_set or config.getoption("trtllm_bundled")

@@ -1,4 +1,4 @@
-"""In the process that runs our tests: naming each outcome, and sending it with the report."""
+"""Turning the outcome of each of our tests into results, and sending them with its report."""
 
 from __future__ import annotations
 
@@ -10,28 +10,35 @@ from typing import Any
 import pytest
 
 from ..core.errors import Inconclusive, Regression, TrtllmError, Unavailable
+from ..core.frozen import plain
 from ..core.verdict import Result
 from ..report import junit
 from ..report.escapes import for_log
-from ..report.results import HARMLESS, plain
+from ..report.results import HARMLESS
+from .message import Message
 from .state import PLANNED, Planned, State
 
+# How many of a test's results its earlier phases have sent.
 _SENT = pytest.StashKey[int]()
 
 
 class Outcomes:
+    """The plugin that acts around each test, in the process that runs it."""
+
     def __init__(self, state: State) -> None:
         self.state = state
-        self.introduced = False
-        self.waited = 0.0
+        self._has_sent_plan = False
+        self._seconds_waited = 0.0
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Learn the secrets in a test's configuration, so that its output can be masked."""
         if PLANNED in item.stash and (case := item.stash[PLANNED].case):
             self.state.learn_secrets(case.spec)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> Generator[None, None, None]:
+        """After a test's teardown, unload the engines that the next test does not use."""
         try:
             return (yield)
         finally:
@@ -46,31 +53,42 @@ class Outcomes:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
+        """Attach the results of a test's phase to its pytest report, and mask secrets in it."""
         report = yield
         planned = item.stash.get(PLANNED, None)
         if planned is None:
             return report
-        # Waiting for GPUs is no part of a test's duration, by which the next run is ordered.
-        before, self.waited = self.waited, self.state.session.pool.seconds_waited
-        report.duration = max(0.0, report.duration - (self.waited - before))
+        self._discount_waiting(report)
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, TrtllmError) and report.failed:
-            self._rename(item, report, error)
+            self._classify_error(item, report, error)
         sent = item.stash.get(_SENT, 0)
-        fresh = _results(planned, planned.results[sent:], report, error, call.when)
-        planned.results[sent:] = [self._placed(result, item, planned) for result in fresh]
-        self._hide_secrets(report, error)
+        results = _results(planned, planned.results[sent:], report, error, call.when)
+        results = [self._for_report(result, item, planned) for result in results]
+        planned.results[sent:] = results
         item.stash[_SENT] = len(planned.results)
+        self._hide_secrets(report, error)
         if call.when == "teardown":
             if self.state.settings.accept and any(result.gate for result in planned.results):
                 self.state.checker.layouts.checked(planned.case)
             report.user_properties = [*report.user_properties, *junit.properties(planned.results)]
-        report.trtllm = self._message(item, planned, planned.results[sent:])
+        message = self._message(item, planned, results)
         if isinstance(error, TrtllmError) and report.failed and not isinstance(error, Regression):
-            report.trtllm["error"] = error.status
+            message = replace(message, error=error.status)
+        message.attach_to(report)
         return report
 
-    def _placed(self, result: Result, item: pytest.Item, planned: Planned) -> Result:
+    def _discount_waiting(self, report: Any) -> None:
+        """Take the time spent waiting for GPUs out of a report's duration.
+
+        The next run orders its tests by these durations.
+        """
+        total = self.state.session.pool.seconds_waited
+        report.duration = max(0.0, report.duration - (total - self._seconds_waited))
+        self._seconds_waited = total
+
+    def _for_report(self, result: Result, item: pytest.Item, planned: Planned) -> Result:
+        """Return a result with its test's names, a rerun command if it failed, and no secrets."""
         result = replace(result, test=item.nodeid, case=planned.name)
         if planned.case and planned.case.spec.label == result.configuration:
             result = replace(result, configuration=planned.case.title)
@@ -78,8 +96,12 @@ class Outcomes:
             result = replace(result, data={**result.data, "rerun": self.state.rerun(planned)})
         return self.state.secrets.result(result)
 
-    def _rename(self, item: pytest.Item, report: Any, error: TrtllmError) -> None:
-        """Only a regression is a failure, and none of our errors needs a traceback."""
+    def _classify_error(self, item: pytest.Item, report: Any, error: TrtllmError) -> None:
+        """Rewrite the report of a test that raised one of our errors, without the traceback.
+
+        Only a regression stays a pytest failure. What this machine cannot run becomes a skip,
+        unless the run is strict, and all else becomes an error.
+        """
         if isinstance(error, Unavailable) and not self.state.settings.strict:
             report.outcome = "skipped"
             report.longrepr = (str(item.path), item.location[1] or 0, f"Skipped: {error}")
@@ -90,55 +112,72 @@ class Outcomes:
             report.when = "check"
 
     def _hide_secrets(self, report: Any, error: BaseException | None) -> None:
-        """In what pytest prints and puts in JUnit. A verdict and a traceback may quote code."""
-        surely = partial(self.state.secrets.hide, likely=False)
-        report.sections = [(title, surely(text)) for title, text in report.sections]
+        """Mask secrets in the parts of a report that pytest prints or writes to JUnit.
+
+        A verdict, a traceback or captured output may quote code, so only known secrets are masked
+        there.
+        """
+        hide_known = partial(self.state.secrets.hide, likely=False)
+        report.sections = [(title, hide_known(text)) for title, text in report.sections]
         if isinstance(report.longrepr, tuple):
             report.longrepr = (*report.longrepr[:2], self.state.secrets.hide(report.longrepr[2]))
         elif isinstance(report.longrepr, str):
             likely = not isinstance(error, Regression | Inconclusive)
             report.longrepr = for_log(self.state.secrets.hide(report.longrepr, likely=likely))
-        elif report.longrepr and surely(text := str(report.longrepr)) != text:
-            report.longrepr = surely(text)
+        elif report.longrepr:
+            # A traceback keeps its structure and colours unless it has a secret.
+            text = str(report.longrepr)
+            if hide_known(text) != text:
+                report.longrepr = hide_known(text)
 
-    def _message(self, item: pytest.Item, planned: Planned, results: list[Result]) -> Any:
-        loads = self.state.session.pool.loads
-        message = {
-            "accuracy": item.get_closest_marker("accuracy") is not None,
-            "empty shard": not planned.name,
-            "group": planned.group,
-            "results": results,
-            "loads": loads[:],
-        }
-        loads.clear()
-        if not self.introduced:
-            notes = [self.state.secrets.hide(note, likely=False) for note in self.state.notes]
-            message |= {"planned": self.state.planned, "notes": notes}
-            self.introduced = True
-        return plain(message)
+    def _message(self, item: pytest.Item, planned: Planned, results: list[Result]) -> Message:
+        """Return the message for one phase of a test, with the engine loads since the last one."""
+        pool = self.state.session.pool
+        message = Message(
+            is_accuracy_test=item.get_closest_marker("accuracy") is not None,
+            is_empty_shard=not planned.name,
+            group=planned.group,
+            results=results,
+            loads=plain(pool.loads),
+        )
+        pool.loads.clear()
+        if self._has_sent_plan:
+            return message
+        self._has_sent_plan = True
+        notes = [self.state.secrets.hide(note, likely=False) for note in self.state.notes]
+        return replace(message, planned=self.state.planned, notes=notes)
 
 
 def _results(
     planned: Planned, checks: list[Result], report: Any, error: BaseException | None, when: str
 ) -> list[Result]:
-    """The verdicts of one phase of a test, and whatever else became of it."""
+    """Return the results of one phase of a test: its `checks`, and any other way it ended.
+
+    A skip, a waived failure, an error, or a pass without any check each adds a result of its own.
+    """
     if hasattr(report, "wasxfail") and report.skipped:
-        why = f"{report.wasxfail} ({str(error).splitlines()[0] if str(error) else 'failed'})"
+        failure = str(error).splitlines()[0] if str(error) else "failed"
+        reason = f"{report.wasxfail} ({failure})"
         waived = [
-            r if r.status == "passed" else replace(r, status="waived", summary=why) for r in checks
+            check if check.status == "passed" else replace(check, status="waived", summary=reason)
+            for check in checks
         ]
-        return waived if waived != checks else [*checks, _bare(planned, "waived", why)]
+        return (
+            waived if waived != checks else [*checks, _without_verdict(planned, "waived", reason)]
+        )
     if report.skipped:
-        return [*checks, _bare(planned, "skipped", report.longrepr[2].removeprefix("Skipped: "))]
+        _, _, reason = report.longrepr
+        return [*checks, _without_verdict(planned, "skipped", reason.removeprefix("Skipped: "))]
     if report.passed:
-        return checks or ([_bare(planned, "ran", "")] if when == "call" else [])
+        return [_without_verdict(planned, "ran", "")] if when == "call" and not checks else checks
     status = error.status if isinstance(error, TrtllmError) else "failed"
     if checks and checks[-1].status == status:
         return checks
-    return [*checks, _bare(planned, status, str(error or report.longrepr))]
+    return [*checks, _without_verdict(planned, status, str(error or report.longrepr))]
 
 
-def _bare(planned: Planned, status: str, summary: str) -> Result:
+def _without_verdict(planned: Planned, status: str, summary: str) -> Result:
+    """Return a result for a test that ended with `status` and no verdict, such as a skip."""
     case = planned.case
     return Result(
         status=status,

@@ -1,4 +1,4 @@
-"""In the controller, or a serial run: gathering results, and what the run ends with."""
+"""Gathering the results of all tests into the run's reports and its exit status."""
 
 from __future__ import annotations
 
@@ -16,76 +16,106 @@ from ..report.results import Run
 from ..store import durations
 from . import options
 from .early import only_looking
+from .message import Message
 from .state import State
 
 _NAME = "trtllm-reporter"
+# The flags that ask for verdicts, so that a run with one of them must give some.
 _JUDGING = ("config", "checkpoint", "suites", "prompts", "record", "update", "accept")
+# Writing the report may take this many seconds freely. Beyond that, it gets a 20th of the time.
+_FREE_SAVE_SECONDS = 0.1
+_WAIT_PER_SAVE_SECOND = 20
 
 
 class Reporter:
+    """The plugin that gathers results, in the xdist controller or in a run without workers."""
+
     def __init__(self, state: State) -> None:
         self.state = state
         self.run = Run.starting()
-        self.selected = self.empty_shard = False
+        self._ran_accuracy_test = False
+        self._is_empty_shard = False
         self._only_looking = only_looking(state.config, state.config.option)
         self._next_save = 0.0
         self._failures: list[Any] = []
 
     @classmethod
     def of(cls, config: pytest.Config) -> Reporter:
+        """Return the run's reporter, and register it with pytest if this is the first call."""
         if not config.pluginmanager.has_plugin(_NAME):
             config.pluginmanager.register(cls(State.of(config)), _NAME)
-        found: Any = config.pluginmanager.getplugin(_NAME)
-        return found
+        reporter: Any = config.pluginmanager.getplugin(_NAME)
+        return reporter
 
     def add(self, report: Any) -> None:
-        run, message = self.run, getattr(report, "trtllm", None)
+        """Add the results on a pytest report to the run, and write the report files if due."""
+        message = Message.of(report)
         if message:
-            self._failures += [report] * (report.failed and isinstance(report.longrepr, str))
-            self.selected |= message["accuracy"]
-            self.empty_shard |= message["empty shard"]
-            run.results += [Result(**result) for result in message["results"]]
-            run.loads += message["loads"]
-            run.planned = message.get("planned", run.planned)
-            run.notes = list(dict.fromkeys((*run.notes, *message.get("notes", ()))))
-            seconds = run.durations.get(message["group"], 0.0) + report.duration
-            run.durations[message["group"]] = round(seconds, 3)
+            self._add_message(report, message)
         elif report.when == "???":
-            crash = Result(
-                status=EngineError.status, test=report.nodeid, summary=str(report.longrepr)
-            )
-            run.results.append(self.state.secrets.result(crash))
-        if message and message["results"] and time.monotonic() >= self._next_save:
+            # So xdist reports a test whose worker died.
+            summary = str(report.longrepr)
+            crash = Result(status=EngineError.status, test=report.nodeid, summary=summary)
+            self.run.results.append(self.state.secrets.result(crash))
+        if message and message.results and time.monotonic() >= self._next_save:
             with suppress(TrtllmError):
                 self._save()
 
+    def _add_message(self, report: Any, message: Message) -> None:
+        """Add the results, engine loads, notes and duration of one of our reports to the run."""
+        run = self.run
+        if report.failed and isinstance(report.longrepr, str):
+            self._failures.append(report)
+        self._ran_accuracy_test |= message.is_accuracy_test
+        self._is_empty_shard |= message.is_empty_shard
+        run.results += message.results
+        run.loads += message.loads
+        if message.planned is not None:
+            run.planned = message.planned
+        run.notes = list(dict.fromkeys((*run.notes, *message.notes)))
+        seconds = run.durations.get(message.group, 0.0) + report.duration
+        run.durations[message.group] = round(seconds, 3)
+
     def _save(self) -> None:
-        """After each test, to survive a kill. Only a report that is slow to make is saved less."""
+        """Write the report files if they were asked for, and set when to write them next.
+
+        They are written after each test, to survive a kill, and less often only if that is slow.
+        """
         folder = self.state.option("report")
         if folder and not self._only_looking:
             started = time.thread_time()
             write_report(folder, self.run)
-            self._next_save = time.monotonic() + 20 * (time.thread_time() - started - 0.1)
+            excess_seconds = time.thread_time() - started - _FREE_SAVE_SECONDS
+            self._next_save = time.monotonic() + _WAIT_PER_SAVE_SECOND * excess_seconds
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
-        error = getattr(report, "trtllm", {}).get("error")
-        return ("error", "E", error.upper()) if error else None
+        """Have pytest count one of our errors as an error, and print its status as the word."""
+        message = Message.of(report)
+        return ("error", "E", message.error.upper()) if message and message.error else None
 
     @property
     def _must_compare(self) -> bool:
+        """Whether this run fails if no check gave a verdict, as it asked for accuracy tests."""
         config = self.state.config
-        idle = config.getoption("setuponly", False) or config.getoption("setupplan", False)
-        if idle or self._only_looking or self.empty_shard:
+        only_sets_up = config.getoption("setuponly", False) or config.getoption("setupplan", False)
+        if only_sets_up or self._only_looking or self._is_empty_shard:
             return False
-        judging = config.getoption("trtllm_bundled") or options.on_command_line(config, *_JUDGING)
+        asks_verdicts = config.getoption("trtllm_bundled") or options.on_command_line(
+            config, *_JUDGING
+        )
         # A test's own assertions may be all that a model's name, or one job of many, asks for.
-        if self.run.counts["ran"] and (not judging or self.state.option("only")):
-            return self.selected
-        return self.selected or judging or options.on_command_line(config, "model", "url")
+        if self.run.counts["ran"] and (not asks_verdicts or self.state.option("only")):
+            return self._ran_accuracy_test
+        return (
+            self._ran_accuracy_test
+            or asks_verdicts
+            or options.on_command_line(config, "model", "url")
+        )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Set the exit status from the results, and write the final reports and durations."""
         run, codes = self.run, pytest.ExitCode
         finished = session.exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
         run.complete = finished and not session.shouldfail and not session.shouldstop
@@ -98,43 +128,54 @@ class Reporter:
             run.results.append(Result(status=error.status, test="report", summary=str(error)))
             session.exitstatus = session.exitstatus or codes.TESTS_FAILED
         if run.failed and not session.testsfailed:
-            self._tell_junit()
+            self._fail_in_junit()
         if run.complete and run.compared_something:
             durations.update(self.state.settings.cache, run.durations)
 
     def _shorten_repeats(self) -> None:
-        """For the terminal, as JUnit has each in full by now. One mistake can fail every test."""
-        firsts: dict[str, Any] = {}
+        """Replace each failure text that repeats an earlier one with a pointer to that one.
+
+        One mistake can fail every test. This is for the terminal, as JUnit has each in full by now.
+        """
+        first_by_text: dict[str, Any] = {}
         for report in self._failures:
-            if (first := firsts.setdefault(report.longrepr, report)) is not report:
+            first = first_by_text.setdefault(report.longrepr, report)
+            if first is not report:
                 report.longrepr = f"The same as {first.head_line}"
 
-    def _tell_junit(self) -> None:
-        """No test failed, as when all skipped or one caught a regression, so it would be green."""
-        stands, plugins = run_status.standing(self.run), self.state.config.pluginmanager
-        why = f"{stands.headline}: {stands.explanation}"
-        report = pytest.TestReport("accuracy", ("", None, "accuracy"), {}, "failed", why, "setup")
+    def _fail_in_junit(self) -> None:
+        """Add an error to the JUnit file, for a run that failed though no test did.
+
+        The file would otherwise be green, as when all tests skipped or one caught a regression.
+        """
+        status, plugins = run_status.standing(self.run), self.state.config.pluginmanager
+        text = f"{status.headline}: {status.explanation}"
+        report = pytest.TestReport("accuracy", ("", None, "accuracy"), {}, "failed", text, "setup")
         for plugin in plugins.get_plugins():
             if type(plugin).__name__ == "LogXML":
                 plugin.pytest_runtest_logreport(report)
 
     def _note_own_checks(self) -> None:
-        own = sum(1 for result in self.run.results if result.gate and "::" in result.case)
-        if own > self.state.settings.own_checks:
+        """Add a note if the user's own tests made more checks than the false-alarm budget has."""
+        count = sum(1 for result in self.run.results if result.gate and "::" in result.case)
+        if count > self.state.settings.own_checks:
             self.run.notes.append(
-                f"Your own tests made {own} checks; set trtllm_own_checks to at least that, "
+                f"Your own tests made {count} checks; set trtllm_own_checks to at least that, "
                 "to keep false alarms under 1% a run."
             )
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        in_full = self.state.config.getoption("tbstyle") not in ("no", "line")
-        tabled = self._must_compare or any(r.gate or r.test == "report" for r in self.run.results)
-        if tabled:
+        """Print the table of verdicts, and keep pytest's summary from repeating each failure."""
+        shows_failures = self.state.config.getoption("tbstyle") not in ("no", "line")
+        has_rows = any(result.gate or result.test == "report" for result in self.run.results)
+        shows_table = self._must_compare or has_rows
+        if shows_table:
             terminalreporter.section("accuracy")
-            told = {report.nodeid for report in self._failures if in_full}
-            for line, colour in terminal.lines(self.run, told):
+            already_shown = {report.nodeid for report in self._failures if shows_failures}
+            for line, colour in terminal.lines(self.run, already_shown):
                 terminalreporter.line(line, **({colour: True} if colour else {}))
         # pytest's short summary comes next, and would repeat each reason.
-        for report in self._failures if tabled or in_full else ():
-            report.longrepr = None
+        if shows_table or shows_failures:
+            for report in self._failures:
+                report.longrepr = None

@@ -1,4 +1,4 @@
-"""One of our tests while it runs: what its fixtures do."""
+"""The work behind the fixtures, while one of our tests runs."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from .state import PLANNED, State
 
 
 class RunningTest:
+    """Gives one running test its engines and task, and makes its checks."""
+
     def __init__(self, item: pytest.Item) -> None:
         if PLANNED not in item.stash:
             raise ConfigError("an llm fixture was asked for at run time; make it a test's argument")
@@ -31,7 +33,11 @@ class RunningTest:
         self._cases = [self._planned.case] if self._planned.case else []
 
     def check(self, llm: PooledLLM, task: Task) -> Verdict:
-        """Returns a verdict of passed or recorded, and raises for any other."""
+        """Run a task on an engine, and return the verdict if it is passed or recorded.
+
+        Any other verdict is raised, as Regression or Inconclusive. Either way it goes in the
+        reports.
+        """
         __tracebackhide__ = True
         case = self._planned.case
         changes = case.changes if case and case.task is task else ()
@@ -39,11 +45,12 @@ class RunningTest:
         self._planned.results.append(result)
         if verdict.status not in (REGRESSION, INCONCLUSIVE):
             return verdict
-        kind = Regression if verdict.status == REGRESSION else Inconclusive
-        said = "\n  ".join((verdict.summary, *verdict.details))
-        raise kind(f"{said}\nTo run it again: {self._state.rerun(self._planned)}")
+        error_type = Regression if verdict.status == REGRESSION else Inconclusive
+        text = "\n  ".join((verdict.summary, *verdict.details))
+        raise error_type(f"{text}\nTo run it again: {self._state.rerun(self._planned)}")
 
     def _case(self) -> Case:
+        """Return the test's engine configuration and task. Raise ConfigError if it has no model."""
         if self._planned.case is None:
             raise ConfigError(
                 'this test names no model; mark it with @pytest.mark.llm("MODEL"), '
@@ -52,42 +59,56 @@ class RunningTest:
         return self._planned.case
 
     def _runnable(self, case: Case) -> LLMSpec:
+        """Return a case's spec, or skip the test if this run's backend cannot run it.
+
+        Raise ConfigError if another test has declared other settings for the same server.
+        """
         if reason := self._session.misfit(case):
             pytest.skip(reason)
         declared_servers(self._state.config).add(case.spec, self._planned.name)
         return case.spec
 
     def llm(self) -> PooledLLM:
+        """Return the test's engine, which loads when it is first used.
+
+        An `export` test that nobody asked for is skipped if its checkpoint turns out to be no
+        export.
+        """
         llm = self._session.llm(self._runnable(self._case()))
         if self._case().implied and not llm.deployment.is_export:
             pytest.skip("the checkpoint is not quantised in a format that we read")
         return llm
 
     def other_llm(self, model: str | Path | None = None, **fields: Any) -> PooledLLM:
+        """Return an engine like the test's own but with `fields` changed, or of another `model`."""
         # Another model's revision, checkpoint and options would not fit.
         marked = {"model": model} if model else self._planned.marked
         changes = {field_name(key): value for key, value in fields.items()}
-        flagged = self._state.flags[0] if model and takes_flags(self._state, model) else {}
-        if dropped := sorted(flagged.keys() - {"model", *changes}):
+        flags = self._state.flags[0] if model and takes_flags(self._state, model) else {}
+        if dropped := sorted(flags.keys() - {"model", *changes}):
             raise ConfigError(
                 f"llm_factory({model!r}) would leave out --trtllm-{dropped[0]}; call it without "
                 f"the model to take the flags, or pass {dropped[0]} too, if only as None"
             )
-        self._cases.append(case_of(self._state, {**marked, **changes}))
-        # The first server keeps the label that it has alone.
-        first = self._cases[-1].server == self._cases[0].server
-        case = self._cases[-1] if first else told_apart(self._cases)[-1]
+        case = case_of(self._state, {**marked, **changes})
+        self._cases.append(case)
+        # The test's first server keeps the label that it has alone. Any other gets its id added.
+        if case.server != self._cases[0].server:
+            case = told_apart(self._cases)[-1]
         self._state.learn_secrets(case.spec)
         return self._session.llm(self._runnable(case))
 
     def model_dir(self) -> Path:
+        """Return the folder of the test's model, and download the model if need be."""
         return self._session.resolver.model_dir(self._case().spec)
 
     def engine_dir(self) -> AbstractContextManager[Path]:
+        """Return a context manager that builds the test's engine and gives its cached folder."""
         spec = replace(self._runnable(self._case()), flow="engine")
         return self._session.pool.engine_dir(self._session.resolver.deployment(spec))
 
     def task(self) -> Task:
+        """Return the task of a suite's test, and raise ConfigError in any other test."""
         task = self._case().task
         if task is None:
             raise ConfigError('llm_task needs the marker trtllm_suite("NAME") on the test')

@@ -11,7 +11,7 @@ from ..core.capabilities import DEFAULT_BACKEND
 from ..core.errors import ConfigError
 from ..core.validation import nearest
 from ..report.files import read_durations
-from ..runner import sharding as jobs
+from ..runner import sharding
 from ..runner.servers import ServerDeclarations
 from . import options
 from .lists import WAIVER, listed
@@ -21,39 +21,52 @@ _SERVERS = pytest.StashKey[ServerDeclarations]()
 
 
 class _EmptyShard(pytest.Item):
-    """A skip, since a run of no tests exits with 5 and, under xdist, reports no plan."""
+    """A test that only skips, which stands in for the tests of a shard that has none.
+
+    A run of no tests would exit with status 5 and, under xdist, report no plan.
+    """
 
     def runtest(self) -> None:
+        """Skip, with the item's name as the reason."""
         pytest.skip(self.name)
 
 
 def check_flags_are_used(config: pytest.Config, items: Sequence[pytest.Item]) -> None:
-    """Against all that was collected, as -m, -k and a job's share leave tests out on purpose."""
+    """Raise UsageError if a flag on the command line applies to none of the collected tests.
+
+    `items` must be all that were collected, as -m, -k and sharding leave tests out on purpose.
+    """
     state = State.of(config)
-    ours = state.ours(items)
-    suites, url = [p.case for p in ours if p.case and p.case.suite], state.option("url")
-    if url and len({case.spec.model for case in suites if case.spec.url == url}) > 1:
+    tests = state.ours(items)
+    suite_cases = [test.case for test in tests if test.case and test.case.suite]
+    url = state.option("url")
+    if url and len({case.spec.model for case in suite_cases if case.spec.url == url}) > 1:
         raise pytest.UsageError("--trtllm-url is one server, but the config has several models")
-    served = any(not p.case or p.case.spec.url == url for p in ours)
-    no_suite = "test paths leave out the suites, so drop them, or use `pytest-trtllm run`"
-    needs = {
-        ("config", "suites", "prompts"): (bool(suites), no_suite),
-        ("model",): (any(p.flagged for p in ours), f"none runs that model, and {no_suite}"),
-        ("url",): (served, "a test or row with its own url or server keeps it"),
-        ("only", "shard", "test_list"): (bool(ours), "check the paths, or give --trtllm-config"),
-    }
-    for names, (used, advice) in needs.items():
+
+    def refuse(names: Sequence[str], advice: str) -> None:
+        """Raise UsageError with `advice` if any of the named flags is on the command line."""
         for name in names:
-            if not used and options.on_command_line(config, name):
+            if options.on_command_line(config, name):
                 raise pytest.UsageError(f"no collected test uses {options.flag(name)}; {advice}")
+
+    no_suite = "test paths leave out the suites, so drop them, or use `pytest-trtllm run`"
+    if not suite_cases:
+        refuse(["config", "suites", "prompts"], no_suite)
+    if not any(test.flagged for test in tests):
+        refuse(["model"], f"none runs that model, and {no_suite}")
+    if not any(not test.case or test.case.spec.url == url for test in tests):
+        refuse(["url"], "a test or row with its own url or server keeps it")
+    if not tests:
+        refuse(["only", "shard", "test_list"], "check the paths, or give --trtllm-config")
     if options.on_command_line(config, "model"):
-        if not suites:
+        if not suite_cases:
             state.notes.append("The suites did not run, as test paths were given.")
-        if others := sum(not planned.flagged for planned in ours):
+        if others := sum(not test.flagged for test in tests):
             state.notes.append(f"{others} tests name another model, so the flags do not apply.")
 
 
 def select(state: State, items: list[pytest.Item]) -> None:
+    """Narrow `items` in place by the test list, then to the shard, then by --trtllm-only."""
     kept = listed(state, items)
     state.planned = [planned.name for planned in state.ours(kept)]
     shard, only = state.option("shard"), state.option("only")
@@ -81,6 +94,7 @@ def declared_servers(config: pytest.Config) -> ServerDeclarations:
 
 
 def _declare_servers(state: State, items: Iterable[pytest.Item]) -> None:
+    """Note what each test says of its server, and raise ConfigError if two tests disagree."""
     for item in items:
         planned = item.stash.get(PLANNED, None)
         # A test that only calls llm_factory declares its engines as it runs.
@@ -89,26 +103,34 @@ def _declare_servers(state: State, items: Iterable[pytest.Item]) -> None:
 
 
 def _shard(state: State, items: Sequence[pytest.Item], shard: str) -> list[pytest.Item]:
-    """Tests that are not ours go to the first shard."""
-    found = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", shard)
-    if not found or not 1 <= int(found[1]) <= int(found[2]):
+    """Return the tests of the shard written as "I/N". Tests that are not ours go to the first."""
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", shard)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise ConfigError(f"--trtllm-shard is {shard!r}; give I/N with I from 1 to N, as in 1/4")
+    wanted, count = int(match[1]), int(match[2])
     work = work_of(state, items, lambda: state.session.pool.backend("auto"))
-    divided = jobs.shards(work, read_durations(state.option("durations")), int(found[2]))
-    homes = {test.name: number for number, job in enumerate(divided, 1) for test in job.tests}
-    return [
-        item
-        for item in items
-        if (homes[item.stash[PLANNED].name] if PLANNED in item.stash else 1) == int(found[1])
-    ]
+    shards = sharding.shards(work, read_durations(state.option("durations")), count)
+    shard_of = {test.name: number for number, job in enumerate(shards, 1) for test in job.tests}
+    kept = []
+    for item in items:
+        number = shard_of[item.stash[PLANNED].name] if PLANNED in item.stash else 1
+        if number == wanted:
+            kept.append(item)
+    return kept
 
 
-def work_of(state: State, items: Iterable[pytest.Item], auto: Callable[[], str]) -> list[jobs.Work]:
-    """`auto` gives the backend that "auto" stands for."""
+def work_of(
+    state: State, items: Iterable[pytest.Item], auto: Callable[[], str]
+) -> list[sharding.Work]:
+    """Return what scheduling needs to know of each of our tests among `items`.
+
+    `auto` returns the backend that "auto" stands for.
+    """
     return [_work(state, item, auto) for item in items if PLANNED in item.stash]
 
 
-def _work(state: State, item: pytest.Item, auto: Callable[[], str]) -> jobs.Work:
+def _work(state: State, item: pytest.Item, auto: Callable[[], str]) -> sharding.Work:
+    """Return a test's backend and GPU count, and whether it will run and give a verdict."""
     planned = item.stash[PLANNED]
     if case := planned.case:
         backend = case.spec.backend
@@ -122,39 +144,48 @@ def _work(state: State, item: pytest.Item, auto: Callable[[], str]) -> jobs.Work
         # It depends on this machine's GPUs, and every machine must divide alike.
         waiver = None
     marks = {mark.name for mark in item.iter_markers()}
-    elsewhere = case and case.backends and backend not in case.backends
-    runs = not (elsewhere or "skip" in marks or (waiver and waiver.marker == "SKIP"))
-    checks = "llm_reference" in getattr(item, "fixturenames", ())
-    return jobs.Work(
+    needs_other_backend = case and case.backends and backend not in case.backends
+    is_waived_skip = waiver and waiver.marker == "SKIP"
+    runs = not (needs_other_backend or "skip" in marks or is_waived_skip)
+    makes_checks = "llm_reference" in getattr(item, "fixturenames", ())
+    return sharding.Work(
         name=planned.name,
         group=state.unit(planned),
         backend=backend,
         gpus=gpus,
         runs=runs,
-        compares=runs and checks and not waiver and "xfail" not in marks,
+        compares=runs and makes_checks and not waiver and "xfail" not in marks,
     )
 
 
 def _named(state: State, items: Sequence[pytest.Item], only: str, where: str) -> list[pytest.Item]:
-    ours = {item: item.stash[PLANNED] for item in items if PLANNED in item.stash}
-    names = {item: {p.name, p.group, state.unit(p)} for item, p in ours.items()}
+    """Return the tests that the comma-separated `only` names, singly or by their group.
+
+    An unknown name is a ConfigError, whose message calls the `items` by the words in `where`.
+    """
+    tests = {item: item.stash[PLANNED] for item in items if PLANNED in item.stash}
+    names = {item: {test.name, test.group, state.unit(test)} for item, test in tests.items()}
     known = set[str]().union(*names.values())
-    wanted = _names(only, known)
+    wanted = _split_names(only, known)
     for name in wanted:
         if name not in known:
-            near = nearest(name, known)
-            hint = f"Did you mean {near!r}?" if near else "--collect-only lists the tests."
+            suggestion = nearest(name, known)
+            hint = "--collect-only lists the tests."
+            if suggestion:
+                hint = f"Did you mean {suggestion!r}?"
             raise ConfigError(f"--trtllm-only: {name!r} is no test or group of {where}. {hint}")
-    return [item for item in ours if wanted.keys() & names[item]]
+    wanted_set = set(wanted)
+    return [item for item in tests if names[item] & wanted_set]
 
 
-def _names(text: str, known: Collection[str]) -> dict[str, None]:
-    """Split at commas, except at those that belong to a test's own name."""
-    parts, names = text.split(","), dict[str, None]()
-    longest = 1 + max((name.count(",") for name in known), default=0)
+def _split_names(text: str, known: Collection[str]) -> list[str]:
+    """Split a list of names at its commas, except at those inside one of the `known` names."""
+    parts = text.split(",")
+    most_parts = 1 + max((name.count(",") for name in known), default=0)
+    names = []
     while parts:
-        sizes = range(min(longest, len(parts)), 0, -1)
-        size = next((n for n in sizes if ",".join(parts[:n]).strip() in known), 1)
-        names[",".join(parts[:size]).strip()] = None
+        sizes = range(min(most_parts, len(parts)), 0, -1)
+        size = next((size for size in sizes if ",".join(parts[:size]).strip() in known), 1)
+        names.append(",".join(parts[:size]).strip())
         del parts[:size]
     return names

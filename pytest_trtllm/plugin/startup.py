@@ -16,6 +16,7 @@ from .state import State, as_usage_error
 
 
 def configure(config: pytest.Config) -> None:
+    """Read the config, add the bundled suites to the test paths, and set up xdist and reports."""
     state = State.of(config)
     with as_usage_error():
         # Here a mistake is one clear line; in an xdist worker it would be a traceback each.
@@ -29,43 +30,50 @@ def configure(config: pytest.Config) -> None:
 
 
 def _add_suites(config: pytest.Config, state: State) -> None:
-    """A config names suites, which a project that installed us does not have among its files."""
+    """Add the bundled suites' folder to pytest's test paths, if the run asks for suites.
+
+    A config names suites, which a project that installed us does not have among its own files.
+    """
     suites = bundled("suites")
-    named = state.option("config") or state.option("model")
-    default_paths = config.args_source != pytest.Config.ArgsSource.ARGS
+    names_models = state.option("config") or state.option("model")
+    has_default_paths = config.args_source != pytest.Config.ArgsSource.ARGS
     if config.getoption("trtllm_bundled"):
-        if not default_paths:
+        if not has_default_paths:
             raise pytest.UsageError(
                 f"`pytest-trtllm run` takes no test paths, but got {config.args[0]!r}; use pytest"
             )
         config.args[:] = [str(suites)]
-    elif named and default_paths:
+    elif names_models and has_default_paths:
         paths = [(config.invocation_params.dir / path).resolve() for path in config.args]
         if suites not in paths:
             config.args.append(str(suites))
 
 
 def pytest_report_header(config: pytest.Config) -> str:
+    """Return the line of pytest's header that names the backends, devices and references."""
     state = State.of(config)
     names = {case.spec.backend for case in state.cases}
     if not (state.option("config") or state.model or config.getoption("trtllm_bundled")):
         names = {state.planner.backend or DEFAULT_BACKEND}
-    backends = ", ".join(sorted({_backend(state, name) for name in names}))
+    backends = ", ".join(sorted({_describe_backend(state, name) for name in names}))
     references = state.settings.references[0]
-    return f"trtllm: backend {backends}, on {_devices(state)}; references in {references}"
+    return f"trtllm: backend {backends}, on {_describe_devices(state)}; references in {references}"
 
 
-def _backend(state: State, name: str) -> str:
+def _describe_backend(state: State, name: str) -> str:
+    """Return a backend's name for the header, with how it was chosen or that it is missing."""
     if state.settings.launcher:
         return f"{name} (through the launcher)"
     try:
-        return chosen_backend(name) + (" (by auto)" if name == "auto" else "")
+        chosen = chosen_backend(name)
     except ConfigError:
         return f"{name} (not installed)"
+    return f"{chosen} (by auto)" if name == "auto" else chosen
 
 
 @as_usage_error()
-def _devices(state: State) -> str:
+def _describe_devices(state: State) -> str:
+    """Return what the engines run on, for the header: "2 x NVIDIA H100", "cpu" or "a server"."""
     if state.option("url"):
         return "a server"
     counts = Counter(gpu.name for gpu in state.session.pool.gpus)

@@ -1,4 +1,4 @@
-"""From pytest's options to our own objects, made once for each process."""
+"""Turning pytest's options into our own objects, each made once for a process."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from typing import Any
 import pytest
 
 from ..core.errors import ConfigError, TrtllmError
+from ..core.redaction import Secrets
 from ..core.settings import Settings
 from ..core.spec import LLMSpec
 from ..core.verdict import Result
 from ..formats.config import Row, read_config
-from ..report.redaction import Secrets, redacted
+from ..report.redaction import redacted
 from ..runner.cases import Case, Planner
 from ..runner.checker import Checker
 from ..runner.session import Session
@@ -31,10 +32,12 @@ from . import options
 
 @dataclass(eq=False)
 class Planned:
-    """One of our tests. `name` is the same wherever the test is collected.
+    """What one of our collected tests will run, and the results that it has given so far.
 
-    It is `flagged` if the flags or the config say what it runs. A `conflict` with them is an error
-    only if the test is selected.
+    `name` is the same wherever the test is collected. `case` is None if it names no model. `marked`
+    has the keys of its markers. It is `flagged` if the flags or the config say what it runs.
+    `conflict` describes a clash between its marker and the flags, which is an error only if the
+    test is selected.
     """
 
     name: str
@@ -46,6 +49,7 @@ class Planned:
 
     @property
     def group(self) -> str:
+        """The name of the tests that share this one's engine, or "other" if it names no model."""
         return self.case.group if self.case else "other"
 
 
@@ -55,6 +59,7 @@ _STATE = pytest.StashKey["State"]()
 
 @contextmanager
 def as_usage_error() -> Iterator[None]:
+    """Turn any of our errors in the block into pytest's UsageError, with secrets masked."""
     try:
         yield
     except TrtllmError as error:
@@ -62,73 +67,92 @@ def as_usage_error() -> Iterator[None]:
 
 
 class State:
+    """The plugin's state in one pytest process. Its objects are made on first use."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.from_controller = getattr(config, "workerinput", {}).get("trtllm", {})
         self.run = self.from_controller.get("run") or token_hex(4)
         self.collected: list[pytest.Item] = []
-        # Every test of the selection, before sharding; and remarks for the summary.
+        # The names of all selected tests, before sharding.
         self.planned: list[str] = []
+        # Remarks for the run's summary.
         self.notes: list[str] = []
 
     @classmethod
     def of(cls, config: pytest.Config) -> State:
+        """Return the state that belongs to a pytest config, and create it on the first call."""
         if _STATE not in config.stash:
             config.stash[_STATE] = cls(config)
         return config.stash[_STATE]
 
     def option(self, name: str) -> Any:
+        """Return the value of one of our options from its flag or setting, or None if unset."""
         return options.value(self.config, name)
 
     def check_reads_only(self, names: Iterable[str] = ("record", "update", "accept")) -> None:
+        """Raise ConfigError if any of the named options, which write references, is set."""
         for name in names:
             if self.option(name):
                 raise ConfigError(f"this command {name}s nothing; leave out {options.flag(name)}")
 
     @staticmethod
     def ours(items: Iterable[pytest.Item]) -> list[Planned]:
+        """Return the plan of each item that uses our fixtures, and leave out all other items."""
         return [item.stash[PLANNED] for item in items if PLANNED in item.stash]
 
     def unit(self, planned: Planned) -> str:
-        """Names the tests that stay in one process: those of an engine, or of a new baseline."""
+        """Return the name of the set of tests that must stay in one process with this test.
+
+        Those are the tests of its engine or, while accepting, all that may share its baseline.
+        """
         return planned.case.weights if planned.case and self.settings.accept else planned.group
 
     @cached_property
     def secrets(self) -> Secrets:
-        """Those of the environment and the flags. Each spec adds its own, by `learn_secrets`."""
-        found = Secrets()
-        found.learn([*map(str, self.config.invocation_params.args)])
-        found.learn([self.option(name) for name in ("launcher", "oracle_launcher", "url")])
-        return found
+        """The secrets to mask in output: those of the environment, the flags and learnt specs."""
+        secrets = Secrets()
+        secrets.learn([*map(str, self.config.invocation_params.args)])
+        secrets.learn([self.option(name) for name in ("launcher", "oracle_launcher", "url")])
+        return secrets
 
     def learn_secrets(self, spec: LLMSpec) -> None:
+        """Add the secrets in a spec's options, server command and URL to those that are masked."""
         self.secrets.learn([spec.options, spec.server, spec.url])
 
     @cached_property
     def root(self) -> Path:
-        """pytest's root, unless it took the value of one of our flags for a test path."""
-        root, here = self.config.rootpath, self.config.invocation_params.dir
-        chosen = self.config.inipath or self.config.getoption("rootdir")
-        elsewhere = self.config.args_source.name == "ARGS" and not here.is_relative_to(root)
-        return root if chosen or elsewhere else here
+        """The project's root folder, under which references and relative paths are found.
+
+        It is pytest's root, unless pytest chose that by taking one of our flags' values for a test
+        path.
+        """
+        root, cwd = self.config.rootpath, self.config.invocation_params.dir
+        if self.config.inipath or self.config.getoption("rootdir"):
+            return root
+        has_test_paths = self.config.args_source == pytest.Config.ArgsSource.ARGS
+        return root if has_test_paths and not cwd.is_relative_to(root) else cwd
 
     @cached_property
     def settings(self) -> Settings:
-        given = {entry.name: self.option(entry.name) for entry in fields(Settings)}
-        default = (self.root / "references", bundled("references"))
-        given["references"] = (
-            [given["references"]] if given["references"] else list(dict.fromkeys(default))
-        )
+        """The run's settings, from our flags, pytest's config file and the defaults."""
+        values = {entry.name: self.option(entry.name) for entry in fields(Settings)}
+        if values["references"]:
+            values["references"] = [values["references"]]
+        else:
+            default_folders = (self.root / "references", bundled("references"))
+            values["references"] = list(dict.fromkeys(default_folders))
         for name in ("launcher", "oracle_launcher"):
             try:
-                given[name] = shlex.split(given[name] or "")
+                values[name] = shlex.split(values[name] or "")
             except ValueError as error:
-                raise ConfigError(f"{options.flag(name)} {given[name]!r}: {error}") from None
-        given["record"] = given["record"] or given["update"]
-        return Settings(**{name: value for name, value in given.items() if value is not None})
+                raise ConfigError(f"{options.flag(name)} {values[name]!r}: {error}") from None
+        values["record"] = values["record"] or values["update"]
+        return Settings(**{name: value for name, value in values.items() if value is not None})
 
     @cached_property
     def session(self) -> Session:
+        """This process's session, with its pool of engines. It closes when pytest ends."""
         # The terminal itself, for progress bars, while pytest captures everything else.
         capture = self.config.pluginmanager.getplugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else nullcontext():
@@ -140,33 +164,46 @@ class State:
 
     @cached_property
     def durations(self) -> dict[str, float]:
-        """Read once, as every worker must sort alike while another run may rewrite them."""
+        """The seconds that each group of tests took in earlier runs.
+
+        Only the controller reads them, as all workers must sort alike while another run may rewrite
+        them.
+        """
         if hasattr(self.config, "workerinput"):
             return self.from_controller.get("durations", {})
         return durations.read(self.settings.cache)
 
     @cached_property
     def planner(self) -> Planner:
+        """The planner that turns config rows and markers into tests for this run's backend."""
         return Planner(self.session.models, self.option("backend"), self.option("url"))
 
     @cached_property
     def model(self) -> str | None:
-        """--trtllm-model, unless it is only a setting and a config is on the command line."""
-        model, config = (options.on_command_line(self.config, name) for name in ("model", "config"))
-        if self.option("model") and self.option("config") and model == config:
+        """The model of --trtllm-model, or None if the run takes its models from a config.
+
+        A flag overrides a setting. It is a ConfigError to give both in the same way, or to describe
+        a model that is not given.
+        """
+        model_is_flag = options.on_command_line(self.config, "model")
+        config_is_flag = options.on_command_line(self.config, "config")
+        if self.option("model") and self.option("config") and model_is_flag == config_is_flag:
             raise ConfigError("--trtllm-config and --trtllm-model exclude each other; give one")
-        if config or not self.option("model"):
-            for name in options.OF_THE_MODEL:
-                if options.on_command_line(self.config, name) or (self.option(name) and not config):
-                    raise ConfigError(
-                        f"{options.flag(name)} describes --trtllm-model, which is not given; "
-                        "add it, or put this in the config or marker. -m selects among tests"
-                    )
-            return None
-        return self.option("model")
+        if self.option("model") and not config_is_flag:
+            return self.option("model")
+        for name in options.OF_THE_MODEL:
+            # A config on the command line overrides the model's settings along with the model.
+            is_flag = options.on_command_line(self.config, name)
+            if is_flag or (self.option(name) and not config_is_flag):
+                raise ConfigError(
+                    f"{options.flag(name)} describes --trtllm-model, which is not given; "
+                    "add it, or put this in the config or marker. -m selects among tests"
+                )
+        return None
 
     @cached_property
     def rows(self) -> Sequence[Row]:
+        """The rows to test: the config's, or one for each dtype, tp and pp of --trtllm-model."""
         if self.model is None:
             return read_config(self.option("config") or bundled("suites") / "quick.yaml")
         shared = {
@@ -175,53 +212,66 @@ class State:
         suites: list[tuple[str, Any]] = [(name, {}) for name in self._listed("suites") if name]
         prompts = self.option("prompts")
         grid = itertools.product(self._listed("dtype"), self._sizes("tp"), self._sizes("pp"))
-        named_here = options.on_command_line(self.config, "model")
+        model_is_flag = options.on_command_line(self.config, "model")
         return [
             Row(
                 "",
-                self.config.invocation_params.dir if named_here else self.root,
+                self.config.invocation_params.dir if model_is_flag else self.root,
                 {**shared, "dtype": dtype, "tp": tp, "pp": pp},
                 suites if self.option("suites") else Row.suites,
-                prompts=prompts and str(prompts),
+                prompts=str(prompts) if prompts else None,
             )
             for dtype, tp, pp in grid
         ]
 
     @cached_property
     def flags(self) -> list[dict[str, Any]]:
-        """The rows of --trtllm-model as a marker's keys, whose paths start elsewhere."""
+        """Each row of --trtllm-model as the keys of an `llm` marker.
+
+        The model and checkpoint are resolved, as a marker's relative paths start from another
+        folder.
+        """
         spec = self.planner.case(self.rows[0]).spec
         names = {"model": spec.model, "checkpoint": spec.checkpoint}
         rows = ({**row.fields, **names} for row in self.rows)
         return [{key: value for key, value in row.items() if value is not None} for row in rows]
 
     def _listed(self, name: str) -> Sequence[str | None]:
-        found = self.option(name)
-        return [part.strip().lower() for part in found.split(",")] if found else [None]
+        """Return the lower-case items of a comma-separated option, or [None] if it is unset."""
+        text = self.option(name)
+        return [part.strip().lower() for part in text.split(",")] if text else [None]
 
     def _sizes(self, name: str) -> list[Any]:
+        """Return the items of a comma-separated option, as integers where they are numbers."""
         return [int(part) if part and part.isdecimal() else part for part in self._listed(name)]
 
     @cached_property
     def cases(self) -> list[Case]:
+        """Every test that the rows' suites ask for, whether or not it is selected."""
         return self.planner.suite_cases(self.rows)
 
     @cached_property
     def checker(self) -> Checker:
-        # From the whole config, so that selecting or sharding changes no verdict.
+        """The checker that runs this process's checks."""
+        # Count the whole config's checks, so that selecting or sharding changes no verdict.
         checks = len(self.cases) + int(self.settings.own_checks)
         return Checker(self.session, checks, self.command("--trtllm-record"))
 
     @property
     def program(self) -> list[str]:
+        """The words that started this run: `pytest`, or `pytest-trtllm run`."""
         return ["pytest-trtllm", "run"] if self.config.getoption("trtllm_bundled") else ["pytest"]
 
     def rerun(self, planned: Planned) -> str:
+        """Return the shell command that runs only this test again."""
         return self.command("--trtllm-only", planned.name)
 
     def command(self, *added: str) -> str:
-        """This run's own command line, without secrets or what writes references, and with more."""
+        """Return this run's command line for a shell, with the `added` words at its end.
+
+        Secrets are masked, and the flags that write references are left out.
+        """
         dropped = ("--trtllm-bundled", "--trtllm-record", "--trtllm-update", "--trtllm-accept")
-        given = [self.secrets.hide(str(word)) for word in self.config.invocation_params.args]
-        kept = [word for word in given if word not in dropped]
+        words = [self.secrets.hide(str(word)) for word in self.config.invocation_params.args]
+        kept = [word for word in words if word not in dropped]
         return shlex.join([*self.program, *options.with_flags(kept, *added)])

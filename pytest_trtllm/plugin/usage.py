@@ -1,4 +1,8 @@
-"""pytest's side of `pytest-trtllm references`. As a plugin, for pruning. PYTEST_DONT_REWRITE"""
+"""The side of `pytest-trtllm references` that needs pytest.
+
+For pruning, this module is also a plugin that notes which references the tests read. It is imported
+before pytest starts, hence PYTEST_DONT_REWRITE.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from . import driver, options
 from .reporter import Reporter
 from .state import PLANNED, State
 
-# By pytest's name for each flag's value.
+# pytest's flags that leave tests out, by the names under which it stores their values.
 _NARROWING = {
     "keyword": "-k",
     "markexpr": "-m",
@@ -31,25 +35,38 @@ _NARROWING = {
 
 
 def stock(state: State) -> Stock:
-    config, named = state.config, state.config.getini("trtllm_config")
-    setting = [config.inipath.parent / named] if named and config.inipath else []
+    """Return where the project keeps its references, its configs and its own tests."""
+    config = state.config
+    configs = list(configs_in(state.root))
+    configured = config.getini("trtllm_config")
+    if configured and config.inipath:
+        configs.insert(0, config.inipath.parent / configured)
     return Stock(
         root=state.root,
         folders=state.settings.references,
         config=None if state.model else state.option("config"),
-        configs=[*setting, *configs_in(state.root)],
+        configs=configs,
         own_tests=own_tests_in(state.root, config.getini("python_files")),
     )
 
 
 def stock_of_whole_run(state: State) -> Stock:
-    config, of_one_run = state.config, ("model", *options.OF_THE_MODEL)
-    given = [flag for name, flag in _NARROWING.items() if config.getoption(name, None)]
-    given += [options.flag(n) for n in ("only", "shard", "test_list") if state.option(n)]
-    given += [options.flag(n) for n in of_one_run if options.on_command_line(config, n)]
-    if given:
+    """Return where the project keeps its references, configs and tests, for pruning.
+
+    Raise ConfigError if a flag leaves tests out or writes references, as only a whole run that
+    changes nothing shows what is unused.
+    """
+    config = state.config
+    narrowing = [flag for name, flag in _NARROWING.items() if config.getoption(name, None)]
+    for name in ("only", "shard", "test_list"):
+        if state.option(name):
+            narrowing.append(options.flag(name))
+    for name in ("model", *options.OF_THE_MODEL):
+        if options.on_command_line(config, name):
+            narrowing.append(options.flag(name))
+    if narrowing:
         raise ConfigError(
-            f"only a whole run shows what is unused, and {given[0]} leaves tests out; "
+            f"only a whole run shows what is unused, and {narrowing[0]} leaves tests out; "
             "drop it, from addopts too"
         )
     state.check_reads_only()
@@ -57,7 +74,10 @@ def stock_of_whole_run(state: State) -> Stock:
 
 
 def watch(arguments: Sequence[str]) -> Watched:
-    """Run our tests alone. By -p, the hooks of this module reach xdist's workers too."""
+    """Run only our tests under pytest, and return their outcome and the references they read.
+
+    This module is passed with -p, so that its hooks reach xdist's workers too.
+    """
     watcher = _Watcher()
     watcher.watched.status = driver.run(["-p", __name__, *arguments], watcher)
     return watcher.watched
@@ -65,31 +85,41 @@ def watch(arguments: Sequence[str]) -> Watched:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Drop every test that does not use our fixtures."""
     items[:] = [item for item in items if PLANNED in item.stash]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionfinish(session: pytest.Session) -> None:
+    """Leave this process's collected tests, and the references that it read, for the watcher."""
     state = State.of(session.config)
-    ours = {item.nodeid: str(item.path) for item in state.collected if PLANNED in item.stash}
-    read = list(map(str, state.session.references.used))
-    vars(session.config).setdefault("workeroutput", {})["trtllm"] = ours, read
+    paths_by_test = {
+        item.nodeid: str(item.path) for item in state.collected if PLANNED in item.stash
+    }
+    files_read = list(map(str, state.session.references.used))
+    vars(session.config).setdefault("workeroutput", {})["trtllm"] = paths_by_test, files_read
 
 
 class _Watcher(driver.Command):
+    """The plugin that gathers, from every process of a run, which references were read."""
+
     def __init__(self) -> None:
         self.watched = Watched()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        self.watched.skipped += [report.nodeid] * report.skipped
+        """Note a module that was skipped at collection, whose tests may use references."""
+        if report.skipped:
+            self.watched.skipped.append(report.nodeid)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
+        """Add the tests that a finished process collected, and the references that it read."""
         tests, read = getattr(node, "workeroutput", {}).get("trtllm", ({}, []))
         self.watched.tests |= tests
         self.watched.read += read
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Add what this process itself collected and read, and the run's results."""
         self.pytest_testnodedown(session.config)
         self.watched.run = Reporter.of(session.config).run

@@ -1,4 +1,4 @@
-"""The GPUs that this run may use, as NVML tells them. Asking creates no CUDA context."""
+"""Listing the GPUs that this run may use. It asks NVML, and so creates no CUDA context."""
 
 from __future__ import annotations
 
@@ -17,14 +17,18 @@ from ..core.errors import ConfigError, EngineError
 
 # To CUDA, an empty or negative entry ends the list.
 _A_GPU = re.compile(r"(?!(-\d+|NoDevFiles|none|void)?$)")
+# How long NVML may take to answer.
 _SECONDS = 60
 
 
 def visible_gpus() -> list[Gpu]:
-    """The node's GPUs, or those in CUDA_VISIBLE_DEVICES under the caller's own names for them."""
+    """Return the node's GPUs, or only those in CUDA_VISIBLE_DEVICES if that is set.
+
+    A GPU that is divided by MIG is given as its slices. Ids stay as CUDA_VISIBLE_DEVICES has them.
+    """
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if allowed is None:
-        return [part for gpu, slices in _boards().items() for part in slices or [gpu]]
+        return [gpu for board, slices in _boards().items() for gpu in slices or [board]]
     names = list(itertools.takewhile(_A_GPU.match, map(str.strip, allowed.split(","))))
     boards = _boards() if names else {}
     used = [_named(name, boards) for name in names] if boards else []
@@ -32,12 +36,15 @@ def visible_gpus() -> list[Gpu]:
 
 
 def _boards() -> dict[Gpu, list[Gpu]]:
-    """Each with its MIG slices."""
+    """Return each of the node's physical GPUs with its MIG slices, or nothing without a driver.
+
+    Raise EngineError if there is a driver and it fails or hangs.
+    """
     import pynvml as nvml
 
     try:
         with multiprocessing.pool.ThreadPool(1) as thread:
-            return thread.apply_async(dict, [_asked(nvml)]).get(_SECONDS)
+            return thread.apply_async(dict, [_query_nvml(nvml)]).get(_SECONDS)
     except nvml.NVMLError_LibraryNotFound:
         return {}
     except (nvml.NVMLError, multiprocessing.TimeoutError) as error:
@@ -51,19 +58,31 @@ def _boards() -> dict[Gpu, list[Gpu]]:
         ) from None
 
 
-def _asked(nvml: Any) -> Iterator[tuple[Gpu, list[Gpu]]]:
-    absent = (nvml.NVMLError_NotFound, nvml.NVMLError_NotSupported, nvml.NVMLError_NoPermission)
+def _query_nvml(nvml: Any) -> Iterator[tuple[Gpu, list[Gpu]]]:
+    """Yield each physical GPU that NVML reports, with the list of its MIG slices."""
+    absence_errors = (
+        nvml.NVMLError_NotFound,
+        nvml.NVMLError_NotSupported,
+        nvml.NVMLError_NoPermission,
+    )
 
-    def handles(count: Callable[..., int], handle: Callable[..., Any], *of: Any) -> Iterator[Any]:
-        with suppress(*absent):
-            for index in range(count(*of)):
-                with suppress(*absent):
-                    yield handle(*of, index)
+    def handles(
+        count: Callable[..., int], handle: Callable[..., Any], *parent: Any
+    ) -> Iterator[Any]:
+        """Yield NVML's handle for each index below `count`, and skip those that are absent.
+
+        `parent` is the GPU's own handle when its slices are listed.
+        """
+        with suppress(*absence_errors):
+            for index in range(count(*parent)):
+                with suppress(*absence_errors):
+                    yield handle(*parent, index)
 
     def described(device: Any, board: Any, index: int | None = None) -> Gpu:
+        """Return the record of a GPU or slice on `board`. Its id is `index`, or else its UUID."""
         # GPUs that share the host's memory report none of their own.
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        with suppress(*absent):
+        with suppress(*absence_errors):
             memory = nvml.nvmlDeviceGetMemoryInfo(device).total
         major, minor = nvml.nvmlDeviceGetCudaComputeCapability(board)
         uuid = nvml.nvmlDeviceGetUUID(device)
@@ -77,19 +96,25 @@ def _asked(nvml: Any) -> Iterator[tuple[Gpu, list[Gpu]]]:
         )
 
     nvml.nvmlInit()
-    slicing = (nvml.nvmlDeviceGetMaxMigDeviceCount, nvml.nvmlDeviceGetMigDeviceHandleByIndex)
-    for at, board in enumerate(handles(nvml.nvmlDeviceGetCount, nvml.nvmlDeviceGetHandleByIndex)):
-        yield described(board, board, at), [described(s, board) for s in handles(*slicing, board)]
+    boards = handles(nvml.nvmlDeviceGetCount, nvml.nvmlDeviceGetHandleByIndex)
+    for index, board in enumerate(boards):
+        gpu = described(board, board, index)
+        slices = handles(
+            nvml.nvmlDeviceGetMaxMigDeviceCount, nvml.nvmlDeviceGetMigDeviceHandleByIndex, board
+        )
+        yield gpu, [described(mig_slice, board) for mig_slice in slices]
     nvml.nvmlShutdown()
 
 
 def _named(name: str, boards: dict[Gpu, list[Gpu]]) -> Gpu:
+    """Return the GPU that an entry of CUDA_VISIBLE_DEVICES names, by index or start of UUID."""
     known = itertools.chain(boards, *boards.values())
-    found = [gpu for gpu in known if gpu.id == name or gpu.uuid.startswith(name)]
-    if len(found) != 1:
+    matches = [gpu for gpu in known if gpu.id == name or gpu.uuid.startswith(name)]
+    if len(matches) != 1:
         raise ConfigError(
-            f"CUDA_VISIBLE_DEVICES has {name!r}, which names {len(found)} of this node's GPUs; "
+            f"CUDA_VISIBLE_DEVICES has {name!r}, which names {len(matches)} of this node's GPUs; "
             "see `nvidia-smi -L` for their indices and UUIDs"
         )
     # Given a GPU that is sliced, CUDA uses its first slice.
-    return next(iter(boards.get(found[0], ())), replace(found[0], id=name))
+    slices = boards.get(matches[0])
+    return slices[0] if slices else replace(matches[0], id=name)

@@ -1,4 +1,4 @@
-"""An engine or the oracle in a worker, as objects in the parent."""
+"""The objects by which tasks call an engine or the oracle, each of which lives in a worker."""
 
 from __future__ import annotations
 
@@ -22,32 +22,41 @@ from .pool import Loaded, Pool
 
 
 class _Remote:
+    """The base of the handles, with the calls to the tokenizer in a handle's worker."""
+
     def _loaded(self) -> Loaded:
+        """Return the worker behind this handle, which a subclass may first have to load."""
         raise NotImplementedError
 
     @property
     def info(self) -> EngineInfo:
+        """What the engine or oracle reports of itself, such as its precision. This may load it."""
         return self._loaded().info
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
+        """Return the token ids of a prompt, which may be text or a chat."""
         ids = self._loaded().process.call("encode", checked_prompt(prompt), doing="encoding")
         return tuple(ids)
 
     def prompt_ids(self, request: Request) -> Sequence[int]:
+        """Return the token ids that the worker would give the model for a request's prompt."""
         return tuple(self._loaded().process.call("prompt_ids", request, doing="encoding"))
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
+        """Return the text of the token ids, with special tokens only if `special` is true."""
         return self._loaded().process.call("decode", tuple(token_ids), special, doing="decoding")
 
     def token_texts(self, token_ids: Iterable[int]) -> Mapping[int, str]:
+        """Return the text of each single token, by its id."""
         return self._loaded().process.call("token_texts", tuple(set(token_ids)), doing="decoding")
 
 
 class PooledLLM(_Remote):
-    """What the `llm` fixture gives.
+    """A handle to one engine of the pool. It is what the `llm` fixture gives.
 
     The engine loads on first use, so a missing reference is reported before minutes are spent on
-    it, and again if it had to make way or crashed in an earlier test.
+    it. It loads again if it had to make way or crashed in an earlier test. `lengths` returns the
+    request lengths to size it for, and `generated_tokens` counts what this handle has generated.
     """
 
     def __init__(
@@ -60,9 +69,11 @@ class PooledLLM(_Remote):
 
     @property
     def spec(self) -> LLMSpec:
+        """The engine's configuration, with its backend and checkpoint resolved."""
         return self.deployment.spec
 
     def _loaded(self) -> Loaded:
+        """Return the engine's worker, and load the engine first if it is not running."""
         running = self._pool.running(self.spec)
         return running or self._pool.load(replace(self.deployment, lengths=self._lengths()))
 
@@ -72,71 +83,98 @@ class PooledLLM(_Remote):
         sampling: SamplingConfig | None = None,
         output: OutputConfig | None = None,
     ) -> list[GenerationOutput]:
+        """Send the prompts to the engine in one call, and return their outputs in order.
+
+        `sampling` and `output` apply to each prompt that is not a whole request already.
+        """
         requests = as_requests(prompts, sampling, output)
         outputs = self._loaded().process.call("generate", requests, doing="generating")
         self.generated_tokens += sum(len(beam.token_ids) for out in outputs for beam in out.beams)
         return outputs
 
     def chat(self, requests: Sequence[ChatRequest]) -> Sequence[ChatReply | None]:
+        """Send the requests to a server's chat route, and return its replies in order.
+
+        A reply is None for an optional request that was not sent.
+        """
         replies = self._loaded().process.call("chat", requests, doing="generating")
-        self.generated_tokens += sum(r.usage.get("completion_tokens") or 0 for r in replies if r)
+        for reply in filter(None, replies):
+            self.generated_tokens += reply.usage.get("completion_tokens") or 0
         return replies
 
     def prefill(
         self, prompts: Sequence[Prompt], output: OutputConfig | None = None
     ) -> list[GenerationOutput]:
-        """Read the prompts without a decode step: the one token comes from the prefill."""
+        """Generate one token for each prompt, so that only the prefill runs and no decode step."""
         return self.generate(prompts, SamplingConfig(max_new_tokens=1), output)
 
 
 class SubstituteLLM(PooledLLM):
-    """Runs `engine` where `deployment` was asked for. It is of no use once another has loaded."""
+    """A handle that claims to be `deployment` but runs `engine`, as one with a planted fault.
+
+    It unloads all other engines, and is of no use once another has loaded.
+    """
 
     def __init__(self, pool: Pool, deployment: Deployment, engine: Deployment) -> None:
         super().__init__(pool, deployment, lambda: None)
         self._engine = engine
-        self._own: Loaded | None = None
+        self._instance: Loaded | None = None
 
     def _loaded(self) -> Loaded:
-        if self._own is None or not self._own.process.alive:
-            self._own = self._pool.load_instead(self._engine)
-        return self._own
+        """Return the substitute's worker, and first load it in place of all others if need be."""
+        if self._instance is None or not self._instance.process.alive:
+            self._instance = self._pool.load_instead(self._engine)
+        return self._instance
 
 
 class WorkerOracle(_Remote):
-    """`lengths` are those of the requests since `begin`."""
+    """A handle to the oracle in a worker, which shows the progress of long calls.
+
+    Since the last `begin`, `lengths` has the prompt and output length of each float32 request, and
+    `gave_floors` says whether a task has read `dtypes`, as it does to record noise floors.
+    """
 
     def __init__(self, loaded: Loaded) -> None:
         self._worker = loaded
-        self._progress: tuple[TextIO | None, str] = None, ""
+        self._progress_stream: TextIO | None = None
+        self._progress_title = ""
         self._runs_in = cache(partial(self._call, "runs_in", "loading"))
         self.begin(DTYPES)
 
     def _loaded(self) -> Loaded:
+        """Return the oracle's worker, which is already loaded."""
         return self._worker
 
     def begin(self, dtypes: Collection[str]) -> None:
+        """Start on a new reference, which needs the noise floors of `dtypes`."""
         self.lengths: list[tuple[int, int]] = []
-        self._wanted, self.gave_floors = dtypes, False
+        self.gave_floors = False
+        self._wanted_dtypes = dtypes
 
     @property
     def dtypes(self) -> Sequence[str]:
-        """Of those that are wanted, the ones in which transformers can run the model."""
+        """The dtypes to record noise floors for: the wanted ones in which the model can run."""
         self.gave_floors = True
-        return [d for d in DTYPES if d in self._wanted and self._runs_in(d)]
+        return [dtype for dtype in DTYPES if dtype in self._wanted_dtypes and self._runs_in(dtype)]
 
     @contextmanager
     def resuming(self, journal: Path, stream: TextIO, title: str) -> Iterator[None]:
-        self._progress = stream, title
+        """Have the oracle keep finished work in `journal`, and reuse what a killed run left there.
+
+        The folder is removed if the block ends without an error. Progress is shown on `stream`
+        under `title`.
+        """
+        self._progress_stream, self._progress_title = stream, title
         self._call("keep_journal", "resuming", str(journal))
         yield
         shutil.rmtree(journal, ignore_errors=True)
 
     def _call(self, name: str, stage: str, *arguments: Any) -> Any:
-        stream, title = self._progress
-        with progress_bar(stream, f"{title}, {stage}", 1) as bar:
+        """Return the answer of the worker's method `name`, with a progress bar for `stage`."""
+        with progress_bar(self._progress_stream, f"{self._progress_title}, {stage}", 1) as bar:
 
             def show(done: int, total: int) -> None:
+                """Move the progress bar to `done` of `total`."""
                 # Before the first batch has ended, there is no estimate.
                 if done:
                     bar.total = total
@@ -148,6 +186,7 @@ class WorkerOracle(_Remote):
     def generate(
         self, requests: Sequence[Request], dtype: str = "float32"
     ) -> list[GenerationOutput]:
+        """Return the oracle's outputs for the requests in `dtype`. Float32 adds to `lengths`."""
         outputs = self._generate(requests, dtype)
         if dtype == "float32":
             self.lengths += [
@@ -157,32 +196,52 @@ class WorkerOracle(_Remote):
         return outputs
 
     def _generate(self, requests: Sequence[Request], dtype: str) -> list[GenerationOutput]:
+        """Have the worker generate the requests in `dtype`, and return the outputs."""
         return self._call("generate_in", f"generating in {dtype}", requests, dtype)
 
     def force_decode(
         self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
     ) -> Mapping[str, Sequence[Sequence[Logprobs]]]:
+        """Return the logprobs under teacher forcing along each request's path, in `dtype`.
+
+        There is one result for each healthy way to compute them, by that variant's name.
+        """
         return self._call("force_decode", f"the {dtype} floor", requests, paths, dtype)
 
     def probe(
         self, requests: Sequence[Request], tokens: Sequence[Any], names: Sequence[str]
     ) -> Mapping[str, tuple[float, Sequence[Any]]]:
+        """Return how each named probe, a small known fault, moves the logits of `tokens`.
+
+        Each name maps to the model's value of the number that the probe changes, and to each
+        request's changes by step.
+        """
         return self._call("probe", "signatures", requests, tokens, names)
 
     def slopes(
         self, requests: Sequence[Request], tokens: Sequence[Any], weights: Sequence[Any]
     ) -> Sequence[Mapping[str, Sequence[float]]]:
+        """Return the gradients of weighted logit gaps in the gain of each head and matrix.
+
+        There is one mapping for each set of `weights`, from a head's or matrix's label to each
+        request's gradient. They serve to locate a fault.
+        """
         call = self._worker.process.call
         return call("slopes", requests, tokens, weights, doing="locating", phase="load")
 
 
 class TrustedEngine(WorkerOracle):
-    """Stands in where transformers cannot run a model. It has no floors, and does not resume."""
+    """An engine that stands in for the oracle, for a model that transformers cannot run.
+
+    It gives no noise floors, and does not resume.
+    """
 
     dtypes = ()
 
     def resuming(self, journal: Path, stream: TextIO, title: str) -> Any:
+        """Return a context that does nothing, as an engine keeps no journal."""
         return nullcontext()
 
     def _generate(self, requests: Sequence[Request], dtype: str) -> list[GenerationOutput]:
+        """Have the engine generate the requests in its own precision, whatever `dtype` is."""
         return self._worker.process.call("generate", requests, doing="recording")

@@ -28,10 +28,12 @@ class ModelFiles:
 
     @classmethod
     def read(cls, folder: Path) -> ModelFiles:
+        """Read a model folder's config.json, with any `text_config` merged into its top level."""
         config = read_json_object(folder / "config.json")
         return cls(folder, {**config, **(config.get("text_config") or {})})
 
     def rope_types(self) -> set[str]:
+        """Return the kinds of RoPE that the model's layers use, such as "default" or "yarn"."""
         parts = self.rope_settings()
         return {part.get("rope_type") or part.get("type") or "default" for part in parts}
 
@@ -43,11 +45,11 @@ class ModelFiles:
 
 @dataclass(frozen=True)
 class KnownBug:
-    """The releases from `first` up to but not including `fixed` have this bug.
+    """A bug in the releases of transformers from `first` up to but not including `fixed`.
 
-    It concerns the `model_types`, or any model if there are none, whose files it `affects`.
-    A bug that is `caught_by_self_check` may spare some of those models. The oracle's check of
-    itself decides for them, so the entry only counts against references that are older than it.
+    It concerns the `model_types`, or any model if there are none, whose files it `affects`. A bug
+    that is `caught_by_self_check` may spare some of those models. The oracle's check of itself
+    decides for them, so the entry only counts against references recorded without that check.
     """
 
     description: str
@@ -59,24 +61,29 @@ class KnownBug:
 
 
 def _scales_rope(model: ModelFiles) -> bool:
+    """Return whether any of the model's layers uses a scaled RoPE, such as YaRN."""
     return model.rope_types() != {"default"}
 
 
 def _has_mscale_all_dim(model: ModelFiles) -> bool:
+    """Return whether the model's RoPE settings have a non-zero `mscale_all_dim`."""
     return any(part.get("mscale_all_dim") for part in model.rope_settings())
 
 
 def _caps_attention_logits(model: ModelFiles) -> bool:
+    """Return whether a Gemma 2 model applies a soft cap to its attention logits."""
     # The cap is on unless the file switches it off.
     return model.config.get("attn_logit_softcapping", True) is not None
 
 
 def _has_only_rope_parameters(model: ModelFiles) -> bool:
+    """Return whether the config gives RoPE only under the key that transformers 5 saves."""
     older_spelling = {"rope_theta", "rotary_emb_base"} & model.config.keys()
     return bool(model.config.get("rope_parameters")) and not older_spelling
 
 
 def _has_byte_level_llama_tokenizer(model: ModelFiles) -> bool:
+    """Return whether the model's tokenizer is byte-level but names Llama's tokenizer class."""
     settings, tokenizer = model.folder / "tokenizer_config.json", model.folder / "tokenizer.json"
     if not (settings.is_file() and tokenizer.is_file()):
         return False
@@ -146,7 +153,10 @@ KNOWN_BUGS = (
 
 
 def known_bug(version: str, folder: Path, *, self_checked: bool) -> KnownBug | None:
-    """Return the bug that this release of transformers has for the model in `folder`, if any."""
+    """Return the bug that this release of transformers has for the model in `folder`, if any.
+
+    If the oracle is `self_checked`, the bugs that its check of itself would catch are left out.
+    """
     release = _release(version)
     in_release = [bug for bug in KNOWN_BUGS if _release(bug.first) <= release < _release(bug.fixed)]
     candidates = [bug for bug in in_release if not (self_checked and bug.caught_by_self_check)]
@@ -161,6 +171,7 @@ def known_bug(version: str, folder: Path, *, self_checked: bool) -> KnownBug | N
 
 
 def _release(version: str) -> tuple[int, ...]:
+    """Return the major and minor number of a version, such as (4, 53) for "4.53.2"."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
@@ -173,7 +184,7 @@ def unfit_oracle(version: str, model_name: str, reason: str) -> Unsupported:
 
 
 def how_to_record_elsewhere(version: str) -> str:
-    """Return the steps that run the oracle on another release than `version`."""
+    """Return instructions for running the oracle on another transformers than `version`."""
     if _release(version) < _release(_TRIED_RELEASE):
         requirement = f"transformers>={_TRIED_RELEASE}"
     else:

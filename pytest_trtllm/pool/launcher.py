@@ -1,4 +1,4 @@
-"""The command and environment that start a worker."""
+"""The command and environment that start a worker. A launcher is the user's prefix to it."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ _SETS_PYTHON_PACKAGES = re.compile(r"\bPYTHON(PATH|HOME|USERBASE)=")
 
 
 def names_interpreter(launcher: Sequence[str]) -> bool:
+    """Return whether the launcher's last word is a Python interpreter."""
     return bool(launcher and re.fullmatch(r"python[\d.]*", Path(launcher[-1]).name))
 
 
@@ -55,20 +56,32 @@ def oracle_launcher(settings: Settings) -> Sequence[str]:
 
 
 def command(launcher: Sequence[str], ranks: int, ticket: Path) -> list[str]:
+    """Return the command that starts a worker of `ranks` ranks through the launcher.
+
+    `ticket` is the file from which the worker learns how to connect to its parent.
+    """
     words = [word.replace("{ranks}", str(ranks)) for word in launcher]
     interpreter = [] if names_interpreter(launcher) else [sys.executable]
     return [*words, *interpreter, BOOT, "serve", str(ticket)]
 
 
 def environment(gpus: Sequence[Gpu], leased: bool) -> dict[str, str]:
-    """If we hand out the GPUs, the worker sees only its own, which may be none."""
-    found = {n: value for n, value in os.environ.items() if not n.startswith(_INHERITED_RANK)}
-    found["PYTHONUNBUFFERED"] = "1"
+    """Return a worker's environment variables: ours, without those of an enclosing MPI rank.
+
+    If its GPUs are `leased` by us, the worker sees only `gpus`, which may be none. Under xdist it
+    gets only its share of the CPU threads.
+    """
+    variables = {
+        name: value for name, value in os.environ.items() if not name.startswith(_INHERITED_RANK)
+    }
+    variables["PYTHONUNBUFFERED"] = "1"
     if leased:
-        if "CUDA_VISIBLE_DEVICES" not in found:
-            found["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order of nvidia-smi's indices
-        found["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in gpus)
-    sharing = int(found.get("PYTEST_XDIST_WORKER_COUNT", 1))
-    if sharing > 1:
-        found.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // sharing)))
-    return found
+        if "CUDA_VISIBLE_DEVICES" not in variables:
+            variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order of nvidia-smi's indices
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in gpus)
+    xdist_workers = int(variables.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    if xdist_workers > 1:
+        variables.setdefault(
+            "OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // xdist_workers))
+        )
+    return variables

@@ -30,26 +30,37 @@ from ..core.frozen import digest, thaw
 from ..store.files import Lock, lock, safe_name, try_lock, writing
 
 _POLL_SECONDS = 0.05
+# A waiter's death changes no file, so the queue is read again after this many polls anyway.
 _POLLS_FOR_A_DEATH = 20
 
 
 def lease_folder() -> Path:
+    """Return the folder of lock files through which all runs on this node share its GPUs."""
     # Not under TMPDIR, which schedulers set for each job: every run on the node must meet here.
     return Path(os.environ.get("TRTLLM_TEST_LEASES") or "/tmp/pytest-trtllm-leases")
 
 
 @dataclass(frozen=True)
 class Lease:
+    """The exclusive use of some GPUs, which lasts for as long as its locks are open."""
+
     gpus: Sequence[Gpu] = ()
     locks: Sequence[Lock] = ()
 
     def release(self) -> None:
-        for held in self.locks:
-            held.release()
+        """Close this process's locks on the GPUs, so that others can lease them."""
+        for gpu_lock in self.locks:
+            gpu_lock.release()
 
 
 @dataclass(frozen=True)
 class _Waiter:
+    """A place in the queue, for `count` of the GPUs in `uuids`.
+
+    `arrival` is in nanoseconds of the monotonic clock, and `run` identifies the waiter's pytest
+    run.
+    """
+
     arrival: int
     run: int
     count: int
@@ -62,26 +73,30 @@ def acquire(
     before_waiting: Callable[[], None] = lambda: None,
     run: int | None = None,
 ) -> Lease:
-    """Lease `count` of `candidates`. `before_waiting` must release the caller's other leases.
+    """Wait in the node's queue until `count` of the `candidates` are free, and lease them.
 
-    `run` is the same in all the processes of one pytest run.
+    `before_waiting` must release the caller's other leases. `run` is the same in all the processes
+    of one pytest run.
     """
     if count == 0:
         return Lease()
     folder = lease_folder()
-    me = _Waiter(time.monotonic_ns(), run or os.getpid(), count, [gpu.uuid for gpu in candidates])
-    with _queueing(folder, me):
+    waiter = _Waiter(
+        time.monotonic_ns(), run or os.getpid(), count, [gpu.uuid for gpu in candidates]
+    )
+    with _queueing(folder, waiter):
         while True:
             with _lock_queue(folder):
-                unreserved = _unreserved(folder, me, candidates)
+                unreserved = _unreserved(folder, waiter, candidates)
                 if lease := _take(folder, unreserved, count):
                     return lease
-                seen = _names(folder)
+                files_seen = _file_names(folder)
             before_waiting()
             # Behind others, only a change of the queue can help, or a death in it.
-            for _ in range(1 if len(unreserved) >= count else _POLLS_FOR_A_DEATH):
+            polls = 1 if len(unreserved) >= count else _POLLS_FOR_A_DEATH
+            for _ in range(polls):
                 time.sleep(_POLL_SECONDS)
-                if _names(folder) != seen:
+                if _file_names(folder) != files_seen:
                     break
 
 
@@ -100,26 +115,29 @@ def _lock_queue(folder: Path) -> Lock:
     return _for_all_users(lock(folder / "queue"))
 
 
-def _names(folder: Path) -> set[str]:
+def _file_names(folder: Path) -> set[str]:
+    """Return the names of the files in the folder, or none if it does not exist."""
     try:
         return set(os.listdir(folder))  # noqa: PTH208 - polled, so it must be cheap
     except FileNotFoundError:
         return set()
 
 
-def _for_all_users(held: Lock) -> Lock:
+def _for_all_users(file_lock: Lock) -> Lock:
+    """Make a lock's file readable by every user, so that they can lock it too, and return it."""
     with suppress(PermissionError):
-        os.fchmod(held.descriptor, 0o644)
-    return held
+        os.fchmod(file_lock.descriptor, 0o644)
+    return file_lock
 
 
 @contextmanager
-def _queueing(folder: Path, me: _Waiter) -> Iterator[None]:
+def _queueing(folder: Path, waiter: _Waiter) -> Iterator[None]:
+    """Keep a place in the queue for the waiter, as a locked file, for the length of the block."""
     place = folder / f"waiting-{secrets.token_hex(8)}"
-    with ExitStack() as standing:
+    with ExitStack() as cleanup:
         with _lock_queue(folder), writing(place):
-            waiting = standing.enter_context(_for_all_users(lock(place)))
-            os.write(waiting.descriptor, json.dumps(thaw(me)).encode())
+            place_lock = cleanup.enter_context(_for_all_users(lock(place)))
+            os.write(place_lock.descriptor, json.dumps(thaw(waiter)).encode())
         try:
             yield
         finally:
@@ -127,19 +145,21 @@ def _queueing(folder: Path, me: _Waiter) -> Iterator[None]:
                 place.unlink(missing_ok=True)
 
 
-def _unreserved(folder: Path, me: _Waiter, candidates: Sequence[Gpu]) -> list[Gpu]:
-    queue = _in_turn([me, *(other for other in _waiters(folder) if other != me)])
-    reserved = {uuid for other in queue[: queue.index(me)] for uuid in other.uuids}
+def _unreserved(folder: Path, waiter: _Waiter, candidates: Sequence[Gpu]) -> list[Gpu]:
+    """Return the candidates that nobody ahead of the waiter in the queue could use."""
+    queue = _in_turn([waiter, *(other for other in _waiters(folder) if other != waiter)])
+    reserved = {uuid for other in queue[: queue.index(waiter)] for uuid in other.uuids}
     return [gpu for gpu in candidates if gpu.uuid not in reserved]
 
 
 def _take(folder: Path, candidates: Sequence[Gpu], count: int) -> Lease | None:
+    """Lease the first `count` free candidates without waiting, or return None if too few are."""
     gpus: list[Gpu] = []
     locks: list[Lock] = []
     for gpu in candidates:
-        if held := _lock_gpu(folder, gpu):
+        if gpu_locks := _lock_gpu(folder, gpu):
             gpus.append(gpu)
-            locks += held
+            locks += gpu_locks
             if len(gpus) == count:
                 return Lease(gpus, locks)
     Lease(gpus, locks).release()
@@ -147,7 +167,7 @@ def _take(folder: Path, candidates: Sequence[Gpu], count: int) -> Lease | None:
 
 
 def _lock_gpu(folder: Path, gpu: Gpu) -> list[Lock]:
-    """Return the locks that hold a GPU, or none if it is leased already."""
+    """Lock one GPU without waiting, and return the locks, or none if it is leased already."""
     path = folder / f"gpu-{safe_name(gpu.uuid)}"
     if not (file_lock := try_lock(path)):
         return []
@@ -170,6 +190,7 @@ def _lock_gpu(folder: Path, gpu: Gpu) -> list[Lock]:
 
 
 def _waiters(folder: Path) -> Iterator[_Waiter]:
+    """Yield the live waiters in the queue, and remove the places of dead processes."""
     for place in folder.glob("waiting-*"):
         if abandoned := try_lock(place):
             with abandoned, suppress(OSError):
@@ -181,13 +202,16 @@ def _waiters(folder: Path) -> Iterator[_Waiter]:
 
 
 def _in_turn(waiters: Sequence[_Waiter]) -> list[_Waiter]:
-    """By arrival, except that a job steps back behind the wider ones of its own run.
+    """Return the waiters in the order of their turns, which is mostly that of their arrival.
 
-    The workers of a run arrive in any order, and narrow jobs between wide ones leave GPUs idle.
+    A job steps back behind those of its own run that need more GPUs. The workers of a run arrive in
+    any order, and narrow jobs between wide ones leave GPUs idle.
     """
 
     def turn(waiter: _Waiter) -> tuple[int, int, int]:
-        wider = [w.arrival for w in waiters if w.run == waiter.run and w.count > waiter.count]
+        """Return a waiter's sort key, as if it arrived with the last wider job of its run."""
+        same_run = [other for other in waiters if other.run == waiter.run]
+        wider = [other.arrival for other in same_run if other.count > waiter.count]
         return max([waiter.arrival, *wider]), -waiter.count, waiter.arrival
 
     return sorted(waiters, key=turn)

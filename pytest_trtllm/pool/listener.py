@@ -1,4 +1,4 @@
-"""Where a worker connects to its parent. Only the holder of the ticket gets in."""
+"""The socket at which a worker connects to its parent, with a secret from its ticket."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ _MOST_CALLERS = 64
 class Listener:
     """Listens on loopback, and on the network only once the worker turns out to be elsewhere.
 
-    A launcher's words do not tell: `mpirun` and `srun` often keep the worker on this host. So the
-    network's port is only reserved, and refuses every connection until `open_to_other_hosts`.
+    The launcher does not show where it will be: `mpirun` and `srun` often keep the worker on this
+    host. So the network's port is only reserved, and refuses every connection until
+    `open_to_other_hosts`.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -44,17 +45,22 @@ class Listener:
         self._secrets = {"worker": secrets.token_hex(32), "parent": secrets.token_hex(32)}
 
     def close(self) -> None:
+        """Close the listening sockets. A worker's admitted connection stays open."""
         for server in (self._loopback, self._network):
             if server:
                 server.close()
 
     def open_to_other_hosts(self) -> None:
+        """Start to accept connections from the network, if a port was reserved for that."""
         if self._network and self._network not in self._listening:
             self._network.listen()
             self._listening.append(self._network)
 
     def ticket(self) -> bytes:
-        """For a file, as a command line is public and launchers do not all pass on variables."""
+        """Return the JSON from which a worker learns our addresses and the two sides' secrets.
+
+        It goes in a file, as a command line is public and not all launchers pass on variables.
+        """
         content = {
             "host": socket.gethostname(),
             "address": _LOOPBACK,
@@ -68,38 +74,40 @@ class Listener:
     def admit(
         self, readable: Callable[[Sequence[socket.socket]], socket.socket | None]
     ) -> socket.socket:
-        """Return the worker's connection. `readable` waits a while for a socket with data.
+        """Wait for the caller that sends the worker's secret, and return its connection.
 
-        Strangers get no answer, and cannot hold up our worker by staying silent.
+        `readable` waits a moment, and returns a socket that has data or None. Other callers get no
+        answer, and cannot delay our worker by staying silent.
         """
         secret = self._secrets["worker"].encode()
-        heard: dict[socket.socket, bytes] = {}
+        received: dict[socket.socket, bytes] = {}
         try:
             while True:
-                caller = readable([*heard, *self._listening])
+                caller = readable([*received, *self._listening])
                 if caller is None:
                     continue
                 if caller in self._listening:
                     with suppress(ConnectionError):
-                        heard[caller.accept()[0]] = b""
-                    if len(heard) > _MOST_CALLERS:
-                        del heard[oldest := next(iter(heard))]
+                        received[caller.accept()[0]] = b""
+                    if len(received) > _MOST_CALLERS:
+                        oldest = next(iter(received))
+                        del received[oldest]
                         oldest.close()
                     continue
                 piece = b""
                 with suppress(OSError):
-                    piece = caller.recv(len(secret) - len(heard[caller]))
-                heard[caller] += piece
-                if hmac.compare_digest(heard[caller], secret):
+                    piece = caller.recv(len(secret) - len(received[caller]))
+                received[caller] += piece
+                if hmac.compare_digest(received[caller], secret):
                     caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     caller.sendall(self._secrets["parent"].encode())
-                    del heard[caller]
+                    del received[caller]
                     return caller
-                if not piece or len(heard[caller]) == len(secret):
-                    del heard[caller]
+                if not piece or len(received[caller]) == len(secret):
+                    del received[caller]
                     caller.close()
         finally:
-            for stranger in heard:
+            for stranger in received:
                 stranger.close()
 
 

@@ -1,4 +1,4 @@
-"""The workers of one pytest process. Each distinct spec is loaded once."""
+"""The workers of one pytest process. The engine of each distinct spec is loaded once."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ from .sizing import sized
 
 @dataclass(frozen=True)
 class Loaded:
+    """An engine or oracle that is running in a worker. Closing `resources` stops it."""
+
     process: WorkerProcess
     info: EngineInfo
     deployment: Deployment
@@ -41,7 +43,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Load:
-    """One start of an engine, for the report."""
+    """One start of an engine, for the report. `built` says that it was not in the cache."""
 
     spec: str
     seconds: float
@@ -49,6 +51,12 @@ class Load:
 
 
 class Pool:
+    """Starts workers on leased GPUs, and keeps the loaded engines until they are released.
+
+    `controller` is the process id of the xdist controller, if there is one. `loads` lists the
+    engine starts that are not reported yet, and `seconds_waited` is the total wait for GPUs.
+    """
+
     def __init__(self, settings: Settings, progress: TextIO, controller: int | None = None) -> None:
         self.settings = settings
         self.progress = progress
@@ -65,27 +73,35 @@ class Pool:
 
     @cached_property
     def gpus(self) -> list[Gpu]:
+        """The GPUs that this run may use on this host."""
         return visible_gpus()
 
     def backend(self, name: str) -> str:
-        """Resolve "auto", and refuse a missing engine, in the worker's environment."""
-        stated = capabilities_of(name)
-        if not self.settings.launcher or not (stated.stands_for or stated.package):
+        """Return the backend that `name` stands for, and raise if its engine is not installed.
+
+        With a launcher, a worker is asked, as its environment may differ from ours.
+        """
+        capabilities = capabilities_of(name)
+        if not self.settings.launcher or not (capabilities.stands_for or capabilities.package):
             return chosen_backend(name)
         if name not in self._backends:
             worker = self._worker_without_gpus(self.settings.launcher)
-            with self._one_try(f"backend {name}"), worker as process:
-                found = process.call("chosen_backend", name, doing="starting", phase="load")
-            self._backends[name] = found
+            with self._failing_once(f"backend {name}"), worker as process:
+                chosen = process.call("chosen_backend", name, doing="starting", phase="load")
+            self._backends[name] = chosen
         return self._backends[name]
 
     def place(self, spec: LLMSpec) -> placement.Placement:
+        """Return the GPUs that an engine needs, or raise Unavailable if this host lacks them."""
         gpus = () if placement.avoids_gpus(spec) else self.gpus
         return placement.for_engine(spec, gpus, self._remote)
 
     @contextmanager
-    def _one_try(self, key: str) -> Iterator[None]:
-        """A start that fails may have taken an hour to do so."""
+    def _failing_once(self, key: str) -> Iterator[None]:
+        """Remember an error of the block under `key`, and raise it at once on any later attempt.
+
+        A start that fails may have taken an hour to do so.
+        """
         if failure := self._failed.get(key):
             raise type(failure)(f"not tried again, as it failed before: {failure}")
         try:
@@ -115,21 +131,25 @@ class Pool:
             yield process
 
     def _engine_worker(self, spec: LLMSpec) -> AbstractContextManager[WorkerProcess]:
+        """Return a context that starts a worker through the engine's launcher, on its GPUs."""
         return self._worker(self.place(spec), self.settings.launcher)
 
     def _worker_without_gpus(
         self, launcher: Sequence[str]
     ) -> AbstractContextManager[WorkerProcess]:
+        """Return a context that starts a worker through `launcher`, and leases no GPU for it."""
         return self._worker(placement.Placement(None if may_leave_host(launcher) else 0), launcher)
 
     def cpu_worker(self) -> AbstractContextManager[WorkerProcess]:
-        """Start a worker in the oracle's environment, to make weights or to compare files.
+        """Return a context that starts a worker in the oracle's environment, with no GPU leased.
 
-        Its results are what the engine is judged by, so the engine's libraries must not shape them.
+        It makes random weights or compares files. The engine is judged by those results, so the
+        engine's libraries must not shape them.
         """
         return self._worker_without_gpus(self.oracle_launcher)
 
     def running(self, spec: LLMSpec) -> Loaded | None:
+        """Return the spec's engine if it is loaded and alive, or else None."""
         loaded = self._loaded.get(spec.key)
         if loaded and not loaded.process.alive:
             self._unload(spec.key)
@@ -137,9 +157,11 @@ class Pool:
         return loaded
 
     def load(self, deployment: Deployment) -> Loaded:
+        """Start a worker and load an engine in it, after building that if it is not cached."""
         key = deployment.spec.key
+        # The time spent waiting for GPUs is no part of the load.
         started = time.monotonic() - self.seconds_waited
-        with self._one_try(key), ExitStack() as resources:
+        with self._failing_once(key), ExitStack() as resources:
             process = resources.enter_context(self._engine_worker(deployment.spec))
             deployment, built = self._prepare(process, deployment, resources)
             if built:
@@ -155,9 +177,10 @@ class Pool:
         return self._loaded[key]
 
     def load_instead(self, deployment: Deployment) -> Loaded:
-        """Load in place of all else. Plain embedded engines take turns in one worker.
+        """Unload every other engine and load this one, in the last one's worker if possible.
 
-        They give back their memory without an exit, and a start takes longer than a small load.
+        Plain embedded engines take turns in one worker. They give back their memory without an
+        exit, and a start takes longer than a small load.
         """
         spec = deployment.spec
         if not Capabilities.of(spec).shares_worker():
@@ -165,22 +188,23 @@ class Pool:
             return self.load(deployment)
         key = f"shared {spec.device}"
         self.release([key])
-        if not (held := self._loaded.get(key)) or not held.process.alive:
+        shared = self._loaded.get(key)
+        if not shared or not shared.process.alive:
             self.release()
             self._loaded[key] = self.load(deployment)
             del self._loaded[spec.key]
             return self._loaded[key]
-        deployment = _placed(deployment, held.process)
-        info = held.process.call("load", deployment, doing="loading", phase="load")
-        self._loaded[key] = replace(held, info=info, deployment=deployment)
+        deployment = _placed(deployment, shared.process)
+        info = shared.process.call("load", deployment, doing="loading", phase="load")
+        self._loaded[key] = replace(shared, info=info, deployment=deployment)
         return self._loaded[key]
 
     @contextmanager
     def engine_dir(self, deployment: Deployment) -> Iterator[Path]:
-        """The built engine, which stays in the cache while the block runs."""
+        """Build the engine if need be, and give its folder, which stays cached during the block."""
         spec = deployment.spec
         with ExitStack() as resources:
-            with self._one_try(f"build {spec.key}"), self._engine_worker(spec) as process:
+            with self._failing_once(f"build {spec.key}"), self._engine_worker(spec) as process:
                 built, _ = self._prepare(process, deployment, resources)
             if not built.engine_dir and not spec.checkpoint:
                 raise Unsupported(f"the {spec.backend} backend has no engine to build")
@@ -189,7 +213,11 @@ class Pool:
     def _prepare(
         self, process: WorkerProcess, deployment: Deployment, resources: ExitStack
     ) -> tuple[Deployment, bool]:
-        """With what the backend needs from the cache, and whether that had to be built."""
+        """Size the deployment for its worker, and get the built engine if its backend needs one.
+
+        Return the completed deployment, and whether the engine had to be built. It stays in the
+        cache until `resources` is closed.
+        """
         deployment = _placed(deployment, process)
         recipe = process.call("recipe", deployment, doing="starting", phase="load")
         if recipe is None:
@@ -198,29 +226,33 @@ class Pool:
         content = {**recipe, "backend": deployment.spec.backend, "source": source}
 
         def build(folder: Path) -> None:
+            """Have the worker build the engine into a new folder of the cache."""
             print(f"\nbuilding {deployment.spec.name} {deployment.spec.label}", file=self.progress)
             process.remove_if_orphaned(folder)
             process.call("build", deployment, str(folder), doing="building", phase="load")
 
-        held = self.cache.hold(deployment.spec.name, content, build)
-        resources.enter_context(held.lock)
-        engine = read_engine_config(held.folder)
-        return replace(deployment, engine_dir=str(held.folder), built=engine), held.built
+        entry = self.cache.hold(deployment.spec.name, content, build)
+        resources.enter_context(entry.lock)
+        engine = read_engine_config(entry.folder)
+        return replace(deployment, engine_dir=str(entry.folder), built=engine), entry.built
 
     @contextmanager
     def oracle(self, deployment: Deployment) -> Iterator[Loaded]:
+        """Load the oracle in a worker of its own, check it, and keep it until the block ends."""
         spec = deployment.spec
         gib = sum(path.stat().st_size for path in weight_files(Path(deployment.model_dir))) / 2**30
         gpus = () if spec.device == "cpu" else self.gpus
         with ExitStack() as resources:
-            with self._one_try(f"oracle {spec.key}"):
+            with self._failing_once(f"oracle {spec.key}"):
                 if spec.device != "cpu" and not gpus:
                     self._require_place_for_oracle()
                 where = placement.for_oracle(spec, gib, gpus, may_leave_host(self.oracle_launcher))
                 process = resources.enter_context(self._worker(where, self.oracle_launcher))
                 deployment = replace(deployment, scratch_dir=str(process.scratch))
-                given = deployment, self.settings.oracle_memory
-                info = process.call("load_oracle", *given, doing="loading the oracle", phase="load")
+                memory = self.settings.oracle_memory
+                info = process.call(
+                    "load_oracle", deployment, memory, doing="loading the oracle", phase="load"
+                )
                 _check_oracle(process, info, deployment)
             yield Loaded(process, info, deployment, resources)
 
@@ -235,14 +267,17 @@ class Pool:
             )
 
     def release_gpus(self) -> None:
-        self.release([key for key, held in self._loaded.items() if not held.process.has_gpus])
+        """Unload every engine that may be using a GPU."""
+        on_cpu = [key for key, loaded in self._loaded.items() if not loaded.process.has_gpus]
+        self.release(keep=on_cpu)
 
     def release(self, keep: Collection[str] = ()) -> None:
-        """Unload every spec whose key is not in `keep`."""
+        """Unload every engine whose spec's key is not in `keep`."""
         for key in [key for key in self._loaded if key not in keep]:
             self._unload(key)
 
     def _unload(self, key: str) -> None:
+        """Shut down the engine that is loaded under `key`, stop its worker and free its GPUs."""
         loaded = self._loaded.pop(key)
         with loaded.resources, suppress(TrtllmError):
             loaded.process.call("close", doing="shutting down", phase="close")
@@ -260,4 +295,5 @@ def _check_oracle(process: WorkerProcess, info: EngineInfo, deployment: Deployme
 
 
 def _placed(deployment: Deployment, process: WorkerProcess) -> Deployment:
+    """Return the deployment with its worker's GPUs and scratch folder, and limits to fit them."""
     return sized(replace(deployment, gpus=process.gpus, scratch_dir=str(process.scratch)))

@@ -1,4 +1,4 @@
-"""From a spec to a deployment: the backend, the folders and the model's shape."""
+"""Resolving a spec into a deployment, which adds its real backend, folders and model shape."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _SYNTHESIS = 3
 
 
 class Resolver:
+    """Turns specs into deployments, and downloads or makes the files that they need."""
+
     def __init__(self, pool: Pool, models: Models) -> None:
         self.pool = pool
         self.models = models
@@ -28,11 +30,15 @@ class Resolver:
         self._synthetic = ExitStack()
 
     def model_dir(self, spec: LLMSpec) -> Path:
+        """Return the folder of the spec's model, downloaded or given random weights if need be."""
         folder = self.models.locate(spec.model, spec.revision, weights=not spec.no_weights)
         return self._random_weights(spec, folder) if spec.no_weights else folder
 
     def deployment(self, spec: LLMSpec) -> Deployment:
-        """Whatever can be refused without the weights is refused before they are fetched."""
+        """Return the deployment of a spec, which is resolved only on the first call.
+
+        Whatever can be refused without the weights is refused before they are downloaded.
+        """
         if spec.key not in self._deployments:
             resolved = replace(spec, backend=self.pool.backend(spec.backend))
             config_folder = self.models.locate(spec.model, spec.revision, weights=False)
@@ -59,7 +65,10 @@ class Resolver:
         return self._deployments[spec.key]
 
     def _random_weights(self, spec: LLMSpec, source: Path) -> Path:
+        """Return a cached model folder with random weights for the config in `source`."""
+
         def build(folder: Path) -> None:
+            """Have a worker write the model with random weights into a new folder of the cache."""
             arguments = (str(source), spec.layers, spec.trust_remote_code, str(folder))
             with self.pool.cpu_worker() as process:
                 process.remove_if_orphaned(folder)
@@ -67,17 +76,21 @@ class Resolver:
 
         config = self.pool.fingerprints.config(source)
         recipe = {"no_weights": _SYNTHESIS, "config": config, "layers": spec.layers}
-        held = self.pool.cache.hold(spec.name, recipe, build)
-        self._synthetic.enter_context(held.lock)
-        return held.folder
+        entry = self.pool.cache.hold(spec.name, recipe, build)
+        self._synthetic.enter_context(entry.lock)
+        return entry.folder
 
     def close(self) -> None:
+        """Unlock the folders of random weights, so that the cache may evict them."""
         self._synthetic.close()
 
 
 def for_oracle(deployment: Deployment, dequantised: bool = False) -> Deployment:
-    """With nothing of the checkpoint but, if `dequantised`, its numbers."""
+    """Return the deployment as the oracle runs it: with the model's own tokenizer and end ids.
+
+    It has the model's own weights too, unless `dequantised` asks for those of the checkpoint.
+    """
     model = deployment.model_dir
     shape = replace(deployment.shape, end_ids=read_end_ids(Path(model), Path(model)))
-    found = replace(deployment, shape=shape, tokenizer_dir=model)
-    return found if dequantised else found.unquantised()
+    with_model_files = replace(deployment, shape=shape, tokenizer_dir=model)
+    return with_model_files if dequantised else with_model_files.unquantised()

@@ -80,7 +80,7 @@ def test_a_broken_driver_does_not_pass_for_none(gpus, boards):
 def test_a_driver_that_hangs_is_given_up(gpus, monkeypatch):
     over = threading.Event()
     monkeypatch.setattr(devices, "_SECONDS", 0.01)
-    monkeypatch.setattr(devices, "_asked", lambda _: iter(over.wait, True))
+    monkeypatch.setattr(devices, "_query_nvml", lambda _: iter(over.wait, True))
     with pytest.raises(EngineError, match="it hangs"):
         gpus()
     over.set()
