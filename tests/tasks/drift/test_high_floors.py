@@ -92,7 +92,7 @@ def test_under_a_high_floor_a_near_tie_excuses_no_text():
 
 def test_speculation_does_not_pass_the_loss_of_most_drafts():
     run = acceptance.Acceptance([1.5, 2.2, 1.9], [3.0] * 3, 0.1, 0.025)
-    assert run.now > run.limit > 1
+    assert run.mean_rate > run.limit > 1
     assert decide("speculation", acceptance.judge(run)).status == "inconclusive"
 
 
