@@ -26,6 +26,12 @@ SCREEN = 1.5
 
 @dataclass(frozen=True)
 class Population:
+    """Pairs of scores before and after, whose true change is exactly what is allowed.
+
+    `sizes` are the sample sizes to try. With `lengths`, the pairs are output lengths.
+    `covered` says that the gate promises its false-alarm rate for such a population.
+    """
+
     name: str
     before: np.ndarray
     after: np.ndarray
@@ -35,6 +41,7 @@ class Population:
 
     @cached_property
     def budget(self) -> float:
+        """The population's true mean drop, or zero if it gains."""
         return max(float(np.mean(self.before - self.after)), 0.0)
 
     @cached_property
@@ -47,26 +54,31 @@ class Population:
 
 
 def flips(lost: float, gained: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return scores of 0 or 100 before and after, with these shares lost and gained."""
     place = (np.arange(PAIRS) + 0.5) / PAIRS
     before = place < 0.6
     return 100.0 * before, 100.0 * (before ^ (place < lost) ^ (place > 1 - gained))
 
 
-def both_ways(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rounding favours neither run, so each pair is as likely as its mirror image."""
-    return np.concatenate((one, other)), np.concatenate((other, one))
+def both_ways(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pairs together with their mirror images, since rounding favours neither run."""
+    return np.concatenate((first, second)), np.concatenate((second, first))
 
 
 def populations() -> Iterator[Population]:
+    """Yield the populations to test: right-or-wrong scores, ROUGE scores and output lengths."""
     random = np.random.default_rng(0)
 
     def sometimes(share: float, changed: np.ndarray, same: np.ndarray) -> np.ndarray:
+        """Return `same`, with about this share of its values taken from `changed`."""
         return np.where(random.random(len(same)) < share, changed, same)
 
     def rouge() -> np.ndarray:
+        """Draw typical ROUGE scores, from 0 to 100."""
         return 100 * random.beta(4.5, 11, PAIRS)
 
     def length() -> np.ndarray:
+        """Draw typical output lengths, in tokens."""
         return np.clip(random.lognormal(4, 0.6, PAIRS), 1, 256).round()
 
     many = (100, 1319)
@@ -96,6 +108,7 @@ def populations() -> Iterator[Population]:
 
 
 def fails(population: Population, drawn: np.ndarray, alpha: float) -> bool:
+    """Return whether the paired gate fails the pairs with these indices, at any of its looks."""
     before, after = population.before[drawn].tolist(), population.after[drawn].tolist()
     for size, share in paired.looks(len(drawn), alpha):
         sides = before[:size], after[:size]
@@ -109,6 +122,7 @@ def fails(population: Population, drawn: np.ndarray, alpha: float) -> bool:
 def alarms(
     population: Population, size: int, alpha: float, trials: int, screen: float = SCREEN
 ) -> int:
+    """Return how many of `trials` random samples of `size` pairs the paired gate fails."""
     random, count = np.random.default_rng(size), 0
     excesses, limit = population.excesses, -special.ndtri(alpha) - screen
     for start in range(0, trials, 500):
@@ -123,10 +137,12 @@ def alarms(
 
 
 def stated(population: Population, alpha: float) -> float:
+    """Return the part of `alpha` that the gate gives to this population's kind of test."""
     return paired.shares(alpha)[population.lengths]
 
 
 def main() -> None:
+    """Print a table of the measured false-alarm rates beside the stated ones."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--alpha", type=float, default=0.00025, help="one check's share")
     parser.add_argument("--trials", type=int, default=100_000)

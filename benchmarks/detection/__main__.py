@@ -18,6 +18,7 @@ from .tables import RESULTS, read_rows
 
 
 def main():
+    """Run each healthy, faulty and harmless case that has no row yet, and append its row."""
     parser = arguments(__doc__)
     parser.add_argument("--dtype", choices=DTYPES, default="float16")
     parser.add_argument("--rouge", action="store_true", help="run the ROUGE test too; needs a GPU")
@@ -25,27 +26,29 @@ def main():
     parser.add_argument("--short", action="store_true", help="only `short`, and its own faults")
     parser.add_argument("--part", default="1/1", metavar="I/N", help="run every N-th row")
     parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR")
-    given = parser.parse_args()
-    given.results.mkdir(parents=True, exist_ok=True)
-    path = given.results / f"{given.device}.jsonl"
-    setting = {"model": given.model, "dtype": given.dtype, "device": given.device}
-    faults = [fault for fault in FAULTS if fault.suite == "drift" or not given.short]
-    part, parts = map(int, given.part.split("/"))
-    with session_for(given, [given.dtype]) as session:
-        trial = Experiment(session, given)
+    options = parser.parse_args()
+    options.results.mkdir(parents=True, exist_ok=True)
+    path = options.results / f"{options.device}.jsonl"
+    setting = {"model": options.model, "dtype": options.dtype, "device": options.device}
+    faults = [fault for fault in FAULTS if fault.suite == "drift" or not options.short]
+    part, parts = map(int, options.part.split("/"))
+    with session_for(options, [options.dtype]) as session:
+        experiment = Experiment(session, options)
         work = [
-            ("healthy", "healthy", trial.healthy),
-            *(("fault", f.name, functools.partial(trial.fault, f)) for f in faults),
-            *(("harmless", c.name, functools.partial(trial.harmless, c)) for c in HARMLESS),
+            ("healthy", "healthy", experiment.healthy),
+            *(("fault", f.name, functools.partial(experiment.fault, f)) for f in faults),
+            *(("harmless", c.name, functools.partial(experiment.harmless, c)) for c in HARMLESS),
         ]
         for kind, name, run in work[part - 1 :: parts]:
             done = {row["name"] for row in read_rows(path) if setting.items() <= row.items()}
-            wanted = name not in done and (not given.only or name in given.only.split(","))
-            if wanted and (found := run()):
+            wanted = name not in done and (not options.only or name in options.only.split(","))
+            if wanted and (outcome := run()):
                 with path.open("a") as file:
-                    file.write(json.dumps({**setting, "kind": kind, "name": name, **found}) + "\n")
-                alarms = [method for method, m in found.get("methods", {}).items() if m["alarm"]]
-                print(f"{name}: {found.get('absent') or alarms}", flush=True)
+                    file.write(
+                        json.dumps({**setting, "kind": kind, "name": name, **outcome}) + "\n"
+                    )
+                alarms = [method for method, m in outcome.get("methods", {}).items() if m["alarm"]]
+                print(f"{name}: {outcome.get('absent') or alarms}", flush=True)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ class Backwards:
         self.llm = llm
 
     def generate(self, prompts, sampling=None, output=None):
+        """Submit the batch in reverse, and return the outputs in the order of the prompts."""
         return self.llm.generate(as_requests(prompts, sampling, output)[::-1])[::-1]
 
     def __getattr__(self, name):
@@ -44,9 +45,12 @@ class Backwards:
 
 
 class Turning(Planter):
+    """A fault planter whose engines get each batch backwards while `reverse` is set."""
+
     reverse = False
 
     def trial(self, case, engine):
+        """Check a case on an engine, treating a layout that the model cannot have as absent."""
         try:
             return super().trial(case, engine)
         except ConfigError as error:
@@ -56,37 +60,45 @@ class Turning(Planter):
             return Trial(case, ABSENT, str(error))
 
     def llm(self, case, engine):
+        """Return the case's engine, wrapped to reverse its batches if `reverse` is set."""
         llm = super().llm(case, engine)
         return Backwards(llm) if self.reverse else llm
 
 
 def changed(spec, change):
+    """Return the spec with a harmless change applied."""
     return replace(spec, **{"options": {**spec.options, **change.options}, **change.fields})
 
 
 class Experiment:
-    def __init__(self, session, given):
-        self.session, self.given = session, given
-        planned = functools.partial(cases_of, session, given, dtype=given.dtype)
+    """Runs our suites and the other methods on one model. Each case gives a row of results."""
+
+    def __init__(self, session, options):
+        self.session, self.options = session, options
+        planned = functools.partial(cases_of, session, options, dtype=options.dtype)
         cases = [*planned(SUITES), *planned(CACHED_SUITES, options=REUSE)]
         self.cases = [case for case in cases if not case.task.name.endswith("-rouge")]
         self.short = self.cases[0]
         self.layouts = [*planned(SUITES[:1], tp=2), *planned(SUITES[:1], pp=2)]
         checks = len(self.cases) + len(self.layouts) + OWN_CHECKS
-        if given.short:
+        if options.short:
             del self.cases[1:]
-        self.planter = Turning(Checker(session, checks, "benchmark", "run it again"))
+        self.planter = Turning(Checker(session, checks, "run it again"))
         [self.articles] = planned([("cnn_dailymail", {"samples": rivals.ROUGE_SAMPLES})])
         self._healthy_texts = {}
 
     def healthy(self):
-        """Every suite must pass here, or its alarms would mean nothing."""
+        """Return the row of a healthy engine.
+
+        Every suite must pass here, or its alarms would mean nothing.
+        """
         for case in self.cases:
             self.session.expect(case.spec, case.task)
         trials = [self.planter.trial(case, embedded(case, None)) for case in self.cases]
         return self._row(trials, lambda case: embedded(case, None))
 
     def fault(self, fault):
+        """Return the row of a planted fault, checked by `drift` and by the fault's own suite."""
         cases = self.layouts if {"tp", "pp"} & set(fault.needs) else self.cases
         # The other suites would cost ten times as much on each miss.
         cases = [case for case in cases if case.suite in (fault.suite, "drift")]
@@ -94,7 +106,8 @@ class Experiment:
         return self._row(trials, lambda case: embedded(case, fault), lora="lora" in fault.needs)
 
     def harmless(self, change):
-        if change.fields.get("device") == self.given.device:
+        """Return the row of a harmless change, or None if it does not apply here."""
+        if change.fields.get("device") == self.options.device:
             return None
         if change.fields.get("backend") == "openai":
             return self._on_llama_cpp()
@@ -107,25 +120,28 @@ class Experiment:
             self.session.release()
 
     def _changed(self, engine):
+        """Return the row of `short` on the spec that `engine` gives for it."""
         return self._row([self.planter.trial(self.short, engine(self.short))], engine)
 
     def _on_llama_cpp(self):
-        if self.given.model != "SmolLM2-135M" or not shutil.which("llama-server"):
+        """Return the row of `short` on llama.cpp, or None if it cannot run this model."""
+        if self.options.model != "SmolLM2-135M" or not shutil.which("llama-server"):
             return None
         from tests.support import llama_cpp
 
         with tempfile.TemporaryDirectory() as folder:
             gguf = Path(folder) / "model.gguf"
             source = self.session.resolver.model_dir(self.short.spec)
-            llama_cpp.write_gguf(source, gguf, self.given.dtype)
+            llama_cpp.write_gguf(source, gguf, self.options.dtype)
             served = {"backend": "openai", "server": llama_cpp.server_command()}
             return self._changed(lambda case: replace(case.spec, checkpoint=str(gguf), **served))
 
     def _row(self, trials, engine, lora=False):
+        """Return a row with the outcome of our trials, and of the other methods on that engine."""
         ran = [trial for trial in trials if trial.status != ABSENT]
         if not ran:
             return {"absent": trials[0].summary if trials else "no suite can have it"}
-        ours = {
+        our_outcome = {
             "alarm": any(trial.status == "regression" for trial in ran),
             "tokens": sum(trial.tokens for trial in ran),
             "seconds": round(sum(trial.seconds for trial in ran), 2),
@@ -135,14 +151,15 @@ class Experiment:
             ],
         }
         case = ran[-1].case if lora else ran[0].case
-        methods = {"ours": ours, **self._by_text(case, engine(case), lora)}
-        if self.given.rouge:
+        methods = {"ours": our_outcome, **self._by_text(case, engine(case), lora)}
+        if self.options.rouge:
             score, cost = self._rouge(engine(case))
             alarm = self._healthy_rouge - score > rivals.ROUGE_DROP
             methods["ROUGE"] = {"alarm": alarm, "score": score, **cost}
         return {"methods": methods}
 
     def _by_text(self, case, engine, lora):
+        """Return the text methods' outcomes on an engine. An error counts as an alarm."""
         base = case if lora else self.short
         llm = Planter(self.planter.checker).llm(base, embedded(base, None))
         requests = rivals.text_requests(self.planter.inputs(case, llm)[0] if lora else None)
@@ -157,9 +174,11 @@ class Experiment:
 
     @functools.cached_property
     def _healthy_rouge(self):
+        """The healthy engine's ROUGE-1 score."""
         return self._rouge(embedded(self.short, None))[0]
 
     def _rouge(self, engine):
+        """Return the ROUGE-1 score and its cost for this spec, run with a wide batch."""
         wide = engine if engine.max_batch_size else replace(engine, **WIDE)
         llm = self.planter.llm(self.articles, roomy(wide, WIDE["max_num_tokens"]))
         task, _ = self.session.bind(llm.deployment, self.articles.task)
@@ -167,7 +186,10 @@ class Experiment:
 
 
 def roomy(engine, tokens=16384):
-    """The rivals run on a cache of the usual size, not on the small one of `pressure`."""
+    """Return the spec with a KV cache of `tokens`, if its options configure the cache.
+
+    The other methods run on a cache of the usual size, not on the small one of `pressure`.
+    """
     if "kv_cache_config" not in engine.options:
         return engine
     cache = {**engine.options["kv_cache_config"], "max_tokens": tokens}

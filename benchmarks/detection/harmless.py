@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Harmless:
-    """`fields` change the spec. `reverse` submits each batch backwards."""
+    """A change of configuration that moves only rounding.
+
+    `fields` and `options` change the spec. `reverse` submits each batch backwards.
+    """
 
     name: str
     fields: dict = field(default_factory=dict)

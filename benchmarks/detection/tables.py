@@ -12,6 +12,7 @@ _NAN = "the logprobs are NaN or infinite"
 
 
 def read_rows(path):
+    """Return the rows of a JSON Lines file, or none if it does not exist."""
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
@@ -23,7 +24,10 @@ class Setting:
     rows: list
 
     def of(self, kind):
-        """The healthy run counts as harmless. A kernel that really gives NaN does not."""
+        """Return each method's outcome by case name, for the kind "fault" or "harmless".
+
+        The healthy run counts as harmless. A kernel that really gives NaN does not.
+        """
         return {
             row["name"]: row["methods"]
             for row in self.rows
@@ -33,84 +37,103 @@ class Setting:
         }
 
     def alarms(self, kind, method):
-        return [name for name, found in self.of(kind).items() if found[method]["alarm"]]
+        """Return the names of the cases of this kind on which a method raised an alarm."""
+        return [name for name, outcomes in self.of(kind).items() if outcomes[method]["alarm"]]
 
     @property
     def methods(self):
-        return [m for m in METHODS if all(m in found for found in self.of("fault").values())]
+        """The methods that were run on every fault."""
+        return [m for m in METHODS if all(m in outcomes for outcomes in self.of("fault").values())]
 
     @property
     def healthy(self):
+        """Each method's outcome on the healthy engine."""
         return self.of("harmless")["healthy"]
 
 
 def settings(folder=RESULTS):
-    found = {}
+    """Return the stored rows, grouped by model, precision and device."""
+    rows_by_name = {}
     for device, word in (("cpu", "CPU"), ("cuda", "GPU")):
         rows = read_rows(folder / f"{device}.jsonl")
         for row in sorted(rows, key=lambda r: ("random" in r["model"], r["model"].lower())):
-            found.setdefault(f"{row['model']}, {row['dtype']}, {word}", []).append(row)
-    return [Setting(name, rows) for name, rows in found.items()]
+            rows_by_name.setdefault(f"{row['model']}, {row['dtype']}, {word}", []).append(row)
+    return [Setting(name, rows) for name, rows in rows_by_name.items()]
 
 
 def table(headings, rows):
+    """Return a Markdown table with these headings and rows."""
     lines = [headings, ["---"] * len(headings), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
 def cost(tokens, seconds):
+    """Return a number of tokens and of seconds as one cell of a table."""
     return f"{tokens:,}; {seconds:.1f} s"
 
 
 def detection(all_settings):
+    """Return the table of faults caught and false alarms, by setting and method."""
     rows = []
-    for one in all_settings:
+    for setting in all_settings:
         cells = [
-            f"{len(one.alarms('fault', m))} ({len(one.alarms('harmless', m))})"
-            if m in one.methods
+            f"{len(setting.alarms('fault', m))} ({len(setting.alarms('harmless', m))})"
+            if m in setting.methods
             else "-"
             for m in METHODS
         ]
-        rows.append([one.name, f"{len(one.of('fault'))} ({len(one.of('harmless'))})", *cells])
+        rows.append(
+            [setting.name, f"{len(setting.of('fault'))} ({len(setting.of('harmless'))})", *cells]
+        )
     return table(["Model", "Faults (harmless)", *METHODS], rows)
 
 
 def costs(all_settings):
-    """Tokens of the healthy run. Seconds of the quickest like it, as jobs shared a machine."""
+    """Return the table of each method's tokens and seconds on a healthy engine.
+
+    The seconds are those of the quickest like run, as jobs shared a machine.
+    """
     rows = []
-    for one in all_settings:
-        runs = [*one.of("fault").values(), *one.of("harmless").values()]
+    for setting in all_settings:
+        runs = [*setting.of("fault").values(), *setting.of("harmless").values()]
         passed = [trial for run in runs for trial in run["ours"]["trials"] if trial[1] == "passed"]
         suites = [
-            (tokens, min([own, *(trial[3] for trial in passed if trial[0] == name)]))
-            for name, _, tokens, own, *_ in one.healthy["ours"]["trials"]
+            (tokens, min([seconds, *(trial[3] for trial in passed if trial[0] == name)]))
+            for name, _, tokens, seconds, *_ in setting.healthy["ours"]["trials"]
         ]
         cells = [
             cost(*suites[0]),
-            cost(*map(sum, zip(*suites, strict=True))) if suites[1:] else "-",
+            cost(*map(sum, zip(*suites, strict=True))) if len(suites) > 1 else "-",
         ]
         for method in ("top 5", "ROUGE"):
-            tokens = one.healthy.get(method, {}).get("tokens")
+            tokens = setting.healthy.get(method, {}).get("tokens")
             alike = [run[method] for run in runs if tokens and "tokens" in run[method]]
             times = [run["seconds"] for run in alike if run["tokens"] >= 0.9 * tokens]
             cells.append(cost(tokens, min(times)) if tokens else "-")
-        rows.append([one.name, *cells])
+        rows.append([setting.name, *cells])
     return table(["Model", "`short`", "All our suites", "Each text method", "ROUGE"], rows)
 
 
 def misses(all_settings):
-    """A star marks one that another method caught with no false alarm in that setting."""
+    """Return the table of the faults that our suites miss.
+
+    A star marks one that another method caught with no false alarm in that setting.
+    """
     rows = []
-    for one in all_settings:
-        quiet = [m for m in one.methods[1:] if not one.alarms("harmless", m)]
-        theirs = {name for method in quiet for name in one.alarms("fault", method)}
-        missed = [name for name in one.of("fault") if name not in one.alarms("fault", "ours")]
-        names = [f"`{name}`" + "\\*" * (name in theirs) for name in missed]
-        rows += [[one.name, ", ".join(names)]] if names else []
+    for setting in all_settings:
+        quiet = [m for m in setting.methods[1:] if not setting.alarms("harmless", m)]
+        caught_by_others = {name for method in quiet for name in setting.alarms("fault", method)}
+        missed = [
+            name for name in setting.of("fault") if name not in setting.alarms("fault", "ours")
+        ]
+        names = [f"`{name}`\\*" if name in caught_by_others else f"`{name}`" for name in missed]
+        if names:
+            rows.append([setting.name, ", ".join(names)])
     return table(["Model", "We miss"], rows)
 
 
 def catalogue():
+    """Return the table of all planted faults, by area."""
     areas = {}
     for fault in FAULTS:
         areas.setdefault(fault.area, []).append(f"`{fault.name}`")
@@ -118,8 +141,9 @@ def catalogue():
 
 
 def tables(folder=RESULTS):
-    found = settings(folder)
-    return [detection(found), costs(found), misses(found), catalogue()]
+    """Return all the Markdown tables of the detection benchmark."""
+    stored = settings(folder)
+    return [detection(stored), costs(stored), misses(stored), catalogue()]
 
 
 if __name__ == "__main__":

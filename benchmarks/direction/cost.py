@@ -15,10 +15,11 @@ from .rig import Rig, folder_of
 
 
 def main():
-    given = parser_of(__doc__).parse_args()
+    """Time the recording of the rows and of the signatures, and store that with their size."""
+    options = parser_of(__doc__).parse_args()
     # Its own recording also warms up the device.
-    rig, task = Rig(given), Drift.short()
-    deployment = models.deployment(folder_of(given.model), device=given.device)
+    rig, task = Rig(options), Drift.short()
+    deployment = models.deployment(folder_of(options.model), device=options.device)
     oracle, started = LocalOracle(deployment), time.monotonic()
     recording = task.record(oracle)
     reference, rows = Reference(thaw(recording.rows), thaw(recording.facts), {}), time.monotonic()

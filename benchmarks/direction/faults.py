@@ -34,6 +34,7 @@ NUMERICAL = [
 
 
 def parser_of(description):
+    """Return a parser with the options that these benchmarks share."""
     parser = arguments(description, "SmolLM2-135M")
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR")
@@ -41,12 +42,17 @@ def parser_of(description):
 
 
 def mean_drift(run):
+    """Return an examined run's mean drift from the oracle, by top-k logprobs."""
     steps = [step for request in run.measured.output.stages[""] for step in request.steps]
     return fmean(distance.drift(s.expected, s.token, s.actual, "top-k") for s in steps)
 
 
 def row_of(rig, name, alone):
-    fault, dtype = None if name == "healthy" else name, rig.given.dtype
+    """Check the named fault, or a healthy engine, with and without signatures; return the row.
+
+    With `alone`, a small fault also runs in float32, to measure it without rounding noise.
+    """
+    fault, dtype = None if name == "healthy" else name, rig.options.dtype
     run, tokens = rig.run(name, lambda: rig.bench.engine(fault, dtype=dtype))
     verdict, plain = run.verdict(), replace(run.inputs.reference, signatures={})
     row = {
@@ -62,7 +68,7 @@ def row_of(rig, name, alone):
         return row | {
             "seen": [line for line in verdict.details if "seen" in line or "looked" in line]
         }
-    # A half run at 1.3 floors or more is surely over a fifth of one in float32.
+    # A half run at 1.3 floors or more is certainly over a fifth of one in float32.
     if alone and row["ratio"] < 1.3:
         exact, _ = rig.run(f"{name}-float32", lambda: rig.bench.engine(fault))
         row["in float32"] = round(mean_drift(exact) / verdict.data["floor"], 2)
@@ -70,14 +76,15 @@ def row_of(rig, name, alone):
 
 
 def main():
+    """Check a healthy engine and each numerical fault, and store a row for each."""
     parser = parser_of(__doc__)
     parser.add_argument("--only", help="names of faults, or `healthy`, with commas")
     parser.add_argument("--half-only", action="store_true", help="leave out the float32 runs")
-    given = parser.parse_args()
-    rig = Rig(given)
-    for name in given.only.split(",") if given.only else ["healthy", *NUMERICAL]:
+    options = parser.parse_args()
+    rig = Rig(options)
+    for name in options.only.split(",") if options.only else ["healthy", *NUMERICAL]:
         try:
-            rig.write("faults", row_of(rig, name, not given.half_only))
+            rig.write("faults", row_of(rig, name, not options.half_only))
         except Unsupported as error:
             print(f"{name}: {error}", flush=True)
 

@@ -15,7 +15,7 @@ from .rig import Rig
 
 
 def damage(model, number):
-    """Seeded, and in turn a head and a matrix. Returns the layer's label and the part's."""
+    """Zero a head, or for an odd `number` rescale a matrix; return the layer and the part."""
     draw, layers = random.Random(number), anatomy.layers(model)
     index = draw.randrange(len(layers))
     if number % 2:
@@ -33,39 +33,41 @@ def damage(model, number):
 
 
 def row_of(rig, oracle, name, engine, part=None):
+    """Run `locate` on an engine's errors, and return a row on whether it found the planted part."""
     (run, _), reference = rig.run(name, engine), rig.bench.reference
     check = run.task.set_up(run.measured, run.inputs)
     errors = fit_signatures(check, run.measured.output.stages[""]).residuals.values
-    residuals = signatures.residuals(reference, errors, rig.given.dtype, "top-k")
+    residuals = signatures.residuals(reference, errors, rig.options.dtype, "top-k")
     started = time.monotonic()
-    found = locate(oracle, rig.bench.task.requests, reference, residuals)
-    layer, _, parts = found.suspects[0][0].partition(", ")
+    location = locate(oracle, rig.bench.task.requests, reference, residuals)
+    layer, _, parts = location.suspects[0][0].partition(", ")
     return {
         "name": name,
         "planted": part and ", ".join(part),
         "first": bool(part) and layer == part[0] and part[1] in parts.split(" or "),
-        "found": found.found,
+        "found": location.found,
         "status": run.verdict().status,
         "named": run.verdict().data.get("fault"),
         "seconds": round(time.monotonic() - started, 1),
-        "said": found.lines()[0],
+        "said": location.lines()[0],
     }
 
 
 def main():
+    """Run `locate` on each planted case and on the other faults, and store a row for each."""
     parser = parser_of(__doc__)
     parser.add_argument("--cases", type=int, nargs=2, default=(0, 10), metavar=("FROM", "TO"))
     parser.add_argument("--others", default="healthy,attention-scale,int8-weights", metavar="A,B")
-    given = parser.parse_args()
-    rig = Rig(given)
-    oracle = LocalOracle(models.deployment(rig.bench.folder, device=given.device))
-    for number in range(*given.cases):
-        llm = rig.bench.engine(dtype=given.dtype)
+    options = parser.parse_args()
+    rig = Rig(options)
+    oracle = LocalOracle(models.deployment(rig.bench.folder, device=options.device))
+    for number in range(*options.cases):
+        llm = rig.bench.engine(dtype=options.dtype)
         part = damage(llm.engine.model, number)
         rig.write("locate", row_of(rig, oracle, f"case-{number}", lambda llm=llm: llm, part))
-    for name in filter(None, given.others.split(",")):
+    for name in filter(None, options.others.split(",")):
         fault = None if name == "healthy" else name
-        engine = lambda fault=fault: rig.bench.engine(fault, dtype=given.dtype)  # noqa: E731
+        engine = lambda fault=fault: rig.bench.engine(fault, dtype=options.dtype)  # noqa: E731
         rig.write("locate", row_of(rig, oracle, name, engine))
 
 

@@ -22,8 +22,11 @@ RESULTS = Path(__file__).parent / "results"
 
 
 def kept(name, make):
-    """So that judging again costs no engine. Only this program writes these files."""
-    path = default_cache() / "benchmarks" / "direction" / name
+    """Return the value cached under this name, calling `make` for it the first time.
+
+    So judging again costs no engine. Only this program writes these files.
+    """
+    path = default_cache() / "benchmarks" / "direction-2" / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(pickle.dumps(make()))
@@ -31,40 +34,48 @@ def kept(name, make):
 
 
 def folder_of(model):
+    """Return the folder of a benchmark model, writing random weights if it has none."""
     row = MODELS[model]
     if not row.get("no_weights"):
         return Models(Settings(), io.StringIO()).locate(row["model"], row["revision"])
     folder = default_cache() / "benchmarks" / model
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = tempfile.mkdtemp(dir=folder.parent)
-        synthesize(str(ROOT / row["model"]), None, False, draft)
-        Path(draft).rename(folder)
+        temporary = tempfile.mkdtemp(dir=folder.parent)
+        synthesize(str(ROOT / row["model"]), None, False, temporary)
+        Path(temporary).rename(folder)
     return folder
 
 
 class Rig:
-    def __init__(self, given, task=None, dtypes=None):
-        task, dtypes = task or Drift.short(), dtypes or [given.dtype]
-        self.given, self.name = (
-            given,
-            f"{given.model}-{given.device}-{task.name}-{'-'.join(dtypes)}",
+    """A task on one model with its reference, which caches measurements and stores result rows."""
+
+    def __init__(self, options, task=None, dtypes=None):
+        task, dtypes = task or Drift.short(), dtypes or [options.dtype]
+        self.options, self.name = (
+            options,
+            f"{options.model}-{options.device}-{task.name}-{'-'.join(dtypes)}",
         )
-        folder = folder_of(given.model)
+        folder = folder_of(options.model)
         self.bench = kept(
-            self.name, lambda: Bench(folder, task, dtypes=dtypes, device=given.device)
+            self.name, lambda: Bench(folder, task, dtypes=dtypes, device=options.device)
         )
 
     def run(self, name, engine, alpha=ALPHA):
-        """`engine` makes one. Returns the examination, and the tokens that it generated."""
+        """Return the examination of an engine, and the number of tokens that it generated.
+
+        `engine` is a function that loads it, which is only called if `name` is not cached.
+        """
 
         def measure():
+            """Load the engine and return its measurements, with the count of generated tokens."""
             # The engine before this one.
             gc.collect()
             llm, tokens = engine(), []
             run = llm.run
 
             def counting(requests):
+                """Run the requests on the engine, and count the tokens of their outputs."""
                 outputs = run(requests)
                 tokens.extend(len(output.token_ids) for output in outputs)
                 return outputs
@@ -77,12 +88,12 @@ class Rig:
         return Examination(self.bench.task, measured, inputs), tokens
 
     def write(self, file, row):
-        """In place of an earlier row of that name."""
-        given = self.given
-        row = {"model": given.model, "dtype": given.dtype, "device": given.device, **row}
-        path = given.results / file / f"{given.model}-{given.device}.jsonl"
+        """Store a result row in the folder `file`, in place of one with its name and dtype."""
+        options = self.options
+        row = {"model": options.model, "dtype": options.dtype, "device": options.device, **row}
+        path = options.results / file / f"{options.model}-{options.device}.jsonl"
         path.parent.mkdir(parents=True, exist_ok=True)
         rows = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
-        by_name = {(one["name"], one["dtype"]): one for one in (*rows, row)}
-        path.write_text("".join(json.dumps(one) + "\n" for one in by_name.values()))
+        by_name = {(stored["name"], stored["dtype"]): stored for stored in (*rows, row)}
+        path.write_text("".join(json.dumps(stored) + "\n" for stored in by_name.values()))
         print(*row.values(), flush=True)

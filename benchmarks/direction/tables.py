@@ -13,27 +13,32 @@ COUNTS_FROM = 0.2
 
 
 def groups(kind, *keys):
-    found = {}
+    """Return the stored rows of one kind, grouped by model, dtype, device and these keys."""
+    grouped = {}
     for row in (row for path in sorted((RESULTS / kind).iterdir()) for row in read_rows(path)):
         device = row["device"].replace("cuda", "gpu").upper()
         words = (row["model"], row["dtype"], device, *(row[key] for key in keys))
-        found.setdefault(", ".join(words), []).append(row)
-    return dict(sorted(found.items(), key=lambda pair: ("random" in pair[0], pair[0].lower())))
+        grouped.setdefault(", ".join(words), []).append(row)
+    return dict(sorted(grouped.items(), key=lambda pair: ("random" in pair[0], pair[0].lower())))
 
 
 def _faults(rows):
+    """Return the rows other than the healthy engine's."""
     return [row for row in rows if row["name"] != "healthy"]
 
 
 def _counts(row):
+    """Return whether a row's fault is large enough to count, by its drift in float32."""
     return row.get("in float32", 1) >= COUNTS_FROM
 
 
 def _share(rows, key="status"):
+    """Return how many of the rows have a regression under `key`, as in "3 of 5"."""
     return f"{sum(row[key] == 'regression' for row in rows)} of {len(rows)}"
 
 
 def caught():
+    """Return the table of how many faults were caught and named, for each model."""
     lines = []
     for name, rows in groups("faults").items():
         counted = list(filter(_counts, _faults(rows)))
@@ -47,7 +52,10 @@ def caught():
 
 
 def missed():
+    """Return the table of the faults that were missed or are too small to count."""
+
     def listed(rows):
+        """Return the names and drift ratios of these rows as one cell, or "-" for none."""
         return ", ".join(f"`{row['name']}` {row['ratio']:.2f}x" for row in rows) or "-"
 
     lines = []
@@ -59,6 +67,7 @@ def missed():
 
 
 def smallest():
+    """Return the table of the smallest errors that would fail, for each model."""
     healthy = {
         name: next(r for r in rows if "seen" in r) for name, rows in groups("faults").items()
     }
@@ -67,6 +76,7 @@ def smallest():
 
 
 def located():
+    """Return the table of how often `locate` found the planted head or matrix."""
     lines = []
     for name, rows in groups("locate").items():
         planted = [row for row in rows if row["planted"]]
@@ -80,10 +90,11 @@ def located():
 
 
 def alarms():
-    each = groups("alarms", "engine")
-    trained = [row for name, rows in each.items() if "random" not in name for row in rows]
+    """Return the table of false alarms for each engine, with their upper confidence bound."""
+    by_engine = groups("alarms", "engine")
+    trained = [row for name, rows in by_engine.items() if "random" not in name for row in rows]
     lines = []
-    for name, rows in {**each, "All trained models": trained}.items():
+    for name, rows in {**by_engine, "All trained models": trained}.items():
         counts = Counter(row["status"] for row in rows)
         judged = counts["passed"] + counts["regression"]
         bound = f"{1 - least_share(counts['passed'], judged, 0.05):.2%}" if judged >= 30 else "-"
@@ -94,6 +105,7 @@ def alarms():
 
 
 def tables():
+    """Return all the Markdown tables of the direction benchmarks."""
     return [caught(), missed(), smallest(), located(), alarms()]
 
 

@@ -1,3 +1,5 @@
+"""The rules on the acceptance rate of speculative decoding, on made-up numbers."""
+
 import random
 
 import pytest

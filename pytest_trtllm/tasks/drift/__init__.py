@@ -3,7 +3,7 @@
 One check passes through these modules, in this order:
 
 1. `prompts` (or a workload) says which requests to send, and `plan` groups them into stages.
-2. `driver` has the base class of those tasks, whose `measure` and `judge` the runner calls.
+2. `DriftTask` is the base class of those tasks. The runner calls its `measure` and `judge`.
 3. `reference` parses the stored reference and baseline, and `check` bundles them with the plan.
 4. `measure` sends the requests, by way of `anchoring`, and retries an outlier.
 5. `compare` turns what was measured into a `comparison.Comparison` for each stage.

@@ -25,7 +25,6 @@ from .reference import DriftBaseline, DriftReference
 from .rules import RULES
 from .steps import DriftRun, MeasuredRequest
 
-Runs = Mapping[str, Comparison]
 _Self = TypeVar("_Self", bound="DriftTask")
 
 

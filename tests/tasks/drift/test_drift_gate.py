@@ -1,4 +1,4 @@
-"""The drift gate on numbers. tests/tasks/drift has it on real models."""
+"""The drift rules on made-up numbers. test_prompts.py has them on real models."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,8 @@ import pytest
 
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.tasks.drift import judging
-from tests.support.drifts import comparison, judge, noisy, request
+from pytest_trtllm.tasks.drift.direction import Direction, Residuals
+from tests.support.drifts import comparison, judge, noisy, request, rules_of
 
 
 def test_a_pass_states_a_ratio_that_would_really_have_failed():
@@ -24,10 +25,20 @@ def test_false_alarms_at_the_margin_itself_stay_under_alpha():
     assert 0 < runs.count("regression") <= 0.05 * len(runs)
 
 
-def test_bfloat16_has_a_wider_margin():
+def test_bfloat16_has_a_wider_margin_where_only_the_size_is_judged():
     requests = noisy(1.45, spread=0.05)
     assert judge(requests).status == "regression"
     assert judge(requests, precision=Precision("bfloat16")).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("ratio", "rules"), [(1.45, ["over-margin", "many-over"]), (1.2, [])], ids=["over", "under"]
+)
+def test_bfloat16_has_the_usual_margin_where_the_direction_is_tested_too(ratio, rules):
+    no_probe_fits = Direction(Residuals([], [], [], "top-k"), {}, {}, [])
+    requests = noisy(ratio, spread=0.05)
+    verdict = judge(requests, precision=Precision("bfloat16"), direction=no_probe_fits)
+    assert (verdict.data["margin"], rules_of(verdict)) == (1.25, rules)
 
 
 @pytest.mark.parametrize(
@@ -52,9 +63,15 @@ def test_another_expert_may_change_a_token_where_healthy_steps_go_that_far(large
 def test_a_lone_outlier_fails_only_if_it_stays():
     requests = [*noisy(1), request(8, name="request 24")]
     stays = judge(requests, requests)
-    assert (stays.status, "request 24" in str(stays)) == ("regression", True)
+    assert (stays.status, rules_of(stays)) == ("regression", ["outlier"])
+    assert stays.data["worst"]["request"] == 24
     goes = judge(requests, noisy(1, count=25))
-    assert (goes.status, "Not so when tried again" in str(goes)) == ("passed", True)
+    assert (goes.status, rules_of(goes)) == ("passed", [])
+
+
+def test_a_pass_discloses_the_outlier_that_its_retry_cleared():
+    requests = [*noisy(1), request(8)]
+    assert judge(requests).summary in judge(requests, noisy(1, count=25)).details[-1]
 
 
 def test_only_a_lone_outlier_asks_for_a_repeat():
@@ -93,12 +110,13 @@ def test_a_baseline_lets_a_high_floor_pass():
 
 def test_no_crossing_is_claimed_of_a_cache_block_of_unknown_size():
     verdict = judge(noisy(1), block_size_known=False)
-    assert (verdict.status, "tokens_per_block" in verdict.summary) == ("inconclusive", True)
+    assert (verdict.status, rules_of(verdict)) == ("inconclusive", ["few-crossings"])
+    assert "tokens_per_block" in verdict.summary
 
 
 def test_a_bad_run_is_not_hidden_by_the_healthy_runs_after_it():
     healed = replace(request(1), steps=[*request(12, steps=2).steps, *request(1, steps=34).steps])
-    assert "the worst request" in judge([*noisy(1), healed]).summary
+    assert rules_of(judge([*noisy(1), healed])) == ["outlier"]
 
 
 def test_one_unlucky_step_of_a_short_request_is_no_outlier():
@@ -111,20 +129,24 @@ def test_float32_noise_does_not_fail():
 
 
 @pytest.mark.parametrize(
-    ("requests", "reason"),
+    ("requests", "rule"),
     [
-        ([], "no token"),
-        ([request(1, steps=4)] * 4, "only 16 tokens"),
-        ([request(1, crossings=0)] * 24, "crossed a KV cache block"),
-        ([request(1, floor=0.9)] * 24, "for anything to fail"),
-        ([request(1, floor=0.6)] * 24, "a skipped layer could pass"),
-        ([request(1, floor=0.17)] * 24, "use a finer precision, or run a version that you trust"),
+        ([], "no-steps"),
+        ([request(1, steps=4)] * 4, "few-steps"),
+        ([request(1, crossings=0)] * 24, "few-crossings"),
+        ([request(1, floor=0.9)] * 24, "unfailable"),
+        ([request(1, floor=0.6)] * 24, "blind"),
+        ([request(1, floor=0.17)] * 24, "high-floor"),
     ],
 )
-def test_too_little_evidence_is_inconclusive(requests, reason):
+def test_too_little_evidence_is_inconclusive(requests, rule):
     verdict = judge(requests)
     assert verdict.status == "inconclusive"
-    assert reason in verdict.summary
+    assert rules_of(verdict)[0] == rule
+
+
+def test_few_steps_are_counted_in_the_message():
+    assert " 16 tokens" in judge([request(1, steps=4)] * 4).summary
 
 
 @pytest.mark.parametrize(
@@ -133,7 +155,7 @@ def test_too_little_evidence_is_inconclusive(requests, reason):
 def test_numbers_that_are_not_finite_are_a_regression(actual):
     good = request(1)
     bad = replace(good, steps=[*good.steps[:-1], replace(good.steps[-1], actual=actual)])
-    assert "NaN or infinite" in judge([*noisy(1), bad]).summary
+    assert rules_of(judge([*noisy(1), bad])) == ["not-finite"]
 
 
 def test_an_exact_tie_may_go_either_way():

@@ -9,7 +9,7 @@ from pytest_trtllm.tasks.benchmarks import aggregate_rules as aggregate
 from pytest_trtllm.tasks.drift.comparison import StoredGaps
 from pytest_trtllm.tasks.similarity import near_ties
 from pytest_trtllm.tasks.similarity.rules import Sample
-from pytest_trtllm.tasks.speculation import rules as acceptance
+from pytest_trtllm.tasks.speculation import rules as speculation
 from tests.support.drifts import judge, noisy, request
 
 
@@ -91,9 +91,9 @@ def test_under_a_high_floor_a_near_tie_excuses_no_text():
 
 
 def test_speculation_does_not_pass_the_loss_of_most_drafts():
-    run = acceptance.Acceptance([1.5, 2.2, 1.9], [3.0] * 3, 0.1, 0.025)
+    run = speculation.Acceptance([1.5, 2.2, 1.9], [3.0] * 3, 0.1, 0.025)
     assert run.mean_rate > run.limit > 1
-    assert decide("speculation", acceptance.judge(run)).status == "inconclusive"
+    assert decide("speculation", speculation.judge(run)).status == "inconclusive"
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,11 @@ from pytest_trtllm.tasks.task import DATA
 from tests.exports.conftest import exported, originals  # noqa: F401
 from tests.support import models
 from tests.support.bench import Bench
+from tests.support.drifts import rules_of
 
 from ..workloads.cache_rigs import told
 
 pytestmark = pytest.mark.slow
-
-
-def rules(verdict):
-    return [finding["rule"] for finding in verdict.data["findings"]]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +29,7 @@ def fp8(pythia, exported):  # noqa: F811
 def test_the_original_fails_and_cannot_be_accepted(fp8, pythia, info):
     engine = told(models.engine(pythia, dtype="float16"), **info)
     baseline, verdict = fp8.accept(engine, "a reason")
-    assert (baseline, verdict.status, rules(verdict)[0]) == (None, "regression", "runs-original")
+    assert (baseline, verdict.status, rules_of(verdict)[0]) == (None, "regression", "runs-original")
 
 
 def test_the_export_passes_with_and_without_rounded_activations(fp8):
@@ -50,7 +47,7 @@ def test_an_earlier_reference_is_inconclusive_until_the_original_is_recorded(fp8
     earlier = replace(fp8.reference, signatures=signatures)
     assert earlier.checksum == fp8.reference.checksum
     verdict = replace(run, inputs=replace(run.inputs, reference=earlier)).verdict()
-    assert (verdict.status, rules(verdict)) == ("inconclusive", ["no-original"])
+    assert (verdict.status, rules_of(verdict)) == ("inconclusive", ["no-original"])
     assert "--trtllm-record" in verdict.summary
 
 

@@ -10,6 +10,7 @@ from pytest_trtllm import Drift, Similarity
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.tasks.similarity import task as similarity
 from tests.support.bench import Bench
+from tests.support.drifts import rules_of
 
 PLACE = re.compile(r"request (\d+) \(.*\), position (\d+), (prefill|decode)")
 
@@ -20,7 +21,7 @@ def short(pythia):
 
 
 def weakened(llm, level):
-    """The same engine, telling less."""
+    """Return the same engine, reporting only this level of evidence."""
     features = [name for name in llm.info.features if level != "tokens" or name != "logprobs"]
     llm.info = replace(llm.info, features=features, max_logprobs=0)
     return llm
@@ -90,7 +91,7 @@ def test_another_thread_count_passes(short):
     ("fault", "status"),
     [(None, "passed"), ("lost-head", "regression"), ("wrong-token", "regression")],
 )
-def test_weaker_evidence_still_tells_healthy_from_broken(short, level, fault, status):
+def test_weaker_evidence_still_separates_healthy_from_broken(short, level, fault, status):
     verdict = short.judge(weakened(short.engine(fault, dtype="float16"), level))
     assert (verdict.status, verdict.data["evidence"]) == (status, level)
 
@@ -109,6 +110,7 @@ def test_an_output_that_ends_early_is_a_regression(short, kept):
     llm.run = cut
     verdict = short.judge(llm)
     assert verdict.status == "regression"
+    assert rules_of(verdict) == ["cut-short"]
     assert f"ends at position {kept}" in verdict.summary
 
 
@@ -120,6 +122,7 @@ def test_a_baseline_is_the_floor_and_the_total_stays_visible(short):
 
     baseline, first = short.accept(quantized("int8-weights"))
     assert (first.status, bool(baseline)) == ("inconclusive", True)
+    assert rules_of(first) == ["no-floor"]
     assert "--trtllm-accept" in first.summary
 
     same = short.judge(quantized("int8-weights"), baseline)
@@ -128,13 +131,17 @@ def test_a_baseline_is_the_floor_and_the_total_stays_visible(short):
 
     assert short.judge(quantized("int4-weights"), baseline).status == "regression"
     refused, worse = short.accept(quantized("int4-weights"))
-    assert (refused, "far more than float32-int8 explains" in worse.summary) == (None, True)
+    assert refused is None
+    assert {"far", "no-reason"} <= set(rules_of(worse))
 
     refused, one_row = short.accept(quantized("bad-row"))
-    assert (refused, "Not accepted: request 5" in one_row.summary) == (None, True)
+    assert refused is None
+    assert {"far-request", "no-reason"} <= set(rules_of(one_row))
+    assert "request 5" in one_row.summary
 
     weaker = short.judge(weakened(quantized("int8-weights"), "chosen"), baseline)
-    assert (weaker.status, "its baseline had (top-k)" in weaker.summary) == ("inconclusive", True)
+    assert (weaker.status, rules_of(weaker)) == ("inconclusive", ["obstacle"])
+    assert "(top-k)" in weaker.summary
 
 
 def test_nan_can_never_become_a_baseline(short):

@@ -7,6 +7,7 @@ import pytest
 from pytest_trtllm.tasks.drift import refitting
 from pytest_trtllm.tasks.workloads.pressure import Pressure
 from pytest_trtllm.tasks.workloads.reuse import Reuse
+from tests.support.drifts import rules_of
 
 from ..workloads.cache_rigs import shipped, short, told
 
@@ -18,8 +19,11 @@ def blocks(size=128, **more):
 
 
 def test_drift_passes_once_decodes_have_crossed_such_a_block():
-    verdict = short().verdict(options=blocks(), dtype="float16")
+    run = short().examine(short().engine(options=blocks(), dtype="float16"))
+    verdict = run.verdict()
     assert verdict.status == "passed", verdict
+    [refitted] = run.measured.output.refitted
+    assert [request.crossings > 0 for request in refitted.run.stages[""]].count(True) >= 3
     assert "8 more requests for blocks of 128, against its own prefill" in str(verdict)
 
 
@@ -41,7 +45,7 @@ def test_without_prompt_logprobs_or_beyond_the_budget_it_stays_inconclusive(monk
         patch.setattr(refitting, "MAX_TOKENS", 1000)
         verdicts = [short().judge(llm)]
     for verdict in (*verdicts, short().judge(told(llm, ["prompt_logprobs"]))):
-        assert verdict.status == "inconclusive"
+        assert (verdict.status, rules_of(verdict)) == ("inconclusive", ["few-crossings"])
         assert "Set max_new_tokens to more than 128" in str(verdict)
 
 
@@ -49,8 +53,11 @@ def test_a_prefill_that_reads_what_the_decode_wrote_is_no_oracle():
     llm = short().engine(options=blocks())
     run = llm.run
     llm.run = lambda requests: [replace(output, cached_tokens=128) for output in run(requests)]
-    verdict = short().judge(llm)
-    assert (verdict.status, "never cold" in str(verdict)) == ("inconclusive", True)
+    examined = short().examine(llm)
+    verdict = examined.verdict()
+    assert (verdict.status, rules_of(verdict)) == ("inconclusive", ["few-crossings"])
+    assert [attempt.is_cold for attempt in examined.measured.output.refitted] == [False]
+    assert "never cold" in str(verdict)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from pytest_trtllm.tasks.workloads.unbroken import UnbrokenDecode
 from tests.backends.transformers.test_random_weights import NARROW, synthesized
 from tests.standin.fixtures import variant
 from tests.support.bench import Bench
+from tests.support.drifts import rules_of
 
 from ..workloads.cache_rigs import short, told
 
@@ -62,7 +63,7 @@ def test_a_fault_under_the_floor_is_named_at_its_size_and_unseen_without_signatu
 
 
 @pytest.mark.parametrize("info", [{"without": ["forced"]}, {"max_logprobs": 0}])
-def test_an_engine_that_is_re_anchored_or_tells_one_logprob_is_judged_so_too(info):
+def test_an_engine_that_is_re_anchored_or_reports_one_logprob_is_judged_so_too(info):
     verdict = short().judge(told(short().engine("attention-scale", dtype="float16"), **info))
     assert verdict.data["fault"] == "attention-scale", verdict
     assert number_in(verdict) == pytest.approx(1.05 * 32**-0.5, rel=0.02)
@@ -107,7 +108,8 @@ def test_a_quantised_run_is_measured_from_its_baseline():
     assert verdict.status == "regression", verdict
     older = replace(baseline, rows=[{"drift": row["drift"]} for row in baseline.rows])
     verdict = short().judge(quantized("attention-scale"), older)
-    assert (verdict.status, "--trtllm-accept" in verdict.summary) == ("inconclusive", True)
+    assert (verdict.status, rules_of(verdict)[0]) == ("inconclusive", "no-residuals")
+    assert "--trtllm-accept" in verdict.summary
 
 
 def test_a_fresh_baseline_without_logprobs_is_called_that():
@@ -242,12 +244,12 @@ class TestAMixtureOfExperts:
         assert slight.status == "regression"
         assert slight.data["probes"]["attention-scale"][0] == pytest.approx(0.5, abs=0.1)
 
-    def test_similarity_allows_for_a_tipped_router_at_that_step_alone(self, bench):
+    def test_similarity_allows_for_a_routing_flip_at_that_step_alone(self, bench):
         texts = Bench(bench.folder, Similarity(PROMPTS), dtypes=("bfloat16",))
-        tipped = signatures.rerouted(texts.reference, 0, "bfloat16")
+        flip_drifts = signatures.rerouted(texts.reference, 0, "bfloat16")
         known, blind = (
             similarity.near_ties(JudgeInputs(one.reference, None, 0.01), 0, "bfloat16")
             for one in (texts, unsigned(texts))
         )
-        more = [known(at) - blind(at) for at in range(len(tipped))]
+        more = [known(at) - blind(at) for at in range(len(flip_drifts))]
         assert min(more) < 0.05 < max(more)

@@ -10,6 +10,7 @@ from pytest_trtllm.tasks.drift.prompts import Drift
 from pytest_trtllm.tasks.workloads.filler import Filler, Item
 from pytest_trtllm.tasks.workloads.long import Long
 from tests.support.bench import Bench
+from tests.support.drifts import rules_of
 
 from .cache_rigs import REUSING, WINDOW, bound, shipped, told
 
@@ -56,6 +57,7 @@ def test_a_limit_beyond_the_engines_context_is_named(windowed):
 def test_reaching_no_limit_is_inconclusive(windowed):
     baseline, verdict = windowed.accept(windowed.engine(max_seq_len=56), "a reason")
     assert (verdict.status, baseline) == ("inconclusive", None)
+    assert rules_of(verdict)[0] == "coverage"
     assert "no limit was reached" in verdict.summary
 
 
@@ -63,6 +65,7 @@ def test_stopping_short_of_the_window_is_inconclusive_and_says_how_far_to_go(win
     short = Bench(windowed.folder, Long(WINDOW - 8))
     baseline, verdict = short.accept(short.engine(), "a reason")
     assert (verdict.status, baseline) == ("inconclusive", None)
+    assert rules_of(verdict)[0] == "coverage"
     needed = int(re.search(r"the sliding window .*set max_length to (\d+)", verdict.summary)[1])
     assert Bench(windowed.folder, Long(needed)).verdict().status == "passed"
 
@@ -70,11 +73,11 @@ def test_stopping_short_of_the_window_is_inconclusive_and_says_how_far_to_go(win
 def test_stopping_short_of_a_prefill_chunk_is_inconclusive(windowed):
     settings = {"enable_chunked_prefill": True, "max_num_tokens": 512}
     verdict = windowed.judge(told(windowed.engine(), settings=settings))
-    assert verdict.status == "inconclusive"
+    assert (verdict.status, rules_of(verdict)) == ("inconclusive", ["coverage"])
     assert "max_num_tokens (512); set max_length to 537" in verdict.summary
 
 
-def test_limits_that_only_the_engine_tells_are_named(windowed):
+def test_limits_that_only_the_engine_reports_are_named(windowed):
     settings = {"enable_chunked_prefill": True, "max_num_tokens": 2048}
     llm = told(windowed.engine(max_seq_len=64), tokens_per_block=48, settings=settings)
     text = str(windowed.judge(llm))

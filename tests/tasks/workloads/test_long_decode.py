@@ -4,6 +4,7 @@ from pytest_trtllm.core.precision import DTYPES, Precision
 from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.workloads.unbroken import UnbrokenDecode
+from tests.support.drifts import rules_of
 
 from .cache_rigs import REUSING, WINDOW, bound, shipped, short, told
 
@@ -41,12 +42,14 @@ def test_a_prefill_from_the_decodes_own_blocks_is_inconclusive(tiny):
         told(tiny.engine(options=REUSING), without=["prompt_logprobs"]), "a reason"
     )
     assert (verdict.status, baseline) == ("inconclusive", None)
+    assert rules_of(verdict)[0] == "coverage"
     assert "reused the blocks that the decode wrote" in verdict.summary
 
 
 def test_tokens_alone_are_inconclusive(tiny):
     verdict = tiny.judge(told(tiny.engine(), without=["logprobs"]))
-    assert (verdict.status, "no logprobs" in verdict.summary) == ("inconclusive", True)
+    assert (verdict.status, rules_of(verdict)) == ("inconclusive", ["obstacle"])
+    assert "logprobs" in verdict.summary
 
 
 def test_a_quantised_cache_needs_a_baseline_and_can_then_fail(tiny):
@@ -54,7 +57,7 @@ def test_a_quantised_cache_needs_a_baseline_and_can_then_fail(tiny):
         return told(tiny.engine(fault), precision=Precision("float32", kv_cache_dtype="fp8"))
 
     baseline, first = tiny.accept(engine())
-    assert first.status == "inconclusive"
+    assert (first.status, rules_of(first)) == ("inconclusive", ["no-floor"])
     assert tiny.judge(engine(), baseline).status == "passed"
     assert tiny.judge(engine("decode-forgets"), baseline).status == "regression"
 

@@ -3,6 +3,7 @@ import pytest
 from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.tasks.workloads.pressure import Pressure
+from tests.support.drifts import rules_of
 
 from .cache_rigs import REUSING, batches_of, shipped, short, told
 
@@ -41,7 +42,7 @@ def test_requests_really_are_paused_and_read_again(tiny):
     assert sum(tokens > 1 for _, tokens in shapes) > 2 * len(tiny.task.items)
 
 
-def test_ballast_overfills_a_larger_cache(tiny):
+def test_a_background_load_overfills_a_larger_cache(tiny):
     verdict = tiny.verdict(options=cache(max_tokens=3072))
     assert verdict.status == "passed"
     assert "to a cache of 3072" in str(verdict)
@@ -50,23 +51,28 @@ def test_ballast_overfills_a_larger_cache(tiny):
 
 
 @pytest.mark.parametrize(("size", "status"), [(1024, "passed"), (8192, "inconclusive")])
-def test_a_cache_of_untold_size_must_be_seen_to_evict(tiny, size, status):
+def test_a_cache_of_unreported_size_must_be_seen_to_evict(tiny, size, status):
     llm = told(tiny.engine(options=cache(max_tokens=size)), kv_cache_tokens=None)
     verdict = tiny.judge(llm)
     assert (verdict.status, "pausing cannot be shown" in str(verdict)) == (status, True)
 
 
 @pytest.mark.parametrize(
-    ("info", "reason"),
+    ("info", "rule", "next_step"),
     [
-        ({"kv_cache_tokens": 500_000}, "too many to overfill"),
-        ({"kv_cache_tokens": None, "without": ["cached_tokens"]}, "the setting cache_tokens"),
-        ({"max_batch_size": 2, "without": ["cached_tokens"]}, "nothing forced the cache"),
+        ({"kv_cache_tokens": 500_000}, "obstacle", "a smaller cache"),
+        (
+            {"kv_cache_tokens": None, "without": ["cached_tokens"]},
+            "obstacle",
+            "the setting cache_tokens",
+        ),
+        ({"max_batch_size": 2, "without": ["cached_tokens"]}, "coverage", "raise the batch size"),
     ],
 )
-def test_no_pressure_is_inconclusive(tiny, info, reason):
+def test_no_pressure_is_inconclusive(tiny, info, rule, next_step):
     verdict = tiny.judge(told(tiny.engine(), **info))
-    assert (verdict.status, reason in verdict.summary) == ("inconclusive", True)
+    assert (verdict.status, rules_of(verdict)[0]) == ("inconclusive", rule)
+    assert next_step in verdict.summary
 
 
 @pytest.mark.parametrize(

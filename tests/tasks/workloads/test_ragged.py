@@ -4,6 +4,7 @@ from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.tasks.workloads.ragged import Ragged
 from tests.support.bench import Bench
+from tests.support.drifts import rules_of
 
 from .cache_rigs import batches_of, bound, shipped, short, tiny_mistral
 
@@ -48,7 +49,8 @@ def test_sizes_above_the_engines_are_named(tiny):
 
 
 def test_an_engine_without_batches_is_inconclusive(tiny):
-    assert tiny.verdict(max_batch_size=1).status == "inconclusive"
+    verdict = tiny.verdict(max_batch_size=1)
+    assert (verdict.status, rules_of(verdict)) == ("inconclusive", ["obstacle"])
 
 
 def test_each_stage_has_its_own_baseline(tiny):

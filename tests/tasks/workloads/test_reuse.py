@@ -5,6 +5,7 @@ from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.workloads.reuse import Reuse
 from tests.support.bench import Bench
+from tests.support.drifts import rules_of
 
 from .cache_rigs import REUSING, shipped, short
 
@@ -50,13 +51,13 @@ def test_an_engine_that_has_seen_the_prompts_is_said_not_to_be_cold(tiny):
 
 
 @pytest.mark.parametrize(
-    ("config", "reason"),
-    [({"enable_block_reuse": False}, "reports no cached"), ({"max_tokens": 160}, "reused nothing")],
+    ("config", "rule"),
+    [({"enable_block_reuse": False}, "obstacle"), ({"max_tokens": 160}, "coverage")],
 )
-def test_no_reuse_is_inconclusive(tiny, config, reason):
+def test_no_reuse_is_inconclusive(tiny, config, rule):
     baseline, verdict = tiny.accept(tiny.engine(options={"kv_cache_config": config}), "a reason")
     assert (verdict.status, baseline) == ("inconclusive", None)
-    assert reason in verdict.summary
+    assert rules_of(verdict)[0] == rule
 
 
 @pytest.mark.parametrize(
