@@ -248,7 +248,7 @@ class Planner:
     def _may_be_export(self, spec: LLMSpec) -> bool:
         """Return whether the spec's checkpoint may be a quantised export in a readable format.
 
-        A checkpoint that is not downloaded yet may be one, as only the run can tell.
+        A checkpoint that is not downloaded yet may be one, as that is only known once it is.
         """
         if not spec.checkpoint or spec.oracle != "transformers":
             return False

@@ -55,14 +55,15 @@ class Recording:
 class Measurements:
     """What an engine did, as plain values. Judging reads these, and never the engine.
 
-    `runs` has what the task measured: at first under "", then under each finding's `repeat`.
+    `output` is what `Task.measure` returned, or None if the task could not run. `info` has only
+    the part of the engine's precision that the reference does not account for.
     `bits` is the width of the narrowest number format in use, if that is known.
     """
 
     info: EngineInfo
     shape: ModelShape
     bits: int | None
-    runs: Mapping[str, Any] = field(default_factory=dict)
+    output: Any = None
 
     @classmethod
     def of(cls, llm: LLM, inputs: JudgeInputs, output: Any) -> Measurements:
@@ -70,16 +71,7 @@ class Measurements:
         precision = uncovered_precision(inputs.reference, llm.info.precision)
         weights = Path(llm.deployment.weights_dir)
         bits = fewest_bits(precision, weights if weights.is_dir() else None)
-        return cls(replace(llm.info, precision=precision), llm.deployment.shape, bits, {"": output})
-
-    @property
-    def output(self) -> Any:
-        """What `Task.measure` returned."""
-        return self.runs[""]
-
-    @property
-    def first(self) -> Any:
-        return self.runs[""]
+        return cls(replace(llm.info, precision=precision), llm.deployment.shape, bits, output)
 
 
 @dataclass(frozen=True)
@@ -192,8 +184,12 @@ class Task(ABC):
         return None
 
     @abstractmethod
-    def measure(self, llm: LLM, inputs: JudgeInputs, repeat: str) -> Any:
-        """The only step that calls the engine. `repeat` is "", and later what a finding asks."""
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> Any:
+        """Send the task's requests to the engine, and return what `judge` needs as one value.
+
+        This is the only step that calls the engine. It also makes any retries that a verdict needs.
+        `judge` reads the value as `measured.output`.
+        """
 
     @abstractmethod
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:

@@ -70,7 +70,7 @@ class TestAModelThatWeShipNothingFor:
         (result,) = outcome.results
         assert (result["backend"], result["tokens"]) == ("transformers", 4 * (36 + 1))
         assert "trtllm: backend transformers, on " in outcome.text
-        assert f"accuracy: 1 passed; transformers on {result['device']}; 144 tokens" in outcome.text
+        assert f"accuracy: 1 passed; transformers on {result['device']}; 148 tokens" in outcome.text
         assert f"drift {result['measured']:.2f}x floor  {result['limit']:.2f}x" in outcome.text
         found = ElementTree.parse(project.folder / "junit.xml").iter("property")
         properties = {one.get("name"): one.get("value") for one in found}

@@ -1,5 +1,7 @@
 """What someone who has never opened the manual sees of a red run."""
 
+from xml.etree import ElementTree
+
 import pytest
 
 OWN = """
@@ -27,10 +29,11 @@ def project(inline):
 @pytest.mark.parametrize("flags", [[], ["--tb=no"], ["-n", "1"]], ids=str)
 def test_a_reason_is_told_once_and_own_tests_go_by_their_names(project, flags):
     outcome = project.pytest("--trtllm-backend=fake", "--junitxml=j.xml", *flags, CI="1")
-    assert outcome.text.count("texts differ from what is expected") == 1, outcome
+    [failure] = (result for result in outcome.results if result["status"] == "regression")
+    assert outcome.text.count(failure["summary"]) == 1, outcome
     assert "test_support (similarity)" in outcome.text
     assert " test_own_assertion " in outcome.text.partition("= accuracy =")[2]
-    assert "texts differ" in (project.folder / "j.xml").read_text()
+    assert failure["summary"] in ElementTree.parse(project.folder / "j.xml").find(".//failure").text
 
 
 @pytest.mark.parametrize("paths", [[], ["--", "test_own.py"]], ids=str)

@@ -10,8 +10,8 @@ class Nap(Task):
     def __init__(self, script):
         self.script = str(script)
 
-    def measure(self, llm, inputs, repeat):
+    def measure(self, llm, inputs):
         return llm.generate([self.script])[0].text
 
     def judge(self, measured, inputs):
-        return [Finding("slept", kind=PASSED if measured.first == "zzz" else REGRESSION)]
+        return [Finding("slept", kind=PASSED if measured.output == "zzz" else REGRESSION)]

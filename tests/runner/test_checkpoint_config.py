@@ -126,6 +126,8 @@ def test_a_cut_context_fails_every_suite_unless_the_row_says_derived(project):
     accept = ("--trtllm-record", "--trtllm-accept", "--trtllm-accept-reason=fine")
     outcome = project.run(*flags, *accept, "--trtllm-backend=transformers")
     assert (outcome.code, {*outcome.statuses}) == (1, {"regression"}), outcome
+    for result in outcome.results:
+        assert [finding["rule"] for finding in result["data"]["findings"]] == ["config-differs"]
     assert "max_position_embeddings is 512 where the model has 2048" in outcome.text
     assert differences(model, export, derived=True) == []
 

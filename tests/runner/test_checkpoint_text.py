@@ -72,6 +72,8 @@ def test_every_suite_fails_and_nothing_is_stored(project, smollm):
     outcome = project.run(config, "--trtllm-record", "--trtllm-accept", "--trtllm-accept-reason=ok")
     assert (outcome.code, outcome.statuses) == (1, ["regression"] * 3), outcome
     for result in outcome.results:
+        assert result["gate"] == "checkpoint text"
+        assert [finding["rule"] for finding in result["data"]["findings"]] == ["differs"]
         assert result["summary"].endswith("see tokenizer_config.json")
         assert "a chat with one question is rendered with" in result["details"][0]
     assert not list(project.folder.glob("references/**/*.json"))
