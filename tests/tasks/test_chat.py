@@ -164,7 +164,7 @@ def test_other_servers_get_the_grammar_and_are_judged_by_their_raw_text(model, k
         # As with llguidance, which leaves trtllm-serve a plain grammar.
         app.has_structural_tags = False
         [reply] = llm.chat([OURS.chat_requests[CALL]])
-    assert parts.Sample(CALL, OURS.chat_requests[CALL], reply, {}).followed_script
+    assert parts.ChatSample(CALL, OURS.chat_requests[CALL], reply, {}).followed_script
     assert reply.content == reply.script.text
 
 

@@ -46,7 +46,7 @@ def test_a_prefill_is_continued_by_the_server_and_by_our_template(asked, smollm)
 )
 def test_a_fault_names_the_line_and_quotes_no_reply(asked, reply):
     info = EngineInfo(backend="openai", device="", precision=Precision("float32"), features=())
-    sample = parts.Sample(NAME, asked, ChatReply(script=Script(), **reply), {})
+    sample = parts.ChatSample(NAME, asked, ChatReply(script=Script(), **reply), {})
     verdict = decide("chat", checklist.judge(parts.check_all(info, [sample]), ()))
     assert verdict.status == "regression"
     assert NAME in str(verdict)

@@ -32,7 +32,7 @@ _FROM_FIRST_QUOTATION = re.compile(r"""(?<!\w)['"(\[{].*""", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Sample:
+class ChatSample:
     """One request to the chat route, with the server's reply.
 
     `token_texts` has the text of the prompt's tokens, if the server tokenised it differently. If
@@ -44,7 +44,7 @@ class Sample:
     chat_request: ChatRequest
     reply: ChatReply
     token_texts: Mapping[int, str]
-    with_bare_schema: Sample | None = None
+    with_bare_schema: ChatSample | None = None
 
     def after_reasoning(self, text: str) -> str:
         """Return what follows the closing tag of the reasoning in `text`, or else all; stripped."""
@@ -62,10 +62,10 @@ class Sample:
         return _visible_ascii(self.after_reasoning(self.reply.raw or "")) == _visible_ascii(answer)
 
 
-_Test = Callable[[Sample], SampleResult]
+_Test = Callable[[ChatSample], SampleResult]
 
 
-def check_all(info: EngineInfo, samples: Sequence[Sample]) -> dict[str, Part]:
+def check_all(info: EngineInfo, samples: Sequence[ChatSample]) -> dict[str, Part]:
     """Run every sub-check on the server's replies, and return the results by name."""
     samples_by_name = {sample.name: sample for sample in samples}
     tests: dict[str, _Test] = {
@@ -101,7 +101,7 @@ def check_all(info: EngineInfo, samples: Sequence[Sample]) -> dict[str, Part]:
     return results
 
 
-def _first_quotable_refusal(samples: Sequence[Sample]) -> str | None:
+def _first_quotable_refusal(samples: Sequence[ChatSample]) -> str | None:
     """Return the server's first refusal of a request that is not from a log, if there is one."""
     for sample in samples:
         if sample.reply.refusal and not sample.chat_request.request.origin:
@@ -112,7 +112,7 @@ def _first_quotable_refusal(samples: Sequence[Sample]) -> str | None:
 def _hiding_logged_text(test: _Test) -> _Test:
     """Wrap a test so that its faults quote no text of a request that comes from a log."""
 
-    def test_without_quoting(sample: Sample) -> SampleResult:
+    def test_without_quoting(sample: ChatSample) -> SampleResult:
         """Run the test, and cut a logged request's fault off before its first quotation."""
         result = test(sample)
         if sample.chat_request.request.origin and isinstance(result, str):
@@ -122,7 +122,7 @@ def _hiding_logged_text(test: _Test) -> _Test:
     return test_without_quoting
 
 
-def _test_prompt(sample: Sample) -> SampleResult:
+def _test_prompt(sample: ChatSample) -> SampleResult:
     """Test that the server takes the request, and tokenises it as the model's chat template does.
 
     If the server reports no prompt ids, only the number of tokens is compared.
@@ -146,7 +146,7 @@ def _test_prompt(sample: Sample) -> SampleResult:
     return True
 
 
-def _test_content(sample: Sample) -> SampleResult:
+def _test_content(sample: ChatSample) -> SampleResult:
     """Test that a plain reply's reasoning and content add up to the model's raw text.
 
     A forced answer must also come through exactly.
@@ -163,7 +163,7 @@ def _test_content(sample: Sample) -> SampleResult:
     return bool(_visible_ascii(raw))
 
 
-def _test_tool_parser(sample: Sample) -> SampleResult:
+def _test_tool_parser(sample: ChatSample) -> SampleResult:
     """Test that the server takes tools, and parses the calls that the model was forced to write."""
     reply, forced = sample.reply, sample.chat_request.reply or {}
     if reply.refusal:
@@ -187,7 +187,7 @@ def _test_tool_parser(sample: Sample) -> SampleResult:
     return True
 
 
-def _test_reasoning_parser(sample: Sample) -> SampleResult:
+def _test_reasoning_parser(sample: ChatSample) -> SampleResult:
     """Test that the text before the closing tag comes back as reasoning, and not as content."""
     reply, script = sample.reply, sample.reply.script
     raw, closing = reply.raw or "", script.closing.strip()
@@ -199,7 +199,7 @@ def _test_reasoning_parser(sample: Sample) -> SampleResult:
     return bool(_visible_ascii(thought))
 
 
-def check_format(sample: Sample) -> SampleResult:
+def check_format(sample: ChatSample) -> SampleResult:
     """Test that a reply's content fits the JSON response format of its request.
 
     Return the fault in words, True if it fits, or False if there is nothing to judge.
@@ -229,7 +229,7 @@ def check_format(sample: Sample) -> SampleResult:
     return True
 
 
-def _test_format_with_cause(sample: Sample) -> SampleResult:
+def _test_format_with_cause(sample: ChatSample) -> SampleResult:
     """Test a reply's response format, and blame OpenAI's wrapper if the bare schema was obeyed."""
     result = check_format(sample)
     retry = sample.with_bare_schema
@@ -241,7 +241,7 @@ def _test_format_with_cause(sample: Sample) -> SampleResult:
     return result
 
 
-def _test_streaming(samples_by_name: Mapping[str, Sample], sample: Sample) -> SampleResult:
+def _test_streaming(samples_by_name: Mapping[str, ChatSample], sample: ChatSample) -> SampleResult:
     """Test that a streamed reply is parsed in the same way as the whole reply to its request."""
     whole = samples_by_name.get(sample.name.removeprefix(STREAMED_PREFIX))
     if not whole or whole is sample or whole.reply.refusal:
@@ -260,7 +260,7 @@ def _test_streaming(samples_by_name: Mapping[str, Sample], sample: Sample) -> Sa
     return True
 
 
-def _has_same_raw_text(streamed: Sample, whole: Sample) -> bool:
+def _has_same_raw_text(streamed: ChatSample, whole: ChatSample) -> bool:
     """Return whether the model wrote the same text, before any parser, for both requests.
 
     If the stream has no raw text, that is assumed only where all that the model wrote was forced.
@@ -275,7 +275,7 @@ def _has_same_raw_text(streamed: Sample, whole: Sample) -> bool:
     return streamed.reply.raw == whole.reply.raw
 
 
-def _test_finish_reason(end_ids: Sequence[int], sample: Sample) -> SampleResult:
+def _test_finish_reason(end_ids: Sequence[int], sample: ChatSample) -> SampleResult:
     """Test that a reply ends at an end token or its length limit, with the right finish reason."""
     reply, reason = sample.reply, sample.reply.finish_reason
     if reply.refusal:
@@ -300,7 +300,7 @@ def _test_finish_reason(end_ids: Sequence[int], sample: Sample) -> SampleResult:
     return True
 
 
-def _test_token_counts(sample: Sample) -> SampleResult:
+def _test_token_counts(sample: ChatSample) -> SampleResult:
     """Test that a reply's `usage` adds up, and agrees with its token ids and its length limit."""
     reply = sample.reply
     if reply.refusal:

@@ -19,7 +19,7 @@ from ...gates import checklist
 from .. import prompted
 from ..task import DATA, Context, JudgeInputs, Measurements
 from . import parts
-from .parts import Sample
+from .parts import ChatSample
 
 # A few tokens show all that a free reply can. A forced or formatted one must come to its end.
 _FREE_REPLY_TOKENS = 8
@@ -74,7 +74,7 @@ class Chat(prompted.Prompted):
         if not Capabilities.of(context.deployment.spec).is_server:
             raise Unavailable("only a server has a chat route")
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> list[Sample]:  # type: ignore[override]
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> list[ChatSample]:  # type: ignore[override]
         """Send every chat whole and then streamed, and return a sample for each that was sent."""
         streamed_requests = {
             parts.STREAMED_PREFIX + name: replace(chat, request=replace(chat.request, stream=True))
@@ -90,14 +90,14 @@ class Chat(prompted.Prompted):
         return checklist.judge(parts.check_all(measured.info, measured.output), self.leave_out)
 
 
-def _send(llm: LLM, chat_requests: Mapping[str, ChatRequest]) -> list[Sample]:
+def _send(llm: LLM, chat_requests: Mapping[str, ChatRequest]) -> list[ChatSample]:
     """Send named chats as one batch, and return their samples.
 
     An optional chat that the model's template cannot take is not sent, and has no sample.
     """
     replies = llm.chat(list(chat_requests.values()))
     return [
-        Sample(name, chat_request, reply, _texts_of_misread_prompt(llm, reply))
+        ChatSample(name, chat_request, reply, _texts_of_misread_prompt(llm, reply))
         for (name, chat_request), reply in zip(chat_requests.items(), replies, strict=True)
         if reply
     ]
@@ -110,7 +110,7 @@ def _texts_of_misread_prompt(llm: LLM, reply: ChatReply) -> Mapping[int, str]:
     return llm.token_texts([*reply.wanted, *reply.read])
 
 
-def _retry_with_bare_schema(llm: LLM, sample: Sample) -> Sample:
+def _retry_with_bare_schema(llm: LLM, sample: ChatSample) -> ChatSample:
     """Return the sample, with a second reply attached if it failed a `json_schema` format.
 
     The second request has the schema outside OpenAI's wrapper. It serves only to name the cause.
@@ -123,7 +123,7 @@ def _retry_with_bare_schema(llm: LLM, sample: Sample) -> Sample:
     [reply] = llm.chat([chat_request])
     if not reply:
         return sample
-    return replace(sample, with_bare_schema=Sample(sample.name, chat_request, reply, {}))
+    return replace(sample, with_bare_schema=ChatSample(sample.name, chat_request, reply, {}))
 
 
 def _bundled_requests() -> dict[str, ChatRequest]:

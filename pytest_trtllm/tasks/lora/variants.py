@@ -17,8 +17,8 @@ from ...core.spec import LLMSpec, LoraSlots
 from ...formats.prompts import PromptRow
 from ...gates import distance
 from ..drift.comparison import Comparison
-from ..drift.driver import Coverage, Stage
 from ..drift.oracle_paths import OraclePath
+from ..drift.plan import Coverage, Stage
 from ..drift.prompts import Drift
 from ..task import Context, JudgeInputs, Recording
 from .sources import RANK, SLOTS, AdapterSource, SeededAdapter, with_slots

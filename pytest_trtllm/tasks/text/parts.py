@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part, SampleResult, tally
-from .samples import OPTIONAL_SPACE, UNREADABLE, Sample
+from .samples import OPTIONAL_SPACE, UNREADABLE, TextSample
 
 
-def decoding(samples: Sequence[Sample]) -> Part:
+def decoding(samples: Sequence[TextSample]) -> Part:
     """Check that each sample's text is what its own tokens decode to."""
     return tally(
         _test_decoding,
@@ -22,12 +22,12 @@ def decoding(samples: Sequence[Sample]) -> Part:
     )
 
 
-def _test_decoding(sample: Sample) -> SampleResult:
+def _test_decoding(sample: TextSample) -> SampleResult:
     """Return how a sample's text differs from its decoded tokens, or else whether it has text."""
     return _describe_wrong_text(sample, sample.decoded) or bool(sample.output.text)
 
 
-def streaming(samples: Sequence[Sample]) -> Part:
+def streaming(samples: Sequence[TextSample]) -> Part:
     """Check that each streamed sample's chunks join up to what its tokens decode to."""
     return tally(
         _test_streaming,
@@ -37,12 +37,12 @@ def streaming(samples: Sequence[Sample]) -> Part:
     )
 
 
-def _test_streaming(sample: Sample) -> SampleResult:
+def _test_streaming(sample: TextSample) -> SampleResult:
     """Return how a stream differs from its decoded tokens, or else whether it came in pieces."""
     return _describe_wrong_text(sample, sample.decoded) or len(sample.output.beams[0].chunks) > 1
 
 
-def split_characters(samples: Sequence[Sample]) -> Part:
+def split_characters(samples: Sequence[TextSample]) -> Part:
     """Check that characters which span several tokens arrive intact.
 
     The sub-check is not required if the model generated no such character.
@@ -57,7 +57,7 @@ def split_characters(samples: Sequence[Sample]) -> Part:
     return Part(HELD, f"they are whole in {len(split)} texts, of which {streams} were streamed")
 
 
-def stop_words(samples: Sequence[Sample]) -> Part:
+def stop_words(samples: Sequence[TextSample]) -> Part:
     """Check that generation stops at a complete stop word only, and that the text leaves it out."""
     return tally(
         _test_stop_word,
@@ -67,7 +67,7 @@ def stop_words(samples: Sequence[Sample]) -> Part:
     )
 
 
-def _test_stop_word(sample: Sample) -> SampleResult:
+def _test_stop_word(sample: TextSample) -> SampleResult:
     """Return how a sample mishandles its stop words, or else whether it stopped at one."""
     stop = sample.stop
     assert stop
@@ -85,7 +85,7 @@ def _test_stop_word(sample: Sample) -> SampleResult:
     return _describe_wrong_text(sample, stop.before) or True
 
 
-def _describe_false_stop(sample: Sample) -> str | None:
+def _describe_false_stop(sample: TextSample) -> str | None:
     """Return a fault if a sample that met no stop word stopped without the model's end token."""
     if not sample.tokens or sample.output.finish_reason != "stop":
         return None
@@ -94,7 +94,7 @@ def _describe_false_stop(sample: Sample) -> str | None:
     return f"stopped without one, at {sample.decoded!r}"
 
 
-def length_limit(samples: Sequence[Sample]) -> Part:
+def length_limit(samples: Sequence[TextSample]) -> Part:
     """Check that no output exceeds `max_new_tokens`, and that none is cut short of it."""
     return tally(
         _test_length_limit,
@@ -104,7 +104,7 @@ def length_limit(samples: Sequence[Sample]) -> Part:
     )
 
 
-def _test_length_limit(sample: Sample) -> SampleResult:
+def _test_length_limit(sample: TextSample) -> SampleResult:
     """Return a fault if an output is empty, too long or cut early.
 
     Otherwise return whether it was cut at its length limit.
@@ -116,7 +116,7 @@ def _test_length_limit(sample: Sample) -> SampleResult:
     return reason == "length"
 
 
-def end_token(samples: Sequence[Sample]) -> Part:
+def end_token(samples: Sequence[TextSample]) -> Part:
     """Check that generation stops at the end token, and at no other token."""
     return tally(
         _test_end_token,
@@ -126,7 +126,7 @@ def end_token(samples: Sequence[Sample]) -> Part:
     )
 
 
-def _test_end_token(sample: Sample) -> SampleResult:
+def _test_end_token(sample: TextSample) -> SampleResult:
     """Return a fault if an output runs past an end token, or stops at a token that is none.
 
     Otherwise return whether it ended with an end token before its length limit.
@@ -143,7 +143,7 @@ def _test_end_token(sample: Sample) -> SampleResult:
     return last in sample.end_ids and len(sample.tokens) < sample.request.sampling.max_new_tokens
 
 
-def min_length(samples: Sequence[Sample]) -> Part:
+def min_length(samples: Sequence[TextSample]) -> Part:
     """Check that `min_length` keeps outputs going that end early without it."""
     return tally(
         _test_min_length,
@@ -153,7 +153,7 @@ def min_length(samples: Sequence[Sample]) -> Part:
     )
 
 
-def _test_min_length(sample: Sample) -> SampleResult:
+def _test_min_length(sample: TextSample) -> SampleResult:
     """Return a fault if an output ends with the end token before its `min_length`, or else True."""
     count, minimum = len(sample.tokens), sample.request.sampling.min_length
     if count < minimum and sample.ends_early:
@@ -161,7 +161,7 @@ def _test_min_length(sample: Sample) -> SampleResult:
     return True
 
 
-def ignore_eos(samples: Sequence[Sample]) -> Part:
+def ignore_eos(samples: Sequence[TextSample]) -> Part:
     """Check that with `ignore_eos` an output goes on past the end token, to its length limit."""
     return tally(
         _test_ignore_eos,
@@ -171,7 +171,7 @@ def ignore_eos(samples: Sequence[Sample]) -> Part:
     )
 
 
-def _test_ignore_eos(sample: Sample) -> SampleResult:
+def _test_ignore_eos(sample: TextSample) -> SampleResult:
     """Return a fault unless an output has exactly `max_new_tokens` tokens.
 
     Otherwise return whether it went on past an end token.
@@ -182,7 +182,7 @@ def _test_ignore_eos(sample: Sample) -> SampleResult:
     return any(token in sample.end_ids for token in sample.tokens[:-1])
 
 
-def _describe_wrong_text(sample: Sample, expected: str) -> str | None:
+def _describe_wrong_text(sample: TextSample, expected: str) -> str | None:
     """Return a fault if a sample's text, or its joined stream, is not `expected`; else None."""
     if not sample.tokens:
         return None

@@ -33,7 +33,7 @@ class Stop:
 
 
 @dataclass(frozen=True)
-class Sample:
+class TextSample:
     """One request of the `text` suite, with the engine's output.
 
     `decoded` is what our own tokenizer makes of the output's tokens, and `has_split_character` is
@@ -86,13 +86,13 @@ class SampleGroups:
     its feature, or if no first output was suitable.
     """
 
-    whole: Sequence[Sample]
-    streamed: Sequence[Sample]
-    stop_words: Sequence[Sample]
-    short: Sequence[Sample]
-    end_id: Sequence[Sample]
-    min_length: Sequence[Sample]
-    ignore_eos: Sequence[Sample]
+    whole: Sequence[TextSample]
+    streamed: Sequence[TextSample]
+    stop_words: Sequence[TextSample]
+    short: Sequence[TextSample]
+    end_id: Sequence[TextSample]
+    min_length: Sequence[TextSample]
+    ignore_eos: Sequence[TextSample]
 
 
 def measure(llm: LLM, requests: Sequence[Request]) -> SampleGroups:
@@ -112,12 +112,12 @@ def measure(llm: LLM, requests: Sequence[Request]) -> SampleGroups:
     return SampleGroups(whole, streamed, stop_words, short, end_id, min_length, ignore_eos)
 
 
-def _ending_early(samples: Sequence[Sample]) -> list[Sample]:
+def _ending_early(samples: Sequence[TextSample]) -> list[TextSample]:
     """Return the first few samples that ended with the end token well before their length limit."""
     return [sample for sample in samples if sample.ends_early][:_REQUESTS_PER_SETTING]
 
 
-def _send(llm: LLM, requests: Sequence[Request]) -> list[Sample]:
+def _send(llm: LLM, requests: Sequence[Request]) -> list[TextSample]:
     """Send the requests that the engine has the features for, and return a sample for each."""
     features = set(llm.info.features)
     supported = [request for request in requests if features_used(request) <= features]
@@ -125,7 +125,7 @@ def _send(llm: LLM, requests: Sequence[Request]) -> list[Sample]:
     return [_sample(llm, index, supported[index], output) for index, output in enumerate(outputs)]
 
 
-def _sample(llm: LLM, index: int, request: Request, output: GenerationOutput) -> Sample:
+def _sample(llm: LLM, index: int, request: Request, output: GenerationOutput) -> TextSample:
     """Return a request and its output as a named sample, with our own decoding of its tokens."""
     name = request_name(index, request.prompt)
     if request.stream:
@@ -136,7 +136,7 @@ def _sample(llm: LLM, index: int, request: Request, output: GenerationOutput) ->
     has_split_character = not output.text.isascii() and _has_split_character(llm, tokens)
     if output.finish_reason == "stop" and tokens and tokens[-1] in end_ids:
         tokens = tokens[:-1]
-    return Sample(name, request, output, llm.decode(tokens), has_split_character, end_ids)
+    return TextSample(name, request, output, llm.decode(tokens), has_split_character, end_ids)
 
 
 def _has_split_character(llm: LLM, tokens: Sequence[int]) -> bool:
@@ -149,7 +149,7 @@ def _has_split_character(llm: LLM, tokens: Sequence[int]) -> bool:
     )
 
 
-def _possible_stops(llm: LLM, sample: Sample) -> Iterator[Stop]:
+def _possible_stops(llm: LLM, sample: TextSample) -> Iterator[Stop]:
     """Yield the spans of three or two tokens in a sample's output that can serve as stop words.
 
     A span qualifies at its first occurrence, if the tokenizer would split its text into the same
@@ -175,14 +175,14 @@ def _possible_stops(llm: LLM, sample: Sample) -> Iterator[Stop]:
                     yield Stop(word, tokens[:end], through.removesuffix(word))
 
 
-def _send_with_stop_words(llm: LLM, whole: Sequence[Sample]) -> list[Sample]:
+def _send_with_stop_words(llm: LLM, whole: Sequence[TextSample]) -> list[TextSample]:
     """Send a few of the samples' requests again, with stop words taken from their own outputs.
 
     Each goes once with a stop word that its output contains, and once with one that begins there
     but never completes, which must neither stop the text nor be withheld from it. Both are also
     streamed, if the engine can stream.
     """
-    sources: list[tuple[Sample, Stop]] = []
+    sources: list[tuple[TextSample, Stop]] = []
     for sample in whole:
         if stop := next(_possible_stops(llm, sample), None):
             sources.append((sample, stop))

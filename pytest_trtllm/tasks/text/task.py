@@ -16,7 +16,7 @@ from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part
 from ..task import JudgeInputs, Measurements, Recording, Task, common_length
 from . import parts, reference, samples
 from .reference import STEPS, Continuation, TextReference
-from .samples import Sample, SampleGroups
+from .samples import SampleGroups, TextSample
 
 PARTS = (
     "prompt tokens", "chat template", "clear choices", "decoding", "streaming", "split characters",
@@ -34,7 +34,7 @@ _REQUIRED_FEATURES = {
 _CLEAR_LEAD = 1.0
 _TOKENS_QUOTED = 3
 # The oracle's and the engine's outputs for the same prompts.
-_Pairs = Sequence[tuple[Continuation, Sample]]
+_Pairs = Sequence[tuple[Continuation, TextSample]]
 
 
 @dataclass(frozen=True)
