@@ -16,7 +16,7 @@ MASK = "***"
 _TOKEN_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
 _TOKEN_FORMATS = (
     r"hf_[A-Za-z0-9]{20,}",
-    # The digit or capital tells a key from a name such as sk-learn-compatible-estimator.
+    # The digit or capital sets a key apart from a name such as sk-learn-compatible-estimator.
     r"(?:sk|nvapi|glpat|xox[abprs])-(?=[\w-]{0,200}[0-9A-Z])[\w-]{16,}",
     r"(?:gh[pousr]|github_pat|[sr]k_live)_\w{20,}",
     r"(?:AKIA|ASIA)[0-9A-Z]{16}",

@@ -87,7 +87,7 @@ class Datasets:
             _require_whole_files(data_folder, (*_BINARY_SUFFIXES, *_TEXT_SUFFIXES))
             raise ConfigError(
                 f"cannot load the {split} split of {source}: {str(error).strip():.200}\n"
-                f"Pass --trtllm-datasets with a folder that holds {name}/{split}.jsonl"
+                f"Pass --trtllm-datasets with a folder that contains {name}/{split}.jsonl"
             ) from None
 
 

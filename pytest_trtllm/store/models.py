@@ -93,7 +93,7 @@ class Models:
                     return self._download(repository, revision, weights)
                 except _NotOnHub as error:
                     searched.append(f"the Hugging Face hub, at {revision or 'main'}: {error}")
-        hint = "" if self.root else ", or set LLM_MODELS_ROOT to the folder that holds it"
+        hint = "" if self.root else ", or set LLM_MODELS_ROOT to the folder that contains it"
         raise ConfigError(
             "\n  ".join((f"cannot find the model {name!r}. Looked in:", *searched))
             + f"\nCheck its name{hint}"

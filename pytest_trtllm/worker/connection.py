@@ -23,7 +23,7 @@ _KEEPALIVE_IDLE_SECONDS, _KEEPALIVE_INTERVAL_SECONDS = 60, 20
 
 @dataclass(frozen=True, repr=False)
 class Ticket:
-    """What pytest tells a new worker, in a file that only our user can read.
+    """How a new worker can reach pytest, in a file that only our user can read.
 
     Attributes:
         host: The name of pytest's host.

@@ -106,5 +106,5 @@ def test_a_copy_of_the_hubs_repository_gives_the_same_articles(
 
 def test_a_folder_without_the_split_says_what_to_put_there(library, tmp_path):
     (tmp_path / "cnn_dailymail").mkdir()
-    with pytest.raises(ConfigError, match=r"a folder that holds cnn_dailymail/test\.jsonl"):
+    with pytest.raises(ConfigError, match=r"a folder that contains cnn_dailymail/test\.jsonl"):
         bound(1, datasets=tmp_path)

@@ -73,7 +73,7 @@ class Benchmark(CorpusTask):
         }
         self.judged = len(self.scorers) + len(self.corpus_scorers)
         sampling = SamplingConfig(max_new_tokens=max_new_tokens, stop_words=stop_words)
-        # "number" compares values, but the other built-in scorers would tell "4" from "4.0".
+        # "number" compares values, but the other built-in scorers see "4" and "4.0" as unequal.
         if any(built_in_name != "number" for built_in_name in built_in_names):
             rows = [scorers.with_whole_numbers(row) for row in rows]
         if unsent := [key for key in _UNSENT_KEYS if any(_has_value(row, key) for row in rows)]:

@@ -303,7 +303,7 @@ def from_config(
         raise ConfigError("give tasks, and any metrics, as lists such as [arc_easy] and [acc]")
     folder = None if include_path is None else prompted.anchored(base, "include_path", include_path)
     if folder and not folder.is_dir():
-        raise ConfigError(f"include_path is {folder}; give the folder that holds the tasks' files")
+        raise ConfigError(f"include_path is {folder}; give the folder of the tasks' files")
     settings = Settings(
         folder, samples, shots, apply_chat_template, max_new_tokens, max_length, think_end_token
     )
