@@ -1,4 +1,8 @@
-"""The `pytest-trtllm` command. A subcommand is a function, and its docstring is its help."""
+"""The `pytest-trtllm` command.
+
+Each subcommand is a function of the same name that takes a parser and its arguments, and returns
+the exit status. Its docstring is its `--help` text.
+"""
 
 from __future__ import annotations
 
@@ -22,16 +26,23 @@ COMMANDS = {
     "compare": "say what changed between runs, and which checks got worse; needs no engine",
     "cache": "list or prune the built engines",
 }
-_HOMES = {
+# Only the module of the chosen subcommand is imported.
+_COMMANDS_BY_MODULE = {
     "engines": ("run", "doctor", "selfcheck", "bisect", "locate"),
     "stores": ("references", "cache"),
     "results": ("report", "compare"),
     "matrix": ("matrix",),
 }
-_USAGE_ERROR = 4  # as pytest's
+# The same exit status as pytest's.
+USAGE_ERROR = 4
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the subcommand that the arguments name, and return its exit status.
+
+    The arguments default to the process's own. An error of ours is printed without a traceback, and
+    gives the status 4.
+    """
     parser = argparse.ArgumentParser(
         prog="pytest-trtllm",
         description="\n".join(f"  {name:12}{text}" for name, text in COMMANDS.items()),
@@ -39,17 +50,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("command", choices=COMMANDS)
     words = list(sys.argv[1:] if arguments is None else arguments)
-    command = parser.parse_args(words[:1]).command
-    [act] = (resolve_name(f"{__name__}.{m}:{command}") for m in _HOMES if command in _HOMES[m])
-    own = argparse.ArgumentParser(f"pytest-trtllm {command}", description=act.__doc__)
-    # The others hand the flags that they do not know to pytest.
-    own.allow_abbrev = command in _HOMES["results"]
+    name = parser.parse_args(words[:1]).command
+    module = next(module for module, names in _COMMANDS_BY_MODULE.items() if name in names)
+    subcommand = resolve_name(f"{__name__}.{module}:{name}")
+    # Most subcommands pass unknown flags on to pytest, so none may be taken for an abbreviation.
+    subparser = argparse.ArgumentParser(
+        f"pytest-trtllm {name}", description=subcommand.__doc__, allow_abbrev=False
+    )
     try:
-        return int(act(own, words[1:]))
+        return int(subcommand(subparser, words[1:]))
     except TrtllmError as error:
         print(f"pytest-trtllm: {redacted(str(error))}", file=sys.stderr)
-        return _USAGE_ERROR
+        return USAGE_ERROR
     except BrokenPipeError:
-        # As into `head`. Python would complain again when it flushes at its exit.
+        # The output went into a command such as `head`. Python would complain again when it
+        # flushes at its exit.
         sys.stdout = None
         return 1

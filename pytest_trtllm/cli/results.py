@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..commands import rejudging
-from ..commands.compare import command as comparing
+from ..commands.compare.command import compare as compare_runs
 from ..core.errors import ConfigError
+from ..core.redaction import Secrets
 from ..report import run_status, terminal
 from ..report.escapes import one_line
 from ..report.files import RESULTS, read_run, start_report, write_report
-from ..report.history import Comparison
+from ..report.history import RunComparison
 from ..report.merging import merge
-from ..report.redaction import Secrets
 from ..report.results import Run
 from ..store.files import write_atomically, writing
 
-_COMPARISON_FILES = {"compare.md": Comparison.markdown, "compare.html": Comparison.page}
+_COMPARISON_RENDERERS = {"compare.md": RunComparison.markdown, "compare.html": RunComparison.page}
 
 
 def report(parser: ArgumentParser, arguments: Sequence[str]) -> int:
@@ -31,52 +31,68 @@ def report(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     add = parser.add_argument_group("judging the results again, under other limits").add_argument
     add("--margin", type=float, metavar="X", help="drift: times the floor, for typical requests")
     add("--far-out", type=float, metavar="X", help="drift: times the floor, for any one request")
-    add("--threshold", type=float, metavar="X", help="similarity: the least, up to 1")
-    add("--budget", type=_budget, metavar="X", help="scores: the drop allowed, in points or as 1%%")
-    given = parser.parse_args(arguments)
-    jobs, lost = _read(given.paths, given.output and (given.output / RESULTS).resolve())
-    if given.output:
-        start_report(given.output)
-    run = merge(jobs, lost)
-    if limits := {n: value for n in rejudging.LIMITS if (value := getattr(given, n)) is not None}:
+    add("--threshold", type=float, metavar="X", help="similarity: the lowest allowed, up to 1")
+    add(
+        "--budget",
+        type=_parse_budget,
+        metavar="X",
+        help="scores: the drop allowed, in points or as 1%%",
+    )
+    options = parser.parse_args(arguments)
+
+    output_file = (options.output / RESULTS).resolve() if options.output else None
+    jobs, unreadable = _read_jobs(options.paths, output_file)
+    if options.output:
+        start_report(options.output)
+    run = merge(jobs, unreadable)
+    values = vars(options)
+    limits = {name: values[name] for name in rejudging.LIMITS if values[name] is not None}
+    if limits:
         run = rejudging.judge_again(run, limits)
-    run = _without_secrets(run)
+    run = _mask_secrets(run)
+
     for line, _ in terminal.lines(run):
         print(line)
-    if given.output:
-        write_report(given.output, run)
+    if options.output:
+        write_report(options.output, run)
     outcome = "FAILED" if run.failed else "passed"
-    outcome += f" with {run_status.limits_text(run)}" * bool(run.limits)
+    if run.limits:
+        outcome += f" with {run_status.limits_text(run)}"
     print(one_line(f"{outcome}: {len(jobs)} jobs, {len(run.planned)} planned tests"))
     return int(run.failed)
 
 
-def _budget(text: str) -> float | str:
+def _parse_budget(text: str) -> float | str:
+    """Return the value of --budget as a number if it is one, and otherwise as text, like "1%"."""
     try:
         return float(text)
     except ValueError:
         return text
 
 
-def _read(paths: Sequence[Path], output: Path | None) -> tuple[dict[str, Run], list[str]]:
-    """Each job's run by its file, and what is wrong with those that cannot be had."""
-    files: dict[Path, Path] = {}
-    lost = []
+def _read_jobs(paths: Sequence[Path], output: Path | None) -> tuple[dict[str, Run], list[str]]:
+    """Return each job's run by its file's name, and a message for each missing or unreadable job.
+
+    `output` is the results.json that the merge will write. It is skipped, as it is from an earlier
+    merge; if a path has no other results, ConfigError is raised.
+    """
+    files_by_real_path: dict[Path, Path] = {}
+    unreadable = []
     for path in paths:
-        found = _files(path)
-        if found and all(file.resolve() == output for file in found):
-            raise ConfigError(f"--output would overwrite {found[0]}; choose another folder")
-        if not found:
-            lost.append(f"Missing: {path} has no {RESULTS}; see that job's log.")
-        # What an earlier merge wrote is no job.
-        files |= {file.resolve(): file for file in found if file.resolve() != output}
+        files = _results_files(path)
+        job_files = [file for file in files if file.resolve() != output]
+        if not files:
+            unreadable.append(f"Missing: {path} has no {RESULTS}; see that job's log.")
+        elif not job_files:
+            raise ConfigError(f"--output would overwrite {files[0]}; choose another folder")
+        files_by_real_path |= {file.resolve(): file for file in job_files}
     jobs = {}
-    for file in files.values():
+    for file in files_by_real_path.values():
         try:
             jobs[str(file)] = read_run(file)
         except ConfigError as error:
-            lost.append(f"Missing: {error}.")
-    return jobs, lost
+            unreadable.append(f"Missing: {error}.")
+    return jobs, unreadable
 
 
 def compare(parser: ArgumentParser, arguments: Sequence[str]) -> int:
@@ -85,37 +101,42 @@ def compare(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     add = parser.add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help=f"a {RESULTS}, or a folder to search")
     add("--output", type=Path, metavar="DIR", help="write compare.md and compare.html")
-    given = parser.parse_args(arguments)
-    if given.output:
-        # Whatever goes wrong from here on, an earlier comparison must not stand for this one.
-        _remove_comparison(given.output)
-    comparison = comparing.compare(_runs_in_order(given.paths))
-    if given.output:
+    options = parser.parse_args(arguments)
+    if options.output:
+        # Whatever goes wrong from here on, an earlier comparison must not be taken for this one.
+        _remove_comparison(options.output)
+    comparison = compare_runs(_read_runs_in_order(options.paths))
+    if options.output:
         try:
-            for name, render in _COMPARISON_FILES.items():
-                write_atomically(given.output / name, render(comparison))
+            for name, render in _COMPARISON_RENDERERS.items():
+                write_atomically(options.output / name, render(comparison))
         except ConfigError:
-            _remove_comparison(given.output)
+            _remove_comparison(options.output)
             raise
     print(*comparison.lines(), sep="\n")
-    return int(comparison.standing.tone == "bad")
+    return int(comparison.status.tone == "bad")
 
 
 def _remove_comparison(folder: Path) -> None:
-    for name in _COMPARISON_FILES:
+    """Delete compare.md and compare.html from the folder, if they are there."""
+    for name in _COMPARISON_RENDERERS:
         with writing(folder / name):
             (folder / name).unlink(missing_ok=True)
 
 
-def _runs_in_order(paths: Sequence[Path]) -> list[Run]:
-    """Read the runs: two paths of one run each in the order given, and any others by date."""
-    files: dict[Path, Path] = {}
+def _read_runs_in_order(paths: Sequence[Path]) -> list[Run]:
+    """Read the runs to compare: two paths of one run each in the order given, and others by date.
+
+    Raises ConfigError if there are fewer than two runs, or if a date is needed and missing.
+    """
+    files_by_real_path: dict[Path, Path] = {}
     for path in paths:
-        if not (below := _files(path)):
+        files = _results_files(path)
+        if not files:
             raise ConfigError(f"{path} has no {RESULTS}; give the folder of a --trtllm-report")
         # A run that is named twice would be no worse than itself.
-        files |= {file.resolve(): file for file in below}
-    runs = {file: _without_secrets(read_run(file)) for file in files.values()}
+        files_by_real_path |= {file.resolve(): file for file in files}
+    runs = {file: _mask_secrets(read_run(file)) for file in files_by_real_path.values()}
     if len(runs) < 2:
         raise ConfigError(f"{paths[0]} is one run; give an earlier one before it")
     if len(runs) == len(paths) == 2:
@@ -128,12 +149,13 @@ def _runs_in_order(paths: Sequence[Path]) -> list[Run]:
     return sorted(runs.values(), key=lambda run: run.started)
 
 
-def _files(path: Path) -> list[Path]:
+def _results_files(path: Path) -> list[Path]:
+    """Return every results.json under a folder, or the path itself if it is not a folder."""
     return sorted(path.rglob(RESULTS)) if path.is_dir() else [path]
 
 
-def _without_secrets(run: Run) -> Run:
-    """This machine may know secrets that the run's did not."""
+def _mask_secrets(run: Run) -> Run:
+    """Return a copy of the run with secrets masked, as this machine may know more than its did."""
     secrets = Secrets()
     notes = [secrets.hide(note, likely=False) for note in run.notes]
-    return replace(run, results=list(map(secrets.result, run.results)), notes=notes)
+    return replace(run, results=[secrets.result(result) for result in run.results], notes=notes)

@@ -1,1 +1,1 @@
-"""One module a command."""
+"""The work behind the `pytest-trtllm` subcommands, with one module or package for each."""

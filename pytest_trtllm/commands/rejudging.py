@@ -1,4 +1,4 @@
-"""Judging stored results again under other limits. No engine runs, and no reference is read."""
+"""Judges stored results again under other limits. No engine runs, and no reference is read."""
 
 from __future__ import annotations
 
@@ -9,151 +9,186 @@ from typing import Any
 from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.frozen import thaw
+from ..core.statistics.export import ExportCostStats
+from ..core.statistics.findings import VerdictFindings
+from ..core.statistics.record import UNUSABLE_STATISTICS, DamagedStatistics
 from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, REGRESSION, Finding, Result, Verdict
 from ..gates import paired
-from ..gates.rules import decide, note
+from ..gates.rules import decide
 from ..report import run_status
 from ..report.results import Run
 from ..tasks.benchmarks import scored
 from ..tasks.drift import judging
 from ..tasks.drift.rules import LIMITED
-from ..tasks.similarity import rules as similarity
+from ..tasks.similarity import rules as similarity_rules
 
+# The gate that each limit belongs to.
 LIMITS = {"margin": "drift", "far_out": "drift", "threshold": "similarity", "budget": "paired"}
 # These gates store too little to be judged again, but enough to show that a pass is over a limit.
-_ALSO_LIMITED = {"beams": "margin", "export-cost": "budget"}
-# By gate, the rules that are asked again. The findings of all others stand as they were stored.
-_ASKED_AGAIN = {
+_LIMIT_OF_OTHER_GATES = {"beams": "margin", "export-cost": "budget"}
+# By gate, the rules that are applied again. The findings of all others stay as they were stored.
+_REAPPLIED_RULES = {
     "drift": LIMITED,
-    "similarity": [rule.name for rule in similarity.RULES],
+    "similarity": [rule.name for rule in similarity_rules.RULES],
     "paired": [rule.name for rule in paired.RULES],
 }
+_VERDICT_STATUSES = (PASSED, RECORDED, REGRESSION, INCONCLUSIVE)
+
+
+class _CannotJudge(Exception):
+    """A result cannot be judged under the new limits. The message gives the reason."""
 
 
 def judge_again(run: Run, limits: Mapping[str, Any]) -> Run:
-    """`limits` has some of the names in LIMITS. The notes tell what became of each verdict."""
-    _check(limits)
+    """Return a copy of the run with its verdicts decided under `limits`, keyed as in LIMITS.
+
+    A pass that the limits bear on and that cannot be judged again becomes inconclusive. The run's
+    notes list those results, and the ones whose status changed.
+    """
+    _validate_limits(limits)
     if run.limits:
         raise ConfigError(
             f"these results were already judged again, with {run_status.limits_text(run)}; "
             "give those that the run wrote"
         )
-    again = replace(run, results=[], limits=dict(limits))
+    rejudged = replace(run, results=[], limits=dict(limits))
     gates = {LIMITS[name] for name in limits}
-    changed, refused, judged = [], [], 0
+    changed, refused = [], []
+    judged_count = 0
     for old in run.results:
-        new, name = old, old.case or old.test
-        if _gate(old) in gates and old.status in (PASSED, RECORDED, REGRESSION, INCONCLUSIVE):
-            found = _verdict(old, limits)
-            if isinstance(found, Verdict):
-                new = _replaced(old, found)
-                judged += 1
-            else:
-                new = _kept(old, found)
-                refused.append(f"Not judged again: {name} is {new.status}, as {found}.")
-        elif old.status in (PASSED, RECORDED) and _is_over_limit(old, limits):
-            reason = f"it is over --{_ALSO_LIMITED[old.gate]}, and only a run can judge that"
-            new = _kept(old, reason)
+        new = old
+        name = old.case or old.test
+        try:
+            if _limited_gate(old) in gates and old.status in _VERDICT_STATUSES:
+                new = _with_verdict(old, _new_verdict(old, limits))
+                judged_count += 1
+            elif old.status in (PASSED, RECORDED) and _may_exceed_limit(old, limits):
+                flag = f"--{_LIMIT_OF_OTHER_GATES[old.gate]}"
+                raise _CannotJudge(f"it is over {flag}, and only a run can judge that")
+        except _CannotJudge as reason:
+            new = _mark_not_judged(old, str(reason))
             refused.append(f"Not judged again: {name} is {new.status}, as {reason}.")
         if new.status != old.status:
             changed.append(f"Changed: {name}, from {old.status} to {new.status}.")
-        again.results.append(new)
+        rejudged.results.append(new)
+
     overview = (
-        f"Judged again with {run_status.limits_text(again)}: {judged} of {len(run.results)} "
-        f"results; {len(changed)} changed, and {len(refused)} could not be judged again."
+        f"Judged again with {run_status.limits_text(rejudged)}: {judged_count} of "
+        f"{len(run.results)} results; {len(changed)} changed, and {len(refused)} could not be "
+        "judged again."
     )
-    unused = sorted(gates - set(map(_gate, run.results)))
-    idle = [f"No result is of the {gate} gate, so its limit did nothing." for gate in unused]
-    again.notes = [overview, *idle, *run.notes, *changed, *refused]
-    return again
+    absent_gates = sorted(gates - set(map(_limited_gate, run.results)))
+    unused = [f"No result is of the {gate} gate, so its limit did nothing." for gate in absent_gates]
+    rejudged.notes = [overview, *unused, *run.notes, *changed, *refused]
+    return rejudged
 
 
-def _gate(result: Result) -> str:
-    """Return the gate whose limits apply. A speculation check judges the drift as well."""
-    return "drift" if result.gate == "speculation" else result.gate
-
-
-def _is_over_limit(result: Result, limits: Mapping[str, Any]) -> bool:
-    """Return whether a beam search's drift or an export's cost may be above its new limit."""
-    limit = limits.get(_ALSO_LIMITED.get(result.gate, ""))
-    if limit is None:
-        return False
-    if result.gate == "beams":
-        return result.measured is not None and result.measured > limit
-    try:
-        before, after = result.data["before"], result.data["after"]
-        return bool(after - before > paired.Metric("perplexity").allowed(limit, before))
-    except (LookupError, TypeError):
-        return True
-
-
-def _was_accepting(result: Result) -> bool:
-    return bool(result.data.get("accepting")) or result.provenance.get("decided_by") == "accept"
-
-
-def _check(limits: Mapping[str, Any]) -> None:
+def _validate_limits(limits: Mapping[str, Any]) -> None:
+    """Raise ConfigError, naming the flag, if one of the new limits is out of range."""
     check.number("--margin", limits.get("margin"), 1, optional=True)
     check.number("--far-out", limits.get("far_out"), 1, above=True, optional=True)
     check.number("--threshold", limits.get("threshold"), 0, 1, above=True, optional=True)
     paired.check_budget("--budget", limits.get("budget"))
 
 
-def _verdict(result: Result, limits: Mapping[str, Any]) -> Verdict | str:
-    """The new verdict, or why there is none."""
-    if _was_accepting(result):
-        return "its run was accepting baselines"
-    status = PASSED if result.status == RECORDED else result.status
+def _limited_gate(result: Result) -> str:
+    """Return the gate whose limits apply to a result: its own, or drift for a speculation check."""
+    return "drift" if result.gate == "speculation" else result.gate
+
+
+def _may_exceed_limit(result: Result, limits: Mapping[str, Any]) -> bool:
+    """Return whether a beam search's drift or an export's cost may be above its new limit."""
+    limit = limits.get(_LIMIT_OF_OTHER_GATES.get(result.gate, ""))
+    if limit is None:
+        return False
+    if result.gate == "beams":
+        return result.measured is not None and result.measured > limit
     try:
-        control, verdict = _under(result, {}), _under(result, limits)
-    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
+        cost = ExportCostStats.from_data(result.data)
+    except DamagedStatistics:
+        return True
+    return cost.after - cost.before > paired.Metric("perplexity").allowed(limit, cost.before)
+
+
+def _was_accepting(result: Result) -> bool:
+    """Return whether the result says that its run was accepting baselines; False if damaged."""
+    try:
+        return bool(VerdictFindings.from_data(result.data).accepting)
+    except DamagedStatistics:
+        return False
+
+
+def _new_verdict(result: Result, limits: Mapping[str, Any]) -> Verdict:
+    """Return the result's verdict under the new limits, or raise _CannotJudge with the reason.
+
+    As a control, its statistics must first give the stored status under the original limits.
+    """
+    if _was_accepting(result):
+        raise _CannotJudge("its run was accepting baselines")
+    old_status = PASSED if result.status == RECORDED else result.status
+    try:
+        control, verdict = _decide_from_stored(result, {}), _decide_from_stored(result, limits)
+    except UNUSABLE_STATISTICS:
         control = verdict = None
-    if control is None or control.status != status:
-        if control and status == PASSED:
-            return f"its own figures now give {control.status}: {control.summary}"
-        if status == PASSED:
-            return "its figures are missing or damaged"
-        return "it does not rest on these limits, or its figures are missing"
+    if control is None or control.status != old_status:
+        if old_status != PASSED:
+            raise _CannotJudge("it does not rest on these limits, or its figures are missing")
+        if control is None:
+            raise _CannotJudge("its figures are missing or damaged")
+        raise _CannotJudge(f"its own figures now give {control.status}: {control.summary}")
     if verdict is None:
-        return "it stopped early, and these limits need the other samples"
-    # In format 1, a task did not look at its other conditions once its gate had failed.
-    unknown = "findings" not in result.data and result.provenance.get("decided_by") != "gate"
-    if verdict.status == PASSED != status and unknown:
-        return "only a run can show that it meets its task's other conditions"
+        raise _CannotJudge("it stopped early, and these limits need the other samples")
+    turns_into_pass = verdict.status == PASSED and old_status != PASSED
+    if turns_into_pass and VerdictFindings.from_data(result.data).findings_incomplete:
+        raise _CannotJudge("only a run can show that it meets its task's other conditions")
     return verdict
 
 
-def _under(result: Result, limits: Mapping[str, Any]) -> Verdict | None:
-    data, gate = result.data, _gate(result)
+def _decide_from_stored(result: Result, limits: Mapping[str, Any]) -> Verdict | None:
+    """Decide a verdict from a result's statistics, with `limits` in place of the stored ones.
+
+    Returns None if that needs samples that the run did not reach.
+    """
+    gate = _limited_gate(result)
+    new_findings: list[Finding] | None
     if gate == "drift":
-        found: list[Finding] | None = judging.judge_again(data, limits)
+        new_findings = judging.judge_again(result.data, limits)
     elif gate == "similarity":
-        found = similarity.judge_again(data, limits.get("threshold", result.limit))
+        threshold = limits.get("threshold", result.limit)
+        if threshold is None:
+            raise DamagedStatistics("the result has no threshold")
+        new_findings = similarity_rules.judge_again(result.data, threshold)
     else:
-        found = scored.judge_looks(data, limits.get("budget"))
-    kept = [one for one in _stored_findings(data) if one.rule not in _ASKED_AGAIN[gate]]
-    return decide(gate, [note(**data), *kept, *found]) if found else None
+        new_findings = scored.judge_looks(result.data, limits.get("budget"))
+    if not new_findings:
+        return None
+    unaffected_findings = [
+        Finding(stored.summary, kind=stored.kind, rule=stored.rule, part=stored.part)
+        for stored in VerdictFindings.from_data(result.data).findings
+        if stored.rule not in _REAPPLIED_RULES[gate]
+    ]
+    stored_data = Finding("", data=result.data)
+    return decide(gate, [stored_data, *unaffected_findings, *new_findings])
 
 
-def _stored_findings(data: Mapping[str, Any]) -> list[Finding]:
-    if "findings" in data:
-        return [Finding(**stored) for stored in data["findings"]]
-    # Format 1 kept one finding a stage that no margin changes.
-    fixed = (stage.get("fixed") for stage in (data.get("stages") or {"": data}).values())
-    return [Finding(summary, kind=status) for status, summary in filter(None, fixed)]
-
-
-def _replaced(old: Result, verdict: Verdict) -> Result:
-    earlier = (f"  {line}" for line in old.details if line not in verdict.details)
-    details = [*verdict.details, f"at first {old.status}: {old.summary}", *earlier]
-    status = RECORDED if (old.status, verdict.status) == (RECORDED, PASSED) else verdict.status
+def _with_verdict(old: Result, verdict: Verdict) -> Result:
+    """Return the result with a new verdict, and with its earlier verdict added to the details."""
+    earlier_details = [f"  {line}" for line in old.details if line not in verdict.details]
+    details = [*verdict.details, f"at first {old.status}: {old.summary}", *earlier_details]
+    stays_recorded = old.status == RECORDED and verdict.status == PASSED
+    status = RECORDED if stays_recorded else verdict.status
     return replace(old, **thaw(verdict) | {"status": status, "details": details})
 
 
-def _kept(old: Result, reason: str) -> Result:
-    """A pass under other limits says nothing of these."""
+def _mark_not_judged(old: Result, reason: str) -> Result:
+    """Return the result with a line on why it was not judged again, making a pass inconclusive.
+
+    A pass under the original limits says nothing about the new ones.
+    """
     line = f"could not be judged again, as {reason}"
     # A check that recorded its reference has passed too, but one that accepted a baseline has not.
-    if old.status != PASSED and (old.status != RECORDED or _was_accepting(old)):
+    had_passed = old.status == PASSED or (old.status == RECORDED and not _was_accepting(old))
+    if not had_passed:
         return replace(old, details=[*old.details, line])
     details = [f"at first {old.status}: {old.summary}", *old.details]
     return replace(old, status=INCONCLUSIVE, summary=line, details=details, limit=None)

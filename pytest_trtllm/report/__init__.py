@@ -1,1 +1,1 @@
-"""Results as a terminal table, JUnit properties, JSON, a page and a summary."""
+"""Renders a run's results as a terminal table, JUnit properties, JSON, HTML and Markdown."""

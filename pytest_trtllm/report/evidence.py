@@ -1,121 +1,198 @@
-"""What the page draws of a verdict's data. It is a user's file: what does not fit is left out."""
+"""Prepares the charts and the side-by-side texts that report.html draws from a verdict's data.
+
+The data may come from an edited file. If a record is damaged, its drawings are left out.
+"""
 
 from __future__ import annotations
 
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from difflib import SequenceMatcher
-from functools import cache
 from itertools import cycle
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, Field, OnErrorOmit, TypeAdapter
+from ..core.statistics.drift import DriftStats, LocateStats, RequestTokens, TokenDrift
+from ..core.statistics.record import DamagedStatistics, Record
+from ..core.statistics.scores import PairedStats
+from ..core.statistics.similarity import SimilarityStats, TextPair
 
-# Less drift than this is noise to the gate too.
-NOISE = 1e-4
-_MOST_POINTS = 120
-_MOST_TEXTS = 8
-_MOST_STEPS = 400
-_MOST_CHARACTERS = 2000
+# The bottom of the drift chart. The drift gate also treats less than this as noise.
+_NEGLIGIBLE_DRIFT = 1e-4
+_MAX_POINTS = 120
+_MAX_LAYERS = 1000
+_MAX_TEXTS = 8
+_MAX_STEPS = 400
+_MAX_TEXT_LENGTH = 2000
+_MAX_NAME_LENGTH = 300
+# A word, or a single character, which is the unit in the scripts that have no spaces.
+_WORD_OR_CHARACTER = re.compile(r"[^\W\u2e80-\ud7ff]+|.", re.S)
 
-_Number = Annotated[float, Field(gt=-1e15, lt=1e15, allow_inf_nan=False)]
-_Data = Mapping[str, Any]
-
-
-class _Request(BaseModel):
-    name: str = ""
-    # Position, phase, the expected token, the actual one, drift and floor.
-    steps: list[OnErrorOmit[tuple[_Number, str, str, str, _Number, _Number]]]
-
-
-class _Sample(BaseModel):
-    name: str = ""
-    expected: str
-    actual: str = ""
-    similarity: _Number | None = None
+_RecordT = TypeVar("_RecordT", bound=Record)
 
 
-@cache
-def _reader(row: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(list[OnErrorOmit[row]])
+@dataclass(frozen=True)
+class DriftChart:
+    """The drift and the noise floor by output position, in a square of side 1.
+
+    `engine` and `floor` are the points of SVG polylines, on a logarithmic scale with a drift of 1
+    at the top. `ticks` has the x coordinate and the label of each mark on the position axis.
+    """
+
+    engine: str
+    floor: str
+    ticks: Sequence[tuple[float, str]]
 
 
-def _rows(value: Any, row: Any) -> list[Any]:
-    return _reader(row).validate_python(value) if isinstance(value, list | tuple) else []
+class ScoreChange(NamedTuple):
+    """One sample's score before and on the engine, and the difference, in points."""
+
+    name: str
+    before: float
+    after: float
+    change: float
 
 
-def drift(data: _Data) -> dict[str, Any] | None:
-    """The lines are in a square of side 1, on one logarithmic scale from 1 down to NOISE."""
-    points = sorted(_rows(data.get("positions"), tuple[_Number, _Number, _Number]))
-    if not points:
+@dataclass(frozen=True)
+class ScoreChart:
+    """How the scores of `count` samples changed.
+
+    Attributes:
+        worse: The samples whose score dropped, the largest drop first.
+        better: How many scores rose.
+        bars: The changes from the worst to the best, or an evenly spaced subset of very many.
+    """
+
+    count: int
+    worse: Sequence[ScoreChange]
+    better: int
+    bars: Sequence[float]
+
+
+@dataclass(frozen=True)
+class TokenView:
+    """The steps of one request, each with its drift as a multiple of its noise floor."""
+
+    title: str
+    steps: Sequence[tuple[TokenDrift, float]]
+
+
+@dataclass(frozen=True)
+class TextDiff:
+    """An expected and a generated text, as aligned (expected, actual) pieces."""
+
+    title: str
+    pieces: Sequence[tuple[str, str]]
+
+
+def drift_chart(data: Mapping[str, Any]) -> DriftChart | None:
+    """Return the chart of drift by output position, or None if the verdict has no such figures."""
+    stats = _intact_record(DriftStats, data)
+    if not stats or not stats.positions:
         return None
-    first, span = points[0][0], points[-1][0] - points[0][0]
-    size = math.ceil(len(points) / _MOST_POINTS)
-    groups = (points[at : at + size] for at in range(0, len(points), size))
-    means = [[fmean(column) for column in zip(*group, strict=True)] for group in groups]
-
-    def line(side: int) -> str:
-        across = [(row[0] - first) / span for row in means] if span else [0, 1]
-        down = [math.log(min(max(row[side], NOISE), 1), NOISE) for row in means]
-        return " ".join(f"{x:.3f},{y:.3f}" for x, y in zip(across, cycle(down)))
-
-    positions = sorted({round(first + span * step / 5) for step in range(6)})
-    ticks = [((at - first) / (span or 1), f"{at:,}") for at in positions]
-    return {"engine": line(1), "floor": line(2), "ticks": ticks}
-
-
-def layers(data: _Data) -> list[float]:
-    """From `locate`: how surely a part of each layer follows the drift."""
-    found = data.get("located")
-    values = _rows(found.get("layers"), _Number) if isinstance(found, Mapping) else []
-    return [max(value, 0) for value in values[:1000]]
-
-
-def scores(data: _Data) -> dict[str, Any] | None:
-    """`bars` are the changes, from the worst to the best. Of very many, evenly spaced ones."""
-    before, after, names = (_rows(data.get(key), Any) for key in ("before", "after", "names"))
-    labels = map(str, names if len(names) == len(after) else range(len(after)))
-    pairs = _rows(list(zip(labels, before, after, strict=False)), tuple[str, _Number, _Number])
-    if not pairs:
-        return None
-    rows = sorted(((name, old, new, new - old) for name, old, new in pairs), key=lambda r: r[3])
-    count = min(len(rows), _MOST_POINTS)
-    bars = [rows[round(at * (len(rows) - 1) / (count - 1 or 1))][3] for at in range(count)]
-    worse, better = [row for row in rows if row[3] < 0], sum(row[3] > 0 for row in rows)
-    return {"count": len(rows), "worse": worse, "better": better, "bars": bars}
-
-
-def requests(data: _Data) -> list[tuple[str, Sequence[Any]]]:
-    """Each one's name and steps. A step ends with how many times its floor the drift is."""
-    return [_around_worst(r) for r in _rows(data.get("texts"), _Request)[:_MOST_TEXTS] if r.steps]
-
-
-def _around_worst(request: _Request) -> tuple[str, Sequence[Any]]:
-    name, steps = request.name[:300], request.steps
-    # One step's own floor is mostly luck.
-    usual = fmean(floor for *_, floor in steps)
-    times = [max(drift, 0) / (max(floor, usual, 0) + NOISE) for *_, drift, floor in steps]
-    start = max(min(times.index(max(times)) - _MOST_STEPS // 2, len(steps) - _MOST_STEPS), 0)
-    if len(steps) > _MOST_STEPS:
-        name += f", {_MOST_STEPS} of its {len(steps):,} steps, around the worst"
-    return name, [(*step, n) for step, n in zip(steps, times, strict=True)][start:][:_MOST_STEPS]
-
-
-def samples(data: _Data) -> list[tuple[str, Sequence[Any]]]:
-    """Those that differ, or else one: its name, and its pieces as (expected, actual)."""
-    found = _rows(data.get("samples"), _Sample)[:_MOST_TEXTS]
-    return list(map(_contrast, [one for one in found if one.expected != one.actual] or found[:1]))
-
-
-def _contrast(sample: _Sample) -> tuple[str, Sequence[Any]]:
-    # Words, and single characters in the scripts that have no spaces.
-    old, new = (
-        re.findall(r"[^\W\u2e80-\ud7ff]+|.", text[:_MOST_CHARACTERS], re.S)
-        for text in (sample.expected, sample.actual)
+    points = sorted(stats.positions)
+    first_position = points[0].position
+    span = points[-1].position - first_position
+    group_size = math.ceil(len(points) / _MAX_POINTS)
+    groups = [points[start : start + group_size] for start in range(0, len(points), group_size)]
+    positions = [fmean(point.position for point in group) for group in groups]
+    # A single position is drawn as a line across the whole chart.
+    x_values = [(position - first_position) / span for position in positions] if span else [0, 1]
+    tick_positions = sorted({round(first_position + span * step / 5) for step in range(6)})
+    return DriftChart(
+        engine=_polyline(x_values, [fmean(point.drift for point in group) for group in groups]),
+        floor=_polyline(x_values, [fmean(point.floor for point in group) for group in groups]),
+        ticks=[((tick - first_position) / (span or 1), f"{tick:,}") for tick in tick_positions],
     )
-    edits = SequenceMatcher(None, old, new).get_opcodes()
-    score = "" if sample.similarity is None else f": similarity {sample.similarity:.2f}"
-    pieces = [("".join(old[a:b]), "".join(new[c:d])) for _, a, b, c, d in edits]
-    return sample.name[:300] + score, pieces
+
+
+def _polyline(x_values: Sequence[float], drifts: Sequence[float]) -> str:
+    """Return the points of an SVG polyline that plots drifts on the chart's logarithmic scale."""
+    clipped = [min(max(drift, _NEGLIGIBLE_DRIFT), 1) for drift in drifts]
+    y_values = [math.log(drift, _NEGLIGIBLE_DRIFT) for drift in clipped]
+    return " ".join(f"{x:.3f},{y:.3f}" for x, y in zip(x_values, cycle(y_values)))
+
+
+def layer_t_values(data: Mapping[str, Any]) -> list[float]:
+    """Return the highest t value that `locate` found in each layer, or [] if it has not run."""
+    stats = _intact_record(LocateStats, data)
+    return [max(value, 0) for value in stats.located.layers[:_MAX_LAYERS]] if stats else []
+
+
+def score_chart(data: Mapping[str, Any]) -> ScoreChart | None:
+    """Return the chart of each sample's change in score, or None if the verdict has no scores."""
+    stats = _intact_record(PairedStats, data)
+    if not stats or not stats.after:
+        return None
+    changes = [
+        ScoreChange(name, before, after, after - before)
+        for name, before, after in zip(stats.names, stats.before, stats.after, strict=True)
+    ]
+    changes.sort(key=lambda sample: sample.change)
+    bar_count = min(len(changes), _MAX_POINTS)
+    drawn = [round(bar * (len(changes) - 1) / (bar_count - 1 or 1)) for bar in range(bar_count)]
+    return ScoreChart(
+        count=len(changes),
+        worse=[sample for sample in changes if sample.change < 0],
+        better=sum(sample.change > 0 for sample in changes),
+        bars=[changes[index].change for index in drawn],
+    )
+
+
+def token_views(data: Mapping[str, Any]) -> list[TokenView]:
+    """Return the token-by-token view of each of the worst requests that a drift verdict kept."""
+    stats = _intact_record(DriftStats, data)
+    requests = stats.texts[:_MAX_TEXTS] if stats else ()
+    return [_token_view(request) for request in requests if request.steps]
+
+
+def _token_view(request: RequestTokens) -> TokenView:
+    """Return a request's steps with their ratios to the floor; of many, those around the worst."""
+    steps = request.steps
+    # One step's own floor is mostly luck, so it counts as at least the request's mean.
+    mean_floor = fmean(step.floor for step in steps)
+    ratios = [
+        max(step.drift, 0) / (max(step.floor, mean_floor, 0) + _NEGLIGIBLE_DRIFT) for step in steps
+    ]
+    worst_index = ratios.index(max(ratios))
+    start = max(min(worst_index - _MAX_STEPS // 2, len(steps) - _MAX_STEPS), 0)
+    title = request.name[:_MAX_NAME_LENGTH]
+    if len(steps) > _MAX_STEPS:
+        title += f", {_MAX_STEPS} of its {len(steps):,} steps, around the worst"
+    return TokenView(title, list(zip(steps, ratios, strict=True))[start : start + _MAX_STEPS])
+
+
+def text_diffs(data: Mapping[str, Any]) -> list[TextDiff]:
+    """Return a diff of each pair of texts that a similarity verdict kept and that differ.
+
+    If none differs, the first pair is returned as an example.
+    """
+    stats = _intact_record(SimilarityStats, data)
+    pairs = stats.samples[:_MAX_TEXTS] if stats else ()
+    differing = [pair for pair in pairs if pair.expected != pair.actual]
+    return [_text_diff(pair) for pair in differing or pairs[:1]]
+
+
+def _text_diff(pair: TextPair) -> TextDiff:
+    """Align the starts of an expected and a generated text word by word."""
+    expected = _WORD_OR_CHARACTER.findall(pair.expected[:_MAX_TEXT_LENGTH])
+    actual = _WORD_OR_CHARACTER.findall(pair.actual[:_MAX_TEXT_LENGTH])
+    edits = SequenceMatcher(None, expected, actual).get_opcodes()
+    pieces = [
+        ("".join(expected[expected_start:expected_end]), "".join(actual[actual_start:actual_end]))
+        for _, expected_start, expected_end, actual_start, actual_end in edits
+    ]
+    title = pair.name[:_MAX_NAME_LENGTH]
+    if pair.similarity is not None:
+        title += f": similarity {pair.similarity:.2f}"
+    return TextDiff(title, pieces)
+
+
+def _intact_record(record_type: type[_RecordT], data: Mapping[str, Any]) -> _RecordT | None:
+    """Return the record parsed from a verdict's data, or None if it is absent or damaged."""
+    try:
+        return record_type.find(data)
+    except DamagedStatistics:
+        return None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..core import validation as check
 from ..core.errors import ConfigError
+from ..core.verdict import Result
 from ..formats.schema import validated
 from ..formats.text import naming, read_json_object
 from ..store.files import write_atomically, writing
@@ -15,41 +16,46 @@ from .results import Run
 from .summary import summary
 
 RESULTS = "results.json"
-_FILES = {RESULTS: Run.to_json, "report.html": page, "summary.md": summary}
+_RENDERERS = {RESULTS: Run.to_json, "report.html": page, "summary.md": summary}
 
 
 def write_report(folder: Path, run: Run) -> None:
+    """Write the run's results.json, report.html and summary.md into the folder.
+
+    Raises ConfigError if one cannot be written. That fails the run, so the files of a run that had
+    otherwise passed are then removed.
+    """
     try:
-        for name, render in _FILES.items():
+        for name, render in _RENDERERS.items():
             write_atomically(folder / name, render(run))
     except ConfigError:
-        # The run now fails, so no file may say otherwise.
         if not run.failed:
-            _remove(folder)
+            _remove_report(folder)
         raise
 
 
 def start_report(folder: Path) -> None:
-    """An incomplete one in place of an earlier run's, which goes even if the disk is full."""
-    _remove(folder)
+    """Replace any earlier report in the folder with one that says that the run is incomplete.
+
+    The earlier files are removed first, so that they go even if the disk is full.
+    """
+    _remove_report(folder)
     write_report(folder, Run.starting())
 
 
-def _remove(folder: Path) -> None:
-    for name in _FILES:
+def _remove_report(folder: Path) -> None:
+    """Delete those of the report's three files that the folder has."""
+    for name in _RENDERERS:
         with writing(folder / name):
             (folder / name).unlink(missing_ok=True)
 
 
 def read_run(path: Path) -> Run:
+    """Read and validate a results.json of any release, or raise a ConfigError that names it."""
     stored = read_json_object(path)
     with naming(path):
         run = Run.from_stored(stored)
-    # Tools that rewrite JSON may spell 72 as 72.0.
-    run.results = [
-        replace(r, tokens=int(r.tokens)) if isinstance(r.tokens, float) and r.tokens % 1 == 0 else r
-        for r in run.results
-    ]
+    run.results = [_with_integer_tokens(result) for result in run.results]
     with naming(f"{path}: it is not a results.json as a run writes it"):
         validated(Run, run)
         for group, seconds in run.durations.items():
@@ -57,10 +63,23 @@ def read_run(path: Path) -> Run:
     return run
 
 
+def _with_integer_tokens(result: Result) -> Result:
+    """Return the result with a token count such as 72.0, as some JSON tools write it, as an int."""
+    if isinstance(result.tokens, float) and result.tokens % 1 == 0:
+        return replace(result, tokens=int(result.tokens))
+    return result
+
+
 def read_durations(path: Path | None) -> dict[str, float]:
-    """Never the machine's own cache: jobs that saw different durations would divide differently."""
-    durations = read_run(path).durations if path else {}
-    if path and not durations:
+    """Return the seconds that each group of tests took in a results.json, or {} without a path.
+
+    The machine's own cache is never used, as jobs that saw different durations would divide the
+    tests differently. Raises ConfigError if the file has no durations.
+    """
+    if path is None:
+        return {}
+    durations = read_run(path).durations
+    if not durations:
         raise ConfigError(
             f"{path} has no durations; give the results.json of a run that tested something, "
             "and keep it out of this run's --trtllm-report folder"

@@ -1,4 +1,4 @@
-"""Runs side by side: for a terminal, as Markdown, and as a page with plots."""
+"""Renders the outcome of `compare` for a terminal, as Markdown, and as a page with plots."""
 
 from __future__ import annotations
 
@@ -7,22 +7,34 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .escapes import one_line
-from .page import rendered
-from .run_status import Standing
-from .summary import ICONS, code, section
+from .page import render_template
+from .run_status import RunStatus
+from .summary import ICONS, code_span, section
 
-WORSE, SAME, BETTER, UNKNOWN = "WORSE", "not worse", "better", "not compared"
+# How a check in the last run compares with an earlier run.
+WORSE = "WORSE"
 DAMAGED = "DAMAGED"
+UNKNOWN = "not compared"
+SAME = "not worse"
+BETTER = "better"
+# The tone of each status, in the order in which checks are listed.
 TONES = {WORSE: "bad", DAMAGED: "bad", UNKNOWN: "neutral", SAME: "good", BETTER: "good"}
 
 
 @dataclass(frozen=True)
-class History:
-    """One check. `status` and `text` are of the last run against the first that passed.
+class CheckHistory:
+    """One check over all runs. The last run is compared with the first in which the check passed.
 
-    `changes` lists all that differs between those two. `values` has a figure for each run, in
-    `unit`. `moved` is the earliest run that differs significantly from the first, and `suspects`
-    lists what was new in it. If the check `crept`, no single run made that difference.
+    Attributes:
+        status: One of the keys of TONES.
+        text: The difference between those two runs, in words.
+        unit: The name of the metric in `values`.
+        values: The metric in each run, or None where a run lacks it.
+        moved: The index of the earliest run that differs significantly from the first, or None.
+        crept: Whether that difference built up gradually, so that no single run made it.
+        changes: The versions and settings that differ between the first run and the last.
+        suspects: The versions and settings that were new in the run `moved`, or up to that run if
+            the check crept.
     """
 
     name: str
@@ -36,86 +48,105 @@ class History:
     suspects: Sequence[str] = ()
 
     @property
-    def series(self) -> str:
+    def values_text(self) -> str:
+        """The metric in each run, separated by spaces, with "-" for a run that lacks it."""
         return " ".join("-" if value is None else f"{value:.4g}" for value in self.values)
 
     @property
     def points(self) -> list[tuple[int, float, float]]:
-        """Each run's number, and its place in a square of side 1."""
-        top, bottom = self.range
-        known = ((at, value) for at, value in enumerate(self.values) if value is not None)
-        return [(at, at / (len(self.values) - 1), (top - v) / (top - bottom)) for at, v in known]
+        """For each run that has a value, its index and its x and y in a plot of side 1."""
+        top, bottom = self.axis_range
+        last_index = len(self.values) - 1
+        return [
+            (index, index / last_index, (top - value) / (top - bottom))
+            for index, value in enumerate(self.values)
+            if value is not None
+        ]
 
     @property
-    def range(self) -> tuple[float, float]:
-        known = [value for value in self.values if value is not None] or [0.0]
-        room = (max(known) - min(known)) / 10 + max(map(abs, known)) / 100 or 1.0
-        return max(known) + room, min(known) - room
+    def axis_range(self) -> tuple[float, float]:
+        """The values at the top and at the bottom of the plot, with some padding."""
+        values = [value for value in self.values if value is not None] or [0.0]
+        padding = (max(values) - min(values)) / 10 + max(map(abs, values)) / 100
+        padding = padding or 1.0
+        return max(values) + padding, min(values) - padding
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """`dates` are the runs', in order. `shortfall` is the last run's standing if it is no pass."""
+class RunComparison:
+    """The history of every check over several runs.
+
+    `dates` has the start of each run, in order. `last_run_problem` is the status of the last run if
+    that failed or was partial, and otherwise None.
+    """
 
     dates: Sequence[str]
-    checks: Sequence[History]
-    shortfall: Standing | None = None
+    checks: Sequence[CheckHistory]
+    last_run_problem: RunStatus | None = None
 
     @property
-    def standing(self) -> Standing:
-        """Return a good standing only if the last run is complete, passes and is no worse."""
+    def status(self) -> RunStatus:
+        """The overall outcome: good only if the last run is complete, passes and is no worse."""
         counts = Counter(check.status for check in self.checks)
         compared = counts[WORSE] + counts[SAME] + counts[BETTER]
-        why = "The last run has no check that could be compared with an earlier run's."
         if compared:
-            why = f"Checks that are significantly worse: {counts[WORSE]:,} of {compared:,}."
+            text = f"Checks that are significantly worse: {counts[WORSE]:,} of {compared:,}."
             if counts[UNKNOWN]:
-                why += f" {counts[UNKNOWN]:,} more could not be compared."
+                text += f" {counts[UNKNOWN]:,} more could not be compared."
+        else:
+            text = "The last run has no check that could be compared with an earlier run's."
         if counts[DAMAGED]:
-            why += f" Checks whose stored figures are damaged: {counts[DAMAGED]:,}."
-        if self.shortfall:
-            why += f" The last run is no pass by itself. {self.shortfall.explanation}"
+            text += f" Checks whose stored figures are damaged: {counts[DAMAGED]:,}."
+        if self.last_run_problem:
+            text += f" The last run did not pass by itself. {self.last_run_problem.explanation}"
+
         if counts[WORSE]:
-            return Standing("bad", WORSE, why)
-        if self.shortfall:
-            return Standing("bad", f"LAST RUN {self.shortfall.headline}", why)
+            return RunStatus("bad", WORSE, text)
+        if self.last_run_problem:
+            return RunStatus("bad", f"LAST RUN {self.last_run_problem.headline}", text)
         if counts[DAMAGED]:
-            return Standing("bad", DAMAGED, why)
+            return RunStatus("bad", DAMAGED, text)
         if not compared:
-            return Standing("bad", "NOTHING COMPARED", why)
-        return Standing("good", "NOT WORSE", why)
+            return RunStatus("bad", "NOTHING COMPARED", text)
+        return RunStatus("good", "NOT WORSE", text)
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        last = len(self.dates) - 1
-        shown = sorted({round(last * step / 5) for step in range(6)})
-        return [(at / last, f"{at + 1}: {self.dates[at][5:10]}") for at in shown]
+        """Up to six marks for a plot's x axis: a place from 0 to 1, and a run's number and day."""
+        last_index = len(self.dates) - 1
+        indices = sorted({round(last_index * step / 5) for step in range(6)})
+        return [(index / last_index, f"{index + 1}: {self.dates[index][5:10]}") for index in indices]
 
-    def details(self, check: History) -> Iterator[str]:
-        if self.dates[2:] and check.unit:
-            yield f"{check.unit} by date: {check.series}"
-        if self.dates[2:] and check.moved:
-            how = "crept, and first differed significantly" if check.crept else "moved"
-            yield f"it {how} in run {check.moved + 1}, of {self.dates[check.moved]}"
-            yield from (f"changed by then: {change}" for change in check.suspects)
+    def details(self, check: CheckHistory) -> Iterator[str]:
+        """Yield lines that list what changed for a check and, over three or more runs, when."""
+        if len(self.dates) > 2:
+            if check.unit:
+                yield f"{check.unit} by date: {check.values_text}"
+            if check.moved:
+                verb = "crept, and first differed significantly" if check.crept else "moved"
+                yield f"it {verb} in run {check.moved + 1}, of {self.dates[check.moved]}"
+                yield from (f"changed by then: {change}" for change in check.suspects)
         yield from (f"changed: {change}" for change in check.changes)
 
     def lines(self) -> Iterator[str]:
+        """Yield the lines of the comparison for a terminal, ending with the overall outcome."""
         yield one_line(f"{len(self.dates)} runs, from {self.dates[0]} to {self.dates[-1]}")
         for check in self.checks:
             yield one_line(f"{check.status}: {check.name}: {check.text}")
             yield from (one_line(f"  {line}") for line in self.details(check))
-        yield f"{self.standing.headline}: {self.standing.explanation}"
+        yield f"{self.status.headline}: {self.status.explanation}"
 
     def markdown(self) -> str:
-        stands = self.standing
+        """Return the comparison as Markdown, short enough to post as a comment on GitHub."""
+        status = self.status
         items = [
-            f"- {ICONS[TONES[check.status]]} {check.status}: {code(check.name, 200)}: "
-            + "\n  - ".join(code(line, 300) for line in (check.text, *self.details(check)))
+            f"- {ICONS[TONES[check.status]]} {check.status}: {code_span(check.name, 200)}: "
+            + "\n  - ".join(code_span(line, 300) for line in (check.text, *self.details(check)))
             for check in self.checks
         ]
-        title = f"## {ICONS[stands.tone]} Against earlier runs: {stands.headline}"
-        return f"{title}\n\n{stands.explanation}\n{section('', items, 60_000)}"
+        title = f"## {ICONS[status.tone]} Against earlier runs: {status.headline}"
+        return f"{title}\n\n{status.explanation}\n{section('', items, 60_000)}"
 
     def page(self) -> str:
-        return rendered("history.html", comparison=self, tones=TONES)
+        """Return the comparison as an HTML page, with a plot of each check's history."""
+        return render_template("history.html", comparison=self, status=self.status, tones=TONES)

@@ -1,4 +1,4 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""Renders report.html: one file, with no script and nothing to fetch."""
 
 from __future__ import annotations
 
@@ -6,63 +6,91 @@ import base64
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import jinja2
 
+from ..core.frozen import plain
 from ..core.verdict import Result
 from . import evidence, run_status
 from .escapes import visible
-from .results import Run, plain
-from .wording import cut
+from .results import Run
+from .wording import truncate
 
-_MOST_CHARACTERS = 20_000
+_MAX_VALUE_LENGTH = 20_000
+_MAX_NAME_LENGTH = 200
 
 
-def rendered(name: str, **values: object) -> str:
+@dataclass(frozen=True)
+class _Check:
+    """One result with the texts that the page prints for it. `number` is its place on the page."""
+
+    number: int
+    result: Result
+    tone: str
+    model: str
+    configuration: str
+    task: str
+    options: str
+    versions: str
+
+
+def render_template(name: str, **values: object) -> str:
+    """Return the HTML of a template, with the stylesheet inlined and allowed by its checksum."""
     style = _TEMPLATES.get_template("page.css").render()
     checksum = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     return _TEMPLATES.get_template(name).render(style=style, checksum=checksum, **values)
 
 
 def page(run: Run) -> str:
-    checks = [_check(*numbered) for numbered in enumerate(run_status.worst_first(run.results))]
-    return rendered("page.html", run=run, checks=checks)
+    """Return the run's report as an HTML page, with the worst checks first."""
+    results = run_status.worst_first(run.results)
+    checks = [_describe_check(number, result) for number, result in enumerate(results)]
+    return render_template("page.html", run=run, status=run_status.standing(run), checks=checks)
 
 
-def _check(number: int, result: Result) -> dict[str, object]:
-    model, configuration, task = (cut(name, 200) for name in run_status.names(result))
-    return {
-        "number": number,
-        "result": result,
-        "tone": run_status.tone(result.status),
-        "model": model or "-",
-        "configuration": configuration or "-",
-        "task": task,
-        "options": _listed(result, "options", ": "),
-        "versions": _listed(result, "versions", " "),
-    }
+def _describe_check(number: int, result: Result) -> _Check:
+    """Return a result together with the names, options and versions that the page prints for it."""
+    model, configuration, task = (
+        truncate(name, _MAX_NAME_LENGTH) for name in run_status.row_names(result)
+    )
+    return _Check(
+        number=number,
+        result=result,
+        tone=run_status.tone(result.status),
+        model=model or "-",
+        configuration=configuration or "-",
+        task=task,
+        options=_provenance_text(result, "options", ": "),
+        versions=_provenance_text(result, "versions", " "),
+    )
 
 
-def _listed(result: Result, section: str, between: str) -> str:
+def _provenance_text(result: Result, section: str, separator: str) -> str:
+    """Return one section of a result's provenance as comma-separated names and values, or ""."""
     values = result.provenance.get(section)
-    named = values.items() if isinstance(values, Mapping) else ()
-    return ", ".join(f"{name}{between}{plain(value)}" for name, value in named)
+    if not isinstance(values, Mapping):
+        return ""
+    return ", ".join(f"{name}{separator}{plain(value)}" for name, value in values.items())
 
 
-def _shown(value: object) -> object:
-    """Each value that a template writes, before it is escaped. Markup is no plain `str`."""
-    return visible(cut(value, _MOST_CHARACTERS)) if type(value) is str else value
+def _finalize(value: object) -> object:
+    """Truncate a string that a template prints, and escape its control characters.
+
+    Other values are returned as they are. That includes Markup, which is a subclass of `str`.
+    """
+    return visible(truncate(value, _MAX_VALUE_LENGTH)) if type(value) is str else value
 
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__),
     autoescape=True,
-    finalize=_shown,
+    finalize=_finalize,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
 _TEMPLATES.globals |= {"run_status": run_status, "evidence": evidence}
 _TEMPLATES.globals["signs"] = {"good": "✓", "bad": "✗", "neutral": "○"}
-_TEMPLATES.filters["cut"] = cut
+_TEMPLATES.filters["cut"] = truncate
 _TEMPLATES.filters["json"] = lambda value: json.dumps(plain(value), indent=1, ensure_ascii=False)

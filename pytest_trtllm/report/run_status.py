@@ -1,22 +1,38 @@
-"""How a run stands, in the words that every report uses."""
+"""The status of a run and of each result, in the words that every report uses."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from ..core.statistics.findings import ReportTexts
+from ..core.statistics.record import DamagedStatistics
 from ..core.verdict import PASSED, RECORDED, REGRESSION, Result
 from .results import HARMLESS, Run
-from .wording import cut
+from .wording import counted, truncate
 
-# Each kind of evidence below top-k: its label, and what it misses.
-_WEAKER = {
-    "chosen": (
+_MAX_FIGURE_LENGTH = 60
+# The drift suite's bundled prompts are stored under the task name "short".
+_SUITE_OF_TASK = {"short": "drift"}
+# Any other status is an error or is inconclusive, and has the rank 1.
+_RANKS = {REGRESSION: 0, "waived": 2, "skipped": 3, RECORDED: 4, PASSED: 5, "ran": 6}
+
+
+class _WeakEvidence(NamedTuple):
+    """A level of evidence below top-k logprobs: its short label, and what it can miss."""
+
+    label: str
+    warning: str
+
+
+_WEAK_EVIDENCE: dict[str | None, _WeakEvidence] = {
+    "chosen": _WeakEvidence(
         "one logprob",
         "only the chosen token's logprob was compared, so a fault among the other tokens can pass",
     ),
-    "tokens": (
+    "tokens": _WeakEvidence(
         "tokens only",
         "no logprobs were compared, so a fault can pass unless it changes a token",
     ),
@@ -24,138 +40,185 @@ _WEAKER = {
 
 
 @dataclass(frozen=True)
-class Standing:
-    """`tone` is "good", "bad" or "neutral". Neither text holds anything from the results."""
+class RunStatus:
+    """The outcome that heads a report. Its texts quote no result, so they need no escaping.
+
+    `tone` is "good", "bad" or "neutral", and selects the colour and the icon.
+    """
 
     tone: str
     headline: str
     explanation: str
 
 
-def standing(run: Run) -> Standing:
-    """Its tone is bad exactly if the run has failed."""
-    tone, headline, why = _outcome(run)
-    weaker = Counter(map(_weaker, run.results))
-    for label, misses in _WEAKER.values():
-        if count := weaker[label, misses]:
-            why += f" {_checks(count)} had weaker evidence ({label}): {misses}."
-    return Standing(tone, headline + " (judged again)" * bool(run.limits), why)
+def standing(run: Run) -> RunStatus:
+    """Return the overall status of a run, whose tone is "bad" exactly if the run has failed.
+
+    The explanation also counts the checks that had weaker evidence than top-k logprobs.
+    """
+    status = _basic_status(run)
+    explanation = status.explanation
+    levels = Counter(report_texts(result).evidence for result in run.results)
+    for level, (label, warning) in _WEAK_EVIDENCE.items():
+        if levels[level]:
+            checks = counted(levels[level], "check")
+            explanation += f" {checks} had weaker evidence ({label}): {warning}."
+    headline = f"{status.headline} (judged again)" if run.limits else status.headline
+    return RunStatus(status.tone, headline, explanation)
 
 
-def _outcome(run: Run) -> tuple[str, str, str]:
+def _basic_status(run: Run) -> RunStatus:
+    """Return a run's overall status, without the remarks on weaker evidence or judging again."""
     if not run.complete:
-        why = "This run is still going, was cut short, or lacks some of its jobs. It is not a pass."
-        return "bad", "INCOMPLETE", why
+        return RunStatus(
+            "bad",
+            "INCOMPLETE",
+            "This run is still going, was cut short, or lacks some of its jobs. It is not a pass.",
+        )
     if run.empty:
-        why = "Accuracy tests were asked for, but none compared anything, so the run fails."
-        return "bad", "NOTHING COMPARED", why
+        return RunStatus(
+            "bad",
+            "NOTHING COMPARED",
+            "Accuracy tests were asked for, but none compared anything, so the run fails.",
+        )
     counts = run.counts
+    sentences = []
     if run.troubled:
-        others = sum(n for status, n in counts.items() if status not in (*HARMLESS, REGRESSION))
-        why = f"{_checks(counts[REGRESSION])} found a regression." * bool(counts[REGRESSION])
-        why += f" {_checks(others)} had an error or could not tell." * bool(others)
-        return "bad", "FAILED", why.strip()
+        if counts[REGRESSION]:
+            sentences.append(f"{counted(counts[REGRESSION], 'check')} found a regression.")
+        errors = sum(counts[status] for status in counts if status not in (*HARMLESS, REGRESSION))
+        if errors:
+            sentences.append(f"{counted(errors, 'check')} had an error or an inconclusive verdict.")
+        return RunStatus("bad", "FAILED", " ".join(sentences))
     if not run.compared_something:
-        return "neutral", "NOT TESTED", "This run says nothing about accuracy."
-    why = f"{_checks(counts[PASSED])} passed." * bool(counts[PASSED])
+        return RunStatus("neutral", "NOT TESTED", "This run says nothing about accuracy.")
+
+    if counts[PASSED]:
+        sentences.append(f"{counted(counts[PASSED], 'check')} passed.")
     if counts[RECORDED]:
-        why += f" {_checks(counts[RECORDED])} stored a new reference or baseline."
-    if absent := len(set(run.planned) - {result.case for result in run.results}):
-        why += f" {absent:,} of {len(run.planned):,} planned tests are not part of this run."
-        return "neutral", "PARTIAL", why.strip()
-    return ("good", "PASSED", why) if counts[PASSED] else ("neutral", "RECORDED", why.strip())
+        recorded = counted(counts[RECORDED], "check")
+        sentences.append(f"{recorded} stored a new reference or baseline.")
+    absent = set(run.planned) - {result.case for result in run.results}
+    if absent:
+        sentences.append(
+            f"{len(absent):,} of {len(run.planned):,} planned tests are not part of this run."
+        )
+        return RunStatus("neutral", "PARTIAL", " ".join(sentences))
+    if counts[PASSED]:
+        return RunStatus("good", "PASSED", " ".join(sentences))
+    return RunStatus("neutral", "RECORDED", " ".join(sentences))
 
 
-def _weaker(result: Result) -> tuple[str, str]:
-    return _WEAKER.get(str(result.data.get("evidence")), ("", ""))
+def report_texts(result: Result) -> ReportTexts:
+    """Return the texts that a result stores for reports, or a notice that they are damaged."""
+    try:
+        return ReportTexts.from_data(result.data)
+    except DamagedStatistics as error:
+        return ReportTexts(notices=[f"its stored data is damaged: {error}"])
 
 
-def caveat(result: Result) -> str:
-    """What follows a status or a figure that rests on weaker evidence."""
-    label, _ = _weaker(result)
-    return label and f" ({label})"
+def evidence_suffix(result: Result) -> str:
+    """Return a label such as " (tokens only)" if the result has weaker evidence, or else ""."""
+    weak_evidence = _WEAK_EVIDENCE.get(report_texts(result).evidence)
+    return f" ({weak_evidence.label})" if weak_evidence else ""
 
 
-def weaker_evidence(result: Result) -> str:
-    return _weaker(result)[1]
-
-
-def notices_of(result: Result) -> list[str]:
-    found = result.data.get("notices") or []
-    return list(map(str, found if isinstance(found, list | tuple) else [found]))
+def evidence_warning(result: Result) -> str:
+    """Return what a check without top-k logprobs could have missed, or "" for any other check."""
+    weak_evidence = _WEAK_EVIDENCE.get(report_texts(result).evidence)
+    return weak_evidence.warning if weak_evidence else ""
 
 
 def notices(run: Run) -> list[str]:
-    """Each once. One that only a single test gave has that test's name in front."""
-    tests: dict[str, set[str]] = {}
+    """Return each distinct notice of the run's results, after the test's name if only one has it."""
+    tests_by_notice: dict[str, set[str]] = {}
     for result in in_order(run.results):
-        for notice in notices_of(result):
-            tests.setdefault(notice, set()).add(result.case or result.test)
-    return [text if len(names) > 1 else f"{min(names)}: {text}" for text, names in tests.items()]
-
-
-def _checks(count: int) -> str:
-    return f"{count:,} check{'s' * (count != 1)}"
+        for notice in report_texts(result).notices or ():
+            tests_by_notice.setdefault(notice, set()).add(result.case or result.test)
+    return [
+        notice if len(tests) > 1 else f"{min(tests)}: {notice}"
+        for notice, tests in tests_by_notice.items()
+    ]
 
 
 def tone(status: str) -> str:
+    """Return "good" for a pass, "bad" for a status that fails the run, and else "neutral"."""
     if status not in HARMLESS:
         return "bad"
     return "good" if status == PASSED else "neutral"
 
 
-def verdict(result: Result) -> str:
-    return (result.status if result.status in HARMLESS else result.status.upper()) + caveat(result)
+def status_text(result: Result) -> str:
+    """Return the result's status, in capitals if it fails the run, and note weaker evidence."""
+    status = result.status if result.status in HARMLESS else result.status.upper()
+    return status + evidence_suffix(result)
 
 
 def in_order(results: Iterable[Result]) -> list[Result]:
-    return sorted(results, key=lambda r: (r.model, r.configuration, r.task, r.case))
+    """Return the results sorted by model, configuration, task and test."""
+    return sorted(
+        results,
+        key=lambda result: (result.model, result.configuration, task_label(result.task), result.case),
+    )
 
 
 def worst_first(results: Iterable[Result]) -> list[Result]:
-    ranks = {REGRESSION: 0, "waived": 2, "skipped": 3, RECORDED: 4, PASSED: 5, "ran": 6}
-    return sorted(in_order(results), key=lambda result: ranks.get(result.status, 1))
+    """Return the results with regressions first, then errors, then the harmless statuses."""
+    return sorted(in_order(results), key=lambda result: _RANKS.get(result.status, 1))
 
 
-def by_reason(results: Iterable[Result]) -> list[list[Result]]:
-    """So that what befell many tests is told once."""
-    found: dict[tuple[str, ...], list[Result]] = {}
+def group_by_reason(results: Iterable[Result]) -> list[list[Result]]:
+    """Group the results that have the same status and message, so that it is reported once."""
+    groups: dict[tuple[str, ...], list[Result]] = {}
     for result in results:
-        found.setdefault((result.status, result.summary, *result.details), []).append(result)
-    return list(found.values())
+        groups.setdefault((result.status, result.summary, *result.details), []).append(result)
+    return list(groups.values())
 
 
-def figures(result: Result) -> list[str]:
-    """What was measured, and its limit. Results of earlier releases have only the numbers."""
-    if isinstance(shown := result.data.get("shown"), list | tuple) and len(shown) == 2:
-        return [cut(str(words), 60) for words in shown]
-    unit = "x" if result.gate == "drift" else ""
-    return ["-" if n is None else f"{n:.2f}{unit}" for n in (result.measured, result.limit)]
+def measured_and_limit(result: Result) -> list[str]:
+    """Return the result's measured value and its limit as two short texts, with "-" for none."""
+    shown = report_texts(result).shown
+    if len(shown) == 2:
+        return [truncate(text, _MAX_FIGURE_LENGTH) for text in shown]
+    return ["-" if value is None else f"{value:.2f}" for value in (result.measured, result.limit)]
 
 
-def names(result: Result) -> tuple[str, str, str]:
-    """Its model, configuration and task. A test of the user's own goes by its name."""
-    own = result.case.partition("::")[2]
-    task = f"{own} ({result.task})" if own and result.task else own or result.task
+def task_label(task: str) -> str:
+    """Return the name under which reports print a task: "drift" for "short", or else its own."""
+    return _SUITE_OF_TASK.get(task, task)
+
+
+def row_names(result: Result) -> tuple[str, str, str]:
+    """Return what a table prints as the result's model, configuration and task.
+
+    For a test that the user wrote, the task is the test's name with the task in brackets.
+    """
+    test_name = result.case.partition("::")[2]
+    task = task_label(result.task)
+    if test_name:
+        task = f"{test_name} ({task})" if task else test_name
     return result.model or result.test, result.configuration, task
 
 
-def engine(result: Result) -> str:
+def engine_text(result: Result) -> str:
+    """Return the result's backend and device, such as "transformers on cpu", or "" if none ran."""
     return f"{result.backend} on {result.device}" if result.device else ""
 
 
-def facts(run: Run) -> dict[str, str]:
+def overview(run: Run) -> dict[str, str]:
+    """Return the run's result counts, engines, cost, start time and new limits, by their labels."""
     counts = ", ".join(f"{count:,} {status}" for status, count in sorted(run.counts.items()))
+    engines = sorted({engine_text(result) for result in run.results} - {""})
     tokens = sum(result.tokens for result in run.results)
     return {
         "Results": counts or "no results",
-        "Engines": " and ".join(sorted({*map(engine, run.results)} - {""}))
-        or "no engine was judged",
-        "Cost": f"{tokens:,} tokens; {len(run.loads):,} model load{'s' * (len(run.loads) != 1)}",
+        "Engines": " and ".join(engines) or "no engine was judged",
+        "Cost": f"{tokens:,} tokens; {counted(len(run.loads), 'model load')}",
         "Started": run.started,
         "Judged again with": limits_text(run),
     }
 
 
 def limits_text(run: Run) -> str:
+    """Return the limits that the run was judged again with as flags, such as "--margin 2.0"."""
     return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in run.limits.items())

@@ -1,4 +1,4 @@
-"""summary.md, for a pull request's comment or a job's summary."""
+"""Renders summary.md, for a pull request's comment or a CI job's summary."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..core.verdict import Result
 from . import run_status
 from .escapes import one_line
 from .results import HARMLESS, Run
-from .wording import cut, some
+from .wording import short_list, truncate
 
 ICONS = {"good": "✅", "bad": "❌", "neutral": "⚪"}
 # In code, Markdown shows every character as it is. Bots and workflow templates read a comment's
@@ -19,74 +19,106 @@ ICONS = {"good": "✅", "bad": "❌", "neutral": "⚪"}
 _BOT_COMMAND = re.compile(r"(?<![\w/.-])@(?=\w)|\$(?=\{\{)")
 # Words and numbers, which Markdown leaves alone. A metric's name can be anything else.
 _PLAIN_FIGURE = re.compile(r"(?:[A-Za-z0-9 ,%+()-]|\.(?=\d))+")
-_MOST_LINES = 24
-_HEADING = (
+_MAX_REASON_LINES = 24
+_TABLE_HEADING = (
     "| Verdict | Model | Configuration | Task | Measured | Limit |\n|---|---|---|---|---|--:|"
 )
 
 
 def summary(run: Run) -> str:
-    stands = run_status.standing(run)
-    facts = [f"- {name}: {code(text, 400)}" for name, text in run_status.facts(run).items() if text]
-    shown = run_status.worst_first(run.results)
-    reasons = list(map(_reason, run_status.by_reason(r for r in shown if r.status not in HARMLESS)))
-    notices = [f"- {code(text, 2_000)}" for text in run_status.notices(run)]
+    """Return the run's report as Markdown, short enough to post as a comment on GitHub."""
+    status = run_status.standing(run)
+    results = run_status.worst_first(run.results)
+    failures = run_status.group_by_reason(
+        result for result in results if result.status not in HARMLESS
+    )
+    notices = [f"- {code_span(notice, 2_000)}" for notice in run_status.notices(run)]
+    notes = [f"- {code_span(note, 600)}" for note in run.notes]
+    overview = [
+        f"- {label}: {code_span(text, 400)}"
+        for label, text in run_status.overview(run).items()
+        if text
+    ]
     # Together, the sections stay under the 65,536 characters that GitHub takes in a comment.
     return (
-        f"## {ICONS[stands.tone]} Accuracy: {stands.headline}\n\n{stands.explanation}\n"
-        + section("### What went wrong\n\n", reasons, 22_000)
+        f"## {ICONS[status.tone]} Accuracy: {status.headline}\n\n{status.explanation}\n"
+        + section("### What went wrong\n\n", list(map(_failure_block, failures)), 22_000)
         + section("### Notices\n\n", notices, 10_000)
-        + section("### Notes\n\n", [f"- {code(note, 600)}" for note in run.notes], 6_000)
-        + section(f"### Checks\n\n{_HEADING}\n", list(map(_row, shown)), 20_000)
-        + section("", facts, 4_000)
+        + section("### Notes\n\n", notes, 6_000)
+        + section(f"### Checks\n\n{_TABLE_HEADING}\n", list(map(_table_row, results)), 20_000)
+        + section("", overview, 4_000)
     )
 
 
-def section(heading: str, lines: Sequence[str], room: int) -> str:
-    """As many of the lines as fit in `room` bytes, and how many do not."""
-    kept = bisect_right(list(accumulate(len(line.encode()) + 1 for line in lines)), room)
-    more = [f"\nand {len(lines) - kept:,} more in the report's page"] if lines[kept:] else []
-    return f"\n{heading}" + "\n".join((*lines[:kept], *more, "")) if lines else ""
+def section(heading: str, lines: Sequence[str], max_bytes: int) -> str:
+    """Return the heading, as many of the lines as fit in `max_bytes`, and a count of the rest.
+
+    Without any lines it returns "".
+    """
+    if not lines:
+        return ""
+    running_sizes = list(accumulate(len(line.encode()) + 1 for line in lines))
+    shown = list(lines[: bisect_right(running_sizes, max_bytes)])
+    if len(shown) < len(lines):
+        shown.append(f"\nand {len(lines) - len(shown):,} more in the report's page")
+    return f"\n{heading}" + "\n".join(shown) + "\n"
 
 
-def code(text: str, most: int = 100) -> str:
-    """Return a code span with the start of the text, which no backtick in it can end."""
-    if not (text := _inert(cut(text, most)).strip()):
+def code_span(text: str, max_length: int = 100) -> str:
+    """Return the start of the text as a Markdown code span that no backtick in it can end.
+
+    For a blank text it returns "-".
+    """
+    text = _escape_for_bots(truncate(text, max_length)).strip()
+    if not text:
         return "-"
-    backticks = max(map(len, re.findall("`+", text)), default=0)
-    fence, padding = "`" * (backticks + 1), " " if backticks else ""
+    longest_backticks = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * (longest_backticks + 1)
+    padding = " " if longest_backticks else ""
     return f"{fence}{padding}{text}{padding}{fence}"
 
 
-def _inert(text: str) -> str:
+def _escape_for_bots(text: str) -> str:
+    """Return the text on one line, with @mentions and workflow expressions escaped."""
     return _BOT_COMMAND.sub(r"\g<0>\\", one_line(text))
 
 
-def _verdict(result: Result) -> str:
-    """A file may hold any status."""
-    words = run_status.verdict(result)
-    return words if re.fullmatch("[a-z][a-z ]{0,30}", result.status) else code(words)
+def _status_markdown(result: Result) -> str:
+    """Return the result's status as Markdown, in a code span unless it is plain lower-case words.
+
+    An edited results.json may have any text as a status.
+    """
+    text = run_status.status_text(result)
+    return text if re.fullmatch("[a-z][a-z ]{0,30}", result.status) else code_span(text)
 
 
-def _reason(alike: Sequence[Result]) -> str:
-    """In an indented block, which no text can end."""
-    result = alike[0]
-    lines = [*result.summary.splitlines(), *result.details]
-    if lines[_MOST_LINES:]:
-        # What changed and the next step come last.
-        lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
-    rerun = [f"To run it again: {command}"] if (command := result.data.get("rerun")) else []
-    block = [*(cut(line, 300) for line in lines), *(cut(line, 2_000) for line in rerun)]
-    text = "".join(f"    {_inert(line)}\n" for line in block)
-    names = code(some([one.case or one.test for one in alike], 3), 400)
-    return f"**{_verdict(result)}** in {names}\n\n{text}"
+def _failure_block(group: Sequence[Result]) -> str:
+    """Return Markdown that names tests that failed alike, and gives their message once.
+
+    The message is an indented code block, which no text in it can end.
+    """
+    first = group[0]
+    lines = [*first.summary.splitlines(), *first.details]
+    if len(lines) > _MAX_REASON_LINES:
+        # The middle is dropped, as what changed and the next step come last.
+        half = _MAX_REASON_LINES // 2
+        lines = [*lines[:half], "...", *lines[-half:]]
+    lines = [truncate(line, 300) for line in lines]
+    rerun_command = run_status.report_texts(first).rerun
+    if rerun_command:
+        lines.append(truncate(f"To run it again: {rerun_command}", 2_000))
+    block = "".join(f"    {_escape_for_bots(line)}\n" for line in lines)
+    names = short_list([result.case or result.test for result in group], 3)
+    return f"**{_status_markdown(first)}** in {code_span(names, 400)}\n\n{block}"
 
 
-def _row(result: Result) -> str:
-    verdict = f"{ICONS[run_status.tone(result.status)]} {_verdict(result)}"
-    figures = (
-        text if _PLAIN_FIGURE.fullmatch(text) else code(text) for text in run_status.figures(result)
-    )
-    cells = (verdict, *map(code, run_status.names(result)), *figures)
+def _table_row(result: Result) -> str:
+    """Return one result's row in the Markdown table of checks."""
+    verdict = f"{ICONS[run_status.tone(result.status)]} {_status_markdown(result)}"
+    figures = [
+        text if _PLAIN_FIGURE.fullmatch(text) else code_span(text)
+        for text in run_status.measured_and_limit(result)
+    ]
+    cells = (verdict, *map(code_span, run_status.row_names(result)), *figures)
     # A pipe ends a table's cell even in a code span.
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"

@@ -1,4 +1,4 @@
-"""The summary table."""
+"""The table of verdicts that ends a run in the terminal."""
 
 from __future__ import annotations
 
@@ -8,29 +8,47 @@ from ..core.verdict import PASSED, RECORDED, Result
 from . import run_status
 from .escapes import one_line
 from .results import Run
-from .wording import first_line, some, table
+from .wording import first_line, short_list, table
 
 _HEADINGS = ("verdict", "model", "configuration", "task", "measured", "limit", "tokens", "seconds")
 _COLOURS = {"good": "green", "bad": "red", "neutral": "yellow"}
 
 
-def lines(run: Run, told: Collection[str] = ()) -> Iterator[tuple[str, str | None]]:
-    """Each line with its colour. pytest has already `told` why some tests failed."""
-    shown = run_status.in_order(run.results)
-    colours = [None, *(_COLOURS[run_status.tone(result.status)] for result in shown)]
-    yield from zip(table(_HEADINGS, [*map(_cells, shown)], "<<<<<>>>"), colours, strict=False)
-    untold = (r for r in shown if r.status not in (PASSED, RECORDED, "ran") and r.test not in told)
-    for alike in run_status.by_reason(untold):
-        names = some([result.case or result.test for result in alike], 3)
-        yield one_line(f"{alike[0].status}: {names}: {first_line(alike[0].summary)}"), None
+def lines(run: Run, explained: Collection[str] = ()) -> Iterator[tuple[str, str | None]]:
+    """Yield each line of the run's terminal report, with its colour or None for the default.
+
+    The table comes first, then the reasons for results that did not pass, the notices and the
+    overall status. `explained` has the ids of tests whose failure pytest has already printed.
+    """
+    results = run_status.in_order(run.results)
+    rows = [_cells(result) for result in results]
+    colours = [None, *(_COLOURS[run_status.tone(result.status)] for result in results)]
+    yield from zip(table(_HEADINGS, rows, "<<<<<>>>"), colours, strict=False)
+
+    unexplained = [
+        result
+        for result in results
+        if result.status not in (PASSED, RECORDED, "ran") and result.test not in explained
+    ]
+    for group in run_status.group_by_reason(unexplained):
+        names = short_list([result.case or result.test for result in group], 3)
+        yield one_line(f"{group[0].status}: {names}: {first_line(group[0].summary)}"), None
     for note in (*run_status.notices(run), *run.notes):
         yield one_line(note), "yellow"
-    stands = run_status.standing(run)
-    yield f"{stands.headline}: {stands.explanation}", _COLOURS[stands.tone]
-    yield one_line("accuracy: {Results}; {Engines}; {Cost}".format_map(run_status.facts(run))), None
+
+    status = run_status.standing(run)
+    yield f"{status.headline}: {status.explanation}", _COLOURS[status.tone]
+    totals = "accuracy: {Results}; {Engines}; {Cost}".format_map(run_status.overview(run))
+    yield one_line(totals), None
 
 
 def _cells(result: Result) -> Sequence[str]:
-    names = (run_status.verdict(result), *run_status.names(result))
+    """Return the cells of one result's row in the table, with "-" for those that are empty."""
     cost = (str(result.tokens), f"{result.seconds:.1f}") if result.gate else ("-", "-")
-    return [one_line(text) or "-" for text in (*names, *run_status.figures(result), *cost)]
+    cells = (
+        run_status.status_text(result),
+        *run_status.row_names(result),
+        *run_status.measured_and_limit(result),
+        *cost,
+    )
+    return [one_line(cell) or "-" for cell in cells]

@@ -1,4 +1,4 @@
-"""Texts, lists, sizes and tables, made short enough to read."""
+"""Helpers that format texts, lists, sizes and tables briefly."""
 
 from __future__ import annotations
 
@@ -6,18 +6,30 @@ from collections.abc import Sequence
 
 
 def first_line(text: str) -> str:
+    """Return the text up to its first newline."""
     return text.partition("\n")[0]
 
 
-def cut(text: str, most: int) -> str:
-    return text[:most] + "..." * (len(text) > most)
+def truncate(text: str, max_length: int) -> str:
+    """Return the first `max_length` characters of the text, with "..." if there were more."""
+    return text if len(text) <= max_length else f"{text[:max_length]}..."
 
 
-def some(names: Sequence[str], most: int = 10) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+def short_list(names: Sequence[str], max_shown: int = 10) -> str:
+    """Return the first names joined by commas, followed by a count of those left out, if any."""
+    text = ", ".join(names[:max_shown])
+    if len(names) > max_shown:
+        text += f" and {len(names) - max_shown:,} more"
+    return text
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 check" or "1,200 checks"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def size_text(size: int) -> str:
+    """Return a number of bytes in the largest binary unit that fits, such as "1.5 GiB"."""
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if size >= 2**power:
             return f"{size / 2**power:.1f} {unit}"
@@ -25,7 +37,12 @@ def size_text(size: int) -> str:
 
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
-    """Without rows, it has no heading either."""
-    lines = [heading, *rows] if rows else []
+    """Return the lines of a table with padded columns, or no lines at all if there are no rows.
+
+    `alignments` has "<" (left) or ">" (right) for each column.
+    """
+    if not rows:
+        return []
+    lines = [heading, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return ["  ".join(map("{:{}{}}".format, line, alignments, widths)).rstrip() for line in lines]

@@ -18,6 +18,11 @@ class DamagedStatistics(Exception):
     """Stored statistics lack a value, or have one that no run could have written."""
 
 
+# What computing with stored statistics raises if they are damaged. A number of the right type may
+# still be out of range, as a negative drift is for a logarithm.
+UNUSABLE_STATISTICS = (DamagedStatistics, ValueError, ArithmeticError)
+
+
 @dataclass(frozen=True)
 class Record:
     """A group of statistics that is stored as a JSON object, with a key for each field.
