@@ -7,39 +7,45 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..commands import locate as locating
-from ..commands import selfcheck as fault_planting
-from ..commands.bisect import command as bisection
+from ..commands.bisect.command import bisect_first_regression
 from ..commands.doctor import Doctor
+from ..commands.locate import locate_in_run
+from ..commands.selfcheck import run_selfcheck
 from ..core.errors import ConfigError, TrtllmError
 from ..plugin import driver, options
 from ..plugin.state import State
 from ..report.files import RESULTS, read_run, write_report
+from . import USAGE_ERROR
 
 
 def run(_: ArgumentParser, arguments: Sequence[str]) -> int:
+    """Run the bundled suites with pytest's arguments, and return pytest's exit status."""
     return driver.run([driver.BUNDLED, *arguments])
 
 
 def doctor(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     """Print versions, GPUs and folders for a bug report. With --trtllm-model or --trtllm-config,
     and any other flag of `run`, also load the engine and try its features."""
-    _, flags = parser.parse_known_args(arguments)
+    _, pytest_flags = parser.parse_known_args(arguments)
     # Its requests are tiny, so an engine that takes longer than this hangs.
-    return driver.with_settings(["--trtllm-generate-timeout=120", *flags], _examine)
+    return driver.with_settings(["--trtllm-generate-timeout=120", *pytest_flags], _run_doctor)
 
 
-def _examine(state: State) -> int:
+def _run_doctor(state: State) -> int:
+    """Describe the machine, try the engines named on the command line, and return the exit status.
+
+    That is 0 if all is well, 1 if something failed, and 4 for a wrong configuration.
+    """
     doctor = Doctor(state.session)
     doctor.describe_machine()
     try:
-        asked = state.model or options.on_command_line(state.config, "config")
-        cases = [state.planner.case(row) for row in state.rows] if asked else []
+        wants_engines = state.model or options.on_command_line(state.config, "config")
+        cases = [state.planner.case(row) for row in state.rows] if wants_engines else []
     except TrtllmError as error:
-        doctor.complain("configuration", error)
-        return 4
-    doctor.examine(cases)
-    return int(not doctor.healthy)
+        doctor.report_failure("configuration", error)
+        return USAGE_ERROR
+    doctor.try_engines(cases)
+    return 0 if doctor.healthy else 1
 
 
 def selfcheck(parser: ArgumentParser, arguments: Sequence[str]) -> int:
@@ -47,11 +53,11 @@ def selfcheck(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     the flags of `run`."""
     add = parser.add_argument
     add("--faults", metavar="A,B", help="plant only these, and fail unless each is caught")
-    own, flags = parser.parse_known_args(arguments)
-    faults = (own.faults or "").replace(",", " ").split()
-    if own.faults is not None and not faults:
+    parsed, pytest_flags = parser.parse_known_args(arguments)
+    faults = (parsed.faults or "").replace(",", " ").split()
+    if parsed.faults is not None and not faults:
         parser.error("--faults is empty; name some, or leave it out")
-    return _on_cases(flags, fault_planting.main, faults)
+    return _run_on_selected_cases(pytest_flags, run_selfcheck, faults)
 
 
 def bisect(parser: ArgumentParser, arguments: Sequence[str]) -> int:
@@ -60,22 +66,27 @@ def bisect(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     selected test that is a regression."""
     add = parser.add_argument
     add("--script", type=Path, metavar="FILE", help="where to write it (default: a new file here)")
-    own, flags = parser.parse_known_args(arguments)
-    if own.script and own.script.is_dir():
-        raise ConfigError(f"--script is the folder {own.script}; give a file's name")
-    return _on_cases(flags, bisection.main, own.script)
+    parsed, pytest_flags = parser.parse_known_args(arguments)
+    if parsed.script and parsed.script.is_dir():
+        raise ConfigError(f"--script is the folder {parsed.script}; give a file's name")
+    return _run_on_selected_cases(pytest_flags, bisect_first_regression, parsed.script)
 
 
-def _on_cases(flags: Sequence[str], command: Callable[..., int], choice: object) -> int:
-    def act(state: State, items: Sequence[Any]) -> int:
+def _run_on_selected_cases(
+    pytest_flags: Sequence[str], command: Callable[..., int], option: object
+) -> int:
+    """Collect the bundled tests that use an engine, and return `command(checker, cases, option)`."""
+
+    def run_command(state: State, items: Sequence[Any]) -> int:
+        """Call the command on the collected tests' cases, or raise ConfigError if there is none."""
         state.check_reads_only(["accept"])
-        every = (test.case for test in state.ours(items))
-        cases = [case for case in every if case and case.task and case.task.needs_engine]
+        all_cases = (test.case for test in state.ours(items))
+        cases = [case for case in all_cases if case and case.task and case.task.needs_engine]
         if not cases:
             raise ConfigError("no test is selected; `pytest-trtllm run --collect-only` lists them")
-        return command(state.checker, cases, choice)
+        return command(state.checker, cases, option)
 
-    return driver.with_tests([driver.BUNDLED, *flags], act)
+    return driver.with_tests([driver.BUNDLED, *pytest_flags], run_command)
 
 
 def locate(parser: ArgumentParser, arguments: Sequence[str]) -> int:
@@ -84,17 +95,18 @@ def locate(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     add = parser.add_argument
     add("results", type=Path, metavar="PATH", help=f"a {RESULTS}, or its folder")
     add("--output", type=Path, metavar="DIR", help="write the report here, not beside the results")
-    own, flags = parser.parse_known_args(arguments)
-    path = own.results / RESULTS if own.results.is_dir() else own.results
+    parsed, pytest_flags = parser.parse_known_args(arguments)
+    path = parsed.results / RESULTS if parsed.results.is_dir() else parsed.results
     run = read_run(path)
-    if not own.output and path.name != RESULTS:
+    if not parsed.output and path.name != RESULTS:
         parser.error(f"the report is written as {RESULTS}, so give --output for {path.name}")
 
-    def act(state: State, items: Sequence[Any]) -> bool:
+    def locate_in_tests(state: State, items: Sequence[Any]) -> bool:
+        """Search the collected tests' results in `run`, and return whether a fault was located."""
         state.check_reads_only()
         cases = {test.name: test.case for test in state.ours(items) if test.case}
-        return locating.main(state.session, cases, run)
+        return locate_in_run(state.session, cases, run)
 
-    found = driver.with_tests([driver.BUNDLED, *flags], act)
-    write_report(own.output or path.parent, run)
-    return int(not found)
+    is_located = driver.with_tests([driver.BUNDLED, *pytest_flags], locate_in_tests)
+    write_report(parsed.output or path.parent, run)
+    return 0 if is_located else 1

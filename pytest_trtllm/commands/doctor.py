@@ -1,4 +1,4 @@
-"""What a bug report should say of this machine and its engine."""
+"""The `doctor` command, which prints what a bug report should say of a machine and its engine."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..report.redaction import redacted
 from ..report.wording import size_text
 from ..runner.cases import Case
 from ..runner.session import Session
-from .feature_checks import Probes, Untried
+from .feature_checks import EffectNotObservable, FeatureChecks
 
 _PACKAGES = (
     "pytest-trtllm",
@@ -27,135 +27,161 @@ _PACKAGES = (
     "pytest",
     "pytest-xdist",
 )
-_SECONDS = 60
+_SECONDS_FOR_FEATURES = 60
 _DOUBTFUL = "DOUBTFUL: accepted, but its effect was not seen"
 
 
 class Doctor:
-    """Prints as it goes, so that an engine that hangs still leaves a report."""
+    """Examines the machine and its engines. `healthy` turns False once anything has failed.
+
+    It prints as it goes, so that an engine that hangs still leaves a report.
+    """
 
     def __init__(self, session: Session) -> None:
         self.session = session
         self.healthy = True
         self._key_variables = {"TRTLLM_TEST_API_KEY"}
 
-    def _say(self, name: str, value: object) -> None:
+    def _print(self, label: str, value: object) -> None:
+        """Print one labelled line of the report, with secrets masked."""
         text = redacted(str(value), self._key_variables).replace("\n", "\n" + " " * 22)
-        print(f"  {name:19} {text}", flush=True)
+        print(f"  {label:19} {text}", flush=True)
 
-    def complain(self, name: str, error: TrtllmError) -> None:
+    def report_failure(self, label: str, error: TrtllmError) -> None:
+        """Print an error under a label, and mark the examination as not healthy."""
         self.healthy = False
-        self._say(name, f"FAILED ({error.status}): {error}")
+        self._print(label, f"FAILED ({error.status}): {error}")
 
     def describe_machine(self) -> None:
+        """Print the installed versions, the GPUs and the folders in use."""
         print("Versions")
-        self._say("python", f"{platform.python_version()} on {platform.platform()}")
+        self._print("python", f"{platform.python_version()} on {platform.platform()}")
         for name in _PACKAGES:
             try:
-                self._say(name, version(name))
+                self._print(name, version(name))
             except PackageNotFoundError:
-                self._say(name, "not installed")
-        if launcher := self.session.settings.launcher:
-            # Its arguments often carry a container's secrets.
-            self._say("launcher", f"{Path(launcher[0]).name}; the worker's versions may differ")
-        if launcher := self.session.pool.oracle_launcher:
-            self._say("oracle launcher", f"{Path(launcher[0]).name}; its versions may differ")
+                self._print(name, "not installed")
+        # Only a launcher's program is printed, as its arguments often carry a container's secrets.
+        launcher = self.session.settings.launcher
+        if launcher:
+            self._print("launcher", f"{Path(launcher[0]).name}; the worker's versions may differ")
+        launcher = self.session.pool.oracle_launcher
+        if launcher:
+            self._print("oracle launcher", f"{Path(launcher[0]).name}; its versions may differ")
         print("GPUs")
         self._describe_gpus()
         print("Folders")
         self._describe_folders()
 
     def _describe_gpus(self) -> None:
+        """Print each visible GPU with its memory, architecture and driver, or the driver's error."""
         try:
             gpus = self.session.pool.gpus
         except TrtllmError as error:
-            return self.complain("driver", error)
+            self.report_failure("driver", error)
+            return
         for number, gpu in enumerate(gpus):
-            facts = f"{gpu.name}, {gpu.memory:.1f} GiB, sm{gpu.sm}, driver {gpu.driver}"
-            self._say(f"gpu {number}", facts)
+            description = f"{gpu.name}, {gpu.memory:.1f} GiB, sm{gpu.sm}, driver {gpu.driver}"
+            self._print(f"gpu {number}", description)
         if not gpus:
-            self._say("visible", "none")
+            self._print("visible", "none")
 
     def _describe_folders(self) -> None:
+        """Print the folders of models, datasets, references and caches, with their free space."""
         from huggingface_hub import constants
 
-        settings, cache = self.session.settings, self.session.pool.cache
+        settings = self.session.settings
+        cache = self.session.pool.cache
         try:
-            self._say("models root", self.session.models.root or "not set")
+            self._print("models root", self.session.models.root or "not set")
         except ConfigError as error:
-            self.complain("models root", error)
-        self._say("datasets", _folder(settings.datasets) if settings.datasets else "the hub")
+            self.report_failure("models root", error)
+        self._print("datasets", _folder_text(settings.datasets) if settings.datasets else "the hub")
         for folder in settings.references:
-            self._say("references", _folder(folder))
+            self._print("references", _folder_text(folder))
         offline = ", offline" if constants.HF_HUB_OFFLINE else ""
-        self._say("hub cache", _folder(Path(constants.HF_HUB_CACHE)) + offline)
-        self._say("cache", _folder(settings.cache))
+        self._print("hub cache", _folder_text(Path(constants.HF_HUB_CACHE)) + offline)
+        self._print("cache", _folder_text(settings.cache))
         sizes = [entry.size for entry in cache.entries()]
-        self._say("engines", f"{len(sizes)}, {size_text(sum(sizes))} of {size_text(cache.cap)}")
+        self._print("engines", f"{len(sizes)}, {size_text(sum(sizes))} of {size_text(cache.cap)}")
 
-    def examine(self, cases: Sequence[Case]) -> None:
-        examined = [self._examine(case) for case in {c.spec.key: c for c in cases}.values()]
-        if examined and not any(examined):
-            self.complain("engines", ConfigError("all rows need another --trtllm-backend"))
+    def try_engines(self, cases: Sequence[Case]) -> None:
+        """Load each distinct engine of the cases and try its features.
 
-    def _examine(self, case: Case) -> bool:
-        spec = case.spec
-        if variable := spec.options.get("api_key_env"):
-            self._key_variables.add(str(variable))
+        It is a failure if there are cases and none of them is for this machine's backend.
+        """
+        case_by_engine = {case.spec.key: case for case in cases}
+        were_tried = [self._try_engine(case) for case in case_by_engine.values()]
+        if were_tried and not any(were_tried):
+            self.report_failure("engines", ConfigError("all rows need another --trtllm-backend"))
+
+    def _try_engine(self, case: Case) -> bool:
+        """Load a case's engine, print its settings and try its features.
+
+        Returns False if the case is for another backend, and True otherwise, even if it failed.
+        """
+        key_variable = case.spec.options.get("api_key_env")
+        if key_variable:
+            self._key_variables.add(str(key_variable))
         print(f"Engine {redacted(case.group)}", flush=True)
-        started = time.monotonic()
+        start_time = time.monotonic()
         try:
-            if reason := self.session.misfit(case):
-                self._say("not tried", reason)
+            reason = self.session.misfit(case)
+            if reason:
+                self._print("not tried", reason)
                 return False
-            llm = self.session.llm(spec)
+            llm = self.session.llm(case.spec)
             info = llm.info
-            self._say("loaded", f"{info.backend} on {info.device}, {info.precision}")
-            self._say("load time", f"{time.monotonic() - started:.1f} s")
-            self._say("versions", _pairs(info.versions))
-            self._say("settings", _pairs(info.settings))
+            self._print("loaded", f"{info.backend} on {info.device}, {info.precision}")
+            self._print("load time", f"{time.monotonic() - start_time:.1f} s")
+            self._print("versions", _assignments(info.versions))
+            self._print("settings", _assignments(info.settings))
             limits = ("max_logprobs", "max_batch_size", "max_seq_len", "kv_cache_tokens")
-            self._say("limits", _pairs({name: getattr(info, name) for name in limits}))
+            self._print("limits", _assignments({name: getattr(info, name) for name in limits}))
             for note in info.notes:
-                self._say("note", note)
+                self._print("note", note)
             self.try_features(llm)
         except TrtllmError as error:
-            self.complain("load", error)
+            self.report_failure("load", error)
         finally:
             self.session.release()
         return True
 
     def try_features(self, llm: LLM) -> None:
+        """Try the engine's features for up to a minute, and print whether each has an effect."""
         untried = set(llm.info.features)
-        deadline = time.monotonic() + _SECONDS
-        for name, probe in Probes(llm).by_feature().items():
+        deadline = time.monotonic() + _SECONDS_FOR_FEATURES
+        for name, has_effect in FeatureChecks(llm).by_feature().items():
             if time.monotonic() > deadline:
-                self._say("stopped", f"after {_SECONDS} s")
+                self._print("stopped", f"after {_SECONDS_FOR_FEATURES} s")
                 break
             untried.discard(name)
-            self._try(name, probe)
+            self._try_feature(name, has_effect)
         if untried:
-            self._say("claimed, not tried", ", ".join(sorted(untried)))
+            self._print("claimed, not tried", ", ".join(sorted(untried)))
 
-    def _try(self, name: str, probe: Callable[[], bool]) -> None:
+    def _try_feature(self, name: str, has_effect: Callable[[], bool]) -> None:
+        """Run one feature's check, and print whether it works, is unsupported or failed."""
         try:
-            self._say(name, "works" if probe() else _DOUBTFUL)
-        except Untried as reason:
-            self._say(name, reason)
+            self._print(name, "works" if has_effect() else _DOUBTFUL)
+        except EffectNotObservable as reason:
+            self._print(name, reason)
         except Unsupported:
-            self._say(name, "not supported")
+            self._print(name, "not supported")
         except ConfigError as error:
-            self._say(name, f"not tried: {error}")
+            self._print(name, f"not tried: {error}")
         except TrtllmError as error:
-            self.complain(name, error)
+            self.report_failure(name, error)
 
 
-def _folder(path: Path) -> str:
+def _folder_text(path: Path) -> str:
+    """Return a folder's path with its free disk space, or with "(absent)" if it does not exist."""
     if not path.is_dir():
         return f"{path} (absent)"
     return f"{path} ({size_text(shutil.disk_usage(path).free)} free)"
 
 
-def _pairs(values: Mapping[str, object]) -> str:
-    told = [f"{name}={value}" for name, value in values.items() if value is not None]
-    return ", ".join(told) or "none"
+def _assignments(values: Mapping[str, object]) -> str:
+    """Return the values that are not None as comma-separated `name=value`, or else "none"."""
+    assignments = [f"{name}={value}" for name, value in values.items() if value is not None]
+    return ", ".join(assignments) or "none"

@@ -1,4 +1,4 @@
-"""Judging a user's cases on the embedded engine, healthy or with a planted fault."""
+"""Judges a user's cases on the embedded transformers engine, healthy or with a planted fault."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 from ..core.capabilities import EMBEDDED_BACKEND, Capabilities
 from ..core.errors import ConfigError, EngineError, StaleReference, Unavailable, Unsupported
 from ..core.spec import LLMSpec
+from ..core.statistics.drift import DriftDiagnosis
 from ..core.verdict import REGRESSION
 from ..pool.handles import SubstituteLLM
 from ..runner.baselines import baseline_names
@@ -22,21 +23,28 @@ from ..tasks.precision import uncovered_precision
 from ..tasks.task import JudgeInputs, Task
 from .faults import Fault
 
-# The fault cannot exist in this engine or model, or this machine cannot run it.
+# A trial's status if the fault cannot exist in this engine or model, or this machine cannot run it.
 ABSENT = "absent"
-_CACHE = "kv_cache_config"
+_CACHE_OPTION = "kv_cache_config"
 _CACHE_KEYS = ("enable_block_reuse", "enable_partial_reuse", "tokens_per_block", "max_tokens")
-_KEPT = (
+# The fields of the user's spec that the embedded engine takes over.
+_COPIED_FIELDS = (
     "revision", "device", "dtype", "max_batch_size", "max_beam_width", "lora", "no_weights",
     "layers", "trust_remote_code",
 )  # fmt: skip
-
-_OF_AN_EXPORT = ("checkpoint", "kv_cache_dtype")
+_EXPORT_FIELDS = ("checkpoint", "kv_cache_dtype")
 
 
 @dataclass(frozen=True)
 class Trial:
-    """`status` is a verdict's, an error's or ABSENT. The cost leaves out loading."""
+    """The outcome of running one case on the embedded engine.
+
+    Attributes:
+        status: A verdict's status, an engine error's, or ABSENT.
+        tokens: How many tokens the engine generated.
+        seconds: The time taken, without loading.
+        pattern: Where a drift verdict says that the fault shows, or None.
+    """
 
     case: Case
     status: str
@@ -46,8 +54,8 @@ class Trial:
     pattern: str | None = None
 
 
-def has(spec: LLMSpec, feature: str) -> bool:
-    """Whether the configuration has one of a Fault's `needs`."""
+def has_feature(spec: LLMSpec, feature: str) -> bool:
+    """Return whether the configuration uses a feature that a fault needs, such as "tp"."""
     return {
         "tp": spec.tp > 1,
         "pp": spec.pp > 1,
@@ -58,67 +66,97 @@ def has(spec: LLMSpec, feature: str) -> bool:
 
 
 def embedded(case: Case, fault: Fault | None) -> LLMSpec:
-    """The plain model in the case's dtype, with those of its features that the trial needs."""
-    spec, needs = case.spec, fault.needs if fault else ()
+    """Return the spec of an embedded engine for the case's model, with the fault planted if any.
+
+    It runs the unquantised model in the case's dtype, with only those of the case's parallelism and
+    cache settings that the fault or the suite needs.
+    """
+    spec = case.spec
+    needs = fault.needs if fault else ()
     options: dict[str, Any] = {}
-    cache: Mapping[str, Any] = spec.options.get(_CACHE) or {}
     if "reuse" in needs or case.suite in ("reuse", "pressure"):
-        options[_CACHE] = {key: cache[key] for key in _CACHE_KEYS if key in cache}
-    plain = LLMSpec(
+        cache: Mapping[str, Any] = spec.options.get(_CACHE_OPTION) or {}
+        options[_CACHE_OPTION] = {key: cache[key] for key in _CACHE_KEYS if key in cache}
+    if fault:
+        options["fault"] = fault.name
+    engine = LLMSpec(
         spec.model,
         backend=EMBEDDED_BACKEND,
         tp=spec.tp if "tp" in needs else 1,
         pp=spec.pp if "pp" in needs else 1,
-        options=options | ({"fault": fault.name} if fault else {}),
-        **{name: getattr(spec, name) for name in _KEPT},
+        options=options,
+        **{name: getattr(spec, name) for name in _COPIED_FIELDS},
     )
-    return case.task.spec_for(plain) if case.task else plain
+    return case.task.spec_for(engine) if case.task else engine
 
 
 class Planter:
+    """Runs a user's cases on embedded engines, against the user's own references and baselines."""
+
     def __init__(self, checker: Checker) -> None:
         self.checker = checker
         self.session = checker.session
 
     def hunt(self, cases: Sequence[Case], fault: Fault) -> Iterator[Trial]:
-        """The trials of one fault, the likeliest first, up to the one that catches it."""
-        able = [case for case in cases if all(has(case.spec, need) for need in fault.needs)]
-        for case in sorted(able, key=lambda case: case.suite != fault.suite):
+        """Yield a trial of the fault on each case that can have it, until one case catches it.
+
+        The cases of the suite that is designed for the fault come first.
+        """
+        eligible = [
+            case for case in cases if all(has_feature(case.spec, need) for need in fault.needs)
+        ]
+        for case in sorted(eligible, key=lambda case: case.suite != fault.suite):
             trial = self.trial(case, embedded(case, fault))
             yield trial
             if trial.status == REGRESSION:
                 return
 
     def trial(self, case: Case, engine: LLMSpec) -> Trial:
+        """Run the case's task on the given engine in place of its own, and return the outcome."""
         try:
             llm = self.llm(case, engine)
             task, inputs = self.inputs(case, llm)
-            # Loads it, so that the clock leaves that out.
+            # This loads the engine, so that the clock leaves loading out.
             llm.info  # noqa: B018
-            started = time.monotonic()
+            start_time = time.monotonic()
             verdict = examine(llm, task, inputs).verdict()
         except (Unavailable, Unsupported) as error:
             return Trial(case, ABSENT, str(error))
         except EngineError as error:
             return Trial(case, error.status, str(error))
-        cost = llm.generated_tokens, time.monotonic() - started
-        return Trial(case, verdict.status, verdict.summary, *cost, verdict.data.get("pattern"))
+        return Trial(
+            case,
+            verdict.status,
+            verdict.summary,
+            tokens=llm.generated_tokens,
+            seconds=time.monotonic() - start_time,
+            pattern=DriftDiagnosis.from_data(verdict.data).pattern,
+        )
 
     def llm(self, case: Case, engine: LLMSpec) -> SubstituteLLM:
-        """Tasks are fitted to the user's own spec, so that they find the user's references."""
+        """Return a handle that runs `engine`, but shows tasks the case's own spec.
+
+        Tasks then find the user's references. If those are of a dequantised export, the engine
+        loads that export too.
+        """
         if case.spec.oracle == "engine":
             raise Unsupported("faults are planted in transformers, but this has `oracle: engine`")
-        own = replace(engine, **{name: getattr(case.spec, name) for name in _OF_AN_EXPORT})
-        found = self.session.resolver.deployment(engine)
-        if own != engine and engine.world_size == 1 and case.task:
+        export_spec = replace(engine, **{name: getattr(case.spec, name) for name in _EXPORT_FIELDS})
+        deployment = self.session.resolver.deployment(engine)
+        if export_spec != engine and engine.world_size == 1 and case.task:
             with suppress(ConfigError):
-                export = self.session.resolver.deployment(own)
-                key = self.session.bind(replace(export, spec=case.spec), case.task)[1]
-                found = export if key and key.is_dequantised else found
-        return SubstituteLLM(self.session.pool, replace(found, spec=case.spec), found)
+                export = self.session.resolver.deployment(export_spec)
+                _, key = self.session.bind(replace(export, spec=case.spec), case.task)
+                if key and key.is_dequantised:
+                    deployment = export
+        return SubstituteLLM(self.session.pool, replace(deployment, spec=case.spec), deployment)
 
     def inputs(self, case: Case, llm: SubstituteLLM) -> tuple[Task, JudgeInputs]:
-        """With the user's baseline, if any, as that is the floor that their engine is held to."""
+        """Return the case's prepared task, and the reference and baseline to judge it against.
+
+        The user's baseline is used if there is one, as their own engine is compared with it. Raises
+        Unavailable if that is stale, or is missing where the precision requires one.
+        """
         assert case.task
         task, key = self.session.bind(llm.deployment, case.task)
         reference = self.checker.reference(llm, task, key)

@@ -10,7 +10,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Fault:
-    """`suite` is the one made for its situation. It can only exist in an engine with `needs`."""
+    """One fault that the embedded engine can be told to have.
+
+    Attributes:
+        area: The part of an engine that it is in, such as "KV cache".
+        suite: The suite that is designed to catch it.
+        needs: The features without which it cannot exist, such as "tp" or "lora".
+    """
 
     name: str
     area: str
@@ -19,11 +25,12 @@ class Fault:
 
 
 def _faults(area: str, suite: str, *names: str, needs: tuple[str, ...] = ()) -> list[Fault]:
+    """Return a Fault for each of the names, all with the same area, suite and needs."""
     return [Fault(name, area, suite, needs) for name in names]
 
 
-_SETTINGS = ("ignored-temperature", "ignored-top-k", "ignored-top-p", "hidden-top-k")
-_PENALTIES = (f"ignored-{kind}-penalty" for kind in ("repetition", "presence", "frequency"))
+_SAMPLING_FAULTS = ("ignored-temperature", "ignored-top-k", "ignored-top-p", "hidden-top-k")
+_PENALTY_FAULTS = (f"ignored-{kind}-penalty" for kind in ("repetition", "presence", "frequency"))
 FAULTS = (
     *_faults("weights", "drift", "nan", "skipped-feed-forward", "lost-head"),
     *_faults("weights", "drift", "int4-weights", "fp8-weights", "int8-weights", "norm-epsilon"),
@@ -52,7 +59,7 @@ FAULTS = (
     *_faults("tokenizer", "text", "broken-character", "ignored-eos"),
     *_faults("sampler", "drift", "wrong-token"),
     *_faults("sampler", "text", "ignored-min-length"),
-    *_faults("sampler", "sampler", *_SETTINGS, *_PENALTIES),
+    *_faults("sampler", "sampler", *_SAMPLING_FAULTS, *_PENALTY_FAULTS),
     *_faults("sampler", "sampler", "penalty-misses-output", "ignored-seed"),
     *_faults("sampler", "beams", "stale-beam-cache", needs=("beams",)),
 )

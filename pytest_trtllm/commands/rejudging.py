@@ -78,7 +78,9 @@ def judge_again(run: Run, limits: Mapping[str, Any]) -> Run:
         "judged again."
     )
     absent_gates = sorted(gates - set(map(_limited_gate, run.results)))
-    unused = [f"No result is of the {gate} gate, so its limit did nothing." for gate in absent_gates]
+    unused = [
+        f"No result is of the {gate} gate, so its limit did nothing." for gate in absent_gates
+    ]
     rejudged.notes = [overview, *unused, *run.notes, *changed, *refused]
     return rejudged
 

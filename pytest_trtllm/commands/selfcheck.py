@@ -1,4 +1,4 @@
-"""`selfcheck`: which planted faults the selected suites would catch in the user's own model."""
+"""The `selfcheck` command: which planted faults the selected suites catch in the user's model."""
 
 from __future__ import annotations
 
@@ -8,71 +8,105 @@ from collections.abc import Sequence
 from ..core import validation as check
 from ..core.verdict import PASSED, REGRESSION
 from ..report.escapes import one_line
+from ..report.run_status import task_label
 from ..report.wording import first_line
 from ..runner.cases import Case
 from ..runner.checker import Checker
-from .fault_injection import ABSENT, Planter, Trial, embedded, has
+from .fault_injection import ABSENT, Planter, Trial, embedded, has_feature
 from .faults import FAULTS, Fault
 
-_WIDTH = max(len(fault.name) for fault in FAULTS)
+_CAUGHT = "caught"
+_MISSED = "MISSED"
+_NOT_APPLICABLE = "n/a"
+_NAME_WIDTH = max(len(fault.name) for fault in FAULTS)
 
 
-def main(checker: Checker, cases: Sequence[Case], faults: Sequence[str] = ()) -> int:
-    """Fails if a model could not be tried, or if a fault that was asked for by name is missed."""
-    known = {fault.name: fault for fault in FAULTS}
-    check.known_keys(faults, known, "fault")
-    wanted = [known[name] for name in dict.fromkeys(faults or known)]
+def run_selfcheck(checker: Checker, cases: Sequence[Case], fault_names: Sequence[str] = ()) -> int:
+    """Plant the named faults, or all, print which the cases catch, and return the exit status.
+
+    That is 1 if no fault could be tried on some model, if a healthy engine is called a regression,
+    or if a fault that was named is not caught.
+    """
+    faults_by_name = {fault.name: fault for fault in FAULTS}
+    check.known_keys(fault_names, faults_by_name, "fault")
+    faults = [faults_by_name[name] for name in dict.fromkeys(fault_names or faults_by_name)]
     # What a gate can see depends on the model and its precision, and not on the layout.
-    groups: dict[str, list[Case]] = {}
+    cases_by_model: dict[str, list[Case]] = {}
     for case in cases:
         spec = case.spec
         words = (spec.name, spec.dtype, spec.quantization, spec.kv_cache_dtype)
-        groups.setdefault(" ".join(filter(None, words)), []).append(case)
+        cases_by_model.setdefault(" ".join(filter(None, words)), []).append(case)
 
-    def say(line: str) -> None:
-        print(one_line(line), flush=True)
-
-    planter, sound = Planter(checker), bool(groups)
-    for name, group in groups.items():
-        say(f"{name}, with faults planted in the transformers backend:")
-        # A suite that fails a healthy engine would catch every fault, and show nothing by it.
-        controls = [planter.trial(case, embedded(case, None)) for case in group]
-        for trial in controls:
-            if trial.status != PASSED:
-                say(f"  left out: {_name(trial.case)} with no fault is {_ending(trial)}")
-        usable = [trial.case for trial in controls if trial.status == PASSED]
-        counts: Counter[str] = Counter()
-        for fault in wanted if usable else ():
-            word, reason = _finding(fault, usable, list(planter.hunt(usable, fault)))
-            counts[word] += 1
-            say(f"  {word:7} {fault.name:{_WIDTH}}  {reason}")
-        tried = counts["caught"] + counts["MISSED"]
-        say(f"  {counts['caught']} of {tried} faults caught; {counts['n/a']} do not apply")
-        sound &= tried > 0 and not (faults and counts["caught"] < len(wanted))
-        sound &= all(trial.status != REGRESSION for trial in controls)
-    return 0 if sound else 1
+    planter = Planter(checker)
+    succeeded = bool(cases_by_model)
+    for model, model_cases in cases_by_model.items():
+        _print(f"{model}, with faults planted in the transformers backend:")
+        if not _check_model(planter, model_cases, faults, must_catch_all=bool(fault_names)):
+            succeeded = False
+    return 0 if succeeded else 1
 
 
-def _finding(fault: Fault, cases: Sequence[Case], trials: Sequence[Trial]) -> tuple[str, str]:
+def _check_model(
+    planter: Planter, cases: Sequence[Case], faults: Sequence[Fault], *, must_catch_all: bool
+) -> bool:
+    """Try each fault on one model's cases, print the outcomes, and return whether that succeeded.
+
+    It succeeds if some fault could be tried and no case calls the healthy engine a regression.
+    """
+    # A suite that fails a healthy engine would catch every fault, and show nothing by it.
+    controls = [planter.trial(case, embedded(case, None)) for case in cases]
+    for trial in controls:
+        if trial.status != PASSED:
+            _print(f"  left out: {_case_name(trial.case)} with no fault is {_trial_text(trial)}")
+    usable_cases = [trial.case for trial in controls if trial.status == PASSED]
+
+    counts: Counter[str] = Counter()
+    if usable_cases:
+        for fault in faults:
+            trials = list(planter.hunt(usable_cases, fault))
+            outcome, reason = _classify(fault, usable_cases, trials)
+            counts[outcome] += 1
+            _print(f"  {outcome:7} {fault.name:{_NAME_WIDTH}}  {reason}")
+    tried = counts[_CAUGHT] + counts[_MISSED]
+    _print(f"  {counts[_CAUGHT]} of {tried} faults caught; {counts[_NOT_APPLICABLE]} do not apply")
+    if not tried or any(trial.status == REGRESSION for trial in controls):
+        return False
+    return not must_catch_all or counts[_CAUGHT] == len(faults)
+
+
+def _classify(fault: Fault, cases: Sequence[Case], trials: Sequence[Trial]) -> tuple[str, str]:
+    """Return "caught", "MISSED" or "n/a" for a fault's trials, and a reason or a next step."""
     if not trials:
-        lacking = [n for n in fault.needs if not any(has(case.spec, n) for case in cases)]
-        return "n/a", f"no configuration has {' and '.join(lacking or fault.needs)}"
-    if trials[-1].status == REGRESSION:
-        return "caught", f"by {_name(trials[-1].case)}: {first_line(trials[-1].summary)}"
-    ran = [trial for trial in trials if trial.status != ABSENT]
-    if not ran:
-        return "n/a", first_line(trials[0].summary)
-    if odd := [trial for trial in ran if trial.status != PASSED]:
-        return "MISSED", f"but {_name(odd[0].case)} is {_ending(odd[0])}"
-    if own := [trial for trial in ran if trial.case.suite == fault.suite]:
-        return "MISSED", f"{_name(own[0].case)}: {first_line(own[0].summary)}"
-    return "MISSED", f"add the suite {fault.suite}"
+        lacking = [
+            need for need in fault.needs if not any(has_feature(case.spec, need) for case in cases)
+        ]
+        return _NOT_APPLICABLE, f"no configuration has {' and '.join(lacking or fault.needs)}"
+    last = trials[-1]
+    if last.status == REGRESSION:
+        return _CAUGHT, f"by {_case_name(last.case)}: {first_line(last.summary)}"
+    possible = [trial for trial in trials if trial.status != ABSENT]
+    if not possible:
+        return _NOT_APPLICABLE, first_line(trials[0].summary)
+    for trial in possible:
+        if trial.status != PASSED:
+            return _MISSED, f"but {_case_name(trial.case)} is {_trial_text(trial)}"
+    for trial in possible:
+        if trial.case.suite == fault.suite:
+            return _MISSED, f"{_case_name(trial.case)}: {first_line(trial.summary)}"
+    return _MISSED, f"add the suite {fault.suite}"
 
 
-def _name(case: Case) -> str:
-    return case.task.name if case.task else case.name
+def _case_name(case: Case) -> str:
+    """Return the printed name of a case's task, or the case's own name if it has no task."""
+    return task_label(case.task.name) if case.task else case.name
 
 
-def _ending(trial: Trial) -> str:
+def _trial_text(trial: Trial) -> str:
+    """Return a trial's status and the first line of its summary."""
     status = "not possible" if trial.status == ABSENT else trial.status
     return f"{status}: {first_line(trial.summary)}"
+
+
+def _print(line: str) -> None:
+    """Print a line at once, with its control characters escaped."""
+    print(one_line(line), flush=True)

@@ -115,7 +115,9 @@ class RunComparison:
         """Up to six marks for a plot's x axis: a place from 0 to 1, and a run's number and day."""
         last_index = len(self.dates) - 1
         indices = sorted({round(last_index * step / 5) for step in range(6)})
-        return [(index / last_index, f"{index + 1}: {self.dates[index][5:10]}") for index in indices]
+        return [
+            (index / last_index, f"{index + 1}: {self.dates[index][5:10]}") for index in indices
+        ]
 
     def details(self, check: CheckHistory) -> Iterator[str]:
         """Yield lines that list what changed for a check and, over three or more runs, when."""

@@ -158,7 +158,12 @@ def in_order(results: Iterable[Result]) -> list[Result]:
     """Return the results sorted by model, configuration, task and test."""
     return sorted(
         results,
-        key=lambda result: (result.model, result.configuration, task_label(result.task), result.case),
+        key=lambda result: (
+            result.model,
+            result.configuration,
+            task_label(result.task),
+            result.case,
+        ),
     )
 
 

@@ -1,1 +1,1 @@
-"""`pytest-trtllm bisect`: which features a regression needs, and a script that shows it."""
+"""The `bisect` command: which features a regression needs, and a script that reproduces it."""

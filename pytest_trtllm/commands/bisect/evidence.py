@@ -1,4 +1,4 @@
-"""From what a failing engine was asked and answered to the requests and check of a script."""
+"""Turns a failing engine's requests and replies into the requests and the check of a script."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import as_requests, features_used
+from ...core.statistics.drift import DriftStats
 from ...core.verdict import Verdict
 from ...gates import distance
 from ...gates.outliers import OUTLIER
@@ -23,30 +24,43 @@ from ...tasks.similarity.task import Similarity, near_ties
 from ...tasks.task import JudgeInputs, Task
 from . import replay
 
-_REPLAYABLE = {"logprobs", "prefix", "ignore_eos", "adapter", "forced"}
-# With fewer requests, a mean is as unsteady as one request's.
-_MANY = 4
-_CLEAR = 1.5
-Entry = dict[str, Any]
+# A script can send only greedy requests that use no other features than these.
+_REPLAYABLE_FEATURES = {"logprobs", "prefix", "ignore_eos", "adapter", "forced"}
+# With fewer requests or steps than these, a mean is as noisy as one request's.
+_MIN_STEADY_REQUESTS = 4
+_MIN_STEADY_STEPS = 16
+# The search stops at the first requests whose drift is this many times what a healthy run may have.
+_CLEAR_EXCESS = 1.5
+
+# One request as a script has it. The keys are those of replay.py and the script's engine.
+ScriptRequest = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """One request, the token ids that the engine read as its prompt, and the engine's reply.
+
+    The reply is in the form that replay.py takes.
+    """
+
     request: Request
-    read: Sequence[int]
+    prompt_ids: Sequence[int]
     reply: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """As commands/bisect/replay.py takes them. The failing engine's own replies fail this check."""
+    """The batches that a script sends, and the check that the failing engine's replies fail.
+
+    Both are in the form that replay.py takes.
+    """
 
     check: Mapping[str, Any]
-    calls: Sequence[Sequence[Entry]]
+    calls: Sequence[Sequence[ScriptRequest]]
 
 
-class Witness:
-    """Stands for an engine, and keeps the plain greedy requests of each call."""
+class RecordingLLM:
+    """Wraps an engine, and keeps in `calls` the exchanges of each call that a script can repeat."""
 
     def __init__(self, llm: PooledLLM) -> None:
         self.llm = llm
@@ -55,143 +69,211 @@ class Witness:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.llm, name)
 
-    def generate(self, *given: Any, **named: Any) -> list[GenerationOutput]:
-        requests = as_requests(*given, **named)
+    def generate(self, *args: Any, **kwargs: Any) -> list[GenerationOutput]:
+        """Generate with the wrapped engine, and record the plain greedy requests with replies."""
+        requests = as_requests(*args, **kwargs)
         outputs = self.llm.generate(requests)
-        kept = [
-            Exchange(
-                request,
-                out.prompt_token_ids,
-                {"text": out.text, "tokens": own_tokens(request, out), "logprobs": out.logprobs},
-            )
-            for request, out in zip(requests, outputs, strict=True)
-            if features_used(request) <= _REPLAYABLE
-        ]
-        self.calls += [kept] if kept else []
+        exchanges = []
+        for request, output in zip(requests, outputs, strict=True):
+            if features_used(request) <= _REPLAYABLE_FEATURES:
+                tokens = own_tokens(request, output)
+                reply = {"text": output.text, "tokens": tokens, "logprobs": output.logprobs}
+                exchanges.append(Exchange(request, output.prompt_token_ids, reply))
+        if exchanges:
+            self.calls.append(exchanges)
         return outputs
 
 
-def evidence_of(
-    witness: Witness, task: Task, inputs: JudgeInputs, verdict: Verdict
+def collect_evidence(
+    recording: RecordingLLM, task: Task, inputs: JudgeInputs, verdict: Verdict
 ) -> Evidence | None:
-    """Asked while the engine is still loaded."""
-    if not witness.calls:
+    """Return what a script needs to show a failed check, or None if a script could not show it.
+
+    That is possible for similarity checks, and for drift checks with a noise floor for each step.
+    The engine must still be loaded.
+    """
+    if not recording.calls:
         return None
     if isinstance(task, Similarity):
-        return _of_texts(witness, task, inputs)
+        return _text_evidence(recording, task, inputs)
     if not isinstance(task, DriftTask) or not task.envelope:
         return None
-    return _Steps(witness, task, inputs, verdict).evidence()
+    return _DriftEvidenceSearch(recording, task, inputs, verdict).run()
 
 
-def _entry(exchange: Exchange, name: str, witness: Witness) -> Entry:
-    request, apart = exchange.request, witness.llm.deployment.shape.encoder_decoder
-    as_text = isinstance(request.prompt, str) and not (request.prefix or request.max_prompt_tokens)
-    ids = [*exchange.read, *(() if apart else request.prefix)]
-    entry = {
+def _script_request(exchange: Exchange, name: str, llm: PooledLLM) -> ScriptRequest:
+    """Return a recorded request as a script sends it, without what it is expected to give."""
+    request = exchange.request
+    is_encoder_decoder = llm.deployment.shape.encoder_decoder
+    prompt: str | list[int]
+    if isinstance(request.prompt, str) and not request.prefix and not request.max_prompt_tokens:
+        prompt = request.prompt
+    elif is_encoder_decoder:
+        prompt = list(exchange.prompt_ids)
+    else:
+        prompt = [*exchange.prompt_ids, *request.prefix]
+    script_request: ScriptRequest = {
         "name": name,
-        "prompt": request.prompt if as_text else ids,
+        "prompt": prompt,
         "max_tokens": request.sampling.max_new_tokens,
         "ignore_eos": request.sampling.ignore_eos,
     }
-    entry |= {"prefix": list(request.prefix)} if apart and request.prefix else {}
-    return entry | ({"adapter": request.adapter.path} if request.adapter else {})
+    if is_encoder_decoder and request.prefix:
+        script_request["prefix"] = list(request.prefix)
+    if request.adapter:
+        script_request["adapter"] = request.adapter.path
+    return script_request
 
 
-def _of_texts(witness: Witness, task: Similarity, inputs: JudgeInputs) -> Evidence | None:
-    check, entries = {"evidence": "text", "threshold": task.threshold}, []
-    for index, (exchange, row) in enumerate(zip(witness.calls[0], task.rows, strict=True)):
-        wanted: Entry = {"expected": row.expected, "keywords": list(row.keywords or ())}
+def _text_evidence(
+    recording: RecordingLLM, task: Similarity, inputs: JudgeInputs
+) -> Evidence | None:
+    """Return a similarity check's first batch, judging only the texts that differ; None if none."""
+    check = {"evidence": "text", "threshold": task.threshold}
+    requests = []
+    for index, (exchange, row) in enumerate(zip(recording.calls[0], task.rows, strict=True)):
+        expectation: ScriptRequest = {
+            "expected": row.expected,
+            "keywords": list(row.keywords or ()),
+        }
         if row.expected is None:
-            wanted |= _firm_text(witness.llm, exchange.request, inputs, index)
-        differs = replay.dissimilar(check, wanted, exchange.reply)
-        entries.append(_entry(exchange, f"request {index}", witness) | (wanted if differs else {}))
-    return Evidence(check, [entries]) if any("expected" in entry for entry in entries) else None
+            expectation |= _text_before_near_tie(recording.llm, exchange.request, inputs, index)
+        request = _script_request(exchange, f"request {index}", recording.llm)
+        if replay.text_mismatch(check, expectation, exchange.reply):
+            request |= expectation
+        requests.append(request)
+    if not any("expected" in request for request in requests):
+        return None
+    return Evidence(check, [requests])
 
 
-def _firm_text(llm: PooledLLM, request: Request, inputs: JudgeInputs, index: int) -> Entry:
-    """Up to the first near-tie, where a mended engine could still part from it."""
+def _text_before_near_tie(
+    llm: PooledLLM, request: Request, inputs: JudgeInputs, index: int
+) -> ScriptRequest:
+    """Return the stored text of one request as a script's `expected`, `cut` at its first near-tie.
+
+    From there on, a healthy engine could diverge from it too.
+    """
     row = (inputs.baseline or inputs.reference).rows[index]
     if "ids" in row:
         path = OraclePath.from_row(row, request)
-        ties = near_ties(inputs, index, llm.info.precision.lowest)
-        for at, step in enumerate(path.expected):
-            if any(distance.regret(step, t) <= ties(at) for t in step if t != path.tokens[at]):
-                text = llm.decode(path.tokens[:at]).rstrip("\N{REPLACEMENT CHARACTER}")
+        tie_limit = near_ties(inputs, index, llm.info.precision.lowest)
+        for position, logprobs in enumerate(path.expected):
+            rivals = (token for token in logprobs if token != path.tokens[position])
+            if any(distance.regret(logprobs, token) <= tie_limit(position) for token in rivals):
+                text = llm.decode(path.tokens[:position]).rstrip("\N{REPLACEMENT CHARACTER}")
                 return {"expected": text, "cut": True}
     return {"expected": row["text"]}
 
 
-class _Steps:
-    """Finds the earliest requests and phases in which the drift stands clear of a healthy run's."""
+class _DriftEvidenceSearch:
+    """Finds the earliest requests and phases whose drift is clearly above a healthy run's.
 
-    def __init__(self, witness: Witness, task: Task, inputs: JudgeInputs, verdict: Verdict) -> None:
+    `calls` has each recorded call as pairs of a script's request and the engine's reply.
+    """
+
+    def __init__(
+        self, recording: RecordingLLM, task: Task, inputs: JudgeInputs, verdict: Verdict
+    ) -> None:
         rows = zip(inputs.reference.rows, task.planned(inputs.reference), strict=True)
         self.paths = [(request, OraclePath.from_row(row, request)) for row, request in rows]
-        info = witness.llm.info
+        info = recording.llm.info
         self.dtype = info.precision.lowest
         self.level = evidence_level(info, inputs.baseline)
         self.check = {"evidence": self.level, "end_ids": list(info.end_ids)}
-        # A baseline has no floor for a step that it did not reach, so its mean stands for all.
-        self.flat = verdict.data.get("floor") if inputs.baseline else None
-        self.pairs = [
-            [
-                (_entry(e, f"call {n}, request {i}", witness) | self._expected(e), e.reply)
-                for i, e in enumerate(call)
-            ]
-            for n, call in enumerate(witness.calls)
-        ]
+        # A baseline has no floor for a step that it did not reach, so its mean is used for all.
+        stats = DriftStats.find(verdict.data) if inputs.baseline else None
+        self.baseline_floor = stats.floor if stats else None
+        self.calls = []
+        for call_index, call in enumerate(recording.calls):
+            pairs = []
+            for index, exchange in enumerate(call):
+                name = f"call {call_index}, request {index}"
+                request = _script_request(exchange, name, recording.llm)
+                pairs.append((request | self._expectation(exchange), exchange.reply))
+            self.calls.append(pairs)
 
-    def _expected(self, exchange: Exchange) -> Entry:
-        sent, request = (*exchange.read, *exchange.request.prefix), exchange.request
-        for own, path in self.paths:
-            done = len(sent) - len(path.prompt)
-            if own.adapter != request.adapter or not 0 <= done < len(path.tokens):
-                continue
-            if sent == (*path.prompt, *path.tokens[:done]):
-                steps = slice(done, done + request.sampling.max_new_tokens)
-                expected = [{t: round(v, 5) for t, v in s.items()} for s in path.expected[steps]]
-                return {"expected": expected, "floor": self._floor(path)[steps]}
-        return {}
+    def run(self) -> Evidence | None:
+        """Return evidence of the first hard failure or clear drift, or else of the largest drift.
 
-    def _floor(self, path: OraclePath) -> list[float]:
-        if self.flat is not None or self.dtype not in path.floors:
-            return [round(self.flat or 0.0, 6)] * len(path.tokens)
-        # Tokens differ rarely, so their own floor is mostly luck.
-        level = "top-k" if self.level == "tokens" else self.level
-        return [round(value or 0.0, 6) for value in path.floor(self.dtype, level)]
-
-    def _groups(self) -> Iterator[replay.Pairs]:
-        calls = [[pair for pair in call if "expected" in pair[0]] for call in self.pairs]
-        every = [pair for call in calls for pair in call]
-        yield from (*calls, every, *([pair] for pair in every))
-
-    def evidence(self) -> Evidence | None:
+        Returns None if no group of requests drifts more than a healthy run may.
+        """
         for group in self._groups():
-            if any(replay.broken(self.check, *pair) for pair in group):
-                return self._judging(group, PHASES, None)
-        best, clearest = None, 1.0
+            if any(replay.hard_failure(self.check, request, reply) for request, reply in group):
+                return self._evidence(group, PHASES, None)
+        best = None
+        best_excess = 1.0
         for group in self._groups():
             for phases in (PHASES, *([phase] for phase in PHASES)):
-                steps = replay.drifts({**self.check, "phases": phases}, group)
-                steady = len(group) >= _MANY and len(steps) >= _MANY**2 and self.level != "tokens"
-                healthy = MARGINS[self.dtype] if steady else OUTLIER
-                clearance = replay.over_floor(steps) / healthy if steps else 0.0
-                if clearance > clearest:
-                    # Between the two, as the script's runs will round differently.
-                    limit = round(healthy * min(math.sqrt(clearance), OUTLIER), 3)
-                    best, clearest = (group, phases, limit), clearance
-                if best and clearest >= _CLEAR:
-                    return self._judging(*best)
-        return best and self._judging(*best)
+                steps = replay.judged_steps({**self.check, "phases": phases}, group)
+                is_steady = (
+                    len(group) >= _MIN_STEADY_REQUESTS
+                    and len(steps) >= _MIN_STEADY_STEPS
+                    and self.level != "tokens"
+                )
+                healthy_ratio = MARGINS[self.dtype] if is_steady else OUTLIER
+                excess = replay.ratio_to_floor(steps) / healthy_ratio if steps else 0.0
+                if excess > best_excess:
+                    # Between healthy and measured, as the script's runs will round differently.
+                    limit = round(healthy_ratio * min(math.sqrt(excess), OUTLIER), 3)
+                    best, best_excess = (group, phases, limit), excess
+                if best and best_excess >= _CLEAR_EXCESS:
+                    return self._evidence(*best)
+        return self._evidence(*best) if best else None
 
-    def _judging(self, group: replay.Pairs, phases: Sequence[str], limit: float | None) -> Evidence:
-        """The other requests stay, as they fill the batch and the cache; later calls go."""
-        judged = {entry["name"] for entry, _ in group}
-        calls = [[dict(entry) for entry, _ in call] for call in self.pairs]
-        for entry in chain(*calls):
-            if "expected" in entry and entry["name"] not in judged:
-                del entry["expected"], entry["floor"]
-        while not any("expected" in entry for entry in calls[-1]):
+    def _expectation(self, exchange: Exchange) -> ScriptRequest:
+        """Return the oracle's logprobs and the noise floor for each step of a recorded request.
+
+        Returns {} if the request does not continue one of the reference's token sequences.
+        """
+        request = exchange.request
+        sent_tokens = (*exchange.prompt_ids, *request.prefix)
+        for planned, path in self.paths:
+            forced_count = len(sent_tokens) - len(path.prompt)
+            if planned.adapter != request.adapter or not 0 <= forced_count < len(path.tokens):
+                continue
+            if sent_tokens == (*path.prompt, *path.tokens[:forced_count]):
+                steps = slice(forced_count, forced_count + request.sampling.max_new_tokens)
+                expected = [
+                    {token: round(logprob, 5) for token, logprob in logprobs.items()}
+                    for logprobs in path.expected[steps]
+                ]
+                return {"expected": expected, "floor": self._noise_floors(path)[steps]}
+        return {}
+
+    def _noise_floors(self, path: OraclePath) -> list[float]:
+        """Return a healthy run's drift at each step of a reference's sequence, or 0 if unknown."""
+        if self.baseline_floor is not None or self.dtype not in path.floors:
+            return [round(self.baseline_floor or 0.0, 6)] * len(path.tokens)
+        # Tokens differ rarely, so their own floor is mostly luck.
+        level = "top-k" if self.level == "tokens" else self.level
+        return [round(floor or 0.0, 6) for floor in path.floor(self.dtype, level)]
+
+    def _groups(self) -> Iterator[replay.Pairs]:
+        """Yield the groups of requests to try judging: each call, then all, then each alone."""
+        judgeable_calls = [
+            [(request, reply) for request, reply in call if "expected" in request]
+            for call in self.calls
+        ]
+        all_pairs = list(chain(*judgeable_calls))
+        yield from judgeable_calls
+        yield all_pairs
+        for pair in all_pairs:
+            yield [pair]
+
+    def _evidence(
+        self, group: replay.Pairs, phases: Sequence[str], limit: float | None
+    ) -> Evidence:
+        """Return evidence in which only the requests of `group` are judged, in these phases.
+
+        The other requests are still sent, as they fill the batch and the cache. Calls after the
+        last judged request are dropped.
+        """
+        judged_names = {request["name"] for request, _ in group}
+        calls = [[dict(request) for request, _ in call] for call in self.calls]
+        for request in chain(*calls):
+            if "expected" in request and request["name"] not in judged_names:
+                del request["expected"], request["floor"]
+        while not any("expected" in request for request in calls[-1]):
             calls.pop()
         return Evidence({**self.check, "phases": list(phases), "limit": limit}, calls)

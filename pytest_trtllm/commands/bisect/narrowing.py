@@ -1,4 +1,4 @@
-"""The search for the smallest sets of features that fail. Each trial costs a load."""
+"""The search for the smallest sets of features that fail. Each trial costs a load of the engine."""
 
 from __future__ import annotations
 
@@ -6,68 +6,94 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-FAILS, PASSES, NO_VERDICT = "fails", "passes", "gives no verdict"
+# The outcomes of a trial.
+FAILS = "fails"
+PASSES = "passes"
+NO_VERDICT = "gives no verdict"
 
 
 @dataclass(frozen=True)
 class Cause:
-    """It fails with only `features` on. Without one of `unproven` there was no verdict."""
+    """A smallest set of `features` that fails with all other features off.
+
+    `unproven` are those of them without which there was no verdict, rather than a pass.
+    """
 
     features: Sequence[str]
     unproven: Sequence[str] = ()
 
     @property
     def suspects(self) -> Sequence[str]:
-        return [name for name in self.features if name not in self.unproven] or self.features
+        """The features that are proven to matter, or all of them if none is."""
+        proven = [name for name in self.features if name not in self.unproven]
+        return proven or self.features
 
 
-class Narrowing:
-    """`trial` is given the features to leave on. With all of them on, it is known to fail."""
+class FeatureSearch:
+    """Finds which features a failure needs, given that it fails with all of them on.
 
-    def __init__(self, features: Sequence[str], trial: Callable[[frozenset[str]], str]) -> None:
+    `run_trial` takes the features to leave on, and returns FAILS, PASSES or NO_VERDICT.
+    """
+
+    def __init__(self, features: Sequence[str], run_trial: Callable[[frozenset[str]], str]) -> None:
         self._features = features
-        self._trial = trial
-        self._known = {frozenset(features): FAILS}
-
-    def _outcome(self, features: Iterable[str]) -> str:
-        on = frozenset(features)
-        if on not in self._known:
-            self._known[on] = self._trial(on)
-        return self._known[on]
+        self._run_trial = run_trial
+        self._outcomes = {frozenset(features): FAILS}
 
     def run(self) -> tuple[list[Cause], str]:
-        """The causes, and the outcome with the suspects of all of them off, and all else on."""
-        causes, left = list[Cause](), list(self._features)
-        while self._outcome(left) == FAILS:
-            causes.append(self._proven(self._smallest(left)))
-            if not causes[-1].features:
-                break
-            left = [name for name in left if name not in causes[-1].suspects]
-        return causes, self._outcome(left)
+        """Return every independent cause, and the outcome with only their suspects switched off.
 
-    def _smallest(self, failing: Sequence[str]) -> list[str]:
-        """The shortest start of the list that fails ends in a feature that is needed."""
+        A last cause without features means that it fails with everything off.
+        """
+        causes: list[Cause] = []
+        remaining = list(self._features)
+        while self._outcome(remaining) == FAILS:
+            cause = self._confirm(self._minimise(remaining))
+            causes.append(cause)
+            if not cause.features:
+                break
+            remaining = [name for name in remaining if name not in cause.suspects]
+        return causes, self._outcome(remaining)
+
+    def _outcome(self, features: Iterable[str]) -> str:
+        """Return the outcome with only these features on, running a trial only the first time."""
+        enabled = frozenset(features)
+        if enabled not in self._outcomes:
+            self._outcomes[enabled] = self._run_trial(enabled)
+        return self._outcomes[enabled]
+
+    def _minimise(self, candidates: Sequence[str]) -> list[str]:
+        """Return a small subset of the failing `candidates` that still fails, by binary search.
+
+        The shortest prefix of the list that fails ends in a feature that is needed. That feature is
+        kept, and the search is repeated on those before it.
+        """
         needed: list[str] = []
 
-        def fails_with(count: int) -> bool:
-            return self._outcome([*needed, *failing[:count]]) == FAILS
+        def fails_with_prefix(length: int) -> bool:
+            """Return whether it fails with the needed features and the first `length` others."""
+            return self._outcome([*needed, *candidates[:length]]) == FAILS
 
-        while not fails_with(0):
-            last = bisect_left(range(len(failing)), True, lo=1, key=fails_with) - 1
-            needed.insert(0, failing[last])
-            failing = failing[:last]
+        while not fails_with_prefix(0):
+            shortest = bisect_left(range(len(candidates)), True, lo=1, key=fails_with_prefix)
+            needed.insert(0, candidates[shortest - 1])
+            candidates = candidates[: shortest - 1]
         return needed
 
-    def _proven(self, needed: Sequence[str]) -> Cause:
-        """Only a pass without a feature shows that it matters."""
+    def _confirm(self, needed: Sequence[str]) -> Cause:
+        """Return these failing features as a Cause, after trying to do without each of them.
+
+        Only a pass without a feature proves that it matters. One without which it still fails is
+        dropped, and one without which there is no verdict is marked as unproven.
+        """
         unproven = []
         for name in needed:
             others = [other for other in needed if other != name]
-            passing = [on for on, outcome in self._known.items() if outcome == PASSES]
-            if any(name not in on and on.issuperset(others) for on in passing):
+            passing = [enabled for enabled, outcome in self._outcomes.items() if outcome == PASSES]
+            if any(name not in enabled and enabled.issuperset(others) for enabled in passing):
                 continue
             if self._outcome(others) == FAILS:
-                return self._proven(others)
+                return self._confirm(others)
             if self._outcome(others) == NO_VERDICT:
                 unproven.append(name)
         return Cause(needed, unproven)

@@ -1,14 +1,19 @@
-"""The check of a stand-alone script, which holds this file and distance.py as they are.
+"""The check that a stand-alone script makes. The script embeds this file and gates/distance.py.
 
-Requests and replies are plain dicts. A request that has `expected` is judged: against a text, or
-against the oracle's logprobs at each step, with the drift of a healthy run in `floor`.
+A script has only literals, so its check, requests and replies are plain dicts:
+
+- The check has `evidence` ("text", or a level of logprobs). For texts it has a `threshold`, and
+  otherwise `end_ids`, the `phases` to judge and a `limit`, which is None for a hard failure.
+- A request is judged if it has `expected`: a text, or the oracle's logprobs at each step with the
+  best first. It then has a healthy run's drift at each step in `floor`.
+- A reply has `text`, `tokens` and `logprobs`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...gates.distance import EPSILON, drift, is_finite
 
@@ -16,55 +21,84 @@ Plain = Mapping[str, Any]
 Pairs = Sequence[tuple[Plain, Plain]]
 
 
-def compared(request: Plain, reply: Plain) -> Iterator[tuple[int, int, Mapping[int, float]]]:
-    """Steps are comparable up to and including the first token that is not the oracle's."""
-    for at, (token, expected) in enumerate(zip(reply["tokens"], request["expected"], strict=False)):
-        yield at, token, reply["logprobs"][at] if at < len(reply["logprobs"]) else {}
+class JudgedStep(NamedTuple):
+    """One step's drift, a healthy run's drift at that step, and a description for messages."""
+
+    drift: float
+    floor: float
+    description: str
+
+
+def comparable_steps(
+    request: Plain, reply: Plain
+) -> Iterator[tuple[int, int, Mapping[int, float]]]:
+    """Yield the position, token and logprobs of each step of a reply that can be compared.
+
+    Those are the steps up to and including the first token that is not the oracle's.
+    """
+    steps = zip(reply["tokens"], request["expected"], strict=False)
+    for position, (token, expected) in enumerate(steps):
+        logprobs = reply["logprobs"][position] if position < len(reply["logprobs"]) else {}
+        yield position, token, logprobs
         if token != next(iter(expected)):
             return
 
 
-def broken(check: Plain, request: Plain, reply: Plain) -> str | None:
-    """What no rounding can excuse."""
-    for at, token, actual in compared(request, reply):
+def hard_failure(check: Plain, request: Plain, reply: Plain) -> str | None:
+    """Describe a fault in a reply that rounding cannot cause, or return None if it has none.
+
+    Such faults are NaN, a greedy token that is not the engine's best, and an end for no reason.
+    """
+    for position, token, actual in comparable_steps(request, reply):
         if not is_finite(actual, token):
-            return f"step {at}: the logprobs are NaN or infinite"
+            return f"step {position}: the logprobs are NaN or infinite"
         if token in actual and max(actual.values()) > actual[token] + EPSILON:
-            return f"step {at}: token {token} is not the engine's own best"
-    tokens, path = list(reply["tokens"]), [next(iter(step)) for step in request["expected"]]
-    ends = {*tokens[-1:], *path[len(tokens) : len(tokens) + 1]} & set(check["end_ids"])
-    if len(tokens) < len(path) and tokens == path[: len(tokens)] and not ends:
-        return f"the output ends after {len(tokens)} of {len(path)} tokens, with no end token"
-    return None
+            return f"step {position}: token {token} is not the engine's own best"
+    tokens = list(reply["tokens"])
+    oracle_tokens = [next(iter(step)) for step in request["expected"]]
+    if len(tokens) >= len(oracle_tokens) or tokens != oracle_tokens[: len(tokens)]:
+        return None
+    # An engine may or may not return the end token itself.
+    last_and_next = {*tokens[-1:], oracle_tokens[len(tokens)]}
+    if last_and_next & set(check["end_ids"]):
+        return None
+    return f"the output ends after {len(tokens)} of {len(oracle_tokens)} tokens, with no end token"
 
 
-def drifts(check: Plain, pairs: Pairs) -> list[tuple[float, float, str]]:
-    """Each judged step's drift, floor and description."""
-    found = []
+def judged_steps(check: Plain, pairs: Pairs) -> list[JudgedStep]:
+    """Return the drift of each comparable step of the replies that is in the check's phases."""
+    steps = []
     for request, reply in pairs:
-        for at, token, actual in compared(request, reply):
-            lacking = check["evidence"] != "tokens" and token not in actual
-            if lacking or ("decode" if at else "prefill") not in check["phases"]:
+        for position, token, actual in comparable_steps(request, reply):
+            lacks_logprob = check["evidence"] != "tokens" and token not in actual
+            phase = "prefill" if position == 0 else "decode"
+            if lacks_logprob or phase not in check["phases"]:
                 continue
-            expected = request["expected"][at]
-            seen = {t: round(value, 3) for t, value in actual.items()} or token
-            where = f"{request['name']}, step {at}: expected {expected}, got {seen}"
-            found.append(
-                (drift(expected, token, actual, check["evidence"]), request["floor"][at], where)
+            expected = request["expected"][position]
+            rounded = {candidate: round(logprob, 3) for candidate, logprob in actual.items()}
+            description = (
+                f"{request['name']}, step {position}: expected {expected}, got {rounded or token}"
             )
-    return found
+            step_drift = drift(expected, token, actual, check["evidence"])
+            steps.append(JudgedStep(step_drift, request["floor"][position], description))
+    return steps
 
 
-def over_floor(steps: Sequence[tuple[float, float, str]]) -> float:
-    floor = sum(step[1] + EPSILON for step in steps)
-    return sum(step[0] + EPSILON for step in steps) / floor
+def ratio_to_floor(steps: Sequence[JudgedStep]) -> float:
+    """Return the steps' total drift as a multiple of a healthy run's."""
+    total_floor = sum(step.floor + EPSILON for step in steps)
+    return sum(step.drift + EPSILON for step in steps) / total_floor
 
 
-def dissimilar(check: Plain, request: Plain, reply: Plain) -> str | None:
-    """An expected text is `cut` where a healthy engine may fairly go another way."""
-    expected, words = request["expected"], request.get("keywords")
+def text_mismatch(check: Plain, request: Plain, reply: Plain) -> str | None:
+    """Quote both texts if a reply is not similar enough to the expected one, or else return None.
+
+    A reply that has all the request's `keywords` passes too. If the expected text was `cut` at a
+    near-tie, only that much of the reply is compared.
+    """
+    expected, keywords = request["expected"], request.get("keywords")
     text = reply["text"][: len(expected)] if request.get("cut") else reply["text"]
-    if words and all(word.casefold() in reply["text"].casefold() for word in words):
+    if keywords and all(word.casefold() in reply["text"].casefold() for word in keywords):
         return None
     if SequenceMatcher(None, text, expected, autojunk=False).ratio() >= check["threshold"]:
         return None
@@ -72,21 +106,27 @@ def dissimilar(check: Plain, request: Plain, reply: Plain) -> str | None:
 
 
 def verdict(check: Plain, pairs: Pairs) -> tuple[int, str]:
-    """An exit status: 1 while the fault is there, 0 once it is gone, 2 if that is not known."""
+    """Judge the replies to the requests, and return the script's exit status and its message.
+
+    The status is 1 while the fault is there, 0 once it is gone, and 2 if nothing was compared.
+    """
     pairs = [(request, reply) for request, reply in pairs if "expected" in request]
-    fault = dissimilar if check["evidence"] == "text" else broken
+    find_fault = text_mismatch if check["evidence"] == "text" else hard_failure
     for request, reply in pairs:
-        if found := fault(check, request, reply):
-            return 1, f"FAULT in {request['name']}: {found}"
+        fault = find_fault(check, request, reply)
+        if fault:
+            return 1, f"FAULT in {request['name']}: {fault}"
     if pairs and (check["evidence"] == "text" or check["limit"] is None):
         return 0, f"OK: {len(pairs)} outputs are in order"
-    steps = drifts(check, pairs)
+    steps = judged_steps(check, pairs)
     if not steps:
         return 2, "No step could be compared"
+    ratio = ratio_to_floor(steps)
     figures = (
-        f"over {len(steps)} steps the drift is {over_floor(steps):.2f}x a healthy run's "
+        f"over {len(steps)} steps the drift is {ratio:.2f}x a healthy run's "
         f"(limit {check['limit']:.2f}x)"
     )
-    if over_floor(steps) <= check["limit"]:
+    if ratio <= check["limit"]:
         return 0, f"OK: {figures}"
-    return 1, f"FAULT: {figures}\nWorst in {max(steps, key=lambda s: s[0] - s[1])[2]}"
+    worst = max(steps, key=lambda step: step.drift - step.floor)
+    return 1, f"FAULT: {figures}\nWorst in {worst.description}"

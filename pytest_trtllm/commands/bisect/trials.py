@@ -1,7 +1,7 @@
-"""One case, run again under other configurations.
+"""Runs one case again under other configurations.
 
-Every trial gets the failing case's own requests and reference, whatever its options would make of
-the workload.
+Every trial gets the failing case's own requests and reference, even if its options would lead to a
+different workload.
 """
 
 from __future__ import annotations
@@ -23,80 +23,111 @@ from ...tasks.drift.prompts import STEPS, Drift
 from ...tasks.logged_prompts import with_prompts
 from ...tasks.precision import uncovered_precision
 from ...tasks.task import JudgeInputs, Task
-from .evidence import Evidence, Witness, evidence_of
+from .evidence import Evidence, RecordingLLM, collect_evidence
 from .narrowing import FAILS, NO_VERDICT, PASSES
 
-_MOST_PROMPTS = 24
+_MAX_DRIFT_PROMPTS = 24
 
 
 @dataclass(frozen=True)
 class Trial:
-    """`said` is the verdict or the error. The rest is kept of a failure only."""
+    """The outcome of running the case under one configuration.
+
+    Attributes:
+        outcome: FAILS, PASSES or NO_VERDICT. The last three fields are set only for FAILS.
+        message: The verdict or the error, as text.
+        recording: The requests that the engine was sent, and its replies.
+        loaded: The engine as it was loaded.
+        evidence: What a script needs to show the failure, or None if a script could not see it.
+    """
 
     outcome: str
-    said: str
-    witness: Witness | None = None
+    message: str
+    recording: RecordingLLM | None = None
     loaded: Loaded | None = None
     evidence: Evidence | None = None
 
 
-class Trials:
+class TrialRunner:
+    """Runs one task against one reference, on the failing configuration and on variants of it."""
+
     def __init__(self, checker: Checker, spec: LLMSpec, task: Task) -> None:
-        self.checker, self.session = checker, checker.session
+        self.checker = checker
+        self.session = checker.session
         self.llm = self.session.llm(spec)
-        if differences := self.session.checkpoints.differences(self.llm.deployment):
+        differences = self.session.checkpoints.differences(self.llm.deployment)
+        if differences:
             raise ConfigError(differences[0].summary)
         self.task, self.key = self.session.bind(self.llm.deployment, task)
         self.reference = checker.reference(self.llm, self.task, self.key)
         if self.key:
             self.reference = with_prompts(self.reference, self.key, self.task, self.llm)
-        self._first: tuple[Precision, Reference | None] | None = None
+        # Those of the first trial, which is the configuration that fails.
+        self._first_precision: Precision | None = None
+        self._first_baseline: Reference | None = None
 
-    def under(self, spec: LLMSpec | None = None) -> Trial:
-        """Another spec, or else its own."""
+    def run(self, spec: LLMSpec | None = None) -> Trial:
+        """Run the task on a newly loaded engine with this spec, or by default on the original."""
+        llm = self.llm
         if spec:
             self.session.release()
-        llm = self.session.variant(self.llm, spec) if spec else self.llm
-        return self._judged(llm, self.task, self._inputs(llm))
+            llm = self.session.variant(self.llm, spec)
+        return self._run_task(llm, self.task, self._judge_inputs(llm))
 
-    def _inputs(self, llm: PooledLLM) -> JudgeInputs:
-        """The failing run's own floor where that applies, or else a looser one could pass."""
+    def _judge_inputs(self, llm: PooledLLM) -> JudgeInputs:
+        """Return the reference and the baseline to judge a trial's engine against.
+
+        An engine of the first trial's precision gets that trial's baseline, as it could otherwise
+        pass just because its own is looser.
+        """
         precision = llm.info.precision
-        if self._first and self._first[0] == precision:
-            return JudgeInputs(self.reference, self._first[1], self.checker.alpha)
-        key, names = self.key, names_of(llm)
-        baseline = self.checker.baseline(key, self.reference, names) if key else None
-        self._first = self._first or (precision, baseline)
+        if precision == self._first_precision:
+            return JudgeInputs(self.reference, self._first_baseline, self.checker.alpha)
+        names = names_of(llm)
+        baseline = self.checker.baseline(self.key, self.reference, names) if self.key else None
+        if self._first_precision is None:
+            self._first_precision, self._first_baseline = precision, baseline
         if uncovered_precision(self.reference, precision).quantized and not baseline:
-            # Less quantised than the failing run, so it should be no worse than that one's.
-            baseline = self._first[1]
+            # It is less quantised than the failing engine, so it should meet that one's baseline.
+            baseline = self._first_baseline
         return JudgeInputs(self.reference, baseline, self.checker.alpha)
 
-    def _judged(self, llm: PooledLLM, task: Task, inputs: JudgeInputs) -> Trial:
-        witness = Witness(llm)
-        run = examine(witness, task, inputs)
-        verdict = decide(task.gate, self.checker.with_changes(llm, run))
+    def _run_task(self, llm: PooledLLM, task: Task, inputs: JudgeInputs) -> Trial:
+        """Measure and judge a task on an engine, and collect a script's evidence if it fails."""
+        recording = RecordingLLM(llm)
+        check_run = examine(recording, task, inputs)
+        verdict = decide(task.gate, self.checker.with_changes(llm, check_run))
         if verdict.status == PASSED:
             return Trial(PASSES, verdict.summary)
         if verdict.status != REGRESSION:
             return Trial(NO_VERDICT, f"{verdict.status}: {verdict.summary}")
-        evidence = evidence_of(witness, task, inputs, verdict)
-        return Trial(FAILS, str(verdict), witness, self.session.pool.running(llm.spec), evidence)
+        evidence = collect_evidence(recording, task, inputs, verdict)
+        return Trial(FAILS, str(verdict), recording, self.session.pool.running(llm.spec), evidence)
 
-    def as_drift(self, failed: Trial) -> Trial | None:
-        """The drift on the prompts of a task whose reference has no logprobs. Takes two loads."""
-        if not failed.witness or not failed.loaded:
+    def run_as_drift(self, failed: Trial) -> Trial | None:
+        """Run a drift check on the prompts of a failed trial whose reference has no logprobs.
+
+        This loads the oracle and then the engine. Returns None if there are no usable prompts, or
+        if drift cannot be judged, as for a quantised engine or one without token ids.
+        """
+        if not failed.recording or not failed.loaded:
             return None
-        llm, info = failed.witness.llm, failed.loaded.info
-        sent = [e for call in failed.witness.calls for e in call if not e.request.adapter]
-        judgeable = "token_ids" in info.features and not info.precision.quantized
-        if not sent or not judgeable or llm.spec.oracle != "transformers":
+        llm, info = failed.recording.llm, failed.loaded.info
+        exchanges = [
+            exchange
+            for call in failed.recording.calls
+            for exchange in call
+            if not exchange.request.adapter
+        ]
+        can_judge = "token_ids" in info.features and not info.precision.quantized
+        if not exchanges or not can_judge or llm.spec.oracle != "transformers":
             return None
-        prompts = list(dict.fromkeys(tuple(exchange.read) for exchange in sent))[:_MOST_PROMPTS]
-        steps = min(STEPS, *(exchange.request.sampling.max_new_tokens for exchange in sent))
-        task, _ = self.session.bind(llm.deployment, Drift(prompts, max_new_tokens=steps))
+        prompts = list(dict.fromkeys(tuple(exchange.prompt_ids) for exchange in exchanges))
+        steps = min(STEPS, *(exchange.request.sampling.max_new_tokens for exchange in exchanges))
+        drift = Drift(prompts[:_MAX_DRIFT_PROMPTS], max_new_tokens=steps)
+        task, _ = self.session.bind(llm.deployment, drift)
         self.session.release()
         with self.session.oracle(llm.deployment) as oracle:
-            recording = task.record(oracle)
-        reference = replace(self.reference, rows=thaw(recording.rows), facts={}, provenance={})
-        return self._judged(llm, task, JudgeInputs(reference, None, self.checker.alpha))
+            recorded = task.record(oracle)
+        reference = replace(self.reference, rows=thaw(recorded.rows), facts={}, provenance={})
+        return self._run_task(llm, task, JudgeInputs(reference, None, self.checker.alpha))

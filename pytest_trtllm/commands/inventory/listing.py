@@ -1,4 +1,4 @@
-"""The stored references and baselines, as lines of text."""
+"""Lists the stored references and baselines, and whether the project uses each."""
 
 from __future__ import annotations
 
@@ -17,80 +17,110 @@ from ...runner.cases import Case
 from ...runner.session import Session
 from ...store.bundled import bundled
 from ...store.references import Reference, Stored, file_name, files_in, read
-from . import Stock, left_out
+from . import Stock, paths_not_in
 
 _HEADER = ("model", "task", "size", "date", "used", "recorded from, or baseline")
 
 
-def listing(stock: Stock, session: Session, cases: Sequence[Case], with_bundled: bool) -> list[str]:
-    wanted, unknown = set[str](), {}
+def list_references(
+    stock: Stock, session: Session, cases: Sequence[Case], with_bundled: bool
+) -> list[str]:
+    """Return the lines of a table of the stored files, which says whether the cases use each.
+
+    The answer is "?" where tests or configs other than these cases might use the file.
+    """
+    used_names: set[str] = set()
+    errors_by_model = {}
     for case in cases:
         try:
-            wanted |= _files(session, case)
+            used_names |= _file_names_of(session, case)
         except TrtllmError as error:
-            unknown[case.spec.name] = first_line(str(error))
-    others = [*left_out(stock.configs, [stock.config]), *map(str, stock.own_tests)]
+            errors_by_model[case.spec.name] = first_line(str(error))
+    other_users = [*paths_not_in(stock.configs, [stock.config]), *map(str, stock.own_tests)]
 
-    def used(stored: Stored) -> str:
-        if f"{stored.path.parent.name}/{stored.path.name}" in wanted:
+    def usage(stored: Stored) -> str:
+        """Return "yes" if a case uses the file, "no" if nothing does, and "?" if it is unknown."""
+        if f"{stored.path.parent.name}/{stored.path.name}" in used_names:
             return "yes"
-        return "?" if others or not stock.config or stored.key.model in unknown else "no"
+        if other_users or not stock.config or stored.key.model in errors_by_model:
+            return "?"
+        return "no"
 
     folders = [*stock.folders, bundled("references")] if with_bundled else stock.folders[:1]
-    lines = [line for folder in dict.fromkeys(folders) for line in _folder(folder, used)]
-    if others:
-        lines.append(f"? These may use more: {', '.join(others)}")
+    lines = [line for folder in dict.fromkeys(folders) for line in _list_folder(folder, usage)]
+    if other_users:
+        lines.append(f"? These may use more: {', '.join(other_users)}")
     elif not stock.config:
         lines.append("? No config is in force, so runs with other flags may use more.")
-    return [*lines, *(f"? {model}: {why}" for model, why in unknown.items())]
+    return [*lines, *(f"? {model}: {error}" for model, error in errors_by_model.items())]
 
 
-def _files(session: Session, case: Case) -> set[str]:
-    """Not through the resolver, which would refuse a machine without the engine or its GPUs."""
+def _file_names_of(session: Session, case: Case) -> set[str]:
+    """Return the relative name of every reference and baseline file that the case might read.
+
+    The deployment is built here, as the resolver would refuse a machine without the engine or its
+    GPUs.
+    """
     assert case.task
     if case.spec.no_weights:
         raise Unavailable("its weights are only made for a run")
-    spec, model = session.resolved(case.spec), session.resolver.model_dir(case.spec)
-    weights = session.models.locate(spec.checkpoint) if spec.checkpoint else model
+    spec = session.resolved(case.spec)
+    model_dir = session.resolver.model_dir(case.spec)
+    weights_dir = session.models.locate(spec.checkpoint) if spec.checkpoint else model_dir
     deployment = Deployment(
-        spec=with_checkpoint(spec, weights),
-        shape=read_shape(model),
-        model_dir=str(model),
-        weights_dir=str(weights),
-        tokenizer_dir=str(model),
-        original=read_weights(model),
-        weights=read_weights(weights),
+        spec=with_checkpoint(spec, weights_dir),
+        shape=read_shape(model_dir),
+        model_dir=str(model_dir),
+        weights_dir=str(weights_dir),
+        tokenizer_dir=str(model_dir),
+        original=read_weights(model_dir),
+        weights=read_weights(weights_dir),
     )
-    precisions = [replace(deployment.declared_precision, tf32=tf32) for tf32 in (False, True)]
-    names = [None, *(n for one in precisions for n in baseline_names(spec, spec.backend, one))]
-    return {file_name(key, name) for key in session.keys(deployment, case.task) for name in names}
+    # None stands for the reference itself.
+    baselines: list[str | None] = [None]
+    for tf32 in (False, True):
+        precision = replace(deployment.declared_precision, tf32=tf32)
+        baselines += baseline_names(spec, spec.backend, precision)
+    keys = session.keys(deployment, case.task)
+    return {file_name(key, baseline) for key in keys for baseline in baselines}
 
 
-def _folder(folder: Path, used: Callable[[Stored], str]) -> list[str]:
-    found, damaged = list[Stored](), []
+def _list_folder(folder: Path, usage: Callable[[Stored], str]) -> list[str]:
+    """Return the lines for one folder: a table of its files, the damaged ones, and the totals."""
+    files: list[Stored] = []
+    damaged = []
     for path in files_in(folder):
         try:
-            found.append(read(path))
+            files.append(read(path))
         except ConfigError as error:
             damaged.append(redacted(f"DAMAGED: {error}"))
-    found.sort(key=lambda stored: (stored.key.stem, stored.baseline or ""))
-    references = {stored.key.stem: stored.reference for stored in found if not stored.baseline}
-    rows = [_row(stored, used(stored), references.get(stored.key.stem)) for stored in found]
-    baselines = sum(bool(stored.baseline) for stored in found)
-    size = size_text(sum(stored.path.stat().st_size for stored in found))
-    total = f"references: {len(found) - baselines}, baselines: {baselines}; {size} in {folder}"
-    return [*table(_HEADER, rows, "<<<<<<"), *damaged, total]
+    files.sort(key=lambda stored: (stored.key.stem, stored.baseline or ""))
+    references = {stored.key.stem: stored.reference for stored in files if not stored.baseline}
+    rows = [_table_row(stored, usage(stored), references.get(stored.key.stem)) for stored in files]
+    baseline_count = sum(bool(stored.baseline) for stored in files)
+    size = size_text(sum(stored.path.stat().st_size for stored in files))
+    totals = (
+        f"references: {len(files) - baseline_count}, baselines: {baseline_count}; "
+        f"{size} in {folder}"
+    )
+    return [*table(_HEADER, rows, "<<<<<<"), *damaged, totals]
 
 
-def _row(stored: Stored, used: str, reference: Reference | None) -> list[str]:
-    made = stored.reference.provenance
-    what = f"{made.get('oracle', 'transformers')} on {made.get('device', '?')}"
+def _table_row(stored: Stored, usage: str, reference: Reference | None) -> list[str]:
+    """Return the cells for one stored file.
+
+    A baseline is marked as stale if it was not accepted against the `reference` in its folder.
+    """
+    provenance = stored.reference.provenance
     if stored.baseline:
-        what = f"baseline {stored.baseline}"
+        origin = f"baseline {stored.baseline}"
         if reference and stored.reference.facts.get("reference") not in reference.checksums:
-            what += " (STALE)"
-        what += f": {made['reason']}" if made.get("reason") else ""
+            origin += " (STALE)"
+        if provenance.get("reason"):
+            origin += f": {provenance['reason']}"
+    else:
+        origin = f"{provenance.get('oracle', 'transformers')} on {provenance.get('device', '?')}"
     task = f"{stored.key.task}.{stored.key.stem[-8:]}"
     size = size_text(stored.path.stat().st_size)
-    cells = (stored.key.model, task, size, made.get("date", "?"), used, what)
+    cells = (stored.key.model, task, size, provenance.get("date", "?"), usage, origin)
     return [redacted(" ".join(str(cell).split())) for cell in cells]
