@@ -75,7 +75,7 @@ def bisect(parser: ArgumentParser, arguments: Sequence[str]) -> int:
 def _run_on_selected_cases(
     pytest_flags: Sequence[str], command: Callable[..., int], option: object
 ) -> int:
-    """Collect the bundled tests that use an engine, and return `command(checker, cases, option)`."""
+    """Collect the bundled tests that use an engine; return `command(checker, cases, option)`."""
 
     def run_command(state: State, items: Sequence[Any]) -> int:
         """Call the command on the collected tests' cases, or raise ConfigError if there is none."""

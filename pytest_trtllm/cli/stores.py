@@ -54,7 +54,7 @@ def references(parser: ArgumentParser, arguments: Sequence[str]) -> int:
 
 
 def _prune_references(flags_by_run: Sequence[list[str]], confirmed: bool) -> int:
-    """Run pytest once for each config, remove the references that none read, and return a status."""
+    """Run pytest for each config, remove the references that no run read, and return a status."""
     stocks = [driver.with_settings(flags, usage.stock_of_whole_run) for flags in flags_by_run]
     # The project's own tests run only with the first config.
     first_run, *later_runs = flags_by_run

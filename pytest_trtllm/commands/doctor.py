@@ -74,7 +74,7 @@ class Doctor:
         self._describe_folders()
 
     def _describe_gpus(self) -> None:
-        """Print each visible GPU with its memory, architecture and driver, or the driver's error."""
+        """Print each visible GPU with its memory, architecture and driver, or else the error."""
         try:
             gpus = self.session.pool.gpus
         except TrtllmError as error:

@@ -217,7 +217,7 @@ def _locate_in_result(session: Session, case: Case, result: Result) -> Location:
         residuals.pulls()
     except UNUSABLE_STATISTICS as error:
         raise ConfigError(
-            f"the figures of {result.case} are damaged ({str(error):.100}); run it again"
+            f"the figures of {result.case} are damaged ({error!s:.100}); run it again"
         ) from None
     with session.oracle(deployment, key) as oracle:
         return locate(oracle, task.planned(reference), reference, residuals)

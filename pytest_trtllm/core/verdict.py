@@ -46,7 +46,6 @@ class Finding:
         limit: The value at which the rule fails, in the same unit.
         data: Statistics for the verdict to keep, from a record in `core.statistics`.
         gate: The gate to name in the verdict, if that is not the task's own.
-        repeat: The name of a further measurement that could settle the finding.
         shown: `measured` and `limit` as the table prints them, or empty.
     """
 
@@ -59,7 +58,6 @@ class Finding:
     limit: float | None = None
     data: Mapping[str, Any] = field(default_factory=FrozenMap)
     gate: str = ""
-    repeat: str | None = None
     shown: Sequence[str] = ()
 
 

@@ -8,11 +8,8 @@ from typing import Any
 
 from ..core.credentials import MASK
 from ..core.frozen import plain
-from ..core.redaction import Secrets, environment_secrets
+from ..core.redaction import environment_secrets
 from .escapes import for_log
-
-__all__ = ["HIDDEN", "Secrets", "redacted", "without_secrets"]
-HIDDEN = MASK
 
 
 def redacted(text: str, variables: Iterable[str] = ()) -> str:

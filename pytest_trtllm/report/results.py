@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 from ..core.errors import ConfigError
-from ..core.frozen import plain as plain
+from ..core.frozen import plain
 from ..core.verdict import PASSED, RECORDED, Result
 from .upgrade import FORMAT, upgrade
 

@@ -130,7 +130,7 @@ def evidence_warning(result: Result) -> str:
 
 
 def notices(run: Run) -> list[str]:
-    """Return each distinct notice of the run's results, after the test's name if only one has it."""
+    """Return each distinct notice of the run, after the test's name if only one test gave it."""
     tests_by_notice: dict[str, set[str]] = {}
     for result in in_order(run.results):
         for notice in report_texts(result).notices or ():

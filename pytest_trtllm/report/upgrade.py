@@ -61,7 +61,7 @@ def _named_stages(data: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [stage for stage in stages.values() if isinstance(stage, dict)]
 
 
-def _fixed_findings(data: Mapping[str, Any]) -> list[Any]:
+def _fixed_findings(data: dict[str, Any]) -> list[Any]:
     """Return the findings of a format 1 result, which kept one a stage that no margin changes."""
     findings = []
     for stage in _named_stages(data) or [data]:

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_trtllm.commands.feature_checks import Probes
+from pytest_trtllm.commands.feature_checks import FeatureChecks
 from pytest_trtllm.core.sampling import SamplingConfig
 from pytest_trtllm.report.redaction import redacted
 from tests.support import gpus, models
@@ -44,10 +44,10 @@ def test_features_are_tried_through_a_worker(tmp_path, pythia):
 )
 def test_a_setting_that_is_claimed_but_dropped_is_noticed(pythia, setting):
     engine = models.engine(pythia, dtype="float32")
-    assert Probes(engine).by_feature()[setting]()
+    assert FeatureChecks(engine).by_feature()[setting]()
     run, unset = engine.run, {setting: getattr(SamplingConfig(), setting)}
     engine.run = lambda sent: run([replace(r, sampling=replace(r.sampling, **unset)) for r in sent])
-    assert not Probes(engine).by_feature()[setting]()
+    assert not FeatureChecks(engine).by_feature()[setting]()
 
 
 @pytest.mark.parametrize(

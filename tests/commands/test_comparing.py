@@ -41,7 +41,7 @@ def command(tmp_path, capsys):
     return run
 
 
-def test_a_run_that_passes_may_be_surely_worse_and_the_change_is_named(command, tmp_path):
+def test_a_run_that_passes_may_be_significantly_worse_and_the_change_is_named(command, tmp_path):
     code, text = command(night(1, drifted(0.6)), night(2, drifted(1.1), "1.1", configuration="b"))
     assert (code, drifted(1.1).status) == (1, "passed")
     assert "WORSE: a b drift: 1.82 times the drift, on 12 requests" in text
@@ -74,9 +74,7 @@ def test_every_change_is_listed(command, tmp_path):
 
 
 def scored(day, after):
-    verdict, names = scores(after, after), list(range(len(after)))
-    data = {"names": names, "samples": 400, "metric": {"name": "accuracy", "smooth": False}}
-    return night(day, replace(verdict, data={**verdict.data, **data}))
+    return night(day, scores(after, after, samples=400))
 
 
 def test_scores_are_paired_on_the_samples_that_both_reached():
@@ -84,14 +82,14 @@ def test_scores_are_paired_on_the_samples_that_both_reached():
     first = [100.0 * (draw.random() < 0.6) for _ in range(400)]
     flipped = [100 - score if at % 40 == 0 else score for at, score in enumerate(first)]
     lost = [0.0 if at % 8 == 0 else score for at, score in enumerate(first)]
-    assert compare([scored(1, first), scored(2, flipped)]).standing.headline == "NOT WORSE"
+    assert compare([scored(1, first), scored(2, flipped)]).status.headline == "NOT WORSE"
     [check] = compare([scored(1, first), scored(2, lost[:256])]).checks
     assert (check.status, check.text.endswith("on 256 samples")) == ("WORSE", True)
 
 
 def test_a_new_regression_is_worse_whatever_its_size():
     runs = [night(1, drifted(1)), night(2, replace(drifted(1), status="regression"))]
-    assert compare(runs).standing.headline == "WORSE"
+    assert compare(runs).status.headline == "WORSE"
 
 
 def test_runs_that_share_nothing_fail(command):
@@ -145,7 +143,7 @@ def test_two_runs_that_fail_alike_are_no_pass(command):
 def test_a_check_that_no_longer_gets_a_verdict_is_worse_unless_it_is_waived(status, headline):
     first = with_second_check(night(1, drifted(1)), "passed")
     last = with_second_check(night(2, drifted(1)), status)
-    assert compare([first, last]).standing.headline == headline
+    assert compare([first, last]).status.headline == headline
 
 
 @pytest.mark.parametrize(
@@ -160,21 +158,21 @@ def test_the_last_run_must_be_whole(command, tmp_path, fields, headline):
 
 def test_a_first_run_with_a_regression_is_not_the_yardstick():
     runs = [night(1, drifted(3)), night(2, drifted(0.6)), night(3, drifted(1.1))]
-    assert compare(runs).standing.headline == "WORSE"
+    assert compare(runs).status.headline == "WORSE"
 
 
 def test_nor_is_a_run_that_accepted_a_baseline_without_figures():
     accepted = night(1, drifted(1), status="recorded", data={"accepting": True})
     runs = [accepted, night(2, drifted(0.6)), night(3, drifted(1.1))]
     assert [check.status for check in compare(runs[:2]).checks] == ["not compared"]
-    assert compare(runs).standing.headline == "WORSE"
+    assert compare(runs).status.headline == "WORSE"
 
 
 @pytest.mark.parametrize("data", [{}, {"requests": 3, "evidence": "top-k", "floor": 0.01}])
 def test_damaged_figures_fail_beside_a_check_that_is_no_worse(data):
     first = with_second_check(night(1, drifted(1)), "passed")
     last = with_second_check(night(2, drifted(1), data=data), "passed")
-    assert compare([first, last]).standing.headline == "DAMAGED"
+    assert compare([first, last]).status.headline == "DAMAGED"
 
 
 @pytest.mark.parametrize(("floors", "code"), [(0.6, 0), (1.1, 1)])

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 from pytest_trtllm import Drift
 from pytest_trtllm.commands.locate import locate
 from pytest_trtllm.tasks.drift import signatures
+from pytest_trtllm.tasks.drift.compare import fit_signatures
 from tests.backends.transformers.test_random_weights import NARROW, synthesized
 from tests.support import models
 from tests.support.bench import Bench, LocalOracle
@@ -73,9 +74,11 @@ def test_results_that_do_not_fit_are_refused_and_left_as_they_are(failed, change
 )
 def test_in_a_mixture_it_finds_one_matrix_or_says_that_none_explains_it(mixture, fault, said):
     run = mixture.examine(mixture.engine(fault, dtype="float16"))
-    found = signatures.direction(run.measured.first.stages[""], run.inputs, "float16", "top-k")
+    check = run.task.set_up(run.measured, run.inputs)
+    values = fit_signatures(check, run.measured.output.stages[""]).residuals.values
+    residuals = signatures.residuals(run.inputs.reference, values, "float16", "top-k")
     oracle = LocalOracle(models.deployment(mixture.folder))
-    location = locate(oracle, mixture.task.requests, mixture.reference, found.residuals)
+    location = locate(oracle, mixture.task.requests, mixture.reference, residuals)
     assert location.lines()[0].startswith(said), location.lines()
 
 

@@ -14,6 +14,7 @@ from pytest_trtllm import cli
 from pytest_trtllm.commands import rejudging
 from pytest_trtllm.core.llm import EngineInfo
 from pytest_trtllm.core.precision import Precision
+from pytest_trtllm.core.statistics.export import ExportCostStats
 from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.gates import checklist
 from pytest_trtllm.gates.paired import Metric
@@ -195,7 +196,8 @@ def test_the_drift_of_a_speculation_check_is_judged_again():
 def test_beams_and_an_exports_cost_do_not_pass_over_a_tighter_limit():
     searches = Result(status="passed", gate="beams", measured=1.2)
     assert [again(searches, margin=m).status for m in (1.3, 1.1)] == ["passed", "inconclusive"]
-    cost = Result(status="passed", gate="export-cost", data={"before": 20.0, "after": 22.0})
+    stats = ExportCostStats(tokens=1024, kl=0.1, top1=0.9, before=20.0, after=22.0, limit=None)
+    cost = Result(status="passed", gate="export-cost", data=stats.to_data())
     assert [again(cost, budget=b).status for b in ("11%", "9%")] == ["passed", "inconclusive"]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from pytest_trtllm import LLMSpec
 from pytest_trtllm.backends.transformers import faults
-from pytest_trtllm.commands.fault_injection import has
+from pytest_trtllm.commands.fault_injection import has_feature
 from pytest_trtllm.commands.faults import FAULTS
 from pytest_trtllm.tasks.suites import SUITES
 from tests.support.models import PYTHIA, REVISIONS
@@ -37,7 +37,7 @@ def test_the_catalogue_is_every_fault_that_can_be_planted():
 )
 def test_prefix_reuse_is_assumed_where_it_is_the_default(backend, cache, reuse):
     spec = LLMSpec("m", backend=backend, options={"kv_cache_config": cache} if cache else {})
-    assert has(spec, "reuse") is reuse
+    assert has_feature(spec, "reuse") is reuse
 
 
 def test_it_tells_caught_from_missed_and_needs_no_tensorrt_llm(project):

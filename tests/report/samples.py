@@ -1,6 +1,9 @@
 """Results as the gates make them, with no engine."""
 
+from statistics import fmean
+
 from pytest_trtllm.core.frozen import thaw
+from pytest_trtllm.core.statistics.scores import MetricDefinition, PairedStats, PlannedLook
 from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.gates import paired
 from pytest_trtllm.gates.rules import decide, note
@@ -47,9 +50,20 @@ def texts(expected, actual, threshold=0.8):
     return decide("similarity", similarity.judge(samples, threshold))
 
 
-def scores(before, after, names=()):
-    found = paired.judge(paired.Look(before, after, paired.Metric("score"), 0, 0.001, names))
-    return decide("paired", [*found, note(before=before, after=after, names=names, budget=0)])
+def scores(before, after, names=(), samples=None):
+    findings = paired.judge(paired.Look(before, after, paired.Metric("score"), 0, 0.001, names))
+    stats = PairedStats(
+        names=names or [str(index) for index in range(len(after))],
+        before=before,
+        after=after,
+        samples=samples or len(after),
+        score=fmean(before),
+        budget=0,
+        looks=[PlannedLook(len(after), 0.001)],
+        metric=MetricDefinition(name="score"),
+        means={"score": fmean(after)},
+    )
+    return decide("paired", [*findings, note(**stats.to_data())])
 
 
 def marked_up():

@@ -8,10 +8,10 @@ import pytest
 
 from pytest_trtllm import cli
 from pytest_trtllm.core.errors import ConfigError
+from pytest_trtllm.core.frozen import plain
 from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.report import terminal
 from pytest_trtllm.report.files import read_run, write_report
-from pytest_trtllm.report.results import plain
 
 from .samples import drifted, marked_up, result_of, run_of
 

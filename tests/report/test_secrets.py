@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from pytest_trtllm.report.redaction import Secrets
+from pytest_trtllm.core.redaction import Secrets
 from pytest_trtllm.tasks.task import request_name
 
 from ..pool.node import Node

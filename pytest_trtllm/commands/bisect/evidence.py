@@ -16,8 +16,9 @@ from ...gates import distance
 from ...gates.outliers import OUTLIER
 from ...pool.handles import PooledLLM
 from ...tasks.drift.anchoring import own_tokens
+from ...tasks.drift.check import evidence_level
 from ...tasks.drift.comparison import MARGINS
-from ...tasks.drift.driver import DriftTask, evidence_level
+from ...tasks.drift.driver import DriftTask
 from ...tasks.drift.oracle_paths import OraclePath
 from ...tasks.drift.steps import PHASES
 from ...tasks.similarity.task import Similarity, near_ties

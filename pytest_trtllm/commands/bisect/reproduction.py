@@ -37,12 +37,12 @@ CALLS are the batches to send, in order. Expected logprobs are by token id, the 
 '''
 _LOGGED_CALLS = """
 def logged_calls() -> Any:
-    \"\"\"Return the batches, which contain logged prompts and so can only be read with the LOG.\"\"\"
+    \"\"\"Return the batches, which contain logged prompts and can only be read with the LOG.\"\"\"
     return ast.literal_eval(unseal(secret_of_file(LOG["path"], LOG["bytes"]), CALLS))
 """
 _MAIN = """
 def main() -> int:
-    \"\"\"Send the batches to the engine, print the verdict, and return the exit status.\"\"\"
+    \"\"\"Send the batches to the engine, print the verdict, and return a status.\"\"\"
     settings = {{**ENGINE, **dict(zip([{argument!r}], sys.argv[1:], strict=False))}}
     try:
         calls = {calls}

@@ -16,7 +16,8 @@ from ...core.verdict import PASSED, REGRESSION
 from ...gates.rules import decide
 from ...pool.handles import PooledLLM
 from ...pool.pool import Loaded
-from ...runner.checker import Checker, names_of
+from ...runner.baselines import names_of
+from ...runner.checker import Checker
 from ...runner.flow import examine
 from ...store.references import Reference
 from ...tasks.drift.prompts import STEPS, Drift

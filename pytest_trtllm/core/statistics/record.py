@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from functools import cache
-from typing import Any, ClassVar, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, TypeVar, cast, get_args, get_origin, get_type_hints
 
 _RecordT = TypeVar("_RecordT", bound="Record")
 _NONE = type(None)
@@ -123,11 +123,12 @@ def _parse_record(record_type: type[_RecordT], data: Any, path: str) -> _RecordT
     """Build and validate a record from a stored JSON object, or raise DamagedStatistics."""
     _require_type(data, (Mapping,), "an object", path)
     values = {}
+    field_types = _field_types(cast(type, record_type))
     for field in fields(record_type):
         key = _stored_key(field)
         field_path = f"{path}.{key}" if path else key
         if key in data:
-            values[field.name] = parse(_field_types(record_type)[field.name], data[key], field_path)
+            values[field.name] = parse(field_types[field.name], data[key], field_path)
         elif field.default is MISSING and field.default_factory is MISSING:
             raise DamagedStatistics(f"{field_path} is missing")
     record = record_type(**values)

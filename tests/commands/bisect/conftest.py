@@ -6,7 +6,7 @@ from contextlib import closing, redirect_stdout
 
 import pytest
 
-from pytest_trtllm.commands.bisect.command import main
+from pytest_trtllm.commands.bisect.command import bisect_first_regression
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.runner.cases import Case
@@ -35,7 +35,7 @@ def bisect(pythia, recorded, script):
         out = io.StringIO()
         with closing(Session(settings, io.StringIO())) as session, redirect_stdout(out):
             case = Case(spec, suite=task.name, task=task, name="it")
-            status = main(Checker(session, 10, "run", "record"), [case], script)
+            status = bisect_first_regression(Checker(session, 10, "record"), [case], script)
         print(out.getvalue())
         return status, out.getvalue()
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_trtllm.commands.bisect.narrowing import FAILS, NO_VERDICT, PASSES, Cause, Narrowing
+from pytest_trtllm.commands.bisect.narrowing import FAILS, NO_VERDICT, PASSES, Cause, FeatureSearch
 
 FEATURES = list("abcdefghijklmnop")
 
@@ -16,7 +16,7 @@ def narrowed(outcome, features=FEATURES):
         tried.append(on)
         return outcome(on)
 
-    causes, rest = Narrowing(features, trial).run()
+    causes, rest = FeatureSearch(features, trial).run()
     assert len(set(tried)) == len(tried)
     return SimpleNamespace(causes=causes, rest=rest), len(tried)
 
