@@ -1,29 +1,36 @@
-"""Weight-only quantisation by rounding. The values lose their bits but keep the model's dtype."""
+"""Weight-only quantisation by rounding to nearest. Values lose their bits but keep their dtype."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import torch
-
+from ...core.quantization import Scheme
+from ..quantized import numbers
 from . import anatomy
 
 SCHEMES = ("int8", "int4", "fp8")
-FP8_MOST = 448
-_GROUP = 32
+_INT4_GROUP = 32
 
 
 def rounded(weight: Any, scheme: str) -> Any:
-    """int8 has a scale an output, int4 one a group of inputs, and FP8 one a matrix."""
-    values = weight.float()
+    """Return a matrix, or a stack of them, quantised to one of SCHEMES and dequantised again.
+
+    int8 has a scale for each output, int4 for each group of 32 inputs, and fp8 for each matrix.
+    If the inputs do not divide into such groups, int4 has a scale for each output too.
+    """
     if scheme == "fp8":
-        scale = values.abs().amax(dim=(-2, -1), keepdim=True).clamp(min=1e-12) / FP8_MOST
-        return ((values / scale).to(torch.float8_e4m3fn).float() * scale).to(weight.dtype)
-    if scheme == "int4" and values.shape[-1] % _GROUP == 0:
-        values = values.unflatten(-1, (-1, _GROUP))
-    scale = values.abs().amax(dim=-1, keepdim=True).clamp(min=1e-12)
-    scale = scale / (127 if scheme == "int8" else 7)
-    return ((values / scale).round() * scale).reshape(weight.shape).to(weight.dtype)
+        return numbers.rounded(weight, Scheme("float", 8, block=(weight.shape[-2], 0)))
+    by_group = Scheme("int", 8 if scheme == "int8" else 4, block=(1, 0))
+    width = weight.shape[-1]
+    if scheme == "int4" and width % _INT4_GROUP == 0:
+        width = _INT4_GROUP
+    groups = weight.float().reshape(-1, width)
+    # The largest magnitude maps to the highest code, 127 or 7, so that nothing is clipped. The
+    # scales that `numbers` would choose map it half a code higher.
+    _, highest_code = numbers.limits(by_group)
+    scales = groups.abs().amax(1).clamp(min=1e-12) / highest_code
+    values = numbers.rounded(groups, by_group, scales.view(-1, 1, 1, 1))
+    return values.reshape(weight.shape).to(weight.dtype)
 
 
 def quantize(model: Any, scheme: str) -> None:
