@@ -189,7 +189,7 @@ class Aggregate(Task, Checked):
             return "the reference is for guided decoding, which this engine lacks"
         return None
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> AggregateRun:  # type: ignore[override]
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> AggregateRun:
         """Score the whole benchmark on the engine, unless it has too few samples for the test."""
         task = self.scored
         if isinstance(task, JsonSchema):

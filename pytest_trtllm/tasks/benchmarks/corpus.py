@@ -35,7 +35,7 @@ class CorpusTask(ScoredTask):
             return [PlannedLook(len(inputs.reference.rows), inputs.alpha)]
         return super().looks(inputs)
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplesByIndex:  # type: ignore[override]
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplesByIndex:
         """Return the engine's scored samples. A corpus that is scored as a whole runs in full."""
         return self.run(llm) if self.totals else super().measure(llm, inputs)
 

@@ -118,7 +118,7 @@ class JsonSchema(ScoredTask, Checked):
             "decoding on, or run with --trtllm-accept"
         )
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplesByIndex:  # type: ignore[override]
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplesByIndex:
         """Score the items on the engine, with guided decoding if it has that."""
         task = self.guided() if _can_guide(llm.info) else self
         return ScoredTask.measure(task, llm, inputs)

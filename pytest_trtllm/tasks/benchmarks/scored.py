@@ -212,7 +212,7 @@ class ScoredTask(Task):
         """
         return paired.looks(len(self.items), inputs.alpha, early=not inputs.accepting)
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplesByIndex:  # type: ignore[override]
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplesByIndex:
         """Score the items on the engine, and stop at an early look if the check has failed.
 
         Return the samples that ran, by their item's index.
