@@ -18,9 +18,7 @@ from .check import evidence_level as evidence_level
 from .compare import StepFloors, baseline_requests, compare, stored_floors
 from .comparison import Comparison
 from .measure import measure_with_retries, send_along_paths
-from .plan import BlockPlan
-from .plan import Coverage as Coverage
-from .plan import Stage as Stage
+from .plan import BlockPlan, Coverage, Stage
 from .reference import DriftBaseline, DriftReference
 from .rules import RULES
 from .steps import DriftRun, MeasuredRequest
