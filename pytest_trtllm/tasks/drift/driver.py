@@ -13,8 +13,7 @@ from ...core.verdict import Finding
 from ...gates import distance
 from ..task import BaselineCandidate, Context, JudgeInputs, Measurements, Rows, Task
 from . import judging, refitting
-from .check import DriftCheck
-from .check import evidence_level as evidence_level
+from .check import DriftCheck, evidence_level
 from .compare import StepFloors, baseline_requests, compare, stored_floors
 from .comparison import Comparison
 from .measure import measure_with_retries, send_along_paths
