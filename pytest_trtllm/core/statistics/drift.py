@@ -75,12 +75,16 @@ class DriftRatios(Record):
     allowed_share: float = field(metadata={"key": "strays"})
 
     def validate(self) -> None:
-        """Raise DamagedStatistics unless there are requests, each with both kinds of ratio."""
+        """Raise DamagedStatistics if ratios are missing, or a field is out of its range."""
         require_same_length(whole=self.whole, stepwise=self.stepwise)
         if not self.whole or not self.phases:
             raise DamagedStatistics("the drift ratios cover no request")
         if not 0 <= self.allowed_share <= 1:
             raise DamagedStatistics(f"strays is {self.allowed_share}, and should be from 0 to 1")
+        if self.yardstick not in ("floor", "baseline"):
+            raise DamagedStatistics(
+                f"yardstick is {self.yardstick!r:.40}, and should be floor or baseline"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -83,7 +83,7 @@ class DriftTask(Task):
             alpha=alpha - refitting.reserved_alpha(self, engine.info, alpha),
         )
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> DriftRun:  # type: ignore[override]
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> DriftRun:
         """Send every stage's requests to the engine, and return the steps that it generated.
 
         A stage that fails only by an outlier is sent again. If the engine's KV cache blocks are
