@@ -1,1 +1,1 @@
-"""One module or folder per engine. Only these import torch or an engine."""
+"""One module or folder per engine. No other package imports torch or an engine."""

@@ -1,4 +1,4 @@
-"""What every backend does alike: refuse what it cannot honour, and check what comes back."""
+"""The base class of every backend. It refuses unsupported requests, and validates the outputs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ from .tokenizer import Tokenizer
 
 
 class Backend(ABC):
-    """A subclass loads in `__init__`, sets `info` and implements `run`."""
+    """An engine inside a worker process, behind the `LLM` interface.
+
+    A subclass loads its engine in `__init__`, sets `info` and implements `run`. The pool calls the
+    public methods by name from pytest's process.
+    """
 
     info: EngineInfo
 
@@ -28,41 +32,54 @@ class Backend(ABC):
 
     @classmethod
     def recipe(cls, deployment: Deployment) -> Mapping[str, Any] | None:
-        """Everything besides the weights that decides what `build` writes; None to build nothing.
+        """Return the cache key of what `build` would write, or None if nothing needs building.
 
-        That is each build option, the builder's version and the GPU architecture.
+        The key is everything besides the weights that decides the result: each build option, the
+        builder's version and the GPU architecture. By default, nothing is built.
         """
         return None
 
     @classmethod
     def build(cls, deployment: Deployment, folder: str) -> None:
-        """Fill the empty `folder`, which comes back as `deployment.engine_dir`."""
+        """Build the engine into the empty `folder`, which comes back as `deployment.engine_dir`.
+
+        This default raises Unsupported.
+        """
         raise Unsupported(f"the {deployment.spec.backend} backend builds nothing")
 
     @abstractmethod
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
-        """Generate, for requests that use only `info.features`. Outputs leave the input out."""
+        """Run the requests on the engine, and return one output for each, in order.
+
+        The requests use only `info.features`. An output's text and tokens leave the prompt out.
+        """
 
     def chat(self, requests: Sequence[ChatRequest]) -> Sequence[ChatReply | None]:
+        """Send the requests to a server's chat route. This default raises Unsupported."""
         raise Unsupported(f"the {self.info.backend} backend has no chat route; use a server")
 
     def close(self) -> None:  # noqa: B027 - optional, as the process ends soon after
-        """Stop what the backend started."""
+        """Stop whatever the backend started. By default, there is nothing to stop."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        """Return the deployment's Hugging Face tokenizer, which is loaded on first use."""
         return Tokenizer(self.deployment.tokenizer_dir, self.spec.trust_remote_code)
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
+        """Return the token ids that the model should read for this prompt, special tokens too."""
         return self.tokenizer.encode(prompt)
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
+        """Return the text of these token ids. Special tokens are left out unless `special`."""
         return self.tokenizer.decode(token_ids, special)
 
     def token_texts(self, token_ids: Iterable[int]) -> Mapping[int, str]:
+        """Return the text of each token on its own, by id. A token with no text is "#<id>"."""
         return {token: self.decode([token], True) or f"#{token}" for token in set(token_ids)}
 
     def prompt_ids(self, request: Request) -> tuple[int, ...]:
+        """Return the token ids of a request's prompt, after its chat template and truncation."""
         return self.tokenizer.prompt_ids(request)
 
     def generate(
@@ -71,6 +88,11 @@ class Backend(ABC):
         sampling: SamplingConfig | None = None,
         output: OutputConfig | None = None,
     ) -> list[GenerationOutput]:
+        """Validate the requests, run them on the engine, and return the validated outputs in order.
+
+        Raise Unsupported or ConfigError, before anything runs, for a request that the engine cannot
+        honour. Raise EngineError if an output's beams, logprobs or logits do not match its request.
+        """
         requests = as_requests(prompts, sampling, output)
         for index, request in enumerate(requests):
             self._check_features(request)
@@ -78,33 +100,40 @@ class Backend(ABC):
         outputs = self.run(requests) if requests else []
         if len(outputs) != len(requests):
             raise EngineError(f"{len(requests)} requests got {len(outputs)} outputs")
-        for index, (request, result) in enumerate(zip(requests, outputs, strict=True)):
-            if fault := self._misalignment(request, result):
-                raise EngineError(f"the output of request {index} is misaligned: {fault}")
-        return [self._with_input(*pair) for pair in zip(requests, outputs, strict=True)]
+        pairs = list(zip(requests, outputs, strict=True))
+        for index, (request, result) in enumerate(pairs):
+            if problem := self._misalignment(request, result):
+                raise EngineError(f"the output of request {index} is misaligned: {problem}")
+        return [self._with_input_if_asked(request, result) for request, result in pairs]
 
     def _check_features(self, request: Request) -> None:
+        """Raise Unsupported if the request needs a feature or a top-k that the engine lacks."""
         info = self.info
         lacking = sorted(features_used(request) - set(info.features))
         if (request.output.logprobs or 0) > info.max_logprobs and "logprobs" not in lacking:
             lacking.append(f"logprobs={request.output.logprobs} (at most {info.max_logprobs})")
         if lacking:
+            notes = "".join(f"{note}. " for note in info.notes)
             raise Unsupported(
                 f"the {info.backend} backend cannot honour {', '.join(lacking)} with these "
-                f"options. {''.join(f'{note}. ' for note in info.notes)}Leave it out of the "
-                "request, or use another configuration"
+                f"options. {notes}Leave it out of the request, or use another configuration"
             )
 
     def _check_length(self, index: int, request: Request) -> None:
-        """Engines cut a long request short without a word, which would test something else."""
+        """Raise ConfigError if the request is empty, too long, or has ids beyond the vocabulary.
+
+        Engines silently truncate a long request, which would test something else. `index` only
+        names the request in the message.
+        """
         ids, shape = self.prompt_ids(request), self.deployment.shape
         if not ids or max((*ids, *request.prefix, *request.forced)) >= shape.vocab_size:
             raise ConfigError(
                 f"request {index} has no tokens, or one beyond the model's vocabulary of "
                 f"{shape.vocab_size}; use prompts made for this model"
             )
-        total = len(request.prefix) + request.sampling.max_new_tokens
-        total = max(total, len(ids)) if shape.encoder_decoder else total + len(ids)
+        after_prompt = len(request.prefix) + request.sampling.max_new_tokens
+        # An encoder and its decoder each have their own positions.
+        total = max(after_prompt, len(ids)) if shape.encoder_decoder else after_prompt + len(ids)
         if self.info.max_seq_len and total > self.info.max_seq_len:
             raise ConfigError(
                 f"request {index} needs {total} positions, but the engine has "
@@ -112,43 +141,63 @@ class Backend(ABC):
             )
 
     def _misalignment(self, request: Request, output: GenerationOutput) -> str | None:
-        read = len(output.prompt_token_ids) + len(request.prefix)
+        """Describe how the output's beams, logits or logprobs fail to line up with the request.
+
+        Return None if there is the right number of each, and every logprob entry has its token.
+        """
+        input_length = len(output.prompt_token_ids) + len(request.prefix)
         wanted = request.output
         if len(output.beams) != request.sampling.beam_width:
             return f"{len(output.beams)} beams for a width of {request.sampling.beam_width}"
-        if wanted.context_logits and len(output.context_logits or ()) != read:
-            return f"{len(output.context_logits or ())} rows of context logits for {read} tokens"
+        context_rows = len(output.context_logits or ())
+        if wanted.context_logits and context_rows != input_length:
+            return f"{context_rows} rows of context logits for {input_length} tokens"
         if wanted.prompt_logprobs is not None:
-            scored = (*output.prompt_token_ids, *request.prefix)[1:]
-            if fault := _unscored(scored, output.prompt_logprobs):
-                return f"prompt logprobs: {fault}"
-        return next(filter(None, (self._beam_fault(wanted, beam) for beam in output.beams)), None)
+            # Nothing predicts the first token, so it has no logprob.
+            scored_tokens = (*output.prompt_token_ids, *request.prefix)[1:]
+            if problem := _logprobs_misalignment(scored_tokens, output.prompt_logprobs):
+                return f"prompt logprobs: {problem}"
+        for beam in output.beams:
+            if problem := _beam_misalignment(wanted, beam):
+                return problem
+        return None
 
-    @staticmethod
-    def _beam_fault(wanted: OutputConfig, beam: Beam) -> str | None:
-        tokens, steps = beam.token_ids, beam.logprobs
-        if wanted.generation_logits and len(beam.generation_logits or ()) != len(tokens):
-            return f"{len(beam.generation_logits or ())} rows of logits for {len(tokens)} tokens"
-        if wanted.logprobs is None:
-            return None
-        if beam.finish_reason == "stop" and len(steps) == len(tokens) and steps and not steps[-1]:
-            tokens, steps = tokens[:-1], steps[:-1]
-        fault = _unscored(tokens, steps)
-        return fault and f"logprobs: {fault}"
+    def _with_input_if_asked(self, request: Request, output: GenerationOutput) -> GenerationOutput:
+        """Return the output with the input before each beam's text and tokens, if that was asked.
 
-    def _with_input(self, request: Request, output: GenerationOutput) -> GenerationOutput:
+        The input is the prompt and the prefix, or for an encoder-decoder model the prefix alone.
+        """
         if request.output.exclude_input_from_output:
             return output
-        read = () if self.deployment.shape.encoder_decoder else output.prompt_token_ids
-        given = (*read, *request.prefix)
+        prompt_ids = () if self.deployment.shape.encoder_decoder else output.prompt_token_ids
+        input_ids = (*prompt_ids, *request.prefix)
+        input_text = self.decode(input_ids)
         beams = [
-            replace(beam, text=self.decode(given) + beam.text, token_ids=(*given, *beam.token_ids))
+            replace(beam, text=input_text + beam.text, token_ids=(*input_ids, *beam.token_ids))
             for beam in output.beams
         ]
         return replace(output, beams=beams)
 
 
-def _unscored(tokens: Sequence[int], steps: Sequence[Mapping[int, float]]) -> str | None:
+def _beam_misalignment(wanted: OutputConfig, beam: Beam) -> str | None:
+    """Describe how the beam's requested logits or logprobs mismatch its tokens, or return None."""
+    tokens, steps = beam.token_ids, beam.logprobs
+    logit_rows = len(beam.generation_logits or ())
+    if wanted.generation_logits and logit_rows != len(tokens):
+        return f"{logit_rows} rows of logits for {len(tokens)} tokens"
+    if wanted.logprobs is None:
+        return None
+    # Some engines do not report the end token's logprobs, and its entry is then empty.
+    if beam.finish_reason == "stop" and len(steps) == len(tokens) and steps and not steps[-1]:
+        tokens, steps = tokens[:-1], steps[:-1]
+    problem = _logprobs_misalignment(tokens, steps)
+    return f"logprobs: {problem}" if problem else None
+
+
+def _logprobs_misalignment(
+    tokens: Sequence[int], steps: Sequence[Mapping[int, float]]
+) -> str | None:
+    """Return None if each token has one entry of logprobs that contains it, else what is wrong."""
     if len(steps) != len(tokens):
         return f"{len(steps)} entries for {len(tokens)} tokens"
     for position, (token, step) in enumerate(zip(tokens, steps, strict=True)):

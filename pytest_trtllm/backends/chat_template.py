@@ -1,4 +1,4 @@
-"""What a model's chat template says of a request: its prompt, and the markup of a reply."""
+"""Derives from a model's chat template what a request's prompt and reply should look like."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date, timedelta
-from itertools import product, starmap
+from itertools import product
 from typing import Any
 
 from ..core.chat import THOUGHT, ChatRequest, Script
@@ -14,52 +14,96 @@ from ..core.conversation import for_template
 from ..core.frozen import freeze, thaw
 from .tokenizer import Tokenizer
 
-_THINK, _PLAIN = "<think>", "Two metres."
+_THINK_TAG = "<think>"
+# The content of a sample reply, which is rendered to find the markup around the reasoning.
+_SAMPLE_CONTENT = "Two metres."
 
 
 def prompts(tokenizer: Tokenizer, asked: ChatRequest) -> list[Sequence[int]]:
-    """Each that is right. A server may be in another time zone, and servers join parts unalike."""
-    days = [date.today() + timedelta(days) for days in (0, -1, 1)]
-    chats = dict.fromkeys(for_template(asked.messages, gap) for gap in ("\n", "", " "))
-    given = asked.request.template_arguments
-    forms = [given]
-    if tools := given.get("tools"):
+    """Return the token ids of every prompt that a correct server may make of a chat request.
+
+    There can be several. A server in another time zone prints another date, servers join a
+    message's content parts with different separators, and some reorder the keys of a tool.
+    """
+    days = [date.today() + timedelta(days=offset) for offset in (0, -1, 1)]
+    chats = dict.fromkeys(for_template(asked.messages, separator) for separator in ("\n", "", " "))
+    arguments = asked.request.template_arguments
+    argument_forms = [arguments]
+    if tools := arguments.get("tools"):
         # vLLM and trtllm-serve write a function's keys in this order, and null for a missing one.
         keys = dict.fromkeys(("name", "description", "parameters"))
-        dumped = [{"type": "function", "function": keys | t.get("function", {})} for t in tools]
-        forms.append(given | {"tools": dumped})
-    texts = starmap(tokenizer.checked_text, product(thaw([*chats]), forms, days))
+        reordered = [
+            {"type": "function", "function": keys | tool.get("function", {})} for tool in tools
+        ]
+        argument_forms.append(arguments | {"tools": reordered})
+    texts = [
+        tokenizer.checked_text(messages, form, day)
+        for messages, form, day in product(thaw([*chats]), argument_forms, days)
+    ]
     return [tokenizer.raw.encode(text, add_special_tokens=False) for text in dict.fromkeys(texts)]
 
 
 def script(tokenizer: Tokenizer, asked: ChatRequest, end_ids: Sequence[int]) -> Script:
-    """As the template writes the reply into a conversation. With no `answer` if it does not."""
+    """Return the raw text, markup included, with which the model would write the request's reply.
+
+    It is found by rendering the reply as the conversation's next turn. The `answer` is empty if
+    the request has no reply, or the template does not write it as a continuation of the prompt.
+    """
+    sample = _rendered_reply(tokenizer, asked, {"content": _SAMPLE_CONTENT}, end_ids)
+    opening, thought, after_thought = sample.partition(THOUGHT)
+    result = Script(opening, after_thought.partition(_SAMPLE_CONTENT)[0]) if thought else Script()
+    if asked.reply:
+        text = _rendered_reply(tokenizer, asked, asked.reply, end_ids)
+        if text.startswith(result.text):
+            answer = text.removeprefix(result.text)
+            result = replace(result, answer=answer, lead=_start_of_first_call(answer, asked.reply))
+    parts = {
+        "opening": result.opening.strip(),
+        "thought": THOUGHT,
+        "closing": result.closing.strip(),
+        "lead": result.lead,
+        "answer": result.answer,
+    }
+    ids = {
+        name: tokenizer.raw.encode(part, add_special_tokens=False) for name, part in parts.items()
+    }
+    return replace(result, ids=freeze(ids))
+
+
+def _start_of_first_call(answer: str, reply: Mapping[str, Any]) -> str:
+    """Return the rendered answer's tool call markup up to and including the first function's name.
+
+    Return an empty string if the reply calls no tool.
+    """
+    calls = reply.get("tool_calls")
+    if not calls:
+        return ""
+    markup = answer.removeprefix(reply["content"]).lstrip()
+    before_name, name, _ = markup.partition(calls[0]["function"]["name"])
+    return before_name + name
+
+
+def _rendered_reply(
+    tokenizer: Tokenizer, asked: ChatRequest, reply: Mapping[str, Any], end_ids: Sequence[int]
+) -> str:
+    """Return what the chat template adds to the prompt for this assistant reply, up to its end.
+
+    The reply is given THOUGHT as its reasoning, where the template allows. Return an empty string
+    if the rendered conversation does not continue the prompt.
+    """
     messages, arguments = thaw(asked.request.prompt), asked.request.template_arguments
     prompt = tokenizer.render(messages, arguments)
-    ends = "|".join(re.escape(tokenizer.decode([end], special=True)) for end in end_ids) or r"\Z"
-
-    def written(reply: Mapping[str, Any]) -> str:
-        if asked.request.template_flags:
-            return ""  # The reply is no turn of its own, so it has no markup.
-        for thought in ({"reasoning_content": THOUGHT}, {}):
-            turn = thaw(for_template([{"role": "assistant", **reply, **thought}]))
-            whole = tokenizer.render([*messages, *turn], arguments)
-            # Some open the reasoning in the prompt, and leave it out of earlier turns.
-            if not whole.startswith(prompt) and prompt.rstrip().endswith(_THINK):
-                bare = prompt.rstrip().removesuffix(_THINK)
-                whole = whole.replace(bare, f"{prompt}{THOUGHT}\n</think>\n\n", 1)
-            if whole.startswith(prompt):
-                return re.split(ends, whole[len(prompt) :])[0].rstrip()
-        return ""
-
-    opening, thinks, rest = written({"content": _PLAIN}).partition(THOUGHT)
-    found = Script(opening, rest.partition(_PLAIN)[0]) if thinks else Script()
-    if asked.reply and (text := written(asked.reply)).startswith(found.text):
-        found = replace(found, answer=text.removeprefix(found.text))
-        if calls := asked.reply.get("tool_calls"):
-            markup = found.answer.removeprefix(asked.reply["content"]).lstrip()
-            found = replace(found, lead="".join(markup.partition(calls[0]["function"]["name"])[:2]))
-    parts = {"opening": found.opening.strip(), "thought": THOUGHT, "closing": found.closing.strip()}
-    parts |= {"lead": found.lead, "answer": found.answer}
-    ids = {name: tokenizer.raw.encode(t, add_special_tokens=False) for name, t in parts.items()}
-    return replace(found, ids=freeze(ids))
+    if asked.request.template_flags:
+        return ""  # The reply is not a turn of its own, so it has no markup.
+    end_texts = [re.escape(tokenizer.decode([end], special=True)) for end in end_ids]
+    end_pattern = "|".join(end_texts) or r"\Z"
+    for reasoning in ({"reasoning_content": THOUGHT}, {}):
+        turn = thaw(for_template([{"role": "assistant", **reply, **reasoning}]))
+        conversation = tokenizer.render([*messages, *turn], arguments)
+        # Some templates open the reasoning in the prompt, and leave it out of finished turns.
+        if not conversation.startswith(prompt) and prompt.rstrip().endswith(_THINK_TAG):
+            before_tag = prompt.rstrip().removesuffix(_THINK_TAG)
+            conversation = conversation.replace(before_tag, f"{prompt}{THOUGHT}\n</think>\n\n", 1)
+        if conversation.startswith(prompt):
+            return re.split(end_pattern, conversation[len(prompt) :])[0].rstrip()
+    return ""

@@ -1,4 +1,4 @@
-"""Model configs as transformers reads them, with every default filled in."""
+"""Loads model configs as transformers reads them, with every default filled in."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ def loaded_configs(folders: Sequence[str], trusted: bool) -> list[Any] | None:
     """Return each folder's config as JSON values, or None if transformers cannot read them all.
 
     Two files that spell one model differently, as different releases save it, load as equals.
+    `trusted` allows a model's own config class to run.
     """
     try:
         configs = [

@@ -1,40 +1,47 @@
-"""The Hugging Face tokenizer, used in the same way by every backend."""
+"""The Hugging Face tokenizer, wrapped so that every backend encodes a prompt in the same way."""
 
 from __future__ import annotations
 
 import copy
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.contents import check_pointer
 from ..core.errors import ConfigError
 from ..core.frozen import thaw
 from ..core.generation import Prompt, Request, is_token_ids
 
-# Some templates print today's date, which would change the prompt every day.
-_DAY = date(2025, 1, 1)
-_OWN_FILE = re.compile(r"token|vocab|merges|\.model$")
-# A tag of transformers' own, which marks the assistant's text and prints nothing.
-_GENERATION_TAG = re.compile(r"{%[-+\s]*(end)?generation[-+\s]*%}")
+if TYPE_CHECKING:
+    from .template_syntax import TemplateVariables
 
+# Some templates print today's date, which would change the prompt every day.
+_FIXED_DAY = date(2025, 1, 1)
+_TOKENIZER_FILE = re.compile(r"token|vocab|merges|\.model$")
 # `apply_chat_template` takes these itself, whether or not the template reads them.
 _RENDERING_ARGUMENTS = {"add_generation_prompt", "continue_final_message"}
 
 
 class Tokenizer:
+    """The tokenizer and chat template in a model's folder.
+
+    Attributes:
+        raw: The transformers tokenizer itself.
+        folder: The folder that it was loaded from.
+    """
+
     def __init__(self, folder: str, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer
 
         try:
             self.raw = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        except Exception as error:  # `tokenizers` raises the base class itself
+        except Exception as error:  # `tokenizers` raises the base class itself.
+            # A Git LFS pointer in place of a file is a common cause, and has its own message.
             for path in sorted(Path(folder).glob("*")):
-                if path.is_file() and _OWN_FILE.search(path.name):
+                if path.is_file() and _TOKENIZER_FILE.search(path.name):
                     check_pointer(path)
             raise ConfigError(
                 f"cannot load a tokenizer from {folder}: {error}\nPut the model's tokenizer "
@@ -44,47 +51,65 @@ class Tokenizer:
         self.folder = folder
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
+        """Return the token ids of text, ids or chat messages, with the model's special tokens."""
         return self.prompt_ids(Request(prompt))
 
     def prompt_ids(self, request: Request) -> tuple[int, ...]:
+        """Return the token ids of the request's prompt, truncated to its `max_prompt_tokens`.
+
+        Chat messages go through the chat template first. The request's `prefix` is not included.
+        """
         prompt, limit = thaw(request.prompt), request.max_prompt_tokens
-        kept = slice(-limit, None) if limit and request.truncate_left else slice(limit)
         if isinstance(prompt, str):
+            # The tokenizer truncates text itself, so that it keeps its special tokens.
             raw = copy.copy(self.raw)
             if request.truncate_left:
                 raw.truncation_side = "left"
             return tuple(raw.encode(prompt, truncation=bool(limit), max_length=limit))
+        kept = slice(-limit, None) if limit and request.truncate_left else slice(limit)
         if is_token_ids(prompt):
             return tuple(prompt[kept])
         text = self.checked_text(prompt, request.template_arguments)
         # The template writes the special tokens itself.
         return tuple(self.raw.encode(text, add_special_tokens=False)[kept])
 
-    def checked_text(self, messages: Any, arguments: Mapping[str, Any], day: date = _DAY) -> str:
-        """What the template makes of the messages, if it takes them and leaves nothing out."""
+    def checked_text(
+        self, messages: Any, arguments: Mapping[str, Any], day: date = _FIXED_DAY
+    ) -> str:
+        """Render the messages with the chat template, and make sure that nothing was ignored.
+
+        Raise ConfigError if the template fails on them, or has no use for one of the `arguments`
+        or for their tool calls. `day` is the date that the template sees as today.
+        """
         try:
             text = self.render(messages, arguments, day)
         except ConfigError:
             raise
-        except Exception as error:  # a template is a program
+        except Exception as error:  # A template is a program, and may raise anything.
             # The messages may come from a request log, so they are not quoted.
             roles = [turn["role"] for turn in messages]
             raise ConfigError(
                 f"the chat template in {self.folder} fails on a chat with the roles "
                 f"{roles!r:.200} ({error!r:.200}); fix that prompt, or remove it for this model"
             ) from None
-        honoured = self.template_variables["load"] | _RENDERING_ARGUMENTS
-        unread = [name for name in arguments if name not in honoured]
-        if any(turn.get("tool_calls") for turn in messages):
-            unread += [] if "tool_calls" in str(self.raw.chat_template) else ["tool_calls"]
-        if unread:
+        honoured = self.template_variables.read | _RENDERING_ARGUMENTS
+        ignored = [name for name in arguments if name not in honoured]
+        has_tool_calls = any(turn.get("tool_calls") for turn in messages)
+        if has_tool_calls and "tool_calls" not in str(self.raw.chat_template):
+            ignored.append("tool_calls")
+        if ignored:
             raise ConfigError(
-                f"a prompt comes with {', '.join(unread)}, which the chat template in "
+                f"a prompt comes with {', '.join(ignored)}, which the chat template in "
                 f"{self.folder} does not use; remove that from the prompts for this model"
             )
         return text
 
-    def render(self, messages: Any, arguments: Mapping[str, Any], day: date = _DAY) -> str:
+    def render(self, messages: Any, arguments: Mapping[str, Any], day: date = _FIXED_DAY) -> str:
+        """Return the chat template's text for the messages, by default with a generation prompt.
+
+        `arguments` go to the template, which sees `day` as today's date. Raise ConfigError if
+        there is no template. The template's own exceptions pass through.
+        """
         if not self.raw.chat_template:
             raise ConfigError(
                 f"a prompt is a list of chat messages, but the tokenizer in {self.folder} has "
@@ -94,22 +119,18 @@ class Tokenizer:
         return self.raw.apply_chat_template(messages, tokenize=False, **{**defaults, **arguments})
 
     @cached_property
-    def template_variables(self) -> Mapping[str, set[str]]:
-        """Those that the chat templates read (`load`), assign (`store`) or take as a `param`."""
-        import jinja2
+    def template_variables(self) -> TemplateVariables:
+        """Return the names of the variables that the chat templates read and define."""
+        # A worker imports this module as it starts, and should not pay for Jinja until now.
+        from .template_syntax import variables
 
-        parser = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
-        found: dict[str, set[str]] = {"load": set(), "store": set(), "param": set()}
-        named = self.raw.chat_template or ""
-        for source in named.values() if isinstance(named, dict) else [named]:
-            with suppress(jinja2.TemplateSyntaxError):  # rendering reports it
-                tree = parser.parse(_GENERATION_TAG.sub("", source))
-                for node in tree.find_all(jinja2.nodes.Name):
-                    found[node.ctx].add(node.name)
-        return found
+        return variables(self.raw.chat_template or "")
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
-        # A model's vocabulary is often padded beyond its tokenizer's.
+        """Return the text of these token ids, with special tokens only if `special`.
+
+        Ids that the tokenizer lacks are skipped, as a model's vocabulary is often padded.
+        """
         known = [token for token in token_ids if 0 <= token < self.size]
         return self.raw.decode(
             known, skip_special_tokens=not special, clean_up_tokenization_spaces=False
@@ -117,4 +138,5 @@ class Tokenizer:
 
     @cached_property
     def size(self) -> int:
+        """Return the number of tokens in the tokenizer's vocabulary, added tokens included."""
         return len(self.raw)

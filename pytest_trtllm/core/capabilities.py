@@ -1,70 +1,90 @@
-"""What can be known of a backend before its engine is imported, and how it meets a need."""
+"""What pytest can know of a backend without importing its engine.
+
+That is what the backend needs in order to run, which options give a task the engine feature that
+it tests, and how `bisect` switches each feature off.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from . import validation as check
+from .backend_registry import BACKEND_GROUP, registered_capabilities
+from .backend_registry import BUILT_IN as BUILT_IN
+from .backend_registry import DEFAULT_BACKEND as DEFAULT_BACKEND
+from .backend_registry import EMBEDDED_BACKEND as EMBEDDED_BACKEND
+from .backend_registry import SERVER_BACKEND as SERVER_BACKEND
+from .backend_registry import check_backend as check_backend
 from .errors import ConfigError
 
 if TYPE_CHECKING:
     from .deployment import Deployment
     from .spec import LLMSpec
 
-# Other packages register a Backend in the first group and, if they like, Capabilities in the other.
-BACKEND_GROUP = "pytest_trtllm.backends"
-CAPABILITIES_GROUP = "pytest_trtllm.capabilities"
-# Ours are not entry points, as workers run where we are not installed.
-BUILT_IN = {
-    "auto": "auto:Auto",
-    "tensorrt-llm": "tensorrt_llm.capabilities:TensorRTLLM",
-    "transformers": "transformers.capabilities:Embedded",
-    "openai": "openai.capabilities:Server",
-}
-DEFAULT_BACKEND, EMBEDDED_BACKEND, SERVER_BACKEND = "tensorrt-llm", "transformers", "openai"
-
+# As an option's value in a Feature, this means that the option is removed.
 UNSET: Any = object()
-Place = tuple[str, ...]
-# By recipe: the first GPU architecture that has it, and the later ones that lack it.
+# The path of an option in `LLMSpec.options`: its key, or its section and its key.
+OptionPath = tuple[str, ...]
+# For each quantisation recipe: the first GPU architecture (SM) that has kernels for it, and the
+# later architectures that lack them.
 Kernels = Mapping[str, tuple[int, tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
 class Feature:
-    """`fields` of the spec and `options` hold the values that switch it off."""
+    """An engine feature that a configuration has switched on, and how to switch it off.
+
+    Attributes:
+        name: What reports call the feature, such as "CUDA graphs".
+        fields: The values of the spec's fields that switch it off.
+        options: The values of the spec's options that switch it off. UNSET removes an option.
+    """
 
     name: str
     fields: Mapping[str, Any] = field(default_factory=dict)
-    options: Mapping[Place, Any] = field(default_factory=dict)
+    options: Mapping[OptionPath, Any] = field(default_factory=dict)
 
 
 class Capabilities:
-    """The defaults. A backend's subclass is imported by pytest itself, so it imports no engine."""
+    """What a backend needs and offers for one spec. This base class has the defaults.
+
+    pytest's own process imports a backend's subclass, so that subclass must import no engine.
+
+    Attributes:
+        title: The engine's name in messages.
+        implementation: For a built-in backend, its Backend class as "module:Class" under
+            pytest_trtllm.backends.
+        package: The importable module without which it cannot run, if there is one.
+        stands_for: For an alias such as "auto", the backends that it may mean. The first that is
+            installed is used.
+        takes_url: Whether a spec may have a `url` or a `server` command.
+        is_server: Whether the engine is a server. A spec then only declares what the engine does,
+            on a machine that we know nothing of.
+        needs_gpu: Whether it cannot run on a CPU.
+        has_token_budget: Whether `max_num_tokens` bounds each forward pass, so that a prompt must
+            fit in it or be chunked.
+        runs_modelopt: Whether it runs ModelOpt's checkpoints in their own precision.
+        weight_kernels: The GPU architectures that can run each recipe of weight quantisation.
+        cache_kernels: The same for each format of the KV cache.
+        standalone: The module of backends/standalone that runs this engine in a script written by
+            `bisect`, if there is one.
+    """
 
     title: ClassVar[str] = "The engine"
-    # Its Backend under pytest_trtllm.backends, if it is one of ours.
     implementation: ClassVar[str | None] = None
-    # The module without which it cannot run.
     package: ClassVar[str | None] = None
-    # The backends of which the first that is installed is meant.
     stands_for: ClassVar[Sequence[str]] = ()
     takes_url: ClassVar[bool] = True
-    # Then a spec only declares what the engine does, on a machine that we do not know.
     is_server: ClassVar[bool] = False
     needs_gpu: ClassVar[bool] = False
-    # max_num_tokens bounds each step, so a prompt must fit in it or be chunked.
     has_token_budget: ClassVar[bool] = False
-    # It runs ModelOpt's checkpoints in their own precision.
     runs_modelopt: ClassVar[bool] = False
     weight_kernels: ClassVar[Kernels] = {}
     cache_kernels: ClassVar[Kernels] = {}
-    # The module of backends/standalone that runs it in a reproducing script.
     standalone: ClassVar[str | None] = None
 
     def __init__(self, spec: LLMSpec) -> None:
@@ -72,70 +92,85 @@ class Capabilities:
 
     @staticmethod
     def of(spec: LLMSpec) -> Capabilities:
+        """Return the capabilities of the backend that the spec names, bound to that spec."""
         return capabilities_of(spec.backend)(spec)
 
     def check(self) -> None:
-        """Refuse what cannot work, before any weights are fetched."""
+        """Raise ConfigError if this backend cannot run the spec. By default, accept every spec.
+
+        This is called before any weights are fetched.
+        """
 
     def shares_worker(self) -> bool:
-        """Whether it gives back its memory without an exit, so that another can load after it."""
+        """Return whether another engine can load in the same worker process after this one.
+
+        That needs an engine that frees its memory without the process exiting. The default is no.
+        """
         return False
 
     def reuses_prefixes(self) -> bool:
+        """Return whether prefix caching may be on for this spec. By default, assume that it is."""
         return True
 
-    # Each need gives the spec that meets it, or the same spec where no option would.
-
     def with_prefix_reuse(self) -> LLMSpec:
+        """Return the spec with prefix caching on, or unchanged if no option is needed or known."""
         return self.spec
 
     def without_prefix_reuse(self) -> LLMSpec:
+        """Return the spec with prefix caching off, or unchanged if no option is needed or known."""
         return self.spec
 
     def with_cache_tokens(self, tokens: int) -> LLMSpec:
+        """Return the spec with its KV cache limited to `tokens`, or unchanged if no option can."""
         return self.spec
 
     def with_guided_decoding(self) -> LLMSpec:
+        """Return the spec with guided decoding on, or unchanged if no option is needed or known."""
         return self.spec
 
     def features(self, deployment: Deployment) -> Iterator[Feature]:
-        """What its options and its defaults have switched on."""
+        """Yield the engine features that are on, by an option or by default, for `bisect` to try.
+
+        This default treats each of the spec's options as a feature, switched off by removing it.
+        """
         for key in self.spec.options:
             yield Feature(f"the option {key}", options={(key,): UNSET})
 
     def simplified(self) -> LLMSpec:
-        """Without the options that serve no purpose once features are off."""
+        """Return the spec without options that are pointless now that `bisect` has features off.
+
+        By default, nothing is removed.
+        """
         return self.spec
 
 
-@cache
 def capabilities_of(backend: str) -> type[Capabilities]:
-    if backend in BUILT_IN:
-        return resolve_name(f"pytest_trtllm.backends.{BUILT_IN[backend]}")
-    stated = entry_points(group=CAPABILITIES_GROUP)
-    return stated[backend].load() if backend in stated.names else Capabilities
-
-
-def check_backend(name: Any) -> None:
-    if name not in list(BUILT_IN):
-        check.one_of("backend", name, {*BUILT_IN, *entry_points(group=BACKEND_GROUP).names})
+    """Return the named backend's Capabilities class, or the base class if it registers none."""
+    return registered_capabilities(backend) or Capabilities
 
 
 def chosen_backend(name: str) -> str:
-    """Resolve "auto" by what is installed. An import that fails later is no reason to fall back."""
+    """Return the backend that `name` means here, which for "auto" is the first installed one.
+
+    Raise ConfigError if the engine's package is not installed. The package is only looked for,
+    because an import that fails later is no reason to fall back to another engine.
+    """
     for candidate in capabilities_of(name).stands_for or [name]:
-        stated = capabilities_of(candidate)
-        if not stated.package or find_spec(stated.package):
+        capabilities = capabilities_of(candidate)
+        if not capabilities.package or find_spec(capabilities.package):
             return candidate
     raise ConfigError(
-        f"{stated.title} is not installed in the worker's environment. Install it, or point "
+        f"{capabilities.title} is not installed in the worker's environment. Install it, or point "
         "--trtllm-launcher at a Python that has it. To test the embedded engine instead, "
         "pass --trtllm-backend transformers"
     )
 
 
 def backend_class(name: str) -> Any:
-    """This imports the engine, so only a worker calls it."""
+    """Import and return the Backend subclass of the named backend.
+
+    This imports the engine, so only a worker calls it.
+    """
     if name in BUILT_IN:
         return resolve_name(f"pytest_trtllm.backends.{capabilities_of(name).implementation}")
     check_backend(name)

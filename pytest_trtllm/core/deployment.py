@@ -1,4 +1,4 @@
-"""A spec with everything resolved: what a worker is told to build or load."""
+"""A spec with its folders, model shape and GPUs resolved: what a worker builds or loads."""
 
 from __future__ import annotations
 
@@ -16,7 +16,17 @@ _FOR_TENSORRT = Quantization(unknown="a checkpoint made for TensorRT")
 
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
-    """The sizes in a model's config.json. For an encoder-decoder model, the decoder's."""
+    """The sizes in a model's config.json. For an encoder-decoder model, they are the decoder's.
+
+    Attributes:
+        experts: The number of experts in an MoE layer; 0 for a dense model.
+        max_positions: The context length in tokens, or None if the config states none.
+        original_max_positions: The context length before RoPE scaling, if the config states one.
+        dtype: The dtype that the config names, if any.
+        end_ids: The ids of the end-of-sequence tokens.
+        forced_start: Tokens with which every output must begin, as BART's does. We treat them as
+            part of the decoder's input, not as generated.
+    """
 
     model_type: str
     layers: int
@@ -33,18 +43,25 @@ class ModelShape:
     encoder_decoder: bool = False
     dtype: str | None = None
     end_ids: Sequence[int] = ()
-    # BART's first token is fixed. To us it is part of the decoder's input, not generated.
     forced_start: Sequence[int] = ()
 
     @property
     def is_moe(self) -> bool:
-        """Then rounding alone can send a token to another expert, which moves that step far."""
+        """Return whether the model is a mixture of experts.
+
+        In one, rounding alone can cause a routing flip, which moves that step's logprobs far.
+        """
         return self.experts > 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsConfig:
-    """The number formats that a checkpoint's files state."""
+    """The number formats that a checkpoint's files state. None means that they state none.
+
+    Attributes:
+        quantization: The name of the weights' format, as a spec would give it.
+        stored: The details of that quantisation: which modules have which recipe.
+    """
 
     dtype: str | None = None
     quantization: str | None = None
@@ -54,10 +71,16 @@ class WeightsConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(WeightsConfig, Checked):
-    """A TensorRT engine, or a checkpoint converted for one, which is not `built` and has no limits.
+    """The config.json of a TensorRT engine, or of a checkpoint that was converted for one.
 
-    With packed inputs and fused attention it takes prompts beyond `max_input_len`; then
-    `input_len_binds` is false. An encoder-decoder engine's input limits are its encoder's.
+    Attributes:
+        built: True for an engine. False for a converted checkpoint, which has no limits yet.
+        max_input_len: The longest prompt. For an encoder-decoder engine, this is the encoder's.
+        input_len_binds: Whether `max_input_len` is enforced. An engine with packed inputs and
+            fused attention takes longer prompts.
+        old_style: Whether the engine is from a release before 1.0.
+        max_decoder_input_len: The longest input of the decoder. Only an encoder-decoder engine has
+            this and the three token ids.
     """
 
     stored: Quantization = _FOR_TENSORRT
@@ -82,7 +105,14 @@ class EngineConfig(WeightsConfig, Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """`id` is what CUDA_VISIBLE_DEVICES takes. `memory` is in GiB; `sm` is 90 for Hopper."""
+    """One GPU, or one MIG slice of a GPU.
+
+    Attributes:
+        id: The value that selects it in CUDA_VISIBLE_DEVICES.
+        memory: Its memory in GiB.
+        sm: Its compute capability as one number, such as 90 for Hopper.
+        driver: The version of the NVIDIA driver.
+    """
 
     id: str
     name: str
@@ -93,12 +123,18 @@ class Gpu:
 
     @property
     def is_slice(self) -> bool:
+        """Return whether this is a MIG slice rather than a whole GPU."""
         return self.uuid.startswith("MIG-")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RequiredLengths:
-    """The lengths of a workload, in tokens."""
+    """The lengths of a workload's requests in tokens, from which an engine's limits are sized.
+
+    Attributes:
+        longest_sequence: The largest sum of a request's input and the most that it may generate.
+        requests: The number of requests.
+    """
 
     longest_input: int
     longest_sequence: int
@@ -108,36 +144,47 @@ class RequiredLengths:
 
     @classmethod
     def of(cls, lengths: Sequence[tuple[int, int]]) -> RequiredLengths:
-        """From each request's input length and the most that it may generate."""
+        """Summarise a workload that is given as (input tokens, most new tokens) per request."""
+        inputs = [input_length for input_length, _ in lengths]
+        outputs = [output_length for _, output_length in lengths]
         return cls(
-            longest_input=max(read for read, _ in lengths),
-            longest_sequence=max(read + written for read, written in lengths),
-            mean_input=round(sum(read for read, _ in lengths) / len(lengths), 1),
-            mean_output=round(sum(written for _, written in lengths) / len(lengths), 1),
+            longest_input=max(inputs),
+            longest_sequence=max(map(sum, lengths)),
+            mean_input=round(sum(inputs) / len(lengths), 1),
+            mean_output=round(sum(outputs) / len(lengths), 1),
             requests=len(lengths),
         )
 
     def __add__(self, other: RequiredLengths) -> RequiredLengths:
+        """Return the lengths of both workloads together, with means weighted by request count."""
         total = self.requests + other.requests
-        mine, theirs = self.requests / total, other.requests / total
+        share, other_share = self.requests / total, other.requests / total
         return RequiredLengths(
             longest_input=max(self.longest_input, other.longest_input),
             longest_sequence=max(self.longest_sequence, other.longest_sequence),
-            mean_input=mine * self.mean_input + theirs * other.mean_input,
-            mean_output=mine * self.mean_output + theirs * other.mean_output,
+            mean_input=share * self.mean_input + other_share * other.mean_input,
+            mean_output=share * self.mean_output + other_share * other.mean_output,
             requests=total,
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """`spec.backend` is never "auto" here.
+    """Everything that a worker needs in order to build or load the engine for a spec.
 
-    `model_dir` is the reference model. `weights_dir` is what to load or build from: the
-    checkpoint or prebuilt engine if there is one, else the model. `engine_dir` is the cache entry
-    that the backend built, if it asked for one. `original`, `weights` and `built` are what those
-    three folders say of themselves. `scratch_dir` is removed when the worker ends.
-    `gpus` are the leased ones: none on a CPU, or where a launcher hands them out.
+    Attributes:
+        spec: The spec. Its `backend` is never "auto" here.
+        model_dir: The folder of the original model, from which references are computed.
+        weights_dir: What to load or build from: the checkpoint or prebuilt engine if the spec has
+            one, else the model.
+        scratch_dir: A folder that is removed when the worker ends.
+        engine_dir: The cache entry that the backend built, if it asked for one.
+        convert_script: TensorRT-LLM's conversion script for encoder-decoder models, if given.
+        gpus: The leased GPUs. There are none on a CPU, or where a launcher hands them out.
+        lengths: The lengths of the workload that the engine must fit, if they are known.
+        original: What the files in `model_dir` state.
+        weights: What the files in `weights_dir` state.
+        built: What the files in `engine_dir` state, if that is a TensorRT engine.
     """
 
     spec: LLMSpec
@@ -156,65 +203,86 @@ class Deployment:
 
     @property
     def engine(self) -> EngineConfig | None:
-        """The TensorRT engine to load, once there is one."""
-        found = self.built or self.weights
-        return found if isinstance(found, EngineConfig) and found.built else None
+        """Return the config of the built TensorRT engine to load, or None while there is none."""
+        config = self.built or self.weights
+        return config if isinstance(config, EngineConfig) and config.built else None
 
     @property
     def dtype(self) -> str:
-        """The spec's, with "auto" resolved."""
-        return (self.shape.dtype or "float32") if self.spec.dtype == "auto" else self.spec.dtype
+        """Return the spec's dtype, where "auto" is the model config's dtype, or else float32."""
+        if self.spec.dtype == "auto":
+            return self.shape.dtype or "float32"
+        return self.spec.dtype
 
     @property
     def declared_precision(self) -> Precision:
-        """By the spec alone. A loaded engine may know better."""
+        """Return the dtype, quantisation and KV cache format that the spec asks for.
+
+        A loaded engine may report another precision, in `EngineInfo.precision`.
+        """
         cache = None if self.spec.kv_cache_dtype == "auto" else self.spec.kv_cache_dtype
         return Precision(self.dtype, self.spec.quantization, cache)
 
     def unquantised(self) -> Deployment:
-        """The original, with nothing rounded that it does not store so."""
-        weights, spec = self.original, replace(self.spec, kv_cache_dtype=None)
-        recipes = tuple(replace(recipe, inputs=None) for recipe in weights.stored.recipes)
-        weights = replace(
-            weights, kv_cache_dtype=None, stored=replace(weights.stored, recipes=recipes)
+        """Return a deployment of the original model, with no activation or KV cache quantisation.
+
+        Weights that the original itself stores in a quantised format stay as they are.
+        """
+        original = self.original
+        recipes = tuple(replace(recipe, inputs=None) for recipe in original.stored.recipes)
+        stored = replace(original.stored, recipes=recipes)
+        return replace(
+            self,
+            spec=replace(self.spec, kv_cache_dtype=None),
+            weights=replace(original, kv_cache_dtype=None, stored=stored),
+            weights_dir=self.model_dir,
         )
-        return replace(self, spec=spec, weights=weights, weights_dir=self.model_dir)
 
     def with_own_rounding(self) -> Deployment:
-        """Return the original as we round it ourselves to the export's format.
+        """Return a deployment in which we quantise the original model to the export's format.
 
-        That is plain round-to-nearest with no calibration, which an exporter should match or beat.
+        We use plain round-to-nearest with no calibration, which an exporter should match or beat.
         """
         stored = replace(self.weights.stored, own_rounding=True)
         return replace(self, weights=replace(self.weights, stored=stored))
 
     @property
     def cache_dtype(self) -> str | None:
-        """The spec's, with "auto" resolved."""
-        given = self.spec.kv_cache_dtype
-        return self.weights.kv_cache_dtype if given in (None, "auto") else given
+        """Return the name of the KV cache's format: the spec's, else the checkpoint's, or None."""
+        declared = self.spec.kv_cache_dtype
+        return self.weights.kv_cache_dtype if declared in (None, "auto") else declared
 
     @property
     def cache(self) -> Scheme | None:
-        """The KV cache's format, if it is quantised and we can simulate that."""
+        """Return the KV cache's quantisation scheme, or None if it has none that we simulate."""
         return CACHES.get(self.cache_dtype or "")
 
     @property
     def is_rounded(self) -> bool:
-        """Whether an engine quantises anything as it runs, which dequantised weights leave out."""
+        """Return whether the engine quantises activations or the KV cache as it runs.
+
+        Running the dequantised weights alone would leave that rounding out.
+        """
         return bool(self.cache or any(recipe.inputs for recipe in self.weights.stored.recipes))
 
     @property
     def has_own_oracle(self) -> bool:
-        """Whether it is quantised, and in no way that we cannot compute ourselves."""
+        """Return whether the weights or KV cache are quantised, and the oracle can simulate it all.
+
+        The oracle can then compute a reference for this quantised checkpoint itself.
+        """
         stored, spec = self.weights.stored, self.spec
-        weights = not stored.unknown and bool(stored.recipes) == bool(spec.quantization)
-        cache = self.cache or self.cache_dtype in (None, *DTYPES)
-        possible = spec.oracle == "transformers" and not self.original.stored.unknown
-        return bool(weights and cache and possible and (stored.recipes or self.cache))
+        weights_known = not stored.unknown and bool(stored.recipes) == bool(spec.quantization)
+        cache_known = self.cache or self.cache_dtype in (None, *DTYPES)
+        oracle_can_run = spec.oracle == "transformers" and not self.original.stored.unknown
+        is_quantised = stored.recipes or self.cache
+        return bool(weights_known and cache_known and oracle_can_run and is_quantised)
 
     @property
     def is_export(self) -> bool:
-        """Whether it is a quantised checkpoint that we can hold against its original."""
-        readable = self.weights.stored.readable and not self.original.stored.unknown
-        return bool(readable and self.weights_dir != self.model_dir)
+        """Return whether the weights are a quantised checkpoint, separate from the original model.
+
+        Both must be in formats that we can read, so that they can be compared with each other.
+        """
+        both_readable = self.weights.stored.readable and not self.original.stored.unknown
+        return bool(both_readable and self.weights_dir != self.model_dir)

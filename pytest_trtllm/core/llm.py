@@ -1,4 +1,4 @@
-"""What tasks and tests see of an engine, and of the oracle."""
+"""The interfaces through which tasks and tests use an engine and the oracle."""
 
 from __future__ import annotations
 
@@ -14,42 +14,57 @@ from .generation import GenerationOutput, Logprobs, Prompt, Request
 from .precision import Precision
 from .sampling import OutputConfig, SamplingConfig
 
-# Every engine has these, so they are not features.
-_BASIC = {"max_new_tokens", "exclude_input_from_output"}
-_OF_A_REQUEST = ("adapter", "prefix", "stream", "forced")
+# Every engine supports these settings, so they are not features.
+_ALWAYS_SUPPORTED = {"max_new_tokens", "exclude_input_from_output"}
+# The fields of a Request itself that need support from the engine.
+_REQUEST_FEATURES = ("adapter", "prefix", "stream", "forced")
+# Every name that may appear in `EngineInfo.features`.
 FEATURES = frozenset(
-    {*SamplingConfig.__dataclass_fields__, *OutputConfig.__dataclass_fields__} - _BASIC
-    | {*_OF_A_REQUEST, "token_ids", "cached_tokens"}
+    {*SamplingConfig.__dataclass_fields__, *OutputConfig.__dataclass_fields__} - _ALWAYS_SUPPORTED
+    | {*_REQUEST_FEATURES, "token_ids", "cached_tokens"}
 )
 
 
 def features_used(request: Request) -> set[str]:
-    """The features that an engine needs to honour this request."""
-    used = {*changed_fields(request.sampling), *changed_fields(request.output)} - _BASIC
+    """Return the names of the features that an engine must support to honour this request.
+
+    Those are its settings that are not at their defaults, less any that greedy decoding ignores.
+    """
+    used = {*changed_fields(request.sampling), *changed_fields(request.output)} - _ALWAYS_SUPPORTED
     if request.sampling.greedy:
         used -= {"temperature", "top_k", "top_p", "seed"}
-    return used | {name for name in _OF_A_REQUEST if getattr(request, name)}
+    return used | {name for name in _REQUEST_FEATURES if getattr(request, name)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo:
-    """What really runs, as found after loading.
+    """What an engine really runs and supports, as its backend finds after loading it.
 
-    `features` are the names in FEATURES that this engine honours with these options.
-    `max_logprobs` is the largest k it gives; 0 is the chosen token alone. `notes` say why
-    evidence is weaker than it might be. `versions` and `settings` are provenance.
-    `kv_cache_tokens` is the cache's capacity, where it is bounded and known. Unless
-    `block_size_known`, `tokens_per_block` is a guess, for planning only. It is known, too, where
-    the cache has no blocks. `flags` has, by what a task may miss, the server's flags for it.
-
-    `kv_cache_may_be_larger` is true where `kv_cache_tokens` is only what was asked for, and the
-    engine may round it up or add a host tier. `pauses_requests` is false where the scheduler is
-    known to keep requests waiting instead of pausing them when the cache is full.
-
-    `adjustments` are sentences that name each option that the backend set by itself; every verdict
-    has them. `known_issues` are sentences that name what is known to change this configuration's
-    output, with the workaround; a failing verdict has them. `default_features` maps the name of a
-    feature that only the loaded engine knows of to the dotted option that `false` switches off.
+    Attributes:
+        features: The names in FEATURES that this engine honours with these options.
+        max_logprobs: The largest k of top-k logprobs that it gives. 0 is the chosen token's alone.
+        end_ids: The tokens that end generation.
+        tokens_per_block: The size of a KV cache block.
+        block_size_known: False if `tokens_per_block` is a guess, fit for planning only. It is true
+            where the cache has no blocks.
+        max_batch_size: The most requests in a batch, or None if that is unbounded or unknown.
+        max_seq_len: The most tokens in a prompt and its output together, or None likewise.
+        kv_cache_tokens: The KV cache's capacity in tokens, or None likewise.
+        versions: The version of each package or server involved, for a result's provenance.
+        settings: What the engine was loaded with, also for provenance.
+        notes: Sentences that say why the engine returns less than it might, such as no logprobs.
+        flags: For each thing that a task may find missing, such as "cached_tokens", the server's
+            command-line flags that provide it.
+        kv_cache_may_be_larger: True if `kv_cache_tokens` is only what was asked for, and the
+            engine may round it up or add a host tier.
+        pauses_requests: False if the scheduler is known to keep requests waiting when the cache is
+            full, instead of preempting running ones.
+        adjustments: Sentences that name each option that the backend set by itself. Every verdict
+            shows them.
+        known_issues: Sentences that name what is known to change this configuration's output, with
+            the workaround. A failing verdict shows them.
+        default_features: The features that only the loaded engine knows to be on. Each name maps
+            to the dotted option that switches it off when set to `false`.
     """
 
     backend: str
@@ -74,20 +89,34 @@ class EngineInfo:
     default_features: Mapping[str, str] = field(default_factory=FrozenMap)
 
     def flag(self, need: str) -> str:
-        """To go into a sentence."""
+        """Return the server flags that provide `need`, as " (--flag)" to append to a message.
+
+        Return an empty string if no flag is known for it.
+        """
         return f" ({self.flags[need]})" if need in self.flags else ""
 
     def best_logprobs(self, wanted: int) -> int | None:
-        """The `OutputConfig.logprobs` nearest to `wanted` that this engine takes."""
+        """Return `wanted` capped at this engine's largest top-k, or None if it has no logprobs."""
         return min(wanted, self.max_logprobs) if "logprobs" in self.features else None
 
 
 class LLM(Protocol):
-    @property
-    def deployment(self) -> Deployment: ...
+    """A loaded engine, as the `llm` fixture gives it to a test and the runner to a task.
+
+    A prompt is text, a list of token ids, or a list of chat messages. Decoding is greedy unless
+    the sampling settings say otherwise:
+
+        [output] = llm.generate(["The ferry leaves"], SamplingConfig(max_new_tokens=16))
+        print(output.text, output.token_ids)
+    """
 
     @property
-    def info(self) -> EngineInfo: ...
+    def deployment(self) -> Deployment:
+        """Return what the engine was loaded from: its spec, model shape, folders and GPUs."""
+
+    @property
+    def info(self) -> EngineInfo:
+        """Return the loaded engine's precision, limits and supported features."""
 
     def generate(
         self,
@@ -95,56 +124,92 @@ class LLM(Protocol):
         sampling: SamplingConfig | None = None,
         output: OutputConfig | None = None,
     ) -> list[GenerationOutput]:
-        """Submit all at once; one output each, in order. A Request brings its own settings."""
+        """Submit all the prompts at once, and return one output for each, in the same order.
+
+        `sampling` says how to decode, and `output` what to return besides text and tokens, such as
+        logprobs. Both apply to every prompt. To vary them, pass Requests, which have their own.
+
+        No setting is ignored: one that the engine cannot honour raises Unsupported, and a prompt
+        that does not fit raises ConfigError. A failure of the engine raises EngineError.
+        """
 
     def chat(self, requests: Sequence[ChatRequest]) -> Sequence[ChatReply | None]:
-        """Through a server's chat route. None for an optional request that was not sent."""
+        """Send the requests to a server's chat route, and return one reply for each, in order.
+
+        The reply is None for an optional request that the model's chat template cannot render.
+        An engine that is not a server raises Unsupported.
+        """
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
-        """The ids that the model should read for this prompt, special tokens included."""
+        """Return the token ids that the model should read for this prompt, special tokens too."""
 
     def prompt_ids(self, request: Request) -> Sequence[int]:
-        """Return the same for a whole request, with its tools and its template's arguments."""
+        """Return the token ids of a request's prompt, without its `prefix`.
+
+        Its tools, its chat template arguments and its truncation are all applied.
+        """
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
-        """The text of these ids; `special` keeps special tokens."""
+        """Return the text of these token ids. Special tokens are left out unless `special`."""
 
     def token_texts(self, token_ids: Iterable[int]) -> Mapping[int, str]:
-        """Each token's own text, for messages."""
+        """Return the text of each token on its own, by id, for use in messages."""
 
 
 class Oracle(Protocol):
-    """Plain transformers on the reference model: the truth in float32, and healthy runs below."""
+    """The original model in plain transformers, from which references are computed.
+
+    Its float32 run is the ground truth. Its fault-free runs in a lower precision give the noise
+    floor of that precision.
+    """
 
     @property
-    def info(self) -> EngineInfo: ...
+    def info(self) -> EngineInfo:
+        """Return the oracle's device, versions, limits and supported features."""
 
     @property
     def dtypes(self) -> Sequence[str]:
-        """The precisions in which it can give healthy runs. None for a trusted engine."""
+        """Return the dtypes in which it can measure a noise floor. A trusted engine has none."""
 
     def generate(
         self, requests: Sequence[Request], dtype: str = "float32"
-    ) -> list[GenerationOutput]: ...
+    ) -> list[GenerationOutput]:
+        """Run the requests with the model in `dtype`, and return one output for each, in order."""
 
     def force_decode(
         self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
     ) -> Mapping[str, Sequence[Sequence[Logprobs]]]:
-        """For each harmless variant, each request's top logprobs when forced along its path."""
+        """Teacher-force each request along its tokens in `paths`, and return the top logprobs.
+
+        This is done in `dtype` in several ways that differ only in rounding, such as with eager
+        attention. The result is indexed by the name of the way, then by request, then by step.
+        """
 
     def probe(
         self, requests: Sequence[Request], tokens: Sequence[Any], names: Sequence[str]
     ) -> Mapping[str, tuple[float, Sequence[Any]]]:
-        """By probe, the model's own number, and how far each request's `tokens` move by step."""
+        """Inject each named probe, a small known fault, and return how it moves the logprobs.
+
+        `tokens` lists, by request and step, the token ids whose logprobs are watched. Each probe's
+        name maps to the model's own value of the setting that the probe perturbs, and to the
+        change in each watched logprob, by request and step.
+        """
 
     def slopes(
         self, requests: Sequence[Request], tokens: Sequence[Any], weights: Sequence[Any]
     ) -> Sequence[Mapping[str, Sequence[float]]]:
-        """For each set of weights: by head and matrix, each request's slope in its gain."""
+        """Return the gradient of a weighted sum of logprobs in the scale of each head and matrix.
 
-    def encode(self, prompt: Prompt) -> Sequence[int]: ...
+        `tokens` lists the token ids by request and step, and each entry of `weights` gives one
+        weighting of their logprobs. For each weighting, the result maps the name of an attention
+        head or weight matrix to one gradient per request.
+        """
 
-    def decode(self, token_ids: Sequence[int], special: bool = False) -> str: ...
+    def encode(self, prompt: Prompt) -> Sequence[int]:
+        """Return the token ids that the model should read for this prompt, special tokens too."""
+
+    def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
+        """Return the text of these token ids. Special tokens are left out unless `special`."""
 
 
 def as_requests(
@@ -152,9 +217,17 @@ def as_requests(
     sampling: SamplingConfig | None = None,
     output: OutputConfig | None = None,
 ) -> list[Request]:
+    """Return the prompts as Requests, giving each bare prompt `sampling` and `output`.
+
+    Raise ConfigError for a single prompt outside a list, and for settings passed beside a Request,
+    which has its own.
+    """
     if isinstance(prompts, str | Request):
         raise ConfigError("generate takes a list of prompts; put this one in a list")
     if (sampling or output) and any(isinstance(prompt, Request) for prompt in prompts):
         raise ConfigError("a Request has its own sampling and output; do not pass them beside it")
-    settings = (sampling or SamplingConfig(), output or OutputConfig())
-    return [p if isinstance(p, Request) else Request(p, *settings) for p in prompts]
+    sampling, output = sampling or SamplingConfig(), output or OutputConfig()
+    return [
+        prompt if isinstance(prompt, Request) else Request(prompt, sampling, output)
+        for prompt in prompts
+    ]

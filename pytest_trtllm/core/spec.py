@@ -1,4 +1,4 @@
-"""Which model to run, on what, and how."""
+"""The description of an engine under test: which model to run, on what, and how."""
 
 from __future__ import annotations
 
@@ -9,23 +9,34 @@ from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 from . import validation as check
-from .capabilities import DEFAULT_BACKEND, capabilities_of
+from .backend_registry import DEFAULT_BACKEND, takes_url
 from .errors import ConfigError
 from .frozen import FrozenMap, changed_fields, digest
 from .precision import Dtype, Format
 from .validation import Checked, Count, NotNegative, PathText, among
 
+# The fields of a spec that bound how much the engine takes at once.
 LIMITS = ("max_batch_size", "max_num_tokens", "max_input_len", "max_seq_len")
+_OPTIONS_DIGEST_LENGTH = 6
 
 
 def short_name(model: str) -> str:
-    """The last part of a path or hub id, without a revision."""
+    """Return the last part of a model's path or hub id, without any "@revision"."""
     return PurePosixPath(model).name.partition("@")[0]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoraSlots(Checked):
-    """The room that an engine sets aside for adapters. `targets` are Hugging Face module names."""
+    """The room that an engine sets aside for LoRA adapters when it loads.
+
+    Attributes:
+        max_rank: The largest rank that an adapter may have.
+        targets: The Hugging Face names of the modules that adapters may change, such as "q_proj".
+            Empty means the backend's default.
+        gpu: How many adapters fit in GPU memory at once. None means the backend's default.
+        cpu: How many adapters fit in host memory at once. None means the backend's default.
+        source: The adapters' format: "hf" for Hugging Face folders, or "nemo" for .nemo archives.
+    """
 
     max_rank: Count = 64
     targets: Sequence[str] = ()
@@ -34,7 +45,8 @@ class LoraSlots(Checked):
     source: Annotated[str, among("hf", "nemo")] = "hf"
 
 
-def _slots(name: str, value: Any) -> LoraSlots:
+def _as_lora_slots(name: str, value: Any) -> LoraSlots:
+    """Convert the value of the field `name` to LoraSlots, or raise ConfigError if it cannot be."""
     if isinstance(value, Mapping):
         check.known_keys(value, LoraSlots.__dataclass_fields__, "lora key")
         return LoraSlots(**value)
@@ -43,7 +55,8 @@ def _slots(name: str, value: Any) -> LoraSlots:
     return value
 
 
-def _command(name: str, value: Any) -> Sequence[str]:
+def _as_command(name: str, value: Any) -> Sequence[str]:
+    """Convert the list in the field `name` to a tuple of strings. Any other type is an error."""
     if not isinstance(value, list | tuple):
         raise ConfigError(f"{name} is {value!r}; give the command as a list of words")
     return tuple(map(str, value))
@@ -51,14 +64,54 @@ def _command(name: str, value: Any) -> Sequence[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class LLMSpec(Checked):
-    """Tests with equal specs share one loaded engine. docs/configuration.md has the fields.
+    """One configuration of one model. Tests with equal specs share one loaded engine.
 
-    References belong to `model`; `checkpoint`, if given, is what the engine loads instead.
-    `derived` says that the checkpoint was trained further or rotated, so that its tensors and its
-    config may differ from the model's.
-    `server_id` is no key: planning sets it where only the server tells two specs apart.
+    The fields are also the keys of a row in the config file, and the keywords of the `llm` marker
+    and of `llm_factory`. For example, `LLMSpec("Qwen/Qwen3-8B", dtype="bfloat16", tp=2)`.
+
+    Attributes:
+        model: The original model: a path, a folder under the models root, or a hub id. References
+            are computed from it and stored under its name.
+        revision: The hub revision of `model`.
+        checkpoint: What the engine loads instead of `model`: other weights, a quantised export or
+            a built engine.
+        derived: True if the checkpoint was trained further or rotated, so that its tensors and its
+            config may differ from the model's.
+        backend: "tensorrt-llm", "transformers" (the embedded engine), "openai" (a server), "auto"
+            (the first of the first two that is installed), or one that another package registers.
+        flow: TensorRT-LLM's "pytorch" flow, or "engine" for a built TensorRT engine.
+        device: "cpu", "cuda" or "auto".
+        dtype: The dtype to compute in. "auto" is the model's own.
+        quantization: The format of the quantised weights, such as "fp8".
+        kv_cache_dtype: The format of the KV cache, such as "fp8".
+        tp: The tensor-parallel size. A test takes `tp` x `pp` GPUs.
+        pp: The pipeline-parallel size.
+        ep: The expert-parallel size, which must divide `tp`.
+        max_batch_size: The most requests in a batch. None, here and in the next three limits,
+            leaves the choice to the suite or the engine.
+        max_num_tokens: The most tokens in one forward pass.
+        max_input_len: The most tokens in a prompt.
+        max_seq_len: The most tokens in a prompt and its output together.
+        max_beam_width: The beam width that the engine is loaded for.
+        options: The backend's other options. For TensorRT-LLM, these are arguments of `LLM`.
+        lora: The room for LoRA adapters, as LoraSlots or a mapping of its fields.
+        no_weights: True to run the model's architecture with random weights.
+        layers: With `no_weights`, the number of layers to keep.
+        url: The address of a running server.
+        server: The command that starts a server, as a list of words with placeholders such as
+            "{port}".
+        trust_remote_code: Whether the model's own Python code may run.
+        warmup: Whether to send one request after loading.
+        min_gpu_memory: The GPU memory in GiB below which a test skips.
+        min_sm: The compute capability, such as 90, below which a test skips.
+        oracle: What records references: plain "transformers", or this "engine", taken on trust.
+        baseline: A name under which several checkpoints share a baseline.
+        server_id: Not for users to set. Planning fills it in where two specs differ only in their
+            server, so that they get different labels.
     """
 
+    # Keys and test ids are digests of the fields that are not at their defaults. Renaming a field
+    # or changing a default therefore changes them.
     model: PathText = field(kw_only=False)
     revision: str | None = None
     checkpoint: PathText | None = None
@@ -78,11 +131,11 @@ class LLMSpec(Checked):
     max_seq_len: Count | None = None
     max_beam_width: Count = 1
     options: Mapping[str, Any] = field(default_factory=FrozenMap)
-    lora: Annotated[LoraSlots, _slots] | None = None
+    lora: Annotated[LoraSlots, _as_lora_slots] | None = None
     no_weights: bool = False
     layers: Count | None = None
     url: str | None = None
-    server: Annotated[Sequence[str], _command] = ()
+    server: Annotated[Sequence[str], _as_command] = ()
     trust_remote_code: bool = False
     warmup: bool = False
     min_gpu_memory: NotNegative | None = None
@@ -92,6 +145,7 @@ class LLMSpec(Checked):
     server_id: str | None = None
 
     def __post_init__(self) -> None:
+        """Validate each field, then raise ConfigError for fields that contradict each other."""
         super().__post_init__()
         if self.tp % self.ep:
             raise ConfigError(f"ep={self.ep} splits the tp group, so it must divide tp={self.tp}")
@@ -102,7 +156,7 @@ class LLMSpec(Checked):
                 "derived describes a checkpoint, and none is given; name the original as the model "
                 "and the derived weights as the checkpoint"
             )
-        if (self.url or self.server) and not capabilities_of(self.backend).takes_url:
+        if (self.url or self.server) and not takes_url(self.backend):
             raise ConfigError(
                 f"a url or server needs the backend 'openai', not {self.backend!r}; "
                 "pass --trtllm-backend openai"
@@ -110,54 +164,79 @@ class LLMSpec(Checked):
 
     @property
     def world_size(self) -> int:
+        """Return the number of ranks, and so of GPUs, that the engine runs on: `tp` times `pp`."""
         return self.tp * self.pp
 
     @property
     def name(self) -> str:
-        """The model's name in references and reports."""
-        if not self.no_weights:
-            return short_name(self.model)
-        return f"{short_name(self.model)}-random" + (f"-{self.layers}l" if self.layers else "")
+        """Return the model's name in references and reports, which is the last part of its path.
+
+        Random weights add "-random" and any number of layers, as in "Qwen3-8B-random-4l".
+        """
+        name = short_name(self.model)
+        if self.no_weights:
+            name += "-random"
+            if self.layers:
+                name += f"-{self.layers}l"
+        return name
 
     @property
     def model_id(self) -> tuple[str, str | None]:
-        """The model's path or hub id with its revision, which tell two of one name apart."""
+        """Return the model's path or hub id and its revision, to distinguish models of one name."""
         return self.model, self.revision
 
     @property
     def weights_name(self) -> str:
-        """Specs that have it in common may share a baseline."""
+        """Return the name of the weights in baselines: `baseline`, the checkpoint's or the model's.
+
+        Specs that have this name in common may share a baseline.
+        """
         return self.baseline or short_name(self.checkpoint or self.name)
 
     @cached_property
     def key(self) -> str:
+        """Return a digest that identifies the spec, made of every field that is not at default."""
         return digest(changed_fields(self))
 
     @cached_property
     def label(self) -> str:
-        """The configuration in a few words, the same on every machine where that is possible."""
+        """Return a short name for the configuration, such as "bfloat16-fp8-tp2", for test ids.
+
+        Limits and options appear only as a digest. It is the same on every machine where possible.
+        """
+        parallelism = {"tp": self.tp, "pp": self.pp, "ep": self.ep}
         words = [
-            self.checkpoint and short_name(self.checkpoint),
+            short_name(self.checkpoint) if self.checkpoint else None,
             self.dtype,
             self.quantization,
-            self.kv_cache_dtype and f"kv_{self.kv_cache_dtype}",
-            *(f"{n}{getattr(self, n)}" for n in ("tp", "pp", "ep") if getattr(self, n) > 1),
+            f"kv_{self.kv_cache_dtype}" if self.kv_cache_dtype else None,
+            *(f"{name}{size}" for name, size in parallelism.items() if size > 1),
             "engine" if self.flow == "engine" else None,
             f"beams{self.max_beam_width}" if self.max_beam_width > 1 else None,
             "lora" if self.lora else None,
+            self.options_digest,
+            self.server_id,
         ]
-        return "-".join(filter(None, (*words, self.options_digest, self.server_id)))
+        return "-".join(word for word in words if word)
 
     @cached_property
     def own_options(self) -> dict[str, Any]:
-        """What the label has only a digest of."""
+        """Return the limits and the `options` field by name, leaving out those that are not set.
+
+        These are the settings that the label shows only as a digest.
+        """
         changed = changed_fields(self)
         return {name: changed[name] for name in (*LIMITS, "options") if name in changed}
 
     @property
     def options_digest(self) -> str | None:
-        return digest(self.own_options, 6) if self.own_options else None
+        """Return a short digest of the limits and options that are set, or None if none is."""
+        return digest(self.own_options, _OPTIONS_DIGEST_LENGTH) if self.own_options else None
 
 
 def section(spec: LLMSpec, name: str) -> Mapping[str, Any]:
+    """Return the mapping under `name` in the spec's options, or an empty one if there is none.
+
+    Raise ConfigError if that option is set to something other than a mapping.
+    """
     return check.section(spec.options, name)

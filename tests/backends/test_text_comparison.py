@@ -120,7 +120,7 @@ def rendering(smollm, tmp_path_factory):
         for tokenizer, template in zip(pair, templates, strict=True):
             tokenizer.raw.chat_template = template
             vars(tokenizer).pop("template_variables", None)
-        return next(text_comparison._rendering(*pair), None)
+        return next(text_comparison._rendering_differences(*pair), None)
 
     return first
 

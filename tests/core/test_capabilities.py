@@ -34,7 +34,7 @@ def name_tests(source):
 
 def test_nothing_outside_the_backends_tests_a_backends_name():
     # The table of backends itself, and a reader of another tool's `backend` key.
-    exempt = ("backends/", "core/capabilities.py", "formats/optimum.py")
+    exempt = ("backends/", "core/backend_registry.py", "core/capabilities.py", "formats/optimum.py")
     paths = [str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.py")]
     found = {
         path: name_tests((PACKAGE / path).read_text(encoding="utf-8"))
