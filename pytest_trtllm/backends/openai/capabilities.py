@@ -1,4 +1,4 @@
-"""A server before it is asked. Its engine's options are in its own command, out of our reach."""
+"""What pytest knows of a server before it is contacted."""
 
 from __future__ import annotations
 
@@ -9,10 +9,19 @@ from ...core.deployment import Deployment
 
 
 class Server(Capabilities):
+    """The capabilities of the `openai` backend.
+
+    The engine's options are in the server's own command, so a task cannot change them.
+    """
+
     implementation = "openai.backend:OpenAIBackend"
     is_server = True
     standalone = "server"
 
     def features(self, deployment: Deployment) -> Iterator[Feature]:
+        """Yield batching, the only feature that a client can switch off, unless it is off already.
+
+        It is switched off by sending one request at a time.
+        """
         if 1 not in (self.spec.options.get("concurrency"), self.spec.max_batch_size):
             yield Feature("batching", options={("concurrency",): 1})

@@ -12,6 +12,8 @@ from ...core.precision import DTYPES, Precision, spelled
 
 # Servers name the FP8 (E4M3) KV cache by its variant or its memory layout.
 _CACHE_SYNONYMS = dict.fromkeys(("fp8_e4m3", "fp8_inc", "fp8_ds_mla"), "fp8")
+# A lone 4 or 8 in a format's name, as in "w4a8", but not the 4 of "e4m3".
+_BIT_WIDTH = re.compile(r"(?<![\dem])[48](?!\d)")
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,14 @@ class Reported:
     route: str
 
 
-# By the spec's name for each setting. One that the server does not report has no entry, while a
-# `quantization` of None says that the weights are not quantised. `checkpoint` is the path or hub
-# id that the server loaded.
-Report = Mapping[str, Reported]
+# A server's settings, by the spec's name for each. One that the server does not report has no
+# entry, while a `quantization` of None says that the weights are not quantised. `checkpoint` is the
+# path or hub id that the server loaded.
+ServerReport = Mapping[str, Reported]
 
 
-def precision_of(deployment: Deployment, report: Report) -> Precision:
-    """Return the declared precision, with the server's dtype in place of "auto"."""
+def precision_of(deployment: Deployment, report: ServerReport) -> Precision:
+    """Return the declared precision, with the dtype that the server reports in place of "auto"."""
     declared = deployment.declared_precision
     if deployment.spec.dtype == "auto" and "dtype" in report:
         dtype = spelled(str(report["dtype"].value))
@@ -39,7 +41,7 @@ def precision_of(deployment: Deployment, report: Report) -> Precision:
     return declared
 
 
-def contradictions(deployment: Deployment, report: Report) -> list[str]:
+def contradictions(deployment: Deployment, report: ServerReport) -> list[str]:
     """Return a sentence for each declared setting that the server's report contradicts."""
     spec = deployment.spec
     sentences = []
@@ -52,10 +54,11 @@ def contradictions(deployment: Deployment, report: Report) -> list[str]:
     return sentences
 
 
-def _contradicted_settings(deployment: Deployment, report: Report) -> Iterator[str]:
+def _contradicted_settings(deployment: Deployment, report: ServerReport) -> Iterator[str]:
+    """Yield the name of each field of the spec for which the server reports a conflicting value."""
     spec, precision = deployment.spec, precision_of(deployment, report)
     values = {setting: reported.value for setting, reported in report.items()}
-    if "checkpoint" in values and _is_the_original(deployment, str(values["checkpoint"])):
+    if "checkpoint" in values and _loaded_the_original(deployment, str(values["checkpoint"])):
         yield "checkpoint"
     if "dtype" in values and spelled(str(values["dtype"])) != precision.dtype:
         yield "dtype"
@@ -69,8 +72,8 @@ def _contradicted_settings(deployment: Deployment, report: Report) -> Iterator[s
             yield setting
 
 
-def _is_the_original(deployment: Deployment, loaded: str) -> bool:
-    """Return whether the server loaded the model, where the spec names another checkpoint.
+def _loaded_the_original(deployment: Deployment, loaded: str) -> bool:
+    """Return whether the path that the server `loaded` is the model's, not the spec's checkpoint.
 
     Any other path proves nothing, as the server may have the checkpoint in another place.
     """
@@ -78,30 +81,35 @@ def _is_the_original(deployment: Deployment, loaded: str) -> bool:
     # Trainers replace the weights of a running server, which then still reports its first path.
     if not spec.checkpoint or spec.derived:
         return False
-    is_model = _names(loaded, spec.model) or _names(loaded, deployment.model_dir)
-    is_checkpoint = _names(loaded, spec.checkpoint) or _names(loaded, str(deployment.weights_dir))
+    is_model = any(_refers_to(loaded, path) for path in (spec.model, deployment.model_dir))
+    is_checkpoint = any(
+        _refers_to(loaded, path) for path in (spec.checkpoint, str(deployment.weights_dir))
+    )
     return is_model and not is_checkpoint
 
 
-def _names(loaded: str, place: str) -> bool:
-    """Return whether `loaded`, which may be a relative path, names this folder or hub id."""
+def _refers_to(loaded: str, location: str) -> bool:
+    """Return whether `location`, a folder or hub id, ends with the possibly relative `loaded`."""
     parts = PurePosixPath(loaded).parts
-    return bool(parts) and PurePosixPath(place.partition("@")[0]).parts[-len(parts) :] == parts
+    return bool(parts) and PurePosixPath(location.partition("@")[0]).parts[-len(parts) :] == parts
 
 
 def _same_weights(declared: str | None, reported: object) -> bool:
-    """Return whether both can describe the same weights.
+    """Return whether the declared and the reported quantisation can describe the same weights.
 
     Servers name a loader ("compressed-tensors", "modelopt") more often than a number format, so
     only two things are compared: whether the weights are quantised, and any bit width in the names.
     """
-    if declared in (None, *DTYPES) or reported is None:
-        return (declared in (None, *DTYPES)) == (reported is None)
-    ours, theirs = (set(re.findall(r"(?<![\dem])[48](?!\d)", str(n))) for n in (declared, reported))
-    return not ours or not theirs or not ours.isdisjoint(theirs)
+    declared_plain, reported_plain = declared in (None, *DTYPES), reported is None
+    if declared_plain or reported_plain:
+        return declared_plain == reported_plain
+    declared_bits = set(_BIT_WIDTH.findall(str(declared)))
+    reported_bits = set(_BIT_WIDTH.findall(str(reported)))
+    return not declared_bits or not reported_bits or not declared_bits.isdisjoint(reported_bits)
 
 
 def _same_cache(deployment: Deployment, dtype: str, reported: str) -> bool:
+    """Return whether the reported KV cache format fits the declared one, by default `dtype`."""
     declared = deployment.cache_dtype or dtype
     if reported == "auto":
         # The engine then takes the checkpoint's KV cache format, if it has one, after the

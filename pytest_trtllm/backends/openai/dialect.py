@@ -1,4 +1,4 @@
-"""The plain completions and chat API, from which each server's dialect departs."""
+"""The plain OpenAI completions and chat API, which each known server's dialect extends."""
 
 from __future__ import annotations
 
@@ -17,15 +17,27 @@ from ..base import Backend
 from .client import Client, Refused
 from .configuration import Reported
 
-# What a server is sent: text for its own tokenizer, or ids.
+# A prompt as it is sent to a server: text for the server's own tokenizer, or token ids.
 Input = str | Sequence[int]
-# Longer than a cache block, so that a repeat shows whether reuse is counted.
+# The probing prompt is longer than a cache block, so that a repeat shows whether reuse is counted.
 _PROBE_LENGTH = 72
+# The tokens by which that prompt exceeds a larger block, and stays short of the context window.
+_PROBE_MARGIN = 8
 
 
 @dataclass(kw_only=True)
 class Completion:
-    """A reply in our terms. None and empty stand for what the server did not tell."""
+    """A server's reply to a completion request. None or empty means that it was not reported.
+
+    Attributes:
+        logprobs: For each generated token, the logprobs by token id.
+        chunks: The text of each streamed event.
+        prompt_ids: The token ids that the server read.
+        prompt_length: The number of tokens that it read.
+        prompt_logprobs: The logprobs at each token of the prompt, from the second on.
+        cached_tokens: How many of the prompt's tokens came from the prefix cache.
+        steps: How many forward passes gave the tokens, which speculation makes fewer.
+    """
 
     text: str
     finish_reason: str
@@ -39,107 +51,150 @@ class Completion:
     steps: float | None = None
 
 
-class Dialect:
-    """`features` are those that the server has by its source; probes add the rest.
+@dataclass(kw_only=True)
+class ServerLimits:
+    """A server's limits, under EngineInfo's names for them. None or 0 means unknown."""
 
-    `logprob_sizes` are the values of k to try, largest first. `limits` are EngineInfo's fields.
-    A cache that is not `paged` has no blocks whose size we would need to know. `flags` are
-    EngineInfo's too.
+    max_seq_len: int | None = None
+    max_batch_size: int | None = None
+    kv_cache_tokens: int | None = None
+    tokens_per_block: int | None = None
+
+
+class Dialect:
+    """How to talk to one kind of server. This base class speaks the plain OpenAI API.
+
+    Attributes:
+        name: The kind of server, for messages and results.
+        features: What the server supports according to its source code. `probe` adds the rest.
+        logprob_sizes: The values of k for top-k logprobs that `probe` tries, largest first.
+        notes: Sentences that say why the server returns less than it might.
+        paged: Whether its KV cache has blocks, whose size we would need to know.
+        takes_ids: Whether it takes token ids as a prompt.
+        defers_grammar: Whether a grammar may apply only after reasoning that we cannot limit.
+        max_logprobs: The largest k that `probe` found to work.
+        flags: The server's command-line flags for each thing that a task may find missing.
+        card: The model's entry in /v1/models.
+        adapter_fields: For each LoRA adapter in use, the fields of a request that select it.
+        report: The server's own account of its configuration.
     """
 
     name = "plain"
     features = frozenset({"temperature", "top_p", "stop_words", "stream"})
     logprob_sizes: Sequence[int] = ()
     notes: tuple[str, ...] = ()
-    paged = takes_ids = True
-    # Whether a grammar may apply only after a thought whose length we cannot limit.
+    paged = True
+    takes_ids = True
     defers_grammar = False
     max_logprobs = 0
     flags: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, client: Client, card: Mapping[str, Any], backend: Backend) -> None:
-        self.client, self.card, self.backend = client, card, backend
+        self.client = client
+        self.card = card
+        self.backend = backend
         self.version = "unknown"
-        self.limits: dict[str, int | None] = {"max_seq_len": card.get("max_model_len")}
-        # The fields of a request that choose each adapter.
-        self.adapters: dict[Adapter | None, Mapping[str, Any]] = {None: {}}
+        self.limits = ServerLimits(max_seq_len=card.get("max_model_len"))
+        self.adapter_fields: dict[Adapter | None, Mapping[str, Any]] = {None: {}}
         self.report: dict[str, Reported] = {}
         self.inspect()
 
     def inspect(self) -> None:
-        """Ask the server for its version, its limits and its `report` of its configuration."""
+        """Fill in `version`, `limits` and `report` from the server. A plain one has no routes."""
 
     def add_to_report(self, route: str, **settings: Any) -> None:
-        """Keep the settings for which `route` gave a value."""
+        """Record that the server reported these settings at `route`, skipping empty values."""
         for name, value in settings.items():
             if value:
                 self.report[name] = Reported(value, route)
 
-    def probe(self, max_seq_len: int | None, block: int) -> None:
-        """Ask for two tokens a few times, to learn what its release and its flags give."""
+    def probe(self, max_seq_len: int | None, block_size: int) -> None:
+        """Send a few two-token requests, and update `features` and `max_logprobs` by the replies.
+
+        They show whether this release, with its flags, takes token ids and returns ids, logprobs
+        and prefix cache hits. `block_size` is the KV cache's in tokens, or 0 if unknown.
+        """
         shape = self.backend.deployment.shape
-
-        def ask(logprobs: int | None = None) -> Completion:
-            request = Request(
-                prompt, SamplingConfig(max_new_tokens=2), OutputConfig(logprobs=logprobs)
-            )
-            return self.complete(request, prompt)
-
-        def scores(k: int) -> bool:
-            with suppress(Refused):
-                return any(ask(k).logprobs)
-            return False
-
-        length = max(_PROBE_LENGTH, block + 8)
-        room = max_seq_len or shape.max_positions or 2 * length
-        prompt: Input = (shape.vocab_size // 2,) * max(min(length, room - 8), 1)
+        length = max(_PROBE_LENGTH, block_size + _PROBE_MARGIN)
+        window = max_seq_len or shape.max_positions or 2 * length
+        prompt: Input = (shape.vocab_size // 2,) * max(min(length, window - _PROBE_MARGIN), 1)
         try:
-            ask()
+            self._probe_request(prompt)
         except Refused:
+            # Every server that we know takes token ids, so its refusal has another cause.
             if type(self) is not Dialect:
                 raise
             prompt, self.takes_ids = "1, 2, 3,", False
             self.notes += ("the server takes no token ids as a prompt",)
-        repeat = ask()
-        top = next(filter(scores, self.logprob_sizes), None) if repeat.token_ids else None
-        found = {
+        repeat = self._probe_request(prompt)
+        top_k = self._largest_top_k(prompt) if repeat.token_ids else None
+        detected = {
             "prefix": self.takes_ids and not shape.encoder_decoder,
             "cached_tokens": repeat.cached_tokens,
             "token_ids": repeat.token_ids,
-            "logprobs": top is not None,
+            "logprobs": top_k is not None,
         }
-        self.features |= {name for name, present in found.items() if present}
-        self.max_logprobs = top or 0
-        if top is None:
+        self.features |= {name for name, present in detected.items() if present}
+        self.max_logprobs = top_k or 0
+        if top_k is None:
             self.features -= {"prompt_logprobs"}
             lacking = "logprobs, so only tokens" if repeat.token_ids else "token ids, so only texts"
             self.notes += (f"the server gives no {lacking} can be judged",)
 
+    def _probe_request(self, prompt: Input, logprobs: int | None = None) -> Completion:
+        """Ask the server for two greedy tokens after `prompt`, with top-`logprobs` if given."""
+        request = Request(prompt, SamplingConfig(max_new_tokens=2), OutputConfig(logprobs=logprobs))
+        return self.complete(request, prompt)
+
+    def _largest_top_k(self, prompt: Input) -> int | None:
+        """Return the first k in `logprob_sizes` for which the server returns logprobs, or None."""
+        for k in self.logprob_sizes:
+            with suppress(Refused):
+                if any(self._probe_request(prompt, k).logprobs):
+                    return k
+        return None
+
     def lora_settings(self) -> Mapping[str, int]:
-        """`max_loras`, if the server tells that once it has answered a request."""
+        """Return the server's number of adapter slots as `max_loras`. A plain server reports none.
+
+        A server may report that only once it has answered a request.
+        """
         return {}
 
     def serve(self, adapter: Adapter) -> Mapping[str, Any]:
-        """Its entry in `adapters`, for a dialect with that feature."""
+        """Make a LoRA adapter available on the server, and return the request fields that pick it.
+
+        Only a dialect with the feature "adapter" implements this.
+        """
         raise NotImplementedError
 
     def close(self) -> None:
-        """Leave a server that goes on running as it was."""
+        """Undo this run's changes to a server that goes on running. A plain one has none."""
 
     def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
-        """With the raw text, and forced to the script's answer, as far as the server can."""
-        return _chat_reply(self.client.post("/v1/chat/completions", body), script)
+        """POST `body` to the chat route as it is, and return the parsed reply.
 
-    def model(self, request: Request) -> dict[str, Any]:
-        return {"model": self.card["id"], **self.adapters[request.adapter]}
+        A subclass adds the fields that force the model to write `script`, and that return the raw
+        text, as far as its server can.
+        """
+        return _parse_chat_reply(self.client.post("/v1/chat/completions", body), script)
+
+    def model_fields(self, request: Request) -> dict[str, Any]:
+        """Return the fields of a request body that select the model and the request's adapter."""
+        return {"model": self.card["id"], **self.adapter_fields[request.adapter]}
 
     def complete(self, request: Request, prompt: Input) -> Completion:
-        return self.completion(self.post(request, prompt))
+        """Send one request to /v1/completions, and return its text, without ids or logprobs."""
+        return self.parse_completion(self.post_completion(request, prompt))
 
-    def post(self, request: Request, prompt: Input, **extra: Any) -> list[Any]:
+    def post_completion(self, request: Request, prompt: Input, **extra: Any) -> list[Any]:
+        """POST the request's standard fields and `extra` to /v1/completions; return the events.
+
+        A field whose value is None is left out.
+        """
         sampling = request.sampling
         body = {
-            **self.model(request),
+            **self.model_fields(request),
             "prompt": prompt,
             "max_tokens": sampling.max_new_tokens,
             "temperature": temperature(sampling),
@@ -151,15 +206,16 @@ class Dialect:
             "stream_options": {"include_usage": True} if request.stream else None,
             **extra,
         }
-        given = {name: value for name, value in body.items() if value is not None}
-        return self.client.post("/v1/completions", given)
+        fields = {name: value for name, value in body.items() if value is not None}
+        return self.client.post("/v1/completions", fields)
 
-    def completion(self, events: Sequence[Any]) -> Completion:
+    def parse_completion(self, events: Sequence[Any]) -> Completion:
+        """Return the text, finish reason and token counts in the events of /v1/completions."""
         parts, usage = choices(events), _usage(events)
         pieces = [part["text"] for part in parts]
         return Completion(
             text="".join(pieces),
-            finish_reason=finish_reason(parts[-1].get("finish_reason") if parts else None),
+            finish_reason=checked_finish_reason(parts[-1].get("finish_reason") if parts else None),
             chunks=pieces,
             prompt_length=usage.get("prompt_tokens"),
             cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
@@ -167,67 +223,87 @@ class Dialect:
 
 
 def choices(events: Sequence[Any]) -> list[Any]:
+    """Return the entries of `choices` from all of a reply's events, in one list."""
     return [choice for event in events for choice in event["choices"]]
 
 
 def _usage(events: Sequence[Any]) -> Any:
+    """Return the token counts of the last event that has a `usage`, or {} if none has."""
     return next((event["usage"] for event in reversed(events) if event.get("usage")), {})
 
 
 def chat_body(asked: ChatRequest) -> dict[str, Any]:
+    """Return the JSON body of a greedy request to /v1/chat/completions, without the model."""
     request = asked.request
-    given = {
+    fields = {
         "messages": asked.messages,
         "max_tokens": request.sampling.max_new_tokens,
         "tools": request.tools,
-        "tool_choice": request.tools and "auto",
+        "tool_choice": "auto" if request.tools else None,
         "chat_template_kwargs": request.chat_template_kwargs,
         "response_format": asked.response_format,
         "stream": request.stream,
-        "stream_options": request.stream and {"include_usage": True},
+        "stream_options": {"include_usage": True} if request.stream else None,
     }
-    stated = {name: thaw(value) for name, value in given.items() if value}
-    return {"temperature": 0, **stated, **request.template_flags}
+    present = {name: thaw(value) for name, value in fields.items() if value}
+    return {"temperature": 0, **present, **request.template_flags}
 
 
-def _chat_reply(events: Sequence[Any], script: Script) -> ChatReply:
-    """A stream's pieces are put together as OpenAI's own client does."""
+def _parse_chat_reply(events: Sequence[Any], script: Script) -> ChatReply:
+    """Assemble a chat reply from its events, joining streamed deltas as OpenAI's client does."""
     parts = choices(events)
-    pieces = [choice.get("message") or choice.get("delta") or {} for choice in parts]
-    calls: dict[int, list[str]] = {}
-    for piece in pieces:
-        for place, call in enumerate(piece.get("tool_calls") or ()):
-            found = calls.setdefault(call.get("index") or place, ["", ""])
-            for at, key in enumerate(("name", "arguments")):
-                found[at] += (call.get("function") or {}).get(key) or ""
-    tokens = [t for choice in parts for t in (choice.get("logprobs") or {}).get("content") or ()]
-    reasons = [choice["finish_reason"] for choice in parts if choice.get("finish_reason")]
-    # vLLM's name and SGLang's.
-    ids = [choice.get("token_ids") or choice.get("response_token_ids") or () for choice in parts]
-    told = (one.get("prompt_token_ids") for one in (*events[:1], *parts[:1]))
+    messages = [part.get("message") or part.get("delta") or {} for part in parts]
+    scored = [
+        token for part in parts for token in (part.get("logprobs") or {}).get("content") or ()
+    ]
+    reasons = [part["finish_reason"] for part in parts if part.get("finish_reason")]
+    # Servers differ in what they call these, and in where they put the prompt's ids.
+    ids = [part.get("token_ids") or part.get("response_token_ids") or () for part in parts]
+    thoughts = [
+        message.get("reasoning_content") or message.get("reasoning") or "" for message in messages
+    ]
+    prompt_ids = (source.get("prompt_token_ids") for source in (*events[:1], *parts[:1]))
     return ChatReply(
         script=script,
-        read=next(filter(None, told), None),
-        content="".join(piece.get("content") or "" for piece in pieces),
-        reasoning="".join(p.get("reasoning_content") or p.get("reasoning") or "" for p in pieces),
-        calls=list(calls.values()),
+        read=next(filter(None, prompt_ids), None),
+        content="".join(message.get("content") or "" for message in messages),
+        reasoning="".join(thoughts),
+        calls=_tool_calls(messages),
         finish_reason=" and ".join(reasons) or None,
-        raw="".join(token["token"] for token in tokens) if tokens else None,
+        raw="".join(token["token"] for token in scored) if scored else None,
         token_ids=[token for piece in ids for token in piece],
         usage=FrozenMap(_usage(events)),
     )
 
 
-def literal(text: str) -> str:
-    """A grammar of this text alone, in the GBNF that llama.cpp and xgrammar read."""
+def _tool_calls(messages: Sequence[Any]) -> list[list[str]]:
+    """Return [name, arguments] for each tool call in a message, or in a stream's deltas joined."""
+    calls: dict[int, list[str]] = {}
+    for message in messages:
+        for position, call in enumerate(message.get("tool_calls") or ()):
+            index = call.get("index") or position
+            function = call.get("function") or {}
+            name, arguments = calls.get(index, ("", ""))
+            name += function.get("name") or ""
+            arguments += function.get("arguments") or ""
+            calls[index] = [name, arguments]
+    return list(calls.values())
+
+
+def literal_grammar(text: str) -> str:
+    """Return a grammar that allows only this text, in the GBNF that llama.cpp and xgrammar read."""
     return f"root ::= {json.dumps(text, ensure_ascii=False)}"
 
 
 def temperature(sampling: SamplingConfig) -> float:
-    return 0.0 if sampling.greedy else sampling.temperature or 1.0
+    """Return the temperature to send a server: 0 if greedy, else the config's, by default 1."""
+    if sampling.greedy:
+        return 0.0
+    return sampling.temperature or 1.0
 
 
-def finish_reason(reason: Any) -> str:
+def checked_finish_reason(reason: Any) -> str:
+    """Return a finish reason of "stop" or "length" as it is, and raise EngineError for others."""
     if reason not in ("stop", "length"):
         raise EngineError(
             f"the server broke off a request (its finish reason is {reason!r}); read its log"

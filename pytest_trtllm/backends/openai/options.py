@@ -1,4 +1,4 @@
-"""What a spec may ask of a server."""
+"""The options that a spec may give the `openai` backend."""
 
 from __future__ import annotations
 
@@ -17,18 +17,31 @@ from ...core.validation import Checked, Count, Positive
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions(Checked):
-    """A spec's `options`. Times are in seconds."""
+    """A server spec's `options`, which configure our client and not the server.
+
+    Attributes:
+        served_model: The model's name on the server. None means the only one that it lists.
+        concurrency: The most requests in flight. None means the server's batch size, if known.
+        timeout: The seconds allowed for each request.
+        startup_timeout: The seconds allowed for a server that we start to become ready.
+        api_key_env: The environment variable with the API key, if not TRTLLM_TEST_API_KEY.
+        kv_cache_config: Only for declaring `tokens_per_block`, under the same name as for other
+            backends.
+    """
 
     served_model: str | None = None
     concurrency: Count | None = None
     timeout: Positive = 600
     startup_timeout: Positive = 1800
     api_key_env: Any = None
-    # Only to state `tokens_per_block`, under the name that it has for other backends.
     kv_cache_config: Mapping[str, Count | None] | None = None
 
     @classmethod
     def of(cls, spec: LLMSpec) -> ServerOptions:
+        """Validate a spec for the `openai` backend, and return its parsed options.
+
+        The spec needs exactly one of `url` and `server`, and nothing that a server cannot honour.
+        """
         if bool(spec.url) == bool(spec.server):
             raise ConfigError(
                 "the openai backend needs either url (--trtllm-url) or server, a command that "
@@ -48,7 +61,10 @@ class ServerOptions(Checked):
         return cls(**spec.options)
 
     def api_key(self) -> str:
-        """Errors quote neither the key nor the variable's name, which may be a key by mistake."""
+        """Return the API key from the environment, or an empty string if none is configured.
+
+        Errors quote neither the key nor the variable's name, which may be a key by mistake.
+        """
         key = os.environ.get(str(self.api_key_env or "TRTLLM_TEST_API_KEY"), "").strip()
         if self.api_key_env and not key:
             raise ConfigError("the environment variable that api_key_env names is empty; set it")

@@ -1,4 +1,4 @@
-"""A server that we start from the user's command, and stop."""
+"""Starts a server from the user's command, and stops it."""
 
 from __future__ import annotations
 
@@ -16,18 +16,27 @@ from ...core.deployment import Deployment
 from ...core.errors import ConfigError, EngineError
 from ...core.spec import LIMITS
 
-# Braces around anything but one word, as in JSON, are the user's own.
+# Braces around anything but one word, as in JSON, are left as the user wrote them.
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_GRACE = 10
+# The seconds between SIGTERM and SIGKILL, between checks for readiness, and for the last output.
+_STOP_GRACE = 10
+_POLL_INTERVAL = 0.1
+_OUTPUT_GRACE = 1
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Return a TCP port that is free on 127.0.0.1 at this moment."""
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def filled_command(deployment: Deployment, port: int) -> list[str]:
+    """Return the spec's server command with placeholders such as {port} and {model} filled in.
+
+    Raise ConfigError for a placeholder that is unknown or has no value, and for a command that
+    lacks {port}, or lacks {checkpoint} although the spec has one.
+    """
     spec = deployment.spec
     fields = ("dtype", "quantization", "kv_cache_dtype", "tp", "pp", "ep", *LIMITS)
     values = {name: getattr(spec, name) for name in fields} | {
@@ -46,11 +55,14 @@ def filled_command(deployment: Deployment, port: int) -> list[str]:
             f"the server command has no {{checkpoint}}, so {spec.checkpoint} might not be what "
             "is tested; pass it as the model to load"
         )
-    return [_PLACEHOLDER.sub(lambda found: str(values[found[1]]), word) for word in spec.server]
+    return [_PLACEHOLDER.sub(lambda match: str(values[match[1]]), word) for word in spec.server]
 
 
 class ServerProcess:
-    """Its output goes to our stderr through `redact`, as servers print their settings."""
+    """A server running as our child process, started when this object is made.
+
+    Its output goes to our stderr through `redact`, as servers print their settings and API key.
+    """
 
     def __init__(self, command: list[str], redact: Callable[[str], str]) -> None:
         self._program = command[0]
@@ -71,15 +83,18 @@ class ServerProcess:
         self._relay.start()
 
     def _copy_output(self, redact: Callable[[str], str]) -> None:
+        """Copy the server's output to our stderr until it ends, redacted, with long lines cut."""
         assert self._process.stdout
-        with self._process.stdout as lines:
-            while line := lines.readline(input_limits.LOG_LINE):
+        with self._process.stdout as output:
+            while line := output.readline(input_limits.LOG_LINE):
                 shown = redact(line)
+                # Discard the rest of a line that is over the limit.
                 while len(line) == input_limits.LOG_LINE and not line.endswith("\n"):
-                    line = lines.readline(input_limits.LOG_LINE)
+                    line = output.readline(input_limits.LOG_LINE)
                 print(shown.removesuffix("\n"), file=sys.stderr, flush=True)
 
     def wait_until(self, ready: Callable[[], bool], timeout: float) -> None:
+        """Poll until `ready()`. Raise EngineError if the server exits or `timeout` seconds pass."""
         deadline = time.monotonic() + timeout
         while not ready():
             self.check_alive()
@@ -88,20 +103,26 @@ class ServerProcess:
                     f"the server {self._program} was not ready on 127.0.0.1 after {timeout:g} s; "
                     "read its log, or raise the option startup_timeout"
                 )
-            time.sleep(0.1)
+            time.sleep(_POLL_INTERVAL)
 
     def check_alive(self) -> None:
-        if (code := self._process.poll()) is not None:
-            self._relay.join(1)
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            raise EngineError(f"the server {self._program} {how}; read its log")
+        """Raise EngineError, with the exit code or signal, if the server process has ended."""
+        code = self._process.poll()
+        if code is None:
+            return
+        self._relay.join(_OUTPUT_GRACE)
+        ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        raise EngineError(f"the server {self._program} {ending}; read its log")
 
     def stop(self) -> None:
-        """Whatever the server started in turn ends with the worker."""
+        """Terminate the server, and kill it if it has not exited after a grace period.
+
+        Any processes that the server started end with the worker.
+        """
         self._process.terminate()
         try:
-            self._process.wait(_GRACE)
+            self._process.wait(_STOP_GRACE)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-        self._relay.join(1)
+        self._relay.join(_OUTPUT_GRACE)

@@ -1,4 +1,7 @@
-"""SGLang, through its own /generate, as its completions endpoint names the top tokens by text."""
+"""The dialect of SGLang, through its own /generate.
+
+Its completions endpoint is of no use to us, as it names the top tokens by text and not by id.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,22 @@ from ...core.frozen import thaw
 from ...core.generation import Adapter, Logprobs, Request
 from ..standalone.server import logprob
 from .adapters import ListedAdapters
-from .dialect import Completion, Dialect, Input, finish_reason, literal, temperature
+from .dialect import (
+    Completion,
+    Dialect,
+    Input,
+    checked_finish_reason,
+    literal_grammar,
+    temperature,
+)
 
 
 class SGLang(Dialect):
+    """How to talk to an SGLang server."""
+
     name = "sglang"
-    # Its penalties leave the prompt out, and a seed counts only in its deterministic mode.
+    # Penalties and seeds are missing here. Its penalties leave out the prompt, unlike ours, and a
+    # seed counts only in its deterministic mode.
     features = Dialect.features | {
         "top_k",
         "min_length",
@@ -38,41 +51,47 @@ class SGLang(Dialect):
     }
 
     def inspect(self) -> None:
-        facts = self.client.facts("/server_info") or self.client.facts("/get_server_info")
-        self.version = facts.get("version", self.version)
+        """Read SGLang's version, limits, LoRA support and configuration from /server_info."""
+        client = self.client
+        info = client.optional_json("/server_info") or client.optional_json("/get_server_info")
+        self.version = info.get("version", self.version)
         # `max_running_requests` is the launch setting, which is usually unset and may be more than
         # fits in memory. Each data-parallel rank forms its own batches.
-        ranks = facts.get("internal_states") or ()
+        ranks = info.get("internal_states") or ()
         sizes = filter(None, (rank.get("effective_max_running_requests_per_dp") for rank in ranks))
-        self.limits["max_batch_size"] = min(sizes, default=facts.get("max_running_requests"))
-        self.limits["kv_cache_tokens"] = facts.get("max_total_num_tokens")
-        self.paged = facts.get("page_size") != 1
-        self.limits["tokens_per_block"] = facts.get("page_size") if self.paged else None
-        if facts.get("stream_output") or facts.get("incremental_streaming_output"):
+        self.limits.max_batch_size = min(sizes, default=info.get("max_running_requests"))
+        self.limits.kv_cache_tokens = info.get("max_total_num_tokens")
+        self.paged = info.get("page_size") != 1
+        self.limits.tokens_per_block = info.get("page_size") if self.paged else None
+        if info.get("stream_output") or info.get("incremental_streaming_output"):
             self.features -= {"stream"}
             self.notes = ("SGLang's incremental streams are not read",)
-        self.defers_grammar = bool(facts.get("reasoning_parser"))
-        if facts.get("enable_lora"):
+        self.defers_grammar = bool(info.get("reasoning_parser"))
+        if info.get("enable_lora"):
             self.features |= {"adapter"}
-        # The setting's name from 1.0, and before.
-        self._adapter_slots = facts.get("max_device_loras") or facts.get("max_loras_per_batch")
-        needs = "--enable-lora, --max-lora-rank and --lora-target-modules"
-        self._listed = ListedAdapters(self.client, "", "--lora-paths", needs)
+        # The first is the setting's name from 1.0, and the second its name before.
+        self._adapter_slots = info.get("max_device_loras") or info.get("max_loras_per_batch")
+        loading_needs = "--enable-lora, --max-lora-rank and --lora-target-modules"
+        self._adapters = ListedAdapters(client, "", "--lora-paths", loading_needs)
         # This is the launch setting, so None leaves the choice to the checkpoint.
-        method = facts.get("quantization")
+        method = info.get("quantization")
         self.add_to_report(
             "/server_info",
-            checkpoint=facts.get("model_path"),
-            dtype=self._resolved_dtype(facts.get("dtype")),
+            checkpoint=info.get("model_path"),
+            dtype=self._resolved_dtype(info.get("dtype")),
             quantization=None if method == "unquant" else method,
-            kv_cache_dtype=facts.get("kv_cache_dtype"),
-            tp=facts.get("tp_size"),
-            pp=facts.get("pp_size"),
-            ep=facts.get("ep_size") if self.backend.deployment.shape.is_moe else None,
+            kv_cache_dtype=info.get("kv_cache_dtype"),
+            tp=info.get("tp_size"),
+            pp=info.get("pp_size"),
+            ep=info.get("ep_size") if self.backend.deployment.shape.is_moe else None,
         )
 
     def _resolved_dtype(self, launched: str | None) -> str | None:
-        """Return the dtype that it computes in, or None where that depends on the architecture."""
+        """Return the dtype that SGLang computes in when it is launched with the dtype `launched`.
+
+        "auto" is the checkpoint's own 16-bit dtype. For any other checkpoint it depends on the
+        architecture, and None is returned.
+        """
         if launched != "auto":
             return launched
         deployment = self.backend.deployment
@@ -80,34 +99,68 @@ class SGLang(Dialect):
         return stored if stored in ("float16", "bfloat16") else None
 
     def lora_settings(self) -> Mapping[str, int]:
+        """Return the server's number of adapter slots as `max_loras`, or {} if it reported none."""
         return {"max_loras": self._adapter_slots} if self._adapter_slots else {}
 
     def serve(self, adapter: Adapter) -> Mapping[str, Any]:
+        """Find or load the adapter on the server, and return the request field that selects it."""
         # Despite its name, this field takes the adapter's name.
-        return {"lora_path": self._listed.name_of(adapter)}
+        return {"lora_path": self._adapters.name_of(adapter)}
 
     def close(self) -> None:
-        self._listed.unload()
+        """Unload the LoRA adapters that this run loaded on the server."""
+        self._adapters.unload()
 
     def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
+        """Send a chat request that returns the raw text, with a grammar for any scripted answer."""
         extra: dict[str, Any] = {"logprobs": True}
         # Only late releases give ids, and they refuse to give them in a stream.
         if "stream" not in body:
             extra |= {"return_prompt_token_ids": True, "return_token_ids": True}
         if script.answer:
             # With a reasoning parser, the model thinks freely before the grammar applies.
-            extra["ebnf"] = literal(script.answer if self.defers_grammar else script.text)
+            extra["ebnf"] = literal_grammar(script.answer if self.defers_grammar else script.text)
         return super().chat({**body, **extra}, script)
 
     def complete(self, request: Request, prompt: Input) -> Completion:
-        sampling, k = request.sampling, request.output.logprobs
-        prompt_k, schema = request.output.prompt_logprobs, sampling.json_schema
-        altered = temperature(sampling) not in (0, 1) or sampling.min_length or schema is not None
-        if k is not None and altered:
+        """Send one request to /generate, and return its text, token ids and logprobs.
+
+        Raise Unsupported for logprobs together with a setting that SGLang applies before them.
+        """
+        sampling = request.sampling
+        k, prompt_k = request.output.logprobs, request.output.prompt_logprobs
+        changes_logprobs = (
+            temperature(sampling) not in (0, 1)
+            or sampling.min_length
+            or sampling.json_schema is not None
+        )
+        if k is not None and changes_logprobs:
             raise Unsupported(
                 "SGLang's logprobs come after temperature, min_length and json_schema, and ours "
                 "before; leave out logprobs or those settings"
             )
+        # Each streamed event repeats all that came before it.
+        events = self.client.post("/generate", self._generate_body(request, prompt))
+        meta = events[-1]["meta_info"]
+        chosen = meta["output_token_logprobs"]
+        texts = ["", *(event["text"] for event in events)]
+        return Completion(
+            text=texts[-1],
+            finish_reason=checked_finish_reason((meta["finish_reason"] or {}).get("type")),
+            token_ids=[token for _, token, _ in chosen],
+            logprobs=_logprobs_by_id(chosen, meta["output_top_logprobs"] if k else None, k or 0),
+            prompt_logprobs=() if prompt_k is None else _prompt_logprobs(meta, prompt, prompt_k),
+            chunks=[after[len(before) :] for before, after in itertools.pairwise(texts)],
+            prompt_length=meta["prompt_tokens"],
+            cached_tokens=meta.get("cached_tokens"),
+            # The prefill is one more pass, which gives the first token.
+            steps=meta["spec_verify_ct"] + 1 if meta.get("spec_verify_ct") else None,
+        )
+
+    def _generate_body(self, request: Request, prompt: Input) -> dict[str, Any]:
+        """Return the JSON body for /generate, with every sampler set so that no default applies."""
+        sampling, output = request.sampling, request.output
+        schema = sampling.json_schema
         body = {
             "text" if isinstance(prompt, str) else "input_ids": prompt,
             "sampling_params": {
@@ -124,44 +177,34 @@ class SGLang(Dialect):
                 "ignore_eos": sampling.ignore_eos,
                 "json_schema": None if schema is None else json.dumps(thaw(schema)),
             },
-            # Always, as that is where every release gives the generated ids.
+            # Logprobs are always asked for, as every release gives the generated ids with them.
             "return_logprob": True,
-            # One number serves the prompt and the reply.
-            "top_logprobs_num": max(k or 0, prompt_k or 0),
+            # One number serves both the prompt and the reply.
+            "top_logprobs_num": max(output.logprobs or 0, output.prompt_logprobs or 0),
             "stream": request.stream,
-            **self.adapters[request.adapter],
+            **self.adapter_fields[request.adapter],
         }
-        if prompt_k is not None:
+        if output.prompt_logprobs is not None:
             body["logprob_start_len"] = 0
-        # Each event repeats all that came before it.
-        events = self.client.post("/generate", body)
-        meta = events[-1]["meta_info"]
-        chosen = meta["output_token_logprobs"]
-        texts = ["", *(event["text"] for event in events)]
-        return Completion(
-            text=texts[-1],
-            finish_reason=finish_reason((meta["finish_reason"] or {}).get("type")),
-            token_ids=[token for _, token, _ in chosen],
-            logprobs=_steps(chosen, meta["output_top_logprobs"] if k else None, k or 0),
-            prompt_logprobs=() if prompt_k is None else _prompt_steps(meta, prompt, prompt_k),
-            chunks=[after[len(before) :] for before, after in itertools.pairwise(texts)],
-            prompt_length=meta["prompt_tokens"],
-            cached_tokens=meta.get("cached_tokens"),
-            # The prefill gives the first token.
-            steps=meta["spec_verify_ct"] + 1 if meta.get("spec_verify_ct") else None,
-        )
+        return body
 
 
-def _steps(chosen: Sequence[Any], tops: Sequence[Any] | None, k: int) -> list[Logprobs]:
-    """Return each position's logprobs by token id, from entries of (logprob, id, text)."""
+def _logprobs_by_id(chosen: Sequence[Any], tops: Sequence[Any] | None, k: int) -> list[Logprobs]:
+    """Return, for each position, the logprobs by token id of its own token and of the top `k`.
+
+    `chosen` has one of SGLang's (logprob, id, text) entries per position, and `tops` has several.
+    """
     return [
         {token: logprob(value) for value, token, _ in (*top[:k], entry)}
         for entry, top in zip(chosen, tops or [()] * len(chosen), strict=True)
     ]
 
 
-def _prompt_steps(meta: Mapping[str, Any], prompt: Input, k: int) -> list[Logprobs]:
-    """Return the logprobs of the prompt from its second token, as the first has none."""
+def _prompt_logprobs(meta: Mapping[str, Any], prompt: Input, k: int) -> list[Logprobs]:
+    """Return the logprobs in a reply's `meta_info` at each prompt token, from the second on.
+
+    Each position has its own token and the top `k`. The first token has no logprobs.
+    """
     entries = meta["input_token_logprobs"]
     if not isinstance(prompt, str):
         # The server reports the vocabulary's last id as 0.
@@ -169,4 +212,4 @@ def _prompt_steps(meta: Mapping[str, Any], prompt: Input, k: int) -> list[Logpro
             (value, token or sent, text)
             for (value, token, text), sent in zip(entries, prompt, strict=True)
         ]
-    return _steps(entries[1:], meta["input_top_logprobs"][1:] if k else None, k)
+    return _logprobs_by_id(entries[1:], meta["input_top_logprobs"][1:] if k else None, k)

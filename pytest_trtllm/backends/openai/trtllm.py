@@ -1,4 +1,4 @@
-"""trtllm-serve, which gives either text or ids, and refuses fields that it does not know."""
+"""The dialect of trtllm-serve, which gives either text or ids, and refuses unknown fields."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from ...core.sampling import SamplingConfig
 from .. import adapter_files
 from ..standalone.server import logprob
 from .client import Refused
-from .dialect import Completion, Dialect, Input, choices, literal
+from .dialect import Completion, Dialect, Input, choices, literal_grammar
 
-# Older samplers accept these and ignore them, so no reply would tell.
+# Older samplers accept these settings and ignore them, so no reply would reveal it.
 _SINCE_1_2 = {"temperature", "top_k", "top_p"}
 # In 1.2, min_tokens counts the prompt too.
 _SINCE_1_3 = {"min_length", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty"}
@@ -32,12 +32,16 @@ _REFUSABLE: Mapping[str, Any] = {
 }
 _NO_TEXT = "trtllm-serve gives either token ids or text, so only `text` tests its detokenizer"
 _TEXT_ATTEMPTS = 5
+# An adapter's id is made of this many hex digits of its digest, which fit in a 32-bit integer.
+_ADAPTER_ID_DIGITS = 7
 
 
 class TrtllmServe(Dialect):
+    """How to talk to trtllm-serve."""
+
     name = "trtllm-serve"
     features = frozenset({"stop_words", "stream", "ignore_eos", "adapter"})
-    # It does so with --reasoning_parser, and does not tell whether it has one.
+    # It defers a grammar with --reasoning_parser, and does not report whether it has one.
     defers_grammar = True
     flags: ClassVar = {
         "cached_tokens": "kv_cache_config.enable_block_reuse in --extra_llm_api_options",
@@ -49,33 +53,36 @@ class TrtllmServe(Dialect):
     }
 
     def inspect(self) -> None:
+        """Read trtllm-serve's version and limits, and add the features that its release honours."""
         # Replies are read in several threads, and a tokenizer can encode in only one at a time.
-        self._encoding = threading.Lock()
-        self.version = self.client.facts("/version").get("version", self.version)
-        facts = self.client.facts("/server_info")
-        self.limits["tokens_per_block"] = facts.get("tokens_per_block")
-        self.limits["max_batch_size"] = facts.get("max_batch_size")
-        found = re.match(r"(\d+)\.(\d+)(\.0\.?(?:rc|dev))?", self.version)
-        release = (int(found[1]), int(found[2]), not found[3]) if found else (0, 0, False)
-        if release >= (1, 2, True):
+        self._tokenizer_lock = threading.Lock()
+        self.version = self.client.optional_json("/version").get("version", self.version)
+        info = self.client.optional_json("/server_info")
+        self.limits.tokens_per_block = info.get("tokens_per_block")
+        self.limits.max_batch_size = info.get("max_batch_size")
+        if _is_at_least(self.version, 1, 2):
             self.features |= _SINCE_1_2
-        # Earlier ones refuse logprobs, or die of them under speculative decoding: never probe.
-        if release >= (1, 3, True):
+        # Earlier releases refuse logprobs, or crash on them under speculation, so we never probe.
+        if _is_at_least(self.version, 1, 3):
             self.features |= _SINCE_1_3
             self.logprob_sizes = (0,)
-            why = "trtllm-serve names other tokens by text, so only the chosen one's logprob counts"
+            note = (
+                "trtllm-serve names other tokens by text, so only the chosen one's logprob counts"
+            )
         else:
-            why = "trtllm-serve is not asked for logprobs, seeds or penalties before 1.3.0"
-        self.notes = (_NO_TEXT, why)
+            note = "trtllm-serve is not asked for logprobs, seeds or penalties before 1.3.0"
+        self.notes = (_NO_TEXT, note)
 
-    def probe(self, max_seq_len: int | None, block: int) -> None:
-        super().probe(max_seq_len, block)
+    def probe(self, max_seq_len: int | None, block_size: int) -> None:
+        """Probe as for any server, then drop min_length and each penalty that this one refuses."""
+        super().probe(max_seq_len, block_size)
         refused = [name for name in _REFUSABLE if name in self.features and self._refuses(name)]
         if refused:
             self.features -= set(refused)
             self.notes += (f"the server refuses {', '.join(refused)}, as one that speculates does",)
 
     def _refuses(self, setting: str) -> bool:
+        """Send a tiny request that uses this sampling setting, and return whether it is refused."""
         prompt = (self.backend.deployment.shape.vocab_size // 2,)
         sampling = SamplingConfig(max_new_tokens=2, **{setting: _REFUSABLE[setting]})
         try:
@@ -85,14 +92,24 @@ class TrtllmServe(Dialect):
         return False
 
     def serve(self, adapter: Adapter) -> Mapping[str, Any]:
-        """The server reads the path itself, and keeps what it read under the id."""
-        number = int(adapter_files.content(adapter)[:7], 16) + 1
-        named = {"lora_name": adapter.name or f"adapter-{number}", "lora_int_id": number}
-        source = {"lora_ckpt_source": "nemo"} if adapter.source == "nemo" else {}
-        return {"lora_request": {**named, "lora_path": str(Path(adapter.path).resolve()), **source}}
+        """Return the `lora_request` field that makes the server load the adapter from its path.
+
+        The server keeps what it read under the id, so the id is made from the adapter's content.
+        """
+        adapter_id = int(adapter_files.content(adapter)[:_ADAPTER_ID_DIGITS], 16) + 1
+        lora_request = {
+            "lora_name": adapter.name or f"adapter-{adapter_id}",
+            "lora_int_id": adapter_id,
+            "lora_path": str(Path(adapter.path).resolve()),
+        }
+        if adapter.source == "nemo":
+            lora_request["lora_ckpt_source"] = "nemo"
+        return {"lora_request": lora_request}
 
     def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
-        # Only if the probe got them: they can kill an early release, and speculation refuses them.
+        """Send a chat request, forcing any scripted answer by a structural tag or a grammar."""
+        # Logprobs carry the raw text. We ask only if the probe got them, as they can crash an early
+        # release, and speculation refuses them.
         if "logprobs" in self.features:
             body = {**body, "logprobs": True}
         if not script.answer:
@@ -102,35 +119,41 @@ class TrtllmServe(Dialect):
         tag = {"type": "structural_tag", "format": {"type": "const_string", "value": script.text}}
         with suppress(Refused):
             return super().chat({**body, "response_format": tag}, script)
-        grammar = {"type": "ebnf", "ebnf": literal(script.text)}
+        grammar = {"type": "ebnf", "ebnf": literal_grammar(script.text)}
         return super().chat({**body, "response_format": grammar}, script)
 
     def complete(self, request: Request, prompt: Input) -> Completion:
+        """Send a request to /v1/completions, and return its token ids with our decoding of them.
+
+        A greedy request with `engine_text` gets the server's own text instead, by a second request.
+        """
         if request.engine_text and request.sampling.greedy:
-            return self._with_servers_text(request, prompt)
-        return self._from_ids(request, prompt)
+            return self._complete_with_server_text(request, prompt)
+        return self._complete_from_ids(request, prompt)
 
-    def _with_servers_text(self, request: Request, prompt: Input) -> Completion:
-        """Return the ids of one request with the text of another, as no reply has both.
+    def _complete_with_server_text(self, request: Request, prompt: Input) -> Completion:
+        """Send the request twice, and return the ids of one reply with the text of the other.
 
-        Two greedy runs can part at a near-tie. So a text that differs from the ids counts as the
-        detokenizer's only if both come back the same several times.
+        No reply has both, and two greedy runs can diverge at a near-tie. So a text that differs
+        from the ids is kept, as the detokenizer's, only if both come back the same several times.
+        Otherwise the text is our own decoding.
         """
         replies = set()
         for _ in range(_TEXT_ATTEMPTS):
-            result = self._from_ids(request, prompt)
-            written = self.completion(self._post(request, prompt, detokenize=True))
-            replies.add((tuple(result.token_ids), written.text))
-            if written.text == result.text:
+            result = self._complete_from_ids(request, prompt)
+            as_text = self.parse_completion(self._post(request, prompt, detokenize=True))
+            replies.add((tuple(result.token_ids), as_text.text))
+            if as_text.text == result.text:
                 break
             if len(replies) > 1:
                 return result
-        result.text, result.chunks = written.text, written.chunks
+        result.text, result.chunks = as_text.text, as_text.chunks
         return result
 
     def _post(self, request: Request, prompt: Input, detokenize: bool) -> list[Any]:
+        """POST the request to /v1/completions for text if `detokenize`, else ids; return events."""
         sampling = request.sampling
-        return self.post(
+        return self.post_completion(
             request,
             prompt,
             top_k=sampling.top_k,
@@ -144,42 +167,42 @@ class TrtllmServe(Dialect):
             include_stop_str_in_output=not detokenize,
         )
 
-    def _from_ids(self, request: Request, prompt: Input) -> Completion:
-        """Return a completion whose text is our own decoding of the server's ids."""
+    def _complete_from_ids(self, request: Request, prompt: Input) -> Completion:
+        """Ask the server for token ids, and return a completion whose text is our own decoding."""
         sampling, events = request.sampling, self._post(request, prompt, detokenize=False)
-        result, parts = self.completion(events), choices(events)
+        result, parts = self.parse_completion(events), choices(events)
         deltas = [part["token_ids"] or () for part in parts]
         tokens = [token for delta in deltas for token in delta]
-        scores = [
-            s for part in parts for s in (part.get("logprobs") or {}).get("token_logprobs", ())
-        ]
-        steps: list[Logprobs] = []
-        if scores:
-            steps = [{token: logprob(s)} for token, s in zip(tokens, scores, strict=True)]
-        said = tokens
-        if result.finish_reason == "stop" and not isinstance(parts[-1].get("stop_reason"), str):
+        steps = _chosen_logprobs(parts, tokens)
+        text_tokens = tokens
+        stop_reason = parts[-1].get("stop_reason")
+        # The stop reason is a string where a stop word ended the reply, and not an end token.
+        if result.finish_reason == "stop" and not isinstance(stop_reason, str):
             eos = self.backend.tokenizer.raw.eos_token_id
             if tokens and tokens[-1] in (eos, *self.backend.deployment.shape.end_ids):
-                said = tokens[:-1]
-            elif parts[-1].get("stop_reason") is None:  # The engine flow leaves the end token out.
+                text_tokens = tokens[:-1]
+            elif stop_reason is None:  # The engine flow leaves the end token out.
                 tokens, steps = [*tokens, eos], [*steps, {}]
         result.token_ids, result.logprobs = tokens, steps
-        if rate := parts[-1].get("avg_decoded_tokens_per_iter"):
-            result.steps = len(tokens) / rate
-        result.text = self.backend.decode(said)
-        words = [word for word in sampling.stop_words if word in result.text]
-        if words and not self._ran_past_stop_tokens(sampling, said):
-            self._cut_at_first_stop_word(result, words)
-        result.chunks = self._chunks(result.text, said, deltas) if request.stream else ()
+        if tokens_per_step := parts[-1].get("avg_decoded_tokens_per_iter"):
+            result.steps = len(tokens) / tokens_per_step
+        result.text = self.backend.decode(text_tokens)
+        stop_words = [word for word in sampling.stop_words if word in result.text]
+        if stop_words and not self._ran_past_stop_tokens(sampling, text_tokens):
+            self._cut_at_first_stop_word(result, stop_words)
+        result.chunks = self._chunks(result.text, text_tokens, deltas) if request.stream else ()
         return result
 
     def _ran_past_stop_tokens(self, sampling: SamplingConfig, tokens: Sequence[int]) -> bool:
-        """Return whether the engine missed a stop word's own tokens, which we must not hide."""
+        """Return whether generation went on after the exact tokens of one of the stop words.
+
+        That is a fault of the engine, which we must not hide by cutting the reply ourselves.
+        """
         # From 1.3, ignore_eos also clears the engine's stop words.
         if sampling.ignore_eos:
             return False
         for word in sampling.stop_words:
-            with self._encoding:
+            with self._tokenizer_lock:
                 ids = self.backend.tokenizer.raw.encode(word, add_special_tokens=False)
             starts = range(len(tokens) - len(ids))
             if any(tokens[start : start + len(ids)] == ids for start in starts):
@@ -187,7 +210,7 @@ class TrtllmServe(Dialect):
         return False
 
     def _cut_at_first_stop_word(self, result: Completion, words: Sequence[str]) -> None:
-        """End the reply where it would for a client that asks for text.
+        """Truncate `result` in place at the first of these stop words, as a text client sees it.
 
         The server finds a stop word that was tokenised in another way only as it detokenises,
         which we switch off to get the token ids.
@@ -195,6 +218,7 @@ class TrtllmServe(Dialect):
         tokens = result.token_ids
 
         def has_word(count: int) -> bool:
+            """Return whether the text of the first `count` tokens contains a stop word."""
             text = self.backend.decode(tokens[:count])
             return any(word in text for word in words)
 
@@ -208,10 +232,32 @@ class TrtllmServe(Dialect):
     def _chunks(
         self, text: str, tokens: Sequence[int], deltas: Sequence[Sequence[int]]
     ) -> list[str]:
-        """The text, cut where the server's events ended."""
+        """Split `text` into one piece for each streamed event, and a last one for any remainder.
+
+        `deltas` are the token ids of each event, and `tokens` are the ids that `text` decodes.
+        """
         cuts = [0]
         for count in itertools.accumulate(map(len, deltas)):
-            so_far = self.backend.decode(tokens[:count])
-            cuts.append(len(so_far) if text.startswith(so_far) else cuts[-1])
+            text_so_far = self.backend.decode(tokens[:count])
+            cuts.append(len(text_so_far) if text.startswith(text_so_far) else cuts[-1])
         cuts.append(len(text))
         return [text[start:end] for start, end in itertools.pairwise(cuts)]
+
+
+def _is_at_least(version: str, major: int, minor: int) -> bool:
+    """Return whether `version` is the final release major.minor.0 or later; False if unreadable."""
+    match = re.match(r"(\d+)\.(\d+)(\.0\.?(?:rc|dev))?", version)
+    if not match:
+        return False
+    release, is_prerelease = (int(match[1]), int(match[2])), bool(match[3])
+    return release > (major, minor) or (release == (major, minor) and not is_prerelease)
+
+
+def _chosen_logprobs(parts: Sequence[Any], tokens: Sequence[int]) -> list[Logprobs]:
+    """Return {token: logprob} for each generated token, from a reply's choices; [] without any."""
+    values = [
+        value for part in parts for value in (part.get("logprobs") or {}).get("token_logprobs", ())
+    ]
+    if not values:
+        return []
+    return [{token: logprob(value)} for token, value in zip(tokens, values, strict=True)]

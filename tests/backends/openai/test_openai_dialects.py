@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_trtllm import Adapter, make_adapter
-from pytest_trtllm.backends.openai.llama_cpp import certain_places, reconciled
+from pytest_trtllm.backends.openai.llama_cpp import unambiguous_positions, with_near_tie_restored
 from pytest_trtllm.core.errors import ConfigError, EngineError, Unsupported
 from pytest_trtllm.core.generation import Request
 from pytest_trtllm.core.sampling import OutputConfig, SamplingConfig
@@ -224,16 +224,16 @@ def test_a_place_is_certain_only_if_every_alignment_agrees(marked):
     choices = itertools.combinations(range(len(whole)), len(part))
     fits = [places for places in choices if [whole[place] for place in places] == part]
     expected = [each[0] if len(set(each)) == 1 else None for each in zip(*fits, strict=True)]
-    assert certain_places(part, whole) == expected
+    assert unambiguous_positions(part, whole) == expected
 
 
 def test_a_second_pass_may_not_reverse_a_near_tie_but_a_wrong_choice_stays_visible():
     near, far = {1: -1.0, 2: -1.01, 3: -4.0}, {1: -1.0, 2: -2.0}
-    assert reconciled(near, 2, SamplingConfig()) == {1: -1.01, 2: -1.01, 3: -4.0}
-    assert reconciled(near, 1, SamplingConfig()) == near
-    assert reconciled(far, 2, SamplingConfig()) == far
-    assert reconciled(near, 2, SamplingConfig(temperature=1)) == near
-    assert reconciled(near, 2, SamplingConfig(presence_penalty=1)) == near
+    assert with_near_tie_restored(near, 2, SamplingConfig()) == {1: -1.01, 2: -1.01, 3: -4.0}
+    assert with_near_tie_restored(near, 1, SamplingConfig()) == near
+    assert with_near_tie_restored(far, 2, SamplingConfig()) == far
+    assert with_near_tie_restored(near, 2, SamplingConfig(temperature=1)) == near
+    assert with_near_tie_restored(near, 2, SamplingConfig(presence_penalty=1)) == near
 
 
 @pytest.fixture
