@@ -1,4 +1,4 @@
-"""LoRA: the room set aside at load, and an id for each adapter that the engine can serve."""
+"""LoRA on TensorRT-LLM: the room that is set aside at load, and an id for each adapter."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from ...core.spec import LLMSpec
 from .. import adapter_files
 from . import release
 
-# The library's "gate" is Hugging Face's up_proj, and this is no slip.
-_SPLIT = {
+# The library's name for each Hugging Face module. Its "gate" really is Hugging Face's up_proj.
+_UNFUSED_MODULES = {
     "q_proj": "attn_q",
     "k_proj": "attn_k",
     "v_proj": "attn_v",
@@ -24,59 +24,79 @@ _SPLIT = {
     "up_proj": "mlp_gate",
     "down_proj": "mlp_4h_to_h",
 }
-_MODULES = {**_SPLIT, "qkv_proj": "attn_qkv", "gate_up_proj": "mlp_gate_up"}
-_SLOTS = 4
+_MODULES = {**_UNFUSED_MODULES, "qkv_proj": "attn_qkv", "gate_up_proj": "mlp_gate_up"}
+_DEFAULT_GPU_SLOTS = 4
+_DEFAULT_CPU_SLOTS = 8
+_LIBRARY_DEFAULT_MAX_RANK = 64
 
 
 def lora_config(spec: LLMSpec) -> dict[str, Any] | None:
-    if (slots := spec.lora) is None:
+    """Translate the spec's `lora` into the fields of the library's LoraConfig; None without it."""
+    slots = spec.lora
+    if slots is None:
         return None
-    targets = ["qkv_proj"] if slots.source == "nemo" else sorted(slots.targets or _SPLIT)
+    targets = ["qkv_proj"] if slots.source == "nemo" else sorted(slots.targets or _UNFUSED_MODULES)
     for target in targets:
         if target not in _MODULES:
             raise Unsupported(
                 f"TensorRT-LLM has no LoRA for {target!r}. {check.suggestion(target, _MODULES)}"
             )
-    gpu = slots.gpu or min(_SLOTS, slots.cpu or _SLOTS)
-    if slots.cpu and slots.cpu < gpu:
-        raise ConfigError(f"lora.cpu is {slots.cpu}, below lora.gpu, {gpu}; raise it")
+    gpu_slots = slots.gpu or min(_DEFAULT_GPU_SLOTS, slots.cpu or _DEFAULT_GPU_SLOTS)
+    if slots.cpu and slots.cpu < gpu_slots:
+        raise ConfigError(f"lora.cpu is {slots.cpu}, below lora.gpu, {gpu_slots}; raise it")
     # The library fills in whichever of q, k and v are missing, and needs their names.
-    named = sorted({*targets, "q_proj", "k_proj", "v_proj"})
+    mapped = sorted({*targets, "q_proj", "k_proj", "v_proj"})
     return {
         "lora_ckpt_source": slots.source,
         "max_lora_rank": slots.max_rank,
         "lora_target_modules": [_MODULES[target] for target in targets],
-        "trtllm_modules_to_hf_modules": {_MODULES[target]: target for target in named},
-        "max_loras": gpu,
-        "max_cpu_loras": slots.cpu or max(gpu, 2 * _SLOTS),
+        "trtllm_modules_to_hf_modules": {_MODULES[target]: target for target in mapped},
+        "max_loras": gpu_slots,
+        "max_cpu_loras": slots.cpu or max(gpu_slots, _DEFAULT_CPU_SLOTS),
     }
 
 
-class Adapters:
-    """The engine caches adapters by id alone, so new content must get a new id."""
+class AdapterRegistry:
+    """Gives each LoRA adapter an id for one engine, which was loaded with the LoraConfig `config`.
+
+    The engine caches adapters by id alone, so an adapter whose files change gets a new id.
+    """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config = config
         self._ids: dict[tuple[Path, str], int] = {}
 
-    def request(self, adapter: Adapter) -> Any:
+    def lora_request(self, adapter: Adapter) -> Any:
+        """Return the library's LoRARequest for the adapter, giving it an id on first use.
+
+        Raise Unsupported if the engine would serve the adapter wrongly.
+        """
         path = Path(adapter.path).resolve()
         key = (path, adapter_files.content(adapter))
         if key not in self._ids:
-            if fault := self._fault(adapter):
-                raise Unsupported(f"{release.name()} cannot serve the adapter {path}: {fault}")
+            if reason := self._why_unservable(adapter):
+                raise Unsupported(f"{release.name()} cannot serve the adapter {path}: {reason}")
             self._ids[key] = len(self._ids) + 1
-        number = self._ids[key]
-        kind = release.module("executor.request").LoRARequest
-        return kind(f"adapter-{number}", number, str(path), lora_ckpt_source=adapter.source)
+        adapter_id = self._ids[key]
+        request_class = release.module("executor.request").LoRARequest
+        return request_class(
+            f"adapter-{adapter_id}", adapter_id, str(path), lora_ckpt_source=adapter.source
+        )
 
-    def _fault(self, adapter: Adapter) -> str | None:
-        if (source := adapter.source) != self._config.get("lora_ckpt_source", "hf"):
-            return f"the engine was loaded for another format; set lora.source to {source!r}"
-        if source == "nemo":
+    def _why_unservable(self, adapter: Adapter) -> str | None:
+        """Return why the engine would serve this adapter wrongly, with a remedy, or else None."""
+        if adapter.source != self._config.get("lora_ckpt_source", "hf"):
+            return (
+                f"the engine was loaded for another format; set lora.source to {adapter.source!r}"
+            )
+        if adapter.source == "nemo":
             settings = adapter_files.read_settings(adapter)
-            step = "multiply linear_out by alpha / rank and set alpha to the rank"
-            return None if settings.alpha == settings.rank else f"it would ignore alpha; {step}"
+            if settings.alpha == settings.rank:
+                return None
+            return (
+                "it would ignore alpha; multiply linear_out by alpha / rank and set alpha to the "
+                "rank"
+            )
         settings, tensors = adapter_files.read(adapter)
         # The experts' matrices have the names of a dense MLP's, which is all that `lora` sets up.
         if any(".experts." in name for name in tensors):
@@ -84,13 +104,16 @@ class Adapters:
                 "it changes the experts of a mixture, for which this backend does not set up LoRA; "
                 "merge the adapter into the model instead"
             )
-        # The loader does not read these, and would serve a different model without a word.
-        if unread := [*settings.extras, *(["alpha_pattern"] if settings.alpha_pattern else [])]:
-            return f"it would ignore {', '.join(unread)}; merge the adapter into the model instead"
-        if settings.max_rank > self._config.get("max_lora_rank", 64):
+        # The loader does not read these settings, and would silently serve a different model.
+        ignored = list(settings.extras)
+        if settings.alpha_pattern:
+            ignored.append("alpha_pattern")
+        if ignored:
+            return f"it would ignore {', '.join(ignored)}; merge the adapter into the model instead"
+        if settings.max_rank > self._config.get("max_lora_rank", _LIBRARY_DEFAULT_MAX_RANK):
             return f"its rank is above the engine's; raise lora.max_rank to {settings.max_rank}"
-        served = self._config.get("lora_target_modules") or _SPLIT.values()
-        # By the tensors' names, as `target_modules` may be a pattern.
+        served = self._config.get("lora_target_modules") or _UNFUSED_MODULES.values()
+        # We go by the tensors' names, as `target_modules` may be a pattern.
         modules = {lora.last_part(name.partition(".lora_")[0]) for name in tensors}
         if skipped := sorted(name for name in modules if _MODULES.get(name) not in served):
             return f"it would skip {', '.join(skipped)}; add them to lora.targets"

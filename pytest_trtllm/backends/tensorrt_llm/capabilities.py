@@ -1,4 +1,4 @@
-"""TensorRT-LLM before it is imported."""
+"""What pytest knows of TensorRT-LLM without importing it."""
 
 from __future__ import annotations
 
@@ -42,6 +42,8 @@ _OPT_IN_FEATURES = {
 
 
 class TensorRTLLM(LlmApiOptions):
+    """The capabilities of the `tensorrt-llm` backend."""
+
     title = "TensorRT-LLM"
     implementation = "tensorrt_llm.backend:TensorRTLLMBackend"
     package = "tensorrt_llm"
@@ -53,24 +55,35 @@ class TensorRTLLM(LlmApiOptions):
     standalone = "llm_api"
 
     def check(self) -> None:
-        if (context := self.spec.options.get("context_parallel_size")) not in (None, 1):
+        """Raise ConfigError if the spec asks for context parallelism, which needs extra GPUs."""
+        size = self.spec.options.get("context_parallel_size")
+        if size not in (None, 1):
             raise ConfigError(
-                f"context_parallel_size={context} needs more GPUs than the tp x pp that a test is "
+                f"context_parallel_size={size} needs more GPUs than the tp x pp that a test is "
                 "given; leave it out, or serve the model and pass --trtllm-url"
             )
 
     def without_prefix_reuse(self) -> LLMSpec:
+        """Return the spec with `kv_cache_config.enable_block_reuse` set to false."""
         return self.with_cache(enable_block_reuse=False)
 
     def with_guided_decoding(self) -> LLMSpec:
+        """Return the spec with a guided decoding backend: the user's own, or else xgrammar."""
         guide = self.spec.options.get("guided_decoding_backend") or "xgrammar"
         return replace(self.spec, options={**self.spec.options, "guided_decoding_backend": guide})
 
     def reuses_by_default(self, deployment: Deployment) -> bool:
+        """Return whether block reuse is on when no option mentions it.
+
+        It is, except for an encoder-decoder model in the engine flow.
+        """
         return self.spec.flow == "pytorch" or super().reuses_by_default(deployment)
 
     def named_features(self, deployment: Deployment) -> Iterator[Feature]:
-        """The PyTorch flow has CUDA graphs, overlap and the autotuner on by default."""
+        """Yield TensorRT-LLM's well-known features that are on, and how to switch each one off.
+
+        The PyTorch flow has CUDA graphs, the overlap scheduler and the autotuner on by default.
+        """
         yield from super().named_features(deployment)
         options, knobs = self.spec.options, "extended_runtime_perf_knob_config"
         if self.spec.flow == "engine":

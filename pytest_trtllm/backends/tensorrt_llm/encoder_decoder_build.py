@@ -1,4 +1,4 @@
-"""Encoder-decoder engines: convert the checkpoint, then build each half."""
+"""Builds an encoder-decoder engine: converts the checkpoint, then builds encoder and decoder."""
 
 from __future__ import annotations
 
@@ -16,12 +16,17 @@ from typing import Any
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, EngineError, Unsupported
 
+# The conversion script's name for each Hugging Face model type that it supports.
 _MODEL_TYPES = {"t5": "t5", "mt5": "t5", "bart": "bart", "mbart": "bart"}
 _SCRIPT = "examples/models/core/enc_dec/convert_checkpoint.py"
-_BATCH, _LENGTH = 8, 1024
+_DEFAULT_BATCH_SIZE = 8
+_DEFAULT_SEQ_LEN = 1024
+# The decoder's start tokens take positions too.
+_MOST_START_TOKENS = 2
 
 
-def _script(deployment: Deployment) -> Path:
+def _convert_script(deployment: Deployment) -> Path:
+    """Return the path of the user's conversion script, or raise ConfigError if there is none."""
     if not deployment.convert_script or not Path(deployment.convert_script).is_file():
         raise ConfigError(
             f"an encoder-decoder engine needs TensorRT-LLM's {_SCRIPT}, which is not in the wheel. "
@@ -32,7 +37,12 @@ def _script(deployment: Deployment) -> Path:
 
 
 def recipe(deployment: Deployment) -> dict[str, Any]:
-    """The flags of the three commands, without their paths."""
+    """Return what decides an encoder-decoder build, for use as its cache key.
+
+    That is the digest of the conversion "script", and the flags, without paths, of the three
+    commands "convert", "encoder" and "decoder". Raise Unsupported for a model type or a
+    quantisation that the script cannot convert.
+    """
     spec, shape = deployment.spec, deployment.shape
     if shape.model_type not in _MODEL_TYPES:
         raise Unsupported(
@@ -43,12 +53,12 @@ def recipe(deployment: Deployment) -> dict[str, Any]:
     if spec.quantization or spec.kv_cache_dtype not in (None, "auto", dtype):
         raise Unsupported("the encoder-decoder conversion cannot quantise; leave that out")
     family = _MODEL_TYPES[shape.model_type]
-    length = spec.max_seq_len or _LENGTH
-    source = min(spec.max_input_len or length, shape.max_positions or sys.maxsize)
-    # The decoder's start tokens take positions too.
-    target = min(length + 2, shape.max_positions or sys.maxsize)
-    both = {
-        "max_batch_size": spec.max_batch_size or _BATCH,
+    length = spec.max_seq_len or _DEFAULT_SEQ_LEN
+    positions = shape.max_positions or sys.maxsize
+    encoder_length = min(spec.max_input_len or length, positions)
+    decoder_length = min(length + _MOST_START_TOKENS, positions)
+    common = {
+        "max_batch_size": spec.max_batch_size or _DEFAULT_BATCH_SIZE,
         "max_beam_width": spec.max_beam_width,
         "max_num_tokens": spec.max_num_tokens,
         "gemm_plugin": dtype,
@@ -59,40 +69,53 @@ def recipe(deployment: Deployment) -> dict[str, Any]:
         # The fused kernel lacks T5's relative attention bias.
         "context_fmha": "disable" if family == "t5" else None,
     }
-    decoder = {"max_input_len": target - 1, "max_seq_len": target, "max_encoder_input_len": source}
     return {
-        "script": hashlib.sha256(_script(deployment).read_bytes()).hexdigest(),
+        "script": hashlib.sha256(_convert_script(deployment).read_bytes()).hexdigest(),
         "convert": _flags(model_type=family, dtype=dtype, tp_size=spec.tp, pp_size=spec.pp),
-        "encoder": _flags(**both, max_input_len=source, kv_cache_type="disabled"),
-        "decoder": _flags(**both, **decoder, kv_cache_type="paged"),
+        "encoder": _flags(**common, max_input_len=encoder_length, kv_cache_type="disabled"),
+        "decoder": _flags(
+            **common,
+            max_input_len=decoder_length - 1,
+            max_seq_len=decoder_length,
+            max_encoder_input_len=encoder_length,
+            kv_cache_type="paged",
+        ),
     }
 
 
 def _flags(**values: Any) -> list[str]:
+    """Return the keywords as command-line words, "--key" then "value", skipping empty values."""
     return [word for key, value in values.items() if value for word in (f"--{key}", str(value))]
 
 
 def build(deployment: Deployment, folder: str) -> None:
+    """Convert the checkpoint, and run trtllm-build into `folder`/encoder and `folder`/decoder."""
     flags = recipe(deployment)
     # A launcher may start a virtual environment's Python without putting its scripts on PATH.
-    places = os.pathsep.join((sysconfig.get_path("scripts"), os.environ.get("PATH", "")))
-    if not (builder := shutil.which("trtllm-build", path=places)):
+    search_path = os.pathsep.join((sysconfig.get_path("scripts"), os.environ.get("PATH", "")))
+    builder = shutil.which("trtllm-build", path=search_path)
+    if not builder:
         raise ConfigError("trtllm-build is neither beside the worker's Python nor on PATH; add it")
-    with tempfile.TemporaryDirectory(dir=deployment.scratch_dir or None) as work:
-        paths = _flags(model_dir=Path(deployment.weights_dir).resolve(), output_dir=work)
-        _run([sys.executable, str(_script(deployment).resolve()), *paths, *flags["convert"]], work)
+    script = str(_convert_script(deployment).resolve())
+    with tempfile.TemporaryDirectory(dir=deployment.scratch_dir or None) as converted:
+        paths = _flags(model_dir=Path(deployment.weights_dir).resolve(), output_dir=converted)
+        _run_command([sys.executable, script, *paths, *flags["convert"]], converted)
         for half in ("encoder", "decoder"):
-            paths = _flags(checkpoint_dir=Path(work, half), output_dir=Path(folder, half).resolve())
-            _run([builder, *paths, *flags[half]], work)
+            output_dir = Path(folder, half).resolve()
+            paths = _flags(checkpoint_dir=Path(converted, half), output_dir=output_dir)
+            _run_command([builder, *paths, *flags[half]], converted)
             for rank in range(deployment.spec.world_size):
                 if not Path(folder, half, f"rank{rank}.engine").is_file():
                     raise EngineError(f"trtllm-build wrote no {half} for rank {rank}; see its log")
 
 
-def _run(command: list[str], folder: str) -> None:
-    """In `folder`, as the builder leaves a timing cache wherever it runs."""
+def _run_command(command: list[str], folder: str) -> None:
+    """Print the command and run it in `folder`. Raise EngineError if it fails.
+
+    The folder matters because the builder leaves a timing cache wherever it runs.
+    """
     print(shlex.join(command), flush=True)
     # os.environ lacks what MPI set as the library started, which would make the child a rank.
-    done = subprocess.run(command, cwd=folder, env=os.environ, stdin=subprocess.DEVNULL)
-    if done.returncode:
-        raise EngineError(f"{shlex.join(command)} exited with {done.returncode}; see the build log")
+    status = subprocess.call(command, cwd=folder, env=os.environ, stdin=subprocess.DEVNULL)
+    if status:
+        raise EngineError(f"{shlex.join(command)} exited with {status}; see the build log")

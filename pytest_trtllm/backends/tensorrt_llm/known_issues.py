@@ -16,12 +16,12 @@ from .adapters import lora_config
 from .arguments import merged
 
 _PULL_REQUEST = "https://github.com/NVIDIA/TensorRT-LLM/pull/"
-_SWAP = "swap_gate_up_proj_lora_b_weight"
+_SWAP_OPTION = "swap_gate_up_proj_lora_b_weight"
 _LOSSY_OPTIONS = ("sparse_attention_config", "kv_cache_compression_config")
 
 
 def known_issues(spec: LLMSpec) -> list[str]:
-    """Return a sentence for each issue that this configuration has, with its workaround."""
+    """Describe each known bug or lossy option that affects this spec, with its workaround."""
     issues = list(_lossy_options(spec))
     if spec.flow == "pytorch":
         issues += [*_lora_bugs(spec), *_beam_bugs(spec)]
@@ -29,10 +29,12 @@ def known_issues(spec: LLMSpec) -> list[str]:
 
 
 def _has_cuda_graphs(spec: LLMSpec) -> bool:
+    """Return whether the PyTorch flow uses CUDA graphs, as it does unless their option is null."""
     return spec.options.get("cuda_graph_config", {}) is not None
 
 
 def _lora_bugs(spec: LLMSpec) -> Iterator[str]:
+    """Yield a description of each known LoRA bug that this spec meets in the installed release."""
     config = merged(lora_config(spec) or {}, thaw(section(spec, "lora_config")))
     if config and _has_cuda_graphs(spec) and release.before("1.3.0"):
         yield (
@@ -40,11 +42,12 @@ def _lora_bugs(spec: LLMSpec) -> Iterator[str]:
             f"graph. 1.3.0 has the fix ({_PULL_REQUEST}8279). Upgrade, or set the option "
             "`cuda_graph_config: null` here and in your deployment"
         )
-    if "mlp_gate_up" in config.get("lora_target_modules", ()) and config.get(_SWAP, True):
+    if "mlp_gate_up" in config.get("lora_target_modules", ()) and config.get(_SWAP_OPTION, True):
         workaround = "Use `flow: engine` or a later release"
-        if _SWAP in release.field_names(lora_config_class()):
+        if _SWAP_OPTION in release.field_names(lora_config_class()):
             workaround = (
-                f"Set the option `lora_config: {{{_SWAP}: false}}` here and in your deployment"
+                f"Set the option `lora_config: {{{_SWAP_OPTION}: false}}` here and in your "
+                "deployment"
             )
         yield (
             f"{release.name()} swaps the two halves of an adapter for gate_up_proj as it loads it, "
@@ -53,6 +56,7 @@ def _lora_bugs(spec: LLMSpec) -> Iterator[str]:
 
 
 def _beam_bugs(spec: LLMSpec) -> Iterator[str]:
+    """Yield a description of the beam search bug of early 1.0 candidates, if this spec meets it."""
     both_off = spec.options.get("disable_overlap_scheduler") and not _has_cuda_graphs(spec)
     if spec.max_beam_width > 1 and not both_off and release.before("1.0.0rc5"):
         yield (
@@ -64,6 +68,7 @@ def _beam_bugs(spec: LLMSpec) -> Iterator[str]:
 
 
 def _lossy_options(spec: LLMSpec) -> Iterator[str]:
+    """Yield a warning for each of the spec's options that changes the output by design."""
     names = [name for name in _LOSSY_OPTIONS if spec.options.get(name)]
     if section(spec, "speculative_config").get("use_relaxed_acceptance_for_thinking"):
         names.append("speculative_config.use_relaxed_acceptance_for_thinking")

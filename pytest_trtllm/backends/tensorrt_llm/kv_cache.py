@@ -17,11 +17,18 @@ V2_OPTION = "kv_cache_config.use_kv_cache_manager_v2"
 # FlashMLA runs latent attention of this head size on Hopper, and has blocks of its own size.
 _FLASH_MLA_HEAD_SIZE, _FLASH_MLA_SM, _FLASH_MLA_BLOCK = 576, 90, 64
 _NVFP4_MLA_BLOCK = 128
+_DEFAULT_BLOCK = 32
 
 
 @dataclass(frozen=True)
 class KvCache:
-    """`may_be_v2` is true unless cache manager V2 is off, as each model resolves "auto" itself."""
+    """The properties of a loaded engine's KV cache.
+
+    Attributes:
+        may_be_v2: True unless cache manager V2 is off, as each model resolves "auto" itself.
+        may_be_larger: Whether the cache may have room for more than the `max_tokens` asked for.
+        pauses_requests: Whether the scheduler may preempt running requests when the cache is full.
+    """
 
     tokens_per_block: int
     may_be_v2: bool
@@ -30,8 +37,9 @@ class KvCache:
 
 
 def kv_cache_of(deployment: Deployment, args: Any) -> KvCache:
+    """Infer the KV cache's block size and behaviour from `args`, the loaded LLM's arguments."""
     config = args.kv_cache_config
-    block = getattr(deployment.engine or config, "tokens_per_block", 32)
+    block = getattr(deployment.engine or config, "tokens_per_block", _DEFAULT_BLOCK)
     if not deployment.engine:
         block = _latent_attention_block(deployment, args) or block
     may_be_v2 = bool(getattr(config, "use_kv_cache_manager_v2", False))
@@ -49,7 +57,7 @@ def kv_cache_of(deployment: Deployment, args: Any) -> KvCache:
 
 
 def _latent_attention_block(deployment: Deployment, args: Any) -> int | None:
-    """Return the block size that the model's latent attention kernel imposes, if it has one."""
+    """Return the KV cache block size that the model's MLA kernel imposes, or None if none does."""
     config = json.loads(Path(deployment.weights_dir, "config.json").read_text(encoding="utf-8-sig"))
     config = config.get("text_config") or config
     if not config.get("kv_lora_rank") or args.attn_backend not in (None, "TRTLLM"):
@@ -57,5 +65,5 @@ def _latent_attention_block(deployment: Deployment, args: Any) -> int | None:
     if "nvfp4" in (args.kv_cache_config.dtype, deployment.weights.kv_cache_dtype):
         return _NVFP4_MLA_BLOCK
     head_size = config["kv_lora_rank"] + (config.get("qk_rope_head_dim") or 0)
-    on_hopper = any(sm == _FLASH_MLA_SM for _, sm in release.devices(deployment.gpus))
+    on_hopper = any(model.sm == _FLASH_MLA_SM for model in release.gpu_models(deployment.gpus))
     return _FLASH_MLA_BLOCK if on_hopper and head_size == _FLASH_MLA_HEAD_SIZE else None

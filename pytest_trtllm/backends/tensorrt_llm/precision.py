@@ -1,4 +1,4 @@
-"""What each flow computes in, and whether the spec agrees."""
+"""Works out the precision that each flow computes in, and checks that the spec agrees."""
 
 from __future__ import annotations
 
@@ -11,18 +11,25 @@ from ...core.errors import Unsupported
 from ...core.precision import DTYPES, Precision
 from ...core.spec import LLMSpec
 
-_ALGORITHMS = {"int8": "w8a16", "int4": "w4a16", "fp8_pb_wo": "fp8_block_scales"}
+# Our names of formats that the library's QuantAlgo calls something else.
+_QUANT_ALGOS = {"int8": "w8a16", "int4": "w4a16", "fp8_pb_wo": "fp8_block_scales"}
 
 
-def algorithm(name: str | None) -> str:
-    """The member of the library's QuantAlgo for one of our names."""
-    return _ALGORITHMS.get(name or "", name or "no_quant").upper()
+def quant_algo_name(name: str | None) -> str:
+    """Return the name in the library's QuantAlgo for one of our formats; "NO_QUANT" for None."""
+    if not name:
+        return "NO_QUANT"
+    return _QUANT_ALGOS.get(name, name).upper()
 
 
 def of_checkpoint(deployment: Deployment) -> Precision:
-    """The PyTorch flow quantises nothing itself but the KV cache."""
+    """Return the precision in which the PyTorch flow is expected to run this checkpoint.
+
+    That flow quantises nothing itself but the KV cache. Raise Unsupported if the spec asks it to
+    quantise weights, or asks for a KV cache in another float dtype than the model's.
+    """
     spec, stored = deployment.spec, deployment.weights
-    dtype = spec.dtype if spec.dtype != "auto" else stored.dtype or "bfloat16"
+    dtype = (stored.dtype or "bfloat16") if spec.dtype == "auto" else spec.dtype
     if spec.quantization and not stored.quantization:
         raise Unsupported(
             f"quantization is {spec.quantization}, but {deployment.weights_dir} is not quantised; "
@@ -37,24 +44,33 @@ def of_checkpoint(deployment: Deployment) -> Precision:
 
 
 def as_loaded(expected: Precision, args: Any) -> Precision:
-    """Where the loaded LLM names its quantisation, its word stands."""
+    """Return the expected precision, corrected by the quantisation in the loaded LLM's `args`.
 
-    def named(field: str, ours: str | None) -> str | None:
-        theirs = getattr(getattr(args, "quant_config", None), field, None)
-        theirs = getattr(theirs, "name", theirs or "no_quant").lower()
-        return ours if algorithm(theirs) in ("NO_QUANT", algorithm(ours)) else theirs
-
+    The LLM's weight format overrides ours. Its KV cache format is used only if we expected none.
+    """
     return replace(
         expected,
-        quantization=named("quant_algo", expected.quantization),
-        kv_cache_dtype=expected.kv_cache_dtype or named("kv_cache_quant_algo", None),
+        quantization=_loaded_format(args, "quant_algo", expected.quantization),
+        kv_cache_dtype=expected.kv_cache_dtype or _loaded_format(args, "kv_cache_quant_algo", None),
     )
 
 
+def _loaded_format(args: Any, field: str, expected: str | None) -> str | None:
+    """Return the format in `args.quant_config.<field>`, or `expected` if it is unset or agrees."""
+    algorithm = getattr(getattr(args, "quant_config", None), field, None)
+    # Depending on the release, this is a member of an enum or a string.
+    name = getattr(algorithm, "name", algorithm or "no_quant").lower()
+    return expected if quant_algo_name(name) in ("NO_QUANT", quant_algo_name(expected)) else name
+
+
 def of_engine(spec: LLMSpec, engine: EngineConfig) -> Precision:
-    """The builder may not have done as it was told, and arguments cannot change that."""
-    same = algorithm(spec.quantization) == algorithm(engine.quantization)
-    quantization = spec.quantization if same else engine.quantization
+    """Return the precision that a TensorRT engine was built in, according to its own config.
+
+    Raise Unsupported if the spec declares another. The builder may not have done as it was told,
+    and no argument can change a built engine.
+    """
+    same_format = quant_algo_name(spec.quantization) == quant_algo_name(engine.quantization)
+    quantization = spec.quantization if same_format else engine.quantization
     for name, built in (
         ("dtype", engine.dtype),
         ("quantization", quantization),

@@ -1,4 +1,4 @@
-"""The installed release: where it keeps its classes, and which names they take."""
+"""The installed TensorRT-LLM release: where it keeps its classes, and which options they take."""
 
 from __future__ import annotations
 
@@ -17,51 +17,69 @@ from packaging.version import Version
 from ...core import validation as check
 from ...core.deployment import Gpu
 from ...core.errors import ConfigError, EngineError, TrtllmError, Unsupported
-from ..standalone.llm_api import built
+from ..standalone.llm_api import as_config_object
 
 _PACKAGE = "tensorrt_llm"
-# Inside a job, MPI would take this process for one of its ranks. These are the variables that
-# trtllm-llmapi-launch hides from its command.
-_IN_A_JOB = {"SLURM_NODELIST", "OMPI_NUM_APP_CTX", "PMIX_RANK", "PMI_RANK"}
-_OF_THE_JOB = re.compile(r"(OMPI|PMIX?|SLURM|MPI|UCX|I_MPI|HYDRA|KMP|MPICH|MV2|CRAY)_")
+# Any of these variables shows that this process runs inside a Slurm or MPI job.
+_JOB_MARKERS = {"SLURM_NODELIST", "OMPI_NUM_APP_CTX", "PMIX_RANK", "PMI_RANK"}
+# These are the variables that trtllm-llmapi-launch hides from its command.
+_JOB_VARIABLE = re.compile(r"(OMPI|PMIX?|SLURM|MPI|UCX|I_MPI|HYDRA|KMP|MPICH|MV2|CRAY)_")
+_READ_BYTES = 1 << 20
+_DIGEST_LENGTH = 16
 
 
-def leave_job() -> None:
-    """For the worker, before the first import. The ranks that it starts are a job of their own."""
-    if _IN_A_JOB & os.environ.keys():
-        for variable in list(filter(_OF_THE_JOB.match, os.environ)):
+@dataclasses.dataclass(frozen=True, order=True)
+class GpuModel:
+    """A kind of GPU: its product name, and its compute capability, such as 90 for Hopper."""
+
+    name: str
+    sm: int
+
+
+def leave_mpi_job() -> None:
+    """Remove the Slurm and MPI variables from this process's environment, if it is inside a job.
+
+    The worker calls this before it first imports the library. MPI would otherwise take it for one
+    of that job's ranks, whereas the ranks that it starts are a job of their own.
+    """
+    if _JOB_MARKERS & os.environ.keys():
+        for variable in list(filter(_JOB_VARIABLE.match, os.environ)):
             del os.environ[variable]
 
 
 def module(name: str = "") -> Any:
-    # Both are read at import. A user's own values stand.
+    """Import and return `tensorrt_llm`, or its submodule `name`, with telemetry off by default."""
+    # Both variables are read at import. A user's own values stand.
     os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("TLLM_LOG_LEVEL", "WARNING")
     return import_module(f"{_PACKAGE}.{name}" if name else _PACKAGE)
 
 
 def name() -> str:
+    """Return the installed release's name for messages, such as "TensorRT-LLM 1.2.0"."""
     return f"TensorRT-LLM {module().__version__}"
 
 
 def before(version: str) -> bool:
-    """Return whether the installed release is older, for behaviour that no name reveals.
+    """Return whether the installed TensorRT-LLM is older than `version`.
 
-    A release candidate is older than its release, and "1.3.0.dev0" is older than every candidate.
+    This is for behaviour that cannot be detected from the library's names. A release candidate is
+    older than its release, and "1.3.0.dev0" is older than every candidate.
     """
     return Version(module().__version__) < Version(version)
 
 
 def versions() -> dict[str, str]:
-    found = {"tensorrt_llm": module().__version__}
+    """Return the versions of tensorrt_llm and, if installed, tensorrt, torch and transformers."""
+    installed = {"tensorrt_llm": module().__version__}
     for package in ("tensorrt", "torch", "transformers"):
         with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
+            installed[package] = metadata.version(package)
+    return installed
 
 
 def build_digest() -> str:
-    """Return a digest of the package's code and libraries, which tells builds of one version apart.
+    """Return a digest of TensorRT-LLM's code and libraries, to distinguish builds of one version.
 
     It reads their contents, so that every installation of one wheel has the same digest.
     """
@@ -70,12 +88,13 @@ def build_digest() -> str:
         if path.is_file() and (path.suffix == ".py" or ".so" in path.suffixes):
             digest.update(f"{path.relative_to(root)}\0{path.stat().st_size}\0".encode())
             with path.open("rb") as file:
-                while chunk := file.read(1 << 20):
+                while chunk := file.read(_READ_BYTES):
                     digest.update(chunk)
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:_DIGEST_LENGTH]
 
 
 def llm_class(flow: str) -> Any:
+    """Return the library's `LLM` class for a flow. Raise Unsupported if the release lacks it."""
     if flow == "pytorch":
         return module().LLM
     try:
@@ -89,94 +108,116 @@ def llm_class(flow: str) -> Any:
         ) from None
 
 
-def args_class(flow: str) -> Any:
-    llm_class(flow)
+def _args_class(flow: str) -> Any:
+    """Return the library's pydantic model of the arguments that this flow's `LLM` takes."""
+    llm_class(flow)  # This gives a clear error if the release lacks the flow.
     return getattr(module("llmapi.llm_args"), "TorchLlmArgs" if flow == "pytorch" else "TrtLlmArgs")
 
 
-def field_names(kind: Any) -> set[str]:
-    """The keywords of a pydantic model or a dataclass. None for any other type."""
-    if dataclasses.is_dataclass(kind):
-        names = {field.name for field in dataclasses.fields(kind)}
+def field_names(config_class: Any) -> set[str]:
+    """Return the public field names of a pydantic model or a dataclass; empty for other types."""
+    if dataclasses.is_dataclass(config_class):
+        names = {field.name for field in dataclasses.fields(config_class)}
     else:
-        names = set(getattr(kind, "model_fields", ()))
+        names = set(getattr(config_class, "model_fields", ()))
     return {name for name in names if not name.startswith("_")}
 
 
-def torch_fields() -> set[str]:
-    return field_names(args_class("pytorch"))
+def pytorch_argument_names() -> set[str]:
+    """Return the names of the `LLM` arguments that this release's PyTorch flow takes."""
+    return field_names(_args_class("pytorch"))
 
 
-def sampling_fields() -> set[str]:
+def sampling_parameter_names() -> set[str]:
+    """Return the names of the fields of this release's SamplingParams."""
     return field_names(module().SamplingParams)
 
 
-def constructed(flow: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain keyword arguments as the release's objects. A name that it lacks is an error."""
-    kind = args_class(flow)
+def as_library_arguments(flow: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return plain `LLM` arguments with mappings turned into config objects where that is needed.
+
+    Raise Unsupported for an option or a nested key that this release lacks, and ConfigError for a
+    value that one of those objects refuses.
+    """
+    args_class = _args_class(flow)
     # The library still takes some options that it has removed, and checks their values itself.
     removed = set(getattr(module("llmapi.llm"), "TORCH_LLMARGS_REMOVED_ARGS", ()))
-    _require(arguments, field_names(kind) | removed, f"the {flow} flow's option ")
-    made = {}
+    _require_known_keys(arguments, field_names(args_class) | removed, f"the {flow} flow's option ")
+    converted = {}
     for key, value in arguments.items():
         try:
-            made[key] = built(key, value, _check_keys)
+            converted[key] = as_config_object(key, value, _check_nested_keys)
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             raise ConfigError(
                 f"{name()} refuses the option {key}: {error}\nCorrect it in the options"
             ) from error
-        if isinstance(made[key], dict) and key not in ("speculative_config", *removed):
-            _check_keys(key, value, *_members(kind.model_fields[key].annotation))
-    return made
+        if isinstance(converted[key], dict) and key not in ("speculative_config", *removed):
+            _check_nested_keys(key, value, *_types_in(args_class.model_fields[key].annotation))
+    return converted
 
 
-def _require(values: Mapping[str, Any], known: set[str], what: str) -> None:
+def _require_known_keys(values: Mapping[str, Any], known: set[str], prefix: str) -> None:
+    """Raise Unsupported for a key that is not `known`. The message names it after `prefix`."""
     for key in values:
         if key not in known:
             raise Unsupported(
-                f"{name()} lacks {what}{key}. Leave it out, or use a release that has it. "
+                f"{name()} lacks {prefix}{key}. Leave it out, or use a release that has it. "
                 f"{check.suggestion(key, known)}"
             )
 
 
-def _check_keys(key: str, values: Mapping[str, Any], *kinds: Any) -> None:
-    """A model that forbids unknown keys reports them itself. The others would drop them."""
-    strict = any(getattr(kind, "model_config", {}).get("extra") == "forbid" for kind in kinds)
-    known = {field for kind in kinds for field in field_names(kind)}
-    if known and not strict:
-        _require(values, known, f"the option {key}.")
+def _check_nested_keys(option: str, values: Mapping[str, Any], *config_classes: Any) -> None:
+    """Raise Unsupported if the option's mapping has a key that is no field of any of the classes.
+
+    Such a key would be dropped silently. A class that forbids unknown keys is left to report them.
+    """
+    forbids_unknown = any(
+        getattr(config_class, "model_config", {}).get("extra") == "forbid"
+        for config_class in config_classes
+    )
+    known = {field for config_class in config_classes for field in field_names(config_class)}
+    if known and not forbids_unknown:
+        _require_known_keys(values, known, f"the option {option}.")
 
 
-def _members(annotation: Any) -> Iterator[Any]:
+def _types_in(annotation: Any) -> Iterator[Any]:
+    """Yield a type annotation and, recursively, each type inside it, such as a union's members."""
     yield annotation
     for member in get_args(annotation):
-        yield from _members(member)
+        yield from _types_in(member)
 
 
-def devices(gpus: Sequence[Gpu]) -> list[tuple[str, int]]:
-    """The name and architecture of each kind of GPU. Under a launcher only torch knows them."""
+def gpu_models(gpus: Sequence[Gpu]) -> list[GpuModel]:
+    """Return the distinct kinds among the leased `gpus`, sorted.
+
+    Under a launcher none are leased, so this is the kind of torch's current device, if it has one.
+    """
     import torch
 
     if gpus or not torch.cuda.is_available():
-        return sorted({(gpu.name, gpu.sm) for gpu in gpus})
+        return sorted({GpuModel(gpu.name, gpu.sm) for gpu in gpus})
     major, minor = torch.cuda.get_device_capability()
-    return [(torch.cuda.get_device_name(), 10 * major + minor)]
+    return [GpuModel(torch.cuda.get_device_name(), 10 * major + minor)]
 
 
 def device_name(gpus: Sequence[Gpu]) -> str:
-    return ", ".join(name for name, _ in devices(gpus)) or "cpu"
+    """Return the names of the kinds of GPU in use, separated by commas, or "cpu" without any."""
+    return ", ".join(model.name for model in gpu_models(gpus)) or "cpu"
 
 
 @contextmanager
-def failures(doing: str, known_issues: Sequence[str] = ()) -> Iterator[None]:
-    """Turn whatever the library raises, bare assertions included, into an EngineError."""
+def as_engine_errors(action: str, known_issues: Sequence[str] = ()) -> Iterator[None]:
+    """Turn whatever the library raises in the block, bare assertions included, into EngineError.
+
+    The message says that it failed to do `action`, and lists the `known_issues`.
+    """
     try:
         yield
     except TrtllmError:
         raise
     except Exception as error:
         lines = [
-            f"{name()} failed to {doing}: {type(error).__name__}: {error}",
+            f"{name()} failed to {action}: {type(error).__name__}: {error}",
             *known_issues,
             "Set TLLM_LOG_LEVEL=INFO to see more of its log",
         ]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from pytest_trtllm.backends.standalone.llm_api import built
+from pytest_trtllm.backends.standalone.llm_api import as_config_object
 from pytest_trtllm.core.errors import Unsupported
 from tests.conformance.checks import (
     STORY,
@@ -84,7 +84,9 @@ def test_a_draft_model_keeps_its_logprobs_before_1_3(load, name, spelling):
     llm = load(name, options={"speculative_config": draft})
     config = native(llm).args.speculative_config
     assert (config.decoding_type, config.max_draft_len) == ("Draft_Target", 3)
-    assert built("speculative_config", draft) == config, "a reproducing script makes the same"
+    assert as_config_object("speculative_config", draft) == config, (
+        "a reproducing script makes the same"
+    )
     assert ("logprobs" in llm.info.features) == (name != "1.3")
 
 
