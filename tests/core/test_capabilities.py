@@ -15,6 +15,8 @@ PACKAGE = ROOT / "pytest_trtllm"
 
 def name_tests(source):
     """The comparisons with a backend's name, or with a constant that holds one."""
+    # This names the package, not the backend.
+    source = source.replace('version("transformers")', "version()")
     tree, constants = ast.parse(source), set()
 
     def names_one(node):

@@ -379,7 +379,8 @@ def test_the_text_suite_judges_trtllm_serves_own_text(connect, smollm, writings,
     llm = connect(app := Trtllm(smollm), options={"concurrency": 1})
     turns = itertools.cycle(writings)
     app.detokenized = lambda text: text.replace("界", next(turns)) if "界" in text else text
-    reference = Reference([{"given": PROMPT, "prompt": [], "tokens": []}], {}, {})
-    samples, _ = Text().measure(llm, JudgeInputs(reference, None, 0.01), "")
-    found = (parts.decoding(samples["whole"]), parts.streaming(samples["streamed"]))
+    row = {"given": PROMPT, "prompt": [], "tokens": [], "leads": []}
+    inputs = JudgeInputs(Reference([row], {"noise": {}}, {}), None, 0.01)
+    groups = Text().measure(llm, inputs).groups
+    found = (parts.decoding(groups.whole), parts.streaming(groups.streamed))
     assert [part.status for part in found] == [status, status]
