@@ -154,7 +154,7 @@ def test_reasoning_is_forced_where_the_model_has_to_open_it_too(run, tmp_path):
     model = chat_model.write(tmp_path / "model", template.replace("- '\\n</", "- '<think>\\n\\n</"))
     with vllm.server("unopened", model, *HERMES, "--reasoning-parser", "qwen3") as url:
         [result] = run(url, ["chat"], model=model).values()
-    assert result["summary"] == "8 of 8 parts held"
+    assert [*result["data"]["parts"].values()] == ["held"] * 8
 
 
 def test_speculation_that_has_lost_its_gain_is_a_regression(run, smollm):

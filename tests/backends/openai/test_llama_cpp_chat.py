@@ -34,19 +34,23 @@ def verdict(tmp_path_factory):
     return judged
 
 
+def broken_parts(verdict):
+    return [name for name, status in verdict.data["parts"].items() if status == "broken"]
+
+
 def test_a_healthy_server_passes(verdict):
     found = verdict()
-    assert (found.status, found.summary) == ("passed", "8 of 8 parts held"), found
+    assert (found.status, [*found.data["parts"].values()]) == ("passed", ["held"] * 8), found
     assert "tool parser held: in 2 replies" in found.details
 
 
 def test_missing_parsers_are_a_regression(verdict):
     found = verdict("--skip-chat-parsing")
-    assert found.summary.startswith("broken: tool parser, reasoning parser;"), found
+    assert broken_parts(found) == ["tool parser", "reasoning parser"], found
 
 
 def test_another_template_is_a_regression_and_so_is_the_parser_that_follows_from_it(verdict):
     other = chat_model.TEMPLATE.replace("tool_call>", "call>").replace("may call", "have")
     found = verdict("--chat-template", other)
-    assert found.summary.startswith("broken: prompt, tool parser;"), found
+    assert broken_parts(found) == ["prompt", "tool parser"], found
     assert "' have these tools' in place of" in str(found)

@@ -1,5 +1,7 @@
 """`pressure` passes on TensorRT-LLM only if it evicted a prefix or paused a request."""
 
+import re
+
 import pytest
 
 from pytest_trtllm.tasks.workloads.pressure import Pressure
@@ -35,4 +37,8 @@ def test_a_pass_needs_eviction_or_pausing(
     verdict = bench.judge(load("1.4", bench.folder, max_seq_len=1536, options=options))
     assert verdict.status == status, verdict
     assert {finding["rule"] for finding in verdict.data["findings"]} <= {"coverage", "obstacle"}
-    assert status != "passed" or " 0 of 16 prompts" not in str(verdict)
+    if status == "passed":
+        # Evictions are counted only with block reuse, and there must be some.
+        evicted = [int(count) for count in re.findall(r"(\d+) of 16 prompts", str(verdict))]
+        assert bool(evicted) == cache.get("enable_block_reuse", True), verdict
+        assert 0 not in evicted, verdict
