@@ -162,9 +162,9 @@ def _results(
             check if check.status == "passed" else replace(check, status="waived", summary=reason)
             for check in checks
         ]
-        return (
-            waived if waived != checks else [*checks, _without_verdict(planned, "waived", reason)]
-        )
+        if waived != checks:
+            return waived
+        return [*checks, _without_verdict(planned, "waived", reason)]
     if report.skipped:
         _, _, reason = report.longrepr
         return [*checks, _without_verdict(planned, "skipped", reason.removeprefix("Skipped: "))]

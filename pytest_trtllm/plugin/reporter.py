@@ -53,7 +53,7 @@ class Reporter:
         if message:
             self._add_message(report, message)
         elif report.when == "???":
-            # So xdist reports a test whose worker died.
+            # This is how xdist reports a test whose worker died.
             summary = str(report.longrepr)
             crash = Result(status=EngineError.status, test=report.nodeid, summary=summary)
             self.run.results.append(self.state.secrets.result(crash))
@@ -101,17 +101,14 @@ class Reporter:
         only_sets_up = config.getoption("setuponly", False) or config.getoption("setupplan", False)
         if only_sets_up or self._only_looking or self._is_empty_shard:
             return False
-        asks_verdicts = config.getoption("trtllm_bundled") or options.on_command_line(
-            config, *_JUDGING
-        )
+        if self._ran_accuracy_test:
+            return True
+        has_judging_flag = options.on_command_line(config, *_JUDGING)
+        asks_verdicts = config.getoption("trtllm_bundled") or has_judging_flag
         # A test's own assertions may be all that a model's name, or one job of many, asks for.
         if self.run.counts["ran"] and (not asks_verdicts or self.state.option("only")):
-            return self._ran_accuracy_test
-        return (
-            self._ran_accuracy_test
-            or asks_verdicts
-            or options.on_command_line(config, "model", "url")
-        )
+            return False
+        return asks_verdicts or options.on_command_line(config, "model", "url")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
