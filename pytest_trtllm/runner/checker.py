@@ -19,8 +19,7 @@ from ..tasks.drift import signatures
 from ..tasks.drift.rules import CURED_BY_RECORDING
 from ..tasks.task import JudgeInputs, Task
 from . import acceptance, export_references
-from .baselines import Layouts, find_baseline
-from .baselines import names_of as names_of
+from .baselines import Layouts, find_baseline, names_of
 from .check import Check
 from .checkpoint.components import component_findings
 from .checkpoint.faults import file_faults
