@@ -27,7 +27,10 @@ MODELS = {
     "llama-1b-random": {"model": "./benchmarks/models/llama-1b", "no_weights": True},
     "llama-8b-random": {"model": "./benchmarks/models/llama-8b", "no_weights": True},
     "llama-70b-random": {"model": "./benchmarks/models/llama-70b", "no_weights": True},
-    "gpt2": {"model": "openai-community/gpt2"},
+    "gpt2": {
+        "model": "openai-community/gpt2",
+        "revision": "607a30d783dfa663caf39e06633721c8d4cfcd7e",
+    },
     "mixtral-random": {"model": "./benchmarks/models/mixtral-small", "no_weights": True},
     "mistral-random": {"model": "./suites/models/tiny-mistral", "no_weights": True},
 }

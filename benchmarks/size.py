@@ -3,11 +3,9 @@
 python -m benchmarks.size short streamed all checks prompt --model llama-8b-random --device cuda
 
 Each recording starts from no reference, with the weights on disk and hashed. Its time includes the
-worker's start and the load. `release` times `short` in the checkout that --release names.
+worker's start and the load.
 """
 
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -98,22 +96,6 @@ class Runs:
             _, cost = rivals.timed(llm, [item.request for item in task.items])
             print(f"all checks {total:.1f} s; the ROUGE test at batch 128 {cost['seconds']} s")
 
-    def release(self):
-        """Until its reference is written. This also includes pytest's start."""
-        with self.session("release") as session:
-            model = session.resolver.model_dir(self.cases(session, SHORT)[0].spec)
-        flags = f"--trtllm-model={model}", f"--trtllm-references={self.folder / 'release'}"
-        command = sys.executable, "-m", "pytest_trtllm.cli", "run", "--trtllm-record", *flags
-        environment = os.environ | {"PYTHONPATH": f"{self.given.release}:{os.getenv('PYTHONPATH')}"}
-        started = time.monotonic()
-        with subprocess.Popen(
-            [*command, "--trtllm-backend=transformers"], cwd=self.folder, env=environment
-        ) as run:
-            while run.poll() is None and not any(self.folder.glob("release/*/*.json")):
-                time.sleep(0.2)
-            print(f"release: {time.monotonic() - started:.1f} s, exit {run.poll()}", flush=True)
-            run.terminate()
-
 
 def _floor(reference, dtype):
     return round(np.mean([row["floors"][dtype]["top-k"] for row in reference.rows]) / 1e6, 4)
@@ -121,14 +103,13 @@ def _floor(reference, dtype):
 
 if __name__ == "__main__":
     parser = arguments(__doc__, "llama-8b-random")
-    every = "short", "streamed", "all", "checks", "prompt", "release"
+    every = "short", "streamed", "all", "checks", "prompt"
     suites = "drift", "long", "ragged", "reuse", "pressure", "text", "sampler"
     parser.add_argument("parts", nargs="+", choices=every)
     parser.add_argument("--suites", nargs="+", default=suites)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--layers", type=int)
     parser.add_argument("--cap", type=float, default=8, help="for `streamed`, in GB")
-    parser.add_argument("--release", type=Path)
     with tempfile.TemporaryDirectory() as temporary:
         runs = Runs(parser.parse_args(), temporary)
         for part in runs.given.parts:

@@ -1,4 +1,4 @@
-"""Draws docs/detection.svg; needs matplotlib: python -m benchmarks.detection.plot"""
+"""Draws docs/detection.svg; needs the extra `benchmarks`: python -m benchmarks.detection.plot"""
 
 from collections import Counter
 from itertools import accumulate

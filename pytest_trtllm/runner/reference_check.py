@@ -69,7 +69,8 @@ def with_reference_tested(
     recorded = reference_agreement.recorded_version(check.reference)
     if not check.key or not recorded or not _may_be_the_references_fault(findings):
         return list(findings)
-    if not session.pool.oracle_launcher and recorded == version("transformers"):
+    installed_here = version("transformers")
+    if not session.pool.oracle_launcher and recorded == installed_here:
         return list(findings)
     untested = f"the reference, from transformers {recorded}, could not be tested"
     if not reference_agreement.can_be_tested(check.task, check.reference):

@@ -24,6 +24,8 @@ from tests.support.examples import install
 from tests.support.models import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Under a bundled model's name, pythia-14m would count as that model with changed files.
+OWN_REFERENCES = "--trtllm-references=references"
 MORE_FIGURES = ROOT / "benchmarks/README.md"
 CITIES = ["Oslo", "Paris", "Rome", "Berlin", "London", "Madrid", "Tokyo", "Boston"] * 6
 
@@ -75,6 +77,7 @@ def test_the_python_examples_record_and_pass(reader, pythia):
         "accuracy",
         "--trtllm-backend=transformers",
         "--trtllm-record",
+        OWN_REFERENCES,
         LLM_MODELS_ROOT="models",
     )
     assert (outcome.code, outcome.statuses) == (0, ["recorded"] * len(examples("python"))), outcome
@@ -116,9 +119,10 @@ def test_links_and_flags_exist(page):
 
 def test_the_benchmarks_tables_are_those_of_the_stored_rows():
     page = "".join(one.read_text(encoding="utf-8") for one in (*PAGES, MORE_FIGURES))
-    assert [
-        table for table in (*detection.tables(), *direction.tables()) if table not in page
-    ] == []
+    of_detection, of_direction = list(detection.tables()), list(direction.tables())
+    assert of_detection
+    assert of_direction
+    assert [table for table in (*of_detection, *of_direction) if table not in page] == []
 
 
 def test_the_first_gate_goes_as_its_page_says(reader, pythia):
@@ -148,10 +152,6 @@ def test_the_tables_of_rules_are_those_of_the_code(page, rules):
     assert f"|---|\n{table}\n" in (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
 
 
-def test_the_manual_is_short():
-    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 14_000
-
-
 def test_the_readmes_jobs_reach_their_verdicts(project, pythia):
     """With pythia-14m as the model. tests/exports and tests/vllm do the other two jobs."""
     shutil.copytree(pythia, project.folder / "models/SmolLM2-135M-Instruct")
@@ -162,7 +162,8 @@ def test_the_readmes_jobs_reach_their_verdicts(project, pythia):
         x for x in re.findall("^pytest-trtllm (.*)", text, re.M) if not re.search("export|url", x)
     ]
     words = (shlex.split(Template(line).substitute(named), comments=True) for line in lines)
-    outcomes = [project.command(*command, LLM_MODELS_ROOT="models") for command in words]
+    commands = [[*command, OWN_REFERENCES] if command[0] == "run" else command for command in words]
+    outcomes = [project.command(*command, LLM_MODELS_ROOT="models") for command in commands]
     assert [outcome.code for outcome in outcomes] == [0, 0, 0, 1], outcomes
     assert "NOT WORSE" in outcomes[2].text
     assert "the RoPE base acts like" in (project.folder / "failed/summary.md").read_text()

@@ -94,7 +94,7 @@ class BeamDrift(Task):
         """Return a message if the engine lacks beam search, token ids or `ignore_eos`."""
         return _missing_features(info, "beam_width", "token_ids", "ignore_eos")
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> BeamOutputs:  # type: ignore[override]
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> BeamOutputs:
         """Send all searches as one batch, and again, rotated, while a batch row is suspect."""
         oracle_searches = reference.parse(inputs.reference)
         accepted = reference.parse_baseline(inputs.baseline)

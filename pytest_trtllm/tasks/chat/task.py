@@ -74,7 +74,7 @@ class Chat(prompted.Prompted):
         if not Capabilities.of(context.deployment.spec).is_server:
             raise Unavailable("only a server has a chat route")
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> list[ChatSample]:  # type: ignore[override]
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> list[ChatSample]:
         """Send every chat whole and then streamed, and return a sample for each that was sent."""
         streamed_requests = {
             parts.STREAMED_PREFIX + name: replace(chat, request=replace(chat.request, stream=True))

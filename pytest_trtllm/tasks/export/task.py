@@ -88,7 +88,7 @@ class Export(Task, Checked):
         named_passages = passages_of(name, text, self.samples, self.tokens)
         self.passages = [passage for _, passage in named_passages]
 
-    def measure(self, llm: Any, inputs: JudgeInputs) -> ExportInspection:  # type: ignore[override]
+    def measure(self, llm: Any, inputs: JudgeInputs) -> ExportInspection:
         """Compare the tensors, and run the models only for what the tensors cannot settle.
 
         That is static activation or KV cache scales, and the values of a rotated or derived export.
@@ -148,7 +148,7 @@ class ExportCost(Export):
 
     budget: Budget = None
 
-    def measure(self, llm: Any, inputs: JudgeInputs) -> ExportInspection:  # type: ignore[override]
+    def measure(self, llm: Any, inputs: JudgeInputs) -> ExportInspection:
         """Run both models on the text, and compare their tensors if the checkpoint is quantised."""
         matrices, faults = llm.tensors(self._scope) if self.is_export else (0, ())
         scale_faults, stretches = llm.on_text(self.passages, self.tokens)

@@ -88,7 +88,7 @@ class Sampling(Task):
             return None
         return "the engine does not report which tokens it chose"
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplerOutputs:  # type: ignore[override]
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplerOutputs:
         """Generate under each setting alone, then under all in one batch, then replay seeds."""
         expected = SamplerReference.parse(inputs.reference)
         slacks = {}

@@ -94,9 +94,7 @@ class Similarity(prompted.Prompted):
         """Return the oracle's greedy text for each prompt, with its logprobs and noise floors."""
         return reference.record(oracle, self.requests)
 
-    def measure(  # type: ignore[override]
-        self, llm: LLM, inputs: JudgeInputs
-    ) -> list[GeneratedText]:
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> list[GeneratedText]:
         """Generate each prompt's text, with its top logprobs if the run may become a baseline."""
         has_top_k = llm.info.best_logprobs(distance.TOP_K) == distance.TOP_K
         config = OutputConfig(logprobs=distance.TOP_K if inputs.accepting and has_top_k else None)

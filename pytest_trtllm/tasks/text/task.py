@@ -74,7 +74,7 @@ class Text(Task):
             return None
         return "the engine does not report which tokens it chose; use the similarity suite"
 
-    def measure(self, llm: LLM, inputs: JudgeInputs) -> TextOutputs:  # type: ignore[override]
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> TextOutputs:
         """Send the reference's prompts whole, streamed and with each stopping condition."""
         continuations = TextReference.parse(inputs.reference).continuations
         sampling = SamplingConfig(max_new_tokens=STEPS)
