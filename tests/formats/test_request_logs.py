@@ -217,7 +217,6 @@ def test_a_large_file_is_sampled_before_its_requests_are_built(write, monkeypatc
     task = Drift.from_file(write("log.jsonl", lines(rows)))
     assert len(task.requests) == 64
     assert len(built) <= 2 * 64
-    # The session would run `earlier` wherever only that has a reference.
 
 
 def test_a_sample_has_its_size_however_many_features_there_are(read):
