@@ -241,3 +241,9 @@ def test_a_wrong_limit_is_refused(project, capsys, flag):
     source = project.write("results.json", run_of(result_of(drifted(2))).to_json())
     assert cli.main(["report", str(source), flag]) == 4
     assert f"{flag.partition('=')[0]} is " in capsys.readouterr().err
+
+
+def test_an_abbreviated_flag_is_refused(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["report", str(tmp_path), "--marg=3"])
+    assert "unrecognized arguments: --marg=3" in capsys.readouterr().err
