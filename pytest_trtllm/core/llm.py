@@ -108,6 +108,9 @@ class LLM(Protocol):
 
         [output] = llm.generate(["The ferry leaves"], SamplingConfig(max_new_tokens=16))
         print(output.text, output.token_ids)
+
+    The fixture also has `prefill(prompts, output)`, which generates one token for each prompt, so
+    that no decode step runs.
     """
 
     @property
