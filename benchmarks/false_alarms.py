@@ -17,7 +17,7 @@ import numpy as np
 from scipy import special
 
 from pytest_trtllm.gates import paired
-from pytest_trtllm.gates.intervals import least_share
+from pytest_trtllm.gates.intervals import proportion_lower_bound
 
 PAIRS = 20_000
 # Trials whose z is this far short of the limit are not put to the gate. They could not fail.
@@ -110,11 +110,11 @@ def populations() -> Iterator[Population]:
 def fails(population: Population, drawn: np.ndarray, alpha: float) -> bool:
     """Return whether the paired gate fails the pairs with these indices, at any of its looks."""
     before, after = population.before[drawn].tolist(), population.after[drawn].tolist()
-    for size, share in paired.looks(len(drawn), alpha):
+    for size, share in paired.plan_looks(len(drawn), alpha):
         sides = before[:size], after[:size]
         look = paired.Look(*sides, paired.Metric(""), population.budget, share, lengths=sides)
         # The whole of `paired.judge` would also search for the smallest drop that fails.
-        if paired.other_length(look) if population.lengths else look.low > look.budget:
+        if paired.length_changed(look) if population.lengths else look.low > look.budget:
             return True
     return False
 
@@ -129,7 +129,7 @@ def alarms(
         drawn = random.integers(len(population.before), size=(min(500, trials - start), size))
         near = np.zeros(len(drawn), bool)
         for values in (excess[drawn] for excess in excesses):
-            for seen in (values[:, :look] for look, _ in paired.looks(size, alpha)):
+            for seen in (values[:, :look] for look, _ in paired.plan_looks(size, alpha)):
                 spread = np.sqrt(np.einsum("ij,ij->i", seen, seen))
                 near |= (seen.sum(1) > limit * spread) | (seen.min(1) > 0)
         count += sum(fails(population, trial, alpha) for trial in drawn[near])
@@ -138,7 +138,7 @@ def alarms(
 
 def stated(population: Population, alpha: float) -> float:
     """Return the part of `alpha` that the gate gives to this population's kind of test."""
-    return paired.shares(alpha)[population.lengths]
+    return paired.split_alpha(alpha)[population.lengths]
 
 
 def main() -> None:
@@ -152,8 +152,8 @@ def main() -> None:
     for population in populations():
         for size in population.sizes:
             count = alarms(population, size, alpha, trials)
-            low = least_share(count, trials, 0.025)
-            high = 1 - least_share(trials - count, trials, 0.025)
+            low = proportion_lower_bound(count, trials, 0.025)
+            high = 1 - proportion_lower_bound(trials - count, trials, 0.025)
             promise = f"{stated(population, alpha):.1e}" if population.covered else "none"
             rate = f"{count / trials:.1e} ({low:.1e} to {high:.1e})"
             print(f"| {population.name} | {size} | {count} | {rate} | {promise} |", flush=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.core.settings import Settings, default_cache
-from pytest_trtllm.formats.config import Row
+from pytest_trtllm.formats.config import ConfigRow
 from pytest_trtllm.runner.cases import Planner
 from pytest_trtllm.runner.session import Session
 from pytest_trtllm.store.bundled import bundled
@@ -58,5 +58,5 @@ def session_for(given, dtypes=DTYPES):
 
 def cases_of(session, given, suites, **fields):
     fields = {**MODELS[given.model], "device": given.device, **fields}
-    row = Row("the benchmark", ROOT, fields, suites, backend="transformers")
+    row = ConfigRow("the benchmark", ROOT, fields, suites, backend="transformers")
     return Planner(session.models).suite_cases([row])

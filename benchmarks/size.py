@@ -19,7 +19,7 @@ from pytest_trtllm import Drift
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.runner.checker import Checker
 from pytest_trtllm.runner.session import Session
-from pytest_trtllm.tasks.drift.oracle_paths import expected_of
+from pytest_trtllm.tasks.drift.oracle_paths import oracle_logprobs
 
 from .detection import rivals
 from .setting import arguments, cases_of
@@ -67,7 +67,9 @@ class Runs:
         self.recorded("streamed", SHORT, oracle_memory=self.given.cap * GB)
         if "short" in self.kept:
             (fast, whole), (slow, streamed) = self.kept["short"], self.kept["streamed"]
-            rows = zip(map(expected_of, whole.rows), map(expected_of, streamed.rows), strict=True)
+            rows = zip(
+                map(oracle_logprobs, whole.rows), map(oracle_logprobs, streamed.rows), strict=True
+            )
             steps = [pair for both in rows for pair in zip(*both, strict=True)]
             apart = max(abs(a[t] - b.get(t, np.inf)) for a, b in steps for t in list(a)[:10])
             floors = [_floor(one, self.given.dtype) for one in (whole, streamed)]

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_trtllm.commands.fault_injection import ABSENT, Planter, Trial, embedded
+from pytest_trtllm.commands.fault_injection import ABSENT, FaultInjector, FaultTrial, embedded_spec
 from pytest_trtllm.core.errors import ConfigError, EngineError, Unavailable, Unsupported
 from pytest_trtllm.core.llm import as_requests
 from pytest_trtllm.runner.checker import Checker
@@ -44,7 +44,7 @@ class Backwards:
         return getattr(self.llm, name)
 
 
-class Turning(Planter):
+class Turning(FaultInjector):
     """A fault planter whose engines get each batch backwards while `reverse` is set."""
 
     reverse = False
@@ -57,7 +57,7 @@ class Turning(Planter):
             if engine.world_size == 1:
                 raise
             # Not every model's heads divide by two.
-            return Trial(case, ABSENT, str(error))
+            return FaultTrial(case, ABSENT, str(error))
 
     def llm(self, case, engine):
         """Return the case's engine, wrapped to reverse its batches if `reverse` is set."""
@@ -94,8 +94,8 @@ class Experiment:
         """
         for case in self.cases:
             self.session.expect(case.spec, case.task)
-        trials = [self.planter.trial(case, embedded(case, None)) for case in self.cases]
-        return self._row(trials, lambda case: embedded(case, None))
+        trials = [self.planter.trial(case, embedded_spec(case, None)) for case in self.cases]
+        return self._row(trials, lambda case: embedded_spec(case, None))
 
     def fault(self, fault):
         """Return the row of a planted fault, checked by `drift` and by the fault's own suite."""
@@ -103,7 +103,9 @@ class Experiment:
         # The other suites would cost ten times as much on each miss.
         cases = [case for case in cases if case.suite in (fault.suite, "drift")]
         trials = list(self.planter.hunt(cases, fault))
-        return self._row(trials, lambda case: embedded(case, fault), lora="lora" in fault.needs)
+        return self._row(
+            trials, lambda case: embedded_spec(case, fault), lora="lora" in fault.needs
+        )
 
     def harmless(self, change):
         """Return the row of a harmless change, or None if it does not apply here."""
@@ -113,7 +115,7 @@ class Experiment:
             return self._on_llama_cpp()
         self.planter.reverse = change.reverse
         try:
-            return self._changed(lambda case: changed(embedded(case, None), change))
+            return self._changed(lambda case: changed(embedded_spec(case, None), change))
         finally:
             self.planter.reverse = False
             # The number of threads outlasts an engine in its worker.
@@ -161,7 +163,7 @@ class Experiment:
     def _by_text(self, case, engine, lora):
         """Return the text methods' outcomes on an engine. An error counts as an alarm."""
         base = case if lora else self.short
-        llm = Planter(self.planter.checker).llm(base, embedded(base, None))
+        llm = FaultInjector(self.planter.checker).llm(base, embedded_spec(base, None))
         requests = rivals.text_requests(self.planter.inputs(case, llm)[0] if lora else None)
         if base.name not in self._healthy_texts:
             self._healthy_texts[base.name] = llm.generate(requests)
@@ -175,7 +177,7 @@ class Experiment:
     @functools.cached_property
     def _healthy_rouge(self):
         """The healthy engine's ROUGE-1 score."""
-        return self._rouge(embedded(self.short, None))[0]
+        return self._rouge(embedded_spec(self.short, None))[0]
 
     def _rouge(self, engine):
         """Return the ROUGE-1 score and its cost for this spec, run with a wide batch."""

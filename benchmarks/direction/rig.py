@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_trtllm import Drift
 from pytest_trtllm.backends.transformers.synthetic import synthesize
 from pytest_trtllm.core.settings import Settings, default_cache
-from pytest_trtllm.runner.flow import Examination
+from pytest_trtllm.runner.flow import CheckRun
 from pytest_trtllm.store.models import Models
 from pytest_trtllm.tasks.task import JudgeInputs
 from tests.support.bench import ALPHA, Bench
@@ -85,7 +85,7 @@ class Rig:
 
         measured, tokens = kept(f"{self.name}-{name}", measure)
         inputs = JudgeInputs(self.bench.reference, None, alpha)
-        return Examination(self.bench.task, measured, inputs), tokens
+        return CheckRun(self.bench.task, measured, inputs), tokens
 
     def write(self, file, row):
         """Store a result row in the folder `file`, in place of one with its name and dtype."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from pytest_trtllm.gates.intervals import least_share
+from pytest_trtllm.gates.intervals import proportion_lower_bound
 
 from ..detection.tables import read_rows, table
 from .faults import PROBE_OF
@@ -97,7 +97,11 @@ def alarms():
     for name, rows in {**by_engine, "All trained models": trained}.items():
         counts = Counter(row["status"] for row in rows)
         judged = counts["passed"] + counts["regression"]
-        bound = f"{1 - least_share(counts['passed'], judged, 0.05):.2%}" if judged >= 30 else "-"
+        bound = (
+            f"{1 - proportion_lower_bound(counts['passed'], judged, 0.05):.2%}"
+            if judged >= 30
+            else "-"
+        )
         highest = max(row["ratio"] for row in rows)
         lines.append([name, len(rows), len(rows) - judged, counts["regression"], bound, highest])
     headings = ["Engine", "Runs", "No verdict", "False alarms", "95% upper bound", "Highest drift"]

@@ -28,7 +28,7 @@ def paths(adapter: Adapter) -> list[Path]:
     return [candidate for candidate in candidates if candidate.is_file()]
 
 
-def content(adapter: Adapter) -> str:
+def content_digest(adapter: Adapter) -> str:
     """Return the SHA-256 digest of the adapter's files, in hex.
 
     Engines cache adapters by name or id alone, so we derive those from this digest. An adapter
@@ -42,11 +42,11 @@ def read_settings(adapter: Adapter) -> lora.LoraSettings:
     path = Path(adapter.path)
     if adapter.source == "nemo":
         data = contents.tar_member(path, lora.NEMO_CONFIG, input_limits.SETTINGS_BYTES)
-        with contents.parsing(path, "YAML"):
+        with contents.parser_errors(path, "YAML"):
             input_limits.check_yaml(yaml.parse(data, yaml.SafeLoader))
             return lora.LoraSettings.from_nemo(yaml.safe_load(data))
     data = contents.read_bytes(path / lora.HF_CONFIG, input_limits.SETTINGS_BYTES)
-    with contents.parsing(path / lora.HF_CONFIG, "JSON"):
+    with contents.parser_errors(path / lora.HF_CONFIG, "JSON"):
         config = json.loads(data)
         input_limits.check_depth(config)
         return lora.LoraSettings.from_hf(config)
@@ -56,7 +56,7 @@ def read(adapter: Adapter) -> tuple[lora.LoraSettings, Mapping[str, Any]]:
     """Load the adapter from disk, and return its settings and its tensors by name."""
     paths(adapter)  # This gives a clear error if there is no adapter.
     settings, path = read_settings(adapter), Path(adapter.path)
-    with contents.parsing(f"the adapter {path}", "tensor data"):
+    with contents.parser_errors(f"the adapter {path}", "tensor data"):
         if adapter.source == "hf":
             return settings, _load_hf_tensors(path)
         data = contents.tar_member(path, lora.NEMO_WEIGHTS, input_limits.ADAPTER_BYTES)
@@ -69,7 +69,7 @@ def _load_hf_tensors(folder: Path) -> Mapping[str, Any]:
 
     safetensors, pickled = folder / lora.HF_WEIGHTS, folder / "adapter_model.bin"
     path = pickled if pickled.is_file() and not safetensors.is_file() else safetensors
-    contents.check_whole(path)
+    contents.check_complete(path)
     # The file is not memory-mapped, so that rewriting it cannot change an adapter that is in use.
     data = contents.read_bytes(path, input_limits.ADAPTER_BYTES)
     return load(data) if path == safetensors else _load_state_dict(path.name, data)

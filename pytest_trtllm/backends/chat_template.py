@@ -9,7 +9,7 @@ from datetime import date, timedelta
 from itertools import product
 from typing import Any
 
-from ..core.chat import THOUGHT, ChatRequest, Script
+from ..core.chat import THOUGHT, ChatRequest, ReplyScript
 from ..core.conversation import for_template
 from ..core.frozen import freeze, thaw
 from .tokenizer import Tokenizer
@@ -19,7 +19,7 @@ _THINK_TAG = "<think>"
 _SAMPLE_CONTENT = "Two metres."
 
 
-def prompts(tokenizer: Tokenizer, asked: ChatRequest) -> list[Sequence[int]]:
+def acceptable_prompts(tokenizer: Tokenizer, asked: ChatRequest) -> list[Sequence[int]]:
     """Return the token ids of every prompt that a correct server may make of a chat request.
 
     There can be several. A server in another time zone prints another date, servers join a
@@ -43,7 +43,7 @@ def prompts(tokenizer: Tokenizer, asked: ChatRequest) -> list[Sequence[int]]:
     return [tokenizer.raw.encode(text, add_special_tokens=False) for text in dict.fromkeys(texts)]
 
 
-def script(tokenizer: Tokenizer, asked: ChatRequest, end_ids: Sequence[int]) -> Script:
+def reply_script(tokenizer: Tokenizer, asked: ChatRequest, end_ids: Sequence[int]) -> ReplyScript:
     """Return the raw text, markup included, with which the model would write the request's reply.
 
     It is found by rendering the reply as the conversation's next turn. The `answer` is empty if
@@ -51,7 +51,11 @@ def script(tokenizer: Tokenizer, asked: ChatRequest, end_ids: Sequence[int]) -> 
     """
     sample = _rendered_reply(tokenizer, asked, {"content": _SAMPLE_CONTENT}, end_ids)
     opening, thought, after_thought = sample.partition(THOUGHT)
-    result = Script(opening, after_thought.partition(_SAMPLE_CONTENT)[0]) if thought else Script()
+    result = (
+        ReplyScript(opening, after_thought.partition(_SAMPLE_CONTENT)[0])
+        if thought
+        else ReplyScript()
+    )
     if asked.reply:
         text = _rendered_reply(tokenizer, asked, asked.reply, end_ids)
         if text.startswith(result.text):

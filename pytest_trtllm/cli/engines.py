@@ -14,7 +14,7 @@ from ..commands.selfcheck import run_selfcheck
 from ..core.errors import ConfigError, TrtllmError
 from ..plugin import driver, options
 from ..plugin.state import State
-from ..report.files import RESULTS, read_run, write_report
+from ..report.files import RESULTS_FILE, read_run, write_report
 from . import USAGE_ERROR
 
 
@@ -79,7 +79,7 @@ def _run_on_selected_cases(
 
     def run_command(state: State, items: Sequence[Any]) -> int:
         """Call the command on the collected tests' cases, or raise ConfigError if there is none."""
-        state.check_reads_only(["accept"])
+        state.refuse_writing_flags(["accept"])
         all_cases = (test.case for test in state.ours(items))
         cases = [case for case in all_cases if case and case.task and case.task.needs_engine]
         if not cases:
@@ -93,17 +93,17 @@ def locate(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     """Name the head or matrix that best explains the drift in a run's results, and add that to its
     report. After the results, give the flags of that run. Only the float32 model is loaded."""
     add = parser.add_argument
-    add("results", type=Path, metavar="PATH", help=f"a {RESULTS}, or its folder")
+    add("results", type=Path, metavar="PATH", help=f"a {RESULTS_FILE}, or its folder")
     add("--output", type=Path, metavar="DIR", help="write the report here, not beside the results")
     parsed, pytest_flags = parser.parse_known_args(arguments)
-    path = parsed.results / RESULTS if parsed.results.is_dir() else parsed.results
+    path = parsed.results / RESULTS_FILE if parsed.results.is_dir() else parsed.results
     run = read_run(path)
-    if not parsed.output and path.name != RESULTS:
-        parser.error(f"the report is written as {RESULTS}, so give --output for {path.name}")
+    if not parsed.output and path.name != RESULTS_FILE:
+        parser.error(f"the report is written as {RESULTS_FILE}, so give --output for {path.name}")
 
     def locate_in_tests(state: State, items: Sequence[Any]) -> bool:
         """Search the collected tests' results in `run`, and return whether a fault was located."""
-        state.check_reads_only()
+        state.refuse_writing_flags()
         cases = {test.name: test.case for test in state.ours(items) if test.case}
         return locate_in_run(state.session, cases, run)
 

@@ -13,11 +13,11 @@ from ..core.errors import ConfigError
 from ..core.redaction import Secrets
 from ..report import run_status, terminal
 from ..report.escapes import one_line
-from ..report.files import RESULTS, read_run, start_report, write_report
+from ..report.files import RESULTS_FILE, read_run, start_report, write_report
 from ..report.history import RunComparison
 from ..report.merging import merge
-from ..report.results import Run
-from ..store.files import write_atomically, writing
+from ..report.results import RunResults
+from ..store.files import explaining_write_errors, write_atomically
 
 _COMPARISON_RENDERERS = {"compare.md": RunComparison.markdown, "compare.html": RunComparison.page}
 
@@ -26,8 +26,19 @@ def report(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     """Merge the results of jobs or shards. Fails unless every planned test ran exactly once and
     none failed."""
     add = parser.add_argument
-    add("paths", nargs="+", type=Path, metavar="PATH", help=f"a {RESULTS}, or a folder to search")
-    add("--output", type=Path, metavar="DIR", help=f"write {RESULTS}, report.html and summary.md")
+    add(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help=f"a {RESULTS_FILE}, or a folder to search",
+    )
+    add(
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help=f"write {RESULTS_FILE}, report.html and summary.md",
+    )
     add = parser.add_argument_group("judging the results again, under other limits").add_argument
     add("--margin", type=float, metavar="X", help="drift: times the floor, for typical requests")
     add("--far-out", type=float, metavar="X", help="drift: times the floor, for any one request")
@@ -40,7 +51,7 @@ def report(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     )
     options = parser.parse_args(arguments)
 
-    output_file = (options.output / RESULTS).resolve() if options.output else None
+    output_file = (options.output / RESULTS_FILE).resolve() if options.output else None
     jobs, unreadable = _read_jobs(options.paths, output_file)
     if options.output:
         start_report(options.output)
@@ -70,7 +81,9 @@ def _parse_budget(text: str) -> float | str:
         return text
 
 
-def _read_jobs(paths: Sequence[Path], output: Path | None) -> tuple[dict[str, Run], list[str]]:
+def _read_jobs(
+    paths: Sequence[Path], output: Path | None
+) -> tuple[dict[str, RunResults], list[str]]:
     """Return each job's run by its file's name, and a message for each missing or unreadable job.
 
     `output` is the results.json that the merge will write. It is skipped, as it is from an earlier
@@ -82,7 +95,7 @@ def _read_jobs(paths: Sequence[Path], output: Path | None) -> tuple[dict[str, Ru
         files = _results_files(path)
         job_files = [file for file in files if file.resolve() != output]
         if not files:
-            unreadable.append(f"Missing: {path} has no {RESULTS}; see that job's log.")
+            unreadable.append(f"Missing: {path} has no {RESULTS_FILE}; see that job's log.")
         elif not job_files:
             raise ConfigError(f"--output would overwrite {files[0]}; choose another folder")
         files_by_real_path |= {file.resolve(): file for file in job_files}
@@ -99,7 +112,13 @@ def compare(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     """Say what changed between runs, and fail unless the last is complete, passes, and is no worse
     than the first. Two runs are taken in the order given, and more by their dates."""
     add = parser.add_argument
-    add("paths", nargs="+", type=Path, metavar="PATH", help=f"a {RESULTS}, or a folder to search")
+    add(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help=f"a {RESULTS_FILE}, or a folder to search",
+    )
     add("--output", type=Path, metavar="DIR", help="write compare.md and compare.html")
     options = parser.parse_args(arguments)
     if options.output:
@@ -120,11 +139,11 @@ def compare(parser: ArgumentParser, arguments: Sequence[str]) -> int:
 def _remove_comparison(folder: Path) -> None:
     """Delete compare.md and compare.html from the folder, if they are there."""
     for name in _COMPARISON_RENDERERS:
-        with writing(folder / name):
+        with explaining_write_errors(folder / name):
             (folder / name).unlink(missing_ok=True)
 
 
-def _read_runs_in_order(paths: Sequence[Path]) -> list[Run]:
+def _read_runs_in_order(paths: Sequence[Path]) -> list[RunResults]:
     """Read the runs to compare: two paths of one run each in the order given, and others by date.
 
     Raises ConfigError if there are fewer than two runs, or if a date is needed and missing.
@@ -133,7 +152,7 @@ def _read_runs_in_order(paths: Sequence[Path]) -> list[Run]:
     for path in paths:
         files = _results_files(path)
         if not files:
-            raise ConfigError(f"{path} has no {RESULTS}; give the folder of a --trtllm-report")
+            raise ConfigError(f"{path} has no {RESULTS_FILE}; give the folder of a --trtllm-report")
         # A run that is named twice would be no worse than itself.
         files_by_real_path |= {file.resolve(): file for file in files}
     runs = {file: _mask_secrets(read_run(file)) for file in files_by_real_path.values()}
@@ -151,10 +170,10 @@ def _read_runs_in_order(paths: Sequence[Path]) -> list[Run]:
 
 def _results_files(path: Path) -> list[Path]:
     """Return every results.json under a folder, or the path itself if it is not a folder."""
-    return sorted(path.rglob(RESULTS)) if path.is_dir() else [path]
+    return sorted(path.rglob(RESULTS_FILE)) if path.is_dir() else [path]
 
 
-def _mask_secrets(run: Run) -> Run:
+def _mask_secrets(run: RunResults) -> RunResults:
     """Return a copy of the run with secrets masked, as this machine may know more than its did."""
     secrets = Secrets()
     notes = [secrets.hide(note, likely=False) for note in run.notes]

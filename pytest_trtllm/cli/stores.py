@@ -76,7 +76,7 @@ def _preview_accept(pytest_flags: Sequence[str]) -> int:
 
     def reference_folders(state: State, _items: object) -> Sequence[Path]:
         """Return the folders of references, after refusing any flag that would write to them."""
-        state.check_reads_only()
+        state.refuse_writing_flags()
         return state.settings.references
 
     folders = driver.with_tests(pytest_flags, reference_folders)

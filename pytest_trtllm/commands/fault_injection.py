@@ -36,7 +36,7 @@ _EXPORT_FIELDS = ("checkpoint", "kv_cache_dtype")
 
 
 @dataclass(frozen=True)
-class Trial:
+class FaultTrial:
     """The outcome of running one case on the embedded engine.
 
     Attributes:
@@ -65,7 +65,7 @@ def has_feature(spec: LLMSpec, feature: str) -> bool:
     }[feature]
 
 
-def embedded(case: Case, fault: Fault | None) -> LLMSpec:
+def embedded_spec(case: Case, fault: Fault | None) -> LLMSpec:
     """Return the spec of an embedded engine for the case's model, with the fault planted if any.
 
     It runs the unquantised model in the case's dtype, with only those of the case's parallelism and
@@ -90,14 +90,14 @@ def embedded(case: Case, fault: Fault | None) -> LLMSpec:
     return case.task.spec_for(engine) if case.task else engine
 
 
-class Planter:
+class FaultInjector:
     """Runs a user's cases on embedded engines, against the user's own references and baselines."""
 
     def __init__(self, checker: Checker) -> None:
         self.checker = checker
         self.session = checker.session
 
-    def hunt(self, cases: Sequence[Case], fault: Fault) -> Iterator[Trial]:
+    def hunt(self, cases: Sequence[Case], fault: Fault) -> Iterator[FaultTrial]:
         """Yield a trial of the fault on each case that can have it, until one case catches it.
 
         The cases of the suite that is designed for the fault come first.
@@ -106,12 +106,12 @@ class Planter:
             case for case in cases if all(has_feature(case.spec, need) for need in fault.needs)
         ]
         for case in sorted(eligible, key=lambda case: case.suite != fault.suite):
-            trial = self.trial(case, embedded(case, fault))
+            trial = self.trial(case, embedded_spec(case, fault))
             yield trial
             if trial.status == REGRESSION:
                 return
 
-    def trial(self, case: Case, engine: LLMSpec) -> Trial:
+    def trial(self, case: Case, engine: LLMSpec) -> FaultTrial:
         """Run the case's task on the given engine in place of its own, and return the outcome."""
         try:
             llm = self.llm(case, engine)
@@ -121,10 +121,10 @@ class Planter:
             start_time = time.monotonic()
             verdict = examine(llm, task, inputs).verdict()
         except (Unavailable, Unsupported) as error:
-            return Trial(case, ABSENT, str(error))
+            return FaultTrial(case, ABSENT, str(error))
         except EngineError as error:
-            return Trial(case, error.status, str(error))
-        return Trial(
+            return FaultTrial(case, error.status, str(error))
+        return FaultTrial(
             case,
             verdict.status,
             verdict.summary,

@@ -21,7 +21,7 @@ from ..core.statistics.drift import DriftStats, LayerFindings, LocateStats, Prob
 from ..core.statistics.record import UNUSABLE_STATISTICS, DamagedStatistics
 from ..core.verdict import REGRESSION, Result
 from ..report.escapes import one_line
-from ..report.results import Run
+from ..report.results import RunResults
 from ..runner.cases import Case
 from ..runner.session import Session
 from ..store.references import Reference
@@ -152,7 +152,7 @@ def _highest_by_layer(labels: Sequence[str], t_values: _Array) -> list[float]:
     ]
 
 
-def locate_in_run(session: Session, cases: Mapping[str, Case], run: Run) -> bool:
+def locate_in_run(session: Session, cases: Mapping[str, Case], run: RunResults) -> bool:
     """Search the run's drift regressions, or all its drift results if it has none, for a fault.
 
     The outcome is printed and added to each result in `run`. Returns whether any fault was located.

@@ -16,10 +16,10 @@ from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, REGRESSION, Finding, 
 from ..gates import paired
 from ..gates.rules import decide
 from ..report import run_status
-from ..report.results import Run
+from ..report.results import RunResults
 from ..tasks.benchmarks import scored
 from ..tasks.drift import judging
-from ..tasks.drift.rules import LIMITED
+from ..tasks.drift.rules import RATIO_RULE_NAMES
 from ..tasks.similarity import rules as similarity_rules
 
 # The gate that each limit belongs to.
@@ -28,7 +28,7 @@ LIMITS = {"margin": "drift", "far_out": "drift", "threshold": "similarity", "bud
 _LIMIT_OF_OTHER_GATES = {"beams": "margin", "export-cost": "budget"}
 # By gate, the rules that are applied again. The findings of all others stay as they were stored.
 _REAPPLIED_RULES = {
-    "drift": LIMITED,
+    "drift": RATIO_RULE_NAMES,
     "similarity": [rule.name for rule in similarity_rules.RULES],
     "paired": [rule.name for rule in paired.RULES],
 }
@@ -39,7 +39,7 @@ class _CannotJudge(Exception):
     """A result cannot be judged under the new limits. The message gives the reason."""
 
 
-def judge_again(run: Run, limits: Mapping[str, Any]) -> Run:
+def judge_again(run: RunResults, limits: Mapping[str, Any]) -> RunResults:
     """Return a copy of the run with its verdicts decided under `limits`, keyed as in LIMITS.
 
     A pass that the limits bear on and that cannot be judged again becomes inconclusive. The run's
@@ -161,7 +161,7 @@ def _decide_from_stored(result: Result, limits: Mapping[str, Any]) -> Verdict | 
             raise DamagedStatistics("the result has no threshold")
         new_findings = similarity_rules.judge_again(result.data, threshold)
     else:
-        new_findings = scored.judge_looks(result.data, limits.get("budget"))
+        new_findings = scored.judge_again(result.data, limits.get("budget"))
     if not new_findings:
         return None
     unaffected_findings = [

@@ -12,7 +12,7 @@ from ..report.run_status import task_label
 from ..report.wording import first_line
 from ..runner.cases import Case
 from ..runner.checker import Checker
-from .fault_injection import ABSENT, Planter, Trial, embedded, has_feature
+from .fault_injection import ABSENT, FaultInjector, FaultTrial, embedded_spec, has_feature
 from .faults import FAULTS, Fault
 
 _CAUGHT = "caught"
@@ -37,7 +37,7 @@ def run_selfcheck(checker: Checker, cases: Sequence[Case], fault_names: Sequence
         words = (spec.name, spec.dtype, spec.quantization, spec.kv_cache_dtype)
         cases_by_model.setdefault(" ".join(filter(None, words)), []).append(case)
 
-    planter = Planter(checker)
+    planter = FaultInjector(checker)
     succeeded = bool(cases_by_model)
     for model, model_cases in cases_by_model.items():
         _print(f"{model}, with faults planted in the transformers backend:")
@@ -47,14 +47,14 @@ def run_selfcheck(checker: Checker, cases: Sequence[Case], fault_names: Sequence
 
 
 def _check_model(
-    planter: Planter, cases: Sequence[Case], faults: Sequence[Fault], *, must_catch_all: bool
+    planter: FaultInjector, cases: Sequence[Case], faults: Sequence[Fault], *, must_catch_all: bool
 ) -> bool:
     """Try each fault on one model's cases, print the outcomes, and return whether that succeeded.
 
     It succeeds if some fault could be tried and no case calls the healthy engine a regression.
     """
     # A suite that fails a healthy engine would catch every fault, and show nothing by it.
-    controls = [planter.trial(case, embedded(case, None)) for case in cases]
+    controls = [planter.trial(case, embedded_spec(case, None)) for case in cases]
     for trial in controls:
         if trial.status != PASSED:
             _print(f"  left out: {_case_name(trial.case)} with no fault is {_trial_text(trial)}")
@@ -74,7 +74,7 @@ def _check_model(
     return not must_catch_all or counts[_CAUGHT] == len(faults)
 
 
-def _classify(fault: Fault, cases: Sequence[Case], trials: Sequence[Trial]) -> tuple[str, str]:
+def _classify(fault: Fault, cases: Sequence[Case], trials: Sequence[FaultTrial]) -> tuple[str, str]:
     """Return "caught", "MISSED" or "n/a" for a fault's trials, and a reason or a next step."""
     if not trials:
         lacking = [
@@ -101,7 +101,7 @@ def _case_name(case: Case) -> str:
     return task_label(case.task.name) if case.task else case.name
 
 
-def _trial_text(trial: Trial) -> str:
+def _trial_text(trial: FaultTrial) -> str:
     """Return a trial's status and the first line of its summary."""
     status = "not possible" if trial.status == ABSENT else trial.status
     return f"{status}: {first_line(trial.summary)}"

@@ -36,7 +36,7 @@ class ChatRequest:
 
 
 @dataclass(frozen=True)
-class Script:
+class ReplyScript:
     """The raw text with which a model writes a given reply, according to its chat template.
 
     In order, that is `opening`, the reasoning (THOUGHT), `closing` and `answer`.
@@ -83,7 +83,7 @@ class ChatReply:
         usage: The server's token counts.
     """
 
-    script: Script
+    script: ReplyScript
     wanted: Sequence[int] = ()
     read: Sequence[int] | None = None
     refusal: str = ""

@@ -25,7 +25,7 @@ _MAGIC_BYTES = 64
 
 
 @contextmanager
-def parsing(source: object, kind: str) -> Iterator[None]:
+def parser_errors(source: object, kind: str) -> Iterator[None]:
     """Turn any error that a parser raises in the block into a ConfigError that names `source`.
 
     `kind` is the format that was expected, such as "JSON".
@@ -118,7 +118,7 @@ def check_pointer(path: Path) -> None:
         _refuse_pointer(path, file.read(len(_LFS_POINTER)) or b"")
 
 
-def check_whole(path: Path) -> None:
+def check_complete(path: Path) -> None:
     """Raise a ConfigError if a binary file, such as weights, is plainly not a complete download.
 
     Only its two ends are read. That finds an empty file, a Git LFS pointer, a web page, a stream,
@@ -172,7 +172,7 @@ def tar_member(path: Path, name: str, limit: int) -> bytes:
     The archive may be compressed, and nothing is extracted to disk. It is a ConfigError if the file
     is absent or over `limit` bytes, or if the archive is damaged or unpacks to too much.
     """
-    check_whole(path)
+    check_complete(path)
     archive_limit = _unpacked_size_limit(path.stat().st_size)
 
     class BoundedTarInfo(tarfile.TarInfo):
@@ -187,7 +187,7 @@ def tar_member(path: Path, name: str, limit: int) -> bytes:
             _check_unpacked_size(self.offset + self.size, archive_limit)
             return super()._proc_member(archive)  # type: ignore[misc]
 
-    with parsing(path, "tar"), tarfile.open(path, "r:*", tarinfo=BoundedTarInfo) as archive:
+    with parser_errors(path, "tar"), tarfile.open(path, "r:*", tarinfo=BoundedTarInfo) as archive:
         match = None
         # Visit every member, so that an archive that is truncated after the match is noticed.
         for count, member in enumerate(archive, 1):
@@ -207,7 +207,7 @@ def check_zip(what: object, data: bytes) -> None:
 
     Call this before `torch.load`, which allocates as much memory as each member claims to need.
     """
-    with parsing(what, "zip"):
+    with parser_errors(what, "zip"):
         if not data.startswith(ZIP):
             raise ConfigError("it is not a whole zip file; save it again with torch.save")
         with zipfile.ZipFile(io.BytesIO(data)) as archive:

@@ -56,7 +56,7 @@ _IN_CONTEXT = [
 _CREDENTIAL_NAME = re.compile(rf"(?:{_PASSWORD}|{_KEY}|authorization)$", re.IGNORECASE)
 
 
-def substitute(text: str, patterns: Iterable[re.Pattern[str]]) -> str:
+def mask_matches(text: str, patterns: Iterable[re.Pattern[str]]) -> str:
     """Return the text with `***` in place of the group named `secret` of each pattern's matches."""
     for pattern in patterns:
         text = pattern.sub(_without_secret, text)
@@ -69,7 +69,7 @@ def _without_secret(match: re.Match[str]) -> str:
     return match[0][:start] + MASK + match[0][end:]
 
 
-def holds_token(output: str) -> bool:
+def contains_token(output: str) -> bool:
     """Return whether a model's output has an API token, or ends with the start of one."""
     return bool(ISSUED_TOKEN.search(output) or CUT_TOKEN.search(f"{output}..."))
 
@@ -80,7 +80,7 @@ def mask_tokens(value: Any) -> Any:
     This is for prompts that were written as tests. There `password="example"` is most likely a
     piece of code, and stays.
     """
-    return _map_strings(value, lambda _, text: substitute(text, [ISSUED_TOKEN]))
+    return _map_strings(value, lambda _, text: mask_matches(text, [ISSUED_TOKEN]))
 
 
 def mask_credentials(value: Any) -> Any:
@@ -94,7 +94,7 @@ def mask_credentials(value: Any) -> Any:
         """Mask the whole text if its field's name means a credential, and else those within it."""
         if text and _CREDENTIAL_NAME.search(name):
             return MASK
-        return substitute(text, [ISSUED_TOKEN, *_IN_CONTEXT])
+        return mask_matches(text, [ISSUED_TOKEN, *_IN_CONTEXT])
 
     return _map_strings(value, mask)
 

@@ -94,7 +94,7 @@ class EngineConfig(WeightsConfig, Checked):
     max_input_len: Count | None = None
     max_seq_len: Count | None = None
     max_beam_width: Count = 1
-    input_len_binds: bool = True
+    enforces_max_input_len: bool = True
     tokens_per_block: Count = 32
     old_style: bool = False
     max_decoder_input_len: Count | None = None
@@ -258,7 +258,7 @@ class Deployment:
         return CACHES.get(self.cache_dtype or "")
 
     @property
-    def is_rounded(self) -> bool:
+    def quantises_at_run_time(self) -> bool:
         """Return whether the engine quantises activations or the KV cache as it runs.
 
         Running the dequantised weights alone would leave that rounding out.
@@ -266,7 +266,7 @@ class Deployment:
         return bool(self.cache or any(recipe.inputs for recipe in self.weights.stored.recipes))
 
     @property
-    def has_own_oracle(self) -> bool:
+    def oracle_can_simulate(self) -> bool:
         """Return whether the weights or KV cache are quantised, and the oracle can simulate it all.
 
         The oracle can then compute a reference for this quantised checkpoint itself.

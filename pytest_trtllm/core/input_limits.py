@@ -158,7 +158,7 @@ def check_yaml(events: Iterable[Any]) -> None:
 
 
 @contextmanager
-def matching(what: str) -> Iterator[None]:
+def pattern_time_limit(what: str) -> Iterator[None]:
     """Limit the CPU time of a block that matches a user's regular expression.
 
     A pattern can backtrack for years, so at the limit the block is interrupted with a ConfigError

@@ -116,7 +116,7 @@ def _validated_patterns(config: Mapping[str, Any], key: str) -> Mapping[str, Any
     patterns = section(config, key)
     for pattern in patterns:
         try:
-            with input_limits.matching(key):
+            with input_limits.pattern_time_limit(key):
                 _value_for({pattern: 0}, "", 0)
         except re.error as error:
             raise ConfigError(f"{key} has the bad pattern {pattern!r} ({error}); fix it") from None

@@ -20,7 +20,7 @@ _SPELLINGS = {
 }
 
 
-def spelled(name: str) -> str:
+def canonical_format_name(name: str) -> str:
     """Return the canonical spelling of a dtype or quantisation name, such as "float16" for "FP16".
 
     A name without a known alias is only stripped, put in lower case and rid of a "torch." prefix.
@@ -33,7 +33,7 @@ def _validate_format(name: str, value: Any) -> str:
     """Return the canonical spelling of a number format, or raise a ConfigError if it is not a
     non-empty string.
     """
-    return spelled(check.checked(name, value, str))
+    return canonical_format_name(check.checked(name, value, str))
 
 
 def _validate_dtype(name: str, value: Any) -> str:

@@ -63,7 +63,9 @@ class Modules:
         names = frozenset(self.names)
         selected = {module for module in modules if not names.isdisjoint(_spans(module))}
         for pattern in self.patterns:
-            with input_limits.matching(f"the pattern {pattern!r} in the quantisation config"):
+            with input_limits.pattern_time_limit(
+                f"the pattern {pattern!r} in the quantisation config"
+            ):
                 selected.update(filter(re.compile(pattern).match, modules))
         return selected
 

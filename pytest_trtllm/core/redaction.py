@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote
 
-from .credentials import CUT_TOKEN, ISSUED_TOKEN, MASK, substitute
+from .credentials import CUT_TOKEN, ISSUED_TOKEN, MASK, mask_matches
 from .verdict import Result
 
 # Shorter values would also match ordinary words and numbers.
@@ -106,7 +106,7 @@ class Secrets:
             if value[:_SHORTEST_PREFIX] in text and _RANDOM_VALUE.fullmatch(value):
                 for end in range(len(value) - 1, _SHORTEST_PREFIX - 1, -1):
                     text = text.replace(value[:end], MASK)
-        return substitute(text, _ALL_PATTERNS if likely else _CERTAIN_PATTERNS)
+        return mask_matches(text, _ALL_PATTERNS if likely else _CERTAIN_PATTERNS)
 
     def result(self, result: Result) -> Result:
         """Return a copy of a check's result with the secrets masked in its texts and data.

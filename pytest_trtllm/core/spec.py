@@ -220,7 +220,7 @@ class LLMSpec(Checked):
         return "-".join(word for word in words if word)
 
     @cached_property
-    def own_options(self) -> dict[str, Any]:
+    def limits_and_options(self) -> dict[str, Any]:
         """Return the limits and the `options` field by name, leaving out those that are not set.
 
         These are the settings that the label shows only as a digest.
@@ -231,7 +231,11 @@ class LLMSpec(Checked):
     @property
     def options_digest(self) -> str | None:
         """Return a short digest of the limits and options that are set, or None if none is."""
-        return digest(self.own_options, _OPTIONS_DIGEST_LENGTH) if self.own_options else None
+        return (
+            digest(self.limits_and_options, _OPTIONS_DIGEST_LENGTH)
+            if self.limits_and_options
+            else None
+        )
 
 
 def section(spec: LLMSpec, name: str) -> Mapping[str, Any]:

@@ -13,7 +13,7 @@ from ..core import validation as check
 from ..core.errors import MissingReference
 from ..core.spec import short_name
 from .schema import validated
-from .text import naming, read_yaml
+from .text import prefix_errors, read_yaml
 
 # The keys that say which configuration an entry is for. An absent key has the value given here; it
 # is not a wildcard.
@@ -30,7 +30,7 @@ _Models: Any = Annotated[dict[Any, list[dict[Any, Any]]], Field(min_length=1)]
 
 
 @dataclass(frozen=True)
-class Entry:
+class AccuracyEntry:
     """One reference score from an accuracy references file.
 
     `place` says where it is in the file, for messages. `overrides` are settings of the statistical
@@ -52,7 +52,7 @@ class AccuracyReferences:
     path: Path
     models: Mapping[str, Sequence[Mapping[str, Any]]]
 
-    def pick(self, model: str, selectors: Mapping[str, Any]) -> Entry:
+    def pick(self, model: str, selectors: Mapping[str, Any]) -> AccuracyEntry:
         """Return the model's first entry whose selectors (dtype, quantisation and so on) all equal
         these.
 
@@ -90,7 +90,7 @@ class AccuracyReferences:
 def read_accuracy_references(path: Path) -> AccuracyReferences:
     """Read an accuracy references file, checking only that it maps models to lists of entries."""
     document = read_yaml(path)
-    with naming(f"{path} should map models to lists of entries such as `- accuracy: 68.2`"):
+    with prefix_errors(f"{path} should map models to lists of entries such as `- accuracy: 68.2`"):
         validated(_Models, document)
     return AccuracyReferences(path, {str(model): entries for model, entries in document.items()})
 
@@ -107,12 +107,12 @@ def _describe_selectors(entry: Mapping[str, Any]) -> str:
     return "{" + ", ".join(pairs) + "}"
 
 
-def _parse_entry(place: str, entry: Mapping[str, Any]) -> Entry:
+def _parse_entry(place: str, entry: Mapping[str, Any]) -> AccuracyEntry:
     """Return a raw entry as a validated record, or raise a ConfigError that names `place`.
 
     The score is its `accuracy`, or else its `wer` (word error rate), for which lower is better.
     """
-    with naming(place):
+    with prefix_errors(place):
         # With a mistyped selector, the entry would be picked for the wrong configuration.
         check.known_keys(entry, {*SELECTORS, *_SCORES, *_OVERRIDES})
         score_key = next((name for name in _SCORES if name in entry), _SCORES[0])
@@ -125,4 +125,4 @@ def _parse_entry(place: str, entry: Mapping[str, Any]) -> Entry:
         check.flag("higher_is_better", overrides.get("higher_is_better", True))
     if score_key == "wer":
         overrides = {"higher_is_better": False} | overrides
-    return Entry(place, float(entry[score_key]), overrides)
+    return AccuracyEntry(place, float(entry[score_key]), overrides)

@@ -16,7 +16,7 @@ from ..core import contents, input_limits, lora
 from ..core.generation import Adapter
 from ..core.lora import LoraSettings
 from . import tensors
-from .text import decoded, naming, parse_yaml, read_json_object
+from .text import decode_text, parse_yaml, prefix_errors, read_json_object
 
 
 def read_settings(adapter: Adapter) -> LoraSettings:
@@ -28,15 +28,15 @@ def read_settings(adapter: Adapter) -> LoraSettings:
     path = Path(adapter.path)
     if adapter.source == "nemo":
         data = contents.tar_member(path, lora.NEMO_CONFIG, input_limits.SETTINGS_BYTES)
-        config = parse_yaml(decoded(data, path / lora.NEMO_CONFIG), path / lora.NEMO_CONFIG)
-        with naming(path):
+        config = parse_yaml(decode_text(data, path / lora.NEMO_CONFIG), path / lora.NEMO_CONFIG)
+        with prefix_errors(path):
             return LoraSettings.from_nemo(config)
     config = read_json_object(path / lora.HF_CONFIG)
-    with naming(path / lora.HF_CONFIG):
+    with prefix_errors(path / lora.HF_CONFIG):
         settings = LoraSettings.from_hf(config)
     if not (path / lora.HF_WEIGHTS).is_file():
         for pickled in path.glob("adapter_model.bin"):
-            contents.check_whole(pickled)
+            contents.check_complete(pickled)
         return settings
     tensor_names = tensors.read_header(path / lora.HF_WEIGHTS)
     modules = {name.partition(".lora_")[0] for name in tensor_names if ".lora_" in name}

@@ -75,7 +75,7 @@ def _resolve_limit(spec: LLMSpec, engine: EngineConfig, name: str, source: str) 
         return requested or built
     if name in _LOWERABLE and requested < built:
         return requested
-    if name == "max_input_len" and not engine.input_len_binds:
+    if name == "max_input_len" and not engine.enforces_max_input_len:
         return requested
     raise _conflict(spec, name, built, source)
 

@@ -16,9 +16,9 @@ from ..core import input_limits
 from ..core.capabilities import BUILT_IN
 from ..core.errors import ConfigError
 from ..core.frozen import freeze
-from .schema import Closed, validated
+from .schema import ClosedSchema, validated
 from .specs import FIELDS, check_key, field_name
-from .text import blank_keys, naming, parse_yaml, read_text
+from .text import blank_keys, parse_yaml, prefix_errors, read_text
 
 # The newest `version` of a config that this release reads.
 FORMAT = 1
@@ -36,7 +36,7 @@ class SuiteEntry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class ConfigRow:
     """One configuration of one model, as a config file gives it.
 
     - `place` says where it is in the file, for messages.
@@ -120,7 +120,7 @@ _Backend = Annotated[_Text, AfterValidator(_backend_name)]
 _List = Annotated[list[_T], Field(min_length=1), BeforeValidator(_split_commas)]
 
 
-class _ConfigFile(Closed):
+class _ConfigFile(ClosedSchema):
     """The schema of a config file's top level."""
 
     version: int = Field(FORMAT, ge=1)
@@ -128,7 +128,7 @@ class _ConfigFile(Closed):
     models: _List[Any]
 
 
-class _RowKeys(Closed):
+class _RowKeys(ClosedSchema):
     """The schema of those keys of a model or a configuration that are not just fields of its
     LLMSpec.
     """
@@ -141,24 +141,24 @@ class _RowKeys(Closed):
     prompts: _Text | None = None
 
 
-def read_config(path: Path) -> list[Row]:
+def read_config(path: Path) -> list[ConfigRow]:
     """Read a config file, and return one row for each configuration of each model, in order."""
     text = read_text(path, input_limits.SETTINGS_BYTES)
     document = parse_yaml(text, path)
-    with naming(path):
+    with prefix_errors(path):
         file = _parse_top_level(document)
     rows = []
     test_count = 0
     for model_number, entry in enumerate(file.models, 1):
-        with naming(f"{path}, model {model_number}"):
+        with prefix_errors(f"{path}, model {model_number}"):
             model = _parse_keys({"model": entry} if isinstance(entry, str) else entry)
         configs = model.pop("configs", [{}])
         for config_number, config in enumerate(configs, 1):
             place = f"{path}, model {model_number}, config {config_number}"
-            with naming(place):
+            with prefix_errors(place):
                 fields = _merge_config(model, _parse_keys(config))
             row_fields = {name: fields.pop(name) for name in _ROW_FIELDS if name in fields}
-            row = Row(place, path.parent, fields, backend=file.backend, **row_fields)
+            row = ConfigRow(place, path.parent, fields, backend=file.backend, **row_fields)
             rows.append(row)
             test_count += len(row.suites)
             input_limits.at_most(test_count, input_limits.TESTS, "tests", path)

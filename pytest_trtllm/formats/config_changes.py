@@ -78,7 +78,7 @@ class ConfigChange:
         return self.key.endswith("tie_word_embeddings") and self.checkpoint is False
 
 
-def spelled_alike(model: Config, checkpoint: Config) -> bool:
+def agree_as_written(model: Config, checkpoint: Config) -> bool:
     """Return whether two configs, as written, agree on every key that can affect the computation.
 
     If they do, there is no need to fill in their defaults and compare them.

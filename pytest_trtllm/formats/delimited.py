@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ..core import input_limits
 from ..core.errors import ConfigError
-from .text import naming
+from .text import prefix_errors
 
 SEPARATORS = ("\t", ",", ";", "|")
 # A character that text does not have. It is for a single column, where commas belong to the text.
@@ -62,7 +62,7 @@ def parse_table(
         return None
     # Take the earliest row, with the separator that gives it the most cells.
     header, separator = min(candidates, key=lambda pair: (pair[0].line, -len(pair[0].cells)))
-    with naming(f"{path}, line {header.line}"):
+    with prefix_errors(f"{path}, line {header.line}"):
         _check_title(_preview_records(text, path, separator), header)
         names = _column_names(header.cells)
     if len(names) == 1:

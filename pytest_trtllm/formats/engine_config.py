@@ -12,8 +12,8 @@ from ..core.deployment import EngineConfig
 from ..core.errors import ConfigError
 from ..core.spec import LIMITS
 from ..core.validation import section
-from .quant_config import algorithm
-from .text import naming, read_json_config
+from .quant_config import canonical_quant_algo
+from .text import prefix_errors, read_json_config
 
 # The flags of `quant_mode` in an old-style config, which has a `builder_config` section.
 _INT4, _INT8, _ACTIVATIONS, _PER_GROUP, _INT8_KV, _FP8_KV, _FP8 = 1, 2, 4, 32, 64, 128, 256
@@ -46,7 +46,7 @@ def read_engine_config(folder: Path) -> EngineConfig | None:
         max_input_len=encoder.max_input_len,
         max_num_tokens=encoder.max_num_tokens,
         max_batch_size=min(encoder.max_batch_size or 0, decoder.max_batch_size or 0) or None,
-        input_len_binds=True,
+        enforces_max_input_len=True,
         max_decoder_input_len=decoder.max_input_len,
     )
 
@@ -56,7 +56,7 @@ def _read_config_file(path: Path) -> EngineConfig | None:
     of them.
     """
     config = read_json_config(path)
-    with naming(path):
+    with prefix_errors(path):
         if "builder_config" in config:
             return _parse_old_style(section(config, "builder_config"))
         if "pretrained_config" in config and "build_config" in config:
@@ -81,8 +81,8 @@ def _parse_converted(model: Mapping[str, Any]) -> EngineConfig:
         tp=mapping.get("tp_size", 1),
         pp=mapping.get("pp_size", 1),
         ep=1 if ep in (None, -1) else ep,
-        quantization=algorithm(quantization.get("quant_algo")),
-        kv_cache_dtype=algorithm(quantization.get("kv_cache_quant_algo")),
+        quantization=canonical_quant_algo(quantization.get("quant_algo")),
+        kv_cache_dtype=canonical_quant_algo(quantization.get("kv_cache_quant_algo")),
     )
     if mapping.get("world_size", config.tp * config.pp) != config.tp * config.pp:
         raise ConfigError(
@@ -103,7 +103,7 @@ def _parse_built(model: Mapping[str, Any], build: Mapping[str, Any]) -> EngineCo
     return replace(
         _parse_converted(model),
         built=True,
-        input_len_binds=not packs_inputs,
+        enforces_max_input_len=not packs_inputs,
         tokens_per_block=plugins.get("tokens_per_block") or EngineConfig.tokens_per_block,
         **{name: model[name] for name in token_keys if name in model},
         **_build_limits(build),

@@ -20,7 +20,7 @@ from ..core.errors import ConfigError
 from ..core.precision import DTYPES, Precision
 from ..core.spec import LLMSpec
 from .quant_config import fewest_bits
-from .text import naming
+from .text import prefix_errors
 
 # ggml's tensor types that are not quantised: floats, and the integers of routing tables.
 PLAIN_TYPES = frozenset({0, 1, 24, 25, 26, 27, 28, 30})
@@ -108,7 +108,7 @@ def _bit_width(name: str | None) -> int | None:
 def read_gguf(path: Path) -> GgufWeights | None:
     """Return how the file's tensors are stored, or None if it is not a GGUF file."""
     try:
-        with naming(path), path.open("rb") as file:
+        with prefix_errors(path), path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
                 return None
             return _parse_header(_HeaderReader(file))

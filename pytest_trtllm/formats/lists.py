@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..core import input_limits
 from ..core.errors import ConfigError
-from .text import naming, read_text
+from .text import prefix_errors, read_text
 
 # The markers that turn a test into an expected failure.
 WAIVERS = ("SKIP", "XFAIL", "UNSTABLE")
@@ -35,7 +35,7 @@ _DATE = re.compile(r"[\s:=]*(?:on\s+)?(\d{4}-\d\d-\d\d)\b")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Line:
+class ListLine:
     """One line of a test list or a waives file.
 
     - `place` is its file and line number, for messages.
@@ -59,7 +59,7 @@ class Line:
     minutes: int | None = None
 
 
-def read_list(path: Path) -> list[Line]:
+def read_list(path: Path) -> list[ListLine]:
     """Return the parsed lines of a test list or a waives file, without comments and blank lines."""
     lines = []
     raw_lines = read_text(path, input_limits.SETTINGS_BYTES).removesuffix("\n").split("\n")
@@ -67,12 +67,12 @@ def read_list(path: Path) -> list[Line]:
     for number, text in enumerate(map(str.strip, raw_lines), 1):
         if text and not text.startswith("#"):
             place = f"{path}, line {number}"
-            with naming(place):
+            with prefix_errors(place):
                 lines.append(_parse_line(place, text))
     return lines
 
 
-def _parse_line(place: str, text: str) -> Line:
+def _parse_line(place: str, text: str) -> ListLine:
     """Parse one line of a list that is neither blank nor a comment. `place` is stored in the
     result.
     """
@@ -92,7 +92,7 @@ def _parse_line(place: str, text: str) -> Line:
         raise ConfigError(f"{marker} has no reason; write {marker} (why, or a link to the bug)")
     if marker == "TIMEOUT" and not (re.fullmatch(r"[0-9]{1,6}", argument) and int(argument) > 0):
         raise ConfigError(f"TIMEOUT is {argument!r}; give whole minutes, as in TIMEOUT (90)")
-    return Line(
+    return ListLine(
         place=place,
         target=match["target"].removeprefix("./").rstrip("/"),
         platform=match["platform"],

@@ -9,11 +9,11 @@ from typing import Any
 from ..core import validation as check
 from ..core.deployment import ModelShape, WeightsConfig
 from ..core.errors import ConfigError
-from ..core.precision import DTYPES, spelled
+from ..core.precision import DTYPES, canonical_format_name
 from ..core.quantization import Quantization
 from .engine_config import read_engine_config
 from .quant_config import read_quant_config
-from .text import naming, read_json_config
+from .text import prefix_errors, read_json_config
 
 _TEXT_MODEL_SECTIONS = ("text_config", "llm_config", "language_config")
 # For each size of a ModelShape, the keys under which model families state it, best first.
@@ -73,7 +73,7 @@ def read_shape(folder: Path) -> ModelShape:
     defaults = _FAMILY_DEFAULTS.get(str(text_model.get("model_type")), {})
     config = {**top_level, **defaults, **text_model}
     rope = {**config, **_first_section(config, ("rope_scaling", "rope_parameters"))}
-    with naming(path):
+    with prefix_errors(path):
         sizes = {size: _first_size(config, keys) for size, keys in _SIZE_KEYS.items()}
         original_positions = _first_size(rope, ("original_max_position_embeddings",))
         window = None
@@ -154,7 +154,7 @@ def read_weights(folder: Path) -> WeightsConfig:
 
 def _stated_dtype(config: Mapping[str, Any]) -> str | None:
     """Return the float dtype that a config states, or None if it states none that we know."""
-    dtype = spelled(str(config.get("dtype") or config.get("torch_dtype")))
+    dtype = canonical_format_name(str(config.get("dtype") or config.get("torch_dtype")))
     return dtype if dtype in DTYPES else None
 
 

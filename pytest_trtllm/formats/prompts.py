@@ -20,7 +20,7 @@ from .delimited import SEPARATORS, column_name, parse_column, parse_table
 from .prompt_fields import PROMPT_KEYS, PromptFields, normalise_row, parse_bare_prompt, parse_fields
 from .sample import sample
 from .tables import CSV_SUFFIXES, JSON_SUFFIXES, json_rows, parquet_rows
-from .text import naming, read_text
+from .text import prefix_errors, read_text
 
 # Unless `samples` says otherwise, a log of more than LARGE rows is cut to a sample of SAMPLES.
 LARGE = 256
@@ -135,7 +135,7 @@ def read_prompts(path: Path, samples: int | str | None = None) -> list[PromptRow
     rows = []
     for entry in entries:
         logged = LogLine(path, entry.line) if is_log else None
-        with naming(f"{path}, {_position_word(path)} {entry.line}"):
+        with prefix_errors(f"{path}, {_position_word(path)} {entry.line}"):
             row = PromptRow(**vars(entry.fields), logged=logged, file_notices=notices)
             rows.append(row.without_credentials())
     return rows
@@ -163,7 +163,7 @@ def _read_entries(path: Path) -> tuple[list[_Entry], list[str]]:
     rows = []
     has_envelopes = False
     for line, record in records:
-        with naming(f"{path}, {unit} {line}"):
+        with prefix_errors(f"{path}, {unit} {line}"):
             if isinstance(record, dict):
                 record = normalise_row(record, is_csv=is_csv)
                 has_envelopes = has_envelopes or traffic.has_envelope(record)
@@ -171,7 +171,7 @@ def _read_entries(path: Path) -> tuple[list[_Entry], list[str]]:
     entries, skipped = [], []
     harness_prompts = set()
     for line, row in rows:
-        with naming(f"{path}, {unit} {line}"):
+        with prefix_errors(f"{path}, {unit} {line}"):
             try:
                 entry = _parse_entry(line, row, path.parent, has_envelopes)
             except traffic.NoGeneration as purpose:

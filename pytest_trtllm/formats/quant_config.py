@@ -9,11 +9,11 @@ from typing import Any
 
 from ..core import validation as check
 from ..core.errors import ConfigError
-from ..core.precision import DTYPES, Precision, spelled
+from ..core.precision import DTYPES, Precision, canonical_format_name
 from ..core.quantization import Quantization
 from ..core.validation import section
 from .recipes import is_mlx, quantization_of
-from .text import naming, read_json_config
+from .text import prefix_errors, read_json_config
 
 _SYNONYMS = {"no_quant": None, "none": None, "fp8_pb_wo": "fp8_block_scales"}
 
@@ -81,7 +81,7 @@ def read_quant_config(folder: Path) -> QuantConfig | None:
         return _read_modelopt(modelopt_path)
     path = folder / "config.json"
     model_config = read_json_config(path)
-    with naming(path):
+    with prefix_errors(path):
         config = section(model_config, "quantization_config")
         if not config:
             config = section(section(model_config, "text_config"), "quantization_config")
@@ -118,12 +118,12 @@ def _narrowest(widths: Iterable[Any]) -> int | None:
     return None
 
 
-def algorithm(name: Any) -> str | None:
+def canonical_quant_algo(name: Any) -> str | None:
     """Return the canonical lower-case name of a config's `quant_algo`, or None if it means none."""
     if name is None:
         return None
     check.text("a quantisation's name", name)
-    return _SYNONYMS.get(spelled(name), spelled(name))
+    return _SYNONYMS.get(canonical_format_name(name), canonical_format_name(name))
 
 
 def _with_whole_numbers(value: Any) -> Any:
@@ -140,7 +140,7 @@ def _with_whole_numbers(value: Any) -> Any:
 def _read_modelopt(path: Path) -> QuantConfig:
     """Read a quantisation config in ModelOpt's format from a file such as hf_quant_config.json."""
     config = read_json_config(path)
-    with naming(path):
+    with prefix_errors(path):
         return _parse_modelopt(path, _with_whole_numbers(section(config, "quantization") or config))
 
 
@@ -152,14 +152,15 @@ def _parse_modelopt(path: Path, config: Mapping[str, Any]) -> QuantConfig:
         raise ConfigError("it has no quantization.quant_algo; export the checkpoint again")
     layers = section(config, "quantized_layers")
     layer_formats = frozenset(
-        algorithm(section(layers, layer).get("quant_algo")) for layer in layers
+        canonical_quant_algo(section(layers, layer).get("quant_algo")) for layer in layers
     )
-    name = algorithm(config["quant_algo"])
+    name = canonical_quant_algo(config["quant_algo"])
     return QuantConfig(
         path=path,
         quantization=name,
         recipes=quantization_of(config),
-        kv_cache_dtype=algorithm(config.get("kv_cache_quant_algo")) or _kv_cache_format(config),
+        kv_cache_dtype=canonical_quant_algo(config.get("kv_cache_quant_algo"))
+        or _kv_cache_format(config),
         layer_recipes=layer_formats,
         bits=_narrowest(map(_BITS.get, layer_formats or [name])) if name else None,
     )
@@ -207,7 +208,7 @@ def _weight_format(config: Mapping[str, Any], groups: list[Mapping[str, Any]]) -
     """
     if is_mlx(config):
         return "mlx"
-    method = algorithm(config.get("quant_method"))
+    method = canonical_quant_algo(config.get("quant_method"))
     if method is None and (config.get("load_in_4bit") or config.get("load_in_8bit")):
         return "bitsandbytes"
     if method is None:
@@ -241,7 +242,7 @@ def _kv_cache_format(config: Mapping[str, Any]) -> str | None:
     unknown.
     """
     if isinstance(config.get("kv_cache_scheme"), str):
-        return algorithm(config["kv_cache_scheme"])
+        return canonical_quant_algo(config["kv_cache_scheme"])
     return _number_format(section(config, "kv_cache_scheme"))
 
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
-class Open(BaseModel):
+class OpenSchema(BaseModel):
     """A base for the schema of a mapping in another program's file, whose unknown keys are ignored.
 
     Types are strict, so no value is converted.
@@ -24,7 +24,7 @@ class Open(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, defer_build=True, protected_namespaces=())
 
 
-class Closed(Open):
+class ClosedSchema(OpenSchema):
     """A base for the schema of a mapping in which an unknown key is an error."""
 
     @model_validator(mode="before")

@@ -13,7 +13,7 @@ from ..core.errors import ConfigError
 from ..core.spec import LLMSpec, short_name
 from .llm_options import SPELLINGS, SourcedValues, checked_field, for_engine_flow, split_options
 from .optimum import is_optimum, optimum_options
-from .text import naming, read_yaml_frozen
+from .text import prefix_errors, read_yaml_frozen
 
 FIELDS = frozenset(field.name for field in dataclasses.fields(LLMSpec)) - {"server_id"}
 _SPELLINGS = {**SPELLINGS, "extra_llm_api_options": "options"}
@@ -110,7 +110,7 @@ def _parse_options(value: Any, base: Path) -> _Options:
     if not isinstance(value, Mapping | None):
         raise ConfigError(f"{source} contains {value!r:.60}; give a mapping of LLM options")
     options = value or {}
-    with naming(source):
+    with prefix_errors(source):
         if is_optimum(options):
             options = optimum_options(options, base, source)
         fields, others = split_options(options)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core import input_limits
-from ..core.contents import parsing, read_bytes
+from ..core.contents import parser_errors, read_bytes
 from ..core.errors import ConfigError
 from .delimited import column_name, parse_table
-from .text import json_records, naming, parse_json, read_text
+from .text import json_records, parse_json, prefix_errors, read_text
 
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -56,7 +56,7 @@ def parquet_rows(path: Path) -> list[tuple[int, Any]]:
     import pyarrow.parquet
 
     data = read_bytes(path, input_limits.TEXT_BYTES)
-    with parsing(path, "Parquet"):
+    with parser_errors(path, "Parquet"):
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
         input_limits.at_most(file.metadata.num_rows, input_limits.ROWS, "rows")
         rows: list[Any] = []
@@ -101,7 +101,7 @@ def _normalise_json_row(
 
     It is a ConfigError if the row is not an object, or if two keys would get the same name.
     """
-    with naming(f"{path}, line {line}"):
+    with prefix_errors(f"{path}, line {line}"):
         if not isinstance(row, dict):
             raise ConfigError(f"{row!r:.40} is no row; give a JSON object")
         check_characters(row)

@@ -28,7 +28,7 @@ _NUMPY_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """The location and type of one tensor in a safetensors file.
 
     `dtype` is safetensors' name, such as "BF16", and `start` the byte offset of the data in the
@@ -63,13 +63,13 @@ def check_weights(path: Path) -> None:
     """Raise a ConfigError if a weights file is an incomplete download, or is not valid safetensors
     though so named.
     """
-    contents.check_whole(path)
+    contents.check_complete(path)
     if path.suffix == ".safetensors":
-        with contents.parsing(path, "safetensors"):
+        with contents.parser_errors(path, "safetensors"):
             safe_open(path, "numpy")
 
 
-def read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     """Return the dtype, shape and location of each tensor in a safetensors file, by tensor name.
 
     We parse the header ourselves, as the safetensors library does not report where a tensor lies.
@@ -80,7 +80,9 @@ def read_header(path: Path) -> dict[str, Stored]:
         header = json.loads(file.read(header_bytes))
         start = file.tell()
     return {
-        name: Stored(path, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
+        name: StoredTensor(
+            path, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0]
+        )
         for name, entry in header.items()
         if name != "__metadata__"
     }

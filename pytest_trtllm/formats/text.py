@@ -17,7 +17,7 @@ import charset_normalizer
 import yaml
 
 from ..core import input_limits
-from ..core.contents import parsing, read_bytes
+from ..core.contents import parser_errors, read_bytes
 from ..core.errors import ConfigError
 from ..core.frozen import freeze
 
@@ -37,7 +37,7 @@ _COMMA = re.compile(r"\s*,?\s*")
 
 
 @contextmanager
-def naming(source: object) -> Iterator[None]:
+def prefix_errors(source: object) -> Iterator[None]:
     """Put `source`, such as a file and line, in front of the message of any ConfigError raised in
     the block.
 
@@ -54,10 +54,10 @@ def read_text(path: Path, limit: int | None = None) -> str:
 
     `limit` is the most bytes to accept, and None means the general limit for text files.
     """
-    return decoded(read_bytes(path, limit or input_limits.TEXT_BYTES), path)
+    return decode_text(read_bytes(path, limit or input_limits.TEXT_BYTES), path)
 
 
-def decoded(data: bytes, path: Path) -> str:
+def decode_text(data: bytes, path: Path) -> str:
     """Return a file's bytes as text, with newlines for all line endings and no byte-order marks.
 
     The encoding may be UTF-8, UTF-16 or UTF-32. Binary data, a web page, merge-conflict marks or
@@ -109,7 +109,7 @@ def parse_json(text: str, source: object) -> Any:
     """Parse one JSON value. Bad syntax, a repeated key or excessive size is a ConfigError that
     names `source`.
     """
-    with parsing(source, "JSON"):
+    with parser_errors(source, "JSON"):
         return input_limits.bounded_json(text, object_pairs_hook=_dict_of_unique_keys)
 
 
@@ -132,7 +132,7 @@ def _parse_json_object(data: bytes, path: Path) -> dict[str, Any]:
     """Decode and parse a file's bytes as a JSON object. Anything else is a ConfigError that names
     `path`.
     """
-    value = parse_json(decoded(data, path), path)
+    value = parse_json(decode_text(data, path), path)
     if not isinstance(value, dict):
         raise ConfigError(f"{path} contains {value!r:.40}; it should contain a JSON object")
     return value
@@ -178,7 +178,7 @@ def _parse_json_values(
             return records
         line += text.count("\n", value_start, gap.end())
         value_start = gap.end()
-        with parsing(f"{path}, line {line}", "JSON"):
+        with parser_errors(f"{path}, line {line}", "JSON"):
             if is_json_lines and records and "\n" not in gap[0]:
                 raise ConfigError("more follows the value; put one on each line")
             value, value_end = _JSON.raw_decode(text, value_start)
@@ -250,7 +250,7 @@ def parse_yaml(text: str, source: object) -> Any:
     """
     if line := _first_line_matching(_NO_BREAK_SPACE, text):
         raise ConfigError(f"{source}, line {line}: a no-break space; type a plain space there")
-    with parsing(source, "YAML"):
+    with parser_errors(source, "YAML"):
         input_limits.check_yaml(yaml.parse(text, _Loader))
         return yaml.load(text, _Loader)
 

@@ -18,7 +18,7 @@ from . import api_bodies
 from .delimited import column_name
 from .text import parse_json
 
-Row = dict[str, Any]
+JsonRow = dict[str, Any]
 
 # OpenAI's batch files use the first, Anthropic's the last, and gateways' logs the others.
 _ENVELOPES = ("body", "request", "request_body", "payload", "params")
@@ -61,11 +61,11 @@ class NoGeneration(ConfigError):
     """
 
 
-def normalised(record: Mapping[str, Any]) -> Row:
+def normalised(record: Mapping[str, Any]) -> JsonRow:
     """Return a copy of a record without its null, empty or blank values, and with its keys in snake
     case.
     """
-    row: Row = {}
+    row: JsonRow = {}
     for key, value in record.items():
         if value in (None, [], {}) or (isinstance(value, str) and not value.strip()):
             continue
@@ -76,7 +76,7 @@ def normalised(record: Mapping[str, Any]) -> Row:
     return row
 
 
-def request_in(row: Row) -> Row | None:
+def request_in(row: JsonRow) -> JsonRow | None:
     """Return the request in a row of a log or of another tool's dataset, as a completion or a chat
     completion.
 
@@ -98,14 +98,14 @@ def request_in(row: Row) -> Row | None:
     return None
 
 
-def has_envelope(row: Row) -> bool:
+def has_envelope(row: JsonRow) -> bool:
     """Return whether the row is a log line with a request nested under a key such as `body` or
     `request`.
     """
     return any(_contains_request(body) for _, body in _envelopes(row))
 
 
-def is_log_message(row: Row) -> bool:
+def is_log_message(row: JsonRow) -> bool:
     """Return whether the row is an ordinary log message with no request.
 
     Ask this only of a log whose requests are nested under a key such as `body`.
@@ -114,7 +114,7 @@ def is_log_message(row: Row) -> bool:
     return has_message and not row.keys() & _REQUEST_KEYS and not has_envelope(row)
 
 
-def _envelopes(row: Row) -> list[tuple[str, Row]]:
+def _envelopes(row: JsonRow) -> list[tuple[str, JsonRow]]:
     """Return each key of the row, such as `body`, whose value may be a request, with that value
     parsed and normalised.
     """
@@ -134,12 +134,12 @@ def _envelopes(row: Row) -> list[tuple[str, Row]]:
     return envelopes
 
 
-def _contains_request(body: Row) -> bool:
+def _contains_request(body: JsonRow) -> bool:
     """Return whether a body has a prompt, either directly or nested under a key such as `body`."""
     return bool(body.keys() & (_REQUEST_KEYS | _TEXT_KEYS)) or has_envelope(body)
 
 
-def _unwrap_request(row: Row, outer_route: str | None) -> Row | None:
+def _unwrap_request(row: JsonRow, outer_route: str | None) -> JsonRow | None:
     """Return the request that is nested in a log line, merged with the line's other keys, or None
     if there is none.
 
@@ -165,7 +165,7 @@ def _unwrap_request(row: Row, outer_route: str | None) -> Row | None:
     return None
 
 
-def _route_without_envelope(row: Row) -> str | None:
+def _route_without_envelope(row: JsonRow) -> str | None:
     """Return the API path of a row that is itself the request, or None if it names none.
 
     A `url` or `path` counts only if it looks like an API's, as in a dataset it may be the text's
@@ -178,7 +178,7 @@ def _route_without_envelope(row: Row) -> str | None:
     return route if is_api and "model" in row else None
 
 
-def _route(row: Row) -> str | None:
+def _route(row: JsonRow) -> str | None:
     """Return the URL path under a key of the row such as `url` or `endpoint`, or None if there is
     none.
     """
@@ -188,7 +188,7 @@ def _route(row: Row) -> str | None:
     return None
 
 
-def _api_of(route: str, body: Row) -> str:
+def _api_of(route: str, body: JsonRow) -> str:
     """Return the API that a route names, which is its last part, such as "completions".
 
     Raise NoGeneration unless the route and the body ask for a chat or a completion.
@@ -204,7 +204,7 @@ def _api_of(route: str, body: Row) -> str:
     return api
 
 
-def _api_request(body: Row, route: str | None) -> Row:
+def _api_request(body: JsonRow, route: str | None) -> JsonRow:
     """Return a request body of any supported API as a completion or a chat completion.
 
     `route` is the API path that it was sent to. If that is None, the body's keys decide which API
@@ -231,7 +231,7 @@ def _api_request(body: Row, route: str | None) -> Row:
     return body
 
 
-def _refuse_embeddings(body: Row) -> None:
+def _refuse_embeddings(body: JsonRow) -> None:
     """Raise NoGeneration if a body with a `model`, an `input` and no route is a request for
     embeddings.
 
@@ -246,7 +246,7 @@ def _refuse_embeddings(body: Row) -> None:
         )
 
 
-def _litellm_request(row: Row) -> Row:
+def _litellm_request(row: JsonRow) -> JsonRow:
     """Return the request in LiteLLM's standard logging payload.
 
     Its `messages` are the prompt of any kind of call, and `model_parameters` the rest of the body.
@@ -270,7 +270,7 @@ def _litellm_request(row: Row) -> Row:
     return _api_request(body | {key: prompt}, route)
 
 
-def _ends_with_an_answer(row: Row) -> bool:
+def _ends_with_an_answer(row: JsonRow) -> bool:
     """Return whether the row includes the model's answer, as OpenAI's and Alpaca's fine-tuning rows
     do.
     """
@@ -281,7 +281,7 @@ def _ends_with_an_answer(row: Row) -> bool:
     return isinstance(last, dict) and last.get("role") == "assistant"
 
 
-def _dataset_request(row: Row) -> Row | None:
+def _dataset_request(row: JsonRow) -> JsonRow | None:
     """Return the request in a row of Alpaca, ShareGPT, MT-Bench or lm-eval's sample log, or None
     for any other row.
 
@@ -307,12 +307,12 @@ def _dataset_request(row: Row) -> Row | None:
     return None
 
 
-def is_harness_sample(row: Row) -> bool:
+def is_harness_sample(row: JsonRow) -> bool:
     """Return whether the row is from lm-eval's sample log."""
     return "arguments" in row and "doc_id" in row
 
 
-def _without(row: Row, key: str) -> Row:
+def _without(row: JsonRow, key: str) -> JsonRow:
     """Return a copy of the row without this key."""
     return {name: value for name, value in row.items() if name != key}
 
@@ -325,7 +325,7 @@ def _parse_if_json(value: Any, opening: str) -> Any:
     return parse_json(value, "the request") if is_json else value
 
 
-def _sharegpt_request(turns: list[Any], other_fields: Row) -> Row:
+def _sharegpt_request(turns: list[Any], other_fields: JsonRow) -> JsonRow:
     """Return a ShareGPT conversation as a chat request, together with the row's `other_fields`.
 
     A final answer of the assistant is taken out of the messages. A row with media is a ConfigError.
@@ -355,7 +355,7 @@ def _sharegpt_message(turn: Any) -> Any:
     return {"role": role, "content": turn.get("value")}
 
 
-def _harness_request(arguments: Any) -> Row:
+def _harness_request(arguments: Any) -> JsonRow:
     """Return the prompt and settings of the first request in the `arguments` of a sample that
     lm-eval logged.
 

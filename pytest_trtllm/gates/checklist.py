@@ -23,7 +23,7 @@ UNCHECKED = "not checked"
 
 
 @dataclass(frozen=True)
-class Part:
+class SubCheck:
     """The result of one sub-check: its status, and a `note` that says what was seen.
 
     It passes only if the engine was in a situation in which it could have failed. It is not
@@ -55,7 +55,7 @@ def tally(
     *,
     if_passed: str,
     if_unchecked: str,
-) -> Part:
+) -> SubCheck:
     """Run a test on each sample, and combine the results into one sub-check.
 
     The first faulty sample fails it. Otherwise it passes if any sample exercised the behaviour,
@@ -66,12 +66,12 @@ def tally(
     for sample in samples:
         result = test(sample)
         if isinstance(result, str):
-            return Part(BROKEN, f"{sample.name} {result}")
+            return SubCheck(BROKEN, f"{sample.name} {result}")
         if result:
             exercised += 1
     if not exercised:
-        return Part(UNCHECKED, if_unchecked)
-    return Part(HELD, if_passed.format(exercised))
+        return SubCheck(UNCHECKED, if_unchecked)
+    return SubCheck(HELD, if_passed.format(exercised))
 
 
 def checked_leave_out(names: Any, known: Collection[str]) -> Sequence[str]:
@@ -82,25 +82,25 @@ def checked_leave_out(names: Any, known: Collection[str]) -> Sequence[str]:
     return names
 
 
-def _names_with_status(parts: Mapping[str, Part], status: str) -> list[str]:
+def _names_with_status(parts: Mapping[str, SubCheck], status: str) -> list[str]:
     """Return the names of the sub-checks that have this status, in order."""
     return [name for name, part in parts.items() if part.status == status]
 
 
-def _broken(parts: Mapping[str, Part]) -> str | None:
+def _broken(parts: Mapping[str, SubCheck]) -> str | None:
     """Return a message that names the failed sub-checks and explains the first, if any failed."""
     names = _names_with_status(parts, BROKEN)
     return f"broken: {', '.join(names)}; {parts[names[0]].note}" if names else None
 
 
-def _unchecked(parts: Mapping[str, Part]) -> str | None:
+def _unchecked(parts: Mapping[str, SubCheck]) -> str | None:
     """Return a message that names the required sub-checks that were not exercised, if any."""
     names = ", ".join(name for name in _names_with_status(parts, UNCHECKED) if parts[name].required)
     advice = f"to go without, give the suite the setting leave_out: [{names}]"
     return f"not checked: {names}; {advice}" if names else None
 
 
-def _passed(parts: Mapping[str, Part]) -> str | None:
+def _passed(parts: Mapping[str, SubCheck]) -> str | None:
     """Return how many sub-checks passed and which were unchecked, or None if none passed."""
     if not _names_with_status(parts, HELD):
         return None
@@ -109,7 +109,7 @@ def _passed(parts: Mapping[str, Part]) -> str | None:
     return _describe_count(parts)
 
 
-def _describe_count(parts: Mapping[str, Part]) -> str:
+def _describe_count(parts: Mapping[str, SubCheck]) -> str:
     """Return a phrase that says how many of the sub-checks passed."""
     return f"{len(_names_with_status(parts, HELD))} of {len(parts)} parts held"
 
@@ -121,7 +121,7 @@ RULES = (
 )
 
 
-def judge(all_parts: Mapping[str, Part], leave_out: Sequence[str] = ()) -> list[Finding]:
+def judge(all_parts: Mapping[str, SubCheck], leave_out: Sequence[str] = ()) -> list[Finding]:
     """Return the findings on the sub-checks that are not in `leave_out`, and a note of each."""
     parts = {name: part for name, part in all_parts.items() if name not in leave_out}
     # The summary already explains the first broken one.

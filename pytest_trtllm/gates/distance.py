@@ -20,7 +20,7 @@ LEVELS = ("top-k", "chosen", "tokens")
 EPSILON = 1e-4
 
 
-def level_of(logprobs: int | None) -> str:
+def evidence_level_for(logprobs: int | None) -> str:
     """Return the evidence level of a request for so many top logprobs. None asks for none."""
     if logprobs is None:
         return "tokens"
@@ -32,7 +32,7 @@ def levels_within(level: str) -> tuple[str, ...]:
     return LEVELS[LEVELS.index(level) :]
 
 
-def best(step: Logprobs) -> int:
+def likeliest_token(step: Logprobs) -> int:
     """Return the id of the token with the highest logprob."""
     return max(step, key=step.__getitem__)
 
@@ -51,7 +51,7 @@ def is_finite(actual: Logprobs, token: int) -> bool:
     return values_ok and actual.get(token, 0.0) > -math.inf
 
 
-def chance(known: Logprobs, token: int, at_most: float = 1.0) -> float:
+def token_probability(known: Logprobs, token: int, at_most: float = 1.0) -> float:
     """Return a token's probability, or an upper bound on it if `known` does not list the token.
 
     The bound is the least of `at_most`, the unlisted probability mass, and the probability of the
@@ -65,7 +65,7 @@ def chance(known: Logprobs, token: int, at_most: float = 1.0) -> float:
 
 def regret(expected: Logprobs, token: int) -> float:
     """Return the probability of the oracle's likeliest token minus its probability of `token`."""
-    return math.exp(max(expected.values())) - chance(expected, token)
+    return math.exp(max(expected.values())) - token_probability(expected, token)
 
 
 def drift(expected: Logprobs, token: int, actual: Logprobs, level: str) -> float:
@@ -81,7 +81,7 @@ def drift(expected: Logprobs, token: int, actual: Logprobs, level: str) -> float
         return _total_variation(expected, top(actual))
     chosen = {token: actual[token]}
     engine_probability = math.exp(actual[token])
-    gap_on_chosen = abs(engine_probability - chance(expected, token, engine_probability))
+    gap_on_chosen = abs(engine_probability - token_probability(expected, token, engine_probability))
     return max(_total_variation(top(expected, 1), chosen), gap_on_chosen)
 
 
@@ -92,5 +92,5 @@ def _total_variation(expected: Logprobs, actual: Logprobs) -> float:
     could have.
     """
     probabilities = {token: math.exp(logprob) for token, logprob in expected.items()}
-    gaps = [p - chance(actual, token, p) for token, p in probabilities.items()]
+    gaps = [p - token_probability(actual, token, p) for token, p in probabilities.items()]
     return (sum(map(abs, gaps)) + abs(sum(gaps))) / 2

@@ -11,7 +11,9 @@ from . import distance
 
 def is_healthy(run: Sequence[Sequence[Logprobs]]) -> bool:
     """Return whether a run's logprobs, by request and step, are free of NaN and infinity."""
-    return all(distance.is_finite(step, distance.best(step)) for steps in run for step in steps)
+    return all(
+        distance.is_finite(step, distance.likeliest_token(step)) for steps in run for step in steps
+    )
 
 
 def envelope(
@@ -25,7 +27,7 @@ def envelope(
     """
     drifts_by_variant = [
         [
-            distance.drift(oracle_step, distance.best(step), step, level)
+            distance.drift(oracle_step, distance.likeliest_token(step), step, level)
             for oracle_step, step in zip(expected, steps, strict=True)
         ]
         for steps in variants

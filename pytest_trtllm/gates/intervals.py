@@ -24,12 +24,12 @@ def _scipy_special() -> Any:
     return special
 
 
-def student(freedom: int, alpha: float) -> float:
+def t_critical_value(freedom: int, alpha: float) -> float:
     """Return the value that Student's t with `freedom` degrees exceeds with probability `alpha`."""
     return -float(_scipy_special().stdtrit(freedom, alpha))
 
 
-def reach(values: Sequence[float], alpha: float) -> float:
+def confidence_half_width(values: Sequence[float], alpha: float) -> float:
     """Return the distance from the values' mean to its one-sided confidence bound, by Student's t.
 
     The true mean lies further than that to a given side with probability `alpha`. With fewer than
@@ -38,10 +38,10 @@ def reach(values: Sequence[float], alpha: float) -> float:
     if len(values) < 2:
         return math.inf
     standard_error = statistics.stdev(values) / math.sqrt(len(values))
-    return student(len(values) - 1, alpha) * standard_error
+    return t_critical_value(len(values) - 1, alpha) * standard_error
 
 
-def least_centre(values: Sequence[float], alpha: float) -> float:
+def centre_lower_bound(values: Sequence[float], alpha: float) -> float:
     """Return a lower confidence bound of the centre of symmetrically distributed values.
 
     It inverts a sign-flip test: if the centre were lower, flipping signs about it would give so
@@ -60,14 +60,14 @@ def least_centre(values: Sequence[float], alpha: float) -> float:
     return max(sign_test_bound, sign_flip_bound)
 
 
-def least_share(hits: float, trials: float, alpha: float) -> float:
+def proportion_lower_bound(hits: float, trials: float, alpha: float) -> float:
     """Return the exact (Clopper-Pearson) lower confidence bound of the proportion hits / trials."""
     if not hits:
         return 0.0
     return float(_scipy_special().betaincinv(hits, trials - hits + 1, alpha))
 
 
-def least_net_share(lost: float, gained: float, trials: int, alpha: float) -> float:
+def net_loss_lower_bound(lost: float, gained: float, trials: int, alpha: float) -> float:
     """Return an exact lower confidence bound of the net loss, (lost - gained) / trials.
 
     `lost` counts the paired trials that went from right to wrong, and `gained` the reverse. The net
@@ -76,8 +76,8 @@ def least_net_share(lost: float, gained: float, trials: int, alpha: float) -> fl
     test finds a loss.
     """
     changed = lost + gained
-    excess_of_losses = 2 * least_share(lost, changed, alpha / 2) - 1
+    excess_of_losses = 2 * proportion_lower_bound(lost, changed, alpha / 2) - 1
     if excess_of_losses > 0:
-        return excess_of_losses * least_share(changed, trials, alpha / 2)
+        return excess_of_losses * proportion_lower_bound(changed, trials, alpha / 2)
     # A negative excess gives the lowest product with the upper bound of the proportion changed.
-    return excess_of_losses * (1 - least_share(trials - changed, trials, alpha / 2))
+    return excess_of_losses * (1 - proportion_lower_bound(trials - changed, trials, alpha / 2))

@@ -15,7 +15,7 @@ OUTLIER = 4.0
 YARDSTICKS = {"floor": "rounding explains (the floor)", "baseline": "in the accepted baseline"}
 # In a mixture of experts, rounding alone sends a token to another expert now and then: a routing
 # flip. A step may drift this many times as far as when the oracle's own near-tied routings flip.
-REROUTED = 2.0
+ROUTING_FLIP_MARGIN = 2.0
 # Where those are not known, a regression takes outliers in a quarter of the requests, and in at
 # least this many. Fewer outliers make the check inconclusive.
 MOE_REQUESTS = 4
@@ -36,7 +36,7 @@ def failing_ratio(ratios: Collection[float], is_moe: bool) -> float:
     return descending[needed - 1] if needed <= len(descending) else 1.0
 
 
-def drifted(what: str, times: float, yardstick: str, limit: float) -> str:
+def describe_drift_ratio(what: str, times: float, yardstick: str, limit: float) -> str:
     """Return a sentence that gives a drift as a multiple of the floor or baseline, and its limit.
 
     `what` is the sentence's subject and verb, and `yardstick` is "floor" or "baseline".
@@ -44,7 +44,7 @@ def drifted(what: str, times: float, yardstick: str, limit: float) -> str:
     return f"{what} {times:.2f}x as far as {YARDSTICKS[yardstick]}; the limit is {limit:.2f}x"
 
 
-def too_few(requests: int, is_moe: bool) -> str | None:
+def describe_too_few_requests(requests: int, is_moe: bool) -> str | None:
     """Return a message if a mixture of experts has too few requests for outliers to fail it."""
     if not is_moe or requests >= MOE_REQUESTS:
         return None
@@ -54,7 +54,7 @@ def too_few(requests: int, is_moe: bool) -> str | None:
     )
 
 
-def unsettled(worst: float, limit: float) -> str | None:
+def describe_unconfirmed_outlier(worst: float, limit: float) -> str | None:
     """Return a message if the worst request's ratio of drift to floor is over `limit`, else None.
 
     The message is for a mixture of experts with too few outliers for a regression, where a routing
@@ -69,7 +69,7 @@ def unsettled(worst: float, limit: float) -> str | None:
     )
 
 
-def unresolved(ratio: float, margin: float, limit: float) -> str | None:
+def describe_insignificant_drift(ratio: float, margin: float, limit: float) -> str | None:
     """Return a message if a drift is over twice the margin but not statistically significant.
 
     `ratio`, `margin` and the significance `limit` are multiples of a healthy run's drift. Return

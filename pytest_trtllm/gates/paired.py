@@ -19,13 +19,13 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.statistics.scores import PlannedLook
 from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
-from .intervals import least_centre, least_net_share
+from .intervals import centre_lower_bound, net_loss_lower_bound
 from .rules import Rule, apply
 
 # The fraction by which outputs may become longer or shorter.
 LENGTH_TOLERANCE = 0.1
 # A check that could miss the loss of this fraction of the score is inconclusive.
-GROSS = 0.5
+GROSS_LOSS = 0.5
 _FIRST_LOOK_SAMPLES = 64
 _LOOK_GROWTH = 4
 # The fractions of a check's false-alarm probability for all its early looks, and for output length.
@@ -82,7 +82,7 @@ class Metric:
 
         That is half of the way down to guessing, or for a smooth metric a doubled perplexity.
         """
-        return -100 * math.log(1 - GROSS) if self.smooth else GROSS * (score - self.worst)
+        return -100 * math.log(1 - GROSS_LOSS) if self.smooth else GROSS_LOSS * (score - self.worst)
 
 
 def check_budget(name: str, budget: Any) -> None:
@@ -97,7 +97,7 @@ def check_budget(name: str, budget: Any) -> None:
 Budget = Annotated[float | str | None, check_budget]
 
 
-def looks(samples: int, alpha: float, *, early: bool = True) -> list[PlannedLook]:
+def plan_looks(samples: int, alpha: float, *, early: bool = True) -> list[PlannedLook]:
     """Plan a sequential test: after how many samples to judge, and with how much of `alpha` each.
 
     The last look has all the samples and most of the false-alarm probability `alpha`. An early
@@ -113,7 +113,7 @@ def looks(samples: int, alpha: float, *, early: bool = True) -> list[PlannedLook
     return [*early_looks, PlannedLook(samples, alpha - early_alpha)]
 
 
-def shares(alpha: float) -> tuple[float, float]:
+def split_alpha(alpha: float) -> tuple[float, float]:
     """Split a false-alarm probability into the parts for testing scores and output lengths."""
     return alpha * (1 - _LENGTH_SHARE), alpha * _LENGTH_SHARE
 
@@ -123,7 +123,7 @@ def is_binary(*sides: Sequence[float]) -> bool:
     return all(set(scores) <= {0, 100} for scores in sides)
 
 
-def least_drop(
+def drop_lower_bound(
     before: Sequence[float], after: Sequence[float], alpha: float, *, binary: bool
 ) -> float:
     """Return a lower confidence bound of the mean drop between paired scores, in points.
@@ -133,10 +133,10 @@ def least_drop(
     """
     pairs = list(zip(before, after, strict=True))
     if not binary:
-        return least_centre([old - new for old, new in pairs], alpha)
+        return centre_lower_bound([old - new for old, new in pairs], alpha)
     lost = sum(old * (100 - new) for old, new in pairs) / 100**2
     gained = sum(new * (100 - old) for old, new in pairs) / 100**2
-    return 100 * least_net_share(lost, gained, len(pairs), alpha)
+    return 100 * net_loss_lower_bound(lost, gained, len(pairs), alpha)
 
 
 @dataclass(frozen=True)
@@ -172,9 +172,9 @@ class Look:
 
     def _drop_bound_with(self, after: Sequence[float]) -> float:
         """Return the lower confidence bound of the drop, had the engine scored `after`."""
-        score_alpha, _ = shares(self.alpha)
+        score_alpha, _ = split_alpha(self.alpha)
         binary = is_binary(self.before, self.after)
-        return least_drop(self.before, after, score_alpha, binary=binary)
+        return drop_lower_bound(self.before, after, score_alpha, binary=binary)
 
     @cached_property
     def limit(self) -> float | None:
@@ -254,7 +254,7 @@ def _dropped(look: Look) -> Finding | None:
     return look.finding("", f"worst: {', '.join(examples)}")
 
 
-def other_length(look: Look) -> Finding | None:
+def length_changed(look: Look) -> Finding | None:
     """Return a finding if outputs became significantly more than 10% longer or shorter.
 
     Return None if they did not, or if lengths are not compared.
@@ -262,10 +262,12 @@ def other_length(look: Look) -> Finding | None:
     if not look.lengths:
         return None
     pairs = list(zip(*look.lengths, strict=True))
-    _, length_alpha = shares(look.alpha)
+    _, length_alpha = split_alpha(look.alpha)
     excess_growth = [new - old - LENGTH_TOLERANCE * old for old, new in pairs]
     excess_shrinkage = [old - new - LENGTH_TOLERANCE * old for old, new in pairs]
-    bounds = (least_centre(side, length_alpha / 2) for side in (excess_growth, excess_shrinkage))
+    bounds = (
+        centre_lower_bound(side, length_alpha / 2) for side in (excess_growth, excess_shrinkage)
+    )
     if max(bounds) <= 0:
         return None
     before, after = map(fmean, look.lengths)
@@ -296,7 +298,9 @@ RULES: tuple[Rule[Look], ...] = (
     Rule("not-finite", HARD_FAILURE, _not_finite, "A score is missing, NaN or infinite"),
     Rule("no-samples", INCONCLUSIVE, _no_samples, "There are no samples", final=True),
     Rule("dropped", REGRESSION, _dropped, "The drop is significantly over budget", final=True),
-    Rule("length", REGRESSION, other_length, "Lengths changed significantly over 10%", final=True),
+    Rule(
+        "length", REGRESSION, length_changed, "Lengths changed significantly over 10%", final=True
+    ),
     Rule("unfailable", INCONCLUSIVE, _unfailable, "Knowing nothing would pass too", final=True),
     Rule("loose", INCONCLUSIVE, _too_loose, "Losing half the score would pass too", final=True),
     Rule("within-budget", PASSED, Look.finding, "No rule above found anything"),

@@ -93,7 +93,7 @@ def fails(findings: Iterable[Finding]) -> bool:
     return bool(of_kind(findings, HARD_FAILURE, REGRESSION))
 
 
-def deciding(findings: Sequence[Finding]) -> Finding:
+def deciding_finding(findings: Sequence[Finding]) -> Finding:
     """Return the finding that sets the verdict's status: one of the kind that ranks first.
 
     Among those, it is the first about the stage that has the highest ratio of measured value to
@@ -119,7 +119,7 @@ def decide(gate: str, findings: Sequence[Finding], *, new_reference: bool = Fals
     notes on its stage, plus the findings themselves, so that it can be judged again. With
     `new_reference`, a pass has the status "recorded".
     """
-    decisive = deciding(findings)
+    decisive = deciding_finding(findings)
     with_data = [decisive, *of_kind(_about_stage(findings, decisive.part), NOTE)]
     with_figures = next(filter(_has_figures, with_data), decisive)
     notices = [notice.summary for notice in of_kind(findings, NOTICE)]
@@ -149,7 +149,7 @@ def describe(findings: Sequence[Finding]) -> tuple[str, list[str]]:
     The details give the likely cause, the evidence and the next step, in that order. Notes about
     stages other than the deciding one are left out.
     """
-    decisive = deciding(findings)
+    decisive = deciding_finding(findings)
     relevant = _about_stage(findings, decisive.part)
     details = [f"{CAUSE}: {cause.summary}" for cause in of_kind(relevant, CAUSE)]
     details += decisive.details

@@ -7,16 +7,16 @@ from typing import Any
 import pytest
 
 from ..core.errors import ConfigError, TrtllmError
-from ..formats.config import Row
-from ..formats.text import naming
+from ..formats.config import ConfigRow
+from ..formats.text import prefix_errors
 from ..report.redaction import redacted
-from ..runner.cases import Case, told_apart
+from ..runner.cases import Case, with_server_ids
 from ..runner.sharding import start_order
 from ..store.bundled import bundled
 from ..tasks import suites
 from . import marks, options, selection
 from .outcomes import Outcomes
-from .state import PLANNED, Planned, State, as_usage_error
+from .state import PLANNED, PlannedTest, State, as_usage_error
 
 
 @as_usage_error()
@@ -42,28 +42,28 @@ def plan(config: pytest.Config, items: list[pytest.Item]) -> None:
     state.collected = list(items)
     for item in items:
         if "trtllm_test" in getattr(item, "fixturenames", ()):
-            with naming(item.nodeid):
+            with prefix_errors(item.nodeid):
                 item.stash[PLANNED] = _planned(state, item)
                 marks.derive(item, item.stash[PLANNED])
     cases = {planned: planned.case for planned in state.ours(items) if planned.case}
-    for planned, case in zip(cases, told_apart([*cases.values()]), strict=True):
+    for planned, case in zip(cases, with_server_ids([*cases.values()]), strict=True):
         planned.case = case
     config.pluginmanager.register(Outcomes(state), "trtllm-outcomes")
 
 
-def _planned(state: State, item: pytest.Item) -> Planned:
+def _planned(state: State, item: pytest.Item) -> PlannedTest:
     """Return what a test will run, from its config row, or else its markers and the flags."""
-    marked = marks.written(item)
+    marked = marks.marker_keys(item)
     case = item.callspec.params.get("trtllm_case") if hasattr(item, "callspec") else None
     if case:
         if any(mark.name in ("llm", "parallel") for mark in item.own_markers):
             raise ConfigError("a suite's test runs the config's rows; remove llm and parallel")
         # A bundled test's node id depends on where we are installed.
         is_bundled = item.path.parent == bundled("suites")
-        return Planned(item.name if is_bundled else item.nodeid, case, flagged=True)
+        return PlannedTest(item.name if is_bundled else item.nodeid, case, flagged=True)
     if takes_flags(state, marked.get("model")):
         return _with_flags(state, item.nodeid, marked)
-    return Planned(item.nodeid, case_of(state, marked) if "model" in marked else None, marked)
+    return PlannedTest(item.nodeid, case_of(state, marked) if "model" in marked else None, marked)
 
 
 def takes_flags(state: State, model: Any) -> bool:
@@ -78,17 +78,17 @@ def takes_flags(state: State, model: Any) -> bool:
     return case_of(state, {"model": model}).spec.model == state.flags[0]["model"]
 
 
-def _with_flags(state: State, name: str, marked: dict[str, Any]) -> Planned:
+def _with_flags(state: State, name: str, marked: dict[str, Any]) -> PlannedTest:
     """Return what a test will run, with its marker's keys laid over those of the flags.
 
     A marker overrides a setting in pytest's config file. If it disagrees with the command line, or
     the flags give several configurations, the result has a `conflict`.
     """
-    compatible: dict[str, Planned] = {}
+    compatible: dict[str, PlannedTest] = {}
     for flags in state.flags:
         fields = {**flags, **marked}
         case = case_of(state, fields)
-        planned = Planned(name, case, fields, flagged=True)
+        planned = PlannedTest(name, case, fields, flagged=True)
         for key in sorted(flags.keys() & marked.keys()):
             is_flag = options.on_command_line(state.config, key)
             if is_flag and case_of(state, {**fields, key: flags[key]}) != case:
@@ -108,7 +108,7 @@ def case_of(state: State, marked: dict[str, Any]) -> Case:
     fields = {key: value for key, value in marked.items() if key != "backends"}
     backends = marked.get("backends", ())
     backends = [backends] if isinstance(backends, str) else backends
-    return state.planner.case(Row("", state.root, fields, backends=backends))
+    return state.planner.case(ConfigRow("", state.root, fields, backends=backends))
 
 
 @as_usage_error()
@@ -160,7 +160,7 @@ def _in_start_order(state: State, items: list[pytest.Item]) -> list[pytest.Item]
     return ordered
 
 
-def _note_layouts(state: State, selected: list[Planned]) -> None:
+def _note_layouts(state: State, selected: list[PlannedTest]) -> None:
     """Tell the checker which tests were selected and which were left out, for accepting.
 
     It needs both to know which parallel layout may set a baseline. A row of the config counts as

@@ -16,18 +16,18 @@ from ..core.deployment import Gpu
 from ..core.errors import ConfigError, EngineError
 from ..core.timers import time_limit
 from ..core.validation import nearest
-from ..formats.lists import WAIVERS, Line, read_list
+from ..formats.lists import WAIVERS, ListLine, read_list
 from ..store.bundled import bundled
 from .state import PLANNED, State
 
 # On a test item: the line that waives it, and its TIMEOUT in minutes.
-WAIVER = pytest.StashKey[Line]()
+WAIVER = pytest.StashKey[ListLine]()
 MINUTES = pytest.StashKey[int]()
 # How many lines that match no test are reported with a suggestion.
 _MAX_SUGGESTIONS = 10
 
 
-def listed(state: State, items: Sequence[pytest.Item]) -> list[pytest.Item]:
+def apply_lists(state: State, items: Sequence[pytest.Item]) -> list[pytest.Item]:
     """Return the items that the test list selects, or all of them if there is no list.
 
     Waivers and timeouts from the test list and the waives file are attached to the items on the
@@ -62,7 +62,7 @@ class _LineMatcher:
             for name in set(_names_of(item)):
                 self.items_by_name.setdefault(name, []).append(item)
 
-    def select(self, lines: Sequence[Line]) -> set[pytest.Item]:
+    def select(self, lines: Sequence[ListLine]) -> set[pytest.Item]:
         """Return the tests that a test list's lines name, with their waivers and timeouts attached.
 
         A line that matches no test is a ConfigError, as the run would otherwise pass without it.
@@ -79,7 +79,7 @@ class _LineMatcher:
             self._attach(line, items)
         return {item for _, items in matches for item in items}
 
-    def waive(self, lines: Sequence[Line]) -> None:
+    def waive(self, lines: Sequence[ListLine]) -> None:
         """Attach the waivers and timeouts of a waives file to the tests that its lines name.
 
         A line that matches no test, or has no marker, only adds a note to the run's summary.
@@ -94,7 +94,7 @@ class _LineMatcher:
                 )
             self._attach(line, items)
 
-    def _attach(self, line: Line, items: Sequence[pytest.Item]) -> None:
+    def _attach(self, line: ListLine, items: Sequence[pytest.Item]) -> None:
         """Store the line's timeout or waiver on each item. An expired waiver only adds a note."""
         if items and line.expires and line.expires < datetime.now(timezone.utc).date():
             self.state.notes.append(
@@ -108,12 +108,12 @@ class _LineMatcher:
             elif line.marker in WAIVERS:
                 item.stash[WAIVER] = line
 
-    def _matches(self, lines: Sequence[Line]) -> list[tuple[Line, list[pytest.Item]]]:
+    def _matches(self, lines: Sequence[ListLine]) -> list[tuple[ListLine, list[pytest.Item]]]:
         """Return each line with the tests that it names, leaving out lines for other platforms."""
         return [
             (line, _apply_filters(line, self.items_by_name.get(line.target, [])))
             for line in lines
-            if not line.platform or is_among(line.platform, self._platform_names)
+            if not line.platform or matches_platform(line.platform, self._platform_names)
         ]
 
     @cached_property
@@ -123,7 +123,7 @@ class _LineMatcher:
             return set(option.split(","))
         return platforms_of(self.state.session.pool.gpus)
 
-    def _describe_unmatched(self, line: Line, suggest: bool = True) -> str:
+    def _describe_unmatched(self, line: ListLine, suggest: bool = True) -> str:
         """Return the message for a line that matches no test, naming a close one if `suggest`."""
         if line.target in self.items_by_name:
             return f"{line.place}: its -k or -m matches no test of {line.target}."
@@ -133,7 +133,7 @@ class _LineMatcher:
         return message
 
 
-def is_among(platform: str, names: Iterable[str]) -> bool:
+def matches_platform(platform: str, names: Iterable[str]) -> bool:
     """Return whether a line's platform is one of a machine's names, ignoring case and punctuation.
 
     As in TensorRT-LLM, the part of a name before its first dash counts too, so the machine
@@ -184,7 +184,7 @@ def _names_of(item: pytest.Item) -> Iterator[str]:
         )
 
 
-def _apply_filters(line: Line, items: list[pytest.Item]) -> list[pytest.Item]:
+def _apply_filters(line: ListLine, items: list[pytest.Item]) -> list[pytest.Item]:
     """Return the items that satisfy the line's -k and -m expressions, if it has any."""
     if not line.keywords and not line.marks:
         return items

@@ -13,7 +13,7 @@ from ..core.errors import ConfigError
 from ..tasks.suites import ALIASES, SUITES
 
 if TYPE_CHECKING:
-    from .state import Planned
+    from .state import PlannedTest
 
 _LAYOUT = ("tp", "pp", "ep")
 _OUR_MARKERS = ("accuracy", "llm", "parallel", "trtllm_suite")
@@ -35,7 +35,7 @@ def register_known(config: pytest.Config, names: Iterable[str]) -> None:
             config.addinivalue_line("markers", line)
 
 
-def written(item: pytest.Item) -> dict[str, Any]:
+def marker_keys(item: pytest.Item) -> dict[str, Any]:
     """Return the merged keys of a test's `llm` and `parallel` markers. The closest marker wins."""
     # Late, as any project's -m loads this module.
     from ..formats.specs import field_name
@@ -71,7 +71,7 @@ def _check_spelling(config: pytest.Config, name: str) -> None:
         )
 
 
-def derive(item: pytest.Item, planned: Planned) -> None:
+def derive(item: pytest.Item, planned: PlannedTest) -> None:
     """Add the markers that follow from a test's configuration, such as tp2, float16 or drift.
 
     Raise ConfigError if the user wrote such a marker and it is untrue, as -m would select by it.

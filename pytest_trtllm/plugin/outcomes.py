@@ -14,9 +14,9 @@ from ..core.frozen import plain
 from ..core.verdict import Result
 from ..report import junit
 from ..report.escapes import for_log
-from ..report.results import HARMLESS
+from ..report.results import NON_FAILING_STATUSES
 from .message import Message
-from .state import PLANNED, Planned, State
+from .state import PLANNED, PlannedTest, State
 
 # How many of a test's results its earlier phases have sent.
 _SENT = pytest.StashKey[int]()
@@ -87,12 +87,12 @@ class Outcomes:
         report.duration = max(0.0, report.duration - (total - self._seconds_waited))
         self._seconds_waited = total
 
-    def _for_report(self, result: Result, item: pytest.Item, planned: Planned) -> Result:
+    def _for_report(self, result: Result, item: pytest.Item, planned: PlannedTest) -> Result:
         """Return a result with its test's names, a rerun command if it failed, and no secrets."""
         result = replace(result, test=item.nodeid, case=planned.name)
         if planned.case and planned.case.spec.label == result.configuration:
             result = replace(result, configuration=planned.case.title)
-        if result.status not in HARMLESS:
+        if result.status not in NON_FAILING_STATUSES:
             result = replace(result, data={**result.data, "rerun": self.state.rerun(planned)})
         return self.state.secrets.result(result)
 
@@ -130,7 +130,7 @@ class Outcomes:
             if hide_known(text) != text:
                 report.longrepr = hide_known(text)
 
-    def _message(self, item: pytest.Item, planned: Planned, results: list[Result]) -> Message:
+    def _message(self, item: pytest.Item, planned: PlannedTest, results: list[Result]) -> Message:
         """Return the message for one phase of a test, with the engine loads since the last one."""
         pool = self.state.session.pool
         message = Message(
@@ -149,7 +149,7 @@ class Outcomes:
 
 
 def _results(
-    planned: Planned, checks: list[Result], report: Any, error: BaseException | None, when: str
+    planned: PlannedTest, checks: list[Result], report: Any, error: BaseException | None, when: str
 ) -> list[Result]:
     """Return the results of one phase of a test: its `checks`, and any other way it ended.
 
@@ -176,7 +176,7 @@ def _results(
     return [*checks, _without_verdict(planned, status, str(error or report.longrepr))]
 
 
-def _without_verdict(planned: Planned, status: str, summary: str) -> Result:
+def _without_verdict(planned: PlannedTest, status: str, summary: str) -> Result:
     """Return a result for a test that ended with `status` and no verdict, such as a skip."""
     case = planned.case
     return Result(

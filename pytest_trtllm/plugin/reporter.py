@@ -12,7 +12,7 @@ from ..core.errors import EngineError, TrtllmError
 from ..core.verdict import Result
 from ..report import run_status, terminal
 from ..report.files import write_report
-from ..report.results import Run
+from ..report.results import RunResults
 from ..store import durations
 from . import options
 from .early import only_looking
@@ -32,7 +32,7 @@ class Reporter:
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self.run = Run.starting()
+        self.run = RunResults.starting()
         self._ran_accuracy_test = False
         self._is_empty_shard = False
         self._only_looking = only_looking(state.config, state.config.option)
@@ -145,7 +145,7 @@ class Reporter:
 
         The file would otherwise be green, as when all tests skipped or one caught a regression.
         """
-        status, plugins = run_status.standing(self.run), self.state.config.pluginmanager
+        status, plugins = run_status.overall_status(self.run), self.state.config.pluginmanager
         text = f"{status.headline}: {status.explanation}"
         report = pytest.TestReport("accuracy", ("", None, "accuracy"), {}, "failed", text, "setup")
         for plugin in plugins.get_plugins():

@@ -14,7 +14,7 @@ from ..core.spec import LLMSpec
 from ..core.verdict import INCONCLUSIVE, REGRESSION, Verdict
 from ..formats.specs import field_name
 from ..pool.handles import PooledLLM
-from ..runner.cases import Case, told_apart
+from ..runner.cases import Case, with_server_ids
 from ..tasks.task import Task
 from .collection import case_of, takes_flags
 from .selection import declared_servers
@@ -94,7 +94,7 @@ class RunningTest:
         self._cases.append(case)
         # The test's first server keeps the label that it has alone. Any other gets its id added.
         if case.server != self._cases[0].server:
-            case = told_apart(self._cases)[-1]
+            case = with_server_ids(self._cases)[-1]
         self._state.learn_secrets(case.spec)
         return self._session.llm(self._runnable(case))
 

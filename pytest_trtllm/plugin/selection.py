@@ -14,8 +14,8 @@ from ..report.files import read_durations
 from ..runner import sharding
 from ..runner.servers import ServerDeclarations
 from . import options
-from .lists import WAIVER, listed
-from .state import PLANNED, Planned, State
+from .lists import WAIVER, apply_lists
+from .state import PLANNED, PlannedTest, State
 
 _SERVERS = pytest.StashKey[ServerDeclarations]()
 
@@ -67,7 +67,7 @@ def check_flags_are_used(config: pytest.Config, items: Sequence[pytest.Item]) ->
 
 def select(state: State, items: list[pytest.Item]) -> None:
     """Narrow `items` in place by the test list, then to the shard, then by --trtllm-only."""
-    kept = listed(state, items)
+    kept = apply_lists(state, items)
     state.planned = [planned.name for planned in state.ours(kept)]
     shard, only = state.option("shard"), state.option("only")
     # Before sharding, or else each shard would sign off its own configuration of the same server.
@@ -84,7 +84,7 @@ def select(state: State, items: list[pytest.Item]) -> None:
         name = f"shard {shard} is empty, so nothing was tested here"
         nodeid = name.replace("/", " of ")
         kept = [_EmptyShard.from_parent(items[0].session, name=name, nodeid=nodeid)]
-        kept[0].stash[PLANNED] = Planned("")
+        kept[0].stash[PLANNED] = PlannedTest("")
     items[:] = kept
 
 
@@ -121,7 +121,7 @@ def _shard(state: State, items: Sequence[pytest.Item], shard: str) -> list[pytes
 
 def work_of(
     state: State, items: Iterable[pytest.Item], auto: Callable[[], str]
-) -> list[sharding.Work]:
+) -> list[sharding.ScheduledTest]:
     """Return what scheduling needs to know of each of our tests among `items`.
 
     `auto` returns the backend that "auto" stands for.
@@ -129,7 +129,7 @@ def work_of(
     return [_work(state, item, auto) for item in items if PLANNED in item.stash]
 
 
-def _work(state: State, item: pytest.Item, auto: Callable[[], str]) -> sharding.Work:
+def _work(state: State, item: pytest.Item, auto: Callable[[], str]) -> sharding.ScheduledTest:
     """Return a test's backend and GPU count, and whether it will run and give a verdict."""
     planned = item.stash[PLANNED]
     if case := planned.case:
@@ -148,7 +148,7 @@ def _work(state: State, item: pytest.Item, auto: Callable[[], str]) -> sharding.
     is_waived_skip = waiver and waiver.marker == "SKIP"
     runs = not (needs_other_backend or "skip" in marks or is_waived_skip)
     makes_checks = "llm_reference" in getattr(item, "fixturenames", ())
-    return sharding.Work(
+    return sharding.ScheduledTest(
         name=planned.name,
         group=state.unit(planned),
         backend=backend,

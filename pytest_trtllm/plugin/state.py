@@ -20,7 +20,7 @@ from ..core.redaction import Secrets
 from ..core.settings import Settings
 from ..core.spec import LLMSpec
 from ..core.verdict import Result
-from ..formats.config import Row, read_config
+from ..formats.config import ConfigRow, read_config
 from ..report.redaction import redacted
 from ..runner.cases import Case, Planner
 from ..runner.checker import Checker
@@ -31,7 +31,7 @@ from . import options
 
 
 @dataclass(eq=False)
-class Planned:
+class PlannedTest:
     """What one of our collected tests will run, and the results that it has given so far.
 
     `name` is the same wherever the test is collected. `case` is None if it names no model. `marked`
@@ -53,7 +53,7 @@ class Planned:
         return self.case.group if self.case else "other"
 
 
-PLANNED = pytest.StashKey[Planned]()
+PLANNED = pytest.StashKey[PlannedTest]()
 _STATE = pytest.StashKey["State"]()
 
 
@@ -90,18 +90,18 @@ class State:
         """Return the value of one of our options from its flag or setting, or None if unset."""
         return options.value(self.config, name)
 
-    def check_reads_only(self, names: Iterable[str] = ("record", "update", "accept")) -> None:
+    def refuse_writing_flags(self, names: Iterable[str] = ("record", "update", "accept")) -> None:
         """Raise ConfigError if any of the named options, which write references, is set."""
         for name in names:
             if self.option(name):
                 raise ConfigError(f"this command {name}s nothing; leave out {options.flag(name)}")
 
     @staticmethod
-    def ours(items: Iterable[pytest.Item]) -> list[Planned]:
+    def ours(items: Iterable[pytest.Item]) -> list[PlannedTest]:
         """Return the plan of each item that uses our fixtures, and leave out all other items."""
         return [item.stash[PLANNED] for item in items if PLANNED in item.stash]
 
-    def unit(self, planned: Planned) -> str:
+    def unit(self, planned: PlannedTest) -> str:
         """Return the name of the set of tests that must stay in one process with this test.
 
         Those are the tests of its engine or, while accepting, all that may share its baseline.
@@ -202,7 +202,7 @@ class State:
         return None
 
     @cached_property
-    def rows(self) -> Sequence[Row]:
+    def rows(self) -> Sequence[ConfigRow]:
         """The rows to test: the config's, or one for each dtype, tp and pp of --trtllm-model."""
         if self.model is None:
             return read_config(self.option("config") or bundled("suites") / "quick.yaml")
@@ -214,11 +214,11 @@ class State:
         grid = itertools.product(self._listed("dtype"), self._sizes("tp"), self._sizes("pp"))
         model_is_flag = options.on_command_line(self.config, "model")
         return [
-            Row(
+            ConfigRow(
                 "",
                 self.config.invocation_params.dir if model_is_flag else self.root,
                 {**shared, "dtype": dtype, "tp": tp, "pp": pp},
-                suites if self.option("suites") else Row.suites,
+                suites if self.option("suites") else ConfigRow.suites,
                 prompts=str(prompts) if prompts else None,
             )
             for dtype, tp, pp in grid
@@ -262,7 +262,7 @@ class State:
         """The words that started this run: `pytest`, or `pytest-trtllm run`."""
         return ["pytest-trtllm", "run"] if self.config.getoption("trtllm_bundled") else ["pytest"]
 
-    def rerun(self, planned: Planned) -> str:
+    def rerun(self, planned: PlannedTest) -> str:
         """Return the shell command that runs only this test again."""
         return self.command("--trtllm-only", planned.name)
 

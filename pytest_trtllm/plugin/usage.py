@@ -11,10 +11,10 @@ from typing import Any
 
 import pytest
 
-from ..commands.inventory import Stock
-from ..commands.inventory.pruning import Watched
+from ..commands.inventory import ProjectFiles
+from ..commands.inventory.pruning import ObservedRun
 from ..core.errors import ConfigError
-from ..store.project import configs_in, own_tests_in
+from ..store.project import configs_in, tests_using_references
 from . import driver, options
 from .reporter import Reporter
 from .state import PLANNED, State
@@ -34,23 +34,23 @@ _NARROWING = {
 }
 
 
-def stock(state: State) -> Stock:
+def stock(state: State) -> ProjectFiles:
     """Return where the project keeps its references, its configs and its own tests."""
     config = state.config
     configs = list(configs_in(state.root))
     configured = config.getini("trtllm_config")
     if configured and config.inipath:
         configs.insert(0, config.inipath.parent / configured)
-    return Stock(
+    return ProjectFiles(
         root=state.root,
         folders=state.settings.references,
         config=None if state.model else state.option("config"),
         configs=configs,
-        own_tests=own_tests_in(state.root, config.getini("python_files")),
+        own_tests=tests_using_references(state.root, config.getini("python_files")),
     )
 
 
-def stock_of_whole_run(state: State) -> Stock:
+def stock_of_whole_run(state: State) -> ProjectFiles:
     """Return where the project keeps its references, configs and tests, for pruning.
 
     Raise ConfigError if a flag leaves tests out or writes references, as only a whole run that
@@ -69,11 +69,11 @@ def stock_of_whole_run(state: State) -> Stock:
             f"only a whole run shows what is unused, and {narrowing[0]} leaves tests out; "
             "drop it, from addopts too"
         )
-    state.check_reads_only()
+    state.refuse_writing_flags()
     return stock(state)
 
 
-def watch(arguments: Sequence[str]) -> Watched:
+def watch(arguments: Sequence[str]) -> ObservedRun:
     """Run only our tests under pytest, and return their outcome and the references they read.
 
     This module is passed with -p, so that its hooks reach xdist's workers too.
@@ -104,7 +104,7 @@ class _Watcher(driver.Command):
     """The plugin that gathers, from every process of a run, which references were read."""
 
     def __init__(self) -> None:
-        self.watched = Watched()
+        self.watched = ObservedRun()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         """Note a module that was skipped at collection, whose tests may use references."""

@@ -18,13 +18,13 @@ from ..core.precision import DTYPES
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.spec import LLMSpec
 from ..store.progress import progress_bar
-from .pool import Loaded, Pool
+from .pool import LoadedWorker, Pool
 
 
 class _Remote:
     """The base of the handles, with the calls to the tokenizer in a handle's worker."""
 
-    def _loaded(self) -> Loaded:
+    def _loaded(self) -> LoadedWorker:
         """Return the worker behind this handle, which a subclass may first have to load."""
         raise NotImplementedError
 
@@ -72,7 +72,7 @@ class PooledLLM(_Remote):
         """The engine's configuration, with its backend and checkpoint resolved."""
         return self.deployment.spec
 
-    def _loaded(self) -> Loaded:
+    def _loaded(self) -> LoadedWorker:
         """Return the engine's worker, and load the engine first if it is not running."""
         running = self._pool.running(self.spec)
         return running or self._pool.load(replace(self.deployment, lengths=self._lengths()))
@@ -118,9 +118,9 @@ class SubstituteLLM(PooledLLM):
     def __init__(self, pool: Pool, deployment: Deployment, engine: Deployment) -> None:
         super().__init__(pool, deployment, lambda: None)
         self._engine = engine
-        self._instance: Loaded | None = None
+        self._instance: LoadedWorker | None = None
 
-    def _loaded(self) -> Loaded:
+    def _loaded(self) -> LoadedWorker:
         """Return the substitute's worker, and first load it in place of all others if need be."""
         if self._instance is None or not self._instance.process.alive:
             self._instance = self._pool.load_instead(self._engine)
@@ -134,14 +134,14 @@ class WorkerOracle(_Remote):
     `gave_floors` says whether a task has read `dtypes`, as it does to record noise floors.
     """
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedWorker) -> None:
         self._worker = loaded
         self._progress_stream: TextIO | None = None
         self._progress_title = ""
         self._runs_in = cache(partial(self._call, "runs_in", "loading"))
         self.begin(DTYPES)
 
-    def _loaded(self) -> Loaded:
+    def _loaded(self) -> LoadedWorker:
         """Return the oracle's worker, which is already loaded."""
         return self._worker
 

@@ -27,7 +27,7 @@ from pathlib import Path
 from ..core.deployment import Gpu
 from ..core.errors import ConfigError
 from ..core.frozen import digest, thaw
-from ..store.files import Lock, lock, safe_name, try_lock, writing
+from ..store.files import Lock, explaining_write_errors, lock, safe_name, try_lock
 
 _POLL_SECONDS = 0.05
 # A waiter's death changes no file, so the queue is read again after this many polls anyway.
@@ -102,11 +102,11 @@ def acquire(
 
 def _lock_queue(folder: Path) -> Lock:
     """Lock the queue, and make the folder first if it is new or has been cleaned away."""
-    with writing(folder), suppress(FileExistsError):
+    with explaining_write_errors(folder), suppress(FileExistsError):
         folder.mkdir(parents=True)
         # As in /tmp, every user may add files and none may remove another's.
         folder.chmod(0o777 | stat.S_ISVTX)
-    with writing(folder):
+    with explaining_write_errors(folder):
         mode = stat.S_IMODE(folder.stat().st_mode)
     if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
         # Only the folder's owner can. Until then, leases are still safe by their socket names.
@@ -135,7 +135,7 @@ def _queueing(folder: Path, waiter: _Waiter) -> Iterator[None]:
     """Keep a place in the queue for the waiter, as a locked file, for the length of the block."""
     place = folder / f"waiting-{secrets.token_hex(8)}"
     with ExitStack() as cleanup:
-        with _lock_queue(folder), writing(place):
+        with _lock_queue(folder), explaining_write_errors(place):
             place_lock = cleanup.enter_context(_for_all_users(lock(place)))
             os.write(place_lock.descriptor, json.dumps(thaw(waiter)).encode())
         try:

@@ -28,11 +28,11 @@ from . import known_bugs, leases, placement
 from .devices import visible_gpus
 from .launcher import may_leave_host, oracle_launcher
 from .process import WorkerProcess
-from .sizing import sized
+from .sizing import with_fitted_limits
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedWorker:
     """An engine or oracle that is running in a worker. Closing `resources` stops it."""
 
     process: WorkerProcess
@@ -42,7 +42,7 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Load:
+class EngineStart:
     """One start of an engine, for the report. `built` says that it was not in the cache."""
 
     spec: str
@@ -63,9 +63,9 @@ class Pool:
         self.controller = controller
         self.cache = EngineCache(settings.cache, settings.cache_size)
         self.fingerprints = Fingerprints(settings.cache)
-        self.loads: list[Load] = []
+        self.loads: list[EngineStart] = []
         self.seconds_waited = 0.0
-        self._loaded: dict[str, Loaded] = {}
+        self._loaded: dict[str, LoadedWorker] = {}
         self._failed: dict[str, TrtllmError] = {}
         self._backends: dict[str, str] = {}
         self._remote = may_leave_host(settings.launcher)
@@ -148,7 +148,7 @@ class Pool:
         """
         return self._worker_without_gpus(self.oracle_launcher)
 
-    def running(self, spec: LLMSpec) -> Loaded | None:
+    def running(self, spec: LLMSpec) -> LoadedWorker | None:
         """Return the spec's engine if it is loaded and alive, or else None."""
         loaded = self._loaded.get(spec.key)
         if loaded and not loaded.process.alive:
@@ -156,7 +156,7 @@ class Pool:
             return None
         return loaded
 
-    def load(self, deployment: Deployment) -> Loaded:
+    def load(self, deployment: Deployment) -> LoadedWorker:
         """Start a worker and load an engine in it, after building that if it is not cached."""
         key = deployment.spec.key
         # The time spent waiting for GPUs is no part of the load.
@@ -172,11 +172,11 @@ class Pool:
             if deployment.spec.warmup:
                 warm_up = [Request((0,) * 8, SamplingConfig(max_new_tokens=4))]
                 process.call("generate", warm_up, doing="warming up", phase="load")
-            self._loaded[key] = Loaded(process, info, deployment, resources.pop_all())
-        self.loads.append(Load(key, time.monotonic() - self.seconds_waited - started, built))
+            self._loaded[key] = LoadedWorker(process, info, deployment, resources.pop_all())
+        self.loads.append(EngineStart(key, time.monotonic() - self.seconds_waited - started, built))
         return self._loaded[key]
 
-    def load_instead(self, deployment: Deployment) -> Loaded:
+    def load_instead(self, deployment: Deployment) -> LoadedWorker:
         """Unload every other engine and load this one, in the last one's worker if possible.
 
         Plain embedded engines take turns in one worker. They give back their memory without an
@@ -237,7 +237,7 @@ class Pool:
         return replace(deployment, engine_dir=str(entry.folder), built=engine), entry.built
 
     @contextmanager
-    def oracle(self, deployment: Deployment) -> Iterator[Loaded]:
+    def oracle(self, deployment: Deployment) -> Iterator[LoadedWorker]:
         """Load the oracle in a worker of its own, check it, and keep it until the block ends."""
         spec = deployment.spec
         gib = sum(path.stat().st_size for path in weight_files(Path(deployment.model_dir))) / 2**30
@@ -254,7 +254,7 @@ class Pool:
                     "load_oracle", deployment, memory, doing="loading the oracle", phase="load"
                 )
                 _check_oracle(process, info, deployment)
-            yield Loaded(process, info, deployment, resources)
+            yield LoadedWorker(process, info, deployment, resources)
 
     def _require_place_for_oracle(self) -> None:
         """Refuse to run the oracle unasked on the CPUs of what may be a cluster's login node."""
@@ -296,4 +296,6 @@ def _check_oracle(process: WorkerProcess, info: EngineInfo, deployment: Deployme
 
 def _placed(deployment: Deployment, process: WorkerProcess) -> Deployment:
     """Return the deployment with its worker's GPUs and scratch folder, and limits to fit them."""
-    return sized(replace(deployment, gpus=process.gpus, scratch_dir=str(process.scratch)))
+    return with_fitted_limits(
+        replace(deployment, gpus=process.gpus, scratch_dir=str(process.scratch))
+    )

@@ -21,7 +21,7 @@ from typing import IO, Any, NoReturn
 from ..core import input_limits
 from ..core.errors import EngineError
 from ..core.settings import Settings
-from ..store.files import writing
+from ..store.files import explaining_write_errors
 from ..worker import messages, process_tree, supervisor
 from . import launcher
 from .leases import Lease
@@ -63,7 +63,7 @@ class WorkerProcess:
 
     def start(self) -> None:
         """Start the worker and wait until it has connected, for at most the load timeout."""
-        with writing(self.settings.cache):
+        with explaining_write_errors(self.settings.cache):
             self._log = self._new_file()
         deadline = time.monotonic() + self.settings.load_timeout
         try:
@@ -219,7 +219,7 @@ class WorkerProcess:
         with self._log as log:
             try:
                 # A worker that cannot write its ticket or its log dies without saying why.
-                with writing(self.settings.cache), self._new_file() as test_file:
+                with explaining_write_errors(self.settings.cache), self._new_file() as test_file:
                     test_file.write(bytes(input_limits.MIB))
             finally:
                 self._end()
@@ -257,6 +257,6 @@ def _kill_orphans(session: int, deadline: float) -> None:
 
     It stops trying at `deadline`. The session's id cannot be reused while it has members.
     """
-    while (orphans := process_tree.of(session)) and time.monotonic() < deadline:
-        process_tree.send(signal.SIGKILL, orphans)
+    while (orphans := process_tree.descendants(session)) and time.monotonic() < deadline:
+        process_tree.send_signal(signal.SIGKILL, orphans)
         time.sleep(_POLL_SECONDS)

@@ -26,7 +26,7 @@ _LEAST_WINDOW = 8192
 _WIDTHS = {"float32": 4.0, "fp8": 1.0, "fp8_block_scales": 1.0, "nvfp4": 0.5}
 
 
-def sized(deployment: Deployment) -> Deployment:
+def with_fitted_limits(deployment: Deployment) -> Deployment:
     """Return the deployment with its unset batch, token and sequence limits fitted to its GPUs.
 
     It is unchanged if its backend has no such limits, it is built already, or its requests' lengths

@@ -9,17 +9,17 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.verdict import Result
 from ..formats.schema import validated
-from ..formats.text import naming, read_json_object
-from ..store.files import write_atomically, writing
+from ..formats.text import prefix_errors, read_json_object
+from ..store.files import explaining_write_errors, write_atomically
 from .page import page
-from .results import Run
+from .results import RunResults
 from .summary import summary
 
-RESULTS = "results.json"
-_RENDERERS = {RESULTS: Run.to_json, "report.html": page, "summary.md": summary}
+RESULTS_FILE = "results.json"
+_RENDERERS = {RESULTS_FILE: RunResults.to_json, "report.html": page, "summary.md": summary}
 
 
-def write_report(folder: Path, run: Run) -> None:
+def write_report(folder: Path, run: RunResults) -> None:
     """Write the run's results.json, report.html and summary.md into the folder.
 
     Raises ConfigError if one cannot be written. That fails the run, so the files of a run that had
@@ -40,24 +40,24 @@ def start_report(folder: Path) -> None:
     The earlier files are removed first, so that they go even if the disk is full.
     """
     _remove_report(folder)
-    write_report(folder, Run.starting())
+    write_report(folder, RunResults.starting())
 
 
 def _remove_report(folder: Path) -> None:
     """Delete those of the report's three files that the folder has."""
     for name in _RENDERERS:
-        with writing(folder / name):
+        with explaining_write_errors(folder / name):
             (folder / name).unlink(missing_ok=True)
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> RunResults:
     """Read and validate a results.json of any release, or raise a ConfigError that names it."""
     stored = read_json_object(path)
-    with naming(path):
-        run = Run.from_stored(stored)
+    with prefix_errors(path):
+        run = RunResults.from_stored(stored)
     run.results = [_with_integer_tokens(result) for result in run.results]
-    with naming(f"{path}: it is not a results.json as a run writes it"):
-        validated(Run, run)
+    with prefix_errors(f"{path}: it is not a results.json as a run writes it"):
+        validated(RunResults, run)
         for group, seconds in run.durations.items():
             check.number(f"the duration of {group}", seconds, 0)
     return run

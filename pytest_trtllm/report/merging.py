@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from .results import NOT_ASKED, Run
+from .results import NOTHING_REQUIRED_NOTE, RunResults
 from .wording import short_list
 
 
-def merge(jobs: Mapping[str, Run], unreadable: Sequence[str] = ()) -> Run:
+def merge(jobs: Mapping[str, RunResults], unreadable: Sequence[str] = ()) -> RunResults:
     """Return one run with the results of all the jobs, which are keyed by their file names.
 
     It is complete only if every job is, and together they ran each planned test once on one build.
@@ -16,18 +16,18 @@ def merge(jobs: Mapping[str, Run], unreadable: Sequence[str] = ()) -> Run:
     every problem.
     """
     planned = list(dict.fromkeys(name for job in jobs.values() for name in job.planned))
-    merged = Run(planned=planned)
+    merged = RunResults(planned=planned)
     for job in jobs.values():
         # An empty shard's one result says only that it was empty.
         merged.results += [
             result for result in job.results if result.case or result.status != "skipped"
         ]
         merged.loads += job.loads
-        merged.notes += [note for note in job.notes if note != NOT_ASKED]
+        merged.notes += [note for note in job.notes if note != NOTHING_REQUIRED_NOTE]
         for group, seconds in job.durations.items():
             merged.durations[group] = round(merged.durations.get(group, 0) + seconds, 3)
     merged.started = min(
-        (job.started for job in jobs.values() if job.started), default=Run.starting().started
+        (job.started for job in jobs.values() if job.started), default=RunResults.starting().started
     )
     merged.limits = next((job.limits for job in jobs.values() if job.limits), {})
     problems = [
@@ -41,7 +41,7 @@ def merge(jobs: Mapping[str, Run], unreadable: Sequence[str] = ()) -> Run:
     return merged
 
 
-def _job_problems(jobs: Mapping[str, Run]) -> Iterator[str]:
+def _job_problems(jobs: Mapping[str, RunResults]) -> Iterator[str]:
     """Yield a message for each job that is incomplete, or has other limits or planned tests."""
     first = next((source for source, job in jobs.items() if job.planned), "")
     for source, job in jobs.items():
@@ -64,7 +64,7 @@ def _job_problems(jobs: Mapping[str, Run]) -> Iterator[str]:
             )
 
 
-def _build_problems(jobs: Mapping[str, Run]) -> Iterator[str]:
+def _build_problems(jobs: Mapping[str, RunResults]) -> Iterator[str]:
     """Yield a message wherever two jobs ran one backend with different versions of a package.
 
     That happens when an earlier run's results were left in a folder.
@@ -88,7 +88,7 @@ def _build_problems(jobs: Mapping[str, Run]) -> Iterator[str]:
                     )
 
 
-def _coverage_problems(jobs: Mapping[str, Run], planned: Sequence[str]) -> Iterator[str]:
+def _coverage_problems(jobs: Mapping[str, RunResults], planned: Sequence[str]) -> Iterator[str]:
     """Yield messages that name the planned tests that no job ran, or that several jobs ran."""
     sources_by_test: dict[str, list[str]] = {name: [] for name in planned}
     for source, job in jobs.items():

@@ -14,7 +14,7 @@ from ..core.frozen import plain
 from ..core.verdict import Result
 from . import evidence, run_status
 from .escapes import visible
-from .results import Run
+from .results import RunResults
 from .wording import truncate
 
 _MAX_VALUE_LENGTH = 20_000
@@ -42,11 +42,13 @@ def render_template(name: str, **values: object) -> str:
     return _TEMPLATES.get_template(name).render(style=style, checksum=checksum, **values)
 
 
-def page(run: Run) -> str:
+def page(run: RunResults) -> str:
     """Return the run's report as an HTML page, with the worst checks first."""
     results = run_status.worst_first(run.results)
     checks = [_describe_check(number, result) for number, result in enumerate(results)]
-    return render_template("page.html", run=run, status=run_status.standing(run), checks=checks)
+    return render_template(
+        "page.html", run=run, status=run_status.overall_status(run), checks=checks
+    )
 
 
 def _describe_check(number: int, result: Result) -> _Check:

@@ -16,14 +16,14 @@ from .upgrade import FORMAT, upgrade
 
 # The statuses that do not fail a run. A test "ran" if it made no accuracy check and its own
 # assertions passed.
-HARMLESS = (PASSED, RECORDED, "ran", "skipped", "waived")
+NON_FAILING_STATUSES = (PASSED, RECORDED, "ran", "skipped", "waived")
 # The note of a run that may succeed without comparing anything.
-NOT_ASKED = "Nothing was compared, and nothing had to be."
+NOTHING_REQUIRED_NOTE = "Nothing was compared, and nothing had to be."
 _encode_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 @dataclass
-class Run:
+class RunResults:
     """The results of one pytest run, or of several jobs merged into one.
 
     Attributes:
@@ -53,7 +53,7 @@ class Run:
     complete: bool = False
 
     @classmethod
-    def starting(cls) -> Run:
+    def starting(cls) -> RunResults:
         """Return an incomplete run without results, whose start time is now."""
         return cls(started=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime()))
 
@@ -72,19 +72,19 @@ class Run:
         return any(result.judged for result in other_results or self.results)
 
     @property
-    def troubled(self) -> bool:
+    def has_failing_result(self) -> bool:
         """Whether any result fails the run, as a regression, an error or an inconclusive check."""
-        return any(result.status not in HARMLESS for result in self.results)
+        return any(result.status not in NON_FAILING_STATUSES for result in self.results)
 
     @property
     def empty(self) -> bool:
         """Whether the run was required to compare something, and compared nothing."""
-        return not self.compared_something and NOT_ASKED not in self.notes
+        return not self.compared_something and NOTHING_REQUIRED_NOTE not in self.notes
 
     @property
     def failed(self) -> bool:
         """Whether the run is incomplete, has a failing result, or wrongly compared nothing."""
-        return not self.complete or self.empty or self.troubled
+        return not self.complete or self.empty or self.has_failing_result
 
     def end(self, status: int, *, must_compare: bool) -> int:
         """Reconcile the run with pytest's exit status, and return the status to exit with.
@@ -93,7 +93,7 @@ class Run:
         result is added. Without `must_compare`, a run that compared nothing may succeed.
         """
         if self.empty and not must_compare:
-            self.notes.append(NOT_ASKED)
+            self.notes.append(NOTHING_REQUIRED_NOTE)
         if status and not self.failed:
             reason = f"it exited with {status:d} for a cause outside these checks; see its log"
             self.results.append(Result(status="failed", test="pytest", summary=reason))
@@ -109,7 +109,7 @@ class Run:
         return _format_json({"format": FORMAT, **plain(self)}, "\n") + "\n"
 
     @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> Run:
+    def from_stored(cls, stored: Mapping[str, Any]) -> RunResults:
         """Build a run from the parsed contents of a results.json of this or any earlier release.
 
         Raises ConfigError if the format is unknown or a field is missing. Types are not checked.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..core.statistics.findings import ReportTexts
 from ..core.statistics.record import DamagedStatistics
 from ..core.verdict import PASSED, RECORDED, REGRESSION, Result
-from .results import HARMLESS, Run
+from .results import NON_FAILING_STATUSES, RunResults
 from .wording import counted, truncate
 
 _MAX_FIGURE_LENGTH = 60
@@ -51,7 +51,7 @@ class RunStatus:
     explanation: str
 
 
-def standing(run: Run) -> RunStatus:
+def overall_status(run: RunResults) -> RunStatus:
     """Return the overall status of a run, whose tone is "bad" exactly if the run has failed.
 
     The explanation also counts the checks that had weaker evidence than top-k logprobs.
@@ -67,7 +67,7 @@ def standing(run: Run) -> RunStatus:
     return RunStatus(status.tone, headline, explanation)
 
 
-def _basic_status(run: Run) -> RunStatus:
+def _basic_status(run: RunResults) -> RunStatus:
     """Return a run's overall status, without the remarks on weaker evidence or judging again."""
     if not run.complete:
         return RunStatus(
@@ -83,10 +83,12 @@ def _basic_status(run: Run) -> RunStatus:
         )
     counts = run.counts
     sentences = []
-    if run.troubled:
+    if run.has_failing_result:
         if counts[REGRESSION]:
             sentences.append(f"{counted(counts[REGRESSION], 'check')} found a regression.")
-        errors = sum(counts[status] for status in counts if status not in (*HARMLESS, REGRESSION))
+        errors = sum(
+            counts[status] for status in counts if status not in (*NON_FAILING_STATUSES, REGRESSION)
+        )
         if errors:
             sentences.append(f"{counted(errors, 'check')} had an error or an inconclusive verdict.")
         return RunStatus("bad", "FAILED", " ".join(sentences))
@@ -129,7 +131,7 @@ def evidence_warning(result: Result) -> str:
     return weak_evidence.warning if weak_evidence else ""
 
 
-def notices(run: Run) -> list[str]:
+def notices(run: RunResults) -> list[str]:
     """Return each distinct notice of the run, after the test's name if only one test gave it."""
     tests_by_notice: dict[str, set[str]] = {}
     for result in in_order(run.results):
@@ -143,14 +145,14 @@ def notices(run: Run) -> list[str]:
 
 def tone(status: str) -> str:
     """Return "good" for a pass, "bad" for a status that fails the run, and else "neutral"."""
-    if status not in HARMLESS:
+    if status not in NON_FAILING_STATUSES:
         return "bad"
     return "good" if status == PASSED else "neutral"
 
 
 def status_text(result: Result) -> str:
     """Return the result's status, in capitals if it fails the run, and note weaker evidence."""
-    status = result.status if result.status in HARMLESS else result.status.upper()
+    status = result.status if result.status in NON_FAILING_STATUSES else result.status.upper()
     return status + evidence_suffix(result)
 
 
@@ -210,7 +212,7 @@ def engine_text(result: Result) -> str:
     return f"{result.backend} on {result.device}" if result.device else ""
 
 
-def overview(run: Run) -> dict[str, str]:
+def overview(run: RunResults) -> dict[str, str]:
     """Return the run's result counts, engines, cost, start time and new limits, by their labels."""
     counts = ", ".join(f"{count:,} {status}" for status, count in sorted(run.counts.items()))
     engines = sorted({engine_text(result) for result in run.results} - {""})
@@ -224,6 +226,6 @@ def overview(run: Run) -> dict[str, str]:
     }
 
 
-def limits_text(run: Run) -> str:
+def limits_text(run: RunResults) -> str:
     """Return the limits that the run was judged again with as flags, such as "--margin 2.0"."""
     return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in run.limits.items())

@@ -10,7 +10,7 @@ from itertools import accumulate
 from ..core.verdict import Result
 from . import run_status
 from .escapes import one_line
-from .results import HARMLESS, Run
+from .results import NON_FAILING_STATUSES, RunResults
 from .wording import short_list, truncate
 
 ICONS = {"good": "✅", "bad": "❌", "neutral": "⚪"}
@@ -25,12 +25,12 @@ _TABLE_HEADING = (
 )
 
 
-def summary(run: Run) -> str:
+def summary(run: RunResults) -> str:
     """Return the run's report as Markdown, short enough to post as a comment on GitHub."""
-    status = run_status.standing(run)
+    status = run_status.overall_status(run)
     results = run_status.worst_first(run.results)
     failures = run_status.group_by_reason(
-        result for result in results if result.status not in HARMLESS
+        result for result in results if result.status not in NON_FAILING_STATUSES
     )
     notices = [f"- {code_span(notice, 2_000)}" for notice in run_status.notices(run)]
     notes = [f"- {code_span(note, 600)}" for note in run.notes]

@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterator, Sequence
 from ..core.verdict import PASSED, RECORDED, Result
 from . import run_status
 from .escapes import one_line
-from .results import Run
+from .results import RunResults
 from .wording import first_line, short_list, table
 
 _HEADINGS = ("verdict", "model", "configuration", "task", "measured", "limit", "tokens", "seconds")
 _COLOURS = {"good": "green", "bad": "red", "neutral": "yellow"}
 
 
-def lines(run: Run, explained: Collection[str] = ()) -> Iterator[tuple[str, str | None]]:
+def lines(run: RunResults, explained: Collection[str] = ()) -> Iterator[tuple[str, str | None]]:
     """Yield each line of the run's terminal report, with its colour or None for the default.
 
     The table comes first, then the reasons for results that did not pass, the notices and the
@@ -36,7 +36,7 @@ def lines(run: Run, explained: Collection[str] = ()) -> Iterator[tuple[str, str 
     for note in (*run_status.notices(run), *run.notes):
         yield one_line(note), "yellow"
 
-    status = run_status.standing(run)
+    status = run_status.overall_status(run)
     yield f"{status.headline}: {status.explanation}", _COLOURS[status.tone]
     totals = "accuracy: {Results}; {Engines}; {Cost}".format_map(run_status.overview(run))
     yield one_line(totals), None

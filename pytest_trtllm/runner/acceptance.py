@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from ..core.frozen import thaw
 from ..core.llm import LLM
 from ..core.verdict import ACCEPTED, NOTICE, Finding
-from ..gates import accepting
-from ..gates.rules import deciding, note
+from ..gates import baseline_rules
+from ..gates.rules import deciding_finding, note
 from ..store.references import Reference
 from ..tasks.task import BaselineCandidate, JudgeInputs
-from .baselines import Layouts, baseline_name, names_of
+from .baselines import Layouts, baseline_name, engine_baseline_names
 from .check import Check
-from .flow import Examination, examine
+from .flow import CheckRun, examine
 from .session import Session
 from .tokenization import tokenization_faults
 
@@ -30,7 +30,7 @@ class Review:
     findings: Sequence[Finding]
 
 
-def review(llm: LLM, run: Examination, reason: str | None) -> Review:
+def review(llm: LLM, run: CheckRun, reason: str | None) -> Review:
     """Decide whether a measured run may become a baseline, given the user's `reason` if any.
 
     Nothing is stored. The engine is only called to test how it tokenises the prompts.
@@ -39,7 +39,7 @@ def review(llm: LLM, run: Examination, reason: str | None) -> Review:
     objections = candidate.objections if candidate else ()
     misreadings = tokenization_faults(llm, run.task, run.inputs.reference)
     findings = [*run.findings, *misreadings, *objections, note(accepting=True)]
-    refusals = accepting.refusals(findings, reason)
+    refusals = baseline_rules.refusals(findings, reason)
     return Review(None if refusals else candidate, findings + refusals)
 
 
@@ -51,7 +51,7 @@ def accept(session: Session, layouts: Layouts, check: Check, alpha: float) -> li
     """
     llm, key, references = check.llm, check.key, session.references
     assert key
-    names = names_of(llm)
+    names = engine_baseline_names(llm)
     # A lone server accepts into the shared baseline, so that its address is free to change.
     name = names[0] if llm.spec.server_id else baseline_name(references, key, names)
     with references.guard(f"{key.stem}.{name}", f"accepting {name}"):
@@ -67,7 +67,9 @@ def accept(session: Session, layouts: Layouts, check: Check, alpha: float) -> li
             return list(outcome.findings)
         path = references.save(key, _as_baseline(session, check, outcome.candidate), name)
     summary = f"accepted as the baseline in {path}"
-    accepted = replace(deciding(outcome.findings), kind=ACCEPTED, rule="accepted", summary=summary)
+    accepted = replace(
+        deciding_finding(outcome.findings), kind=ACCEPTED, rule="accepted", summary=summary
+    )
     return [accepted, *outcome.findings, *_replacement_notices(name, run)]
 
 
@@ -82,7 +84,7 @@ def _as_baseline(session: Session, check: Check, candidate: BaselineCandidate) -
     return Reference(thaw(candidate.rows), thaw(facts), provenance)
 
 
-def _replacement_notices(name: str, run: Examination) -> list[Finding]:
+def _replacement_notices(name: str, run: CheckRun) -> list[Finding]:
     """Return a notice of how an accepted run fares against any baseline that it replaces."""
     replaced = run.inputs.replaced
     if not replaced:

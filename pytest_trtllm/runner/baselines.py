@@ -27,7 +27,7 @@ def baseline_names(spec: LLMSpec, backend: str, precision: Precision) -> list[st
     return [f"{shared}-{server}", shared] if server else [shared]
 
 
-def names_of(llm: PooledLLM) -> list[str]:
+def engine_baseline_names(llm: PooledLLM) -> list[str]:
     """Return the names under which an engine's baseline may be stored, most specific first."""
     return baseline_names(llm.spec, llm.info.backend, llm.info.precision)
 

@@ -15,10 +15,10 @@ from ..core.frozen import digest
 from ..core.spec import LLMSpec
 from ..core.verdict import Finding
 from ..formats.checkpoints import with_checkpoint
-from ..formats.config import Row
+from ..formats.config import ConfigRow
 from ..formats.model_config import read_weights
 from ..formats.specs import build_spec
-from ..formats.text import naming
+from ..formats.text import prefix_errors
 from ..report.redaction import without_secrets
 from ..store.files import safe_name
 from ..store.models import Models
@@ -93,7 +93,7 @@ def server_id(url: str | None, command: Sequence[str]) -> str | None:
     return digest(written, 6) if written else None
 
 
-def told_apart(cases: Sequence[Case]) -> list[Case]:
+def with_server_ids(cases: Sequence[Case]) -> list[Case]:
     """Return the cases, with a server id in each spec whose label several servers share."""
     servers = defaultdict[str, set[str]](set)
     for case in cases:
@@ -113,7 +113,9 @@ def _with_options_named(cases: Sequence[Case]) -> list[Case]:
     That is the name of the options' file, or else the options that not all of the model's rows
     share. Two rows that would then read the same get no name, and so keep their digests.
     """
-    options_by_case = [dict(flattened(without_secrets(case.spec.own_options))) for case in cases]
+    options_by_case = [
+        dict(flattened(without_secrets(case.spec.limits_and_options))) for case in cases
+    ]
     shared_by_model: dict[str, dict[str, Any]] = {}
     for case, options in zip(cases, options_by_case, strict=True):
         shared = shared_by_model.get(case.spec.name, options)
@@ -186,9 +188,9 @@ class Planner:
         if self.backend:
             check_backend(self.backend)
 
-    def case(self, row: Row) -> Case:
+    def case(self, row: ConfigRow) -> Case:
         """Return a test with the row's own spec, and as yet no suite or task."""
-        with naming(row.place):
+        with prefix_errors(row.place):
             fields, backends = dict(row.fields), list(row.backends)
             # The backend that the row itself insists on, by name or by having a server.
             pinned = fields.pop("backend", None)
@@ -216,25 +218,25 @@ class Planner:
             stem = Path(options).stem if isinstance(options, str | Path) else ""
             return Case(spec, tuple(backends), server=server, row_name=row.name, options_name=stem)
 
-    def suite_cases(self, rows: Sequence[Row]) -> list[Case]:
+    def suite_cases(self, rows: Sequence[ConfigRow]) -> list[Case]:
         """Return a uniquely named test for every task of every suite of the rows."""
         cases = [case for row in rows for case in self._row_cases(row)]
-        cases = told_apart(_without_repeated_file_checks(cases))
+        cases = with_server_ids(_without_repeated_file_checks(cases))
         return _with_unique_names(_with_options_named(cases))
 
-    def _row_cases(self, row: Row) -> list[Case]:
+    def _row_cases(self, row: ConfigRow) -> list[Case]:
         """Return a test for every task of one row's suites.
 
         A row that names no suites also gets `export`, if its checkpoint may be a quantised export.
         """
         row_case = self.case(row)
         cases = []
-        with naming(row.place):
+        with prefix_errors(row.place):
             wanted = [(suites.canonical(name), settings) for name, settings in row.suites]
             prompted = {name for name, _ in wanted if "prompts" in suites.settings_of(name)}
             if row.prompts and not prompted:
                 raise ConfigError("none of the suites takes prompts; add drift or similarity")
-            has_default_suites = row.suites is Row.suites
+            has_default_suites = row.suites is ConfigRow.suites
             implied = has_default_suites and self._may_be_export(row_case.spec)
             if implied:
                 wanted.insert(0, ("export", {}))

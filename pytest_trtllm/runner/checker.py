@@ -19,13 +19,13 @@ from ..tasks.drift import signatures
 from ..tasks.drift.rules import CURED_BY_RECORDING
 from ..tasks.task import JudgeInputs, Task
 from . import acceptance, export_references
-from .baselines import Layouts, find_baseline, names_of
+from .baselines import Layouts, engine_baseline_names, find_baseline
 from .check import Check
 from .checkpoint.components import component_findings
 from .checkpoint.faults import file_faults
 from .disclosures import with_disclosures
-from .flow import Examination, examine
-from .provenance import since
+from .flow import CheckRun, examine
+from .provenance import describe_changes
 from .recorder import Recorder
 from .reference_check import with_reference_tested
 from .reference_lookup import ReferenceLookup
@@ -137,7 +137,7 @@ class Checker:
             findings = acceptance.accept(self.session, self.layouts, check, self.alpha)
             if findings is not None:
                 return findings
-        baseline = self.baseline(key, reference, names_of(llm)) if key else None
+        baseline = self.baseline(key, reference, engine_baseline_names(llm)) if key else None
         run = examine(llm, task, JudgeInputs(reference, baseline, self.alpha))
         return [*self.with_changes(llm, run), *tokenization_faults(llm, task, reference)]
 
@@ -179,7 +179,7 @@ class Checker:
             remarks.append(_SELF_COMPARISON)
         if any(finding.rule in CURED_BY_RECORDING for finding in findings):
             remarks.append(Finding(self.record_command, kind=ADVICE))
-        elif signatures.lacking(task, reference, check.llm.deployment.shape):
+        elif signatures.are_missing(task, reference, check.llm.deployment.shape):
             remarks.append(_NO_SIGNATURES)
         remarks += logged_prompts.notices(reference, task)
         if check.key:
@@ -204,7 +204,7 @@ class Checker:
         """Return the reference's baseline under the first of `names` that has one, or None."""
         return find_baseline(self.session.references, key, reference, names)
 
-    def with_changes(self, llm: PooledLLM, run: Examination) -> list[Finding]:
+    def with_changes(self, llm: PooledLLM, run: CheckRun) -> list[Finding]:
         """Return a run's findings, and for a failure also what changed and what to do next.
 
         The changes are those of versions, devices and options since the baseline or the reference.
@@ -214,9 +214,11 @@ class Checker:
         if not fails(run.findings) or not earlier:
             return list(run.findings)
         if baseline:
-            changes = since("baseline", earlier, self.session.provenance_with_files(llm))
+            changes = describe_changes("baseline", earlier, self.session.provenance_with_files(llm))
         else:
-            changes = since("reference", earlier, self.session.provenance(llm.info, llm.spec))
+            changes = describe_changes(
+                "reference", earlier, self.session.provenance(llm.info, llm.spec)
+            )
         advice = _BISECT if of_kind(run.findings, HARD_FAILURE) else _BISECT + _IF_INTENDED
         return [*run.findings, note(*changes), Finding(advice, kind=ADVICE)]
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..core.verdict import INCONCLUSIVE, NOTICE, PASSED, RECORDED, REGRESSION, Finding
-from ..gates.rules import STATUS, deciding, headline, note, of_kind
+from ..gates.rules import STATUS, deciding_finding, headline, note, of_kind
 from ..store.references import Key, Reference
-from .baselines import baseline_name, names_of
+from .baselines import baseline_name, engine_baseline_names
 from .check import Check
 from .session import Session
 
@@ -40,7 +40,7 @@ def with_original_baseline(
     """
     findings = [*findings, _own_reference_note(check.reference)]
     named_baseline = check.llm.spec.baseline
-    name = baseline_name(session.references, original_key, names_of(check.llm))
+    name = baseline_name(session.references, original_key, engine_baseline_names(check.llm))
     is_stored = session.references.find(original_key, name) is not None
     if not is_stored and not named_baseline:
         return findings
@@ -49,12 +49,12 @@ def with_original_baseline(
         return [*findings, Finding(notice, kind=NOTICE)]
     against_original = [*judge_against(original_key), note(f"judged by the baseline {name}")]
     worse, better = sorted((findings, against_original), key=_rank)
-    return [*worse, *of_kind(better, NOTICE), note(f"also: {headline(deciding(better))}")]
+    return [*worse, *of_kind(better, NOTICE), note(f"also: {headline(deciding_finding(better))}")]
 
 
 def _rank(findings: list[Finding]) -> int:
     """Return a sort key by the status that the findings give, which is lowest for the worst."""
-    return _WORST_FIRST.index(STATUS[deciding(findings).kind])
+    return _WORST_FIRST.index(STATUS[deciding_finding(findings).kind])
 
 
 def _own_reference_note(reference: Reference) -> Finding:

@@ -12,7 +12,7 @@ from ..tasks.task import BaselineCandidate, JudgeInputs, Measurements, Task
 
 
 @dataclass(frozen=True)
-class Examination:
+class CheckRun:
     """A task's finished measurements of an engine, and what they are to be compared with.
 
     Nothing here calls the engine, so the same measurements can be judged against other inputs.
@@ -53,13 +53,13 @@ class Examination:
         return self.task.candidate(self.measured, self.inputs)
 
 
-def examine(llm: LLM, task: Task, inputs: JudgeInputs) -> Examination:
+def examine(llm: LLM, task: Task, inputs: JudgeInputs) -> CheckRun:
     """Have the task measure the engine, and return the measurements ready to be judged.
 
     Nothing is sent to an engine that the task says it cannot run on.
     """
-    unmeasured = Examination(task, Measurements.of(llm, inputs, None), inputs)
+    unmeasured = CheckRun(task, Measurements.of(llm, inputs, None), inputs)
     if unmeasured.obstacle:
         return unmeasured
     output = task.measure(llm, inputs)
-    return Examination(task, replace(unmeasured.measured, output=output), inputs)
+    return CheckRun(task, replace(unmeasured.measured, output=output), inputs)

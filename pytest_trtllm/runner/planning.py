@@ -125,7 +125,7 @@ def _bind(context: Context, task: Task) -> BoundTask:
     bound = task.bind(context)
     spec = deployment.spec
     key = key_of(spec.name, Path(deployment.model_dir), bound, fingerprints, spec.oracle)
-    if not key or not deployment.has_own_oracle or bound.against_original:
+    if not key or not deployment.oracle_can_simulate or bound.against_original:
         return BoundTask(bound, key)
     # The oracle always uses the model's tokenizer, so the export's is no part of the key.
     export = fingerprints.model(Path(deployment.weights_dir)) | {"tokenizer": ""}

@@ -92,7 +92,7 @@ def _add_section(values: dict[str, Any], section: Mapping[str, Any]) -> None:
         values.setdefault(SPELLINGS.get(name, name), value)
 
 
-def since(what: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def describe_changes(what: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Return the lines of a failure's message that list what changed between two records.
 
     `what` is the word "reference" or "baseline", for the one that `then` is the provenance of.

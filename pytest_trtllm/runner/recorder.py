@@ -14,7 +14,7 @@ from ..store.references import Key, Reference
 from ..tasks.drift import original_weights
 from .model_changes import ModelChange, model_change
 from .planning import readable_reference
-from .recording import Need, completed, find_paths
+from .recording import NeededReference, completed_reference, prefetch_first_requests
 from .session import Session
 
 
@@ -24,7 +24,7 @@ class Recorder:
 
     session: Session
 
-    def record(self, need: Need) -> None:
+    def record(self, need: NeededReference) -> None:
         """Record a reference, and also those that the model's other selected tests lack.
 
         So the oracle loads only once. An error in another test's recording is ignored here, as it
@@ -46,15 +46,15 @@ class Recorder:
                 with oracle.resuming(journal, session.progress, model):
                     self._record_all(oracle, [first, *unmet])
 
-    def _record_all(self, oracle: WorkerOracle, needs: list[Need]) -> None:
+    def _record_all(self, oracle: WorkerOracle, needs: list[NeededReference]) -> None:
         """Record each of `needs` on a loaded oracle, and raise only for an error in the first."""
-        find_paths(oracle, [need for need in needs if not self._stored(need)])
+        prefetch_first_requests(oracle, [need for need in needs if not self._stored(need)])
         self._record_one(oracle, needs[0], f"1 of {len(needs)}")
         for number, need in enumerate(needs[1:], 2):
             with suppress(TrtllmError):
                 self._record_one(oracle, need, f"{number} of {len(needs)}")
 
-    def _record_one(self, oracle: WorkerOracle, need: Need, position: str) -> None:
+    def _record_one(self, oracle: WorkerOracle, need: NeededReference, position: str) -> None:
         """Record or complete one reference and save it. `position` is "2 of 5" for the progress."""
         session, key, spec = self.session, need.key, need.deployment.spec
         stored = session.references.find(key)
@@ -67,10 +67,10 @@ class Recorder:
             provenance = session.provenance(oracle.info)
         journal = session.journal([key.stem, oracle.info.device, oracle.info.versions])
         with oracle.resuming(journal, session.progress, f"{key.task} ({position})"):
-            session.references.save(key, completed(oracle, need, stored, provenance))
+            session.references.save(key, completed_reference(oracle, need, stored, provenance))
         session.recorded[key.stem] = notices
 
-    def record_original(self, need: Need) -> None:
+    def record_original(self, need: NeededReference) -> None:
         """Add the original model's logprobs to those of an export's own references that lack them.
 
         The export's oracle has ended by now, so the two models are never in memory together.
@@ -90,18 +90,18 @@ class Recorder:
                     session.references.save(unmet.key, complete)
                     session.recorded.setdefault(unmet.key.stem, [])
 
-    def _lacks_original(self, need: Need) -> bool:
+    def _lacks_original(self, need: NeededReference) -> bool:
         """Return whether an export's reference is stored without the original model's logprobs."""
         reference = self._stored(need)
         if reference is None:
             return False
         return original_weights.are_missing(need.task, reference, need.deployment)
 
-    def _stored(self, need: Need) -> Reference | None:
+    def _stored(self, need: NeededReference) -> Reference | None:
         """Return what is stored of a needed reference, or None if it is missing or unreadable."""
         return readable_reference(self.session.references, need.key)
 
-    def _needs_of_same_oracle(self, first: Need) -> list[Need]:
+    def _needs_of_same_oracle(self, first: NeededReference) -> list[NeededReference]:
         """Return `first`, then the other selected tests' references that its oracle can record.
 
         Tests that share a reference give one need, for the noise floors of all their dtypes.
@@ -116,7 +116,7 @@ class Recorder:
                 for task, key in plan.tasks_with_references(deployment, spec):
                     if _OracleIdentity.of(deployment.spec, key) != oracle:
                         continue
-                    need = Need.of(deployment, task, key)
+                    need = NeededReference.of(deployment, task, key)
                     earlier = needs.setdefault(key.stem, need)
                     dtypes = sorted({*earlier.dtypes, *need.dtypes})
                     needs[key.stem] = replace(earlier, dtypes=dtypes)
@@ -135,7 +135,7 @@ class Recorder:
         fingerprint = fingerprint_of(Path(deployment.model_dir))
         return model_change(session.references, key, fingerprint, namesakes)
 
-    def _permit_new_reference(self, need: Need) -> list[str]:
+    def _permit_new_reference(self, need: NeededReference) -> list[str]:
         """Raise StaleReference if the model's files have changed and --trtllm-update is not given.
 
         Return the notices that users must see about the new reference, which is one if they have.

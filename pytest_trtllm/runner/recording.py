@@ -21,7 +21,7 @@ from .planning import LENGTHS_FACT
 
 
 @dataclass(frozen=True)
-class Need:
+class NeededReference:
     """A reference that a test needs: that of a bound task, with the noise floors of `dtypes`."""
 
     deployment: Deployment
@@ -30,7 +30,7 @@ class Need:
     dtypes: Collection[str]
 
     @classmethod
-    def of(cls, deployment: Deployment, task: Task, key: Key) -> Need:
+    def of(cls, deployment: Deployment, task: Task, key: Key) -> NeededReference:
         """Return what a task needs for the precision that is declared, before any engine loads."""
         empty_reference = Reference((), _covered_formats(deployment, key), {})
         precision = uncovered_precision(empty_reference, deployment.declared_precision)
@@ -38,9 +38,9 @@ class Need:
 
     def is_met(self, reference: Reference | None) -> bool:
         """Return whether a reference exists and has the needed noise floors and signatures."""
-        if not reference or floors.lacking(reference, self.dtypes):
+        if not reference or floors.missing_dtypes(reference, self.dtypes):
             return False
-        return not signatures.lacking(self.task, reference, self.deployment.shape)
+        return not signatures.are_missing(self.task, reference, self.deployment.shape)
 
 
 def _covered_formats(deployment: Deployment, key: Key) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _covered_formats(deployment: Deployment, key: Key) -> dict[str, Any]:
     return covered_by_own_oracle(deployment) if key.is_dequantised else {}
 
 
-def find_paths(oracle: WorkerOracle, needs: Sequence[Need]) -> None:
+def prefetch_first_requests(oracle: WorkerOracle, needs: Sequence[NeededReference]) -> None:
     """Decode the first requests of several tasks in one batch, to make recording them quicker.
 
     The oracle remembers the outputs, and returns them when each task asks. Errors are ignored, as
@@ -78,18 +78,21 @@ def _can_share_batch(request: Request) -> bool:
     return bool(request.output.logprobs) and is_single_beam and not request.adapter
 
 
-def completed(
-    oracle: WorkerOracle, need: Need, stored: Reference | None, provenance: dict[str, Any]
+def completed_reference(
+    oracle: WorkerOracle,
+    need: NeededReference,
+    stored: Reference | None,
+    provenance: dict[str, Any],
 ) -> Reference:
     """Return the stored reference with the noise floors and signatures that it lacks.
 
     If `stored` is None, a whole new reference is recorded, with the given `provenance`.
     """
     if stored:
-        dtypes: Collection[str] = floors.lacking(stored, need.dtypes)
+        dtypes: Collection[str] = floors.missing_dtypes(stored, need.dtypes)
         _require_agreement(oracle, need, stored)
         oracle.begin(dtypes)
-        reference = floors.added(oracle, need.task, stored) if dtypes else stored
+        reference = floors.with_added_floors(oracle, need.task, stored) if dtypes else stored
     else:
         dtypes = need.dtypes
         oracle.begin(dtypes)
@@ -98,12 +101,12 @@ def completed(
         tried_dtypes = [*reference.provenance.get("floors", ()), *dtypes]
         reference = replace(reference, provenance={**reference.provenance, "floors": tried_dtypes})
     shape = need.deployment.shape
-    if signatures.lacking(need.task, reference, shape):
+    if signatures.are_missing(need.task, reference, shape):
         reference = signatures.record(oracle, need.task, reference, shape)
     return reference
 
 
-def _require_agreement(oracle: WorkerOracle, need: Need, stored: Reference) -> None:
+def _require_agreement(oracle: WorkerOracle, need: NeededReference, stored: Reference) -> None:
     """Raise StaleReference if this oracle does not reproduce the reference that it is to add to.
 
     A noise floor is the distance of the oracle's runs from the stored logprobs. It would take the
@@ -123,7 +126,9 @@ def _require_agreement(oracle: WorkerOracle, need: Need, stored: Reference) -> N
         )
 
 
-def _new_reference(oracle: WorkerOracle, need: Need, provenance: dict[str, Any]) -> Reference:
+def _new_reference(
+    oracle: WorkerOracle, need: NeededReference, provenance: dict[str, Any]
+) -> Reference:
     """Have the task record on the oracle, and return that as a reference without signatures."""
     recording = need.task.record(oracle)
     facts = dict(recording.facts)

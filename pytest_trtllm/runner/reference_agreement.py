@@ -87,8 +87,8 @@ def _comparable(task: Task, reference: Reference) -> list[tuple[Request, Row]]:
 
 def _median_drift(row: Row, steps: Sequence[Logprobs]) -> float:
     """Return the median over the steps of the drift between a stored row and new logprobs."""
-    pairs = zip(oracle_paths.expected_of(row), steps, strict=False)
+    pairs = zip(oracle_paths.oracle_logprobs(row), steps, strict=False)
     return median(
-        distance.drift(expected, distance.best(actual), actual, "top-k")
+        distance.drift(expected, distance.likeliest_token(actual), actual, "top-k")
         for expected, actual in pairs
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..core.deployment import Deployment
 from ..core.errors import StaleReference, TrtllmError
 from ..core.verdict import ACCEPTED, HARD_FAILURE, INCONCLUSIVE, NOTICE, Finding
-from ..gates.rules import deciding, fails, note, of_kind
+from ..gates.rules import deciding_finding, fails, note, of_kind
 from ..pool.known_bugs import ModelFiles, known_bug
 from ..store.references import Key, Reference, file_name
 from . import reference_agreement, tokenization
@@ -89,7 +89,7 @@ def with_reference_tested(
         [
             f"In float32 the two are {agreement.drift:.2%} apart, where rounding explains "
             f"{TOLERANCE:.1%}. One of these releases computes this model wrongly.",
-            f"Against the reference: {deciding(findings).summary}",
+            f"Against the reference: {deciding_finding(findings).summary}",
             f"If {installed} is the right one: {_how_to_replace(session, check.key)}",
             f"If {recorded} is, run the oracle on it with --trtllm-oracle-launcher.",
         ],

@@ -16,7 +16,7 @@ from ..tasks.task import Task
 from .checkpoint.faults import file_faults
 from .planning import required_lengths
 from .recorder import Recorder
-from .recording import Need
+from .recording import NeededReference
 from .reference_check import refuse_known_bug
 from .session import Session
 
@@ -45,7 +45,7 @@ class ReferenceLookup:
             check_lengths(llm.spec, llm.deployment.shape, lengths)
         # Only the loaded engine knows its dtype for certain.
         dtype = uncovered_precision(reference, llm.info.precision).lowest
-        if floors.lacking(reference, [dtype]):
+        if floors.missing_dtypes(reference, [dtype]):
             reference = self.find(llm.deployment, task, key, dtype)
         return logged_prompts.with_prompts(reference, key, task, llm) if key else reference
 
@@ -63,13 +63,13 @@ class ReferenceLookup:
         if reference:
             refuse_known_bug(self.session, deployment, key, reference)
         if self.session.settings.record:
-            need = Need.of(deployment, task, key)
+            need = NeededReference.of(deployment, task, key)
             if dtype:
                 need = replace(need, dtypes=[dtype])
             reference = self._record_what_is_lacking(need, reference)
         if not reference:
             raise self._absence_error(deployment, key)
-        if floors.lacking(reference, [dtype]):
+        if floors.missing_dtypes(reference, [dtype]):
             raise MissingReference(
                 f"the reference of {key.model} for {key.task} has no floor for {dtype} yet: "
                 "how far a healthy run drifts\n"
@@ -77,7 +77,9 @@ class ReferenceLookup:
             )
         return reference
 
-    def _record_what_is_lacking(self, need: Need, stored: Reference | None) -> Reference | None:
+    def _record_what_is_lacking(
+        self, need: NeededReference, stored: Reference | None
+    ) -> Reference | None:
         """Record whatever the stored reference lacks, and return it as it is stored afterwards."""
         recorder, references = Recorder(self.session), self.session.references
         if not need.is_met(stored):

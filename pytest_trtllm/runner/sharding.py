@@ -10,7 +10,7 @@ from ..core.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class ScheduledTest:
     """What scheduling needs to know of one test. `group` names the tests that share its engine.
 
     It `runs` unless it is certain to be skipped, and `compares` if it is expected to give a
@@ -29,7 +29,7 @@ class Work:
 class Job:
     """Tests that run together in one shard or CI job, and their expected duration in `seconds`."""
 
-    tests: list[Work]
+    tests: list[ScheduledTest]
     seconds: float = 0.0
 
     @property
@@ -77,7 +77,7 @@ def start_order(
     return sorted(widths, key=position)
 
 
-def shards(tests: Sequence[Work], durations: Mapping[str, float], count: int) -> list[Job]:
+def shards(tests: Sequence[ScheduledTest], durations: Mapping[str, float], count: int) -> list[Job]:
     """Divide the tests into `count` shards of similar duration, keeping each engine's together.
 
     There may be fewer, as a shard that could compare nothing would fail.
@@ -90,7 +90,9 @@ def shards(tests: Sequence[Work], durations: Mapping[str, float], count: int) ->
     return jobs
 
 
-def matrix(tests: Sequence[Work], durations: Mapping[str, float], most: int | None) -> list[Job]:
+def matrix(
+    tests: Sequence[ScheduledTest], durations: Mapping[str, float], most: int | None
+) -> list[Job]:
     """Divide the tests into CI jobs: one for each engine, or `most` jobs if that is fewer.
 
     Tests that may give no verdict join another job. The jobs with most GPUs come first.
@@ -123,7 +125,7 @@ def _joining_cost(job: Job, guest: Job) -> tuple[bool, int, float]:
     return job.backend != guest.backend, max(0, guest.gpus - job.gpus), job.seconds
 
 
-def _groups(tests: Iterable[Work], durations: Mapping[str, float]) -> list[Job]:
+def _groups(tests: Iterable[ScheduledTest], durations: Mapping[str, float]) -> list[Job]:
     """Return one job for each set of tests that share an engine, the longest first.
 
     A group with no stored duration is given the mean of the others, or else a second for each test.

@@ -19,7 +19,7 @@ from ..store.references import Reference
 from ..tasks.drift.prompts import Drift
 from ..tasks.prompted import name_of
 from ..tasks.task import Task, common_length
-from ..tasks.text.task import misread
+from ..tasks.text.task import describe_misread_prompt
 
 RULE = "tokenization"
 _NEXT_STEP = (
@@ -102,4 +102,4 @@ def _difference(llm: LLM, request: Request, expected: Sequence[int], read: Seque
             f"was read as {len(read)} tokens where the model has {len(expected)}, and differs "
             f"from position {common_length(expected, read)}"
         )
-    return str(misread(expected, read, llm.token_texts([*expected, *read])))
+    return str(describe_misread_prompt(expected, read, llm.token_texts([*expected, *read])))

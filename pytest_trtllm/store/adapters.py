@@ -21,7 +21,7 @@ from ..core.generation import Adapter
 from ..core.lora import NEMO_MODULE, last_part
 from ..formats import adapters as adapter_formats
 from ..formats.model_config import read_shape
-from .files import drafting
+from .files import temporary_path_for
 from .linears import Linear, read_linears
 
 # Raise this whenever the same arguments would give other bytes.
@@ -174,7 +174,7 @@ def _write_once(path: Path, files: Mapping[str, bytes]) -> None:
     The name "" makes `path` itself the file. Raise ConfigError if `path` has other content, which
     is never overwritten.
     """
-    with drafting(path) as temporary:
+    with temporary_path_for(path) as temporary:
         for name, data in files.items():
             (temporary / name).parent.mkdir(exist_ok=True)
             atomic.write_and_sync(temporary / name, data)

@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from ..formats.schema import validated
-from ..formats.text import naming, read_json_object
+from ..formats.text import prefix_errors, read_json_object
 
 CONFIG = ("config.json", "generation_config.json", "hf_quant_config.json")
 TOKENIZER = (
@@ -67,7 +67,7 @@ def missing_shards(folder: Path) -> list[str]:
 def _listed_shards(index: Path) -> Iterable[str]:
     """Return the name of the file of each tensor in a checkpoint's index, with repeats."""
     weight_map = read_json_object(index).get("weight_map", {})
-    with naming(f"{index}, weight_map"):
+    with prefix_errors(f"{index}, weight_map"):
         return validated(dict[str, str], weight_map).values()
 
 

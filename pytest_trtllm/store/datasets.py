@@ -103,7 +103,7 @@ def _require_whole_files(folder: Path | None, suffixes: Sequence[str]) -> None:
         if path.suffix not in suffixes or not path.is_file() or is_hidden:
             continue
         if path.suffix in _BINARY_SUFFIXES:
-            contents.check_whole(path)
+            contents.check_complete(path)
         else:
             contents.check_pointer(path)
 
@@ -127,7 +127,7 @@ def checked_rows(path: Path, columns: Sequence[str]) -> list[dict[str, Any]]:
     return [row for _, row in numbered_rows]
 
 
-def shuffled(count: int) -> list[int]:
+def shuffled_indices(count: int) -> list[int]:
     """Return the indices below `count` in the order that `Dataset.shuffle(seed=0)` gives.
 
     TensorRT-LLM's own tests take their rows in that order.

@@ -22,7 +22,7 @@ from typing import Any
 from ..core import atomic
 from ..core.errors import EngineError
 from ..core.frozen import digest, thaw
-from .files import Lock, lock, safe_name, try_lock, write_atomically, writing
+from .files import Lock, explaining_write_errors, lock, safe_name, try_lock, write_atomically
 
 FORMAT = 1
 MANIFEST = "pytest-trtllm.json"
@@ -32,7 +32,7 @@ _ENTRY_GLOB = f"*-{'[0-9a-f]' * _DIGEST_LENGTH}"
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """One complete engine or checkpoint in the cache.
 
     `size` is in bytes, `last_used` is a Unix time, and `recipe` has all that its build depended on.
@@ -45,7 +45,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Held:
+class LockedEntry:
     """A cache entry that cannot be evicted until `lock` is released.
 
     `built` is true if it had to be built for this use, and false if it was already there.
@@ -65,7 +65,9 @@ class EngineCache:
         # Each folder in here is named `ENTRY.RANDOM`, and is being built or deleted.
         self._temporary = self.folder / ".drafts"
 
-    def hold(self, label: str, recipe: Mapping[str, Any], build: Callable[[Path], None]) -> Held:
+    def hold(
+        self, label: str, recipe: Mapping[str, Any], build: Callable[[Path], None]
+    ) -> LockedEntry:
         """Return the entry for a recipe, locked against eviction. Build it first if it is missing.
 
         `label` starts the name of the entry's folder. `build` fills the empty folder that it is
@@ -86,7 +88,7 @@ class EngineCache:
         except BaseException:
             use_lock.release()
             raise
-        return Held(folder, use_lock, needs_build)
+        return LockedEntry(folder, use_lock, needs_build)
 
     def _lock_path(self, name: str, purpose: str) -> Path:
         """Return the path of the named entry's lock file for a purpose: "use" or "build"."""
@@ -100,7 +102,7 @@ class EngineCache:
         A damaged entry at `folder`, and the remains of its killed builds, are removed first.
         """
         with ExitStack() as cleanup:
-            with writing(self._temporary):
+            with explaining_write_errors(self._temporary):
                 self._remove(folder)
                 for abandoned in self._temporary.glob(f"{folder.name}.*"):
                     shutil.rmtree(abandoned, ignore_errors=True)
@@ -117,7 +119,7 @@ class EngineCache:
             sizes = {str(path.relative_to(temporary)): path.stat().st_size for path in files}
             manifest = {"format": FORMAT, "recipe": thaw(recipe), "files": sizes}
             write_atomically(temporary / MANIFEST, json.dumps(manifest, indent=1, sort_keys=True))
-            with writing(folder):
+            with explaining_write_errors(folder):
                 temporary.rename(folder)
 
     def _remove(self, folder: Path) -> None:
@@ -128,7 +130,7 @@ class EngineCache:
             renamed = folder.rename(self._temporary / f"{folder.name}.{secrets.token_hex(4)}")
             shutil.rmtree(renamed, ignore_errors=True)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CacheEntry]:
         """Return the cache's complete entries, least recently used first."""
         entries = filter(None, map(_read_entry, self.folder.glob(_ENTRY_GLOB)))
         return sorted(entries, key=lambda entry: entry.last_used)
@@ -137,14 +139,14 @@ class EngineCache:
         """Return an exclusive lock on the named entry, or None if a process uses or builds it."""
         return try_lock(self._lock_path(name, "use"))
 
-    def in_use(self, entry: Entry) -> bool:
+    def in_use(self, entry: CacheEntry) -> bool:
         """Return whether any process, this one included, has the entry locked right now."""
         exclusive = self._lock_if_unused(entry.folder.name)
         if exclusive:
             exclusive.release()
         return exclusive is None
 
-    def prune(self, cap: int) -> list[Entry]:
+    def prune(self, cap: int) -> list[CacheEntry]:
         """Evict unused entries, least recently used first, until at most `cap` bytes remain.
 
         Return the evicted entries. Damaged entries and abandoned builds are removed in any case.
@@ -185,7 +187,7 @@ class EngineCache:
                     shutil.rmtree(temporary, ignore_errors=True)
 
 
-def _read_entry(folder: Path) -> Entry | None:
+def _read_entry(folder: Path) -> CacheEntry | None:
     """Return the cache entry in a folder, or None if it is absent or damaged.
 
     It is damaged if its manifest cannot be read, or a listed file is missing or has another size.
@@ -195,5 +197,5 @@ def _read_entry(folder: Path) -> Entry | None:
         sizes = manifest["files"]
         if all((folder / name).stat().st_size == size for name, size in sizes.items()):
             last_used = (folder / MANIFEST).stat().st_mtime
-            return Entry(folder, sum(sizes.values()), last_used, manifest["recipe"])
+            return CacheEntry(folder, sum(sizes.values()), last_used, manifest["recipe"])
     return None

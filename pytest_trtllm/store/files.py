@@ -31,7 +31,7 @@ def safe_name(name: str) -> str:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def explaining_write_errors(path: Path) -> Iterator[None]:
     """Turn an OSError inside the block into a ConfigError that names `path` and what to do."""
     try:
         yield
@@ -47,17 +47,17 @@ def write_atomically(path: Path, text: str) -> None:
 
     Raise ConfigError if that fails, in which case an existing file is unchanged.
     """
-    with writing(path):
+    with explaining_write_errors(path):
         atomic.write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 @contextmanager
-def drafting(path: Path) -> Iterator[Path]:
+def temporary_path_for(path: Path) -> Iterator[Path]:
     """Yield a temporary path, at which to make a file or folder and then rename it to `path`.
 
     Whatever is not renamed is removed. An OSError inside the block becomes a ConfigError.
     """
-    with writing(path), atomic.temporary_path_for(path) as temporary:
+    with explaining_write_errors(path), atomic.temporary_path_for(path) as temporary:
         yield temporary
 
 
@@ -114,7 +114,7 @@ def _acquire(path: Path, operation: int) -> Lock:
     Raise BlockingIOError if a non-blocking call finds it locked, and ConfigError if the file
     cannot be opened or its file system has no flock.
     """
-    with writing(path):
+    with explaining_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             file_lock = Lock(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666))

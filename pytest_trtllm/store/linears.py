@@ -64,7 +64,7 @@ def read_linears(folder: Path, model_type: str) -> list[Linear]:
     return sorted(linears, key=lambda linear: linear.name)
 
 
-def _median_magnitude(tensor: tensors.Stored, inputs: int) -> float:
+def _median_magnitude(tensor: tensors.StoredTensor, inputs: int) -> float:
     """Return the median absolute value of a sample of a weight matrix's elements.
 
     A median involves no sum, so it is the same on every machine. If it is zero or cannot be read,

@@ -27,7 +27,7 @@ def configs_in(root: Path) -> list[Path]:
     ]
 
 
-def own_tests_in(root: Path, patterns: Sequence[str]) -> list[Path]:
+def tests_using_references(root: Path, patterns: Sequence[str]) -> list[Path]:
     """Return the project's test files that mention the `llm_reference` fixture.
 
     `patterns` are the globs of test files' names, as in pytest's `python_files`.

@@ -105,7 +105,7 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Stored:
+class ReferenceFile:
     """A reference or baseline file as it was read, with its private rows still encrypted.
 
     `baseline` is the part of the file's name that says which engine's baseline it is, and None if
@@ -143,7 +143,7 @@ class References:
             if stored.key.fingerprint != key.fingerprint:
                 raise ConfigError(f"{path} was renamed or edited; restore or delete it")
             self.used.add(path)
-            rows = [sealed_rows.opened(row, key.secret) for row in stored.reference.rows]
+            rows = [sealed_rows.decrypted(row, key.secret) for row in stored.reference.rows]
             return replace(stored.reference, rows=rows)
         return None
 
@@ -236,7 +236,7 @@ class References:
         return folder
 
 
-def read(path: Path) -> Stored:
+def read(path: Path) -> ReferenceFile:
     """Return the content of a reference or baseline file of any format, in the current one.
 
     The file is not changed. Raise ConfigError if it is damaged, or is of a later release.
@@ -257,7 +257,7 @@ def read(path: Path) -> Stored:
     key = Key(str(document.get("model")), str(document.get("task")), document["fingerprint"])
     signatures = document.get("signatures", {})
     reference = Reference(document["rows"], document["facts"], document["provenance"], signatures)
-    return Stored(path, key, reference, _baseline_name(path, key))
+    return ReferenceFile(path, key, reference, _baseline_name(path, key))
 
 
 def upgrade(document: Mapping[str, Any]) -> dict[str, Any]:

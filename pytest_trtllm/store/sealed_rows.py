@@ -12,11 +12,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..core.credentials import holds_token
+from ..core.credentials import contains_token
 from ..core.frozen import digest, thaw
 from ..core.sealing import seal, unseal
 
-Row = Mapping[str, Any]
+StoredRow = Mapping[str, Any]
 _GENERATED = ("ids", "text")
 
 
@@ -25,14 +25,14 @@ def prompt_digest(secret: str, token_ids: Sequence[int]) -> str:
     return digest([secret, token_ids], 32)
 
 
-def sealed(row: Row, secret: str, *, logged: bool) -> Row:
+def sealed(row: StoredRow, secret: str, *, logged: bool) -> StoredRow:
     """Return a private row with an encrypted copy of its output added, and any other unchanged.
 
     A row is private if its request is `logged`, or if its text contains an API token. A logged
     row also gets a digest of its prompt. The plain fields stay until the row is written.
     """
     generated = {name: row[name] for name in _GENERATED if name in row}
-    is_private = logged or holds_token(str(row.get("text", "")))
+    is_private = logged or contains_token(str(row.get("text", "")))
     if "sealed" in row or not generated or not is_private:
         return row
     fields = {"sealed": seal(secret, json.dumps(thaw(generated), separators=(",", ":")))}
@@ -41,7 +41,7 @@ def sealed(row: Row, secret: str, *, logged: bool) -> Row:
     return {**row, **fields}
 
 
-def as_stored(row: Row) -> Row:
+def as_stored(row: StoredRow) -> StoredRow:
     """Return a row as it is written to disk and checksummed.
 
     A row with encrypted output loses the plain fields that this replaces. Any other is unchanged.
@@ -52,7 +52,7 @@ def as_stored(row: Row) -> Row:
     return {name: value for name, value in row.items() if name not in plain}
 
 
-def opened(row: Row, secret: str) -> Row:
+def decrypted(row: StoredRow, secret: str) -> StoredRow:
     """Return a stored row with its generated ids and text decrypted, if they are encrypted.
 
     A logged prompt's token ids are not restored here, as that takes the log and a tokenizer.

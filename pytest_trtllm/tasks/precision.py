@@ -19,7 +19,7 @@ def covered_by_own_oracle(deployment: Deployment) -> dict[str, Any]:
     formats = [deployment.spec.quantization]
     if deployment.cache:
         formats.append(deployment.cache_dtype)
-    return {"covers": list(filter(None, formats)), "simulated": deployment.is_rounded}
+    return {"covers": list(filter(None, formats)), "simulated": deployment.quantises_at_run_time}
 
 
 def uncovered_precision(reference: Reference, precision: Precision) -> Precision:

@@ -129,24 +129,24 @@ def notices(rows: Sequence[PromptRow], *unused: str) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def chosen(base: Path, prompts: str | None, samples: Samples, bundled: str) -> Path:
+def prompts_path(base: Path, prompts: str | None, samples: Samples, bundled: str) -> Path:
     """Return the path of the file in a suite's setting `prompts`, or else of the `bundled` file.
 
     `base` is the config's folder. Raise ConfigError if `samples` is set without `prompts`.
     """
     if prompts is not None:
-        return anchored(base, "prompts", prompts)
+        return setting_path(base, "prompts", prompts)
     if samples is not None:
         raise ConfigError("samples is for a file of your own; give prompts too, or leave it out")
     return DATA / bundled
 
 
-def own_file(base: Path, file: str | None) -> Path | None:
+def optional_file_path(base: Path, file: str | None) -> Path | None:
     """Return the path in a suite's setting `file`, relative to the folder `base`; None if unset."""
-    return None if file is None else anchored(base, "file", file)
+    return None if file is None else setting_path(base, "file", file)
 
 
-def anchored(base: Path, name: str, value: object) -> Path:
+def setting_path(base: Path, name: str, value: object) -> Path:
     """Return the path in the setting `name`, resolved against the config's folder `base`.
 
     Raise ConfigError if `value` is not text.

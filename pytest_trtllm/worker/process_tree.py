@@ -34,12 +34,12 @@ def _ancestry(pid: int) -> _Ancestry | None:
         return None
 
 
-def alive(pid: int) -> bool:
+def is_alive(pid: int) -> bool:
     """Return whether a process is still running. One that only waits to be reaped is not."""
     return _ancestry(pid) is not None
 
 
-def of(head: int) -> list[int]:
+def descendants(head: int) -> list[int]:
     """Return the ids of all live processes that stem from the process `head`, without its own.
 
     Those are its descendants, and the members of the session that it leads or led, with theirs.
@@ -56,7 +56,7 @@ def of(head: int) -> list[int]:
     return family
 
 
-def send(number: int, pids: Iterable[int]) -> None:
+def send_signal(number: int, pids: Iterable[int]) -> None:
     """Send the signal of this number to each process, except those gone or closed to us."""
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):

@@ -186,5 +186,5 @@ def _receive_calls(connection: socket.socket, calls: queue.SimpleQueue[Any]) -> 
                 calls.put(messages.receive(connection))
     except Exception:
         traceback.print_exc()
-    process_tree.send(signal.SIGKILL, process_tree.of(os.getpid()))
+    process_tree.send_signal(signal.SIGKILL, process_tree.descendants(os.getpid()))
     os._exit(0)

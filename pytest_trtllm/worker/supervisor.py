@@ -51,7 +51,7 @@ def main(arguments: Sequence[str]) -> None:
 
     def pytest_is_running() -> bool:
         """Return whether both the parent process and xdist's controller are still alive."""
-        return not parent_is_gone() and process_tree.alive(int(controller))
+        return not parent_is_gone() and process_tree.is_alive(int(controller))
 
     try:
         # The folder is made here, so that it never exists without a process to remove it.
@@ -101,7 +101,7 @@ def _end_descendants() -> None:
 
     They get SIGTERM first, and SIGKILL after `GRACE_SECONDS`.
     """
-    process_tree.send(signal.SIGTERM, process_tree.of(os.getpid()))
+    process_tree.send_signal(signal.SIGTERM, process_tree.descendants(os.getpid()))
     deadline = time.monotonic() + GRACE_SECONDS
     # Every orphan becomes our child, so having no children means having no descendants.
     with suppress(ChildProcessError):
@@ -109,5 +109,5 @@ def _end_descendants() -> None:
             reaped_pid, _ = os.waitpid(-1, os.WNOHANG)
             if reaped_pid == 0:
                 if time.monotonic() > deadline:
-                    process_tree.send(signal.SIGKILL, process_tree.of(os.getpid()))
+                    process_tree.send_signal(signal.SIGKILL, process_tree.descendants(os.getpid()))
                 signal.sigtimedwait({signal.SIGCHLD}, _POLL_SECONDS)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pytest_trtllm import cli
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.verdict import Result
-from pytest_trtllm.report.results import Run
+from pytest_trtllm.report.results import RunResults
 from pytest_trtllm.runner import sharding as jobs
 from tests.support import models
 from tests.support.planning import marked, search_path, write_program, write_tests
@@ -109,7 +109,7 @@ KINDS = st.tuples(st.sampled_from("xy"), st.sampled_from([0, 1, 2, 8]), st.integ
 @given(st.lists(KINDS, min_size=1, max_size=12), st.lists(KINDS, max_size=3), st.integers(2, 14))
 def test_jobs_cover_any_tests_once(live, idle, most):
     tests = [
-        jobs.Work(name=str(n), group=str(n), backend=b, gpus=g, runs=runs, compares=runs)
+        jobs.ScheduledTest(name=str(n), group=str(n), backend=b, gpus=g, runs=runs, compares=runs)
         for n, (b, g, _) in enumerate(live + idle)
         for runs in [n < len(live)]
     ]
@@ -125,11 +125,11 @@ def test_jobs_cover_any_tests_once(live, idle, most):
 
 
 def test_packing_goes_by_duration_and_never_mixes_backends():
-    tests = [jobs.Work(name=n, group=n, backend="x", gpus=1) for n in "abcd"]
+    tests = [jobs.ScheduledTest(name=n, group=n, backend="x", gpus=1) for n in "abcd"]
     found = jobs.matrix(tests, {"a": 10, "b": 30, "c": 11, "d": 12}, 2)
     assert [[test.name for test in job.tests] for job in found] == [["d", "c", "a"], ["b"]]
     with pytest.raises(ConfigError, match="need 2 backends"):
-        jobs.matrix([*tests, jobs.Work(name="e", group="e", backend="y", gpus=1)], {}, 1)
+        jobs.matrix([*tests, jobs.ScheduledTest(name="e", group="e", backend="y", gpus=1)], {}, 1)
 
 
 SBATCH = """\
@@ -181,7 +181,7 @@ def test_example_workflows(workflow, project):
 
 def job(planned="ab", complete=True, **statuses):
     results = [Result(status=status, case=name) for name, status in statuses.items()]
-    return Run(results, list(planned), durations={"g": 1.5}, complete=complete).to_json()
+    return RunResults(results, list(planned), durations={"g": 1.5}, complete=complete).to_json()
 
 
 @pytest.mark.parametrize(

@@ -205,7 +205,7 @@ def speculation(rate):
 def similar_texts(wrong_letters):
     expected = "the ferry leaves at nine and is back by noon"
     actual = expected[: len(expected) - wrong_letters] + "#" * wrong_letters
-    samples = [similarity.Sample(f"request {n}", expected, actual) for n in range(16)]
+    samples = [similarity.SimilaritySample(f"request {n}", expected, actual) for n in range(16)]
     return decide("similarity", similarity.judge(samples, 0.8))
 
 
@@ -217,7 +217,7 @@ def beam_searches(error, missed=0.0):
 
 
 def aggregate_score(value):
-    score = aggregate.Score("accuracy", value, 60.0, aggregate.HYPOTHESES["mmlu"])
+    score = aggregate.AggregateScore("accuracy", value, 60.0, aggregate.HYPOTHESES["mmlu"])
     return decide("aggregate", apply(aggregate.RULES, score))
 
 
@@ -243,7 +243,7 @@ def test_every_kind_of_check_has_a_metric(command, kind):
 
 
 def test_a_part_that_is_no_longer_checked_is_named():
-    held = checklist.Part(checklist.HELD, "")
+    held = checklist.SubCheck(checklist.HELD, "")
     first, last = (
         night(day, decide("text", checklist.judge({"eos": held, "stop": held}, leave_out)))
         for day, leave_out in ((1, ()), (2, ["stop"]))

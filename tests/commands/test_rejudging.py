@@ -19,7 +19,7 @@ from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.gates import checklist
 from pytest_trtllm.gates.paired import Metric
 from pytest_trtllm.gates.rules import decide
-from pytest_trtllm.report.results import Run
+from pytest_trtllm.report.results import RunResults
 from pytest_trtllm.runner.flow import examine
 from pytest_trtllm.store.references import Reference
 from pytest_trtllm.tasks.benchmarks import perplexity
@@ -36,7 +36,7 @@ LOOSEST = {"margin": 50.0, "far_out": 1000.0, "threshold": 0.001, "budget": 30.0
 
 def again(result, **limits):
     """Through JSON, as it would go."""
-    stored = Run.from_stored(json.loads(run_of(result).to_json()))
+    stored = RunResults.from_stored(json.loads(run_of(result).to_json()))
     return rejudging.judge_again(stored, limits).results[0]
 
 
@@ -95,7 +95,12 @@ def test_scores_get_the_verdict_of_a_run_with_that_budget(count, drop, tokens, f
 
 WORDS = st.text("ab ", max_size=8)
 SAMPLE = st.builds(
-    similarity.Sample, st.just("s"), WORDS, WORDS, st.lists(WORDS, max_size=1), st.none() | WORDS
+    similarity.SimilaritySample,
+    st.just("s"),
+    WORDS,
+    WORDS,
+    st.lists(WORDS, max_size=1),
+    st.none() | WORDS,
 )
 
 
@@ -170,7 +175,7 @@ UNEXCUSED = {
     "no stages": lambda: result_of(drifted(2), data={"stages": 1}),
     "damaged": lambda: replace(result_of(texts("abc", "abd")), data={"measures": 3}),
     "checklist": lambda: result_of(
-        decide("text", checklist.judge({"eos": checklist.Part("broken", "")}))
+        decide("text", checklist.judge({"eos": checklist.SubCheck("broken", "")}))
     ),
     "engine error": lambda: Result(status="engine error"),
 }
@@ -179,7 +184,7 @@ UNEXCUSED = {
 @pytest.mark.parametrize("name", UNEXCUSED)
 def test_a_hard_failure_never_turns_green(name):
     result = UNEXCUSED[name]()
-    assert run_of(result).troubled
+    assert run_of(result).has_failing_result
     assert again(result, **LOOSEST).status == result.status
 
 

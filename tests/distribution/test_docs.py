@@ -13,7 +13,7 @@ import pytest_trtllm
 from benchmarks.detection import tables as detection
 from benchmarks.direction import tables as direction
 from pytest_trtllm.cli import COMMANDS
-from pytest_trtllm.gates import accepting
+from pytest_trtllm.gates import baseline_rules
 from pytest_trtllm.plugin import MARKERS, fixtures, options
 from pytest_trtllm.tasks.drift.rules import RULES
 from pytest_trtllm.tasks.similarity import rules as similarity
@@ -143,7 +143,7 @@ def test_the_first_gate_goes_as_its_page_says(reader, pythia):
     ("page", "rules"),
     [
         ("gates", RULES),
-        ("references", (*accepting.OBJECTIONS, *similarity.OBJECTIONS)),
+        ("references", (*baseline_rules.OBJECTIONS, *similarity.OBJECTIONS)),
         ("servers", acceptance.RULES),
     ],
 )

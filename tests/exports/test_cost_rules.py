@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pytest_trtllm.core.quantization import Stretch
-from pytest_trtllm.gates.rules import deciding
+from pytest_trtllm.gates.rules import deciding_finding
 from pytest_trtllm.tasks.export.cost_rules import Cost, judge
 
 
@@ -51,4 +51,4 @@ def stretches(kl, rounding, *, weights=None, count=32, spread=0.2):
     ],
 )
 def test_the_deciding_rule(cost, rule):
-    assert deciding(judge(cost)).rule == rule
+    assert deciding_finding(judge(cost)).rule == rule

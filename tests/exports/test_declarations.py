@@ -37,7 +37,7 @@ def test_an_export_of_only_the_kv_cache_is_checked_and_runs(shared, tmp_path):
     case = made_case(shared / "cases/kv-cache-only-export", tmp_path)
     sound, damaged = (LocalExport(case / "model", case / name) for name in ("export", "damaged"))
     assert sound.deployment.is_export
-    assert sound.deployment.has_own_oracle
+    assert sound.deployment.oracle_can_simulate
     assert TransformersBackend(sound.deployment).info.precision.kv_cache_dtype == "fp8"
     for task in from_config(None):
         assert sound.verdict(task).status == "passed"

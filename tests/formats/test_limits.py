@@ -127,7 +127,10 @@ def test_weights_that_would_unpack_to_much_more_are_refused():
 
 def test_a_pattern_that_would_backtrack_for_years_is_stopped(monkeypatch):
     monkeypatch.setattr(input_limits, "PATTERN_SECONDS", 0.1)
-    with pytest.raises(ConfigError, match="took over"), input_limits.matching("the pattern"):
+    with (
+        pytest.raises(ConfigError, match="took over"),
+        input_limits.pattern_time_limit("the pattern"),
+    ):
         re.fullmatch("(a*)*b", "a" * 80)
 
 

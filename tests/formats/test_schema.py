@@ -2,14 +2,14 @@ import pytest
 from pydantic import PositiveInt
 
 from pytest_trtllm.core.errors import ConfigError
-from pytest_trtllm.formats.schema import Closed, Open, validated
+from pytest_trtllm.formats.schema import ClosedSchema, OpenSchema, validated
 
 
-class Layout(Closed):
+class Layout(ClosedSchema):
     tp: PositiveInt
 
 
-class Rows(Open):
+class Rows(OpenSchema):
     rows: list[Layout]
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.formats.quant_config import fewest_bits
 from pytest_trtllm.gates import distance, floors
-from pytest_trtllm.gates.accepting import Drifts
+from pytest_trtllm.gates.baseline_rules import CandidateDrift
 
 
 def logs(**chances):
@@ -80,6 +80,6 @@ def test_a_variant_with_nan_is_not_healthy():
 )  # fmt: skip
 def test_fewer_bits_explain_more_drift(name, explained):
     precision = Precision("float16", name)
-    assert Drifts(precision, fewest_bits(precision, None), 0.01, 0, {}).explained == pytest.approx(
-        explained, abs=1e-3
-    )
+    assert CandidateDrift(
+        precision, fewest_bits(precision, None), 0.01, 0, {}
+    ).explained == pytest.approx(explained, abs=1e-3)

@@ -10,7 +10,11 @@ from scipy import stats
 
 from benchmarks import false_alarms
 from pytest_trtllm.gates import paired
-from pytest_trtllm.gates.intervals import least_centre, least_net_share, reach
+from pytest_trtllm.gates.intervals import (
+    centre_lower_bound,
+    confidence_half_width,
+    net_loss_lower_bound,
+)
 from pytest_trtllm.gates.paired import Metric
 from pytest_trtllm.gates.rules import decide
 
@@ -49,20 +53,20 @@ def test_the_simulation_sees_real_changes_and_its_screen_hides_none(index):
 @given(st.lists(st.floats(0.01, 100), min_size=8, max_size=8), st.sampled_from([0.004, 0.05]))
 def test_the_bound_keeps_its_rate_over_every_pattern_of_signs(sizes, alpha):
     patterns = itertools.product(*((size, -size) for size in sizes))
-    assert sum(least_centre(values, alpha) > 0 for values in patterns) <= alpha * 2**8
+    assert sum(centre_lower_bound(values, alpha) > 0 for values in patterns) <= alpha * 2**8
 
 
 def test_students_t_would_not_keep_its_rate_on_a_few_equal_differences():
     values = [2.0] * 11 + [0.0] * 13
-    assert np.mean(values) - reach(values, ALPHA) > 0
+    assert np.mean(values) - confidence_half_width(values, ALPHA) > 0
     assert 2 * ALPHA < 0.5**11
-    assert least_centre(values, ALPHA) <= 0
+    assert centre_lower_bound(values, ALPHA) <= 0
 
 
 @given(st.integers(0, 60), st.integers(0, 60))
 def test_with_no_budget_right_or_wrong_is_mcnemars_exact_test(lost, gained):
     chance = stats.binom.sf(lost - 1, lost + gained, 0.5)
-    assert (least_net_share(lost, gained, 200, ALPHA) > 0) == (chance < ALPHA / 2)
+    assert (net_loss_lower_bound(lost, gained, 200, ALPHA) > 0) == (chance < ALPHA / 2)
 
 
 def test_a_loss_within_chance_of_the_budget_passes():
@@ -146,7 +150,7 @@ def test_lengths_may_move_by_a_tenth(length, fails):
 
 @given(st.integers(1, 100_000))
 def test_the_looks_end_with_every_sample_and_spend_exactly_alpha(samples):
-    sizes, alphas = zip(*paired.looks(samples, ALPHA), strict=True)
+    sizes, alphas = zip(*paired.plan_looks(samples, ALPHA), strict=True)
     assert list(sizes) == sorted(set(sizes))
     assert sizes[-1] == samples
-    assert sum(sum(paired.shares(alpha)) for alpha in alphas) == pytest.approx(ALPHA)
+    assert sum(sum(paired.split_alpha(alpha)) for alpha in alphas) == pytest.approx(ALPHA)

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from pytest_trtllm.commands import rejudging
 from pytest_trtllm.core.precision import DTYPES, Precision
-from pytest_trtllm.gates import accepting, checklist, paired
+from pytest_trtllm.gates import baseline_rules, checklist, paired
 from pytest_trtllm.gates.rules import decide
-from pytest_trtllm.report.results import Run
+from pytest_trtllm.report.results import RunResults
 from pytest_trtllm.tasks.beams import rules as beams
 from pytest_trtllm.tasks.drift import judging
 from pytest_trtllm.tasks.similarity import rules as similarity
@@ -73,7 +73,7 @@ def test_a_pass_of_scores_never_exceeds_its_limit(pairs, worst, smooth):
 WORDS = st.text("ab ", max_size=6)
 
 
-@given(st.lists(st.builds(similarity.Sample, st.just(""), WORDS, WORDS, st.lists(WORDS))))
+@given(st.lists(st.builds(similarity.SimilaritySample, st.just(""), WORDS, WORDS, st.lists(WORDS))))
 def test_a_pass_of_texts_is_never_under_its_threshold(samples):
     verdict = decide("similarity", similarity.judge(samples, 0.8))
     assert verdict.status != "passed" or verdict.measured is None or verdict.measured >= 0.8
@@ -94,7 +94,7 @@ def test_less_evidence_never_turns_inconclusive_drift_into_a_pass(
 
 
 PART = st.builds(
-    checklist.Part, st.sampled_from(["held", "not checked"]), st.just(""), st.booleans()
+    checklist.SubCheck, st.sampled_from(["held", "not checked"]), st.just(""), st.booleans()
 )
 
 
@@ -113,7 +113,7 @@ def test_accepting_cures_only_a_missing_baseline(requests, conditions, quantizat
     conditions |= {"precision": precision, "has_baseline": False}
     found = drifts.findings(requests, **conditions)
     objections = judging.objections(drifts.comparison(requests, **conditions), 8)
-    if accepting.refusals([*found, *objections], reason):
+    if baseline_rules.refusals([*found, *objections], reason):
         return
     assert reason or decide("drift", found).status != "regression"
     own = [replace(r, steps=[replace(s, floor=s.drift) for s in r.steps]) for r in requests]
@@ -126,6 +126,6 @@ def test_accepting_cures_only_a_missing_baseline(requests, conditions, quantizat
 @given(runs(), st.none() | runs(), st.sampled_from([None, "unmet"]), CONDITIONS)
 def test_judging_again_under_the_same_limits_changes_nothing(requests, again, missed, conditions):
     result = result_of(drifts.judge(requests, again, missed, **conditions))
-    stored = Run.from_stored(json.loads(run_of(result).to_json()))
+    stored = RunResults.from_stored(json.loads(run_of(result).to_json()))
     [found] = rejudging.judge_again(stored, {"far_out": 4.0}).results
     assert (found.status, "could not be judged" in str(found.details)) == (result.status, False)

@@ -10,10 +10,10 @@ from pytest_trtllm.backends.oracle import model as oracle_model
 from pytest_trtllm.backends.oracle.backend import OracleBackend
 from pytest_trtllm.backends.transformers.batch import Batch
 from pytest_trtllm.core.frozen import thaw
-from pytest_trtllm.runner.recording import Need, find_paths
+from pytest_trtllm.runner.recording import NeededReference, prefetch_first_requests
 from pytest_trtllm.store.references import Reference
 from pytest_trtllm.tasks.drift import floors, signatures
-from pytest_trtllm.tasks.drift.oracle_paths import expected_of
+from pytest_trtllm.tasks.drift.oracle_paths import oracle_logprobs
 from pytest_trtllm.worker.journal import Journal
 from tests.support import models
 from tests.support.bench import LocalOracle
@@ -61,7 +61,7 @@ def test_streamed_layers_are_shared_and_change_nothing(deployment, monkeypatch):
     loads = counted(monkeypatch, oracle_model, "load")
     brought = counted(monkeypatch, offloading.OffloadedModel, "_convert")
     streamed = recorded(oracle_of(deployment, memory=1))
-    assert list(map(expected_of, streamed.rows)) == list(map(expected_of, whole.rows))
+    assert list(map(oracle_logprobs, streamed.rows)) == list(map(oracle_logprobs, whole.rows))
     floors, probes = zip(*map(_floor_and_probes, (whole, streamed)), strict=True)
     assert (floors[1], probes[1]) == (pytest.approx(floors[0], rel=0.2), probes[0])
     assert len(whole.signatures["numbers"]) >= 7
@@ -76,7 +76,7 @@ def test_blocks_change_nothing(deployment, monkeypatch):
     monkeypatch.setattr(blockwise, "MAX_SCORES", 200)
     blocks = recorded(oracle_of(deployment, ["float32"]))
     for one, other in zip(whole.rows, blocks.rows, strict=True):
-        assert expected_of(other)[-1] == pytest.approx(expected_of(one)[-1], abs=2e-4)
+        assert oracle_logprobs(other)[-1] == pytest.approx(oracle_logprobs(one)[-1], abs=2e-4)
         assert max(other["floors"]["float32"]["top-k"]) < 100
 
 
@@ -84,7 +84,7 @@ def test_a_floor_that_is_added_later_is_the_same(deployment, monkeypatch):
     both = recorded(oracle_of(deployment, ["float16", "bfloat16"]))
     first = recorded(oracle_of(deployment, ["float16"]))
     generated = counted(monkeypatch, OracleBackend, "run")
-    added = floors.added(oracle := oracle_of(deployment), TASK, first)
+    added = floors.with_added_floors(oracle := oracle_of(deployment), TASK, first)
     added = signatures.record(oracle, TASK, added, deployment.shape)
     assert (added.rows, added.signatures, generated) == (both.rows, both.signatures, [])
     assert first.checksum in added.checksums
@@ -173,7 +173,7 @@ def test_tasks_share_the_steps_of_their_decodes(deployment, monkeypatch):
     tasks = [Drift([prompt], max_new_tokens=8) for prompt in ("abc", "abd", "abe")]
     alone = [task.record(oracle_of(deployment, ())).rows[0]["ids"] for task in tasks]
     steps, oracle = counted(monkeypatch, Batch, "step"), oracle_of(deployment, ())
-    find_paths(oracle, [Need(deployment, task, None, ()) for task in tasks])
+    prefetch_first_requests(oracle, [NeededReference(deployment, task, None, ()) for task in tasks])
     assert [task.record(oracle).rows[0]["ids"] for task in tasks] == alone
     assert len(steps) == 7
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pytest_trtllm.core.deployment import Gpu
 from pytest_trtllm.core.errors import ConfigError
-from pytest_trtllm.formats.lists import Line, read_list
+from pytest_trtllm.formats.lists import ListLine, read_list
 from pytest_trtllm.plugin import lists
 from tests.support import gpus
 from tests.support.planning import SERIAL_AND_XDIST, collected, marked, verdicts, write_tests
@@ -29,7 +29,7 @@ def parse(tmp_path_factory):
 
 
 def line(target, **fields):
-    return Line(place="", target=target, **fields)
+    return ListLine(place="", target=target, **fields)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_tensorrt_llms_own_lists(shared, parse):
 )
 def test_platforms(platform, gpu, applies):
     names = lists.platforms_of([Gpu(id="0", name=gpu, memory=80, sm=90)])
-    assert lists.is_among(platform, names) == applies
+    assert lists.matches_platform(platform, names) == applies
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_trtllm.report.results import Run
+from pytest_trtllm.report.results import RunResults
 from pytest_trtllm.runner import sharding as jobs
 from tests.support.planning import SERIAL_AND_XDIST, collected, marked, verdicts, write_tests
 
@@ -92,7 +92,7 @@ def test_a_wrong_name_fails_under_xdist(own):
 
 
 def test_shards_follow_the_given_durations_and_not_the_cache(own):
-    own.write("old.json", Run(durations={"a-auto": 5, "b-auto": 20, "c-auto": 6}).to_json())
+    own.write("old.json", RunResults(durations={"a-auto": 5, "b-auto": 20, "c-auto": 6}).to_json())
     own.write("cache/durations.json", json.dumps({"durations": {"a-auto": 999}}))
     flags = ("--trtllm-durations=old.json", "--trtllm-cache=cache", "--co", "-q")
     first, second = (collected(own.pytest(f"--trtllm-shard={n}/2", *flags)) for n in (1, 2))
@@ -132,7 +132,9 @@ GROUPS = st.lists(st.tuples(st.integers(1, 3), st.integers(0, 500), st.booleans(
 @given(GROUPS, st.integers(1, 6), st.randoms(use_true_random=False))
 def test_shards_partition_any_tests(groups, count, random):
     tests = [
-        jobs.Work(name=f"{g}.{t}", group=str(g), backend="b", gpus=1, runs=live, compares=live)
+        jobs.ScheduledTest(
+            name=f"{g}.{t}", group=str(g), backend="b", gpus=1, runs=live, compares=live
+        )
         for g, (size, _, live) in enumerate(groups)
         for t in range(size)
     ]

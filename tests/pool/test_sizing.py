@@ -7,7 +7,7 @@ from pytest_trtllm.core.deployment import Deployment, Gpu, ModelShape, RequiredL
 from pytest_trtllm.core.errors import Unavailable
 from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.formats.model_config import read_weights
-from pytest_trtllm.pool.sizing import GIB, bench_limits, cache_bytes_per_token, sized
+from pytest_trtllm.pool.sizing import GIB, bench_limits, cache_bytes_per_token, with_fitted_limits
 
 # Llama 3.1 8B: a token takes 2 x 32 x 8 x 128 x 2 bytes, so a GiB holds 8,192 of them.
 SHAPE = ModelShape(
@@ -50,7 +50,7 @@ def deploy(tmp_path):
 
 
 def limits(deployment):
-    spec = sized(deployment).spec
+    spec = with_fitted_limits(deployment).spec
     return spec.max_batch_size, spec.max_num_tokens
 
 
@@ -102,7 +102,7 @@ def test_the_formula(free, read, written, pp, expected):
 def test_only_what_the_user_left_out_is_derived(deploy, fields, expected):
     deployment = deploy(**fields)
     assert limits(deployment) == expected
-    assert sized(sized(deployment)) == sized(deployment)
+    assert with_fitted_limits(with_fitted_limits(deployment)) == with_fitted_limits(deployment)
 
 
 def test_one_long_prompt_fits_with_its_output_for_re_anchoring(deploy):
@@ -121,7 +121,7 @@ def test_one_long_prompt_fits_with_its_output_for_re_anchoring(deploy):
     ],
 )
 def test_no_room_is_made_for_far_more_than_is_sent(deploy, lengths, fields, expected):
-    spec = sized(deploy(lengths, **fields)).spec
+    spec = with_fitted_limits(deploy(lengths, **fields)).spec
     assert (spec.max_batch_size, spec.max_seq_len) == expected
 
 
@@ -138,9 +138,11 @@ def test_weights_that_are_already_quantised_are_not_halved_again(deploy, tmp_pat
 
 def test_random_weights_are_counted_from_their_files_in_bfloat16(deploy, tmp_path):
     with pytest.raises(Unavailable, match=r"about 15\.0 GiB"):
-        sized(deploy(memory=3, no_weights=True))
+        with_fitted_limits(deploy(memory=3, no_weights=True))
     with pytest.raises(Unavailable, match=r"about 30\.0 GiB"):
-        sized(replace(deploy(memory=3, no_weights=True), shape=replace(SHAPE, dtype="float32")))
+        with_fitted_limits(
+            replace(deploy(memory=3, no_weights=True), shape=replace(SHAPE, dtype="float32"))
+        )
     for path in tmp_path.glob("*.safetensors"):
         weights(path, 1.385)  # of two layers, which leave 0.23 GiB: 14.3 requests
     cut = replace(deploy(memory=3, no_weights=True, layers=2), shape=replace(SHAPE, layers=2))
@@ -149,14 +151,14 @@ def test_random_weights_are_counted_from_their_files_in_bfloat16(deploy, tmp_pat
 
 def test_weights_that_do_not_fit_are_a_reason_to_skip(deploy):
     with pytest.raises(Unavailable, match=r"15\.0 GiB, and tp=1 x pp=1 GPUs have 12\.0 GiB"):
-        sized(deploy(memory=12))
+        with_fitted_limits(deploy(memory=12))
 
 
 def test_other_deployments_stay_as_they_are(deploy, tmp_path):
     plain = deploy()
     for other in (deploy(backend="openai"), replace(plain, gpus=()), replace(plain, lengths=None)):
-        assert sized(other) is other
+        assert with_fitted_limits(other) is other
     engine = {"builder_config": {"precision": "float16", "max_batch_size": 8}}
     (tmp_path / "config.json").write_text(json.dumps(engine))
     built = deploy()
-    assert sized(built) is built
+    assert with_fitted_limits(built) is built

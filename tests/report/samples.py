@@ -7,7 +7,7 @@ from pytest_trtllm.core.statistics.scores import MetricDefinition, PairedStats, 
 from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.gates import paired
 from pytest_trtllm.gates.rules import decide, note
-from pytest_trtllm.report.results import Run
+from pytest_trtllm.report.results import RunResults
 from pytest_trtllm.tasks.drift.steps import ComparedRequest, Step
 from pytest_trtllm.tasks.similarity import rules as similarity
 from tests.support import drifts
@@ -29,7 +29,7 @@ def result_of(verdict, name="a", **fields):
 
 def run_of(*results, **fields):
     planned = [result.case for result in results]
-    return Run(list(results), **{"planned": planned, "complete": True, **fields})
+    return RunResults(list(results), **{"planned": planned, "complete": True, **fields})
 
 
 def drifted(times, spell=str, name="request", logprob=-0.1, **fields):
@@ -46,7 +46,7 @@ def drifted(times, spell=str, name="request", logprob=-0.1, **fields):
 
 
 def texts(expected, actual, threshold=0.8):
-    samples = [similarity.Sample("request 0", expected, actual)]
+    samples = [similarity.SimilaritySample("request 0", expected, actual)]
     return decide("similarity", similarity.judge(samples, threshold))
 
 

@@ -2,7 +2,7 @@
 
 import shutil
 
-from pytest_trtllm.runner.provenance import since
+from pytest_trtllm.runner.provenance import describe_changes
 from tests.support.project import Project
 from tests.test_stored import STORED
 
@@ -19,7 +19,10 @@ THEN = {
 def test_the_references_own_precision_is_no_change():
     then = {"oracle": "transformers", "precision": "float32"}
     now = {"precision": "bfloat16", "driver": None, "options": {"tp": 2}}
-    assert since("reference", then, now) == ["changed since the reference:", "  tp: unset -> 2"]
+    assert describe_changes("reference", then, now) == [
+        "changed since the reference:",
+        "  tp: unset -> 2",
+    ]
 
 
 def test_versions_driver_gpu_and_options_are_listed():
@@ -29,7 +32,7 @@ def test_versions_driver_gpu_and_options_are_listed():
         "versions": {"tensorrt_llm": "1.2.0", "torch": "2.7"},
         "options": {"kv_cache_config": {"enable_block_reuse": True}},
     }
-    assert since("baseline", THEN, now) == [
+    assert describe_changes("baseline", THEN, now) == [
         "changed since the baseline of 2026-01-02:",
         "  device: NVIDIA H100 -> NVIDIA H200",
         "  driver: 550.54 -> 570.86",
@@ -40,7 +43,7 @@ def test_versions_driver_gpu_and_options_are_listed():
 
 
 def test_no_change_is_said_too():
-    [line] = since("baseline", THEN, THEN | {"date": "2026-03-04"})
+    [line] = describe_changes("baseline", THEN, THEN | {"date": "2026-03-04"})
     assert line == "nothing recorded has changed since the baseline of 2026-01-02"
 
 

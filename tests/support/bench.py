@@ -74,7 +74,7 @@ class Bench:
             recording = self.task.record(oracle := LocalOracle(deployment, dtypes))
             facts = {**recording.facts, **(covered_by_own_oracle(deployment) if own else {})}
             self.reference = Reference(thaw(recording.rows), thaw(facts), {})
-            if signatures.lacking(self.task, self.reference, deployment.shape):
+            if signatures.are_missing(self.task, self.reference, deployment.shape):
                 self.reference = signatures.record(oracle, self.task, self.reference, plain.shape)
             if original_weights.are_missing(self.task, self.reference, deployment):
                 original = LocalOracle(deployment.unquantised())

@@ -6,7 +6,7 @@ import random
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.gates.rules import decide
 from pytest_trtllm.tasks.drift import judging
-from pytest_trtllm.tasks.drift.comparison import Comparison
+from pytest_trtllm.tasks.drift.comparison import StageComparison
 from pytest_trtllm.tasks.drift.plan import Coverage
 from pytest_trtllm.tasks.drift.steps import ComparedRequest, Step
 
@@ -35,7 +35,7 @@ def noisy(ratio, seed=0, count=24, spread=0.2):
 def comparison(requests, **fields):
     """Return a float16 top-k comparison of the requests, with these fields changed."""
     crossings = min(3, max(1, len(requests) // 4))
-    return Comparison(requests, **USUAL | {"crossings_needed": crossings} | fields)
+    return StageComparison(requests, **USUAL | {"crossings_needed": crossings} | fields)
 
 
 def findings(requests, again=None, missed=None, **fields):

@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from pytest_trtllm import make_adapter
-from pytest_trtllm.store.files import drafting
+from pytest_trtllm.store.files import temporary_path_for
 
 from . import models
 from .openai_servers import VLLM, serving
@@ -56,7 +56,7 @@ def server(name, model, *flags, dtype="bfloat16"):
         with _running(model, flags, dtype) as real, serving(app := Recorder(real)) as url:
             yield url
         lines = "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in app.exchanges)
-        with drafting(path) as draft:
+        with temporary_path_for(path) as draft:
             draft.write_bytes(gzip.compress(lines.encode(), mtime=0))
             draft.replace(path)
     else:

@@ -7,7 +7,7 @@ import yaml
 from pytest_trtllm.core.errors import ConfigError, MissingReference
 from pytest_trtllm.formats.accuracy_references import SELECTORS, read_accuracy_references
 from pytest_trtllm.gates.rules import apply, decide
-from pytest_trtllm.tasks.benchmarks.aggregate_rules import HYPOTHESES, RULES, Score
+from pytest_trtllm.tasks.benchmarks.aggregate_rules import HYPOTHESES, RULES, AggregateScore
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
 
@@ -95,7 +95,7 @@ def test_an_absent_selector_is_no_wildcard(upstream):
     ],
 )
 def test_verdicts(task, score, reference, status):
-    findings = apply(RULES, Score("score", score, reference, HYPOTHESES[task]))
+    findings = apply(RULES, AggregateScore("score", score, reference, HYPOTHESES[task]))
     assert decide("", findings).status == status
 
 

@@ -115,7 +115,7 @@ def test_a_server_that_cannot_be_forced_is_inconclusive_unless_that_is_left_out(
 def test_the_markup_comes_from_the_template(model, old, new, markup):
     tokenizer = Tokenizer(str(model))
     tokenizer.raw.chat_template = chat_model.TEMPLATE.replace(old, new)
-    script = chat_template.script(tokenizer, OURS.chat_requests[CALL], [2])
+    script = chat_template.reply_script(tokenizer, OURS.chat_requests[CALL], [2])
     call = '<tool_call>\n{"name": "height", "arguments": {"quay": "Tromsø \\"N\\""}}\n</tool_call>'
     assert script.text == THOUGHT.join(markup) + call
     assert script.lead == '<tool_call>\n{"name": "height'
@@ -129,7 +129,7 @@ def test_a_users_rows_go_as_written_and_servers_may_fairly_differ_on_them(model,
     *_, asked = Chat(tmp_path, prompts="p.jsonl").chat_requests.values()
     assert [[*turn["content"]] for turn in asked.messages] == [pieces]
     tokenizer = Tokenizer(str(model))
-    texts = [tokenizer.decode(ids) for ids in chat_template.prompts(tokenizer, asked)]
+    texts = [tokenizer.decode(ids) for ids in chat_template.acceptable_prompts(tokenizer, asked)]
     assert len(texts) == 6
     assert any('"description": null' in text and "How high?" in text for text in texts)
 

@@ -10,7 +10,7 @@ from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.benchmarks.custom import Benchmark
-from pytest_trtllm.tasks.benchmarks.scored import judge_looks
+from pytest_trtllm.tasks.benchmarks.scored import judge_again
 from pytest_trtllm.tasks.benchmarks.scorers import built_in, fingerprint, loaded
 from tests.support.bench import Bench
 
@@ -184,7 +184,7 @@ def test_any_of_several_metrics_can_fail_and_is_judged_again(pupil):
     assert [finding["rule"] for finding in verdict.data["findings"]] == ["dropped"]
     assert verdict.data["shown"][0] == "hashes 100.0% -> 0.0%"
     assert verdict.data["others"][0]["after"] == (0,) * 48
-    assert [one.kind for one in judge_looks(verdict.data, 1)][-1] == "regression"
+    assert [one.kind for one in judge_again(verdict.data, 1)][-1] == "regression"
 
 
 @pytest.mark.parametrize("rows", [SUMS, SUMS * 4], ids=["each sample", "parts of three"])

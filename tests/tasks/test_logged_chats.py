@@ -6,7 +6,7 @@ import pytest
 
 from pytest_trtllm.backends import chat_template
 from pytest_trtllm.backends.openai.dialect import chat_body
-from pytest_trtllm.core.chat import ChatReply, Script
+from pytest_trtllm.core.chat import ChatReply, ReplyScript
 from pytest_trtllm.core.llm import EngineInfo
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.gates import checklist
@@ -34,10 +34,10 @@ def test_a_prefill_is_continued_by_the_server_and_by_our_template(asked, smollm)
     body, tokenizer = chat_body(asked), models.Tokenizer(str(smollm))
     assert body["messages"] == MESSAGES
     assert (body["continue_final_message"], body["add_generation_prompt"]) == (True, False)
-    [prompt] = chat_template.prompts(tokenizer, asked)
+    [prompt] = chat_template.acceptable_prompts(tokenizer, asked)
     assert tokenizer.decode(prompt, special=True).endswith("assistant\nSolheim lives in")
     assert tuple(prompt) == tokenizer.prompt_ids(asked.request)
-    assert chat_template.script(tokenizer, asked, [2]).text == ""
+    assert chat_template.reply_script(tokenizer, asked, [2]).text == ""
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_prefill_is_continued_by_the_server_and_by_our_template(asked, smollm)
 )
 def test_a_fault_names_the_line_and_quotes_no_reply(asked, reply):
     info = EngineInfo(backend="openai", device="", precision=Precision("float32"), features=())
-    sample = parts.ChatSample(NAME, asked, ChatReply(script=Script(), **reply), {})
+    sample = parts.ChatSample(NAME, asked, ChatReply(script=ReplyScript(), **reply), {})
     verdict = decide("chat", checklist.judge(parts.check_all(info, [sample]), ()))
     assert verdict.status == "regression"
     assert NAME in str(verdict)

@@ -46,7 +46,7 @@ class ListedAdapters:
         )
         name = adapter.name or next(preloaded, None)
         if not name:
-            name = _TEMPORARY_PREFIX + adapter_files.content(adapter)[:_DIGEST_LENGTH]
+            name = _TEMPORARY_PREFIX + adapter_files.content_digest(adapter)[:_DIGEST_LENGTH]
         if name in folders:
             return name
         advice = f"start it with --enable-lora {self._preload_flag} {adapter.name or 'NAME'}={path}"

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from ...core.chat import ChatReply, ChatRequest, Script
+from ...core.chat import ChatReply, ChatRequest, ReplyScript
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, EngineError, Unsupported
 from ...core.generation import Beam, GenerationOutput, Request
@@ -82,8 +82,8 @@ class OpenAIBackend(Backend):
         calls = {}
         for index, asked in enumerate(requests):
             try:
-                prompts = chat_template.prompts(self.tokenizer, asked)
-                script = chat_template.script(self.tokenizer, asked, self.info.end_ids)
+                prompts = chat_template.acceptable_prompts(self.tokenizer, asked)
+                script = chat_template.reply_script(self.tokenizer, asked, self.info.end_ids)
             except ConfigError:
                 if not asked.optional:
                     raise
@@ -98,7 +98,7 @@ class OpenAIBackend(Backend):
         return [replies.get(index) for index in range(len(requests))]
 
     def _send_chat(
-        self, asked: ChatRequest, script: Script, prompts: Sequence[Sequence[int]]
+        self, asked: ChatRequest, script: ReplyScript, prompts: Sequence[Sequence[int]]
     ) -> ChatReply:
         """Send one chat request, steered to `script`, and return the reply or the refusal.
 
@@ -119,7 +119,7 @@ class OpenAIBackend(Backend):
             thought_tokens=thought_tokens,
         )
 
-    def _raw_text(self, reply: ChatReply, script: Script) -> str | None:
+    def _raw_text(self, reply: ChatReply, script: ReplyScript) -> str | None:
         """Return what the model generated before any parser, or None if the server hides that.
 
         Special tokens are removed unless the script's markup has them, as servers do.
@@ -132,7 +132,7 @@ class OpenAIBackend(Backend):
         ]
         return re.sub("|".join(hidden), "", raw) if raw and hidden else raw
 
-    def _thought_tokens(self, asked: ChatRequest, script: Script, prompt_length: int) -> int:
+    def _thought_tokens(self, asked: ChatRequest, script: ReplyScript, prompt_length: int) -> int:
         """Return how many tokens to add to a chat request's limit, for the model's reasoning.
 
         This is 0 except for the suite's own requests with a grammar, on a server that lets the

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from ...core.deployment import Deployment
-from ...core.precision import DTYPES, Precision, spelled
+from ...core.precision import DTYPES, Precision, canonical_format_name
 
 # Servers name the FP8 (E4M3) KV cache by its variant or its memory layout.
 _CACHE_SYNONYMS = dict.fromkeys(("fp8_e4m3", "fp8_inc", "fp8_ds_mla"), "fp8")
@@ -34,7 +34,7 @@ def precision_of(deployment: Deployment, report: ServerReport) -> Precision:
     """Return the declared precision, with the dtype that the server reports in place of "auto"."""
     declared = deployment.declared_precision
     if deployment.spec.dtype == "auto" and "dtype" in report:
-        dtype = spelled(str(report["dtype"].value))
+        dtype = canonical_format_name(str(report["dtype"].value))
         if dtype in DTYPES:
             cache = deployment.spec.kv_cache_dtype
             return replace(declared, dtype=dtype, kv_cache_dtype=None if cache == "auto" else cache)
@@ -60,7 +60,7 @@ def _contradicted_settings(deployment: Deployment, report: ServerReport) -> Iter
     values = {setting: reported.value for setting, reported in report.items()}
     if "checkpoint" in values and _loaded_the_original(deployment, str(values["checkpoint"])):
         yield "checkpoint"
-    if "dtype" in values and spelled(str(values["dtype"])) != precision.dtype:
+    if "dtype" in values and canonical_format_name(str(values["dtype"])) != precision.dtype:
         yield "dtype"
     if "quantization" in values and not _same_weights(spec.quantization, values["quantization"]):
         yield "quantization"
@@ -115,5 +115,5 @@ def _same_cache(deployment: Deployment, dtype: str, reported: str) -> bool:
         # The engine then takes the checkpoint's KV cache format, if it has one, after the
         # reported settings were fixed.
         return declared in (dtype, deployment.weights.kv_cache_dtype)
-    actual = spelled(reported)
+    actual = canonical_format_name(reported)
     return _CACHE_SYNONYMS.get(actual, actual) == _CACHE_SYNONYMS.get(declared, declared)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ...core.chat import ChatReply, ChatRequest, Script
+from ...core.chat import ChatReply, ChatRequest, ReplyScript
 from ...core.errors import EngineError
 from ...core.frozen import FrozenMap, thaw
 from ...core.generation import Adapter, Logprobs, Request
@@ -171,7 +171,7 @@ class Dialect:
     def close(self) -> None:
         """Undo this run's changes to a server that goes on running. A plain one has none."""
 
-    def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
+    def chat(self, body: Mapping[str, Any], script: ReplyScript) -> ChatReply:
         """POST `body` to the chat route as it is, and return the parsed reply.
 
         A subclass adds the fields that force the model to write `script`, and that return the raw
@@ -249,7 +249,7 @@ def chat_body(asked: ChatRequest) -> dict[str, Any]:
     return {"temperature": 0, **present, **request.template_flags}
 
 
-def _parse_chat_reply(events: Sequence[Any], script: Script) -> ChatReply:
+def _parse_chat_reply(events: Sequence[Any], script: ReplyScript) -> ChatReply:
     """Assemble a chat reply from its events, joining streamed deltas as OpenAI's client does."""
     parts = choices(events)
     messages = [part.get("message") or part.get("delta") or {} for part in parts]

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from ...core.chat import ChatReply, Script
+from ...core.chat import ChatReply, ReplyScript
 from ...core.errors import EngineError
 from ...core.frozen import thaw
 from ...core.generation import Logprobs, Request
@@ -96,7 +96,7 @@ class LlamaCpp(Dialect):
         elif bits < 16.1 or bits == 32:
             self.report["quantization"] = Reported(None, "/v1/models")
 
-    def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
+    def chat(self, body: Mapping[str, Any], script: ReplyScript) -> ChatReply:
         """Send a chat request, forced to the script's answer if it has one, and return the reply.
 
         The prompt's token ids are fetched separately, from /apply-template and /tokenize.
@@ -113,7 +113,7 @@ class LlamaCpp(Dialect):
             extra["thinking_budget_tokens"] = _THINKING_BUDGET
         return replace(super().chat({**body, **extra}, script), read=prompt_ids)
 
-    def _steering_fields(self, script: Script, prompt: Sequence[int]) -> dict[str, Any]:
+    def _steering_fields(self, script: ReplyScript, prompt: Sequence[int]) -> dict[str, Any]:
         """Return the sampling settings that make the model write the script beside `tools`.
 
         llama.cpp takes no grammar beside tools, but applies its own once a call has begun. So each

@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from ...core.chat import ChatReply, Script
+from ...core.chat import ChatReply, ReplyScript
 from ...core.errors import Unsupported
 from ...core.frozen import thaw
 from ...core.generation import Adapter, Logprobs, Request
@@ -111,7 +111,7 @@ class SGLang(Dialect):
         """Unload the LoRA adapters that this run loaded on the server."""
         self._adapters.unload()
 
-    def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
+    def chat(self, body: Mapping[str, Any], script: ReplyScript) -> ChatReply:
         """Send a chat request that returns the raw text, with a grammar for any scripted answer."""
         extra: dict[str, Any] = {"logprobs": True}
         # Only late releases give ids, and they refuse to give them in a stream.

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ...core.chat import ChatReply, Script
+from ...core.chat import ChatReply, ReplyScript
 from ...core.generation import Adapter, Logprobs, Request
 from ...core.sampling import SamplingConfig
 from .. import adapter_files
@@ -96,7 +96,7 @@ class TrtllmServe(Dialect):
 
         The server keeps what it read under the id, so the id is made from the adapter's content.
         """
-        adapter_id = int(adapter_files.content(adapter)[:_ADAPTER_ID_DIGITS], 16) + 1
+        adapter_id = int(adapter_files.content_digest(adapter)[:_ADAPTER_ID_DIGITS], 16) + 1
         lora_request = {
             "lora_name": adapter.name or f"adapter-{adapter_id}",
             "lora_int_id": adapter_id,
@@ -106,7 +106,7 @@ class TrtllmServe(Dialect):
             lora_request["lora_ckpt_source"] = "nemo"
         return {"lora_request": lora_request}
 
-    def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
+    def chat(self, body: Mapping[str, Any], script: ReplyScript) -> ChatReply:
         """Send a chat request, forcing any scripted answer by a structural tag or a grammar."""
         # Logprobs carry the raw text. We ask only if the probe got them, as they can crash an early
         # release, and speculation refuses them.

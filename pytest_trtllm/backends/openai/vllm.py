@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ...core.chat import ChatReply, Script
+from ...core.chat import ChatReply, ReplyScript
 from ...core.errors import Unsupported
 from ...core.frozen import thaw
 from ...core.generation import Adapter, Request
@@ -99,7 +99,7 @@ class VLLM(Dialect):
         """Unload the LoRA adapters that this run loaded on the server."""
         self._adapters.unload()
 
-    def chat(self, body: Mapping[str, Any], script: Script) -> ChatReply:
+    def chat(self, body: Mapping[str, Any], script: ReplyScript) -> ChatReply:
         """Send a chat request that returns token ids, and forces the script's answer if it has one.
 
         The answer is forced by a grammar. A reasoning model's thought is cut short, where the
@@ -167,7 +167,7 @@ def _forcing_fields(text: str, bias: Mapping[int, int]) -> dict[str, Any]:
 
 
 def _with_brief_reasoning(
-    body: Mapping[str, Any], script: Script, answer_bias: Mapping[int, int]
+    body: Mapping[str, Any], script: ReplyScript, answer_bias: Mapping[int, int]
 ) -> dict[str, Any]:
     """Return the chat body with fields that end the reasoning early and then force any answer.
 

@@ -129,7 +129,7 @@ def _own_rounding_metrics(
     It runs with quantised weights alone, and then with quantised activations and KV cache too.
     """
     weights_only = everything = _token_metrics(model, texts, originals)
-    if deployment.is_rounded:
+    if deployment.quantises_at_run_time:
         with simulation.simulate(model, deployment):
             everything = _token_metrics(model, texts, originals)
     return {

@@ -24,7 +24,7 @@ def key_of(*inputs: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
     """The work on one batch. `run` does it, and returns a result for each of `keys`.
 
     `tokens` is the batch's padded size. `changes` returns a context manager that alters the model
@@ -40,7 +40,7 @@ class Job:
 class _QueuedJob(NamedTuple):
     """A job of the running wave, and the semaphore that is released when it may go on."""
 
-    job: Job
+    job: BatchJob
     turn: threading.Semaphore
 
 
@@ -66,13 +66,13 @@ class Jobs:
         """Store a result under its key, both in memory and in the journal."""
         self.results[key] = self.journal[key] = result
 
-    def is_done(self, job: Job) -> bool:
+    def is_done(self, job: BatchJob) -> bool:
         """Return whether all of the job's results are stored. A job with no keys is never done."""
         return bool(job.keys) and all(
             key in self.results or key in self.journal for key in job.keys
         )
 
-    def finish(self, jobs: Sequence[Job]) -> None:
+    def finish(self, jobs: Sequence[BatchJob]) -> None:
         """Run those of the jobs that are not done, so that `results` has the results of all."""
         self.results.update(self.journal)
         pending = [job for job in jobs if not self.is_done(job)]
@@ -83,9 +83,9 @@ class Jobs:
             self._run_wave(wave)
             done += _total_tokens(wave)
 
-    def _waves(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    def _waves(self, jobs: Sequence[BatchJob]) -> Iterator[list[BatchJob]]:
         """Yield the jobs in consecutive groups of up to `shared_tokens`, or of one larger job."""
-        wave: list[Job] = []
+        wave: list[BatchJob] = []
         for job in jobs:
             if wave and _total_tokens([*wave, job]) > self.shared_tokens:
                 yield wave
@@ -94,7 +94,7 @@ class Jobs:
         if wave:
             yield wave
 
-    def _run_wave(self, jobs: Sequence[Job]) -> None:
+    def _run_wave(self, jobs: Sequence[BatchJob]) -> None:
         """Run the jobs to their end, taking turns in a thread each. A lone job needs no thread."""
         queued = [_QueuedJob(job, threading.Semaphore(0)) for job in jobs]
         self._queue = deque(queued)
@@ -134,6 +134,6 @@ class Jobs:
             self._changes.enter_context(job.changes())
 
 
-def _total_tokens(jobs: Sequence[Job]) -> int:
+def _total_tokens(jobs: Sequence[BatchJob]) -> int:
     """Return the sum of the jobs' sizes, in tokens."""
     return sum(job.tokens for job in jobs)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...core.deployment import ModelShape
 from ...core.generation import Adapter
-from ..transformers.lora.changes import Change, Fitter
+from ..transformers.lora.changes import Fitter, LoraUpdate
 from ..transformers.lora.experts import MergedAdapters
 from ..transformers.products import product
 
@@ -54,7 +54,7 @@ class PlainAdapters:
                     hook = functools.partial(_add_update, change, rows, len(adapters))
                     self._hooks.append(self._model.get_submodule(name).register_forward_hook(hook))
 
-    def _scaled_changes(self, adapter: Adapter) -> dict[str, Change]:
+    def _scaled_changes(self, adapter: Adapter) -> dict[str, LoraUpdate]:
         """Return the adapter's low-rank updates by module name, each with alpha times `gain`."""
         return {
             name: replace(change, alpha=change.alpha * self.gain)
@@ -63,7 +63,7 @@ class PlainAdapters:
 
 
 def _add_update(
-    change: Change, rows: list[int], batch_size: int, _: Any, args: Any, output: Any
+    change: LoraUpdate, rows: list[int], batch_size: int, _: Any, args: Any, output: Any
 ) -> Any:
     """Return a linear layer's output with a LoRA update added to `rows`, as its forward hook."""
     # Some layers fold the rows and positions into one axis.

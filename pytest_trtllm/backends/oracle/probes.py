@@ -24,7 +24,7 @@ _FP8_MAX = 448
 _INT8_MAX = 127
 
 
-class Changes(ExitStack):
+class AppliedProbes(ExitStack):
     """Applies probes, which are small known faults, to an engine's model until the exit.
 
     Each probe is the method of its name. It returns the model's value of the number that it

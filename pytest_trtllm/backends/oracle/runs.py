@@ -21,7 +21,7 @@ from ..transformers.batch import Row
 from ..transformers.continuation import Continuation, top_logprobs
 from ..transformers.engine import Engine, decode, output_of
 from . import reading
-from .jobs import Job, Jobs, key_of
+from .jobs import BatchJob, Jobs, key_of
 
 # Two logprobs count as the same within this. It is far above float32's noise, and far below the
 # effect of any fault.
@@ -64,7 +64,10 @@ class Runs:
             return [key_of(kind, self.dtype, row) for row in rows]
 
         self.jobs.finish(
-            [Job(keys(batch), reading.padded_size(batch), partial(run, batch)) for batch in batches]
+            [
+                BatchJob(keys(batch), reading.padded_size(batch), partial(run, batch))
+                for batch in batches
+            ]
         )
         return [self.jobs.results[key] for key in keys(rows)]
 

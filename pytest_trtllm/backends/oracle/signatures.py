@@ -20,8 +20,8 @@ from ..transformers import anatomy
 from ..transformers.batch import Row
 from . import reading
 from .gains import Gains
-from .jobs import Job, key_of
-from .probes import Changes
+from .jobs import BatchJob, key_of
+from .probes import AppliedProbes
 from .routing import Routing
 from .runs import Runs
 
@@ -153,23 +153,23 @@ class _ProbedBatch:
         self._path_routing = Routing()
         self._unchanged_gaps: list[Any] = []
 
-    def unchanged_job(self) -> Job:
+    def unchanged_job(self) -> BatchJob:
         """Return the job that runs the unchanged model, which the probes are compared with.
 
         It must be queued before them, so that it is a step ahead where they share layers.
         """
-        return Job((), self.size, self._run_unchanged)
+        return BatchJob((), self.size, self._run_unchanged)
 
     def _run_unchanged(self) -> Sequence[Any]:
         """Remember the unchanged model's logit gaps, and return no results for the journal."""
         self._unchanged_gaps = self._run(_NO_PROBE)
         return ()
 
-    def probe_job(self, name: str) -> Job:
+    def probe_job(self, name: str) -> BatchJob:
         """Return the job that measures the named probe's effect on each row of this batch."""
         keys = [self.probing.key(name, row) for row in self.rows]
         changes = partial(_with_probe, self.probing.engine, self.rows, name)
-        return Job(keys, self.size, partial(self._run_probe, name), changes)
+        return BatchJob(keys, self.size, partial(self._run_probe, name), changes)
 
     def _run_probe(self, name: str) -> list[Any]:
         """Return each row's change in logit gaps under the probe, which must be applied already.
@@ -233,5 +233,5 @@ def _with_probe(engine: Any, rows: Sequence[Row], name: str) -> Iterator[float |
 
     None means that it does not apply. A dtype's name changes nothing here, and yields 1.0.
     """
-    with Changes(engine, [len(row.tokens) for row in rows]) as changes:
+    with AppliedProbes(engine, [len(row.tokens) for row in rows]) as changes:
         yield 1.0 if name in NEAR_TIES else changes.apply(name)

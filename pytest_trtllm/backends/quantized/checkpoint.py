@@ -60,7 +60,7 @@ def shared_name(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class WeightEntry:
     """Where one weight or bias of `module` is in the files.
 
     `parts` maps each of its parts, such as "weight" and "weight_scale", to a tensor's name. Where
@@ -128,7 +128,7 @@ class Checkpoint:
             shared_name(f"{name}.{kind}"): entry
             for kind, modules in (("weight", weights), ("bias", biases))
             for module, parts in modules.items()
-            for name, entry in self._unstacked(Entry(module, parts), weights, biases)
+            for name, entry in self._unstacked(WeightEntry(module, parts), weights, biases)
         }
 
     def _shape(self, parts: Mapping[str, str] | None) -> list[int]:
@@ -137,8 +137,8 @@ class Checkpoint:
         return self._files[name].get_slice(name).get_shape() if name else []
 
     def _unstacked(
-        self, entry: Entry, weights: _TensorNames, biases: _TensorNames
-    ) -> Iterator[tuple[str, Entry]]:
+        self, entry: WeightEntry, weights: _TensorNames, biases: _TensorNames
+    ) -> Iterator[tuple[str, WeightEntry]]:
         """Yield a module name and an entry for each projection of each expert in a stacked entry.
 
         Any other entry is yielded as it is. `weights` and `biases` list all of the files' tensors.
@@ -166,7 +166,7 @@ class Checkpoint:
         for expert in range(shape[0]):
             for projection, rows in projections.items():
                 name = f"{block}.experts.{expert}.{projection}_proj"
-                yield name, Entry(entry.module, entry.parts, expert, rows, transposed)
+                yield name, WeightEntry(entry.module, entry.parts, expert, rows, transposed)
 
     @cached_property
     def _modules(self) -> set[str]:
@@ -183,7 +183,7 @@ class Checkpoint:
         """Return the names of the modules that the config excludes from quantisation."""
         return self.quantization.excluded.among(self._modules)
 
-    def counterpart(self, name: str) -> Entry | None:
+    def counterpart(self, name: str) -> WeightEntry | None:
         """Return this checkpoint's entry for a shared name from another, or None if it has none.
 
         For a head that is not stored, because it is tied, that is the embeddings.
@@ -200,7 +200,7 @@ class Checkpoint:
         """Load and return a tensor by its name in the files."""
         return self._files[name].get_tensor(name)
 
-    def parts(self, entry: Entry) -> dict[str, Any]:
+    def parts(self, entry: WeightEntry) -> dict[str, Any]:
         """Load and return an entry's tensors by part, such as "weight" and "weight_scale".
 
         Of stacked experts they are the one expert's, with outputs on the first axis.
@@ -216,16 +216,16 @@ class Checkpoint:
             return {part: tensor.t().contiguous() for part, tensor in tensors.items()}
         return tensors
 
-    def is_quantised(self, entry: Entry) -> bool:
+    def is_quantised(self, entry: WeightEntry) -> bool:
         """Return whether the entry is stored as quantised codes, whatever the config says."""
         plain = {"weight": self.tensor(entry.parts["weight"])} if "weight" in entry.parts else {}
         return layouts.is_quantised(plain)
 
-    def recipe(self, entry: Entry) -> Recipe | None:
+    def recipe(self, entry: WeightEntry) -> Recipe | None:
         """Return the config's recipe for an entry that is stored quantised, or else None."""
         return self._recipes.get(entry.module) if self.is_quantised(entry) else None
 
-    def weight(self, entry: Entry) -> Weight:
+    def weight(self, entry: WeightEntry) -> Weight:
         """Load an entry's weight with its scales. Raise Damaged if they do not fit the format."""
         try:
             parts = self.parts(entry)
@@ -240,7 +240,7 @@ class Checkpoint:
         With `own_rounding`, the values are instead the original's, rounded to this one's formats.
         """
         # By each of the original's tensors, the shared names of its entries. Stacks have several.
-        members = defaultdict[str, dict[str, Entry]](dict)
+        members = defaultdict[str, dict[str, WeightEntry]](dict)
         for name, entry in self.entries.items():
             original_entry = original.entries.get(name, entry)
             members[original_entry.tensor][name] = original_entry
@@ -268,7 +268,7 @@ class Checkpoint:
         # An exporter may also have cast what it did not quantise, as from float16 to bfloat16.
         return values.to(self._dequantised(entry, dtype).dtype)
 
-    def _dequantised(self, entry: Entry, dtype: Any) -> Any:
+    def _dequantised(self, entry: WeightEntry, dtype: Any) -> Any:
         """Return a quantised entry's values in `dtype`, or any other entry's as they are stored.
 
         Raise ConfigError if it is damaged.
@@ -281,7 +281,7 @@ class Checkpoint:
         return weight.values().to(dtype) if weight.scheme else weight.codes
 
 
-def _restacked(entries: Sequence[Entry], values: Sequence[Any]) -> Any:
+def _restacked(entries: Sequence[WeightEntry], values: Sequence[Any]) -> Any:
     """Return the one tensor that has each of `values` where its entry says, as stacked experts do.
 
     An entry that is not an expert's gives its value as it is. Missing experts are NaN.

@@ -18,7 +18,7 @@ from ...core.deployment import ModelShape
 from ...core.errors import Unsupported
 from ...core.quantization import TensorFault
 from . import declarations, layouts, matrices
-from .checkpoint import Checkpoint, Entry
+from .checkpoint import Checkpoint, WeightEntry
 from .layouts import OUTPUT_PROJECTION, Damaged, Weight
 from .matrices import SLACK, Pair, Unlike
 
@@ -142,7 +142,7 @@ class LayerComparison:
         except Damaged as error:
             raise Unsupported(f"in the original, {self.original.folder}, {name} {error}") from None
 
-    def _check_declared(self, entry: Entry) -> None:
+    def _check_declared(self, entry: WeightEntry) -> None:
         """Raise Damaged if the config excludes this quantised entry, or its input scale is bad."""
         if entry.module in self.export.excluded:
             raise Damaged("is quantised, though the config excludes it")

@@ -72,7 +72,7 @@ class AdapterRegistry:
         Raise Unsupported if the engine would serve the adapter wrongly.
         """
         path = Path(adapter.path).resolve()
-        key = (path, adapter_files.content(adapter))
+        key = (path, adapter_files.content_digest(adapter))
         if key not in self._ids:
             if reason := self._why_unservable(adapter):
                 raise Unsupported(f"{release.name()} cannot serve the adapter {path}: {reason}")

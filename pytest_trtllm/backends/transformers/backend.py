@@ -22,7 +22,7 @@ from ..quantized import simulation
 from ..tokenizer import Tokenizer
 from . import faults, loading
 from .engine import Engine
-from .lora.slots import Slots
+from .lora.slots import AdapterCache
 from .paging import PagedEngine
 from .quantize import SCHEMES, quantize
 from .ranks import Ranks, rank_options
@@ -142,7 +142,7 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
         model = loading.load_model(folder, deployment.dtype, spec.trust_remote_code, **load_options)
     simulation.simulate(model, deployment)
     tokenizer = Tokenizer(deployment.tokenizer_dir, spec.trust_remote_code)
-    slots = Slots(model, deployment.shape, spec.lora) if spec.lora else None
+    slots = AdapterCache(model, deployment.shape, spec.lora) if spec.lora else None
     arguments = model, tokenizer, deployment.shape.end_ids, slots
     engine: Engine
     if "kv_cache_config" in options:

@@ -15,13 +15,13 @@ from ...core.verdict import Verdict
 from ...gates import distance
 from ...gates.outliers import OUTLIER
 from ...pool.handles import PooledLLM
-from ...tasks.drift.anchoring import own_tokens
+from ...tasks.drift.anchoring import chosen_tokens
 from ...tasks.drift.check import evidence_level
-from ...tasks.drift.comparison import MARGINS
-from ...tasks.drift.driver import DriftTask
+from ...tasks.drift.comparison import MARGINS_WITHOUT_DIRECTION
 from ...tasks.drift.oracle_paths import OraclePath
 from ...tasks.drift.steps import PHASES
-from ...tasks.similarity.task import Similarity, near_ties
+from ...tasks.drift.task import DriftTask
+from ...tasks.similarity.task import Similarity, near_tie_allowance
 from ...tasks.task import JudgeInputs, Task
 from . import replay
 
@@ -77,7 +77,7 @@ class RecordingLLM:
         exchanges = []
         for request, output in zip(requests, outputs, strict=True):
             if features_used(request) <= _REPLAYABLE_FEATURES:
-                tokens = own_tokens(request, output)
+                tokens = chosen_tokens(request, output)
                 reply = {"text": output.text, "tokens": tokens, "logprobs": output.logprobs}
                 exchanges.append(Exchange(request, output.prompt_token_ids, reply))
         if exchanges:
@@ -158,7 +158,7 @@ def _text_before_near_tie(
     row = (inputs.baseline or inputs.reference).rows[index]
     if "ids" in row:
         path = OraclePath.from_row(row, request)
-        tie_limit = near_ties(inputs, index, llm.info.precision.lowest)
+        tie_limit = near_tie_allowance(inputs, index, llm.info.precision.lowest)
         for position, logprobs in enumerate(path.expected):
             rivals = (token for token in logprobs if token != path.tokens[position])
             if any(distance.regret(logprobs, token) <= tie_limit(position) for token in rivals):
@@ -212,7 +212,7 @@ class _DriftEvidenceSearch:
                     and len(steps) >= _MIN_STEADY_STEPS
                     and self.level != "tokens"
                 )
-                healthy_ratio = MARGINS[self.dtype] if is_steady else OUTLIER
+                healthy_ratio = MARGINS_WITHOUT_DIRECTION[self.dtype] if is_steady else OUTLIER
                 excess = replay.ratio_to_floor(steps) / healthy_ratio if steps else 0.0
                 if excess > best_excess:
                     # Between healthy and measured, as the script's runs will round differently.

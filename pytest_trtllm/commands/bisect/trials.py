@@ -15,8 +15,8 @@ from ...core.spec import LLMSpec
 from ...core.verdict import PASSED, REGRESSION
 from ...gates.rules import decide
 from ...pool.handles import PooledLLM
-from ...pool.pool import Loaded
-from ...runner.baselines import names_of
+from ...pool.pool import LoadedWorker
+from ...runner.baselines import engine_baseline_names
 from ...runner.checker import Checker
 from ...runner.flow import examine
 from ...store.references import Reference
@@ -45,7 +45,7 @@ class Trial:
     outcome: str
     message: str
     recording: RecordingLLM | None = None
-    loaded: Loaded | None = None
+    loaded: LoadedWorker | None = None
     evidence: Evidence | None = None
 
 
@@ -84,7 +84,7 @@ class TrialRunner:
         precision = llm.info.precision
         if precision == self._first_precision:
             return JudgeInputs(self.reference, self._first_baseline, self.checker.alpha)
-        names = names_of(llm)
+        names = engine_baseline_names(llm)
         baseline = self.checker.baseline(self.key, self.reference, names) if self.key else None
         if self._first_precision is None:
             self._first_precision, self._first_baseline = precision, baseline

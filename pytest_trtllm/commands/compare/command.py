@@ -19,13 +19,13 @@ from ...report.history import (
     CheckHistory,
     RunComparison,
 )
-from ...report.results import Run
+from ...report.results import RunResults
 from ...runner.checker import FALSE_ALARMS_PER_RUN
 from ...runner.provenance import changes
 from .results import compare_results, history_figure, is_passing
 
 
-def compare(runs: Sequence[Run]) -> RunComparison:
+def compare(runs: Sequence[RunResults]) -> RunComparison:
     """Compare each check in the last run with the earlier runs. The runs come oldest first."""
     checks = _results_by_check(runs)
     alpha = FALSE_ALARMS_PER_RUN / max(len(checks), 1) / (len(runs) - 1)
@@ -35,15 +35,15 @@ def compare(runs: Sequence[Run]) -> RunComparison:
     return RunComparison(dates, histories, _status_unless_passed(runs[-1]))
 
 
-def _status_unless_passed(run: Run) -> run_status.RunStatus | None:
+def _status_unless_passed(run: RunResults) -> run_status.RunStatus | None:
     """Return the run's overall status, or None if it ran every planned test and passed."""
     ran_everything = set(run.planned) <= {result.case for result in run.results}
     if ran_everything and run.compared_something and not run.failed:
         return None
-    return run_status.standing(run)
+    return run_status.overall_status(run)
 
 
-def _results_by_check(runs: Sequence[Run]) -> list[list[Result | None]]:
+def _results_by_check(runs: Sequence[RunResults]) -> list[list[Result | None]]:
     """Return, for each check, its result in every run, with None where a run lacks it.
 
     Results are matched by model and task. A changed option changes a test's name, so the name is

@@ -13,7 +13,7 @@ from statistics import fmean
 
 from ...core.statistics.record import Record
 from ...core.verdict import Result
-from ...gates.intervals import reach
+from ...gates.intervals import confidence_half_width
 
 # Two healthy engines round differently, so one may drift this many times as much as the other.
 # The same is true of two sound exports of one model.
@@ -70,8 +70,10 @@ def rise_lower_bound(before: Sequence[float], after: Sequence[float], alpha: flo
     """
     rise = fmean(after) - fmean(before)
     if len(before) == len(after):
-        return rise - reach(increases(before, after), alpha)
-    return rise - math.hypot(reach(before, alpha), reach(after, alpha))
+        return rise - confidence_half_width(increases(before, after), alpha)
+    return rise - math.hypot(
+        confidence_half_width(before, alpha), confidence_half_width(after, alpha)
+    )
 
 
 def pair_by_name(

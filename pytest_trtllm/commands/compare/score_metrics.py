@@ -12,7 +12,7 @@ from ...core.statistics.scores import AggregateStats, MetricScores, PairedStats
 from ...core.statistics.similarity import SimilarityStats
 from ...core.verdict import Result
 from ...gates import checklist, paired
-from ...gates.intervals import least_centre
+from ...gates.intervals import centre_lower_bound
 from .metric import MARGIN, Difference, Figure, RunMetric, increases, pair_by_name
 
 # The points that a smooth score may lose, which is 0.1% of a perplexity.
@@ -55,7 +55,9 @@ def _compare_metric(old: MetricScores, new: MetricScores, alpha: float) -> Diffe
     before, after = pair_by_name(old.names, old.after, new.names, new.after)
     if not before or old.metric != new.metric or old.samples != new.samples:
         return Difference(None, "their samples differ")
-    drop_bound = paired.least_drop(before, after, alpha, binary=paired.is_binary(before, after))
+    drop_bound = paired.drop_lower_bound(
+        before, after, alpha, binary=paired.is_binary(before, after)
+    )
     metric = paired.Metric(**new.metric.to_data())
     change = f"{metric.spelled(fmean(before))} -> {metric.spelled(fmean(after))}"
     allowed = _ALLOWED_SMOOTH_LOSS if metric.smooth else 0
@@ -75,7 +77,7 @@ def _compare_similarity(old: Result, new: Result, alpha: float) -> Difference:
     )
     if not before:
         return Difference(None, "their prompts differ")
-    loss_bound = least_centre(increases(after, before), alpha)
+    loss_bound = centre_lower_bound(increases(after, before), alpha)
     text = f"similarity {fmean(before):.2f} -> {fmean(after):.2f}, on {len(after)} texts"
     return Difference(loss_bound > _ALLOWED_SIMILARITY_LOSS, text)
 

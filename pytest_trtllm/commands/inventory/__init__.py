@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Stock:
+class ProjectFiles:
     """A project's folders of references, and everything in the project that may read them.
 
     Attributes:

@@ -16,14 +16,14 @@ from ...runner.baselines import baseline_names
 from ...runner.cases import Case
 from ...runner.session import Session
 from ...store.bundled import bundled
-from ...store.references import Reference, Stored, file_name, files_in, read
-from . import Stock, paths_not_in
+from ...store.references import Reference, ReferenceFile, file_name, files_in, read
+from . import ProjectFiles, paths_not_in
 
 _HEADER = ("model", "task", "size", "date", "used", "recorded from, or baseline")
 
 
 def list_references(
-    stock: Stock, session: Session, cases: Sequence[Case], with_bundled: bool
+    stock: ProjectFiles, session: Session, cases: Sequence[Case], with_bundled: bool
 ) -> list[str]:
     """Return the lines of a table of the stored files, which says whether the cases use each.
 
@@ -38,7 +38,7 @@ def list_references(
             errors_by_model[case.spec.name] = first_line(str(error))
     other_users = [*paths_not_in(stock.configs, [stock.config]), *map(str, stock.own_tests)]
 
-    def usage(stored: Stored) -> str:
+    def usage(stored: ReferenceFile) -> str:
         """Return "yes" if a case uses the file, "no" if nothing does, and "?" if it is unknown."""
         if f"{stored.path.parent.name}/{stored.path.name}" in used_names:
             return "yes"
@@ -85,9 +85,9 @@ def _file_names_of(session: Session, case: Case) -> set[str]:
     return {file_name(key, baseline) for key in keys for baseline in baselines}
 
 
-def _list_folder(folder: Path, usage: Callable[[Stored], str]) -> list[str]:
+def _list_folder(folder: Path, usage: Callable[[ReferenceFile], str]) -> list[str]:
     """Return the lines for one folder: a table of its files, the damaged ones, and the totals."""
-    files: list[Stored] = []
+    files: list[ReferenceFile] = []
     damaged = []
     for path in files_in(folder):
         try:
@@ -106,7 +106,7 @@ def _list_folder(folder: Path, usage: Callable[[Stored], str]) -> list[str]:
     return [*table(_HEADER, rows, "<<<<<<"), *damaged, totals]
 
 
-def _table_row(stored: Stored, usage: str, reference: Reference | None) -> list[str]:
+def _table_row(stored: ReferenceFile, usage: str, reference: Reference | None) -> list[str]:
     """Return the cells for one stored file.
 
     A baseline is marked as stale if it was not accepted against the `reference` in its folder.

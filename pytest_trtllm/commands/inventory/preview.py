@@ -10,7 +10,7 @@ from statistics import fmean
 from ...core.verdict import RECORDED
 from ...gates.distance import LEVELS
 from ...report.redaction import redacted
-from ...report.results import Run
+from ...report.results import RunResults
 from ...runner.provenance import changes
 from ...store.references import Reference, files_in, read
 from ...tasks.drift.oracle_paths import unpack_drift
@@ -24,7 +24,7 @@ def copy_references(folders: Sequence[Path], scratch: Path) -> None:
             shutil.copyfile(path, scratch / path.relative_to(folder))
 
 
-def describe_accepted(scratch: Path, folders: Sequence[Path], run: Run) -> list[str]:
+def describe_accepted(scratch: Path, folders: Sequence[Path], run: RunResults) -> list[str]:
     """Return lines on each file that `run` created or changed in `scratch`, a copy of `folders`.
 
     Further lines say why the other checks of the run stored nothing.

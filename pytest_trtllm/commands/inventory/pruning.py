@@ -11,16 +11,16 @@ from pathlib import Path
 
 from ...core.errors import ConfigError
 from ...core.verdict import PASSED
-from ...report.results import Run
+from ...report.results import RunResults
 from ...report.wording import short_list, size_text
 from ...store.bundled import bundled
-from ...store.files import writing
+from ...store.files import explaining_write_errors
 from ...store.references import file_name, files_in, read
-from . import Stock, paths_not_in
+from . import ProjectFiles, paths_not_in
 
 
 @dataclass
-class Watched:
+class ObservedRun:
     """What was observed of one pytest run.
 
     Attributes:
@@ -31,7 +31,7 @@ class Watched:
     """
 
     status: int = 0
-    run: Run = field(default_factory=Run)
+    run: RunResults = field(default_factory=RunResults)
     tests: dict[str, str] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
     read: list[str] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Watched:
         return sorted({*self.skipped, *self.tests} - passed)
 
 
-def prune(stocks: Sequence[Stock], runs: Iterable[Watched], confirmed: bool) -> int:
+def prune(stocks: Sequence[ProjectFiles], runs: Iterable[ObservedRun], confirmed: bool) -> int:
     """Remove the project's references that none of the runs read, and return the exit status.
 
     Each config has one stock and one run, and the first run includes the project's own tests. If a
@@ -68,7 +68,7 @@ def prune(stocks: Sequence[Stock], runs: Iterable[Watched], confirmed: bool) -> 
         )
 
     start_time = time.time()
-    finished_runs: list[Watched] = []
+    finished_runs: list[ObservedRun] = []
     for watched in runs:
         if watched.status:
             return _refuse(f"the run ended with status {watched.status:d}; make it pass first")
@@ -106,7 +106,7 @@ def _list_and_remove(removable: Sequence[Path], kept: Mapping[Path, str], confir
         print("Nothing to prune.")
     elif confirmed or _ask_user("Remove what is unused? [y/N] "):
         for path in removable:
-            with writing(path):
+            with explaining_write_errors(path):
                 path.unlink(missing_ok=True)
             with suppress(OSError):
                 path.parent.rmdir()
@@ -123,7 +123,7 @@ def _ask_user(question: str) -> bool:
 
 
 def _sort_unused(
-    folder: Path, runs: Sequence[Watched], start_time: float, has_config: bool
+    folder: Path, runs: Sequence[ObservedRun], start_time: float, has_config: bool
 ) -> tuple[list[Path], dict[Path, str]]:
     """Return the unread files in the folder that may be removed, and why each other one stays."""
     read_files = [Path(name) for watched in runs for name in watched.read]

@@ -14,7 +14,7 @@ from ...core.verdict import HARD_FAILURE, NOTICE, Finding
 from ...formats.tensors import read_header
 from ...pool.exports import ExportHandle
 from ...pool.pool import Pool
-from ...tasks.export.rules import damage
+from ...tasks.export.rules import damage_finding
 
 # A quantised weight is stored under other endings than `weight`, and experts may be restacked.
 _ENDING = re.compile(r"\.experts\..*|\.[^.]+$")
@@ -83,7 +83,7 @@ def _damage(pool: Pool, deployment: Deployment) -> list[Finding]:
     if not faults:
         return []
     advice = "If the checkpoint was trained further, set `derived: true` in its row."
-    return [replace(damage(faults, advice), kind=HARD_FAILURE, rule="damaged-component")]
+    return [replace(damage_finding(faults, advice), kind=HARD_FAILURE, rule="damaged-component")]
 
 
 def _missing_mtp_modules(components: Mapping[str, str], checkpoint: Path, layers: int) -> list[str]:

@@ -10,9 +10,9 @@ from ...core.validation import listed
 from ...core.verdict import HARD_FAILURE, Finding
 from ...formats.config_changes import (
     ConfigChange,
+    agree_as_written,
     config_changes,
     engine_config_changes,
-    spelled_alike,
 )
 from ...formats.tensors import read_header
 from ...formats.text import read_json_config
@@ -64,7 +64,7 @@ def _changes(worker: Callable[[], WorkerProcess], deployment: Deployment) -> lis
     model, checkpoint = (read_json_config(Path(folder, "config.json")) for folder in folders)
     if isinstance(deployment.weights, EngineConfig):
         return engine_config_changes(model, checkpoint)
-    if spelled_alike(model, checkpoint):
+    if agree_as_written(model, checkpoint):
         return []
     # An exporter saves the config with its own transformers, which may write out every default.
     trust_remote_code = deployment.spec.trust_remote_code

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ...core.deployment import Deployment
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
-from ...gates.rules import STATUS, deciding, describe
+from ...gates.rules import STATUS, deciding_finding, describe
 from ...pool.exports import ExportHandle
 from ...store.references import Reference
 from ...tasks.export.task import Export
@@ -30,7 +30,7 @@ def export_fault(session: Session, deployment: Deployment, alpha: float) -> Find
     task, _ = session.bind(deployment, _EXPORT)
     inputs = JudgeInputs(Reference((), {}, {}), None, alpha)
     findings = examine(ExportHandle(session.pool, deployment), task, inputs).findings
-    status = STATUS[deciding(findings).kind]
+    status = STATUS[deciding_finding(findings).kind]
     if status == PASSED:
         return None
     if status == REGRESSION:

@@ -15,10 +15,10 @@ from statistics import fmean
 from ...core.statistics.decoding import BeamStats, SearchStats
 from ...core.verdict import INCONCLUSIVE, NEEDS_BASELINE, NEEDS_REASON, PASSED, REGRESSION, Finding
 from ...gates import outliers
-from ...gates.intervals import reach
+from ...gates.intervals import confidence_half_width
 from ...gates.rules import Rule, apply
 from ..drift import resolution
-from ..drift.comparison import MARGINS
+from ..drift.comparison import MARGINS_WITHOUT_DIRECTION
 
 # In nats. Keeps float32's noise in a sum of logprobs from being a large ratio.
 EPSILON = 1e-3
@@ -78,7 +78,7 @@ class _Batch:
     @property
     def margin(self) -> float:
         """Return the multiple of the noise floor that a healthy engine may reach in this dtype."""
-        return MARGINS[self.dtype]
+        return MARGINS_WITHOUT_DIRECTION[self.dtype]
 
     @cached_property
     def scored(self) -> list[Search]:
@@ -111,7 +111,7 @@ class _Batch:
 
         It is the margin, widened by the ratio's confidence interval, and at most OUTLIER.
         """
-        half_width = min(reach(self.log_ratios, self.alpha), _MAX_HALF_WIDTH)
+        half_width = min(confidence_half_width(self.log_ratios, self.alpha), _MAX_HALF_WIDTH)
         return min(self.margin * math.exp(half_width), OUTLIER)
 
     @cached_property
@@ -136,7 +136,11 @@ class _Batch:
         At 1 or more, no number of missed beams could fail the batch.
         """
         excess = [search.missed - self.margin * search.missed_floor for search in self.searches]
-        return self.margin * self.missed_floor + SPARE_MISSES + reach(excess, self.alpha)
+        return (
+            self.margin * self.missed_floor
+            + SPARE_MISSES
+            + confidence_half_width(excess, self.alpha)
+        )
 
     @property
     def has_high_floor(self) -> bool:
@@ -157,7 +161,7 @@ class _Batch:
     def describe_drift(self) -> str:
         """Return a sentence that gives the mean ratio of error to noise floor, and its limit."""
         subject = "the beams' logprobs drift"
-        return outliers.drifted(subject, self.ratio, self.yardstick, self.ratio_limit)
+        return outliers.describe_drift_ratio(subject, self.ratio, self.yardstick, self.ratio_limit)
 
     def describe_misses(self) -> str:
         """Return a sentence that compares the fraction of missed beams with a healthy run's."""
@@ -191,7 +195,9 @@ def _outlier(batch: _Batch) -> Finding | None:
     """
     ratio = outliers.failing_ratio(batch.outlier_ratios, batch.is_moe)
     if ratio > OUTLIER:
-        summary = outliers.drifted("one request's beams drift", ratio, batch.yardstick, OUTLIER)
+        summary = outliers.describe_drift_ratio(
+            "one request's beams drift", ratio, batch.yardstick, OUTLIER
+        )
         return batch.with_worst_search(summary)
     return None
 
@@ -209,7 +215,7 @@ def _missed(batch: _Batch) -> Finding | None:
 
 def _few_requests(batch: _Batch) -> str | None:
     """Return a message if a mixture of experts ran too few searches for outliers to fail it."""
-    return outliers.too_few(len(batch.searches), batch.is_moe)
+    return outliers.describe_too_few_requests(len(batch.searches), batch.is_moe)
 
 
 def _some_outliers(batch: _Batch) -> Finding | None:
@@ -217,13 +223,13 @@ def _some_outliers(batch: _Batch) -> Finding | None:
 
     Only a mixture of experts with too few outliers for a regression gets as far as this rule.
     """
-    summary = outliers.unsettled(max(batch.outlier_ratios, default=1.0), OUTLIER)
+    summary = outliers.describe_unconfirmed_outlier(max(batch.outlier_ratios, default=1.0), OUTLIER)
     return batch.with_worst_search(summary) if summary else None
 
 
 def _unresolved(batch: _Batch) -> str | None:
     """Return a message if the mean error is far over the margin, but not significantly so."""
-    return outliers.unresolved(batch.ratio, batch.margin, batch.ratio_limit)
+    return outliers.describe_insignificant_drift(batch.ratio, batch.margin, batch.ratio_limit)
 
 
 def _high_floor(batch: _Batch) -> str | None:

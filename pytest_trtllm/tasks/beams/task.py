@@ -17,9 +17,9 @@ from ...core.llm import LLM, EngineInfo, Oracle
 from ...core.sampling import SamplingConfig
 from ...core.spec import LLMSpec
 from ...core.verdict import HARD_FAILURE, Finding
-from ...gates import accepting
+from ...gates import baseline_rules
 from ...gates.paired import Budget
-from ...gates.rules import apply, deciding, fails
+from ...gates.rules import apply, deciding_finding, fails
 from ..benchmarks.summarization import Summarization, articles
 from ..drift import oracle_paths
 from ..drift.prompts import Drift
@@ -138,8 +138,10 @@ class BeamDrift(Task):
         errors = {search.name: search.error for search in searches if search.error is not None}
         # With no beam among the oracle's, nothing bounds the error.
         mean = fmean(errors.values()) if errors else math.inf
-        drifts = accepting.Drifts(precision, measured.bits, floor, mean, errors, fmean(LENGTHS))
-        return BaselineCandidate(rows, objections=apply(accepting.OBJECTIONS, drifts))
+        drifts = baseline_rules.CandidateDrift(
+            precision, measured.bits, floor, mean, errors, fmean(LENGTHS)
+        )
+        return BaselineCandidate(rows, objections=apply(baseline_rules.OBJECTIONS, drifts))
 
     def _send(self, llm: LLM, rotation: int) -> list[GenerationOutput]:
         """Send the requests as a batch rotated by so many rows; return the outputs unrotated."""
@@ -210,7 +212,7 @@ def _judge_batch(
     if inputs.baseline or has_floor:
         return findings
     too_few = [finding for finding in findings if finding.rule == "few-requests"]
-    return [accepting.no_floor(precision, deciding(findings).summary), *too_few]
+    return [baseline_rules.no_floor(precision, deciding_finding(findings).summary), *too_few]
 
 
 def _noise_floor(oracle_search: OracleSearch, dtype: str, baseline: Deviation | None) -> Deviation:

@@ -23,10 +23,10 @@ from ...core.validation import Checked
 from ...core.verdict import INCONCLUSIVE, Finding
 from ...formats.accuracy_references import SELECTORS, read_accuracy_references
 from ...gates.rules import apply, note
-from ...store.datasets import Datasets, shuffled
+from ...store.datasets import Datasets, shuffled_indices
 from .. import prompted
 from ..task import Context, JudgeInputs, Measurements, Task
-from .aggregate_rules import HYPOTHESES, RULES, Score, unfailable
+from .aggregate_rules import HYPOTHESES, RULES, AggregateScore, unfailable
 from .gsm8k import Gsm8k
 from .json_schema import JsonSchema
 from .mmlu import Mmlu
@@ -55,7 +55,7 @@ class _SlimPajama(Perplexity):
         """Return a description, and each document with enough bytes to be long, by row number."""
         rows = datasets.rows("SlimPajama-6B", "test", ["text"], hub="DKYoon/SlimPajama-6B")
         documents = []
-        for index in shuffled(len(rows)):
+        for index in shuffled_indices(len(rows)):
             text = rows[index]["text"].strip().replace(" n't", "n't")
             if len(text.encode()) >= _MIN_TOKENS:
                 documents.append((index, text))
@@ -137,7 +137,7 @@ class Aggregate(Task, Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        path = prompted.anchored(self.base, "file", self.file)
+        path = prompted.setting_path(self.base, "file", self.file)
         dataset = self.task or path.stem
         select = self.select or {}
         if dataset in HYPOTHESES and dataset not in _PROTOCOLS:
@@ -212,7 +212,7 @@ class Aggregate(Task, Checked):
             return [Finding(summary, kind=INCONCLUSIVE, rule="few-samples"), sources]
         means, metrics = self.scored.means(run.samples), self.protocol.metrics
         value = fmean(means[metric] for metric in metrics)
-        score = Score(" and ".join(metrics), value, self.entry.score, self.hypothesis)
+        score = AggregateScore(" and ".join(metrics), value, self.entry.score, self.hypothesis)
         findings = [
             replace(finding, summary=finding.summary + self.scored.caveat_in_brackets)
             for finding in apply(RULES, score)

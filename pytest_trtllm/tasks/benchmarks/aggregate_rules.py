@@ -8,7 +8,7 @@ from statistics import NormalDist
 
 from ...core.statistics.scores import AggregateStats
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
-from ...gates.paired import GROSS
+from ...gates.paired import GROSS_LOSS
 from ...gates.rules import Rule
 
 _normal_quantile = NormalDist().inv_cdf
@@ -77,7 +77,7 @@ def unfailable(reference: float, hypothesis: Hypothesis) -> str | None:
 
 
 @dataclass(frozen=True)
-class Score:
+class AggregateScore:
     """An engine's mean score (`value`) on the metric `name`, beside the reference file's."""
 
     name: str
@@ -105,17 +105,17 @@ class Score:
         )
 
 
-def _not_finite(score: Score) -> str | None:
+def _not_finite(score: AggregateScore) -> str | None:
     """Return a message if the engine's score is NaN or infinite, and else None."""
     return None if math.isfinite(score.value) else f"{score.name} is not finite"
 
 
-def _unfailable(score: Score) -> str | None:
+def _unfailable(score: AggregateScore) -> str | None:
     """Return a message if the threshold is so low that no score could miss it, and else None."""
     return unfailable(score.reference, score.hypothesis)
 
 
-def _beyond(score: Score) -> Finding | None:
+def _beyond(score: AggregateScore) -> Finding | None:
     """Return a finding if the engine's score is worse than the threshold, and else None."""
     if score.hypothesis.higher_is_better:
         is_worse = score.value < score.threshold
@@ -124,7 +124,7 @@ def _beyond(score: Score) -> Finding | None:
     return score.finding() if is_worse else None
 
 
-def _gross(score: Score) -> Finding | None:
+def _gross(score: AggregateScore) -> Finding | None:
     """Return a finding if the score is under half the reference, or double where lower is better.
 
     This rule follows the test of the threshold, so it finds a loss that a loose threshold let pass.
@@ -132,7 +132,7 @@ def _gross(score: Score) -> Finding | None:
     lower, higher = score.value, score.reference
     if not score.hypothesis.higher_is_better:
         lower, higher = higher, lower
-    if lower >= (1 - GROSS) * higher:
+    if lower >= (1 - GROSS_LOSS) * higher:
         return None
     finding = score.finding()
     advice = "a loss of half the score is within that threshold, so raise num_samples"
@@ -144,5 +144,5 @@ RULES = (
     Rule("unfailable", INCONCLUSIVE, _unfailable, "No score could miss the threshold", final=True),
     Rule("beyond", REGRESSION, _beyond, "The score is beyond the threshold", final=True),
     Rule("loose", INCONCLUSIVE, _gross, "Half the score is lost, within the threshold", final=True),
-    Rule("within-threshold", PASSED, Score.finding, "No rule above found anything"),
+    Rule("within-threshold", PASSED, AggregateScore.finding, "No rule above found anything"),
 )

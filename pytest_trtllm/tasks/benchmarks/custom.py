@@ -14,7 +14,7 @@ from ...core.frozen import digest, thaw
 from ...core.generation import GenerationOutput, Request, checked_prompt
 from ...core.sampling import SamplingConfig
 from ...formats.tables import read_table
-from ...formats.text import naming
+from ...formats.text import prefix_errors
 from ...gates.paired import Budget, Metric
 from .. import prompted
 from ..task import Context
@@ -82,7 +82,7 @@ class Benchmark(CorpusTask):
             ]
         items = []
         for index, row in enumerate(rows):
-            with naming(f"row {index}"):
+            with prefix_errors(f"row {index}"):
                 items.append(_item_of(index, row, sampling))
                 # Scoring an empty text shows an unusable answer before any model is loaded.
                 for built_in_name in built_in_names:
@@ -100,7 +100,7 @@ class Benchmark(CorpusTask):
         if not all(map(callable, scorers.by_metric_name(scorer).values())):
             json_columns.append("answer")
         rows = [row for _, row in read_table(Path(path), _PROMPT_KEYS, json_columns)]
-        with naming(path):
+        with prefix_errors(path):
             return Benchmark(rows, scorer, **{"name": f"custom-{Path(path).stem}", **settings})
 
     def prepare(self, context: Context) -> None:
@@ -229,7 +229,7 @@ def from_config(
     if scorer is None and corpus_scorer is None:
         scorer = "exact"
     return Benchmark.from_file(
-        prompted.anchored(base, "file", file),
+        prompted.setting_path(base, "file", file),
         scorers.loaded(scorer, base),
         corpus_scorer=scorers.loaded(corpus_scorer, base),
         max_new_tokens=max_new_tokens,

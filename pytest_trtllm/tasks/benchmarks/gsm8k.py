@@ -13,7 +13,7 @@ from ...core.generation import GenerationOutput, Request
 from ...core.sampling import SamplingConfig
 from ...core.validation import Checked, Count
 from ...gates.paired import Budget, Metric
-from ...store.datasets import Datasets, shuffled
+from ...store.datasets import Datasets, shuffled_indices
 from ..task import Context
 from .scored import Item, ScoredTask
 
@@ -101,4 +101,4 @@ def _load_split(
                 f"GSM8K's {split} split, row {index}: the answer {row['answer']!r:.40} has no "
                 f"result; end it with a line such as '{_ANSWER_MARK}18'"
             )
-    return [(index, rows[index]) for index in shuffled(len(rows))]
+    return [(index, rows[index]) for index in shuffled_indices(len(rows))]

@@ -47,7 +47,7 @@ _PROTOCOL_KEYS = ("metadata", "metric_list", "filter_list", "process_results")
 
 
 @dataclass(frozen=True)
-class Settings(Checked):
+class HarnessSettings(Checked):
     """The user's settings of the `lm_eval` suite. None leaves one to the task or the model.
 
     Attributes:
@@ -74,7 +74,7 @@ class Harness(CorpusTask):
     """
 
     def __init__(
-        self, task: str, metric_names: Sequence[str], budget: Budget, settings: Settings
+        self, task: str, metric_names: Sequence[str], budget: Budget, settings: HarnessSettings
     ) -> None:
         check.text("a task of lm_eval", task)
         super().__init__(f"lm_eval-{task}", budget)
@@ -301,10 +301,12 @@ def from_config(
         metrics = [metrics]
     if not tasks or not isinstance(tasks, list | tuple) or not isinstance(metrics, list | tuple):
         raise ConfigError("give tasks, and any metrics, as lists such as [arc_easy] and [acc]")
-    folder = None if include_path is None else prompted.anchored(base, "include_path", include_path)
+    folder = (
+        None if include_path is None else prompted.setting_path(base, "include_path", include_path)
+    )
     if folder and not folder.is_dir():
         raise ConfigError(f"include_path is {folder}; give the folder of the tasks' files")
-    settings = Settings(
+    settings = HarnessSettings(
         folder, samples, shots, apply_chat_template, max_new_tokens, max_length, think_end_token
     )
     return [Harness(task, metrics, budget, settings) for task in dict.fromkeys(map(str, tasks))]

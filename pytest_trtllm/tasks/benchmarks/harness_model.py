@@ -21,11 +21,11 @@ from ...core.errors import ConfigError, EngineError, TrtllmError
 from ...core.generation import GenerationOutput, Request
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...formats.text import read_json_object, read_text
-from ...gates.distance import best, is_finite
-from ..workloads.filler import Filler
+from ...gates.distance import is_finite, likeliest_token
+from ..filler import Filler
 
 if TYPE_CHECKING:
-    from .harness import Settings
+    pass
 
 # Sends requests to the engine, and gives their outputs in the same order.
 Send = Callable[[Sequence[Request]], Iterable[GenerationOutput]]
@@ -69,7 +69,7 @@ class Evaluation:
     """
 
     def __init__(
-        self, name: str, settings: "Settings", max_length: int, tokenizer_dir: Path
+        self, name: str, settings: "HarnessSettings", max_length: int, tokenizer_dir: Path
     ) -> None:
         self.name, self.settings, self.max_length = name, settings, max_length
         config_path = tokenizer_dir / "tokenizer_config.json"
@@ -294,7 +294,9 @@ class _EngineModel(TemplateLM):
             # The continuation is the prompt's end, so the two are paired from the back.
             steps = list(zip(continuation[::-1], output.prompt_logprobs[::-1], strict=False))
             # The harness would take NaN for the likeliest choice.
-            if not all(is_finite(logprobs, best(logprobs)) for _token, logprobs in steps):
+            if not all(
+                is_finite(logprobs, likeliest_token(logprobs)) for _token, logprobs in steps
+            ):
                 raise EngineError(f"logprobs in {name} are NaN or infinite; drift can show where")
             is_greedy = all(logprobs[token] >= max(logprobs.values()) for token, logprobs in steps)
             results.append((sum(logprobs[token] for token, logprobs in steps), is_greedy))

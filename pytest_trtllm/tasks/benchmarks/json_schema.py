@@ -24,10 +24,10 @@ from ...core.sampling import SamplingConfig
 from ...core.spec import LLMSpec
 from ...core.validation import Checked, Count
 from ...core.verdict import HARD_FAILURE, NEEDS_BASELINE, PASSED, Finding
-from ...formats.text import naming
-from ...gates.paired import GROSS, Budget, Metric
-from ...gates.rules import deciding
-from ...store.datasets import Datasets, checked_rows, shuffled
+from ...formats.text import prefix_errors
+from ...gates.paired import GROSS_LOSS, Budget, Metric
+from ...gates.rules import deciding_finding
+from ...store.datasets import Datasets, checked_rows, shuffled_indices
 from ..task import BaselineCandidate, Context, JudgeInputs, Measurements
 from .records import SamplesByIndex, ScoredBaseline, ScoresToJudge
 from .scored import Item, ScoredTask
@@ -65,8 +65,8 @@ class JsonSchema(ScoredTask, Checked):
             raise ConfigError(f"{origin} has {len(rows)} rows; lower samples ({self.samples})")
         sampling = SamplingConfig(max_new_tokens=self.max_new_tokens)
         items = []
-        for index in shuffled(len(rows))[: self.samples]:
-            with naming(f"{origin}, row {index}"):
+        for index in shuffled_indices(len(rows))[: self.samples]:
+            with prefix_errors(f"{origin}, row {index}"):
                 prompt, schema, answer = _parse_row(rows[index])
                 request = Request(prompt, sampling, max_prompt_tokens=_MAX_PROMPT_TOKENS)
             items.append(Item(str(index), request, {"schema": schema, "answer": answer}))
@@ -93,7 +93,7 @@ class JsonSchema(ScoredTask, Checked):
             value = json.loads(text)
         except (ValueError, RecursionError):
             return [0, 0, 100 if output.finish_reason == "stop" else 0]
-        if not fits(value, item.target["schema"]):
+        if not fits_schema(value, item.target["schema"]):
             return [0, 0, 0]
         return [100 if value == item.target["answer"] else 0, 100, 0]
 
@@ -139,7 +139,7 @@ class JsonSchema(ScoredTask, Checked):
         """
         findings = super().judge_scores(scores, info, inputs)
         if _can_guide(info) and not _was_guided(scores.baseline):
-            findings += self._need_for_guided_baseline(deciding(findings), scores)
+            findings += self._need_for_guided_baseline(deciding_finding(findings), scores)
         if failure := self._guide_failure(scores.engine, info):
             findings.insert(0, failure)
         return findings
@@ -166,7 +166,7 @@ class JsonSchema(ScoredTask, Checked):
         unguided = self.means(scores.expected)
         best = unguided["correct"] + 100 - unguided["valid"]
         lowest_pass = unguided["correct"] - outcome.limit
-        if lowest_pass >= (1 - GROSS) * best:
+        if lowest_pass >= (1 - GROSS_LOSS) * best:
             return []
         summary = (
             f"with its guide a healthy engine may score up to {best:.1f}%, yet {lowest_pass:.1f}% "
@@ -190,7 +190,7 @@ def _was_guided(baseline: ScoredBaseline | None) -> bool:
     return bool(baseline and baseline.guided)
 
 
-def fits(value: Any, schema: Mapping[str, Any]) -> bool:
+def fits_schema(value: Any, schema: Mapping[str, Any]) -> bool:
     """Return whether a JSON value is valid under a schema.
 
     A reference to an outside schema is never fetched, and makes the value invalid.

@@ -15,7 +15,7 @@ from ...core.generation import GenerationOutput, Request
 from ...core.sampling import SamplingConfig
 from ...core.validation import Checked, Count
 from ...formats.mmlu import LETTERS, Question, question_of, read_questions
-from ...formats.text import naming
+from ...formats.text import prefix_errors
 from ...gates.paired import Budget, Metric
 from ...store.datasets import Datasets
 from ..task import Context
@@ -102,6 +102,6 @@ def _load_split(datasets: Datasets, split: str) -> Mapping[str, Sequence[Questio
     columns = ("subject", "question", "choices", "answer")
     questions = defaultdict(list)
     for index, row in enumerate(datasets.rows("mmlu", split, columns, hub=_HUB, config="all")):
-        with naming(f"MMLU's {split} split, row {index}"):
+        with prefix_errors(f"MMLU's {split} split, row {index}"):
             questions[str(row["subject"])].append(question_of(row))
     return questions

@@ -16,7 +16,7 @@ from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.spec import LLMSpec
 from ...formats.text import read_text
 from ...gates.paired import Budget, Metric
-from ...store.datasets import Datasets, shuffled
+from ...store.datasets import Datasets, shuffled_indices
 from .. import prompted
 from ..task import Context, JudgeInputs
 from .scored import Item, ScoredTask
@@ -42,7 +42,7 @@ class Perplexity(ScoredTask):
         max_prompt_tokens: int = 512,
         budget: Budget = None,
     ) -> None:
-        self.file = prompted.own_file(base, file)
+        self.file = prompted.optional_file_path(base, file)
         super().__init__(f"perplexity-{self.file.stem}" if self.file else "perplexity", budget)
         check.whole("samples", samples, 1)
         check.whole("max_prompt_tokens", max_prompt_tokens, 2)
@@ -106,7 +106,7 @@ def passages_of(name: str, text: str, samples: int, tokens: int) -> list[tuple[i
             f"{name} has {count} passages of {size} characters; lower samples ({samples}) or "
             f"max_prompt_tokens ({tokens})"
         )
-    numbers = shuffled(count)[:samples]
+    numbers = shuffled_indices(count)[:samples]
     return [(number, text[number * size : (number + 1) * size]) for number in numbers]
 
 

@@ -22,9 +22,9 @@ from ...core.precision import Precision
 from ...core.statistics.record import DamagedStatistics
 from ...core.statistics.scores import MetricDefinition, MetricScores, PairedStats, PlannedLook
 from ...core.verdict import INCONCLUSIVE, NEEDS_REASON, REGRESSION, Finding
-from ...gates import accepting, paired
+from ...gates import baseline_rules, paired
 from ...gates.paired import Budget, Metric
-from ...gates.rules import deciding, note, of_kind
+from ...gates.rules import deciding_finding, note, of_kind
 from ...store.progress import progress_bar
 from ...store.references import Reference
 from ..drift import oracle_paths
@@ -210,7 +210,7 @@ class ScoredTask(Task):
 
         A run that is accepted as a baseline needs every sample, so it has no early looks.
         """
-        return paired.looks(len(self.items), inputs.alpha, early=not inputs.accepting)
+        return paired.plan_looks(len(self.items), inputs.alpha, early=not inputs.accepting)
 
     def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplesByIndex:
         """Score the items on the engine, and stop at an early look if the check has failed.
@@ -357,12 +357,12 @@ def _asking_for_baseline(findings: Sequence[Finding], precision: Precision) -> l
     Without a budget, a loss is simply what quantisation costs. So it is no regression, but
     accepting it takes a reason. Inconclusive findings stay.
     """
-    needs_baseline = accepting.no_floor(precision, deciding(findings).summary)
+    needs_baseline = baseline_rules.no_floor(precision, deciding_finding(findings).summary)
     losses = [replace(finding, kind=NEEDS_REASON) for finding in of_kind(findings, REGRESSION)]
     return [needs_baseline, *losses, *of_kind(findings, INCONCLUSIVE)]
 
 
-def judge_looks(data: Mapping[str, Any], budget: Budget = None) -> list[Finding] | None:
+def judge_again(data: Mapping[str, Any], budget: Budget = None) -> list[Finding] | None:
     """Judge the statistics in a stored paired verdict again, and return the findings.
 
     A `budget` replaces the stored ones. Return None if the run stopped early, and this budget needs

@@ -22,7 +22,7 @@ def run_order(count: int) -> list[int]:
     often sorted by subject or length.
     """
     order = list(range(count))
-    if len(paired.looks(count, 1)) > 1:
+    if len(paired.plan_looks(count, 1)) > 1:
         random.Random(0).shuffle(order)
     return order
 

@@ -14,7 +14,7 @@ from ...core.generation import GenerationOutput, Request
 from ...core.sampling import SamplingConfig
 from ...core.validation import Checked, Count
 from ...gates.paired import Budget, Metric
-from ...store.datasets import checked_rows, shuffled
+from ...store.datasets import checked_rows, shuffled_indices
 from .. import prompted
 from ..task import DATA, Context, Rows
 from . import rouge
@@ -122,7 +122,7 @@ class CnnDailyMail(Summarization):
             self.caveat = f"{split} split, not the test split"
         elif len(rows) != _TEST_ARTICLES:
             self.caveat = "a part of the test split"
-        self.rows = [rows[index] for index in shuffled(len(rows))[: self.samples]]
+        self.rows = [rows[index] for index in shuffled_indices(len(rows))[: self.samples]]
         super().prepare(context)
 
 
@@ -132,7 +132,7 @@ def articles(base: Path, file: str | None) -> tuple[list[dict[str, Any]], str]:
     The suffix is for the task's name: "-" and the file's stem, or "" for the bundled articles.
     `file` is relative to `base`.
     """
-    if path := prompted.own_file(base, file):
+    if path := prompted.optional_file_path(base, file):
         return checked_rows(path, COLUMNS), f"-{path.stem}"
     return [row for name in _BUNDLED_FILES for row in checked_rows(DATA / name, COLUMNS)], ""
 

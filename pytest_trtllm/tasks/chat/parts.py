@@ -16,9 +16,9 @@ from typing import Any
 from ...core.chat import ChatReply, ChatRequest
 from ...core.frozen import thaw
 from ...core.llm import EngineInfo
-from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part, SampleResult, tally
-from ..benchmarks.json_schema import fits
-from ..text.task import misread
+from ...gates.checklist import BROKEN, HELD, UNCHECKED, SampleResult, SubCheck, tally
+from ..benchmarks.json_schema import fits_schema
+from ..text.task import describe_misread_prompt
 
 NAMES = (
     "prompt", "content", "tool parser", "reasoning parser", "response format", "streaming",
@@ -65,7 +65,7 @@ class ChatSample:
 _Test = Callable[[ChatSample], SampleResult]
 
 
-def check_all(info: EngineInfo, samples: Sequence[ChatSample]) -> dict[str, Part]:
+def check_all(info: EngineInfo, samples: Sequence[ChatSample]) -> dict[str, SubCheck]:
     """Run every sub-check on the server's replies, and return the results by name."""
     samples_by_name = {sample.name: sample for sample in samples}
     tests: dict[str, _Test] = {
@@ -89,15 +89,15 @@ def check_all(info: EngineInfo, samples: Sequence[ChatSample]) -> dict[str, Part
     for name in NAMES:
         part = tally(tests[name], samples, if_passed="in {} replies", if_unchecked=if_unchecked)
         if part.status == BROKEN and info.flag(name):
-            part = Part(BROKEN, f"{part.note}. See the server's flags{info.flag(name)}")
+            part = SubCheck(BROKEN, f"{part.note}. See the server's flags{info.flag(name)}")
         elif part.status == UNCHECKED and not template_supports.get(name, True):
-            part = Part(UNCHECKED, "the model's template has none", required=False)
+            part = SubCheck(UNCHECKED, "the model's template has none", required=False)
         results[name] = part
     if results["prompt"].status == HELD and all(sample.reply.read is None for sample in samples):
-        results["prompt"] = Part(HELD, "in its length, which is all that the server reports")
+        results["prompt"] = SubCheck(HELD, "in its length, which is all that the server reports")
     finish_reasons = {sample.reply.finish_reason for sample in samples}
     if results["finish reasons"].status == HELD and len(finish_reasons) < 2:
-        results["finish reasons"] = Part(UNCHECKED, "every reply ended in the same way")
+        results["finish reasons"] = SubCheck(UNCHECKED, "every reply ended in the same way")
     return results
 
 
@@ -137,7 +137,7 @@ def _test_prompt(sample: ChatSample) -> SampleResult:
             return False
         return f"is refused: {reply.refusal}"
     if reply.read is not None:
-        return misread(reply.wanted, reply.read, sample.token_texts) or True
+        return describe_misread_prompt(reply.wanted, reply.read, sample.token_texts) or True
     count = reply.usage.get("prompt_tokens")
     if count is None:
         return False
@@ -224,7 +224,7 @@ def check_format(sample: ChatSample) -> SampleResult:
         if not closed_reasoning:
             return False
     value = _parse_json(answer)
-    if value is _INVALID_JSON or not fits(value, schema):
+    if value is _INVALID_JSON or not fits_schema(value, schema):
         return f"has the content {reply.content!r:.120}, which does not fit its format"
     return True
 

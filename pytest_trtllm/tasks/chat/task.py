@@ -61,7 +61,7 @@ class Chat(prompted.Prompted):
     ) -> None:
         self.leave_out = checklist.checked_leave_out(leave_out, parts.NAMES)
         self.chat_requests = _bundled_requests()
-        path = prompted.chosen(base, prompts, samples, "chats.jsonl")
+        path = prompted.prompts_path(base, prompts, samples, "chats.jsonl")
         self.rows = read_prompts(path, samples) if prompts else []
         self.notices = prompted.notices(self.rows, "expected", "keywords")
         if any(is_token_ids(row.prompt) for row in self.rows):

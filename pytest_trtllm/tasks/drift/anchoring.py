@@ -12,8 +12,8 @@ from dataclasses import replace
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import LLM, EngineInfo
 from ...core.sampling import OutputConfig
-from ...gates.distance import TOP_K, best
-from .oracle_paths import OraclePath, within_features
+from ...gates.distance import TOP_K, likeliest_token
+from .oracle_paths import OraclePath, with_supported_ignore_eos
 from .rules import CROSSINGS
 from .steps import MeasuredRequest, MeasuredStep
 
@@ -56,7 +56,7 @@ def decode_with_reanchoring(
                 request = _with_teacher_forcing(llm.info, request, paths[index])
             batch_rows[index] = len(batch)
             batch += [request, *background_load[rank :: len(lengths)]]
-        outputs = llm.generate(within_features(llm.info, batch))
+        outputs = llm.generate(with_supported_ignore_eos(llm.info, batch))
         background_load = ()
         for index, row in batch_rows.items():
             measured[index] = _with_output(
@@ -117,15 +117,15 @@ def _with_teacher_forcing(info: EngineInfo, request: Request, path: OraclePath) 
     return replace(request, output=output, forced=remaining_tokens if can_force else ())
 
 
-def own_tokens(request: Request, output: GenerationOutput) -> list[int]:
+def chosen_tokens(request: Request, output: GenerationOutput) -> list[int]:
     """Return the tokens that the engine itself chose, or would have without teacher forcing.
 
     At a forced step, that is the token to which it gave the highest logprob.
     """
     tokens = list(output.token_ids)
     for position, (forced, step) in enumerate(zip(request.forced, output.logprobs, strict=False)):
-        if step and tokens[position] == forced and step[best(step)] > step[forced]:
-            tokens[position] = best(step)
+        if step and tokens[position] == forced and step[likeliest_token(step)] > step[forced]:
+            tokens[position] = likeliest_token(step)
     return tokens
 
 
@@ -141,7 +141,7 @@ def _with_output(
     The request is marked as broken if the output stops early for no reason.
     """
     start = len(earlier.steps)
-    choices = own_tokens(request, output)
+    choices = chosen_tokens(request, output)
     steps: list[MeasuredStep] = []
     may_stop = False
     for position, token in zip(range(start, len(path.tokens)), output.token_ids, strict=False):

@@ -16,7 +16,7 @@ from .plan import Stage
 from .reference import DriftBaseline, DriftReference
 
 if TYPE_CHECKING:
-    from .driver import DriftTask
+    from .task import DriftTask
 
 
 @dataclass(frozen=True)
@@ -60,4 +60,4 @@ def evidence_level(info: EngineInfo, baseline: Reference | None = None) -> str:
     """
     if baseline:
         return str(baseline.facts["evidence"])
-    return distance.level_of(info.best_logprobs(distance.TOP_K))
+    return distance.evidence_level_for(info.best_logprobs(distance.TOP_K))

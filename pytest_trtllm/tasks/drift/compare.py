@@ -9,10 +9,10 @@ from statistics import fmean
 from ...core.generation import Logprobs
 from ...core.probes import PROBES
 from ...gates import distance
-from ...gates.outliers import REROUTED
+from ...gates.outliers import ROUTING_FLIP_MARGIN
 from . import original, original_weights, sharing
 from .check import DriftCheck
-from .comparison import Comparison, StoredGaps
+from .comparison import StageComparison, StoredGaps
 from .direction import Array, Direction, Residuals, residuals_of
 from .oracle_paths import OraclePath
 from .plan import Stage
@@ -41,7 +41,7 @@ class StepFloors:
 
 def compare(
     check: DriftCheck, stage: Stage, measured: Sequence[MeasuredRequest], texts: Mapping[int, str]
-) -> Comparison:
+) -> StageComparison:
     """Return all that the drift rules need to know about one stage's measured requests.
 
     Each step gets its drift and its noise floor, and the errors are fitted to the reference's
@@ -70,7 +70,7 @@ def compare(
     knows_routing_flips = any(
         reference.signatures.routing_flip_drift(index, check.dtype) for index in stage.indices[-1:]
     )
-    return Comparison(
+    return StageComparison(
         requests,
         check.info.precision,
         check.evidence_level,
@@ -136,7 +136,9 @@ def _compared_request(
             floor=floor or 0.0,
             noise=max(noise or 0.0, floor or 0.0),
             counts=floor is not None and drift is not None,
-            routing_allowance=REROUTED * flip_drifts[step.position] if flip_drifts else 0.0,
+            routing_allowance=ROUTING_FLIP_MARGIN * flip_drifts[step.position]
+            if flip_drifts
+            else 0.0,
             original_drift=original_drift or 0.0,
         )
         steps.append(compared)
@@ -237,7 +239,7 @@ def _stored_gaps(check: DriftCheck) -> StoredGaps:
 
 
 def baseline_requests(
-    check: DriftCheck, stage: Stage, comparison: Comparison
+    check: DriftCheck, stage: Stage, comparison: StageComparison
 ) -> list[BaselineRequest]:
     """Return a stage's requests as a baseline keeps them: their drift by step, and signed errors.
 

@@ -11,16 +11,16 @@ from ...core.precision import Precision
 from ...core.statistics.drift import DriftRatios
 from ...gates import outliers
 from ...gates.distance import EPSILON
-from ...gates.intervals import least_share, reach
+from ...gates.intervals import confidence_half_width, proportion_lower_bound
 from .direction import Direction
 from .steps import PHASES, ComparedRequest, Step, mean
 
 # A margin is how many times the noise floor a healthy engine may drift, by dtype. These apply where
 # only the size of the drift is judged: in workloads without probes, in beams, and by tokens alone.
 # In float32 the floor is nil, so the margin is in effect one EPSILON of drift.
-MARGINS = {"float32": 2.0, "float16": 1.25, "bfloat16": 1.5}
+MARGINS_WITHOUT_DIRECTION = {"float32": 2.0, "float16": 1.25, "bfloat16": 1.5}
 # These apply where the direction is tested too, as it normally is in `drift`, `long` and `lora`.
-MARGINS_WITH_DIRECTION = MARGINS | {"bfloat16": 1.25}
+MARGINS_WITH_DIRECTION = MARGINS_WITHOUT_DIRECTION | {"bfloat16": 1.25}
 # A request's ratio is shrunk towards 1 by this many healthy steps, so that a short request is no
 # outlier by luck.
 PRIOR_STEPS = 4
@@ -89,7 +89,7 @@ class Ratios(DriftRatios):
 
     def _lower_bound(self, log_ratios: Sequence[float]) -> float:
         """Return the lower confidence bound of the mean of these log ratios, by Student's t."""
-        return mean(log_ratios) - reach(log_ratios, self.alpha / _TESTS)
+        return mean(log_ratios) - confidence_half_width(log_ratios, self.alpha / _TESTS)
 
     def _failing_count(self) -> int:
         """Return the fewest requests above the margin that are significantly too many.
@@ -98,7 +98,7 @@ class Ratios(DriftRatios):
         """
         total = len(self.whole)
         for count in range(math.ceil(total * self.allowed_share), total + 1):
-            if least_share(count, total, self.alpha / _TESTS) > self.allowed_share:
+            if proportion_lower_bound(count, total, self.alpha / _TESTS) > self.allowed_share:
                 return count
         return total + 1
 
@@ -119,7 +119,7 @@ class StoredGaps:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class StageComparison:
     """One stage's steps beside their noise floors: all that the drift rules look at.
 
     Attributes:
@@ -217,7 +217,7 @@ class Comparison:
                 if phase_steps := [step for step in steps if step.phase == phase]:
                     phases.setdefault(phase, []).append(self._log_ratio(phase_steps))
         is_envelope = self.envelope and self.evidence_level != "tokens"
-        margins = MARGINS_WITH_DIRECTION if self.direction else MARGINS
+        margins = MARGINS_WITH_DIRECTION if self.direction else MARGINS_WITHOUT_DIRECTION
         return Ratios(
             whole=[self._log_ratio(steps) for steps in steps_by_request],
             phases=phases,

@@ -21,7 +21,7 @@ import numpy as np
 
 from ...core.generation import Logprobs
 from ...gates.distance import TOP_K
-from ...gates.intervals import student
+from ...gates.intervals import t_critical_value
 
 Array = Any
 # In nats. No change under this matters, whatever its cause.
@@ -124,7 +124,7 @@ class Fit:
 
         `alpha` is the one-sided probability of a false alarm. A negligible `least` is raised.
         """
-        return max(least, self.negligible) + student(self.requests - 1, alpha) * self.error
+        return max(least, self.negligible) + t_critical_value(self.requests - 1, alpha) * self.error
 
 
 @dataclass(frozen=True)

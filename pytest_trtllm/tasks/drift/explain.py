@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate
 
-from ...core.credentials import holds_token
+from ...core.credentials import contains_token
 from ...core.statistics.drift import (
     DriftDiagnosis,
     DriftStats,
@@ -17,8 +17,8 @@ from ...core.statistics.drift import (
     TokenDrift,
 )
 from ...core.verdict import Finding
-from ...gates.distance import chance
-from .comparison import Comparison
+from ...gates.distance import token_probability
+from .comparison import StageComparison
 from .steps import PHASES, ComparedRequest, MeasuredStep, Step, grouped, mean, ratio
 
 # How many requests a failing verdict keeps token by token. A passing one keeps one.
@@ -42,7 +42,7 @@ _CAUSES_BY_PHASE = {
 
 
 def finding_at_step(
-    comparison: Comparison, index: int, step: Step, summary: str, pattern: str | None = None
+    comparison: StageComparison, index: int, step: Step, summary: str, pattern: str | None = None
 ) -> Finding:
     """Return a finding whose details quote one step of request `index`, with its tokens."""
     actual = _describe_token(comparison, step, step.token)
@@ -59,13 +59,13 @@ def finding_at_step(
     return Finding(summary, (where, f"  {tokens}"), data=diagnosis.to_data())
 
 
-def _describe_token(comparison: Comparison, step: Step, token: int) -> str:
+def _describe_token(comparison: StageComparison, step: Step, token: int) -> str:
     """Return a token's text with its probability at this step, by the engine and by the oracle."""
     probabilities = []
     for verb, logprobs in (("is", step.actual), ("should be", step.expected)):
         if logprobs:
             bound = "" if token in logprobs else "<= "
-            probabilities.append(f"{verb} {bound}{chance(logprobs, token):.3f}")
+            probabilities.append(f"{verb} {bound}{token_probability(logprobs, token):.3f}")
     return f"{comparison.texts.get(token, token)!r} (probability {', '.join(probabilities)})"
 
 
@@ -79,19 +79,21 @@ def most_moved_token(step: MeasuredStep) -> int:
 
     def change(token: int) -> float:
         """Return the absolute difference between the two sides' probabilities of a token."""
-        expected = chance(step.expected, token)
-        return abs(expected - chance(step.actual, token, expected))
+        expected = token_probability(step.expected, token)
+        return abs(expected - token_probability(step.actual, token, expected))
 
     return max(step.expected, key=change)
 
 
-def worst_step(comparison: Comparison, index: int, phases: Sequence[str] = PHASES) -> Step | None:
+def worst_step(
+    comparison: StageComparison, index: int, phases: Sequence[str] = PHASES
+) -> Step | None:
     """Return the request's step, in these phases, that is furthest above its floor, or None."""
     steps = (step for step in comparison.counted[index].steps if step.phase in phases)
     return max(steps, key=lambda step: step.drift - step.floor, default=None)
 
 
-def worst_step_note(comparison: Comparison) -> Finding:
+def worst_step_note(comparison: StageComparison) -> Finding:
     """Return a note that quotes the worst step of the worst request, and counts the outliers.
 
     If only some phases are above the margin, the step is from one of those.
@@ -104,7 +106,7 @@ def worst_step_note(comparison: Comparison) -> Finding:
     return next(finding_at_step(comparison, index, step, summary) for index, step in steps if step)
 
 
-def statistics_note(comparison: Comparison, failed: bool) -> Finding:
+def statistics_note(comparison: StageComparison, failed: bool) -> Finding:
     """Return a note that sums up a stage's drift, with its `DriftStats` as data for the results.
 
     If the stage `failed`, more of its worst requests are kept token by token.
@@ -145,7 +147,7 @@ def _mean_drift(steps: Sequence[Step]) -> RequestDrift:
     return RequestDrift(round(drift, 6), round(floor, 6))
 
 
-def _request_tokens(comparison: Comparison, request: ComparedRequest) -> RequestTokens:
+def _request_tokens(comparison: StageComparison, request: ComparedRequest) -> RequestTokens:
     """Return a request's steps with their tokens as text, for the report.
 
     If the output may repeat a logged prompt or spells an API token, the tokens are replaced by
@@ -163,7 +165,11 @@ def _request_tokens(comparison: Comparison, request: ComparedRequest) -> Request
     ]
     expected_text = "".join(step.expected for step in steps)
     actual_text = "".join(step.actual for step in steps)
-    if comparison.has_logged_prompts or holds_token(expected_text) or holds_token(actual_text):
+    if (
+        comparison.has_logged_prompts
+        or contains_token(expected_text)
+        or contains_token(actual_text)
+    ):
         steps = [
             step._replace(expected=".", actual="." if step.expected == step.actual else "x")
             for step in steps
@@ -171,7 +177,7 @@ def _request_tokens(comparison: Comparison, request: ComparedRequest) -> Request
     return RequestTokens(name=request.name, steps=steps)
 
 
-def failure_pattern(comparison: Comparison) -> str:
+def failure_pattern(comparison: StageComparison) -> str:
     """Return where a stage's excess drift shows and its likely causes, as "where: causes"."""
     requests, margin = list(comparison.counted.values()), comparison.ratios.margin
     return (
@@ -201,7 +207,7 @@ def _group_pattern(requests: Sequence[ComparedRequest], margin: float) -> str | 
     return f"{' and '.join(failing)} only: how adapters are loaded, scaled or given to requests"
 
 
-def _batch_row_pattern(comparison: Comparison) -> str | None:
+def _batch_row_pattern(comparison: StageComparison) -> str | None:
     """Return a pattern that blames batch rows if only a few outliers drift, or else None."""
     outliers, requests = comparison.outliers, comparison.counted
     if not 0 < len(outliers) <= max(1, len(requests) // _REQUESTS_PER_BAD_ROW):

@@ -14,7 +14,7 @@ from ..task import Task
 from . import oracle_paths
 
 
-def lacking(reference: Reference, dtypes: Iterable[str]) -> list[str]:
+def missing_dtypes(reference: Reference, dtypes: Iterable[str]) -> list[str]:
     """Return those of the dtypes for which no noise floor has been attempted in the reference.
 
     A reference that does not list its attempts has tried all dtypes, or has no use for floors.
@@ -23,13 +23,13 @@ def lacking(reference: Reference, dtypes: Iterable[str]) -> list[str]:
     return [dtype for dtype in DTYPES if dtype in dtypes and dtype not in attempted]
 
 
-def added(oracle: Oracle, task: Task, reference: Reference) -> Reference:
+def with_added_floors(oracle: Oracle, task: Task, reference: Reference) -> Reference:
     """Return the reference with noise floors added for the oracle's dtypes.
 
     Nothing that it already has changes, so its baselines stay valid.
     """
     if oracle_paths.has_paths(reference):
-        recording = oracle_paths.floors_of(oracle, task.planned(reference), reference.rows)
+        recording = oracle_paths.with_new_floors(oracle, task.planned(reference), reference.rows)
     else:
         recording = task.record_floors(oracle, reference)
     rows = [_merged(old, new) for old, new in zip(reference.rows, recording.rows, strict=True)]

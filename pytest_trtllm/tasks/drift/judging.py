@@ -9,12 +9,12 @@ from typing import Any
 from ...core.statistics.drift import DriftDiagnosis, DriftRatios, DriftStages, StageStats
 from ...core.statistics.record import DamagedStatistics, parse
 from ...core.verdict import CAUSE, HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, REGRESSION, Finding
-from ...gates import accepting
-from ...gates.rules import STATUS, Rule, apply, deciding, fails, note, of_kind
+from ...gates import baseline_rules
+from ...gates.rules import STATUS, Rule, apply, deciding_finding, fails, note, of_kind
 from . import explain, naming
 from .check import DriftCheck, evidence_level
 from .compare import compare
-from .comparison import Comparison, Ratios
+from .comparison import Ratios, StageComparison
 from .plan import Coverage, Stage
 from .rules import DIRECTION_RULES, RATIO_RULES, RULES
 from .steps import DriftRun, mean, ratio
@@ -43,11 +43,11 @@ class StageOutcome:
     @property
     def status(self) -> str:
         """The status that this stage alone would give: passed, regression or inconclusive."""
-        return STATUS[deciding(self.findings).kind]
+        return STATUS[deciding_finding(self.findings).kind]
 
     def statistics(self) -> StageStats:
         """Return this stage's status, its measured ratio and limit, and its ratios, for storing."""
-        decisive = deciding(self.findings)
+        decisive = deciding_finding(self.findings)
         stats = StageStats(status=self.status, measured=decisive.measured, limit=decisive.limit)
         if self.ratios is None:
             return stats
@@ -81,14 +81,14 @@ def stage_to_retry(check: DriftCheck, run: DriftRun) -> Stage | None:
     Return None if the verdict does not rest on such an outlier.
     """
     outcomes = _judge_stages(check, run, _compare_first_tries(check, run))
-    decisive = deciding(_labelled_findings(outcomes))
+    decisive = deciding_finding(_labelled_findings(outcomes))
     name = decisive.part or check.stages[0].name
     if decisive.rule != "outlier" or not outcomes[name].needs_retry:
         return None
     return next(stage for stage in check.stages if stage.name == name)
 
 
-def _compare_first_tries(check: DriftCheck, run: DriftRun) -> dict[str, Comparison]:
+def _compare_first_tries(check: DriftCheck, run: DriftRun) -> dict[str, StageComparison]:
     """Return the comparison of each stage's first try with the reference, by the stage's name."""
     return {
         stage.name: compare(check, stage, run.stages[stage.name], run.texts)
@@ -97,7 +97,7 @@ def _compare_first_tries(check: DriftCheck, run: DriftRun) -> dict[str, Comparis
 
 
 def _judge_stages(
-    check: DriftCheck, run: DriftRun, first_tries: Mapping[str, Comparison]
+    check: DriftCheck, run: DriftRun, first_tries: Mapping[str, StageComparison]
 ) -> dict[str, StageOutcome]:
     """Judge each stage's first try together with its retry, if any; return outcomes by name."""
     outcomes = {}
@@ -110,7 +110,9 @@ def _judge_stages(
 
 
 def judge_stage(
-    first: Comparison, retry: Comparison | None = None, rules: Sequence[Rule[Comparison]] = RULES
+    first: StageComparison,
+    retry: StageComparison | None = None,
+    rules: Sequence[Rule[StageComparison]] = RULES,
 ) -> StageOutcome:
     """Apply the rules to one stage, and let its retry settle an outlier that fails alone.
 
@@ -130,7 +132,7 @@ def judge_stage(
             for finding in of_kind(second.findings, HARD_FAILURE, INCONCLUSIVE)
         ]
         return replace(outcome, findings=[*outcome.findings, *barring])
-    outlier = deciding(outcome.findings).summary
+    outlier = deciding_finding(outcome.findings).summary
     for index in first.outliers:
         if not _is_healthy_on_retry(first, retry, index):
             summary = (
@@ -141,7 +143,9 @@ def judge_stage(
     return replace(second, findings=[*second.findings, note(f"Not so when tried again: {outlier}")])
 
 
-def _apply_and_explain(comparison: Comparison, rules: Sequence[Rule[Comparison]]) -> StageOutcome:
+def _apply_and_explain(
+    comparison: StageComparison, rules: Sequence[Rule[StageComparison]]
+) -> StageOutcome:
     """Apply the rules to one try of a stage, and add its statistics and the hints on a failure."""
     findings = apply(rules, comparison)
     if not of_kind(findings, PASSED):
@@ -151,14 +155,14 @@ def _apply_and_explain(comparison: Comparison, rules: Sequence[Rule[Comparison]]
     pattern = None
     if fails(finding for finding in findings if finding.rule not in DIRECTION_RULES):
         pattern = explain.failure_pattern(comparison)
-    if failed and not deciding(findings).details:
+    if failed and not deciding_finding(findings).details:
         findings.append(explain.worst_step_note(comparison))
     findings.append(explain.statistics_note(comparison, failed))
     findings += naming.probe_notes(comparison, failed)
     return StageOutcome(findings, comparison.ratios, pattern)
 
 
-def _is_healthy_on_retry(first: Comparison, retry: Comparison, index: int) -> bool:
+def _is_healthy_on_retry(first: StageComparison, retry: StageComparison, index: int) -> bool:
     """Return whether a request's retry reached the first try's worst step, and is no outlier."""
     worst = explain.worst_step(first, index)
     if worst is None or index not in retry.counted or index in retry.outliers:
@@ -190,7 +194,7 @@ def combine_stages(
     """
     findings = _labelled_findings(outcomes)
     if fails(findings):
-        failing_stage = deciding(findings).part or next(iter(outcomes))
+        failing_stage = deciding_finding(findings).part or next(iter(outcomes))
         findings += _likely_cause(failing_stage, outcomes, diagnoses)
     has_named_stages = any(outcomes)
     if has_named_stages:
@@ -227,7 +231,7 @@ def _likely_cause(
 
     The stage's own diagnosis is used if a stage without one passed. The list may be empty.
     """
-    decisive = DriftDiagnosis.from_data(deciding(outcomes[name].findings).data)
+    decisive = DriftDiagnosis.from_data(deciding_finding(outcomes[name].findings).data)
     pattern = outcomes[name].pattern or decisive.pattern
     a_plain_stage_passed = any(
         outcome.status == PASSED and not diagnoses[other] for other, outcome in outcomes.items()
@@ -254,7 +258,7 @@ def _stage_summary(stats: StageStats) -> str:
     return measured if stats.status == PASSED else f"{measured} ({stats.status})".lstrip()
 
 
-def objections(comparison: Comparison, bits: int | None) -> list[Finding]:
+def objections(comparison: StageComparison, bits: int | None) -> list[Finding]:
     """Return what speaks against accepting a stage as a baseline, given its drift from the oracle.
 
     `bits` is the width of the engine's narrowest number format, or None if that is unknown.
@@ -264,8 +268,10 @@ def objections(comparison: Comparison, bits: int | None) -> list[Finding]:
         for request in comparison.counted.values()
     }
     floor = comparison.floor if comparison.has_floor else None
-    drifts = accepting.Drifts(comparison.precision, bits, floor, comparison.drift, by_request)
-    return apply(accepting.OBJECTIONS, drifts)
+    drifts = baseline_rules.CandidateDrift(
+        comparison.precision, bits, floor, comparison.drift, by_request
+    )
+    return apply(baseline_rules.OBJECTIONS, drifts)
 
 
 def judge_again(data: Mapping[str, Any], limits: Mapping[str, Any]) -> list[Finding]:

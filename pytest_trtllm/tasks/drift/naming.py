@@ -12,7 +12,7 @@ from ...core.statistics.drift import (
 )
 from ...core.verdict import ADVICE, Finding
 from ...gates.rules import note
-from .comparison import Comparison
+from .comparison import StageComparison
 from .direction import packed
 
 _LOCATE = "no known fault fits, so look for the layer with: pytest-trtllm locate"
@@ -20,7 +20,7 @@ _LOCATE = "no known fault fits, so look for the layer with: pytest-trtllm locate
 _SIZE_TESTS = 3
 
 
-def named_fault(comparison: Comparison) -> Finding | None:
+def named_fault(comparison: StageComparison) -> Finding | None:
     """Return a finding that names the known fault which the engine's errors follow, or None.
 
     Its probe must be statistically significant, fit best of all, and explain most of the error.
@@ -39,7 +39,7 @@ def named_fault(comparison: Comparison) -> Finding | None:
     return _bias_finding(comparison, summary, significant[name], fault=name)
 
 
-def unnamed_bias(comparison: Comparison) -> Finding | None:
+def unnamed_bias(comparison: StageComparison) -> Finding | None:
     """Return a finding if the errors significantly follow a probe, but no fault can be named."""
     significant = _significant_probes(comparison)
     if not significant or named_fault(comparison):
@@ -48,7 +48,7 @@ def unnamed_bias(comparison: Comparison) -> Finding | None:
     return _bias_finding(comparison, summary, max(significant.values()))
 
 
-def probe_notes(comparison: Comparison, failed: bool) -> list[Finding]:
+def probe_notes(comparison: StageComparison, failed: bool) -> list[Finding]:
     """Return notes on the test for systematic bias, with its `ProbeStats` as data for the results.
 
     A pass says which faults it would have seen, and a failure that has no name points to `locate`.
@@ -85,7 +85,7 @@ def probe_notes(comparison: Comparison, failed: bool) -> list[Finding]:
     return [note(*lines, **stats.to_data())]
 
 
-def _failing_sizes(comparison: Comparison) -> dict[str, float]:
+def _failing_sizes(comparison: StageComparison) -> dict[str, float]:
     """Return, for each fitted probe, the fitted size above which the check fails."""
     fits = comparison.direction.fits if comparison.direction else {}
     return {
@@ -94,7 +94,7 @@ def _failing_sizes(comparison: Comparison) -> dict[str, float]:
     }
 
 
-def _significant_probes(comparison: Comparison) -> dict[str, float]:
+def _significant_probes(comparison: StageComparison) -> dict[str, float]:
     """Return the probes whose fitted size fails, best fit first, with size over limit."""
     fits = comparison.direction.fits if comparison.direction else {}
     limits = _failing_sizes(comparison)
@@ -104,7 +104,7 @@ def _significant_probes(comparison: Comparison) -> dict[str, float]:
 
 
 def _bias_finding(
-    comparison: Comparison, summary: str, multiple: float, fault: str | None = None
+    comparison: StageComparison, summary: str, multiple: float, fault: str | None = None
 ) -> Finding:
     """Return a finding of systematic bias at this multiple of its limit, naming `fault` if given.
 

@@ -46,7 +46,7 @@ class OraclePath:
         request_prompt: Any = request.prompt[: request.max_prompt_tokens]
         prompt = row.get("prompt", request_prompt)
         tokens = [ids[0] for ids in row["ids"]]
-        return cls(prompt, tokens, expected_of(row), row.get("floors", {}))
+        return cls(prompt, tokens, oracle_logprobs(row), row.get("floors", {}))
 
     def floor(self, dtype: str, level: str) -> list[float | None]:
         """Return the noise floor at each step, for this dtype and level of evidence."""
@@ -63,7 +63,7 @@ def paths_of(rows: Rows, requests: Sequence[Request]) -> list[OraclePath]:
     return [OraclePath.from_row(row, request) for row, request in zip(rows, requests, strict=True)]
 
 
-def expected_of(row: Mapping[str, Any]) -> list[Logprobs]:
+def oracle_logprobs(row: Mapping[str, Any]) -> list[Logprobs]:
     """Return the oracle's top logprobs by token id, for each step of a reference's row."""
     return [
         {token: unpack_logprob(value) for token, value in zip(ids, values, strict=True)}
@@ -71,7 +71,7 @@ def expected_of(row: Mapping[str, Any]) -> list[Logprobs]:
     ]
 
 
-def within_features(info: EngineInfo, requests: Iterable[Request]) -> list[Request]:
+def with_supported_ignore_eos(info: EngineInfo, requests: Iterable[Request]) -> list[Request]:
     """Return the requests with `ignore_eos` on if the engine supports it, and otherwise off."""
     ignore_eos = "ignore_eos" in info.features
     return [
@@ -154,7 +154,7 @@ def record(
     for request, output in zip(requests, oracle.generate(requests), strict=True):
         prompt = {} if is_token_ids(request.prompt) else {"prompt": list(output.prompt_token_ids)}
         rows.append({**prompt, **row_of(output)})
-    return floors_of(oracle, requests, rows, levels)
+    return with_new_floors(oracle, requests, rows, levels)
 
 
 def has_paths(reference: Reference) -> bool:
@@ -162,7 +162,7 @@ def has_paths(reference: Reference) -> bool:
     return "variants" in reference.facts and all("ids" in row for row in reference.rows)
 
 
-def floors_of(
+def with_new_floors(
     oracle: Oracle, requests: Sequence[Request], rows: Rows, levels: Sequence[str] = LEVELS
 ) -> Recording:
     """Return the rows with new noise floors for the oracle's dtypes, in place of any they had.

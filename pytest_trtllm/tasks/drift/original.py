@@ -11,8 +11,8 @@ import math
 from dataclasses import dataclass
 
 from ...gates.distance import EPSILON
-from ...gates.intervals import reach
-from .comparison import Comparison
+from ...gates.intervals import confidence_half_width
+from .comparison import StageComparison
 from .steps import mean
 
 # An engine that runs the original is this many times as far from the export once the two models
@@ -37,7 +37,7 @@ class Nearness:
     is_significant: bool
 
 
-def nearer_to_original(comparison: Comparison) -> Nearness | None:
+def nearer_to_original(comparison: StageComparison) -> Nearness | None:
     """Return the run's drift from both models if it is nearer to the original beyond the margin.
 
     Return None if it is not, or if the reference lacks the original model's logprobs.
@@ -58,5 +58,5 @@ def nearer_to_original(comparison: Comparison) -> Nearness | None:
     ratio = math.exp(mean(log_ratios))
     if ratio <= MARGIN:
         return None
-    is_significant = mean(log_ratios) > reach(log_ratios, comparison.original_alpha)
+    is_significant = mean(log_ratios) > confidence_half_width(log_ratios, comparison.original_alpha)
     return Nearness(comparison.drift, original_drift, ratio, is_significant)

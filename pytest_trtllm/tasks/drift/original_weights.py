@@ -24,7 +24,7 @@ _KEY = "original"
 _LOGPROBS = 20
 
 
-def differ(deployment: Deployment) -> bool:
+def is_quantised_export(deployment: Deployment) -> bool:
     """Return whether the engine is given quantised weights that are not the model's own files.
 
     That is not so where only the KV cache is quantised, or the model itself is quantised.
@@ -40,7 +40,7 @@ def are_recorded(reference: Reference) -> bool:
 
 def are_missing(task: Task, reference: Reference, deployment: Deployment) -> bool:
     """Return whether this is an export's own drift reference, without the original's logprobs."""
-    is_of_export = "covers" in reference.facts and differ(deployment)
+    is_of_export = "covers" in reference.facts and is_quantised_export(deployment)
     is_of_drift = task.gate == "drift" and oracle_paths.has_paths(reference)
     return is_of_export and is_of_drift and not are_recorded(reference)
 

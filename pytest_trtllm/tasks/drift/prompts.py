@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...core.credentials import holds_token
+from ...core.credentials import contains_token
 from ...core.generation import Prompt, Request
 from ...core.llm import EngineInfo, Oracle
 from ...core.sampling import SamplingConfig
 from ...formats.prompts import PromptRow, read_prompts
-from ..prompted import Prompted, Samples, chosen, name_of, prompt_rows
+from ..filler import Item
+from ..prompted import Prompted, Samples, name_of, prompt_rows, prompts_path
 from ..task import DATA, Recording
-from ..workloads.filler import Item
 from . import oracle_paths
-from .driver import DriftTask
 from .plan import BlockPlan, Stage
+from .task import DriftTask
 from .workload import Workload
 
 # A little more than a cache block, so that an unbroken decode always crosses one.
@@ -56,7 +56,9 @@ class Drift(Prompted, DriftTask):
 
     def first_requests(self, oracle: Oracle) -> Sequence[Request]:
         """Return the prompts' requests as `record` first sends them to the oracle."""
-        return oracle_paths.with_top_k(oracle_paths.within_features(oracle.info, self.requests))
+        return oracle_paths.with_top_k(
+            oracle_paths.with_supported_ignore_eos(oracle.info, self.requests)
+        )
 
     def record(self, oracle: Oracle) -> Recording:
         """Record the oracle's greedy path for each prompt, with its noise floors."""
@@ -67,7 +69,7 @@ class Drift(Prompted, DriftTask):
         for row, path in zip(recording.rows, paths, strict=True):
             # By its text the store knows that a row's ids spell an API token, and seals it.
             text = oracle.decode(path.tokens)
-            rows.append({**row, "text": text} if holds_token(text) else row)
+            rows.append({**row, "text": text} if contains_token(text) else row)
         return replace(recording, rows=rows)
 
     def labels(self, stage: Stage, index: int) -> tuple[str, str]:
@@ -104,7 +106,7 @@ def from_config(
 
     The file is relative to the folder `base`, and `samples` says how many of its prompts to use.
     """
-    path = chosen(base, prompts, samples, "short.jsonl")
+    path = prompts_path(base, prompts, samples, "short.jsonl")
     if prompts is None:
         return Drift.short(max_new_tokens=max_new_tokens)
     return Drift.from_file(path, samples, max_new_tokens=max_new_tokens)

@@ -18,22 +18,22 @@ from ...core.llm import LLM, EngineInfo
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import INCONCLUSIVE, PASSED, Finding
 from ...gates.distance import TOP_K, is_finite
-from ...gates.rules import deciding, describe, fails, note, of_kind
+from ...gates.rules import deciding_finding, describe, fails, note, of_kind
 from ...store.references import Reference
+from ..filler import Filler
 from ..task import JudgeInputs
-from ..workloads.filler import Filler
 from . import judging
 from .check import DriftCheck
 from .compare import compare
 from .measure import measure_stages
-from .oracle_paths import OraclePath, pack_drift, row_of, within_features
+from .oracle_paths import OraclePath, pack_drift, row_of, with_supported_ignore_eos
 from .plan import BlockPlan
 from .reference import DriftReference
 from .steps import DriftRun, RefittedRun
 from .uncertainty import ROUNDED_SIDES, drift_rate, uncertainty
 
 if TYPE_CHECKING:
-    from .driver import DriftTask
+    from .task import DriftTask
     from .workload import Workload
 
 # The most tokens that the requests of a refitted plan may have together.
@@ -124,7 +124,7 @@ def with_refitted_findings(
         # A retry that read its prefill from the cache cannot clear the first try's outlier.
         refitted = judging.judge_run(_with_floors(check, run, workload, first), first.run)
     summary, details = describe(refitted)
-    kind = deciding(refitted).kind
+    kind = deciding_finding(refitted).kind
     if kind == PASSED:
         return [*others, note(f"{subject}: {summary}", *details)]
     return [*others, Finding(f"{subject}: {summary}", details, kind, "refitted")]
@@ -145,7 +145,7 @@ def _without_coverage(plan: BlockPlan, findings: Sequence[Finding]) -> list[Find
 def _attempt(llm: LLM, check: DriftCheck, workload: Workload) -> RefittedRun:
     """Make a reference for the workload from the engine's own prefill, and measure against it."""
     filler = Filler.of(llm)
-    requests = within_features(llm.info, map(filler.request, workload.items))
+    requests = with_supported_ignore_eos(llm.info, map(filler.request, workload.items))
     paths, is_cold = _paths_by_prefill(llm, requests)
     run = measure_stages(llm, _refitted_check(check, workload, thaw(filler), paths))
     return RefittedRun(thaw(filler), paths, is_cold, run)

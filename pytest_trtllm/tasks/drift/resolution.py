@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ...gates.outliers import OUTLIER
-from .comparison import PRIOR_STEPS, Comparison
+from .comparison import PRIOR_STEPS, StageComparison
 from .steps import ComparedRequest, Step, mean
 
 # Of the planted faults, INT4 weights drift by about 0.15 and a skipped layer by about 0.35. The
@@ -34,7 +34,7 @@ _FAR_STEPS = 16
 _SAME_DRIFT = 1e-5
 
 
-def far_request(comparison: Comparison) -> ComparedRequest | None:
+def far_request(comparison: StageComparison) -> ComparedRequest | None:
     """Return the first request whose drift is grossly above its noise floor, or None.
 
     Under a high floor that may be only a few times the floor, and so no outlier.
@@ -48,7 +48,7 @@ def far_request(comparison: Comparison) -> ComparedRequest | None:
     return None
 
 
-def baseline_drift(comparison: Comparison) -> float:
+def baseline_drift(comparison: StageComparison) -> float:
     """Return how far the run's baseline is from the oracle, on the scale of HIGH_FLOOR.
 
     Without logprobs, a step's drift is far smaller than the total variation. The share of steps
@@ -59,7 +59,7 @@ def baseline_drift(comparison: Comparison) -> float:
     return comparison.floor
 
 
-def change_from_baseline(comparison: Comparison) -> float:
+def change_from_baseline(comparison: StageComparison) -> float:
     """Return by how much a step's drift differs from the baseline's at that step, on average.
 
     This is a lower bound of the distance between the two runs. It is near zero for an engine that
@@ -70,7 +70,7 @@ def change_from_baseline(comparison: Comparison) -> float:
     return mean([_change(step) for step in comparison.steps])
 
 
-def reproduces_baseline(comparison: Comparison) -> bool:
+def reproduces_baseline(comparison: StageComparison) -> bool:
     """Return whether the run drifts as its baseline did step by step, in every request."""
     return (
         change_from_baseline(comparison) <= REPRODUCED
@@ -78,7 +78,7 @@ def reproduces_baseline(comparison: Comparison) -> bool:
     )
 
 
-def is_near_own_prefill(comparison: Comparison) -> bool:
+def is_near_own_prefill(comparison: StageComparison) -> bool:
     """Return whether a decode is too near to the engine's own prefill to hide a gross fault."""
     worst = _worst_stretch(comparison, lambda step: step.drift)
     return comparison.drift <= HIGH_FLOOR and worst <= BLIND_FLOOR
@@ -89,7 +89,7 @@ def _change(step: Step) -> float:
     return abs(step.drift - step.floor)
 
 
-def _worst_stretch(comparison: Comparison, value: Callable[[Step], float]) -> float:
+def _worst_stretch(comparison: StageComparison, value: Callable[[Step], float]) -> float:
     """Return the largest mean of `value` over a request or one of its unbroken decodes.
 
     The mean is shrunk towards zero where the steps are few.

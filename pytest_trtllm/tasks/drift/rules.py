@@ -18,12 +18,12 @@ from ...core.verdict import (
     REGRESSION,
     Finding,
 )
-from ...gates import accepting, outliers
+from ...gates import baseline_rules, outliers
 from ...gates.distance import EPSILON, is_finite, regret
 from ...gates.outliers import OUTLIER
 from ...gates.rules import Rule
 from . import naming, original, resolution
-from .comparison import Comparison, Ratios
+from .comparison import Ratios, StageComparison
 from .explain import SAMPLER, finding_at_step
 from .resolution import BLIND_FLOOR, DIRECTION_FLOOR, GROSS_DRIFT, HIGH_FLOOR
 from .steps import Step, mean
@@ -43,7 +43,7 @@ _USE_MORE = "use more prompts or a larger max_new_tokens"
 
 
 def _first_wrong_step(
-    comparison: Comparison,
+    comparison: StageComparison,
     is_wrong: Callable[[Step], bool],
     summary: str,
     pattern: str | None = None,
@@ -56,7 +56,7 @@ def _first_wrong_step(
     return None
 
 
-def _not_finite(comparison: Comparison) -> Finding | None:
+def _not_finite(comparison: StageComparison) -> Finding | None:
     """Report the first step at which the engine's logprobs are NaN or infinite."""
     summary = "the logprobs are NaN or infinite"
     return _first_wrong_step(
@@ -64,7 +64,7 @@ def _not_finite(comparison: Comparison) -> Finding | None:
     )
 
 
-def _not_greedy(comparison: Comparison) -> Finding | None:
+def _not_greedy(comparison: StageComparison) -> Finding | None:
     """Report the first step at which the engine did not choose its own likeliest token."""
 
     def has_likelier_token(step: Step) -> bool:
@@ -75,7 +75,7 @@ def _not_greedy(comparison: Comparison) -> Finding | None:
     return _first_wrong_step(comparison, has_likelier_token, summary, pattern=SAMPLER)
 
 
-def _cut_short(comparison: Comparison) -> str | None:
+def _cut_short(comparison: StageComparison) -> str | None:
     """Report the first request whose output is invalid, as when it ends with no end token."""
     for request in comparison.requests:
         if request.broken:
@@ -83,7 +83,7 @@ def _cut_short(comparison: Comparison) -> str | None:
     return None
 
 
-def _runs_original(comparison: Comparison) -> Finding | None:
+def _runs_original(comparison: StageComparison) -> Finding | None:
     """Report an engine that is significantly nearer to an export's original than to the export."""
     nearness = original.nearer_to_original(comparison)
     if not nearness or not nearness.is_significant:
@@ -97,7 +97,7 @@ def _runs_original(comparison: Comparison) -> Finding | None:
     )
 
 
-def _near_original(comparison: Comparison) -> str | None:
+def _near_original(comparison: StageComparison) -> str | None:
     """Report an engine that is nearer to an export's original, significantly or not."""
     nearness = original.nearer_to_original(comparison)
     if not nearness:
@@ -116,12 +116,12 @@ def _describe_nearness(nearness: original.Nearness) -> str:
     )
 
 
-def _no_steps(comparison: Comparison) -> str | None:
+def _no_steps(comparison: StageComparison) -> str | None:
     """Report a stage in which no step could be compared with the reference."""
     return None if comparison.steps else "no token could be compared with the reference"
 
 
-def _few_steps(comparison: Comparison) -> str | None:
+def _few_steps(comparison: StageComparison) -> str | None:
     """Report a stage in which too few steps were compared for a pass."""
     count = len(comparison.steps)
     if count >= LEAST_STEPS:
@@ -129,7 +129,7 @@ def _few_steps(comparison: Comparison) -> str | None:
     return f"only {count} tokens were compared, of {LEAST_STEPS} needed; {_USE_MORE}"
 
 
-def _few_crossings(comparison: Comparison) -> str | None:
+def _few_crossings(comparison: StageComparison) -> str | None:
     """Report that too few decodes crossed a KV cache block, or that the block size is unknown."""
     needed = comparison.crossings_needed
     if needed and not comparison.block_size_known:
@@ -146,23 +146,25 @@ def _few_crossings(comparison: Comparison) -> str | None:
     )
 
 
-def _few_requests(comparison: Comparison) -> str | None:
+def _few_requests(comparison: StageComparison) -> str | None:
     """Report a mixture of experts with too few requests to separate faults from routing flips."""
-    return outliers.too_few(len(comparison.counted), comparison.is_moe)
+    return outliers.describe_too_few_requests(len(comparison.counted), comparison.is_moe)
 
 
-def _no_floor(comparison: Comparison) -> Finding | None:
+def _no_floor(comparison: StageComparison) -> Finding | None:
     """Report a precision whose healthy drift is not known, if there is no baseline either."""
     is_floor_known = comparison.has_floor and not comparison.precision.quantized
     if comparison.has_baseline or is_floor_known:
         return None
-    return accepting.no_floor(comparison.precision, f"drift {comparison.drift:.2g}")
+    return baseline_rules.no_floor(comparison.precision, f"drift {comparison.drift:.2g}")
 
 
 def _typical_drift(ratios: Ratios) -> Finding:
     """Return a finding that states the geometric mean ratio of drift to floor, and its limit."""
     measured, limit = ratios.typical, ratios.limit
-    summary = outliers.drifted("token probabilities drift", measured, ratios.yardstick, limit)
+    summary = outliers.describe_drift_ratio(
+        "token probabilities drift", measured, ratios.yardstick, limit
+    )
     shown = ratios.table_cells("drift", measured, limit)
     return Finding(summary, measured=measured, limit=limit, shown=shown)
 
@@ -180,7 +182,7 @@ def _many_over(ratios: Ratios) -> Finding | None:
     return _typical_drift(ratios) if ratios.requests_over_margin() else None
 
 
-def _wrong_token(comparison: Comparison) -> Finding | None:
+def _wrong_token(comparison: StageComparison) -> Finding | None:
     """Report the first token that is far too unlikely, by the oracle, for rounding to explain."""
     moe_allowance = 0.0
     if comparison.is_moe:
@@ -203,17 +205,23 @@ def _outlier(ratios: Ratios) -> Finding | None:
     measured, limit = max(ratios.furthest, ratios.typical), ratios.outlier
     if measured <= limit:
         return None
-    summary = outliers.drifted("the worst request drifts", measured, ratios.yardstick, limit)
+    summary = outliers.describe_drift_ratio(
+        "the worst request drifts", measured, ratios.yardstick, limit
+    )
     shown = ratios.table_cells("worst request", measured, limit)
     return Finding(summary, measured=measured, limit=limit, shown=shown)
 
 
 def _some_outliers(ratios: Ratios) -> str | None:
     """Report a mixture of experts that has outliers, but too few of them for a regression."""
-    return None if _outlier(ratios) else outliers.unsettled(ratios.worst, ratios.outlier)
+    return (
+        None
+        if _outlier(ratios)
+        else outliers.describe_unconfirmed_outlier(ratios.worst, ratios.outlier)
+    )
 
 
-def _gross_request(comparison: Comparison) -> str | None:
+def _gross_request(comparison: StageComparison) -> str | None:
     """Report a request with a gross drift that a high floor keeps from being an outlier."""
     ratios, request = comparison.ratios, resolution.far_request(comparison)
     if not request or ratios.worst > ratios.outlier or ratios.typical > ratios.limit:
@@ -229,10 +237,10 @@ def _gross_request(comparison: Comparison) -> str | None:
 
 def _unresolved(ratios: Ratios) -> str | None:
     """Report a drift of over twice the margin that is not statistically significant."""
-    return outliers.unresolved(ratios.typical, ratios.margin, ratios.limit)
+    return outliers.describe_insignificant_drift(ratios.typical, ratios.margin, ratios.limit)
 
 
-def _blind(comparison: Comparison) -> str | None:
+def _blind(comparison: StageComparison) -> str | None:
     """Report a noise floor so high that even a skipped layer could pass."""
     if comparison.noise <= BLIND_FLOOR:
         return None
@@ -251,7 +259,7 @@ def _unfailable(ratios: Ratios) -> str | None:
     return None
 
 
-def _high_floor(comparison: Comparison) -> str | None:
+def _high_floor(comparison: StageComparison) -> str | None:
     """Report a noise floor under which gross faults could pass, where there is no baseline."""
     if comparison.has_baseline or comparison.against_own_prefill:
         return None
@@ -266,7 +274,7 @@ def _high_floor(comparison: Comparison) -> str | None:
     )
 
 
-def _unlike_baseline(comparison: Comparison) -> str | None:
+def _unlike_baseline(comparison: StageComparison) -> str | None:
     """Report a run that does not reproduce a baseline whose drift could hide gross faults."""
     if not comparison.has_baseline or comparison.against_own_prefill:
         return None
@@ -283,7 +291,7 @@ def _unlike_baseline(comparison: Comparison) -> str | None:
     )
 
 
-def _unlike_prefill(comparison: Comparison) -> str | None:
+def _unlike_prefill(comparison: StageComparison) -> str | None:
     """Report a decode that is far from the engine's own prefill, under a high noise floor."""
     if not comparison.against_own_prefill:
         return None
@@ -297,7 +305,7 @@ def _unlike_prefill(comparison: Comparison) -> str | None:
     )
 
 
-def _no_original(comparison: Comparison) -> str | None:
+def _no_original(comparison: StageComparison) -> str | None:
     """Report an export's reference that needs the original model's logprobs, and lacks them."""
     if not comparison.gaps.original:
         return None
@@ -307,7 +315,7 @@ def _no_original(comparison: Comparison) -> str | None:
     )
 
 
-def _no_signatures(comparison: Comparison) -> str | None:
+def _no_signatures(comparison: StageComparison) -> str | None:
     """Report a reference without signatures, where a gross fault could pass for lack of them."""
     ratios = comparison.ratios
     if comparison.gaps.near_ties and ratios.worst > ratios.outlier:
@@ -322,7 +330,7 @@ def _no_signatures(comparison: Comparison) -> str | None:
     return None
 
 
-def _no_residuals(comparison: Comparison) -> str | None:
+def _no_residuals(comparison: StageComparison) -> str | None:
     """Report a baseline without signed errors, where a gross fault could pass for lack of them."""
     if not comparison.gaps.baseline_residuals or comparison.noise <= DIRECTION_FLOOR:
         return None
@@ -330,7 +338,7 @@ def _no_residuals(comparison: Comparison) -> str | None:
     return f"the baseline lacks the direction of its drift, {consequence}; {_ACCEPT}"
 
 
-def _what_could_hide(comparison: Comparison) -> str:
+def _what_could_hide(comparison: StageComparison) -> str:
     """Return a clause that names the faults which only the direction shows under this floor."""
     return (
         f"without which a lost attention head or a wrong position could hide in a noise floor of "
@@ -344,12 +352,12 @@ class _OnRatios:
 
     test: Callable[[Ratios], Finding | str | None]
 
-    def __call__(self, comparison: Comparison) -> Finding | str | None:
+    def __call__(self, comparison: StageComparison) -> Finding | str | None:
         """Return what the test finds in the comparison's ratios."""
         return self.test(comparison.ratios)
 
 
-RULES: tuple[Rule[Comparison], ...] = (
+RULES: tuple[Rule[StageComparison], ...] = (
     Rule("not-finite", HARD_FAILURE, _not_finite, "A logprob is NaN or infinite"),
     Rule("not-greedy", HARD_FAILURE, _not_greedy, "A greedy token is not the engine's own best"),
     Rule("cut-short", HARD_FAILURE, _cut_short, "An output ends early with no end token"),
@@ -415,7 +423,7 @@ RATIO_RULES: tuple[Rule[Ratios], ...] = tuple(
     for rule in RULES
     if isinstance(rule.test, _OnRatios)
 )
-LIMITED = tuple(rule.name for rule in RATIO_RULES)
+RATIO_RULE_NAMES = tuple(rule.name for rule in RATIO_RULES)
 # The rules whose findings --trtllm-record cures.
 CURED_BY_RECORDING = ("no-original", "no-signatures")
 # The rules that test the direction of the drift, and not its size.

@@ -129,7 +129,7 @@ def unsigned_dtypes(reference: Reference) -> list[str]:
     return [dtype for dtype in DTYPES if dtype in with_floor and dtype not in signed]
 
 
-def lacking(task: Task, reference: Reference, shape: ModelShape) -> bool:
+def are_missing(task: Task, reference: Reference, shape: ModelShape) -> bool:
     """Return whether recording again would add signatures that this task can use.
 
     A task uses them if it fits probes, or if the model is a mixture of experts. A reference from a
@@ -288,5 +288,5 @@ def residuals(
 
     `runs` is 1 if the `values` are errors against the oracle, and 2 if against a baseline.
     """
-    expected = [oracle_paths.expected_of(row) for row in reference.rows]
+    expected = [oracle_paths.oracle_logprobs(row) for row in reference.rows]
     return Signatures.parse(reference).with_noise(values, expected, dtype, level, runs)

@@ -10,7 +10,7 @@ import math
 
 from ...core.generation import Logprobs
 from ...gates import distance
-from .comparison import Comparison
+from .comparison import StageComparison
 from .steps import mean
 
 # A decode and the engine's own prefill may each lie one floor from the truth, on opposite sides.
@@ -27,7 +27,7 @@ def uncertainty(step: Logprobs, level: str) -> float:
     return sum(probability * max(1 - probability, 0.0) for probability in probabilities)
 
 
-def drift_rate(comparison: Comparison, drift: float) -> float:
+def drift_rate(comparison: StageComparison, drift: float) -> float:
     """Return `drift` divided by the mean uncertainty of the comparison's steps."""
     level = comparison.evidence_level
     mean_uncertainty = mean([uncertainty(step.expected, level) for step in comparison.steps])

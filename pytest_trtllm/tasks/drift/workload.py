@@ -10,11 +10,11 @@ from ...core.generation import Request
 from ...core.llm import EngineInfo, Oracle
 from ...gates.distance import LEVELS
 from ...store.references import Reference
+from ..filler import KEPT_TOKENS, Filler, Item, filler_text
 from ..task import JudgeInputs, Recording
-from ..workloads.filler import KEPT_TOKENS, Filler, Item, filler_text
 from . import oracle_paths
-from .driver import DriftTask
 from .plan import Stage
+from .task import DriftTask
 
 
 class Workload(DriftTask):
@@ -39,7 +39,9 @@ class Workload(DriftTask):
     def first_requests(self, oracle: Oracle) -> Sequence[Request]:
         """Return the items' requests as `record` first sends them to the oracle."""
         requests = map(Filler.of(oracle).request, self.items)
-        return oracle_paths.with_top_k(oracle_paths.within_features(oracle.info, requests))
+        return oracle_paths.with_top_k(
+            oracle_paths.with_supported_ignore_eos(oracle.info, requests)
+        )
 
     def record(self, oracle: Oracle) -> Recording:
         """Record the oracle's path for each item, and the tokens of the filler text."""

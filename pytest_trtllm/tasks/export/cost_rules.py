@@ -15,7 +15,7 @@ from functools import cached_property
 from ...core.quantization import Stretch
 from ...core.statistics.export import ExportCostStats
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, REGRESSION, Finding
-from ...gates.intervals import reach
+from ...gates.intervals import confidence_half_width
 from ...gates.rules import Rule, apply
 
 # An export fails if its KL is significantly more than this many times that of plain rounding.
@@ -192,7 +192,7 @@ def _half_width(values: Sequence[float]) -> float:
     """
     if not all(map(math.isfinite, values)):
         return math.inf
-    return reach(values, _ALPHA)
+    return confidence_half_width(values, _ALPHA)
 
 
 def _not_finite(cost: Cost) -> str | None:

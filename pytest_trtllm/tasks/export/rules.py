@@ -29,7 +29,7 @@ class ExportInspection:
     run_error: str = ""
 
 
-def damage(faults: Sequence[TensorFault], *advice: str) -> Finding:
+def damage_finding(faults: Sequence[TensorFault], *advice: str) -> Finding:
     """Return a finding that names the first damaged tensor, lists the next ones and adds advice."""
     lines = [f"{fault.tensor} {fault.text}" for fault in faults]
     summary = lines[0] if len(lines) == 1 else f"{lines[0]}, and {len(lines) - 1:,} more"
@@ -47,12 +47,12 @@ def _damaged(export: ExportInspection) -> Finding | None:
     if not export.faults:
         return None
     if 2 * sum(fault.unlike for fault in export.faults) > export.matrices:
-        return damage(
+        return damage_finding(
             export.faults,
             "Most matrices differ. If the checkpoint was trained further, or rotated without its "
             "config saying so, set `derived: true` in its row.",
         )
-    return damage(export.faults)
+    return damage_finding(export.faults)
 
 
 def _not_run(export: ExportInspection) -> str | None:

@@ -19,7 +19,7 @@ from ...core.validation import Checked, Count
 from ...core.verdict import ADVICE, PASSED, Finding
 from ...formats.text import read_text
 from ...gates.paired import Budget, Metric
-from ...gates.rules import apply, deciding, fails
+from ...gates.rules import apply, deciding_finding, fails
 from ...store.datasets import checked_rows
 from .. import prompted
 from ..benchmarks.perplexity import passages_of
@@ -122,7 +122,7 @@ class Export(Task, Checked):
         if fails(findings) or not (inspection.alteration and inspection.stretches):
             return findings
         cost_findings = cost_rules.judge(self._cost(inspection))
-        if deciding(cost_findings).kind == PASSED:
+        if deciding_finding(cost_findings).kind == PASSED:
             return findings
         return [*cost_findings, Finding(_ADVICE_BY_ALTERATION[inspection.alteration], kind=ADVICE)]
 
@@ -162,7 +162,7 @@ class ExportCost(Export):
             allowed_rise = Metric("perplexity").allowed(self.budget, cost.original_perplexity)
             cost = replace(cost, budget=100 * allowed_rise / cost.original_perplexity)
         findings = cost_rules.judge(cost)
-        if deciding(findings).rule in _RULES_REPLACED_BY_BUDGET:
+        if deciding_finding(findings).rule in _RULES_REPLACED_BY_BUDGET:
             findings.append(Finding(_SET_A_BUDGET, kind=ADVICE))
         if inspection.faults and not fails(findings):
             # Some damage costs nothing in float32, such as a scale that only an engine reads.
@@ -183,7 +183,7 @@ def from_config(
     Both use `samples` passages of the text in `file`, relative to the config's folder `base`.
     """
     check.whole("max_prompt_tokens", max_prompt_tokens, 2)
-    path = prompted.own_file(base, file)
+    path = prompted.optional_file_path(base, file)
     return [
         Export(path, samples, max_prompt_tokens),
         ExportCost(path, samples, max_prompt_tokens, budget),

@@ -55,7 +55,7 @@ def from_config(
     entries = [_adapter_entry(entry) for entry in _checked_list("adapters", adapters)]
     user_adapters = _with_unique_names([_read_adapter(base, entry) for entry in entries])
     slots, sources = slots_for(user_adapters), user_adapters or SEEDED_PAIR
-    rows = read_prompts(prompted.chosen(base, prompts, samples, "short.jsonl"), samples)
+    rows = read_prompts(prompted.prompts_path(base, prompts, samples, "short.jsonl"), samples)
     all_prompts = [PromptRow(row.prompt, logged=row.logged) for row in rows]
     notices: Sequence[str] = ()
     if prompts is None:
@@ -79,7 +79,7 @@ def from_config(
         task.notices = notices
     for source, entry in zip(user_adapters, entries, strict=True):
         if "texts" in entry:
-            path = prompted.anchored(base, "texts", entry["texts"])
+            path = prompted.setting_path(base, "texts", entry["texts"])
             tasks.append(AdapterTexts(source, path, threshold, slots))
     if not tasks:
         raise ConfigError(f"variants is empty; choose from: {', '.join(by_variant)}")
@@ -105,7 +105,7 @@ def _adapter_entry(entry: Any) -> Mapping[str, Any]:
 
 def _read_adapter(base: Path, entry: Mapping[str, Any]) -> UserAdapter:
     """Read the adapter that an item of the setting `adapters` names, relative to `base`."""
-    return UserAdapter.read(prompted.anchored(base, "path", entry["path"]), entry.get("name"))
+    return UserAdapter.read(prompted.setting_path(base, "path", entry["path"]), entry.get("name"))
 
 
 def _with_unique_names(adapters: Sequence[UserAdapter]) -> list[UserAdapter]:

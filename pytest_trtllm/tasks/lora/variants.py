@@ -16,7 +16,7 @@ from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.spec import LLMSpec, LoraSlots
 from ...formats.prompts import PromptRow
 from ...gates import distance
-from ..drift.comparison import Comparison
+from ..drift.comparison import StageComparison
 from ..drift.oracle_paths import OraclePath
 from ..drift.plan import Coverage, Stage
 from ..drift.prompts import Drift
@@ -126,7 +126,7 @@ class AdapterDrift(Drift):
         return super().obstacle(info, inputs)
 
     def coverage(
-        self, info: EngineInfo, comparisons: Mapping[str, Comparison], inputs: JudgeInputs
+        self, info: EngineInfo, comparisons: Mapping[str, StageComparison], inputs: JudgeInputs
     ) -> Coverage:
         """Return whether the run reached this variant's situation, with adapters that matter."""
         comparison = comparisons[""]
@@ -137,11 +137,11 @@ class AdapterDrift(Drift):
         return Coverage(met, "; ".join(missed))
 
     @abstractmethod
-    def situation(self, info: EngineInfo, comparison: Comparison) -> Precondition:
+    def situation(self, info: EngineInfo, comparison: StageComparison) -> Precondition:
         """Return whether the run put the engine into the situation that this variant tests."""
 
     def _adapters_matter(
-        self, effects: Sequence[Mapping[str, float]], comparison: Comparison
+        self, effects: Sequence[Mapping[str, float]], comparison: StageComparison
     ) -> Precondition:
         """Return whether the engine fits each adapter's reference far better than the base model.
 
@@ -207,7 +207,7 @@ class Mixed(AdapterDrift):
         batch = [AdapterPrompt(row, source) for row in prompts for source in (None, *sources)]
         super().__init__(name, [batch], slots)
 
-    def situation(self, info: EngineInfo, comparison: Comparison) -> Precondition:
+    def situation(self, info: EngineInfo, comparison: StageComparison) -> Precondition:
         """Return whether the engine's batch size and LoRA slots let the adapters share a batch."""
         # What a server reports counts before the spec.
         gpu_slots: Any = info.settings.get("max_loras")
@@ -250,7 +250,7 @@ class Fused(Mixed):
         """Return the user's spec with LoRA slots, and a tensor-parallel size of at least two."""
         return replace(super().spec_for(spec), tp=max(spec.tp, 2))
 
-    def situation(self, info: EngineInfo, comparison: Comparison) -> Precondition:
+    def situation(self, info: EngineInfo, comparison: StageComparison) -> Precondition:
         """Return that the situation was reached, as this task's engine is always sharded."""
         evidence = f"the fused modules ran at tp={self.spec.tp}, against an unsharded oracle"
         return Precondition(True, evidence)
@@ -273,7 +273,7 @@ class Switching(AdapterDrift):
         batches = [[AdapterPrompt(row, source) for row in rows] for source in order]
         super().__init__("lora-switching", batches, slots)
 
-    def situation(self, info: EngineInfo, comparison: Comparison) -> Precondition:
+    def situation(self, info: EngineInfo, comparison: StageComparison) -> Precondition:
         """Return that the situation was reached, and whether the last batch hit a prefix cache."""
         cached_tokens = [
             request.cached_tokens
@@ -309,7 +309,7 @@ class Eviction(AdapterDrift):
         """Return the user's spec with this task's few LoRA slots, even if it has its own."""
         return with_slots(spec, self.slots, exactly=True)
 
-    def situation(self, info: EngineInfo, comparison: Comparison) -> Precondition:
+    def situation(self, info: EngineInfo, comparison: StageComparison) -> Precondition:
         """Return whether the engine is known to have had fewer LoRA slots than adapters."""
         adapters = len(set(self.sources))
         server_slots: Any = info.settings.get("max_loras")

@@ -14,8 +14,8 @@ from ...core.llm import LLM, EngineInfo, Oracle, features_used
 from ...core.sampling import SamplingConfig
 from ...core.verdict import Finding
 from ...gates import checklist
-from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part
-from ...gates.intervals import least_share
+from ...gates.checklist import BROKEN, HELD, UNCHECKED, SubCheck
+from ...gates.intervals import proportion_lower_bound
 from ...gates.rules import note
 from ..task import Context, JudgeInputs, Measurements, Recording, Task
 from . import reference
@@ -121,11 +121,11 @@ class Sampling(Task):
             for name, slack in outputs.slacks.items()
         }
         # These stand for the trials that did not run.
-        no_slack = Part(UNCHECKED, f"no bound is known on {info.precision} error")
+        no_slack = SubCheck(UNCHECKED, f"no bound is known on {info.precision} error")
         parts = {name: _unsupported(info, TRIALS[name]) or no_slack for name in TRIALS}
         if "seed" not in info.features and _has_fixed_seed(trials, outputs.alone):
             reason = "the engine takes no seed, and gives each request the same random numbers"
-            parts |= dict.fromkeys(trials, Part(UNCHECKED, reason))
+            parts |= dict.fromkeys(trials, SubCheck(UNCHECKED, reason))
             trials = {name: trial for name, trial in trials.items() if trial.sampling.greedy}
         parts |= {name: trial.judge(outputs.alone[name], alpha) for name, trial in trials.items()}
         working = {name: trial for name, trial in trials.items() if parts[name].status != BROKEN}
@@ -193,31 +193,31 @@ class _Sender:
 
 def _check_mixed_batch(
     trials: Mapping[str, SamplerTrial], completions: CompletionsByTrial, alpha: float
-) -> Part:
+) -> SubCheck:
     """Check that the settings which work alone also work when they share one batch."""
     if len(trials) < 2 or not completions:
-        return Part(UNCHECKED, "it needs two settings that work, and batches of two")
+        return SubCheck(UNCHECKED, "it needs two settings that work, and batches of two")
     parts = {name: trial.judge(completions[name], alpha) for name, trial in trials.items()}
     for name, part in parts.items():
         if part.status == BROKEN:
-            return Part(BROKEN, f"{name} works alone, but not among others: {part.note}")
+            return SubCheck(BROKEN, f"{name} works alone, but not among others: {part.note}")
     passed = [name for name, part in parts.items() if part.status == HELD]
     if not passed:
-        return Part(UNCHECKED, "too few draws to distinguish the settings")
+        return SubCheck(UNCHECKED, "too few draws to distinguish the settings")
     batch_size = sum(map(len, completions.values()))
-    return Part(HELD, f"of {batch_size} requests at once, for {', '.join(passed)}")
+    return SubCheck(HELD, f"of {batch_size} requests at once, for {', '.join(passed)}")
 
 
-def _check_seeds(replays: Sequence[SeedReplay], alpha: float) -> Part:
+def _check_seeds(replays: Sequence[SeedReplay], alpha: float) -> SubCheck:
     """Check that a seed usually gives the same tokens twice, while different seeds do not."""
     repeats = sum(replay.first == replay.second for replay in replays)
     summary = f"{repeats} of {_SEEDS} seeds gave the same tokens twice"
     if not _could_be_repeatable(repeats, alpha):
-        return Part(BROKEN, summary)
+        return SubCheck(BROKEN, summary)
     coincidences = sum(left.first == right.first for left, right in pairwise(replays))
     if _could_be_repeatable(coincidences, alpha):
-        return Part(UNCHECKED, f"{summary}, but different seeds often do so too")
-    return Part(HELD, summary)
+        return SubCheck(UNCHECKED, f"{summary}, but different seeds often do so too")
+    return SubCheck(HELD, summary)
 
 
 def _could_be_repeatable(matches: int, alpha: float) -> bool:
@@ -225,13 +225,13 @@ def _could_be_repeatable(matches: int, alpha: float) -> bool:
 
     They are unless their share is significantly under _MIN_REPEATING_SHARE, at the level `alpha`.
     """
-    return least_share(_SEEDS - matches, _SEEDS, alpha) <= 1 - _MIN_REPEATING_SHARE
+    return proportion_lower_bound(_SEEDS - matches, _SEEDS, alpha) <= 1 - _MIN_REPEATING_SHARE
 
 
-def _unsupported(info: EngineInfo, sampling: SamplingConfig) -> Part | None:
+def _unsupported(info: EngineInfo, sampling: SamplingConfig) -> SubCheck | None:
     """Return an unchecked result if the engine lacks a feature for `sampling`, or else None."""
     missing = sorted(features_used(Request([0], sampling)) - set(info.features))
-    return Part(UNCHECKED, f"the engine lacks {', '.join(missing)}") if missing else None
+    return SubCheck(UNCHECKED, f"the engine lacks {', '.join(missing)}") if missing else None
 
 
 def _has_fixed_seed(trials: Mapping[str, SamplerTrial], completions: CompletionsByTrial) -> bool:

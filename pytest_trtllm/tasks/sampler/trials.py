@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.llm import LLM
 from ...core.sampling import OutputConfig, SamplingConfig
-from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part
+from ...gates.checklist import BROKEN, HELD, UNCHECKED, SubCheck
 from .frequencies import Distribution, Draw, describe_misfit
 from .reference import GREEDY_TOP_TOKENS, ExpectedPrompt, ExpectedStep, next_token_requests
 
@@ -103,7 +103,7 @@ class SamplerTrial:
             for step in prompt.steps
         }
 
-    def judge(self, completions: Sequence[Completion], alpha: float) -> Part:
+    def judge(self, completions: Sequence[Completion], alpha: float) -> SubCheck:
         """Return whether the completions obey this trial's setting, as the result of a sub-check.
 
         It fails on a token that the setting rules out, or on frequencies that misfit significantly
@@ -112,20 +112,22 @@ class SamplerTrial:
         draws, draws_if_ignored = [], []
         for completion in completions:
             if not completion.tokens:
-                return Part(BROKEN, "an output is empty")
+                return SubCheck(BROKEN, "an output is empty")
             for position, (step, distribution, rank) in enumerate(self._ranked(completion)):
                 if not distribution.allows(rank):
-                    return Part(BROKEN, self._describe_forbidden(completion, position, step, rank))
+                    return SubCheck(
+                        BROKEN, self._describe_forbidden(completion, position, step, rank)
+                    )
                 one_hot = [other == rank for other in range(len(step.token_ids) + 1)]
                 draws.append(Draw(distribution, one_hot))
                 unlisted_mass = max(0.0, 1 - sum(step.if_ignored))
                 draws_if_ignored.append(Draw(distribution, [*step.if_ignored, unlisted_mass]))
         if not self.sampling.greedy and (misfit := describe_misfit(draws, alpha)):
-            return Part(BROKEN, misfit)
+            return SubCheck(BROKEN, misfit)
         note = f"{len(draws)} tokens fit the model's distributions within {self.slack:.2f} nats"
         if self._would_fail(draws_if_ignored, alpha):
-            return Part(HELD, note)
-        return Part(UNCHECKED, f"{note}, but so would those of an engine that ignores it")
+            return SubCheck(HELD, note)
+        return SubCheck(UNCHECKED, f"{note}, but so would those of an engine that ignores it")
 
     def departs_from_greedy(self, completion: Completion) -> bool:
         """Return whether any token of a completion is not the oracle's likeliest at its step."""

@@ -9,10 +9,12 @@ from ...core.verdict import NEEDS_BASELINE, Finding
 from ...gates.rules import fails
 from ..drift.resolution import HIGH_FLOOR
 from . import rules
-from .rules import Sample
+from .rules import SimilaritySample
 
 
-def judge(samples: Sequence[Sample], threshold: float, noise_floor: float) -> list[Finding]:
+def judge(
+    samples: Sequence[SimilaritySample], threshold: float, noise_floor: float
+) -> list[Finding]:
     """Return a finding if the noise floor is high and the texts fail without near-ties excused.
 
     The allowance grows with the floor, until any of the oracle's likeliest tokens counts as a
@@ -31,7 +33,7 @@ def judge(samples: Sequence[Sample], threshold: float, noise_floor: float) -> li
     return [Finding(summary, kind=NEEDS_BASELINE, rule="high-floor")]
 
 
-def _without_allowance(sample: Sample) -> Sample:
+def _without_allowance(sample: SimilaritySample) -> SimilaritySample:
     """Return the sample with no near-tie marked in it or its fallback, so whole texts count."""
     fallback = _without_allowance(sample.otherwise) if sample.otherwise else None
     return replace(sample, before_tie=None, otherwise=fallback)

@@ -10,7 +10,7 @@ from typing import Any
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import Oracle
 from ...gates import distance
-from ...gates.outliers import REROUTED
+from ...gates.outliers import ROUTING_FLIP_MARGIN
 from ...store.references import Reference
 from ..drift import oracle_paths, signatures
 from ..drift.oracle_paths import OraclePath
@@ -67,7 +67,7 @@ class NearTieAllowance:
         if position < len(self.noise_floors):
             floor = max(floor, self.noise_floors[position])
         routing_flip = self.routing_flips[position] if position < len(self.routing_flips) else 0.0
-        return NEAR_TIE * (floor + distance.EPSILON) + 2 * REROUTED * routing_flip
+        return NEAR_TIE * (floor + distance.EPSILON) + 2 * ROUTING_FLIP_MARGIN * routing_flip
 
 
 def parse_texts(stored: Reference | None, requests: Sequence[Request]) -> list[StoredText]:

@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 from statistics import fmean
 from typing import Any
 
-from ...core.credentials import holds_token
+from ...core.credentials import contains_token
 from ...core.statistics.similarity import SimilarityStats, TextMeasure, TextPair
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, NEEDS_REASON, PASSED, REGRESSION, Finding
 from ...gates.rules import Rule, apply
@@ -26,7 +26,7 @@ _CHARACTERS_STORED = 1500
 
 
 @dataclass(frozen=True)
-class Sample:
+class SimilaritySample:
     """One text that the engine generated, beside the text that is expected.
 
     A text that is not similar enough still passes if it has all the `keywords`, or if it passes as
@@ -40,7 +40,7 @@ class Sample:
     actual: str
     keywords: Sequence[str] = ()
     before_tie: str | None = None
-    otherwise: Sample | None = None
+    otherwise: SimilaritySample | None = None
     logged: bool = False
 
     @property
@@ -49,7 +49,7 @@ class Sample:
 
         This is asked before any text is cut short, as half a token would not be recognised.
         """
-        return self.logged or holds_token(self.expected) or holds_token(self.actual)
+        return self.logged or contains_token(self.expected) or contains_token(self.actual)
 
 
 def ratio(actual: str, expected: str) -> float:
@@ -61,7 +61,7 @@ def ratio(actual: str, expected: str) -> float:
     return SequenceMatcher(None, actual, expected, autojunk=False).ratio()
 
 
-def _measure(sample: Sample) -> TextMeasure:
+def _measure(sample: SimilaritySample) -> TextMeasure:
     """Reduce a sample's two texts to the numbers by which it can be judged at any threshold."""
     actual, keywords, before_tie = sample.actual, sample.keywords, sample.before_tie
     head_similarity = None
@@ -196,7 +196,7 @@ RULES = (
 )
 
 
-def _degenerate(samples: Sequence[Sample]) -> str | None:
+def _degenerate(samples: Sequence[SimilaritySample]) -> str | None:
     """Return a message if all texts are empty, or most are blank or repetitive.
 
     A text does not count if its expected text is blank or repetitive too.
@@ -210,7 +210,7 @@ def _degenerate(samples: Sequence[Sample]) -> str | None:
     return f"most texts are empty or repeat a few characters, such as {such_as}"
 
 
-def _far_text(samples: Sequence[Sample]) -> str | None:
+def _far_text(samples: Sequence[SimilaritySample]) -> str | None:
     """Return a message if the texts' mean similarity to the expected ones is under FAR_TEXT."""
     mean = fmean(ratio(sample.actual, sample.expected) for sample in samples)
     return f"the texts are only {mean:.2f} similar to the reference's" if mean < FAR_TEXT else None
@@ -223,7 +223,7 @@ OBJECTIONS = (
 )
 
 
-def judge(samples: Sequence[Sample], threshold: float) -> list[Finding]:
+def judge(samples: Sequence[SimilaritySample], threshold: float) -> list[Finding]:
     """Return the rules' findings on the samples, and a note with statistics and failing texts."""
     alternatives = [[s, s.otherwise] if s.otherwise else [s] for s in samples]
     measures = [[_measure(sample) for sample in options] for options in alternatives]
@@ -273,7 +273,7 @@ def _findings(run: _Matches, stats: SimilarityStats, failures: Sequence[str]) ->
     return [*apply(RULES, run), statistics_note]
 
 
-def _show_texts(heading: str, sample: Sample) -> list[str]:
+def _show_texts(heading: str, sample: SimilaritySample) -> list[str]:
     """Return the heading and lines that quote a sample's texts, or say why they are private."""
     if sample.is_private:
         reason = "may repeat a logged prompt" if sample.logged else "contain an API token"
@@ -284,7 +284,7 @@ def _show_texts(heading: str, sample: Sample) -> list[str]:
     return lines
 
 
-def _worst_pairs(samples: Sequence[Sample], matches: Sequence[_Match]) -> list[TextPair]:
+def _worst_pairs(samples: Sequence[SimilaritySample], matches: Sequence[_Match]) -> list[TextPair]:
     """Return the few worst-matching pairs of texts for the report, leaving out private ones."""
     pairs = zip(samples, matches, strict=True)
     worst_first = sorted(pairs, key=lambda pair: (pair[1].passed, pair[1].measure.whole))

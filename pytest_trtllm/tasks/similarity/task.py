@@ -14,7 +14,7 @@ from ...core.llm import LLM, Oracle
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import HARD_FAILURE, Finding
 from ...formats.prompts import PromptRow, read_prompts
-from ...gates import accepting, distance
+from ...gates import baseline_rules, distance
 from ...gates.rules import apply
 from .. import prompted
 from ..drift import oracle_paths
@@ -22,7 +22,7 @@ from ..task import BaselineCandidate, JudgeInputs, Measurements, Recording, comm
 from . import reference, rules
 from .near_ties import judge as judge_high_floor
 from .reference import NearTieAllowance, StoredText
-from .rules import Sample
+from .rules import SimilaritySample
 
 TOKENS = 20
 
@@ -123,7 +123,7 @@ class Similarity(prompted.Prompted):
             pairs = zip(samples, self.rows, strict=True)
             user_samples = [sample for sample, row in pairs if row.expected is not None]
             findings = rules.judge(user_samples, self.threshold) if user_samples else []
-            return [*findings, accepting.no_floor(precision)]
+            return [*findings, baseline_rules.no_floor(precision)]
         noise_floor = reference.mean_noise_floor(oracle_texts, precision.lowest)
         high_floor = judge_high_floor(samples, self.threshold, noise_floor)
         return [*rules.judge(samples, self.threshold), *high_floor]
@@ -142,7 +142,7 @@ class Similarity(prompted.Prompted):
 
     def _samples(
         self, measured: Measurements, inputs: JudgeInputs, oracle_texts: Sequence[StoredText]
-    ) -> list[Sample]:
+    ) -> list[SimilaritySample]:
         """Pair each generated text with the text that is expected of it.
 
         That is the prompt's own `expected` text if it has one. Otherwise it is the baseline's, with
@@ -152,7 +152,7 @@ class Similarity(prompted.Prompted):
         dtype = measured.info.precision.lowest
         samples = []
         for index, (row, generated) in enumerate(zip(self.rows, measured.output, strict=True)):
-            sample = Sample(
+            sample = SimilaritySample(
                 prompted.name_of(index, self.requests[index]),
                 expected=row.expected or "",
                 actual=generated.output.text,
@@ -170,7 +170,7 @@ class Similarity(prompted.Prompted):
         return samples
 
 
-def near_ties(inputs: JudgeInputs, index: int, dtype: str) -> Callable[[int], float]:
+def near_tie_allowance(inputs: JudgeInputs, index: int, dtype: str) -> Callable[[int], float]:
     """Return a function from an output position of one request to its allowance for near-ties.
 
     The allowance is how much less probable than the oracle's choice a token may be, and still be
@@ -180,8 +180,11 @@ def near_ties(inputs: JudgeInputs, index: int, dtype: str) -> Callable[[int], fl
 
 
 def _expecting(
-    sample: Sample, stored: StoredText, generated: GeneratedText, allowance: NearTieAllowance
-) -> Sample:
+    sample: SimilaritySample,
+    stored: StoredText,
+    generated: GeneratedText,
+    allowance: NearTieAllowance,
+) -> SimilaritySample:
     """Return the sample with a stored text as its expected one, and any near-tie with it marked."""
     before_tie = _text_before_near_tie(stored, generated, allowance)
     return replace(sample, expected=stored.text, before_tie=before_tie)
@@ -232,7 +235,7 @@ def from_config(
     The file is relative to the config's folder `base`, and `samples` says how many prompts to use.
     """
     settings: dict[str, Any] = {"threshold": threshold, "max_new_tokens": max_new_tokens}
-    path = prompted.chosen(base, prompts, samples, "similarity.jsonl")
+    path = prompted.prompts_path(base, prompts, samples, "similarity.jsonl")
     if prompts is None:
         return Similarity(read_prompts(path), **settings)
     return Similarity.from_file(path, samples, **settings)

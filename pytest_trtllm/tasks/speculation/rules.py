@@ -9,8 +9,8 @@ from statistics import geometric_mean
 
 from ...core.statistics.decoding import SpeculationStats
 from ...core.verdict import INCONCLUSIVE, NEEDS_BASELINE, PASSED, REGRESSION, Finding
-from ...gates.intervals import reach
-from ...gates.paired import GROSS
+from ...gates.intervals import confidence_half_width
+from ...gates.paired import GROSS_LOSS
 from ...gates.rules import Rule, apply, note
 
 
@@ -43,7 +43,7 @@ class Acceptance:
             math.log((rate or 1) / lowest)
             for rate, lowest in zip(self.rates, tolerated, strict=True)
         ]
-        return geometric_mean(tolerated) * math.exp(-reach(log_changes, self.alpha))
+        return geometric_mean(tolerated) * math.exp(-confidence_half_width(log_changes, self.alpha))
 
     def __str__(self) -> str:
         text = f"{self.mean_rate:.2f} tokens a step"
@@ -91,7 +91,7 @@ def _no_baseline(acceptance: Acceptance) -> str | None:
 def _uneven(acceptance: Acceptance) -> str | None:
     """Report requests that vary so much that no loss could fail, or that a gross one does not."""
     accepted_in_baseline = geometric_mean(acceptance.baseline) - 1
-    kept_share = min(1 - GROSS, 1 - acceptance.tolerance)
+    kept_share = min(1 - GROSS_LOSS, 1 - acceptance.tolerance)
     is_gross_loss = acceptance.mean_rate - 1 < kept_share * accepted_in_baseline
     if acceptance.limit <= 1 or is_gross_loss:
         return f"{acceptance}, but so unevenly that a gross loss could hide; use more prompts"

@@ -11,7 +11,7 @@ from ...formats.prompts import read_prompts
 from .. import prompted
 from ..drift.check import DriftCheck
 from ..drift.compare import baseline_requests
-from ..drift.comparison import Comparison
+from ..drift.comparison import StageComparison
 from ..drift.plan import Stage
 from ..drift.prompts import Drift
 from ..drift.reference import DriftBaseline
@@ -44,7 +44,7 @@ class Speculation(Drift):
         tolerance: float = 0.1,
     ) -> None:
         check.number("tolerance", tolerance, 0, 0.9)
-        path = prompted.chosen(base, prompts, samples, "repeats.jsonl")
+        path = prompted.prompts_path(base, prompts, samples, "repeats.jsonl")
         name = f"speculation-{path.stem}" if prompts else "speculation"
         super().__init__(read_prompts(path, samples), max_new_tokens=max_new_tokens, name=name)
         self.tolerance = tolerance
@@ -62,7 +62,7 @@ class Speculation(Drift):
         )
         return [*rules.judge(acceptance), *super().judge(measured, inputs)]
 
-    def baseline_rows(self, check: DriftCheck, stage: Stage, comparison: Comparison) -> Rows:
+    def baseline_rows(self, check: DriftCheck, stage: Stage, comparison: StageComparison) -> Rows:
         """Return a baseline's rows: each request's drift by step, and its tokens per step."""
         requests = zip(
             baseline_requests(check, stage, comparison), comparison.requests, strict=True

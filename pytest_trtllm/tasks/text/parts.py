@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part, SampleResult, tally
+from ...gates.checklist import BROKEN, HELD, UNCHECKED, SampleResult, SubCheck, tally
 from .samples import OPTIONAL_SPACE, UNREADABLE, TextSample
 
 
-def decoding(samples: Sequence[TextSample]) -> Part:
+def decoding(samples: Sequence[TextSample]) -> SubCheck:
     """Check that each sample's text is what its own tokens decode to."""
     return tally(
         _test_decoding,
@@ -27,7 +27,7 @@ def _test_decoding(sample: TextSample) -> SampleResult:
     return _describe_wrong_text(sample, sample.decoded) or bool(sample.output.text)
 
 
-def streaming(samples: Sequence[TextSample]) -> Part:
+def streaming(samples: Sequence[TextSample]) -> SubCheck:
     """Check that each streamed sample's chunks join up to what its tokens decode to."""
     return tally(
         _test_streaming,
@@ -42,22 +42,22 @@ def _test_streaming(sample: TextSample) -> SampleResult:
     return _describe_wrong_text(sample, sample.decoded) or len(sample.output.beams[0].chunks) > 1
 
 
-def split_characters(samples: Sequence[TextSample]) -> Part:
+def split_characters(samples: Sequence[TextSample]) -> SubCheck:
     """Check that characters which span several tokens arrive intact.
 
     The sub-check is not required if the model generated no such character.
     """
     split = [sample for sample in samples if sample.has_split_character]
     if not split:
-        return Part(UNCHECKED, "the model wrote no character in several tokens", required=False)
+        return SubCheck(UNCHECKED, "the model wrote no character in several tokens", required=False)
     decoded = decoding(split)
     if decoded.status == BROKEN:
         return decoded
     streams = sum(sample.request.stream for sample in split)
-    return Part(HELD, f"they are whole in {len(split)} texts, of which {streams} were streamed")
+    return SubCheck(HELD, f"they are whole in {len(split)} texts, of which {streams} were streamed")
 
 
-def stop_words(samples: Sequence[TextSample]) -> Part:
+def stop_words(samples: Sequence[TextSample]) -> SubCheck:
     """Check that generation stops at a complete stop word only, and that the text leaves it out."""
     return tally(
         _test_stop_word,
@@ -94,7 +94,7 @@ def _describe_false_stop(sample: TextSample) -> str | None:
     return f"stopped without one, at {sample.decoded!r}"
 
 
-def length_limit(samples: Sequence[TextSample]) -> Part:
+def length_limit(samples: Sequence[TextSample]) -> SubCheck:
     """Check that no output exceeds `max_new_tokens`, and that none is cut short of it."""
     return tally(
         _test_length_limit,
@@ -116,7 +116,7 @@ def _test_length_limit(sample: TextSample) -> SampleResult:
     return reason == "length"
 
 
-def end_token(samples: Sequence[TextSample]) -> Part:
+def end_token(samples: Sequence[TextSample]) -> SubCheck:
     """Check that generation stops at the end token, and at no other token."""
     return tally(
         _test_end_token,
@@ -143,7 +143,7 @@ def _test_end_token(sample: TextSample) -> SampleResult:
     return last in sample.end_ids and len(sample.tokens) < sample.request.sampling.max_new_tokens
 
 
-def min_length(samples: Sequence[TextSample]) -> Part:
+def min_length(samples: Sequence[TextSample]) -> SubCheck:
     """Check that `min_length` keeps outputs going that end early without it."""
     return tally(
         _test_min_length,
@@ -161,7 +161,7 @@ def _test_min_length(sample: TextSample) -> SampleResult:
     return True
 
 
-def ignore_eos(samples: Sequence[TextSample]) -> Part:
+def ignore_eos(samples: Sequence[TextSample]) -> SubCheck:
     """Check that with `ignore_eos` an output goes on past the end token, to its length limit."""
     return tally(
         _test_ignore_eos,

@@ -12,7 +12,7 @@ from ...core.precision import Precision
 from ...core.sampling import SamplingConfig
 from ...core.verdict import Finding
 from ...gates import checklist
-from ...gates.checklist import BROKEN, HELD, UNCHECKED, Part
+from ...gates.checklist import BROKEN, HELD, UNCHECKED, SubCheck
 from ..task import JudgeInputs, Measurements, Recording, Task, common_length
 from . import parts, reference, samples
 from .reference import STEPS, Continuation, TextReference
@@ -122,11 +122,11 @@ class Text(Task):
         }
         for name, feature in _REQUIRED_FEATURES.items():
             if feature not in measured.info.features:
-                results[name] = Part(UNCHECKED, f"the engine lacks {feature}")
+                results[name] = SubCheck(UNCHECKED, f"the engine lacks {feature}")
         return checklist.judge(results, self.leave_out)
 
 
-def misread(
+def describe_misread_prompt(
     expected_ids: Sequence[int], actual_ids: Sequence[int], token_texts: Mapping[int, str]
 ) -> str | None:
     """Return a phrase that shows where an engine's prompt ids first differ from the model's own.
@@ -155,26 +155,28 @@ def _clearly_ends(continuation: Continuation) -> bool:
     return len(continuation.token_ids) < STEPS and min(continuation.leads) > _CLEAR_LEAD
 
 
-def _check_prompt_ids(pairs: _Pairs, token_texts: Mapping[int, str]) -> Part:
+def _check_prompt_ids(pairs: _Pairs, token_texts: Mapping[int, str]) -> SubCheck:
     """Check that the engine tokenised each prompt as the oracle did; not required without any."""
     if not pairs:
-        return Part(UNCHECKED, "the model has none", required=False)
+        return SubCheck(UNCHECKED, "the model has none", required=False)
     for expected, sample in pairs:
-        if fault := misread(expected.prompt_ids, sample.output.prompt_token_ids, token_texts):
-            return Part(BROKEN, f"{sample.name} {fault}")
-    return Part(HELD, "the ids are the model's own, special tokens included")
+        if fault := describe_misread_prompt(
+            expected.prompt_ids, sample.output.prompt_token_ids, token_texts
+        ):
+            return SubCheck(BROKEN, f"{sample.name} {fault}")
+    return SubCheck(HELD, "the ids are the model's own, special tokens included")
 
 
 def _check_clear_choices(
     pairs: _Pairs, token_texts: Mapping[int, str], precision: Precision, lead_noise: float | None
-) -> Part:
+) -> SubCheck:
     """Check that each output diverges from the oracle's only at a near-tie that rounding can flip.
 
     `lead_noise` is how many nats rounding may move the gap between the two likeliest tokens. If it
     is None, or the engine is quantised, the sub-check cannot be made.
     """
     if lead_noise is None or precision.quantized:
-        return Part(UNCHECKED, f"no bound is known on {precision} error")
+        return SubCheck(UNCHECKED, f"no bound is known on {precision} error")
     clear_lead = _CLEAR_LEAD + 2 * lead_noise
     clear_choices = 0
     for expected, sample in pairs:
@@ -184,12 +186,12 @@ def _check_clear_choices(
         if diverges and expected.leads[position] > clear_lead:
             actual_text = token_texts[sample.tokens[position]]
             expected_text = token_texts[expected.token_ids[position]]
-            return Part(
+            return SubCheck(
                 BROKEN,
                 f"{sample.name} has {actual_text!r} at position {position}, where the reference "
                 f"has {expected_text!r} ahead by {expected.leads[position]:.1f} nats",
             )
     if not clear_choices:
-        return Part(UNCHECKED, f"no token that was reached leads by {clear_lead:.1f} nats")
+        return SubCheck(UNCHECKED, f"no token that was reached leads by {clear_lead:.1f} nats")
     note = f"{clear_choices} tokens that lead by {clear_lead:.1f} nats or more were chosen"
-    return Part(HELD, note)
+    return SubCheck(HELD, note)

@@ -9,9 +9,9 @@ from ...core.errors import Unavailable
 from ...core.llm import EngineInfo
 from ..drift.plan import BlockPlan
 from ..drift.workload import Workload
+from ..filler import Item
 from ..task import Context
 from . import length_boundaries
-from .filler import Item
 
 
 class BlockWorkload(Workload):

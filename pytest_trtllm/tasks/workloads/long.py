@@ -11,13 +11,13 @@ from ...core import validation as check
 from ...core.errors import ConfigError
 from ...core.llm import EngineInfo
 from ...core.validation import Checked
-from ..drift.comparison import Comparison
+from ..drift.comparison import StageComparison
 from ..drift.plan import Coverage, Stage
 from ..drift.steps import ratio
 from ..drift.workload import Workload, has_room
+from ..filler import Item
 from ..task import Context, JudgeInputs, Task, at_least
 from . import length_boundaries
-from .filler import Item
 from .length_boundaries import Limit
 from .unbroken import UnbrokenDecode
 
@@ -67,7 +67,7 @@ class Long(Workload, Checked):
         return [Stage("limits", [range(len(self.items))])]
 
     def coverage(
-        self, info: EngineInfo, comparisons: Mapping[str, Comparison], inputs: JudgeInputs
+        self, info: EngineInfo, comparisons: Mapping[str, StageComparison], inputs: JudgeInputs
     ) -> Coverage:
         """Return which length limits the run reached, and its drift by prompt length.
 

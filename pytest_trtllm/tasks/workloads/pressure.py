@@ -11,14 +11,14 @@ from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec
 from ...core.validation import Checked, Count
 from ..drift import refitting
-from ..drift.comparison import Comparison
+from ..drift.comparison import StageComparison
 from ..drift.plan import Coverage, Stage
 from ..drift.prompts import STEPS
 from ..drift.workload import has_room
+from ..filler import Filler, Item
 from ..task import JudgeInputs
 from . import length_boundaries
 from .block_workload import BlockWorkload
-from .filler import Filler, Item
 
 _REQUESTS = 16
 # The size to which the cache is shrunk. The requests need twice this.
@@ -100,7 +100,7 @@ class Pressure(BlockWorkload, Checked):
         ]
 
     def coverage(
-        self, info: EngineInfo, comparisons: Mapping[str, Comparison], inputs: JudgeInputs
+        self, info: EngineInfo, comparisons: Mapping[str, StageComparison], inputs: JudgeInputs
     ) -> Coverage:
         """Return what shows that the cache overflowed. A pass needs eviction, or else pausing."""
         capacity = self._capacity(info)

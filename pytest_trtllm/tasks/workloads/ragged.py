@@ -12,12 +12,12 @@ from typing import Annotated
 
 from ...core.llm import EngineInfo
 from ...core.validation import Checked
-from ..drift.comparison import Comparison
+from ..drift.comparison import StageComparison
 from ..drift.plan import Coverage, Stage
 from ..drift.workload import Workload
+from ..filler import Item
 from ..task import Context, JudgeInputs, at_least
 from . import length_boundaries
-from .filler import Item
 
 _USUAL_GRAPH_SIZES = (1, 2, 4, 8, 16)
 _SHORTEST_PROMPT = 2
@@ -76,7 +76,7 @@ class Ragged(Workload, Checked):
         ]
 
     def coverage(
-        self, info: EngineInfo, comparisons: Mapping[str, Comparison], inputs: JudgeInputs
+        self, info: EngineInfo, comparisons: Mapping[str, StageComparison], inputs: JudgeInputs
     ) -> Coverage:
         """Return notes on the batch sizes that were and were not reached. None bars a pass."""
         pairs = zip(self.items, comparisons["together"].requests, strict=True)

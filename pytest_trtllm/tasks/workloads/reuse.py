@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from ...core.capabilities import Capabilities
 from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec
-from ..drift.comparison import Comparison
+from ..drift.comparison import StageComparison
 from ..drift.plan import Coverage, Stage
+from ..filler import Item
 from ..task import JudgeInputs
 from .block_workload import BlockWorkload
-from .filler import Item
 
 # The steps of a base prompt, and of a variation of it.
 _STEPS = 24
@@ -65,7 +65,7 @@ class Reuse(BlockWorkload):
         ]
 
     def coverage(
-        self, info: EngineInfo, comparisons: Mapping[str, Comparison], inputs: JudgeInputs
+        self, info: EngineInfo, comparisons: Mapping[str, StageComparison], inputs: JudgeInputs
     ) -> Coverage:
         """Return how much each stage reused. A pass needs a cache hit in the stage "warm"."""
         hits, entries = {}, []

@@ -22,15 +22,15 @@ from ...gates import distance
 from ...store.references import Reference
 from ..drift.check import DriftCheck, evidence_level
 from ..drift.compare import StepFloors
-from ..drift.comparison import Comparison
-from ..drift.oracle_paths import paths_of, within_features
+from ..drift.comparison import StageComparison
+from ..drift.oracle_paths import paths_of, with_supported_ignore_eos
 from ..drift.plan import Coverage, Stage
 from ..drift.steps import MeasuredRequest, MeasuredStep, grouped, ratio
 from ..drift.uncertainty import ROUNDED_SIDES, drift_rate, uncertainty
 from ..drift.workload import Workload
+from ..filler import Filler, Item
 from ..task import Context, JudgeInputs, Recording, Rows
 from . import length_boundaries
-from .filler import Filler, Item
 
 _PROMPT_LENGTHS = (9, 14, 20, 27, 35, 44)
 _MINIMUM_STEPS = 64
@@ -159,7 +159,7 @@ class UnbrokenDecode(Workload):
     def send(self, llm: LLM, check: DriftCheck, stage: Stage) -> list[MeasuredRequest]:
         """Decode the stage's requests freely, then prefill each output for expected logprobs."""
         with_logprobs = OutputConfig(logprobs=llm.info.best_logprobs(distance.TOP_K))
-        planned = within_features(llm.info, check.requests)
+        planned = with_supported_ignore_eos(llm.info, check.requests)
         requests = [replace(planned[index], output=with_logprobs) for index in stage.indices]
         measured = []
         for request, output in zip(requests, llm.generate(requests), strict=True):
@@ -181,10 +181,10 @@ class UnbrokenDecode(Workload):
         for position, token in enumerate(output.token_ids):
             prefilled, actual = prefill.logprobs.get(position) or {}, output.logprobs[position]
             expected = distance.top(prefilled)
-            if expected and not distance.is_finite(prefilled, distance.best(expected)):
+            if expected and not distance.is_finite(prefilled, distance.likeliest_token(expected)):
                 broken = f"its prefill gives NaN or infinity at position {position}"
                 expected = {}
-            expected_token = distance.best(expected or actual or {token: 0.0})
+            expected_token = distance.likeliest_token(expected or actual or {token: 0.0})
             steps.append(MeasuredStep(position, "decode", expected_token, token, expected, actual))
         has_end_token = output.finish_reason == "stop" and bool(steps)
         if len(steps) < self.steps and not has_end_token:
@@ -211,7 +211,7 @@ class UnbrokenDecode(Workload):
             floors.append(StepFloors(floor=by_step, noise=by_step))
         return floors
 
-    def baseline_rows(self, check: DriftCheck, stage: Stage, comparison: Comparison) -> Rows:
+    def baseline_rows(self, check: DriftCheck, stage: Stage, comparison: StageComparison) -> Rows:
         """Return one row with the run's rate of drift, and each outlier's in a mixture of experts.
 
         Such an outlier is accepted only with a reason, and then raises its own floor alone.
@@ -228,7 +228,7 @@ class UnbrokenDecode(Workload):
         return _AcceptedRates(drift_rate(usual, usual.drift), outlier_rates).to_rows()
 
     def coverage(
-        self, info: EngineInfo, comparisons: Mapping[str, Comparison], inputs: JudgeInputs
+        self, info: EngineInfo, comparisons: Mapping[str, StageComparison], inputs: JudgeInputs
     ) -> Coverage:
         """Return the drift by position. A pass needs a cold prefill, and a decode that ran long."""
         comparison = comparisons[""]

@@ -8,7 +8,7 @@ from pytest_trtllm.gates.rules import apply, decide
 from pytest_trtllm.tasks.benchmarks import aggregate_rules as aggregate
 from pytest_trtllm.tasks.drift.comparison import StoredGaps
 from pytest_trtllm.tasks.similarity import near_ties
-from pytest_trtllm.tasks.similarity.rules import Sample
+from pytest_trtllm.tasks.similarity.rules import SimilaritySample
 from pytest_trtllm.tasks.speculation import rules as speculation
 from tests.support.drifts import judge, noisy, request
 
@@ -84,8 +84,8 @@ def test_nearness_to_the_original_counts_beyond_a_margin(count, original_drift, 
 
 
 def test_under_a_high_floor_a_near_tie_excuses_no_text():
-    parted = Sample("s", "abcdefghijkl", "abcdefgh" + "Z" * 20, before_tie="abcdefgh")
-    as_accepted = Sample("s", parted.actual, parted.actual, otherwise=parted)
+    parted = SimilaritySample("s", "abcdefghijkl", "abcdefgh" + "Z" * 20, before_tie="abcdefgh")
+    as_accepted = SimilaritySample("s", parted.actual, parted.actual, otherwise=parted)
     assert [finding.rule for finding in near_ties.judge([parted], 0.8, 0.2)] == ["high-floor"]
     assert near_ties.judge([parted], 0.8, 0.05) == near_ties.judge([as_accepted], 0.8, 0.2) == []
 
@@ -100,5 +100,5 @@ def test_speculation_does_not_pass_the_loss_of_most_drafts():
     ("value", "status"), [(38, "passed"), (18, "inconclusive"), (5, "regression")]
 )
 def test_an_aggregate_score_does_not_pass_at_half_its_reference(value, status):
-    score = aggregate.Score("mmlu", value, 40, aggregate.Hypothesis(0.05, 50, 16))
+    score = aggregate.AggregateScore("mmlu", value, 40, aggregate.Hypothesis(0.05, 50, 16))
     assert decide("aggregate", apply(aggregate.RULES, score)).status == status

@@ -64,4 +64,4 @@ def test_a_bad_row_does_not_hide_under_the_simulated_floor(fp8):
 
 
 def test_a_quantised_cache_alone_has_no_original_to_tell_apart(pythia):
-    assert not original_weights.differ(models.deployment(pythia, kv_cache_dtype="fp8"))
+    assert not original_weights.is_quantised_export(models.deployment(pythia, kv_cache_dtype="fp8"))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_trtllm.gates import accepting
+from pytest_trtllm.gates import baseline_rules
 from tests.support.drifts import findings, noisy, request
 
 OUTLIER = request(8)
@@ -17,9 +17,9 @@ CUT_SHORT = replace(OUTLIER, broken="the output ends early")
 def test_no_reason_accepts_a_retry_with_a_hard_failure(retried, rule):
     both = findings([*noisy(1), OUTLIER], [*noisy(1), retried])
     assert rule in [finding.rule for finding in both]
-    assert [refusal.rule for refusal in accepting.refusals(both, "a reason")] == ["incurable"]
+    assert [refusal.rule for refusal in baseline_rules.refusals(both, "a reason")] == ["incurable"]
 
 
 def test_a_reason_accepts_an_outlier_that_merely_stays():
     requests = [*noisy(1), OUTLIER]
-    assert not accepting.refusals(findings(requests, requests), "a reason")
+    assert not baseline_rules.refusals(findings(requests, requests), "a reason")

@@ -152,9 +152,9 @@ def test_a_wrong_setting_is_named(tmp_path, probe, config, wrong):
 
 
 def test_a_probe_that_does_not_fit_a_family_is_left_out(tmp_path, monkeypatch):
-    from pytest_trtllm.backends.oracle.probes import Changes
+    from pytest_trtllm.backends.oracle.probes import AppliedProbes
 
-    monkeypatch.delattr(Changes, "rope_base")
+    monkeypatch.delattr(AppliedProbes, "rope_base")
     folder = synthesized(tmp_path, {"model_type": "llama", "num_hidden_layers": 2, **NARROW})
     verdict = Bench(folder, Drift(PROMPTS)).verdict()
     assert (verdict.status, "attention-scale" in verdict.data["probes"]) == ("passed", True)
@@ -248,7 +248,7 @@ class TestAMixtureOfExperts:
         texts = Bench(bench.folder, Similarity(PROMPTS), dtypes=("bfloat16",))
         flip_drifts = signatures.rerouted(texts.reference, 0, "bfloat16")
         known, blind = (
-            similarity.near_ties(JudgeInputs(one.reference, None, 0.01), 0, "bfloat16")
+            similarity.near_tie_allowance(JudgeInputs(one.reference, None, 0.01), 0, "bfloat16")
             for one in (texts, unsigned(texts))
         )
         more = [known(at) - blind(at) for at in range(len(flip_drifts))]

@@ -7,7 +7,7 @@ from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.drift.prompts import Drift
-from pytest_trtllm.tasks.workloads.filler import Filler, Item
+from pytest_trtllm.tasks.filler import Filler, Item
 from pytest_trtllm.tasks.workloads.long import Long
 from tests.support.bench import Bench
 from tests.support.drifts import rules_of

@@ -21,7 +21,7 @@ from ...transformers.batch import Row
 from ...transformers.engine import Engine
 from .. import model as oracle_model
 from .. import reading
-from ..jobs import Job, Jobs
+from ..jobs import BatchJob, Jobs
 from ..offloading import OffloadedModel
 
 # Two ways may differ by this total variation distance at any step. Most models stay under 1e-5.
@@ -171,7 +171,7 @@ def _run_interleaved(
     with patch.object(offloaded, "before_streamed", jobs.yield_turn):
         jobs.finish(
             [
-                Job([name], 1, partial(_concatenated, run), changes)
+                BatchJob([name], 1, partial(_concatenated, run), changes)
                 for name, (run, changes) in ways.items()
             ]
         )

@@ -14,7 +14,7 @@ from ....core import validation as check
 from ....core.errors import Unsupported
 from ..blocks import BlockPool
 from ..engine import Engine
-from ..lora.slots import Slots
+from ..lora.slots import AdapterCache
 from ..paging import PagedEngine
 from . import batches, caches, decoding, layers, model
 
@@ -51,7 +51,7 @@ def mix_in(fault: Any, engine: Engine) -> None:
             setattr(engine, attribute, type(fault.__name__, (fault, current_class), {}))
             return
     target: object = engine
-    if issubclass(fault, Slots):
+    if issubclass(fault, AdapterCache):
         if not engine.adapters:
             raise Unsupported("this fault needs room for adapters; set lora")
         target = engine.adapters

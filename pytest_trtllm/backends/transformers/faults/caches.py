@@ -8,8 +8,8 @@ from typing import Any
 
 from ....core.generation import Adapter
 from ..blocks import Block, BlockPool, Tokens
-from ..lora.changes import Change
-from ..lora.slots import Slots
+from ..lora.changes import LoraUpdate
+from ..lora.slots import AdapterCache
 
 
 class CacheIgnoresAdapter(BlockPool):
@@ -38,16 +38,16 @@ class StaleBlock(BlockPool):
         block.entry = None
 
 
-class IgnoredAlpha(Slots):
+class IgnoredAlpha(AdapterCache):
     """A fault in which every adapter has the scale 1, whatever its alpha."""
 
-    def install(self, changes: Mapping[str, Change]) -> str:
+    def install(self, changes: Mapping[str, LoraUpdate]) -> str:
         """Install the changes with a scale of 1 instead of their own. Return the slot's name."""
         unscaled = {name: replace(c, alpha=c.rank, rslora=False) for name, c in changes.items()}
         return super().install(unscaled)
 
 
-class SwappedAdapters(Slots):
+class SwappedAdapters(AdapterCache):
     """A fault in which the first two adapters of a batch get each other's rows."""
 
     def use(self, adapters: Sequence[Adapter | None]) -> None:
@@ -57,12 +57,12 @@ class SwappedAdapters(Slots):
         super().use([swapped.get(adapter, adapter) for adapter in adapters])
 
 
-class StaleAdapter(Slots):
+class StaleAdapter(AdapterCache):
     """A fault in which an adapter that was evicted from host memory gets another's weights."""
 
     seen: frozenset[Adapter] = frozenset()
 
-    def fetch(self, adapter: Adapter) -> Mapping[str, Change]:
+    def fetch(self, adapter: Adapter) -> Mapping[str, LoraUpdate]:
         """Return the adapter's changes, but the most recently used adapter's if it has been
         evicted.
         """

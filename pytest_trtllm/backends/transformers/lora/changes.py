@@ -31,7 +31,7 @@ _Pair = tuple[Any, Any]
 
 
 @dataclass(frozen=True)
-class Change:
+class LoraUpdate:
     """A LoRA update to one weight: `up @ down`, times alpha over the rank or, with `rslora`, its
     root.
 
@@ -79,14 +79,14 @@ class Fitter:
             f"{names[layer]}." for layer in anatomy.layers(model) if not anatomy.linears(layer)
         )
 
-    def read(self, adapter: Adapter) -> dict[str, Change]:
+    def read(self, adapter: Adapter) -> dict[str, LoraUpdate]:
         """Read an adapter, and return its changes by linear layer, expert's projection or router.
 
         Those of other pipeline stages are left out. An adapter that does not fit the model raises
         an error.
         """
         settings, pairs = _read_pairs(adapter)
-        changes: dict[str, Change] = {}
+        changes: dict[str, LoraUpdate] = {}
         for name, pair in pairs.items():
             if name.startswith(self.other_stages):
                 continue
@@ -101,7 +101,7 @@ class Fitter:
             changes.update(self._locate(adapter, module, part) for module, part in parts)
         return changes
 
-    def _locate(self, adapter: Adapter, name: str, change: Change) -> tuple[str, Change]:
+    def _locate(self, adapter: Adapter, name: str, change: LoraUpdate) -> tuple[str, LoraUpdate]:
         """Return the model's name for the module that the adapter calls `name`, and its change.
 
         For an expert or a router, the name stays and the change gets its `matrix`. Raise an error
@@ -117,7 +117,7 @@ class Fitter:
 
     def _split_stacked(
         self, adapter: Adapter, settings: LoraSettings, name: str, pair: _Pair
-    ) -> Iterator[tuple[str, Change]]:
+    ) -> Iterator[tuple[str, LoraUpdate]]:
         """Yield a name and a change for each expert, from a pair that PEFT made for stacked
         experts.
 
@@ -160,7 +160,7 @@ class Fitter:
             )
         return _mismatch_error(adapter, f"projection of size {size} in {name}")
 
-    def _linear_name(self, adapter: Adapter, name: str, change: Change) -> str:
+    def _linear_name(self, adapter: Adapter, name: str, change: LoraUpdate) -> str:
         """Return the model's name for the linear layer that the adapter calls `name`.
 
         Releases of transformers differ in what comes before a layer's number, so that part may
@@ -178,8 +178,8 @@ class Fitter:
         return matches[0]
 
     def _split_qkv(
-        self, adapter: Adapter, layer: int, fused: Change
-    ) -> Iterator[tuple[str, Change]]:
+        self, adapter: Adapter, layer: int, fused: LoraUpdate
+    ) -> Iterator[tuple[str, LoraUpdate]]:
         """Yield the module names and changes that apply NeMo's fused QKV update to this model's
         layer.
 
@@ -238,13 +238,15 @@ def _read_pairs(adapter: Adapter) -> tuple[LoraSettings, dict[str, _Pair]]:
 
 def _validated_change(
     adapter: Adapter, settings: LoraSettings, name: str, pair: _Pair, experts: int = 1
-) -> Change:
+) -> LoraUpdate:
     """Return the change that a pair of matrices makes to `name`, with the config's alpha.
 
     Raise ConfigError unless they have the config's rank, for each of the stacked `experts`.
     """
     down, up = pair
-    with input_limits.matching(f"rank_pattern or alpha_pattern of the adapter {adapter.path}"):
+    with input_limits.pattern_time_limit(
+        f"rank_pattern or alpha_pattern of the adapter {adapter.path}"
+    ):
         rank, alpha = settings.rank_of(name), settings.alpha_of(name)
     if (down.ndim, up.ndim) != (2, 2) or {len(down), up.shape[1]} != {rank * experts}:
         per_expert = f" for each of {experts} experts" if experts > 1 else ""
@@ -252,7 +254,7 @@ def _validated_change(
             f"the adapter {adapter.path} gives {name} the rank {rank}{per_expert}, but matrices "
             f"of size {tuple(down.shape)} and {tuple(up.shape)}; export it again"
         )
-    return Change(down, up, alpha, settings.rslora)
+    return LoraUpdate(down, up, alpha, settings.rslora)
 
 
 def _size(linear: Any) -> tuple[int, int]:

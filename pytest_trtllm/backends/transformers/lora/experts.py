@@ -22,7 +22,7 @@ import torch
 from ....core.lora import last_part
 
 if TYPE_CHECKING:
-    from .changes import Change
+    from .changes import LoraUpdate
 
 # Mixtral's and Phi's names for an expert's projections.
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -157,7 +157,7 @@ class MergedAdapters:
         """Return whether any row of the current batch has an adapter on experts or routers."""
         return bool(self._hooks)
 
-    def use(self, adapters: Sequence[Any], changes: Mapping[Any, Mapping[str, Change]]) -> None:
+    def use(self, adapters: Sequence[Any], changes: Mapping[Any, Mapping[str, LoraUpdate]]) -> None:
         """Hook the experts and routers so that each row gets its adapter in the next forward
         passes.
 
@@ -180,7 +180,7 @@ class MergedAdapters:
 
 
 def _run_merged(
-    changes: Sequence[Change],
+    changes: Sequence[LoraUpdate],
     rows: list[int],
     batch_size: int,
     host: Any,

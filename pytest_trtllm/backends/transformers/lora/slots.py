@@ -19,7 +19,7 @@ from ....core.generation import Adapter
 from ....core.lora import last_part
 from ....core.spec import LoraSlots
 from ... import adapter_files
-from .changes import Change, Fitter
+from .changes import Fitter, LoraUpdate
 from .experts import MergedAdapters
 
 _DEFAULT_GPU_SLOTS = 4
@@ -38,7 +38,7 @@ class Version(Adapter):
     stamps: Sequence[Sequence[int]]
 
 
-class Slots:
+class AdapterCache:
     """Serves LoRA adapters from two caches, each of which evicts the least recently used.
 
     `on_host` has the changes of up to `cpu_slots` adapters. `in_model` has the slot names of up to
@@ -55,14 +55,14 @@ class Slots:
                 f"lora.cpu is {self.cpu_slots}, below lora.gpu, {self.gpu_slots}; raise it"
             )
         self.fitter = Fitter(model, shape)
-        self.on_host: dict[Adapter, Mapping[str, Change]] = {}
+        self.on_host: dict[Adapter, Mapping[str, LoraUpdate]] = {}
         self.in_model: dict[Adapter, str] = {}
         self._admitted: set[Adapter] = set()
         self._layers: set[Any] = set()
         self._row_slots: list[str] = []
         self._merged = MergedAdapters(model)
         # By a slot's name, its changes to experts and routers.
-        self._mixture_changes: dict[str, Mapping[str, Change]] = {}
+        self._mixture_changes: dict[str, Mapping[str, LoraUpdate]] = {}
         self._numbers = itertools.count()
 
     def admit(self, adapter: Adapter) -> Adapter:
@@ -121,7 +121,7 @@ class Slots:
         }
         self._merged.use(self._row_slots, used)
 
-    def fetch(self, adapter: Adapter) -> Mapping[str, Change]:
+    def fetch(self, adapter: Adapter) -> Mapping[str, LoraUpdate]:
         """Return the adapter's changes by module name, from the host cache or from its files."""
         if adapter in self.on_host:
             # Inserting it again makes it the most recently used.
@@ -132,7 +132,7 @@ class Slots:
             del self.on_host[next(iter(self.on_host))]
         return self.on_host[adapter]
 
-    def _swap_in(self, changes: Mapping[str, Change]) -> str:
+    def _swap_in(self, changes: Mapping[str, LoraUpdate]) -> str:
         """Install an adapter's changes, evicting another if no slot is free. Return the slot's
         name.
         """
@@ -148,7 +148,7 @@ class Slots:
             # There are no changes if they are all in other stages of a pipeline.
             return self.install(changes) if changes else _NO_ADAPTER
 
-    def install(self, changes: Mapping[str, Change]) -> str:
+    def install(self, changes: Mapping[str, LoraUpdate]) -> str:
         """Put an adapter's changes into a new slot, and return that slot's name."""
         name = f"slot{next(self._numbers)}"
         self._mixture_changes[name] = {
@@ -159,7 +159,7 @@ class Slots:
             self._inject(name, linear_changes)
         return name
 
-    def _inject(self, name: str, changes: Mapping[str, Change]) -> None:
+    def _inject(self, name: str, changes: Mapping[str, LoraUpdate]) -> None:
         """Add the changes to the model's linear layers, as a PEFT adapter of this name."""
         import peft
 
@@ -182,7 +182,7 @@ class Slots:
         return args, {**kwargs, "adapter_names": names}
 
 
-def _peft_config(changes: Mapping[str, Change]) -> dict[str, Any]:
+def _peft_config(changes: Mapping[str, LoraUpdate]) -> dict[str, Any]:
     """Return the arguments of a `peft.LoraConfig` with these changes' modules, ranks and alphas.
 
     PEFT works out the scales for itself, so they are an independent check on the oracle's.

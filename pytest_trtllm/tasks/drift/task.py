@@ -15,7 +15,7 @@ from ..task import BaselineCandidate, Context, JudgeInputs, Measurements, Rows, 
 from . import judging, refitting
 from .check import DriftCheck, evidence_level
 from .compare import StepFloors, baseline_requests, compare, stored_floors
-from .comparison import Comparison
+from .comparison import StageComparison
 from .measure import measure_with_retries, send_along_paths
 from .plan import BlockPlan, Coverage, Stage
 from .reference import DriftBaseline, DriftReference
@@ -133,7 +133,7 @@ class DriftTask(Task):
         return True
 
     def coverage(
-        self, info: EngineInfo, comparisons: Mapping[str, Comparison], inputs: JudgeInputs, /
+        self, info: EngineInfo, comparisons: Mapping[str, StageComparison], inputs: JudgeInputs, /
     ) -> Coverage:
         """Return whether the run reached the situation that this task is meant to test.
 
@@ -159,6 +159,6 @@ class DriftTask(Task):
         """Return the noise floors of each of a stage's requests, from the reference or baseline."""
         return stored_floors(check, stage)
 
-    def baseline_rows(self, check: DriftCheck, stage: Stage, comparison: Comparison) -> Rows:
+    def baseline_rows(self, check: DriftCheck, stage: Stage, comparison: StageComparison) -> Rows:
         """Return the rows that a baseline stores for one stage: each request's drift by step."""
         return [request.to_row() for request in baseline_requests(check, stage, comparison)]

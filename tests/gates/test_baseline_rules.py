@@ -4,7 +4,7 @@ import pytest
 
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.formats.quant_config import fewest_bits
-from pytest_trtllm.gates import accepting
+from pytest_trtllm.gates import baseline_rules
 from pytest_trtllm.gates.rules import apply
 from pytest_trtllm.tasks.drift import judging
 from pytest_trtllm.tasks.similarity import rules as similarity
@@ -21,7 +21,7 @@ def judged(requests, quantization="int8", **fields):
 
 def refusal(requests, quantization="int8", reason=None, **fields):
     """Return the rule that refuses the run as a baseline, or None."""
-    refusals = accepting.refusals(judged(requests, quantization, **fields), reason)
+    refusals = baseline_rules.refusals(judged(requests, quantization, **fields), reason)
     return refusals[0].rule if refusals else None
 
 
@@ -47,7 +47,7 @@ def test_a_sound_quantised_run_needs_no_reason():
 )
 def test_what_the_precision_does_not_explain_takes_a_reason(requests, fields, rule, named):
     run = judged(requests, **fields)
-    [refused] = accepting.refusals(run, None)
+    [refused] = baseline_rules.refusals(run, None)
     objection = next(finding for finding in run if finding.rule == rule)
     assert refused.rule == "no-reason"
     assert objection.summary in refused.summary
@@ -85,5 +85,5 @@ def test_a_high_floor_is_cured_by_a_baseline_but_a_blind_one_is_not():
     ],
 )
 def test_texts_that_cannot_be_a_baseline(text, rule):
-    samples = [similarity.Sample("", " Paris, which lies on the Seine", text)] * 3
+    samples = [similarity.SimilaritySample("", " Paris, which lies on the Seine", text)] * 3
     assert [found.rule for found in apply(similarity.OBJECTIONS, samples)] == [rule] * bool(rule)

@@ -21,7 +21,7 @@ from ..core.verdict import (
 )
 from .distance import EPSILON
 from .outliers import OUTLIER
-from .rules import Rule, apply, deciding, of_kind
+from .rules import Rule, apply, deciding_finding, of_kind
 
 # Rounding does not make one request drift this many times the median, however small the drift.
 _MAX_RATIO_TO_MEDIAN = 10
@@ -41,7 +41,7 @@ def no_floor(precision: Precision, *details: str) -> Finding:
 
 
 @dataclass(frozen=True)
-class Drifts:
+class CandidateDrift:
     """How far a run that is offered as a baseline drifts from the oracle.
 
     `mean` is over the whole run, and `requests` has each request's drift by its name. `floor` is
@@ -73,7 +73,7 @@ class Drifts:
         return 2 * ((self.floor or 0.0) + EPSILON) + self.steps * added_per_step
 
 
-def _far(run: Drifts) -> str | None:
+def _far(run: CandidateDrift) -> str | None:
     """Return a message if the run's mean drift is more than its precision explains."""
     if run.floor is None and not run.precision.quantized:
         return None  # The rule unknown-floor reports this.
@@ -83,7 +83,7 @@ def _far(run: Drifts) -> str | None:
     return f"a drift of {run.mean:.2g} is far more than {explained}"
 
 
-def _far_request(run: Drifts) -> str | None:
+def _far_request(run: CandidateDrift) -> str | None:
     """Return a message if one request of a quantised run drifts far more than the others.
 
     Without quantisation, the gate's own rule for outliers has already checked this.
@@ -102,7 +102,7 @@ def _far_request(run: Drifts) -> str | None:
     return f"{worst_name} has a drift of {worst:.2g}, where most have {typical:.2g}"
 
 
-def _unknown_bits(run: Drifts) -> str | None:
+def _unknown_bits(run: CandidateDrift) -> str | None:
     """Return a message if the quantisation's bit width is unknown, so nothing bounds the drift."""
     if run.bits:
         return None
@@ -112,7 +112,7 @@ def _unknown_bits(run: Drifts) -> str | None:
     )
 
 
-def _unknown_floor(run: Drifts) -> str | None:
+def _unknown_floor(run: CandidateDrift) -> str | None:
     """Return a message if the reference has no noise floor for the engine's float type."""
     if run.floor is not None:
         return None
@@ -143,7 +143,7 @@ def _incurable(proposal: _Proposal) -> str | None:
     blockers = of_kind(proposal.findings, HARD_FAILURE, INCONCLUSIVE)
     if not blockers:
         return None
-    blocker = deciding(blockers)
+    blocker = deciding_finding(blockers)
     state = "has a hard failure" if blocker.kind == HARD_FAILURE else "is inconclusive"
     rule = f" (rule {blocker.rule})" if blocker.rule else ""
     return (
@@ -157,7 +157,7 @@ def _no_reason(proposal: _Proposal) -> str | None:
     doubts = of_kind(proposal.findings, NEEDS_REASON) or of_kind(proposal.findings, REGRESSION)
     if not doubts or proposal.reason:
         return None
-    return f"Not accepted: {deciding(doubts).summary}. {_ASK_FOR_REASON}"
+    return f"Not accepted: {deciding_finding(doubts).summary}. {_ASK_FOR_REASON}"
 
 
 REFUSALS = (

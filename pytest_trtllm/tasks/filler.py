@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 
-from ...core.generation import Request
-from ...core.llm import LLM, Oracle
-from ...core.sampling import SamplingConfig
-from ...formats.text import read_json_lines
-from ...store.references import Reference
-from ..task import DATA, common_length
+from ..core.generation import Request
+from ..core.llm import LLM, Oracle
+from ..core.sampling import SamplingConfig
+from ..formats.text import read_json_lines
+from ..store.references import Reference
+from .task import DATA, common_length
 
 # How many of the text's tokens a reference stores.
 KEPT_TOKENS = 1024
