@@ -25,7 +25,7 @@ from ...gates.distance import is_finite, likeliest_token
 from ..filler import Filler
 
 if TYPE_CHECKING:
-    pass
+    from .harness import HarnessSettings
 
 # Sends requests to the engine, and gives their outputs in the same order.
 Send = Callable[[Sequence[Request]], Iterable[GenerationOutput]]
