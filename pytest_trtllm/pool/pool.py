@@ -179,8 +179,8 @@ class Pool:
     def load_instead(self, deployment: Deployment) -> LoadedWorker:
         """Unload every other engine and load this one, in the last one's worker if possible.
 
-        Plain embedded engines take turns in one worker. They give back their memory without an
-        exit, and a start takes longer than a small load.
+        Engines of the `transformers` backend with one rank and no quantisation take turns in one
+        worker. They give back their memory without an exit, and starting a worker is slow.
         """
         spec = deployment.spec
         if not Capabilities.of(spec).shares_worker():

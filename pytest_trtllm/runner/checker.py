@@ -130,7 +130,8 @@ class Checker:
     def _measure_and_judge(self, check: Check) -> list[Finding]:
         """Measure the engine, and return its findings against the reference and any baseline.
 
-        Under --trtllm-accept the run is stored as the baseline instead, unless this run set one.
+        Under --trtllm-accept the run is stored as the baseline instead. If another check of this
+        pytest run has already set that baseline, this one is judged against it.
         """
         llm, task, key, reference = check.llm, check.task, check.key, check.reference
         if key and self.session.settings.accept:
@@ -139,7 +140,7 @@ class Checker:
                 return findings
         baseline = self.baseline(key, reference, engine_baseline_names(llm)) if key else None
         run = examine(llm, task, JudgeInputs(reference, baseline, self.alpha))
-        return [*self.with_changes(llm, run), *tokenization_faults(llm, task, reference)]
+        return [*self.findings_with_changes(llm, run), *tokenization_faults(llm, task, reference)]
 
     def _with_export_findings(
         self, check: Check, unbound_task: Task, findings: list[Finding]
@@ -196,7 +197,8 @@ class Checker:
     def reference(self, llm: PooledLLM, task: Task, key: Key | None) -> Reference:
         """Return the reference for a task and key from `Session.bind`, without loading the engine.
 
-        A missing one is recorded under --trtllm-record, and is otherwise an error.
+        This serves commands that do their own measuring, such as `bisect`. A missing reference is
+        recorded under --trtllm-record, and is otherwise an error.
         """
         return self._lookup.find(llm.deployment, task, key)
 
@@ -204,8 +206,8 @@ class Checker:
         """Return the reference's baseline under the first of `names` that has one, or None."""
         return find_baseline(self.session.references, key, reference, names)
 
-    def with_changes(self, llm: PooledLLM, run: CheckRun) -> list[Finding]:
-        """Return a run's findings, and for a failure also what changed and what to do next.
+    def findings_with_changes(self, llm: PooledLLM, run: CheckRun) -> list[Finding]:
+        """Judge a run, and return its findings, with what changed and the next step if it failed.
 
         The changes are those of versions, devices and options since the baseline or the reference.
         """

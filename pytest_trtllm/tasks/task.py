@@ -187,8 +187,8 @@ class Task(ABC):
     def measure(self, llm: LLM, inputs: JudgeInputs) -> Any:
         """Send the task's requests to the engine, and return what `judge` needs as one value.
 
-        This is the only step that calls the engine. It also makes any retries that a verdict needs.
-        `judge` reads the value as `measured.output`.
+        It makes any retries that a verdict needs, as `judge` may not call the engine. `judge` reads
+        the value as `measured.output`.
         """
 
     @abstractmethod

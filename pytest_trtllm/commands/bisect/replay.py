@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from ...gates.distance import EPSILON, drift, is_finite
 
-Plain = Mapping[str, Any]
-Pairs = Sequence[tuple[Plain, Plain]]
+JsonObject = Mapping[str, Any]
+Pairs = Sequence[tuple[JsonObject, JsonObject]]
 
 
 class JudgedStep(NamedTuple):
@@ -30,7 +30,7 @@ class JudgedStep(NamedTuple):
 
 
 def comparable_steps(
-    request: Plain, reply: Plain
+    request: JsonObject, reply: JsonObject
 ) -> Iterator[tuple[int, int, Mapping[int, float]]]:
     """Yield the position, token and logprobs of each step of a reply that can be compared.
 
@@ -44,7 +44,7 @@ def comparable_steps(
             return
 
 
-def hard_failure(check: Plain, request: Plain, reply: Plain) -> str | None:
+def hard_failure(check: JsonObject, request: JsonObject, reply: JsonObject) -> str | None:
     """Describe a fault in a reply that rounding cannot cause, or return None if it has none.
 
     Such faults are NaN, a greedy token that is not the engine's best, and an end for no reason.
@@ -65,7 +65,7 @@ def hard_failure(check: Plain, request: Plain, reply: Plain) -> str | None:
     return f"the output ends after {len(tokens)} of {len(oracle_tokens)} tokens, with no end token"
 
 
-def judged_steps(check: Plain, pairs: Pairs) -> list[JudgedStep]:
+def judged_steps(check: JsonObject, pairs: Pairs) -> list[JudgedStep]:
     """Return the drift of each comparable step of the replies that is in the check's phases."""
     steps = []
     for request, reply in pairs:
@@ -90,7 +90,7 @@ def ratio_to_floor(steps: Sequence[JudgedStep]) -> float:
     return sum(step.drift + EPSILON for step in steps) / total_floor
 
 
-def text_mismatch(check: Plain, request: Plain, reply: Plain) -> str | None:
+def text_mismatch(check: JsonObject, request: JsonObject, reply: JsonObject) -> str | None:
     """Quote both texts if a reply is not similar enough to the expected one, or else return None.
 
     A reply that has all the request's `keywords` passes too. If the expected text was `cut` at a
@@ -105,7 +105,7 @@ def text_mismatch(check: Plain, request: Plain, reply: Plain) -> str | None:
     return f"expected {expected!r}, got {text!r}"
 
 
-def verdict(check: Plain, pairs: Pairs) -> tuple[int, str]:
+def verdict(check: JsonObject, pairs: Pairs) -> tuple[int, str]:
     """Judge the replies to the requests, and return the script's exit status and its message.
 
     The status is 1 while the fault is there, 0 once it is gone, and 2 if nothing was compared.

@@ -97,7 +97,7 @@ class TrialRunner:
         """Measure and judge a task on an engine, and collect a script's evidence if it fails."""
         recording = RecordingLLM(llm)
         check_run = examine(recording, task, inputs)
-        verdict = decide(task.gate, self.checker.with_changes(llm, check_run))
+        verdict = decide(task.gate, self.checker.findings_with_changes(llm, check_run))
         if verdict.status == PASSED:
             return Trial(PASSES, verdict.summary)
         if verdict.status != REGRESSION:

@@ -69,14 +69,14 @@ def check_all(info: EngineInfo, samples: Sequence[ChatSample]) -> dict[str, SubC
     """Run every sub-check on the server's replies, and return the results by name."""
     samples_by_name = {sample.name: sample for sample in samples}
     tests: dict[str, _Test] = {
-        "prompt": _hiding_logged_text(_test_prompt),
-        "content": _hiding_logged_text(_test_content),
-        "tool parser": _hiding_logged_text(_test_tool_parser),
-        "reasoning parser": _hiding_logged_text(_test_reasoning_parser),
-        "response format": _hiding_logged_text(_test_format_with_cause),
-        "streaming": _hiding_logged_text(partial(_test_streaming, samples_by_name)),
-        "finish reasons": partial(_test_finish_reason, info.end_ids),
-        "token counts": _test_token_counts,
+        "prompt": _hiding_logged_text(_judge_prompt),
+        "content": _hiding_logged_text(_judge_content),
+        "tool parser": _hiding_logged_text(_judge_tool_parser),
+        "reasoning parser": _hiding_logged_text(_judge_reasoning_parser),
+        "response format": _hiding_logged_text(_judge_format_with_cause),
+        "streaming": _hiding_logged_text(partial(_judge_streaming, samples_by_name)),
+        "finish reasons": partial(_judge_finish_reason, info.end_ids),
+        "token counts": _judge_token_counts,
     }
     template_supports = {
         "tool parser": any(sample.chat_request.request.tools for sample in samples),
@@ -122,7 +122,7 @@ def _hiding_logged_text(test: _Test) -> _Test:
     return test_without_quoting
 
 
-def _test_prompt(sample: ChatSample) -> SampleResult:
+def _judge_prompt(sample: ChatSample) -> SampleResult:
     """Test that the server takes the request, and tokenises it as the model's chat template does.
 
     If the server reports no prompt ids, only the number of tokens is compared.
@@ -146,7 +146,7 @@ def _test_prompt(sample: ChatSample) -> SampleResult:
     return True
 
 
-def _test_content(sample: ChatSample) -> SampleResult:
+def _judge_content(sample: ChatSample) -> SampleResult:
     """Test that a plain reply's reasoning and content add up to the model's raw text.
 
     A forced answer must also come through exactly.
@@ -163,8 +163,11 @@ def _test_content(sample: ChatSample) -> SampleResult:
     return bool(_visible_ascii(raw))
 
 
-def _test_tool_parser(sample: ChatSample) -> SampleResult:
-    """Test that the server takes tools, and parses the calls that the model was forced to write."""
+def _judge_tool_parser(sample: ChatSample) -> SampleResult:
+    """Judge whether the server took the request's tools, and parsed the calls in its reply.
+
+    A grammar forced the model to write known calls. Nothing is sent here: the sample has the reply.
+    """
     reply, forced = sample.reply, sample.chat_request.reply or {}
     if reply.refusal:
         # A client error on a forced request may only reject our way of forcing the reply.
@@ -187,7 +190,7 @@ def _test_tool_parser(sample: ChatSample) -> SampleResult:
     return True
 
 
-def _test_reasoning_parser(sample: ChatSample) -> SampleResult:
+def _judge_reasoning_parser(sample: ChatSample) -> SampleResult:
     """Test that the text before the closing tag comes back as reasoning, and not as content."""
     reply, script = sample.reply, sample.reply.script
     raw, closing = reply.raw or "", script.closing.strip()
@@ -229,7 +232,7 @@ def check_format(sample: ChatSample) -> SampleResult:
     return True
 
 
-def _test_format_with_cause(sample: ChatSample) -> SampleResult:
+def _judge_format_with_cause(sample: ChatSample) -> SampleResult:
     """Test a reply's response format, and blame OpenAI's wrapper if the bare schema was obeyed."""
     result = check_format(sample)
     retry = sample.with_bare_schema
@@ -241,7 +244,7 @@ def _test_format_with_cause(sample: ChatSample) -> SampleResult:
     return result
 
 
-def _test_streaming(samples_by_name: Mapping[str, ChatSample], sample: ChatSample) -> SampleResult:
+def _judge_streaming(samples_by_name: Mapping[str, ChatSample], sample: ChatSample) -> SampleResult:
     """Test that a streamed reply is parsed in the same way as the whole reply to its request."""
     whole = samples_by_name.get(sample.name.removeprefix(STREAMED_PREFIX))
     if not whole or whole is sample or whole.reply.refusal:
@@ -275,7 +278,7 @@ def _has_same_raw_text(streamed: ChatSample, whole: ChatSample) -> bool:
     return streamed.reply.raw == whole.reply.raw
 
 
-def _test_finish_reason(end_ids: Sequence[int], sample: ChatSample) -> SampleResult:
+def _judge_finish_reason(end_ids: Sequence[int], sample: ChatSample) -> SampleResult:
     """Test that a reply ends at an end token or its length limit, with the right finish reason."""
     reply, reason = sample.reply, sample.reply.finish_reason
     if reply.refusal:
@@ -300,7 +303,7 @@ def _test_finish_reason(end_ids: Sequence[int], sample: ChatSample) -> SampleRes
     return True
 
 
-def _test_token_counts(sample: ChatSample) -> SampleResult:
+def _judge_token_counts(sample: ChatSample) -> SampleResult:
     """Test that a reply's `usage` adds up, and agrees with its token ids and its length limit."""
     reply = sample.reply
     if reply.refusal:

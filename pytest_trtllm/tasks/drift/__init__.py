@@ -6,7 +6,7 @@ One check passes through these modules, in this order:
 2. `DriftTask` is the base class of those tasks. The runner calls its `measure` and `judge`.
 3. `reference` parses the stored reference and baseline, and `check` bundles them with the plan.
 4. `measure` sends the requests, by way of `anchoring`, and retries an outlier.
-5. `compare` turns what was measured into a `comparison.Comparison` for each stage.
+5. `compare` turns what was measured into a `StageComparison` for each stage.
 6. `judging` applies the table in `rules` to each, and adds the hints of `explain` and `naming`.
 7. `refitting` extends the check if the engine's KV cache blocks are larger than planned for.
 

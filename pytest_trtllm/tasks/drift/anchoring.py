@@ -154,6 +154,8 @@ def _with_output(
             actual=output.logprobs[position - start] if output.logprobs else {},
         )
         steps.append(step)
+        # `token` is what the engine went on from, and `step.token` what it would have chosen.
+        # Under teacher forcing the first is always the oracle's, so the request never diverges.
         has_diverged = token != step.expected_token
         # An engine that cannot go on past the end token is re-anchored after it instead.
         may_stop = has_diverged or token in info.end_ids
@@ -162,8 +164,10 @@ def _with_output(
 
     # Decode steps wrote the cache between these positions. The decoder of an encoder-decoder
     # model has only its start token before them.
-    first_written = (earlier.offset or 1) + len(request.prefix)
-    last_written = first_written + len(steps) - 2
+    context_length = earlier.offset or 1
+    first_written = context_length + len(request.prefix)
+    decode_steps = len(steps) - 1  # The first step is the prefill's.
+    last_written = first_written + decode_steps - 1
     crossings = earlier.crossings
     if last_written // info.tokens_per_block > first_written // info.tokens_per_block:
         crossings += 1

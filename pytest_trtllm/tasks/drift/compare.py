@@ -165,7 +165,9 @@ def fit_signatures(check: DriftCheck, measured: Sequence[MeasuredRequest]) -> Di
     Return None if there are no logprobs, no signatures for the dtype, or no baseline's errors.
     """
     paths, signatures, baseline = check.reference.paths, check.reference.signatures, check.baseline
-    if check.evidence_level == "tokens" or check.dtype not in signatures.dropped:
+    # `dropped` has an entry, if only an empty one, for each dtype that the signatures cover.
+    covers_dtype = check.dtype in signatures.dropped
+    if check.evidence_level == "tokens" or not covers_dtype:
         return None
     if baseline and not baseline.has_residuals:
         return None

@@ -185,7 +185,7 @@ class StageComparison:
 
     @cached_property
     def noise(self) -> float:
-        """The steps' mean noise floor by top-k logprobs, whatever the level of evidence."""
+        """The steps' mean of the larger of `floor` and the noise floor by top-k logprobs."""
         return mean([step.noise for step in self.steps])
 
     @cached_property

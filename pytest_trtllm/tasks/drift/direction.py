@@ -120,9 +120,10 @@ class Fit:
     left: float
 
     def limit(self, least: float, alpha: float) -> float:
-        """Return the fitted size above which the true size significantly exceeds `least`.
+        """Return the fitted coefficient above which the true one significantly exceeds `least`.
 
-        `alpha` is the one-sided probability of a false alarm. A negligible `least` is raised.
+        The coefficient is the size of the fault. `alpha` is the one-sided probability of a false
+        alarm. `least` counts as no less than the size that would move logprobs by 0.001 nats.
         """
         return max(least, self.negligible) + t_critical_value(self.requests - 1, alpha) * self.error
 

@@ -148,8 +148,10 @@ def _apply_and_explain(
 ) -> StageOutcome:
     """Apply the rules to one try of a stage, and add its statistics and the hints on a failure."""
     findings = apply(rules, comparison)
-    if not of_kind(findings, PASSED):
-        # The table ended before its last rule, and so before any ratio was looked at.
+    # The table's last rule always gives a finding of the kind PASSED, even beside a regression.
+    reached_last_rule = bool(of_kind(findings, PASSED))
+    if not reached_last_rule:
+        # A hard failure or too little evidence ended it, before any ratio was looked at.
         return StageOutcome(findings)
     failed = fails(findings)
     pattern = None
@@ -196,7 +198,7 @@ def combine_stages(
     if fails(findings):
         failing_stage = deciding_finding(findings).part or next(iter(outcomes))
         findings += _likely_cause(failing_stage, outcomes, diagnoses)
-    has_named_stages = any(outcomes)
+    has_named_stages = any(name != "" for name in outcomes)
     if has_named_stages:
         stages = {name: outcome.statistics() for name, outcome in outcomes.items()}
         overview = ""

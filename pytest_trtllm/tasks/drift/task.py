@@ -29,7 +29,7 @@ class DriftTask(Task):
     """A task that compares an engine's next-token probabilities with the oracle's, step by step.
 
     The runner calls `measure`, then `judge`, and `candidate` if it accepts the run as a baseline.
-    A subclass supplies the requests, and adapts the check through the hooks below those.
+    A subclass supplies the requests, and may override the methods from `stages` on.
     """
 
     gate = "drift"
@@ -68,19 +68,22 @@ class DriftTask(Task):
             )
         return None
 
-    def set_up(self, engine: Measurements, inputs: JudgeInputs) -> DriftCheck:
-        """Parse the reference and the baseline, and bundle them with the facts about the engine."""
+    def set_up(self, measured: Measurements, inputs: JudgeInputs) -> DriftCheck:
+        """Parse the reference and the baseline, and bundle them with the facts about the engine.
+
+        Only those facts are read from `measured`, so it need not have an output yet.
+        """
         requests = self.planned(inputs.reference)
         alpha = inputs.alpha * self.drift_alpha_share
         return DriftCheck(
             task=self,
-            info=engine.info,
-            is_moe=engine.shape.is_moe,
+            info=measured.info,
+            is_moe=measured.shape.is_moe,
             inputs=inputs,
             requests=requests,
             reference=DriftReference.parse(inputs.reference, requests),
             baseline=DriftBaseline.parse(inputs.baseline) if inputs.baseline else None,
-            alpha=alpha - refitting.reserved_alpha(self, engine.info, alpha),
+            alpha=alpha - refitting.reserved_alpha(self, measured.info, alpha),
         )
 
     def measure(self, llm: LLM, inputs: JudgeInputs) -> DriftRun:

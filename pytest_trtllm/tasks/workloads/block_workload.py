@@ -37,7 +37,10 @@ class BlockWorkload(Workload):
         self.items = self.items_for(self.block_size)
 
     def block_plan(self) -> BlockPlan:
-        """Return a plan that runs the whole workload again whenever the blocks are larger."""
+        """Return how to rebuild the workload for an engine with larger KV cache blocks.
+
+        The prompts are cut to an assumed block size, so any larger one makes all of them run again.
+        """
         return BlockPlan(
             block_size=self.block_size,
             workload_for=self._for_block_size,
