@@ -28,7 +28,10 @@ def baseline_names(spec: LLMSpec, backend: str, precision: Precision) -> list[st
 
 
 def engine_baseline_names(llm: PooledLLM) -> list[str]:
-    """Return the names under which an engine's baseline may be stored, most specific first."""
+    """Return the names under which an engine's baseline may be stored, most specific first.
+
+    A name has the backend, the checkpoint and the precision. A server first tries one with its id.
+    """
     return baseline_names(llm.spec, llm.info.backend, llm.info.precision)
 
 

@@ -77,7 +77,10 @@ def gaps(expected: Sequence[Logprobs], actual: Sequence[Logprobs]) -> Array:
 
 
 def residuals_of(expected: Sequence[Logprobs], actual: Sequence[Logprobs]) -> Array:
-    """Return one request's signed errors: the gaps of `actual` less those of `expected`."""
+    """Return one request's signed errors, the engine's values less the oracle's, as a row a step.
+
+    The values are the top token's log-odds, and each rival's logprob relative to the top token's.
+    """
     return gaps(expected, actual) - gaps(expected, expected)
 
 

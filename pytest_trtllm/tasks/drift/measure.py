@@ -65,6 +65,7 @@ def send_along_paths(llm: LLM, check: DriftCheck, stage: Stage) -> list[Measured
             rounds=_ROUNDS_WHEN_ACCEPTING if is_accepting else _ROUNDS,
             token_budget=token_budget,
             background_load=stage.background_load,
+            # The signatures were computed along unbroken paths, so only their fit needs those.
             teacher_forcing=check.reference.signatures.has_probes,
         )
         measured.update(zip(indices, requests, strict=True))

@@ -147,7 +147,10 @@ def _few_crossings(comparison: StageComparison) -> str | None:
 
 
 def _few_requests(comparison: StageComparison) -> str | None:
-    """Report a mixture of experts with too few requests to separate faults from routing flips."""
+    """Report a mixture of experts with too few requests to separate faults from routing flips.
+
+    It applies only where the reference does not record what a routing flip can do to each step.
+    """
     return outliers.describe_too_few_requests(len(comparison.counted), comparison.is_moe)
 
 

@@ -35,7 +35,7 @@ class DriftTask(Task):
     gate = "drift"
     rules = RULES
     # Whether a pass needs decodes that cross a KV cache block. A task that does not has conditions
-    # of its own, in `coverage`.
+    # of its own, in `coverage`. Such decodes are long, so their re-anchoring has a token budget.
     needs_crossings = False
     # Whether the reference has a noise floor for each single step, from several healthy runs.
     envelope = True
