@@ -44,6 +44,7 @@ class CorpusTask(ScoredTask):
     ) -> SamplesByIndex:
         """Deal the items into at most 64 parts, and return one scored sample for each part.
 
+        A part's score is its jackknife pseudo-value, and its length is its items' mean length.
         `values[metric][item]` is what an item contributes to a metric, and `tokens` has each item's
         output length. If every metric is a plain mean, each item is a part of its own.
         """

@@ -71,7 +71,10 @@ def change_from_baseline(comparison: StageComparison) -> float:
 
 
 def reproduces_baseline(comparison: StageComparison) -> bool:
-    """Return whether the run drifts as its baseline did step by step, in every request."""
+    """Return whether the steps' drifts are close to the baseline's at the same steps.
+
+    Their mean change is bounded, both over the whole run and over its worst stretch of steps.
+    """
     return (
         change_from_baseline(comparison) <= REPRODUCED
         and _worst_stretch(comparison, _change) <= HIGH_FLOOR
