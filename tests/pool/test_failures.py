@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -91,9 +92,13 @@ def stuck(node, *arguments):
     run = node.start(*arguments)
 
     def ranks():
-        return [
-            one for one in node.processes() if "time.sleep(600)" in str(one.as_dict(["cmdline"]))
-        ]
+        sleeping = []
+        for process in node.processes():
+            # A short-lived process may end between being listed and being asked.
+            with suppress(psutil.NoSuchProcess):
+                if "time.sleep(600)" in " ".join(process.cmdline()):
+                    sleeping.append(process)
+        return sleeping
 
     assert until(lambda: len(ranks()) >= 3 and run.results), run
     assert node.held_leases()
