@@ -22,17 +22,22 @@ from ..store.files import explaining_write_errors, write_atomically
 _COMPARISON_RENDERERS = {"compare.md": RunComparison.markdown, "compare.html": RunComparison.page}
 
 
-def report(parser: ArgumentParser, arguments: Sequence[str]) -> int:
-    """Merge the results of jobs or shards. Fails unless every planned test ran exactly once and
-    none failed."""
-    add = parser.add_argument
-    add(
+def _add_result_paths(parser: ArgumentParser) -> None:
+    """Declare the positional arguments that name the stored results to read."""
+    parser.add_argument(
         "paths",
         nargs="+",
         type=Path,
         metavar="PATH",
         help=f"a {RESULTS_FILE}, or a folder to search",
     )
+
+
+def report(parser: ArgumentParser, arguments: Sequence[str]) -> int:
+    """Merge the results of jobs or shards. Fails unless every planned test ran exactly once and
+    none failed."""
+    _add_result_paths(parser)
+    add = parser.add_argument
     add(
         "--output",
         type=Path,
@@ -111,14 +116,8 @@ def _read_jobs(
 def compare(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     """Say what changed between runs, and fail unless the last is complete, passes, and is no worse
     than the first. Two runs are taken in the order given, and more by their dates."""
+    _add_result_paths(parser)
     add = parser.add_argument
-    add(
-        "paths",
-        nargs="+",
-        type=Path,
-        metavar="PATH",
-        help=f"a {RESULTS_FILE}, or a folder to search",
-    )
     add("--output", type=Path, metavar="DIR", help="write compare.md and compare.html")
     options = parser.parse_args(arguments)
     if options.output:

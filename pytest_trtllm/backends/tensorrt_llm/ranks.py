@@ -13,7 +13,10 @@ _runners: dict[tuple[str, int], Any] = {}
 
 
 class RunnerRanks:
-    """Loads the engine in `folder` on `count` ranks: in an MPI pool, or for one in this process."""
+    """Loads the engine in `folder` on `count` ranks.
+
+    Several ranks run in an MPI pool. A single rank runs in this process.
+    """
 
     def __init__(self, folder: str, count: int, settings: dict[str, Any]) -> None:
         self._folder = folder
