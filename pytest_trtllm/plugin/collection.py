@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import pytest
@@ -123,7 +124,14 @@ def arrange(config: pytest.Config, items: list[pytest.Item]) -> None:
     our_items = [items[index] for index in positions]
     for item in our_items:
         _schedule(state, item)
-    for index, item in zip(positions, _in_start_order(state, our_items), strict=True):
+    ordered = _in_start_order(state, our_items, durations={})
+    for position, item in enumerate(ordered):
+        item.stash[PLANNED].position = position
+    # Starting with the longest tests only shortens a parallel run. A serial run keeps one order,
+    # so that what it records does not depend on the timing of earlier runs.
+    if hasattr(config, "workerinput"):
+        ordered = _in_start_order(state, our_items, state.durations)
+    for index, item in zip(positions, ordered, strict=True):
         items[index] = item
     if state.settings.accept:
         _note_layouts(state, state.ours(items))
@@ -143,8 +151,13 @@ def _schedule(state: State, item: pytest.Item) -> None:
             item.add_marker(pytest.mark.xdist_group(state.unit(planned)))
 
 
-def _in_start_order(state: State, items: list[pytest.Item]) -> list[pytest.Item]:
-    """Return our tests with those of each engine together, so that it loads only once."""
+def _in_start_order(
+    state: State, items: list[pytest.Item], durations: Mapping[str, float]
+) -> list[pytest.Item]:
+    """Return our tests with those of each engine together, so that it loads only once.
+
+    `durations` has the seconds that groups of tests took before, and puts the longest first.
+    """
     by_group_and_spec: dict[str, dict[str, list[pytest.Item]]] = {}
     gpus_by_group: dict[str, int] = {}
     for item in items:
@@ -154,7 +167,7 @@ def _in_start_order(state: State, items: list[pytest.Item]) -> list[pytest.Item]
         by_spec.setdefault(spec.key if spec else "", []).append(item)
         gpus_by_group[planned.group] = spec.world_size if spec else 0
     ordered = []
-    for group in start_order(gpus_by_group, state.durations, accepting=state.settings.accept):
+    for group in start_order(gpus_by_group, durations, accepting=state.settings.accept):
         for items_of_spec in by_group_and_spec[group].values():
             ordered += items_of_spec
     return ordered

@@ -14,13 +14,15 @@ from ..core.verdict import Result
 class Message:
     """The results of one phase of a test. It travels as plain JSON values, as xdist requires.
 
-    `group` names the tests that share its engine, and `loads` are the engine starts since the last
-    message. `error` is the status of an error of ours that is not a regression. Only a process's
-    first message has `planned`, the names of all tests before sharding, and `notes` on the run.
+    `position` is the test's place in the reports, and `group` names the tests that share its
+    engine. `loads` are the engine starts since the last message. `error` is the status of an error
+    of ours that is not a regression. Only a process's first message has `planned`, the names of all
+    tests before sharding, and `notes` on the run.
     """
 
     is_accuracy_test: bool
     is_empty_shard: bool
+    position: int
     group: str
     results: Sequence[Result]
     loads: Sequence[dict[str, Any]]

@@ -136,6 +136,7 @@ class Outcomes:
         message = Message(
             is_accuracy_test=item.get_closest_marker("accuracy") is not None,
             is_empty_shard=not planned.name,
+            position=planned.position,
             group=planned.group,
             results=results,
             loads=plain(pool.loads),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import math
 import time
 from contextlib import suppress
 from typing import Any
@@ -38,6 +40,8 @@ class Reporter:
         self._only_looking = only_looking(state.config, state.config.option)
         self._next_save = 0.0
         self._failures: list[Any] = []
+        # For each of the run's results, the position of its test.
+        self._positions: list[float] = []
 
     @classmethod
     def of(cls, config: pytest.Config) -> Reporter:
@@ -56,7 +60,7 @@ class Reporter:
             # This is how xdist reports a test whose worker died.
             summary = str(report.longrepr)
             crash = Result(status=EngineError.status, test=report.nodeid, summary=summary)
-            self.run.results.append(self.state.secrets.result(crash))
+            self._insert(self.state.secrets.result(crash), position=math.inf)
         if message and message.results and time.monotonic() >= self._next_save:
             with suppress(TrtllmError):
                 self._save()
@@ -68,13 +72,20 @@ class Reporter:
             self._failures.append(report)
         self._ran_accuracy_test |= message.is_accuracy_test
         self._is_empty_shard |= message.is_empty_shard
-        run.results += message.results
+        for result in message.results:
+            self._insert(result, message.position)
         run.loads += message.loads
         if message.planned is not None:
             run.planned = message.planned
         run.notes = list(dict.fromkeys((*run.notes, *message.notes)))
         seconds = run.durations.get(message.group, 0.0) + report.duration
         run.durations[message.group] = round(seconds, 3)
+
+    def _insert(self, result: Result, position: float) -> None:
+        """Add a result at its test's position, as xdist's workers report in no fixed order."""
+        index = bisect.bisect_right(self._positions, position)
+        self._positions.insert(index, position)
+        self.run.results.insert(index, result)
 
     def _save(self) -> None:
         """Write the report files if they were asked for, and set when to write them next.

@@ -37,7 +37,7 @@ class PlannedTest:
     `name` is the same wherever the test is collected. `case` is None if it names no model. `marked`
     has the keys of its markers. It is `flagged` if the flags or the config say what it runs.
     `conflict` describes a clash between its marker and the flags, which is an error only if the
-    test is selected.
+    test is selected. `position` is its place in the reports, whenever it happens to run.
     """
 
     name: str
@@ -45,6 +45,7 @@ class PlannedTest:
     marked: dict[str, Any] = field(default_factory=dict)
     flagged: bool = False
     conflict: str = ""
+    position: int = 0
     results: list[Result] = field(default_factory=list)
 
     @property

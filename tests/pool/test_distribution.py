@@ -17,7 +17,7 @@ def test_wide_groups_start_first_and_then_long_ones():
     assert start_order(widths, known, accepting=True) == ["long", "new", "short", "wide"]
 
 
-def test_a_second_run_starts_with_what_took_longest(make_node):
+def test_only_a_parallel_run_starts_with_what_took_longest_and_no_report_shows_it(make_node):
     node = make_node()
     for name in "abc":
         node.job(name)
@@ -26,8 +26,11 @@ def test_a_second_run_starts_with_what_took_longest(make_node):
     assert stored == first.report["durations"]
     assert len(stored) == 3
     durations.update(node.cache, dict(zip(first.report["durations"], (2, 1, 3), strict=True)))
-    node.pytest("-n", "1")
-    assert [entry["name"] for entry in node.diary("load")] == [*"abc", *"cab"]
+    parallel = node.pytest("-n", "1")
+    assert list(parallel.results) == list(first.results) == [*"abc"]
+    durations.update(node.cache, dict(zip(first.report["durations"], (2, 1, 3), strict=True)))
+    node.pytest()
+    assert [entry["name"] for entry in node.diary("load")] == [*"abc", *"cab", *"abc"]
 
 
 def test_damaged_durations_are_ignored_and_replaced(tmp_path):
