@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .precision import DTYPES, Dtype, Precision
-from .quantization import CACHES, Quantization, Scheme
+from .quantization import ACTIVATIONS, CACHES, KV_CACHE, Quantization, Scheme
 from .spec import LLMSpec
 from .validation import Checked, Count
 
@@ -258,12 +258,22 @@ class Deployment:
         return CACHES.get(self.cache_dtype or "")
 
     @property
+    def run_time_roundings(self) -> tuple[str, ...]:
+        """Return which of ACTIVATIONS and KV_CACHE the engine is declared to quantise."""
+        roundings = []
+        if any(recipe.inputs for recipe in self.weights.stored.recipes):
+            roundings.append(ACTIVATIONS)
+        if self.cache:
+            roundings.append(KV_CACHE)
+        return tuple(roundings)
+
+    @property
     def quantises_at_run_time(self) -> bool:
         """Return whether the engine quantises activations or the KV cache as it runs.
 
         Running the dequantised weights alone would leave that rounding out.
         """
-        return bool(self.cache or any(recipe.inputs for recipe in self.weights.stored.recipes))
+        return bool(self.run_time_roundings)
 
     @property
     def oracle_can_simulate(self) -> bool:

@@ -41,6 +41,8 @@ FP8 = Scheme("float", 8, static=True)
 NVFP4 = Scheme("float", 4, (1, 16), "e4m3", static=True)
 # The formats of a KV cache, by the values of `kv_cache_dtype`.
 CACHES = {"fp8": FP8, "fp8_e4m3": FP8, "nvfp4": NVFP4}
+# What an engine may quantise as it runs, and so what a noise floor may simulate or leave out.
+ACTIVATIONS, KV_CACHE = "activations", "KV cache"
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from ...core.errors import Unsupported
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import FEATURES
 from ...core.precision import Precision
+from ...core.quantization import KV_CACHE
 from ...core.sampling import SamplingConfig
 from ..base import Backend
 from ..quantized import simulation
@@ -139,11 +140,14 @@ class OracleBackend(Backend):
         return int(self._loaded.offloaded.reserve / 3 / (_FLOAT32_BYTES * values_per_token))
 
     @contextmanager
-    def _using_dtype(self, dtype: str, requests: Sequence[Request] = ()) -> Iterator[Runs]:
+    def _using_dtype(
+        self, dtype: str, requests: Sequence[Request] = (), without: Sequence[str] = ()
+    ) -> Iterator[Runs]:
         """Switch the model to `dtype`, and yield the object that runs batches on it.
 
         In half precision, the deployment's activation and KV cache quantisation is simulated until
-        the block ends. `requests` are those that will run, and only their adapters matter here.
+        the block ends, except for the roundings in `without`. `requests` are those that will run,
+        and only their adapters matter here.
         """
         offloaded, engine = self._loaded
         if offloaded.dtype != getattr(torch, dtype):
@@ -153,8 +157,9 @@ class OracleBackend(Backend):
         self.jobs.shared_tokens = self._token_budget if interleaves else 0
         with blockwise.in_blocks(engine.model) as patches:
             if dtype != "float32":
-                patches.enter_context(simulation.simulate(engine.model, self.deployment))
-            yield Runs(engine, self.jobs, dtype)
+                patches.enter_context(simulation.simulate(engine.model, self.deployment, without))
+            # Results are stored under this name, so each way to round has its own.
+            yield Runs(engine, self.jobs, " without ".join((dtype, *without)))
 
     def runs_in(self, dtype: str) -> bool:
         """Return whether the model can generate in `dtype`, by trying it on two tokens.
@@ -228,14 +233,19 @@ class OracleBackend(Backend):
         return cost.measure(self.deployment, self.device, self.memory, texts)
 
     def force_decode(
-        self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
+        self,
+        requests: Sequence[Request],
+        paths: Sequence[Sequence[int]],
+        dtype: str,
+        without: Sequence[str] = (),
     ) -> Mapping[str, list[PathLogprobs]]:
         """Teacher-force each request along its path in `dtype`, in several equivalent ways.
 
         Return each request's logprobs by step, under the name of each way. How far those are from
-        the reference is the noise floor of that dtype.
+        the reference is the noise floor of that dtype. `without` names the deployment's run-time
+        roundings that are not simulated.
         """
-        with self._using_dtype(dtype, requests) as runs:
+        with self._using_dtype(dtype, requests, without) as runs:
             model = runs.engine.model
             rows = list(map(reading.teacher_forced, map(runs.engine.row, requests), paths))
             is_recurrent = anatomy.is_recurrent(model)
@@ -252,7 +262,7 @@ class OracleBackend(Backend):
             with oracle_model.eager_attention(model):
                 variants["eager attention"] = runs.score("eager attention", rows)
             with oracle_model.split_sums(model) as patches:
-                if self.deployment.cache:
+                if self.deployment.cache and KV_CACHE not in without:
                     patches.enter_context(simulation.round_queries(model))
                 variants["split sums"] = runs.score("split sums", rows)
             return variants

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ import transformers
 
 from ...core.deployment import Deployment
 from ...core.errors import Unsupported
-from ...core.quantization import FP8, Scheme
+from ...core.quantization import ACTIVATIONS, FP8, KV_CACHE, Scheme
 from . import layouts, numbers
 from .checkpoint import Checkpoint, shared_name
 
@@ -54,13 +54,16 @@ class Quantizer:
 InputHook = Callable[[Quantizer, Any], Any]
 
 
-def simulate(model: Any, deployment: Deployment) -> ExitStack:
-    """Quantise activations and KV cache as the deployment does, until the returned stack closes."""
+def simulate(model: Any, deployment: Deployment, without: Collection[str] = ()) -> ExitStack:
+    """Quantise activations and KV cache as the deployment does, until the returned stack closes.
+
+    Those of ACTIVATIONS and KV_CACHE that are in `without` stay in the model's dtype.
+    """
     hooks = ExitStack()
-    if deployment.weights.stored.recipes:
+    if deployment.weights.stored.recipes and ACTIVATIONS not in without:
         export = Checkpoint(deployment.weights_dir, deployment.weights.stored)
         hooks.enter_context(round_inputs(model, export))
-    if deployment.cache:
+    if deployment.cache and KV_CACHE not in without:
         # The scale is 1, as in TensorRT-LLM. Within a float's range, the scale hardly matters.
         quantizer = Quantizer("", deployment.cache, torch.tensor(1.0))
         hooks.enter_context(on_cache_update(model, lambda _, __, x: quantizer(x)))
