@@ -70,6 +70,10 @@ class Backend(ABC):
         """Return the token ids that the model should read for this prompt, special tokens too."""
         return self.tokenizer.encode(prompt)
 
+    def encode_filler(self, text: str) -> Sequence[int]:
+        """Return token ids for a text that only fills a prompt, so need not be split exactly."""
+        return self.encode(text)
+
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
         """Return the text of these token ids. Special tokens are left out unless `special`."""
         return self.tokenizer.decode(token_ids, special)

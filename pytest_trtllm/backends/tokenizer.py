@@ -16,6 +16,8 @@ from ..core.frozen import thaw
 from ..core.generation import Prompt, Request, is_token_ids
 
 if TYPE_CHECKING:
+    import tokenizers
+
     from .template_syntax import TemplateVariables
 
 # Some templates print today's date, which would change the prompt every day.
@@ -23,6 +25,20 @@ _FIXED_DAY = date(2025, 1, 1)
 _TOKENIZER_FILE = re.compile(r"token|vocab|merges|\.model$")
 # `apply_chat_template` takes these itself, whether or not the template reads them.
 _RENDERING_ARGUMENTS = {"add_generation_prompt", "continue_final_message"}
+
+
+def read_tokenizer_file(folder: str) -> tokenizers.Tokenizer:
+    """Return the tokenizer in a folder's tokenizer.json, without its saved padding and truncation.
+
+    This takes a fraction of a second, where importing transformers takes several. But transformers
+    also reads tokenizer_config.json, so on rare text its ids and its decoding can differ.
+    """
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 class Tokenizer:
@@ -66,12 +82,11 @@ class Tokenizer:
             if request.truncate_left:
                 raw.truncation_side = "left"
             return tuple(raw.encode(prompt, truncation=bool(limit), max_length=limit))
-        kept = slice(-limit, None) if limit and request.truncate_left else slice(limit)
         if is_token_ids(prompt):
-            return tuple(prompt[kept])
+            return request.truncated(prompt)
         text = self.checked_text(prompt, request.template_arguments)
         # The template writes the special tokens itself.
-        return tuple(self.raw.encode(text, add_special_tokens=False)[kept])
+        return request.truncated(self.raw.encode(text, add_special_tokens=False))
 
     def checked_text(
         self, messages: Any, arguments: Mapping[str, Any], day: date = _FIXED_DAY

@@ -28,7 +28,8 @@ COMMANDS = {
 }
 # Only the module of the chosen subcommand is imported.
 _COMMANDS_BY_MODULE = {
-    "engines": ("run", "doctor", "selfcheck", "bisect", "locate"),
+    "running": ("run",),
+    "engines": ("doctor", "selfcheck", "bisect", "locate"),
     "stores": ("references", "cache"),
     "results": ("report", "compare"),
     "matrix": ("matrix",),

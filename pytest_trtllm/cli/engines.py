@@ -1,4 +1,4 @@
-"""The commands that load models: `run`, `doctor`, `selfcheck`, `bisect` and `locate`."""
+"""The commands that examine an engine: `doctor`, `selfcheck`, `bisect` and `locate`."""
 
 from __future__ import annotations
 
@@ -16,11 +16,6 @@ from ..plugin import driver, options
 from ..plugin.state import State
 from ..report.files import RESULTS_FILE, read_run, write_report
 from . import USAGE_ERROR
-
-
-def run(_: ArgumentParser, arguments: Sequence[str]) -> int:
-    """Run the bundled suites with pytest's arguments, and return pytest's exit status."""
-    return driver.run([driver.BUNDLED, *arguments])
 
 
 def doctor(parser: ArgumentParser, arguments: Sequence[str]) -> int:

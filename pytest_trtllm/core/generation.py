@@ -105,7 +105,9 @@ class Request(Checked):
     - `origin` is the file and line of a request from a log, whose text no message may quote. It is
       empty for other requests, and plays no part in comparing requests.
     - `engine_text` insists on text from the engine's own detokenizer, even where that takes a
-      second request.
+      second request. With `needs_text=False`, an output's text may be left empty instead.
+    - `known_ids` is the prompt's token ids, if a reference has them. A server's client then need
+      not load a tokenizer to know what the server should read.
     """
 
     prompt: PromptField
@@ -123,6 +125,8 @@ class Request(Checked):
     add_generation_prompt: bool = True
     origin: str = field(default="", compare=False)
     engine_text: bool = False
+    needs_text: bool = field(default=True, compare=False)
+    known_ids: Sequence[int] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -154,6 +158,11 @@ class Request(Checked):
         """
         tools = {"tools": self.tools} if self.tools else {}
         return thaw({**self.chat_template_kwargs, **tools, **self.template_flags})
+
+    def truncated(self, ids: Sequence[Any]) -> tuple[int, ...]:
+        """Return the token ids cut to `max_prompt_tokens`, at the end that the request names."""
+        limit = self.max_prompt_tokens
+        return tuple(ids[-limit:] if limit and self.truncate_left else ids[:limit])
 
 
 @dataclass(frozen=True)

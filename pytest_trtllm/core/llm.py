@@ -146,6 +146,9 @@ class LLM(Protocol):
     def encode(self, prompt: Prompt) -> Sequence[int]:
         """Return the token ids that the model should read for this prompt, special tokens too."""
 
+    def encode_filler(self, text: str) -> Sequence[int]:
+        """Return token ids for a text that only fills a prompt, so need not be split exactly."""
+
     def prompt_ids(self, request: Request) -> Sequence[int]:
         """Return the token ids of a request's prompt, without its `prefix`.
 

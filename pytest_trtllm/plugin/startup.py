@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import sys
 from collections import Counter
 
@@ -22,6 +24,8 @@ def configure(config: pytest.Config) -> None:
         # Here a mistake is one clear line; in an xdist worker it would be a traceback each.
         _ = state.session.models.root, state.cases
     _add_suites(config, state)
+    # Python would otherwise search all that we imported for garbage, several times as it exits.
+    atexit.register(gc.freeze)
     if hasattr(config.option, "dist"):
         distribution.configure(config)
     if not hasattr(config, "workerinput"):

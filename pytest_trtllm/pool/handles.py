@@ -38,6 +38,10 @@ class _Remote:
         ids = self._loaded().process.call("encode", checked_prompt(prompt), doing="encoding")
         return tuple(ids)
 
+    def encode_filler(self, text: str) -> Sequence[int]:
+        """Return token ids for a text that only fills a prompt, so need not be split exactly."""
+        return tuple(self._loaded().process.call("encode_filler", text, doing="encoding"))
+
     def prompt_ids(self, request: Request) -> Sequence[int]:
         """Return the token ids that the worker would give the model for a request's prompt."""
         return tuple(self._loaded().process.call("prompt_ids", request, doing="encoding"))

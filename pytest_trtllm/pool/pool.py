@@ -21,6 +21,7 @@ from ..core.sampling import SamplingConfig
 from ..core.settings import Settings
 from ..core.spec import LLMSpec
 from ..formats.engine_config import read_engine_config
+from ..gates.intervals import scipy_special
 from ..store.checkpoint_files import weight_files
 from ..store.engines import EngineCache
 from ..store.fingerprints import Fingerprints
@@ -219,7 +220,11 @@ class Pool:
         cache until `resources` is closed.
         """
         deployment = _placed(deployment, process)
-        recipe = process.call("recipe", deployment, doing="starting", phase="load")
+        # A check of a running server is so short that importing SciPy would be a tenth of it.
+        meanwhile = scipy_special if deployment.spec.url else None
+        recipe = process.call(
+            "recipe", deployment, doing="starting", phase="load", meanwhile=meanwhile
+        )
         if recipe is None:
             return deployment, False
         source = self.fingerprints.model(Path(deployment.weights_dir))

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.connection import wait
@@ -151,13 +151,20 @@ class WorkerProcess:
         return None
 
     def call(
-        self, name: str, *arguments: Any, doing: str, phase: str = "generate", progress: Any = None
+        self,
+        name: str,
+        *arguments: Any,
+        doing: str,
+        phase: str = "generate",
+        progress: Any = None,
+        meanwhile: Callable[[], object] | None = None,
     ) -> Any:
         """Call the worker's method `name` with the arguments, and return its answer.
 
         `doing` names the work in error messages, and `phase` chooses the timeout: "load",
-        "generate" or "close". `progress(done, total)` is called as the worker reports progress. An
-        EngineError leaves the worker stopped, as its state is then unknown.
+        "generate" or "close". `progress(done, total)` is called as the worker reports progress, and
+        `meanwhile()` once while it works. An EngineError leaves the worker stopped, as its state is
+        then unknown.
         """
         connection = self._connection
         if connection is None:
@@ -168,6 +175,8 @@ class WorkerProcess:
         try:
             connection.settimeout(seconds)
             connection.sendall(message)
+            if meanwhile:
+                meanwhile()
             while True:
                 if not self._readable([connection], deadline, doing, phase):
                     continue

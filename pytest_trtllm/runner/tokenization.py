@@ -39,8 +39,11 @@ def tokenization_faults(llm: LLM, task: Task, reference: Reference) -> list[Find
     indices = [i for i, request in enumerate(task.requests) if _engine_tokenizes(llm, request)]
     if not indices:
         return []
-    requests = [_prefill_only(task.requests[index]) for index in indices]
     expected_ids = [list(reference.rows[index]["prompt"]) for index in indices]
+    requests = [
+        _prefill_only(task.requests[index], ids)
+        for index, ids in zip(indices, expected_ids, strict=True)
+    ]
     read_ids = _ids_read(llm, requests, expected_ids)
     misreadings = {
         index: read
@@ -71,7 +74,7 @@ def _ids_read(
         return [list(output.prompt_token_ids) for output in llm.generate(requests)]
     except ConfigError:
         # A prompt is refused if a broken tokenizer makes no tokens of it, or too many. A server's
-        # worker has our tokenizer and not the server's, so its refusal proves nothing.
+        # worker goes by the reference's ids, so its refusal proves nothing.
         if Capabilities.of(llm.deployment.spec).is_server:
             raise
         worker_ids = [list(llm.prompt_ids(request)) for request in requests]
@@ -89,9 +92,12 @@ def _engine_tokenizes(llm: LLM, request: Request) -> bool:
     return not (is_chat(request.prompt) and Capabilities.of(llm.deployment.spec).is_server)
 
 
-def _prefill_only(request: Request) -> Request:
-    """Return the request changed to generate a single token, with no logprobs."""
-    return replace(request, sampling=SamplingConfig(max_new_tokens=1), output=OutputConfig())
+def _prefill_only(request: Request, ids: Sequence[int]) -> Request:
+    """Return the request, whose prompt has these `ids`, changed to generate a single token."""
+    one_token = SamplingConfig(max_new_tokens=1)
+    return replace(
+        request, sampling=one_token, output=OutputConfig(), needs_text=False, known_ids=ids
+    )
 
 
 def _difference(llm: LLM, request: Request, expected: Sequence[int], read: Sequence[int]) -> str:

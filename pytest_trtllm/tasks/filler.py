@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -54,9 +54,14 @@ class Filler:
     @classmethod
     def of(cls, model: Oracle | LLM) -> Filler:
         """Tokenise the bundled text for this model, and split off the special tokens around it."""
-        ids = model.encode(filler_text())
+        return cls.encoded_by(model.encode)
+
+    @classmethod
+    def encoded_by(cls, encode: Callable[[str], Sequence[int]]) -> Filler:
+        """Return the filler in the token ids that `encode` gives, special tokens included."""
+        ids = encode(filler_text())
         # What an unrelated text begins and ends with too must be the tokenizer's own.
-        unrelated_ids = model.encode("7")
+        unrelated_ids = encode("7")
         start = common_length(ids, unrelated_ids)
         end = len(ids) - common_length(ids[::-1], unrelated_ids[::-1])
         return cls(ids[start:end][:KEPT_TOKENS], ids[:start], ids[end:])

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
-from functools import partial
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from ...core.chat import ChatReply, ChatRequest, ReplyScript
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, EngineError, Unsupported
-from ...core.generation import Beam, GenerationOutput, Request
+from ...core.generation import Beam, GenerationOutput, Request, is_token_ids
 from .. import chat_template
 from ..base import Backend
+from ..tokenizer import read_tokenizer_file
 from . import discovery
 from .client import Client, Refused
 from .dialect import Input, chat_body
@@ -29,7 +30,11 @@ _MAX_THOUGHT_TOKENS = 4096
 
 
 class OpenAIBackend(Backend):
-    """A model behind an HTTP server, which either runs already or is started from a command."""
+    """A model behind an HTTP server, which either runs already or is started from a command.
+
+    Importing transformers takes longer than a drift check does. So its tokenizer is loaded only
+    for a request whose ids are not known, or for a text that must be exact.
+    """
 
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment)
@@ -63,6 +68,34 @@ class OpenAIBackend(Backend):
             self._server.stop()
         elif hasattr(self, "_dialect"):
             self._dialect.close()
+
+    @cached_property
+    def _tokenizer_file(self) -> Any:
+        """Return the tokenizer in tokenizer.json, or None if that is missing or unreadable."""
+        try:
+            return read_tokenizer_file(self.deployment.tokenizer_dir)
+        except Exception:  # `tokenizers` raises the base class itself.
+            return None
+
+    def prompt_ids(self, request: Request) -> tuple[int, ...]:
+        """Return the token ids of a request's prompt, from the request itself if it has them."""
+        if is_token_ids(request.prompt):
+            return request.truncated(request.prompt)
+        return tuple(request.known_ids) or super().prompt_ids(request)
+
+    def encode_filler(self, text: str) -> Sequence[int]:
+        """Return the text's token ids by tokenizer.json, or else by transformers."""
+        tokenizer = self._tokenizer_file
+        return tokenizer.encode(text).ids if tokenizer else super().encode_filler(text)
+
+    def token_texts(self, token_ids: Iterable[int]) -> Mapping[int, str]:
+        """Return each token's text for messages, by tokenizer.json or else by transformers."""
+        if not (tokenizer := self._tokenizer_file):
+            return super().token_texts(token_ids)
+        return {
+            token: tokenizer.decode([token], skip_special_tokens=False) or f"#{token}"
+            for token in set(token_ids)
+        }
 
     def run(self, requests: Sequence[Request]) -> list[GenerationOutput]:
         """Send the requests to the server concurrently, and return their outputs in order."""

@@ -143,8 +143,8 @@ class Dialect:
 
     def _probe_request(self, prompt: Input, logprobs: int | None = None) -> Completion:
         """Ask the server for two greedy tokens after `prompt`, with top-`logprobs` if given."""
-        request = Request(prompt, SamplingConfig(max_new_tokens=2), OutputConfig(logprobs=logprobs))
-        return self.complete(request, prompt)
+        sampling, output = SamplingConfig(max_new_tokens=2), OutputConfig(logprobs=logprobs)
+        return self.complete(Request(prompt, sampling, output, needs_text=False), prompt)
 
     def _largest_top_k(self, prompt: Input) -> int | None:
         """Return the first k in `logprob_sizes` for which the server returns logprobs, or None."""

@@ -197,7 +197,7 @@ class LlamaCpp(Dialect):
             if tokens[-1] in end_ids:
                 break
         return Completion(
-            text=self.backend.decode(tokens),
+            text=self.backend.decode(tokens) if request.needs_text else "",
             finish_reason="stop" if tokens[-1] in end_ids else "length",
             token_ids=tokens,
             logprobs=() if k is None else steps,

@@ -86,7 +86,7 @@ class TrtllmServe(Dialect):
         prompt = (self.backend.deployment.shape.vocab_size // 2,)
         sampling = SamplingConfig(max_new_tokens=2, **{setting: _REFUSABLE[setting]})
         try:
-            self.complete(Request(prompt, sampling), prompt)
+            self.complete(Request(prompt, sampling, needs_text=False), prompt)
         except Refused:
             return True
         return False
@@ -178,20 +178,28 @@ class TrtllmServe(Dialect):
         stop_reason = parts[-1].get("stop_reason")
         # The stop reason is a string where a stop word ended the reply, and not an end token.
         if result.finish_reason == "stop" and not isinstance(stop_reason, str):
-            eos = self.backend.tokenizer.raw.eos_token_id
-            if tokens and tokens[-1] in (eos, *self.backend.deployment.shape.end_ids):
+            if tokens and self._is_end_token(tokens[-1]):
                 text_tokens = tokens[:-1]
             elif stop_reason is None:  # The engine flow leaves the end token out.
-                tokens, steps = [*tokens, eos], [*steps, {}]
+                tokens, steps = [*tokens, self.backend.tokenizer.raw.eos_token_id], [*steps, {}]
         result.token_ids, result.logprobs = tokens, steps
         if tokens_per_step := parts[-1].get("avg_decoded_tokens_per_iter"):
             result.steps = len(tokens) / tokens_per_step
+        if not (request.needs_text or request.stream or sampling.stop_words):
+            return result
         result.text = self.backend.decode(text_tokens)
         stop_words = [word for word in sampling.stop_words if word in result.text]
         if stop_words and not self._ran_past_stop_tokens(sampling, text_tokens):
             self._cut_at_first_stop_word(result, stop_words)
         result.chunks = self._chunks(result.text, text_tokens, deltas) if request.stream else ()
         return result
+
+    def _is_end_token(self, token: int) -> bool:
+        """Return whether the model's config, or else its tokenizer, names this as an end token."""
+        backend = self.backend
+        return (
+            token in backend.deployment.shape.end_ids or token == backend.tokenizer.raw.eos_token_id
+        )
 
     def _ran_past_stop_tokens(self, sampling: SamplingConfig, tokens: Sequence[int]) -> bool:
         """Return whether generation went on after the exact tokens of one of the stop words.

@@ -101,6 +101,7 @@ def _resumed(
         prefix=(*request.prefix, *path.tokens[:steps_done]),
         sampling=replace(request.sampling, max_new_tokens=length),
         output=OutputConfig(logprobs=info.best_logprobs(TOP_K)),
+        needs_text=False,
     )
 
 

@@ -144,7 +144,7 @@ def _without_coverage(plan: BlockPlan, findings: Sequence[Finding]) -> list[Find
 
 def _attempt(llm: LLM, check: DriftCheck, workload: Workload) -> RefittedRun:
     """Make a reference for the workload from the engine's own prefill, and measure against it."""
-    filler = Filler.of(llm)
+    filler = Filler.encoded_by(llm.encode_filler)
     requests = with_supported_ignore_eos(llm.info, map(filler.request, workload.items))
     paths, is_cold = _paths_by_prefill(llm, requests)
     run = measure_stages(llm, _refitted_check(check, workload, thaw(filler), paths))

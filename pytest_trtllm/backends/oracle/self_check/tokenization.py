@@ -10,9 +10,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
-from ...tokenizer import Tokenizer
+from ...tokenizer import Tokenizer, read_tokenizer_file
 
 # Ordinary text only. On rare input, such as runs of spaces at the ends of a text, the classes of
 # healthy models differ from their files too.
@@ -33,9 +31,7 @@ def misread_text(tokenizer: Tokenizer) -> str | None:
     path = Path(tokenizer.folder, "tokenizer.json")
     if not path.is_file():
         return None
-    written = tokenizers.Tokenizer.from_file(str(path))
-    written.no_padding()
-    written.no_truncation()
+    written = read_tokenizer_file(tokenizer.folder)
     overrides = _stated_settings(path.with_name("tokenizer_config.json"))
 
     def encode_both(text: str, special: bool) -> tuple[list[int], list[int]]:
