@@ -1,4 +1,4 @@
-"""SmolLM2 as GGUF files, and a real llama.cpp server for them."""
+"""SmolLM2 and pythia-14m as GGUF files, and a real llama.cpp server for them."""
 
 import dataclasses
 import json
@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 import pytest
 import safetensors
+
+from pytest_trtllm.core.spec import short_name
 
 from . import models
 
@@ -28,30 +30,26 @@ def server_command(*extra, slots=4):
     return [program, *place, *sizes, *extra]
 
 
-def write_gguf(model_dir, path, kind, permute=True, layers=None):
+def write_gguf(model_dir, path, kind, layers=None, wrong_rope=False):
+    """Convert a Llama or a GPT-NeoX. With `wrong_rope`, RoPE rotates the wrong pairs of rows."""
     config = json.loads((model_dir / "config.json").read_text())
-    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
-    writer = gguf.GGUFWriter(path, "llama")
+    layers = layers or config["num_hidden_layers"]
+    is_llama = config["model_type"] == "llama"
+    architecture = gguf.MODEL_ARCH.LLAMA if is_llama else gguf.MODEL_ARCH.GPTNEOX
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_block_count(layers)
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    _add_tokenizer(writer, model_dir)
+    _add_tokenizer(writer, model_dir, config["vocab_size"], "smollm" if is_llama else "olmo")
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    head_dim = config["hidden_size"] // config["num_attention_heads"]
-    for name, weight in _weights(model_dir):
-        if permute and name.endswith(("q_proj.weight", "k_proj.weight")):
-            # transformers rotates row i of a head with row i + half; llama.cpp, neighbouring rows.
-            halves = weight.reshape(-1, 2, head_dim // 2, weight.shape[1])
-            weight = halves.swapaxes(1, 2).reshape(weight.shape)
+    convert = _convert_llama if is_llama else _convert_gpt_neox
+    names = gguf.get_tensor_name_map(architecture, layers)
+    for name, weight in convert(writer, config, _weights(model_dir), wrong_rope):
         stored = TYPES[kind if weight.ndim == 2 else "float32"]
         # The layers that were cut off have no name.
-        if target := names.get_name(name, try_suffixes=(".weight",)):
+        if target := names.get_name(name, try_suffixes=(".weight", ".bias")):
             writer.add_tensor(target, gguf.quantize(weight, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -59,36 +57,76 @@ def write_gguf(model_dir, path, kind, permute=True, layers=None):
     writer.close()
 
 
+def _convert_llama(writer, config, weights, wrong_rope):
+    """Write a Llama's own settings, and yield its tensors in llama.cpp's layout."""
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    for name, weight in weights:
+        if not wrong_rope and name.endswith(("q_proj.weight", "k_proj.weight")):
+            # transformers rotates row i of a head with row i + half; llama.cpp, neighbouring rows.
+            halves = weight.reshape(-1, 2, head_dim // 2, weight.shape[1])
+            weight = halves.swapaxes(1, 2).reshape(weight.shape)
+        yield name, weight
+
+
+def _convert_gpt_neox(writer, config, weights, wrong_rope):
+    """Write a GPT-NeoX's own settings, and yield its tensors in llama.cpp's layout."""
+    heads = config["num_attention_heads"]
+    head_dim = config["hidden_size"] // heads
+    rotated_rows = int(config["rotary_pct"] * head_dim)
+    writer.add_rope_dimension_count(rotated_rows)
+    writer.add_parallel_residual(config["use_parallel_residual"])
+    writer.add_layer_norm_eps(config["layer_norm_eps"])
+    for name, weight in weights:
+        if "query_key_value" in name:
+            # transformers keeps each head's query, key and value together; llama.cpp, all queries.
+            parts = weight.reshape(heads, 3, head_dim, -1).swapaxes(0, 1).copy()
+            if wrong_rope:
+                # This is the permutation that a Llama needs, and that a GPT-NeoX must not get.
+                order = np.arange(rotated_rows).reshape(2, -1).T.ravel()
+                parts[:2, :, :rotated_rows] = parts[:2, :, order]
+            weight = parts.reshape(weight.shape)
+        yield name, weight
+
+
 def _weights(model_dir):
-    """In float32, widened from bfloat16 without the seconds that importing torch takes."""
+    """Yield the tensors in float32, without the seconds that importing torch takes."""
     for name, tensor in safetensors.deserialize((model_dir / "model.safetensors").read_bytes()):
-        assert tensor["dtype"] == "BF16"
-        bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16
-        yield name, bits.view(np.float32).reshape(tensor["shape"])
+        if tensor["dtype"] == "BF16":
+            bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16
+            values = bits.view(np.float32)
+        else:
+            assert tensor["dtype"] == "F16"
+            values = np.frombuffer(tensor["data"], np.float16).astype(np.float32)
+        yield name, values.reshape(tensor["shape"])
 
 
-def _add_tokenizer(writer, model_dir):
+def _add_tokenizer(writer, model_dir, vocab_size, pre_tokenizer):
+    """Write the model's BPE tokenizer, with unused tokens for the embedding's spare rows."""
     tokenizer = json.loads((model_dir / "tokenizer.json").read_text(encoding="utf-8"))
-    vocab = tokenizer["model"]["vocab"]
-    tokens = sorted(vocab, key=vocab.get)
-    kinds = {
-        added["content"]: _KINDS.CONTROL if added["special"] else _KINDS.USER_DEFINED
-        for added in tokenizer["added_tokens"]
-    }
+    tokens = [f"[PAD{token_id}]" for token_id in range(vocab_size)]
+    kinds = [_KINDS.UNUSED] * vocab_size
+    for token, token_id in tokenizer["model"]["vocab"].items():
+        tokens[token_id], kinds[token_id] = token, _KINDS.NORMAL
+    for added in tokenizer["added_tokens"]:
+        tokens[added["id"]] = added["content"]
+        kinds[added["id"]] = _KINDS.CONTROL if added["special"] else _KINDS.USER_DEFINED
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_token_list(tokens)
-    writer.add_token_types([kinds.get(token, _KINDS.NORMAL) for token in tokens])
+    writer.add_token_types(kinds)
     writer.add_add_bos_token(False)
     gguf.SpecialVocab(model_dir, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
-def smollm_gguf(tmp_path_factory, kind, permute=True):
-    """The file is written once a session."""
-    name = f"smollm2-{kind}{'' if permute else '-unpermuted'}.gguf"
+def gguf_of(model, kind, tmp_path_factory, wrong_rope=False):
+    """Return the path of one of the pinned models as a GGUF file, written once a session."""
+    name = f"{short_name(model)}-{kind}{'-wrong-rope' if wrong_rope else ''}.gguf"
     path = tmp_path_factory.getbasetemp() / name
     if not path.exists():
-        write_gguf(models.folder(models.SMOLLM), path, kind, permute)
+        write_gguf(models.folder(model), path, kind, wrong_rope=wrong_rope)
     return path
 
 
@@ -99,6 +137,6 @@ def llama_deployment(smollm, tmp_path_factory):
     Float32 weights run three times as fast here, and the KV cache keeps the precision float16.
     """
     command = server_command()
-    weights = str(smollm_gguf(tmp_path_factory, "float32"))
+    weights = str(gguf_of(models.SMOLLM, "float32", tmp_path_factory))
     fields = {"checkpoint": weights, "backend": "openai", "dtype": "float16", "server": command}
     return dataclasses.replace(models.deployment(smollm, **fields), weights_dir=weights)
