@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -62,6 +63,19 @@ def _as_command(name: str, value: Any) -> Sequence[str]:
     return tuple(map(str, value))
 
 
+def _as_launcher(name: str, value: Any) -> Sequence[str]:
+    """Convert the field `name` to a tuple of words. Text is split as a shell would split it."""
+    if not isinstance(value, str):
+        return _as_command(name, value)
+    try:
+        words = shlex.split(value)
+    except ValueError as error:
+        raise ConfigError(f"{name} cannot be split into words: {error}") from None
+    if not words:
+        raise ConfigError(f"{name} is empty; give it a value or leave it out")
+    return tuple(words)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LLMSpec(Checked):
     """One configuration of one model. Tests with equal specs share one loaded engine.
@@ -100,6 +114,8 @@ class LLMSpec(Checked):
         url: The address of a running server.
         server: The command that starts a server, as a list of words with placeholders such as
             "{port}".
+        launcher: The prefix of the command that starts the engine's worker, such as another
+            environment's Python. It takes the place of --trtllm-launcher for this engine.
         trust_remote_code: Whether the model's own Python code may run.
         warmup: Whether to send one request after loading.
         min_gpu_memory: The GPU memory in GiB below which a test skips.
@@ -136,6 +152,7 @@ class LLMSpec(Checked):
     layers: Count | None = None
     url: str | None = None
     server: Annotated[Sequence[str], _as_command] = ()
+    launcher: Annotated[Sequence[str], _as_launcher] = ()
     trust_remote_code: bool = False
     warmup: bool = False
     min_gpu_memory: NotNegative | None = None
@@ -202,7 +219,8 @@ class LLMSpec(Checked):
     def label(self) -> str:
         """Return a short name for the configuration, such as "bfloat16-fp8-tp2", for test ids.
 
-        Limits and options appear only as a digest. It is the same on every machine where possible.
+        Limits, options and the launcher appear only as digests. It is the same on every machine
+        where possible.
         """
         parallelism = {"tp": self.tp, "pp": self.pp, "ep": self.ep}
         words = [
@@ -215,6 +233,7 @@ class LLMSpec(Checked):
             f"beams{self.max_beam_width}" if self.max_beam_width > 1 else None,
             "lora" if self.lora else None,
             self.options_digest,
+            f"via_{digest(self.launcher, _OPTIONS_DIGEST_LENGTH)}" if self.launcher else None,
             self.server_id,
         ]
         return "-".join(word for word in words if word)

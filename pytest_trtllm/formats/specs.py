@@ -92,6 +92,8 @@ def _parse_fields(fields: Mapping[str, Any], base: Path) -> SourcedValues:
             value = _resolve_local_path(os.fspath(value), base)
         if name != "options":
             value = checked_field(name, value, key)
+        if name == "launcher":
+            value = tuple(_resolve_program(word, base) for word in value)
         row.put(name, value, key)
     return row
 
@@ -146,3 +148,12 @@ def _resolve_local_path(name: str, base: Path) -> str:
     if has_model or name.startswith((".", "/", "~")):
         return os.path.normpath(path)
     return name
+
+
+def _resolve_program(word: str, base: Path) -> str:
+    """Return a word of a launcher as a path from `base`, if it has a slash and names a file there.
+
+    Links are not followed, as a virtual environment's Python is a link to another Python.
+    """
+    path = os.path.normpath(base / os.path.expanduser(word))  # noqa: PTH111
+    return path if "/" in word and os.path.isfile(path) else word  # noqa: PTH113

@@ -56,6 +56,8 @@ def check_flags_are_used(config: pytest.Config, items: Sequence[pytest.Item]) ->
         refuse(["model"], f"none runs that model, and {no_suite}")
     if not any(not test.case or test.case.spec.url == url for test in tests):
         refuse(["url"], "a test or row with its own url or server keeps it")
+    if tests and all(test.case and test.case.spec.launcher for test in tests):
+        refuse(["launcher"], "a test or row with its own launcher keeps it")
     if not tests:
         refuse(["only", "shard", "test_list"], "check the paths, or give --trtllm-config")
     if options.on_command_line(config, "model"):

@@ -118,8 +118,8 @@ class State:
         return secrets
 
     def learn_secrets(self, spec: LLMSpec) -> None:
-        """Add the secrets in a spec's options, server command and URL to those that are masked."""
-        self.secrets.learn([spec.options, spec.server, spec.url])
+        """Add the secrets in a spec's options, commands and URL to those that are masked."""
+        self.secrets.learn([spec.options, spec.server, spec.url, spec.launcher])
 
     @cached_property
     def root(self) -> Path:

@@ -68,8 +68,7 @@ class Pool:
         self.seconds_waited = 0.0
         self._loaded: dict[str, LoadedWorker] = {}
         self._failed: dict[str, TrtllmError] = {}
-        self._backends: dict[str, str] = {}
-        self._remote = may_leave_host(settings.launcher)
+        self._backends: dict[tuple[str, ...], str] = {}
         self.oracle_launcher = oracle_launcher(settings)
 
     @cached_property
@@ -77,25 +76,32 @@ class Pool:
         """The GPUs that this run may use on this host."""
         return visible_gpus()
 
-    def backend(self, name: str) -> str:
+    def launcher(self, spec: LLMSpec) -> Sequence[str]:
+        """Return the launcher of a spec's engine: the spec's own, or else that of the run."""
+        return spec.launcher or self.settings.launcher
+
+    def backend(self, name: str, launcher: Sequence[str] = ()) -> str:
         """Return the backend that `name` stands for, and raise if its engine is not installed.
 
-        With a launcher, a worker is asked, as its environment may differ from ours.
+        With a launcher, which is the run's unless one is given, a worker is asked, as its
+        environment may differ from ours.
         """
         capabilities = capabilities_of(name)
-        if not self.settings.launcher or not (capabilities.stands_for or capabilities.package):
+        launcher = launcher or self.settings.launcher
+        if not launcher or not (capabilities.stands_for or capabilities.package):
             return chosen_backend(name)
-        if name not in self._backends:
-            worker = self._worker_without_gpus(self.settings.launcher)
-            with self._failing_once(f"backend {name}"), worker as process:
+        key = (name, *launcher)
+        if key not in self._backends:
+            worker = self._worker_without_gpus(launcher)
+            with self._failing_once(f"backend {key}"), worker as process:
                 chosen = process.call("chosen_backend", name, doing="starting", phase="load")
-            self._backends[name] = chosen
-        return self._backends[name]
+            self._backends[key] = chosen
+        return self._backends[key]
 
     def place(self, spec: LLMSpec) -> placement.Placement:
         """Return the GPUs that an engine needs, or raise Unavailable if this host lacks them."""
         gpus = () if placement.avoids_gpus(spec) else self.gpus
-        return placement.for_engine(spec, gpus, self._remote)
+        return placement.for_engine(spec, gpus, may_leave_host(self.launcher(spec)))
 
     @contextmanager
     def _failing_once(self, key: str) -> Iterator[None]:
@@ -133,7 +139,7 @@ class Pool:
 
     def _engine_worker(self, spec: LLMSpec) -> AbstractContextManager[WorkerProcess]:
         """Return a context that starts a worker through the engine's launcher, on its GPUs."""
-        return self._worker(self.place(spec), self.settings.launcher)
+        return self._worker(self.place(spec), self.launcher(spec))
 
     def _worker_without_gpus(
         self, launcher: Sequence[str]
@@ -187,7 +193,7 @@ class Pool:
         if not Capabilities.of(spec).shares_worker():
             self.release()
             return self.load(deployment)
-        key = f"shared {spec.device}"
+        key = f"shared {spec.device} {spec.launcher}"
         self.release([key])
         shared = self._loaded.get(key)
         if not shared or not shared.process.alive:
@@ -247,12 +253,13 @@ class Pool:
         spec = deployment.spec
         gib = sum(path.stat().st_size for path in weight_files(Path(deployment.model_dir))) / 2**30
         gpus = () if spec.device == "cpu" else self.gpus
+        launcher = oracle_launcher(replace(self.settings, launcher=self.launcher(spec)))
         with ExitStack() as resources:
             with self._failing_once(f"oracle {spec.key}"):
-                if spec.device != "cpu" and not gpus:
-                    self._require_place_for_oracle()
-                where = placement.for_oracle(spec, gib, gpus, may_leave_host(self.oracle_launcher))
-                process = resources.enter_context(self._worker(where, self.oracle_launcher))
+                if spec.device != "cpu" and not gpus and not launcher:
+                    self._require_place_for_oracle(spec)
+                where = placement.for_oracle(spec, gib, gpus, may_leave_host(launcher))
+                process = resources.enter_context(self._worker(where, launcher))
                 deployment = replace(deployment, scratch_dir=str(process.scratch))
                 memory = self.settings.oracle_memory
                 info = process.call(
@@ -261,11 +268,12 @@ class Pool:
                 _check_oracle(process, info, deployment)
             yield LoadedWorker(process, info, deployment, resources)
 
-    def _require_place_for_oracle(self) -> None:
+    def _require_place_for_oracle(self, spec: LLMSpec) -> None:
         """Refuse to run the oracle unasked on the CPUs of what may be a cluster's login node."""
-        if self._remote and not self.oracle_launcher:
+        if may_leave_host(self.launcher(spec)):
+            named = "the row's launcher" if spec.launcher else "--trtllm-launcher"
             raise ConfigError(
-                "this host has no GPU for the oracle, and --trtllm-launcher is for the engine "
+                f"this host has no GPU for the oracle, and {named} is for the engine "
                 "alone, as it chooses the engine's Python environment. Say where the oracle runs: "
                 "on a GPU node, as with --trtllm-oracle-launcher='srun --gpus 1', or on this "
                 f"host's CPUs with --trtllm-oracle-launcher={shlex.quote(sys.executable)}"

@@ -40,7 +40,7 @@ class Resolver:
         Whatever can be refused without the weights is refused before they are downloaded.
         """
         if spec.key not in self._deployments:
-            resolved = replace(spec, backend=self.pool.backend(spec.backend))
+            resolved = replace(spec, backend=self.pool.backend(spec.backend, spec.launcher))
             config_folder = self.models.locate(spec.model, spec.revision, weights=False)
             check_generates_text(spec.model, config_folder)
             shape = read_shape(config_folder)

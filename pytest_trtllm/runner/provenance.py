@@ -51,9 +51,10 @@ def provenance(
     }
     if spec.checkpoint:
         configured["checkpoint"] = short_name(spec.checkpoint)
-    if spec.url or spec.server:
-        # Rows with different servers may run different builds, and all other rows run one.
-        record["server"] = digest([spec.url, spec.server], 8)
+    if spec.url or spec.server or spec.launcher:
+        # Rows with different servers or launchers may run different builds, and all others run one.
+        # A launcher's words are not recorded, as they often carry a container's secrets.
+        record["server"] = digest([spec.url, spec.server, *spec.launcher], 8)
     options = without_secrets({**spec.options, **configured})
     return {**record, "options": options, "settings": without_secrets(info.settings)}
 

@@ -87,14 +87,14 @@ class Session:
         Any other backend is left as it is, and need not be installed.
         """
         if capabilities_of(spec.backend).stands_for:
-            return replace(spec, backend=self.pool.backend(spec.backend))
+            return replace(spec, backend=self.pool.backend(spec.backend, spec.launcher))
         return spec
 
     def misfit(self, case: Case) -> str | None:
         """Return why this run's backend cannot run a test, or None if it can."""
         if not case.backends:
             return None
-        backend = self.pool.backend(case.spec.backend)
+        backend = self.pool.backend(case.spec.backend, case.spec.launcher)
         if backend in case.backends:
             return None
         return f"needs the backend {' or '.join(case.backends)}, not {backend}"
@@ -137,7 +137,7 @@ class Session:
 
         The GPU driver is left out for a server, and where a launcher may have gone to another host.
         """
-        launcher = self.settings.launcher if spec else self.pool.oracle_launcher
+        launcher = self.pool.launcher(spec) if spec else self.pool.oracle_launcher
         is_remote = capabilities_of(info.backend).is_server or may_leave_host(launcher)
         gpus = () if is_remote or info.device == "cpu" else self.pool.gpus
         driver = next((gpu.driver for gpu in gpus if gpu.driver), None)

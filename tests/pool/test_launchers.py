@@ -108,6 +108,19 @@ def test_another_python_needs_no_installation(make_node):
     assert "not installed in the worker's environment" in run.results["wrong_venv"]["summary"]
 
 
+def test_a_tests_own_launcher_takes_the_place_of_the_flag(make_node):
+    node = make_node()
+    venv.create(node.folder / "other", symlinks=True)
+    node.job("flagged")
+    node.job("own", launcher="env SLURM_NTASKS=7 other/bin/python")
+    run = node.pytest("--trtllm-launcher=env SLURM_NTASKS=5")
+    assert run.statuses == {"flagged": "passed", "own": "passed"}, run
+    flagged, own = (seen_by_worker(run, name) for name in ("flagged", "own"))
+    assert (flagged["python"], flagged["environment"]["SLURM_NTASKS"]) == (sys.executable, "5")
+    assert own["python"] == str(node.folder / "other/bin/python")
+    assert own["environment"]["SLURM_NTASKS"] == "7"
+
+
 def test_a_launcher_that_does_not_exist_is_named(make_node):
     node = make_node()
     node.job("lost")
