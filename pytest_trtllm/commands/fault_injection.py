@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.capabilities import EMBEDDED_BACKEND, Capabilities
+from ..core.capabilities import EMBEDDED_BACKEND, Capabilities, with_rounding
 from ..core.errors import ConfigError, EngineError, StaleReference, Unavailable, Unsupported
 from ..core.spec import LLMSpec
 from ..core.statistics.drift import DriftDiagnosis
@@ -137,15 +137,18 @@ class FaultInjector:
         """Return a handle that runs `engine`, but shows tasks the case's own spec.
 
         Tasks then find the user's references. If those are of a dequantised export, the engine
-        loads that export too.
+        loads that export too, and if they are of weights rounded at load, it rounds the same way.
         """
         if case.spec.oracle == "engine":
             raise Unsupported("faults are planted in transformers, but this has `oracle: engine`")
         export_spec = replace(engine, **{name: getattr(case.spec, name) for name in _EXPORT_FIELDS})
         deployment = self.session.resolver.deployment(engine)
-        if export_spec != engine and engine.world_size == 1 and case.task:
+        is_quantised = export_spec != engine or case.spec.quantization
+        if is_quantised and engine.world_size == 1 and case.task:
             with suppress(ConfigError):
                 export = self.session.resolver.deployment(export_spec)
+                users = with_rounding(replace(export, spec=self.session.resolved(case.spec)))
+                export = replace(export, rounding=users.rounding)
                 _, key = self.session.bind(replace(export, spec=case.spec), case.task)
                 if key and key.is_dequantised:
                     deployment = export

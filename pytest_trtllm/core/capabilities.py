@@ -7,7 +7,7 @@ it tests, and how `bisect` switches each feature off.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -23,6 +23,7 @@ from .errors import ConfigError
 
 if TYPE_CHECKING:
     from .deployment import Deployment
+    from .load_rounding import LoadRounding
     from .spec import LLMSpec
 
 # As an option's value in a Feature, this means that the option is removed.
@@ -101,6 +102,13 @@ class Capabilities:
         This is called before any weights are fetched.
         """
 
+    def rounding(self, deployment: Deployment) -> LoadRounding | None:
+        """Return how the engine quantises plain weights at load, if it does and we know how.
+
+        For a server this is only what to expect, until `EngineInfo.rounding` confirms it.
+        """
+        return None
+
     def shares_worker(self) -> bool:
         """Return whether another engine can load in the same worker process after this one.
 
@@ -147,6 +155,11 @@ class Capabilities:
 def capabilities_of(backend: str) -> type[Capabilities]:
     """Return the named backend's Capabilities class, or the base class if it registers none."""
     return registered_capabilities(backend) or Capabilities
+
+
+def with_rounding(deployment: Deployment) -> Deployment:
+    """Return the deployment with the rounding that its backend applies to the weights at load."""
+    return replace(deployment, rounding=Capabilities.of(deployment.spec).rounding(deployment))
 
 
 def chosen_backend(name: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .load_rounding import LoadRounding
 from .precision import DTYPES, Dtype, Precision
 from .quantization import ACTIVATIONS, CACHES, KV_CACHE, Quantization, Scheme
 from .spec import LLMSpec
@@ -185,6 +186,7 @@ class Deployment:
         original: What the files in `model_dir` state.
         weights: What the files in `weights_dir` state.
         built: What the files in `engine_dir` state, if that is a TensorRT engine.
+        rounding: How the engine quantises plain weights as it loads them, if it does and we know.
     """
 
     spec: LLMSpec
@@ -200,6 +202,7 @@ class Deployment:
     original: WeightsConfig = WeightsConfig()
     weights: WeightsConfig = WeightsConfig()
     built: EngineConfig | None = None
+    rounding: LoadRounding | None = None
 
     @property
     def engine(self) -> EngineConfig | None:
@@ -236,6 +239,7 @@ class Deployment:
             spec=replace(self.spec, kv_cache_dtype=None),
             weights=replace(original, kv_cache_dtype=None, stored=stored),
             weights_dir=self.model_dir,
+            rounding=None,
         )
 
     def with_own_rounding(self) -> Deployment:
@@ -261,7 +265,8 @@ class Deployment:
     def run_time_roundings(self) -> tuple[str, ...]:
         """Return which of ACTIVATIONS and KV_CACHE the engine is declared to quantise."""
         roundings = []
-        if any(recipe.inputs for recipe in self.weights.stored.recipes):
+        recipes = [self.rounding] if self.rounding else self.weights.stored.recipes
+        if any(recipe.inputs for recipe in recipes):
             roundings.append(ACTIVATIONS)
         if self.cache:
             roundings.append(KV_CACHE)
@@ -276,17 +281,22 @@ class Deployment:
         return bool(self.run_time_roundings)
 
     @property
+    def has_known_quantisation(self) -> bool:
+        """Return whether the weights are quantised in a way that we know, in files or at load."""
+        return bool(self.weights.stored.recipes or self.rounding)
+
+    @property
     def oracle_can_simulate(self) -> bool:
         """Return whether the weights or KV cache are quantised, and the oracle can simulate it all.
 
-        The oracle can then compute a reference for this quantised checkpoint itself.
+        The oracle can then compute a reference for these quantised weights itself.
         """
-        stored, spec = self.weights.stored, self.spec
-        weights_known = not stored.unknown and bool(stored.recipes) == bool(spec.quantization)
+        stored, spec, is_quantised = self.weights.stored, self.spec, self.has_known_quantisation
+        weights_known = not stored.unknown and is_quantised == bool(spec.quantization)
         cache_known = self.cache or self.cache_dtype in (None, *DTYPES)
         oracle_can_run = spec.oracle == "transformers" and not self.original.stored.unknown
-        is_quantised = stored.recipes or self.cache
-        return bool(weights_known and cache_known and oracle_can_run and is_quantised)
+        differs = is_quantised or self.cache
+        return bool(weights_known and cache_known and oracle_can_run and differs)
 
     @property
     def is_export(self) -> bool:

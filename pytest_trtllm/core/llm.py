@@ -11,6 +11,7 @@ from .deployment import Deployment
 from .errors import ConfigError
 from .frozen import FrozenMap, changed_fields
 from .generation import GenerationOutput, Logprobs, Prompt, Request
+from .load_rounding import LoadRounding
 from .precision import Precision
 from .sampling import OutputConfig, SamplingConfig
 
@@ -65,6 +66,7 @@ class EngineInfo:
             the workaround. A failing verdict shows them.
         default_features: The features that only the loaded engine knows to be on. Each name maps
             to the dotted option that switches it off when set to `false`.
+        rounding: How a server quantised the weights at load, if it did and we know how.
     """
 
     backend: str
@@ -87,6 +89,7 @@ class EngineInfo:
     adjustments: Sequence[str] = ()
     known_issues: Sequence[str] = ()
     default_features: Mapping[str, str] = field(default_factory=FrozenMap)
+    rounding: LoadRounding | None = None
 
     def flag(self, need: str) -> str:
         """Return the server flags that provide `need`, as " (--flag)" to append to a message.

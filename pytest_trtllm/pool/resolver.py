@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from ..core.capabilities import with_rounding
 from ..core.deployment import Deployment
 from ..core.spec import LLMSpec
 from ..formats.checkpoints import with_checkpoint
@@ -52,7 +53,7 @@ class Resolver:
             resolved = with_checkpoint(resolved, weights)
             check_layout(resolved, shape)
             script = self.pool.settings.convert_script
-            self._deployments[spec.key] = Deployment(
+            deployment = Deployment(
                 spec=resolved,
                 shape=replace(shape, end_ids=read_end_ids(model, weights)),
                 model_dir=str(model),
@@ -62,6 +63,7 @@ class Resolver:
                 tokenizer_dir=str(weights if has_tokenizer(weights) else model),
                 convert_script=str(script) if script else None,
             )
+            self._deployments[spec.key] = with_rounding(deployment)
         return self._deployments[spec.key]
 
     def _random_weights(self, spec: LLMSpec, source: Path) -> Path:

@@ -25,6 +25,7 @@ from .checkpoint.components import component_findings
 from .checkpoint.faults import file_faults
 from .disclosures import with_disclosures
 from .flow import CheckRun, examine
+from .load_rounding import confirm_rounding
 from .provenance import describe_changes
 from .recorder import Recorder
 from .reference_check import with_reference_tested
@@ -122,7 +123,9 @@ class Checker:
 
         A task that needs no engine gets a handle to the checkpoint's files in its place.
         """
-        if not task.needs_engine:
+        if task.needs_engine:
+            confirm_rounding(llm)
+        else:
             llm = ExportHandle(self.session.pool, llm.deployment)
         task, key = self.session.bind(llm.deployment, task)
         return Check(llm, task, key, self._lookup.for_engine(llm, task, key))
@@ -152,6 +155,9 @@ class Checker:
         llm, task = check.llm, check.task
         bound = self.session.plan.bound(llm.deployment, unbound_task)
         if not (bound.original_key and bound.export_key):
+            if any(finding.rule == "no-floor" for finding in findings):
+                # A server's notes say if its rounding at load could not be confirmed.
+                return [*findings, note(*llm.info.notes)]
             return findings
         if check.key != bound.export_key:
             return export_references.with_advice_to_record(findings, self.record_command)

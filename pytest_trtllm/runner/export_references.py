@@ -2,7 +2,8 @@
 
 One is recorded from the original model, and one from the export's own dequantised weights. The
 second is preferred, as it leaves the error of quantisation out of the drift. A baseline that was
-accepted against the first still applies, and several exports may share it.
+accepted against the first still applies, and several exports may share it. Weights that
+the engine quantises at load are treated as an export.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from dataclasses import replace
 
 from ..core.verdict import INCONCLUSIVE, NOTICE, PASSED, RECORDED, REGRESSION, Finding
 from ..gates.rules import STATUS, deciding_finding, headline, note, of_kind
-from ..store.references import Key, Reference
+from ..store.references import Key
 from .baselines import baseline_name, engine_baseline_names
 from .check import Check
 from .session import Session
@@ -22,7 +23,7 @@ _WORST_FIRST = (REGRESSION, INCONCLUSIVE, RECORDED, PASSED)
 
 def with_advice_to_record(findings: list[Finding], record_command: str) -> list[Finding]:
     """Return the findings, with any `no-floor` reworded to ask for the export's own reference."""
-    advice = f"this export has no reference of its own yet; to record it: {record_command}"
+    advice = f"this quantised model has no reference of its own yet; to record it: {record_command}"
     return [replace(f, summary=advice) if f.rule == "no-floor" else f for f in findings]
 
 
@@ -38,7 +39,7 @@ def with_original_baseline(
     `findings` are against the export's own reference. If the original's reference has a baseline,
     or is about to get the one that the row names, `judge_against` measures the engine again.
     """
-    findings = [*findings, _own_reference_note(check.reference)]
+    findings = [*findings, _own_reference_note(check)]
     named_baseline = check.llm.spec.baseline
     name = baseline_name(session.references, original_key, engine_baseline_names(check.llm))
     is_stored = session.references.find(original_key, name) is not None
@@ -57,9 +58,11 @@ def _rank(findings: list[Finding]) -> int:
     return _WORST_FIRST.index(STATUS[deciding_finding(findings).kind])
 
 
-def _own_reference_note(reference: Reference) -> Finding:
+def _own_reference_note(check: Check) -> Finding:
     """Return a note that the reference is from the export's weights, and what else it simulates."""
     text = "the reference is of the export's own dequantised weights"
-    if reference.facts["simulated"]:
+    if check.llm.deployment.rounding:
+        text = "the reference is of the model's weights as this engine rounds them at load"
+    if check.reference.facts["simulated"]:
         text += ", and the floor simulates its activations and KV cache"
     return note(text)

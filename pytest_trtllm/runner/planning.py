@@ -27,7 +27,7 @@ class BoundTask:
 
     `original_key` names the reference from the original model's weights, and is None if the task
     needs no reference. `export_key` names the one from a quantised export's dequantised weights,
-    and is None if there can be no such reference.
+    or from the weights as the engine rounds them at load, and is None if there can be neither.
     """
 
     task: Task
@@ -60,7 +60,7 @@ class Plan:
         self._recording = recording
         self._specs: dict[str, LLMSpec] = {}
         self._tasks_by_spec: dict[str, list[Task | None]] = {}
-        self._bound_tasks: dict[tuple[Task, str], BoundTask] = {}
+        self._bound_tasks: dict[tuple[Task, str, str], BoundTask] = {}
 
     @property
     def specs(self) -> list[LLMSpec]:
@@ -78,7 +78,7 @@ class Plan:
 
     def bound(self, deployment: Deployment, task: Task) -> BoundTask:
         """Return the task fitted to the deployment, preparing it only the first time."""
-        cache_key = task, deployment.spec.key
+        cache_key = task, deployment.spec.key, digest(deployment.rounding)
         if cache_key not in self._bound_tasks:
             self._bound_tasks[cache_key] = _bind(self._context_for(deployment), task)
         return self._bound_tasks[cache_key]
@@ -129,7 +129,8 @@ def _bind(context: Context, task: Task) -> BoundTask:
         return BoundTask(bound, key)
     # The oracle always uses the model's tokenizer, so the export's is no part of the key.
     export = fingerprints.model(Path(deployment.weights_dir)) | {"tokenizer": ""}
-    return BoundTask(bound, key, key.dequantised(digest([export, deployment.cache])))
+    weights = deployment.rounding or export
+    return BoundTask(bound, key, key.dequantised(digest([weights, deployment.cache])))
 
 
 def key_of(

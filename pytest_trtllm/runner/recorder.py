@@ -113,6 +113,9 @@ class Recorder:
                 continue
             with suppress(TrtllmError):
                 deployment = self.session.resolver.deployment(spec)
+                if deployment.spec == first.deployment.spec:
+                    # Only this one has the rounding that its server has confirmed.
+                    deployment = first.deployment
                 for task, key in plan.tasks_with_references(deployment, spec):
                     if _OracleIdentity.of(deployment.spec, key) != oracle:
                         continue

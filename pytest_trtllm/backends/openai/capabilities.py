@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from ...core.capabilities import Capabilities, Feature
 from ...core.deployment import Deployment
+from ...core.load_rounding import LoadRounding
+from .load_rounding import declared_rounding
 
 
 class Server(Capabilities):
@@ -17,6 +19,12 @@ class Server(Capabilities):
     implementation = "openai.backend:OpenAIBackend"
     is_server = True
     standalone = "server"
+
+    def rounding(self, deployment: Deployment) -> LoadRounding | None:
+        """Return how a recent vLLM rounds the weights under the spec's `quantization`."""
+        # vLLM runs a float32 model in half precision, which the server may yet report.
+        dtype = "bfloat16" if deployment.dtype == "float32" else deployment.dtype
+        return declared_rounding(deployment, dtype)
 
     def features(self, deployment: Deployment) -> Iterator[Feature]:
         """Yield batching, the only feature that a client can switch off, unless it is off already.

@@ -11,6 +11,7 @@ from ...core.errors import ConfigError, Unsupported
 from ...core.frozen import FrozenMap, changed_fields
 from ...core.llm import EngineInfo
 from ...core.spec import LIMITS, LLMSpec, section
+from . import load_rounding
 from .client import Client, NotFound, Refused
 from .configuration import contradictions, precision_of
 from .dialect import Dialect, ServerLimits
@@ -118,7 +119,7 @@ def probe_server(deployment: Deployment, dialect: Dialect, options: ServerOption
     block_size_known = bool(limits.tokens_per_block) or not dialect.paged
     # No batch can be larger than the number of requests that we have in flight.
     in_flight = options.concurrency or limits.max_batch_size or _DEFAULT_CONCURRENCY
-    return EngineInfo(
+    info = EngineInfo(
         backend="openai",
         device=f"{dialect.name} server" + (f" at {client.url}" if spec.url else ""),
         precision=precision_of(deployment, dialect.report),
@@ -135,6 +136,8 @@ def probe_server(deployment: Deployment, dialect: Dialect, options: ServerOption
         notes=dialect.notes if block_size_known else (_UNKNOWN_BLOCK_SIZE, *dialect.notes),
         flags=FrozenMap(dialect.flags),
     )
+    loaded_path = dialect.card.get("root") if isinstance(dialect, VLLM) else None
+    return load_rounding.with_server_rounding(info, deployment, loaded_path)
 
 
 def _effective_limits(spec: LLMSpec, reported: ServerLimits) -> ServerLimits:

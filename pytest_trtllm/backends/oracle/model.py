@@ -34,7 +34,7 @@ def load(deployment: Deployment, device: str, memory: float | None = None) -> Of
     """
     folder, trust_remote_code = deployment.weights_dir, deployment.spec.trust_remote_code
     spill = Spill(host_memory(device, memory) / 2, deployment.scratch_dir or None)
-    if deployment.weights.stored.readable:
+    if deployment.weights.stored.readable or deployment.rounding:
         model = loading.load_dequantised(deployment, deployment.model_dir, "float32", spill)
     else:
         options = _dequantising_options(folder, trust_remote_code)

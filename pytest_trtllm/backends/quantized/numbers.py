@@ -67,7 +67,7 @@ def spacing(magnitudes: Any, scheme: Scheme) -> Any:
     return power_of_two * float_format.epsilon
 
 
-def _nearest_code(x: Any, scheme: Scheme) -> Any:
+def nearest_code(x: Any, scheme: Scheme) -> Any:
     """Return each value clamped to the scheme's range and rounded to its nearest code, unscaled."""
     x = x.clamp(*limits(scheme))
     gap = spacing(x.abs(), scheme)
@@ -97,7 +97,7 @@ def rounded(x: Any, scheme: Scheme, scale: Any = None, zero: Any = 0) -> Any:
     step = blocks.abs().amax((1, 3), keepdim=True).clamp(min=_TINY) / ((high - low) / 2)
     if scheme.scales == "e4m3":
         global_scale = step.max() / _E4M3_MAX if scale is None else scale
-        block_scales = _nearest_code(step / global_scale, Scheme("float", 8))
+        block_scales = nearest_code(step / global_scale, Scheme("float", 8))
         step = block_scales.clamp(min=_E4M3_SMALLEST) * global_scale
     elif scheme.scales == "e8m0":
         step = step.log2().ceil().exp2()
@@ -107,5 +107,5 @@ def rounded(x: Any, scheme: Scheme, scale: Any = None, zero: Any = 0) -> Any:
         minimum = blocks.amin((1, 3), keepdim=True).clamp(max=0)
         step = (blocks.amax((1, 3), keepdim=True).clamp(min=_TINY) - minimum) / (high - low)
         zero = (low - minimum / step).round()
-    values = (_nearest_code(blocks / step + zero, scheme) - zero) * step
+    values = (nearest_code(blocks / step + zero, scheme) - zero) * step
     return values.view(padded.shape)[: len(matrix), : x.shape[-1]].reshape(x.shape).to(x.dtype)

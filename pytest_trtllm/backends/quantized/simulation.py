@@ -17,6 +17,7 @@ from ...core.deployment import Deployment
 from ...core.errors import Unsupported
 from ...core.quantization import ACTIVATIONS, FP8, KV_CACHE, Scheme
 from . import layouts, numbers
+from .at_load import quantised_weights
 from .checkpoint import Checkpoint, shared_name
 
 _EXPERT = re.compile(r".+\.\d+\.[^.]+\.experts\.\d+\.(?P<projection>\w+)")
@@ -60,9 +61,8 @@ def simulate(model: Any, deployment: Deployment, without: Collection[str] = ()) 
     Those of ACTIVATIONS and KV_CACHE that are in `without` stay in the model's dtype.
     """
     hooks = ExitStack()
-    if deployment.weights.stored.recipes and ACTIVATIONS not in without:
-        export = Checkpoint(deployment.weights_dir, deployment.weights.stored)
-        hooks.enter_context(round_inputs(model, export))
+    if ACTIVATIONS in deployment.run_time_roundings and ACTIVATIONS not in without:
+        hooks.enter_context(round_inputs(model, quantised_weights(deployment)))
     if deployment.cache and KV_CACHE not in without:
         # The scale is 1, as in TensorRT-LLM. Within a float's range, the scale hardly matters.
         quantizer = Quantizer("", deployment.cache, torch.tensor(1.0))

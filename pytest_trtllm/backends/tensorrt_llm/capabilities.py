@@ -8,8 +8,10 @@ from dataclasses import replace
 from ...core.capabilities import UNSET, Feature, Kernels
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError
+from ...core.load_rounding import LoadRounding
 from ...core.spec import LLMSpec, section
 from ..llm_api_options import LlmApiOptions
+from .load_rounding import weight_only_rounding
 
 # From the support matrix in TensorRT-LLM 1.3's quantisation guide: the first architecture that
 # has each recipe, and the later ones that lack it. What is not listed is left to the engine.
@@ -62,6 +64,10 @@ class TensorRTLLM(LlmApiOptions):
                 f"context_parallel_size={size} needs more GPUs than the tp x pp that a test is "
                 "given; leave it out, or serve the model and pass --trtllm-url"
             )
+
+    def rounding(self, deployment: Deployment) -> LoadRounding | None:
+        """Return how the engine flow rounds to INT8 or INT4 weights, or None for other recipes."""
+        return weight_only_rounding(deployment)
 
     def without_prefix_reuse(self) -> LLMSpec:
         """Return the spec with `kv_cache_config.enable_block_reuse` set to false."""

@@ -136,7 +136,9 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
     if "attention" in options:
         load_options["attn_implementation"] = options["attention"]
     folder = deployment.engine_dir or deployment.weights_dir
-    if deployment.weights.stored.readable:
+    # An engine that stands in for another, as in `selfcheck`, has built nothing of its own.
+    takes_rounding = deployment.rounding and not deployment.engine_dir
+    if deployment.weights.stored.readable or takes_rounding:
         model = loading.load_dequantised(deployment, folder, deployment.dtype, **load_options)
     else:
         model = loading.load_model(folder, deployment.dtype, spec.trust_remote_code, **load_options)

@@ -4,8 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...core.deployment import Deployment
+from ...core.load_rounding import DENSE_FAMILIES, LoadRounding, quantises_at_load
+from ...core.quantization import Scheme
 from ...core.spec import LLMSpec
 from ..llm_api_options import CACHE, REUSE, LlmApiOptions
+
+# For each value of `quantization`, the weights' format and the code of the largest magnitude.
+_FORMATS = {
+    "int8": (Scheme("int", 8, (1, 0)), 127.0),
+    "int4": (Scheme("int", 4, (1, 32)), 7.0),
+    "fp8": (Scheme("float", 8), 448.0),
+}
 
 
 class Embedded(LlmApiOptions):
@@ -13,6 +23,17 @@ class Embedded(LlmApiOptions):
 
     implementation = "transformers.backend:TransformersBackend"
     standalone = "plain_transformers"
+
+    def rounding(self, deployment: Deployment) -> LoadRounding | None:
+        """Return how the engine rounds a dense model under the spec's `quantization`.
+
+        What it rounds in a mixture of experts depends on the release of transformers.
+        """
+        is_known = self.spec.quantization in _FORMATS and quantises_at_load(deployment)
+        if not is_known or deployment.shape.model_type not in DENSE_FAMILIES:
+            return None
+        weights, top_code = _FORMATS[str(self.spec.quantization)]
+        return LoadRounding(weights=weights, top_code=top_code, dtype=deployment.dtype)
 
     def shares_worker(self) -> bool:
         """Return whether another engine may load in the same worker process after this one.

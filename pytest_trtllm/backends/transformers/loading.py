@@ -12,6 +12,7 @@ import transformers
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, Unavailable, Unsupported
 from ...core.llm import EngineInfo
+from ..quantized.at_load import quantised_weights
 from ..quantized.checkpoint import Checkpoint, reporting_damage
 from . import anatomy, products
 
@@ -98,7 +99,7 @@ def load_dequantised(
     for section in (config, config.get_text_config()):
         vars(section).pop("quantization_config", None)
         section.tie_word_embeddings = tied
-    export = Checkpoint(folder, deployment.weights.stored)
+    export = quantised_weights(deployment)
     original_format = deployment.original.stored
     # The tensors are named and stacked as the original's are, if that can be read.
     original = (

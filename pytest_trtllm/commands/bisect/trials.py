@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from ...core.errors import ConfigError
 from ...core.frozen import thaw
+from ...core.load_rounding import LoadRounding
 from ...core.precision import Precision
 from ...core.spec import LLMSpec
 from ...core.verdict import PASSED, REGRESSION
@@ -19,6 +20,7 @@ from ...pool.pool import LoadedWorker
 from ...runner.baselines import engine_baseline_names
 from ...runner.checker import Checker
 from ...runner.flow import examine
+from ...runner.load_rounding import confirm_rounding
 from ...store.references import Reference
 from ...tasks.drift.prompts import STEPS, Drift
 from ...tasks.logged_prompts import with_prompts
@@ -49,6 +51,11 @@ class Trial:
     evidence: Evidence | None = None
 
 
+def _weights(llm: PooledLLM) -> tuple[str, LoadRounding | None]:
+    """Return the folder of an engine's weights, and how it rounds them at load."""
+    return llm.deployment.weights_dir, llm.deployment.rounding
+
+
 class TrialRunner:
     """Runs one task against one reference, on the failing configuration and on variants of it."""
 
@@ -59,6 +66,8 @@ class TrialRunner:
         differences = self.session.checkpoints.differences(self.llm.deployment)
         if differences:
             raise ConfigError(differences[0].summary)
+        confirm_rounding(self.llm)
+        self._unbound_task = task
         self.task, self.key = self.session.bind(self.llm.deployment, task)
         self.reference = checker.reference(self.llm, self.task, self.key)
         if self.key:
@@ -73,6 +82,10 @@ class TrialRunner:
         if spec:
             self.session.release()
             llm = self.session.variant(self.llm, spec)
+            confirm_rounding(llm)
+        if self.key and self.key.is_dequantised and _weights(llm) != _weights(self.llm):
+            # A healthy engine would fail against the reference of other weights than its own.
+            return TrialRunner(self.checker, llm.spec, self._unbound_task).run()
         return self._run_task(llm, self.task, self._judge_inputs(llm))
 
     def _judge_inputs(self, llm: PooledLLM) -> JudgeInputs:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ...core.capabilities import with_rounding
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError, TrtllmError, Unavailable
 from ...formats.checkpoints import with_checkpoint
@@ -81,7 +82,7 @@ def _file_names_of(session: Session, case: Case) -> set[str]:
     for tf32 in (False, True):
         precision = replace(deployment.declared_precision, tf32=tf32)
         baselines += baseline_names(spec, spec.backend, precision)
-    keys = session.keys(deployment, case.task)
+    keys = session.keys(with_rounding(deployment), case.task)
     return {file_name(key, baseline) for key in keys for baseline in baselines}
 
 

@@ -25,12 +25,12 @@ _LOGPROBS = 20
 
 
 def is_quantised_export(deployment: Deployment) -> bool:
-    """Return whether the engine is given quantised weights that are not the model's own files.
+    """Return whether the engine runs a quantised export, or quantises the model at load.
 
     That is not so where only the KV cache is quantised, or the model itself is quantised.
     """
-    is_quantized = bool(deployment.weights.stored.recipes)
-    return is_quantized and deployment.weights_dir != deployment.model_dir
+    has_own_files = deployment.weights_dir != deployment.model_dir
+    return bool(deployment.rounding or (deployment.weights.stored.recipes and has_own_files))
 
 
 def are_recorded(reference: Reference) -> bool:
