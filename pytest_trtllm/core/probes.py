@@ -7,10 +7,13 @@ compares an engine's drift with the effect of each.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 # This keeps a power of a probe's factor from overflowing.
 _MAX_EXPONENT = 300
+# The confidence of the interval that is given with a fault's size.
+CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
@@ -51,20 +54,44 @@ class Probe:
             return original * powered_ratio ** (1 / self.power)
         return math.inf if self.power < 0 else 0.0
 
-    def sentence(self, original: float, size: float) -> str | None:
+    def size_of(self, ratio: float) -> float:
+        """Return the size of a fault that multiplies the model's number by a positive `ratio`."""
+        if not self.power:
+            return math.log(ratio, self.factor)
+        return float((ratio**self.power - 1) / (self.factor**self.power - 1))
+
+    def interval(self, original: float, size: float, margin: float) -> tuple[float, float]:
+        """Return the lowest and highest implied value for sizes within `margin` of `size`."""
+        ends = [self.implied_value(original, size + change) for change in (-margin, margin)]
+        return min(ends), max(ends)
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether this is a discrete fault whose size is a number of tokens, with a sign."""
+        return "{}" in self.fault
+
+    def sentence(self, original: float, size: float, margin: float) -> str | None:
         """Return the sentence that reports a fault of this kind and `size`, for a failed check.
 
-        `original` is the model's value of the probed number. None means that this is a discrete
-        fault, which cannot have that size.
+        `original` is the model's value of the probed number, and `margin` is half the width of the
+        size's confidence interval. None means that this is a discrete fault, which cannot have
+        that size.
         """
+        interval = f"{CONFIDENCE:.0%} interval"
         if not self.fault:
             implied = self.implied_value(original, size)
             digits = 4 if math.isclose(implied, original, rel_tol=0.05) else 3
             actual, expected = _format(implied, digits), _format(original, digits)
-            return f"the {self.title} acts like {actual}, not {expected}"
-        if "{}" in self.fault:
-            return self.fault.format(f"{round(size):+d}") if round(size) else None
-        return self.fault if 0 < size < 2 else None
+            low, high = self.interval(original, size, margin)
+            ends = f"{_format(low, digits, math.floor)} to {_format(high, digits, math.ceil)}"
+            return f"the {self.title} acts like {actual}, not {expected} ({interval} {ends})"
+        if not self.counts_tokens:
+            return self.fault if 0 < size < 2 else None
+        if not round(size):
+            return None
+        sentence = self.fault.format(f"{round(size):+d}")
+        fewest, most = round(size - margin), round(size + margin)
+        return sentence if fewest == most else f"{sentence} ({interval} {fewest:+d} to {most:+d})"
 
     def seen(self, size: float) -> str | None:
         """Return words for the smallest such fault that a passed check would have detected.
@@ -78,10 +105,13 @@ class Probe:
         return f"{self.title} {_format(100 * error, 2)}%" if error < 100 else None
 
 
-def _format(value: float, digits: int) -> str:
+def _format(value: float, digits: int, rounding: Callable[[float], int] = round) -> str:
     """Return a number rounded to so many significant digits, with commas between thousands."""
-    rounded = float(f"{value:.{digits}g}")
-    return f"{rounded:,.12g}"
+    if 0 < value < math.inf:
+        last_digit = 10.0 ** (math.floor(math.log10(value)) + 1 - digits)
+        # The inner rounding keeps a float's last bit from moving an exact value by a whole digit.
+        value = rounding(round(value / last_digit, 6)) * last_digit
+    return f"{value:,.12g}"
 
 
 PROBES = {
@@ -108,6 +138,19 @@ PROBES = {
         "the router's normalisation", 0.25, fault="norm_topk_prob acts as if it were flipped"
     ),
 }
+# These have no signature in a reference. Only the search after a failure tries them.
+_SEARCHED_ONLY = {
+    "fp8-weights": Probe(
+        "FP8 weights", 0.1, fault="the weights act as if rounded to FP8", partial=True
+    ),
+    "rope-unscaled": Probe("no RoPE scaling", 0.25, fault="RoPE acts as if it had no scaling"),
+    "rope-layers": Probe(
+        "one RoPE for all layers", 0.25, fault="all layers act as if they had the same RoPE"
+    ),
+    "no-window": Probe("no window", 0.25, fault="the sliding window acts as if it were ignored"),
+}
+# Every fault that a verdict can name.
+KNOWN_FAULTS = PROBES | _SEARCHED_ONLY
 # By dtype, the gap between two experts' logits within which rounding can cause a routing flip, in
 # standard deviations of the router's logits.
 NEAR_TIES = {"float32": 1e-4, "float16": 0.008, "bfloat16": 0.05}

@@ -150,18 +150,38 @@ class StepLocation(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FaultSize(Record):
+    """The size of a named fault.
+
+    Attributes:
+        value: What the model's number acts like. For a discrete fault it is the share of its effect
+            that the engine shows, or a number of tokens. None stands for infinity.
+        low: The lower end of that value's confidence interval, or None likewise.
+        high: Its upper end, or None likewise.
+        share: The share of the error that the fault explains, if the oracle has searched for it.
+    """
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    share: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class DriftDiagnosis(Record):
     """What is known of the cause of a failure. Separate findings may each set one field.
 
     Attributes:
         worst: The step that the verdict's details quote.
         pattern: Where the drift shows and what that suggests, as "where: likely causes".
-        fault: The name of the probe whose signature explains the drift.
+        fault: The name of the known fault that explains the drift.
+        fault_size: The size of that fault.
     """
 
     worst: StepLocation | None = None
     pattern: str | None = None
     fault: str | None = None
+    fault_size: FaultSize | None = None
 
 
 class ProbeFit(NamedTuple):

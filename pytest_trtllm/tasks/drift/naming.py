@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from ...core.probes import PROBES
+import math
+
+from ...core.fault_fit import FaultFit
+from ...core.probes import CONFIDENCE, PROBES
 from ...core.statistics.drift import (
-    DriftDiagnosis,
     PackedResiduals,
     PackedValues,
     ProbeFit,
     ProbeStats,
 )
 from ...core.verdict import ADVICE, Finding
+from ...gates.intervals import t_critical_value
 from ...gates.rules import note
 from .comparison import StageComparison
-from .direction import packed
+from .direction import Fit, packed
 
-_LOCATE = "no known fault fits, so look for the layer with: pytest-trtllm locate"
+LOCATE = "no known fault fits, so look for the layer with: pytest-trtllm locate"
 # The probes together get as much of the false-alarm probability as each of the three size tests.
 _SIZE_TESTS = 3
+# A signature is exact for sizes of 0 and 1. Elsewhere its fitted size may be off by this share, for
+# each multiple of the probe that it lies from 1.
+_CURVATURE = 0.03
 
 
 def named_fault(comparison: StageComparison) -> Finding | None:
@@ -31,12 +37,32 @@ def named_fault(comparison: StageComparison) -> Finding | None:
     name = next(iter(significant))
     fit = direction.fits[name]
     fits_best = fit.left == min(other.left for other in direction.fits.values())
-    summary = PROBES[name].sentence(direction.model_values[name], fit.size)
-    if not fits_best or not summary or not direction.residuals.explains(fit):
+    fault = FaultFit(name, direction.model_values[name], fit.size, _margin(name, fit))
+    if not fits_best or not fault.sentence() or not direction.residuals.explains(fit):
         return None
-    if comparison.has_baseline:
-        summary += ", if the baseline was right"
-    return _bias_finding(comparison, summary, significant[name], fault=name)
+    summary = summary_of(fault, comparison.has_baseline)
+    return _bias_finding(comparison, summary, significant[name], fault)
+
+
+def summary_of(fault: FaultFit, has_baseline: bool) -> str:
+    """Return the summary of a verdict that names this fault, as measured from any baseline."""
+    return f"{fault.sentence()}{', if the baseline was right' if has_baseline else ''}"
+
+
+def table_cells(fault: FaultFit | None) -> tuple[str, str]:
+    """Return the measured value and limit that the verdict table shows for a bias, named or not."""
+    return f"fault: {fault.probe.title}" if fault else "one-sided drift", "-"
+
+
+def _margin(name: str, fit: Fit) -> float:
+    """Return half the width of the confidence interval of a size that a signature was fitted to.
+
+    Besides sampling error, it allows for a fault's effect not being linear in its size, and for a
+    healthy engine's own bias, which is under half of the smallest size that counts.
+    """
+    sampling = t_critical_value(fit.requests - 1, (1 - CONFIDENCE) / 2) * fit.error
+    curvature = _CURVATURE * abs(fit.size * (fit.size - 1))
+    return float(math.hypot(sampling, PROBES[name].least / 2) + curvature)
 
 
 def unnamed_bias(comparison: StageComparison) -> Finding | None:
@@ -70,7 +96,7 @@ def probe_notes(comparison: StageComparison, failed: bool) -> list[Finding]:
         ),
     )
     if failed:
-        advice = [] if named_fault(comparison) else [Finding(_LOCATE, kind=ADVICE)]
+        advice = [] if named_fault(comparison) else [Finding(LOCATE, kind=ADVICE)]
         return [note(**stats.to_data()), *advice]
 
     visible = {name: PROBES[name].seen(limit) for name, limit in limits.items()}
@@ -104,17 +130,16 @@ def _significant_probes(comparison: StageComparison) -> dict[str, float]:
 
 
 def _bias_finding(
-    comparison: StageComparison, summary: str, multiple: float, fault: str | None = None
+    comparison: StageComparison, summary: str, multiple: float, fault: FaultFit | None = None
 ) -> Finding:
     """Return a finding of systematic bias at this multiple of its limit, naming `fault` if given.
 
     Where the size of the drift is within its limit, the verdict table shows the bias instead.
     """
-    data = DriftDiagnosis(fault=fault).to_data()
+    data = fault.diagnosis().to_data() if fault else {}
     if comparison.ratios.typical > comparison.ratios.limit:
         return Finding(summary, data=data)
-    label = f"fault: {PROBES[fault].title}" if fault else "one-sided drift"
-    return Finding(summary, measured=multiple, limit=1.0, data=data, shown=(label, "-"))
+    return Finding(summary, measured=multiple, limit=1.0, data=data, shown=table_cells(fault))
 
 
 def _four_digits(value: float) -> float:

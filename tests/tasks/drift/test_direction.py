@@ -100,9 +100,24 @@ def test_a_byte_holds_a_value_to_a_hundredth_of_the_largest(numbers):
     ],
 )
 def test_a_size_is_told_in_the_faults_own_unit(name, own, size, sentence):
-    assert PROBES[name].sentence(own, size).endswith(sentence)
+    assert sentence in PROBES[name].sentence(own, size, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "size", "margin", "ending"),
+    [
+        ("rope-base", 1e5, 1, 0.5, "(95% interval 104,000 to 116,000)"),
+        ("rope-factor", 32, 3, 1, "(95% interval 6.4 to 10.7)"),
+        ("norm-epsilon", 1e-5, -0.3, 0.1, "(95% interval 0 to 4e-06)"),
+        ("logit-cap", 30, 1.3, 0.3, "(95% interval 60 to inf)"),
+        ("position", 1, 2.1, 0.8, "off by +2 (95% interval +1 to +3)"),
+        ("position", 1, 2.1, 0.2, "off by +2"),
+    ],
+)
+def test_a_size_has_an_interval_that_is_rounded_outwards(name, own, size, margin, ending):
+    assert PROBES[name].sentence(own, size, margin).endswith(ending)
 
 
 @pytest.mark.parametrize(("name", "size"), [("position", 0.4), ("activation", -1), ("fp8-kv", 5)])
 def test_a_size_that_no_such_fault_has_is_not_named(name, size):
-    assert PROBES[name].sentence(1, size) is None
+    assert PROBES[name].sentence(1, size, 0.1) is None
