@@ -12,9 +12,10 @@ from typing import Any, TextIO
 
 from ..core.chat import ChatReply, ChatRequest
 from ..core.deployment import Deployment, RequiredLengths
+from ..core.fault_fit import FaultFit
 from ..core.generation import GenerationOutput, Logprobs, Prompt, Request, checked_prompt
 from ..core.llm import EngineInfo, as_requests
-from ..core.precision import DTYPES
+from ..core.precision import DTYPES, Precision
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.spec import LLMSpec
 from ..store.progress import progress_bar
@@ -232,6 +233,22 @@ class WorkerOracle(_Remote):
         """
         call = self._worker.process.call
         return call("slopes", requests, tokens, weights, doing="locating", phase="load")
+
+    def search_faults(
+        self,
+        requests: Sequence[Request],
+        paths: Sequence[Sequence[int]],
+        logprobs: Sequence[Sequence[Logprobs]],
+        precision: Precision,
+        seconds: float,
+    ) -> FaultFit | None:
+        """Return the known fault that best explains an engine's logprobs, or None if none does.
+
+        `Oracle.search_faults` describes the arguments.
+        """
+        arguments = requests, paths, logprobs, precision, seconds
+        doing = "searching for a known fault"
+        return self._worker.process.call("search_faults", *arguments, doing=doing, phase="load")
 
 
 class TrustedEngine(WorkerOracle):

@@ -18,6 +18,7 @@ from ..core import (
     chat,
     deployment,
     errors,
+    fault_fit,
     generation,
     input_limits,
     llm,
@@ -32,7 +33,7 @@ ON_ANOTHER_HOST = "on-another-host"
 # The dataclasses that a message may contain, by name.
 _DATACLASSES: dict[str, Any] = {
     name: value
-    for module in (chat, deployment, generation, llm, quantization, sampling, spec)
+    for module in (chat, deployment, fault_fit, generation, llm, quantization, sampling, spec)
     for name, value in vars(module).items()
     if dataclasses.is_dataclass(value)
 }

@@ -13,6 +13,7 @@ import torch
 
 from ...core.deployment import Deployment
 from ...core.errors import Unsupported
+from ...core.fault_fit import FaultFit
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import FEATURES
 from ...core.precision import Precision
@@ -24,6 +25,8 @@ from ..transformers import anatomy, loading
 from ..transformers.engine import Engine
 from . import blockwise, cost, reading, signatures
 from . import model as oracle_model
+from .fault_search.search import best_fault
+from .fault_search.trials import ReportedRow
 from .jobs import Jobs
 from .lora import PlainAdapters
 from .offloading import OffloadedModel
@@ -202,14 +205,35 @@ class OracleBackend(Backend):
         Each name maps to the model's value of the number that the probe changes, and to each
         request's changes by step. See `signatures.Probing.effects` for the details.
         """
-        with self._using_dtype("float32", requests) as runs, ExitStack() as patches:
-            offloaded = self._loaded.offloaded
-            if self.device == "cuda" and offloaded.is_stored_in_half:
-                patches.enter_context(oracle_model.on_tensor_cores(runs.engine.model))
+        with self._probing(requests) as runs:
             # Streamed probes all run at once, so none can wait for another's prefill.
-            token_budget = 0 if offloaded.streamed else self._token_budget
+            token_budget = 0 if self._loaded.offloaded.streamed else self._token_budget
             is_moe = self.deployment.shape.is_moe
             return signatures.Probing(runs, requests, tokens, is_moe, token_budget).effects(names)
+
+    @contextmanager
+    def _probing(self, requests: Sequence[Request]) -> Iterator[Runs]:
+        """Yield the object that runs batches in float32, on tensor cores where those are exact."""
+        with self._using_dtype("float32", requests) as runs, ExitStack() as patches:
+            if self.device == "cuda" and self._loaded.offloaded.is_stored_in_half:
+                patches.enter_context(oracle_model.on_tensor_cores(runs.engine.model))
+            yield runs
+
+    def search_faults(
+        self,
+        requests: Sequence[Request],
+        paths: Sequence[Sequence[int]],
+        logprobs: Sequence[PathLogprobs],
+        precision: Precision,
+        seconds: float,
+    ) -> FaultFit | None:
+        """Return the known fault that best explains an engine's logprobs, or None if none does.
+
+        `Oracle.search_faults` describes the arguments.
+        """
+        with self._probing(requests) as runs:
+            rows = map(ReportedRow.of, map(runs.engine.row, requests), paths, logprobs)
+            return best_fault(runs.engine, list(filter(None, rows)), precision, seconds)
 
     def slopes(
         self, requests: Sequence[Request], tokens: signatures.TopTokens, weights: Sequence[Any]

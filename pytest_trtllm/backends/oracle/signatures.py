@@ -111,7 +111,7 @@ class Probing:
         for name in names:
             if self.is_recurrent and name in _CACHE_PROBES:
                 continue
-            with _ignoring_misfit(), _with_probe(self.engine, (), name) as original:
+            with ignoring_misfit(), _with_probe(self.engine, (), name) as original:
                 if original is not None:
                     originals[name] = original
         return originals
@@ -176,7 +176,7 @@ class _ProbedBatch:
 
         Every row gets None if the model cannot run with that probe.
         """
-        with _ignoring_misfit():
+        with ignoring_misfit():
             pairs = zip(self._run(name), self._unchanged_gaps, strict=True)
             return [(new - old).nan_to_num(0, 0, 0).tolist() for new, old in pairs]
         return [None] * len(self.rows)
@@ -216,10 +216,10 @@ class _ProbedBatch:
 
 
 @contextmanager
-def _ignoring_misfit() -> Iterator[None]:
+def ignoring_misfit() -> Iterator[None]:
     """Print and suppress the errors that a probe raises on a model family that it does not fit.
 
-    Such a probe is no reason to have no reference.
+    Such a probe is no reason to have no reference, or to give up on the other probes.
     """
     try:
         yield
