@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -115,7 +115,7 @@ def _read_jobs(
 
 def compare(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     """Say what changed between runs, and fail unless the last is complete, passes, and is no worse
-    than the first. Two runs are taken in the order given, and more by their dates."""
+    than the first. Runs are taken in the order given, and those within one folder by date."""
     _add_result_paths(parser)
     add = parser.add_argument
     add("--output", type=Path, metavar="DIR", help="write compare.md and compare.html")
@@ -123,7 +123,8 @@ def compare(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     if options.output:
         # Whatever goes wrong from here on, an earlier comparison must not be taken for this one.
         _remove_comparison(options.output)
-    comparison = compare_runs(_read_runs_in_order(options.paths))
+    runs = _read_runs_in_order(options.paths)
+    comparison = compare_runs(list(runs.values()), list(map(_run_name, runs)))
     if options.output:
         try:
             for name, render in _COMPARISON_RENDERERS.items():
@@ -142,29 +143,44 @@ def _remove_comparison(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def _read_runs_in_order(paths: Sequence[Path]) -> list[RunResults]:
-    """Read the runs to compare: two paths of one run each in the order given, and others by date.
+def _read_runs_in_order(paths: Sequence[Path]) -> dict[Path, RunResults]:
+    """Read the runs to compare, by file: in the order of `paths`, and by date within a folder.
 
-    Raises ConfigError if there are fewer than two runs, or if a date is needed and missing.
+    A run that a path names by itself takes that path's place, even if another path contains it.
+    Raises ConfigError if there are fewer than two runs, or if their order is not clear.
     """
-    files_by_real_path: dict[Path, Path] = {}
-    for path in paths:
-        files = _results_files(path)
+    files_by_path = [(path, _results_files(path)) for path in paths]
+    named_files = [files[0].resolve() for _, files in files_by_path if len(files) == 1]
+    placed_files = set(named_files)
+    runs: dict[Path, RunResults] = {}
+    for path, files in files_by_path:
         if not files:
             raise ConfigError(f"{path} has no {RESULTS_FILE}; give the folder of a --trtllm-report")
-        # A run that is named twice would be no worse than itself.
-        files_by_real_path |= {file.resolve(): file for file in files}
-    runs = {file: _mask_secrets(read_run(file)) for file in files_by_real_path.values()}
+        if len(files) > 1:
+            files = [file for file in files if file.resolve() not in placed_files]
+            placed_files.update(file.resolve() for file in files)
+        elif named_files.count(files[0].resolve()) > 1:
+            # It would be no worse than itself.
+            raise ConfigError(f"{path} is given twice; give each run once, the earliest first")
+        runs |= _by_date({file: _mask_secrets(read_run(file)) for file in files})
     if len(runs) < 2:
         raise ConfigError(f"{paths[0]} is one run; give an earlier one before it")
-    if len(runs) == len(paths) == 2:
-        return list(runs.values())
+    return runs
+
+
+def _by_date(runs: Mapping[Path, RunResults]) -> dict[Path, RunResults]:
+    """Return one folder's runs sorted by date. Raises ConfigError if one of several has none."""
     for file, run in runs.items():
-        if not run.started:
+        if len(runs) > 1 and not run.started:
             raise ConfigError(
-                f"{file} has no date, so it may be the last run; remove it, or give two runs"
+                f"{file} has no date, so it may be the last run; remove it, or name each run"
             )
-    return sorted(runs.values(), key=lambda run: run.started)
+    return dict(sorted(runs.items(), key=lambda item: item[1].started))
+
+
+def _run_name(file: Path) -> str:
+    """Return a run's name: its folder as the user wrote it, or its file if that was renamed."""
+    return str(file.parent if file.name == RESULTS_FILE else file)
 
 
 def _results_files(path: Path) -> list[Path]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from .escapes import one_line
 from .page import render_template
@@ -19,6 +20,8 @@ SAME = "not worse"
 BETTER = "better"
 # The tone of each status, in the order in which checks are listed.
 TONES = {WORSE: "bad", DAMAGED: "bad", UNKNOWN: "neutral", SAME: "good", BETTER: "good"}
+# A mark on a plot's axis keeps so many characters from the end of a run's name.
+_MAX_TICK_LENGTH = 12
 
 
 @dataclass(frozen=True)
@@ -76,10 +79,11 @@ class CheckHistory:
 class RunComparison:
     """The history of every check over several runs.
 
-    `dates` has the start of each run, in order. `last_run_problem` is the status of the last run if
-    that failed or was partial, and otherwise None.
+    `names` and `dates` have the name and the start of each run, in order. `last_run_problem` is the
+    status of the last run if that failed or was partial, and otherwise None.
     """
 
+    names: Sequence[str]
     dates: Sequence[str]
     checks: Sequence[CheckHistory]
     last_run_problem: RunStatus | None = None
@@ -112,27 +116,32 @@ class RunComparison:
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        """Up to six marks for a plot's x axis: a place from 0 to 1, and a run's number and day."""
+        """Up to six marks for a plot's x axis: a place from 0 to 1, and a run's short name."""
         last_index = len(self.dates) - 1
         indices = sorted({round(last_index * step / 5) for step in range(6)})
-        return [
-            (index / last_index, f"{index + 1}: {self.dates[index][5:10]}") for index in indices
-        ]
+        labels = [PurePath(name).name[-_MAX_TICK_LENGTH:] for name in self.names]
+        return [(index / last_index, labels[index]) for index in indices]
+
+    @property
+    def overview(self) -> str:
+        """A line that names the first run and the last, with their dates."""
+        first, last = (f"{self.names[index]} ({self.dates[index]})" for index in (0, -1))
+        return f"{len(self.names)} runs, from {first} to {last}"
 
     def details(self, check: CheckHistory) -> Iterator[str]:
         """Yield lines that list what changed for a check and, over three or more runs, when."""
         if len(self.dates) > 2:
             if check.unit:
-                yield f"{check.unit} by date: {check.values_text}"
+                yield f"{check.unit} by run: {check.values_text}"
             if check.moved:
                 verb = "crept, and first differed significantly" if check.crept else "moved"
-                yield f"it {verb} in run {check.moved + 1}, of {self.dates[check.moved]}"
+                yield f"it {verb} in {self.names[check.moved]} ({self.dates[check.moved]})"
                 yield from (f"changed by then: {change}" for change in check.suspects)
         yield from (f"changed: {change}" for change in check.changes)
 
     def lines(self) -> Iterator[str]:
         """Yield the lines of the comparison for a terminal, ending with the overall outcome."""
-        yield one_line(f"{len(self.dates)} runs, from {self.dates[0]} to {self.dates[-1]}")
+        yield one_line(self.overview)
         for check in self.checks:
             yield one_line(f"{check.status}: {check.name}: {check.text}")
             yield from (one_line(f"  {line}") for line in self.details(check))
@@ -147,7 +156,8 @@ class RunComparison:
             for check in self.checks
         ]
         title = f"## {ICONS[status.tone]} Against earlier runs: {status.headline}"
-        return f"{title}\n\n{status.explanation}\n{section('', items, 60_000)}"
+        overview = code_span(self.overview, 600)
+        return f"{title}\n\n{overview}\n\n{status.explanation}\n{section('', items, 60_000)}"
 
     def page(self) -> str:
         """Return the comparison as an HTML page, with a plot of each check's history."""

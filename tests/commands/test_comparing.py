@@ -65,6 +65,25 @@ def test_a_step_is_dated_and_so_is_slow_creep():
     assert (creep.status, creep.moved, creep.crept) == ("WORSE", 3, True)
 
 
+def test_runs_keep_the_order_of_the_arguments_and_go_by_their_folders(
+    tmp_path, capsys, monkeypatch
+):
+    def output_of(*paths):
+        return cli.main(["compare", *paths]), capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    # The version in the middle was tested last, as it is when a regression is narrowed down.
+    for version, day, size in (("1.0", 1, 0.5), ("1.2", 2, 1.0), ("1.1", 3, 0.5)):
+        write_report(tmp_path / f"runs/v{version}", night(day, drifted(size), version))
+    code, text = output_of("runs/v1.0", "runs/v1.1", "runs/v1.2")
+    assert (code, "it moved in runs/v1.2 (2026-03-02" in text) == (1, True), text
+    assert "changed by then: tensorrt_llm: 1.1 -> 1.2" in text
+    assert output_of("runs", "runs/v1.2") == (code, text)
+    code, text = output_of("runs")
+    assert (code, "from runs/v1.0 (2026-03-01 02:00) to runs/v1.1" in text) == (0, True), text
+    assert output_of("runs/v1.0", "runs/v1.2", "runs/v1.0")[0] == 4
+
+
 def test_every_change_is_listed(command, tmp_path):
     first, last = night(1, drifted(1)), night(2, drifted(1))
     last.results[0].provenance["options"].update({f"option{n}": n for n in range(25)})
@@ -111,7 +130,7 @@ def test_the_page_plots_each_history_and_text_stays_text(command, tmp_path):
         browser.get((tmp_path / "compare.html").as_uri())
         line = browser.find_element("css selector", "polyline.drift")
         assert (len(line.get_attribute("points").split()), line.rect["height"] > 100) == (5, True)
-        assert "it moved in run 4, of 2026-03-04" in browser.find_element("tag name", "pre").text
+        assert "runs/3 (2026-03-04" in browser.find_element("tag name", "pre").text
         command(marked_up(), marked_up())
         browser.get((tmp_path / "compare.html").as_uri())
         assert browser.find_elements("css selector", "script, img, a") == []

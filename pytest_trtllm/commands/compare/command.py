@@ -25,14 +25,18 @@ from ...runner.provenance import changes
 from .results import compare_results, history_figure, is_passing
 
 
-def compare(runs: Sequence[RunResults]) -> RunComparison:
-    """Compare each check in the last run with the earlier runs. The runs come oldest first."""
+def compare(runs: Sequence[RunResults], names: Sequence[str] = ()) -> RunComparison:
+    """Compare each check in the last run with the earlier runs.
+
+    `names` has a name for each run, and by default they are numbered.
+    """
     checks = _results_by_check(runs)
     alpha = FALSE_ALARMS_PER_RUN / max(len(checks), 1) / (len(runs) - 1)
     histories = [_history(results, alpha) for results in checks]
     histories.sort(key=lambda history: (list(TONES).index(history.status), history.name))
     dates = [run.started or "an unknown date" for run in runs]
-    return RunComparison(dates, histories, _status_unless_passed(runs[-1]))
+    names = names or [f"run {number}" for number in range(1, len(runs) + 1)]
+    return RunComparison(names, dates, histories, _status_unless_passed(runs[-1]))
 
 
 def _status_unless_passed(run: RunResults) -> run_status.RunStatus | None:
