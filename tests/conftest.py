@@ -51,6 +51,8 @@ def _own_places(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRTLLM_TEST_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TRTLLM_TEST_LEASES", str(tmp_path_factory.mktemp("leases")))
+        # Each of the many checks that fail on purpose would load the oracle to name its fault.
+        patch.setenv("TRTLLM_TEST_SEARCH_TIMEOUT", "0")
         patch.delenv("LLM_MODELS_ROOT", raising=False)
         with warm.serving():
             yield

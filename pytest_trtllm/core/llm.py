@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from .chat import ChatReply, ChatRequest
 from .deployment import Deployment
 from .errors import ConfigError
+from .fault_fit import FaultFit
 from .frozen import FrozenMap, changed_fields
 from .generation import GenerationOutput, Logprobs, Prompt, Request
 from .load_rounding import LoadRounding
@@ -212,6 +213,22 @@ class Oracle(Protocol):
         `tokens` lists the token ids by request and step, and each entry of `weights` gives one
         weighting of their logprobs. For each weighting, the result maps the name of an attention
         head or weight matrix to one gradient per request.
+        """
+
+    def search_faults(
+        self,
+        requests: Sequence[Request],
+        paths: Sequence[Sequence[int]],
+        logprobs: Sequence[Sequence[Logprobs]],
+        precision: Precision,
+        seconds: float,
+    ) -> FaultFit | None:
+        """Return the known fault, with its size, that best explains an engine's logprobs.
+
+        After each request's prompt the engine generated the tokens in `paths`, and reported
+        `logprobs` by step: those of its top tokens, of one token, or of none. `precision` is what
+        it is declared to run in, which is no fault. The result is None if no fault is statistically
+        significant. If the search would take more than so many `seconds`, it raises Unsupported.
         """
 
     def encode(self, prompt: Prompt) -> Sequence[int]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import validation as check
+from .errors import ConfigError
 
 
 def default_cache() -> Path:
@@ -24,6 +25,15 @@ def default_models_root() -> Path | None:
     return Path(root).absolute() if root else None
 
 
+def default_search_timeout() -> float:
+    """Return the seconds in $TRTLLM_TEST_SEARCH_TIMEOUT, or else 120."""
+    written = os.environ.get("TRTLLM_TEST_SEARCH_TIMEOUT") or "120"
+    try:
+        return float(written)
+    except ValueError:
+        raise ConfigError(f"TRTLLM_TEST_SEARCH_TIMEOUT is {written!r}; give a number") from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The settings of one run. docs/configuration.md describes the flag for each.
@@ -37,6 +47,7 @@ class Settings:
       oracle's workers.
     - `address` is this host's address, for workers on other hosts.
     - `load_timeout` and `generate_timeout` are in seconds.
+    - `search_timeout` is the most seconds of a search for the fault behind a failure. 0 is none.
     - `record` records missing references, and `update` also those of a model whose files changed.
     - `accept` stores the run as a baseline, and `accept_reason` says why it may be far from the
       reference.
@@ -56,6 +67,7 @@ class Settings:
     address: str | None = None
     load_timeout: float = 3600.0
     generate_timeout: float = 1800.0
+    search_timeout: float = field(default_factory=default_search_timeout)
     record: bool = False
     update: bool = False
     accept: bool = False
@@ -66,5 +78,6 @@ class Settings:
     def __post_init__(self) -> None:
         check.number("--trtllm-own-checks", self.own_checks, 1)
         check.number("--trtllm-oracle-memory", self.oracle_memory, 0, above=True, optional=True)
+        check.number("--trtllm-search-timeout", self.search_timeout, 0)
         for name in ("cache_size", "load_timeout", "generate_timeout"):
             check.number(f"--trtllm-{name.replace('_', '-')}", getattr(self, name), 0, above=True)

@@ -50,6 +50,7 @@ _TABLE = {
     "accept_reason": ("text", "TEXT", "why a baseline may be far from the reference"),
     "load_timeout": ("number", "SECONDS", "for building, loading or recording (default: 3600)"),
     "generate_timeout": ("number", "SECONDS", "for one call to the engine (default: 1800)"),
+    "search_timeout": ("number", "SECONDS", "for naming a failure's cause (default: 120; 0: off)"),
     "strict": ("flag", None, "fail the tests that this machine cannot run, instead of skipping"),
     "own_checks": ("number", "N", "checks in your own tests, for the false-alarm budget (10)"),
     "only": ("text", "A,B", "run only these tests or groups of tests"),

@@ -85,6 +85,12 @@ def _lacking(spec: LLMSpec, gpu: Gpu) -> str | None:
     return None
 
 
+def oracle_capacity(gpus: Sequence[Gpu]) -> float:
+    """Return the most GiB of weights that the oracle can hold on these GPUs without offloading."""
+    whole = [gpu.memory for gpu in gpus if not gpu.is_slice]
+    return _WEIGHTS_SHARE * (sum(whole) or min((gpu.memory for gpu in gpus), default=0))
+
+
 def for_oracle(spec: LLMSpec, gib: float, gpus: Sequence[Gpu], may_leave_host: bool) -> Placement:
     """Return the GPUs for an oracle whose weights take `gib` GiB: enough for them, or else all.
 

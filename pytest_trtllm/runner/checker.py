@@ -24,6 +24,7 @@ from .check import Check
 from .checkpoint.components import component_findings
 from .checkpoint.faults import file_faults
 from .disclosures import with_disclosures
+from .fault_search import with_fault_searched
 from .flow import CheckRun, examine
 from .load_rounding import confirm_rounding
 from .provenance import describe_changes
@@ -99,8 +100,10 @@ class Checker:
         findings = self._measure_and_judge(check)
         findings = self._with_export_findings(check, task, findings)
 
-        # 4. If it failed, test the reference. This may unload the engine, so nothing below uses it.
+        # 4. If it failed, test the reference and search for the fault. These may unload the engine,
+        # so nothing below uses it.
         findings = with_reference_tested(session, check, findings)
+        findings = with_fault_searched(session, check, info.precision, findings)
 
         # 5. Add what users should know, and decide the verdict from all the findings.
         findings += self._remarks_on_reference(check, findings)

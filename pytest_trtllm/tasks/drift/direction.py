@@ -264,6 +264,12 @@ class Residuals:
         rounding = math.sqrt(variance / squares.sum())
         return math.hypot(error, _SHARED_ROUNDING * math.sqrt(self.shared_context) * rounding)
 
+    @property
+    def rounding_share(self) -> float:
+        """About the share of the residuals' variance that a healthy run has too."""
+        # `misfit` adds a healthy variance to both sides of its ratio.
+        return 1 / max(2 * math.exp(self.misfit(self.residual)) - 1, 1)
+
     def explains(self, fit: Fit) -> bool:
         """Return whether a fitted fault accounts for most of the error beyond a healthy run's."""
         excess = math.expm1(self.misfit(self.residual))
