@@ -32,6 +32,7 @@ MODELS = {
         "revision": "607a30d783dfa663caf39e06633721c8d4cfcd7e",
     },
     "mixtral-random": {"model": "./benchmarks/models/mixtral-small", "no_weights": True},
+    "llama-random": {"model": "./suites/models/llama", "no_weights": True},
     "mistral-random": {"model": "./suites/models/tiny-mistral", "no_weights": True},
 }
 

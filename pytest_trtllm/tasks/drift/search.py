@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -60,7 +61,7 @@ class Failure:
         It cannot without a regression that has residuals, or if a signature gave a reliable name.
         """
         decisive = deciding_finding(findings)
-        data = {}
+        data: dict[str, Any] = {}
         for finding in findings:
             if finding.part in ("", decisive.part):
                 data.update(finding.data)

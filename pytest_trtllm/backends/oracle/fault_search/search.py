@@ -57,11 +57,15 @@ class _NumberSearch:
         self._probe = KNOWN_FAULTS[name]
         self._runs = runs
         self._misfits = {size: trials.observed.misfit(run) for size, run in runs.items()}
-        self._bounds = sorted(map(self._probe.size_of, (1 / _LARGEST_RATIO, _LARGEST_RATIO)))
+
+    def _allowed(self, size: float) -> float:
+        """Return the nearest size at which the number is within `_LARGEST_RATIO` of the model's."""
+        lowest, highest = sorted(map(self._probe.size_of, (1 / _LARGEST_RATIO, _LARGEST_RATIO)))
+        return min(max(size, lowest), highest)
 
     def run_at(self, size: float) -> None:
         """Run the model with the fault at this size, or at the nearest one that is allowed."""
-        size = float(np.clip(size, *self._bounds))
+        size = self._allowed(size)
         if size not in self._runs:
             ratio = self._probe.implied_value(1.0, size)
             self._runs[size] = self._trials.run(Change(self.change.name, ratio))
@@ -77,7 +81,7 @@ class _NumberSearch:
         best, nearest = self._best_pair()
         run, other = self._runs[best], self._runs[nearest]
         fit = self._trials.observed.line_fit(run, other)
-        size = float(np.clip(best + fit.place * (nearest - best), *self._bounds))
+        size = self._allowed(best + fit.place * (nearest - best))
         on_line = run + (size - best) / (nearest - best) * (other - run)
         misfit = min(self._misfits[best], self._trials.observed.misfit(on_line))
         return _Estimate(size, fit.standard_error * abs(nearest - best), misfit)
