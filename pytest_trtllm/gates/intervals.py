@@ -17,7 +17,7 @@ _SIGN_FLIP_TAIL_FACTOR = 3.1787
 _DECIMALS = 9
 
 
-def scipy_special() -> Any:
+def _scipy_special() -> Any:
     """Return the module `scipy.special`, imported late as that takes half a second."""
     from scipy import special
 
@@ -26,7 +26,7 @@ def scipy_special() -> Any:
 
 def t_critical_value(freedom: int, alpha: float) -> float:
     """Return the value that Student's t with `freedom` degrees exceeds with probability `alpha`."""
-    return -float(scipy_special().stdtrit(freedom, alpha))
+    return -float(_scipy_special().stdtrit(freedom, alpha))
 
 
 def confidence_half_width(values: Sequence[float], alpha: float) -> float:
@@ -52,7 +52,7 @@ def centre_lower_bound(values: Sequence[float], alpha: float) -> float:
     count, mean = len(values), statistics.fmean(values)
     # The sign test: all values lie above the centre with a probability of 0.5**count.
     sign_test_bound = round(min(values), _DECIMALS) if 0.5**count <= alpha else -math.inf
-    z = -float(scipy_special().ndtri(alpha / _SIGN_FLIP_TAIL_FACTOR))
+    z = -float(_scipy_special().ndtri(alpha / _SIGN_FLIP_TAIL_FACTOR))
     if count <= z * z:
         return sign_test_bound
     deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(count)
@@ -64,7 +64,7 @@ def proportion_lower_bound(hits: float, trials: float, alpha: float) -> float:
     """Return the exact (Clopper-Pearson) lower confidence bound of the proportion hits / trials."""
     if not hits:
         return 0.0
-    return float(scipy_special().betaincinv(hits, trials - hits + 1, alpha))
+    return float(_scipy_special().betaincinv(hits, trials - hits + 1, alpha))
 
 
 def net_loss_lower_bound(lost: float, gained: float, trials: int, alpha: float) -> float:

@@ -8,7 +8,8 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
 from typing import TextIO
 
@@ -21,7 +22,6 @@ from ..core.sampling import SamplingConfig
 from ..core.settings import Settings
 from ..core.spec import LLMSpec
 from ..formats.engine_config import read_engine_config
-from ..gates.intervals import scipy_special
 from ..store.checkpoint_files import weight_files
 from ..store.engines import EngineCache
 from ..store.fingerprints import Fingerprints
@@ -227,7 +227,7 @@ class Pool:
         """
         deployment = _placed(deployment, process)
         # A check of a running server is so short that importing SciPy would be a tenth of it.
-        meanwhile = scipy_special if deployment.spec.url else None
+        meanwhile = partial(import_module, "scipy.special") if deployment.spec.url else None
         recipe = process.call(
             "recipe", deployment, doing="starting", phase="load", meanwhile=meanwhile
         )
