@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from .load_rounding import LoadRounding
@@ -205,6 +206,14 @@ class Deployment:
     rounding: LoadRounding | None = None
 
     @property
+    def source_dir(self) -> str:
+        """Return the folder of the model that the engine is meant to compute.
+
+        That is the original, unless the checkpoint is derived and so is a model in its own right.
+        """
+        return self.weights_dir if self.spec.derived else self.model_dir
+
+    @property
     def engine(self) -> EngineConfig | None:
         """Return the config of the built TensorRT engine to load, or None while there is none."""
         config = self.built or self.weights
@@ -286,17 +295,26 @@ class Deployment:
         return bool(self.weights.stored.recipes or self.rounding)
 
     @property
-    def oracle_can_simulate(self) -> bool:
-        """Return whether the weights or KV cache are quantised, and the oracle can simulate it all.
+    def is_plain_derived(self) -> bool:
+        """Return whether the checkpoint is derived, and is a folder of unquantised weights."""
+        is_converted = isinstance(self.weights, EngineConfig) or self.weights.quantization
+        return self.spec.derived and not is_converted and Path(self.weights_dir).is_dir()
 
-        The oracle can then compute a reference for these quantised weights itself.
+    @property
+    def oracle_can_simulate(self) -> bool:
+        """Return whether the engine runs something else than the original, and the oracle can too.
+
+        That is derived weights, quantised weights or a quantised KV cache. The oracle can then
+        compute a reference for the checkpoint itself.
         """
-        stored, spec, is_quantised = self.weights.stored, self.spec, self.has_known_quantisation
-        weights_known = not stored.unknown and is_quantised == bool(spec.quantization)
+        spec, is_quantised = self.spec, self.has_known_quantisation
+        can_read = self.is_plain_derived or not (
+            self.weights.stored.unknown or self.original.stored.unknown
+        )
+        weights_known = can_read and is_quantised == bool(spec.quantization)
         cache_known = self.cache or self.cache_dtype in (None, *DTYPES)
-        oracle_can_run = spec.oracle == "transformers" and not self.original.stored.unknown
-        differs = is_quantised or self.cache
-        return bool(weights_known and cache_known and oracle_can_run and differs)
+        differs = is_quantised or self.cache or self.is_plain_derived
+        return bool(spec.oracle == "transformers" and weights_known and cache_known and differs)
 
     @property
     def is_export(self) -> bool:

@@ -40,6 +40,18 @@ def no_floor(precision: Precision, *details: str) -> Finding:
     return Finding(summary, details, NEEDS_BASELINE, "no-floor")
 
 
+def not_accepted(baseline: str, precision: Precision) -> Finding:
+    """Return the finding that a derived row names a baseline that this engine does not have.
+
+    Weights that are far worse than the last accepted ones may still be better than the original.
+    """
+    summary = (
+        f"the baseline {baseline} has no scores for this task in {precision} on this backend; run "
+        "weights that you trust once with --trtllm-accept"
+    )
+    return Finding(summary, kind=NEEDS_BASELINE, rule="not-accepted")
+
+
 @dataclass(frozen=True)
 class CandidateDrift:
     """How far a run that is offered as a baseline drifts from the oracle.

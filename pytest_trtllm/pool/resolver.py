@@ -90,9 +90,12 @@ class Resolver:
 def for_oracle(deployment: Deployment, dequantised: bool = False) -> Deployment:
     """Return the deployment as the oracle runs it: with the model's own tokenizer and end ids.
 
-    It has the model's own weights too, unless `dequantised` asks for those of the checkpoint.
+    It has the model's own weights too, unless `dequantised` asks for those of the checkpoint. A
+    derived checkpoint then brings its own config as well.
     """
-    model = deployment.model_dir
-    shape = replace(deployment.shape, end_ids=read_end_ids(Path(model), Path(model)))
+    model, shape = deployment.model_dir, deployment.shape
+    if dequantised and deployment.spec.derived:
+        shape = read_shape(Path(deployment.weights_dir))
+    shape = replace(shape, end_ids=read_end_ids(Path(model), Path(model)))
     with_model_files = replace(deployment, shape=shape, tokenizer_dir=model)
     return with_model_files if dequantised else with_model_files.unquantised()

@@ -27,7 +27,8 @@ class BoundTask:
 
     `original_key` names the reference from the original model's weights, and is None if the task
     needs no reference. `export_key` names the one from a quantised export's dequantised weights,
-    or from the weights as the engine rounds them at load, and is None if there can be neither.
+    or from the weights as the engine rounds them at load, and is None if there can be neither. An
+    unquantised derived checkpoint is the original of its own reference.
     """
 
     task: Task
@@ -129,8 +130,14 @@ def _bind(context: Context, task: Task) -> BoundTask:
         return BoundTask(bound, key)
     # The oracle always uses the model's tokenizer, so the export's is no part of the key.
     export = fingerprints.model(Path(deployment.weights_dir)) | {"tokenizer": ""}
-    weights = deployment.rounding or export
-    return BoundTask(bound, key, key.dequantised(digest([weights, deployment.cache])))
+    weights: object = export
+    if deployment.rounding:
+        weights = [deployment.rounding, export] if spec.derived else deployment.rounding
+    own_key = key.dequantised(digest([weights, deployment.cache]))
+    if deployment.is_plain_derived:
+        # Against the original's reference, the training would count as the engine's drift.
+        return BoundTask(bound, own_key)
+    return BoundTask(bound, key, own_key)
 
 
 def key_of(

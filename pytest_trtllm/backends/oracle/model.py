@@ -29,17 +29,17 @@ from .spilling import Spill
 def load(deployment: Deployment, device: str, memory: float | None = None) -> OffloadedModel:
     """Load the deployment's weights, dequantised, as a model that is ready to run in float32.
 
-    `memory` is the most GiB to take of the device. An export is given its original's config, so
-    that an engine that follows a wrong config in the export drifts.
+    `memory` is the most GiB to take of the device. An export that is not derived is given its
+    original's config, so that an engine that follows a wrong config in the export drifts.
     """
     folder, trust_remote_code = deployment.weights_dir, deployment.spec.trust_remote_code
     spill = Spill(host_memory(device, memory) / 2, deployment.scratch_dir or None)
     if deployment.weights.stored.readable or deployment.rounding:
-        model = loading.load_dequantised(deployment, deployment.model_dir, "float32", spill)
+        model = loading.load_dequantised(deployment, deployment.source_dir, "float32", spill)
     else:
         options = _dequantising_options(folder, trust_remote_code)
         dtype = "float32" if options else _stored_dtype(folder)
-        config = loading.load_config(deployment.model_dir, trust_remote_code)
+        config = loading.load_config(deployment.source_dir, trust_remote_code)
         with spill.hook_stacked_experts():
             model = loading.load_model(folder, dtype, trust_remote_code, config=config, **options)
         if getattr(model, "is_quantized", False) and not options:

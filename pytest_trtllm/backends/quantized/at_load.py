@@ -27,7 +27,7 @@ _PROJECTION = re.compile(rf"(?P<block>.*layers\.\d+\..+)\.(?P<name>{_PROJECTIONS
 def quantised_weights(deployment: Deployment) -> Checkpoint:
     """Return the weights that a deployment computes with: an export's, or those rounded at load."""
     if deployment.rounding:
-        return RoundedAtLoad(deployment.model_dir, deployment.rounding)
+        return RoundedAtLoad(deployment.source_dir, deployment.rounding)
     return Checkpoint(deployment.weights_dir, deployment.weights.stored)
 
 
@@ -54,17 +54,23 @@ class RoundedAtLoad(Checkpoint):
         inputs = self.rounding.expert_inputs if is_expert else self.rounding.inputs
         return Recipe(self.rounding.weights, inputs)
 
+    def _stored(self, name: str) -> Any:
+        """Return the tensor with this shared name as the files have it."""
+        entry = self.entries[name]
+        tensor = self.parts(entry)["weight"]
+        return tensor[entry.rows] if entry.rows else tensor
+
     def _own_rounding(self, name: str, original: Checkpoint, dtype: Any) -> Any:
         """Return a projection's weight rounded and dequantised, or any other tensor as stored."""
         match = _PROJECTION.fullmatch(name)
         if not match:
-            return original.weight(original.entries[name]).codes
+            return self._stored(name)
         if name not in self._unread:
             members = [match["name"]]
             if self.rounding.fused:
                 members = list(next((f for f in _FUSED if match["name"] in f), members))
             names = [f"{match['block']}.{member}.weight" for member in members]
-            matrices = [original.weight(original.entries[member]).codes for member in names]
+            matrices = [self._stored(member) for member in names]
             axis = 1 if match["name"] in _ROW_PARALLEL else 0
             rounded = _rounded_by_shard(matrices, axis, self.rounding)
             self._unread.update(zip(names, rounded, strict=True))

@@ -9,9 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from ...core import validation as check
 from ...core.errors import EngineError
@@ -19,6 +18,7 @@ from ...core.frozen import digest
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import LLM, EngineInfo, Oracle
 from ...core.precision import Precision
+from ...core.spec import LLMSpec
 from ...core.statistics.record import DamagedStatistics
 from ...core.statistics.scores import MetricDefinition, MetricScores, PairedStats, PlannedLook
 from ...core.verdict import INCONCLUSIVE, NEEDS_REASON, REGRESSION, Finding
@@ -28,7 +28,7 @@ from ...gates.rules import deciding_finding, note, of_kind
 from ...store.progress import progress_bar
 from ...store.references import Reference
 from ..drift import oracle_paths
-from ..task import BaselineCandidate, JudgeInputs, Measurements, Recording, Task
+from ..task import BaselineCandidate, Context, JudgeInputs, Measurements, Recording, Task
 from .records import (
     DECIMALS,
     SamplesByIndex,
@@ -48,6 +48,7 @@ _SMOOTH_MARGIN, _SMOOTH_MIN_BUDGET = 2, 0.1
 _HASH_LENGTH = 8
 # An LLM or an oracle. Only an oracle takes a dtype.
 Engine = Any
+_Self = TypeVar("_Self", bound="ScoredTask")
 
 
 @dataclass(frozen=True)
@@ -86,19 +87,28 @@ class ScoredTask(Task):
     source = ""
     caveat = ""
     judged = 1
+    # The spec of the row that the task is bound to, if its checkpoint is derived.
+    _derived: LLMSpec | None = None
 
     def __init__(self, name: str, budget: Budget) -> None:
         check.text("name", name)
         paired.check_budget("budget", budget)
         self.name, self.budget = name, budget
 
-    @cached_property
-    def against_original(self) -> bool:  # type: ignore[override]
-        """Return whether a quantised export is compared with the original, unquantised model.
+    def bind(self: _Self, context: Context) -> _Self:
+        """Return a copy of the task that is prepared for one model, and knows if it is derived."""
+        bound, spec = super().bind(context), context.deployment.spec
+        bound._derived = spec if spec.derived else None
+        return bound
 
-        It is if the user gave a budget, as that limits what quantisation may cost.
+    @property
+    def against_original(self) -> bool:  # type: ignore[override]
+        """Return whether a checkpoint is compared with the original model, and not its own oracle.
+
+        It is if the user gave a budget, as that limits what quantisation may cost. So is a derived
+        checkpoint, whose own oracle would score as badly as it does.
         """
-        return self.budget is not None
+        return self.budget is not None or self._derived is not None
 
     def score(self, item: Item, output: GenerationOutput) -> Sequence[float]:
         """Return the score in points of one item's output, for each of the task's metrics."""
@@ -261,6 +271,9 @@ class ScoredTask(Task):
             return findings
         if info.precision.quantized and not scores.baseline and self.budget is None:
             findings = _asking_for_baseline(findings, info.precision)
+        named_baseline = self._derived.baseline if self._derived else None
+        if named_baseline and not scores.baseline and not inputs.accepting:
+            findings.append(baseline_rules.not_accepted(named_baseline, info.precision))
         remark = self.remark(info)
         findings = [replace(finding, summary=finding.summary + remark) for finding in findings]
         return [*findings, note(*self._details(scores, stats), **stats.to_data())]
