@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from ..core.statistics.rounding import FittingFloor
 from ..core.verdict import INCONCLUSIVE, NOTICE, PASSED, RECORDED, REGRESSION, Finding
 from ..gates.rules import STATUS, deciding_finding, headline, note, of_kind
 from ..store.references import Key
@@ -39,7 +40,7 @@ def with_original_baseline(
     `findings` are against the export's own reference. If the original's reference has a baseline,
     or is about to get the one that the row names, `judge_against` measures the engine again.
     """
-    findings = [*findings, _own_reference_note(check)]
+    findings = [*findings, _own_reference_note(check, findings)]
     named_baseline = check.llm.spec.baseline
     name = baseline_name(session.references, original_key, engine_baseline_names(check.llm))
     is_stored = session.references.find(original_key, name) is not None
@@ -58,11 +59,12 @@ def _rank(findings: list[Finding]) -> int:
     return _WORST_FIRST.index(STATUS[deciding_finding(findings).kind])
 
 
-def _own_reference_note(check: Check) -> Finding:
+def _own_reference_note(check: Check, findings: list[Finding]) -> Finding:
     """Return a note that the reference is from the export's weights, and what else it simulates."""
     text = "the reference is of the export's own dequantised weights"
     if check.llm.deployment.rounding:
         text = "the reference is of the model's weights as this engine rounds them at load"
-    if check.reference.facts["simulated"]:
+    has_finer_floor = any(FittingFloor.is_in(finding.data) for finding in findings)
+    if check.reference.facts["simulated"] and not has_finer_floor:
         text += ", and the floor simulates its activations and KV cache"
     return note(text)

@@ -13,7 +13,7 @@ from pytest_trtllm.store.bundled import bundled
 from pytest_trtllm.store.datasets import Datasets
 from pytest_trtllm.store.fingerprints import Fingerprints
 from pytest_trtllm.store.references import Reference, References
-from pytest_trtllm.tasks.drift import original_weights, signatures
+from pytest_trtllm.tasks.drift import finer_floors, original_weights, signatures
 from pytest_trtllm.tasks.precision import covered_by_own_oracle
 from pytest_trtllm.tasks.task import Context, JudgeInputs
 
@@ -76,6 +76,8 @@ class Bench:
             self.reference = Reference(thaw(recording.rows), thaw(facts), {})
             if signatures.are_missing(self.task, self.reference, deployment.shape):
                 self.reference = signatures.record(oracle, self.task, self.reference, plain.shape)
+            if finer_floors.are_missing(self.task, self.reference):
+                self.reference = finer_floors.record(oracle, self.task, self.reference, deployment)
             if original_weights.are_missing(self.task, self.reference, deployment):
                 original = LocalOracle(deployment.unquantised())
                 self.reference = original_weights.record(original, self.task, self.reference)

@@ -11,16 +11,19 @@ from typing import Any
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import as_requests, features_used
 from ...core.statistics.drift import DriftStats
+from ...core.statistics.rounding import FittingFloor
 from ...core.verdict import Verdict
 from ...gates import distance
 from ...gates.outliers import OUTLIER
 from ...pool.handles import PooledLLM
+from ...tasks.drift import finer_floors
 from ...tasks.drift.anchoring import chosen_tokens
 from ...tasks.drift.check import evidence_level
 from ...tasks.drift.comparison import MARGINS_WITHOUT_DIRECTION
 from ...tasks.drift.oracle_paths import OraclePath
 from ...tasks.drift.steps import PHASES
 from ...tasks.drift.task import DriftTask
+from ...tasks.precision import uncovered_precision
 from ...tasks.similarity.task import Similarity, near_tie_allowance
 from ...tasks.task import JudgeInputs, Task
 from . import replay
@@ -176,10 +179,13 @@ class _DriftEvidenceSearch:
     def __init__(
         self, recording: RecordingLLM, task: Task, inputs: JudgeInputs, verdict: Verdict
     ) -> None:
-        rows = zip(inputs.reference.rows, task.planned(inputs.reference), strict=True)
-        self.paths = [(request, OraclePath.from_row(row, request)) for row, request in rows]
-        info = recording.llm.info
+        info, reference = recording.llm.info, inputs.reference
         self.dtype = info.precision.lowest
+        if fitting := FittingFloor.find(verdict.data):
+            self.dtype = uncovered_precision(reference, info.precision).lowest
+            reference = finer_floors.variants_of(reference, self.dtype)[tuple(fitting.omitted)]
+        rows = zip(reference.rows, task.planned(reference), strict=True)
+        self.paths = [(request, OraclePath.from_row(row, request)) for row, request in rows]
         self.level = evidence_level(info, inputs.baseline)
         self.check = {"evidence": self.level, "end_ids": list(info.end_ids)}
         # A baseline has no floor for a step that it did not reach, so its mean is used for all.

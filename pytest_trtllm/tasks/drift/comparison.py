@@ -21,10 +21,21 @@ from .steps import PHASES, ComparedRequest, Step, mean
 MARGINS_WITHOUT_DIRECTION = {"float32": 2.0, "float16": 1.25, "bfloat16": 1.5}
 # These apply where the direction is tested too, as it normally is in `drift`, `long` and `lora`.
 MARGINS_WITH_DIRECTION = MARGINS_WITHOUT_DIRECTION | {"bfloat16": 1.25}
+# Where the engine's own noise is known, the margin is at most this many times that. A run that adds
+# rounding of its own, as large as all that the plainest path has, drifts 1.41 times as far.
+OWN_NOISE_MARGIN = 1.5
+# That never makes it lower than this. Against the engine's own prefill it is the higher value: a
+# decode that is identical to its prefill at first, and then rounds afresh, is 0.71 floors from it.
+_LEAST_MARGIN, _LEAST_MARGIN_AGAINST_PREFILL = 0.4, 0.75
+# An outlier is then over this many times the own noise, but never under half of the usual ratio.
+_OWN_NOISE_OUTLIER = 5.0
+# The name under which the late stretches of an unbroken decode are tested, as a phase is.
+LATE = "late"
 # A request's ratio is shrunk towards 1 by this many healthy steps, so that a short request is no
 # outlier by luck.
 PRIOR_STEPS = 4
-# The tests that share a stage's alpha: one for each phase's mean, and one for the count.
+# The tests that share a stage's alpha: one for each phase's mean, and one for the count. An
+# unbroken decode has no prefill, and tests its late stretches instead.
 _TESTS = len(PHASES) + 1
 # The share of a healthy engine's requests that may lie above the margin: against a floor that is
 # the worst of several runs, and against any other, which is as likely to be lucky as the engine.
@@ -119,6 +130,14 @@ class StoredGaps:
 
 
 @dataclass(frozen=True)
+class OwnNoise:
+    """How far the engine drifts on its plainest path, in floors. `source` names that path."""
+
+    level: float
+    source: str
+
+
+@dataclass(frozen=True)
 class StageComparison:
     """One stage's steps beside their noise floors: all that the drift rules look at.
 
@@ -140,6 +159,8 @@ class StageComparison:
         original_alpha: The false-alarm probability of the test for an export's original weights,
             or zero if the steps have no `original_drift`.
         gaps: What the stored files lack.
+        own_noise: The engine's own noise, or None if no other run of it shows that.
+        late_stretches: The late stretches of unbroken decodes, which are tested apart.
     """
 
     requests: Sequence[ComparedRequest]
@@ -158,6 +179,32 @@ class StageComparison:
     direction: Direction | None = None
     original_alpha: float = 0.0
     gaps: StoredGaps = StoredGaps()
+    own_noise: OwnNoise | None = None
+    late_stretches: Sequence[Sequence[Step]] = ()
+
+    @property
+    def usual_margin(self) -> float:
+        """How many times the noise floor any healthy engine may drift in this stage."""
+        margins = MARGINS_WITH_DIRECTION if self.direction else MARGINS_WITHOUT_DIRECTION
+        return margins[self.precision.lowest]
+
+    @property
+    def margin(self) -> float:
+        """How many times the noise floor this engine may drift, given its own noise."""
+        # In float32 a ratio measures the constant EPSILON, and not the engine's rounding.
+        if self.own_noise is None or self.precision.lowest == "float32":
+            return self.usual_margin
+        least = _LEAST_MARGIN_AGAINST_PREFILL if self.against_own_prefill else _LEAST_MARGIN
+        return min(max(OWN_NOISE_MARGIN * self.own_noise.level, least), self.usual_margin)
+
+    @property
+    def outlier_limit(self) -> float:
+        """The ratio of drift to noise floor above which a request is an outlier."""
+        # A routing flip is as large in a quiet engine as in any other.
+        if self.margin == self.usual_margin or self.own_noise is None or self.is_moe:
+            return outliers.OUTLIER
+        lowered = max(_OWN_NOISE_OUTLIER * self.own_noise.level, outliers.OUTLIER / 2)
+        return min(lowered, outliers.OUTLIER)
 
     @cached_property
     def counted(self) -> dict[int, ComparedRequest]:
@@ -204,8 +251,8 @@ class StageComparison:
 
     @property
     def outliers(self) -> list[int]:
-        """The indices of the requests that drift over four times their floor, the worst first."""
-        return [index for index, ratio in self.outlier_ratios.items() if ratio > outliers.OUTLIER]
+        """The indices of the requests that drift beyond `outlier_limit`, the worst first."""
+        return [index for index, ratio in self.outlier_ratios.items() if ratio > self.outlier_limit]
 
     @cached_property
     def ratios(self) -> Ratios:
@@ -216,21 +263,20 @@ class StageComparison:
             for steps in steps_by_request:
                 if phase_steps := [step for step in steps if step.phase == phase]:
                     phases.setdefault(phase, []).append(self._log_ratio(phase_steps))
+        if self.late_stretches:
+            phases[LATE] = [self._log_ratio(steps) for steps in self.late_stretches]
         is_envelope = self.envelope and self.evidence_level != "tokens"
-        margins = MARGINS_WITH_DIRECTION if self.direction else MARGINS_WITHOUT_DIRECTION
         return Ratios(
             whole=[self._log_ratio(steps) for steps in steps_by_request],
             phases=phases,
-            stepwise=[
-                round(mean([step.log_ratio for step in steps]), 5) for steps in steps_by_request
-            ],
+            stepwise=[self._stepwise_log_ratio(steps) for steps in steps_by_request],
             furthest=outliers.failing_ratio(self.outlier_ratios.values(), self.is_moe),
             alpha=self.alpha,
             worst=max(self.outlier_ratios.values(), default=1.0),
-            outlier=outliers.OUTLIER,
+            outlier=self.outlier_limit,
             yardstick="baseline" if self.has_baseline else "floor",
             allowed_share=_ALLOWED_SHARE_OVER_ENVELOPE if is_envelope else _ALLOWED_SHARE,
-            margin=margins[self.precision.lowest],
+            margin=self.margin,
             floor=self.floor,
         )
 
@@ -241,7 +287,21 @@ class StageComparison:
         if self.evidence_level == "tokens":
             # Tokens differ rarely, so one request's own floor is mostly luck.
             floor = max(floor, self.floor)
-        return round(math.log((drift + EPSILON) / (floor + EPSILON)), 5)
+        return round(math.log((drift + self._drift_offset) / (floor + EPSILON)), 5)
+
+    def _stepwise_log_ratio(self, steps: Sequence[Step]) -> float:
+        """Return the mean over the steps of the logarithm of drift divided by noise floor."""
+        ratios = [(step.drift + self._drift_offset) / (step.floor + EPSILON) for step in steps]
+        return round(mean([math.log(ratio) for ratio in ratios]), 5)
+
+    @cached_property
+    def _drift_offset(self) -> float:
+        """What a ratio adds to the drift, as it adds EPSILON to the noise floor.
+
+        A near-certain step has neither, so its ratio is that of the two offsets. It shrinks with
+        the margin, or such steps would lie above a margin that is under 1.
+        """
+        return EPSILON * self.margin / self.usual_margin
 
     def _shrunk_ratio(self, steps: Sequence[Step]) -> float:
         """Return the steps' drift divided by their noise floor, shrunk towards 1 if they are few.

@@ -98,7 +98,8 @@ def worst_step_note(comparison: StageComparison) -> Finding:
 
     If only some phases are above the margin, the step is from one of those.
     """
-    phases = comparison.ratios.phases_over_margin() or PHASES
+    over_margin = comparison.ratios.phases_over_margin()
+    phases = [phase for phase in PHASES if phase in over_margin] or PHASES
     summary = ""
     if comparison.outliers:
         summary = f"{len(comparison.outliers)} of {len(comparison.counted)} requests stand out"

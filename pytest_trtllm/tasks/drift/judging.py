@@ -11,10 +11,11 @@ from ...core.statistics.record import DamagedStatistics, parse
 from ...core.verdict import CAUSE, HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, REGRESSION, Finding
 from ...gates import baseline_rules
 from ...gates.rules import STATUS, Rule, apply, deciding_finding, fails, note, of_kind
-from . import explain, naming
+from . import explain, identical, naming, own_noise
 from .check import DriftCheck, evidence_level
 from .compare import compare
 from .comparison import Ratios, StageComparison
+from .fitting_floor import with_fitting_floor
 from .plan import Coverage, Stage
 from .rules import DIRECTION_RULES, RATIO_RULES, RULES
 from .steps import DriftRun, mean, ratio
@@ -59,6 +60,7 @@ class StageOutcome:
 
 def judge_run(check: DriftCheck, run: DriftRun) -> list[Finding]:
     """Compare and judge each stage of a run, and return the findings of all stages in one list."""
+    check, floor_findings = with_fitting_floor(check, run)
     comparisons = _compare_first_tries(check, run)
     outcomes = _judge_stages(check, run, comparisons)
     if check.baseline:
@@ -69,10 +71,13 @@ def judge_run(check: DriftCheck, run: DriftRun) -> list[Finding]:
     diagnoses = {stage.name: stage.diagnosis for stage in check.stages}
     coverage = check.task.coverage(check.info, comparisons, check.inputs)
     findings = with_coverage(combine_stages(outcomes, diagnoses), coverage)
+    if check.baseline:
+        match = identical.match_with(check.baseline.checksums, run.stages)
+        findings = identical.with_match(findings, match)
     if evidence_level(check.info) != "top-k":
         # The engine's notes say why its evidence is weak.
         findings.append(note(*check.info.notes))
-    return [*findings, note(*check.task.notes(check.info))]
+    return [*findings, *floor_findings, note(*check.task.notes(check.info))]
 
 
 def stage_to_retry(check: DriftCheck, run: DriftRun) -> Stage | None:
@@ -80,6 +85,7 @@ def stage_to_retry(check: DriftCheck, run: DriftRun) -> Stage | None:
 
     Return None if the verdict does not rest on such an outlier.
     """
+    check, _ = with_fitting_floor(check, run)
     outcomes = _judge_stages(check, run, _compare_first_tries(check, run))
     decisive = deciding_finding(_labelled_findings(outcomes))
     name = decisive.part or check.stages[0].name
@@ -102,10 +108,12 @@ def _judge_stages(
     """Judge each stage's first try together with its retry, if any; return outcomes by name."""
     outcomes = {}
     for stage in check.stages:
+        first = check.task.with_own_noise(stage, first_tries[stage.name], first_tries)
         retry = None
         if stage.name in run.retries:
             retry = compare(check, stage, run.retries[stage.name], run.texts)
-        outcomes[stage.name] = judge_stage(first_tries[stage.name], retry, check.task.rules)
+            retry = check.task.with_own_noise(stage, retry, first_tries)
+        outcomes[stage.name] = judge_stage(first, retry, check.task.rules)
     return outcomes
 
 
@@ -160,6 +168,7 @@ def _apply_and_explain(
     if failed and not deciding_finding(findings).details:
         findings.append(explain.worst_step_note(comparison))
     findings.append(explain.statistics_note(comparison, failed))
+    findings.append(own_noise.margin_note(comparison))
     findings += naming.probe_notes(comparison, failed)
     return StageOutcome(findings, comparison.ratios, pattern)
 

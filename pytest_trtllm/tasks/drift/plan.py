@@ -23,7 +23,8 @@ class Stage:
     the next begins. The first `prefilled_steps` tokens of the oracle's output are appended to each
     prompt. `background_load` has requests that only fill the KV cache, and are not judged.
     `diagnosis`, in the form "where: likely causes", is reported if this stage fails while a stage
-    without a diagnosis passes.
+    without a diagnosis passes. `control` names the stage that shows how far this engine drifts on
+    its plainest path, and so sets this stage's margin.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Stage:
     prefilled_steps: int = 0
     diagnosis: str = ""
     background_load: Sequence[Request] = ()
+    control: str | None = None
 
     @property
     def indices(self) -> list[int]:

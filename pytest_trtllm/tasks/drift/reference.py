@@ -9,7 +9,7 @@ from typing import Any
 from ...core.generation import Logprobs, Request
 from ...core.precision import DTYPES
 from ...store.references import Reference
-from . import oracle_paths, original_weights
+from . import identical, oracle_paths, original_weights
 from .direction import Array, packed, unpacked
 from .oracle_paths import OraclePath, pack_drift, unpack_drift
 from .signatures import Signatures, unsigned_dtypes
@@ -91,17 +91,18 @@ class DriftBaseline:
     """An accepted run, whose drift takes the place of the noise floor.
 
     Later runs are judged at its `evidence_level`. `requests` is empty for the unbroken decode,
-    which stores a rate of drift instead.
+    which stores a rate of drift instead. `checksums` are those of its logprobs, if it has any.
     """
 
     evidence_level: str
     requests: Sequence[BaselineRequest]
+    checksums: identical.Checksums = field(default_factory=dict)
 
     @classmethod
     def parse(cls, stored: Reference) -> DriftBaseline:
         """Parse a stored baseline of a drift task."""
         requests = [BaselineRequest.from_row(row) for row in stored.rows if "drift" in row]
-        return cls(stored.facts["evidence"], requests)
+        return cls(stored.facts["evidence"], requests, stored.facts.get(identical.FACT, {}))
 
     @property
     def has_residuals(self) -> bool:

@@ -12,7 +12,7 @@ from ...core.llm import LLM, EngineInfo
 from ...core.verdict import Finding
 from ...gates import distance
 from ..task import BaselineCandidate, Context, JudgeInputs, Measurements, Rows, Task
-from . import judging, refitting
+from . import identical, judging, own_noise, refitting
 from .check import DriftCheck, evidence_level
 from .compare import StepFloors, baseline_requests, compare, stored_floors
 from .comparison import StageComparison
@@ -111,12 +111,15 @@ class DriftTask(Task):
         run: DriftRun = measured.output
         rows: list[Mapping[str, Any]] = []
         objections = []
+        last_tries = {**run.stages, **run.retries}
         for stage in check.stages:
-            requests = run.retries.get(stage.name, run.stages[stage.name])
-            comparison = compare(check, stage, requests, run.texts)
+            comparison = compare(check, stage, last_tries[stage.name], run.texts)
             rows += self.baseline_rows(check, stage, comparison)
             objections += judging.objections(comparison, measured.bits)
-        return BaselineCandidate(rows, {"evidence": evidence_level(measured.info)}, objections)
+        facts: dict[str, Any] = {"evidence": evidence_level(measured.info)}
+        if facts["evidence"] != "tokens":
+            facts[identical.FACT] = identical.checksums_of(last_tries)
+        return BaselineCandidate(rows, facts, objections)
 
     # The hooks.
 
@@ -161,6 +164,18 @@ class DriftTask(Task):
     ) -> list[StepFloors]:
         """Return the noise floors of each of a stage's requests, from the reference or baseline."""
         return stored_floors(check, stage)
+
+    def with_own_noise(
+        self, stage: Stage, comparison: StageComparison, first_tries: Mapping[str, StageComparison]
+    ) -> StageComparison:
+        """Return a stage's comparison with the engine's own noise, which may lower its margin.
+
+        By default that is the drift of the stage's control, if it names one. `first_tries` has
+        each stage's first try, by name.
+        """
+        if stage.control is None:
+            return comparison
+        return own_noise.against_stage(comparison, stage.control, first_tries[stage.control])
 
     def baseline_rows(self, check: DriftCheck, stage: Stage, comparison: StageComparison) -> Rows:
         """Return the rows that a baseline stores for one stage: each request's drift by step."""

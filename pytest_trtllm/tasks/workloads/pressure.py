@@ -14,6 +14,7 @@ from ..drift import refitting
 from ..drift.comparison import StageComparison
 from ..drift.plan import Coverage, Stage
 from ..drift.prompts import STEPS
+from ..drift.reference import DriftBaseline
 from ..drift.workload import has_room
 from ..filler import Filler, Item
 from ..task import JudgeInputs
@@ -89,15 +90,24 @@ class Pressure(BlockWorkload, Checked):
         return super().obstacle(info, inputs)
 
     def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
-        """Return two stages: the prompts among a background load, and then the prompts alone."""
+        """Return three stages: some prompts cold, all among a background load, and all again.
+
+        A baseline that lacks the first stage is run as it was accepted, without it.
+        """
         filler = Filler.stored(inputs.reference)
         background_load = [filler.request(item) for item in self._background_load(info)]
         order = range(len(self.items))
-        return [
+        stages = [
             Stage("crowded", [order], background_load=background_load),
             # Backwards, so that the prefixes that survived are used before they are evicted too.
             Stage("after eviction", [order[::-1]], diagnosis=_EVICTED),
         ]
+        if inputs.baseline and not DriftBaseline.parse(inputs.baseline).of_stage("cold"):
+            return stages
+        # Two batches that each fit in the smallest cache. The other half of the prompts stays
+        # uncached, so that those are prefilled under pressure.
+        cold = Stage("cold", [order[::4], order[2::4]])
+        return [cold, *(replace(stage, control=cold.name) for stage in stages)]
 
     def coverage(
         self, info: EngineInfo, comparisons: Mapping[str, StageComparison], inputs: JudgeInputs

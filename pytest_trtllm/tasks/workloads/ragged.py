@@ -71,7 +71,7 @@ class Ragged(Workload, Checked):
         indices = range(len(self.items))
         # Together first, as afterwards a prefix cache would spare the engine the ragged prefill.
         return [
-            Stage("together", [indices], diagnosis=_BATCHED),
+            Stage("together", [indices], diagnosis=_BATCHED, control="alone"),
             Stage("alone", [[index] for index in indices]),
         ]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 from ...core.capabilities import Capabilities
 from ...core.llm import EngineInfo
@@ -55,13 +56,14 @@ class Reuse(BlockWorkload):
         """Return five stages: the base prompts cold, continued and warm, then their variations."""
         count = len(_LENGTHS)
         bases, branches, twins = range(count), range(count, 2 * count), range(2 * count, 3 * count)
+        warm_stage = partial(Stage, diagnosis=_WARM, control="cold")
         return [
             Stage("cold", [bases]),
             # As a chat's next turn does, this reads blocks that were written while decoding.
-            Stage("continued", [bases], prefilled_steps=_STEPS // 2, diagnosis=_WARM),
-            Stage("warm", [bases], diagnosis=_WARM),
-            Stage("near-identical", [twins], diagnosis=_WARM),
-            Stage("shared", [branches], diagnosis=_WARM),
+            warm_stage("continued", [bases], prefilled_steps=_STEPS // 2),
+            warm_stage("warm", [bases]),
+            warm_stage("near-identical", [twins]),
+            warm_stage("shared", [branches]),
         ]
 
     def coverage(

@@ -20,6 +20,7 @@ from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.spec import LLMSpec, section
 from ...gates import distance
 from ...store.references import Reference
+from ..drift import own_noise
 from ..drift.check import DriftCheck, evidence_level
 from ..drift.compare import StepFloors
 from ..drift.comparison import StageComparison
@@ -210,6 +211,12 @@ class UnbrokenDecode(Workload):
             by_step = [rate * uncertainty(step.expected, level) for step in request.steps]
             floors.append(StepFloors(floor=by_step, noise=by_step))
         return floors
+
+    def with_own_noise(
+        self, stage: Stage, comparison: StageComparison, first_tries: Mapping[str, StageComparison]
+    ) -> StageComparison:
+        """Return the comparison with the decodes' late steps held to the drift of the early."""
+        return own_noise.against_early_steps(comparison, self.steps)
 
     def baseline_rows(self, check: DriftCheck, stage: Stage, comparison: StageComparison) -> Rows:
         """Return one row with the run's rate of drift, and each outlier's in a mixture of experts.

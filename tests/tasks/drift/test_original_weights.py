@@ -38,7 +38,7 @@ def test_the_export_passes_with_and_without_rounded_activations(fp8):
     for module in weight_only.engine.model.modules():
         module._forward_pre_hooks.clear()
     verdict = fp8.judge(weight_only)
-    assert (verdict.status, verdict.measured < 0.5) == ("passed", True), verdict
+    assert (verdict.status, verdict.data["omitted"]) == ("passed", ("activations",)), verdict
 
 
 def test_an_earlier_reference_is_inconclusive_until_the_original_is_recorded(fp8, pythia):
