@@ -21,12 +21,13 @@ from ..setting import MODELS
 RESULTS = Path(__file__).parent / "results"
 
 
-def kept(name, make):
+def kept(name, make, folder=None):
     """Return the value cached under this name, calling `make` for it the first time.
 
-    So judging again costs no engine. Only this program writes these files.
+    So judging again costs no engine. Only the benchmarks write these files. `folder` replaces the
+    usual one in the cache.
     """
-    path = default_cache() / "benchmarks" / "direction-2" / name
+    path = (folder or default_cache() / "benchmarks" / "direction-2") / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(pickle.dumps(make()))
