@@ -53,7 +53,8 @@ class DriftRatios(Record):
 
     Attributes:
         whole: For each request, the logarithm of its mean drift over its mean noise floor.
-        phases: The same for the steps of each phase ("prefill" or "decode") alone.
+        phases: The same for the steps of each phase ("prefill" or "decode") alone. An unbroken
+            decode also has "late", with an entry for each of its late stretches.
         stepwise: For each request, the mean logarithm of its steps' ratios, in which a few large
             steps count for little.
         furthest: The ratio that enough requests reach for the outlier rule to count it.
