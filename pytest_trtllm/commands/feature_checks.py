@@ -56,6 +56,12 @@ class FeatureChecks:
             "repetition_penalty": lambda: self._changes_text("repetition_penalty", 2.0, 0.5),
             "presence_penalty": lambda: self._changes_text("presence_penalty", 2.0, -2.0),
             "frequency_penalty": lambda: self._changes_text("frequency_penalty", 2.0, -2.0),
+            "output_presence_penalty": lambda: self._changes_text(
+                "output_presence_penalty", 2.0, -2.0
+            ),
+            "output_frequency_penalty": lambda: self._changes_text(
+                "output_frequency_penalty", 2.0, -2.0
+            ),
             "beam_width": self._beams_differ,
             "json_schema": self._json_schema_works,
             "cached_tokens": self._cached_tokens_rise,

@@ -34,6 +34,8 @@ class SamplingConfig(Checked):
     - `repetition_penalty` scales down the logits of tokens that have occurred, `presence_penalty`
       is subtracted from them once, and `frequency_penalty` once for each occurrence. Penalties
       count the prompt's tokens too, and act before the temperature.
+    - `output_presence_penalty` and `output_frequency_penalty` count only the generated tokens. They
+      are the presence and frequency penalties of OpenAI's API, vLLM and SGLang.
     - `length_penalty` ranks beams by cumulative logprob / length ** length_penalty.
     - `beam_search_diversity_rate` is TensorRT-LLM's setting for making beams differ from each
       other.
@@ -57,6 +59,8 @@ class SamplingConfig(Checked):
     repetition_penalty: Positive = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    output_presence_penalty: float = 0.0
+    output_frequency_penalty: float = 0.0
     length_penalty: float = 0.0
     beam_search_diversity_rate: NotNegative = 0.0
     early_stopping: bool = True

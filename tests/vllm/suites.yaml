@@ -13,8 +13,6 @@ models:
           - pressure
           - ragged: {max_length: 192}
           - long: {max_length: 512, decode: 144}
-          # vLLM's leave the prompt out, so they are other penalties than ours.
-          - sampler: {leave_out: [presence_penalty, frequency_penalty]}
           - summarization: {max_new_tokens: 16}
           - passkey: {samples: 40, lines: 2, max_new_tokens: 8}
           - perplexity: {file: ../../pytest_trtllm/tasks/data/summaries.jsonl, samples: 24, max_prompt_tokens: 64}
@@ -22,3 +20,5 @@ models:
       # On a CPU, a vLLM with room for adapters dies of a request for prompt logprobs.
       - dtype: float32
         suites: [lora]
+      - dtype: float32
+        suites: [sampler]

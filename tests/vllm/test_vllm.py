@@ -16,7 +16,7 @@ from tests.support import chat_model, vllm
 pytestmark = pytest.mark.slow
 
 [MODEL] = yaml.safe_load((vllm.HERE / "suites.yaml").read_text())["models"]
-PLAIN, WORKLOADS, ADAPTERS = MODEL["configs"]
+PLAIN, WORKLOADS, ADAPTERS, SAMPLER = MODEL["configs"]
 HERMES = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 # One slot stays empty: on a CPU, requests without an adapter get the one in the last slot.
 LORA = ["--enable-lora", "--max-loras", 3]
@@ -69,12 +69,19 @@ def test_it_passes_as_it_comes(run, smollm):
     assert "--enable-prompt-tokens-details" in unreported["summary"]
 
 
+def test_its_sampler_passes_with_nothing_left_out(run, smollm):
+    with vllm.server("sampler", smollm, dtype="float32") as url:
+        [result] = run(url, SAMPLER["suites"], dtype="float32").values()
+    assert result["status"] == "passed"
+    assert [*result["data"]["parts"].values()] == ["held"] * 10
+
+
 if vllm.PYTHON:  # Too many replies to keep.
 
     def test_it_passes_the_workloads_and_the_tasks(run, smollm):
         with vllm.server("", smollm, "--enable-prompt-tokens-details", dtype="float32") as url:
             results = run(url, WORKLOADS["suites"], dtype="float32")
-        assert len(results) == 10
+        assert len(results) == 9
         assert statuses(results) == dict.fromkeys(results, "passed")
         assert "24 more requests for blocks of 128" in said(results["reuse"])
         refitted = said(results["pressure"]).partition("16 more requests for blocks of 128")[2]

@@ -23,6 +23,8 @@ Input = str | Sequence[int]
 _PROBE_LENGTH = 72
 # The tokens by which that prompt exceeds a larger block, and stays short of the context window.
 _PROBE_MARGIN = 8
+# The presence and frequency penalties of a server that counts only the generated tokens.
+OUTPUT_PENALTIES = frozenset({"output_presence_penalty", "output_frequency_penalty"})
 
 
 @dataclass(kw_only=True)
@@ -199,8 +201,9 @@ class Dialect:
             "max_tokens": sampling.max_new_tokens,
             "temperature": temperature(sampling),
             "top_p": sampling.top_p or 1.0,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
+            # A server has only one of each pair of penalties, and the other was refused earlier.
+            "presence_penalty": sampling.presence_penalty or sampling.output_presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty or sampling.output_frequency_penalty,
             "stop": sampling.stop_words or None,
             "stream": request.stream,
             "stream_options": {"include_usage": True} if request.stream else None,

@@ -17,6 +17,7 @@ from ...core.generation import Adapter, Logprobs, Request
 from ..standalone.server import logprob
 from .adapters import ListedAdapters
 from .dialect import (
+    OUTPUT_PENALTIES,
     Completion,
     Dialect,
     Input,
@@ -25,13 +26,18 @@ from .dialect import (
     temperature,
 )
 
+_LATE_PENALTIES = (
+    "SGLang's penalties lag behind the output unless it runs with --disable-overlap-schedule and "
+    "without speculation"
+)
+
 
 class SGLang(Dialect):
     """How to talk to an SGLang server."""
 
     name = "sglang"
-    # Penalties and seeds are missing here. Its penalties leave out the prompt, unlike ours, and a
-    # seed counts only in its deterministic mode.
+    # Its repetition penalty is missing here, as it leaves out the prompt, unlike ours. So are
+    # seeds, which count only in its deterministic mode.
     features = Dialect.features | {
         "top_k",
         "min_length",
@@ -66,6 +72,10 @@ class SGLang(Dialect):
         if info.get("stream_output") or info.get("incremental_streaming_output"):
             self.features -= {"stream"}
             self.notes = ("SGLang's incremental streams are not read",)
+        if info.get("disable_overlap_schedule") and not info.get("speculative_algorithm"):
+            self.features |= OUTPUT_PENALTIES
+        else:
+            self.notes += (_LATE_PENALTIES,)
         self.defers_grammar = bool(info.get("reasoning_parser"))
         if info.get("enable_lora"):
             self.features |= {"adapter"}
@@ -132,12 +142,14 @@ class SGLang(Dialect):
         changes_logprobs = (
             temperature(sampling) not in (0, 1)
             or sampling.min_length
+            or sampling.output_presence_penalty
+            or sampling.output_frequency_penalty
             or sampling.json_schema is not None
         )
         if k is not None and changes_logprobs:
             raise Unsupported(
-                "SGLang's logprobs come after temperature, min_length and json_schema, and ours "
-                "before; leave out logprobs or those settings"
+                "SGLang's logprobs come after temperature, penalties, min_length and json_schema, "
+                "and ours before; leave out logprobs or those settings"
             )
         # Each streamed event repeats all that came before it.
         events = self.client.post("/generate", self._generate_body(request, prompt))
@@ -171,8 +183,8 @@ class SGLang(Dialect):
                 "top_p": sampling.top_p or 1.0,
                 "min_p": 0.0,
                 "repetition_penalty": 1.0,
-                "presence_penalty": 0.0,
-                "frequency_penalty": 0.0,
+                "presence_penalty": sampling.output_presence_penalty,
+                "frequency_penalty": sampling.output_frequency_penalty,
                 "stop": sampling.stop_words,
                 "ignore_eos": sampling.ignore_eos,
                 "json_schema": None if schema is None else json.dumps(thaw(schema)),

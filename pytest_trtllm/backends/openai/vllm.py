@@ -14,7 +14,7 @@ from ..standalone.server import logprob, vllm_steps
 from .adapters import ListedAdapters
 from .client import Refused
 from .configuration import Reported
-from .dialect import Completion, Dialect, Input, choices, literal_grammar
+from .dialect import OUTPUT_PENALTIES, Completion, Dialect, Input, choices, literal_grammar
 
 # The logit biases that make a model write the parts of a scripted reply in order.
 _OPENING_BIAS, _THOUGHT_BIAS, _ANSWER_BIAS = 100, 65, 30
@@ -27,8 +27,8 @@ class VLLM(Dialect):
     """How to talk to a vLLM server."""
 
     name = "vllm"
-    # Its presence and frequency penalties are missing here: they leave out the prompt, unlike ours.
     features = Dialect.features | {
+        *OUTPUT_PENALTIES,
         "top_k",
         "seed",
         "min_length",

@@ -57,6 +57,11 @@ class Sampler:
             lowered = torch.where(logits > 0, logits / factor, logits * factor)
             lowered -= config.presence_penalty + config.frequency_penalty * counts
             logits = torch.where(counts > 0, lowered, logits)
+        if config.output_presence_penalty or config.output_frequency_penalty:
+            seen = torch.tensor(generated, dtype=torch.long, device=logits.device)
+            counts = torch.bincount(seen, minlength=len(logits))
+            penalties = config.output_presence_penalty + config.output_frequency_penalty * counts
+            logits = torch.where(counts > 0, logits - penalties, logits)
         if len(generated) < config.min_length:
             logits = logits.clone()
             logits[list(self.end_ids)] = -torch.inf

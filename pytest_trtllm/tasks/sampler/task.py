@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from typing import Any
 
@@ -18,8 +18,8 @@ from ...gates.checklist import BROKEN, HELD, UNCHECKED, SubCheck
 from ...gates.intervals import proportion_lower_bound
 from ...gates.rules import note
 from ..task import Context, JudgeInputs, Measurements, Recording, Task
-from . import reference
-from .reference import TRIALS, SamplerReference
+from . import output_penalties, reference
+from .reference import TRIALS, ExpectedPrompt, SamplerReference
 from .trials import Completion, SamplerTrial, measure_slack
 
 # Greedy requests are only there to be disturbed: alone, they are the drift suite's to judge.
@@ -46,7 +46,8 @@ class SamplerOutputs:
 
     `slacks` has, by trial, how many nats rounding may move the gap between two logprobs. `alone`
     comes from a batch for each trial, and `mixed` from one batch of all of them. `token_texts` has
-    the text of each token id that a message may quote.
+    the text of each token id that a message may quote. `from_engine` has what is expected in the
+    trials that the reference does not cover, which is worked out from the engine's own logprobs.
     """
 
     slacks: Mapping[str, float]
@@ -54,6 +55,7 @@ class SamplerOutputs:
     mixed: CompletionsByTrial
     seed_replays: Sequence[SeedReplay]
     token_texts: Mapping[int, str]
+    from_engine: Mapping[str, Sequence[ExpectedPrompt]] = field(default_factory=dict)
 
 
 class Sampling(Task):
@@ -91,24 +93,33 @@ class Sampling(Task):
     def measure(self, llm: LLM, inputs: JudgeInputs) -> SamplerOutputs:
         """Generate under each setting alone, then under all in one batch, then replay seeds."""
         expected = SamplerReference.parse(inputs.reference)
+        settings = output_penalties.trials_for(llm.info)
         slacks = {}
-        for name, sampling in TRIALS.items():
+        for name, sampling in settings.items():
             if _unsupported(llm.info, sampling):
                 continue
             slack = measure_slack(llm, expected.by_trial[name], sampling)
             if slack is not None:
                 slacks[name] = slack
-        sender = _Sender(llm, expected)
+        sender = _Sender(llm, expected, settings)
         alone = {name: sender.send_alone(name, self.draws) for name in slacks}
+        from_engine = {
+            name: output_penalties.expected_along(
+                llm, expected.by_trial[name], alone[name], settings[name]
+            )
+            for name in alone
+            if settings[name] != TRIALS[name]
+        }
         mixed: CompletionsByTrial = {}
         if len(slacks) > 1 and llm.info.max_batch_size != 1:
             mixed = sender.send_mixed(list(slacks), self.draws // 2)
         seed_replays = [] if _unsupported(llm.info, _SEEDED) else sender.replay_seeds()
         completions = chain(*alone.values(), *mixed.values())
         quotable_ids = [token for completion in completions for token in completion.tokens]
-        for prompt in chain(*expected.by_trial.values()):
+        for prompt in chain(*expected.by_trial.values(), *from_engine.values()):
             quotable_ids += [*prompt.prompt_ids, *(step.token_ids[0] for step in prompt.steps)]
-        return SamplerOutputs(slacks, alone, mixed, seed_replays, llm.token_texts(quotable_ids))
+        texts = llm.token_texts(quotable_ids)
+        return SamplerOutputs(slacks, alone, mixed, seed_replays, texts, from_engine)
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         """Judge each setting, the mixed batch and the seeds; return the checklist's findings."""
@@ -116,13 +127,15 @@ class Sampling(Task):
         info, expected = measured.info, SamplerReference.parse(inputs.reference)
         # Each trial is judged alone and in the mix, and the seeds once.
         alpha = inputs.alpha / (2 * len(TRIALS) + 1)
+        settings = output_penalties.trials_for(info)
+        prompts = {**expected.by_trial, **outputs.from_engine}
         trials = {
-            name: SamplerTrial(TRIALS[name], expected.by_trial[name], slack, outputs.token_texts)
+            name: SamplerTrial(settings[name], prompts[name], slack, outputs.token_texts)
             for name, slack in outputs.slacks.items()
         }
         # These stand for the trials that did not run.
         no_slack = SubCheck(UNCHECKED, f"no bound is known on {info.precision} error")
-        parts = {name: _unsupported(info, TRIALS[name]) or no_slack for name in TRIALS}
+        parts = {name: _unsupported(info, settings[name]) or no_slack for name in TRIALS}
         if "seed" not in info.features and _has_fixed_seed(trials, outputs.alone):
             reason = "the engine takes no seed, and gives each request the same random numbers"
             parts |= dict.fromkeys(trials, SubCheck(UNCHECKED, reason))
@@ -140,9 +153,12 @@ class Sampling(Task):
 class _Sender:
     """Sends the trials' requests to an engine, with the same seeds and order in every run."""
 
-    def __init__(self, llm: LLM, expected: SamplerReference) -> None:
+    def __init__(
+        self, llm: LLM, expected: SamplerReference, settings: Mapping[str, SamplingConfig]
+    ) -> None:
         self._llm = llm
         self._expected = expected
+        self._settings = settings
         self._random = random.Random(0)
 
     def send_alone(self, trial: str, draws: int) -> list[Completion]:
@@ -170,13 +186,13 @@ class _Sender:
 
         Each prompt comes `draws` times, or once if the trial is greedy.
         """
-        repeats = 1 if TRIALS[trial].greedy else draws
+        repeats = 1 if self._settings[trial].greedy else draws
         return [(trial, index) for index in range(len(self._expected.by_trial[trial]))] * repeats
 
     def _send(self, plan: Sequence[tuple[str, int]]) -> dict[str, list[Completion]]:
         """Send a request for each trial name and prompt index; return the completions by trial."""
         requests = [
-            self._request(self._expected.by_trial[trial][index].prompt_ids, TRIALS[trial])
+            self._request(self._expected.by_trial[trial][index].prompt_ids, self._settings[trial])
             for trial, index in plan
         ]
         completions: dict[str, list[Completion]] = {}

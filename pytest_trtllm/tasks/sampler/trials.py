@@ -14,9 +14,9 @@ from ...gates.checklist import BROKEN, HELD, UNCHECKED, SubCheck
 from .frequencies import Distribution, Draw, describe_misfit
 from .reference import GREEDY_TOP_TOKENS, ExpectedPrompt, ExpectedStep, next_token_requests
 
-# How many logprobs to ask of a quantised engine, and the fewest that are of use.
-_WANTED_LOGPROBS = 20
-_MIN_LOGPROBS = GREEDY_TOP_TOKENS // 2
+# How many logprobs to ask of an engine, and the fewest that are of use.
+WANTED_LOGPROBS = 20
+MIN_LOGPROBS = GREEDY_TOP_TOKENS // 2
 # The slack is twice the worst error seen in healthy runs, plus this many nats.
 _HEADROOM = 2.0
 _MIN_SLACK = 0.05
@@ -38,8 +38,8 @@ def measure_slack(
         return None
     noise = max(prompt.noise[precision.lowest] for prompt in prompts)
     if precision.quantized:
-        k = llm.info.best_logprobs(_WANTED_LOGPROBS)
-        if not k or k < _MIN_LOGPROBS or "prefix" not in llm.info.features:
+        k = llm.info.best_logprobs(WANTED_LOGPROBS)
+        if not k or k < MIN_LOGPROBS or "prefix" not in llm.info.features:
             return None
         scale = sampling.repetition_penalty / (sampling.temperature or 1.0)
         noise += scale * max(_quantisation_error(llm, prompt, k) for prompt in prompts)

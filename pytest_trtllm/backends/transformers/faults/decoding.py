@@ -42,8 +42,8 @@ IgnoredTopK = _overriding(top_k=None)
 IgnoredTopP = _overriding(top_p=None, top_p_min=None, top_p_decay=None, top_p_reset_ids=None)
 HiddenTopK = _overriding(top_k=50)
 IgnoredRepetitionPenalty = _overriding(repetition_penalty=1.0)
-IgnoredPresencePenalty = _overriding(presence_penalty=0.0)
-IgnoredFrequencyPenalty = _overriding(frequency_penalty=0.0)
+IgnoredPresencePenalty = _overriding(presence_penalty=0.0, output_presence_penalty=0.0)
+IgnoredFrequencyPenalty = _overriding(frequency_penalty=0.0, output_frequency_penalty=0.0)
 IgnoredMinLength = _overriding(min_length=0)
 
 
