@@ -13,6 +13,7 @@ import pytest
 
 from pytest_trtllm import make_adapter
 from pytest_trtllm.store.files import temporary_path_for
+from scripts.install import has_gpu
 
 from . import models
 from .openai_servers import VLLM, serving
@@ -29,7 +30,16 @@ _ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    # FlashInfer's sampler compiles itself on first use, which needs the CUDA toolkit.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
+# Eager mode alone would switch on kernels that cut off where they should round, on a CPU without
+# AVX-512. That shrinks attention scores, which the drift suite reports.
+_CPU_FLAGS = ["--enforce-eager", "--compilation-config", '{"custom_ops": ["none"]}']
+# The CUDA build runs compiled, as it comes. Its cache is that of the CPU build, for which the tests
+# are sized.
+_GPU_FLAGS = ["--block-size", 128, "--kv-cache-memory-bytes", 1 << 30]
+_GPU_FLAGS += ["--gpu-memory-utilization", 0.1]
 
 
 def adapter_settings(folder, name="ferries"):
@@ -68,10 +78,7 @@ def server(name, model, *flags, dtype="bfloat16"):
 def _running(model, flags, dtype):
     command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]
     command += ["--served-model-name", "served", "--host", "127.0.0.1", "--port", "{port}"]
-    # Eager mode alone would switch on kernels that cut off where they should round, on a CPU
-    # without AVX-512. That shrinks attention scores, which the drift suite reports.
-    command += ["--enforce-eager", "--compilation-config", '{"custom_ops": ["none"]}']
-    command += ["--dtype", dtype, *map(str, flags)]
+    command += map(str, [*(_GPU_FLAGS if has_gpu() else _CPU_FLAGS), "--dtype", dtype, *flags])
     with contextlib.ExitStack() as stack:
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("PYTHONPATH", raising=False)
