@@ -24,3 +24,7 @@ class Auto(LlmApiOptions):
     def without_prefix_reuse(self) -> LLMSpec:
         """Return the spec with block reuse explicitly off, as TensorRT-LLM has it on."""
         return TensorRTLLM(self.spec).without_prefix_reuse()
+
+    def with_cold_prefill(self) -> LLMSpec:
+        """Return the spec as TensorRT-LLM needs it, since the embedded engine needs nothing."""
+        return TensorRTLLM(self.spec).with_cold_prefill()

@@ -128,6 +128,13 @@ class Capabilities:
         """Return the spec with prefix caching off, or unchanged if no option is needed or known."""
         return self.spec
 
+    def with_cold_prefill(self) -> LLMSpec:
+        """Return the spec on which a request for prompt logprobs reads nothing from the cache.
+
+        By default, that takes switching prefix caching off.
+        """
+        return self.without_prefix_reuse()
+
     def with_cache_tokens(self, tokens: int) -> LLMSpec:
         """Return the spec with its KV cache limited to `tokens`, or unchanged if no option can."""
         return self.spec

@@ -45,6 +45,8 @@ class EngineInfo:
     Attributes:
         features: The names in FEATURES that this engine honours with these options.
         max_logprobs: The largest k of top-k logprobs that it gives. 0 is the chosen token's alone.
+        max_scored_tokens: The longest prompt whose logprobs it gives, if that is limited. Such an
+            engine sends every logit to us, which is slow.
         end_ids: The tokens that end generation.
         tokens_per_block: The size of a KV cache block.
         block_size_known: False if `tokens_per_block` is a guess, fit for planning only. It is true
@@ -75,6 +77,7 @@ class EngineInfo:
     precision: Precision
     features: Sequence[str]
     max_logprobs: int = 0
+    max_scored_tokens: int | None = None
     end_ids: Sequence[int] = ()
     tokens_per_block: int = 32
     block_size_known: bool = True

@@ -230,18 +230,47 @@ class Trtllm(Plain):
 
     # As with MTP or Eagle3 in one model, `speculative_config.enable_penalty`, and xgrammar.
     speculates, enable_penalty, has_structural_tags = False, False, True
+    # As kv_cache_config.enable_block_reuse, and the width of the model's logits.
+    reuses, vocabulary = True, 49152
 
     def __init__(self, model_dir, version="1.3.0", engine_flow=False, disaggregated=False):
         super().__init__(model_dir)
         self.pages["/version"] = {"version": version}
         self.engine_flow = engine_flow
         self.before_1_3 = version.startswith(("1.0", "1.1.", "1.2"))
+        self.disaggregated = disaggregated
+        self.counts_reuse = not version.startswith(("1.0", "1.1."))
         if disaggregated:
-            del self.pages["/v1/models"]
+            if not version.startswith("1.4"):
+                del self.pages["/v1/models"]
             self.pages |= {"/cluster_info": "{}", "/health": "ready"}
 
     def card(self, name):
         return {"id": name, "owned_by": self.owner}
+
+    def read(self, prompt):
+        ids, cached = super().read(prompt)
+        # Before the proxy reported the prefill server's count, the decode server's came back.
+        if self.disaggregated and self.before_1_3:
+            return ids, len(ids)
+        return ids, cached if self.reuses else 0
+
+    def details(self, cached):
+        return {"prompt_tokens_details": {"cached_tokens": cached}} if self.counts_reuse else {}
+
+    def events(self, body):
+        events = super().events(body)
+        usage, choice = events[-1]["usage"], events[0]["choices"][0]
+        usage["completion_tokens"] = min(len(self.script), body["max_tokens"])
+        if body.get("return_context_logits") and not self.disaggregated:
+            # A cached prefix has no rows. Each other token's row favours that token itself.
+            ids = self.seen[-1][usage["prompt_tokens_details"]["cached_tokens"] :]
+            rows = [[0.0] * token + [9.0] + [0.0] * (self.vocabulary - token - 1) for token in ids]
+            choice["context_logits"] = rows
+        # The proxy streams nothing of a reply that the prefill server's one token ends.
+        if self.disaggregated and body["stream"] and choice["finish_reason"] == "stop":
+            return []
+        return events
 
     def refusal(self, path, body):
         unknown = set(body) - self.fields

@@ -212,7 +212,8 @@ class OpenAIBackend(Backend):
         extend it. Raise Unsupported if ids are needed and the server takes none.
         """
         may_be_truncated = request.max_prompt_tokens == len(ids)
-        if isinstance(request.prompt, str) and not request.prefix and not may_be_truncated:
+        as_text = not (request.prefix or may_be_truncated or self._dialect.needs_ids_for(request))
+        if isinstance(request.prompt, str) and as_text:
             return request.prompt
         if not self._dialect.takes_ids:
             raise Unsupported(
@@ -256,6 +257,7 @@ class OpenAIBackend(Backend):
             prompt_token_ids=ids,
             beams=[beam],
             prompt_logprobs=reply.prompt_logprobs,
+            context_logits=reply.context_logits,
             cached_tokens=(reply.cached_tokens or 0) if reports_cache_hits else None,
             steps=reply.steps,
         )

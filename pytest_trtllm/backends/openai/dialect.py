@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from ...core.chat import ChatReply, ChatRequest, ReplyScript
 from ...core.errors import EngineError
 from ...core.frozen import FrozenMap, thaw
-from ...core.generation import Adapter, Logprobs, Request
+from ...core.generation import Adapter, Logits, Logprobs, Request
 from ...core.sampling import OutputConfig, SamplingConfig
 from ..base import Backend
 from .client import Client, Refused
@@ -37,6 +37,7 @@ class Completion:
         prompt_ids: The token ids that the server read.
         prompt_length: The number of tokens that it read.
         prompt_logprobs: The logprobs at each token of the prompt, from the second on.
+        context_logits: The logits at each token of the prompt.
         cached_tokens: How many of the prompt's tokens came from the prefix cache.
         steps: How many forward passes gave the tokens, which speculation makes fewer.
     """
@@ -49,6 +50,7 @@ class Completion:
     prompt_ids: Sequence[int] | None = None
     prompt_length: int | None = None
     prompt_logprobs: Sequence[Logprobs] = ()
+    context_logits: Logits | None = None
     cached_tokens: int | None = None
     steps: float | None = None
 
@@ -75,6 +77,8 @@ class Dialect:
         takes_ids: Whether it takes token ids as a prompt.
         defers_grammar: Whether a grammar may apply only after reasoning that we cannot limit.
         max_logprobs: The largest k that `probe` found to work.
+        max_scored_tokens: The longest prompt whose logprobs it can send, or None for any.
+        is_disaggregated: Whether it is known to be a proxy for prefill and decode servers.
         flags: The server's command-line flags for each thing that a task may find missing.
         card: The model's entry in /v1/models.
         adapter_fields: For each LoRA adapter in use, the fields of a request that select it.
@@ -89,6 +93,8 @@ class Dialect:
     takes_ids = True
     defers_grammar = False
     max_logprobs = 0
+    max_scored_tokens: int | None = None
+    is_disaggregated = False
     flags: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, client: Client, card: Mapping[str, Any], backend: Backend) -> None:
@@ -132,7 +138,9 @@ class Dialect:
         top_k = self._largest_top_k(prompt) if repeat.token_ids else None
         detected = {
             "prefix": self.takes_ids and not shape.encoder_decoder,
-            "cached_tokens": repeat.cached_tokens,
+            # Reuse never covers a prompt's last token. A decode server that counts all of them is
+            # counting what the prefill server handed over.
+            "cached_tokens": repeat.cached_tokens and repeat.cached_tokens != repeat.prompt_length,
             "token_ids": repeat.token_ids,
             "logprobs": top_k is not None,
         }
@@ -184,6 +192,10 @@ class Dialect:
     def model_fields(self, request: Request) -> dict[str, Any]:
         """Return the fields of a request body that select the model and the request's adapter."""
         return {"model": self.card["id"], **self.adapter_fields[request.adapter]}
+
+    def needs_ids_for(self, request: Request) -> bool:
+        """Return whether this request's prompt must be sent as token ids, even if it is text."""
+        return False
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         """Send one request to /v1/completions, and return its text, without ids or logprobs."""

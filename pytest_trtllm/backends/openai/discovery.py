@@ -125,6 +125,7 @@ def probe_server(deployment: Deployment, dialect: Dialect, options: ServerOption
         precision=precision_of(deployment, dialect.report),
         features=tuple(sorted(dialect.features)),
         max_logprobs=dialect.max_logprobs,
+        max_scored_tokens=dialect.max_scored_tokens,
         end_ids=deployment.shape.end_ids,
         tokens_per_block=limits.tokens_per_block or EngineInfo.tokens_per_block,
         block_size_known=block_size_known,
@@ -170,14 +171,17 @@ def _effective_limits(spec: LLMSpec, reported: ServerLimits) -> ServerLimits:
 def _provenance_settings(spec: LLMSpec, dialect: Dialect) -> dict[str, Any]:
     """Return the settings that a result records of a server.
 
-    They are the declared layout and limits, the kind of server, its name for the model, the names
-    of the settings that it confirmed, and with LoRA its number of adapter slots.
+    They are the declared layout and limits, the kind of server and whether it is disaggregated, its
+    name for the model, the names of the settings that it confirmed, and with LoRA its number of
+    adapter slots.
     """
     settings = {
         name: value for name, value in changed_fields(spec).items() if name in _DECLARED_FIELDS
     }
     settings["server"] = dialect.name
     settings["served_model"] = dialect.client.redact(dialect.card["id"])
+    if dialect.is_disaggregated:
+        settings["disaggregated"] = True
     if verified := sorted(dialect.report.keys() - {"checkpoint"}):
         settings["verified"] = ", ".join(verified)
     if spec.lora:

@@ -8,6 +8,7 @@ import threading
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from ...core.generation import Adapter, Logprobs, Request
 from ...core.sampling import SamplingConfig
 from .. import adapter_files
 from ..standalone.server import logprob
+from . import context_logits
 from .client import Refused
 from .dialect import Completion, Dialect, Input, choices, literal_grammar
 
@@ -56,6 +58,9 @@ class TrtllmServe(Dialect):
         """Read trtllm-serve's version and limits, and add the features that its release honours."""
         # Replies are read in several threads, and a tokenizer can encode in only one at a time.
         self._tokenizer_lock = threading.Lock()
+        # A prompt's logits can be as large as all unfinished replies may be together.
+        self._logits_lock = threading.Lock()
+        self.is_disaggregated = bool(self.client.optional_text("/cluster_info"))
         self.version = self.client.optional_json("/version").get("version", self.version)
         info = self.client.optional_json("/server_info")
         self.limits.tokens_per_block = info.get("tokens_per_block")
@@ -74,12 +79,31 @@ class TrtllmServe(Dialect):
         self.notes = (_NO_TEXT, note)
 
     def probe(self, max_seq_len: int | None, block_size: int) -> None:
-        """Probe as for any server, then drop min_length and each penalty that this one refuses."""
+        """Probe as for any server, drop the settings that this one refuses, and add its logits."""
         super().probe(max_seq_len, block_size)
+        self._offer_context_logits()
         refused = [name for name in _REFUSABLE if name in self.features and self._refuses(name)]
         if refused:
             self.features -= set(refused)
             self.notes += (f"the server refuses {', '.join(refused)}, as one that speculates does",)
+
+    def _offer_context_logits(self) -> None:
+        """Add the features that a prompt's logits give, or a note that says why there are none.
+
+        They are not tried, as that can crash a server which is only being checked for drift.
+        """
+        shape = self.backend.deployment.shape
+        # A release or a speculation that gives no logprobs may die of a request for logits.
+        if "logprobs" not in self.features or shape.encoder_decoder:
+            return
+        if self.is_disaggregated:
+            self.notes += ("a disaggregated trtllm-serve gives no prompt logprobs",)
+        elif "cached_tokens" in self.features:
+            # Only the chat route takes a cache_salt, and only the completions route gives logits.
+            self.notes += (f"prompt logprobs need {context_logits.HOW_TO_ENABLE}",)
+        else:
+            self.features |= context_logits.FEATURES
+            self.max_scored_tokens = context_logits.longest_prompt(shape.vocab_size)
 
     def _refuses(self, setting: str) -> bool:
         """Send a tiny request that uses this sampling setting, and return whether it is refused."""
@@ -122,11 +146,21 @@ class TrtllmServe(Dialect):
         grammar = {"type": "ebnf", "ebnf": literal_grammar(script.text)}
         return super().chat({**body, "response_format": grammar}, script)
 
+    def needs_ids_for(self, request: Request) -> bool:
+        """Return whether the request scores its prompt, as no reply says how a text was split."""
+        return context_logits.are_wanted(request)
+
     def complete(self, request: Request, prompt: Input) -> Completion:
         """Send a request to /v1/completions, and return its token ids with our decoding of them.
 
         A greedy request with `engine_text` gets the server's own text instead, by a second request.
         """
+        if context_logits.are_wanted(request):
+            context_logits.check_request(
+                request, len(prompt), self.backend.deployment.shape.vocab_size
+            )
+            with self._logits_lock:
+                return self._complete_from_ids(request, prompt)
         if request.engine_text and request.sampling.greedy:
             return self._complete_with_server_text(request, prompt)
         return self._complete_from_ids(request, prompt)
@@ -153,7 +187,7 @@ class TrtllmServe(Dialect):
     def _post(self, request: Request, prompt: Input, detokenize: bool) -> list[Any]:
         """POST the request to /v1/completions for text if `detokenize`, else ids; return events."""
         sampling = request.sampling
-        return self.post_completion(
+        events = self.post_completion(
             request,
             prompt,
             top_k=sampling.top_k,
@@ -162,15 +196,25 @@ class TrtllmServe(Dialect):
             ignore_eos=sampling.ignore_eos,
             repetition_penalty=sampling.repetition_penalty,
             logprobs=None if request.output.logprobs is None else 1,
+            return_context_logits=context_logits.are_wanted(request) or None,
             detokenize=detokenize,
             # The ids keep a stop word, and the text leaves it out.
             include_stop_str_in_output=not detokenize,
         )
+        if self.is_disaggregated and request.stream and not events:
+            # If the prefill server's one token ends the reply, the proxy streams nothing at all.
+            whole = self._post(replace(request, stream=False), prompt, detokenize)
+            if whole[0]["usage"]["completion_tokens"] <= 1:
+                return whole
+        return events
 
     def _complete_from_ids(self, request: Request, prompt: Input) -> Completion:
         """Ask the server for token ids, and return a completion whose text is our own decoding."""
         sampling, events = request.sampling, self._post(request, prompt, detokenize=False)
         result, parts = self.parse_completion(events), choices(events)
+        if context_logits.are_wanted(request):
+            rows, vocab_size = parts[0]["context_logits"], self.backend.deployment.shape.vocab_size
+            context_logits.add_to(result, rows, request, list(map(int, prompt)), vocab_size)
         deltas = [part["token_ids"] or () for part in parts]
         tokens = [token for delta in deltas for token in delta]
         steps = _chosen_logprobs(parts, tokens)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib import metadata
+
+from packaging.version import Version
 
 from ...core.capabilities import UNSET, Feature, Kernels
 from ...core.deployment import Deployment
@@ -41,6 +44,8 @@ _OPT_IN_FEATURES = {
     "kv_cache_compression_config": "KV cache compression",
     "sparse_attention_config": "sparse attention",
 }
+# With these options there may be no prompt logprobs, and so no request that gets a cache salt.
+_WITHOUT_CONTEXT_LOGITS = ("num_postprocess_workers", "speculative_config")
 
 
 class TensorRTLLM(LlmApiOptions):
@@ -72,6 +77,16 @@ class TensorRTLLM(LlmApiOptions):
     def without_prefix_reuse(self) -> LLMSpec:
         """Return the spec with `kv_cache_config.enable_block_reuse` set to false."""
         return self.with_cache(enable_block_reuse=False)
+
+    def with_cold_prefill(self) -> LLMSpec:
+        """Return the spec unchanged if a `cache_salt` can bypass the cache, else with reuse off.
+
+        An unchanged spec shares the engine of the row's other suites, which saves a load.
+        """
+        spec = self.spec
+        is_plain = spec.flow == "pytorch" and spec.pp == spec.max_beam_width == 1
+        has_logits = is_plain and not any(map(spec.options.get, _WITHOUT_CONTEXT_LOGITS))
+        return spec if has_logits and _installed_release_salts() else self.without_prefix_reuse()
 
     def with_guided_decoding(self) -> LLMSpec:
         """Return the spec with a guided decoding backend: the user's own, or else xgrammar."""
@@ -105,3 +120,13 @@ class TensorRTLLM(LlmApiOptions):
         for option, name in _OPT_IN_FEATURES.items():
             if options.get(option) not in (None, False, "disabled"):
                 yield Feature(name, options={(option,): UNSET})
+
+
+def _installed_release_salts() -> bool:
+    """Return whether this Python has a TensorRT-LLM that is known to honour `cache_salt`."""
+    try:
+        version = Version(metadata.version("tensorrt_llm"))
+    except (metadata.PackageNotFoundError, ValueError):
+        return False
+    # Cache manager V2 came among the candidates for 1.3, at first without salts.
+    return version >= Version("1.2.0") and not Version("1.3.0.dev0") <= version < Version("1.3.0")

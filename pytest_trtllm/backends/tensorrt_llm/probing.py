@@ -202,6 +202,8 @@ class OutputSupport:
             return
         if logits is not None:
             reason = "some of their rows were missing"
+            if reuse_may_be_on:
+                reason += "; set kv_cache_config.enable_block_reuse to false"
         self.notes.append(f"No context logits or prompt logprobs: {reason}")
 
 

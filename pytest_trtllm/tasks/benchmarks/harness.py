@@ -81,8 +81,8 @@ class Harness(CorpusTask):
         self.task, self.metric_names, self.settings = task, metric_names, settings
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
-        """Return the spec with prefix reuse off, as reused blocks have no logits."""
-        return Capabilities.of(spec).without_prefix_reuse()
+        """Return the spec on which prompts are scored cold, as reused blocks have no logits."""
+        return Capabilities.of(spec).with_cold_prefill()
 
     def prepare(self, context: Context) -> None:
         """Load the harness's task, and learn its prompts and metrics from a run with no model."""

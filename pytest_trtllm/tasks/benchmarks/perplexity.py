@@ -49,8 +49,8 @@ class Perplexity(ScoredTask):
         self.samples, self.max_prompt_tokens = samples, max_prompt_tokens
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
-        """Return the spec with prefix reuse off, as reused blocks have no logits."""
-        return Capabilities.of(spec).without_prefix_reuse()
+        """Return the spec on which prompts are scored cold, as reused blocks have no logits."""
+        return Capabilities.of(spec).with_cold_prefill()
 
     def passages(self, datasets: Datasets) -> tuple[str, list[tuple[int, str]]]:
         """Return a description of the passages to score, and each passage with its number."""
