@@ -94,13 +94,13 @@ class UnbrokenDecode(Workload):
         self.max_length = max_length
 
     def spec_for(self, spec: LLMSpec) -> LLMSpec:
-        """Return the spec with prefix reuse switched off, unless its options state a choice.
+        """Return the spec on which a prefill is cold, unless its options state a choice of reuse.
 
         With reuse, TensorRT-LLM's prefill would read the very blocks that the decode wrote.
         """
         if "enable_block_reuse" in section(spec, "kv_cache_config"):
             return spec
-        return Capabilities.of(spec).without_prefix_reuse()
+        return Capabilities.of(spec).with_cold_prefill()
 
     def prepare(self, context: Context) -> None:
         """Plan a few short prompts, and one whose decode crosses each of the model's edges.
@@ -166,7 +166,7 @@ class UnbrokenDecode(Workload):
         for request, output in zip(requests, llm.generate(requests), strict=True):
             if len(output.token_ids) <= 1:
                 prefill = _Prefill()
-            elif "prompt_logprobs" in llm.info.features:
+            elif _scores_long_prompts(llm.info):
                 prefill = _prefill_all_steps(llm, request, output)
             else:
                 prefill = _prefill_sampled_steps(llm, request, output)
@@ -249,7 +249,7 @@ class UnbrokenDecode(Workload):
             f"{complete} of {len(self.items)} requests ran {self.steps} steps unbroken, and were "
             "compared with the engine's own prefill of them",
         ]
-        if not {"prompt_logprobs", "cached_tokens"} & set(info.features):
+        if not (_scores_long_prompts(info) or "cached_tokens" in info.features):
             notes.append("The engine reports no cached tokens, so its prefill may not be cold")
 
         warm = sum((request.cached_tokens or 0) > request.offset for request in requests)
@@ -271,6 +271,11 @@ def _healthy_rate(reference: Reference, dtype: str, level: str) -> float:
     floor = sum(row["floors"].get(dtype, {}).get(level, 0.0) for row in reference.rows)
     total_uncertainty = sum(row["doubt"][level] for row in reference.rows)
     return float(floor / (total_uncertainty + distance.EPSILON))
+
+
+def _scores_long_prompts(info: EngineInfo) -> bool:
+    """Return whether the engine gives the logprobs of a prompt of any length."""
+    return "prompt_logprobs" in info.features and info.max_scored_tokens is None
 
 
 def _prefill_all_steps(llm: LLM, request: Request, output: GenerationOutput) -> _Prefill:
