@@ -190,12 +190,17 @@ class Oracle(Protocol):
         """Run the requests with the model in `dtype`, and return one output for each, in order."""
 
     def force_decode(
-        self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
+        self,
+        requests: Sequence[Request],
+        paths: Sequence[Sequence[int]],
+        dtype: str,
+        without: Sequence[str] = (),
     ) -> Mapping[str, Sequence[Sequence[Logprobs]]]:
         """Teacher-force each request along its tokens in `paths`, and return the top logprobs.
 
         This is done in `dtype` in several ways that differ only in rounding, such as with eager
         attention. The result is indexed by the name of the way, then by request, then by step.
+        An export's quantised activations and KV cache are simulated, unless `without` names them.
         """
 
     def probe(
