@@ -13,11 +13,20 @@ if TYPE_CHECKING:
     from .core.generation import Adapter as Adapter
     from .core.generation import GenerationOutput as GenerationOutput
     from .core.generation import Request as Request
-    from .core.llm import LLM as LLM
     from .core.sampling import OutputConfig as OutputConfig
     from .core.sampling import SamplingConfig as SamplingConfig
     from .core.spec import LLMSpec as LLMSpec
     from .core.verdict import Verdict as Verdict
+    from .llmapi.futures import RequestOutput as RequestOutput
+    from .llmapi.llm import LLM as LLM
+    from .llmapi.settings import CudaGraphConfig as CudaGraphConfig
+    from .llmapi.settings import GuidedDecodingParams as GuidedDecodingParams
+    from .llmapi.settings import KvCacheConfig as KvCacheConfig
+    from .llmapi.settings import LoraConfig as LoraConfig
+    from .llmapi.settings import LoRARequest as LoRARequest
+    from .llmapi.settings import SamplingParams as SamplingParams
+    from .llmapi.texts import similar as similar
+    from .llmapi.texts import similarity_score as similarity_score
     from .store.adapters import make_adapter as make_adapter
     from .tasks.benchmarks.custom import Benchmark as Benchmark
     from .tasks.benchmarks.summarization import Summarization as Summarization
@@ -27,17 +36,26 @@ if TYPE_CHECKING:
 _HOMES = {
     "Adapter": "core.generation",
     "Benchmark": "tasks.benchmarks.custom",
+    "CudaGraphConfig": "llmapi.settings",
     "Drift": "tasks.drift.prompts",
     "GenerationOutput": "core.generation",
-    "LLM": "core.llm",
+    "GuidedDecodingParams": "llmapi.settings",
+    "KvCacheConfig": "llmapi.settings",
+    "LLM": "llmapi.llm",
     "LLMSpec": "core.spec",
+    "LoRARequest": "llmapi.settings",
+    "LoraConfig": "llmapi.settings",
     "OutputConfig": "core.sampling",
     "Request": "core.generation",
+    "RequestOutput": "llmapi.futures",
     "SamplingConfig": "core.sampling",
+    "SamplingParams": "llmapi.settings",
     "Similarity": "tasks.similarity.task",
     "Summarization": "tasks.benchmarks.summarization",
     "Verdict": "core.verdict",
     "make_adapter": "store.adapters",
+    "similar": "llmapi.texts",
+    "similarity_score": "llmapi.texts",
 }
 __all__ = list(_HOMES)
 

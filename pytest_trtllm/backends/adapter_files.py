@@ -13,6 +13,7 @@ import yaml
 
 from ..core import contents, input_limits, lora
 from ..core.errors import ConfigError
+from ..core.frozen import digest
 from ..core.generation import Adapter
 
 
@@ -32,9 +33,10 @@ def content_digest(adapter: Adapter) -> str:
     """Return the SHA-256 digest of the adapter's files, in hex.
 
     Engines cache adapters by name or id alone, so we derive those from this digest. An adapter
-    whose files change then gets a new one.
+    whose files change then gets a new one, and so does each further copy of the same files.
     """
-    return contents.sha256(paths(adapter))
+    files_digest = contents.sha256(paths(adapter))
+    return digest([files_digest, adapter.copy], len(files_digest)) if adapter.copy else files_digest
 
 
 def read_settings(adapter: Adapter) -> lora.LoraSettings:

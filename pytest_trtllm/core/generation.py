@@ -71,10 +71,13 @@ class Adapter(Checked):
 
     - `path` is a Hugging Face (PEFT) adapter folder, or a NeMo `.nemo` archive.
     - `name` is the name under which a server has already loaded the adapter, if it has.
+    - `copy` numbers several adapters that have the same files. An engine loads each into a slot of
+      its own.
     """
 
     path: PathText
     name: str | None = field(default=None, kw_only=True)
+    copy: int = field(default=0, kw_only=True)
 
     @property
     def source(self) -> str:

@@ -17,6 +17,17 @@ HF_WEIGHTS = "adapter_model.safetensors"
 NEMO_CONFIG = "model_config.yaml"
 NEMO_WEIGHTS = "model_weights.ckpt"
 NEMO_MODULE = "self_attention.adapter_layer.lora_kqv_adapter"
+# TensorRT-LLM's name for each Hugging Face module. Its "gate" really is Hugging Face's up_proj.
+TRTLLM_UNFUSED_MODULES = {
+    "q_proj": "attn_q",
+    "k_proj": "attn_k",
+    "v_proj": "attn_v",
+    "o_proj": "attn_dense",
+    "gate_proj": "mlp_h_to_4h",
+    "up_proj": "mlp_gate",
+    "down_proj": "mlp_4h_to_h",
+}
+TRTLLM_MODULES = {**TRTLLM_UNFUSED_MODULES, "qkv_proj": "attn_qkv", "gate_up_proj": "mlp_gate_up"}
 # With any of these, the change is more than two matrices beside a linear layer.
 _EXTRAS = (
     "alora_invocation_tokens", "layer_replication", "lora_bias", "modules_to_save",

@@ -15,6 +15,11 @@ REGRESSION = "regression"
 INCONCLUSIVE = "inconclusive"
 RECORDED = "recorded"
 
+# The status of a test that passed without making a check, and the two summaries that it may have.
+RAN = "ran"
+OWN_ASSERTIONS = "own assertions only"
+NO_TOKENS = "generated no token"
+
 # The kinds of finding are the first three statuses, and the following.
 # A regression that can never be accepted as a baseline, such as NaN.
 HARD_FAILURE = "hard failure"
@@ -98,7 +103,7 @@ class Result:
         configuration: The short name of the engine's dtype, layout and options.
         task: The name under which the task's reference is stored.
         gate: The verdict's gate, or "" if the test reached no verdict.
-        tokens: How many tokens the engine generated for the check.
+        tokens: How many tokens the engine generated for the check, or for a test without one.
         provenance: The versions, options and hardware that the check ran with.
     """
 
@@ -124,3 +129,13 @@ class Result:
     def judged(self) -> bool:
         """Whether the check passed, found a regression, or recorded a reference or baseline."""
         return self.status in (PASSED, REGRESSION, RECORDED)
+
+    @property
+    def passed_own_assertions(self) -> bool:
+        """Whether the test made no check, but had an engine generate something, and passed."""
+        return self.status == RAN and self.summary == OWN_ASSERTIONS
+
+    @property
+    def failed_own_assertions(self) -> bool:
+        """Whether the test had an engine generate something, and then failed by its own code."""
+        return self.status == "failed" and bool(self.backend)

@@ -120,6 +120,19 @@ def split_options(options: Mapping[str, Any]) -> tuple[SourcedValues, dict[str, 
     return fields, _nest_options(others.values)
 
 
+def merged_options(options_by_source: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Merge options that `split_options` has returned, key by key within their sections.
+
+    Raise ConfigError, which names both sources, if two give one key different values.
+    """
+    merged = SourcedValues()
+    for source, options in options_by_source.items():
+        for key, value in _flatten_options(_as_json_value(options, "options")):
+            name = "use_cuda_graph" if key == "cuda_graph_config" else key
+            merged.put(name, value, f"{key} in {source}")
+    return _nest_options(merged.values)
+
+
 def _flow_of_backend(backend: Any) -> str:
     """Return the flow, "pytorch" or "engine", that TensorRT-LLM's `backend` option selects."""
     if backend == "_autodeploy":

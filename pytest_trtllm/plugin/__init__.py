@@ -143,10 +143,13 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> list[Any] | None:
-    """Collect nothing from a suite's test function if no row of the config names that suite.
+    """Let a module that imports `LLM` call it, and collect nothing for a suite that no row names.
 
-    pytest would otherwise show one skipped test for it.
+    pytest would otherwise show one skipped test for that suite's function.
     """
+    llm_module = sys.modules.get("pytest_trtllm.llmapi.llm")
+    if llm_module and obj is llm_module.LLM:
+        collector.add_marker(pytest.mark.usefixtures("trtllm_llm_calls"))
     marks = obj.__dict__.get("pytestmark", ()) if isinstance(obj, FunctionType) else ()
     for mark in marks:
         if mark.name == "trtllm_suite":
@@ -178,12 +181,15 @@ def pytest_collection_modifyitems(
     session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, None, None]:
     """Mark our tests before `-m` selects, and narrow and sort them after pytest's own sorting."""
-    has_our_tests = any("trtllm_test" in getattr(item, "fixturenames", ()) for item in items)
+    from .fixtures import is_ours
+
+    has_our_tests = any(map(is_ours, items))
     if not has_our_tests and not options.any_given(config):
         return (yield)
-    from . import collection, selection
+    from . import collection, running, selection
 
     collection.plan(config, items)
+    config.pluginmanager.register(running)
     if not session.testsfailed:
         selection.check_flags_are_used(config, items)
     yield

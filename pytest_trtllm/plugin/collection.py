@@ -16,6 +16,7 @@ from ..runner.sharding import start_order
 from ..store.bundled import bundled
 from ..tasks import suites
 from . import marks, options, selection
+from .fixtures import is_ours
 from .outcomes import Outcomes
 from .state import PLANNED, PlannedTest, State, as_usage_error
 
@@ -42,7 +43,7 @@ def plan(config: pytest.Config, items: list[pytest.Item]) -> None:
     state = State.of(config)
     state.collected = list(items)
     for item in items:
-        if "trtllm_test" in getattr(item, "fixturenames", ()):
+        if is_ours(item):
             with prefix_errors(item.nodeid):
                 item.stash[PLANNED] = _planned(state, item)
                 marks.derive(item, item.stash[PLANNED])
@@ -63,7 +64,7 @@ def _planned(state: State, item: pytest.Item) -> PlannedTest:
         is_bundled = item.path.parent == bundled("suites")
         return PlannedTest(item.name if is_bundled else item.nodeid, case, flagged=True)
     if takes_flags(state, marked.get("model")):
-        return _with_flags(state, item.nodeid, marked)
+        return with_flags(state, item.nodeid, marked)
     return PlannedTest(item.nodeid, case_of(state, marked) if "model" in marked else None, marked)
 
 
@@ -79,11 +80,14 @@ def takes_flags(state: State, model: Any) -> bool:
     return case_of(state, {"model": model}).spec.model == state.flags[0]["model"]
 
 
-def _with_flags(state: State, name: str, marked: dict[str, Any]) -> PlannedTest:
+def with_flags(
+    state: State, name: str, marked: dict[str, Any], source: str = "its marker"
+) -> PlannedTest:
     """Return what a test will run, with its marker's keys laid over those of the flags.
 
     A marker overrides a setting in pytest's config file. If it disagrees with the command line, or
-    the flags give several configurations, the result has a `conflict`.
+    the flags give several configurations, the result has a `conflict`, which calls the keys'
+    origin `source`.
     """
     compatible: dict[str, PlannedTest] = {}
     for flags in state.flags:
@@ -94,7 +98,7 @@ def _with_flags(state: State, name: str, marked: dict[str, Any]) -> PlannedTest:
             is_flag = options.on_command_line(state.config, key)
             if is_flag and case_of(state, {**fields, key: flags[key]}) != case:
                 planned.conflict = (
-                    f"its marker has {key}={marked[key]!r}, but {options.flag(key)} is "
+                    f"{source} has {key}={marked[key]!r}, but {options.flag(key)} is "
                     f"{state.option(key)}; make them agree"
                 )
         if not planned.conflict:

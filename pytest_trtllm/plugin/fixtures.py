@@ -9,9 +9,24 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from ..pool.handles import PooledLLM
+    from ..llmapi.llm import LLM
     from ..tasks.task import Task
     from .running import RunningTest
+
+
+def is_ours(item: pytest.Item) -> bool:
+    """Return whether a test uses an engine through our fixtures, or may do so by calling `LLM`."""
+    return "trtllm_test" in getattr(item, "fixturenames", ()) or calls_llm(item)
+
+
+def calls_llm(item: pytest.Item) -> bool:
+    """Return whether a test may choose its engines as it runs, by calling `LLM` or `llm_class`."""
+    return "trtllm_llm_calls" in getattr(item, "fixturenames", ())
+
+
+@pytest.fixture(scope="session")
+def trtllm_llm_calls() -> None:
+    """Show, by being among a test's fixtures, that the test may call `LLM`. Internal."""
 
 
 @pytest.fixture
@@ -50,13 +65,21 @@ def llm_engine_dir(trtllm_test: RunningTest) -> Iterator[Path]:
 
 
 @pytest.fixture
-def llm(trtllm_test: RunningTest) -> PooledLLM:
+def llm(trtllm_test: RunningTest) -> LLM:
     """Return the engine that the `llm` and `parallel` markers describe, shared with like tests."""
     return trtllm_test.llm()
 
 
+@pytest.fixture(scope="session")
+def llm_class(trtllm_llm_calls: None) -> type[LLM]:
+    """Return a class that is made and called as TensorRT-LLM's `LLM` is, on the run's backend."""
+    from ..llmapi.llm import LLM
+
+    return LLM
+
+
 @pytest.fixture
-def llm_factory(trtllm_test: RunningTest) -> Callable[..., PooledLLM]:
+def llm_factory(trtllm_test: RunningTest) -> Callable[..., LLM]:
     """Return a function `(model=None, **fields)` that gives an engine unlike the marked one."""
     return trtllm_test.other_llm
 

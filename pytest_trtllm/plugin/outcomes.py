@@ -11,11 +11,13 @@ import pytest
 
 from ..core.errors import Inconclusive, Regression, TrtllmError, Unavailable
 from ..core.frozen import plain
-from ..core.verdict import Result
+from ..core.verdict import RAN, Result
 from ..report import junit
 from ..report.escapes import for_log
 from ..report.results import NON_FAILING_STATUSES
+from .fixtures import calls_llm
 from .message import Message
+from .own_engines import OWN_ENGINES, OwnEngines
 from .state import PLANNED, PlannedTest, State
 
 # How many of a test's results its earlier phases have sent.
@@ -37,15 +39,23 @@ class Outcomes:
             self.state.learn_secrets(case.spec)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> Generator[None, None, None]:
-        """After a test's teardown, unload the engines that the next test does not use."""
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, None, None]:
+        """After a test's teardown, unload the engines that the next test is not likely to use."""
         try:
             return (yield)
         finally:
             upcoming = nextitem.stash.get(PLANNED, None) if nextitem else None
             # A test with no spec of its own may ask the factory for what is loaded.
-            if upcoming is None:
+            if nextitem is None or upcoming is None:
                 self.state.session.release()
+            elif calls_llm(nextitem):
+                # Its engines are not known yet, and neighbouring tests tend to load the same.
+                just_used = item.stash.get(OWN_ENGINES, OwnEngines()).specs.values()
+                marked = [upcoming.case.spec] if upcoming.case else []
+                if just_used:
+                    self.state.session.release(*just_used, *marked)
             elif upcoming.case:
                 self.state.session.release(upcoming.case.spec)
 
@@ -90,6 +100,8 @@ class Outcomes:
     def _for_report(self, result: Result, item: pytest.Item, planned: PlannedTest) -> Result:
         """Return a result with its test's names, a rerun command if it failed, and no secrets."""
         result = replace(result, test=item.nodeid, case=planned.name)
+        if not result.gate:
+            result = item.stash[OWN_ENGINES].described(result)
         if planned.case and planned.case.spec.label == result.configuration:
             result = replace(result, configuration=planned.case.title)
         if result.status not in NON_FAILING_STATUSES:
@@ -170,7 +182,7 @@ def _results(
         _, _, reason = report.longrepr
         return [*checks, _without_verdict(planned, "skipped", reason.removeprefix("Skipped: "))]
     if report.passed:
-        return [_without_verdict(planned, "ran", "")] if when == "call" and not checks else checks
+        return [_without_verdict(planned, RAN, "")] if when == "call" and not checks else checks
     status = error.status if isinstance(error, TrtllmError) else "failed"
     if checks and checks[-1].status == status:
         return checks

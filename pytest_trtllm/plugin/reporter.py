@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from ..core.errors import EngineError, TrtllmError
-from ..core.verdict import Result
+from ..core.verdict import RAN, Result
 from ..report import run_status, terminal
 from ..report.files import write_report
 from ..report.results import RunResults
@@ -116,8 +116,8 @@ class Reporter:
             return True
         has_judging_flag = options.on_command_line(config, *_JUDGING)
         asks_verdicts = config.getoption("trtllm_bundled") or has_judging_flag
-        # A test's own assertions may be all that a model's name, or one job of many, asks for.
-        if self.run.counts["ran"] and (not asks_verdicts or self.state.option("only")):
+        # One job of many may have only tests that generate nothing.
+        if self.run.counts[RAN] and self.state.option("only"):
             return False
         return asks_verdicts or options.on_command_line(config, "model", "url")
 
@@ -176,7 +176,10 @@ class Reporter:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         """Print the table of verdicts, and keep pytest's summary from repeating each failure."""
         shows_failures = self.state.config.getoption("tbstyle") not in ("no", "line")
-        has_rows = any(result.gate or result.test == "report" for result in self.run.results)
+        has_rows = any(
+            result.gate or result.passed_own_assertions or result.test == "report"
+            for result in self.run.results
+        )
         shows_table = self._must_compare or has_rows
         if shows_table:
             terminalreporter.section("accuracy")

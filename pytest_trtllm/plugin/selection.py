@@ -14,6 +14,7 @@ from ..report.files import read_durations
 from ..runner import sharding
 from ..runner.servers import ServerDeclarations
 from . import options
+from .fixtures import calls_llm
 from .lists import WAIVER, apply_lists
 from .state import PLANNED, PlannedTest, State
 
@@ -149,7 +150,7 @@ def _work(state: State, item: pytest.Item, auto: Callable[[], str]) -> sharding.
     needs_other_backend = case and case.backends and backend not in case.backends
     is_waived_skip = waiver and waiver.marker == "SKIP"
     runs = not (needs_other_backend or "skip" in marks or is_waived_skip)
-    makes_checks = "llm_reference" in getattr(item, "fixturenames", ())
+    makes_checks = "llm_reference" in getattr(item, "fixturenames", ()) or calls_llm(item)
     return sharding.ScheduledTest(
         name=planned.name,
         group=state.unit(planned),

@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 
 from ..core.errors import ConfigError
 from ..core.frozen import plain
-from ..core.verdict import PASSED, RECORDED, Result
+from ..core.verdict import PASSED, RAN, RECORDED, Result
 from .upgrade import FORMAT, upgrade
 
 # The statuses that do not fail a run. A test "ran" if it made no accuracy check and its own
 # assertions passed.
-NON_FAILING_STATUSES = (PASSED, RECORDED, "ran", "skipped", "waived")
+NON_FAILING_STATUSES = (PASSED, RECORDED, RAN, "skipped", "waived")
 # The note of a run that may succeed without comparing anything.
 NOTHING_REQUIRED_NOTE = "Nothing was compared, and nothing had to be."
 _encode_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
@@ -61,15 +61,20 @@ class RunResults:
     def compared_something(self) -> bool:
         """Whether any check passed, found a regression or recorded a reference or baseline.
 
-        Passed export checks count only if the run has no other results, as a sound export does not
-        make up for engines that were all skipped.
+        A test that applied its own assertions to generated text counts too. Passed export checks
+        count only if the run has no other results, as a sound export does not make up for engines
+        that were all skipped.
         """
         other_results = [
             result
             for result in self.results
             if not (result.gate.startswith("export") and result.status == PASSED)
         ]
-        return any(result.judged for result in other_results or self.results)
+        results = other_results or self.results
+        return any(
+            result.judged or result.passed_own_assertions or result.failed_own_assertions
+            for result in results
+        )
 
     @property
     def has_failing_result(self) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..core.statistics.findings import ReportTexts
 from ..core.statistics.record import DamagedStatistics
-from ..core.verdict import PASSED, RECORDED, REGRESSION, Result
+from ..core.verdict import NO_TOKENS, OWN_ASSERTIONS, PASSED, RAN, RECORDED, REGRESSION, Result
 from .results import NON_FAILING_STATUSES, RunResults
 from .wording import counted, truncate
 
@@ -17,7 +17,7 @@ _MAX_FIGURE_LENGTH = 60
 # The drift suite's bundled prompts are stored under the task name "short".
 _SUITE_OF_TASK = {"short": "drift"}
 # Any other status is an error or is inconclusive, and has the rank 1.
-_RANKS = {REGRESSION: 0, "waived": 2, "skipped": 3, RECORDED: 4, PASSED: 5, "ran": 6}
+_RANKS = {REGRESSION: 0, "waived": 2, "skipped": 3, RECORDED: 4, PASSED: 5, RAN: 6}
 
 
 class _WeakEvidence(NamedTuple):
@@ -89,6 +89,9 @@ def _basic_status(run: RunResults) -> RunStatus:
         errors = sum(
             counts[status] for status in counts if status not in (*NON_FAILING_STATUSES, REGRESSION)
         )
+        if own_failures := sum(result.failed_own_assertions for result in run.results):
+            sentences.append(f"{counted(own_failures, 'test')} failed with {OWN_ASSERTIONS}.")
+            errors -= own_failures
         if errors:
             sentences.append(f"{counted(errors, 'check')} had an error or an inconclusive verdict.")
         return RunStatus("bad", "FAILED", " ".join(sentences))
@@ -100,6 +103,10 @@ def _basic_status(run: RunResults) -> RunStatus:
     if counts[RECORDED]:
         recorded = counted(counts[RECORDED], "check")
         sentences.append(f"{recorded} stored a new reference or baseline.")
+    own_assertions = sum(result.passed_own_assertions for result in run.results)
+    if own_assertions:
+        tests = counted(own_assertions, "test")
+        sentences.append(f"{tests} passed with {OWN_ASSERTIONS}, and used no reference.")
     absent = set(run.planned) - {result.case for result in run.results}
     if absent:
         sentences.append(
@@ -108,7 +115,9 @@ def _basic_status(run: RunResults) -> RunStatus:
         return RunStatus("neutral", "PARTIAL", " ".join(sentences))
     if counts[PASSED]:
         return RunStatus("good", "PASSED", " ".join(sentences))
-    return RunStatus("neutral", "RECORDED", " ".join(sentences))
+    if counts[RECORDED]:
+        return RunStatus("neutral", "RECORDED", " ".join(sentences))
+    return RunStatus("good", f"PASSED ({OWN_ASSERTIONS})", " ".join(sentences))
 
 
 def report_texts(result: Result) -> ReportTexts:
@@ -151,7 +160,12 @@ def tone(status: str) -> str:
 
 
 def status_text(result: Result) -> str:
-    """Return the result's status, in capitals if it fails the run, and note weaker evidence."""
+    """Return the result's status, in capitals if it fails the run, and note weaker evidence.
+
+    For a test that passed without a check, it says whether anything was generated.
+    """
+    if result.status == RAN and result.summary in (OWN_ASSERTIONS, NO_TOKENS):
+        return result.summary
     status = result.status if result.status in NON_FAILING_STATUSES else result.status.upper()
     return status + evidence_suffix(result)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from ..core.verdict import PASSED, RECORDED, Result
+from ..core.verdict import PASSED, RAN, RECORDED, Result
 from . import run_status
 from .escapes import one_line
 from .results import RunResults
@@ -28,7 +28,7 @@ def lines(run: RunResults, explained: Collection[str] = ()) -> Iterator[tuple[st
     unexplained = [
         result
         for result in results
-        if result.status not in (PASSED, RECORDED, "ran") and result.test not in explained
+        if result.status not in (PASSED, RECORDED, RAN) and result.test not in explained
     ]
     for group in run_status.group_by_reason(unexplained):
         names = short_list([result.case or result.test for result in group], 3)
@@ -44,11 +44,13 @@ def lines(run: RunResults, explained: Collection[str] = ()) -> Iterator[tuple[st
 
 def _cells(result: Result) -> Sequence[str]:
     """Return the cells of one result's row in the table, with "-" for those that are empty."""
-    cost = (str(result.tokens), f"{result.seconds:.1f}") if result.gate else ("-", "-")
+    tokens = str(result.tokens) if result.gate or result.tokens else ""
+    seconds = f"{result.seconds:.1f}" if result.gate else ""
     cells = (
         run_status.status_text(result),
         *run_status.row_names(result),
         *run_status.measured_and_limit(result),
-        *cost,
+        tokens,
+        seconds,
     )
     return [one_line(cell) or "-" for cell in cells]

@@ -157,10 +157,9 @@ class Session:
             record["checkpoint files"] = digest(fingerprint, 8)
         return record
 
-    def release(self, keep: LLMSpec | None = None) -> None:
-        """Unload every engine, except that of the spec `keep` if one is given."""
-        kept_keys = [self._resolved_keys.get(keep.key, keep.key)] if keep else []
-        self.pool.release(kept_keys)
+    def release(self, *keep: LLMSpec) -> None:
+        """Unload every engine, except those of the specs in `keep`."""
+        self.pool.release([self._resolved_keys.get(spec.key, spec.key) for spec in keep])
 
     def close(self) -> None:
         """Unload every engine, and let the cache evict any random weights that this run made."""

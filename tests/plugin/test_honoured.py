@@ -70,6 +70,7 @@ def test_they_are_refused_under_xdist_too(project):
         "--trtllm-model=m -k unit",
         "tests --trtllm-record -k unit",
         "tests --trtllm-accept",
+        "tests --trtllm-model=m",
         "tests --trtllm-model=m --trtllm-checkpoint=broken",
     ],
 )
@@ -80,7 +81,7 @@ def test_a_run_that_was_asked_to_compare_fails_without_a_comparison(project, fla
     assert "NOTHING COMPARED" in outcome.text
 
 
-@pytest.mark.parametrize("flags", ["-k unit", "--trtllm-model=m"])
+@pytest.mark.parametrize("flags", ["-k unit", "-k smoke"])
 def test_a_run_that_was_not_asked_to_compare_passes_in_every_report(project, flags):
     project.write("pytest.ini", "[pytest]\ntrtllm_config = accuracy.yaml\n")
     write(project, "def test_unit(): pass", "@pytest.mark.llm('m')\ndef test_smoke(llm): pass")

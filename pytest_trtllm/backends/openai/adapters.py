@@ -42,7 +42,7 @@ class ListedAdapters:
         preloaded = (
             name
             for name, folder in folders.items()
-            if folder == path and not name.startswith(_TEMPORARY_PREFIX)
+            if folder == path and not adapter.copy and not name.startswith(_TEMPORARY_PREFIX)
         )
         name = adapter.name or next(preloaded, None)
         if not name:

@@ -14,17 +14,6 @@ from ...core.spec import LLMSpec
 from .. import adapter_files
 from . import release
 
-# The library's name for each Hugging Face module. Its "gate" really is Hugging Face's up_proj.
-_UNFUSED_MODULES = {
-    "q_proj": "attn_q",
-    "k_proj": "attn_k",
-    "v_proj": "attn_v",
-    "o_proj": "attn_dense",
-    "gate_proj": "mlp_h_to_4h",
-    "up_proj": "mlp_gate",
-    "down_proj": "mlp_4h_to_h",
-}
-_MODULES = {**_UNFUSED_MODULES, "qkv_proj": "attn_qkv", "gate_up_proj": "mlp_gate_up"}
 _DEFAULT_GPU_SLOTS = 4
 _DEFAULT_CPU_SLOTS = 8
 _LIBRARY_DEFAULT_MAX_RANK = 64
@@ -35,12 +24,15 @@ def lora_config(spec: LLMSpec) -> dict[str, Any] | None:
     slots = spec.lora
     if slots is None:
         return None
-    targets = ["qkv_proj"] if slots.source == "nemo" else sorted(slots.targets or _UNFUSED_MODULES)
+    targets = (
+        ["qkv_proj"]
+        if slots.source == "nemo"
+        else sorted(slots.targets or lora.TRTLLM_UNFUSED_MODULES)
+    )
     for target in targets:
-        if target not in _MODULES:
-            raise Unsupported(
-                f"TensorRT-LLM has no LoRA for {target!r}. {check.suggestion(target, _MODULES)}"
-            )
+        if target not in lora.TRTLLM_MODULES:
+            hint = check.suggestion(target, lora.TRTLLM_MODULES)
+            raise Unsupported(f"TensorRT-LLM has no LoRA for {target!r}. {hint}")
     gpu_slots = slots.gpu or min(_DEFAULT_GPU_SLOTS, slots.cpu or _DEFAULT_GPU_SLOTS)
     if slots.cpu and slots.cpu < gpu_slots:
         raise ConfigError(f"lora.cpu is {slots.cpu}, below lora.gpu, {gpu_slots}; raise it")
@@ -49,8 +41,8 @@ def lora_config(spec: LLMSpec) -> dict[str, Any] | None:
     return {
         "lora_ckpt_source": slots.source,
         "max_lora_rank": slots.max_rank,
-        "lora_target_modules": [_MODULES[target] for target in targets],
-        "trtllm_modules_to_hf_modules": {_MODULES[target]: target for target in mapped},
+        "lora_target_modules": [lora.TRTLLM_MODULES[target] for target in targets],
+        "trtllm_modules_to_hf_modules": {lora.TRTLLM_MODULES[target]: target for target in mapped},
         "max_loras": gpu_slots,
         "max_cpu_loras": slots.cpu or max(gpu_slots, _DEFAULT_CPU_SLOTS),
     }
@@ -112,9 +104,11 @@ class AdapterRegistry:
             return f"it would ignore {', '.join(ignored)}; merge the adapter into the model instead"
         if settings.max_rank > self._config.get("max_lora_rank", _LIBRARY_DEFAULT_MAX_RANK):
             return f"its rank is above the engine's; raise lora.max_rank to {settings.max_rank}"
-        served = self._config.get("lora_target_modules") or _UNFUSED_MODULES.values()
+        served = self._config.get("lora_target_modules") or lora.TRTLLM_UNFUSED_MODULES.values()
         # We go by the tensors' names, as `target_modules` may be a pattern.
         modules = {lora.last_part(name.partition(".lora_")[0]) for name in tensors}
-        if skipped := sorted(name for name in modules if _MODULES.get(name) not in served):
+        if skipped := sorted(
+            name for name in modules if lora.TRTLLM_MODULES.get(name) not in served
+        ):
             return f"it would skip {', '.join(skipped)}; add them to lora.targets"
         return None

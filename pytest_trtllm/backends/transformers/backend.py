@@ -28,6 +28,17 @@ from .quantize import SCHEMES, quantize
 from .ranks import Ranks, rank_options
 
 OPTIONS = ("attention", "threads", "tf32", "kv_cache_config", "fault")
+# Settings of TensorRT-LLM that ask for nothing but what this engine always does.
+_ALREADY_MET = (
+    ("cuda_graph_config", None),
+    ("disable_overlap_scheduler", True),
+    ("enable_attention_dp", False),
+    ("enable_autotuner", False),
+    ("enable_chunked_prefill", False),
+    ("extended_runtime_perf_knob_config", {"cuda_graph_mode": False}),
+    ("gather_generation_logits", False),
+    ("gather_generation_logits", True),
+)
 
 
 class TransformersBackend(Backend):
@@ -161,7 +172,11 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
 def _check_supported(deployment: Deployment) -> None:
     """Raise an error if the deployment has an option or a format that this backend cannot run."""
     spec = deployment.spec
-    unsupported = [name for name in spec.options if name not in OPTIONS]
+    unsupported = [
+        name
+        for name, value in spec.options.items()
+        if name not in OPTIONS and (name, value) not in _ALREADY_MET
+    ]
     if spec.kv_cache_dtype not in (None, "auto", deployment.dtype) and not deployment.cache:
         unsupported.append(f"kv_cache_dtype={spec.kv_cache_dtype}")
     if unsupported:

@@ -25,6 +25,7 @@ from .continuation import Continuation, advance
 from .engine import Engine, output_of
 
 _DEFAULTS = {"enable_block_reuse": True, "enable_partial_reuse": True, "tokens_per_block": 32}
+_SHARE = "free_gpu_memory_fraction"
 # By default the cache has room for the model's longest sequence, and for at least this many tokens.
 _MIN_DEFAULT_TOKENS = 16384
 
@@ -213,7 +214,8 @@ def _validated_settings(config: Mapping[str, Any], model: Any) -> dict[str, Any]
     Raise an error for an unknown or invalid setting, or a model that cannot use a paged cache.
     """
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
-    settings = {**_DEFAULTS, "max_tokens": max(positions, _MIN_DEFAULT_TOKENS)}
+    settings: dict[str, Any] = {**_DEFAULTS, _SHARE: None}
+    settings["max_tokens"] = max(positions, _MIN_DEFAULT_TOKENS)
     unknown = [f"kv_cache_config.{name}" for name in config if name not in settings]
     if unknown:
         raise Unsupported(
@@ -232,4 +234,25 @@ def _validated_settings(config: Mapping[str, Any], model: Any) -> dict[str, Any]
         check.flag(f"kv_cache_config.{name}", settings[name])
     check.whole("kv_cache_config.tokens_per_block", settings["tokens_per_block"], 1)
     check.whole("kv_cache_config.max_tokens", settings["max_tokens"], settings["tokens_per_block"])
+    check.number(f"kv_cache_config.{_SHARE}", settings[_SHARE], 0, 1, above=True, optional=True)
+    # On a CPU, the cache takes no GPU memory at all.
+    if settings[_SHARE] and model.device.type == "cuda":
+        _check_memory(settings, model, torch.cuda.mem_get_info(model.device)[0])
     return settings
+
+
+def _check_memory(settings: Mapping[str, Any], model: Any, free_bytes: int) -> None:
+    """Raise ConfigError if a full cache would take more than its share of the GPU's free memory.
+
+    The cache is not made smaller instead, as ranks with different sizes would schedule differently.
+    """
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    token_bytes = 2 * config.num_hidden_layers * heads * width * model.dtype.itemsize
+    room = int(settings[_SHARE] * free_bytes / token_bytes)
+    if settings["max_tokens"] > room:
+        raise ConfigError(
+            f"kv_cache_config.{_SHARE} leaves room for {room} tokens, and the cache has "
+            f"{settings['max_tokens']}; raise it, or set kv_cache_config.max_tokens to {room}"
+        )

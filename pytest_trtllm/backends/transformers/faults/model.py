@@ -115,9 +115,13 @@ def _all_reduce_fault(times: int) -> Callable[[Any], None]:
             """
             tensors = (inputs, linear.weight, linear.bias)
             inputs, weight, bias = (t.to_local() if hasattr(t, "to_local") else t for t in tensors)
+            mesh, width = linear.weight.device_mesh, weight.shape[1]
+            # A model with fused Q, K and V, such as Phi-3, gives every rank the whole input.
+            if inputs.shape[-1] != width:
+                inputs = inputs.split(width, dim=-1)[mesh.get_local_rank()]
             output = torch.nn.functional.linear(inputs, weight)
             for _ in range(times):
-                torch.distributed.all_reduce(output, group=linear.weight.device_mesh.get_group())
+                torch.distributed.all_reduce(output, group=mesh.get_group())
             return output if bias is None else output + bias
 
         linear.forward = forward

@@ -73,7 +73,7 @@ class AdapterCache:
         """
         stats = [path.stat() for path in adapter_files.paths(adapter)]
         stamps = tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)
-        version = Version(adapter.path, stamps)
+        version = Version(adapter.path, stamps, copy=adapter.copy)
         reason = None if version in self._admitted else self._refusal(adapter)
         if reason:
             raise Unsupported(f"the engine has no room for {adapter.path}: {reason}")
