@@ -1,9 +1,11 @@
 """Engines that quantise at load are judged against the original, rounded as they round it."""
 
+import threading
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from pytest_trtllm.backends.oracle import model as oracle_model
@@ -11,11 +13,18 @@ from pytest_trtllm.backends.quantized import simulation
 from pytest_trtllm.backends.quantized.at_load import quantised_weights
 from pytest_trtllm.core.capabilities import with_rounding
 from pytest_trtllm.runner.load_rounding import confirm_rounding
-from tests.support import models, openai_fixtures
+from tests.backends.transformers.test_random_weights import NARROW, synthesized
+from tests.support import models, openai_fixtures, openai_servers
 from tests.support.openai_servers import VLLM, SGLang
 
 connect = openai_fixtures.connect
 LAYER = "model.layers.1."
+FUSED = [
+    ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    ["mlp.gate_proj", "mlp.up_proj"],
+    ["self_attn.o_proj"],
+    ["mlp.down_proj"],
+]
 
 
 def deployed(folder, backend="openai", **fields):
@@ -36,12 +45,7 @@ def as_vllm(matrix):
 def test_vllm_has_one_scale_for_each_fused_matrix_and_rounds_nothing_else(originals):
     stored = load_file(originals["smollm"] / "model.safetensors")
     rounded = rounded_state(deployed(originals["smollm"], quantization="fp8"))
-    for members in (
-        ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-        ["mlp.gate_proj", "mlp.up_proj"],
-        ["self_attn.o_proj"],
-        ["mlp.down_proj"],
-    ):
+    for members in FUSED:
         names = [f"{LAYER}{member}.weight" for member in members]
         expected = as_vllm(torch.cat([stored[name] for name in names]))
         assert torch.equal(torch.cat([rounded[name] for name in names]), expected)
@@ -158,14 +162,60 @@ def test_the_fp8_of_another_server_is_not_taken_for_vllms(connect, smollm):
     assert "fp8_per_tensor" in str(info.notes)
 
 
-def test_a_first_verdict_needs_no_baseline_and_a_broken_engine_fails(project, pythia):
-    project.write("prompts.txt", "My order has not\nTo reset a password,\nimport os\nThe sea was\n")
-    suite = {"drift": {"prompts": "prompts.txt", "max_new_tokens": 36}}
-    row = {"model": str(pythia), "dtype": "float32", "quantization": "int8", "suites": [suite]}
-    broken = row | {"options": {"fault": "lost-head"}}
-    project.write("accuracy.yaml", {"models": [row, broken]})
-    flags = "--trtllm-backend=transformers", "--trtllm-config=accuracy.yaml", "--trtllm-record"
-    outcome = project.run(*flags)
-    verdicts = {result["configuration"]: result["status"] for result in outcome.results}
-    assert verdicts.pop("float32-int8") in ("recorded", "passed"), outcome
-    assert list(verdicts.values()) == ["regression"], outcome
+class ComputingVLLM(VLLM):
+    """Decodes greedily with a real model, which `quantise` rounds as `--quantization fp8` does."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.pages["/v1/models"]["data"][0]["root"] = str(folder)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder).bfloat16()
+        self.lock = threading.Lock()
+
+    def quantise(self):
+        def by_token(_, inputs):
+            scales = inputs[0].float().abs().amax(-1, keepdim=True) / 448
+            return ((inputs[0] / scales).to(torch.float8_e4m3fn).float() * scales).bfloat16()
+
+        for layer in self.model.model.layers:
+            for members in FUSED:
+                linears = list(map(layer.get_submodule, members))
+                rounded = as_vllm(torch.cat([linear.weight.data for linear in linears]))
+                rows = [linear.out_features for linear in linears]
+                for linear, values in zip(linears, rounded.split(rows), strict=True):
+                    linear.weight.data.copy_(values)
+                    linear.register_forward_pre_hook(by_token)
+
+    @torch.no_grad()
+    def events(self, body):
+        with self.lock:
+            prompt = self.read(body["prompt"])[0]
+            self.script, self.steps = [], []
+            for _ in range(body["max_tokens"] + 1):
+                logits = self.model(torch.tensor([[*prompt, *self.script]])).logits[0, -1]
+                self.steps.append(logits.float().log_softmax(-1))
+                self.script.append(int(logits.argmax()))
+            return super().events(body)
+
+    def top(self, position, k):
+        top = self.steps[position].topk(max(k, 1))
+        return dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+
+
+def test_a_server_gets_a_first_verdict_and_fails_unless_it_rounds_as_declared(inline, tmp_path):
+    model = synthesized(tmp_path, {"model_type": "llama", "num_hidden_layers": 2, **NARROW})
+    inline.write("prompts.txt", "\n".join(f"{number} ferries left" for number in range(12)))
+    suite = {"drift": {"prompts": "prompts.txt", "max_new_tokens": 12}}
+    row = {"model": str(model), "dtype": "bfloat16", "quantization": "fp8", "suites": [suite]}
+    inline.write("accuracy.yaml", {"models": [row]})
+    app = ComputingVLLM(model)
+
+    def check(*flags):
+        outcome = inline.run("--trtllm-config=accuracy.yaml", f"--trtllm-url={url}", *flags)
+        [result] = outcome.results
+        return result["status"], [finding["rule"] for finding in result["data"]["findings"]]
+
+    with openai_servers.serving(app) as url:
+        status, rules = check("--trtllm-record")
+        assert (status, "runs-original" in rules) == ("regression", True)
+        app.quantise()
+        assert check()[0] == "passed"

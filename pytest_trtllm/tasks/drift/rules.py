@@ -90,7 +90,7 @@ def _runs_original(comparison: StageComparison) -> Finding | None:
         return None
     return Finding(
         f"the engine is not running the export: {_describe_nearness(nearness)}",
-        ["check which checkpoint the engine or server has loaded"],
+        ["check which checkpoint the engine has loaded, or that it quantises at load"],
         measured=nearness.ratio,
         limit=original.MARGIN,
         shown=(f"{nearness.ratio:.2f}x nearer to the original", f"{original.MARGIN:.2f}x"),
