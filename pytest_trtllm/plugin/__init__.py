@@ -68,6 +68,19 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         _prepare(early_config, early_config.known_args_namespace)
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_load_initial_conftests")
+def pytest_answer_git_bisect(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, None, None]:
+    """Under --trtllm-git-bisect, take over the exit status before anything can end the run."""
+    if not options.value(early_config, "git_bisect", early_config.known_args_namespace):
+        return (yield)
+    from .git_bisect import starting
+
+    with starting(early_config, parser, args):
+        return (yield)
+
+
 def _prepare(config: pytest.Config, arguments: argparse.Namespace) -> None:
     """Reset the report and check pytest's config file, once, if a flag or a report is asked for."""
     has_flag = any(getattr(arguments, f"trtllm_{name}") is not None for name in options.OPTIONS)

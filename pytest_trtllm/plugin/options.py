@@ -52,6 +52,7 @@ _TABLE = {
     "generate_timeout": ("number", "SECONDS", "for one call to the engine (default: 1800)"),
     "search_timeout": ("number", "SECONDS", "for naming a failure's cause (default: 120; 0: off)"),
     "strict": ("flag", None, "fail the tests that this machine cannot run, instead of skipping"),
+    "git_bisect": ("flag", None, "exit as `git bisect run` expects: 1 is bad, and 125 a skip"),
     "own_checks": ("number", "N", "checks in your own tests, for the false-alarm budget (10)"),
     "only": ("text", "A,B", "run only these tests or groups of tests"),
     "shard": ("text", "I/N", "run the I-th of N parts of the selection, from 1"),
