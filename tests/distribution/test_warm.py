@@ -1,4 +1,4 @@
-"""The warm server, which most other tests' workers come from, must behave as a real start does."""
+"""The warm servers, which most other tests' processes come from, must act as a real start does."""
 
 import json
 import os
@@ -70,3 +70,27 @@ def test_a_worker_that_would_import_differently_starts_by_itself(start, variable
     process, seen = start(**variables)
     process.communicate(b"0\n")
     assert (seen["warm"], seen["pids"][0], process.returncode) == (False, process.pid, 0)
+
+
+COMMAND = """
+import os, sys, pytest
+
+def test_it(pytestconfig):
+    assert ("scipy" in sys.modules) == (os.environ["EXPECTED"] == "warm")
+    # These read the environment or the search path in ways that a fork would not repeat.
+    assert not {"huggingface_hub", "pynvml", "torch"} & set(sys.modules)
+    assert os.getcwd() in sys.path
+    assert pytestconfig.invocation_params.args[-1] == "-q"
+    pytest.exit("as asked", returncode=7)
+"""
+
+
+@pytest.mark.parametrize(
+    ("expected", "variables"), [("warm", {}), ("cold", {"PYTHONHASHSEED": "77"})], ids=str
+)
+def test_pytest_is_a_light_fork_unless_it_would_start_differently(
+    start, project, expected, variables
+):
+    project.write("tests/test_it.py", COMMAND)
+    outcome = project.python("-m", "pytest", "-q", EXPECTED=expected, **variables)
+    assert outcome.code == 7, outcome

@@ -8,7 +8,7 @@ from tests.support.project import Project
 EMBEDDED = ("--trtllm-backend", "transformers")
 
 
-def test_an_unused_plugin_imports_nothing_heavy_writes_nothing_and_keeps_the_order(tmp_path):
+def test_an_unused_plugin_imports_nothing_heavy_writes_nothing_and_keeps_the_order(tmp_path, cold):
     project = Project(tmp_path)
     project.write(
         "test_it.py",

@@ -16,6 +16,7 @@ from _pytest import pytester as pytester_module
 
 from pytest_trtllm import cli
 
+from .. import warm
 from .project import Outcome, Project
 
 _SHAPE = {
@@ -62,7 +63,8 @@ class InlineProject(Project):
 
     def environment(self, **changes):
         paths = os.pathsep.join(filter(None, (str(self.site), os.environ.get("PYTHONPATH"))))
-        ours = {"PYTHONPATH": paths, "TRTLLM_WARM": 0, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+        ours = {"PYTHONPATH": paths, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+        ours[warm.VARIABLE] = warm.without_torch()
         ours["PYTEST_ADDOPTS"] = "-p xdist.plugin -p pytest_trtllm.plugin"
         return super().environment(**ours | changes)
 

@@ -1,10 +1,11 @@
-"""Imports what workers import, then forks a guard for each caller, and the guard a worker.
+"""Imports what its callers import, then forks a guard for each caller, and the guard a worker.
 
 The guard does what the supervisor would, since the worker is no descendant of the supervisor.
 """
 
 import ctypes
 import fcntl
+import functools
 import gc
 import importlib
 import json
@@ -20,7 +21,7 @@ from contextlib import suppress
 import psutil
 from sitecustomize import MOST_FILES, circumstances
 
-MODULES = (
+_HEAVY_MODULES = (
     "torch",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
@@ -29,13 +30,23 @@ MODULES = (
     "transformers.models.t5.modeling_t5",
     "peft",
 )
+# The plugin is left out, as pytest imports its plugins in a way of its own.
+_LIGHT_MODULES = (
+    "pytest",
+    "scipy.special",
+    "pytest_trtllm.report.files",
+    "pytest_trtllm.runner.cases",
+    "pytest_trtllm.runner.checker",
+    "pytest_trtllm.worker.server",
+)
+MODULES = {"heavy": _HEAVY_MODULES, "light": _LIGHT_MODULES}
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def next_order(listener):
+def next_order(kind, listener):
     """Returns only in a guard."""
-    ours = circumstances()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    ours = circumstances(kind)
+    signal.signal(signal.SIGCHLD, _reap)
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         caller, _ = listener.accept()
         _, files, _, _ = socket.recv_fds(caller, 1, MOST_FILES)
@@ -44,7 +55,7 @@ def next_order(listener):
             order = json.loads(lines.readline())
             if order["circumstances"] != ours:
                 caller.sendall(b"refused")
-            elif _warm_fork() == 0:
+            elif _warm_fork(kind) == 0:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 listener.close()
                 return caller, order, files
@@ -54,13 +65,24 @@ def next_order(listener):
     os._exit(0)
 
 
-def _warm_fork():
-    if MODULES[-1] not in sys.modules:
-        gc.disable()
-        for module in MODULES:
-            importlib.import_module(module)
-        gc.freeze()
-        gc.enable()
+def _reap(*_):
+    """Wait for the guards that have ended, so that `time` counts what their workers used."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+@functools.cache
+def _warm_up(kind):
+    gc.disable()
+    for module in MODULES[kind]:
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
+def _warm_fork(kind):
+    _warm_up(kind)
     return os.fork()
 
 
@@ -71,7 +93,8 @@ def guard(caller, worker):
     with suppress(ChildProcessError):
         while True:
             for child in psutil.Process().children():
-                child.kill()
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
             pid, ending = os.wait()
             status = os.waitstatus_to_exitcode(ending) if pid == worker else status
     with suppress(OSError):
@@ -93,8 +116,10 @@ def become(order, files):
     importlib.invalidate_caches()
     tempfile.tempdir = None
     # Or every worker would draw the same numbers, and look seeded when it is not.
-    sys.modules["torch"].default_generator.seed()
-    sys.modules["numpy"].random.seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
 
     first, *rest = order["arguments"]
     if first == "-c":
@@ -102,13 +127,16 @@ def become(order, files):
         handles = dict(word.split("=") for word in rest[0].split("(")[1][:-1].split(", "))
         spawn = importlib.import_module("multiprocessing.spawn")
         spawn.spawn_main(**{name: int(number) for name, number in handles.items()})
+    elif first == "-m":
+        sys.argv = rest
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
     else:
         sys.argv = [first, *rest]
         runpy.run_path(first, run_name="__main__")
 
 
 def main():
-    caller, order, files = next_order(socket.socket(fileno=int(sys.argv[1])))
+    caller, order, files = next_order(sys.argv[1], socket.socket(fileno=int(sys.argv[2])))
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if worker := os.fork():
         for file in files:
