@@ -1,8 +1,10 @@
 import gc
+import random
+import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from pytest_trtllm.backends.tokenizer import Tokenizer
 
@@ -12,7 +14,15 @@ from .support.inline import InlineProject, keeping_libraries
 from .support.no_skips import NoSkips
 from .support.project import Project
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=60,
+    database=None,
+    # Both go by the clock, so a busy machine would fail them.
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 # As in a worker: collections while torch and transformers are imported take seconds.
 gc.set_threshold(200_000)
@@ -35,6 +45,20 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _SLOW & set(getattr(item, "fixturenames", ())):
             item.add_marker("slow")
+    # The exports take minutes to make. With their tests together at the start, one xdist worker
+    # makes them, and no other waits for it.
+    with_exports = {item.path for item in items if "exported" in getattr(item, "fixturenames", ())}
+    items.sort(key=lambda item: item.path not in with_exports)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Seed the global generators, so that a test draws the same whichever tests ran before it."""
+    random.seed(0)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,9 +82,19 @@ def _own_places(tmp_path_factory):
             yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Hide from the garbage collector what earlier modules left alive, such as torch itself.
+
+    Each run of pytest inside this process ends with ten collections, which took two seconds.
+    """
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def cold(monkeypatch):
-    """Workers start as users' do, and not from the warm server: see tests/warm."""
+    """Processes start as users' do, and not from a warm server: see tests/warm."""
     monkeypatch.setenv(warm.VARIABLE, "0")
 
 

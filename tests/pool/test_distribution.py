@@ -53,13 +53,24 @@ def test_n_auto_follows_the_gpus_and_each_spec_loads_once(make_node):
     assert node.leftovers() == []
 
 
+TIMING_CONFTEST = """
+import time, pytest
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    started = time.monotonic()
+    outcome = yield
+    print("\\ntook", time.monotonic() - started)
+    return outcome
+"""
+
+
 def test_two_runs_share_a_node_and_waiting_is_not_counted_as_work(make_node):
     node = make_node(gpus=2)
     hold = "llm.info\n    while not os.path.exists('go'): time.sleep(0.05)"
     node.job("holder", body=hold)
-    node.job(
-        "waiter", body="t = time.monotonic(); llm.info; print('took', time.monotonic() - t)", tp=2
-    )
+    node.job("waiter", body="llm.info", tp=2)
+    (node.folder / "conftest.py").write_text(TIMING_CONFTEST)
     first = node.start("-k", "holder", name="first")
     assert until(lambda: node.diary("load")), first
     second = node.start("-k", "waiter", name="second")
@@ -69,8 +80,9 @@ def test_two_runs_share_a_node_and_waiting_is_not_counted_as_work(make_node):
     assert (first.finish().code, second.finish().code) == (0, 0), (first, second)
     assert node.double_leases() == []
     took = float(second.text.partition("\ntook ")[2].split()[0])
+    # The waiter's whole test took these two seconds more than its work, however slow the machine.
     assert second.report["loads"][0]["seconds"] < took - 1.9
-    assert sum(second.report["durations"].values()) < took - 1
+    assert sum(second.report["durations"].values()) < took - 1.9
 
 
 def test_two_engines_in_each_of_two_tests_do_not_deadlock(make_node):

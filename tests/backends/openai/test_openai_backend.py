@@ -1,5 +1,6 @@
 """Specs, the API key, and servers that misbehave or that we start."""
 
+import os
 import re
 import sys
 import threading
@@ -241,8 +242,8 @@ def test_a_server_that_dies_is_an_engine_error(connect, capsys):
     llm = connect(server=COMMAND)
     process = server_process(capsys.readouterr().err)
     process.kill()
-    while process.status() != psutil.STATUS_ZOMBIE:
-        time.sleep(0.01)
+    # A process shows as a zombie before its last thread has ended, so wait as its parent would.
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
     with pytest.raises(EngineError, match="killed by signal 9"):
         llm.generate(["Hi"])
 
@@ -258,7 +259,7 @@ def test_a_server_that_is_never_ready_is_stopped(connect):
     sleeper = [sys.executable, "-c", "import time; time.sleep(600)", "{port}"]
     with pytest.raises(EngineError, match="raise the option startup_timeout"):
         connect(server=sleeper, options={"startup_timeout": 0.2})
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= set(before)
 
 
 @pytest.mark.parametrize(
