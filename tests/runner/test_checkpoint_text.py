@@ -2,15 +2,19 @@
 
 import io
 import json
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from pytest_trtllm import LLMSpec
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.pool.resolver import for_oracle
+from pytest_trtllm.runner.checkpoint.text import text_difference
 from pytest_trtllm.runner.session import Session
 
 from ..backends.test_text_comparison import copy_of, edit
+from ..support import models
 
 SIZES = {"num_hidden_layers": 1, "hidden_size": 8, "vocab_size": 8}
 ENGINE = {"architecture": "LlamaForCausalLM", "dtype": "float16"}
@@ -78,3 +82,16 @@ def test_every_suite_fails_and_nothing_is_stored(project, smollm):
         assert "a chat with one question is rendered with" in result["details"][0]
     assert not list(project.folder.glob("references/**/*.json"))
     assert "see tokenizer_config.json" in project.command("bisect", config, "-k", "drift").text
+
+
+@pytest.mark.parametrize("added", [None, "vocab.txt", "additional_chat_templates/tools.jinja"])
+def test_tokenizers_are_run_unless_only_the_weights_differ(smollm, tmp_path, added):
+    export = copy_of(smollm, tmp_path / "export")
+    (export / "model.safetensors").write_text("other weights")
+    if added:
+        (export / added).parent.mkdir(exist_ok=True)
+        (export / added).write_text("anything")
+    worker = Mock(**{"call.return_value": []})
+    deployment = replace(models.deployment(smollm), weights_dir=str(export))
+    assert text_difference(lambda: worker, deployment) is None
+    assert worker.call.called == bool(added)

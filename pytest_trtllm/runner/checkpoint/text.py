@@ -57,12 +57,26 @@ def _tokenizer_differences(
     model, checkpoint = Path(deployment.model_dir), Path(deployment.weights_dir)
     if not (checkpoint_files.has_tokenizer(model) and checkpoint_files.has_tokenizer(checkpoint)):
         return []
+    # The comparison takes seconds, and identical files cannot behave differently.
+    if _differ_only_in_weights(model, checkpoint):
+        return []
     arguments = (str(model), str(checkpoint), deployment.spec.trust_remote_code)
     reports = worker().call("compare_text", *arguments, doing="comparing text", phase="load")
     return [
         _Difference(_changed_files(model, checkpoint, _SOURCES[kind]), description)
         for kind, description in reports
     ]
+
+
+def _differ_only_in_weights(model: Path, checkpoint: Path) -> bool:
+    """Return whether two folders have the same files, byte for byte, apart from their weights."""
+    names = set[str]()
+    for folder in (model, checkpoint):
+        own_names = checkpoint_files.names_in(folder)
+        names |= set(own_names) - set(checkpoint_files.weights_among(own_names))
+        # Named chat templates lie in a folder of their own.
+        names |= {str(path.relative_to(folder)) for path in folder.glob("*/*.jinja")}
+    return all(cmpfiles(model, checkpoint, [name], shallow=False)[0] for name in sorted(names))
 
 
 def _changed_files(model: Path, checkpoint: Path, patterns: list[str]) -> list[str]:
