@@ -37,6 +37,15 @@ def test_without_prompt_logprobs_the_prefill_is_probed(tiny, fault, status, max_
     assert tiny.judge(llm).status == status
 
 
+def test_a_server_that_scores_only_short_prompts_is_probed_too(tiny):
+    llm, asked = told(tiny.engine(), max_scored_tokens=8), set()
+    run = llm.run
+    llm.run = lambda requests: (
+        asked.update(r.output.prompt_logprobs for r in requests) or run(requests)
+    )
+    assert (tiny.judge(llm).status, asked) == ("passed", {None})
+
+
 def test_a_prefill_from_the_decodes_own_blocks_is_inconclusive(tiny):
     baseline, verdict = tiny.accept(
         told(tiny.engine(options=REUSING), without=["prompt_logprobs"]), "a reason"
