@@ -1,8 +1,8 @@
 """Naming faults of seeded kinds and sizes, by signature and by the oracle's search.
 
-python -m benchmarks.direction.naming --model llama-random --cases 100 160
+python -m benchmarks.direction.naming --model llama-random --cases 200 245
 
-Cases below 100 were used for tuning. Each has its own fault, drawn by its number, and runs the
+Cases below 200 were used for tuning. Each has its own fault, drawn by its number, and runs the
 `drift` suite. Every other case reports only the chosen token's logprob and cannot be forced.
 """
 
@@ -27,9 +27,9 @@ from .rig import Rig
 
 # For each number, the least and the most by which it is multiplied or divided.
 RATIOS = {
-    "rope-base": (1.1, 100),
-    "attention-scale": (1.03, 4),
-    "embedding-scale": (1.03, 4),
+    "rope-base": (1.06, 100),
+    "attention-scale": (1.015, 4),
+    "embedding-scale": (1.015, 4),
     "norm-epsilon": (3, 100),
 }
 KINDS = (*RATIOS, "rope-base", "fp8-weights", "fp8-kv", "unknown", "attention-scale")
@@ -58,7 +58,9 @@ def case_of(number):
     """Return the case that this number seeds."""
     draw, kind = random.Random(number), KINDS[number % len(KINDS)]
     if kind in RATIOS:
-        ratio = math.exp(draw.uniform(*map(math.log, RATIOS[kind])))
+        # The logarithm of the ratio is log-uniform, so that small faults are as common as large.
+        least, most = (math.log(math.log(end)) for end in RATIOS[kind])
+        ratio = math.exp(math.exp(draw.uniform(least, most)))
         # A smaller epsilon changes next to nothing.
         return Case(kind, ratio if kind == "norm-epsilon" else ratio ** draw.choice((-1, 1)))
     if kind == "unknown":
@@ -127,7 +129,7 @@ def row_of(rig, oracle, number):
 def main():
     """Run each case, and store a row for it."""
     parser = parser_of(__doc__)
-    parser.add_argument("--cases", type=int, nargs=2, default=(100, 136), metavar=("FROM", "TO"))
+    parser.add_argument("--cases", type=int, nargs=2, default=(200, 245), metavar=("FROM", "TO"))
     options = parser.parse_args()
     rig = Rig(options)
     oracle = LocalOracle(models.deployment(rig.bench.folder, device=options.device))

@@ -37,7 +37,7 @@ def named_fault(comparison: StageComparison) -> Finding | None:
     name = next(iter(significant))
     fit = direction.fits[name]
     fits_best = fit.left == min(other.left for other in direction.fits.values())
-    fault = FaultFit(name, direction.model_values[name], fit.size, _margin(name, fit))
+    fault = FaultFit(name, direction.model_values[name], float(fit.size), _margin(name, fit))
     if not fits_best or not fault.sentence() or not direction.residuals.explains(fit):
         return None
     summary = summary_of(fault, comparison.has_baseline)

@@ -16,7 +16,10 @@ import numpy as np
 Array = Any
 # In nats squared. Smaller errors are float32's own.
 _LEAST_VARIANCE = 1e-10
-_REWEIGHTINGS = 4
+_REWEIGHTINGS = 6
+# The independent values of a step with five tokens. With fewer, its squared error scatters more, so
+# it must lie further above the median to count for less.
+_FULL_FREEDOM = 4
 # A step with this many times the mean share of a fault's effect counts half. A routing flip that
 # the fault happens to cause would otherwise decide the fit.
 _DAMPING = 4
@@ -65,9 +68,9 @@ class Observed:
             return LineFit(0.0, math.inf)
         remainder = residual
         for _ in range(_REWEIGHTINGS):
-            weights = self._weights(remainder)
-            shares = weights * (effect**2).sum(1)
-            weights = weights / (1 + shares / (_DAMPING * shares[shares > 0].mean()))
+            robust_weights = self._weights(remainder)
+            shares = robust_weights * (effect**2).sum(1)
+            weights = robust_weights / (1 + shares / (_DAMPING * shares[shares > 0].mean()))
             target, slope = (_without(values, run, weights) for values in (residual, effect))
             products, squares = weights * (target * slope).sum(1), weights * (slope**2).sum(1)
             place = products.sum() / squares.sum()
@@ -79,8 +82,12 @@ class Observed:
         leave_one_out = (products.sum() - request_products) / (squares.sum() - request_squares)
         by_request = math.sqrt((len(moved) - 1) * leave_one_out.var())
         by_step = np.linalg.norm(products - place * squares) / squares.sum()
+        # Those take the weights as fixed. But the weights favour the steps that agree with the fit,
+        # which makes it look more certain by this factor, as in an M-estimator's sandwich variance.
+        feedback = 2 * weights * robust_weights * (remainder * slope).sum(1) ** 2 / self.freedom
+        sampling = max(by_request, by_step) / max(1 - feedback.sum() / squares.sum(), 0.1)
         whole_error = math.sqrt(weights @ (remainder**2).sum(1) / squares.sum())
-        error = math.hypot(max(by_request, by_step), _SYSTEMATIC_ROUNDING * whole_error)
+        error = math.hypot(sampling, _SYSTEMATIC_ROUNDING * whole_error)
         return LineFit(float(place), error)
 
     def _mean_squares(self, values: Array) -> Array:
@@ -88,9 +95,10 @@ class Observed:
         return (values**2).sum(1) / self.freedom
 
     def _weights(self, residual: Array) -> Array:
-        """Return each step's weight: one over the sum of its own and the median squared error."""
+        """Return each step's weight: one over the sum of its own and a typical squared error."""
         squares = self._mean_squares(residual)
-        return 1 / (squares + max(np.median(squares), _LEAST_VARIANCE))
+        typical = max(np.median(squares), _LEAST_VARIANCE)
+        return 1 / (squares + typical * _FULL_FREEDOM / self.freedom)
 
 
 def _without(values: Array, direction: Array, weights: Array) -> Array:
