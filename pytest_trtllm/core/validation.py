@@ -198,8 +198,11 @@ def _checked_sequence(name: str, value: Any, item_kind: Any) -> tuple[Any, ...]:
     """
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
         raise _wrong_value(name, value, f"a list of {_PLURALS.get(item_kind, 'mappings')}")
-    item_name = f"an item of {name}"
-    return tuple(checked(item_name, item, item_kind) for item in value)
+    items, item_name = tuple(value), f"an item of {name}"
+    # Token ids come in thousands, and are validated again whenever a request is copied.
+    if item_kind is int and all(type(item) is int and item >= 0 for item in items):
+        return items
+    return tuple(checked(item_name, item, item_kind) for item in items)
 
 
 def _checked_mapping(name: str, value: Any, item_kind: Any) -> FrozenMap[Any, Any]:

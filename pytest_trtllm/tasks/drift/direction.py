@@ -68,11 +68,12 @@ def gaps(expected: Sequence[Logprobs], actual: Sequence[Logprobs]) -> Array:
     """
     rows = np.full((len(expected), TOP_K), np.nan)
     for row, tokens, step in zip(rows, expected, actual, strict=False):
-        logprobs = np.array([step.get(token, np.nan) for token in tokens])
-        logprobs[~np.isfinite(logprobs)] = np.nan
-        first = logprobs[0]
-        row[: len(logprobs)] = logprobs - first
-        row[0] = first - math.log(-math.expm1(first)) if first < _HIGHEST_LOGPROB else np.nan
+        row[: len(tokens)] = [step.get(token, np.nan) for token in tokens]
+    rows[~np.isfinite(rows)] = np.nan
+    first = rows[:, 0].copy()
+    rows -= first[:, None]
+    first[first >= _HIGHEST_LOGPROB] = np.nan
+    rows[:, 0] = first - np.log(-np.expm1(first))
     return rows
 
 
