@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .llmapi.texts import similar as similar
     from .llmapi.texts import similarity_score as similarity_score
     from .store.adapters import make_adapter as make_adapter
+    from .tasks.audit.task import Audit as Audit
     from .tasks.benchmarks.custom import Benchmark as Benchmark
     from .tasks.benchmarks.summarization import Summarization as Summarization
     from .tasks.drift.prompts import Drift as Drift
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Adapter": "core.generation",
+    "Audit": "tasks.audit.task",
     "Benchmark": "tasks.benchmarks.custom",
     "CudaGraphConfig": "llmapi.settings",
     "Drift": "tasks.drift.prompts",

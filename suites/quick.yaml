@@ -6,7 +6,9 @@ models:
     revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
     configs:
       - {dtype: float16, suites: [drift, similarity]}
-      - {dtype: bfloat16}
+      - dtype: bfloat16
+        # An eighth of the audit's usual tokens, as its oracle is slow on a CPU.
+        suites: [drift, {audit: {requests: 16, max_new_tokens: 36}}]
 
   - model: EleutherAI/pythia-14m
     revision: cf967c0a9a04383db6f7b1108d86b2962634b4ac

@@ -1,22 +1,17 @@
-"""The `locate` command, which finds the head or matrix that best explains a run's drift.
+"""The `locate` command, which finds the head, matrix or expert that best explains a run's drift.
 
-It asks which single gain, a factor on the output of one attention head or weight matrix, would move
-the oracle's logprobs as the engine's have moved. Only the oracle is loaded.
+It is the audit's search, on the errors that a drift check has stored. Only the oracle is loaded.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
 
 from ..core.errors import ConfigError
 from ..core.generation import Request
 from ..core.llm import Oracle
 from ..core.precision import DTYPES
-from ..core.probes import MATRIX_GAIN
 from ..core.statistics.drift import DriftStats, LayerFindings, LocateStats, ProbeStats
 from ..core.statistics.record import UNUSABLE_STATISTICS, DamagedStatistics
 from ..core.verdict import REGRESSION, Result
@@ -25,131 +20,44 @@ from ..report.results import RunResults
 from ..runner.cases import Case
 from ..runner.session import Session
 from ..store.references import Reference
+from ..tasks.audit import wording
+from ..tasks.audit.errors import Errors
+from ..tasks.audit.search import Search, SearchResult
 from ..tasks.drift import signatures
-from ..tasks.drift.direction import Fit, Residuals, unpacked
+from ..tasks.drift.direction import Residuals, unpacked
 
-# Each candidate costs a forward pass of the oracle.
-_MAX_CANDIDATES = 6
-# The probability of naming a head or matrix that is not at fault.
+# The probability of naming a part that is not at fault.
 _FALSE_LEAD_RATE = 0.01
-# Keeps a division by a spread of zero finite.
-_TINY = 1e-30
-
-_Array = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True)
 class Location:
-    """The outcome of the search for a faulty head or matrix.
+    """The outcome of the search for a faulty part."""
 
-    Attributes:
-        suspects: The label and the fit of each candidate, the best fit first.
-        found: Whether the best fit is statistically significant and explains the residuals.
-        layers: For each layer, the highest t value of a head or matrix in it.
-    """
+    search: SearchResult
 
-    suspects: Sequence[tuple[str, Fit]]
-    found: bool
-    layers: Sequence[float]
+    @property
+    def found(self) -> bool:
+        """Whether one part is statistically significant and explains the drift."""
+        return self.search.cause is not None
 
     def lines(self) -> list[str]:
         """Return lines that name the located part and two runners-up, or say that none fits."""
-        texts = [_describe_suspect(label, fit) for label, fit in self.suspects]
+        texts = [wording.describe(suspect) for suspect in self.search.suspects]
         if self.found:
             return [f"located in {texts[0]}", *(f"  fits less well: {text}" for text in texts[1:3])]
         nearest = f"; the nearest is {texts[0]}" if texts else ""
-        return [f"no single head or matrix explains the drift{nearest}"]
-
-
-def _describe_suspect(label: str, fit: Fit) -> str:
-    """Return a head's or matrix's label with the gain that its fit implies, and the t value."""
-    gain = 1 - fit.size if ", head " in label else 1 + fit.size * (MATRIX_GAIN - 1)
-    t_value = abs(fit.size) / fit.error
-    return f"{label}: its output acts like {gain:.2f} times what it should be (t = {t_value:.1f})"
+        return [f"no single head, matrix or expert explains the drift{nearest}"]
 
 
 def locate(
     oracle: Oracle, requests: Sequence[Request], reference: Reference, residuals: Residuals
 ) -> Location:
-    """Find the attention head or weight matrix whose gain best explains an engine's residuals.
-
-    Backward passes of the oracle rank every gain. The best few are then changed in forward passes,
-    and their effects on the logprobs are fitted to the residuals as a probe's are.
-    """
+    """Find the part of the model that best explains an engine's residuals against a reference."""
     tokens = [row["ids"] for row in reference.rows]
-    labels, gradients, null_gradients = _gain_gradients(oracle, requests, tokens, residuals)
-    request_count = gradients.shape[1]
-    spread = gradients.std(1, ddof=1) + _TINY
-    t_values = np.abs(gradients.mean(1)) / spread * np.sqrt(request_count)
-    alignments = np.abs(gradients.sum(1)) / (np.linalg.norm(null_gradients, axis=1) + _TINY)
-    groups = _candidate_groups(labels, gradients, alignments, t_values)
-
-    effects = oracle.probe(requests, tokens, [group[0] for group in groups])
-    suspects = []
-    for group in map(sorted, groups):
-        changes = next((effects[label][1] for label in group if label in effects), None)
-        fit = residuals.fit(signatures.filled(changes, residuals.values)) if changes else None
-        if fit:
-            without_layer = [label.partition(", ")[2] for label in group[1:]]
-            suspects.append((" or ".join((group[0], *without_layer)), fit))
-    suspects.sort(key=lambda suspect: suspect[1].left)
-
-    is_found = False
-    if suspects:
-        _, best = suspects[0]
-        is_significant = abs(best.size) > best.limit(0, _FALSE_LEAD_RATE / len(labels))
-        is_found = bool(is_significant and residuals.explains(best))
-    return Location(suspects, is_found, _highest_by_layer(labels, t_values))
-
-
-def _gain_gradients(
-    oracle: Oracle, requests: Sequence[Request], tokens: Sequence[Any], residuals: Residuals
-) -> tuple[list[str], _Array, _Array]:
-    """Return the label of every gain, and two arrays of gradients by gain and by request.
-
-    The first array is of the logprobs weighted by the residuals. In the second, each step's weights
-    have a random sign, so it shows how far a gain moves the logprobs in any direction.
-    """
-    weights = residuals.pulls()
-    generator = np.random.default_rng(0)
-    null_weights = [steps * generator.choice((-1, 1), (len(steps), 1)) for steps in weights]
-    as_lists = [[steps.tolist() for steps in weighting] for weighting in (weights, null_weights)]
-    by_label, null_by_label = oracle.slopes(requests, tokens, as_lists)
-    gradients = np.nan_to_num(np.array(list(by_label.values())))
-    null_gradients = np.nan_to_num(np.array(list(null_by_label.values())))
-    return list(by_label), gradients, null_gradients
-
-
-def _candidate_groups(
-    labels: Sequence[str], gradients: _Array, alignments: _Array, t_values: _Array
-) -> list[list[str]]:
-    """Return the labels of the few most promising gains, taken in turn by alignment and t value.
-
-    Gains with the same gradients, such as those of the queries and the keys, cannot be told apart.
-    They form one group, whose first label is the one that ranked best.
-    """
-    groups: dict[int, list[str]] = {}
-    rankings = np.column_stack([np.argsort(-alignments), np.argsort(-t_values)])
-    for index in dict.fromkeys(map(int, rankings.flat)):
-        tolerance = 1e-3 * np.abs(gradients[index]).max()
-        twins = (
-            leader
-            for leader in groups
-            if np.abs(gradients[leader] - gradients[index]).max() <= tolerance
-        )
-        leader = next(twins, index)
-        if leader in groups or len(groups) < _MAX_CANDIDATES:
-            groups.setdefault(leader, []).append(labels[index])
-    return list(groups.values())
-
-
-def _highest_by_layer(labels: Sequence[str], t_values: _Array) -> list[float]:
-    """Return each layer's highest t value, for gains with labels such as "layer 3, head 2"."""
-    layers = np.array([int(label.partition(",")[0].split()[1]) for label in labels])
-    return [
-        round(float(t_values[layers == layer].max(initial=0)), 1)
-        for layer in range(layers.max() + 1)
-    ]
+    return Location(
+        Search(oracle, requests, tokens, Errors.of(residuals), None, _FALSE_LEAD_RATE).run()
+    )
 
 
 def locate_in_run(session: Session, cases: Mapping[str, Case], run: RunResults) -> bool:
@@ -182,7 +90,8 @@ def _with_location(result: Result, location: Location) -> Result:
     except DamagedStatistics:
         earlier_lines = ()
     details = [line for line in result.details if line not in earlier_lines]
-    stats = LocateStats(located=LayerFindings(lines=location.lines(), layers=location.layers))
+    layers = [round(t, 1) for t in location.search.t_by_layer()]
+    stats = LocateStats(located=LayerFindings(lines=location.lines(), layers=layers))
     return replace(
         result, details=[*details, *location.lines()], data={**result.data, **stats.to_data()}
     )

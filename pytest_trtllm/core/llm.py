@@ -13,6 +13,7 @@ from .fault_fit import FaultFit
 from .frozen import FrozenMap, changed_fields
 from .generation import GenerationOutput, Logprobs, Prompt, Request
 from .load_rounding import LoadRounding
+from .parts import GapChanges, Part, PartScore
 from .precision import Precision
 from .sampling import OutputConfig, SamplingConfig
 
@@ -213,14 +214,17 @@ class Oracle(Protocol):
         change in each watched logprob, by request and step.
         """
 
-    def slopes(
-        self, requests: Sequence[Request], tokens: Sequence[Any], weights: Sequence[Any]
-    ) -> Sequence[Mapping[str, Sequence[float]]]:
-        """Return the gradient of a weighted sum of logprobs in the scale of each head and matrix.
+    def score_paths(
+        self,
+        requests: Sequence[Request],
+        paths: Sequence[Sequence[int]],
+        dtype: str,
+        without: Sequence[str] = (),
+    ) -> Sequence[Sequence[Logprobs]]:
+        """Teacher-force each request along its tokens in `paths` once, and return the top logprobs.
 
-        `tokens` lists the token ids by request and step, and each entry of `weights` gives one
-        weighting of their logprobs. For each weighting, the result maps the name of an attention
-        head or weight matrix to one gradient per request.
+        In half precision it rounds as a healthy engine may, activations and KV cache included,
+        except for the run-time roundings that `without` names.
         """
 
     def search_faults(
@@ -238,6 +242,31 @@ class Oracle(Protocol):
         it is declared to run in, which is no fault. The result is None if no fault is statistically
         significant. If the search would take more than so many `seconds`, it raises Unsupported.
         """
+
+    def part_scores(
+        self,
+        requests: Sequence[Request],
+        tokens: Sequence[Any],
+        weights: Sequence[GapChanges],
+        null_weights: Sequence[GapChanges],
+    ) -> Sequence[PartScore]:
+        """Return how well a change of each head, matrix or expert lines up with an engine's errors.
+
+        `tokens` lists the watched token ids by request and step. `weights` are the weighted errors
+        in their logit gaps, and `null_weights` are random ones of the same scale.
+        """
+
+    def part_effects(
+        self, changes: Sequence[tuple[Part, float]]
+    ) -> Sequence[Sequence[GapChanges | None]]:
+        """Change each part by its size in turn, and return how each request's logit gaps move.
+
+        The requests are those of the last call of `part_scores`. For damage, the requests that
+        its direction was learned from get None.
+        """
+
+    def prompt_ids(self, request: Request) -> Sequence[int]:
+        """Return the token ids of a request's prompt, as the model's own tokenizer gives them."""
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
         """Return the token ids that the model should read for this prompt, special tokens too."""

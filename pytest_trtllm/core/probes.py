@@ -154,5 +154,3 @@ KNOWN_FAULTS = PROBES | _SEARCHED_ONLY
 # By dtype, the gap between two experts' logits within which rounding can cause a routing flip, in
 # standard deviations of the router's logits.
 NEAR_TIES = {"float32": 1e-4, "float16": 0.008, "bfloat16": 0.05}
-# `locate` tests a suspect matrix by scaling it by this, and a suspect head by zeroing it.
-MATRIX_GAIN = 1.25

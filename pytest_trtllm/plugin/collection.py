@@ -173,8 +173,14 @@ def _in_start_order(
     ordered = []
     for group in start_order(gpus_by_group, durations, accepting=state.settings.accept):
         for items_of_spec in by_group_and_spec[group].values():
-            ordered += items_of_spec
+            ordered += sorted(items_of_spec, key=_may_unload_engine)
     return ordered
+
+
+def _may_unload_engine(item: pytest.Item) -> bool:
+    """Return whether a test loads the oracle as it measures, and so should be its engine's last."""
+    case = item.stash[PLANNED].case
+    return bool(case and case.task and case.task.loads_oracle)
 
 
 def _note_layouts(state: State, selected: list[PlannedTest]) -> None:

@@ -18,6 +18,7 @@ from ..formats.specs import field_name
 from ..llmapi.arguments import LlmArguments
 from ..llmapi.llm import LLM
 from ..pool.handles import PooledLLM
+from ..runner.auditing import reason_not_to_audit
 from ..runner.cases import Case, with_server_ids
 from ..tasks.task import Task
 from .collection import case_of, takes_flags
@@ -53,10 +54,14 @@ class RunningTest:
         """Run a task on an engine, and return the verdict if it is passed or recorded.
 
         Any other verdict is raised, as Regression or Inconclusive. Either way it goes in the
-        reports.
+        reports. An audit that nobody asked for is skipped if it cannot run.
         """
         __tracebackhide__ = True
         case = self._planned.case
+        if case and case.implied and task.loads_oracle:
+            alpha = self._state.checker.alpha
+            if reason := reason_not_to_audit(self._session, llm.handle, task, alpha):
+                pytest.skip(reason)
         changes = case.changes if case and case.task is task else ()
         verdict, result = self._state.checker.check(llm.handle, task, changes)
         self._planned.results.append(result)
@@ -88,8 +93,7 @@ class RunningTest:
     def llm(self) -> LLM:
         """Return the test's engine, which loads when it is first used.
 
-        An `export` test that nobody asked for is skipped if its checkpoint turns out to be no
-        export.
+        A test that nobody asked for is skipped if its checkpoint turns out to be no export.
         """
         llm = self._session.llm(self._runnable(self._case()))
         if self._case().implied and not llm.deployment.is_export:

@@ -15,6 +15,7 @@ from ..core.deployment import Deployment, RequiredLengths
 from ..core.fault_fit import FaultFit
 from ..core.generation import GenerationOutput, Logprobs, Prompt, Request, checked_prompt
 from ..core.llm import EngineInfo, as_requests
+from ..core.parts import GapChanges, Part, PartScore
 from ..core.precision import DTYPES, Precision
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.spec import LLMSpec
@@ -205,13 +206,18 @@ class WorkerOracle(_Remote):
         return self._call("generate_in", f"generating in {dtype}", requests, dtype)
 
     def force_decode(
-        self, requests: Sequence[Request], paths: Sequence[Sequence[int]], dtype: str
+        self,
+        requests: Sequence[Request],
+        paths: Sequence[Sequence[int]],
+        dtype: str,
+        without: Sequence[str] = (),
     ) -> Mapping[str, Sequence[Sequence[Logprobs]]]:
         """Return the logprobs under teacher forcing along each request's path, in `dtype`.
 
-        There is one result for each healthy way to compute them, by that variant's name.
+        There is one result for each healthy way to compute them, by that variant's name. `without`
+        names the run-time roundings that are not simulated.
         """
-        return self._call("force_decode", f"the {dtype} floor", requests, paths, dtype)
+        return self._call("force_decode", f"the {dtype} floor", requests, paths, dtype, without)
 
     def probe(
         self, requests: Sequence[Request], tokens: Sequence[Any], names: Sequence[str]
@@ -223,16 +229,37 @@ class WorkerOracle(_Remote):
         """
         return self._call("probe", "signatures", requests, tokens, names)
 
-    def slopes(
-        self, requests: Sequence[Request], tokens: Sequence[Any], weights: Sequence[Any]
-    ) -> Sequence[Mapping[str, Sequence[float]]]:
-        """Return the gradients of weighted logit gaps in the gain of each head and matrix.
+    def score_paths(
+        self,
+        requests: Sequence[Request],
+        paths: Sequence[Sequence[int]],
+        dtype: str,
+        without: Sequence[str] = (),
+    ) -> Sequence[Sequence[Logprobs]]:
+        """Return each request's logprobs under teacher forcing along its path, in `dtype`.
 
-        There is one mapping for each set of `weights`, from a head's or matrix's label to each
-        request's gradient. They serve to locate a fault.
+        `Oracle.score_paths` describes the arguments.
         """
-        call = self._worker.process.call
-        return call("slopes", requests, tokens, weights, doing="locating", phase="load")
+        return self._call("score_paths", f"scoring in {dtype}", requests, paths, dtype, without)
+
+    def part_scores(
+        self,
+        requests: Sequence[Request],
+        tokens: Sequence[Any],
+        weights: Sequence[GapChanges],
+        null_weights: Sequence[GapChanges],
+    ) -> Sequence[PartScore]:
+        """Return how well each part of the model lines up with the weights, from backward passes.
+
+        `Oracle.part_scores` describes the arguments.
+        """
+        return self._call("part_scores", "searching", requests, tokens, weights, null_weights)
+
+    def part_effects(
+        self, changes: Sequence[tuple[Part, float]]
+    ) -> Sequence[Sequence[GapChanges | None]]:
+        """Return how each part, changed by its size, moves the gaps of the last `part_scores`."""
+        return self._call("part_effects", "testing suspects", changes)
 
     def search_faults(
         self,

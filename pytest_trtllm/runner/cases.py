@@ -40,7 +40,8 @@ class Case:
     - `suite` and `task` are None for a user's own test.
     - `name` is the id in the test's brackets.
     - `server` is the id of its server, even in a run whose backend leaves that out of the spec.
-    - `implied` says that nobody asked for it. It is skipped if its checkpoint is no export.
+    - `implied` says that nobody asked for it. It is skipped if its checkpoint is no export,
+      or if it is an audit that cannot run.
     - `row_name` is the name that the user gave its row.
     - `options_name` is a readable stand-in for the digest of its options.
     - `changes` say what the task changed in the row's own spec, for its verdict.
@@ -165,11 +166,13 @@ def _with_unique_names(cases: Sequence[Case]) -> list[Case]:
 
 def _suite_case(row_case: Case, suite: str, task: Task, *, implied: bool) -> Case:
     """Return the named test that runs one of a suite's tasks on a row's configuration."""
-    case = replace(row_case, spec=task.spec_for(row_case.spec), suite=suite, task=task)
+    case = replace(
+        row_case, spec=task.spec_for(row_case.spec), suite=suite, task=task, implied=implied
+    )
     if task.needs_engine:
         case = replace(case, changes=tuple(suite_changes(row_case.spec, case.spec)))
     else:
-        case = replace(case, backends=(), server=None, implied=implied, row_name=None)
+        case = replace(case, backends=(), server=None, row_name=None)
     variant = task.name.removeprefix(suite).strip("-_")
     if suites.ALIASES.get(variant) == suite:
         variant = ""
@@ -227,22 +230,24 @@ class Planner:
     def _row_cases(self, row: ConfigRow) -> list[Case]:
         """Return a test for every task of one row's suites.
 
-        A row that names no suites also gets `export`, if its checkpoint may be a quantised export.
+        A row that names no suites also gets `export` and `audit`, if its checkpoint may be a
+        quantised export.
         """
         row_case = self.case(row)
         cases = []
         with prefix_errors(row.place):
             wanted = [(suites.canonical(name), settings) for name, settings in row.suites]
+            has_default_suites = row.suites is ConfigRow.suites
+            is_export = has_default_suites and self._may_be_export(row_case.spec)
+            if is_export:
+                wanted = [("export", {}), *wanted, ("audit", {})]
             prompted = {name for name, _ in wanted if "prompts" in suites.settings_of(name)}
             if row.prompts and not prompted:
                 raise ConfigError("none of the suites takes prompts; add drift or similarity")
-            has_default_suites = row.suites is ConfigRow.suites
-            implied = has_default_suites and self._may_be_export(row_case.spec)
-            if implied:
-                wanted.insert(0, ("export", {}))
             for suite, settings in wanted:
                 if row.prompts and suite in prompted:
                     settings = {"prompts": row.prompts, **settings}
+                implied = is_export and suite in ("export", "audit")
                 for task in self._suite_tasks(suite, settings, row.base):
                     cases.append(_suite_case(row_case, suite, task, implied=implied))
         return cases

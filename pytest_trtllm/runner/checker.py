@@ -19,6 +19,7 @@ from ..tasks.drift import signatures
 from ..tasks.drift.rules import CURED_BY_RECORDING
 from ..tasks.task import JudgeInputs, Task
 from . import acceptance, export_references
+from .auditing import with_high_floor_audited
 from .baselines import Layouts, engine_baseline_names, find_baseline
 from .check import Check
 from .checkpoint.components import component_findings
@@ -102,6 +103,7 @@ class Checker:
 
         # 4. If it failed, test the reference and search for the fault. These may unload the engine,
         # so nothing below uses it.
+        findings = with_high_floor_audited(session, check, findings, self.alpha)
         findings = with_reference_tested(session, check, findings)
         findings = with_fault_searched(session, check, info.precision, findings)
 
@@ -145,7 +147,8 @@ class Checker:
             if findings is not None:
                 return findings
         baseline = self.baseline(key, reference, engine_baseline_names(llm)) if key else None
-        run = examine(llm, task, JudgeInputs(reference, baseline, self.alpha))
+        run = self.session.early_runs.pop(task, None)
+        run = run or examine(llm, task, JudgeInputs(reference, baseline, self.alpha))
         return [*self.findings_with_changes(llm, run), *tokenization_faults(llm, task, reference)]
 
     def _with_export_findings(

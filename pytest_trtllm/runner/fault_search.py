@@ -17,8 +17,8 @@ from ..tasks.drift.search import Failure
 from .check import Check
 from .session import Session
 
-# On CPUs, a larger model takes longer to load and check than the name of a fault is worth.
-_LARGEST_ON_CPU_GIB = 4
+# On CPUs, a larger model takes the oracle too long for work that nobody asked for.
+LARGEST_ON_CPU_GIB = 4
 _NOT_SEARCHED = "the oracle did not search for a known fault"
 
 
@@ -54,6 +54,6 @@ def _obstacle(session: Session, deployment: Deployment) -> str | None:
     gpus = () if deployment.spec.device == "cpu" else pool.gpus
     if may_leave_host(pool.oracle_launcher) and not gpus:
         return "it would have to wait for another host"
-    if gib > max(oracle_capacity(gpus), _LARGEST_ON_CPU_GIB):
+    if gib > max(oracle_capacity(gpus), LARGEST_ON_CPU_GIB):
         return f"the model's {gib:.0f} GiB do not fit on a GPU here, and CPUs would take too long"
     return None

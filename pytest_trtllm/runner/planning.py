@@ -77,6 +77,10 @@ class Plan:
         """Make the tasks that were added under a spec as written known under its resolved form."""
         self._tasks_by_spec.setdefault(resolved.key, self._tasks_by_spec.get(written.key, []))
 
+    def tasks(self, spec: LLMSpec) -> list[Task]:
+        """Return the tasks of the selected tests of an engine, as far as they are known."""
+        return list(filter(None, self._tasks_by_spec.get(spec.key, [])))
+
     def bound(self, deployment: Deployment, task: Task) -> BoundTask:
         """Return the task fitted to the deployment, preparing it only the first time."""
         cache_key = task, deployment.spec.key, digest(deployment.rounding)
@@ -100,7 +104,7 @@ class Plan:
 
         A task that cannot be bound is left out, as it will fail in its own test.
         """
-        for task in filter(None, self._tasks_by_spec.get(spec.key, [])):
+        for task in self.tasks(spec):
             with suppress(TrtllmError):
                 bound = self.bound(deployment, task)
                 if key := self.key_in_force(bound):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from secrets import token_hex
 from typing import Any, TextIO
@@ -25,6 +26,7 @@ from ..store.references import Key, References
 from ..tasks.task import Context, Task
 from .cases import Case
 from .checkpoint.comparison import CheckpointComparison
+from .flow import CheckRun
 from .planning import Plan
 from .provenance import provenance
 from .reference_agreement import Agreement
@@ -57,13 +59,29 @@ class Session:
         self.recorded: dict[str, list[str]] = {}
         # How well the installed oracle reproduced each doubted reference, by its checksum.
         self.tested_references: dict[str, Agreement] = {}
+        # The runs that another check needed before their own test began, by their bound task.
+        self.early_runs: dict[Task, CheckRun] = {}
         self._datasets = Datasets(settings, progress)
         self._resolved_keys: dict[str, str] = {}
 
     def _task_context(self, deployment: Deployment) -> Context:
         """Return the stores and folders that a task may use to prepare itself for a deployment."""
         fingerprints, cache = self.pool.fingerprints, self.settings.cache
-        return Context(deployment, self._datasets, fingerprints, cache, self.progress)
+        return Context(
+            deployment,
+            self._datasets,
+            fingerprints,
+            cache,
+            self.progress,
+            load_oracle=partial(self._oracle_of_engine, deployment),
+            search_seconds=self.settings.search_timeout,
+        )
+
+    @contextmanager
+    def _oracle_of_engine(self, deployment: Deployment) -> Iterator[WorkerOracle]:
+        """Load the oracle on the weights that the engine runs, for the length of the block."""
+        with self.pool.oracle(for_oracle(deployment, deployment.oracle_can_simulate)) as loaded:
+            yield WorkerOracle(loaded)
 
     def expect(self, spec: LLMSpec, task: Task | None) -> None:
         """Add a selected test to the plan. `task` is None if it is only known as the test runs."""

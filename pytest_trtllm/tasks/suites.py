@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # By name, so that pytest can learn the markers without importing any task.
 _BUNDLED = {
     "drift": "drift.prompts:from_config",
+    "audit": "audit.task:from_config",
     "similarity": "similarity.task:from_config",
     "summarization": "benchmarks.summarization:from_config",
     "cnn_dailymail": "benchmarks.summarization:CnnDailyMail",

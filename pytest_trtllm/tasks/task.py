@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os.path import commonprefix
@@ -34,13 +35,20 @@ _Self = TypeVar("_Self", bound="Task")
 
 @dataclass(frozen=True)
 class Context:
-    """What a task may use to load its data and fit itself to a model. No engine is loaded yet."""
+    """What a task may use to load its data and fit itself to a model. No engine is loaded yet.
+
+    `load_oracle` is for a task that stores no reference. It gives the oracle of the weights that
+    the engine runs, for the length of a block, and may unload the engine to make room.
+    `search_seconds` is the longest that this oracle may search for the name of a fault.
+    """
 
     deployment: Deployment
     datasets: Datasets
     fingerprints: Fingerprints
     cache: Path
     progress: TextIO
+    load_oracle: Callable[[], AbstractContextManager[Oracle]] | None = None
+    search_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -115,6 +123,8 @@ class Task(ABC):
     of_length = False
     # If False, no engine loads, and `measure` gets a handle to the checkpoint's files.
     needs_engine = True
+    # Whether `measure` loads the oracle, which may unload the engine. Such a task runs last.
+    loads_oracle = False
     # Whether it measures what quantisation costs, and so must not use an export's own reference.
     against_original = False
     # The log that its prompts come from. No file that we write may then contain their text.

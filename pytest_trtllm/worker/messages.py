@@ -22,6 +22,7 @@ from ..core import (
     generation,
     input_limits,
     llm,
+    parts,
     quantization,
     sampling,
     spec,
@@ -33,7 +34,17 @@ ON_ANOTHER_HOST = "on-another-host"
 # The dataclasses that a message may contain, by name.
 _DATACLASSES: dict[str, Any] = {
     name: value
-    for module in (chat, deployment, fault_fit, generation, llm, quantization, sampling, spec)
+    for module in (
+        chat,
+        deployment,
+        fault_fit,
+        generation,
+        llm,
+        parts,
+        quantization,
+        sampling,
+        spec,
+    )
     for name, value in vars(module).items()
     if dataclasses.is_dataclass(value)
 }

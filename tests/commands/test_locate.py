@@ -38,7 +38,7 @@ def failed(tmp_path_factory, pythia):
 def test_it_names_the_lost_head_and_adds_a_map_to_the_report(failed):
     outcome = failed.command("locate", "night", *FLAGS, "--trtllm-backend=transformers")
     assert outcome.code == 0, outcome
-    assert "located in layer 3, head 2: its output acts like 0.0" in outcome.text.replace("-0", "0")
+    assert "located in layer 3, head 2: acts like 0.0" in outcome.text
     [result] = json.loads((failed.folder / "night/results.json").read_text())["results"]
     layers = result["data"]["located"]["layers"]
     assert (result["status"], len(layers), layers.index(max(layers))) == ("regression", 6, 3)
@@ -67,9 +67,9 @@ def test_results_that_do_not_fit_are_refused_and_left_as_they_are(failed, change
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        (None, "no single head or matrix"),
-        ("int8-weights", "no single head or matrix"),
-        ("scaled-matrix", "located in layer 1, self_attn.o_proj or self_attn.v_proj"),
+        (None, "no single head, matrix or expert"),
+        ("int8-weights", "no single head, matrix or expert"),
+        ("scaled-matrix", "located in layer 1, output or value projection"),
     ],
 )
 def test_in_a_mixture_it_finds_one_matrix_or_says_that_none_explains_it(mixture, fault, said):

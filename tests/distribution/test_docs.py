@@ -15,6 +15,7 @@ from benchmarks.direction import tables as direction
 from pytest_trtllm.cli import COMMANDS
 from pytest_trtllm.gates import baseline_rules
 from pytest_trtllm.plugin import MARKERS, fixtures, options
+from pytest_trtllm.tasks.audit import rules as audit
 from pytest_trtllm.tasks.drift.rules import RULES
 from pytest_trtllm.tasks.similarity import rules as similarity
 from pytest_trtllm.tasks.speculation import rules as acceptance
@@ -143,6 +144,7 @@ def test_the_first_gate_goes_as_its_page_says(reader, pythia):
     ("page", "rules"),
     [
         ("gates", RULES),
+        ("audit", audit.RULES),
         ("references", (*baseline_rules.OBJECTIONS, *similarity.OBJECTIONS)),
         ("servers", acceptance.RULES),
     ],

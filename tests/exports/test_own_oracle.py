@@ -56,6 +56,8 @@ def test_one_command_answers_all_three_questions(user, pythia, exported):
     export = exported["pythia", "llmcompressor-int4"]
     flags = FLAGS[0], f"--trtllm-model={pythia}", f"--trtllm-checkpoint={export}"
     flags += "--trtllm-dtype=float16,float32", "--trtllm-prompts=prompts.txt"
+    # The audit among the defaults has a test of its own, on fewer tokens.
+    flags += "-k", "not test_audit"
     outcome = user().run(*flags, "--trtllm-record", "--trtllm-quantization=w4a16")
     found = sorted(
         (result["task"].partition("-p")[0], result["status"]) for result in outcome.results

@@ -1,12 +1,14 @@
 """Judging tasks inside the test's own process, where a worker each would cost seconds."""
 
 import io
+from contextlib import nullcontext
 from dataclasses import replace
 
 from pytest_trtllm.core.frozen import thaw
 from pytest_trtllm.core.precision import DTYPES
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.gates.rules import decide
+from pytest_trtllm.pool.resolver import for_oracle
 from pytest_trtllm.runner import acceptance, planning
 from pytest_trtllm.runner.flow import examine
 from pytest_trtllm.store.bundled import bundled
@@ -27,19 +29,31 @@ def key_of(folder, name, task):
     return planning.key_of(name, folder, task, Fingerprints(Settings().cache))
 
 
-def context_of(deployment, datasets=None):
+def context_of(deployment, datasets=None, oracle_memory=None):
     settings, progress = Settings(datasets=datasets), io.StringIO()
     prints = Fingerprints(settings.cache)
-    return Context(deployment, Datasets(settings, progress), prints, settings.cache, progress)
+
+    def load_oracle():
+        weights = for_oracle(deployment, deployment.oracle_can_simulate)
+        return nullcontext(LocalOracle(weights, memory=oracle_memory))
+
+    return Context(
+        deployment,
+        Datasets(settings, progress),
+        prints,
+        settings.cache,
+        progress,
+        load_oracle,
+    )
 
 
 class LocalOracle:
     """Fewer `dtypes` make recording quicker."""
 
-    def __init__(self, deployment, dtypes=DTYPES):
+    def __init__(self, deployment, dtypes=DTYPES, memory=None):
         from pytest_trtllm.backends.oracle.backend import OracleBackend
 
-        self.backend = OracleBackend(deployment)
+        self.backend = OracleBackend(deployment, memory)
         self.dtypes = dtypes
 
     def generate(self, requests, dtype="float32"):
@@ -56,14 +70,14 @@ class Bench:
     """
 
     def __init__(self, folder, task, *, name=None, dtypes=("float32",), datasets=None, **fields):
-        self.folder = folder
+        self.folder, oracle_memory = folder, fields.pop("oracle_memory", None)
         plain = models.deployment(folder, **{"dtype": "float32", **fields})
         if own := "checkpoint" in fields:
             plain = models.with_weights(plain, fields["checkpoint"])
         self.deployment = plain
         deployment = replace(plain, spec=task.spec_for(plain.spec))
         self.spec = deployment.spec
-        self.task = task.bind(context_of(deployment, datasets))
+        self.task = task.bind(context_of(deployment, datasets, oracle_memory))
         if self.task.identity() is None:
             self.reference = Reference((), {}, {})
         elif name:

@@ -16,8 +16,9 @@ from ...core.errors import Unsupported
 from ...core.fault_fit import FaultFit
 from ...core.generation import GenerationOutput, Request
 from ...core.llm import FEATURES
+from ...core.parts import GapChanges, Part, PartScore
 from ...core.precision import Precision
-from ...core.quantization import KV_CACHE
+from ...core.quantization import ACTIVATIONS, KV_CACHE
 from ...core.sampling import SamplingConfig
 from ..base import Backend
 from ..quantized import simulation
@@ -30,6 +31,7 @@ from .fault_search.trials import ReportedRow
 from .jobs import Jobs
 from .lora import PlainAdapters
 from .offloading import OffloadedModel
+from .parts.passes import PartPasses
 from .runs import PathLogprobs, Runs
 from .self_check import computation, settings, tokenization
 
@@ -38,6 +40,8 @@ from .self_check import computation, settings, tokenization
 _MIN_SKIPPED_LAYER_DRIFT = 0.03
 # A noise floor's run decodes paths of up to this many tokens one step at a time.
 _MAX_STEPWISE_TOKENS = 64
+# For a backward pass, a layer keeps about this many times its hidden size for each token.
+_SAVED_HIDDEN_STATES = 80
 _FLOAT32_BYTES = 4
 
 
@@ -235,16 +239,65 @@ class OracleBackend(Backend):
             rows = map(ReportedRow.of, map(runs.engine.row, requests), paths, logprobs)
             return best_fault(runs.engine, list(filter(None, rows)), precision, seconds)
 
-    def slopes(
-        self, requests: Sequence[Request], tokens: signatures.TopTokens, weights: Sequence[Any]
-    ) -> Sequence[Mapping[str, list[float]]]:
-        """Return the gradients of weighted sums of logit gaps in each head's and matrix's gain.
+    def score_paths(
+        self,
+        requests: Sequence[Request],
+        paths: Sequence[Sequence[int]],
+        dtype: str,
+        without: Sequence[str] = (),
+    ) -> list[PathLogprobs]:
+        """Teacher-force each request along its path in `dtype`, and return its logprobs by step.
 
-        There is one mapping for each set of `weights`, from a head's or matrix's label to each
-        request's gradient. `pytest-trtllm locate` uses them to find where a fault is.
+        `Oracle.score_paths` describes the arguments.
         """
-        with self._using_dtype("float32") as runs:
-            return signatures.Probing(runs, requests, tokens).gradients(weights)
+        with self._using_dtype(dtype, requests, without) as runs, ExitStack() as patches:
+            model = runs.engine.model
+            rows = list(map(reading.teacher_forced, map(runs.engine.row, requests), paths))
+            if dtype != "float32":
+                patches.enter_context(self._roughest_rounding(without))
+            return runs.score("paths", rows, from_cache=not anatomy.is_recurrent(model))
+
+    def _roughest_rounding(self, without: Sequence[str]) -> ExitStack:
+        """Round wherever some healthy engine does, until the returned stack closes.
+
+        Sums are split as over two ranks. With a quantised KV cache, the queries are rounded too,
+        unless `without` names that cache.
+        """
+        model = self._loaded.engine.model
+        patches = oracle_model.split_sums(model)
+        if self.deployment.cache and KV_CACHE not in without:
+            patches.enter_context(simulation.round_queries(model))
+        return patches
+
+    def part_scores(
+        self,
+        requests: Sequence[Request],
+        tokens: signatures.TopTokens,
+        weights: Sequence[GapChanges],
+        null_weights: Sequence[GapChanges],
+    ) -> list[PartScore]:
+        """Return how well each part of the model lines up with the weights, from backward passes.
+
+        `Oracle.part_scores` describes the arguments.
+        """
+        with self._using_dtype("float32", requests) as runs:
+            probing = signatures.Probing(runs, requests, tokens, self.deployment.shape.is_moe)
+            # An engine that is declared to round its activations is not suspected of that.
+            passes = PartPasses(probing, ACTIVATIONS not in self.deployment.run_time_roundings)
+            self._scored_parts = requests, passes
+            return passes.scores(weights, null_weights, self._must_recompute(passes.largest_batch))
+
+    def _must_recompute(self, tokens: int) -> bool:
+        """Return whether a backward pass over so many tokens has no room to keep all layers."""
+        offloaded, shape = self._loaded.offloaded, self.deployment.shape
+        values = _SAVED_HIDDEN_STATES * shape.hidden_size * shape.layers * tokens
+        return not offloaded.stays_converted or _FLOAT32_BYTES * values > offloaded.reserve
+
+    def part_effects(self, changes: Sequence[tuple[Part, float]]) -> list[list[GapChanges | None]]:
+        """Return how each part, changed by its size, moves the gaps of the last `part_scores`."""
+        requests, passes = self._scored_parts
+        with self._probing(requests):
+            return passes.effects(changes)
 
     def cost(self, passages: Sequence[str], tokens: int) -> Any:
         """Measure the accuracy that an export loses, on the first `tokens` tokens of each passage.
@@ -285,9 +338,7 @@ class OracleBackend(Backend):
             variants = {"batched decode": decoded}
             with oracle_model.eager_attention(model):
                 variants["eager attention"] = runs.score("eager attention", rows)
-            with oracle_model.split_sums(model) as patches:
-                if self.deployment.cache and KV_CACHE not in without:
-                    patches.enter_context(simulation.round_queries(model))
+            with self._roughest_rounding(without):
                 variants["split sums"] = runs.score("split sums", rows)
             return variants
 

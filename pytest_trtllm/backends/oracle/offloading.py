@@ -127,8 +127,9 @@ class OffloadedModel:
 
     The output head counts as a layer. `streamed` has the layers that do not fit on the device, and
     `before_streamed` is called before each of them runs. `reserve` is the bytes that are left for
-    activations. `limit` is the most GiB to take of each device, and `float32_buffers` replace the
-    model's buffers of the same names.
+    activations, and `stays_converted` says that all layers are kept in the current dtype. `limit`
+    is the most GiB to take of each device, and `float32_buffers` replace the model's buffers of the
+    same names.
     """
 
     def __init__(
@@ -155,7 +156,7 @@ class OffloadedModel:
         self.streamed, self.reserve, spare = self._place(limit)
         # Where there is room the layers stay converted, as converting can take longer than a step.
         values = sum(w.stored.numel() for layer in self._layers for w in self._weights[layer])
-        self._stays_converted = not self.streamed and _FLOAT32_BYTES * values < spare
+        self.stays_converted = not self.streamed and _FLOAT32_BYTES * values < spare
         for layer in self._layers:
             layer.forward = partial(self._run_layer, layer, layer.forward)
 
@@ -218,7 +219,7 @@ class OffloadedModel:
         if self.streamed:
             torch.cuda.empty_cache()
         self._convert(None)
-        if self._stays_converted:
+        if self.stays_converted:
             for layer in self._layers:
                 self._convert(layer)
 
@@ -240,7 +241,7 @@ class OffloadedModel:
         """Call the layer's `forward`, after converting its weights in place of the last layer's."""
         if layer in self.streamed:
             self.before_streamed()
-        if not self._stays_converted and layer is not self._current_layer:
+        if not self.stays_converted and layer is not self._current_layer:
             if self._current_layer is not None:
                 self._drop_converted(self._current_layer)
             self._current_layer = layer

@@ -16,10 +16,9 @@ from unittest.mock import patch
 import torch
 import transformers
 
-from ...core.probes import KNOWN_FAULTS, MATRIX_GAIN
+from ...core.probes import KNOWN_FAULTS
 from ..transformers import anatomy
 from ..transformers.engine import Engine
-from . import gains
 
 _INT8_MAX = 127
 # A sliding window of this many tokens hides nothing.
@@ -71,17 +70,10 @@ class AppliedProbes(ExitStack):
         """Apply the probe of this name, and return the model's value of the number that it changes.
 
         None means that the probe does not apply to this model. `setting` is the argument of the
-        probe's method, and by default its factor. The name may instead be the label of a head,
-        which is then zeroed, or of a matrix, which is then scaled by MATRIX_GAIN.
+        probe's method, and by default its factor.
         """
-        if name in KNOWN_FAULTS:
-            method = getattr(self, name.replace("-", "_"))
-            return method(KNOWN_FAULTS[name].factor if setting is None else setting)
-        site = next(site for site in gains.sites(self.model) if name in site.labels)
-        gain = 0.0 if site.heads else MATRIX_GAIN
-        site_gains = torch.tensor([[gain if label == name else 1 for label in site.labels]])
-        self.enter_context(site.apply(site_gains))
-        return 1.0
+        method = getattr(self, name.replace("-", "_"))
+        return method(KNOWN_FAULTS[name].factor if setting is None else setting)
 
     def _patch(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute of `owner`, and restore it at the exit."""

@@ -16,8 +16,9 @@ from ...core.sampling import OutputConfig, SamplingConfig
 from ..transformers.batch import Row
 from ..transformers.engine import Engine
 
-# The most positions whose logits one pass returns: 1 GiB with the largest vocabularies.
-_MAX_LOGIT_POSITIONS = 1024
+# One pass may return the logits of this many positions, which is 1 GiB with the largest
+# vocabularies. With a smaller one it may return more, up to this many values.
+_MAX_LOGIT_POSITIONS, _MAX_LOGITS = 1024, 1 << 27
 # By device, the number of tokens that take as long as the overhead of one pass.
 _PASS_OVERHEAD_TOKENS = {"cpu": 8, "cuda": 64}
 # By device, the size beyond which a larger batch is no faster for each token.
@@ -46,6 +47,8 @@ def batches(engine: Engine, rows: Sequence[Row], passes: int | None) -> list[lis
     """
     device = "cuda" if engine.model.device.type == "cuda" else "cpu"
     overhead = _PASS_OVERHEAD_TOKENS[device]
+    vocabulary = engine.model.config.get_text_config().vocab_size
+    logit_positions = max(_MAX_LOGIT_POSITIONS, _MAX_LOGITS // vocabulary)
 
     def is_efficient(group: Sequence[Row]) -> bool:
         """Return whether these rows are alike enough, and few enough, to share a batch."""
@@ -57,7 +60,7 @@ def batches(engine: Engine, rows: Sequence[Row], passes: int | None) -> list[lis
             return is_one_bucket and _padding(lengths) <= overhead * sum(steps) / 2
         return (
             padded_size(group) <= _MAX_BATCH_TOKENS[device]
-            and len(group) * max(steps) <= _MAX_LOGIT_POSITIONS
+            and len(group) * max(steps) <= logit_positions
             and _padding(lengths) + _padding(steps) <= overhead * passes
         )
 

@@ -19,7 +19,6 @@ from ...core.probes import NEAR_TIES
 from ..transformers import anatomy
 from ..transformers.batch import Row
 from . import reading
-from .gains import Gains
 from .jobs import BatchJob, key_of
 from .probes import AppliedProbes
 from .routing import Routing
@@ -79,9 +78,9 @@ class Probing:
         """Run the named probes, and return each one's original number and its effect by request.
 
         The number is the model's value of what the probe changes. An effect is the change in the
-        logit gaps at each step, or None if there is none. A name may also be a head's or matrix's
-        label, or a dtype, for the routing flips that its rounding can cause. Probes that do not
-        apply to the model, or change nothing, are left out.
+        logit gaps at each step, or None if there is none. A name may also be a dtype, for the
+        routing flips that its rounding can cause. Probes that do not apply to the model, or change
+        nothing, are left out.
         """
         originals = self._applicable(names)
         jobs = []
@@ -115,30 +114,6 @@ class Probing:
                 if original is not None:
                     originals[name] = original
         return originals
-
-    def gradients(self, weights: Sequence[Any]) -> list[dict[str, list[float]]]:
-        """Return the gradients of weighted sums of logit gaps in each head's and matrix's gain.
-
-        Each set in `weights` is indexed by request, step and top token. For each set there is a
-        mapping from a head's or matrix's label to each request's gradient.
-        """
-        results = [dict[str, list[float]]() for _ in weights]
-        for rows in reading.batches(self.engine, self.rows, passes=2):
-            indices = [self._index_of[id(row)] for row in rows]
-            with Gains(self.engine.model, len(rows)) as gains:
-                logits = reading.in_one_pass(self.engine, rows, use_cache=False)
-                gaps = list(map(self.gaps, rows, logits))
-                del logits
-                for by_label, weight_set in zip(results, weights, strict=True):
-                    total = sum(
-                        (row_gaps * row_gaps.new_tensor(weight_set[index])).sum()
-                        for index, row_gaps in zip(indices, gaps, strict=True)
-                    )
-                    for label, by_row in gains.gradients(total).items():
-                        by_request = by_label.setdefault(label, [0.0] * len(self.rows))
-                        for index, gradient in zip(indices, by_row, strict=True):
-                            by_request[index] = gradient
-        return results
 
 
 class _ProbedBatch:

@@ -1,0 +1,64 @@
+"""How small a fault an audit would have seen, in each head, matrix and expert."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...core.parts import EXPERT, GAINS, HEAD, MATRIX, Part
+from ..drift.direction import NEGLIGIBLE
+from .search import LEAST_SHARE, SearchResult
+
+# A fault that just reaches a limit on average fails only half of the time, and the robust weights
+# understate it. This many times that size fails nearly always.
+_POWER_MARGIN = 1.5
+
+
+def visible_errors(search: SearchResult) -> dict[Part, float]:
+    """Return, for each gain, the smallest error that would have failed the audit: 0.05 for 5%.
+
+    The estimate is linear in the error, and so only rough for large ones.
+    """
+    gains = [score for score in search.scores if score.part.kind in GAINS]
+    needed = max(
+        LEAST_SHARE * search.energy,
+        search.critical_t**2 * search.chance,
+        NEGLIGIBLE**2 * search.total_weight,
+    )
+    return {score.part: _POWER_MARGIN * math.sqrt(needed / score.information) for score in gains}
+
+
+def visible_by_kind(search: SearchResult) -> dict[str, list[float]]:
+    """Return the smallest visible errors of the model's heads, matrices and experts, by kind."""
+    by_kind: dict[str, list[float]] = {}
+    for part, error in visible_errors(search).items():
+        by_kind.setdefault(part.kind, []).append(error)
+    return by_kind
+
+
+def describe(search: SearchResult) -> str:
+    """Return a sentence that says which faults would have failed an audit that passed."""
+    by_kind = visible_by_kind(search)
+    phrases = []
+    if errors := by_kind.get(MATRIX):
+        half, most = np.quantile(errors, (0.5, 0.9))
+        phrases.append(
+            f"a scale that is {percent(half)} off in half of the {len(errors)} matrices, and "
+            f"{percent(most)} off in nine tenths of them"
+        )
+    for kind in (HEAD, EXPERT):
+        if errors := by_kind.get(kind):
+            seen = sum(error <= 1 for error in errors)
+            phrases.append(f"the loss of any one of {seen} of the {len(errors)} {kind}s")
+    for suspect in search.suspects:
+        if suspect.probe and (
+            seen_as := suspect.probe.probe.seen(_POWER_MARGIN * suspect.smallest)
+        ):
+            phrases.append(seen_as)
+    return f"it would have seen: {'; '.join(phrases)}"
+
+
+def percent(fraction: float) -> str:
+    """Return a fraction as a percentage with two significant digits, such as "2.5%" or "130%"."""
+    return f"{float(f'{100 * fraction:.2g}'):g}%"

@@ -1,0 +1,168 @@
+"""The `audit` task: which requests it sends, and when it loads the oracle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from pathlib import Path
+
+from ...core import validation as check
+from ...core.deployment import Deployment
+from ...core.errors import ConfigError
+from ...core.generation import Prompt, Request
+from ...core.llm import LLM, EngineInfo
+from ...core.precision import Precision
+from ...core.sampling import OutputConfig, SamplingConfig
+from ...core.verdict import Finding
+from ...formats.prompts import PromptRow, read_prompts
+from ...gates.distance import evidence_level_for
+from ...store.references import Reference
+from ..precision import covered_by_own_oracle, uncovered_precision
+from ..prompted import Prompted, Samples, prompt_rows, prompts_path
+from ..task import DATA, Context, JudgeInputs, Measurements
+from . import rules
+from .evidence import AuditRun
+from .scoring import LOGPROBS, Scoring, not_finite, replies_of
+
+STEPS = 96
+# Fewer prompts than this are sent several times, with other seeds.
+USUAL_REQUESTS = 48
+_BUNDLED = "audit.jsonl"
+
+
+class Audit(Prompted):
+    """Has the engine sample from `prompts`, and the oracle score those tokens. Nothing is recorded.
+
+    Each request generates `max_new_tokens`, past any end token. `requests` is how many are sent:
+    by default one for each prompt, and at least 48. `name` names the check in reports.
+    """
+
+    gate = "audit"
+    loads_oracle = True
+
+    def __init__(
+        self,
+        prompts: Sequence[Prompt | PromptRow],
+        *,
+        max_new_tokens: int = STEPS,
+        requests: int | None = None,
+        name: str = "audit",
+    ) -> None:
+        rows = prompt_rows(prompts)
+        count = max(len(rows), USUAL_REQUESTS) if requests is None else _checked_count(requests)
+        if count < len(rows):
+            raise ConfigError(
+                f"requests is {count}, which would leave out some of the {len(rows)} prompts; "
+                "raise it, or choose fewer prompts with samples"
+            )
+        super().__init__(rows, name, SamplingConfig(max_new_tokens=max_new_tokens))
+        self.requests = list(islice(cycle(self.requests), count))
+
+    @classmethod
+    def bundled(cls, *, max_new_tokens: int = STEPS, requests: int | None = None) -> Audit:
+        """Return the task on the 48 bundled prompts, or with fewer `requests` on the first ones."""
+        rows = read_prompts(DATA / _BUNDLED, "all")
+        if requests is not None:
+            rows = rows[: _checked_count(requests)]
+        return cls(rows, max_new_tokens=max_new_tokens, requests=requests)
+
+    def prepare(self, context: Context) -> None:
+        """Remember the deployment, and how to load its oracle. No reference needs a fingerprint."""
+        self._context = context
+
+    def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
+        """Return why this engine cannot be audited, or None if it can."""
+        deployment = self._context.deployment
+        if deployment.spec.oracle == "engine":
+            return "an audit needs the model in transformers, and this row has `oracle: engine`"
+        if info.best_logprobs(LOGPROBS) is None:
+            return f"an audit needs logprobs, and the engine gives none{info.flag('logprobs')}"
+        if unknown := _precision_beyond_oracle(deployment, info.precision).quantized:
+            return (
+                f"the oracle cannot round the model as this engine does ({unknown[0]}), so it "
+                "cannot tell that rounding from a fault; use drift with a baseline"
+            )
+        return None
+
+    def requests_for(self, info: EngineInfo) -> list[Request]:
+        """Return the requests as this engine gets them: sampled and seeded, if it can do that.
+
+        Sampled text is more varied than greedy text, which loops, and so tests more of the model.
+        """
+        can_sample = "temperature" in info.features
+        output = OutputConfig(logprobs=info.best_logprobs(LOGPROBS))
+        requests = []
+        # A greedy engine would answer a repeated prompt alike, which is no further evidence.
+        for index, request in enumerate(
+            self.requests if can_sample else dict.fromkeys(self.requests)
+        ):
+            sampling = replace(
+                request.sampling,
+                temperature=1.0 if can_sample else None,
+                seed=index + 1 if can_sample and "seed" in info.features else None,
+                ignore_eos="ignore_eos" in info.features,
+            )
+            requests.append(replace(request, sampling=sampling, output=output))
+        return requests
+
+    def measure(self, llm: LLM, inputs: JudgeInputs) -> AuditRun:
+        """Have the engine generate, and then load the oracle to score its tokens.
+
+        The engine is unloaded first if the oracle needs its GPU, so nothing uses it after that.
+        """
+        info, context = llm.info, self._context
+        requests = self.requests_for(info)
+        replies = replies_of(requests, llm.generate(requests))
+        invalid = not_finite(replies)
+        if invalid or not replies:
+            return AuditRun(invalid=invalid)
+        assert context.load_oracle
+        with context.load_oracle() as oracle:
+            scoring = Scoring(
+                oracle,
+                context.deployment,
+                info.precision,
+                _precision_beyond_oracle(context.deployment, info.precision).lowest,
+                evidence_level_for(requests[0].output.logprobs),
+                inputs.alpha,
+                context.search_seconds,
+            )
+            return scoring.run(replies, is_greedy=requests[0].sampling.greedy)
+
+    def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
+        """Return what the audit's rules find in the measurements."""
+        dtype = _precision_beyond_oracle(self._context.deployment, measured.info.precision).lowest
+        audited = rules.Audited(measured.output, dtype, measured.shape.is_moe, inputs.alpha)
+        return rules.judge(audited)
+
+
+def _checked_count(requests: int) -> int:
+    """Return the setting `requests`, or raise ConfigError if no audit could pass with it."""
+    check.whole("requests", requests, least=rules.LEAST_REQUESTS)
+    return requests
+
+
+def _precision_beyond_oracle(deployment: Deployment, precision: Precision) -> Precision:
+    """Return an engine's precision without the quantisation that its oracle reproduces."""
+    if not deployment.oracle_can_simulate:
+        return precision
+    return uncovered_precision(Reference((), covered_by_own_oracle(deployment), {}), precision)
+
+
+def from_config(
+    base: Path,
+    *,
+    prompts: str | None = None,
+    samples: Samples = None,
+    requests: int | None = None,
+    max_new_tokens: int = STEPS,
+) -> Audit:
+    """Return the `audit` suite's task, on the file `prompts` or else on the bundled prompts.
+
+    The file is relative to the folder `base`, and `samples` says how many of its prompts to use.
+    """
+    path = prompts_path(base, prompts, samples, _BUNDLED)
+    if prompts is None:
+        return Audit.bundled(max_new_tokens=max_new_tokens, requests=requests)
+    return Audit.from_file(path, samples, max_new_tokens=max_new_tokens, requests=requests)
