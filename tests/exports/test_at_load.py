@@ -201,16 +201,16 @@ class ComputingVLLM(VLLM):
         return dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
 
 
-def test_a_server_gets_a_first_verdict_and_fails_unless_it_rounds_as_declared(inline, tmp_path):
+def test_a_server_gets_a_first_verdict_and_fails_unless_it_rounds_as_declared(project, tmp_path):
     model = synthesized(tmp_path, {"model_type": "llama", "num_hidden_layers": 2, **NARROW})
-    inline.write("prompts.txt", "\n".join(f"{number} ferries left" for number in range(12)))
+    project.write("prompts.txt", "\n".join(f"{number} ferries left" for number in range(12)))
     suite = {"drift": {"prompts": "prompts.txt", "max_new_tokens": 12}}
     row = {"model": str(model), "dtype": "bfloat16", "quantization": "fp8", "suites": [suite]}
-    inline.write("accuracy.yaml", {"models": [row]})
+    project.write("accuracy.yaml", {"models": [row]})
     app = ComputingVLLM(model)
 
     def check(*flags):
-        outcome = inline.run("--trtllm-config=accuracy.yaml", f"--trtllm-url={url}", *flags)
+        outcome = project.run("--trtllm-config=accuracy.yaml", f"--trtllm-url={url}", *flags)
         [result] = outcome.results
         return result["status"], [finding["rule"] for finding in result["data"]["findings"]]
 
