@@ -13,7 +13,7 @@ from ..core.frozen import thaw
 from ..core.generation import Request
 from ..pool.handles import WorkerOracle
 from ..store.references import Key, Reference
-from ..tasks.drift import floors, signatures
+from ..tasks.drift import finer_floors, floors, signatures
 from ..tasks.precision import covered_by_own_oracle, uncovered_precision
 from ..tasks.task import Task
 from . import reference_agreement
@@ -39,6 +39,8 @@ class NeededReference:
     def is_met(self, reference: Reference | None) -> bool:
         """Return whether a reference exists and has the needed noise floors and signatures."""
         if not reference or floors.missing_dtypes(reference, self.dtypes):
+            return False
+        if finer_floors.are_missing(self.task, reference):
             return False
         return not signatures.are_missing(self.task, reference, self.deployment.shape)
 
@@ -103,6 +105,8 @@ def completed_reference(
     shape = need.deployment.shape
     if signatures.are_missing(need.task, reference, shape):
         reference = signatures.record(oracle, need.task, reference, shape)
+    if finer_floors.are_missing(need.task, reference):
+        reference = finer_floors.record(oracle, need.task, reference, need.deployment)
     return reference
 
 

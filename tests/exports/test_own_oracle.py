@@ -84,6 +84,9 @@ def test_an_fp8_cache_gets_a_first_verdict_and_its_old_baseline_still_counts(use
     [result] = project.run(*FLAGS, "--trtllm-record").results
     assert result["status"] == "recorded"
     assert "the floor simulates" in str(result["details"])
+    [own] = project.folder.glob("references/*/*-dequantised.????????.json")
+    [finer] = json.loads(own.read_text())["signatures"]["finer floors"]["float16"]
+    assert finer["omitted"] == ["KV cache"]
     assert any(line.startswith("also: ") for line in result["details"])
     listed = project.command("references", *FLAGS).text
     assert listed.count(" yes ") == 3, listed
