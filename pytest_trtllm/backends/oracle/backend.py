@@ -95,7 +95,7 @@ class OracleBackend(Backend):
 
         It checks the loaded settings, the tokenizer, and that equivalent computations agree.
         """
-        folder = self.deployment.model_dir
+        folder = self.deployment.source_dir
         config = loading.load_config(folder, self.spec.trust_remote_code)
         misread = settings.misread_setting(folder, config)
         misread = misread or tokenization.misread_text(self.tokenizer)

@@ -83,6 +83,11 @@ class Audit(Prompted):
                 f"the oracle cannot round the model as this engine does ({unknown[0]}), so it "
                 "cannot tell that rounding from a fault; use drift with a baseline"
             )
+        if deployment.spec.derived and not deployment.oracle_can_simulate:
+            return (
+                f"the oracle cannot load the derived checkpoint {deployment.weights_dir}; name the "
+                "Hugging Face folder that it was made from as the model, and leave derived out"
+            )
         return None
 
     def requests_for(self, info: EngineInfo) -> list[Request]:
