@@ -1,0 +1,1 @@
+"""How often `parity` passes two healthy engines, and fails one with a fault."""
