@@ -6,6 +6,7 @@ maker dequantises it, and an input with the maker's fake quantisation of it.
 
 import argparse
 import copy
+import functools
 import shutil
 import time
 from pathlib import Path
@@ -21,6 +22,21 @@ ROUTERS = ["lm_head", r"re:.*\.gate$", r"re:.*router.*"]
 
 def load(source):
     return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).eval()
+
+
+@functools.cache
+def tokenizer_for_tools(source):
+    """Return a tokenizer that the tools may change, and that is saved with no export."""
+    return transformers.AutoTokenizer.from_pretrained(source)
+
+
+@functools.cache
+def tokenized(source, text, samples):
+    """Return the model's tokenizer, and that many batches from all over the text."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    ids = tokenizer(text[:200_000], return_tensors="pt").input_ids
+    batches = ids.split(LENGTH, 1)[:-1]
+    return tokenizer, batches[:: len(batches) // samples][:samples]
 
 
 def first_layer(model):
@@ -64,7 +80,8 @@ def modelopt(preset, *, cache=False, group=None, others=()):
                 sizes.update({axis: group for axis in sizes if isinstance(axis, int)})
         model = load(source)
         inputs, theirs = inputs_of(model, batches), {}
-        mtq.quantize(model, config, lambda model: [model(batch) for batch in batches])
+        # No recipe quantises the head, which would take most of the time.
+        mtq.quantize(model, config, lambda model: [model.base_model(batch) for batch in batches])
         unified_export_hf.requantize_resmooth_fused_llm_layers(model)
         four = set()
         for name, module in first_layer(model).items():
@@ -128,7 +145,7 @@ def llmcompressor(*presets, method=None, cache=False, **weights):
         inputs = inputs_of(model, batches)
         oneshot(
             model=model,
-            processor=transformers.AutoTokenizer.from_pretrained(source),
+            processor=tokenizer_for_tools(source),
             recipe=recipe,
             dataset=datasets.Dataset.from_list(rows),
             num_calibration_samples=len(rows),
@@ -153,7 +170,7 @@ def auto_round(layout, **settings):
     def make(source, batches, target):
         from auto_round import AutoRound
 
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        tokenizer = tokenizer_for_tools(source)
         tool = AutoRound(load(source), tokenizer, iters=0, disable_opt_rtn=True, **settings)
         model, _ = tool.quantize()
         theirs = {f"{n}.weight": m.weight.clone() for n, m in first_layer(model).items()}
@@ -202,12 +219,11 @@ def main():
     text = given.text.read_text() if given.text else "\n".join(topics.values())
     for name, source, folder in given.make:
         started, target = time.monotonic(), Path(folder)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-        ids = tokenizer(text[:200_000], return_tensors="pt").input_ids
-        batches = ids.split(LENGTH, 1)[:-1]
-        batches = batches[:: len(batches) // given.samples][: given.samples]
+        tokenizer, batches = tokenized(source, text, given.samples)
         shutil.rmtree(target, ignore_errors=True)
         target.parent.mkdir(parents=True, exist_ok=True)
+        # llmcompressor shuffles the calibration samples, which changes the rounding of its sums.
+        transformers.set_seed(0)
         theirs = RECIPES[name](source, batches, target)
         tokenizer.save_pretrained(target)
         theirs = {key: value.detach().float().clone().contiguous() for key, value in theirs.items()}

@@ -2,11 +2,8 @@
 
 import hashlib
 import io
-import os
 import runpy
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -18,19 +15,11 @@ from pytest_trtllm.store.references import Reference
 from pytest_trtllm.tasks.task import Context, JudgeInputs
 from pytest_trtllm.worker.server import Service
 
-from . import models
+from . import environments, models
 
 TOOLS = models.ROOT / ".tox" / "exporters"
 PACKAGES = ("torch==2.13.0", "nvidia-modelopt==0.49.*", "llmcompressor==0.15.*")
 _SCRIPT = models.ROOT / "scripts" / "make_exports.py"
-
-
-def _run(*command):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(
-        command, env=environment, cwd=TOOLS.parent, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
 
 
 def made(wanted, *flags):
@@ -45,11 +34,8 @@ def made(wanted, *flags):
             for word in ("--make", recipe, wanted[model][0], folder)
         ]
         if jobs:
-            python = TOOLS / "bin" / "python"
-            if not python.exists():
-                _run(sys.executable, "-m", "venv", TOOLS)
-            _run(python, models.ROOT / "scripts" / "install.py", *PACKAGES)
-            _run(python, _SCRIPT, *jobs, *flags)
+            python = environments.python_with(TOOLS / stamp / "environment", *PACKAGES)
+            environments.run(python, _SCRIPT, *jobs, *flags, cwd=TOOLS.parent)
     return found
 
 
