@@ -91,7 +91,8 @@ def main() -> int:
     folder = models.folder(arguments.model)
     datasets = Datasets(Settings(datasets=arguments.datasets), io.StringIO())
     task = Mmlu(arguments.samples, subjects=arguments.subjects)
-    task = task.bind(SimpleNamespace(datasets=datasets, progress=None))
+    deployment = models.deployment(folder)
+    task = task.bind(SimpleNamespace(deployment=deployment, datasets=datasets, progress=None))
     engine = models.engine(folder, dtype="float32", max_batch_size=1)
     outputs = engine.generate([item.request for item in task.items])
 

@@ -8,6 +8,7 @@ import io
 import json
 from types import SimpleNamespace
 
+from pytest_trtllm import LLMSpec
 from pytest_trtllm.core.frozen import thaw
 from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.store.datasets import Datasets
@@ -64,7 +65,8 @@ def bound(suite, datasets, **settings):
     """For a task that does not look at the model."""
     (task,) = suites.tasks(suite, settings, datasets)
     found = Datasets(Settings(datasets=datasets), io.StringIO())
-    return task.bind(SimpleNamespace(datasets=found, progress=None))
+    deployment = SimpleNamespace(spec=LLMSpec("any"))
+    return task.bind(SimpleNamespace(deployment=deployment, datasets=found, progress=None))
 
 
 def train(folder, datasets):
