@@ -10,7 +10,7 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Annotated, Any
@@ -19,7 +19,7 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.statistics.scores import PlannedLook
 from ..core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
-from .intervals import centre_lower_bound, net_loss_lower_bound
+from .intervals import centre_lower_bound, confidence_half_width, net_loss_lower_bound
 from .rules import Rule, apply
 
 # The fraction by which outputs may become longer or shorter.
@@ -34,6 +34,10 @@ _LENGTH_SHARE = 0.2
 # This keeps the perplexity of a broken engine from overflowing.
 _MAX_EXPONENT = 100
 _WORST_SAMPLES_SHOWN = 3
+# The probability with which a drop that is just over the user's budget may pass.
+_BUDGET_MISS_RATE = 0.05
+# A drop that is this many points over the budget is an artefact of floating point.
+_ROUNDING = 1e-9
 _ADVICE = "use more samples, a smaller budget, or a task that the model does better"
 
 
@@ -150,6 +154,8 @@ class Look:
         alpha: The false-alarm probability of this look, for scores and lengths together.
         names: Each sample's id. Without them, samples go by their index.
         lengths: Two lists of each output's tokens, before and after. Empty if not compared.
+        is_users_budget: Whether the user set the budget. A pass must then show that the drop is
+            within it, and not merely fail to show the opposite.
     """
 
     before: Sequence[float]
@@ -159,6 +165,7 @@ class Look:
     alpha: float
     names: Sequence[str] = ()
     lengths: Sequence[Sequence[int]] = ()
+    is_users_budget: bool = False
 
     @property
     def drop(self) -> float:
@@ -210,19 +217,21 @@ class Look:
     def finding(self, remark: str = "", *details: str) -> Finding:
         """Return a finding with the mean scores before and after, and the limit if there is one.
 
-        Its summary shows the limit as the score at which the check fails, and ends with `remark`.
+        Its summary shows the limit as a score, and ends with `remark`. The limit is the user's
+        budget if there is one, and otherwise the drop at which the check fails.
         """
+        limit = self.budget if self.is_users_budget else self.limit
         metric, mean_before = self.metric, fmean(self.before)
         change = (
             f"{metric.title} {metric.spelled(mean_before)} -> {metric.spelled(fmean(self.after))}"
         )
         summary = f"{change} on {len(self.after):,} samples"
         failing_score = "-"
-        if self.limit is not None:
-            failing_score = metric.spelled(mean_before - self.limit)
+        if limit is not None:
+            failing_score = metric.spelled(mean_before - limit)
             summary += f"; the limit is {failing_score}"
         shown = (change, failing_score)
-        return Finding(summary + remark, details, measured=self.drop, limit=self.limit, shown=shown)
+        return Finding(summary + remark, details, measured=self.drop, limit=limit, shown=shown)
 
 
 def _not_finite(look: Look) -> str | None:
@@ -280,16 +289,41 @@ def length_changed(look: Look) -> Finding | None:
     return Finding(summary, measured=change, limit=LENGTH_TOLERANCE, gate="length", shown=shown)
 
 
+def _budget_unresolved(look: Look) -> Finding | None:
+    """Return a finding if the samples do not show on which side of the user's budget the drop is.
+
+    It estimates how many samples would, from the margin of error, which falls with their root.
+    """
+    if not look.is_users_budget:
+        return None
+    drops = [old - new for old, new in zip(look.before, look.after, strict=True)]
+    margin = confidence_half_width(drops, _BUDGET_MISS_RATE)
+    if look.drop + margin <= look.budget + _ROUNDING:
+        return None
+    remark = ", and chance could explain that it is within it"
+    if look.drop > look.budget:
+        remark = ", but chance could explain that it is beyond it"
+        margin = max(look.drop - look.low, 0) if math.isfinite(look.low) else math.inf
+    distance = abs(look.budget - look.drop)
+    advice = "use more samples"
+    if distance > _ROUNDING and math.isfinite(margin):
+        needed = max(math.ceil(len(drops) * (margin / distance) ** 2), len(drops) + 1)
+        advice = f"at this score, about {needed:,} samples would decide"
+    return look.finding(f"{remark}; {advice}")
+
+
 def _unfailable(look: Look) -> Finding | None:
     """Return a finding if even the worst score on every sample would pass, and else None."""
     if look.limit is not None:
         return None
+    look = replace(look, is_users_budget=False)
     return look.finding(f", but an engine that knows nothing would pass too; {_ADVICE}")
 
 
 def _too_loose(look: Look) -> Finding | None:
     """Return a finding if losing half the score, or doubling a perplexity, would still pass."""
     if (look.limit or 0) > look.metric.gross(fmean(look.before)):
+        look = replace(look, is_users_budget=False)
         return look.finding(f", so a gross loss could pass; {_ADVICE}")
     return None
 
@@ -300,6 +334,13 @@ RULES: tuple[Rule[Look], ...] = (
     Rule("dropped", REGRESSION, _dropped, "The drop is significantly over budget", final=True),
     Rule(
         "length", REGRESSION, length_changed, "Lengths changed significantly over 10%", final=True
+    ),
+    Rule(
+        "budget-unresolved",
+        INCONCLUSIVE,
+        _budget_unresolved,
+        "The drop is not significantly within the user's budget, nor over it",
+        final=True,
     ),
     Rule("unfailable", INCONCLUSIVE, _unfailable, "Knowing nothing would pass too", final=True),
     Rule("loose", INCONCLUSIVE, _too_loose, "Losing half the score would pass too", final=True),

@@ -1,5 +1,6 @@
 import itertools
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -72,6 +73,26 @@ def test_with_no_budget_right_or_wrong_is_mcnemars_exact_test(lost, gained):
 def test_a_loss_within_chance_of_the_budget_passes():
     assert judge(*flipped(230, 0, 2000, 1866), SCORE, 5, ALPHA).status == "passed"
     assert judge(*flipped(300, 0, 2000, 1796), SCORE, 5, ALPHA).status == "regression"
+
+
+@pytest.mark.parametrize(
+    ("lost", "gained", "status"),
+    [(0, 0, "passed"), (12, 8, "passed"), (22, 6, "inconclusive"), (30, 6, "inconclusive"),
+     (90, 6, "regression")],
+)  # fmt: skip
+def test_a_users_budget_is_the_limit_and_the_samples_asked_for_decide(lost, gained, status):
+    def verdict(copies):
+        counts = (lost, gained, 300 - lost, 100 - gained)
+        scores = flipped(*(copies * count for count in counts))
+        return judge(*scores, SCORE, 5, ALPHA, is_users_budget=True)
+
+    first = verdict(1)
+    assert (first.status, first.limit) == (status, 5)
+    if status == "inconclusive":
+        needed = int(re.search(r"about ([\d,]+) samples", first.summary)[1].replace(",", ""))
+        decided = "passed" if first.measured < 5 else "regression"
+        assert verdict(math.ceil(2 * needed / 400)).status == decided
+        assert verdict(max(1, needed // 800)).status == "inconclusive"
 
 
 def test_a_drop_equal_to_the_budget_but_for_its_last_bit_passes():

@@ -73,15 +73,21 @@ def test_a_pass_and_an_acceptance_take_every_sample(large):
 
 @pytest.mark.parametrize(
     ("budget", "status"),
-    [(None, "regression"), ("2%", "regression"), (20, "passed"), ("25%", "passed")],
+    [
+        (None, "regression"),
+        ("2%", "regression"),
+        (20, "inconclusive"),
+        (25, "passed"),
+        ("30%", "passed"),
+    ],
 )
 def test_a_budget_allows_a_loss(large, monkeypatch, budget, status):
     monkeypatch.setattr(large.task, "budget", budget)
     llm = Watched(large.engine(), lambda beam: replace(beam, text=beam.text.replace("6", "7")))
     verdict = large.judge(llm)
     assert verdict.status == status
-    if budget == "25%":
-        assert verdict.data["budget"] == pytest.approx(25 * 448 / 548)
+    if budget == "30%":
+        assert verdict.data["budget"] == pytest.approx(30 * 448 / 548)
 
 
 def test_right_answers_that_never_end_fail_on_length(pupil):

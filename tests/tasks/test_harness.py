@@ -341,4 +341,4 @@ def test_a_budget_is_in_points_whatever_the_metrics_scale(pupil, tmp_path, name,
     healthy, broken = bench.verdict(), bench.verdict("lost-head")
     assert (healthy.status, broken.status) == ("passed", "regression")
     assert (healthy.data["score"], healthy.data["means"][name]) == (100, 100)
-    assert 5 < healthy.limit < 50
+    assert healthy.limit == 5

@@ -38,6 +38,7 @@ class MetricScores(Record):
         samples: How many samples the task has in all.
         score: The mean score before, over all samples.
         budget: The points by which the mean score may drop.
+        is_users_budget: Whether the user set the budget, which makes it the limit of a pass.
     """
 
     names: Sequence[str]
@@ -48,6 +49,7 @@ class MetricScores(Record):
     samples: int
     score: float
     budget: float
+    is_users_budget: bool = False
     looks: Sequence[PlannedLook]
     metric: MetricDefinition
 

@@ -313,6 +313,7 @@ class ScoredTask(Task):
             samples=len(scores.expected),
             score=expected_mean,
             budget=budget,
+            is_users_budget=self.budget is not None,
             looks=[PlannedLook(size, alpha / self.judged) for size, alpha in self.looks(inputs)],
             metric=MetricDefinition(name=metric.name, worst=metric.worst, smooth=metric.smooth),
         )

@@ -30,8 +30,9 @@ def run_order(count: int) -> list[int]:
 def judge_in_turn(stats: PairedStats, budget: Budget = None) -> list[Finding] | None:
     """Return the findings of the first planned look that fails, or else those of the last look.
 
-    Return None if the samples that have run end before either. Any judged metric can fail a look,
-    but only the first can make it inconclusive. A `budget` replaces those in the statistics.
+    Return None if the samples that have run end before either. Any judged metric can fail a look
+    or leave the user's budget unresolved, but only the first can otherwise make it inconclusive. A
+    `budget` replaces those in the statistics.
     """
     order = run_order(min(stats.samples, _MAX_SAMPLES))
     samples_run = len(stats.after)
@@ -45,7 +46,7 @@ def judge_in_turn(stats: PairedStats, budget: Budget = None) -> list[Finding] | 
         findings = _judge_metric(stats, seen, alpha, budget)
         for other_metric in stats.others:
             other_findings = _judge_metric(other_metric, seen, alpha, budget)
-            if fails(other_findings):
+            if fails(other_findings) or other_findings[0].rule == "budget-unresolved":
                 findings += other_findings
         if fails(findings):
             break
@@ -68,6 +69,7 @@ def _judge_metric(
         after=[scores.after[position] for position in seen],
         metric=metric,
         budget=scores.budget if budget is None else metric.allowed(budget, scores.score),
+        is_users_budget=scores.is_users_budget or budget is not None,
         alpha=alpha,
         names=[scores.names[position] for position in seen],
         lengths=[[side[position] for position in seen] for side in token_counts],
