@@ -122,13 +122,15 @@ def decide(gate: str, findings: Sequence[Finding], *, new_reference: bool = Fals
     decisive = deciding_finding(findings)
     with_data = [decisive, *of_kind(_about_stage(findings, decisive.part), NOTE)]
     with_figures = next(filter(_has_figures, with_data), decisive)
+    with_numbers = next(filter(_has_numbers, with_data), with_figures)
     notices = [notice.summary for notice in of_kind(findings, NOTICE)]
 
     data: dict[str, Any] = {}
     for finding in with_data:
         data.update(finding.data)
     data.update(_findings_record(findings).to_data())
-    data.update(ReportTexts(notices=notices or None, shown=with_figures.shown).to_data())
+    shown = _table_cells(decisive, with_figures)
+    data.update(ReportTexts(notices=notices or None, shown=shown).to_data())
 
     summary, details = describe(findings)
     is_recorded = new_reference and decisive.kind == PASSED
@@ -136,8 +138,8 @@ def decide(gate: str, findings: Sequence[Finding], *, new_reference: bool = Fals
         status=RECORDED if is_recorded else STATUS[decisive.kind],
         gate=decisive.gate or gate,
         summary=summary,
-        measured=with_figures.measured,
-        limit=with_figures.limit,
+        measured=with_numbers.measured,
+        limit=with_numbers.limit,
         details=details,
         data=data,
     )
@@ -189,4 +191,22 @@ def _findings_record(findings: Sequence[Finding]) -> VerdictFindings:
 
 def _has_figures(finding: Finding) -> bool:
     """Return whether the finding has a measured value or a limit, as a number or as text."""
-    return bool(finding.shown) or finding.measured is not None or finding.limit is not None
+    return bool(finding.shown) or _has_numbers(finding)
+
+
+def _has_numbers(finding: Finding) -> bool:
+    """Return whether the finding has a measured value or a limit as a number."""
+    return finding.measured is not None or finding.limit is not None
+
+
+def _table_cells(decisive: Finding, with_figures: Finding) -> Sequence[str]:
+    """Return the measured value and the limit that the verdict's row shows.
+
+    A rule that fires without figures of its own is shown by name. Another rule's figures may lie
+    within their limit, and would seem to contradict the verdict.
+    """
+    is_other_test = with_figures is not decisive and with_figures.limit is not None
+    is_objection = decisive.kind in (HARD_FAILURE, REGRESSION, INCONCLUSIVE)
+    if is_other_test and is_objection and decisive.rule:
+        return f"rule {decisive.rule}", "-"
+    return with_figures.shown

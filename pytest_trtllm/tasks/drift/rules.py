@@ -7,7 +7,7 @@ is met, and otherwise None.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...core.verdict import (
     HARD_FAILURE,
@@ -191,16 +191,19 @@ def _wrong_token(comparison: StageComparison) -> Finding | None:
     if comparison.is_moe:
         moe_allowance = _MOE_WRONG_TOKEN * max(step.noise for step in comparison.steps)
 
-    def is_wrong(step: Step) -> bool:
-        """Return whether the engine's token loses more probability than rounding allows."""
-        if not step.counts or step.token == step.expected_token:
-            return False
-        allowed = max(WRONG_TOKEN * (max(step.noise, comparison.noise) + EPSILON), moe_allowance)
-        # A drift can lower one token's probability and raise the other's.
-        return regret(step.expected, step.token) > allowed + 2 * step.routing_allowance
-
-    summary = "the engine chose a token too unlikely for rounding"
-    return _first_wrong_step(comparison, is_wrong, summary)
+    for index, request in enumerate(comparison.requests):
+        for step in request.steps:
+            if not step.counts or step.token == step.expected_token:
+                continue
+            noise_allowance = WRONG_TOKEN * (max(step.noise, comparison.noise) + EPSILON)
+            # A drift can lower one token's probability and raise the other's.
+            allowed = max(noise_allowance, moe_allowance) + 2 * step.routing_allowance
+            lost = regret(step.expected, step.token)
+            if lost > allowed:
+                summary = "the engine chose a token too unlikely for rounding"
+                shown = (f"wrong token, {lost:.3g} less probable", f"{allowed:.3g}")
+                return replace(finding_at_step(comparison, index, step, summary), shown=shown)
+    return None
 
 
 def _outlier(ratios: Ratios) -> Finding | None:

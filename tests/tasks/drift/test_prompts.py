@@ -47,6 +47,10 @@ def test_a_fault_is_a_regression_that_says_where(short, fault, expected, pattern
         # Half rounding moves the steps at which these stand out.
         verdict = short.verdict(fault)
     assert verdict.data.get("pattern", "").startswith(pattern)
+    # The row shows the rule that fired, and never a measurement that is within its limit.
+    if fault in ("bad-row", "lost-head"):
+        measured, limit = (re.search(r"\d[\d.e-]*", cell)[0] for cell in verdict.data["shown"])
+        assert float(measured) > float(limit), verdict.data["shown"]
     place = dict(
         zip(("request", "position", "phase"), PLACE.search(str(verdict)).groups(), strict=True)
     )
