@@ -86,6 +86,18 @@ def with_flags(words: Sequence[str], *flags: str) -> list[str]:
     return [*words[:end], *flags, *words[end:]]
 
 
+def without_flags(words: Sequence[str], *flags: str) -> list[str]:
+    """Return a command line without these flags, each of which takes a value, and their values."""
+    kept = []
+    remaining = iter(words)
+    for word in remaining:
+        if word in flags:
+            next(remaining, None)
+        elif word.partition("=")[0] not in flags:
+            kept.append(word)
+    return kept
+
+
 def declare(parser: pytest.Parser) -> None:
     """Add each of our options to pytest's parser, both as a flag and as a setting."""
     group = parser.getgroup("trtllm", "accuracy tests for TensorRT-LLM")

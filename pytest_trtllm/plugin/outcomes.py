@@ -17,6 +17,7 @@ from ..report.escapes import for_log
 from ..report.results import NON_FAILING_STATUSES
 from .fixtures import calls_llm
 from .message import Message
+from .next_steps import with_whole_commands
 from .own_engines import OWN_ENGINES, OwnEngines
 from .state import PLANNED, PlannedTest, State
 
@@ -98,7 +99,7 @@ class Outcomes:
         self._seconds_waited = total
 
     def _for_report(self, result: Result, item: pytest.Item, planned: PlannedTest) -> Result:
-        """Return a result with its test's names, a rerun command if it failed, and no secrets."""
+        """Return a result with its test's names, commands that can be pasted, and no secrets."""
         result = replace(result, test=item.nodeid, case=planned.name)
         if not result.gate:
             result = item.stash[OWN_ENGINES].described(result)
@@ -106,6 +107,7 @@ class Outcomes:
             result = replace(result, configuration=planned.case.title)
         if result.status not in NON_FAILING_STATUSES:
             result = replace(result, data={**result.data, "rerun": self.state.rerun(planned)})
+        result = replace(result, details=with_whole_commands(result.details, self.state, planned))
         return self.state.secrets.result(result)
 
     def _classify_error(self, item: pytest.Item, report: Any, error: TrtllmError) -> None:
@@ -118,7 +120,8 @@ class Outcomes:
             report.outcome = "skipped"
             report.longrepr = (str(item.path), item.location[1] or 0, f"Skipped: {error}")
             return
-        report.longrepr = f"{error.status.upper()}: {error}"
+        lines = with_whole_commands(str(error).split("\n"), self.state, item.stash[PLANNED])
+        report.longrepr = f"{error.status.upper()}: " + "\n".join(lines)
         if report.when == "call" and not isinstance(error, Regression):
             # To pytest and JUnit, whatever goes wrong outside "call" is an error.
             report.when = "check"

@@ -54,6 +54,8 @@ class PlannedTest:
         return self.case.group if self.case else "other"
 
 
+# Where a printed command that repeats one test writes its report.
+RERUN_FOLDER = "trtllm-rerun"
 PLANNED = pytest.StashKey[PlannedTest]()
 _STATE = pytest.StashKey["State"]()
 
@@ -264,15 +266,26 @@ class State:
         return ["pytest-trtllm", "run"] if self.config.getoption("trtllm_bundled") else ["pytest"]
 
     def rerun(self, planned: PlannedTest) -> str:
-        """Return the shell command that runs only this test again."""
-        return self.command("--trtllm-only", planned.name)
+        """Return the shell command that runs only this test again.
 
-    def command(self, *added: str) -> str:
+        Its report and JUnit file go to a folder of their own, and do not replace the whole run's.
+        """
+        added = ["--trtllm-only", planned.name]
+        if self.option("report"):
+            added.append(f"--trtllm-report={RERUN_FOLDER}")
+        if self.config.getoption("xmlpath", None):
+            added.append(f"--junitxml={RERUN_FOLDER}/junit.xml")
+        replaced = ("--trtllm-only", "--trtllm-report", "--junitxml", "--junit-xml")
+        return self.command(*added, replaced=replaced)
+
+    def command(self, *added: str, replaced: Sequence[str] = ()) -> str:
         """Return this run's command line for a shell, with the `added` words at its end.
 
-        Secrets are masked, and the flags that write references are left out.
+        Secrets are masked, and the flags that write references are left out. So are the flags in
+        `replaced`, with their values.
         """
         dropped = ("--trtllm-bundled", "--trtllm-record", "--trtllm-update", "--trtllm-accept")
         words = [self.secrets.hide(str(word)) for word in self.config.invocation_params.args]
         kept = [word for word in words if word not in dropped]
+        kept = options.without_flags(kept, "--trtllm-accept-reason", *replaced)
         return shlex.join([*self.program, *options.with_flags(kept, *added)])

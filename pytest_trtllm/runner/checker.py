@@ -36,8 +36,11 @@ from .session import Session
 from .tokenization import tokenization_faults
 
 FALSE_ALARMS_PER_RUN = 0.01
-_BISECT = "undo what changed, or find the option at fault with: pytest-trtllm bisect"
-_IF_INTENDED = ". If it is intended, pass --trtllm-accept and --trtllm-accept-reason"
+# The plugin completes a command that ends a line with the flags of the run.
+_BISECT = Finding("find the option at fault with: pytest-trtllm bisect", kind=ADVICE)
+_IF_INTENDED = Finding(
+    "if the change is intended, pass --trtllm-accept and --trtllm-accept-reason", kind=ADVICE
+)
 _SELF_COMPARISON = Finding(
     "the reference was just recorded from this engine, so agreeing with it is no verdict",
     ["Commit the reference. Later runs and other configurations are judged against it."],
@@ -233,8 +236,8 @@ class Checker:
             changes = describe_changes(
                 "reference", earlier, self.session.provenance(llm.info, llm.spec)
             )
-        advice = _BISECT if of_kind(run.findings, HARD_FAILURE) else _BISECT + _IF_INTENDED
-        return [*run.findings, note(*changes), Finding(advice, kind=ADVICE)]
+        advice = [_BISECT] if of_kind(run.findings, HARD_FAILURE) else [_BISECT, _IF_INTENDED]
+        return [*run.findings, note(*changes), *advice]
 
 
 def _require_engine_and_task(llm: object, task: object) -> None:

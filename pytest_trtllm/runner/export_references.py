@@ -62,6 +62,8 @@ def _rank(findings: list[Finding]) -> int:
 def _own_reference_note(check: Check, findings: list[Finding]) -> Finding:
     """Return a note that the reference is from the export's weights, and what else it simulates."""
     text = "the reference is of the export's own dequantised weights"
+    if not check.llm.deployment.is_export:
+        text = "the reference is of the model's own weights"
     if check.llm.deployment.rounding:
         text = "the reference is of the model's weights as this engine rounds them at load"
     has_finer_floor = any(FittingFloor.is_in(finding.data) for finding in findings)

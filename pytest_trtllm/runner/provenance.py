@@ -100,6 +100,10 @@ def describe_changes(what: str, then: Mapping[str, Any], now: Mapping[str, Any])
     """
     lines = changes(then, now)
     title = f"{what} of {then['date']}" if "date" in then else what
+    if then.get("oracle") == "transformers":
+        # The oracle is not an earlier run of the engine, so these are nothing to undo.
+        heading = f"this engine differs from the oracle that recorded the {title} in:"
+        return [redacted(heading), *(f"  {line}" for line in lines)] if lines else []
     if not lines:
         return [redacted(f"nothing recorded has changed since the {title}")]
     return [redacted(f"changed since the {title}:"), *(f"  {line}" for line in lines)]

@@ -11,6 +11,7 @@ from pytest_trtllm.commands.locate import locate
 from pytest_trtllm.tasks.drift import signatures
 from pytest_trtllm.tasks.drift.compare import fit_signatures
 from tests.backends.transformers.test_random_weights import NARROW, synthesized
+from tests.plugin.test_next_steps import paste
 from tests.support import models
 from tests.support.bench import Bench, LocalOracle
 from tests.support.project import Project
@@ -32,17 +33,19 @@ def failed(tmp_path_factory, pythia):
     outcome = project.run(*FLAGS, "--trtllm-backend=transformers")
     assert (outcome.statuses, "pytest-trtllm locate" in outcome.text) == (["regression"], True)
     shutil.copytree(project.folder / "report", project.folder / "night")
+    project.write("night.log", outcome.text)
     return project
 
 
-def test_it_names_the_lost_head_and_adds_a_map_to_the_report(failed):
-    outcome = failed.command("locate", "night", *FLAGS, "--trtllm-backend=transformers")
-    assert outcome.code == 0, outcome
-    assert "located in layer 3, head 2: acts like 0.0" in outcome.text
-    [result] = json.loads((failed.folder / "night/results.json").read_text())["results"]
+def test_the_printed_command_names_the_lost_head_and_adds_a_map_to_the_report(failed):
+    shutil.copytree(failed.folder / "night", failed.folder / "report", dirs_exist_ok=True)
+    process = paste(failed, (failed.folder / "night.log").read_text(), "the layer with")
+    assert process.returncode == 0, process
+    assert "located in layer 3, head 2: acts like 0.0" in process.stdout
+    [result] = json.loads((failed.folder / "report/results.json").read_text())["results"]
     layers = result["data"]["located"]["layers"]
     assert (result["status"], len(layers), layers.index(max(layers))) == ("regression", 6, 3)
-    page = (failed.folder / "night/report.html").read_text(encoding="utf-8")
+    page = (failed.folder / "report/report.html").read_text(encoding="utf-8")
     assert "The drift by layer" in page
     assert "located in layer 3, head 2" in page
 

@@ -88,7 +88,8 @@ class TestAModelThatWeShipNothingFor:
         assert len(list(project.folder.glob("refs/mine/*"))) == 1
 
         again = project.command(*printed_command(refused.text, "To run it again: pytest-trtllm "))
-        assert (again.code, again.statuses) == (1, ["regression"])
+        [result] = json.loads((project.folder / "trtllm-rerun/results.json").read_text())["results"]
+        assert (again.code, result["status"]) == (1, "regression")
 
         accepted = project.run(*arguments, "--trtllm-accept", "--trtllm-accept-reason", "pruned")
         assert (accepted.code, accepted.statuses) == (0, ["recorded"])

@@ -1,5 +1,6 @@
 """What someone who has never opened the manual sees of a red run."""
 
+import json
 from xml.etree import ElementTree
 
 import pytest
@@ -42,7 +43,9 @@ def test_the_summary_has_the_diagnosis_and_a_command_that_fails_again(project, p
     text = (project.folder / "report/summary.md").read_text(encoding="utf-8")
     assert "expected 'good'" in text
     again = text.partition("To run it again: pytest ")[2].partition("\n")[0]
-    assert project.pytest(*again.split()).statuses == ["regression"]
+    assert project.pytest(*again.split()).code == 1
+    [result] = json.loads((project.folder / "trtllm-rerun/results.json").read_text())["results"]
+    assert result["status"] == "regression"
 
 
 def test_one_mistake_that_fails_many_tests_is_told_once(project):
