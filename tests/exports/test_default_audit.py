@@ -1,43 +1,41 @@
-"""The audit among an export's default suites, on real NVFP4 exports, whose noise floor is high."""
+"""The audit among an export's default suites, on a real export."""
 
 import json
 
 import pytest
 
+from tests.runner.test_config import cases
+
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def run(project, originals, exported):
-    words = "oak elm ash yew fir box bay fig gum may ivy rue".split()  # noqa: SIM905
-    rows = [{"prompt": f"The {word} tree is", "max_new_tokens": 16} for word in words]
-    project.write("prompts.jsonl", "\n".join(map(json.dumps, rows)))
-
-    def with_row(*flags, **keys):
-        row = {"model": str(originals["smollm"]), "dtype": "bfloat16", "prompts": "prompts.jsonl"}
-        row |= {"checkpoint": str(exported["smollm", "modelopt-nvfp4"]), **keys}
-        project.write("accuracy.yaml", {"backend": "transformers", "models": [row]})
-        flags = "--trtllm-config=accuracy.yaml", "--trtllm-record", *flags
-        outcome = project.run(*flags)
-        return outcome, {result["gate"]: result for result in outcome.results}
-
-    return with_row
+def row(pythia, exported):
+    export = exported["pythia", "llmcompressor-int4"]
+    return {"model": str(pythia), "dtype": "float16", "checkpoint": str(export)}
 
 
-def rules(result):
-    return [finding["rule"] for finding in result["data"]["findings"]]
+def test_only_a_row_that_names_no_suites_gets_it(project, row):
+    def suites(row):
+        return {case.suite for case in cases(project.write("accuracy.yaml", {"models": [row]}))}
+
+    assert suites(row) == {"export", "drift", "audit"}
+    assert suites(row | {"suites": ["drift"]}) == {"drift"}
+    assert suites({"model": row["model"]}) == {"drift"}
 
 
-def test_it_lets_drift_pass_under_a_high_floor_unless_it_finds_a_fault(run):
-    engine_only = "-k", "not test_export"
-    outcome, results = run(*engine_only)
-    assert (outcome.code, sorted(results)) == (0, ["audit", "drift"]), outcome
-    assert results["drift"]["data"]["floor"] > 0.1
-    assert results["audit"]["status"] == "passed"
+def test_it_runs_on_the_exports_own_weights(project, row):
+    prompts = [{"prompt": f"Chapter {number}. The", "max_new_tokens": 8} for number in range(48)]
+    project.write("prompts.jsonl", "\n".join(map(json.dumps, prompts)))
+    row["prompts"] = "prompts.jsonl"
+    project.write("accuracy.yaml", {"backend": "transformers", "models": [row]})
+    outcome = project.run("--trtllm-config=accuracy.yaml", "-k", "test_audit")
+    assert (outcome.code, outcome.statuses) == (0, ["passed"]), outcome.text
 
-    outcome, results = run("-k", "test_drift")
-    assert rules(results["drift"]) == ["high-floor"], outcome
 
-    outcome, results = run(*engine_only, options={"fault": "skipped-feed-forward"})
-    assert results["audit"]["status"] == "regression", outcome
-    assert results["drift"]["status"] != "passed"
+def test_it_is_skipped_where_the_oracle_would_take_too_long(inline, row, monkeypatch):
+    monkeypatch.setattr("pytest_trtllm.runner.auditing.LARGEST_ON_CPU_GIB", 0)
+    inline.write("accuracy.yaml", {"backend": "transformers", "models": [row | {"device": "cpu"}]})
+    outcome = inline.pytest("--trtllm-config=accuracy.yaml", "-k", "test_audit")
+    assert outcome.statuses == ["skipped"], outcome.text
+    assert "name the suite" in outcome.results[0]["summary"]

@@ -258,12 +258,15 @@ def _nothing_found(audited: Audited) -> Finding | None:
         return None
     significant = [suspect for suspect in search.suspects if suspect.is_significant]
     nearest = max(significant, key=lambda suspect: suspect.share, default=None)
-    share, limit = (nearest.share, nearest.least_share) if nearest else (0.0, LEAST_SHARE)
     summary = (
         f"no head, matrix or expert explains the error on {audited.tokens:,} tokens, which is "
         f"{audited.ratio:.2f}x what rounding explains"
     )
-    return _share_finding(summary, share, limit, sensitivity.describe(search))
+    seen = sensitivity.describe(search)
+    if nearest:
+        return _share_finding(summary, nearest.share, nearest.least_share, seen)
+    shown = "no part stands out", percent(LEAST_SHARE)
+    return Finding(summary, [seen], measured=0.0, limit=LEAST_SHARE, shown=shown)
 
 
 RULES: tuple[Rule[Audited], ...] = (

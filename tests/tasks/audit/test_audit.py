@@ -90,10 +90,25 @@ def test_a_healthy_engine_passes_on_any_evidence(dense, limits):
     assert dense.judge(limited(dense.engine(), **limits)).status == "passed"
 
 
+def test_a_matrix_that_is_rounded_to_four_bits_is_named(dense):
+    from pytest_trtllm.backends.transformers.quantize import rounded
+
+    down = "model.layers.3.mlp.down_proj.weight"
+    verdict = dense.judge(
+        changed(dense, down, lambda weight: weight.copy_(rounded(weight, "int4")))
+    )
+    suspect = best(verdict)
+    assert (rules(verdict), suspect["kind"], suspect["place"]) == (
+        ["wrong-part"],
+        "damage",
+        "layer 3",
+    )
+    assert list(suspect["names"]) == ["mlp.down_proj"]
+
+
 @pytest.mark.parametrize(
     ("fault", "rule", "kind", "name"),
     [
-        ("int4-matrix", "wrong-part", "damage", "self_attn.o_proj"),
         ("fp8-activations", "wrong-part", "FP8", "self_attn.o_proj"),
         ("attention-scale", "known-fault", "probe", "attention-scale"),
     ],

@@ -46,3 +46,28 @@ def test_a_large_fault_is_named_and_no_report_quotes_a_logged_prompt(project, mo
     assert "traffic.jsonl" in outcome.text
     reports = [path.read_text() for path in (project.folder / "report").iterdir()]
     assert not any("Marlowe" in text for text in (outcome.text, *reports))
+
+
+def test_a_passing_audit_lets_drift_pass_under_a_high_noise_floor(project, model):
+    def run(*flags, **keys):
+        suites = ["drift", {"audit": {"requests": 24, "max_new_tokens": 32}}]
+        row = {"model": str(model), "dtype": "bfloat16", "kv_cache_dtype": "nvfp4", **keys}
+        project.write(
+            "accuracy.yaml", {"backend": "transformers", "models": [row | {"suites": suites}]}
+        )
+        flags = "--trtllm-record", "--trtllm-references=references", *flags
+        outcome = project.run("--trtllm-config=accuracy.yaml", *flags)
+        return outcome, {result["gate"]: result for result in outcome.results}
+
+    outcome, results = run()
+    assert (outcome.code, results["audit"]["status"]) == (0, "passed"), outcome.text
+    assert results["drift"]["data"]["floor"] > 0.1
+
+    outcome, results = run("-k", "test_drift")
+    assert [finding["rule"] for finding in results["drift"]["data"]["findings"]] == ["high-floor"]
+
+    outcome, results = run(options={"fault": "scaled-matrix"})
+    assert [results[gate]["status"] for gate in ("drift", "audit")] == [
+        "inconclusive",
+        "regression",
+    ], outcome.text
