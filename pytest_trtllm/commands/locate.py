@@ -22,7 +22,8 @@ from ..runner.session import Session
 from ..store.references import Reference
 from ..tasks.audit import wording
 from ..tasks.audit.errors import Errors
-from ..tasks.audit.search import Search, SearchResult
+from ..tasks.audit.search import Search
+from ..tasks.audit.suspects import SearchResult
 from ..tasks.drift import signatures
 from ..tasks.drift.direction import Residuals, unpacked
 

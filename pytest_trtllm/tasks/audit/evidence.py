@@ -14,7 +14,7 @@ from ...gates import distance
 from ..drift import sharing
 from ..drift.direction import gaps, noise_of, residuals_of
 from .errors import Errors
-from .search import SearchResult
+from .suspects import SearchResult
 
 
 @dataclass(frozen=True)

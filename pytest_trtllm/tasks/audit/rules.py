@@ -18,8 +18,8 @@ from ...gates.rules import Rule, apply, fails, note
 from ..drift.resolution import BLIND_FLOOR, FAR_EXCESS, FAR_RATIO
 from . import sensitivity, wording
 from .evidence import AuditRun, ScoredRequest
-from .search import LEAST_SHARE, Suspect
 from .sensitivity import percent
+from .suspects import LEAST_SHARE, Suspect
 
 # How many times the noise floor a healthy engine may drift. It is wider than in `drift`, because
 # this floor is one run of the oracle and not the worst of three.

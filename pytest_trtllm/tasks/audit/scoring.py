@@ -97,7 +97,7 @@ class Scoring:
         if len(replies) >= _LEAST_SEARCHED_REQUESTS:
             tokens = [[list(step) for step in request.watched] for request in scored]
             alpha = SEARCH_ALPHA * self.alpha
-            search = Search(self.oracle, requests, tokens, *errors_of(scored), alpha)
+            search = Search(self.oracle, requests, tokens, *errors_of(scored), alpha, self.dtype)
             run = replace(run, search=search.run(self._probes()))
         audited = Audited(run, self.dtype, self.deployment.shape.is_moe, self.alpha)
         is_explained = audited.cause and audited.cause.kind in GAINS

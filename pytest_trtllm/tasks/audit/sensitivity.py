@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core.parts import EXPERT, GAINS, HEAD, MATRIX, Part
 from ..drift.direction import NEGLIGIBLE
-from .search import LEAST_SHARE, SearchResult
+from .suspects import LEAST_SHARE, SearchResult
 
 # A fault that just reaches a limit on average fails only half of the time, and the robust weights
 # understate it. This many times that size fails nearly always.
@@ -21,12 +21,16 @@ def visible_errors(search: SearchResult) -> dict[Part, float]:
     The estimate is linear in the error, and so only rough for large ones.
     """
     gains = [score for score in search.scores if score.part.kind in GAINS]
-    needed = max(
-        LEAST_SHARE * search.energy,
-        search.critical_t**2 * search.chance,
-        NEGLIGIBLE**2 * search.total_weight,
-    )
-    return {score.part: _POWER_MARGIN * math.sqrt(needed / score.information) for score in gains}
+    needed = max(LEAST_SHARE * search.energy, NEGLIGIBLE**2 * search.total_weight)
+    significant = search.critical_t**2 * search.chance
+    return {
+        score.part: _POWER_MARGIN
+        * max(
+            math.sqrt(needed / score.information),
+            search.least_gain_error + math.sqrt(significant / score.information),
+        )
+        for score in gains
+    }
 
 
 def visible_by_kind(search: SearchResult) -> dict[str, list[float]]:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from ...core.parts import DAMAGE, GAINS, Part
 from ...core.statistics.audit import SuspectStats
-from .search import Suspect
 from .sensitivity import percent
+from .suspects import Suspect
 
 # The field's words for the matrices of a Llama, whose names most families share.
 _PROJECTIONS = {

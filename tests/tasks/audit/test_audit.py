@@ -60,6 +60,15 @@ def test_an_error_that_a_pass_would_have_seen_does_fail(dense):
     assert rules(dense.judge(llm)) == ["wrong-part"]
 
 
+def test_a_kernel_that_truncates_instead_of_rounding_is_no_fault(dense):
+    """As vLLM's attention does on CPUs. In so shallow a model it is much of the error."""
+    llm = dense.engine()
+    output = llm.engine.model.get_submodule("model.layers.0.self_attn.o_proj")
+    output.forward = lambda x: (x.float() @ output.weight.float().T * 0.994).to(x.dtype)
+    verdict = dense.judge(llm)
+    assert (verdict.status, best(verdict)["t"] > 7) == ("passed", True), verdict
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_it_passes_in_the_other_precisions(dense, dtype):
     assert dense.verdict(dtype=dtype, max_batch_size=7).status == "passed"

@@ -5,6 +5,7 @@ import re
 import shlex
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.backends.transformers.test_random_weights import synthesized
 from tests.support.models import ROOT
@@ -49,6 +50,11 @@ def test_a_large_fault_is_named_and_no_report_quotes_a_logged_prompt(project, mo
 
 
 def test_a_passing_audit_lets_drift_pass_under_a_high_noise_floor(project, model):
+    # Sharper attention makes more of the rounding of a 4-bit KV cache.
+    weights = load_file(model / "model.safetensors")
+    sharpened = {name: 3 * weight for name, weight in weights.items() if "q_proj" in name}
+    save_file(weights | sharpened, model / "model.safetensors", {"format": "pt"})
+
     def run(*flags, **keys):
         suites = ["drift", {"audit": {"requests": 24, "max_new_tokens": 32}}]
         row = {"model": str(model), "dtype": "bfloat16", "kv_cache_dtype": "nvfp4", **keys}
