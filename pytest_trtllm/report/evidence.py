@@ -14,7 +14,9 @@ from itertools import cycle
 from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
-from ..core.statistics.drift import DriftStats, LocateStats, RequestTokens, TokenDrift
+from ..core.probes import PROBES
+from ..core.statistics.audit import AuditStats
+from ..core.statistics.drift import DriftStats, LocateStats, ProbeStats, RequestTokens, TokenDrift
 from ..core.statistics.record import DamagedStatistics, Record
 from ..core.statistics.scores import PairedStats
 from ..core.statistics.similarity import SimilarityStats, TextPair
@@ -44,6 +46,18 @@ class DriftChart:
     engine: str
     floor: str
     ticks: Sequence[tuple[float, str]]
+
+
+class BiasBar(NamedTuple):
+    """How far an engine's errors follow one known fault, as multiples of the size that fails.
+
+    `low` and `high` are two standard errors from the `estimate`. The allowed range is -1 to 1.
+    """
+
+    title: str
+    estimate: float
+    low: float
+    high: float
 
 
 class ScoreChange(NamedTuple):
@@ -119,6 +133,31 @@ def layer_t_values(data: Mapping[str, Any]) -> list[float]:
     """Return the highest t value that `locate` found in each layer, or [] if it has not run."""
     stats = _intact_record(LocateStats, data)
     return [max(value, 0) for value in stats.located.layers[:_MAX_LAYERS]] if stats else []
+
+
+def layer_shares(data: Mapping[str, Any]) -> list[float]:
+    """Return, for each layer, the percentage of an audit's errors that its best part explains."""
+    stats = _intact_record(AuditStats, data)
+    shares = stats.audit.layers[:_MAX_LAYERS] if stats else ()
+    return [100 * min(max(share, 0), 1) for share in shares]
+
+
+def bias_bars(data: Mapping[str, Any]) -> list[BiasBar]:
+    """Return the fit of each known fault, the largest first, or [] if all are within their limits.
+
+    Such a failure may lie under the noise floor, where the chart of drift does not show it.
+    """
+    stats = _intact_record(ProbeStats, data)
+    bars = []
+    for name, fit in stats.probes.items() if stats else ():
+        if name not in PROBES or fit.limit <= 0:
+            continue
+        ends = (fit.size, fit.size - 2 * fit.error, fit.size + 2 * fit.error)
+        bar = BiasBar(PROBES[name].title, *(end / fit.limit for end in ends))
+        if all(map(math.isfinite, bar[1:])):
+            bars.append(bar)
+    bars.sort(key=lambda bar: -abs(bar.estimate))
+    return bars if bars and abs(bars[0].estimate) > 1 else []
 
 
 def score_chart(data: Mapping[str, Any]) -> ScoreChart | None:

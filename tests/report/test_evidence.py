@@ -14,6 +14,7 @@ from pytest_trtllm.core.statistics.drift import DriftStats
 from pytest_trtllm.core.statistics.record import DamagedStatistics
 from pytest_trtllm.core.statistics.scores import PairedStats
 from pytest_trtllm.core.statistics.similarity import SimilarityStats
+from pytest_trtllm.report import evidence
 from pytest_trtllm.report.page import page
 
 from .samples import drifted, result_of, run_of, scores, texts
@@ -56,6 +57,27 @@ def test_damaged_data_crashes_no_reader(record, choices, other):
     assert "the verdict" in page(run)
     compare([run_of(result), run])
     rejudging.judge_again(run, {"margin": 2.0, "threshold": 0.5, "budget": 1.0})
+
+
+def test_a_bias_is_drawn_against_its_limit_only_if_one_exceeds_it():
+    def result(rope_size):
+        probes = {"attention-scale": (0.1, 0.05, 0.4), "rope-base": (rope_size, 0.1, 0.5)}
+        residuals = {"values": [], "dtype": "float16", "runs": 1}
+        return replace(intact(DriftStats), data={"probes": probes, "residuals": residuals})
+
+    rope, scale = evidence.bias_bars(result(-1.5).data)
+    assert rope[1:] == pytest.approx((-3, -3.4, -2.6))
+    assert scale[1:] == pytest.approx((0.25, 0, 0.5))
+    assert ">-3.00x<" in page(run_of(result(-1.5)))
+    assert '<table class="biases"' not in page(run_of(result(0.4)))
+
+
+def test_an_audit_has_a_map_by_layer():
+    figures = {"level": "top-k", "requests": 24, "tokens": 96, "drift": 0.01, "floor": 0.01}
+    figures |= {"suspects": [], "layers": [0.001, 0.29, -0.01], "visible": {}}
+    result = replace(intact(DriftStats), data={"audit": figures})
+    assert evidence.layer_shares(result.data) == pytest.approx([0.1, 29, 0])
+    assert ">29.0%<" in page(run_of(result))
 
 
 @pytest.mark.parametrize("record", VERDICTS)
