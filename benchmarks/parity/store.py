@@ -1,4 +1,4 @@
-"""Store one engine's outputs on `parity`'s prompts: python -m benchmarks.parity.store NAME --url URL
+"""Store an engine's outputs on `parity`'s prompts: python -m benchmarks.parity.store NAME --url URL
 
 The first engine to reach a set of prompts chooses its paths, and all others follow them. So any two
 stored engines can be judged against each other, by `python -m benchmarks.parity.judge`. Several

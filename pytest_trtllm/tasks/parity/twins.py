@@ -16,21 +16,24 @@ from ..task import common_length
 # The names of the two stages, which are judged apart.
 PROMPTS, COPYING = "prompts", "copying"
 STEPS = 16
-COPYING_PAIRS = 16
+COPYING_PAIRS = 32
 # A copying prompt's list has between these many tokens. On SmolLM2, a RoPE base that is 20% off
 # moves the logprobs of a short prompt by a third of bfloat16's rounding, and those of such a list
 # by twice the rounding. Lists of 450 tokens did no better.
 _SHORTEST_LIST, _LONGEST_LIST = 160, 256
 # The prompt ends with this many of the list's first tokens, which make the model copy the rest.
-_CUE = 8
-# What the second twin has in front. Prompts that share a template get different ones, or they
+_CUE = 12
+# Before its list, a prompt has this many other random tokens, and its twin a few more. A preamble
+# of real text would change how readily the model copies, and with that the effect of a fault.
+_LEAD, _SHIFT = 4, 3
+# What a prompt's twin has in front. Prompts that share a template get different ones, or they
 # would all be rounded alike.
 _PREAMBLES = ("Note:\n", "Example:\n\n", "From the archive:\n", "Text 2.\n\n", "Draft copy:\n")
 
 
 @dataclass(frozen=True)
 class Twins:
-    """Two `prompts`, as token ids, that differ only by a short preamble in the second.
+    """Two `prompts`, as token ids, that differ only by a few more tokens early in the second.
 
     `name` is how messages refer to them, and `source` is the request that they were made from.
     `path` is the tokens along which both engines decode both prompts. It is empty until the first
@@ -58,10 +61,13 @@ class TwinMaker:
 
     def of_prompts(self, requests: Sequence[Request]) -> list[Twins]:
         """Return a pair for each request. Its first twin is the request itself, as token ids."""
-        return [
-            self._twins(PROMPTS, name_of(index, request), index, request)
-            for index, request in enumerate(requests)
-        ]
+        pairs = []
+        for index, request in enumerate(requests):
+            ids = tuple(self._llm.prompt_ids(request))
+            start = common_length(ids, self._filler.first)
+            preamble = self._preambles[index % len(self._preambles)]
+            pairs.append(_twins(PROMPTS, name_of(index, request), request, ids, start, preamble))
+        return pairs
 
     def of_lists(self, max_length: int | None, seed: int = 0) -> list[Twins]:
         """Return pairs in which the model reads a list of random tokens and then copies it.
@@ -71,7 +77,7 @@ class TwinMaker:
         """
         filler = self._filler
         vocabulary = sorted(set(filler.tokens))
-        around = len(filler.first) + len(filler.last) + max(map(len, self._preambles))
+        around = len(filler.first) + len(filler.last) + _LEAD + _SHIFT
         room = max_length - around - _CUE - STEPS - 1 if max_length else _LONGEST_LIST
         pairs = []
         for index in range(COPYING_PAIRS):
@@ -79,16 +85,19 @@ class TwinMaker:
             draw = random.Random(f"list {seed} {index}").random
             length = _SHORTEST_LIST + (_LONGEST_LIST - _SHORTEST_LIST) * index // COPYING_PAIRS
             length = max(min(length, room), _CUE)
-            tokens = [vocabulary[int(draw() * len(vocabulary))] for _ in range(length)]
-            prompt = (*filler.first, *tokens, *tokens[:_CUE], *filler.last)
-            request = Request(prompt, SamplingConfig(max_new_tokens=STEPS))
-            pairs.append(self._twins(COPYING, f"list {index} ({length} tokens)", index, request))
+            shift, lead, tokens = (
+                [vocabulary[int(draw() * len(vocabulary))] for _ in range(count)]
+                for count in (_SHIFT, _LEAD, length)
+            )
+            ids = (*filler.first, *lead, *tokens, *tokens[:_CUE], *filler.last)
+            request = Request(ids, SamplingConfig(max_new_tokens=STEPS))
+            name, start = f"list {index} ({length} tokens)", len(filler.first) + _LEAD
+            pairs.append(_twins(COPYING, name, request, ids, start, shift))
         return pairs
 
-    def _twins(self, stage: str, name: str, index: int, request: Request) -> Twins:
-        """Return the request and its twin, whose preamble follows any leading special tokens."""
-        ids = tuple(self._llm.prompt_ids(request))
-        start = common_length(ids, self._filler.first)
-        preamble = self._preambles[index % len(self._preambles)]
-        shifted = (*ids[:start], *preamble, *ids[start:])
-        return Twins(stage, name, request, (ids, shifted))
+
+def _twins(
+    stage: str, name: str, request: Request, ids: Sequence[int], start: int, extra: Sequence[int]
+) -> Twins:
+    """Return the twins of a request's `ids`. The second has the `extra` tokens at `start`."""
+    return Twins(stage, name, request, (ids, (*ids[:start], *extra, *ids[start:])))
