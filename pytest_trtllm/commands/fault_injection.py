@@ -32,7 +32,7 @@ _COPIED_FIELDS = (
     "revision", "device", "dtype", "max_batch_size", "max_beam_width", "lora", "no_weights",
     "layers", "trust_remote_code",
 )  # fmt: skip
-_EXPORT_FIELDS = ("checkpoint", "kv_cache_dtype")
+_EXPORT_FIELDS = ("checkpoint", "derived", "kv_cache_dtype")
 
 
 @dataclass(frozen=True)
