@@ -130,11 +130,12 @@ def row_of(run, options):
     if not audit or not audit.search:
         return row
     figures = thaw(verdict.data["audit"])
-    suspects = [s for s in figures["suspects"] if s["significant"]][:2]
+    suspects = figures["suspects"][:3]
     row |= {key: figures[key] for key in ("tokens", "drift", "floor", "visible")}
     row |= {
         "suspects": suspects,
         "estimated shares": [round(max(audit.search.by_layer(*k)), 4) for k in (GAINS, [DAMAGE])],
+        "excess": round(audit.search.excess, 3),
         "not rounded": audit.not_rounded,
         "KL": float(f"{rivals.mean_kl(audit.requests):.4g}"),
         "DiFR": float(f"{rivals.token_difr(audit.requests):.4g}"),

@@ -66,6 +66,11 @@ class Errors(Residuals):
         """The weighted sum of the squared errors."""
         return float(self.weights @ (self.residual**2).sum(1))
 
+    @property
+    def excess(self) -> float:
+        """About what share of the errors' variance is beyond a healthy run's."""
+        return max(0.0, -math.expm1(-self.misfit(self.residual)))
+
     @cached_property
     def total_weight(self) -> float:
         """The sum of the weights of all independent values."""

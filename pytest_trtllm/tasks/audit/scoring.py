@@ -100,7 +100,7 @@ class Scoring:
             search = Search(self.oracle, requests, tokens, *errors_of(scored), alpha, self.dtype)
             run = replace(run, search=search.run(self._probes()))
         audited = Audited(run, self.dtype, self.deployment.shape.is_moe, self.alpha)
-        is_explained = audited.cause and audited.cause.kind in GAINS
+        is_explained = audited.cause and audited.cause.kind in GAINS and audited.cause.explains
         if self.search_seconds and not is_explained and fails(judge(audited)):
             paths = [reply.tokens for reply in replies]
             logprobs = [reply.logprobs for reply in replies]

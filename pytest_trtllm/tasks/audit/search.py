@@ -107,6 +107,7 @@ class Search:
             robust.total_weight,
             critical_t,
             LEAST_GAIN_ERROR[self.dtype],
+            self.errors.excess,
         )
 
     def _try_parts(self, groups: Sequence[Sequence[PartScore]], alpha: float) -> list[_Trial]:

@@ -24,8 +24,9 @@ _LEAST_SHARES = {DAMAGE: 0.02, FP8_INPUTS: 0.005, INT8_INPUTS: 0.005}
 _LOCAL_DAMAGE = 0.25
 # An engine rounds inputs if its errors contain this fraction of that rounding.
 _LEAST_ROUNDING = 0.15
-# A suspect with more than this share is the cause, whatever else the errors contain.
-_MOST_OF_THE_ERROR = 0.5
+# A part is the cause if it explains this fraction of what rounding does not. The rest may be its
+# doing too, as where it makes a mixture's routers choose other experts.
+_MUCH_OF_THE_EXCESS = 1 / 3
 # The median of the square of a standard normal value.
 _MEDIAN_SQUARE = 0.455
 
@@ -90,6 +91,7 @@ class SearchResult:
         total_weight: The sum of the errors' weights.
         critical_t: The t value from which a part's fit is statistically significant.
         least_gain_error: How far a gain may lie from 1 through rounding alone.
+        excess: About what share of the errors' variance is beyond a healthy run's.
     """
 
     suspects: Sequence[Suspect]
@@ -99,6 +101,7 @@ class SearchResult:
     total_weight: float
     critical_t: float
     least_gain_error: float
+    excess: float
 
     @property
     def fault(self) -> Suspect | None:
@@ -119,7 +122,7 @@ class SearchResult:
             # No other fault resembles a rounding, which other errors keep from being matched fully.
             is_cause = suspect.size > _LEAST_ROUNDING
         else:
-            is_cause = suspect.explains or suspect.share > _MOST_OF_THE_ERROR
+            is_cause = suspect.explains or suspect.share > _MUCH_OF_THE_EXCESS * self.excess
         return suspect if is_cause else None
 
     @cached_property
