@@ -112,6 +112,30 @@ class SeparateExpertGain(OutputGain):
 
 
 @dataclass(frozen=True, eq=False)
+class SortedExpertGains:
+    """A gain on each expert of a `module` that takes tokens sorted by expert, with their counts.
+
+    Granite's down projections are like that in many releases of transformers.
+    """
+
+    parts: Sequence[Part]
+    module: Any
+
+    def apply(self, sizes: Any) -> Any:
+        """Multiply each expert's outputs by 1 plus the first row's size, until the context ends.
+
+        As for a separate expert, the first row gets the whole batch's gradient.
+        """
+
+        def scale(_: Any, args: Any, output: Any) -> Any:
+            """Return the output with each token's values times the gain of its expert."""
+            counts = torch.as_tensor(args[1], device=output.device)
+            return output * (1 + sizes[0]).repeat_interleave(counts)[:, None]
+
+        return self.module.register_forward_hook(scale)
+
+
+@dataclass(frozen=True, eq=False)
 class InputRounding:
     """The rounding to `scheme` of the inputs of `modules`. A size of 1 is the whole rounding."""
 
@@ -144,6 +168,10 @@ class Layer(NamedTuple):
         """Return the part of this kind and name in this layer."""
         return Part(kind, name, self.place, self.number)
 
+    def experts(self, count: int) -> list[Part]:
+        """Return the parts that are this layer's `count` experts."""
+        return [self.part(EXPERT, f"expert {index}") for index in range(count)]
+
     def matrices(self) -> Iterator[tuple[str, Any]]:
         """Yield the name and module of each of the layer's linear layers outside its experts."""
         for name, module in self.module.named_modules():
@@ -174,20 +202,21 @@ def gain_sites(model: Any) -> Iterator[Site]:
         for name, module in layer.module.named_modules():
             if name.rpartition(".")[2] == "experts":
                 yield from _expert_sites(layer, name, module)
+            elif name.endswith("moe.output_linear") and hasattr(module, "num_experts"):
+                yield SortedExpertGains(layer.experts(module.num_experts), module)
 
 
 def _expert_sites(layer: Layer, name: str, experts: Any) -> Iterator[Site]:
     """Yield the sites of a gain on each of a layer's experts, and of one on all of them."""
     if isinstance(experts, torch.nn.ModuleList):
-        for index, expert in enumerate(experts):
-            yield SeparateExpertGain([layer.part(EXPERT, f"expert {index}")], expert)
+        for part, expert in zip(layer.experts(len(experts)), experts, strict=True):
+            yield SeparateExpertGain([part], expert)
         return
     yield OutputGain([layer.part(MATRIX, name)], experts)
     count = getattr(experts, "num_experts", None)
     takes_routing = len(inspect.signature(experts.forward).parameters) >= 3
     if isinstance(count, int) and takes_routing:
-        parts = [layer.part(EXPERT, f"expert {index}") for index in range(count)]
-        yield StackedExpertGains(parts, experts)
+        yield StackedExpertGains(layer.experts(count), experts)
 
 
 def rounding_sites(model: Any) -> Iterator[Site]:
