@@ -89,6 +89,24 @@ def located():
     return table(["Model", "Right part first", "And said to explain it", "Wrong claims"], lines)
 
 
+def named():
+    """Return the table of how often a seeded fault got its name and an interval that holds."""
+    lines = []
+    for name, rows in groups("naming").items():
+        failed = [row for row in rows if row["status"] == "regression"]
+        known = [row for row in failed if row["planted"] != "unknown"]
+        sized = [row["holds"] for row in known if "holds" in row]
+        right = (
+            f"{sum(row[key] == row['planted'] for row in known)} of {len(known)}"
+            for key in ("named", "by signature")
+        )
+        wrong = sum(row["named"] not in (None, row["planted"]) for row in failed)
+        counts = f"{sum(sized)} of {len(sized)}", f"{wrong} of {len(failed)}"
+        lines.append([name, f"{len(failed)} of {len(rows)}", *right, *counts])
+    headings = ["Model", "Caught", "Named rightly", "Without the search", "Interval holds"]
+    return table([*headings, "Wrong names"], lines)
+
+
 def alarms():
     """Return the table of false alarms for each engine, with their upper confidence bound."""
     by_engine = groups("alarms", "engine")
@@ -110,7 +128,7 @@ def alarms():
 
 def tables():
     """Return all the Markdown tables of the direction benchmarks."""
-    return [caught(), missed(), smallest(), located(), alarms()]
+    return [caught(), missed(), smallest(), located(), named(), alarms()]
 
 
 if __name__ == "__main__":

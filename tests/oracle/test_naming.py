@@ -119,7 +119,7 @@ def test_where_the_oracle_cannot_run_the_regression_stands_and_says_why(
     def oracle(*_):
         raise EngineError("CUDA is out of memory\nwith a long log")
 
-    monkeypatch.setattr(fault_search, "_LARGEST_ON_CPU_GIB", largest_gib)
+    monkeypatch.setattr(fault_search, "LARGEST_ON_CPU_GIB", largest_gib)
     pool = SimpleNamespace(oracle_launcher=launcher, gpus=[])
     session = SimpleNamespace(settings=Settings(search_timeout=seconds), pool=pool, oracle=oracle)
     llm = bench.engine("fp8-weights", dtype="float16")
