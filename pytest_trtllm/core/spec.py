@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -201,6 +202,14 @@ class LLMSpec(Checked):
     def model_id(self) -> tuple[str, str | None]:
         """Return the model's path or hub id and its revision, to distinguish models of one name."""
         return self.model, self.revision
+
+    @property
+    def address(self) -> str | None:
+        """Return `url` in a form that is equal for the usual spellings of one server, or None."""
+        if not self.url:
+            return None
+        address = self.url.lower().rstrip("/").removesuffix("/v1")
+        return re.sub(r"://(localhost|0\.0\.0\.0|\[::1])(?=[:/]|$)", "://127.0.0.1", address)
 
     @property
     def weights_name(self) -> str:

@@ -33,6 +33,7 @@ _TABLE = {
     "prompts": ("path", "FILE", "your own prompts: text, JSONL or CSV"),
     "backend": ("text", "NAME", "tensorrt-llm (the default), transformers, openai or auto"),
     "url": ("text", "URL", "a running OpenAI-compatible server"),
+    "against": ("text", "URL", "compare the engine with this server, in the suite parity"),
     "launcher": ("text", "COMMAND", "prefixes the engine's command; may end in another Python"),
     "oracle_launcher": ("text", "COMMAND", "the same for the oracle, which records references"),
     "address": ("text", "HOST", "this host's address, for workers on other hosts"),

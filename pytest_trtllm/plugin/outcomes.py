@@ -37,7 +37,8 @@ class Outcomes:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """Learn the secrets in a test's configuration, so that its output can be masked."""
         if PLANNED in item.stash and (case := item.stash[PLANNED].case):
-            self.state.learn_secrets(case.spec)
+            for spec in case.specs:
+                self.state.learn_secrets(spec)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(

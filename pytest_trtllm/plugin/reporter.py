@@ -23,7 +23,7 @@ from .state import State
 
 _NAME = "trtllm-reporter"
 # The flags that ask for verdicts, so that a run with one of them must give some.
-_JUDGING = ("config", "checkpoint", "suites", "prompts", "record", "update", "accept")
+_JUDGING = ("config", "against", "checkpoint", "suites", "prompts", "record", "update", "accept")
 # Writing the report may take this many seconds freely. Beyond that, it gets a 20th of the time.
 _FREE_SAVE_SECONDS = 0.1
 _WAIT_PER_SAVE_SECOND = 20

@@ -57,7 +57,11 @@ def check_flags_are_used(config: pytest.Config, items: Sequence[pytest.Item]) ->
         refuse(["model"], f"none runs that model, and {no_suite}")
     if not any(not test.case or test.case.spec.url == url for test in tests):
         refuse(["url"], "a test or row with its own url or server keeps it")
-    if tests and all(test.case and test.case.spec.launcher for test in tests):
+    specs = [spec for test in tests if test.case for spec in test.case.specs]
+    against = state.option("against")
+    if not any(spec.url == against for case in suite_cases for spec in case.specs[1:]):
+        refuse(["against"], "add --trtllm-model, or a parity suite without `against` to the config")
+    if all(test.case for test in tests) and specs and all(spec.launcher for spec in specs):
         refuse(["launcher"], "a test or row with its own launcher keeps it")
     if not tests:
         refuse(["only", "shard", "test_list"], "check the paths, or give --trtllm-config")
@@ -102,7 +106,8 @@ def _declare_servers(state: State, items: Iterable[pytest.Item]) -> None:
         planned = item.stash.get(PLANNED, None)
         # A test that only calls llm_factory declares its engines as it runs.
         if planned and planned.case and "llm" in getattr(item, "fixturenames", ()):
-            declared_servers(state.config).add(planned.case.spec, planned.name)
+            for spec in planned.case.specs:
+                declared_servers(state.config).add(spec, planned.name)
 
 
 def _shard(state: State, items: Sequence[pytest.Item], shard: str) -> list[pytest.Item]:
@@ -137,7 +142,9 @@ def _work(state: State, item: pytest.Item, auto: Callable[[], str]) -> sharding.
     planned = item.stash[PLANNED]
     if case := planned.case:
         backend = case.spec.backend
-        gpus = 0 if case.spec.url or case.spec.device == "cpu" else case.spec.world_size
+        # The engines of one test can take turns on the same GPUs.
+        on_gpus = [spec for spec in case.specs if not spec.url and spec.device != "cpu"]
+        gpus = max((spec.world_size for spec in on_gpus), default=0)
     else:
         backend = state.planner.backend or DEFAULT_BACKEND
         gpus = planned.marked.get("tp", 1) * planned.marked.get("pp", 1)

@@ -22,6 +22,7 @@ from ..core.spec import LLMSpec
 from ..core.verdict import Result
 from ..formats.config import ConfigRow, read_config
 from ..report.redaction import redacted
+from ..runner import counterparts
 from ..runner.cases import Case, Planner
 from ..runner.checker import Checker
 from ..runner.session import Session
@@ -56,6 +57,7 @@ class PlannedTest:
 
 # Where a printed command that repeats one test writes its report.
 RERUN_FOLDER = "trtllm-rerun"
+_MAY_HAVE_SECRETS = ("launcher", "oracle_launcher", "url", "against")
 PLANNED = pytest.StashKey[PlannedTest]()
 _STATE = pytest.StashKey["State"]()
 
@@ -116,7 +118,7 @@ class State:
         """The secrets to mask in output: those of the environment, the flags and learnt specs."""
         secrets = Secrets()
         secrets.learn([*map(str, self.config.invocation_params.args)])
-        secrets.learn([self.option(name) for name in ("launcher", "oracle_launcher", "url")])
+        secrets.learn([self.option(name) for name in _MAY_HAVE_SECRETS])
         return secrets
 
     def learn_secrets(self, spec: LLMSpec) -> None:
@@ -206,13 +208,20 @@ class State:
 
     @cached_property
     def rows(self) -> Sequence[ConfigRow]:
-        """The rows to test: the config's, or one for each dtype, tp and pp of --trtllm-model."""
+        """The rows to test, with --trtllm-against filled in where `parity` names no engine."""
+        rows, against = self._written_rows(), self.option("against")
+        return counterparts.with_default_against(rows, against) if against else rows
+
+    def _written_rows(self) -> Sequence[ConfigRow]:
+        """Return the config's rows, or one for each dtype, tp and pp of --trtllm-model."""
         if self.model is None:
             return read_config(self.option("config") or bundled("suites") / "quick.yaml")
         shared = {
             name: self.option(name) for name in ("model", "checkpoint", "quantization", "options")
         }
         suites: list[tuple[str, Any]] = [(name, {}) for name in self._listed("suites") if name]
+        if self.option("against") and (counterparts.SUITE, {}) not in suites:
+            suites.append((counterparts.SUITE, {}))
         prompts = self.option("prompts")
         grid = itertools.product(self._listed("dtype"), self._sizes("tp"), self._sizes("pp"))
         model_is_flag = options.on_command_line(self.config, "model")
@@ -221,7 +230,7 @@ class State:
                 "",
                 self.config.invocation_params.dir if model_is_flag else self.root,
                 {**shared, "dtype": dtype, "tp": tp, "pp": pp},
-                suites if self.option("suites") else ConfigRow.suites,
+                suites if self.option("suites") or self.option("against") else ConfigRow.suites,
                 prompts=str(prompts) if prompts else None,
             )
             for dtype, tp, pp in grid

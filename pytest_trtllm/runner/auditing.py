@@ -18,9 +18,8 @@ from ..tasks.task import JudgeInputs, Task
 from .check import Check
 from .checkpoint.components import component_findings
 from .checkpoint.faults import file_faults
-from .fault_search import LARGEST_ON_CPU_GIB
 from .flow import examine
-from .session import Session
+from .session import LARGEST_ON_CPU_GIB, Session
 
 _HIGH_FLOOR = "high-floor"
 _NO_REFERENCE = Reference((), {}, {})

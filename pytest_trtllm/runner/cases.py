@@ -24,6 +24,7 @@ from ..store.files import safe_name
 from ..store.models import Models
 from ..tasks import suites
 from ..tasks.task import Task
+from . import counterparts
 from .disclosures import suite_changes
 from .provenance import flattened
 
@@ -57,6 +58,12 @@ class Case:
     row_name: str | None = None
     options_name: str = ""
     changes: Sequence[Finding] = ()
+
+    @property
+    def specs(self) -> list[LLMSpec]:
+        """The spec of every engine that this test is known to use, with its own first."""
+        counterpart = self.task.counterpart if self.task else None
+        return [self.spec, counterpart] if counterpart else [self.spec]
 
     @property
     def group(self) -> str:
@@ -221,9 +228,20 @@ class Planner:
             stem = Path(options).stem if isinstance(options, str | Path) else ""
             return Case(spec, tuple(backends), server=server, row_name=row.name, options_name=stem)
 
+    def on_own_backend(self, row: ConfigRow) -> Case:
+        """Return the row's test as `case` does, but on its own backend if the run's will not do."""
+        case = self.case(row)
+        if case.backends and case.spec.backend not in (*case.backends, "auto"):
+            return Planner(self.models, case.backends[0]).case(row)
+        return case
+
     def suite_cases(self, rows: Sequence[ConfigRow]) -> list[Case]:
         """Return a uniquely named test for every task of every suite of the rows."""
-        cases = [case for row in rows for case in self._row_cases(row)]
+        cases = [
+            counterparts.paired(case, row, rows, self)
+            for row in counterparts.rows_with_tests(rows, self)
+            for case in self._row_cases(row)
+        ]
         cases = with_server_ids(_without_repeated_file_checks(cases))
         return _with_unique_names(_with_options_named(cases))
 

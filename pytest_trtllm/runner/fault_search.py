@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from ..core.deployment import Deployment
 from ..core.errors import TrtllmError
 from ..core.precision import Precision
 from ..core.verdict import Finding
 from ..gates.rules import note
-from ..pool.launcher import may_leave_host
-from ..pool.placement import oracle_capacity
-from ..store.checkpoint_files import weight_files
 from ..tasks.drift.search import Failure
 from .check import Check
 from .session import Session
 
-# On CPUs, a larger model takes the oracle too long for work that nobody asked for.
-LARGEST_ON_CPU_GIB = 4
 _NOT_SEARCHED = "the oracle did not search for a known fault"
 
 
@@ -35,7 +28,7 @@ def with_fault_searched(
     if not failure:
         return list(findings)
     deployment = check.llm.deployment
-    obstacle = _obstacle(session, deployment)
+    obstacle = session.oracle_obstacle(deployment)
     if not obstacle:
         try:
             with session.oracle(deployment, check.key) as oracle:
@@ -43,17 +36,3 @@ def with_fault_searched(
         except TrtllmError as error:
             obstacle = str(error).partition("\n")[0]
     return [*findings, note(f"{_NOT_SEARCHED}: {obstacle}")]
-
-
-def _obstacle(session: Session, deployment: Deployment) -> str | None:
-    """Return why the oracle should not even be loaded for a search, or None if it may be."""
-    if deployment.spec.oracle == "engine":
-        return "the row has `oracle: engine`"
-    pool = session.pool
-    gib = sum(path.stat().st_size for path in weight_files(Path(deployment.model_dir))) / 2**30
-    gpus = () if deployment.spec.device == "cpu" else pool.gpus
-    if may_leave_host(pool.oracle_launcher) and not gpus:
-        return "it would have to wait for another host"
-    if gib > max(oracle_capacity(gpus), LARGEST_ON_CPU_GIB):
-        return f"the model's {gib:.0f} GiB do not fit on a GPU here, and CPUs would take too long"
-    return None

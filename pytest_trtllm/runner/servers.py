@@ -56,8 +56,7 @@ class ServerDeclarations:
 def _server_identity(spec: LLMSpec) -> object:
     """Return a value that is equal for specs that reach the same URL or run the same command."""
     if spec.url:
-        address = spec.url.rstrip("/").removesuffix("/v1")
-        return re.sub(r"(?i)://localhost(?=[:/]|$)", "://127.0.0.1", address)
+        return spec.address
     values = vars(spec) | {"model": _model(spec), "checkpoint": spec.checkpoint or _model(spec)}
     placeholders = _PLACEHOLDER.findall(" ".join(spec.server))
     return tuple(spec.server), tuple(str(values.get(name)) for name in placeholders)

@@ -18,8 +18,10 @@ from ..core.settings import Settings
 from ..core.spec import LLMSpec
 from ..pool.handles import PooledLLM, TrustedEngine, WorkerOracle
 from ..pool.launcher import may_leave_host
+from ..pool.placement import oracle_capacity
 from ..pool.pool import Pool
 from ..pool.resolver import Resolver, for_oracle
+from ..store.checkpoint_files import weight_files
 from ..store.datasets import Datasets
 from ..store.models import Models
 from ..store.references import Key, References
@@ -30,6 +32,9 @@ from .flow import CheckRun
 from .planning import Plan
 from .provenance import provenance
 from .reference_agreement import Agreement
+
+# On CPUs, a larger model takes the oracle too long for work that nobody asked for.
+LARGEST_ON_CPU_GIB = 4
 
 
 class Session:
@@ -75,7 +80,23 @@ class Session:
             self.progress,
             load_oracle=partial(self._oracle_of_engine, deployment),
             search_seconds=self.settings.search_timeout,
+            oracle_obstacle=partial(self.oracle_obstacle, deployment),
+            load_engine=self.llm,
         )
+
+    def oracle_obstacle(self, deployment: Deployment) -> str | None:
+        """Return why the oracle should not be loaded only to explain a verdict, or else None."""
+        if deployment.spec.oracle == "engine":
+            return "the row has `oracle: engine`"
+        gib = sum(path.stat().st_size for path in weight_files(Path(deployment.model_dir))) / 2**30
+        gpus = () if deployment.spec.device == "cpu" else self.pool.gpus
+        if may_leave_host(self.pool.oracle_launcher) and not gpus:
+            return "it would have to wait for another host"
+        if gib > max(oracle_capacity(gpus), LARGEST_ON_CPU_GIB):
+            return (
+                f"the model's {gib:.0f} GiB do not fit on a GPU here, and CPUs would take too long"
+            )
+        return None
 
     @contextmanager
     def _oracle_of_engine(self, deployment: Deployment) -> Iterator[WorkerOracle]:

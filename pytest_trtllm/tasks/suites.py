@@ -33,6 +33,7 @@ _BUNDLED = {
     "sampler": "sampler.task:Sampling",
     "lora": "lora.suite:from_config",
     "chat": "chat.task:Chat",
+    "parity": "parity.task:from_config",
     "speculation": "speculation.task:Speculation",
     "beams": "beams.task:from_config",
     "export": "export.task:from_config",

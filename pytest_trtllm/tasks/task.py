@@ -40,6 +40,8 @@ class Context:
     `load_oracle` is for a task that stores no reference. It gives the oracle of the weights that
     the engine runs, for the length of a block, and may unload the engine to make room.
     `search_seconds` is the longest that this oracle may search for the name of a fault.
+    `oracle_obstacle` says why the oracle is not worth loading only to explain a verdict, if so.
+    `load_engine` gives another engine, which loads on first use and may unload this one likewise.
     """
 
     deployment: Deployment
@@ -49,6 +51,8 @@ class Context:
     progress: TextIO
     load_oracle: Callable[[], AbstractContextManager[Oracle]] | None = None
     search_seconds: float = 0.0
+    oracle_obstacle: Callable[[], str | None] | None = None
+    load_engine: Callable[[LLMSpec], LLM] | None = None
 
 
 @dataclass(frozen=True)
@@ -127,6 +131,8 @@ class Task(ABC):
     loads_oracle = False
     # Whether it measures what quantisation costs, and so must not use an export's own reference.
     against_original = False
+    # The other engine, if the task compares two. `Context.load_engine` gives a handle to it.
+    counterpart: LLMSpec | None = None
     # The log that its prompts come from. No file that we write may then contain their text.
     request_log: Path | None = None
     # The stream for progress bars, which `bind` sets.

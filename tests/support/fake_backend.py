@@ -21,7 +21,7 @@ class Fake(Backend):
         )
 
     def encode(self, prompt):
-        return tuple(prompt.encode())
+        return tuple(prompt.encode() if isinstance(prompt, str) else prompt)
 
     def decode(self, token_ids, special=False):
         return bytes(token_ids).decode()

@@ -97,8 +97,7 @@ def score(oracle: Oracle, pairs: Sequence[Twins]) -> EngineRun:
     scored = [pair for pair in pairs if pair.path]
     requests = [replace(pair.request(twin), output=wanted) for pair in scored for twin in (0, 1)]
     paths = [pair.path for pair in scored for _ in (0, 1)]
-    # Its ways to compute differ only in float32's rounding, so any of them will do.
-    steps_by_request, *_ = oracle.force_decode(requests, paths, "float32").values()
+    steps_by_request = oracle.score_paths(requests, paths, "float32")
     traces = (
         Trace([Choice(likeliest_token(step), step) for step in steps]) for steps in steps_by_request
     )
