@@ -45,7 +45,7 @@ def test_bisect_examines_the_test_that_failed(inline, night):
         assert (
             "With the option word off and the rest as configured, it passes" in bisected.stdout
         ), bisected
-        assert bisected.returncode == 0, bisected
+        assert (bisected.returncode, "next step" in bisected.stdout) == (0, False), bisected
 
 
 def test_a_users_own_test_is_sent_to_no_command_that_would_not_find_it():

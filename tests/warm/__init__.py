@@ -4,9 +4,9 @@ The tests start processes by the hundred. A worker's imports take eight seconds,
 or one of our commands take one. So such a process hands its arguments, environment and open files
 to a fork of a server that has done them once, and stands in for that fork until it ends.
 
-There are two servers. The `heavy` one serves workers and ranks. It has torch and transformers, and
-nothing of pytest_trtllm. The `light` one serves pytest, our commands and the fake backend's
-workers. It has most of pytest_trtllm, and neither torch nor transformers.
+There are two servers. The `heavy` one serves workers, ranks and the scripts that `bisect` writes.
+It has torch and transformers, and nothing of pytest_trtllm. The `light` one serves pytest, our
+commands and the fake backend's workers. It has most of pytest_trtllm, and no torch.
 
 These start as users' do: the tests in tests/pool, tests with the fixture `cold`, all tests with
 TRTLLM_WARM=0 or on a machine with a GPU, and `./run accuracy`.

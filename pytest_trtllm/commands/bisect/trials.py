@@ -13,7 +13,7 @@ from ...core.frozen import thaw
 from ...core.load_rounding import LoadRounding
 from ...core.precision import Precision
 from ...core.spec import LLMSpec
-from ...core.verdict import PASSED, REGRESSION
+from ...core.verdict import ADVICE, PASSED, REGRESSION
 from ...gates.rules import decide
 from ...pool.handles import PooledLLM
 from ...pool.pool import LoadedWorker
@@ -110,7 +110,9 @@ class TrialRunner:
         """Measure and judge a task on an engine, and collect a script's evidence if it fails."""
         recording = RecordingLLM(llm)
         check_run = examine(recording, task, inputs)
-        verdict = decide(task.gate, self.checker.findings_with_changes(llm, check_run))
+        findings = self.checker.findings_with_changes(llm, check_run)
+        # A verdict's next steps are for a test run, and one of them is this very command.
+        verdict = decide(task.gate, [finding for finding in findings if finding.kind != ADVICE])
         if verdict.status == PASSED:
             return Trial(PASSES, verdict.summary)
         if verdict.status != REGRESSION:

@@ -82,8 +82,9 @@ _worker = _words[1:2] == ["serve"] and _words[0].endswith("boot.py")
 _rank = _words[:1] == ["-c"] and _words[-1] == "--multiprocessing-fork"
 _module = _words[:2] in (["-m", "pytest"], ["-m", "pytest_trtllm.cli"])
 _script = any(word.endswith("/bin/pytest-trtllm") for word in _words[:1])
+_reproduction = any(word.rpartition("/")[2].startswith("reproduce-") for word in _words[:1])
 _address = os.environ.get("TRTLLM_WARM", "0")
-if _address != "0" and (_worker or _rank):
+if _address != "0" and (_worker or _rank or _reproduction):
     _hand_over(_address)
 elif _address != "0" and (_module or _script):
     _first_path = os.getcwd() if _module else _words[0].rpartition("/")[0]  # noqa: PTH109
