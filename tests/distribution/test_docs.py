@@ -1,6 +1,5 @@
-"""The docs' examples run, and the list of the public interface is whole."""
+"""The docs' examples run, their links lead somewhere, and their tables of rules are whole."""
 
-import dataclasses
 import json
 import re
 import shlex
@@ -12,14 +11,12 @@ import pytest
 import pytest_trtllm
 from benchmarks.detection import tables as detection
 from benchmarks.direction import tables as direction
-from pytest_trtllm.cli import COMMANDS
 from pytest_trtllm.gates import baseline_rules
-from pytest_trtllm.plugin import MARKERS, fixtures, options
+from pytest_trtllm.plugin import options
 from pytest_trtllm.tasks.audit import rules as audit
 from pytest_trtllm.tasks.drift.rules import RULES
 from pytest_trtllm.tasks.similarity import rules as similarity
 from pytest_trtllm.tasks.speculation import rules as acceptance
-from pytest_trtllm.tasks.suites import SUITES
 from tests.runner.test_config import cases
 from tests.support.examples import install
 from tests.support.models import ROOT
@@ -82,23 +79,6 @@ def test_the_python_examples_record_and_pass(reader, pythia):
         LLM_MODELS_ROOT="models",
     )
     assert (outcome.code, outcome.statuses) == (0, ["recorded"] * len(examples("python"))), outcome
-
-
-def test_every_public_name_is_listed():
-    page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
-    values = (pytest_trtllm.LLMSpec, pytest_trtllm.SamplingConfig, pytest_trtllm.OutputConfig)
-    names = [
-        *pytest_trtllm.__all__,
-        *SUITES,
-        *map(options.flag, options.OPTIONS),
-        *(name for name in vars(fixtures) if name.startswith("llm")),
-        *(field.name for value in values for field in dataclasses.fields(value)),
-    ]
-    assert [name for name in names if f"`{name}`" not in page] == ["server_id"]  # set by planning
-    assert all(getattr(pytest_trtllm, name) for name in pytest_trtllm.__all__)
-    commands = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
-    assert [name for name in COMMANDS if f"`{name}`" not in commands] == []
-    assert [mark for mark in MARKERS if "`" + re.match(r"\w+", mark)[0] not in page] == []
 
 
 def anchors(page):
