@@ -16,7 +16,7 @@ class StageDistance(Record):
         tokens: The number of steps that were compared.
         other_tokens: At how many of them the engines chose different tokens.
         drift: The mean total variation distance between their probabilities.
-        systematic: The share of their difference that recurs behind a preamble, from 0 to 1.
+        systematic: The share of their difference that recurs in the twins, from 0 to 1.
     """
 
     tokens: int

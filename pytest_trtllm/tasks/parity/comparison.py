@@ -35,7 +35,7 @@ class Step(NamedTuple):
     @property
     def place(self) -> str:
         """The step's place, as messages give it."""
-        suffix = ", behind a preamble" if self.twin else ""
+        suffix = ", in its twin" if self.twin else ""
         return f"token {self.position} of {self.pair.name}{suffix}"
 
     @property
@@ -48,10 +48,15 @@ class Step(NamedTuple):
 
 
 class _Moments(NamedTuple):
-    """The mean product and the mean square of the engines' differences in the two twins."""
+    """The mean product and the mean square of the engines' differences in the two twins.
+
+    `shift` is their mean with its sign, which is positive if the first engine is surer of the
+    path's token.
+    """
 
     product: float
     square: float
+    shift: float
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,11 @@ class Comparison:
         return shares
 
     @property
+    def shifts(self) -> list[float]:
+        """For each pair, how much surer the first engine is of the path's tokens, in nats."""
+        return [fmean(step.shift for step in moments) for moments in self._moments]
+
+    @property
     def share(self) -> float:
         """The share of the difference's variance that recurs in the twins, from 0 to 1."""
         return max(fmean(self.shares), 0.0) if self.shares else 0.0
@@ -165,6 +175,7 @@ def _step_moments(token: int, choices: Sequence[Choice], level: str) -> _Moments
     return _Moments(
         product=fmean(first * second for first, second in differences),
         square=fmean((first**2 + second**2) / 2 for first, second in differences),
+        shift=fmean(differences[0]),
     )
 
 

@@ -62,13 +62,21 @@ class Stage:
 
     @cached_property
     def limit(self) -> float:
-        """The systematic share above which the difference is significantly more than rounding."""
+        """The systematic share above which the difference is significantly more than rounding.
+
+        Rounding has no direction. So if one engine is significantly surer of the tokens than the
+        other, chance is ruled out already, and the share needs no allowance for its uncertainty.
+        """
         # The first layer reads the same embeddings in both twins, and so rounds them alike.
         allowed = _ROUNDING_SHARE + _FIRST_LAYER_SHARE / self.shape.layers
         if len({_weights_dtype(self.shape, precision) for precision in self.precisions}) > 1:
             # Rounded weights are systematic, and cause up to as much error as rounded activations.
             allowed = (1 + allowed) / 2
-        return allowed + confidence_half_width(self.comparison.shares, self.alpha)
+        # Half of alpha is for the share, and a quarter for each direction of the shift.
+        shifts = self.comparison.shifts
+        if shifts and abs(fmean(shifts)) > confidence_half_width(shifts, self.alpha / 4):
+            return allowed
+        return allowed + confidence_half_width(self.comparison.shares, self.alpha / 2)
 
     @property
     def is_systematic(self) -> bool:

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from ...core import validation as check
 from ...core.errors import ConfigError, Inconclusive, TrtllmError
+from ...core.generation import Request
 from ...core.llm import LLM, EngineInfo
 from ...core.sampling import SamplingConfig
 from ...core.spec import LLMSpec
 from ...core.verdict import Finding
 from ...formats.prompts import PromptRow, read_prompts
+from ...store.references import Reference
 from ..filler import Filler
 from ..prompted import Prompted, Samples, prompts_path
 from ..task import Context, JudgeInputs, Measurements
@@ -65,6 +67,10 @@ class Parity(Prompted):
             for deployment in (context.deployment, self._other.deployment)
         ]
         require_two_engines(*specs, names=self.names)
+
+    def planned(self, reference: Reference) -> Sequence[Request]:
+        """Return no requests, as this task has no reference whose rows they could belong to."""
+        return ()
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         """Return why the engine under test cannot be compared, or None if it can."""

@@ -18,20 +18,23 @@ def tiny(tmp_path_factory):
     return synthesized(tmp_path_factory.mktemp("parity") / "llama", config)
 
 
-@pytest.fixture(scope="module")
-def verdict_on(tiny):
-    """Compares an engine with the model in bfloat16, on eight prompts and on the lists."""
-    first = models.engine(tiny, dtype="bfloat16")
+def compared_with(first):
+    """Return a function that judges an engine against `first`, on eight prompts and the lists."""
     maker = TwinMaker(first, Filler.of(first))
-    pairs = maker.of_prompts(from_config(tiny).requests[:8]) + maker.of_lists(128)
+    pairs = maker.of_prompts(from_config(models.ROOT).requests[:8]) + maker.of_lists(128)
     pairs, led = measure.lead(first, "old", pairs)
 
-    def verdict(**fields):
-        followed = measure.follow(models.engine(tiny, **fields), "new", pairs)
-        run = judging.ParityRun(pairs, (led, followed))
+    def verdict(second):
+        run = judging.ParityRun(pairs, (led, measure.follow(second, "new", pairs)))
         return decide("parity", judging.judge(run, first.deployment.shape, ALPHA))
 
     return verdict
+
+
+@pytest.fixture(scope="module")
+def verdict_on(tiny):
+    compare = compared_with(models.engine(tiny, dtype="bfloat16"))
+    return lambda **fields: compare(models.engine(tiny, **fields))
 
 
 def rules(verdict):
@@ -69,3 +72,11 @@ def test_a_wrong_rope_base_fails_and_the_oracle_sides_with_the_other(project, ti
     assert {finding["rule"] for finding in data["findings"]} == {"systematic"}
     assert (data["against"], data["nearer"]) == ("old", "old")
     assert not (project.folder / "references").exists()
+
+
+def test_a_mixture_of_experts_passes_with_its_routing_flips(tmp_path):
+    config = {"model_type": "mixtral", "num_hidden_layers": 2, "torch_dtype": "bfloat16", **NARROW}
+    folder = synthesized(tmp_path, config | {"num_local_experts": 4})
+    first, second = (models.engine(folder, dtype=dtype) for dtype in ("bfloat16", "float32"))
+    verdict = compared_with(first)(second)
+    assert verdict.status == "passed", verdict

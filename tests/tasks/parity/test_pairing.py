@@ -8,6 +8,7 @@ import venv
 
 import pytest
 
+from benchmarks.parity.tables import tables
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.tasks.parity.rules import RULES
 from tests.runner.test_config import cases
@@ -117,3 +118,9 @@ def test_the_pages_servers_are_compared_on_a_model_that_transformers_lacks(proje
 
 def test_the_pages_table_of_rules_is_that_of_the_code():
     assert "".join(f"| `{rule.name}` | {rule.kind} | {rule.when} |\n" for rule in RULES) in PAGE
+
+
+def test_the_published_rates_are_those_of_the_stored_rows():
+    by_fault, by_pair = tables()
+    assert by_fault in PAGE
+    assert by_pair in (ROOT / "benchmarks/README.md").read_text(encoding="utf-8")

@@ -42,11 +42,15 @@ def choice(logits, top_k=5):
     return Choice(token, {other: logits[other] - total for other in kept})
 
 
-def engine(name, noise=0.05, bias=0.0, precision=BFLOAT16, top_k=5):
-    """Its `noise` is new in each twin, and its `bias` is the same in both."""
+def engine(name, noise=0.05, bias=0.0, precision=BFLOAT16, top_k=5, lift=0.0):
+    """Its `noise` is new in each twin, and its `bias` is the same in both.
+
+    `lift` raises the top logit at every step.
+    """
     draw, traces = random.Random(name), []
     for pair in PAIRS:
         biased = [[logit + draw.gauss(0, bias) for logit in LOGITS] for _ in pair.path]
+        biased = [[first + lift, *others] for first, *others in biased]
         twins = [[[x + draw.gauss(0, noise) for x in step] for step in biased] for _ in range(2)]
         traces.append(tuple(Trace([choice(step, top_k) for step in steps]) for steps in twins))
     info = EngineInfo(
@@ -87,6 +91,13 @@ def test_a_bias_fails_where_a_larger_noise_passes(top_k):
     assert noisy.data["distances"][COPYING]["drift"] > biased.data["distances"][COPYING]["drift"]
     # The bias is 74% of the variance, and weighting steps down shrinks the estimate a little.
     assert 0.5 < biased.data["distances"][COPYING]["systematic"] < 0.8
+
+
+def test_a_shift_in_one_direction_takes_the_uncertainty_out_of_the_limit():
+    healthy, slight, lifted = (verdict_on(engine("new", lift=lift)) for lift in (0, 0.03, 0.09))
+    assert [verdict.status for verdict in (healthy, slight)] == ["passed", "passed"]
+    assert lifted.status == "regression"
+    assert healthy.limit > slight.limit == pytest.approx(0.25 + 0.5 / SHAPE.layers)
 
 
 def test_identical_engines_say_so_with_a_notice_if_nothing_tells_them_apart():
