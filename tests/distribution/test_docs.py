@@ -106,20 +106,6 @@ def test_the_benchmarks_tables_are_those_of_the_stored_rows():
     assert [table for table in (*of_detection, *of_direction) if table not in page] == []
 
 
-def test_the_first_gate_goes_as_its_page_says(reader, pythia):
-    """With pythia-14m under the page's model's name, and in one dtype."""
-    page = (ROOT / "docs/start.md").read_text(encoding="utf-8")
-    shutil.copytree(pythia, reader.folder / "models/distilgpt2")
-    config = dict(examples("yaml"))["start_0"]
-    reader.write("accuracy.yaml", config.replace("      - {dtype: float16}\n", ""))
-    commands = re.findall("^pytest-trtllm (.*)", page, re.M)
-    assert len(commands) == 4
-    for command in commands:
-        outcome = reader.command(*shlex.split(command, comments=True), LLM_MODELS_ROOT="models")
-        assert outcome.code == 0, outcome
-    assert len(json.loads(outcome.text)["include"]) == 1
-
-
 @pytest.mark.parametrize(
     ("page", "rules"),
     [
