@@ -15,6 +15,7 @@ from pytest_trtllm import cli
 from pytest_trtllm.core import statistics
 from pytest_trtllm.core.errors import TrtllmError
 from pytest_trtllm.core.settings import Settings
+from pytest_trtllm.core.spec import LoraSlots
 from pytest_trtllm.core.statistics.record import Record
 from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.formats import config, specs
@@ -22,6 +23,8 @@ from pytest_trtllm.plugin import MARKERS, fixtures, options
 from pytest_trtllm.report.results import NON_FAILING_STATUSES, RunResults
 from pytest_trtllm.report.upgrade import FORMAT
 from pytest_trtllm.tasks import suites
+from pytest_trtllm.tasks.sampler.task import PARTS as SAMPLER_PARTS
+from pytest_trtllm.tasks.text.task import PARTS as TEXT_PARTS
 from tests.support.models import ROOT
 
 BUNDLED_SUITES = [name for name in suites.SUITES if name not in suites.INSTALLED]
@@ -101,6 +104,16 @@ def test_the_keys_of_a_row_and_their_defaults_are_those_of_the_code():
     defaults = real_defaults(pytest_trtllm.LLMSpec)
     keys = {name: defaults.get(name) for name in (*specs.FIELDS, *config._ROW_FIELDS)}
     assert stated_defaults(section("configuration", "Keys of a row")) == keys
+
+
+def test_the_keys_of_lora_and_their_defaults_are_those_of_the_code():
+    table = page("workloads").partition("| Key of `lora` |")[2]
+    assert stated_defaults(table) == real_defaults(LoraSlots)
+
+
+@pytest.mark.parametrize("parts", [TEXT_PARTS, SAMPLER_PARTS], ids=["text", "sampler"])
+def test_every_part_that_can_be_left_out_is_listed(parts):
+    assert set(parts) <= set(rows(section("workloads", "text and sampler")))
 
 
 def test_the_flags_and_their_defaults_are_those_of_the_code():
