@@ -283,7 +283,8 @@ class OracleBackend(Backend):
         with self._using_dtype("float32", requests) as runs:
             probing = signatures.Probing(runs, requests, tokens, self.deployment.shape.is_moe)
             # An engine that is declared to round its activations is not suspected of that.
-            passes = PartPasses(probing, ACTIVATIONS not in self.deployment.run_time_roundings)
+            tests_rounding = ACTIVATIONS not in self.deployment.run_time_roundings
+            passes = PartPasses(probing, tests_rounding, self._loaded.offloaded.reserve / 3)
             self._scored_parts = requests, passes
             return passes.scores(weights, null_weights, self._must_recompute(passes.largest_batch))
 

@@ -6,13 +6,14 @@ direction explains some of the other half's errors too. If the errors are roundi
 not.
 
 The whole gradients of a large model would not fit in memory. So inputs and outputs are *folded*:
-their channels get random signs, and are summed into at most `WIDTH` buckets.
+their channels get random signs, and are summed into fewer buckets. That blurs the direction, so a
+model is folded only as far as it must be.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,22 +21,24 @@ import torch
 from ....core.parts import DAMAGE, Part
 from .sites import text_layers, times_sizes
 
-WIDTH = 768
+# The most values that the directions of all matrices may have together, which is 2 GiB.
+_MAX_VALUES = 1 << 29
+_LEAST_WIDTH = 256
 # A channel's scale counts as at least this share of the mean, so that a dead one is not blown up.
 _LEAST_SCALE = 0.1
 _TINY = 1e-30
 
 
 class _Folding:
-    """A linear map from a tensor's channels to at most WIDTH buckets, fitted to a `sample` of it.
+    """A linear map from a tensor's channels to at most `width` buckets, fitted to a `sample`.
 
     Each channel is divided by its root mean square, or a few outlier channels would be all that
     the buckets contain.
     """
 
-    def __init__(self, sample: Any) -> None:
+    def __init__(self, sample: Any, width: int) -> None:
         self._channels = sample.shape[-1]
-        self._folds = math.ceil(self._channels / WIDTH)
+        self._folds = math.ceil(self._channels / width)
         self._width = math.ceil(self._channels / self._folds)
         # Gradients can be so small that their squares would underflow.
         largest = sample.abs().max() + _TINY
@@ -78,11 +81,15 @@ class _Observe(torch.autograd.Function):
 
 
 class Damage:
-    """The site of the damage to one linear layer, in a direction that it learns first."""
+    """The site of the damage to one linear layer, in a direction that it learns first.
 
-    def __init__(self, part: Part, module: Any) -> None:
+    Its inputs and its outputs are each folded into at most `width` buckets.
+    """
+
+    def __init__(self, part: Part, module: Any, width: int) -> None:
         self.parts = [part]
         self._module = module
+        self._width = width
         self._inputs: Any = None
         self._outputs: Any = None
         self._direction: Any = None
@@ -102,14 +109,14 @@ class Damage:
             """Add one batch's gradient in the folded matrix to the direction."""
             if is_on():
                 gradient = gradient.nan_to_num(0, 0, 0)
-                self._outputs = self._outputs or _Folding(gradient)
+                self._outputs = self._outputs or _Folding(gradient, self._width)
                 step = self._outputs.fold(gradient).T @ folded_inputs
                 self._direction = step + self._direction if self.is_learned else step
 
         def observe(_: Any, args: Any, output: Any) -> Any:
             """Return the module's output, connected to `add_gradient`."""
             inputs = args[0].detach()
-            self._inputs = self._inputs or _Folding(inputs)
+            self._inputs = self._inputs or _Folding(inputs, self._width)
             return _Observe.apply(output, self._inputs.fold(inputs), add_gradient)
 
         return self._module.register_forward_hook(observe)
@@ -129,8 +136,16 @@ class Damage:
         self._direction /= self._direction.abs().max() + _TINY
 
 
-def damage_sites(model: Any) -> Iterator[Damage]:
-    """Yield a site of damage for each of the model's matrices outside its experts."""
-    for layer in text_layers(model):
-        for name, module in layer.matrices():
-            yield Damage(layer.part(DAMAGE, name), module)
+def damage_sites(model: Any, memory: float) -> list[Damage]:
+    """Return a site of damage for each of the model's matrices outside its experts.
+
+    Their directions together take at most `memory` bytes, unless that is very little.
+    """
+    matrices = [
+        (layer.part(DAMAGE, name), module)
+        for layer in text_layers(model)
+        for name, module in layer.matrices()
+    ]
+    values = min(_MAX_VALUES, memory / torch.float32.itemsize)
+    width = max(_LEAST_WIDTH, math.isqrt(int(values / max(len(matrices), 1))))
+    return [Damage(part, module, width) for part, module in matrices]

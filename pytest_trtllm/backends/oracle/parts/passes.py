@@ -45,16 +45,17 @@ class _Batch:
 class PartPasses:
     """Runs the teacher-forced requests of a `Probing` with parts of the model changed.
 
-    With `tests_input_rounding`, the rounding of a matrix's inputs is among the parts.
+    With `tests_input_rounding`, the rounding of a matrix's inputs is among the parts. `memory` is
+    the bytes that the directions of damage may take.
     """
 
-    def __init__(self, probing: Probing, tests_input_rounding: bool) -> None:
+    def __init__(self, probing: Probing, tests_input_rounding: bool, memory: float) -> None:
         self._probing = probing
         self._model = probing.engine.model
         self._sites = list(sites.gain_sites(self._model))
         # Rounding every input is slow, and half of the requests show it well enough.
         self._roundings = list(sites.rounding_sites(self._model)) if tests_input_rounding else []
-        self._damage = list(damage_sites(self._model))
+        self._damage = damage_sites(self._model, memory)
         count = len(probing.rows)
         held_out = held_out_requests(count)
         learning = [index for index in range(count) if index not in held_out]
