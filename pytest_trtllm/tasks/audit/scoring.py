@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from ...core.deployment import Deployment
-from ...core.errors import Unsupported
+from ...core.errors import TrtllmError
 from ...core.generation import GenerationOutput, Logprobs, Request
 from ...core.llm import Oracle
 from ...core.parts import GAINS
@@ -104,8 +104,8 @@ class Scoring:
         if self.search_seconds and not is_explained and fails(judge(audited)):
             paths = [reply.tokens for reply in replies]
             logprobs = [reply.logprobs for reply in replies]
-            # The check fails with a name or without, so the oracle may give up if it takes long.
-            with suppress(Unsupported):
+            # The check fails with a name or without, so a search that fails must not hide that.
+            with suppress(TrtllmError):
                 arguments = requests, paths, logprobs, self.precision, self.search_seconds
                 run = replace(run, known_fault=self.oracle.search_faults(*arguments))
         return run
