@@ -163,6 +163,11 @@ class WorkerOracle(_Remote):
         self.gave_floors = True
         return [dtype for dtype in DTYPES if dtype in self._wanted_dtypes and self._runs_in(dtype)]
 
+    def show_progress(self, stream: TextIO, title: str) -> None:
+        """Show the progress of long calls on `stream` from now on, under `title`."""
+        self._progress_stream, self._progress_title = stream, title
+        self._call("report_progress", "starting")
+
     @contextmanager
     def resuming(self, journal: Path, stream: TextIO, title: str) -> Iterator[None]:
         """Have the oracle keep finished work in `journal`, and reuse what a killed run left there.
@@ -170,7 +175,7 @@ class WorkerOracle(_Remote):
         The folder is removed if the block ends without an error. Progress is shown on `stream`
         under `title`.
         """
-        self._progress_stream, self._progress_title = stream, title
+        self.show_progress(stream, title)
         self._call("keep_journal", "resuming", str(journal))
         yield
         shutil.rmtree(journal, ignore_errors=True)

@@ -102,7 +102,9 @@ class Session:
     def _oracle_of_engine(self, deployment: Deployment) -> Iterator[WorkerOracle]:
         """Load the oracle on the weights that the engine runs, for the length of the block."""
         with self.pool.oracle(for_oracle(deployment, deployment.oracle_can_simulate)) as loaded:
-            yield WorkerOracle(loaded)
+            oracle = WorkerOracle(loaded)
+            oracle.show_progress(self.progress, deployment.spec.name)
+            yield oracle
 
     def expect(self, spec: LLMSpec, task: Task | None) -> None:
         """Add a selected test to the plan. `task` is None if it is only known as the test runs."""

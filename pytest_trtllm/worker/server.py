@@ -122,13 +122,12 @@ class Service:
         return self.backend.info
 
     def keep_journal(self, folder: str) -> None:
-        """Make the loaded oracle save its results in `folder`, and reuse those already there.
+        """Make the loaded oracle save its results in `folder`, and reuse those already there."""
+        self.backend.jobs.journal = Journal(Path(folder))  # type: ignore[attr-defined]
 
-        From now on it also reports its progress to pytest.
-        """
-        jobs = self.backend.jobs  # type: ignore[attr-defined]
-        jobs.journal = Journal(Path(folder))
-        jobs.report = self.report
+    def report_progress(self) -> None:
+        """Make the loaded oracle report the progress of its calls to pytest from now on."""
+        self.backend.jobs.report = self.report  # type: ignore[attr-defined]
 
     def answer(self, name: str, arguments: Sequence[Any]) -> tuple[str, Any]:
         """Call the named method of this service or else of the backend, and return the reply.
