@@ -13,6 +13,7 @@ from ..core.deployment import Deployment
 from ..core.errors import ConfigError, EngineError, Unsupported
 from ..core.generation import Beam, GenerationOutput, Prompt, Request
 from ..core.llm import EngineInfo, as_requests, features_used
+from ..core.pooling import PooledOutput, PoolingBatch, wrong_kind
 from ..core.sampling import OutputConfig, SamplingConfig
 from .tokenizer import Tokenizer
 
@@ -57,6 +58,10 @@ class Backend(ABC):
     def chat(self, requests: Sequence[ChatRequest]) -> Sequence[ChatReply | None]:
         """Send the requests to a server's chat route. This default raises Unsupported."""
         raise Unsupported(f"the {self.info.backend} backend has no chat route; use a server")
+
+    def pool(self, batch: PoolingBatch) -> Sequence[PooledOutput]:
+        """Return an embedding or a score for each text. This default raises Unsupported."""
+        raise wrong_kind(self.spec.name, None, batch.kind)
 
     def close(self) -> None:  # noqa: B027 - optional, as the process ends soon after
         """Stop whatever the backend started. By default, there is nothing to stop."""

@@ -59,6 +59,7 @@ class Capabilities:
         title: The engine's name in messages.
         implementation: For a built-in backend, its Backend class as "module:Class" under
             pytest_trtllm.backends.
+        pooling_implementation: The same for embedding models and rerankers, if it runs them.
         package: The importable module without which it cannot run, if there is one.
         stands_for: For an alias such as "auto", the backends that it may mean. The first that is
             installed is used.
@@ -77,6 +78,7 @@ class Capabilities:
 
     title: ClassVar[str] = "The engine"
     implementation: ClassVar[str | None] = None
+    pooling_implementation: ClassVar[str | None] = None
     package: ClassVar[str | None] = None
     stands_for: ClassVar[Sequence[str]] = ()
     takes_url: ClassVar[bool] = True
@@ -184,6 +186,15 @@ def chosen_backend(name: str) -> str:
         "--trtllm-launcher at a Python that has it. To test the embedded engine instead, "
         "pass --trtllm-backend transformers"
     )
+
+
+def engine_class(deployment: Deployment) -> Any:
+    """Import and return the Backend subclass that runs the deployment's kind of model."""
+    name = deployment.spec.backend
+    if deployment.pooling:
+        target = capabilities_of(name).pooling_implementation
+        return resolve_name(f"pytest_trtllm.backends.{target}")
+    return backend_class(name)
 
 
 def backend_class(name: str) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .load_rounding import LoadRounding
+from .pooling import Pooling
 from .precision import DTYPES, Dtype, Precision
 from .quantization import ACTIVATIONS, CACHES, KV_CACHE, Quantization, Scheme
 from .spec import LLMSpec
@@ -188,6 +189,7 @@ class Deployment:
         weights: What the files in `weights_dir` state.
         built: What the files in `engine_dir` state, if that is a TensorRT engine.
         rounding: How the engine quantises plain weights as it loads them, if it does and we know.
+        pooling: How an embedding model or a reranker pools. It is None if the model generates text.
     """
 
     spec: LLMSpec
@@ -204,6 +206,12 @@ class Deployment:
     weights: WeightsConfig = WeightsConfig()
     built: EngineConfig | None = None
     rounding: LoadRounding | None = None
+    pooling: Pooling | None = None
+
+    @property
+    def model_kind(self) -> str | None:
+        """Return "embedding" or "rerank" for such a model, and None for a language model."""
+        return self.pooling.kind if self.pooling else None
 
     @property
     def source_dir(self) -> str:

@@ -14,6 +14,7 @@ from .frozen import FrozenMap, changed_fields
 from .generation import GenerationOutput, Logprobs, Prompt, Request
 from .load_rounding import LoadRounding
 from .parts import GapChanges, Part, PartScore
+from .pooling import PoolingBatch, Vector
 from .precision import Precision
 from .sampling import OutputConfig, SamplingConfig
 
@@ -149,6 +150,12 @@ class LLM(Protocol):
 
         The reply is None for an optional request that the model's chat template cannot render.
         An engine that is not a server raises Unsupported.
+        """
+
+    def pool(self, batch: PoolingBatch) -> Sequence[Vector]:
+        """Return an embedding model's or a reranker's vector for each text of the batch.
+
+        A model of another kind raises Unsupported, and a text that is too long ConfigError.
         """
 
     def encode(self, prompt: Prompt) -> Sequence[int]:

@@ -1,16 +1,15 @@
-"""Recognising models that do not generate text from text, which we cannot test."""
+"""Recognising what kind of model a folder has, and refusing the kinds that we cannot test."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
 
-from ..core.errors import Unsupported
+from ..core.errors import ConfigError, Unsupported
+from ..core.pooling import Pooling
+from .sentence_modules import SENTENCE_MODULES, read_embedding, read_reranker
 from .text import read_json_config
 
-# sentence-transformers saves this beside a model, whose class may still be a language model's.
-SENTENCE_MODULES = "modules.json"
-_EMBEDDING = "an embedding model"
 # Patterns for the name of the model's class. The first that matches decides.
 _KINDS = {
     "Whisper|Speech|ForCTC|Wav2Vec|Moonshine|ForAudio": "a speech model",
@@ -19,38 +18,58 @@ _KINDS = {
     "ForMaskedLM|ForPreTraining": "a text encoder",
     "ForImage(?!Text)|ForObjectDetection|Segmentation|ForDepth": "an image model",
 }
+# The classes that read a query and a document as a pair. A decoder would need a prompt template.
+_CROSS_ENCODER = re.compile(r"(bert|electra|mpnet)\w*ForSequenceClassification", re.IGNORECASE)
 
 
-def check_generates_text(name: str, folder: Path) -> None:
-    """Raise Unsupported if the model in the folder does not generate text from a text prompt.
+def read_pooling(name: str, folder: Path) -> Pooling | None:
+    """Return how an embedding model or a reranker pools, or None for a model that generates text.
 
-    The error calls the model `name`, and says what kind of model it is.
-    """
-    if kind := _unsupported_kind(folder):
-        raise Unsupported(
-            f"{name} is {kind}, and pytest-trtllm tests only models that generate text from a "
-            "text prompt. Name a causal or an encoder-decoder language model"
-        )
-
-
-def _unsupported_kind(folder: Path) -> str | None:
-    """Return a description such as "a speech model (WhisperModel)" if the model does not generate
-    text.
-
-    Return None if nothing in the folder's files suggests that.
+    Raise Unsupported for any other model. The error calls it `name`, and says what kind it is.
     """
     config = read_json_config(folder / "config.json")
     architectures = config.get("architectures")
     architecture = ""
     if isinstance(architectures, list) and architectures:
         architecture = str(architectures[0])
+    labels = config.get("id2label")
+    label_count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
+    if _CROSS_ENCODER.search(architecture) and label_count == 1:
+        return read_reranker(name, folder)
+    if (folder / SENTENCE_MODULES).is_file():
+        return read_embedding(name, folder)
+    if kind := _unsupported_kind(architecture, has_own_code="auto_map" in config):
+        raise Unsupported(
+            f"{name} is {kind}, of a kind that pytest-trtllm cannot test. Name a causal or an "
+            f"encoder-decoder language model, an embedding model that has {SENTENCE_MODULES}, or "
+            "a BERT-like cross-encoder with one label"
+        )
+    return None
+
+
+def check_same_pooling(pooling: Pooling, checkpoint: Path) -> None:
+    """Raise ConfigError if a checkpoint's own files say to pool otherwise than its model's do."""
+    if not (checkpoint / SENTENCE_MODULES).is_file():
+        return
+    stated = vars(read_pooling(str(checkpoint), checkpoint))
+    for name, value in vars(pooling).items():
+        if stated[name] != value:
+            raise ConfigError(
+                f"{checkpoint} does not pool as its model does: {name} is {stated[name]!r}, and "
+                f"not {value!r}. Copy the model's sentence-transformers files into it"
+            )
+
+
+def _unsupported_kind(architecture: str, *, has_own_code: bool) -> str | None:
+    """Describe a class that generates no text, as in "a speech model (WhisperModel)".
+
+    Return None if nothing in its name suggests that it is one.
+    """
     for pattern, kind in _KINDS.items():
         if re.search(pattern, architecture) and not architecture.endswith("ForCausalLM"):
             return f"{kind} ({architecture})"
-    if (folder / SENTENCE_MODULES).is_file():
-        return f"{_EMBEDDING} (it has {SENTENCE_MODULES})"
     # A class such as BertModel has no output head. A model's own code may name its classes freely.
-    has_head = "LMHead" in architecture or "Chat" in architecture or "auto_map" in config
+    has_head = "LMHead" in architecture or "Chat" in architecture or has_own_code
     if architecture.endswith("Model") and not has_head:
-        return f"{_EMBEDDING} or another model without an output head ({architecture})"
+        return f"an embedding model or another model without an output head ({architecture})"
     return None

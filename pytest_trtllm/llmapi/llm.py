@@ -10,9 +10,11 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar, Protocol
 
+from ..core import validation as check
 from ..core.errors import ConfigError, Unsupported
 from ..core.generation import GenerationOutput, Prompt, Request
 from ..core.llm import EngineInfo
+from ..core.pooling import PoolingBatch, Vector
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.spec import LLMSpec
 from ..pool.handles import PooledLLM
@@ -156,6 +158,35 @@ class LLM:
         """Generate one token for each prompt, so that only the prefill runs and no decode step."""
         with _WORKER_LOCK:
             return self._noted(self.handle.prefill(prompts, output))
+
+    def embed(
+        self, texts: Sequence[str], *, prompt_name: str | None = None, max_tokens: int | None = None
+    ) -> list[list[float]]:
+        """Return an embedding model's vector for each text, in order.
+
+        `prompt_name` picks one of the model's prefixes, such as "query". A text over the length
+        limit is an error, unless `max_tokens` has the engine cut each input to so many tokens.
+        """
+        batch = PoolingBatch(texts, prompt_name=prompt_name, max_tokens=max_tokens)
+        return list(map(list, self.pool(batch)))
+
+    def score(
+        self, query: str, documents: Sequence[str], *, max_tokens: int | None = None
+    ) -> list[float]:
+        """Return a reranker's score for each document, in order. `max_tokens` is as in `embed`."""
+        check.text("query", query)
+        return [score for [score] in self.pool(PoolingBatch(documents, query, None, max_tokens))]
+
+    def pool(self, batch: PoolingBatch) -> list[Vector]:
+        """Return the vectors of a batch, and tell the running test how many tokens were read."""
+        with _WORKER_LOCK:
+            handle = self.handle
+            tokens_before = handle.generated_tokens
+            vectors = handle.pool(batch)
+            if LLM._host:
+                tokens = handle.generated_tokens - tokens_before
+                LLM._host.note_output(handle.spec, handle.info, tokens)
+        return vectors
 
     def _noted(self, outputs: list[GenerationOutput]) -> list[GenerationOutput]:
         """Tell the running test what the engine has generated, if anything, and return that."""

@@ -96,6 +96,8 @@ class RunningTest:
         A test that nobody asked for is skipped if its checkpoint turns out to be no export.
         """
         llm = self._session.llm(self._runnable(self._case()))
+        if self._case().implied and llm.deployment.pooling:
+            pytest.skip("the model generates no text")
         if self._case().implied and not llm.deployment.is_export:
             pytest.skip("the checkpoint is not quantised in a format that we read")
         return LLM.of(llm)

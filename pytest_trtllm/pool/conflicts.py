@@ -8,9 +8,13 @@ from typing import Any
 
 from ..core.capabilities import Capabilities
 from ..core.deployment import ModelShape, RequiredLengths
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, Unsupported
+from ..core.frozen import changed_fields
+from ..core.pooling import KIND_NAMES, Pooling
 from ..core.spec import LLMSpec
 from ..core.validation import listed
+
+_ONLY_FOR_GENERATION = ("no_weights", "layers", "lora", "derived", "oracle", "warmup")
 
 
 def check_layout(spec: LLMSpec, shape: ModelShape) -> None:
@@ -36,6 +40,18 @@ def check_layout(spec: LLMSpec, shape: ModelShape) -> None:
         )
     _check_moe_tp(spec)
     Capabilities.of(spec).check()
+
+
+def check_pooling(spec: LLMSpec, pooling: Pooling) -> None:
+    """Raise Unsupported if the backend or a setting is only for models that generate text."""
+    subject = f"{spec.name} is {KIND_NAMES[pooling.kind]}"
+    if not Capabilities.of(spec).pooling_implementation:
+        raise Unsupported(
+            f"{subject}, which the {spec.backend} backend cannot run. Serve it and pass "
+            "--trtllm-url, or pass --trtllm-backend transformers"
+        )
+    if fields := [name for name in changed_fields(spec) if name in _ONLY_FOR_GENERATION]:
+        raise Unsupported(f"{subject}, which cannot have {listed(fields, 'or')}; leave that out")
 
 
 def _check_moe_tp(spec: LLMSpec) -> None:

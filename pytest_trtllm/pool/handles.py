@@ -16,6 +16,7 @@ from ..core.fault_fit import FaultFit
 from ..core.generation import GenerationOutput, Logprobs, Prompt, Request, checked_prompt
 from ..core.llm import EngineInfo, as_requests
 from ..core.parts import GapChanges, Part, PartScore
+from ..core.pooling import PoolingBatch, Vector
 from ..core.precision import DTYPES, Precision
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.spec import LLMSpec
@@ -62,7 +63,8 @@ class PooledLLM(_Remote):
 
     The engine loads on first use, so a missing reference is reported before minutes are spent on
     it. It loads again if it had to make way or crashed in an earlier test. `lengths` returns the
-    request lengths to size it for, and `generated_tokens` counts what this handle has generated.
+    request lengths to size it for, and `generated_tokens` counts what this handle has generated,
+    or for an embedding model or a reranker what it has read.
     """
 
     def __init__(
@@ -107,6 +109,12 @@ class PooledLLM(_Remote):
         for reply in filter(None, replies):
             self.generated_tokens += reply.usage.get("completion_tokens") or 0
         return replies
+
+    def pool(self, batch: PoolingBatch) -> list[Vector]:
+        """Send the batch to an embedding model or a reranker, and return its vectors in order."""
+        outputs = self._loaded().process.call("pool", batch, doing="encoding")
+        self.generated_tokens += sum(output.tokens for output in outputs)
+        return [output.vector for output in outputs]
 
     def prefill(
         self, prompts: Sequence[Prompt], output: OutputConfig | None = None
@@ -265,6 +273,18 @@ class WorkerOracle(_Remote):
     ) -> Sequence[Sequence[GapChanges | None]]:
         """Return how each part, changed by its size, moves the gaps of the last `part_scores`."""
         return self._call("part_effects", "testing suspects", changes)
+
+    def input_lengths(self, batch: PoolingBatch) -> Sequence[int]:
+        """Return the number of tokens that a pooling model reads for each text of the batch."""
+        return self._worker.process.call("input_lengths", batch, doing="encoding")
+
+    def pool_variants(self, batch: PoolingBatch, dtype: str) -> Sequence[Sequence[Vector]]:
+        """Return the batch's vectors in `dtype`, by each healthy way to compute them."""
+        return self._call("pool_variants", f"encoding in {dtype}", batch, dtype)
+
+    def pool_probes(self, batch: PoolingBatch) -> Mapping[str, Sequence[Vector]]:
+        """Return the batch's float32 vectors under each known fault that applies, by its name."""
+        return self._call("pool_probes", "signatures", batch)
 
     def search_faults(
         self,

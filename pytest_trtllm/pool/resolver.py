@@ -11,10 +11,10 @@ from ..core.deployment import Deployment
 from ..core.spec import LLMSpec
 from ..formats.checkpoints import with_checkpoint
 from ..formats.model_config import read_end_ids, read_shape, read_weights
-from ..formats.model_kinds import check_generates_text
+from ..formats.model_kinds import check_same_pooling, read_pooling
 from ..store.checkpoint_files import has_tokenizer
 from ..store.models import Models
-from .conflicts import check_layout
+from .conflicts import check_layout, check_pooling
 from .pool import Pool
 
 # Raise this whenever the same config would give other random weights.
@@ -43,7 +43,9 @@ class Resolver:
         if spec.key not in self._deployments:
             resolved = replace(spec, backend=self.pool.backend(spec.backend, spec.launcher))
             config_folder = self.models.locate(spec.model, spec.revision, weights=False)
-            check_generates_text(spec.model, config_folder)
+            pooling = read_pooling(spec.model, config_folder)
+            if pooling:
+                check_pooling(resolved, pooling)
             shape = read_shape(config_folder)
             shape = replace(shape, layers=min(shape.layers, spec.layers or shape.layers))
             check_layout(resolved, shape)
@@ -52,6 +54,8 @@ class Resolver:
             weights = self.models.locate(spec.checkpoint) if spec.checkpoint else model
             resolved = with_checkpoint(resolved, weights)
             check_layout(resolved, shape)
+            if pooling:
+                check_same_pooling(pooling, weights)
             script = self.pool.settings.convert_script
             deployment = Deployment(
                 spec=resolved,
@@ -62,8 +66,9 @@ class Resolver:
                 weights=read_weights(weights),
                 tokenizer_dir=str(weights if has_tokenizer(weights) else model),
                 convert_script=str(script) if script else None,
+                pooling=pooling,
             )
-            self._deployments[spec.key] = with_rounding(deployment)
+            self._deployments[spec.key] = deployment if pooling else with_rounding(deployment)
         return self._deployments[spec.key]
 
     def _random_weights(self, spec: LLMSpec, source: Path) -> Path:

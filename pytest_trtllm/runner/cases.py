@@ -5,18 +5,20 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..core.capabilities import DEFAULT_BACKEND, SERVER_BACKEND, capabilities_of, check_backend
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, TrtllmError
 from ..core.frozen import digest
 from ..core.spec import LLMSpec
 from ..core.verdict import Finding
 from ..formats.checkpoints import with_checkpoint
 from ..formats.config import ConfigRow
 from ..formats.model_config import read_weights
+from ..formats.model_kinds import read_pooling
 from ..formats.specs import build_spec
 from ..formats.text import prefix_errors
 from ..report.redaction import without_secrets
@@ -249,14 +251,17 @@ class Planner:
         """Return a test for every task of one row's suites.
 
         A row that names no suites also gets `export` and `audit`, if its checkpoint may be a
-        quantised export.
+        quantised export. For an embedding model or a reranker it gets that kind's suite alone.
         """
         row_case = self.case(row)
         cases = []
         with prefix_errors(row.place):
             wanted = [(suites.canonical(name), settings) for name, settings in row.suites]
             has_default_suites = row.suites is ConfigRow.suites
-            is_export = has_default_suites and self._may_be_export(row_case.spec)
+            kind = self._local_kind(row_case.spec) if has_default_suites else None
+            if kind:
+                wanted = [(kind, {})]
+            is_export = has_default_suites and not kind and self._may_be_export(row_case.spec)
             if is_export:
                 wanted = [("export", {}), *wanted, ("audit", {})]
             prompted = {name for name, _ in wanted if "prompts" in suites.settings_of(name)}
@@ -266,9 +271,22 @@ class Planner:
                 if row.prompts and suite in prompted:
                     settings = {"prompts": row.prompts, **settings}
                 implied = is_export and suite in ("export", "audit")
-                for task in self._suite_tasks(suite, settings, row.base):
+                is_default = has_default_suites and not (implied or row.prompts)
+                for task in self._suite_tasks(suite, settings, row.base, is_default):
                     cases.append(_suite_case(row_case, suite, task, implied=implied))
         return cases
+
+    def _local_kind(self, spec: LLMSpec) -> str | None:
+        """Return "embedding" or "rerank" if the model is a local folder of that kind, else None.
+
+        The hub's cache is not read, as a test's id must not depend on what has been downloaded.
+        """
+        folder = self.models.local(spec.model)
+        # A model that cannot be read or tested fails in its own test.
+        with suppress(TrtllmError):
+            if folder and (pooling := read_pooling(spec.model, folder)):
+                return pooling.kind
+        return None
 
     def _may_be_export(self, spec: LLMSpec) -> bool:
         """Return whether the spec's checkpoint may be a quantised export in a readable format.
@@ -282,9 +300,13 @@ class Planner:
             return True
         return folder.is_dir() and read_weights(folder).stored.readable
 
-    def _suite_tasks(self, suite: str, settings: Mapping[str, Any], base: Path) -> list[Task]:
+    def _suite_tasks(
+        self, suite: str, settings: Mapping[str, Any], base: Path, is_default: bool
+    ) -> list[Task]:
         """Return a suite's tasks, which are the same objects for all rows with these settings."""
-        key = (suite, repr(settings), base)
+        key = (suite, repr(settings), base, is_default)
         if key not in self._tasks:
             self._tasks[key] = suites.tasks(suite, settings, base)
+            for task in self._tasks[key]:
+                task.is_default = is_default
         return self._tasks[key]

@@ -118,7 +118,7 @@ class Checker:
         return verdict, _result(
             verdict,
             llm,
-            task,
+            check.task if task.is_default else task,
             backend=info.backend,
             device=info.device,
             tokens=llm.generated_tokens - tokens_before,

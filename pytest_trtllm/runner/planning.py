@@ -12,9 +12,11 @@ from pathlib import Path
 from ..core.deployment import Deployment, RequiredLengths
 from ..core.errors import TrtllmError
 from ..core.frozen import digest
+from ..core.pooling import wrong_kind
 from ..core.spec import LLMSpec
 from ..store.fingerprints import Fingerprints
 from ..store.references import Key, Reference, References
+from ..tasks import suites
 from ..tasks.task import Context, Task
 
 # The name of a reference's fact that has its `RequiredLengths`. It is part of the checksum.
@@ -127,6 +129,11 @@ class Plan:
 def _bind(context: Context, task: Task) -> BoundTask:
     """Prepare a copy of the task for the context's deployment, and compute its references' keys."""
     deployment, fingerprints = context.deployment, context.fingerprints
+    if task.is_default and deployment.model_kind:
+        # The kind of a model on the hub was not known when its test was collected.
+        [task] = suites.tasks(deployment.model_kind, {}, Path())
+    if task.model_kind != deployment.model_kind:
+        raise wrong_kind(deployment.spec.name, deployment.model_kind, task.model_kind)
     bound = task.bind(context)
     spec = deployment.spec
     key = key_of(spec.name, Path(deployment.model_dir), bound, fingerprints, spec.oracle)

@@ -45,9 +45,10 @@ def recorded_version(reference: Reference) -> str | None:
 def witness(oracle: Oracle, task: Task, reference: Reference) -> dict[str, Row]:
     """Return the oracle's logprobs for a fixed prompt, to go in a new reference's provenance.
 
-    They let the reference be tested later. The result is empty if its own rows serve for that.
+    They let the reference be tested later. The result is empty if its own rows serve for that,
+    or if the model generates no text.
     """
-    if _comparable(task, reference):
+    if task.model_kind or _comparable(task, reference):
         return {}
     return {"witness": oracle_paths.row_of(oracle.generate([_WITNESS])[0])}
 

@@ -10,7 +10,7 @@ from typing import TextIO
 from ..core.errors import ConfigError
 from ..core.settings import Settings
 from ..core.spec import short_name
-from ..formats.model_kinds import SENTENCE_MODULES
+from ..formats.sentence_modules import SENTENCE_FILES
 from ..formats.tensors import check_weights
 from . import checkpoint_files
 from .files import lock, safe_name
@@ -21,7 +21,6 @@ _COMMIT_HASH = re.compile("[0-9a-f]{40}")
 _FILES_BESIDE_WEIGHTS = (
     *checkpoint_files.CONFIG,
     *checkpoint_files.TOKENIZER,
-    SENTENCE_MODULES,
     "*.index.json",
     "*.py",
 )
@@ -117,6 +116,7 @@ class Models:
             listing = hub.HfApi().model_info(repository, revision=revision)
             names = [sibling.rfilename for sibling in listing.siblings]
             batches = [checkpoint_files.matching(names, _FILES_BESIDE_WEIGHTS)]
+            batches[0] += [name for name in SENTENCE_FILES if name in names]
             if weights:
                 # The weights come last, so that having them means having everything.
                 batches.append(checkpoint_files.weights_among(names))

@@ -34,6 +34,8 @@ _BUNDLED = {
     "lora": "lora.suite:from_config",
     "chat": "chat.task:Chat",
     "parity": "parity.task:from_config",
+    "embedding": "pooling.task:Embedding",
+    "rerank": "pooling.task:Rerank",
     "speculation": "speculation.task:Speculation",
     "beams": "beams.task:from_config",
     "export": "export.task:from_config",

@@ -121,6 +121,10 @@ class Task(ABC):
     name: str
     gate: str
     notices: Sequence[str] = ()
+    # The kind of model that it tests: "embedding", "rerank", or None for one that generates text.
+    model_kind: str | None = None
+    # Whether nobody chose it, so that a model of another kind gets its own default task instead.
+    is_default = False
     # Whether its reference stores the signatures of the probes, by which a fault can be named.
     probed = False
     # Whether its long prompts are there for faults that only a long context shows.

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..backends.base import Backend
-from ..core.capabilities import backend_class, chosen_backend
+from ..core.capabilities import chosen_backend, engine_class
 from ..core.deployment import Deployment, ModelShape
 from ..core.llm import EngineInfo
 from ..core.quantization import Quantization, Scope, TensorFault
@@ -50,11 +50,11 @@ class Service:
 
         Return None if the deployment's backend needs no build.
         """
-        return backend_class(deployment.spec.backend).recipe(deployment)
+        return engine_class(deployment).recipe(deployment)
 
     def build(self, deployment: Deployment, folder: str) -> None:
         """Have the deployment's backend build its engine into the empty `folder`."""
-        backend_class(deployment.spec.backend).build(deployment, folder)
+        engine_class(deployment).build(deployment, folder)
 
     def synthesize(self, source: str, layers: int | None, trusted: bool, folder: str) -> None:
         """Write to `folder` a checkpoint with random weights, for the model config in `source`.
@@ -104,7 +104,7 @@ class Service:
         # An engine before this one must give back its memory first.
         if vars(self).pop("backend", None):
             gc.collect()
-        self.backend = backend_class(deployment.spec.backend)(deployment)
+        self.backend = engine_class(deployment)(deployment)
         return self.backend.info
 
     def load_oracle(self, deployment: Deployment, memory: float | None) -> EngineInfo:
@@ -117,8 +117,10 @@ class Service:
         # Triton kernels, which some recurrent layers use where installed, default to TF32.
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
         from ..backends.oracle.backend import OracleBackend
+        from ..backends.oracle.pooling import PoolingOracleBackend
 
-        self.backend = OracleBackend(deployment, memory)
+        oracle_class = PoolingOracleBackend if deployment.pooling else OracleBackend
+        self.backend = oracle_class(deployment, memory)
         return self.backend.info
 
     def keep_journal(self, folder: str) -> None:

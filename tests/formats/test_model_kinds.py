@@ -1,11 +1,11 @@
-"""A model that does not generate text is refused as what it is."""
+"""A model that cannot be tested is refused as what it is."""
 
 import json
 
 import pytest
 
 from pytest_trtllm.core.errors import Unsupported
-from pytest_trtllm.formats.model_kinds import check_generates_text
+from pytest_trtllm.formats.model_kinds import read_pooling
 
 
 def write_config(folder, architecture, **keys):
@@ -32,11 +32,11 @@ def test_a_run_names_the_kind_before_it_needs_weights(inline, architecture, kind
     assert f"m is {kind}" in outcome.results[0]["summary"]
 
 
-def test_an_embedding_model_under_a_language_models_class_is_refused(tmp_path):
+def test_an_embedding_model_without_a_pooling_module_is_refused(tmp_path):
     write_config(tmp_path, "Qwen3ForCausalLM")
     (tmp_path / "modules.json").write_text("[]")
     with pytest.raises(Unsupported, match="embedding model"):
-        check_generates_text("m", tmp_path)
+        read_pooling("m", tmp_path)
 
 
 def test_no_class_that_generates_from_text_is_refused(tmp_path):
@@ -46,6 +46,6 @@ def test_no_class_that_generates_from_text_is_refused(tmp_path):
     others = ["T5ForConditionalGeneration", "Gemma3ForConditionalGeneration", "InternVLChatModel"]
     for architecture in (*causal, *others):
         write_config(tmp_path, architecture)
-        check_generates_text(architecture, tmp_path)
+        assert read_pooling(architecture, tmp_path) is None
     write_config(tmp_path, "ChatGLMModel", auto_map={})
-    check_generates_text("glm", tmp_path)
+    assert read_pooling("glm", tmp_path) is None

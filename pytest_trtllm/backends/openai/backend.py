@@ -280,7 +280,7 @@ class OpenAIBackend(Backend):
             raise EngineError(
                 f"{self._client.url} sent a reply of an unexpected form "
                 f"({type(error).__name__}: {self._client.redact(str(error)):.200}); check that "
-                "it serves the completions API"
+                f"it serves the {self.deployment.model_kind or 'completions'} API"
             ) from None
 
 

@@ -17,6 +17,7 @@ class Server(Capabilities):
     """
 
     implementation = "openai.backend:OpenAIBackend"
+    pooling_implementation = "openai.pooling:PoolingServer"
     is_server = True
     standalone = "server"
 

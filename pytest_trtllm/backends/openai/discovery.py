@@ -111,7 +111,8 @@ def probe_server(deployment: Deployment, dialect: Dialect, options: ServerOption
     """
     spec, client = deployment.spec, dialect.client
     limits = _effective_limits(spec, dialect.limits)
-    dialect.probe(limits.max_seq_len, limits.tokens_per_block or 0)
+    if not deployment.pooling:
+        dialect.probe(limits.max_seq_len, limits.tokens_per_block or 0)
     if spec.lora and "adapter" not in dialect.features:
         flag = dialect.flags.get("adapter")
         advice = f"start it with {flag}, or leave lora out" if flag else "leave it out"

@@ -22,6 +22,7 @@ class Embedded(LlmApiOptions):
     """The embedded engine's capabilities. It has a paged cache only with `kv_cache_config`."""
 
     implementation = "transformers.backend:TransformersBackend"
+    pooling_implementation = "transformers.pooling:EmbeddedPooling"
     standalone = "plain_transformers"
 
     def rounding(self, deployment: Deployment) -> LoadRounding | None:

@@ -109,14 +109,24 @@ def load_dequantised(
     return load_model(folder, dtype, trust_remote_code, config=config, state_dict=state, **options)
 
 
-def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **options: Any) -> Any:
+def load_model(
+    folder: str,
+    dtype: str,
+    trust_remote_code: bool = False,
+    *,
+    loader: Any = None,
+    unused: tuple[str, ...] = (),
+    **options: Any,
+) -> Any:
     """Load the model in `folder` for inference in `dtype`. Raise ConfigError if it lacks weights.
 
     `options` are for `from_pretrained`. A `state_dict` among them replaces the folder's weights.
+    `loader` is the auto class, by default the one that generates text. Weights whose names begin
+    with one of `unused` may be missing.
     """
     transformers.logging.disable_progress_bar()
     config = options["config"] = options.get("config") or load_config(folder, trust_remote_code)
-    loader = model_class(config)
+    loader = loader or model_class(config)
     if "state_dict" in options:
         # An auto class wants a folder, and would read the weights there.
         with torch.device("meta"):
@@ -129,7 +139,7 @@ def load_model(folder: str, dtype: str, trust_remote_code: bool = False, **optio
             **{DTYPE_ARGUMENT: getattr(torch, dtype)},
             **options,
         )
-    missing = report["missing_keys"]
+    missing = [name for name in report["missing_keys"] if not name.startswith(unused)]
     # transformers would go on with random values in their place.
     if missing and "distributed_config" not in options:
         raise ConfigError(

@@ -11,6 +11,7 @@ from ...core.deployment import Deployment
 from ...core.errors import ConfigError, TrtllmError, Unavailable
 from ...formats.checkpoints import with_checkpoint
 from ...formats.model_config import read_shape, read_weights
+from ...formats.model_kinds import read_pooling
 from ...report.redaction import redacted
 from ...report.wording import first_line, size_text, table
 from ...runner.baselines import baseline_names
@@ -76,6 +77,7 @@ def _file_names_of(session: Session, case: Case) -> set[str]:
         tokenizer_dir=str(model_dir),
         original=read_weights(model_dir),
         weights=read_weights(weights_dir),
+        pooling=read_pooling(spec.model, model_dir),
     )
     # None stands for the reference itself.
     baselines: list[str | None] = [None]

@@ -23,9 +23,10 @@ _NO_ENGINE = "No engine ran, nothing was stored, and no baseline can excuse this
 def export_fault(session: Session, deployment: Deployment, alpha: float) -> Finding | None:
     """Return a finding that a quantised export is damaged or could not be verified.
 
-    None means that the export is sound, or that the checkpoint is not a quantised export.
+    None means that the export is sound, or that the checkpoint is not a quantised export of a
+    language model.
     """
-    if not deployment.is_export:
+    if deployment.pooling or not deployment.is_export:
         return None
     task, _ = session.bind(deployment, _EXPORT)
     inputs = JudgeInputs(Reference((), {}, {}), None, alpha)

@@ -1,0 +1,1 @@
+"""The `embedding` and `rerank` suites, which compare vectors and scores with the oracle's."""
