@@ -75,20 +75,6 @@ def smallest():
     return table(["Model", "The smallest errors that fail"], lines)
 
 
-def located():
-    """Return the table of how often `locate` found the planted head or matrix."""
-    lines = []
-    for name, rows in groups("locate").items():
-        planted = [row for row in rows if row["planted"]]
-        others = [row for row in rows if not row["planted"]]
-        first, sure = (sum(r["first"] and r[key] for r in planted) for key in ("first", "found"))
-        wrong = sum(row["found"] and not row["first"] for row in rows)
-        lines.append(
-            [name, f"{first} of {len(planted)}", sure, f"{wrong} of {len(planted + others)}"]
-        )
-    return table(["Model", "Right part first", "And said to explain it", "Wrong claims"], lines)
-
-
 def named():
     """Return the table of how often a seeded fault got its name and an interval that holds."""
     lines = []
@@ -128,7 +114,7 @@ def alarms():
 
 def tables():
     """Return all the Markdown tables of the direction benchmarks."""
-    return [caught(), missed(), smallest(), located(), named(), alarms()]
+    return [caught(), missed(), smallest(), named(), alarms()]
 
 
 if __name__ == "__main__":

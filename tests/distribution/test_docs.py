@@ -9,6 +9,7 @@ from string import Template
 import pytest
 
 import pytest_trtllm
+from benchmarks.audit import tables as audit_tables
 from benchmarks.detection import tables as detection
 from benchmarks.direction import tables as direction
 from pytest_trtllm.gates import baseline_rules
@@ -103,7 +104,8 @@ def test_the_benchmarks_tables_are_those_of_the_stored_rows():
     of_detection, of_direction = list(detection.tables()), list(direction.tables())
     assert of_detection
     assert of_direction
-    assert [table for table in (*of_detection, *of_direction) if table not in page] == []
+    tables = *of_detection, *of_direction, *audit_tables.tables()
+    assert [table for table in tables if table not in page] == []
 
 
 @pytest.mark.parametrize(
@@ -121,13 +123,15 @@ def test_the_tables_of_rules_are_those_of_the_code(page, rules):
 
 
 def test_the_readmes_jobs_reach_their_verdicts(project, pythia):
-    """With pythia-14m as the model. tests/exports and tests/vllm do the other two jobs."""
+    """With pythia-14m as the model. tests/exports, tests/vllm and tests/tasks/audit do the rest."""
     shutil.copytree(pythia, project.folder / "models/SmolLM2-135M-Instruct")
     text = (ROOT / "README.md").read_text(encoding="utf-8")
     named = dict(re.findall(r"^(\w+)=(\S+)", text, re.M))
     project.write(*re.search("^echo '(.*)' > (.*)", text, re.M).group(2, 1))
     lines = [
-        x for x in re.findall("^pytest-trtllm (.*)", text, re.M) if not re.search("export|url", x)
+        x
+        for x in re.findall("^pytest-trtllm (.*)", text, re.M)
+        if not re.search("export|url|audit", x)
     ]
     words = (shlex.split(Template(line).substitute(named), comments=True) for line in lines)
     commands = [[*command, OWN_REFERENCES] if command[0] == "run" else command for command in words]
