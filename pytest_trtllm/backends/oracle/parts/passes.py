@@ -106,7 +106,7 @@ class PartPasses:
             # Jobs take turns in their own threads, so the backward pass must stay in this one.
             with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 gaps = self._gaps(batch)
-                sums = [_weighted_sum(gaps, batch, each) for each in (weights, null_weights)]
+                sums = _weighted_sum(gaps, batch, weights), _weighted_sum(gaps, batch, null_weights)
                 for site, sums_of_site in backward.run(*sums):
                     totals[site] += sums_of_site
             return ()
