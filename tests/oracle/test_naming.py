@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from pytest_trtllm.core.settings import Settings
 from pytest_trtllm.gates.rules import decide
 from pytest_trtllm.runner import fault_search
 from pytest_trtllm.runner.check import Check
+from pytest_trtllm.runner.session import Session
 from pytest_trtllm.tasks.drift.search import Failure
 from tests.support import models
 from tests.support.bench import Bench, LocalOracle
@@ -119,9 +121,10 @@ def test_where_the_oracle_cannot_run_the_regression_stands_and_says_why(
     def oracle(*_):
         raise EngineError("CUDA is out of memory\nwith a long log")
 
-    monkeypatch.setattr(fault_search, "LARGEST_ON_CPU_GIB", largest_gib)
+    monkeypatch.setattr("pytest_trtllm.runner.session.LARGEST_ON_CPU_GIB", largest_gib)
     pool = SimpleNamespace(oracle_launcher=launcher, gpus=[])
     session = SimpleNamespace(settings=Settings(search_timeout=seconds), pool=pool, oracle=oracle)
+    session.oracle_obstacle = partial(Session.oracle_obstacle, session)
     llm = bench.engine("fp8-weights", dtype="float16")
     run, check = bench.examine(llm), Check(llm, bench.task, None, bench.reference)
     findings = fault_search.with_fault_searched(session, check, llm.info.precision, run.findings)
