@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from ..tasks.task import JudgeInputs, Task
 from .check import Check
 from .checkpoint.components import component_findings
 from .checkpoint.faults import file_faults
-from .flow import examine
+from .flow import EarlyRun, examine
 from .session import LARGEST_ON_CPU_GIB, Session
 
 _HIGH_FLOOR = "high-floor"
@@ -61,12 +62,14 @@ def with_high_floor_audited(
     if not audit or reason_not_to_audit(session, llm, audit, alpha):
         return list(findings)
     bound, _ = session.bind(llm.deployment, audit)
+    tokens_before, started = llm.generated_tokens, time.monotonic()
     try:
         run = examine(llm, bound, JudgeInputs(_NO_REFERENCE, None, alpha))
     except (Unsupported, Unavailable):
         # The audit's own test reports that.
         return list(findings)
-    session.early_runs[bound] = run
+    tokens, seconds = llm.generated_tokens - tokens_before, time.monotonic() - started
+    session.early_runs[bound] = EarlyRun(run, tokens, seconds)
     if deciding_finding(run.findings).kind != PASSED:
         return list(findings)
     vouched = note("the noise floor is high enough to hide gross faults, but the audit found none")

@@ -99,10 +99,14 @@ class Checker:
         check = self._prepare(llm, task)
         llm, info, provenance = check.llm, check.llm.info, self._provenance(check)
         tokens_before, started = llm.generated_tokens, time.monotonic()
+        early = session.early_runs.get(check.task)
 
         # 3. Have the task measure the engine and judge it, or accept the run as a baseline.
         findings = self._measure_and_judge(check)
         findings = self._with_export_findings(check, task, findings)
+        tokens, seconds = llm.generated_tokens - tokens_before, time.monotonic() - started
+        if early:
+            tokens, seconds = early.tokens, early.seconds
 
         # 4. If it failed, test the reference and search for the fault. These may unload the engine,
         # so nothing below uses it.
@@ -121,8 +125,8 @@ class Checker:
             check.task if task.is_default else task,
             backend=info.backend,
             device=info.device,
-            tokens=llm.generated_tokens - tokens_before,
-            seconds=round(time.monotonic() - started, 3),
+            tokens=tokens,
+            seconds=round(seconds, 3),
             provenance=provenance,
         )
 
@@ -150,8 +154,10 @@ class Checker:
             if findings is not None:
                 return findings
         baseline = self.baseline(key, reference, engine_baseline_names(llm)) if key else None
-        run = self.session.early_runs.pop(task, None)
-        run = run or examine(llm, task, JudgeInputs(reference, baseline, self.alpha))
+        if early := self.session.early_runs.pop(task, None):
+            run = early.run
+        else:
+            run = examine(llm, task, JudgeInputs(reference, baseline, self.alpha))
         return [*self.findings_with_changes(llm, run), *tokenization_faults(llm, task, reference)]
 
     def _with_export_findings(

@@ -53,6 +53,15 @@ class CheckRun:
         return self.task.candidate(self.measured, self.inputs)
 
 
+@dataclass(frozen=True)
+class EarlyRun:
+    """A run that another check needed before its own test began, with what it cost."""
+
+    run: CheckRun
+    tokens: int
+    seconds: float
+
+
 def examine(llm: LLM, task: Task, inputs: JudgeInputs) -> CheckRun:
     """Have the task measure the engine, and return the measurements ready to be judged.
 

@@ -28,7 +28,7 @@ from ..store.references import Key, References
 from ..tasks.task import Context, Task
 from .cases import Case
 from .checkpoint.comparison import CheckpointComparison
-from .flow import CheckRun
+from .flow import EarlyRun
 from .planning import Plan
 from .provenance import provenance
 from .reference_agreement import Agreement
@@ -64,8 +64,8 @@ class Session:
         self.recorded: dict[str, list[str]] = {}
         # How well the installed oracle reproduced each doubted reference, by its checksum.
         self.tested_references: dict[str, Agreement] = {}
-        # The runs that another check needed before their own test began, by their bound task.
-        self.early_runs: dict[Task, CheckRun] = {}
+        # The runs whose own tests have not begun yet, by their bound task.
+        self.early_runs: dict[Task, EarlyRun] = {}
         self._datasets = Datasets(settings, progress)
         self._resolved_keys: dict[str, str] = {}
 

@@ -68,6 +68,7 @@ def test_a_passing_audit_lets_drift_pass_under_a_high_noise_floor(project, model
     outcome, results = run()
     assert (outcome.code, results["audit"]["status"]) == (0, "passed"), outcome.text
     assert results["drift"]["data"]["floor"] > 0.1
+    assert results["audit"]["tokens"] == 24 * 32
 
     outcome, results = run("-k", "test_drift")
     assert [finding["rule"] for finding in results["drift"]["data"]["findings"]] == ["high-floor"]
