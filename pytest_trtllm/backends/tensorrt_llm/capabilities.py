@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib import metadata
 
-from packaging.version import Version
-
 from ...core.capabilities import UNSET, Feature, Kernels
 from ...core.deployment import Deployment
 from ...core.errors import ConfigError
@@ -124,6 +122,9 @@ class TensorRTLLM(LlmApiOptions):
 
 def _installed_release_salts() -> bool:
     """Return whether this Python has a TensorRT-LLM that is known to honour `cache_salt`."""
+    # A worker in a bare Python imports this module to say that TensorRT-LLM is not installed.
+    from packaging.version import Version
+
     try:
         version = Version(metadata.version("tensorrt_llm"))
     except (metadata.PackageNotFoundError, ValueError):
