@@ -153,7 +153,8 @@ def test_the_example_rule_passes_and_finds_a_fault(project, pythia):
     assert "first-token" in [one["rule"] for one in outcome.results[0]["data"]["findings"]]
 
 
-def test_the_example_suite_passes_and_finds_a_fault(project, pythia):
+def test_the_example_suite_passes_and_finds_a_fault(project, pythia, cold):
+    """A warm process would have listed the installed suites already."""
     [command], environment = install(project, "A new suite")
     command.append("--trtllm-report=report")
     outcome = project.command(*command, **environment)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pytest_trtllm.core.errors import ConfigError
+from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.tasks.benchmarks.passkey import Passkey
 
 from .pupil import SCHEMA, bound, write_lines
@@ -19,7 +20,7 @@ def scores(task, text, index=0):
 
 
 def passkey(positions, *arguments, step=None, **settings):
-    deployment = SimpleNamespace(shape=SimpleNamespace(max_positions=positions))
+    deployment = SimpleNamespace(shape=SimpleNamespace(max_positions=positions), spec=LLMSpec("m"))
     context = SimpleNamespace(deployment=deployment, progress=None)
     task = Passkey(*arguments, **settings)
     task.step = step

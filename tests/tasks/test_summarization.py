@@ -6,6 +6,7 @@ import pytest
 
 from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.settings import Settings
+from pytest_trtllm.core.spec import LLMSpec
 from pytest_trtllm.store.datasets import Datasets, checked_rows
 from pytest_trtllm.tasks import suites
 from pytest_trtllm.tasks.benchmarks.rouge import KINDS, rouge
@@ -32,7 +33,7 @@ def bound(samples, **places):
     shape = SimpleNamespace(model_type="llama", encoder_decoder=False)
     context = SimpleNamespace(
         datasets=Datasets(Settings(**places), io.StringIO()),
-        deployment=SimpleNamespace(shape=shape),
+        deployment=SimpleNamespace(shape=shape, spec=LLMSpec("m")),
         progress=None,
     )
     return CnnDailyMail(samples).bind(context)
