@@ -102,6 +102,8 @@ def test_a_healthy_engine_passes_on_any_evidence(dense, limits):
 def test_a_matrix_that_is_rounded_to_four_bits_is_named(dense):
     from pytest_trtllm.backends.transformers.quantize import rounded
 
+    # Damage takes more tokens to show than a gain does.
+    dense = Bench(dense.folder, task(max_new_tokens=96), dtype="bfloat16")
     down = "model.layers.3.mlp.down_proj.weight"
     verdict = dense.judge(
         changed(dense, down, lambda weight: weight.copy_(rounded(weight, "int4")))
