@@ -18,6 +18,8 @@ TOP_K = 5
 LEVELS = ("top-k", "chosen", "tokens")
 # Keeps float32's noise, where the noise floor is all but zero, from being a large ratio.
 EPSILON = 1e-4
+# Logprobs that are no further apart than this are a tie.
+TIE = 1e-4
 
 
 def evidence_level_for(logprobs: int | None) -> str:

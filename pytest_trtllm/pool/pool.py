@@ -22,7 +22,7 @@ from ..core.sampling import SamplingConfig
 from ..core.settings import Settings
 from ..core.spec import LLMSpec
 from ..formats.engine_config import read_engine_config
-from ..store.checkpoint_files import weight_files
+from ..store.checkpoint_files import weights_gib
 from ..store.engines import EngineCache
 from ..store.fingerprints import Fingerprints
 from . import known_bugs, leases, placement
@@ -251,7 +251,7 @@ class Pool:
     def oracle(self, deployment: Deployment) -> Iterator[LoadedWorker]:
         """Load the oracle in a worker of its own, check it, and keep it until the block ends."""
         spec = deployment.spec
-        gib = sum(path.stat().st_size for path in weight_files(Path(deployment.model_dir))) / 2**30
+        gib = weights_gib(Path(deployment.model_dir))
         gpus = () if spec.device == "cpu" else self.gpus
         launcher = oracle_launcher(replace(self.settings, launcher=self.launcher(spec)))
         with ExitStack() as resources:

@@ -11,7 +11,7 @@ from ..core.verdict import HARD_FAILURE, PASSED, Finding
 from ..gates.rules import STATUS, deciding_finding, note, of_kind
 from ..pool.handles import PooledLLM
 from ..pool.launcher import may_leave_host
-from ..store.checkpoint_files import weight_files
+from ..store.checkpoint_files import weights_gib
 from ..store.references import Reference
 from ..tasks.audit.task import Audit
 from ..tasks.drift.prompts import Drift
@@ -37,8 +37,7 @@ def reason_not_to_audit(session: Session, llm: PooledLLM, task: Task, alpha: flo
         return None
     has_gpu = deployment.spec.device != "cpu" and bool(pool.gpus)
     if not has_gpu and not may_leave_host(pool.oracle_launcher):
-        files = weight_files(Path(deployment.model_dir))
-        gib = sum(path.stat().st_size for path in files) / 2**30
+        gib = weights_gib(Path(deployment.model_dir))
         if gib > LARGEST_ON_CPU_GIB:
             return f"the oracle has no GPU for {gib:.0f} GiB of weights; name the suite to use CPUs"
     bound, _ = session.bind(deployment, task)
@@ -50,9 +49,9 @@ def with_high_floor_audited(
 ) -> list[Finding]:
     """Return a drift check's findings, without `high-floor` if the engine passes its audit.
 
-    That finding says that gross faults could hide in the noise, as with NVFP4, and an audit finds
-    those whatever the noise. Nothing changes unless it is the only objection, and the run has an
-    audit of this engine. That then runs now, which may unload the engine.
+    That finding says that gross faults could hide in the noise, as with NVFP4, and an audit passes
+    only if it could have seen those. Nothing changes unless it is the only objection, and the run
+    has an audit of this engine. That then runs now, which may unload the engine.
     """
     objections = {finding.rule for finding in of_kind(findings, *STATUS) if finding.kind != PASSED}
     if objections != {_HIGH_FLOOR} or not isinstance(check.task, Drift):

@@ -21,7 +21,7 @@ from ..pool.launcher import may_leave_host
 from ..pool.placement import oracle_capacity
 from ..pool.pool import Pool
 from ..pool.resolver import Resolver, for_oracle
-from ..store.checkpoint_files import weight_files
+from ..store.checkpoint_files import weights_gib
 from ..store.datasets import Datasets
 from ..store.models import Models
 from ..store.references import Key, References
@@ -88,7 +88,7 @@ class Session:
         """Return why the oracle should not be loaded only to explain a verdict, or else None."""
         if deployment.spec.oracle == "engine":
             return "the row has `oracle: engine`"
-        gib = sum(path.stat().st_size for path in weight_files(Path(deployment.model_dir))) / 2**30
+        gib = weights_gib(Path(deployment.model_dir))
         gpus = () if deployment.spec.device == "cpu" else self.pool.gpus
         if may_leave_host(self.pool.oracle_launcher) and not gpus:
             return "it would have to wait for another host"

@@ -74,3 +74,8 @@ def _listed_shards(index: Path) -> Iterable[str]:
 def has_tokenizer(folder: Path) -> bool:
     """Return whether the path is a folder with at least one file of a tokenizer."""
     return folder.is_dir() and bool(matching(names_in(folder), TOKENIZER))
+
+
+def weights_gib(folder: Path) -> float:
+    """Return the size on disk, in GiB, of the weight files in a model's folder."""
+    return sum(path.stat().st_size for path in weight_files(folder)) / 2**30

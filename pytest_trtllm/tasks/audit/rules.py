@@ -12,7 +12,7 @@ from ...core.statistics.audit import AuditFigures, AuditStats
 from ...core.validation import listed
 from ...core.verdict import ADVICE, HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
 from ...gates import outliers
-from ...gates.distance import EPSILON
+from ...gates.distance import EPSILON, TIE
 from ...gates.intervals import confidence_half_width, proportion_lower_bound
 from ...gates.rules import Rule, apply, fails, note
 from ..drift.resolution import BLIND_FLOOR, FAR_EXCESS, FAR_RATIO
@@ -39,8 +39,6 @@ SEARCH_ALPHA, _OTHER_ALPHA = 0.5, 0.25
 _PRIOR_STEPS = 16
 # In a mixture of experts, a routing flip alone can add this much to a request's mean drift.
 _ROUTING_FLIP_DRIFT = 0.005
-# Logprobs that are no further apart than this are a tie.
-_TIE = 1e-4
 _USE_MORE = "use more requests or a larger max_new_tokens"
 
 
@@ -133,7 +131,7 @@ def _not_greedy(audited: Audited) -> str | None:
         return None
     for request in audited.run.requests:
         for position, (token, step) in enumerate(zip(request.tokens, request.actual, strict=True)):
-            if max(step.values()) > step[token] + _TIE:
+            if max(step.values()) > step[token] + TIE:
                 return (
                     "greedy decoding chose a token that is not the engine's own likeliest, at step "
                     f"{position} of {request.name}"

@@ -19,7 +19,7 @@ from ...core.verdict import (
     Finding,
 )
 from ...gates import baseline_rules, outliers
-from ...gates.distance import EPSILON, is_finite, regret
+from ...gates.distance import EPSILON, TIE, is_finite, regret
 from ...gates.outliers import OUTLIER
 from ...gates.rules import Rule
 from . import naming, original, resolution
@@ -35,8 +35,6 @@ LEAST_STEPS = 32
 CROSSINGS = 3
 # In a mixture of experts, a token is wrong only beyond this many times the largest healthy step.
 _MOE_WRONG_TOKEN = 4
-# Logprobs that are no further apart than this are a tie.
-_TIE = 1e-4
 _ACCEPT = "run a version that you trust once with --trtllm-accept"
 _RECORD = "run once with --trtllm-record, which adds them and keeps the baselines"
 _USE_MORE = "use more prompts or a larger max_new_tokens"
@@ -69,7 +67,7 @@ def _not_greedy(comparison: StageComparison) -> Finding | None:
 
     def has_likelier_token(step: Step) -> bool:
         """Return whether the engine gave another token a higher logprob than the one it chose."""
-        return any(logprob > step.actual[step.token] + _TIE for logprob in step.actual.values())
+        return any(logprob > step.actual[step.token] + TIE for logprob in step.actual.values())
 
     summary = "greedy decoding chose a token that is not the engine's own likeliest"
     return _first_wrong_step(comparison, has_likelier_token, summary, pattern=SAMPLER)

@@ -10,7 +10,7 @@ from statistics import fmean, median
 from ...core.deployment import ModelShape
 from ...core.precision import Precision
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
-from ...gates.distance import is_finite
+from ...gates.distance import TIE, is_finite
 from ...gates.intervals import confidence_half_width
 from ...gates.rules import Rule, apply
 from .comparison import Comparison, Step
@@ -32,8 +32,6 @@ _WRONG_TOKEN_DRIFT, _WRONG_TOKEN_FACTOR = 0.5, 30
 # A limit on the systematic share above this could not be reached by a real fault.
 _HIGHEST_LIMIT = 0.95
 _LEAST_PAIRS = COPYING_PAIRS * 3 // 4
-# Logprobs that are no further apart than this are a tie.
-_TIE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -139,7 +137,7 @@ def _is_not_greedy(trace: Trace) -> bool:
     def passed_over(choice: Choice) -> bool:
         """Return whether the choice's logprobs have a likelier token than the chosen one."""
         chosen = choice.logprobs.get(choice.token)
-        return chosen is not None and max(choice.logprobs.values()) > chosen + _TIE
+        return chosen is not None and max(choice.logprobs.values()) > chosen + TIE
 
     return any(map(passed_over, trace.choices))
 
