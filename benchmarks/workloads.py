@@ -35,6 +35,7 @@ from tests.support import models
 from tests.support.bench import Bench
 
 from .direction.rig import folder_of, kept
+from .provenance import made_with
 from .setting import arguments
 
 RESULTS = Path(__file__).parent / "results" / "workloads.jsonl"
@@ -163,7 +164,7 @@ def main():
             for server in options.server:
                 engine, _, url = server.partition("=")
                 row = row_of(options, engine, url, workload, seed)
-                store(options.results, row)
+                store(options.results, row | made_with())
                 print(*row.values(), flush=True)
     print_table(options.results)
 

@@ -5,12 +5,12 @@ Each row is appended to --results as it ends, and a row that is there is not run
 """
 
 import functools
-import json
 from pathlib import Path
 
 from pytest_trtllm.commands.faults import FAULTS
 from pytest_trtllm.core.precision import DTYPES
 
+from ..provenance import append_row
 from ..setting import arguments, session_for
 from .experiment import Experiment
 from .harmless import HARMLESS
@@ -43,10 +43,7 @@ def main():
             done = {row["name"] for row in read_rows(path) if setting.items() <= row.items()}
             wanted = name not in done and (not options.only or name in options.only.split(","))
             if wanted and (outcome := run()):
-                with path.open("a") as file:
-                    file.write(
-                        json.dumps({**setting, "kind": kind, "name": name, **outcome}) + "\n"
-                    )
+                append_row(path, {**setting, "kind": kind, "name": name, **outcome})
                 alarms = [method for method, m in outcome.get("methods", {}).items() if m["alarm"]]
                 print(f"{name}: {outcome.get('absent') or alarms}", flush=True)
 

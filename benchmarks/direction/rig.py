@@ -16,6 +16,7 @@ from pytest_trtllm.tasks.task import JudgeInputs
 from tests.support.bench import ALPHA, Bench
 from tests.support.models import ROOT
 
+from ..provenance import made_with
 from ..setting import MODELS
 
 RESULTS = Path(__file__).parent / "results"
@@ -95,6 +96,8 @@ class Rig:
         path = options.results / file / f"{options.model}-{options.device}.jsonl"
         path.parent.mkdir(parents=True, exist_ok=True)
         rows = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
-        by_name = {(stored["name"], stored["dtype"]): stored for stored in (*rows, row)}
+        by_name = {
+            (stored["name"], stored["dtype"]): stored for stored in (*rows, row | made_with())
+        }
         path.write_text("".join(json.dumps(stored) + "\n" for stored in by_name.values()))
         print(*row.values(), flush=True)

@@ -21,6 +21,7 @@ from pytest_trtllm.tasks.parity import judging
 from pytest_trtllm.tasks.parity.measure import Choice, EngineRun, Trace
 from pytest_trtllm.tasks.parity.twins import Twins
 
+from ..provenance import made_with
 from ..setting import MODELS
 from .store import OUTPUTS, model_folder
 from .tables import LEVELS, RESULTS
@@ -85,7 +86,7 @@ def main():
     sets = sorted(path.parent for path in (options.outputs / options.model).glob("*/paths.json"))
     rows = [row for folder in sets for row in rows_of(folder, shape)]
     options.results.mkdir(parents=True, exist_ok=True)
-    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    lines = "".join(json.dumps(row | made_with()) + "\n" for row in rows)
     (options.results / f"{options.model}.jsonl").write_text(lines)
 
 
