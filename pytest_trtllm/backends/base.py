@@ -12,6 +12,7 @@ from ..core.chat import ChatReply, ChatRequest
 from ..core.deployment import Deployment
 from ..core.errors import ConfigError, EngineError, Unsupported
 from ..core.generation import Beam, GenerationOutput, Prompt, Request
+from ..core.images import check_image
 from ..core.llm import EngineInfo, as_requests, features_used
 from ..core.pooling import PooledOutput, PoolingBatch, wrong_kind
 from ..core.sampling import OutputConfig, SamplingConfig
@@ -105,6 +106,8 @@ class Backend(ABC):
         requests = as_requests(prompts, sampling, output)
         for index, request in enumerate(requests):
             self._check_features(request)
+            for image in request.images:
+                check_image(image)
             self._check_length(index, request)
         outputs = self.run(requests) if requests else []
         if len(outputs) != len(requests):

@@ -5,13 +5,14 @@ templates take.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from .content_parts import Messages as Messages
+from .content_parts import media_kind
 from .errors import ConfigError
 from .frozen import freeze
 
-Messages = Sequence[Mapping[str, Any]]
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _UNUSABLE_TOOL_CALL = (
     "a tool call is not usable; give tool_calls as a list of functions, each with a JSON "
@@ -36,7 +37,7 @@ def for_template(messages: Messages, gap: str = "\n") -> Messages:
 
 
 def check_messages(messages: Messages) -> None:
-    """Raise a ConfigError unless the messages are all text, with usable tool calls."""
+    """Raise a ConfigError unless the messages' content parts and tool calls are usable."""
     _convert_messages(messages, "")
 
 
@@ -65,19 +66,24 @@ def _convert_messages(messages: Messages, gap: str) -> Messages:
 def _content_as_text(content: Any, gap: str) -> Any:
     """Return a message's content with its typed parts joined by `gap` into one string.
 
-    None becomes the empty string, and content without typed parts is returned unchanged. A part
-    that is not text, such as an image, is a ConfigError.
+    None becomes the empty string, and content without typed parts is returned unchanged. Content
+    with an image or audio stays a list of parts. Any other part, such as a video, is a ConfigError.
     """
     parts = content if isinstance(content, list | tuple) else ()
     if not any(isinstance(part, Mapping) and "type" in part for part in parts):
         return "" if content is None else content
     for part in parts:
         kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+        is_text = kind in _TEXT_PARTS and isinstance(part.get("text"), str)
+        if not is_text and not media_kind(part):
             raise ConfigError(
-                f"a message has a part of the type {kind!r:.40} that has no text, and only text "
-                "can be tested; remove the part or the row"
+                f"a message has a part of the type {kind!r:.40} that has no text, and only text, "
+                "images and audio can be tested; remove the part or the row"
             )
+    if any(map(media_kind, parts)):
+        return [
+            part if media_kind(part) else {"type": "text", "text": part["text"]} for part in parts
+        ]
     return gap.join(part["text"] for part in parts)
 
 

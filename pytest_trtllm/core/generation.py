@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from . import validation as check
+from .content_parts import Messages, split_media, with_placeholders
 from .conversation import for_template, is_message
 from .errors import ConfigError
 from .frozen import FrozenMap, freeze, thaw
+from .media import AUDIO, IMAGE, AudioFiles, ImageFiles, Media, media_files
 from .sampling import OutputConfig, SamplingConfig
 from .validation import Checked, Count, PathText
 
@@ -111,6 +113,9 @@ class Request(Checked):
       second request. With `needs_text=False`, an output's text may be left empty instead.
     - `known_ids` is the prompt's token ids, if a reference has them. A server's client then need
       not load a tokenizer to know what the server should read.
+    - `images` and `audio` are encoded files, each given as a path, a data URL or bytes. Chat
+      messages may instead have them as content parts. With images, a prompt of text becomes a
+      user's message that follows them.
     """
 
     prompt: PromptField
@@ -130,11 +135,18 @@ class Request(Checked):
     engine_text: bool = False
     needs_text: bool = field(default=True, compare=False)
     known_ids: Sequence[int] = field(default=(), compare=False)
+    images: ImageFiles = ()
+    audio: AudioFiles = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if is_chat(self.prompt):
-            object.__setattr__(self, "prompt", for_template(self.prompt))  # type: ignore[arg-type]
+        prompt: Any = self.prompt
+        if self.images and is_token_ids(prompt):
+            raise ConfigError("images need text or chat messages as the prompt, not token ids")
+        if self.images and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if is_chat(prompt):
+            object.__setattr__(self, "prompt", for_template(self._take_media(prompt)))
         if self.forced and (self.sampling.beam_width > 1 or not self.sampling.greedy):
             raise ConfigError("forced tokens need greedy decoding; leave out sampling and beams")
         if self.continue_final_message:
@@ -144,6 +156,23 @@ class Request(Checked):
         if isinstance(self.prompt, str) and self.template_flags:
             flag = next(iter(self.template_flags))
             raise ConfigError(f"{flag} needs chat messages as the prompt")
+
+    def _take_media(self, messages: Messages) -> Messages:
+        """Move the messages' files to `images` and `audio`, and leave a placeholder for each."""
+        messages, inline_files = split_media(messages)
+        for name, kind in (("images", IMAGE), ("audio", AUDIO)):
+            files = [file for file in inline_files if file.kind == kind]
+            if files and getattr(self, name):
+                raise ConfigError(f"both the messages and `{name}` have files; keep them in one")
+            if files:
+                object.__setattr__(self, name, media_files(kind, files))
+            messages = with_placeholders(messages, kind, len(getattr(self, name)))
+        return messages
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        """The request's images, and then its audio."""
+        return (*self.images, *self.audio)
 
     @property
     def template_flags(self) -> dict[str, bool]:

@@ -28,6 +28,10 @@ FRAGMENTS = 100  # files that a Hydra config includes
 PIPE_SECONDS = 60
 PATTERN_SECONDS = 5
 
+MEDIA_BYTES = 64 * MIB  # of an image or audio file
+MEDIA_FILES = 64  # images, or audio files, in one request
+PIXELS = 64_000_000  # of one image
+
 ADAPTER_BYTES = 8192 * MIB
 ARCHIVE_MEMBERS = 10_000
 # An archive may unpack to this many times its size, or to SETTINGS_BYTES if that is more.

@@ -21,11 +21,14 @@ from .sampling import OutputConfig, SamplingConfig
 # Every engine supports these settings, so they are not features.
 _ALWAYS_SUPPORTED = {"max_new_tokens", "exclude_input_from_output"}
 # The fields of a Request itself that need support from the engine.
-_REQUEST_FEATURES = ("adapter", "prefix", "stream", "forced")
+_REQUEST_FEATURES = ("adapter", "prefix", "stream", "forced", "images", "audio")
+# These depend on the model as well as on the engine. "media_prefix" is `prefix` and `forced` in a
+# request with files, which a server's routes for files may not take.
+MEDIA_FEATURES = frozenset({"images", "audio", "media_prefix"})
 # Every name that may appear in `EngineInfo.features`.
 FEATURES = frozenset(
     {*SamplingConfig.__dataclass_fields__, *OutputConfig.__dataclass_fields__} - _ALWAYS_SUPPORTED
-    | {*_REQUEST_FEATURES, "token_ids", "cached_tokens"}
+    | {*_REQUEST_FEATURES, *MEDIA_FEATURES, "token_ids", "cached_tokens"}
 )
 
 
@@ -37,6 +40,8 @@ def features_used(request: Request) -> set[str]:
     used = {*changed_fields(request.sampling), *changed_fields(request.output)} - _ALWAYS_SUPPORTED
     if request.sampling.greedy:
         used -= {"temperature", "top_k", "top_p", "seed"}
+    if request.media and (request.prefix or request.forced):
+        used.add("media_prefix")
     return used | {name for name in _REQUEST_FEATURES if getattr(request, name)}
 
 

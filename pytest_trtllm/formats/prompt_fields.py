@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from ..core import validation as check
+from ..core.content_parts import with_files
 from ..core.conversation import check_messages
 from ..core.errors import ConfigError
-from ..core.generation import Adapter, Prompt, checked_prompt, is_chat
+from ..core.generation import Adapter, Prompt, checked_prompt, is_chat, is_token_ids
+from ..core.media import IMAGE
 from . import traffic
 from .adapters import read_settings
 from .tables import check_characters
@@ -31,6 +33,7 @@ _LIST_KEYS = (*_TOKEN_ID_KEYS, "messages")
 _LENGTH_KEYS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "output_tokens")
 _EXPECTED_KEYS = ("expected", "expected_output", "reference")
 _KEYWORD_KEYS = ("keywords", "keyword")
+_IMAGE_KEYS = ("images", "image")
 _TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
 _TEMPLATE_FLAG_DEFAULTS = {"continue_final_message": False, "add_generation_prompt": True}
 _REQUEST_KEYS = ("response_format", "lora_request")
@@ -79,10 +82,13 @@ def parse_fields(row: Mapping[str, Any], base: Path) -> PromptFields:
     expected = _value_of_any(row, _EXPECTED_KEYS)
     keywords = _value_of_any(row, _KEYWORD_KEYS)
     prompt = _validate_prompt(row[prompt_key])
+    if images := _value_of_any(row, _IMAGE_KEYS):
+        prompt = _with_images(prompt, images if isinstance(images, list) else [images])
     response_format = row.get("response_format")
     template = _template_arguments(row) if is_chat(prompt) else {}
     check_characters([row[prompt_key], expected, keywords, template, response_format])
     used_keys = {*_REQUEST_KEYS, *_LENGTH_KEYS, *_EXPECTED_KEYS, *_KEYWORD_KEYS, *_LABELS}
+    used_keys.update(_IMAGE_KEYS)
     if is_chat(prompt):
         used_keys |= {*_TEMPLATE_KEYS, *_TEMPLATE_FLAG_DEFAULTS}
     if isinstance(keywords, str):
@@ -147,11 +153,24 @@ def _find_prompt_key(row: Mapping[str, Any]) -> str:
 
 
 def _validate_prompt(value: Any) -> Prompt:
-    """Return a valid prompt in immutable form. A chat must be all text, with usable tool calls."""
+    """Return a valid prompt in immutable form. A chat must have usable parts and tool calls."""
     prompt: Any = checked_prompt(value)
     if is_chat(prompt):
         check_messages(prompt)
     return prompt
+
+
+def _with_images(prompt: Any, images: Sequence[Any]) -> Prompt:
+    """Return the prompt as chat messages that have a row's `images` as content parts."""
+    if is_token_ids(prompt):
+        raise ConfigError("images need text or messages as the prompt, not token ids")
+    messages = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
+    # A Hugging Face dataset keeps an image as its bytes, or else its path.
+    sources = [
+        image.get("bytes") or image.get("path") if isinstance(image, dict) else image
+        for image in images
+    ]
+    return checked_prompt(with_files(messages, IMAGE, sources))
 
 
 def _template_arguments(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -193,6 +212,7 @@ def _intended_key(key: str) -> str | None:
     An unknown key otherwise gets only a notice, which is too little for a typo.
     """
     known_keys = {*PROMPT_KEYS, *_LENGTH_KEYS, *_EXPECTED_KEYS, *_KEYWORD_KEYS, *_JSON_KEYS}
+    known_keys.update(_IMAGE_KEYS)
     if key in known_keys or key == "prompts":
         return None
     return check.nearest(key, known_keys, _TYPO_LIKENESS)
@@ -224,7 +244,8 @@ def _parse_cell(name: str, cell: str) -> Any:
     Lists and objects are written in JSON, and flags as true or false. Keywords may also be
     separated by commas, semicolons or bars. Any other cell stays text.
     """
-    has_json = name in (*_KEYWORD_KEYS, *_JSON_KEYS) and cell.lstrip().startswith(("[", "{"))
+    json_keys = (*_KEYWORD_KEYS, *_IMAGE_KEYS, *_JSON_KEYS)
+    has_json = name in json_keys and cell.lstrip().startswith(("[", "{"))
     if has_json or name in _LIST_KEYS:
         try:
             return parse_json(cell, name)

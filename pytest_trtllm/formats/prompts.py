@@ -10,11 +10,13 @@ from typing import Any
 
 from ..core import input_limits
 from ..core import validation as check
+from ..core.content_parts import with_located_files
 from ..core.conversation import is_message
 from ..core.credentials import mask_credentials, mask_tokens
 from ..core.errors import ConfigError
-from ..core.frozen import FrozenMap, thaw
+from ..core.frozen import FrozenMap, freeze, thaw
 from ..core.generation import Adapter, PromptField, Request, is_chat
+from ..core.images import check_image
 from . import traffic
 from .delimited import SEPARATORS, column_name, parse_column, parse_table
 from .prompt_fields import PROMPT_KEYS, PromptFields, normalise_row, parse_bare_prompt, parse_fields
@@ -49,6 +51,7 @@ class PromptRow(check.Checked):
     """One validated prompt from a user's file, with the settings and expectations that its row
     gives.
 
+    - `prompt` has any images as content parts of its messages.
     - `max_new_tokens` is how many tokens to generate, or None to let the task decide.
     - `expected` is the expected output, and `keywords` are words that the output should contain.
     - `template` has the arguments of a Request that go to the chat template, such as `tools`.
@@ -74,9 +77,13 @@ class PromptRow(check.Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.template or is_chat(self.prompt):
+        prompt: Any = self.prompt
+        if is_chat(prompt):
+            object.__setattr__(self, "prompt", freeze(with_located_files(prompt)))
+        if self.template or is_chat(prompt):
             # Run a request's checks now, while an error can still name the line.
-            Request(self.prompt, **self.template)
+            for image in Request(self.prompt, **self.template).images:
+                check_image(image)
 
     @property
     def origin(self) -> str:
@@ -136,7 +143,10 @@ def read_prompts(path: Path, samples: int | str | None = None) -> list[PromptRow
     for entry in entries:
         logged = LogLine(path, entry.line) if is_log else None
         with prefix_errors(f"{path}, {_position_word(path)} {entry.line}"):
-            row = PromptRow(**vars(entry.fields), logged=logged, file_notices=notices)
+            fields = vars(entry.fields).copy()
+            if is_chat(fields["prompt"]):
+                fields["prompt"] = with_located_files(fields["prompt"], path.parent)
+            row = PromptRow(**fields, logged=logged, file_notices=notices)
             rows.append(row.without_credentials())
     return rows
 

@@ -43,6 +43,7 @@ _REQUEST_KEYS = {"input_ids", "prompt_token_ids", "logits", "prompt", "prompts",
 _TEXT_KEYS = {"text", "question", "instruction", "input"}
 # Beside a logged request these describe the log line, though the reader would take them otherwise.
 _LOG_LINE_KEYS = _REQUEST_KEYS | _TEXT_KEYS | {"system", "system_prompt", "context"}
+_LOG_LINE_KEYS |= {"image", "images"}  # A cluster's logs name the container's image.
 _LENGTH_KEYS = {"max_new_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens"}
 # Nobody writes these beside a prompt that is meant as a test.
 _SIGNS_OF_A_LOG = {

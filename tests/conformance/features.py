@@ -1,6 +1,6 @@
 """What each backend must list, so that none passes by refusing."""
 
-from pytest_trtllm.core.llm import FEATURES
+from pytest_trtllm.core.llm import FEATURES, MEDIA_FEATURES
 
 ENDS = {"end_id", "pad_id", "ignore_eos", "token_ids"}
 BEAMS = {"beam_width", "length_penalty", "beam_search_diversity_rate", "early_stopping"}
@@ -11,7 +11,7 @@ SCORING = {"context_logits", "prompt_logprobs"}
 
 
 def transformers():
-    plain = FEATURES - {"json_schema", "cached_tokens", "adapter"}
+    plain = FEATURES - MEDIA_FEATURES - {"json_schema", "cached_tokens", "adapter"}
     return {"plain": plain, "chat": plain | {"adapter"}, "t5": plain - SCORING}
 
 

@@ -157,7 +157,7 @@ def test_a_line_that_asks_for_no_text_is_left_out_and_counted(read, row):
         ({"model": "ours", "massage": "private"}, "no prompt"),
         ({"call_type": "completion", "messages": "redacted-by-litellm"}, "has redacted"),
         (RESPONSES | {"input": [{"type": "item_reference", "id": "private"}]}, "item_reference"),
-        (MESSAGES | {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only text"),
+        (MESSAGES | {"messages": [{"role": "user", "content": [{"type": "video"}]}]}, "only text"),
     ],
 )
 def test_a_request_that_cannot_be_tested_is_refused_without_quoting_it(read, row, message):

@@ -113,7 +113,7 @@ def test_a_template_gets_messages_as_a_server_gives_them(write):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"body": {"messages": [{"role": "user", "content": [IMAGE]}]}}, "type 'image_url'"),
+        ({"body": {"messages": [{"role": "user", "content": [IMAGE]}]}}, "cannot read .*quay"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "has no text"),
         ({"messages": [ASKED, call('{"quay": ')]}, "a JSON object as its arguments"),
         ({"messages": [ASKED, call("[1]")]}, "a JSON object as its arguments"),

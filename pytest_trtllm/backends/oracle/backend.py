@@ -15,7 +15,7 @@ from ...core.deployment import Deployment
 from ...core.errors import Unsupported
 from ...core.fault_fit import FaultFit
 from ...core.generation import GenerationOutput, Request
-from ...core.llm import FEATURES
+from ...core.llm import FEATURES, MEDIA_FEATURES
 from ...core.parts import GapChanges, Part, PartScore
 from ...core.precision import Precision
 from ...core.quantization import ACTIVATIONS, KV_CACHE
@@ -73,7 +73,7 @@ class OracleBackend(Backend):
             deployment,
             self.device,
             precision=Precision("float32"),
-            features=sorted(FEATURES - {"json_schema", "cached_tokens"}),
+            features=sorted(FEATURES - MEDIA_FEATURES - {"json_schema", "cached_tokens"}),
             max_logprobs=1000,
             max_seq_len=deployment.shape.max_positions,
         )

@@ -15,7 +15,7 @@ from ...core import validation as check
 from ...core.deployment import Deployment
 from ...core.errors import Unsupported
 from ...core.generation import GenerationOutput, Request
-from ...core.llm import FEATURES
+from ...core.llm import FEATURES, MEDIA_FEATURES
 from ...core.precision import Precision
 from ..base import Backend
 from ..quantized import simulation
@@ -56,7 +56,7 @@ class TransformersBackend(Backend):
         load = partial(load_engine, deployment, device)
         self.ranks = Ranks(deployment, device, load) if self.spec.world_size > 1 else None
         self.engine = self.ranks.engine if self.ranks else load()
-        missing_features = {"json_schema"}
+        missing_features = {"json_schema", *MEDIA_FEATURES}
         if not self.spec.lora:
             missing_features.add("adapter")
         if not self.engine.reports_cached_tokens:

@@ -41,7 +41,11 @@ def decode_with_reanchoring(
     if "prefix" not in llm.info.features:
         rounds = 1
     for _ in range(rounds):
-        lengths = _remaining_steps(paths, measured)
+        lengths = {
+            index: length
+            for index, length in _remaining_steps(paths, measured).items()
+            if not measured[index].steps or _takes_tokens(llm.info, requests[index])
+        }
         crossings = sum(request.crossings for request in measured)
         if token_budget is not None and crossings >= CROSSINGS:
             lengths = _share_budget(lengths, token_budget - generated_tokens)
@@ -64,6 +68,11 @@ def decode_with_reanchoring(
             )
             generated_tokens += len(outputs[row].token_ids)
     return measured
+
+
+def _takes_tokens(info: EngineInfo, request: Request) -> bool:
+    """Return whether the request's files, if any, leave the engine able to take given tokens."""
+    return not request.media or "media_prefix" in info.features
 
 
 def _remaining_steps(
@@ -95,9 +104,13 @@ def _resumed(
     info: EngineInfo, request: Request, path: OraclePath, steps_done: int, length: int
 ) -> Request:
     """Return a request for `length` tokens, with logprobs, after the path's first `steps_done`."""
+    # The engine's own processor must turn files into tokens, so such a prompt is sent as it is.
+    if request.media:
+        request = replace(request, known_ids=path.prompt)
+    else:
+        request = replace(request, prompt=path.prompt)
     return replace(
         request,
-        prompt=path.prompt,
         prefix=(*request.prefix, *path.tokens[:steps_done]),
         sampling=replace(request.sampling, max_new_tokens=length),
         output=OutputConfig(logprobs=info.best_logprobs(TOP_K)),
@@ -112,7 +125,7 @@ def _with_teacher_forcing(info: EngineInfo, request: Request, path: OraclePath) 
     is among them even if the engine ranks it lower.
     """
     output = OutputConfig(logprobs=info.best_logprobs(2 * TOP_K))
-    has_features = {"forced", "ignore_eos"} <= set(info.features)
+    has_features = {"forced", "ignore_eos"} <= set(info.features) and _takes_tokens(info, request)
     can_force = has_features and (output.logprobs or 0) >= TOP_K
     remaining_tokens = path.tokens[len(request.prefix) :][: request.sampling.max_new_tokens]
     return replace(request, output=output, forced=remaining_tokens if can_force else ())

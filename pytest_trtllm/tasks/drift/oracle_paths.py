@@ -106,7 +106,7 @@ def unpack_drift(values: Sequence[int | None]) -> list[float | None]:
 
 
 def identity_of(requests: Sequence[Request]) -> dict[str, Any]:
-    """Return the requests' prompts and sampling settings, for a reference's fingerprint."""
+    """Return the requests' prompts, files' hashes and sampling settings, for a fingerprint."""
     return {
         "prompts": [
             [
@@ -115,6 +115,7 @@ def identity_of(requests: Sequence[Request]) -> dict[str, Any]:
                 request.max_prompt_tokens,
                 # As text, since a template prints a schema's keys in the order that they come in.
                 *map(json.dumps, request.template_arguments.items()),
+                *(file.digest for file in request.media),
             ]
             for request in requests
         ],
