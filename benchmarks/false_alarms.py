@@ -1,6 +1,6 @@
 """How often the paired gates fail a healthy engine, early looks included.
 
-    python -m benchmarks.false_alarms [--alpha 0.00025] [--trials 100000]
+    python -m benchmarks.false_alarms [--alpha 0.00025] [--trials 100000] [--results FILE]
 
 Each population is a table of (before, after) pairs whose true change is exactly what is allowed.
 A trial draws its samples from it and goes through the looks, as a task does.
@@ -12,6 +12,7 @@ import argparse
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from scipy import special
@@ -19,6 +20,10 @@ from scipy import special
 from pytest_trtllm.gates import paired
 from pytest_trtllm.gates.intervals import proportion_lower_bound
 
+from .detection.tables import read_rows, table
+from .provenance import append_row
+
+RESULTS = Path(__file__).parent / "results" / "false_alarms.jsonl"
 PAIRS = 20_000
 # Trials whose z is this far short of the limit are not put to the gate. They could not fail.
 SCREEN = 1.5
@@ -141,22 +146,44 @@ def stated(population: Population, alpha: float) -> float:
     return paired.split_alpha(alpha)[population.lengths]
 
 
+def tables(path: Path = RESULTS) -> list[str]:
+    """Return the Markdown table of the stored rows, with a line for each population."""
+    by_population: dict[str, list[dict]] = {}
+    for row in read_rows(path):
+        by_population.setdefault(row["population"], []).append(row)
+    lines = []
+    for name, rows in by_population.items():
+        worst = max(rows, key=lambda row: row["alarms"])
+        trials = worst["trials"]
+        bound = 1 - proportion_lower_bound(trials - worst["alarms"], trials, 0.025)
+        counts = (f"{row['alarms']} at {row['samples']:,} samples" for row in rows)
+        promise = "none" if worst["stated"] is None else f"{worst['stated']:.1e}"
+        lines.append([name, *counts, f"{bound:.1e}", promise])
+    headings = ["Population", "Alarms, small set", "Large set", "Upper bound", "Promised"]
+    return [table(headings, lines)]
+
+
 def main() -> None:
-    """Print a table of the measured false-alarm rates beside the stated ones."""
+    """Store a row for each population and sample size that has none, and print their table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--alpha", type=float, default=0.00025, help="one check's share")
     parser.add_argument("--trials", type=int, default=100_000)
+    parser.add_argument("--results", type=Path, default=RESULTS, metavar="FILE")
     arguments = parser.parse_args()
     alpha, trials = arguments.alpha, arguments.trials
-    print("| Population | Samples | Alarms | Rate (95% interval) | Stated |\n|---|---|---|---|---|")
+    stored = read_rows(arguments.results)
+    if any((row["alpha"], row["trials"]) != (alpha, trials) for row in stored):
+        parser.error(f"{arguments.results} is of another alpha or count; pass another --results")
+    done = {(row["population"], row["samples"]) for row in stored}
     for population in populations():
         for size in population.sizes:
-            count = alarms(population, size, alpha, trials)
-            low = proportion_lower_bound(count, trials, 0.025)
-            high = 1 - proportion_lower_bound(trials - count, trials, 0.025)
-            promise = f"{stated(population, alpha):.1e}" if population.covered else "none"
-            rate = f"{count / trials:.1e} ({low:.1e} to {high:.1e})"
-            print(f"| {population.name} | {size} | {count} | {rate} | {promise} |", flush=True)
+            if (population.name, size) in done:
+                continue
+            row = {"population": population.name, "samples": size, "alpha": alpha, "trials": trials}
+            row["alarms"] = alarms(population, size, alpha, trials)
+            row["stated"] = stated(population, alpha) if population.covered else None
+            append_row(arguments.results, row)
+    print(*tables(arguments.results))
 
 
 if __name__ == "__main__":

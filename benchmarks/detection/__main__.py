@@ -1,6 +1,7 @@
 """Our gates and four other methods on the catalogue: python -m benchmarks.detection
 
-Each row is appended to --results as it ends, and a row that is there is not run again.
+Each row is appended to --results as it ends, and a row that is there is not run again. The ROUGE
+test takes longer than all the rest, so it runs apart, with --rouge, and has a file of its own.
 `python -m benchmarks.detection.tables` sums them up.
 """
 
@@ -12,7 +13,7 @@ from pytest_trtllm.core.precision import DTYPES
 
 from ..provenance import append_row
 from ..setting import arguments, session_for
-from .experiment import Experiment
+from .experiment import Experiment, RougeExperiment
 from .harmless import HARMLESS
 from .tables import RESULTS, read_rows
 
@@ -21,19 +22,18 @@ def main():
     """Run each healthy, faulty and harmless case that has no row yet, and append its row."""
     parser = arguments(__doc__)
     parser.add_argument("--dtype", choices=DTYPES, default="float16")
-    parser.add_argument("--rouge", action="store_true", help="run the ROUGE test too; needs a GPU")
+    parser.add_argument("--rouge", action="store_true", help="run only the ROUGE test; needs a GPU")
     parser.add_argument("--only", help="names of faults and changes, or `healthy`, with commas")
     parser.add_argument("--short", action="store_true", help="only `short`, and its own faults")
     parser.add_argument("--part", default="1/1", metavar="I/N", help="run every N-th row")
     parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR")
     options = parser.parse_args()
-    options.results.mkdir(parents=True, exist_ok=True)
-    path = options.results / f"{options.device}.jsonl"
+    path = options.results / f"{options.device}{'-rouge' if options.rouge else ''}.jsonl"
     setting = {"model": options.model, "dtype": options.dtype, "device": options.device}
     faults = [fault for fault in FAULTS if fault.suite == "drift" or not options.short]
     part, parts = map(int, options.part.split("/"))
     with session_for(options, [options.dtype]) as session:
-        experiment = Experiment(session, options)
+        experiment = (RougeExperiment if options.rouge else Experiment)(session, options)
         work = [
             ("healthy", "healthy", experiment.healthy),
             *(("fault", f.name, functools.partial(experiment.fault, f)) for f in faults),

@@ -6,7 +6,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_trtllm.commands.fault_injection import ABSENT, FaultInjector, FaultTrial, embedded_spec
+from pytest_trtllm.commands.fault_injection import (
+    ABSENT,
+    FaultInjector,
+    FaultTrial,
+    embedded_spec,
+    has_feature,
+)
 from pytest_trtllm.core.errors import ConfigError, EngineError, Unavailable, Unsupported
 from pytest_trtllm.core.llm import as_requests
 from pytest_trtllm.runner.checker import Checker
@@ -71,7 +77,7 @@ def changed(spec, change):
 
 
 class Experiment:
-    """Runs our suites and the other methods on one model. Each case gives a row of results."""
+    """Runs our suites and the text methods on one model. Each case gives a row of results."""
 
     def __init__(self, session, options):
         self.session, self.options = session, options
@@ -84,7 +90,6 @@ class Experiment:
         if options.short:
             del self.cases[1:]
         self.planter = Turning(Checker(session, checks, "run it again"))
-        [self.articles] = planned([("cnn_dailymail", {"samples": rivals.ROUGE_SAMPLES})])
         self._healthy_texts = {}
 
     def healthy(self):
@@ -99,13 +104,16 @@ class Experiment:
 
     def fault(self, fault):
         """Return the row of a planted fault, checked by `drift` and by the fault's own suite."""
-        cases = self.layouts if {"tp", "pp"} & set(fault.needs) else self.cases
-        # The other suites would cost ten times as much on each miss.
-        cases = [case for case in cases if case.suite in (fault.suite, "drift")]
-        trials = list(self.planter.hunt(cases, fault))
+        trials = list(self.planter.hunt(self._cases_for(fault), fault))
         return self._row(
             trials, lambda case: embedded_spec(case, fault), lora="lora" in fault.needs
         )
+
+    def _cases_for(self, fault):
+        """Return the cases of the fault's own suite and of `drift`, in a layout that fits it."""
+        cases = self.layouts if {"tp", "pp"} & set(fault.needs) else self.cases
+        # The other suites would cost ten times as much on each miss.
+        return [case for case in cases if case.suite in (fault.suite, "drift")]
 
     def harmless(self, change):
         """Return the row of a harmless change, or None if it does not apply here."""
@@ -153,12 +161,7 @@ class Experiment:
             ],
         }
         case = ran[-1].case if lora else ran[0].case
-        methods = {"ours": our_outcome, **self._by_text(case, engine(case), lora)}
-        if self.options.rouge:
-            score, cost = self._rouge(engine(case))
-            alarm = self._healthy_rouge - score > rivals.ROUGE_DROP
-            methods["ROUGE"] = {"alarm": alarm, "score": score, **cost}
-        return {"methods": methods}
+        return {"methods": {"ours": our_outcome, **self._by_text(case, engine(case), lora)}}
 
     def _by_text(self, case, engine, lora):
         """Return the text methods' outcomes on an engine. An error counts as an alarm."""
@@ -174,10 +177,47 @@ class Experiment:
             return {name: {"alarm": True, "error": str(error)} for name in rivals.TEXT_RULES}
         return rivals.by_text(self._healthy_texts[base.name], outputs, cost)
 
+
+class RougeExperiment(Experiment):
+    """Runs the ROUGE test alone, on the same engines as `Experiment`."""
+
+    def __init__(self, session, options):
+        super().__init__(session, options)
+        suite = ("cnn_dailymail", {"samples": rivals.ROUGE_SAMPLES})
+        [self.articles] = cases_of(session, options, [suite], dtype=options.dtype)
+
+    def healthy(self):
+        """Return the row of a healthy engine, whose score the others are compared with."""
+        return self._rouge_row(*self._healthy_rouge)
+
+    def fault(self, fault):
+        """Return the row of a planted fault, in the engine that the fault's own suite runs."""
+        cases = sorted(self._cases_for(fault), key=lambda case: case.suite != fault.suite)
+        for case in cases:
+            if all(has_feature(case.spec, need) for need in fault.needs):
+                return self._tested(embedded_spec(case, fault))
+        return {"absent": "no suite can have it"}
+
+    def _changed(self, engine):
+        """Return the row of the spec that `engine` gives for the `drift` suite's case."""
+        return self._tested(engine(self.short))
+
+    def _tested(self, engine):
+        """Return the row of an engine's spec, or why this model or machine cannot have it."""
+        try:
+            return self._rouge_row(*self._rouge(engine))
+        except (ConfigError, Unavailable, Unsupported) as error:
+            return {"absent": str(error)}
+
+    def _rouge_row(self, score, cost):
+        """Return the row of an engine that has this score, at this cost."""
+        alarm = self._healthy_rouge[0] - score > rivals.ROUGE_DROP
+        return {"methods": {"ROUGE": {"alarm": alarm, "score": score, **cost}}}
+
     @functools.cached_property
     def _healthy_rouge(self):
-        """The healthy engine's ROUGE-1 score."""
-        return self._rouge(embedded_spec(self.short, None))[0]
+        """The healthy engine's ROUGE-1 score and its cost."""
+        return self._rouge(embedded_spec(self.short, None))
 
     def _rouge(self, engine):
         """Return the ROUGE-1 score and its cost for this spec, run with a wide batch."""

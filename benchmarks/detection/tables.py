@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
 from pytest_trtllm.commands.faults import FAULTS
@@ -51,11 +52,25 @@ class Setting:
         return self.of("harmless")["healthy"]
 
 
+def _with_rouge(rows, rouge_rows):
+    """Return the rows, each with the outcome of the ROUGE test on the same engine, if it ran."""
+    engine_of = itemgetter("model", "dtype", "name")
+    rouge = {engine_of(row): row.get("methods", {}) for row in rouge_rows}
+    return [
+        {**row, "methods": row["methods"] | rouge.get(engine_of(row), {})}
+        if "methods" in row
+        else row
+        for row in rows
+    ]
+
+
 def settings(folder=RESULTS):
     """Return the stored rows, grouped by model, precision and device."""
     rows_by_name = {}
     for device, word in (("cpu", "CPU"), ("cuda", "GPU")):
-        rows = read_rows(folder / f"{device}.jsonl")
+        rows = _with_rouge(
+            read_rows(folder / f"{device}.jsonl"), read_rows(folder / f"{device}-rouge.jsonl")
+        )
         for row in sorted(rows, key=lambda r: ("random" in r["model"], r["model"].lower())):
             rows_by_name.setdefault(f"{row['model']}, {row['dtype']}, {word}", []).append(row)
     return [Setting(name, rows) for name, rows in rows_by_name.items()]

@@ -84,6 +84,7 @@ def row_of(options, number, prompts):
         "status": verdict.status,
         "rules": [finding["rule"] for finding in verdict.data["findings"]],
     }
+    row["versions"] = dict(run.measured.info.versions) if options.engine != "embedded" else {}
     ratio = round(verdict.data["drift"] / verdict.data["floor"], 2)
     return rig, row | {"prompts": len(prompts), "ratio": ratio, "of the limit": round(nearest, 2)}
 
@@ -101,7 +102,8 @@ def main():
     prompts = openings(Datasets(Settings(datasets=options.datasets), sys.stderr))
     for number in range(*options.sets):
         rig, row = row_of(options, number, prompts[number * PROMPTS :][: options.prompts])
-        rig.write("alarms", row)
+        engine_versions = row.pop("versions")
+        rig.write("alarms", row, **engine_versions)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pytest_trtllm.tasks.task import JudgeInputs
 from tests.support.bench import ALPHA, Bench
 from tests.support.models import ROOT
 
-from ..provenance import made_with
+from ..provenance import KEY, made_with
 from ..setting import MODELS
 
 RESULTS = Path(__file__).parent / "results"
@@ -26,9 +26,10 @@ def kept(name, make, folder=None):
     """Return the value cached under this name, calling `make` for it the first time.
 
     So judging again costs no engine. Only the benchmarks write these files. `folder` replaces the
-    usual one in the cache.
+    usual one in the cache, which is the commit's own, so that no row rests on an earlier oracle.
     """
-    path = (folder or default_cache() / "benchmarks" / "direction-2") / name
+    commit = made_with()[KEY]["commit"]
+    path = (folder or default_cache() / "benchmarks" / f"direction-{commit}") / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(pickle.dumps(make()))
@@ -89,7 +90,7 @@ class Rig:
         inputs = JudgeInputs(self.bench.reference, None, alpha)
         return CheckRun(self.bench.task, measured, inputs), tokens
 
-    def write(self, file, row):
+    def write(self, file, row, **engine_versions):
         """Store a result row in the folder `file`, in place of one with its name and dtype."""
         options = self.options
         row = {"model": options.model, "dtype": options.dtype, "device": options.device, **row}
@@ -97,7 +98,8 @@ class Rig:
         path.parent.mkdir(parents=True, exist_ok=True)
         rows = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
         by_name = {
-            (stored["name"], stored["dtype"]): stored for stored in (*rows, row | made_with())
+            (stored["name"], stored["dtype"]): stored
+            for stored in (*rows, row | made_with(**engine_versions))
         }
         path.write_text("".join(json.dumps(stored) + "\n" for stored in by_name.values()))
         print(*row.values(), flush=True)
