@@ -105,6 +105,8 @@ class OpenAIBackend(Backend):
             ids = self.prompt_ids(request)
             calls.append(partial(self._complete, request, self._prompt_to_send(request, ids), ids))
         self._serve_adapters(requests)
+        if len(calls) == 1:
+            return self._run_concurrently([partial(self._dialect.send_alone, calls[0])])
         return self._run_concurrently(calls)
 
     def chat(self, requests: Sequence[ChatRequest]) -> list[ChatReply | None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from ...core.chat import ChatReply, ChatRequest, ReplyScript
 from ...core.errors import EngineError
 from ...core.frozen import FrozenMap, thaw
-from ...core.generation import Adapter, Logits, Logprobs, Request
+from ...core.generation import Adapter, GenerationOutput, Logits, Logprobs, Request
 from ...core.sampling import OutputConfig, SamplingConfig
 from ..base import Backend
 from .client import Client, Refused
@@ -200,6 +200,13 @@ class Dialect:
     def complete(self, request: Request, prompt: Input) -> Completion:
         """Send one request to /v1/completions, and return its text, without ids or logprobs."""
         return self.parse_completion(self.post_completion(request, prompt))
+
+    def send_alone(self, send: Callable[[], GenerationOutput]) -> GenerationOutput:
+        """Call `send`, which makes our only request in flight, and return its output.
+
+        A subclass adds what the server's totals over all requests then say about this one.
+        """
+        return send()
 
     def post_completion(self, request: Request, prompt: Input, **extra: Any) -> list[Any]:
         """POST the request's standard fields and `extra` to /v1/completions; return the events.

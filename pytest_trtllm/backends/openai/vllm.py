@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from ...core.chat import ChatReply, ReplyScript
 from ...core.errors import Unsupported
 from ...core.frozen import thaw
-from ...core.generation import Adapter, Request
+from ...core.generation import Adapter, GenerationOutput, Request
 from ..standalone.server import logprob, vllm_steps
 from .adapters import ListedAdapters
 from .client import Refused
@@ -21,6 +22,8 @@ _OPENING_BIAS, _THOUGHT_BIAS, _ANSWER_BIAS = 100, 65, 30
 # This repetition penalty takes a biased token out of the lead once it has been written.
 _USED_TOKEN_PENALTY = 4
 _THINKING_BUDGET = 3
+# The counters in /metrics of all generated tokens, and of the accepted drafts among them.
+_GENERATED, _ACCEPTED = "generation_tokens", "spec_decode_num_accepted_tokens"
 
 
 class VLLM(Dialect):
@@ -57,6 +60,7 @@ class VLLM(Dialect):
         cache_line = re.search(r"^vllm:cache_config_info\{.*", metrics, re.MULTILINE)
         labels = dict(re.findall(r'(\w+)="([^"]*)"', cache_line[0] if cache_line else ""))
         sizes = {name: value for name, value in labels.items() if value.isdecimal()}
+        self._counts_drafts = bool(_counter_values(metrics, _ACCEPTED))
         loading_needs = "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
         self._adapters = ListedAdapters(self.client, "/v1", "--lora-modules", loading_needs)
         block_size = int(sizes.get("block_size", 0))
@@ -118,6 +122,25 @@ class VLLM(Dialect):
             body = {**body, **_forcing_fields(script.text, bias)}
         return super().chat(body, script)
 
+    def send_alone(self, send: Callable[[], GenerationOutput]) -> GenerationOutput:
+        """Call `send`, and return its output with the decode steps by the counters in /metrics.
+
+        Older releases report speculation only there. The counters are used only if they grew by
+        exactly this request's tokens, as they also count those of the server's other clients.
+        """
+        if not self._counts_drafts:
+            return send()
+        before = self.client.optional_text("/metrics")
+        output = send()
+        after = self.client.optional_text("/metrics")
+        generated, accepted = (
+            sum(_counter_values(after, name)) - sum(_counter_values(before, name))
+            for name in (_GENERATED, _ACCEPTED)
+        )
+        if output.steps is not None or generated != len(output.token_ids):
+            return output
+        return replace(output, steps=generated - accepted)
+
     def complete(self, request: Request, prompt: Input) -> Completion:
         """Send one request to /v1/completions, and return its text, token ids and logprobs."""
         sampling, output = request.sampling, request.output
@@ -159,6 +182,12 @@ class VLLM(Dialect):
             for step in (parts[0].get("prompt_logprobs") or ())[1:]
         ]
         return result
+
+
+def _counter_values(metrics: str, name: str) -> list[float]:
+    """Return a counter's value for each of the server's engines, from the text of /metrics."""
+    pattern = rf"^vllm:{name}_total\{{.*\}} (\S+)$"
+    return [float(value) for value in re.findall(pattern, metrics, re.MULTILINE)]
 
 
 def _forcing_fields(text: str, bias: Mapping[int, int]) -> dict[str, Any]:

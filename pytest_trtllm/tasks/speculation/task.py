@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ...core import validation as check
+from ...core.llm import LLM
 from ...core.verdict import Finding
 from ...formats.prompts import read_prompts
 from .. import prompted
+from ..drift.anchoring import decode_with_reanchoring
 from ..drift.check import DriftCheck
 from ..drift.compare import baseline_requests
 from ..drift.comparison import StageComparison
 from ..drift.plan import Stage
 from ..drift.prompts import Drift
 from ..drift.reference import DriftBaseline
-from ..drift.steps import DriftRun
+from ..drift.steps import DriftRun, MeasuredRequest
 from ..task import JudgeInputs, Measurements, Rows
 from . import rules
 
@@ -48,6 +51,26 @@ class Speculation(Drift):
         name = f"speculation-{path.stem}" if prompts else "speculation"
         super().__init__(read_prompts(path, samples), max_new_tokens=max_new_tokens, name=name)
         self.tolerance = tolerance
+
+    def send(self, llm: LLM, check: DriftCheck, stage: Stage) -> Sequence[MeasuredRequest]:
+        """Send the prompts in one batch, and return their steps and their tokens per step.
+
+        Some servers count accepted drafts only in total. So if the batch gives no tokens per step,
+        each prompt is sent once more, alone, to get those.
+        """
+        batch = super().send(llm, check, stage)
+        if any(measured.tokens_per_step for measured in batch):
+            return batch
+        with_rates = []
+        for measured, request, path in zip(
+            batch, check.requests, check.reference.paths, strict=True
+        ):
+            [alone] = decode_with_reanchoring(llm, [request], [path], rounds=1)
+            # A gap in the rates would be judged as a request without any accepted draft.
+            if alone.tokens_per_step is None:
+                return batch
+            with_rates.append(replace(measured, tokens_per_step=alone.tokens_per_step))
+        return with_rates
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         """Return the findings on the acceptance rate, followed by those on the run's drift."""
