@@ -75,7 +75,10 @@ def bench_of(options, workload, seed):
 
 
 def measure(options, bench, url, seed):
-    """Run a bench's workload on the engine at `url`, and return its reference and measurements."""
+    """Run a bench's workload on the engine at `url`.
+
+    Return the reference's facts, the measurements, and what those were made with.
+    """
     if url == "embedded":
         llm = bench.engine(dtype=options.dtype)
     else:
@@ -84,14 +87,15 @@ def measure(options, bench, url, seed):
     with closing(llm), with_text_of(seed):
         facts = {**bench.reference.facts, "filler": thaw(filler.Filler.of(llm))}
         bench.reference = replace(bench.reference, facts=facts)
-        return facts, bench.examine(llm).measured
+        return facts, bench.examine(llm).measured, made_with(**llm.info.versions)
 
 
 def row_of(options, engine, url, workload, seed):
     """Return the verdict on one engine and seed, with each stage's drift, margin and limit."""
     bench = bench_of(options, workload, seed)
     name = f"{options.model}-{options.dtype}-{workload}-{seed}-{engine}"
-    facts, measured = kept(name, partial(measure, options, bench, url, seed), options.outputs)
+    run = partial(measure, options, bench, url, seed)
+    facts, measured, origin = kept(name, run, options.outputs)
     inputs = JudgeInputs(replace(bench.reference, facts=facts), None, ALPHA)
     verdict = CheckRun(bench.task, measured, inputs).verdict()
     record = DriftStages.find(verdict.data)
@@ -109,6 +113,7 @@ def row_of(options, engine, url, workload, seed):
         "rules": [finding["rule"] for finding in verdict.data["findings"]],
         **rounded(verdict.measured, verdict.data.get("margin"), verdict.limit),
         "stages": stages,
+        **origin,
     }
 
 
@@ -164,7 +169,7 @@ def main():
             for server in options.server:
                 engine, _, url = server.partition("=")
                 row = row_of(options, engine, url, workload, seed)
-                store(options.results, row | made_with())
+                store(options.results, row)
                 print(*row.values(), flush=True)
     print_table(options.results)
 

@@ -21,15 +21,15 @@ from pytest_trtllm.tasks.parity import judging
 from pytest_trtllm.tasks.parity.measure import Choice, EngineRun, Trace
 from pytest_trtllm.tasks.parity.twins import Twins
 
-from ..provenance import made_with
+from .. import provenance
+from ..detection.tables import read_rows
 from ..setting import MODELS
 from .store import OUTPUTS, model_folder
 from .tables import LEVELS, RESULTS
 
 
-def engine_run(path, top_k):
-    """Read a stored engine's run. With a `top_k` of 0, keep only the chosen tokens' logprobs."""
-    record = json.loads(gzip.decompress(path.read_bytes()))
+def engine_run(name, record, top_k):
+    """Parse a stored engine's run. With a `top_k` of 0, keep only the chosen tokens' logprobs."""
 
     def choice(token, step):
         """Return one stored step, with the logprobs that `top_k` leaves of it."""
@@ -40,21 +40,25 @@ def engine_run(path, top_k):
         for pair in record["traces"]
     ]
     info = EngineInfo(
-        backend=path.name,
+        backend=name,
         device=record["device"],
         precision=Precision(**record["precision"]),
         features=("logprobs",),
         max_logprobs=top_k,
     )
-    return EngineRun(path.name.removesuffix(".json.gz"), info, traces)
+    return EngineRun(name, info, traces)
 
 
 def rows_of(folder, shape):
     """Yield a result row for each two engines of one set, unless both have a fault."""
     stored = json.loads((folder / "paths.json").read_text())
     pairs = [Twins(stage, name, Request("-"), ((), ()), path) for stage, name, path in stored]
+    records = {
+        path.name.removesuffix(".json.gz"): json.loads(gzip.decompress(path.read_bytes()))
+        for path in sorted(folder.glob("*.json.gz"))
+    }
     for level, top_k in LEVELS.items():
-        runs = [engine_run(path, top_k) for path in sorted(folder.glob("*.json.gz"))]
+        runs = [engine_run(name, record, top_k) for name, record in records.items()]
         for engines in itertools.combinations(runs, 2):
             names = [engine.name for engine in engines]
             faults = sum("+" in name for name in names)
@@ -64,6 +68,8 @@ def rows_of(folder, shape):
             findings = judging.judge(judging.ParityRun(pairs, engines), shape, alpha)
             verdict = decide("parity", findings)
             distances = verdict.data["distances"].values()
+            first, second = (records[name][provenance.KEY] for name in names)
+            origin = first | {"versions": second["versions"] | first["versions"]}
             yield {
                 "set": int(folder.name.removeprefix("set-")),
                 "engines": names,
@@ -72,11 +78,12 @@ def rows_of(folder, shape):
                 "rules": sorted({finding["rule"] for finding in verdict.data["findings"]}),
                 "drift": [round(stage["drift"], 4) for stage in distances],
                 "systematic": [round(stage["systematic"], 2) for stage in distances],
+                provenance.KEY: origin,
             }
 
 
 def main():
-    """Judge every stored set of one model, and store the rows."""
+    """Judge every stored set of one model, and store its rows in place of any earlier ones."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--outputs", type=Path, default=OUTPUTS)
@@ -86,8 +93,10 @@ def main():
     sets = sorted(path.parent for path in (options.outputs / options.model).glob("*/paths.json"))
     rows = [row for folder in sets for row in rows_of(folder, shape)]
     options.results.mkdir(parents=True, exist_ok=True)
-    lines = "".join(json.dumps(row | made_with()) + "\n" for row in rows)
-    (options.results / f"{options.model}.jsonl").write_text(lines)
+    path = options.results / f"{options.model}.jsonl"
+    judged = {row["set"] for row in rows}
+    earlier = [row for row in read_rows(path) if row["set"] not in judged] if path.exists() else []
+    path.write_text("".join(json.dumps(row) + "\n" for row in (*earlier, *rows)))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from pytest_trtllm.tasks.parity.twins import STEPS, TwinMaker
 from pytest_trtllm.tasks.task import DATA
 from tests.support import models
 
+from ..provenance import made_with
 from ..setting import MODELS
 
 OUTPUTS = default_cache() / "benchmarks" / "parity"
@@ -89,6 +90,7 @@ def store(llm, name, number, folder):
         for pair in run.traces
     ]
     record = {"precision": asdict(llm.info.precision), "device": llm.info.device, "traces": traces}
+    record |= made_with(**llm.info.versions)
     (folder / f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(record).encode()))
 
 
