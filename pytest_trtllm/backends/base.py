@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from ..core.audio import check_clip
 from ..core.chat import ChatReply, ChatRequest
 from ..core.deployment import Deployment
 from ..core.errors import ConfigError, EngineError, Unsupported
-from ..core.generation import Beam, GenerationOutput, Prompt, Request
+from ..core.generation import Beam, GenerationOutput, Prompt, Request, is_chat
 from ..core.images import check_image
 from ..core.llm import EngineInfo, as_requests, features_used
 from ..core.pooling import PooledOutput, PoolingBatch, wrong_kind
@@ -108,6 +109,8 @@ class Backend(ABC):
             self._check_features(request)
             for image in request.images:
                 check_image(image)
+            if self.deployment.shape.takes_audio:
+                self._check_audio(index, request)
             self._check_length(index, request)
         outputs = self.run(requests) if requests else []
         if len(outputs) != len(requests):
@@ -131,6 +134,15 @@ class Backend(ABC):
                 f"options. {notes}Leave it out of the request, or use another configuration"
             )
 
+    def _check_audio(self, index: int, request: Request) -> None:
+        """Raise ConfigError unless a request to a speech model has one usable clip and no chat."""
+        if len(request.audio) != 1 or is_chat(request.prompt):
+            raise ConfigError(
+                f"{self.spec.name} is a speech model, so request {index} needs one clip and no "
+                'chat messages; write Request(audio="clip.wav"), or the key audio in a prompts file'
+            )
+        check_clip(request.audio[0])
+
     def _check_length(self, index: int, request: Request) -> None:
         """Raise ConfigError if the request is empty, too long, or has ids beyond the vocabulary.
 
@@ -145,7 +157,8 @@ class Backend(ABC):
             )
         after_prompt = len(request.prefix) + request.sampling.max_new_tokens
         # An encoder and its decoder each have their own positions.
-        total = max(after_prompt, len(ids)) if shape.encoder_decoder else after_prompt + len(ids)
+        is_apart = shape.encoder_decoder and not shape.takes_audio
+        total = max(after_prompt, len(ids)) if is_apart else after_prompt + len(ids)
         if self.info.max_seq_len and total > self.info.max_seq_len:
             raise ConfigError(
                 f"request {index} needs {total} positions, but the engine has "

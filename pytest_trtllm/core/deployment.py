@@ -29,6 +29,8 @@ class ModelShape:
         end_ids: The ids of the end-of-sequence tokens.
         forced_start: Tokens with which every output must begin, as BART's does. We treat them as
             part of the decoder's input, not as generated.
+        takes_audio: Whether it is Whisper, whose encoder reads a clip. Its prompts go to the
+            decoder.
     """
 
     model_type: str
@@ -47,6 +49,7 @@ class ModelShape:
     dtype: str | None = None
     end_ids: Sequence[int] = ()
     forced_start: Sequence[int] = ()
+    takes_audio: bool = False
 
     @property
     def is_moe(self) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from . import validation as check
+from .audio import transcription_prompt
 from .content_parts import Messages, split_media, with_placeholders
 from .conversation import for_template, is_message
 from .errors import ConfigError
@@ -115,10 +116,11 @@ class Request(Checked):
       not load a tokenizer to know what the server should read.
     - `images` and `audio` are encoded files, each given as a path, a data URL or bytes. Chat
       messages may instead have them as content parts. With images, a prompt of text becomes a
-      user's message that follows them.
+      user's message that follows them. With audio, the prompt is the start of Whisper's output,
+      and by default asks for an English transcript with timestamps.
     """
 
-    prompt: PromptField
+    prompt: PromptField = ""
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
     adapter: Adapter | None = None
@@ -139,6 +141,8 @@ class Request(Checked):
     audio: AudioFiles = ()
 
     def __post_init__(self) -> None:
+        if self.audio and self.prompt == "":
+            object.__setattr__(self, "prompt", transcription_prompt())
         super().__post_init__()
         prompt: Any = self.prompt
         if self.images and is_token_ids(prompt):
@@ -224,6 +228,15 @@ class Logits:
         return array("f", self.data[index * row_bytes : (index + 1) * row_bytes])
 
 
+@dataclass(frozen=True)
+class Segment:
+    """The generated tokens from the index `start` to before `stop`, and their summed `logprob`."""
+
+    start: int
+    stop: int
+    logprob: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Beam:
     """One generated continuation of a prompt.
@@ -238,6 +251,8 @@ class Beam:
       reported.
     - `generation_logits` has one row for each generated token, if they were requested.
     - `chunks` are the pieces of text in which a streamed reply arrived.
+    - `segments` are the timed parts of a transcript, from a server that gives logprobs only by
+      those. `token_ids` then end with the last of them, without an end token.
     """
 
     text: str
@@ -247,12 +262,14 @@ class Beam:
     cumulative_logprob: float | None = None
     generation_logits: Logits | None = None
     chunks: Sequence[str] = ()
+    segments: Sequence[Segment] = ()
 
     def __post_init__(self) -> None:
         check.one_of("finish_reason", self.finish_reason, ("stop", "length"))
         object.__setattr__(self, "token_ids", tuple(self.token_ids))
         object.__setattr__(self, "logprobs", tuple(FrozenMap(step) for step in self.logprobs))
         object.__setattr__(self, "chunks", tuple(self.chunks))
+        object.__setattr__(self, "segments", tuple(self.segments))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,9 @@ PATTERN_SECONDS = 5
 MEDIA_BYTES = 64 * MIB  # of an image or audio file
 MEDIA_FILES = 64  # images, or audio files, in one request
 PIXELS = 64_000_000  # of one image
+AUDIO_SECONDS = 30  # of one clip
+CHANNELS = 8
+SAMPLE_RATES = (4_000, 192_000)  # the lowest and the highest, in hertz
 
 ADAPTER_BYTES = 8192 * MIB
 ARCHIVE_MEMBERS = 10_000

@@ -25,7 +25,9 @@ _REQUEST_FEATURES = ("adapter", "prefix", "stream", "forced", "images", "audio")
 # These depend on the model as well as on the engine. "media_prefix" is `prefix` and `forced` in a
 # request with files, which a server's routes for files may not take.
 MEDIA_FEATURES = frozenset({"images", "audio", "media_prefix"})
-# Every name that may appear in `EngineInfo.features`.
+# An engine has this feature if it returns `Beam.segments` in place of logprobs by token.
+SEGMENTS = "segments"
+# Every other name that may appear in `EngineInfo.features`.
 FEATURES = frozenset(
     {*SamplingConfig.__dataclass_fields__, *OutputConfig.__dataclass_fields__} - _ALWAYS_SUPPORTED
     | {*_REQUEST_FEATURES, *MEDIA_FEATURES, "token_ids", "cached_tokens"}

@@ -33,7 +33,10 @@ _SIZE_KEYS = {
     "vocab_size": ("vocab_size", "padded_vocab_size"),
     "intermediate_size": ("intermediate_size", "n_inner", "d_ff", "decoder_ffn_dim", "ffn_dim"),
     "experts": ("num_local_experts", "n_routed_experts", "num_experts"),
-    "max_positions": ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len"),
+    "max_positions": (
+        *("max_position_embeddings", "n_positions", "seq_length", "max_seq_len"),
+        "max_target_positions",
+    ),
 }
 # A YaRN factor of this size or more is taken for nonsense, and ignored.
 _MAX_YARN_FACTOR = 1e6
@@ -90,6 +93,7 @@ def read_shape(folder: Path) -> ModelShape:
         dtype=_stated_dtype(config),
         forced_start=_forced_start(folder, top_level) if is_encoder_decoder else (),
         end_ids=read_end_ids(folder, folder),
+        takes_audio=top_level.get("model_type") == "whisper",
         **sizes,
     )
 

@@ -14,9 +14,10 @@ from ..core.content_parts import with_files
 from ..core.conversation import check_messages
 from ..core.errors import ConfigError
 from ..core.generation import Adapter, Prompt, checked_prompt, is_chat, is_token_ids
-from ..core.media import IMAGE
+from ..core.media import AUDIO, IMAGE, path_or_bytes
 from . import traffic
 from .adapters import read_settings
+from .audio_rows import AUDIO_KEYS, with_decoder_prompt
 from .tables import check_characters
 from .text import parse_json
 
@@ -64,6 +65,7 @@ class PromptFields:
     unread: Sequence[str] = ()
     response_format: Any = None
     lora_request: Adapter | None = None
+    audio: Sequence[Path | bytes] = ()
 
 
 def parse_bare_prompt(value: Any) -> PromptFields:
@@ -75,8 +77,12 @@ def parse_bare_prompt(value: Any) -> PromptFields:
 def parse_fields(row: Mapping[str, Any], base: Path) -> PromptFields:
     """Return the prompt and the settings in a row whose keys and cells are already normalised.
 
-    An adapter's relative path starts from `base`. A row without a usable prompt is a ConfigError.
+    A relative path of an adapter or a clip starts from `base`. A row without a usable prompt is
+    a ConfigError.
     """
+    # In a chat request, `audio` may instead choose the voice of a spoken reply.
+    if clip := _file_of(_value_of_any(row, AUDIO_KEYS)):
+        row = with_decoder_prompt(row)
     prompt_key = _find_prompt_key(row)
     length = _value_of_any(row, _LENGTH_KEYS)
     expected = _value_of_any(row, _EXPECTED_KEYS)
@@ -88,7 +94,7 @@ def parse_fields(row: Mapping[str, Any], base: Path) -> PromptFields:
     template = _template_arguments(row) if is_chat(prompt) else {}
     check_characters([row[prompt_key], expected, keywords, template, response_format])
     used_keys = {*_REQUEST_KEYS, *_LENGTH_KEYS, *_EXPECTED_KEYS, *_KEYWORD_KEYS, *_LABELS}
-    used_keys.update(_IMAGE_KEYS)
+    used_keys.update(_IMAGE_KEYS, AUDIO_KEYS if clip else ())
     if is_chat(prompt):
         used_keys |= {*_TEMPLATE_KEYS, *_TEMPLATE_FLAG_DEFAULTS}
     if isinstance(keywords, str):
@@ -102,6 +108,7 @@ def parse_fields(row: Mapping[str, Any], base: Path) -> PromptFields:
         unread=tuple(key for key in row if key not in used_keys and row[key] != row[prompt_key]),
         response_format=response_format,
         lora_request=_parse_adapter(row["lora_request"], base) if "lora_request" in row else None,
+        audio=[path_or_bytes(AUDIO, clip, base)] if clip else (),
     )
 
 
@@ -165,12 +172,12 @@ def _with_images(prompt: Any, images: Sequence[Any]) -> Prompt:
     if is_token_ids(prompt):
         raise ConfigError("images need text or messages as the prompt, not token ids")
     messages = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
-    # A Hugging Face dataset keeps an image as its bytes, or else its path.
-    sources = [
-        image.get("bytes") or image.get("path") if isinstance(image, dict) else image
-        for image in images
-    ]
-    return checked_prompt(with_files(messages, IMAGE, sources))
+    return checked_prompt(with_files(messages, IMAGE, list(map(_file_of, images))))
+
+
+def _file_of(value: Any) -> Any:
+    """Return the file in a cell. A Hugging Face dataset keeps its bytes, or else its path."""
+    return value.get("bytes") or value.get("path") if isinstance(value, dict) else value
 
 
 def _template_arguments(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -212,7 +219,7 @@ def _intended_key(key: str) -> str | None:
     An unknown key otherwise gets only a notice, which is too little for a typo.
     """
     known_keys = {*PROMPT_KEYS, *_LENGTH_KEYS, *_EXPECTED_KEYS, *_KEYWORD_KEYS, *_JSON_KEYS}
-    known_keys.update(_IMAGE_KEYS)
+    known_keys.update(_IMAGE_KEYS, AUDIO_KEYS)
     if key in known_keys or key == "prompts":
         return None
     return check.nearest(key, known_keys, _TYPO_LIKENESS)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..core import input_limits
 from ..core import validation as check
+from ..core.audio import check_clip
 from ..core.content_parts import with_located_files
 from ..core.conversation import is_message
 from ..core.credentials import mask_credentials, mask_tokens
@@ -17,7 +18,9 @@ from ..core.errors import ConfigError
 from ..core.frozen import FrozenMap, freeze, thaw
 from ..core.generation import Adapter, PromptField, Request, is_chat
 from ..core.images import check_image
+from ..core.media import AudioFiles
 from . import traffic
+from .audio_rows import AUDIO_KEYS, logged_transcription
 from .delimited import SEPARATORS, column_name, parse_column, parse_table
 from .prompt_fields import PROMPT_KEYS, PromptFields, normalise_row, parse_bare_prompt, parse_fields
 from .sample import sample
@@ -51,7 +54,7 @@ class PromptRow(check.Checked):
     """One validated prompt from a user's file, with the settings and expectations that its row
     gives.
 
-    - `prompt` has any images as content parts of its messages.
+    - `prompt` has any images as content parts of its messages. `audio` is a clip for Whisper.
     - `max_new_tokens` is how many tokens to generate, or None to let the task decide.
     - `expected` is the expected output, and `keywords` are words that the output should contain.
     - `template` has the arguments of a Request that go to the chat template, such as `tools`.
@@ -74,9 +77,12 @@ class PromptRow(check.Checked):
     logged: LogLine | None = field(default=None, compare=False)
     masked: bool = field(default=False, compare=False)
     file_notices: Sequence[str] = field(default=(), compare=False)
+    audio: AudioFiles = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for clip in self.audio:
+            check_clip(clip)
         prompt: Any = self.prompt
         if is_chat(prompt):
             object.__setattr__(self, "prompt", freeze(with_located_files(prompt)))
@@ -127,8 +133,10 @@ def read_prompts(path: Path, samples: int | str | None = None) -> list[PromptRow
     entries, notices = _read_entries(path)
     is_log = any(entry.is_traffic for entry in entries)
     if len(entries) > LARGE:
-        # Nobody writes so many chats, or a Parquet file, by hand.
-        if _is_parquet(path) or any(is_chat(entry.fields.prompt) for entry in entries):
+        # Nobody writes so many chats or clips, or a Parquet file, by hand.
+        if _is_parquet(path) or any(
+            is_chat(entry.fields.prompt) or entry.fields.audio for entry in entries
+        ):
             is_log = True
         if is_log and samples is None:
             samples = SAMPLES
@@ -193,6 +201,10 @@ def _read_entries(path: Path) -> tuple[list[_Entry], list[str]]:
                 continue
             harness_prompts.add(entry.fields.prompt)
         entries.append(entry)
+    # No model serves both kinds of request, so only a log without the others is of a speech model.
+    if not entries and (entries := _transcription_entries(path, rows)):
+        kept_lines = {entry.line for entry in entries}
+        skipped = [f"{unit} {line}" for line, _ in rows if line not in kept_lines]
     if skipped and not entries:
         raise ConfigError(
             f"{path} has no request for a chat or a completion, only others such as {skipped[0]}; "
@@ -206,6 +218,16 @@ def _read_entries(path: Path) -> tuple[list[_Entry], list[str]]:
         f"{len(skipped):,} of the {len(rows):,} entries of {path.name} ask for no chat or "
         f"completion and were left out; the first is {skipped[0]}"
     ]
+
+
+def _transcription_entries(path: Path, rows: Sequence[tuple[int, Any]]) -> list[_Entry]:
+    """Return the requests for a transcription among a log's rows, which come with their lines."""
+    entries = []
+    for line, row in rows:
+        with prefix_errors(f"{path}, {_position_word(path)} {line}"):
+            if request := logged_transcription(row):
+                entries.append(_Entry(line, parse_fields(request, path.parent), is_traffic=True))
+    return entries
 
 
 def _read_records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
@@ -226,7 +248,7 @@ def _read_records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
     first_line = text.lstrip().partition("\n")[0]
     if suffix in CSV_SUFFIXES or _is_table_header(first_line):
         # "Prompts" is more often a title, so it is the header only where there is no other.
-        for column_names in (PROMPT_KEYS, {"prompts"}):
+        for column_names in ({*PROMPT_KEYS, *AUDIO_KEYS}, {"prompts"}):
             table = parse_table(text, path, column_names)
             if table is not None:
                 return table, True

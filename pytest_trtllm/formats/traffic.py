@@ -99,6 +99,13 @@ def request_in(row: JsonRow) -> JsonRow | None:
     return None
 
 
+def route_and_body(row: JsonRow) -> tuple[str | None, JsonRow]:
+    """Return the API path that a log line names, and its request, which may be the line itself."""
+    body = next((body for _, body in _envelopes(row)), row)
+    request = {key: value for key, value in body.items() if key not in ("method", *_ROUTE_KEYS)}
+    return _route(body) or _route(row), request
+
+
 def has_envelope(row: JsonRow) -> bool:
     """Return whether the row is a log line with a request nested under a key such as `body` or
     `request`.

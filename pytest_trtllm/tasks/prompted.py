@@ -44,6 +44,7 @@ class Prompted(Task):
                 replace(sampling, max_new_tokens=row.max_new_tokens or sampling.max_new_tokens),
                 adapter=row.lora_request,
                 origin=row.origin,
+                audio=row.audio,
                 **row.template,
             )
             for row in rows
@@ -102,6 +103,8 @@ def name_of(index: int, request: Request) -> str:
     """Return a request's name in reports. A logged one goes by its file and line, not its text."""
     if request.origin:
         return f"request {index} ({request.origin})"
+    if request.audio:
+        return f"request {index} ({Path(request.audio[0].name).name})"
     return request_name(index, request.prompt)
 
 

@@ -57,7 +57,7 @@ class OpenAIBackend(Backend):
                 )
             with self._explaining_errors():
                 card = discovery.model_card(client, options.served_model)
-                self._dialect = discovery.dialect_class(card)(client, card, self)
+                self._dialect = discovery.dialect_class(card, deployment)(client, card, self)
                 discovery.verify_declaration(deployment, self._dialect)
                 self.info = discovery.probe_server(deployment, self._dialect, options)
             on_failure.pop_all()
@@ -211,8 +211,11 @@ class OpenAIBackend(Backend):
         """Return the prompt for the server: the request's text, or else its `ids` and its prefix.
 
         Text is sent as text, to put the server's tokenizer under test, unless we truncate or
-        extend it. Raise Unsupported if ids are needed and the server takes none.
+        extend it. Raise Unsupported if ids are needed and the server takes none. With images, the
+        request's messages are sent in place of the ids.
         """
+        if request.images:
+            return ids
         may_be_truncated = request.max_prompt_tokens == len(ids)
         as_text = not (request.prefix or may_be_truncated or self._dialect.needs_ids_for(request))
         if isinstance(request.prompt, str) and as_text:
@@ -231,7 +234,7 @@ class OpenAIBackend(Backend):
         number of prompt tokens than we would report.
         """
         reply = self._dialect.complete(request, prompt)
-        if isinstance(prompt, str) and reply.prompt_ids is not None:
+        if (isinstance(prompt, str) or request.images) and reply.prompt_ids is not None:
             ids = reply.prompt_ids
         expected_length = len(ids) + len(request.prefix)
         if reply.prompt_length and reply.prompt_length != expected_length:
@@ -253,6 +256,7 @@ class OpenAIBackend(Backend):
             logprobs=steps,
             cumulative_logprob=sum(chosen_logprobs) if chosen_logprobs else None,
             chunks=[chunk for chunk in reply.chunks if chunk] if request.stream else (),
+            segments=reply.segments,
         )
         reports_cache_hits = "cached_tokens" in self.info.features
         return GenerationOutput(

@@ -10,13 +10,14 @@ import sys
 import time
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
 
 from ...core import input_limits
 from ...core.errors import ConfigError, EngineError
+from ...core.media import Media
 from ...core.redaction import Secrets
 
 # The seconds to wait before each retry.
@@ -42,6 +43,13 @@ class NotFound(Refused):
 
 class Unreachable(EngineError):
     """The server is down or busy, perhaps only for now."""
+
+
+class Upload(NamedTuple):
+    """The body of a multipart request: a form's fields, and the file for its field `file`."""
+
+    form: Mapping[str, str]
+    file: Media
 
 
 class Client:
@@ -117,6 +125,10 @@ class Client:
             )
         events = (data.strip() for data in _EVENT_DATA.findall(reply))
         return [self._parse_json(path, event) for event in events if event != b"[DONE]"]
+
+    def upload(self, path: str, body: Upload) -> Any:
+        """POST a form with a file, with retries, and return the reply parsed as JSON."""
+        return self._parse_json(path, self.send(path, body))
 
     def _parse_json(self, path: str, reply: bytes) -> Any:
         """Return the JSON value in a reply or an event that came from `path`.
@@ -203,9 +215,15 @@ class Client:
         headers = {"Accept-Encoding": "identity"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
+        content: dict[str, Any] = {"json": body}
+        if isinstance(body, Upload):
+            # Some servers go by the suffix. The file's own name is none of their business.
+            mime_type = body.file.mime_type
+            file = (mime_type.replace("/", "."), body.file.data, mime_type)
+            content = {"data": body.form, "files": {"file": file}}
         async with (
             httpx.AsyncClient(verify=self._certificates, trust_env=False, timeout=None) as client,
-            client.stream("POST" if body else "GET", url, json=body, headers=headers) as response,
+            client.stream("POST" if body else "GET", url, headers=headers, **content) as response,
         ):
             reply = bytearray()
             try:

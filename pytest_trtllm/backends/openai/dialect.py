@@ -11,11 +11,12 @@ from typing import Any, ClassVar
 from ...core.chat import ChatReply, ChatRequest, ReplyScript
 from ...core.errors import EngineError
 from ...core.frozen import FrozenMap, thaw
-from ...core.generation import Adapter, GenerationOutput, Logits, Logprobs, Request
+from ...core.generation import Adapter, GenerationOutput, Logits, Logprobs, Request, Segment
 from ...core.sampling import OutputConfig, SamplingConfig
 from ..base import Backend
 from .client import Client, Refused
 from .configuration import Reported
+from .image_chats import post_as_chat
 
 # A prompt as it is sent to a server: text for the server's own tokenizer, or token ids.
 Input = str | Sequence[int]
@@ -40,6 +41,7 @@ class Completion:
         context_logits: The logits at each token of the prompt.
         cached_tokens: How many of the prompt's tokens came from the prefix cache.
         steps: How many forward passes gave the tokens, which speculation makes fewer.
+        segments: The timed parts of a transcript, with their logprobs.
     """
 
     text: str
@@ -53,6 +55,7 @@ class Completion:
     context_logits: Logits | None = None
     cached_tokens: int | None = None
     steps: float | None = None
+    segments: Sequence[Segment] = ()
 
 
 @dataclass(kw_only=True)
@@ -143,6 +146,8 @@ class Dialect:
             "cached_tokens": repeat.cached_tokens and repeat.cached_tokens != repeat.prompt_length,
             "token_ids": repeat.token_ids,
             "logprobs": top_k is not None,
+            # A known server's dialect says for itself whether it can send them.
+            "images": type(self) is Dialect,
         }
         self.features |= {name for name, present in detected.items() if present}
         self.max_logprobs = top_k or 0
@@ -211,7 +216,7 @@ class Dialect:
     def post_completion(self, request: Request, prompt: Input, **extra: Any) -> list[Any]:
         """POST the request's standard fields and `extra` to /v1/completions; return the events.
 
-        A field whose value is None is left out.
+        A field whose value is None is left out. A request with images goes to the chat route.
         """
         sampling = request.sampling
         body = {
@@ -229,6 +234,8 @@ class Dialect:
             **extra,
         }
         fields = {name: value for name, value in body.items() if value is not None}
+        if request.images:
+            return post_as_chat(self.client, request, fields)
         return self.client.post("/v1/completions", fields)
 
     def parse_completion(self, events: Sequence[Any]) -> Completion:

@@ -18,6 +18,7 @@ from .dialect import Dialect, ServerLimits
 from .llama_cpp import LlamaCpp
 from .options import ServerOptions
 from .sglang import SGLang
+from .transcription import Transcriptions, VllmTranscriptions
 from .trtllm import TrtllmServe
 from .vllm import VLLM
 
@@ -85,9 +86,12 @@ def _substitute_card(client: Client, served_model: str | None) -> Mapping[str, A
     return card
 
 
-def dialect_class(card: Mapping[str, Any]) -> type[Dialect]:
+def dialect_class(card: Mapping[str, Any], deployment: Deployment) -> type[Dialect]:
     """Return the dialect of the server with this entry in /v1/models; the plain one if unknown."""
-    return _DIALECTS.get(card.get("owned_by", ""), Dialect)
+    dialect = _DIALECTS.get(card.get("owned_by", ""), Dialect)
+    if deployment.shape.takes_audio:
+        return VllmTranscriptions if dialect is VLLM else Transcriptions
+    return dialect
 
 
 def verify_declaration(deployment: Deployment, dialect: Dialect) -> None:

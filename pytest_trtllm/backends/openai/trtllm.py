@@ -6,13 +6,16 @@ import itertools
 import re
 import threading
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 from ...core.chat import ChatReply, ReplyScript
+from ...core.errors import Unsupported
 from ...core.generation import Adapter, Logprobs, Request
 from ...core.sampling import SamplingConfig
 from .. import adapter_files
@@ -81,6 +84,9 @@ class TrtllmServe(Dialect):
     def probe(self, max_seq_len: int | None, block_size: int) -> None:
         """Probe as for any server, drop the settings that this one refuses, and add its logits."""
         super().probe(max_seq_len, block_size)
+        # The chat route gives no token ids, so they are read from its logprobs.
+        if "logprobs" in self.features:
+            self.features |= {"images"}
         self._offer_context_logits()
         refused = [name for name in _REFUSABLE if name in self.features and self._refuses(name)]
         if refused:
@@ -155,6 +161,8 @@ class TrtllmServe(Dialect):
 
         A greedy request with `engine_text` gets the server's own text instead, by a second request.
         """
+        if request.images:
+            return self._complete_with_images(request, prompt)
         if context_logits.are_wanted(request):
             context_logits.check_request(
                 request, len(prompt), self.backend.deployment.shape.vocab_size
@@ -164,6 +172,39 @@ class TrtllmServe(Dialect):
         if request.engine_text and request.sampling.greedy:
             return self._complete_with_server_text(request, prompt)
         return self._complete_from_ids(request, prompt)
+
+    def _complete_with_images(self, request: Request, prompt: Input) -> Completion:
+        """Send a request to the chat route, and look each generated token's id up by its text.
+
+        Several tokens may have one text, as parts of a character do. The ids of a sampled reply
+        end before such a token. A greedy reply is then Unsupported, as it would seem cut short.
+        """
+        if context_logits.are_wanted(request):
+            raise Unsupported("trtllm-serve cannot score a prompt with images; leave that out")
+        events = self.post_completion(request, prompt, **_sampling_fields(request), logprobs=0)
+        result, parts = self.parse_completion(events), choices(events)
+        texts = [text for part in parts for text in part["logprobs"]["tokens"]]
+        with self._tokenizer_lock:
+            known_texts = itertools.takewhile(self._ids_by_text.__contains__, texts)
+            result.token_ids = [self._ids_by_text[text] for text in known_texts]
+        if len(result.token_ids) < len(texts) and request.sampling.greedy:
+            raise Unsupported(
+                "trtllm-serve's chat route names tokens by their text, and this reply has one "
+                "whose text other tokens have too; test images on the tensorrt-llm backend"
+            )
+        values = (value for part in parts for value in part["logprobs"]["token_logprobs"])
+        result.logprobs = [
+            {token: logprob(value)} for token, value in zip(result.token_ids, values, strict=False)
+        ]
+        return result
+
+    @cached_property
+    def _ids_by_text(self) -> dict[str, int]:
+        """Return the id of each token whose text no other token of the vocabulary has."""
+        tokenizer = self.backend.tokenizer
+        texts = tokenizer.raw.batch_decode([[token] for token in range(tokenizer.size)])
+        counts = Counter(texts)
+        return {text: token for token, text in enumerate(texts) if counts[text] == 1}
 
     def _complete_with_server_text(self, request: Request, prompt: Input) -> Completion:
         """Send the request twice, and return the ids of one reply with the text of the other.
@@ -186,15 +227,10 @@ class TrtllmServe(Dialect):
 
     def _post(self, request: Request, prompt: Input, detokenize: bool) -> list[Any]:
         """POST the request to /v1/completions for text if `detokenize`, else ids; return events."""
-        sampling = request.sampling
         events = self.post_completion(
             request,
             prompt,
-            top_k=sampling.top_k,
-            seed=sampling.seed,
-            min_tokens=sampling.min_length,
-            ignore_eos=sampling.ignore_eos,
-            repetition_penalty=sampling.repetition_penalty,
+            **_sampling_fields(request),
             logprobs=None if request.output.logprobs is None else 1,
             return_context_logits=context_logits.are_wanted(request) or None,
             detokenize=detokenize,
@@ -294,6 +330,18 @@ class TrtllmServe(Dialect):
             cuts.append(len(text_so_far) if text.startswith(text_so_far) else cuts[-1])
         cuts.append(len(text))
         return [text[start:end] for start, end in itertools.pairwise(cuts)]
+
+
+def _sampling_fields(request: Request) -> dict[str, Any]:
+    """Return the request's sampling settings that OpenAI's API lacks, under this server's names."""
+    sampling = request.sampling
+    return {
+        "top_k": sampling.top_k,
+        "seed": sampling.seed,
+        "min_tokens": sampling.min_length,
+        "ignore_eos": sampling.ignore_eos,
+        "repetition_penalty": sampling.repetition_penalty,
+    }
 
 
 def _is_at_least(version: str, major: int, minor: int) -> bool:

@@ -41,6 +41,7 @@ class VLLM(Dialect):
         "json_schema",
         "prompt_logprobs",
         "adapter",
+        "images",
     }
     logprob_sizes = (20, 5, 1, 0)
     flags: ClassVar = {
