@@ -1,28 +1,30 @@
-"""A real vLLM, and its replies played back from tests/vllm/replies where there is none."""
+"""A real vLLM, and its replies played back where there is none.
+
+tests/vllm is for the CPU build and tests/vllm/cuda for the CUDA build. `./run vllm` starts the one
+that suits the machine, and the other one's tests replay.
+"""
 
 import contextlib
-import gzip
 import json
 import os
-import threading
-from collections import defaultdict
+import re
 from functools import cached_property
-
-import httpx
-import pytest
+from pathlib import PurePosixPath
 
 from pytest_trtllm import make_adapter
-from pytest_trtllm.store.files import temporary_path_for
 from scripts.install import has_gpu
 
-from . import models
-from .openai_servers import VLLM, serving
+from . import models, replies
+from .openai_servers import VLLM
 from .server_commands import running
 
 HERE = models.ROOT / "tests" / "vllm"
 REFERENCES = HERE / "references"
 # The Python that has vLLM, which ./run vllm names.
 PYTHON = os.environ.get("TRTLLM_VLLM")
+HAS_CUDA_BUILD = bool(PYTHON) and has_gpu()
+HAS_CPU_BUILD = bool(PYTHON) and not HAS_CUDA_BUILD
+IS_RECORDING = bool(os.environ.get("TRTLLM_VLLM_RECORD"))
 _ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -36,10 +38,8 @@ _ENVIRONMENT = {
 # Eager mode alone would switch on kernels that cut off where they should round, on a CPU without
 # AVX-512. That shrinks attention scores, which the drift suite reports.
 _CPU_FLAGS = ["--enforce-eager", "--compilation-config", '{"custom_ops": ["none"]}']
-# The CUDA build runs compiled, as it comes. Its cache is that of the CPU build, for which the tests
-# are sized.
-_GPU_FLAGS = ["--block-size", 128, "--kv-cache-memory-bytes", 1 << 30]
-_GPU_FLAGS += ["--gpu-memory-utilization", 0.1]
+# The lines of /metrics that the client reads.
+_METRICS = re.compile(r"vllm:(\w+_info|generation_tokens_total|\w+accepted_tokens_total)\{")
 
 
 def adapter_settings(folder, name="ferries"):
@@ -57,97 +57,67 @@ def adapter_settings(folder, name="ferries"):
 
 @contextlib.contextmanager
 def server(name, model, *flags, dtype="bfloat16"):
-    """The URL of the real server under ./run vllm, and else of what it once replied."""
-    path = HERE / "replies" / f"{name}.jsonl.gz"
-    if not PYTHON:
-        with serving(Replay(path)) as url:
-            yield url
-    elif os.environ.get("TRTLLM_VLLM_RECORD") and name:
-        with _running(model, flags, dtype) as real, serving(app := Recorder(real)) as url:
-            yield url
-        lines = "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in app.exchanges)
-        with temporary_path_for(path) as draft:
-            draft.write_bytes(gzip.compress(lines.encode(), mtime=0))
-            draft.replace(path)
-    else:
-        with _running(model, flags, dtype) as url:
-            yield url
+    """Give the URL of the CPU build if that is here, and else of its replies of this `name`.
 
-
-@contextlib.contextmanager
-def _running(model, flags, dtype):
-    command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]
-    command += ["--served-model-name", "served", "--host", "127.0.0.1", "--port", "{port}"]
-    command += map(str, [*(_GPU_FLAGS if has_gpu() else _CPU_FLAGS), "--dtype", dtype, *flags])
+    The replies of a server without a name are never kept.
+    """
+    flags = *_CPU_FLAGS, "--dtype", dtype, *flags
     with contextlib.ExitStack() as stack:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("PYTHONPATH", raising=False)
-            for variable, value in _ENVIRONMENT.items():
-                patch.setenv(variable, value)
-            url = stack.enter_context(running(command, timeout=900))
+        url = stack.enter_context(started(model, *flags)) if HAS_CPU_BUILD else None
+        if name:
+            url = stack.enter_context(recorded(HERE / "replies" / f"{name}.jsonl.gz", url))
         yield url
 
 
-def _body(http):
-    return json.loads(http.rfile.read(int(http.headers["Content-Length"] or 0)) or "null")
+def started(model, *flags):
+    """Return a context that runs the real server, and gives its URL once it answers."""
+    variables = (f"{name}={value}" for name, value in _ENVIRONMENT.items())
+    command = ["env", "-u", "PYTHONPATH", *variables, PYTHON]
+    command += ["-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    command += ["--served-model-name", "served", "--host", "127.0.0.1", "--port", "{port}"]
+    return running([*map(str, command), *map(str, flags)], timeout=900)
 
 
-class Recorder:
-    """Passes each request on. It keeps the replies as they came, but for this machine's paths."""
-
-    def __init__(self, url):
-        self.url, self.exchanges = url, []
-
-    def handle(self, http):
-        body = _body(http)
-        address = self.url + http.path
-        reply = httpx.request(http.command, address, json=body, timeout=None, trust_env=False)
-        text = reply.text
-        if http.path == "/metrics":
-            text = "".join(
-                line
-                for line in text.splitlines(True)
-                if line.startswith("vllm:") and "_info{" in line
-            )
-        if http.path == "/v1/models":
-            cards = [card | {"root": "/models"} for card in reply.json()["data"]]
-            text = json.dumps(reply.json() | {"data": cards})
-        self.exchanges.append([http.path, body, reply.status_code, text])
-        http.send(reply.status_code, text)
+def recorded(path, url):
+    """Return a context that gives a URL for the server at `url`, or without one for its replies."""
+    return replies.recorded(path, url, is_recording=IS_RECORDING, trim=_trimmed, replay=Replay)
 
 
-def exchanges(path):
-    """Each request's route and body, and the reply's status and text."""
-    return [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
+def _trimmed(route, text):
+    """Return a reply without this machine's folders, and without the metrics that nothing reads."""
+    if route == "/metrics":
+        return "".join(filter(_METRICS.match, text.splitlines(True)))
+    if route == "/v1/models":
+        listing = json.loads(text)
+        for card in listing["data"]:
+            card["root"] = f"/models/{PurePosixPath(card['root']).name}"
+        return json.dumps(listing)
+    return text
 
 
 def _checks_the_tokenizer(body):
+    """Return whether a completion's body is one with which `drift` checks the tokenizer."""
     return isinstance(body["prompt"], str) and body["max_tokens"] == 1 and "logprobs" not in body
 
 
-class Replay:
-    """Gives a request's replies in their order, and then the last one again.
+class Replay(replies.Replay):
+    """Plays back a recording of vLLM.
 
-    The recordings lack the requests with which `drift` checks the engine's tokenizer. Our mock
-    answers those, so here they show nothing of vLLM's tokenizer; the `text` suite's replies do.
+    The CPU build's recordings lack the requests with which `drift` checks the engine's tokenizer.
+    Our mock answers those, so there they show nothing of vLLM's tokenizer.
     """
 
     def __init__(self, path):
-        self.lock, self.replies = threading.Lock(), defaultdict(list)
-        for route, body, *reply in exchanges(path):
-            self.replies[route, json.dumps(body, sort_keys=True)].append(reply)
+        super().__init__(path, "TRTLLM_VLLM_RECORD=1 ./run vllm")
 
     @cached_property
     def mock(self):
+        """The mock of vLLM that answers in the recording's place."""
         return VLLM(models.folder(models.SMOLLM))
 
-    def handle(self, http):
-        body = _body(http)
-        with self.lock:
-            replies = self.replies[http.path, json.dumps(body, sort_keys=True)]
-            reply = replies.pop(0) if replies[1:] else next(iter(replies), None)
-            if not reply and http.path == "/v1/completions" and _checks_the_tokenizer(body):
-                reply = 200, self.mock.events(body)[0]
-        # A refusal could pass for a fault that a test expects, and a redirect cannot.
-        step = "vLLM was never asked that; record again with TRTLLM_VLLM_RECORD=1 ./run vllm"
-        return http.send(*reply) if reply else http.send(307, "", Location=step)
+    def reply(self, route, body):
+        """Return the recorded reply to a request, or the mock's to a check of the tokenizer."""
+        reply = super().reply(route, body)
+        if not reply and route == "/v1/completions" and _checks_the_tokenizer(body):
+            return 200, self.mock.events(body)[0]
+        return reply

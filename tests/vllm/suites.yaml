@@ -15,8 +15,8 @@ models:
           - long: {max_length: 512, decode: 144}
           - summarization: {max_new_tokens: 16}
           - passkey: {samples: 40, lines: 2, max_new_tokens: 8}
-          - perplexity: {file: ../../pytest_trtllm/tasks/data/summaries.jsonl, samples: 24, max_prompt_tokens: 64}
-          - custom: {file: counting.jsonl, scorer: starts_with, max_new_tokens: 3}
+          - perplexity: {file: ./../../pytest_trtllm/tasks/data/summaries.jsonl, samples: 24, max_prompt_tokens: 64}
+          - custom: {file: ./counting.jsonl, scorer: starts_with, max_new_tokens: 3}
       # On a CPU, a vLLM with room for adapters dies of a request for prompt logprobs.
       - dtype: float32
         suites: [lora]

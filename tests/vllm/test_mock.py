@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import vllm
 from tests.support.openai_servers import VLLM, serving
+from tests.support.replies import exchanges
 
 
 def forms(value, path=""):
@@ -25,9 +26,7 @@ def events(text):
 
 
 def recorded(name, route):
-    return [
-        one for one in vllm.exchanges(vllm.HERE / f"replies/{name}.jsonl.gz") if one[0] == route
-    ]
+    return [one for one in exchanges(vllm.HERE / f"replies/{name}.jsonl.gz") if one[0] == route]
 
 
 def kind(body):

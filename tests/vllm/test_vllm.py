@@ -1,6 +1,6 @@
-"""vLLM, healthy and with faults, as a user would run it.
+"""vLLM's CPU build, healthy and with faults, as a user would run it.
 
-./run vllm starts the real server for each. Elsewhere its recorded replies are played back.
+Without a GPU, ./run vllm starts the real server for each test. Elsewhere its replies are replayed.
 """
 
 import json
@@ -10,8 +10,9 @@ import shutil
 import pytest
 import yaml
 
-from pytest_trtllm.store.bundled import bundled
 from tests.support import chat_model, vllm
+
+from .runs import Runs, broken, said, statuses
 
 pytestmark = pytest.mark.slow
 
@@ -29,34 +30,7 @@ OTHER_TEMPLATE = (
 @pytest.fixture
 def run(project):
     """`run(url, suites)` gives the results by task. Nothing is ever recorded."""
-    for folder in (vllm.REFERENCES, bundled("references")):
-        name = "SmolLM2-135M-Instruct"
-        shutil.copytree(folder / name, project.folder / "references" / name, dirs_exist_ok=True)
-
-    def run(url, suites, *flags, dtype="bfloat16", model=None):
-        row = {**({"model": str(model)} if model else MODEL), "url": url}
-        suites = json.loads(json.dumps(suites).replace('"file": "', f'"file": "{vllm.HERE}/'))
-        project.write(
-            "a.yaml", {"models": [row | {"configs": [{"dtype": dtype, "suites": suites}]}]}
-        )
-        outcome = project.run("--trtllm-config=a.yaml", *flags, timeout=7200)
-        print(outcome.text)
-        assert (outcome.code == 0) == ({*outcome.statuses} <= {"passed", "recorded"}), outcome
-        return {result["task"]: result for result in outcome.results}
-
-    return run
-
-
-def said(result):
-    return "\n".join((result["status"], result["summary"], *result["details"]))
-
-
-def statuses(results):
-    return {task: result["status"] for task, result in results.items()}
-
-
-def broken(result):
-    return [part for part, status in result["data"]["parts"].items() if status == "broken"]
+    return Runs(project, vllm.REFERENCES)
 
 
 def test_it_passes_as_it_comes(run, smollm):
@@ -76,7 +50,7 @@ def test_its_sampler_passes_with_nothing_left_out(run, smollm):
     assert [*result["data"]["parts"].values()] == ["held"] * 10
 
 
-if vllm.PYTHON:  # Too many replies to keep.
+if vllm.HAS_CPU_BUILD:  # Too many replies to keep.
 
     def test_it_passes_the_workloads_and_the_tasks(run, smollm):
         with vllm.server("", smollm, "--enable-prompt-tokens-details", dtype="float32") as url:
@@ -151,7 +125,7 @@ def test_a_lost_end_id_is_named(run, smollm, tmp_path):
 def test_parsers(run, tmp_path, name, flags, parts, words):
     model = chat_model.write(tmp_path / "model")
     with vllm.server(name, model, *flags) as url:
-        [result] = run(url, ["chat"], model=model).values()
+        [result] = run(url, ["chat"], model=str(model)).values()
     assert (result["status"], broken(result)) == ("regression" if parts else "passed", parts)
     assert words in said(result)
 
@@ -160,7 +134,7 @@ def test_reasoning_is_forced_where_the_model_has_to_open_it_too(run, tmp_path):
     template = chat_model.TEMPLATE.replace("assistant\\n<think>\\n", "assistant\\n")
     model = chat_model.write(tmp_path / "model", template.replace("- '\\n</", "- '<think>\\n\\n</"))
     with vllm.server("unopened", model, *HERMES, "--reasoning-parser", "qwen3") as url:
-        [result] = run(url, ["chat"], model=model).values()
+        [result] = run(url, ["chat"], model=str(model)).values()
     assert [*result["data"]["parts"].values()] == ["held"] * 8
 
 

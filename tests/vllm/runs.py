@@ -1,0 +1,73 @@
+"""Running suites on a server as a user would, and reading the results."""
+
+import json
+import shutil
+
+from pytest_trtllm.store.bundled import bundled
+from tests.support import models, vllm
+
+SMOLLM = {"model": models.SMOLLM, "revision": models.REVISIONS[models.SMOLLM]}
+_FOLDER = "SmolLM2-135M-Instruct"
+_PASSES = {"passed", "recorded"}
+
+
+class Runs:
+    """Runs suites in a project that has the bundled references and those in the folder `stored`.
+
+    Every run gets `flags`.
+    """
+
+    def __init__(self, project, stored, *flags):
+        self.project, self.stored, self.flags = project, stored, flags
+        self.references = project.folder / "references" / _FOLDER
+        for folder in (bundled("references"), stored):
+            if (folder / _FOLDER).exists():
+                shutil.copytree(folder / _FOLDER, self.references, dirs_exist_ok=True)
+
+    def __call__(self, url, suites, *flags, beside=(), **keys):
+        """Run the suites, or with None the default ones, and return the results by task.
+
+        `keys` are those of the server's row, which is SmolLM2 in bfloat16 unless they say
+        otherwise. `beside` are further rows of that model. A suite's `file` is in tests/vllm.
+        """
+        model = {key: keys.pop(key) for key in SMOLLM if key in keys} or SMOLLM
+        row = {"dtype": "bfloat16", "url": url, **keys}
+        if suites:
+            text = json.dumps(suites).replace('"file": "./', f'"file": "{vllm.HERE}/')
+            row["suites"] = json.loads(text)
+        self.project.write("a.yaml", {"models": [model | {"configs": [row, *beside]}]})
+        outcome = self.project.run("--trtllm-config=a.yaml", *self.flags, *flags, timeout=7200)
+        print(outcome.text, flush=True)
+        assert (outcome.code == 0) == ({*outcome.statuses} <= _PASSES), outcome
+        return {result["task"]: result for result in outcome.results}
+
+    def keep_references(self):
+        """Store the references that the runs so far have recorded or added to."""
+        for path in self.references.glob("*.json"):
+            shipped = bundled("references") / _FOLDER / path.name
+            is_shipped = shipped.exists() and shipped.read_bytes() == path.read_bytes()
+            if not is_shipped and not path.name.endswith(".baseline.json"):
+                (self.stored / _FOLDER).mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, self.stored / _FOLDER / path.name)
+
+
+def said(result):
+    """Return a result's status, summary and details as one text."""
+    return "\n".join((result["status"], result["summary"], *result["details"]))
+
+
+def statuses(results):
+    """Return each task's status."""
+    return {task: result["status"] for task, result in results.items()}
+
+
+def broken(result):
+    """Return the parts of a checklist that are broken."""
+    return [part for part, status in result["data"]["parts"].items() if status == "broken"]
+
+
+def assert_passed(results, *tasks):
+    """Assert that exactly these tasks ran and that each passed, with or without recording."""
+    failures = [result for result in results.values() if result["status"] not in _PASSES]
+    assert not failures, "\n\n".join(map(said, failures))
+    assert sorted(results) == sorted(tasks), sorted(results)
