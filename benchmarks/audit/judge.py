@@ -16,7 +16,6 @@ from statistics import fmean
 from types import SimpleNamespace
 
 import torch
-import transformers
 
 from pytest_trtllm import Audit
 from pytest_trtllm.backends.oracle import reading
@@ -25,7 +24,7 @@ from pytest_trtllm.backends.transformers.continuation import top_logprobs
 from pytest_trtllm.core.frozen import thaw
 from pytest_trtllm.core.generation import Request
 from pytest_trtllm.core.llm import EngineInfo
-from pytest_trtllm.core.parts import DAMAGE, GAINS
+from pytest_trtllm.core.parts import CHANNELS, DAMAGE, GAINS
 from pytest_trtllm.gates import distance
 from pytest_trtllm.pool.resolver import for_oracle
 from pytest_trtllm.runner.checker import FALSE_ALARMS_PER_RUN
@@ -37,10 +36,12 @@ from pytest_trtllm.tasks.task import JudgeInputs
 from tests.support import models
 from tests.support.bench import context_of
 
+from ..provenance import append_row
 from . import faults, rivals
 
 # A fault's own drift is measured on this many of the requests.
 _MEASURED_REQUESTS = 12
+_KINDS = GAINS, [DAMAGE], [CHANNELS]
 
 
 class Replay:
@@ -125,16 +126,15 @@ def row_of(run, options):
         "rules": [finding["rule"] for finding in verdict.data["findings"]],
         "summary": verdict.summary,
         "seconds": round(time.monotonic() - started, 1),
-        "made with": options.made_with,
     }
     if not audit or not audit.search:
         return row
     figures = thaw(verdict.data["audit"])
-    suspects = figures["suspects"][:3]
+    suspects = figures["suspects"][:1]
     row |= {key: figures[key] for key in ("tokens", "drift", "floor", "visible")}
     row |= {
         "suspects": suspects,
-        "estimated shares": [round(max(audit.search.by_layer(*k)), 4) for k in (GAINS, [DAMAGE])],
+        "estimated shares": [round(max(audit.search.by_layer(*kinds)), 4) for kinds in _KINDS],
         "excess": round(audit.search.excess, 3),
         "not rounded": audit.not_rounded,
         "KL": float(f"{rivals.mean_kl(audit.requests):.4g}"),
@@ -175,11 +175,7 @@ def main():
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--memory", type=float, help="as --trtllm-oracle-memory")
     parser.add_argument("--patience", type=float, default=0, help="seconds to wait for a run")
-    parser.add_argument("--commit", required=True, help="of this code, for the rows")
     options = parser.parse_args()
-    hardware = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
-    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    options.made_with = f"{options.commit}, {versions}, {hardware}"
     for run in taken(options.queues, options.patience):
         try:
             row = row_of(run, options)
@@ -188,8 +184,7 @@ def main():
             traceback.print_exc()
             row = {key: run[key] for key in ("name", "number", "engine", "fault")}
             row |= {"status": "error", "summary": repr(error)[:200], "seconds": 0}
-        with options.results.open("a") as results:
-            results.write(json.dumps(row) + "\n")
+        append_row(options.results, row)
         print(row["name"], row["fault"], row["status"], row["summary"], row["seconds"], flush=True)
 
 

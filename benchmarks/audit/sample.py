@@ -86,6 +86,7 @@ def parser():
     add("--prompts", type=Path, required=True, help="from benchmarks.audit.prompts")
     add("--queue", type=Path, required=True)
     add("--healthy", type=int, default=0, help="how many runs have no fault")
+    add("--first", type=int, default=0, help="the first run's number, which seeds its prompts")
     add("--family", choices=faults.KINDS, default="dense")
     add("--faults", type=int, nargs=2, default=(0, 0), metavar=("FIRST_SEED", "END_SEED"))
     add("--catalogue", default="", help="the embedded engine's own faults, with commas")
@@ -105,7 +106,7 @@ def main():
     named = filter(None, options.catalogue.split(","))
     turns = chain.from_iterable(zip_longest([*named, *seeded], ["healthy"] * options.healthy))
     options.queue.mkdir(parents=True, exist_ok=True)
-    for number, fault in enumerate(filter(None, turns)):
+    for number, fault in enumerate(filter(None, turns), options.first):
         prompts = random.Random(f"{options.name} {number}").sample(openings, options.requests)
         is_seeded, started = isinstance(fault, faults.Fault), time.monotonic()
         sampler = engine

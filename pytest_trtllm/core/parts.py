@@ -10,6 +10,10 @@ HEAD, MATRIX, EXPERT = "head", "matrix", "expert"
 GAINS = (HEAD, MATRIX, EXPERT)
 # A change of one matrix that is no gain, such as a transposed tile or a coarser rounding.
 DAMAGE = "damage"
+# Gains on single output channels of one matrix, as from misread scales or an unwritten last tile.
+CHANNELS = "channels"
+# Nobody knows the direction of these beforehand, so it is learned from the engine's errors.
+LEARNED = (DAMAGE, CHANNELS)
 # The rounding of one matrix's inputs in every layer, with a scale for each token.
 FP8_INPUTS, INT8_INPUTS = "FP8", "INT8"
 

@@ -15,7 +15,7 @@ from typing import Any, TextIO, TypeVar
 from ..core import validation as check
 from ..core.credentials import mask_credentials
 from ..core.deployment import Deployment, ModelShape
-from ..core.generation import Prompt, Request, is_token_ids
+from ..core.generation import GenerationOutput, Prompt, Request, is_token_ids
 from ..core.llm import LLM, EngineInfo, Oracle
 from ..core.spec import LLMSpec
 from ..core.verdict import Finding
@@ -241,3 +241,10 @@ def request_name(index: int, prompt: Prompt) -> str:
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """Return the length of the longest prefix that two token sequences share."""
     return len(commonprefix([list(first), list(second)]))  # noqa: RUF071 - these are not paths
+
+
+def ends_early(request: Request, output: GenerationOutput, end_ids: Sequence[int]) -> bool:
+    """Return whether an output stops before the request's limit, and not at an end token."""
+    tokens = output.token_ids
+    has_ended = bool(tokens) and tokens[-1] in end_ids
+    return len(tokens) < request.sampling.max_new_tokens and not has_ended

@@ -9,7 +9,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -60,12 +60,17 @@ class Probing:
         # Only the latest batch's prefill stays in memory.
         self.shared_prefill = lru_cache(1)(lambda batch: reading.Prefill(runs.engine, batch.rows))
 
+    @cached_property
+    def _token_ids(self) -> list[Any]:
+        """Each row's watched tokens on the device, where each copy would wait for all its work."""
+        return [torch.tensor(steps, device=self.engine.model.device) for steps in self._tokens]
+
     def gaps(self, row: Row, logits: Any) -> Any:
         """Return a row's gaps as [steps, top tokens], from its [steps, vocabulary] logits.
 
         They are the generated token's log-odds, then each other top token's logit minus its logit.
         """
-        ids = torch.tensor(self._tokens[self._index_of[id(row)]], device=logits.device)
+        ids = self._token_ids[self._index_of[id(row)]]
         top = logits.gather(1, ids)
         all_others = logits.scatter(1, ids[:, :1], -torch.inf).logsumexp(1, keepdim=True)
         return torch.cat([top[:, :1] - all_others, top[:, 1:] - top[:, :1]], dim=1)
@@ -152,8 +157,7 @@ class _ProbedBatch:
         Every row gets None if the model cannot run with that probe.
         """
         with ignoring_misfit():
-            pairs = zip(self._run(name), self._unchanged_gaps, strict=True)
-            return [(new - old).nan_to_num(0, 0, 0).tolist() for new, old in pairs]
+            return gap_changes(self._run(name), self._unchanged_gaps)
         return [None] * len(self.rows)
 
     def _run(self, name: str) -> list[Any]:
@@ -188,6 +192,12 @@ class _ProbedBatch:
         if name in NEAR_TIES or name == "router-bias":
             return Routing(near_tie=NEAR_TIES.get(name, 0))
         return Routing(unchanged.choices)
+
+
+def gap_changes(changed: Sequence[Any], intact: Sequence[Any]) -> list[Any]:
+    """Return each row's changed gaps less its intact ones as lists, in one copy from the device."""
+    changes = (torch.cat(list(changed)) - torch.cat(list(intact))).nan_to_num(0, 0, 0).cpu()
+    return [row.tolist() for row in changes.split([len(row) for row in intact])]
 
 
 @contextmanager

@@ -13,7 +13,7 @@ class SuspectStats(Record):
     """A part of the model, or a known fault, that was fitted to the engine's errors.
 
     Attributes:
-        kind: "head", "matrix", "expert", "damage", "FP8", "INT8" or "probe".
+        kind: "head", "matrix", "expert", "damage", "channels", "FP8", "INT8" or "probe".
         place: "layer 12", "encoder layer 2" or "every layer".
         names: The part's name and those of any parts with the same effect, or the probe's name.
         size: For a head, matrix or expert, the gain minus 1. For a probe, a multiple of its size.

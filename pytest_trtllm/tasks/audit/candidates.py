@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
-from ...core.parts import DAMAGE, GAINS, PartScore, held_out_requests
+from ...core.parts import GAINS, LEARNED, PartScore, held_out_requests
 from ..drift.direction import NEGLIGIBLE
 from .errors import Errors
 from .suspects import least_share
 
 # Each candidate costs a forward pass. One is tried only if its estimated share is at least half of
 # the least, and this fraction of the best candidate's.
-_MAX_CANDIDATES, _NEAR_BEST = 6, 1 / 3
+_NEAR_BEST = 1 / 3
+# The most candidates that are gains, and the most of each other kind. Any fault lines up with
+# damage in many layers, which must not crowd out the gains.
+_MAX_GAINS, _MAX_OTHERS = 6, 2
 # Gains whose scores agree within this fraction are the same change, as on queries and on keys.
 _TWIN_TOLERANCE = 0.02
 # A first estimate of a large fault can be far off. This keeps its gain between 0 and 3.
@@ -41,7 +45,7 @@ def estimated_share(score: PartScore, errors: Errors) -> float:
 def first_size(score: PartScore) -> float:
     """Return the size at which to try a part first, which is its score's linear estimate."""
     size = score.score / score.information
-    return size if score.part.kind == DAMAGE else min(max(size, LOWEST_SIZE), HIGHEST_SIZE)
+    return size if score.part.kind in LEARNED else min(max(size, LOWEST_SIZE), HIGHEST_SIZE)
 
 
 def most_promising(scores: Sequence[PartScore], shares: Sequence[float]) -> list[list[PartScore]]:
@@ -51,11 +55,15 @@ def most_promising(scores: Sequence[PartScore], shares: Sequence[float]) -> list
     """
     best = max(shares, default=0.0)
     groups: list[list[PartScore]] = []
+    tried = Counter[str]()
     for share, score in sorted(zip(shares, scores, strict=True), key=lambda pair: -pair[0]):
-        if len(groups) == _MAX_CANDIDATES or share < _NEAR_BEST * best:
+        if share < _NEAR_BEST * best:
             break
+        kind = score.part.kind
+        family, most = ("gain", _MAX_GAINS) if kind in GAINS else (kind, _MAX_OTHERS)
         is_listed = any(score in group for group in groups)
-        if not is_listed and share >= least_share(score.part.kind) / 2:
+        if not is_listed and tried[family] < most and share >= least_share(kind) / 2:
+            tried[family] += 1
             groups.append([other for other in scores if _are_twins(score, other)])
     return groups
 

@@ -28,6 +28,7 @@ class ScoredRequest:
         expected: The float32 oracle's, of its likeliest tokens and of the generated one.
         healthy: The oracle's in the engine's precision, which show what rounding explains.
         level: The level of evidence, "top-k" or "chosen".
+        width: How many tokens are watched at each step.
     """
 
     name: str
@@ -37,6 +38,7 @@ class ScoredRequest:
     expected: Sequence[Logprobs]
     healthy: Sequence[Logprobs]
     level: str
+    width: int
 
     @cached_property
     def watched(self) -> list[Logprobs]:
@@ -44,7 +46,7 @@ class ScoredRequest:
         steps: list[Logprobs] = []
         for token, step in zip(self.tokens, self.expected, strict=True):
             rivals = {rival: logprob for rival, logprob in step.items() if rival != token}
-            steps.append({token: step[token], **distance.top(rivals, distance.TOP_K - 1)})
+            steps.append({token: step[token], **distance.top(rivals, self.width - 1)})
         return steps
 
     @cached_property
@@ -80,10 +82,11 @@ class ScoredRequest:
 def errors_of(requests: Sequence[ScoredRequest]) -> tuple[Errors, Errors]:
     """Return the signed errors of the engine and of the healthy run, weighted by the latter's."""
     prompts = [request.prompt for request in requests]
-    healthy = [residuals_of(request.watched, request.healthy) for request in requests]
-    actual = [residuals_of(request.watched, request.actual) for request in requests]
+    width = requests[0].width
+    healthy = [residuals_of(request.watched, request.healthy, width) for request in requests]
+    actual = [residuals_of(request.watched, request.actual, width) for request in requests]
     shared = (
-        [gaps(request.watched, request.watched) for request in requests],
+        [gaps(request.watched, request.watched, width) for request in requests],
         [noise_of([errors]) for errors in healthy],
         requests[0].level,
         sharing.shared_context(prompts, [len(request.tokens) for request in requests]),

@@ -19,14 +19,16 @@ from ...core.verdict import HARD_FAILURE, Finding
 from ...gates import distance, floors
 from ...gates.rules import fails
 from ..prompted import name_of
-from ..task import common_length
+from ..task import common_length, ends_early
 from .evidence import AuditRun, ScoredRequest, errors_of
 from .rules import SEARCH_ALPHA, Audited, judge
 from .search import Search
 
-# The logprobs that are asked for at each step. Five are compared, and the oracle's fifth likeliest
-# token is not always among the engine's five.
-LOGPROBS = 10
+# The logprobs that are asked for at each step, which is the most that vLLM gives by default.
+# Each further token is more evidence, for no more passes of the engine or the oracle.
+LOGPROBS = 20
+# The share of those that is watched. The oracle's last few are often not among the engine's.
+_WATCHED_SHARE = 0.75
 # Each half of the requests must be large enough for a fit.
 _LEAST_SEARCHED_REQUESTS = 8
 
@@ -57,6 +59,23 @@ def replies_of(requests: Sequence[Request], outputs: Sequence[GenerationOutput])
     return replies
 
 
+def cut_short(
+    requests: Sequence[Request], outputs: Sequence[GenerationOutput], end_ids: Sequence[int]
+) -> Finding | None:
+    """Return a hard failure for the first output that ends early with no end token, or else None.
+
+    What is missing cannot be scored, so the rest alone could otherwise pass.
+    """
+    for index, (request, output) in enumerate(zip(requests, outputs, strict=True)):
+        if ends_early(request, output, end_ids):
+            summary = (
+                f"{name_of(index, request)} ends with no end token after "
+                f"{len(output.token_ids)} of its {request.sampling.max_new_tokens} tokens"
+            )
+            return Finding(summary, kind=HARD_FAILURE, rule="cut-short")
+    return None
+
+
 def not_finite(replies: Sequence[Reply]) -> Finding | None:
     """Return a hard failure for the first step whose logprobs are NaN or infinite, or None."""
     for reply in replies:
@@ -74,7 +93,7 @@ class Scoring:
     Attributes:
         precision: The engine's.
         dtype: The float type of the oracle's healthy run.
-        level: The engine's level of evidence, "top-k" or "chosen".
+        logprobs: How many top logprobs the engine was asked for. 0 is the chosen token's alone.
         alpha: The check's allowed false-alarm probability.
         search_seconds: The longest that naming a large fault may take. 0 leaves that out.
     """
@@ -83,7 +102,7 @@ class Scoring:
     deployment: Deployment
     precision: Precision
     dtype: str
-    level: str
+    logprobs: int
     alpha: float
     search_seconds: float
 
@@ -144,7 +163,8 @@ class Scoring:
                     reply.logprobs,
                     exact,
                     rounded,
-                    self.level,
+                    distance.evidence_level_for(self.logprobs),
+                    max(distance.TOP_K, int(_WATCHED_SHARE * self.logprobs)),
                 )
                 for reply, exact, rounded in zip(replies, expected, healthy, strict=True)
             ]

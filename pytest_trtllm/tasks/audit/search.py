@@ -7,7 +7,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from ...core.fault_fit import FaultFit
 from ...core.generation import Request
 from ...core.llm import Oracle
-from ...core.parts import GAINS, Part, PartScore
+from ...core.parts import GAINS, LEARNED, Part, PartScore
 from ...core.probes import CONFIDENCE, PROBES
 from ...gates.intervals import t_critical_value
 from ..drift.direction import Array, Fit
@@ -87,12 +88,7 @@ class Search:
     def run(self, probes: Sequence[str] = ()) -> SearchResult:
         """Search every part of the model and the named probes, and return what was found."""
         robust = self.errors.robust
-        weights = [
-            [steps.tolist() for steps in pulls] for pulls in (robust.pulls(), robust.null_pulls())
-        ]
-        scores = self.oracle.part_scores(self.requests, self.tokens, *weights)
-        scores = [score for score in scores if candidates.moves_logprobs(score, robust)]
-        shares = [candidates.estimated_share(score, robust) for score in scores]
+        scores, shares = self._scores(robust)
         # Half of alpha is for the parts, and half for the probes. Each test has two sides.
         part_alpha = self.alpha / 4 / max(len(scores), 1)
         trials = self._try_parts(candidates.most_promising(scores, shares), part_alpha)
@@ -109,6 +105,15 @@ class Search:
             LEAST_GAIN_ERROR[self.dtype],
             self.errors.excess,
         )
+
+    def _scores(self, errors: Errors) -> tuple[list[PartScore], list[float]]:
+        """Return the score of each part that moves the logprobs, and its estimated share."""
+        weights = [
+            [steps.tolist() for steps in pulls] for pulls in (errors.pulls(), errors.null_pulls())
+        ]
+        scores = self.oracle.part_scores(self.requests, self.tokens, *weights)
+        scores = [score for score in scores if candidates.moves_logprobs(score, errors)]
+        return scores, [candidates.estimated_share(score, errors) for score in scores]
 
     def _try_parts(self, groups: Sequence[Sequence[PartScore]], alpha: float) -> list[_Trial]:
         """Have the oracle change the first part of each group of twins by its estimated size."""
@@ -146,11 +151,30 @@ class Search:
                 bias = [change * suspect.size / trial.unit for change in trial.effect]
                 others = [other for other in trials if other is not trial]
                 fitted = [(suspect, trial), *self._fitted(others, self.errors.minus(bias))]
-        fitted.sort(key=lambda pair: (not pair[0].is_fault, -pair[0].share))
+        fitted.sort(key=_rank)
+        if self.healthy and fitted and fitted[0][0].is_fault and fitted[0][0].kind in LEARNED:
+            healthy_shares = self._learned_shares(self.healthy.robust)
+            fitted = [
+                (replace(suspect, healthy_share=healthy_shares[suspect.kind]), trial)
+                for suspect, trial in fitted
+            ]
+            fitted.sort(key=_rank)
         suspects = [suspect for suspect, _ in fitted]
         if suspects and suspects[0].is_fault and fitted[0][1].is_gain:
             suspects[0] = self._refined(*fitted[0])
         return suspects
+
+    def _learned_shares(self, errors: Errors) -> Mapping[str, float]:
+        """Return, by kind of damage, the highest share of these errors that it seems to explain.
+
+        How much of mere rounding can be learned depends on the model, the prompts and their number.
+        Finding out takes all the backward passes again, so it waits until there is a suspect.
+        """
+        highest = defaultdict[str, float](float)
+        for score, share in zip(*self._scores(errors), strict=True):
+            if score.part.kind in LEARNED:
+                highest[score.part.kind] = max(highest[score.part.kind], share)
+        return highest
 
     def _fitted(self, trials: Sequence[_Trial], errors: Errors) -> list[tuple[Suspect, _Trial]]:
         """Return each trial that moves enough requests to be fitted, after its suspect."""
@@ -232,6 +256,11 @@ class Search:
             if is_settled:
                 break
         return suspect
+
+
+def _rank(fitted: tuple[Suspect, _Trial]) -> tuple[bool, float]:
+    """Return the key that sorts faults first, and within those the highest share first."""
+    return not fitted[0].is_fault, -fitted[0].share
 
 
 def _margin(fit: Fit, confidence: float) -> float:

@@ -13,13 +13,15 @@ from functools import cached_property
 from statistics import median
 
 from ...core.fault_fit import FaultFit
-from ...core.parts import DAMAGE, FP8_INPUTS, GAINS, INT8_INPUTS, Part, PartScore
+from ...core.parts import CHANNELS, DAMAGE, FP8_INPUTS, GAINS, INT8_INPUTS, LEARNED, Part, PartScore
 
 # The least share of the errors' variance that a fault explains. docs/audit.md has healthy runs'.
 LEAST_SHARE = 0.015
-# Damage has a direction that is fitted too, and so finds more in a healthy engine. The errors of a
-# rounding are like a fingerprint, which nothing in a healthy engine resembles.
-_LEAST_SHARES = {DAMAGE: 0.02, FP8_INPUTS: 0.005, INT8_INPUTS: 0.005}
+# A learned direction explains only a little of the damage that is there. The errors of a rounding
+# are like a fingerprint, which nothing in a healthy engine resembles.
+_LEAST_SHARES = {DAMAGE: 0.004, CHANNELS: 0.004, FP8_INPUTS: 0.005, INT8_INPUTS: 0.005}
+# Damage must explain this many times what can be learned of a healthy run's errors.
+_HEALTHY_MARGIN = 3
 # Damage is in one place if the median layer shows less than this fraction of it.
 _LOCAL_DAMAGE = 0.25
 # An engine rounds inputs if its errors contain this fraction of that rounding.
@@ -46,6 +48,8 @@ class Suspect:
             what rounding could cause.
         explains: Whether it accounts for most of the error beyond a healthy run's.
         smallest: The smallest size at which it would have been a fault.
+        healthy_share: For damage that looks like a fault, the most that the same search explains of
+            a healthy run's errors. Otherwise it is 0.
     """
 
     parts: Sequence[Part]
@@ -57,6 +61,7 @@ class Suspect:
     is_significant: bool
     explains: bool
     smallest: float
+    healthy_share: float = 0.0
 
     @property
     def kind(self) -> str:
@@ -65,8 +70,8 @@ class Suspect:
 
     @property
     def least_share(self) -> float:
-        """The share of the errors' variance from which a suspect of this kind is a fault."""
-        return least_share(self.kind)
+        """The share of the errors' variance from which this suspect is a fault."""
+        return max(least_share(self.kind), _HEALTHY_MARGIN * self.healthy_share)
 
     @property
     def is_fault(self) -> bool:
@@ -114,9 +119,9 @@ class SearchResult:
         suspect = self.fault
         if not suspect:
             return None
-        if suspect.kind == DAMAGE:
+        if suspect.kind in LEARNED:
             # A learned direction explains only a little of any damage, so its spread decides.
-            by_layer = self.by_layer(DAMAGE)
+            by_layer = self.by_layer(suspect.kind)
             is_cause = median(by_layer) < _LOCAL_DAMAGE * max(by_layer)
         elif suspect.kind in (FP8_INPUTS, INT8_INPUTS):
             # No other fault resembles a rounding, which other errors keep from being matched fully.

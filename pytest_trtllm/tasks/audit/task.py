@@ -16,14 +16,13 @@ from ...core.precision import Precision
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import Finding
 from ...formats.prompts import PromptRow, read_prompts
-from ...gates.distance import evidence_level_for
 from ...store.references import Reference
 from ..precision import covered_by_own_oracle, uncovered_precision
 from ..prompted import Prompted, Samples, prompt_rows, prompts_path
 from ..task import DATA, Context, JudgeInputs, Measurements
 from . import rules
 from .evidence import AuditRun
-from .scoring import LOGPROBS, Scoring, not_finite, replies_of
+from .scoring import LOGPROBS, Scoring, cut_short, not_finite, replies_of
 
 STEPS = 96
 # Fewer prompts than this are sent several times, with other seeds.
@@ -118,8 +117,9 @@ class Audit(Prompted):
         """
         info, context = llm.info, self._context
         requests = self.requests_for(info)
-        replies = replies_of(requests, llm.generate(requests))
-        invalid = not_finite(replies)
+        outputs = llm.generate(requests)
+        replies = replies_of(requests, outputs)
+        invalid = not_finite(replies) or cut_short(requests, outputs, info.end_ids)
         if invalid or not replies:
             return AuditRun(invalid=invalid)
         assert context.load_oracle
@@ -129,7 +129,7 @@ class Audit(Prompted):
                 context.deployment,
                 info.precision,
                 _precision_beyond_oracle(context.deployment, info.precision).lowest,
-                evidence_level_for(requests[0].output.logprobs),
+                requests[0].output.logprobs or 0,
                 inputs.alpha,
                 context.search_seconds,
             )

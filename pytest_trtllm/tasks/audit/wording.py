@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ...core.parts import DAMAGE, GAINS, Part
+from ...core.parts import CHANNELS, DAMAGE, GAINS, Part
 from ...core.statistics.audit import SuspectStats
 from .sensitivity import percent
 from .suspects import Suspect
@@ -40,6 +40,8 @@ def describe(suspect: Suspect) -> str:
         effect = f"acts like {_gain_with_interval(suspect)}"
     elif suspect.kind == DAMAGE:
         effect = "differs from the model's by more than a scale"
+    elif suspect.kind == CHANNELS:
+        effect = "some of its output channels are lost or have the wrong scale"
     else:
         effect = f"its inputs act as if rounded to {suspect.kind}"
     return f"{where(suspect.parts)}: {effect}, {explains}"

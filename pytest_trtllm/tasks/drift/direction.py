@@ -5,7 +5,7 @@ engine's signed errors, or *residuals*, are fitted to the *signature* of each kn
 
 Arrays here have one row for each step, of five *gaps*: the log-odds of the oracle's token, and then
 how far the logprob of each of its next four tokens lies from that token's. NaN stands for a value
-that the engine did not report.
+that the engine did not report. An audit's rows are wider, as it stores nothing.
 """
 
 from __future__ import annotations
@@ -60,13 +60,13 @@ def unpacked(stored: Sequence[Any], width: int = TOP_K) -> Array:
     return np.where(codes == _NAN_CODE, np.nan, largest * codes * np.abs(codes) / _LARGEST_CODE**2)
 
 
-def gaps(expected: Sequence[Logprobs], actual: Sequence[Logprobs]) -> Array:
-    """Return `actual`'s logprobs of the top tokens of `expected`, as one row of gaps a step.
+def gaps(expected: Sequence[Logprobs], actual: Sequence[Logprobs], width: int = TOP_K) -> Array:
+    """Return `actual`'s logprobs of the top tokens of `expected`, as a row of `width` gaps a step.
 
     A row has the first token's log-odds, and then each other token's logprob less the first's.
     What `actual` lacks is NaN, including whole rows if it has fewer steps.
     """
-    rows = np.full((len(expected), TOP_K), np.nan)
+    rows = np.full((len(expected), width), np.nan)
     for row, tokens, step in zip(rows, expected, actual, strict=False):
         row[: len(tokens)] = [step.get(token, np.nan) for token in tokens]
     rows[~np.isfinite(rows)] = np.nan
@@ -77,18 +77,20 @@ def gaps(expected: Sequence[Logprobs], actual: Sequence[Logprobs]) -> Array:
     return rows
 
 
-def residuals_of(expected: Sequence[Logprobs], actual: Sequence[Logprobs]) -> Array:
+def residuals_of(
+    expected: Sequence[Logprobs], actual: Sequence[Logprobs], width: int = TOP_K
+) -> Array:
     """Return one request's signed errors, the engine's values less the oracle's, as a row a step.
 
     The values are the top token's log-odds, and each rival's logprob relative to the top token's.
     """
-    return gaps(expected, actual) - gaps(expected, expected)
+    return gaps(expected, actual, width) - gaps(expected, expected, width)
 
 
 def _comparable(values: Array, is_known: Array, level: str) -> Array:
     """Return the part of each row of gaps that this level of evidence can compare.
 
-    For "top-k" that is the five tokens' values about their mean, and otherwise only the log-odds.
+    For "top-k" that is the tokens' values about their mean, and otherwise only the log-odds.
     Values that are not known become zero.
     """
     if level != "top-k":

@@ -12,6 +12,7 @@ from ...core.sampling import OutputConfig
 from ...gates.distance import TOP_K, likeliest_token
 from ..drift.anchoring import decode_with_reanchoring
 from ..drift.oracle_paths import OraclePath, with_supported_ignore_eos
+from ..task import ends_early
 from .twins import Twins
 
 _ROUNDS = 4
@@ -72,9 +73,7 @@ def _free_trace(info: EngineInfo, request: Request, output: GenerationOutput) ->
     """Return the trace of an output that followed no path."""
     tokens = output.token_ids
     steps = output.logprobs or [{}] * len(tokens)
-    has_ended = bool(tokens) and tokens[-1] in info.end_ids
-    is_short = len(tokens) < request.sampling.max_new_tokens
-    return Trace(list(map(Choice, tokens, steps)), ends_early=is_short and not has_ended)
+    return Trace(list(map(Choice, tokens, steps)), ends_early(request, output, info.end_ids))
 
 
 def _along_paths(llm: LLM, pairs: Sequence[Twins], twin: int) -> list[Trace]:

@@ -102,8 +102,6 @@ def test_a_healthy_engine_passes_on_any_evidence(dense, limits):
 def test_a_matrix_that_is_rounded_to_four_bits_is_named(dense):
     from pytest_trtllm.backends.transformers.quantize import rounded
 
-    # Damage takes more tokens to show than a gain does.
-    dense = Bench(dense.folder, task(max_new_tokens=96), dtype="bfloat16")
     down = "model.layers.3.mlp.down_proj.weight"
     verdict = dense.judge(
         changed(dense, down, lambda weight: weight.copy_(rounded(weight, "int4")))
@@ -115,6 +113,39 @@ def test_a_matrix_that_is_rounded_to_four_bits_is_named(dense):
         "layer 3",
     )
     assert list(suspect["names"]) == ["mlp.down_proj"]
+
+
+def test_a_few_channels_with_the_wrong_scale_are_named(dense):
+    down = "model.layers.1.mlp.down_proj.weight"
+    verdict = dense.judge(changed(dense, down, lambda weight: weight[-3:].mul_(0.75)))
+    suspect = best(verdict)
+    assert (rules(verdict), suspect["kind"], suspect["place"], *suspect["names"]) == (
+        ["wrong-part"],
+        "channels",
+        "layer 1",
+        "mlp.down_proj",
+    )
+
+
+def test_more_top_logprobs_are_more_evidence(dense):
+    llm = changed(dense, UP, lambda weight: weight.mul_(1.0625))
+    with_twenty = best(dense.judge(llm))["margin"]
+    assert best(dense.judge(limited(llm, max_logprobs=5)))["margin"] > 1.2 * with_twenty
+
+
+@pytest.mark.parametrize("tokens", [0, 20])
+def test_one_output_that_ends_early_fails(dense, tokens):
+    llm = dense.engine()
+    run = llm.run
+
+    def run_cutting_the_last(requests):
+        *others, last = run(requests)
+        logprobs = last.logprobs[:tokens]
+        beam = replace(last.beams[0], token_ids=last.token_ids[:tokens], logprobs=logprobs)
+        return [*others, replace(last, beams=[beam])]
+
+    llm.run = run_cutting_the_last
+    assert rules(dense.judge(llm)) == ["cut-short"]
 
 
 @pytest.mark.parametrize(

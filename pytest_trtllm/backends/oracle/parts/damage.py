@@ -5,6 +5,9 @@ as the gradient of their weighted errors in the whole matrix. If it is real, a s
 direction explains some of the other half's errors too. If the errors are rounding noise, it does
 not.
 
+Two kinds are learned. `ChannelDamage` has a gain on each output channel, which few tokens can show.
+`MatrixDamage` can be any change of the matrix, and so needs a larger fault.
+
 The whole gradients of a large model would not fit in memory. So inputs and outputs are *folded*:
 their channels get random signs, and are summed into fewer buckets. That blurs the direction, so a
 model is folded only as far as it must be.
@@ -13,12 +16,13 @@ model is folded only as far as it must be.
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ....core.parts import DAMAGE, Part
+from ....core.parts import CHANNELS, DAMAGE, Part
 from .sites import text_layers, times_sizes
 
 # The most values that the directions of all matrices may have together, which is 2 GiB.
@@ -26,6 +30,11 @@ _MAX_VALUES = 1 << 29
 _LEAST_WIDTH = 256
 # A channel's scale counts as at least this share of the mean, so that a dead one is not blown up.
 _LEAST_SCALE = 0.1
+# Directions whose variance is over this many times the mean are damped. Those few carry what is
+# systematic in a healthy engine's rounding, and are much the same in every layer.
+_DAMPED_FROM = 1.0
+# A channel whose score lies this many standard errors from zero counts half.
+_HALF_WEIGHT_T = 3.0
 _TINY = 1e-30
 
 
@@ -61,15 +70,15 @@ class _Folding:
 
 
 class _Observe(torch.autograd.Function):
-    """Passes a module's output on, and shows `observer` its inputs beside the output's gradient.
+    """Passes a module's output on, and shows `observer` some values beside the output's gradient.
 
-    The inputs are saved through autograd, so that activation checkpointing can drop them.
+    The values are saved through autograd, so that activation checkpointing can drop them.
     """
 
     @staticmethod
-    def forward(context: Any, output: Any, inputs: Any, observer: Any) -> Any:
-        """Remember the inputs and the observer, and return a copy of the output."""
-        context.save_for_backward(inputs)
+    def forward(context: Any, output: Any, values: Any, observer: Any) -> Any:
+        """Remember the values and the observer, and return a copy of the output."""
+        context.save_for_backward(values)
         context.observer = observer
         return output.clone()
 
@@ -80,18 +89,13 @@ class _Observe(torch.autograd.Function):
         return gradient, None, None
 
 
-class Damage:
-    """The site of the damage to one linear layer, in a direction that it learns first.
+class LearnedSite(ABC):
+    """The site of some damage to one linear layer, in a direction that it learns first."""
 
-    Its inputs and its outputs are each folded into at most `width` buckets.
-    """
-
-    def __init__(self, part: Part, module: Any, width: int) -> None:
+    def __init__(self, part: Part, module: Any) -> None:
         self.parts = [part]
         self._module = module
-        self._width = width
-        self._inputs: Any = None
-        self._outputs: Any = None
+        # The sum of all batches' evidence, which `finish` turns into the direction.
         self._direction: Any = None
 
     @property
@@ -100,24 +104,21 @@ class Damage:
         return self._direction is not None
 
     def learn(self, is_on: Callable[[], bool]) -> Any:
-        """Add the matrix's gradient to the direction, in each backward pass for which `is_on()`.
+        """Learn from each backward pass for which `is_on()`.
 
         That applies to forward passes that are made before the returned context ends.
         """
 
-        def add_gradient(folded_inputs: Any, gradient: Any) -> None:
-            """Add one batch's gradient in the folded matrix to the direction."""
+        def add_evidence(observed: Any, gradient: Any) -> None:
+            """Add one batch's evidence to the sum."""
             if is_on():
-                gradient = gradient.nan_to_num(0, 0, 0)
-                self._outputs = self._outputs or _Folding(gradient, self._width)
-                step = self._outputs.fold(gradient).T @ folded_inputs
+                step = self._evidence(observed, gradient.nan_to_num(0, 0, 0))
                 self._direction = step + self._direction if self.is_learned else step
 
         def observe(_: Any, args: Any, output: Any) -> Any:
-            """Return the module's output, connected to `add_gradient`."""
-            inputs = args[0].detach()
-            self._inputs = self._inputs or _Folding(inputs, self._width)
-            return _Observe.apply(output, self._inputs.fold(inputs), add_gradient)
+            """Return the module's output, connected to `add_evidence`."""
+            observed = self._observed(args[0].detach(), output.detach())
+            return _Observe.apply(output, observed, add_evidence)
 
         return self._module.register_forward_hook(observe)
 
@@ -126,26 +127,106 @@ class Damage:
 
         def add_change(_: Any, args: Any, output: Any) -> Any:
             """Return the module's output as the moved matrix would give it."""
-            buckets = self._inputs.fold(args[0].detach()) @ self._direction.T
-            return output + times_sizes(self._outputs.unfold(buckets).view(output.shape), sizes)
+            change = self._change(self._observed(args[0].detach(), output.detach()))
+            return output + times_sizes(change.view(output.shape), sizes)
 
         return self._module.register_forward_hook(add_change)
 
-    def normalise(self) -> None:
+    def finish(self) -> None:
         """Scale the learned direction so that scores in its size stay within float32's range."""
         self._direction /= self._direction.abs().max() + _TINY
 
+    @abstractmethod
+    def _observed(self, inputs: Any, output: Any) -> Any:
+        """Return what the change depends on in a forward pass, with a row for each token."""
 
-def damage_sites(model: Any, memory: float) -> list[Damage]:
-    """Return a site of damage for each of the model's matrices outside its experts.
+    @abstractmethod
+    def _evidence(self, observed: Any, gradient: Any) -> Any:
+        """Return what one batch adds to the sum, given the gradient in the module's output."""
+
+    @abstractmethod
+    def _change(self, observed: Any) -> Any:
+        """Return how far a size of 1 moves the module's output, as [tokens, channels]."""
+
+
+class MatrixDamage(LearnedSite):
+    """Any change of a matrix, whose inputs and outputs are each folded into `width` buckets."""
+
+    def __init__(self, part: Part, module: Any, width: int) -> None:
+        super().__init__(part, module)
+        self._width = width
+        self._inputs: Any = None
+        self._outputs: Any = None
+
+    def _observed(self, inputs: Any, output: Any) -> Any:
+        """Return the folded inputs."""
+        self._inputs = self._inputs or _Folding(inputs, self._width)
+        return self._inputs.fold(inputs)
+
+    def _evidence(self, observed: Any, gradient: Any) -> Any:
+        """Return the gradient in the folded matrix, with both sides' main directions damped."""
+        self._outputs = self._outputs or _Folding(gradient, self._width)
+        folded = self._outputs.fold(gradient)
+        return _damped(_damped(observed.T @ folded, observed).T, folded)
+
+    def _change(self, observed: Any) -> Any:
+        """Return the direction's product with the folded inputs, unfolded."""
+        return self._outputs.unfold(observed @ self._direction.T)
+
+
+def _damped(matrix: Any, sample: Any) -> Any:
+    """Return `matrix` divided from the left by the covariance of `sample`, as in ridge regression.
+
+    The sample has a row for each token, and a column for each of the matrix's rows.
+    """
+    covariance = sample.T @ sample
+    covariance /= _DAMPED_FROM * covariance.diagonal().mean() + _TINY
+    covariance.diagonal().add_(1)
+    # Unlike `cholesky` and `cholesky_solve`, these do not wait for the device.
+    factor = torch.linalg.cholesky_ex(covariance).L
+    halfway = torch.linalg.solve_triangular(factor, matrix, upper=False)
+    return torch.linalg.solve_triangular(factor.T, halfway, upper=True)
+
+
+class ChannelDamage(LearnedSite):
+    """A gain on each output channel of a matrix."""
+
+    def _observed(self, inputs: Any, output: Any) -> Any:
+        """Return the module's output."""
+        return output.reshape(-1, output.shape[-1])
+
+    def _evidence(self, observed: Any, gradient: Any) -> Any:
+        """Return a row with each channel's score, and a row with that score's variance."""
+        products = observed * gradient.reshape(observed.shape)
+        return torch.stack([products.sum(0), products.square().sum(0)])
+
+    def finish(self) -> None:
+        """Turn the channels' scores into gains, which are near zero unless a score stands out."""
+        scores, variances = self._direction.double()
+        # A gain on the whole matrix is another part.
+        scores = scores - variances * scores.sum() / (variances.sum() + _TINY)
+        weights = scores**2 / (scores**2 + _HALF_WEIGHT_T**2 * variances + _TINY)
+        gains = weights * scores / (variances + _LEAST_SCALE * variances.mean() + _TINY)
+        self._direction = gains.float()
+        super().finish()
+
+    def _change(self, observed: Any) -> Any:
+        """Return each channel's output times its gain."""
+        return observed * self._direction
+
+
+def learned_sites(model: Any, memory: float) -> list[LearnedSite]:
+    """Return a site of each kind of damage for each of the model's matrices outside its experts.
 
     Their directions together take at most `memory` bytes, unless that is very little.
     """
     matrices = [
-        (layer.part(DAMAGE, name), module)
-        for layer in text_layers(model)
-        for name, module in layer.matrices()
+        (layer, name, module) for layer in text_layers(model) for name, module in layer.matrices()
     ]
     values = min(_MAX_VALUES, memory / torch.float32.itemsize)
     width = max(_LEAST_WIDTH, math.isqrt(int(values / max(len(matrices), 1))))
-    return [Damage(part, module, width) for part, module in matrices]
+    sites: list[LearnedSite] = []
+    for layer, name, module in matrices:
+        sites.append(MatrixDamage(layer.part(DAMAGE, name), module, width))
+        sites.append(ChannelDamage(layer.part(CHANNELS, name), module))
+    return sites

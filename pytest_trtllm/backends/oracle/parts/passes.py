@@ -13,15 +13,15 @@ from unittest.mock import patch
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from ....core.parts import DAMAGE, GapChanges, Part, PartScore, held_out_requests
+from ....core.parts import LEARNED, GapChanges, Part, PartScore, held_out_requests
 from ...transformers import anatomy
 from ...transformers.batch import Row
 from .. import reading
 from ..jobs import BatchJob
 from ..routing import Routing
-from ..signatures import Probing
+from ..signatures import Probing, gap_changes
 from . import sites
-from .damage import Damage, damage_sites
+from .damage import LearnedSite, learned_sites
 from .sites import Site
 
 # About how many forward passes' worth of time a batch takes, which decides how far it is padded.
@@ -55,7 +55,7 @@ class PartPasses:
         self._sites = list(sites.gain_sites(self._model))
         # Rounding every input is slow, and half of the requests show it well enough.
         self._roundings = list(sites.rounding_sites(self._model)) if tests_input_rounding else []
-        self._damage = damage_sites(self._model, memory)
+        self._damage = learned_sites(self._model, memory)
         count = len(probing.rows)
         held_out = held_out_requests(count)
         learning = [index for index in range(count) if index not in held_out]
@@ -91,7 +91,7 @@ class PartPasses:
         totals = defaultdict[Site, Any](float)
 
         def run(
-            batches: Sequence[_Batch], scored: Sequence[Site], damage: Sequence[Damage]
+            batches: Sequence[_Batch], scored: Sequence[Site], damage: Sequence[LearnedSite]
         ) -> None:
             """Add these batches' gradients at the `scored` sites to the totals."""
             jobs = []
@@ -116,7 +116,7 @@ class PartPasses:
             run(learning, self._sites, self._damage)
             self._damage = [damage for damage in self._damage if damage.is_learned]
             for damage in self._damage:
-                damage.normalise()
+                damage.finish()
             held_out = [batch for batch in self._batches if batch.is_held_out]
             run(held_out, [*self._sites, *self._roundings, *self._damage], ())
         parts = [part for site in totals for part in site.parts]
@@ -141,8 +141,8 @@ class PartPasses:
             """Fill in the effect on one batch's requests of the change that is applied."""
             with Routing(batch.routing.choices) if self._probing.is_moe else nullcontext():
                 gaps = self._gaps(batch)
-            for index, changed, intact in zip(batch.indices, gaps, batch.gaps, strict=True):
-                effect[index] = (changed - intact).nan_to_num(0, 0, 0).tolist()
+            for index, change in zip(batch.indices, gap_changes(gaps, batch.gaps), strict=True):
+                effect[index] = change
             return ()
 
         intact_jobs, changed_jobs = [], []
@@ -151,7 +151,7 @@ class PartPasses:
             jobs = [
                 BatchJob((), tokens, partial(run_changed, batch, effect), self._changer(part, size))
                 for (part, size), effect in zip(changes, effects, strict=True)
-                if batch.is_held_out or part.kind != DAMAGE
+                if batch.is_held_out or part.kind not in LEARNED
             ]
             if jobs and not batch.gaps:
                 intact_jobs.append(BatchJob((), tokens, partial(run_intact, batch)))
@@ -175,7 +175,7 @@ class _Backward:
     """
 
     def __init__(
-        self, device: Any, rows: int, scored: Sequence[Site], learning: Sequence[Damage]
+        self, device: Any, rows: int, scored: Sequence[Site], learning: Sequence[LearnedSite]
     ) -> None:
         self._sizes = {
             site: torch.zeros(rows, len(site.parts), device=device, requires_grad=True)
