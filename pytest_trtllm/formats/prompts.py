@@ -176,7 +176,7 @@ def _read_entries(path: Path) -> tuple[list[_Entry], list[str]]:
 
     A file without any prompt is a ConfigError.
     """
-    records, is_csv = _read_records(path)
+    records, is_csv = read_records(path)
     unit = _position_word(path)
     rows = []
     has_envelopes = False
@@ -230,7 +230,7 @@ def _transcription_entries(path: Path, rows: Sequence[tuple[int, Any]]) -> list[
     return entries
 
 
-def _read_records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
+def read_records(path: Path) -> tuple[Sequence[tuple[int, Any]], bool]:
     """Return the line number and raw value of each row of a prompts file, and whether it is CSV.
 
     The suffix decides the format, or else the text's beginning. Plain text has a prompt on each

@@ -31,7 +31,7 @@ def sample(rows: Sequence[PromptFields], count: int) -> list[int]:
     switches = {
         name for name, values in values_by_name.items() if len(values) <= _MOST_SWITCH_VALUES
     }
-    return _covering_sample(lengths, [_features(row, switches) for row in rows], count)
+    return covering_sample(lengths, [_features(row, switches) for row in rows], count)
 
 
 def _template_kwargs(row: PromptFields) -> Mapping[str, Any]:
@@ -60,7 +60,7 @@ def _features(row: PromptFields, switches: Collection[str]) -> set[Hashable]:
     return features
 
 
-def _covering_sample(
+def covering_sample(
     lengths: Sequence[int], features: Sequence[Collection[Hashable]], count: int
 ) -> list[int]:
     """Return the sorted indices of `count` rows, given each row's length and features.

@@ -17,7 +17,7 @@ from ..core.frozen import digest, thaw
 from ..core.sealing import seal, unseal
 
 StoredRow = Mapping[str, Any]
-_GENERATED = ("ids", "text")
+_GENERATED = ("ids", "text", "vectors", "probes")  # A text can be worked out from its embedding.
 
 
 def prompt_digest(secret: str, token_ids: Sequence[int]) -> str:

@@ -16,7 +16,7 @@ from .known_issues import known_issues
 from .llm_api import LlmApi
 
 
-def _import_library_for(deployment: Deployment) -> None:
+def import_library_for(deployment: Deployment) -> None:
     """Import TensorRT-LLM, and raise Unsupported if this release cannot run the deployment."""
     if deployment.spec.device == "cpu":
         raise Unsupported(
@@ -36,7 +36,7 @@ class TensorRTLLMBackend(Backend):
 
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment)
-        _import_library_for(deployment)
+        import_library_for(deployment)
         issues = known_issues(self.spec)
         self._engine: LlmApi | EncoderDecoder
         with release.as_engine_errors("load", issues):
@@ -52,7 +52,7 @@ class TensorRTLLMBackend(Backend):
 
         Return None in the PyTorch flow and for a prebuilt engine, which need no build.
         """
-        _import_library_for(deployment)
+        import_library_for(deployment)
         if deployment.spec.flow == "pytorch" or deployment.engine:
             return None
         # The options for loading are validated now, so that none is refused after a long build.

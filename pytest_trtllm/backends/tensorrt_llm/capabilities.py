@@ -51,6 +51,7 @@ class TensorRTLLM(LlmApiOptions):
 
     title = "TensorRT-LLM"
     implementation = "tensorrt_llm.backend:TensorRTLLMBackend"
+    pooling_implementation = "tensorrt_llm.pooling:TensorRTLLMPooling"
     package = "tensorrt_llm"
     needs_gpu = True
     has_token_budget = True

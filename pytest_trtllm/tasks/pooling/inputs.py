@@ -1,18 +1,22 @@
-"""The batches of the `embedding` and `rerank` suites, which are cut from the bundled text."""
+"""The batches of the `embedding` and `rerank` suites, from the bundled text or the user's."""
 
 from __future__ import annotations
 
 import random
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import replace
 
+from ...core import validation as check
 from ...core.errors import ConfigError
 from ...core.pooling import RERANK, Pooling, PoolingBatch, PoolingOracle
+from ...formats.pooling_rows import PoolingInput
 from ..filler import filler_text
 
 # The lengths of a batch's texts in words. Neighbours differ widely, so that padding matters.
 _WORD_COUNTS = (9, 60, 3, 25, 1, 90, 14, 2, 40, 6, 18)
 _BATCHES = 4
+_OWN_BATCH_SIZE = 12
 _QUERY_WORDS = 6
 # A query's related documents begin within this many words before it.
 _NEARBY_WORDS = 20
@@ -51,6 +55,38 @@ def planned_batches(oracle: PoolingOracle, pooling: Pooling, limit: int) -> list
         for index, length in enumerate((2 * limit, limit + limit // 4, limit + 1))
     ]
     return [*batches, replace(first, texts=overlong, max_tokens=limit)]
+
+
+def own_groups(
+    oracle: PoolingOracle, pooling: Pooling, inputs: Sequence[PoolingInput], limit: int
+) -> list[tuple[list[int], int | None]]:
+    """Divide a user's inputs into batches, and return each one's indices and `max_tokens`.
+
+    A batch has one query or prefix. Inputs of over `limit` tokens are in batches that are cut.
+    """
+    by_key: dict[tuple[str | None, str | None, int | None], list[int]] = {}
+    for index, entry in enumerate(inputs):
+        if entry.prompt_name is not None:
+            check.one_of(f"{entry.line}: prompt_name", entry.prompt_name, pooling.prefixes)
+        [length] = oracle.input_lengths(own_batch(inputs, [index], None))
+        key = entry.query, entry.prompt_name, limit if length > limit else None
+        by_key.setdefault(key, []).append(index)
+    if all(max_tokens for _, _, max_tokens in by_key):
+        raise ConfigError(f"every text has over {limit} tokens; add some that are shorter")
+    return [
+        (indices[start : start + _OWN_BATCH_SIZE], max_tokens)
+        for (_, _, max_tokens), indices in by_key.items()
+        for start in range(0, len(indices), _OWN_BATCH_SIZE)
+    ]
+
+
+def own_batch(
+    inputs: Sequence[PoolingInput], indices: Sequence[int], max_tokens: int | None
+) -> PoolingBatch:
+    """Return the batch of the user's inputs at these indices, which share a query or a prefix."""
+    first = inputs[indices[0]]
+    texts = [inputs[index].text for index in indices]
+    return PoolingBatch(texts, first.query, first.prompt_name, max_tokens)
 
 
 def _endless(words: list[str], start: int, tokens: int) -> str:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...core.pooling import EMBEDDING, Pooling, PoolingBatch, PoolingOracle, Vector
-from ...store.references import Reference
 from ..task import Recording
 
 # Only this many texts of each batch are run with each probe, which keeps the file small.
@@ -81,11 +80,6 @@ def record(oracle: PoolingOracle, pooling: Pooling, batches: Sequence[PoolingBat
                     for right, *vectors in zip(float32_run[0], *runs, strict=True)
                 ]
     return Recording(rows)
-
-
-def stored_batches(reference: Reference) -> list[PoolingBatch]:
-    """Return the batches that a reference was recorded from."""
-    return [PoolingBatch(**row["batch"]) for row in reference.rows]
 
 
 def expectations(row: Mapping[str, Any]) -> list[Expected]:

@@ -5,21 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 from ...core import validation as check
 from ...core.errors import ConfigError
 from ...core.llm import LLM, EngineInfo, Oracle
-from ...core.pooling import EMBEDDING, RERANK, TRUNCATION, PoolingOracle, Vector
+from ...core.pooling import EMBEDDING, RERANK, TRUNCATION, PoolingBatch, PoolingOracle, Vector
 from ...core.statistics.pooling import PoolingStats, StageError
 from ...core.verdict import CAUSE, HARD_FAILURE, NEEDS_BASELINE, NOTICE, REGRESSION, Finding
+from ...formats.pooling_rows import PoolingInput, read_inputs
 from ...gates.rules import apply, note, of_kind
 from ...store.references import Reference
 from ..filler import filler_text
+from ..prompted import Samples, prompts_path
 from ..task import BaselineCandidate, Context, JudgeInputs, Measurements, Recording, Task
 from . import reference as stored
 from .comparison import ALONE, BATCHED, OVERLONG, Compared, Stage, known_fault
-from .inputs import planned_batches
+from .inputs import own_batch, own_groups, planned_batches
 from .reference import Expected
 from .rules import RULES
 
@@ -30,12 +33,14 @@ _PLAN_VERSION = 1
 # Longer inputs take the oracle minutes, so they are tested only if `max_tokens` asks for it.
 _DEFAULT_MAX_TOKENS = 2048
 _LEAST_MAX_TOKENS = 32
+# With fewer texts, the highest of their noise floors is too often low by chance.
+_LEAST_TEXTS = 8
 # No noise floor is lower than this, which covers float32 kernels that sum in another order.
 _LEAST_FLOOR = 1e-4
 # The gap between neighbouring numbers of each dtype, relative to their size.
 _RESOLUTION = {"float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7}
 _NOT_CUT = Finding(
-    "inputs over the length limit were not tested, as this server cannot be asked to cut them",
+    "inputs over the length limit were not tested, as this engine cannot be asked to cut them",
     kind=NOTICE,
 )
 
@@ -44,14 +49,35 @@ class PoolingTask(Task):
     """Compares a model's output for each text with the oracle's, alone and in ragged batches.
 
     `max_tokens` is the length of the longest inputs, to which still longer ones are cut. By default
-    it is the model's limit, or 2,048 if that is less.
+    it is the model's limit, or 2,048 if that is less. `prompts` is a file of texts to send in place
+    of the bundled ones, relative to the folder `base`, and `samples` says how many of them.
     """
 
     against_original = True
+    model_kind: str
+    # The user's texts, if there are any. A reference names them only by their lines.
+    own_inputs: Sequence[PoolingInput] = ()
 
-    def __init__(self, *, max_tokens: int | None = None) -> None:
+    def __init__(
+        self,
+        base: Path = Path(),
+        *,
+        max_tokens: int | None = None,
+        prompts: str | None = None,
+        samples: Samples = None,
+    ) -> None:
         check.whole("max_tokens", max_tokens, _LEAST_MAX_TOKENS, optional=True)
         self.max_tokens = max_tokens
+        path = prompts_path(base, prompts, samples, "")
+        if prompts is not None:
+            file = read_inputs(path, self.model_kind, samples)
+            if len(file.inputs) < _LEAST_TEXTS:
+                raise ConfigError(
+                    f"{path} gives {len(file.inputs)} texts, too few for a noise floor; give at "
+                    f"least {_LEAST_TEXTS}"
+                )
+            self.own_inputs, self.notices = file.inputs, file.notices
+            self.name, self.request_log = f"{self.gate}-{path.stem}", path
 
     def prepare(self, context: Context) -> None:
         """Fit the inputs' length to the model and the engine's declared limit."""
@@ -67,25 +93,46 @@ class PoolingTask(Task):
         self.limit = self.max_tokens or min(available, _DEFAULT_MAX_TOKENS)
         if self.limit < available and not self.max_tokens:
             self.notices = [
+                *self.notices,
                 f"inputs have up to {self.limit} tokens; set the suite's max_tokens to "
-                f"{available} to test the model's whole length"
+                f"{available} to test the model's whole length",
             ]
 
     def identity(self) -> Mapping[str, Any]:
-        """Return the bundled text, the inputs' length, and how the model's files say to pool."""
-        texts = [_PLAN_VERSION, filler_text()]
+        """Return the texts, the inputs' length, and how the model's files say to pool."""
+        own_texts = [[entry.text, entry.query, entry.prompt_name] for entry in self.own_inputs]
+        texts = [_PLAN_VERSION, own_texts or filler_text()]
         return {"prompts": texts, "length": self.limit, "pooling": vars(self.pooling)}
 
     def record(self, oracle: Oracle) -> Recording:
-        """Cut the batches to this model's tokens, and return the oracle's outputs for them."""
+        """Fit the batches to this model's tokens, and return the oracle's outputs for them."""
         pooling_oracle = cast(PoolingOracle, oracle)
-        batches = planned_batches(pooling_oracle, self.pooling, self.limit)
-        return stored.record(pooling_oracle, self.pooling, batches)
+        if not self.own_inputs:
+            batches = planned_batches(pooling_oracle, self.pooling, self.limit)
+            return stored.record(pooling_oracle, self.pooling, batches)
+        groups = own_groups(pooling_oracle, self.pooling, self.own_inputs, self.limit)
+        batches = [own_batch(self.own_inputs, indices, limit) for indices, limit in groups]
+        rows = stored.record(pooling_oracle, self.pooling, batches).rows
+        # References get committed, so they have each text's place in its file and not the text.
+        unquoted_rows = []
+        for row, (indices, limit) in zip(rows, groups, strict=True):
+            lines = [str(self.own_inputs[index].line) for index in indices]
+            batch = {"texts": lines, "max_tokens": limit}
+            unquoted_rows.append({**row, "batch": batch, "inputs": indices})
+        return Recording(unquoted_rows)
 
     def record_floors(self, oracle: Oracle, reference: Reference) -> Recording:
         """Return a recording of the reference's own batches, for its further noise floors."""
-        batches = stored.stored_batches(reference)
-        return stored.record(cast(PoolingOracle, oracle), self.pooling, batches)
+        return stored.record(cast(PoolingOracle, oracle), self.pooling, self._batches(reference))
+
+    def _batches(self, reference: Reference) -> list[PoolingBatch]:
+        """Return the batches that a reference was recorded from."""
+        return [
+            own_batch(self.own_inputs, row["inputs"], row["batch"]["max_tokens"])
+            if self.own_inputs
+            else PoolingBatch(**row["batch"])
+            for row in reference.rows
+        ]
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         """Return why the engine cannot be judged: too short a limit, or a dtype without a floor."""
@@ -101,11 +148,13 @@ class PoolingTask(Task):
 
     def measure(self, llm: LLM, inputs: JudgeInputs) -> PoolingRun:
         """Send each text alone, then each batch, and then the overlong texts if it can cut them."""
-        *batches, overlong = stored.stored_batches(inputs.reference)
+        all_batches = self._batches(inputs.reference)
+        batches = [batch for batch in all_batches if not batch.max_tokens]
+        overlong = [batch for batch in all_batches if batch.max_tokens]
         singles = [replace(batch, texts=[text]) for batch in batches for text in batch.texts]
         stages = {ALONE: singles, BATCHED: batches}
-        if TRUNCATION in llm.info.features:
-            stages[OVERLONG] = [overlong]
+        if overlong and TRUNCATION in llm.info.features:
+            stages[OVERLONG] = overlong
         return {
             name: [vector for batch in calls for vector in llm.pool(batch)]
             for name, calls in stages.items()
@@ -134,7 +183,9 @@ class PoolingTask(Task):
         summaries = (f"{stage.shown(stage.error)} {name}" for name, stage in stages.items())
         statistics = PoolingStats(stage_errors=errors, fault=fault)
         findings.append(note(f"The mean error is {', '.join(summaries)}.", **statistics.to_data()))
-        return findings if OVERLONG in stages else [*findings, _NOT_CUT]
+        if OVERLONG not in stages and _expectations(inputs.reference, OVERLONG):
+            findings.append(_NOT_CUT)
+        return findings
 
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
         """Return each stage's errors, which take the place of lower noise floors in later runs."""
@@ -190,8 +241,9 @@ class Rerank(PoolingTask):
 
 
 def _expectations(reference: Reference, stage: str) -> list[Expected]:
-    """Return what the reference stores for each text of a stage. Its last row is the overlong."""
-    rows = reference.rows[-1:] if stage == OVERLONG else reference.rows[:-1]
+    """Return what the reference stores for each text of a stage."""
+    is_overlong = stage == OVERLONG
+    rows = [row for row in reference.rows if bool(row["batch"]["max_tokens"]) == is_overlong]
     return [expected for row in rows for expected in stored.expectations(row)]
 
 

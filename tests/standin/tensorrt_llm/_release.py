@@ -53,7 +53,7 @@ TORCH = names(
     v12_13="""batch_wait_max_tokens_ratio batch_wait_timeout_iters batch_wait_timeout_ms
     kv_connector_config max_stats_len mm_encoder_only nvfp4_gemm_config perf_metrics_max_requests
     sampler_force_async_worker""",
-    v13="""encoder_cuda_graph_config encoder_max_batch_size encoder_max_num_tokens
+    v13="""encode_only encoder_cuda_graph_config encoder_max_batch_size encoder_max_num_tokens
     enable_in_graph_sampling generation_config kv_cache_compression_config model_kwargs
     prefill_cuda_graph_backend telemetry_config""",
 )

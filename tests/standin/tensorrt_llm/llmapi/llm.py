@@ -8,6 +8,7 @@ import standin_model
 from .._release import HAS_SAMPLER_TYPE, RELEASE
 from ..executor.result import RequestError, wants_logprobs
 from .base import BaseLLM
+from .encoding import Encoder
 from .llm_args import QuantAlgo, QuantConfig, TorchLlmArgs
 
 if RELEASE >= "1.3" and not HAS_SAMPLER_TYPE:
@@ -21,6 +22,10 @@ class LLM(BaseLLM):
             raise ValueError("TRTLLMSampler has been removed")
         super().__init__(TorchLlmArgs, model=model, **kwargs)
         args, config = self.args, json.loads(Path(model, "config.json").read_text())
+        if getattr(args, "encode_only", None):
+            self.encode = Encoder(model, config, args, self.tokenizer).encode
+            self.dead = "generate_async() is not available when encode_only=True"
+            return
         # The dtype argument is not read.
         dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
         self.network = standin_model.model(model, dtype)
