@@ -56,6 +56,9 @@ class FeatureChecks:
             "repetition_penalty": lambda: self._changes_text("repetition_penalty", 2.0, 0.5),
             "presence_penalty": lambda: self._changes_text("presence_penalty", 2.0, -2.0),
             "frequency_penalty": lambda: self._changes_text("frequency_penalty", 2.0, -2.0),
+            "output_repetition_penalty": lambda: self._changes_text(
+                "output_repetition_penalty", 2.0, 0.5
+            ),
             "output_presence_penalty": lambda: self._changes_text(
                 "output_presence_penalty", 2.0, -2.0
             ),

@@ -36,6 +36,7 @@ class SamplingConfig(Checked):
       count the prompt's tokens too, and act before the temperature.
     - `output_presence_penalty` and `output_frequency_penalty` count only the generated tokens. They
       are the presence and frequency penalties of OpenAI's API, vLLM and SGLang.
+      `output_repetition_penalty` is SGLang's repetition penalty, which leaves out the prompt too.
     - `length_penalty` ranks beams by cumulative logprob / length ** length_penalty.
     - `beam_search_diversity_rate` is TensorRT-LLM's setting for making beams differ from each
       other.
@@ -59,6 +60,7 @@ class SamplingConfig(Checked):
     repetition_penalty: Positive = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    output_repetition_penalty: Positive = 1.0
     output_presence_penalty: float = 0.0
     output_frequency_penalty: float = 0.0
     length_penalty: float = 0.0

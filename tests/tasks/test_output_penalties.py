@@ -1,4 +1,4 @@
-"""The sampler suite on an engine whose presence and frequency penalties leave out the prompt."""
+"""The sampler suite on an engine whose penalties leave out the prompt."""
 
 from dataclasses import replace
 
@@ -62,6 +62,29 @@ def test_a_wrong_penalty_is_broken(bench, rewrite, broken):
     assert (verdict.status, parts(verdict, "broken")) == ("regression", broken), verdict
 
 
+@pytest.mark.parametrize(
+    ("settings", "status"),
+    [
+        ({"output_repetition_penalty": 2.0}, "held"),
+        ({"output_repetition_penalty": 1.0}, "not checked"),
+        ({"output_repetition_penalty": 0.5}, "broken"),
+        ({"output_repetition_penalty": 1.0, "repetition_penalty": 2.0}, "broken"),
+    ],
+    ids=["healthy", "ignored", "inverted", "counting the prompt"],
+)
+def test_a_repetition_penalty_holds_only_if_it_lowers_just_the_repeats(bench, settings, status):
+    class Rewriting(Sampler):
+        def __init__(self, config, *arguments):
+            is_penalised = config.output_repetition_penalty != 1
+            super().__init__(replace(config, **settings) if is_penalised else config, *arguments)
+
+    llm = bench.engine()
+    llm.engine.sampler_class = Rewriting
+    features = ["token_ids", "logprobs", "prefix", "ignore_eos", "output_repetition_penalty"]
+    llm.info = replace(llm.info, features=features)
+    assert "repetition_penalty" in parts(bench.judge(llm), status)
+
+
 def test_they_are_not_checked_without_top_logprobs(bench):
     assert parts(verdict_with(bench, output_only, max_logprobs=1), "not checked") >= BOTH
 
@@ -71,7 +94,7 @@ def test_servers_get_them_under_openais_names(connect, smollm):  # noqa: F811
     vllm, sglang = VLLM(smollm), SGLang(smollm)
     with pytest.raises(Unsupported, match="--disable-overlap-schedule"):
         connect(sglang).generate([[1]], sampling)
-    sglang.pages["/get_server_info"]["disable_overlap_schedule"] = True
+    sglang.pages["/server_info"]["disable_overlap_schedule"] = True
     with pytest.raises(Unsupported, match="logprobs come after"):
         connect(sglang).generate([[1]], sampling, OutputConfig(logprobs=1))
     for app in (vllm, sglang):

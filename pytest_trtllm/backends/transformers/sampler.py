@@ -50,18 +50,20 @@ class Sampler:
         If none applies, it is the very tensor that was passed in.
         """
         config = self.config
-        if config.repetition_penalty != 1 or config.presence_penalty or config.frequency_penalty:
-            seen = torch.tensor([*self.prompt, *generated], dtype=torch.long, device=logits.device)
-            counts = torch.bincount(seen, minlength=len(logits))
-            factor = config.repetition_penalty
-            lowered = torch.where(logits > 0, logits / factor, logits * factor)
-            lowered -= config.presence_penalty + config.frequency_penalty * counts
-            logits = torch.where(counts > 0, lowered, logits)
-        if config.output_presence_penalty or config.output_frequency_penalty:
-            seen = torch.tensor(generated, dtype=torch.long, device=logits.device)
-            counts = torch.bincount(seen, minlength=len(logits))
-            penalties = config.output_presence_penalty + config.output_frequency_penalty * counts
-            logits = torch.where(counts > 0, logits - penalties, logits)
+        logits = _with_penalties(
+            logits,
+            (self.prompt, generated),
+            config.repetition_penalty,
+            config.presence_penalty,
+            config.frequency_penalty,
+        )
+        logits = _with_penalties(
+            logits,
+            (generated,),
+            config.output_repetition_penalty,
+            config.output_presence_penalty,
+            config.output_frequency_penalty,
+        )
         if len(generated) < config.min_length:
             logits = logits.clone()
             logits[list(self.end_ids)] = -torch.inf
@@ -81,3 +83,24 @@ class Sampler:
             ranked, order = probabilities.sort(descending=True)
             probabilities[order[ranked.cumsum(0) - ranked >= self.top_p]] = 0
         return probabilities
+
+
+def _with_penalties(
+    logits: Any,
+    histories: Sequence[Sequence[int]],
+    repetition: float,
+    presence: float,
+    frequency: float,
+) -> Any:
+    """Return the logits after these penalties on the tokens in the `histories`.
+
+    If no penalty is set, it is the very tensor that was passed in.
+    """
+    if repetition == 1 and not presence and not frequency:
+        return logits
+    tokens = [token for history in histories for token in history]
+    seen = torch.tensor(tokens, dtype=torch.long, device=logits.device)
+    counts = torch.bincount(seen, minlength=len(logits))
+    lowered = torch.where(logits > 0, logits / repetition, logits * repetition)
+    lowered -= presence + frequency * counts
+    return torch.where(counts > 0, lowered, logits)

@@ -105,14 +105,15 @@ class Sampling(Task):
         alone = {name: sender.send_alone(name, self.draws) for name in slacks}
         from_engine = {
             name: output_penalties.expected_along(
-                llm, expected.by_trial[name], alone[name], settings[name]
+                llm, expected.by_trial[name], alone[name], settings[name], slacks[name]
             )
             for name in alone
             if settings[name] != TRIALS[name]
         }
         mixed: CompletionsByTrial = {}
-        if len(slacks) > 1 and llm.info.max_batch_size != 1:
-            mixed = sender.send_mixed(list(slacks), self.draws // 2)
+        mixable = [name for name in slacks if output_penalties.has_one_right_output(settings[name])]
+        if len(mixable) > 1 and llm.info.max_batch_size != 1:
+            mixed = sender.send_mixed(mixable, self.draws // 2)
         seed_replays = [] if _unsupported(llm.info, _SEEDED) else sender.replay_seeds()
         completions = chain(*alone.values(), *mixed.values())
         quotable_ids = [token for completion in completions for token in completion.tokens]
@@ -141,7 +142,11 @@ class Sampling(Task):
             parts |= dict.fromkeys(trials, SubCheck(UNCHECKED, reason))
             trials = {name: trial for name, trial in trials.items() if trial.sampling.greedy}
         parts |= {name: trial.judge(outputs.alone[name], alpha) for name, trial in trials.items()}
-        working = {name: trial for name, trial in trials.items() if parts[name].status != BROKEN}
+        working = {
+            name: trial
+            for name, trial in trials.items()
+            if name in outputs.mixed and parts[name].status != BROKEN
+        }
         parts["mixed batch"] = _check_mixed_batch(working, outputs.mixed, alpha)
         parts["seed"] = _unsupported(info, _SEEDED) or _check_seeds(outputs.seed_replays, alpha)
         findings = checklist.judge({name: parts[name] for name in PARTS}, self.leave_out)
@@ -211,7 +216,7 @@ def _check_mixed_batch(
     trials: Mapping[str, SamplerTrial], completions: CompletionsByTrial, alpha: float
 ) -> SubCheck:
     """Check that the settings which work alone also work when they share one batch."""
-    if len(trials) < 2 or not completions:
+    if len(trials) < 2:
         return SubCheck(UNCHECKED, "it needs two settings that work, and batches of two")
     parts = {name: trial.judge(completions[name], alpha) for name, trial in trials.items()}
     for name, part in parts.items():
