@@ -156,7 +156,7 @@ def test_a_server_must_bear_out_the_rounding(connect, smollm, root, version, dec
 
 def test_the_fp8_of_another_server_is_not_taken_for_vllms(connect, smollm):
     app = SGLang(smollm)
-    app.pages["/get_server_info"]["quantization"] = "fp8"
+    app.pages["/server_info"]["quantization"] = "fp8"
     info = connect(app, quantization="fp8").info
     assert info.rounding is None
     assert "fp8_per_tensor" in str(info.notes)

@@ -1,7 +1,7 @@
 """Loopback servers that answer in the forms that the real ones' sources give.
 
 Their model recites one script. They test our side of each dialect, and prove nothing about theirs,
-but tests/vllm/test_mock.py holds vLLM's against the real one's replies.
+but test_mock.py in tests/vllm and tests/sglang holds those two against the real ones' replies.
 Run as a program with a model folder and a port, this file is a plain server.
 """
 
@@ -330,10 +330,11 @@ class SGLang(Plain):
 
     def __init__(self, model_dir):
         super().__init__(model_dir)
-        self.pages["/get_server_info"] = {
-            "version": "0.5.3",
+        self.pages["/server_info"] = {
+            "version": "0.5.16",
             "max_running_requests": None,
             "max_total_num_tokens": 9000,
+            "max_req_input_len": 506,
             "page_size": 1,
             "model_path": "/models",
             "dtype": "auto",
@@ -343,6 +344,9 @@ class SGLang(Plain):
             "internal_states": [{"effective_max_running_requests_per_dp": 48}],
         }
 
+    def error(self, message):
+        return {"error": {"message": message}}
+
     def refusal(self, path, body):
         if "lora_path" in body and body["lora_path"] not in str(self.pages["/v1/models"]):
             return "Got LoRA adapter that has never been loaded"
@@ -350,14 +354,14 @@ class SGLang(Plain):
 
     @property
     def reasoning_parser(self):
-        return self.pages["/get_server_info"].get("reasoning_parser")
+        return self.pages["/server_info"].get("reasoning_parser")
 
     def enable_lora(self):
         self.adapter_routes = ""
-        self.pages["/get_server_info"] |= {"enable_lora": True, "max_device_loras": 3}
+        self.pages["/server_info"] |= {"enable_lora": True, "max_loras_per_batch": 3}
 
     def chat_refusal(self, body):
-        wants_ids = body.get("return_token_ids") or body.get("return_prompt_token_ids")
+        wants_ids = body.get("return_meta_info") or body.get("return_prompt_token_ids")
         return wants_ids and body.get("stream") and "ids are not supported with streaming"
 
     def chat_text(self, body):
@@ -368,14 +372,17 @@ class SGLang(Plain):
         return self.after_thinking(only_text(body["ebnf"]) if "ebnf" in body else SCRIPT)
 
     def chat_extras(self, body, ids):
-        return {"response_token_ids": ids} if body.get("return_token_ids") else {}
+        meta = {"output_token_logprobs": [(-0.5, token, "") for token in ids]}
+        return {"meta_info": meta} if body.get("return_meta_info") else {}
 
     def events(self, body):
         ids, cached = self.read(body.get("text") or body["input_ids"])
         settings, k, events = body["sampling_params"], body["top_logprobs_num"], []
         stop = settings.get("stop")
-        for _, end, reason in self.spans(settings["max_new_tokens"], stop, body):
-            tops = [[(v, t, None) for t, v in self.top(n, k).items()] for n in range(end)]
+        is_incremental = self.pages.get("/server_info", {}).get("incremental_streaming_output")
+        for start, end, reason in self.spans(settings["max_new_tokens"], stop, body):
+            first = start if is_incremental else 0
+            tops = [[(v, t, None) for t, v in self.top(n, k).items()] for n in range(first, end)]
             meta = {
                 "finish_reason": reason and {"type": reason},
                 "prompt_tokens": len(ids),
@@ -393,7 +400,10 @@ class SGLang(Plain):
                 meta["input_token_logprobs"] = [(None, ids[0], None), *scored]
                 rivals = [(-1.0 - rank, 40000 + rank, None) for rank in range(k)]
                 meta |= {"input_top_logprobs": [None, *[rivals] * len(scored)]} if k else {}
-            events.append({"text": self.text(end, stop), "meta_info": meta})
+            event = {"text": self.text(end, stop)[len(self.text(first, stop)) :], "meta_info": meta}
+            if body.get("return_prompt_token_ids"):
+                event["prompt_token_ids"] = ids
+            events.append(event)
         return events
 
 

@@ -151,7 +151,7 @@ def judged(model, app, chat=OURS):
 def with_reasoning_parser(kind, model):
     app = kind(model)
     if kind is SGLang:
-        app.pages["/get_server_info"]["reasoning_parser"] = "deepseek-r1"
+        app.pages["/server_info"] |= {"reasoning_parser": "deepseek-r1", "max_req_input_len": 1018}
     else:
         app.reasoning_parser = "deepseek-r1"
     app.pages["/v1/models"]["data"][0]["max_model_len"] = 1024

@@ -60,9 +60,13 @@ class Completion:
 
 @dataclass(kw_only=True)
 class ServerLimits:
-    """A server's limits, under EngineInfo's names for them. None or 0 means unknown."""
+    """A server's limits, under EngineInfo's names for them. None or 0 means unknown.
+
+    `usable_seq_len` is how many tokens a request may really have, if that is under `max_seq_len`.
+    """
 
     max_seq_len: int | None = None
+    usable_seq_len: int | None = None
     max_batch_size: int | None = None
     kv_cache_tokens: int | None = None
     tokens_per_block: int | None = None
@@ -192,7 +196,7 @@ class Dialect:
         A subclass adds the fields that force the model to write `script`, and that return the raw
         text, as far as its server can.
         """
-        return _parse_chat_reply(self.client.post("/v1/chat/completions", body), script)
+        return parse_chat_reply(self.client.post("/v1/chat/completions", body), script)
 
     def model_fields(self, request: Request) -> dict[str, Any]:
         """Return the fields of a request body that select the model and the request's adapter."""
@@ -278,7 +282,7 @@ def chat_body(asked: ChatRequest) -> dict[str, Any]:
     return {"temperature": 0, **present, **request.template_flags}
 
 
-def _parse_chat_reply(events: Sequence[Any], script: ReplyScript) -> ChatReply:
+def parse_chat_reply(events: Sequence[Any], script: ReplyScript) -> ChatReply:
     """Assemble a chat reply from its events, joining streamed deltas as OpenAI's client does."""
     parts = choices(events)
     messages = [part.get("message") or part.get("delta") or {} for part in parts]
@@ -286,8 +290,8 @@ def _parse_chat_reply(events: Sequence[Any], script: ReplyScript) -> ChatReply:
         token for part in parts for token in (part.get("logprobs") or {}).get("content") or ()
     ]
     reasons = [part["finish_reason"] for part in parts if part.get("finish_reason")]
-    # Servers differ in what they call these, and in where they put the prompt's ids.
-    ids = [part.get("token_ids") or part.get("response_token_ids") or () for part in parts]
+    ids = [part.get("token_ids") or () for part in parts]
+    # Servers differ in what they call the reasoning, and in where they put the prompt's ids.
     thoughts = [
         message.get("reasoning_content") or message.get("reasoning") or "" for message in messages
     ]

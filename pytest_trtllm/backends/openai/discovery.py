@@ -27,6 +27,9 @@ _DIALECTS = {"tensorrt_llm": TrtllmServe, "vllm": VLLM, "sglang": SGLang, "llama
 # The fields of a spec that are recorded as the server's declared settings.
 _DECLARED_FIELDS = ("flow", "device", "tp", "pp", "ep", *LIMITS)
 _DEFAULT_CONCURRENCY = 64
+# A server may have thousands of slots. Each request in flight takes a thread and four open files,
+# of which a process often may have only 1,024.
+_MAX_SLOTS_FILLED = 128
 _UNKNOWN_BLOCK_SIZE = (
     "the server does not report the size of its cache blocks; state it in the option "
     "kv_cache_config.tokens_per_block"
@@ -123,7 +126,8 @@ def probe_server(deployment: Deployment, dialect: Dialect, options: ServerOption
         raise Unsupported(f"this {dialect.name} server cannot be given lora; {advice}")
     block_size_known = bool(limits.tokens_per_block) or not dialect.paged
     # No batch can be larger than the number of requests that we have in flight.
-    in_flight = options.concurrency or limits.max_batch_size or _DEFAULT_CONCURRENCY
+    slots = min(limits.max_batch_size or _DEFAULT_CONCURRENCY, _MAX_SLOTS_FILLED)
+    in_flight = options.concurrency or spec.max_batch_size or slots
     info = EngineInfo(
         backend="openai",
         device=f"{dialect.name} server" + (f" at {client.url}" if spec.url else ""),
@@ -162,6 +166,8 @@ def _effective_limits(spec: LLMSpec, reported: ServerLimits) -> ServerLimits:
                 "lower it, or start the server with more"
             )
         setattr(limits, name, declared)
+    if limits.usable_seq_len:
+        limits.max_seq_len = min(limits.usable_seq_len, limits.max_seq_len or limits.usable_seq_len)
     declared_block = section(spec, "kv_cache_config").get("tokens_per_block")
     if limits.tokens_per_block is None:
         limits.tokens_per_block = declared_block

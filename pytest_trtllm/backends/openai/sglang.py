@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from ...core.chat import ChatReply, ReplyScript
@@ -22,22 +23,27 @@ from .dialect import (
     Dialect,
     Input,
     checked_finish_reason,
+    choices,
     literal_grammar,
+    parse_chat_reply,
     temperature,
 )
 
+# The key in `meta_info` of a (logprob, id, text) entry for each generated token.
+_CHOSEN = "output_token_logprobs"
+_PENALTIES = OUTPUT_PENALTIES | {"output_repetition_penalty"}
 _LATE_PENALTIES = (
     "SGLang's penalties lag behind the output unless it runs with --disable-overlap-schedule and "
     "without speculation"
 )
+_IGNORED_SEEDS = "SGLang ignores seeds unless it runs with --enable-deterministic-inference"
 
 
 class SGLang(Dialect):
     """How to talk to an SGLang server."""
 
     name = "sglang"
-    # Its repetition penalty is missing here, as it leaves out the prompt, unlike ours. So are
-    # seeds, which count only in its deterministic mode.
+    # `inspect` adds the features that depend on the server's flags.
     features = Dialect.features | {
         "top_k",
         "min_length",
@@ -67,24 +73,19 @@ class SGLang(Dialect):
         sizes = filter(None, (rank.get("effective_max_running_requests_per_dp") for rank in ranks))
         self.limits.max_batch_size = min(sizes, default=info.get("max_running_requests"))
         self.limits.kv_cache_tokens = info.get("max_total_num_tokens")
+        # It keeps back a few tokens of the context, and silently shortens a reply that needs them.
+        self.limits.usable_seq_len = info.get("max_req_input_len")
         self.paged = info.get("page_size") != 1
         self.limits.tokens_per_block = info.get("page_size") if self.paged else None
-        if info.get("stream_output") or info.get("incremental_streaming_output"):
-            self.features -= {"stream"}
-            self.notes = ("SGLang's incremental streams are not read",)
-        if info.get("disable_overlap_schedule") and not info.get("speculative_algorithm"):
-            self.features |= OUTPUT_PENALTIES
-        else:
-            self.notes += (_LATE_PENALTIES,)
+        self._streams_increments = bool(info.get("incremental_streaming_output"))
         self.defers_grammar = bool(info.get("reasoning_parser"))
-        if info.get("enable_lora"):
-            self.features |= {"adapter"}
+        self._set_features(info)
         # The first is the setting's name from 1.0, and the second its name before.
         self._adapter_slots = info.get("max_device_loras") or info.get("max_loras_per_batch")
         loading_needs = "--enable-lora, --max-lora-rank and --lora-target-modules"
         self._adapters = ListedAdapters(client, "", "--lora-paths", loading_needs)
         # This is the launch setting, so None leaves the choice to the checkpoint.
-        method = info.get("quantization")
+        method = info.get("quantization") or info.get("torchao_config")
         self.add_to_report(
             "/server_info",
             checkpoint=info.get("model_path"),
@@ -95,6 +96,24 @@ class SGLang(Dialect):
             pp=info.get("pp_size"),
             ep=info.get("ep_size") if self.backend.deployment.shape.is_moe else None,
         )
+
+    def _set_features(self, info: Mapping[str, Any]) -> None:
+        """Update `features` and `notes` by the server's flags, which are in `info`."""
+        if info.get("stream_output"):
+            self.features -= {"stream"}
+            self.notes += ("SGLang's streams are not read under --stream-output",)
+        # The overlap scheduler prepares a step before the last step's token is known, so that
+        # token goes unpenalised.
+        if info.get("disable_overlap_schedule") and not info.get("speculative_algorithm"):
+            self.features |= _PENALTIES
+        else:
+            self.notes += (_LATE_PENALTIES,)
+        if info.get("enable_deterministic_inference"):
+            self.features |= {"seed"}
+        else:
+            self.notes += (_IGNORED_SEEDS,)
+        if info.get("enable_lora"):
+            self.features |= {"adapter"}
 
     def _resolved_dtype(self, launched: str | None) -> str | None:
         """Return the dtype that SGLang computes in when it is launched with the dtype `launched`.
@@ -124,13 +143,16 @@ class SGLang(Dialect):
     def chat(self, body: Mapping[str, Any], script: ReplyScript) -> ChatReply:
         """Send a chat request that returns the raw text, with a grammar for any scripted answer."""
         extra: dict[str, Any] = {"logprobs": True}
-        # Only late releases give ids, and they refuse to give them in a stream.
+        # It refuses to give ids in a stream.
         if "stream" not in body:
-            extra |= {"return_prompt_token_ids": True, "return_token_ids": True}
+            extra |= {"return_prompt_token_ids": True, "return_meta_info": True}
         if script.answer:
             # With a reasoning parser, the model thinks freely before the grammar applies.
             extra["ebnf"] = literal_grammar(script.answer if self.defers_grammar else script.text)
-        return super().chat({**body, **extra}, script)
+        events = self.client.post("/v1/chat/completions", {**body, **extra})
+        scored = _joined([part for part in choices(events) if "meta_info" in part], _CHOSEN)
+        reply = parse_chat_reply(events, script)
+        return replace(reply, token_ids=[token for _, token, _ in scored])
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         """Send one request to /generate, and return its text, token ids and logprobs.
@@ -142,6 +164,7 @@ class SGLang(Dialect):
         changes_logprobs = (
             temperature(sampling) not in (0, 1)
             or sampling.min_length
+            or sampling.output_repetition_penalty != 1
             or sampling.output_presence_penalty
             or sampling.output_frequency_penalty
             or sampling.json_schema is not None
@@ -151,18 +174,24 @@ class SGLang(Dialect):
                 "SGLang's logprobs come after temperature, penalties, min_length and json_schema, "
                 "and ours before; leave out logprobs or those settings"
             )
-        # Each streamed event repeats all that came before it.
         events = self.client.post("/generate", self._generate_body(request, prompt))
         meta = events[-1]["meta_info"]
-        chosen = meta["output_token_logprobs"]
-        texts = ["", *(event["text"] for event in events)]
+        chunks = [event["text"] for event in events]
+        pieces = events
+        if not self._streams_increments:
+            # Each streamed event then repeats all that came before it.
+            pieces = events[-1:]
+            chunks = [after[len(before) :] for before, after in itertools.pairwise(["", *chunks])]
+        chosen = _joined(pieces, _CHOSEN)
+        tops = _joined(pieces, "output_top_logprobs") if k else None
         return Completion(
-            text=texts[-1],
+            text="".join(piece["text"] for piece in pieces),
             finish_reason=checked_finish_reason((meta["finish_reason"] or {}).get("type")),
             token_ids=[token for _, token, _ in chosen],
-            logprobs=_logprobs_by_id(chosen, meta["output_top_logprobs"] if k else None, k or 0),
+            logprobs=_logprobs_by_id(chosen, tops, k or 0),
             prompt_logprobs=() if prompt_k is None else _prompt_logprobs(meta, prompt, prompt_k),
-            chunks=[after[len(before) :] for before, after in itertools.pairwise(texts)],
+            chunks=chunks,
+            prompt_ids=events[-1].get("prompt_token_ids"),
             prompt_length=meta["prompt_tokens"],
             cached_tokens=meta.get("cached_tokens"),
             # The prefill is one more pass, which gives the first token.
@@ -173,7 +202,7 @@ class SGLang(Dialect):
         """Return the JSON body for /generate, with every sampler set so that no default applies."""
         sampling, output = request.sampling, request.output
         schema = sampling.json_schema
-        body = {
+        body: dict[str, Any] = {
             "text" if isinstance(prompt, str) else "input_ids": prompt,
             "sampling_params": {
                 "max_new_tokens": sampling.max_new_tokens,
@@ -182,7 +211,7 @@ class SGLang(Dialect):
                 "top_k": sampling.top_k or -1,
                 "top_p": sampling.top_p or 1.0,
                 "min_p": 0.0,
-                "repetition_penalty": 1.0,
+                "repetition_penalty": sampling.output_repetition_penalty,
                 "presence_penalty": sampling.output_presence_penalty,
                 "frequency_penalty": sampling.output_frequency_penalty,
                 "stop": sampling.stop_words,
@@ -196,9 +225,19 @@ class SGLang(Dialect):
             "stream": request.stream,
             **self.adapter_fields[request.adapter],
         }
+        if sampling.seed is not None and not sampling.greedy:
+            body["sampling_params"]["sampling_seed"] = sampling.seed
+        if isinstance(prompt, str):
+            body["return_prompt_token_ids"] = True
         if output.prompt_logprobs is not None:
+            # The server then bypasses its prefix cache by itself.
             body["logprob_start_len"] = 0
         return body
+
+
+def _joined(events: Sequence[Any], key: str) -> list[Any]:
+    """Return the entries under `key` in the `meta_info` of each event or choice, as one list."""
+    return [entry for event in events for entry in event["meta_info"][key]]
 
 
 def _logprobs_by_id(chosen: Sequence[Any], tops: Sequence[Any] | None, k: int) -> list[Logprobs]:

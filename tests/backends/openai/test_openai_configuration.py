@@ -30,7 +30,7 @@ def vllm_with(model, dtype="bfloat16", quantization=None, cache="auto", tp=1, pp
 def sglang_with(model, dtype="bfloat16", quantization=None, cache="auto", tp=1, pp=1):
     app = SGLang(model)
     settings = {"dtype": dtype, "quantization": quantization, "kv_cache_dtype": cache}
-    app.pages["/get_server_info"] |= settings | {"tp_size": tp, "pp_size": pp}
+    app.pages["/server_info"] |= settings | {"tp_size": tp, "pp_size": pp}
     return app
 
 

@@ -123,12 +123,12 @@ def test_a_second_start_token_is_shown_or_is_an_error(connect, smollm):
 
 
 @pytest.mark.parametrize(
-    ("kind", "block", "room", "reused"), [(VLLM, 16, 1600, 32), (SGLang, 32, 9000, 39)]
+    ("kind", "limits", "reused"), [(VLLM, (512, 16, 1600), 32), (SGLang, (506, 32, 9000), 39)]
 )
-def test_limits_and_reuse_are_reported(connect, smollm, kind, block, room, reused):
+def test_limits_and_reuse_are_reported(connect, smollm, kind, limits, reused):
     llm = connect(kind(smollm))
     info = llm.info
-    assert (info.max_seq_len, info.tokens_per_block, info.kv_cache_tokens) == (512, block, room)
+    assert (info.max_seq_len, info.tokens_per_block, info.kv_cache_tokens) == limits
     assert [llm.generate([[7] * 40])[0].cached_tokens for _ in range(2)] == [0, reused]
 
 
@@ -148,7 +148,7 @@ def test_an_end_id_takes_the_place_of_the_models_on_vllm(connect, smollm):
     [
         (VLLM, {}, 16),
         (SGLang, {}, 32),
-        (SGLang, {"/get_server_info": {"page_size": 64}}, 64),
+        (SGLang, {"/server_info": {"page_size": 64}}, 64),
         (Trtllm, {"/server_info": {"tokens_per_block": 128}}, 128),
     ],
 )
