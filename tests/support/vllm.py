@@ -32,7 +32,8 @@ _ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-    # FlashInfer's sampler compiles itself on first use, which needs the CUDA toolkit.
+    # These compile themselves on first use, which needs the CUDA toolkit.
+    "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 # Eager mode alone would switch on kernels that cut off where they should round, on a CPU without
