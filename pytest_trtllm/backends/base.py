@@ -71,7 +71,10 @@ class Backend(ABC):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Return the deployment's Hugging Face tokenizer, which is loaded on first use."""
-        return Tokenizer(self.deployment.tokenizer_dir, self.spec.trust_remote_code)
+        deployment = self.deployment
+        return Tokenizer(
+            deployment.tokenizer_dir, self.spec.trust_remote_code, deployment.model_dir
+        )
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
         """Return the token ids that the model should read for this prompt, special tokens too."""
@@ -106,9 +109,9 @@ class Backend(ABC):
         """
         requests = as_requests(prompts, sampling, output)
         for index, request in enumerate(requests):
+            if request.images:
+                self._check_images(index, request)
             self._check_features(request)
-            for image in request.images:
-                check_image(image)
             if self.deployment.shape.takes_audio:
                 self._check_audio(index, request)
             self._check_length(index, request)
@@ -133,6 +136,16 @@ class Backend(ABC):
                 f"the {info.backend} backend cannot honour {', '.join(lacking)} with these "
                 f"options. {notes}Leave it out of the request, or use another configuration"
             )
+
+    def _check_images(self, index: int, request: Request) -> None:
+        """Raise an error if the model takes no images, or one of the request's is unusable."""
+        if not self.deployment.shape.takes_images:
+            raise Unsupported(
+                f"request {index} has images, but {self.spec.name} has no vision tower, or lacks "
+                "its processor's files or a chat template for images; leave the images out"
+            )
+        for image in request.images:
+            check_image(image)
 
     def _check_audio(self, index: int, request: Request) -> None:
         """Raise ConfigError unless a request to a speech model has one usable clip and no chat."""

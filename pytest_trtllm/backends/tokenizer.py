@@ -14,11 +14,13 @@ from ..core.contents import check_pointer
 from ..core.errors import ConfigError
 from ..core.frozen import thaw
 from ..core.generation import Prompt, Request, is_token_ids
+from ..core.media import PROCESSOR_CONFIGS
 
 if TYPE_CHECKING:
     import tokenizers
 
     from .template_syntax import TemplateVariables
+    from .vision import ImageProcessor
 
 # Some templates print today's date, which would change the prompt every day.
 _FIXED_DAY = date(2025, 1, 1)
@@ -47,9 +49,12 @@ class Tokenizer:
     Attributes:
         raw: The transformers tokenizer itself.
         folder: The folder that it was loaded from.
+        model_folder: The model's own folder, whose image processor serves if `folder` has none.
     """
 
-    def __init__(self, folder: str, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, folder: str, trust_remote_code: bool = False, model_folder: str = ""
+    ) -> None:
         from transformers import AutoTokenizer
 
         try:
@@ -65,6 +70,15 @@ class Tokenizer:
                 "if it needs its own code"
             ) from error
         self.folder = folder
+        self.model_folder = model_folder or folder
+
+    @cached_property
+    def vision(self) -> ImageProcessor:
+        """Return the processor of requests with images, which is loaded on first use."""
+        from .vision import ImageProcessor
+
+        has_own = any(Path(self.folder, name).is_file() for name in PROCESSOR_CONFIGS)
+        return ImageProcessor(self.folder if has_own else self.model_folder, self)
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         """Return the token ids of text, ids or chat messages, with the model's special tokens."""
@@ -74,7 +88,10 @@ class Tokenizer:
         """Return the token ids of the request's prompt, truncated to its `max_prompt_tokens`.
 
         Chat messages go through the chat template first. The request's `prefix` is not included.
+        Each image takes as many placeholder tokens as the model makes of it.
         """
+        if request.images:
+            return self.vision.prompt_ids(request)
         prompt, limit = thaw(request.prompt), request.max_prompt_tokens
         if isinstance(prompt, str):
             # The tokenizer truncates text itself, so that it keeps its special tokens.

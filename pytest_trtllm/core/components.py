@@ -13,6 +13,7 @@ from .spec import LLMSpec
 
 MTP_HEAD = "MTP head"
 CONNECTOR = "connector"
+VISION_TOWER = "vision tower"
 
 # A tensor belongs to the first component whose pattern matches one dotted part of its name. The
 # connector comes before the towers because some models keep it inside one, as `visual.merger`.
@@ -22,7 +23,7 @@ _NAME_PARTS = {
         r"\w*projector|\w*connector|\w*merger\w*|resampler|aligner|mlp1|image_newline"
         r"|embed_(vision|audio)"
     ),
-    "vision tower": r"(vision|visual|image|img)(_\w+)?|vit|vpm",
+    VISION_TOWER: r"(vision|visual|image|img)(_\w+)?|vit|vpm",
     "audio tower": r"(audio|speech|sound)(_\w+)?|apm",
     "speech decoder": r"talker|token2wav|code2wav|tts",
 }
@@ -44,6 +45,11 @@ _DRAFT_KEYS = ("speculative_model", "speculative_model_dir", "model")
 _DRAFT_FLAG = re.compile(r"""speculative-draft-model|speculative[-_]config\.model|["']model["']""")
 
 
+def component_named(name: str) -> str | None:
+    """Return the component that a tensor's or a module's dotted name says it is in, or None."""
+    return next((kind for kind, pattern in _PATTERNS.items() if pattern.search(name)), None)
+
+
 def components_of(names: Collection[str], layers: int) -> dict[str, str]:
     """Return the component of each tensor that is not part of the text model, by tensor name.
 
@@ -57,9 +63,8 @@ def components_of(names: Collection[str], layers: int) -> dict[str, str]:
     components = {}
     for name in names:
         layer = _layer_index(name)
-        matches = [component for component, pattern in _PATTERNS.items() if pattern.search(name)]
-        if matches:
-            components[name] = matches[0]
+        if component := component_named(name):
+            components[name] = component
         elif layer is not None and layer >= layers:
             # DeepSeek and GLM store the head as one more decoder layer.
             components[name] = MTP_HEAD

@@ -31,6 +31,7 @@ class ModelShape:
             part of the decoder's input, not as generated.
         takes_audio: Whether it is Whisper, whose encoder reads a clip. Its prompts go to the
             decoder.
+        takes_images: Whether it has a vision tower, and the files that say how images reach it.
     """
 
     model_type: str
@@ -50,6 +51,7 @@ class ModelShape:
     end_ids: Sequence[int] = ()
     forced_start: Sequence[int] = ()
     takes_audio: bool = False
+    takes_images: bool = False
 
     @property
     def is_moe(self) -> bool:

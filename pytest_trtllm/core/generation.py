@@ -151,6 +151,8 @@ class Request(Checked):
             prompt = [{"role": "user", "content": prompt}]
         if is_chat(prompt):
             object.__setattr__(self, "prompt", for_template(self._take_media(prompt)))
+        if self.images and self.max_prompt_tokens:
+            raise ConfigError("a prompt with images cannot be cut; leave max_prompt_tokens out")
         if self.forced and (self.sampling.beam_width > 1 or not self.sampling.greedy):
             raise ConfigError("forced tokens need greedy decoding; leave out sampling and beams")
         if self.continue_final_message:

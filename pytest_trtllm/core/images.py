@@ -17,6 +17,8 @@ from .media import Media
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_EXIF_ORIENTATION = 0x0112
+
 
 def opened(file: Media) -> Image:
     """Return the image's pixels as the file stores them, in its own mode and orientation.
@@ -44,6 +46,12 @@ def opened(file: Media) -> Image:
             f"{file.name} is a damaged image ({reason:.200}); copy it again, or leave it out"
         ) from None
     raise too_large
+
+
+@lru_cache(maxsize=64)
+def is_turned(file: Media) -> bool:
+    """Return whether the image's EXIF data say to show it in another orientation than it has."""
+    return opened(file).getexif().get(_EXIF_ORIENTATION, 1) != 1
 
 
 @lru_cache(maxsize=64)

@@ -79,6 +79,7 @@ class EngineInfo:
         default_features: The features that only the loaded engine knows to be on. Each name maps
             to the dotted option that switches it off when set to `false`.
         rounding: How a server quantised the weights at load, if it did and we know how.
+        ignores_exif: True if the engine is known not to turn an image by its EXIF orientation.
     """
 
     backend: str
@@ -103,6 +104,7 @@ class EngineInfo:
     known_issues: Sequence[str] = ()
     default_features: Mapping[str, str] = field(default_factory=FrozenMap)
     rounding: LoadRounding | None = None
+    ignores_exif: bool = False
 
     def flag(self, need: str) -> str:
         """Return the server flags that provide `need`, as " (--flag)" to append to a message.
@@ -234,11 +236,13 @@ class Oracle(Protocol):
         paths: Sequence[Sequence[int]],
         dtype: str,
         without: Sequence[str] = (),
+        as_engine: bool = False,
     ) -> Sequence[Sequence[Logprobs]]:
         """Teacher-force each request along its tokens in `paths` once, and return the top logprobs.
 
         In half precision it rounds as a healthy engine may, activations and KV cache included,
-        except for the run-time roundings that `without` names.
+        except for the run-time roundings that `without` names. With `as_engine` it also resizes
+        images under another rounding, in any dtype.
         """
 
     def search_faults(

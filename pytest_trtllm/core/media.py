@@ -23,6 +23,8 @@ from .contents import read_bytes
 from .errors import ConfigError
 
 IMAGE, AUDIO = "image", "audio"
+# A model's folder says in either of these files how such a file becomes its input.
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 # How each format's files begin. A file's name says nothing that an engine would go by.
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
@@ -49,7 +51,7 @@ class Media:
     """
 
     kind: str
-    data: bytes = field(repr=False)
+    data: bytes
     name: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
@@ -76,6 +78,10 @@ class Media:
         if isinstance(source, bytes):
             return cls(kind, source)
         return cls(kind, read_bytes(source, input_limits.MEDIA_BYTES), str(source))
+
+    def __repr__(self) -> str:
+        # The oracle's journal keys its results by the repr of a request.
+        return f"Media({self.kind!r}, sha256={self.digest})"
 
     @cached_property
     def digest(self) -> str:

@@ -14,6 +14,7 @@ from ..core.quantization import Quantization
 from .engine_config import read_engine_config
 from .quant_config import read_quant_config
 from .text import prefix_errors, read_json_config
+from .vision_config import takes_images
 
 _TEXT_MODEL_SECTIONS = ("text_config", "llm_config", "language_config")
 # For each size of a ModelShape, the keys under which model families state it, best first.
@@ -94,6 +95,7 @@ def read_shape(folder: Path) -> ModelShape:
         forced_start=_forced_start(folder, top_level) if is_encoder_decoder else (),
         end_ids=read_end_ids(folder, folder),
         takes_audio=top_level.get("model_type") == "whisper",
+        takes_images=takes_images(folder, top_level),
         **sizes,
     )
 

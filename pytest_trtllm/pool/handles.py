@@ -64,7 +64,8 @@ class PooledLLM(_Remote):
     The engine loads on first use, so a missing reference is reported before minutes are spent on
     it. It loads again if it had to make way or crashed in an earlier test. `lengths` returns the
     request lengths to size it for, and `generated_tokens` counts what this handle has generated,
-    or for an embedding model or a reranker what it has read.
+    or for an embedding model or a reranker what it has read. `has_read_images` says whether it has
+    answered a request with images.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class PooledLLM(_Remote):
     ) -> None:
         self.deployment = deployment
         self.generated_tokens = 0
+        self.has_read_images = False
         self._pool = pool
         self._lengths = lengths
 
@@ -98,6 +100,7 @@ class PooledLLM(_Remote):
         requests = as_requests(prompts, sampling, output)
         outputs = self._loaded().process.call("generate", requests, doing="generating")
         self.generated_tokens += sum(len(beam.token_ids) for out in outputs for beam in out.beams)
+        self.has_read_images |= any(request.images for request in requests)
         return outputs
 
     def chat(self, requests: Sequence[ChatRequest]) -> Sequence[ChatReply | None]:
@@ -248,12 +251,14 @@ class WorkerOracle(_Remote):
         paths: Sequence[Sequence[int]],
         dtype: str,
         without: Sequence[str] = (),
+        as_engine: bool = False,
     ) -> Sequence[Sequence[Logprobs]]:
         """Return each request's logprobs under teacher forcing along its path, in `dtype`.
 
         `Oracle.score_paths` describes the arguments.
         """
-        return self._call("score_paths", f"scoring in {dtype}", requests, paths, dtype, without)
+        arguments = requests, paths, dtype, without, as_engine
+        return self._call("score_paths", f"scoring in {dtype}", *arguments)
 
     def part_scores(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from ..core.spec import LLMSpec
 from ..store.fingerprints import Fingerprints
 from ..store.references import Key, Reference, References
 from ..tasks import suites
+from ..tasks.drift.prompts import Drift
 from ..tasks.task import Context, Task
 
 # The name of a reference's fact that has its `RequiredLengths`. It is part of the checksum.
@@ -87,8 +89,30 @@ class Plan:
         """Return the task fitted to the deployment, preparing it only the first time."""
         cache_key = task, deployment.spec.key, digest(deployment.rounding)
         if cache_key not in self._bound_tasks:
-            self._bound_tasks[cache_key] = _bind(self._context_for(deployment), task)
+            context = self._context_for(deployment)
+            bound = _bind(context, task)
+            self._bound_tasks[cache_key] = self._text_only_instead(context, task, bound) or bound
         return self._bound_tasks[cache_key]
+
+    def _text_only_instead(
+        self, context: Context, task: Task, bound: BoundTask
+    ) -> BoundTask | None:
+        """Return the task bound without its default images, if only that has a stored reference.
+
+        A run that records gets the images, and any other says that no check ran the vision tower.
+        """
+        if not isinstance(bound.task, Drift) or not isinstance(task, Drift) or self._recording:
+            return None
+        if task.images or not bound.task.image_requests or self._is_recorded(bound):
+            return None
+        text_task = copy.copy(task)
+        text_task.images = False
+        text_only = _bind(context, text_task)
+        return text_only if self._is_recorded(text_only) else None
+
+    def _is_recorded(self, bound: BoundTask) -> bool:
+        """Return whether any of a bound task's references is stored."""
+        return any(readable_reference(self._references, key) for key in bound.keys)
 
     def key_in_force(self, bound: BoundTask) -> Key | None:
         """Return the key of the reference that the task is judged against, or None if it has none.

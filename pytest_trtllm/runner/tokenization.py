@@ -36,7 +36,8 @@ def tokenization_faults(llm: LLM, task: Task, reference: Reference) -> list[Find
     """
     if not isinstance(task, Drift):
         return []
-    indices = [i for i, request in enumerate(task.requests) if _engine_tokenizes(llm, request)]
+    sent = task.indices_sent(llm.info, reference)
+    indices = [index for index in sent if _engine_tokenizes(llm, task.requests[index])]
     if not indices:
         return []
     expected_ids = [list(reference.rows[index]["prompt"]) for index in indices]
@@ -88,6 +89,9 @@ def _engine_tokenizes(llm: LLM, request: Request) -> bool:
     # Adapters do not change the tokenizer, and loading one again would only cost time.
     if is_token_ids(request.prompt) or request.adapter:
         return False
+    # With images, the engine's processor decides how many tokens each of them takes.
+    if request.images:
+        return True
     # For a server we render and tokenise a chat ourselves. The `chat` suite tests its own route.
     return not (is_chat(request.prompt) and Capabilities.of(llm.deployment.spec).is_server)
 
@@ -102,8 +106,8 @@ def _prefill_only(request: Request, ids: Sequence[int]) -> Request:
 
 def _difference(llm: LLM, request: Request, expected: Sequence[int], read: Sequence[int]) -> str:
     """Return a phrase that says where the ids that were `read` depart from the `expected` ones."""
-    if request.origin:
-        # Reports must not quote a logged prompt, not even as token ids.
+    if request.origin or request.images:
+        # Reports must not quote a logged prompt, not even as token ids. An image's are all alike.
         return (
             f"was read as {len(read)} tokens where the model has {len(expected)}, and differs "
             f"from position {common_length(expected, read)}"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
+from ..core.media import PROCESSOR_CONFIGS
 from ..formats.schema import validated
 from ..formats.text import prefix_errors, read_json_object
 
@@ -14,6 +15,7 @@ TOKENIZER = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "*.model", "*.tiktoken",
 )  # fmt: skip
+PROCESSOR = (*PROCESSOR_CONFIGS, "chat_template.json")
 # In order of preference.
 _WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.engine", "*.gguf")
 

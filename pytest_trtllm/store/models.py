@@ -21,6 +21,7 @@ _COMMIT_HASH = re.compile("[0-9a-f]{40}")
 _FILES_BESIDE_WEIGHTS = (
     *checkpoint_files.CONFIG,
     *checkpoint_files.TOKENIZER,
+    *checkpoint_files.PROCESSOR,
     "*.index.json",
     "*.py",
 )

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..core import validation as check
 from ..core.errors import ConfigError
+from ..core.frozen import FrozenMap
 from ..core.generation import Prompt, Request
 from ..core.sampling import SamplingConfig
 from ..core.spec import LLMSpec
 from ..formats.prompts import PromptRow, read_prompts
 from ..store.references import Reference
+from .images import processor_hashes
 from .lora.sources import UserAdapter, slots_for, with_slots
 from .task import DATA, Context, Task, request_name
 
@@ -32,6 +34,8 @@ class Prompted(Task):
     unused: Sequence[str] = ("expected", "keywords", "response_format")
     # The fingerprint of each request's adapter, once prepared. Empty if no request has one.
     contents: Sequence[str | None] = ()
+    # What a reference depends on beyond the requests, if they have images, once prepared.
+    processor_identity: Mapping[str, Any] = FrozenMap()
 
     def __init__(self, rows: Sequence[PromptRow], name: str, sampling: SamplingConfig) -> None:
         check.text("name", name)
@@ -74,7 +78,9 @@ class Prompted(Task):
         return with_slots(spec, slots_for([UserAdapter.read(Path(path)) for path in paths]))
 
     def prepare(self, context: Context) -> None:
-        """Fingerprint each request's adapter, so that changed weights make the reference stale."""
+        """Fingerprint any adapters and image processor, whose change makes a reference stale."""
+        if any(request.images for request in self.requests):
+            self.processor_identity = {"processor": processor_hashes(context)}
         adapters = [request.adapter for request in self.requests]
         fingerprints = {
             adapter: context.fingerprints.adapter(Path(adapter.path))
@@ -103,8 +109,8 @@ def name_of(index: int, request: Request) -> str:
     """Return a request's name in reports. A logged one goes by its file and line, not its text."""
     if request.origin:
         return f"request {index} ({request.origin})"
-    if request.audio:
-        return f"request {index} ({Path(request.audio[0].name).name})"
+    if request.media:
+        return f"request {index} ({', '.join(Path(file.name).name for file in request.media)})"
     return request_name(index, request.prompt)
 
 

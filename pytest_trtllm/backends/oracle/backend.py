@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from ...core.sampling import SamplingConfig
 from ..base import Backend
 from ..quantized import simulation
 from ..transformers import anatomy, loading
+from ..transformers.batch import Row
 from ..transformers.engine import Engine
 from . import blockwise, cost, reading, signatures
 from . import model as oracle_model
@@ -69,11 +70,12 @@ class OracleBackend(Backend):
         torch.set_float32_matmul_precision("highest")
         # Convolutions, as in Mamba's layers, have a switch of their own, which is on by default.
         torch.backends.cudnn.allow_tf32 = False
+        text_features = FEATURES - MEDIA_FEATURES - {"json_schema", "cached_tokens"}
         self.info = loading.engine_info(
             deployment,
             self.device,
             precision=Precision("float32"),
-            features=sorted(FEATURES - MEDIA_FEATURES - {"json_schema", "cached_tokens"}),
+            features=sorted(text_features | loading.media_features(deployment)),
             max_logprobs=1000,
             max_seq_len=deployment.shape.max_positions,
         )
@@ -245,6 +247,7 @@ class OracleBackend(Backend):
         paths: Sequence[Sequence[int]],
         dtype: str,
         without: Sequence[str] = (),
+        as_engine: bool = False,
     ) -> list[PathLogprobs]:
         """Teacher-force each request along its path in `dtype`, and return its logprobs by step.
 
@@ -255,7 +258,21 @@ class OracleBackend(Backend):
             rows = list(map(reading.teacher_forced, map(runs.engine.row, requests), paths))
             if dtype != "float32":
                 patches.enter_context(self._roughest_rounding(without))
-            return runs.score("paths", rows, from_cache=not anatomy.is_recurrent(model))
+            from_cache = not anatomy.is_recurrent(model)
+            if as_engine:
+                return self._with_other_resizing(runs, rows, "paths", from_cache)
+            return runs.score("paths", rows, from_cache)
+
+    def _with_other_resizing(
+        self, runs: Runs, rows: Sequence[Row], kind: str, from_cache: bool = False
+    ) -> list[PathLogprobs]:
+        """Score the rows as `runs.score` does, with any images resized under another rounding."""
+        text_rows = [row for row in rows if not row.request.images]
+        image_rows = [row for row in rows if row.request.images]
+        of_text = iter(runs.score(kind, text_rows, from_cache))
+        with self.tokenizer.vision.other_rounding() if image_rows else nullcontext():
+            of_images = iter(runs.score(f"{kind}, resized", image_rows, from_cache))
+        return [next(of_images if row.request.images else of_text) for row in rows]
 
     def _roughest_rounding(self, without: Sequence[str]) -> ExitStack:
         """Round wherever some healthy engine does, until the returned stack closes.
@@ -286,7 +303,10 @@ class OracleBackend(Backend):
             tests_rounding = ACTIVATIONS not in self.deployment.run_time_roundings
             passes = PartPasses(probing, tests_rounding, self._loaded.offloaded.reserve / 3)
             self._scored_parts = requests, passes
-            return passes.scores(weights, null_weights, self._must_recompute(passes.largest_batch))
+            # A vision tower reads many times the tokens that it passes on.
+            has_images = any(request.images for request in requests)
+            recompute = has_images or self._must_recompute(passes.largest_batch)
+            return passes.scores(weights, null_weights, recompute)
 
     def _must_recompute(self, tokens: int) -> bool:
         """Return whether a backward pass over so many tokens has no room to keep all layers."""
@@ -330,7 +350,8 @@ class OracleBackend(Backend):
             if dtype == "float32" and not is_recurrent:
                 # Each way's effect is far below any drift that counts, so one run has them all.
                 with oracle_model.eager_attention(model), oracle_model.split_sums(model):
-                    return {"all at once": runs.score("all at once", rows, from_cache=True)}
+                    variants = {"all at once": runs.score("all at once", rows, from_cache=True)}
+                    return variants | self._resizing_variant(runs, rows, "all at once", True)
             if is_recurrent or not self._is_slow_to_decode(paths):
                 decoded = [output.logprobs for output in runs.decoded_outputs(rows)]
             else:
@@ -341,7 +362,15 @@ class OracleBackend(Backend):
                 variants["eager attention"] = runs.score("eager attention", rows)
             with self._roughest_rounding(without):
                 variants["split sums"] = runs.score("split sums", rows)
-            return variants
+                return variants | self._resizing_variant(runs, rows, "split sums")
+
+    def _resizing_variant(
+        self, runs: Runs, rows: Sequence[Row], kind: str, from_cache: bool = False
+    ) -> dict[str, list[PathLogprobs]]:
+        """Return the variant `kind` again with other resizing, or nothing if no row has images."""
+        if not any(row.request.images for row in rows):
+            return {}
+        return {"other resizing": self._with_other_resizing(runs, rows, kind, from_cache)}
 
     def _is_slow_to_decode(self, paths: Sequence[Sequence[int]]) -> bool:
         """Return whether a pass for each token would be slow: with offloading, or a long path."""

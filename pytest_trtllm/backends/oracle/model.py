@@ -41,7 +41,14 @@ def load(deployment: Deployment, device: str, memory: float | None = None) -> Of
         dtype = "float32" if options else _stored_dtype(folder)
         config = loading.load_config(deployment.source_dir, trust_remote_code)
         with spill.hook_stacked_experts():
-            model = loading.load_model(folder, dtype, trust_remote_code, config=config, **options)
+            model = loading.load_model(
+                folder,
+                dtype,
+                trust_remote_code,
+                config=config,
+                with_vision=deployment.shape.takes_images,
+                **options,
+            )
         if getattr(model, "is_quantized", False) and not options:
             try:
                 model = model.dequantize()
@@ -83,7 +90,8 @@ def _float32_buffers(model: Any, trust_remote_code: bool) -> dict[str, Any]:
     options = {loading.DTYPE_ARGUMENT: torch.float32, "trust_remote_code": trust_remote_code}
     config = copy.deepcopy(model.config)
     with init_empty_weights(include_buffers=False):
-        float32_model = loading.model_class(model.config).from_config(config, **options)
+        loader = loading.model_class(model.config, anatomy.vision_tower(model) is not None)
+        float32_model = loader.from_config(config, **options)
     return {name: float32_model.get_buffer(name) for name in names}
 
 

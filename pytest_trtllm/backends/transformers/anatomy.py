@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from ...core.components import CONNECTOR, VISION_TOWER, component_named
+
 # GPT-2's linear layers are of the class Conv1D.
 LINEARS = (torch.nn.Linear, Conv1D)
 _ATTENTION_OUTPUTS = ("o_proj", "out_proj", "dense", "c_proj", "o", "wo")
@@ -40,6 +42,30 @@ def decoder_layers(model: Any) -> list[Any]:
         stack for stack in all_stacks if any("Decoder" in type(layer).__name__ for layer in stack)
     ]
     return list((decoders or all_stacks)[-1])
+
+
+def _outermost(model: Any, component: str) -> Any:
+    """Return the first module with weights that is named as this component, or None."""
+    for name, module in model.named_modules():
+        if component_named(name) == component and any(True for _ in module.parameters()):
+            return module
+    return None
+
+
+def vision_tower(model: Any) -> Any:
+    """Return the module that encodes a vision-language model's images, or None."""
+    return _outermost(model, VISION_TOWER)
+
+
+def connector(model: Any) -> Any:
+    """Return the module that projects a tower's outputs into the language model, or None."""
+    return _outermost(model, CONNECTOR)
+
+
+def vision_layers(model: Any) -> list[Any]:
+    """Return the layers in the longest stack of the model's vision tower, if it has one."""
+    tower = vision_tower(model)
+    return list(max(stacks(tower), key=len, default=())) if tower else []
 
 
 def linears(module: Any) -> list[Any]:

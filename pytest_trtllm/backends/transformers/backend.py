@@ -69,7 +69,7 @@ class TransformersBackend(Backend):
             deployment,
             device,
             precision=Precision(deployment.dtype, self.spec.quantization, cache_dtype, tf32),
-            features=sorted(FEATURES - missing_features),
+            features=sorted(FEATURES - missing_features | loading.media_features(deployment)),
             max_logprobs=100,
             tokens_per_block=self.engine.tokens_per_block,
             max_batch_size=self.engine.max_batch_size,
@@ -102,7 +102,12 @@ class TransformersBackend(Backend):
         if spec.quantization:
             check.one_of("quantization for the transformers backend", spec.quantization, SCHEMES)
         source = deployment.weights_dir
-        model = loading.load_model(source, deployment.dtype, spec.trust_remote_code)
+        model = loading.load_model(
+            source,
+            deployment.dtype,
+            spec.trust_remote_code,
+            with_vision=deployment.shape.takes_images,
+        )
         if spec.quantization:
             quantize(model, spec.quantization)
         model.save_pretrained(folder)
@@ -143,7 +148,9 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
         torch.set_num_threads(options["threads"])
     tf32 = options.get("tf32") and device == "cuda"
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
-    load_options = rank_options(spec) if spec.world_size > 1 else {"device_map": device}
+    load_options: dict[str, Any] = (
+        rank_options(spec) if spec.world_size > 1 else {"device_map": device}
+    )
     if "attention" in options:
         load_options["attn_implementation"] = options["attention"]
     folder = deployment.engine_dir or deployment.weights_dir
@@ -152,9 +159,15 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
     if deployment.weights.stored.readable or takes_rounding:
         model = loading.load_dequantised(deployment, folder, deployment.dtype, **load_options)
     else:
-        model = loading.load_model(folder, deployment.dtype, spec.trust_remote_code, **load_options)
+        model = loading.load_model(
+            folder,
+            deployment.dtype,
+            spec.trust_remote_code,
+            with_vision=deployment.shape.takes_images,
+            **load_options,
+        )
     simulation.simulate(model, deployment)
-    tokenizer = Tokenizer(deployment.tokenizer_dir, spec.trust_remote_code)
+    tokenizer = Tokenizer(deployment.tokenizer_dir, spec.trust_remote_code, deployment.model_dir)
     slots = AdapterCache(model, deployment.shape, spec.lora) if spec.lora else None
     arguments = model, tokenizer, deployment.shape.end_ids, slots
     engine: Engine

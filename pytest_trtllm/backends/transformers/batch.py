@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from ...core.generation import Request
+from .images import ImageInputs
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,11 @@ class Batch:
     """Rows that a decoder-only model runs together. They are padded on the left.
 
     `adapters` applies each row's LoRA adapter, or is None. `steps` counts the decode steps so far.
+    `images` are those of the batch's only request, if it has any.
     """
 
     use_cache = True
+    images: ImageInputs | None = None
 
     def __init__(self, model: Any, rows: Sequence[Row], adapters: Any) -> None:
         self.model = model
@@ -129,7 +133,9 @@ class Batch:
         inputs = self.inputs(ids)
         if "logits_to_keep" in self._forward_parameters:
             inputs["logits_to_keep"] = keep
-        output = self.model(**inputs, use_cache=self.use_cache, **{self._cache_name: self.cache})
+        inputs |= {"use_cache": self.use_cache, self._cache_name: self.cache}
+        with self.images.added_to(inputs) if self.images else nullcontext(inputs) as arguments:
+            output = self.model(**arguments)
         self.cache = getattr(output, self._cache_name)
         # Some models in transformers 4 return a tuple, which cannot reorder its rows.
         if isinstance(self.cache, tuple):

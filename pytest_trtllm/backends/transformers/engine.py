@@ -16,6 +16,7 @@ from ..tokenizer import Tokenizer
 from . import beams, longrope
 from .batch import Batch, EncoderDecoderBatch, Row
 from .continuation import Continuation, advance, pack_logits, top_logprobs
+from .images import ImageInputs
 from .sampler import Sampler
 
 
@@ -52,7 +53,10 @@ class Engine:
 
     def batch(self, rows: Sequence[Row]) -> Batch:
         """Return a new batch of these rows, of the class that suits the model. Nothing runs yet."""
-        return self.batch_class(self.model, rows, self.adapters)
+        batch = self.batch_class(self.model, rows, self.adapters)
+        if rows[0].request.images:
+            batch.images = ImageInputs(self.model, self.tokenizer.vision.inputs(rows[0].request))
+        return batch
 
     def rope_regime(self, row: Row) -> longrope.Regime:
         """Return whether the row uses LongRoPE's short factors, its long ones, or crosses over.
@@ -64,9 +68,11 @@ class Engine:
     def runs_alone(self, row: Row) -> bool:
         """Return whether the row needs a batch of its own on this model.
 
-        It does if it scores its prompt, uses beam search or crosses LongRoPE's boundary.
+        It does if it scores its prompt, uses beam search, has images or crosses LongRoPE's
+        boundary.
         """
-        return row.needs_own_batch or self.rope_regime(row) == "crossing"
+        has_images = bool(row.request.images)
+        return row.needs_own_batch or has_images or self.rope_regime(row) == "crossing"
 
     def start(self, row: Row) -> Continuation:
         """Return the row's generation state before its first token, with a sampler of its own."""

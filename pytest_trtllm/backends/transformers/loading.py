@@ -34,6 +34,11 @@ def pick_device(deployment: Deployment) -> str:
     return "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
 
 
+def media_features(deployment: Deployment) -> set[str]:
+    """Return the features of requests with files that the deployment's model has here."""
+    return {"images", "media_prefix"} if deployment.shape.takes_images else set()
+
+
 def engine_info(deployment: Deployment, device: str, **fields: Any) -> EngineInfo:
     """Return an `EngineInfo` with the device's name, the library versions and `fields`."""
     versions = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
@@ -66,8 +71,13 @@ def load_config(folder: str, trust_remote_code: bool) -> Any:
         ) from error
 
 
-def model_class(config: Any) -> Any:
-    """Return the transformers auto class that generates text for a config, or raise Unsupported."""
+def model_class(config: Any, with_vision: bool = False) -> Any:
+    """Return the transformers auto class that generates text for a config, or raise Unsupported.
+
+    Some families also have a class without their vision tower, which serves unless `with_vision`.
+    """
+    if with_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map"):
@@ -106,6 +116,7 @@ def load_dequantised(
         export if original_format.unknown else Checkpoint(deployment.model_dir, original_format)
     )
     state = {name: place(tensor) for name, tensor in export.state(original, getattr(torch, dtype))}
+    options["with_vision"] = deployment.shape.takes_images
     return load_model(folder, dtype, trust_remote_code, config=config, state_dict=state, **options)
 
 
@@ -115,18 +126,19 @@ def load_model(
     trust_remote_code: bool = False,
     *,
     loader: Any = None,
+    with_vision: bool = False,
     unused: tuple[str, ...] = (),
     **options: Any,
 ) -> Any:
     """Load the model in `folder` for inference in `dtype`. Raise ConfigError if it lacks weights.
 
     `options` are for `from_pretrained`. A `state_dict` among them replaces the folder's weights.
-    `loader` is the auto class, by default the one that generates text. Weights whose names begin
-    with one of `unused` may be missing.
+    `loader` is the auto class, by default the one that generates text, `with_vision` or not.
+    Weights whose names begin with one of `unused` may be missing.
     """
     transformers.logging.disable_progress_bar()
     config = options["config"] = options.get("config") or load_config(folder, trust_remote_code)
-    loader = loader or model_class(config)
+    loader = loader or model_class(config, with_vision)
     if "state_dict" in options:
         # An auto class wants a folder, and would read the weights there.
         with torch.device("meta"):

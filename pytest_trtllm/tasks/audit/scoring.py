@@ -154,7 +154,7 @@ class Scoring:
 
         def beside_healthy_run(without: Sequence[str]) -> list[ScoredRequest]:
             """Return the replies beside a healthy run that leaves out these roundings."""
-            healthy = self.oracle.score_paths(requests, paths, self.dtype, without)
+            healthy = self.oracle.score_paths(requests, paths, self.dtype, without, as_engine=True)
             return [
                 ScoredRequest(
                     reply.name,

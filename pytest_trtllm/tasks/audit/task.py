@@ -17,6 +17,7 @@ from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import Finding
 from ...formats.prompts import PromptRow, read_prompts
 from ...store.references import Reference
+from .. import images as image_prompts
 from ..precision import covered_by_own_oracle, uncovered_precision
 from ..prompted import Prompted, Samples, prompt_rows, prompts_path
 from ..task import DATA, Context, JudgeInputs, Measurements
@@ -28,6 +29,8 @@ STEPS = 96
 # Fewer prompts than this are sent several times, with other seeds.
 USUAL_REQUESTS = 48
 _BUNDLED = "audit.jsonl"
+# For a vision-language model, up to one in this many of the bundled requests has images.
+_REQUESTS_PER_IMAGE = 4
 
 
 class Audit(Prompted):
@@ -39,6 +42,8 @@ class Audit(Prompted):
 
     gate = "audit"
     loads_oracle = True
+    # Whether to use the bundled prompts with images. None uses them if the model takes images.
+    images: bool | None = False
 
     def __init__(
         self,
@@ -59,16 +64,46 @@ class Audit(Prompted):
         self.requests = list(islice(cycle(self.requests), count))
 
     @classmethod
-    def bundled(cls, *, max_new_tokens: int = STEPS, requests: int | None = None) -> Audit:
-        """Return the task on the 48 bundled prompts, or with fewer `requests` on the first ones."""
+    def bundled(
+        cls, *, max_new_tokens: int = STEPS, requests: int | None = None, images: bool | None = None
+    ) -> Audit:
+        """Return the task on the 48 bundled prompts, or with fewer `requests` on the first ones.
+
+        For a vision-language model, prompts with images take the place of the last quarter, unless
+        `images` is False.
+        """
+        image_prompts.check_setting(images)
         rows = read_prompts(DATA / _BUNDLED, "all")
         if requests is not None:
             rows = rows[: _checked_count(requests)]
-        return cls(rows, max_new_tokens=max_new_tokens, requests=requests)
+        task = cls(rows, max_new_tokens=max_new_tokens, requests=requests)
+        task.images = images
+        return task
 
     def prepare(self, context: Context) -> None:
         """Remember the deployment, and how to load its oracle. No reference needs a fingerprint."""
         self._context = context
+        sampling = self.requests[0].sampling
+        self._image_requests = image_prompts.bundled_requests(
+            context.deployment, self.images, sampling
+        )
+
+    def _with_images(self, llm: LLM) -> Sequence[Request]:
+        """Return the requests, the last of them with the bundled images if the engine reads those.
+
+        If the user asked for images they are always sent, so that an engine refuses them.
+        """
+        info, bundled = llm.info, self._image_requests
+        if bundled and not self.images:
+            steps = bundled[0].sampling.max_new_tokens
+            lengths = (len(llm.prompt_ids(request)) + steps for request in bundled)
+            if image_prompts.reason_to_leave_out(info, lengths):
+                return self.requests
+            bundled = [
+                request for request in bundled if not image_prompts.is_known_to_fail(info, request)
+            ]
+        added = list(islice(cycle(bundled), len(self.requests) // _REQUESTS_PER_IMAGE))
+        return [*self.requests[: len(self.requests) - len(added)], *added]
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
         """Return why this engine cannot be audited, or None if it can."""
@@ -89,18 +124,18 @@ class Audit(Prompted):
             )
         return None
 
-    def requests_for(self, info: EngineInfo) -> list[Request]:
+    def requests_for(self, info: EngineInfo, planned: Sequence[Request] = ()) -> list[Request]:
         """Return the requests as this engine gets them: sampled and seeded, if it can do that.
 
         Sampled text is more varied than greedy text, which loops, and so tests more of the model.
+        `planned` takes the place of the task's own requests, if it is given.
         """
+        planned = planned or self.requests
         can_sample = "temperature" in info.features
         output = OutputConfig(logprobs=info.best_logprobs(LOGPROBS))
         requests = []
         # A greedy engine would answer a repeated prompt alike, which is no further evidence.
-        for index, request in enumerate(
-            self.requests if can_sample else dict.fromkeys(self.requests)
-        ):
+        for index, request in enumerate(planned if can_sample else dict.fromkeys(planned)):
             sampling = replace(
                 request.sampling,
                 temperature=1.0 if can_sample else None,
@@ -116,7 +151,7 @@ class Audit(Prompted):
         The engine is unloaded first if the oracle needs its GPU, so nothing uses it after that.
         """
         info, context = llm.info, self._context
-        requests = self.requests_for(info)
+        requests = self.requests_for(info, self._with_images(llm))
         outputs = llm.generate(requests)
         replies = replies_of(requests, outputs)
         invalid = not_finite(replies) or cut_short(requests, outputs, info.end_ids)
@@ -162,12 +197,15 @@ def from_config(
     samples: Samples = None,
     requests: int | None = None,
     max_new_tokens: int = STEPS,
+    images: bool | None = None,
 ) -> Audit:
     """Return the `audit` suite's task, on the file `prompts` or else on the bundled prompts.
 
     The file is relative to the folder `base`, and `samples` says how many of its prompts to use.
+    `images` says whether the bundled prompts include those with images.
     """
+    image_prompts.check_setting(images, prompts)
     path = prompts_path(base, prompts, samples, _BUNDLED)
     if prompts is None:
-        return Audit.bundled(max_new_tokens=max_new_tokens, requests=requests)
+        return Audit.bundled(max_new_tokens=max_new_tokens, requests=requests, images=images)
     return Audit.from_file(path, samples, max_new_tokens=max_new_tokens, requests=requests)

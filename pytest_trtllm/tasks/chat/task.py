@@ -160,4 +160,6 @@ def _chat_request(row: PromptRow) -> ChatRequest:
     request = Request(
         messages, sampling, adapter=row.lora_request, origin=row.origin, **row.template
     )
+    if request.media:
+        raise ConfigError("the chat suite sends only text; give rows with files to drift or audit")
     return ChatRequest(request, messages, row.response_format, optional=True)

@@ -53,7 +53,7 @@ def compare(
         _compared_request(check, stage, index, request, step_floors)
         for index, request, step_floors in zip(stage.indices, measured, floors, strict=True)
     ]
-    direction = fit_signatures(check, measured)
+    direction = fit_signatures(check, measured) if stage.tests_decoder else None
 
     alpha = check.alpha / len(check.stages)
     original_alpha = 0.0
@@ -64,7 +64,7 @@ def compare(
         alpha *= _SIZE_TESTS_SHARE
 
     crossings_needed = 0
-    if task.needs_crossings:
+    if task.needs_crossings and stage.tests_decoder:
         crossings_needed = min(CROSSINGS, max(1, len(requests) // _REQUESTS_PER_CROSSING))
     # Routing flips are recorded for all requests or for none, so one request shows which.
     knows_routing_flips = any(
@@ -161,7 +161,7 @@ def step_drift(step: MeasuredStep, level: str) -> float | None:
 def fit_signatures(check: DriftCheck, measured: Sequence[MeasuredRequest]) -> Direction | None:
     """Fit the engine's signed logprob errors to each fault signature of the reference.
 
-    `measured` has all the task's requests, in order. A baseline's errors are subtracted first.
+    `measured` has the task's first requests, in order. A baseline's errors are subtracted first.
     Return None if there are no logprobs, no signatures for the dtype, or no baseline's errors.
     """
     paths, signatures, baseline = check.reference.paths, check.reference.signatures, check.baseline
@@ -172,10 +172,12 @@ def fit_signatures(check: DriftCheck, measured: Sequence[MeasuredRequest]) -> Di
     if baseline and not baseline.has_residuals:
         return None
 
+    # Any further requests belong to another stage, and count as not reached.
+    measured = [*measured, *(MeasuredRequest() for _ in paths[len(measured) :])]
     errors = []
     for index, (path, request) in enumerate(zip(paths, measured, strict=True)):
         error = residuals_of(path.expected, [step.actual for step in request.steps])
-        if baseline:
+        if baseline and request.steps:
             error = error - baseline.requests[index].residuals
         errors.append(error)
     expected = [path.expected for path in paths]

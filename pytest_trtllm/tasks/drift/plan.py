@@ -24,7 +24,8 @@ class Stage:
     prompt. `background_load` has requests that only fill the KV cache, and are not judged.
     `diagnosis`, in the form "where: likely causes", is reported if this stage fails while a stage
     without a diagnosis passes. `control` names the stage that shows how far this engine drifts on
-    its plainest path, and so sets this stage's margin.
+    its plainest path, and so sets this stage's margin. A stage without `tests_decoder` leaves the
+    probes and the crossing of cache blocks to another.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Stage:
     diagnosis: str = ""
     background_load: Sequence[Request] = ()
     control: str | None = None
+    tests_decoder: bool = True
 
     @property
     def indices(self) -> list[int]:

@@ -12,16 +12,24 @@ from ...core.generation import Prompt, Request
 from ...core.llm import EngineInfo, Oracle
 from ...core.sampling import SamplingConfig
 from ...formats.prompts import PromptRow, read_prompts
+from ...store.references import Reference
+from .. import images as image_prompts
 from ..filler import Item
 from ..prompted import Prompted, Samples, name_of, prompt_rows, prompts_path
-from ..task import DATA, Recording
+from ..task import DATA, Context, JudgeInputs, Recording
 from . import oracle_paths
-from .plan import BlockPlan, Stage
+from .comparison import StageComparison
+from .plan import BlockPlan, Coverage, Stage
 from .task import DriftTask
 from .workload import Workload
 
 # A little more than a cache block, so that an unbroken decode always crosses one.
 STEPS = 36
+_IMAGES = "images"
+_IMAGES_DIAGNOSIS = (
+    "with images only: decoding, resizing or normalising them, the vision tower, the connector, or "
+    "a cache that mixes them up"
+)
 
 
 class Drift(Prompted, DriftTask):
@@ -33,6 +41,10 @@ class Drift(Prompted, DriftTask):
 
     needs_crossings = True
     probed = True
+    # Whether to add the bundled prompts with images. None adds them if the model takes images.
+    images: bool | None = False
+    # The requests that were added for those prompts, which come last.
+    image_requests: Sequence[Request] = ()
 
     def __init__(
         self,
@@ -43,16 +55,32 @@ class Drift(Prompted, DriftTask):
     ) -> None:
         sampling = SamplingConfig(max_new_tokens=max_new_tokens, ignore_eos=True)
         super().__init__(prompt_rows(prompts), name, sampling)
+        self._sampling = sampling
 
     @classmethod
-    def short(cls, *, max_new_tokens: int = STEPS) -> Drift:
-        """Return the task on the bundled prompts: short ones, in several languages and code."""
-        return cls(read_prompts(DATA / "short.jsonl"), max_new_tokens=max_new_tokens, name="short")
+    def short(cls, *, max_new_tokens: int = STEPS, images: bool | None = None) -> Drift:
+        """Return the task on the bundled prompts: short ones, in several languages and code.
+
+        A vision-language model also gets prompts with images, unless `images` is False.
+        """
+        image_prompts.check_setting(images)
+        task = cls(read_prompts(DATA / "short.jsonl"), max_new_tokens=max_new_tokens, name="short")
+        task.images = images
+        return task
+
+    def prepare(self, context: Context) -> None:
+        """Add any bundled requests with images, and fingerprint what the reference depends on."""
+        deployment = context.deployment
+        self.image_requests = image_prompts.bundled_requests(
+            deployment, self.images, self._sampling
+        )
+        self.requests = [*self.requests, *self.image_requests]
+        super().prepare(context)
 
     def identity(self) -> Mapping[str, Any]:
-        """Return what the reference depends on: prompts, sampling settings and any adapters."""
+        """Return what the reference depends on: prompts, sampling settings and any other files."""
         adapters = {"adapters": self.contents} if self.contents else {}
-        return oracle_paths.identity_of(self.requests) | adapters
+        return {**oracle_paths.identity_of(self.requests), **adapters, **self.processor_identity}
 
     def first_requests(self, oracle: Oracle) -> Sequence[Request]:
         """Return the prompts' requests as `record` first sends them to the oracle."""
@@ -71,6 +99,60 @@ class Drift(Prompted, DriftTask):
             text = oracle.decode(path.tokens)
             rows.append({**row, "text": text} if contains_token(text) else row)
         return replace(recording, rows=rows)
+
+    def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
+        """Return one stage, or one for the text and one for the bundled images.
+
+        A request that repeats an earlier one's text with other images is sent after that one has
+        finished, when a cache that is keyed by text alone would answer it.
+        """
+        if not self.image_requests:
+            return super().stages(info, inputs)
+        first_image = len(self.requests) - len(self.image_requests)
+        text = Stage("text", [range(first_image)])
+        if self._reason_for_text_only(info, inputs.reference, inputs.baseline):
+            return [text]
+        prompts = [request.prompt for request in self.requests]
+        indices = range(first_image, len(prompts))
+        repeats = [index for index in indices if prompts[index] in prompts[:index]]
+        batches = [[index for index in indices if index not in repeats], repeats]
+        return [text, Stage(_IMAGES, batches, diagnosis=_IMAGES_DIAGNOSIS, tests_decoder=False)]
+
+    def fits(self, info: EngineInfo, index: int) -> bool:
+        """Return whether to send a request: not a default one that the engine is known to fail."""
+        is_default = self.images is None and self.requests[index] in self.image_requests
+        return not (is_default and image_prompts.is_known_to_fail(info, self.requests[index]))
+
+    def indices_sent(self, info: EngineInfo, reference: Reference) -> list[int]:
+        """Return the indices of the requests that this engine gets."""
+        count = len(self.requests)
+        if self._reason_for_text_only(info, reference):
+            count -= len(self.image_requests)
+        return [index for index in range(count) if self.fits(info, index)]
+
+    def _reason_for_text_only(
+        self, info: EngineInfo, reference: Reference, baseline: Reference | None = None
+    ) -> str | None:
+        """Return why the bundled requests with images are not sent, or None if none is left out."""
+        if not self.image_requests:
+            return None
+        rows = reference.rows[-len(self.image_requests) :]
+        lengths = [len(row["prompt"]) + len(row["ids"]) for row in rows]
+        if reason := image_prompts.reason_to_leave_out(info, lengths):
+            return reason
+        if baseline and all(row.get("stage") != _IMAGES for row in baseline.rows):
+            return "no image was judged, as the baseline has none; accept a new one to add them"
+        return None
+
+    def coverage(
+        self, info: EngineInfo, comparisons: Mapping[str, StageComparison], inputs: JudgeInputs, /
+    ) -> Coverage:
+        """Return which bundled images were left out. That is a miss if the user asked for them."""
+        reason = self._reason_for_text_only(info, inputs.reference, inputs.baseline)
+        if not reason:
+            all_fit = all(self.fits(info, index) for index in range(len(self.requests)))
+            return Coverage() if all_fit else Coverage(notes=[image_prompts.EXIF_LEFT_OUT])
+        return Coverage(missed=reason) if self.images else Coverage(notes=[reason])
 
     def labels(self, stage: Stage, index: int) -> tuple[str, str]:
         """Return a request's name, made of its index and its prompt or origin, and no group."""
@@ -100,13 +182,20 @@ class _BlockCrossings(Workload):
 
 
 def from_config(
-    base: Path, *, prompts: str | None = None, max_new_tokens: int = STEPS, samples: Samples = None
+    base: Path,
+    *,
+    prompts: str | None = None,
+    max_new_tokens: int = STEPS,
+    samples: Samples = None,
+    images: bool | None = None,
 ) -> Drift:
     """Return the `drift` suite's task, on the file `prompts` or else on the bundled prompts.
 
     The file is relative to the folder `base`, and `samples` says how many of its prompts to use.
+    `images` says whether the bundled prompts include those with images.
     """
+    image_prompts.check_setting(images, prompts)
     path = prompts_path(base, prompts, samples, "short.jsonl")
     if prompts is None:
-        return Drift.short(max_new_tokens=max_new_tokens)
+        return Drift.short(max_new_tokens=max_new_tokens, images=images)
     return Drift.from_file(path, samples, max_new_tokens=max_new_tokens)

@@ -157,7 +157,7 @@ def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) 
         names = [name for name in names if name in PROBES and not PROBES[name].partial]
 
     probed_values = {}
-    for indices, batch_names in _probe_batches(task, paths, names):
+    for indices, batch_names in _probe_batches(task, requests, paths, names):
         batch = [requests[index] for index in indices]
         top_tokens = [reference.rows[index]["ids"] for index in indices]
         for name, (value, changes) in oracle.probe(batch, top_tokens, batch_names).items():
@@ -183,11 +183,12 @@ def record(oracle: Oracle, task: Task, reference: Reference, shape: ModelShape) 
 
 
 def _probe_batches(
-    task: Task, paths: Sequence[OraclePath], names: Sequence[str]
+    task: Task, requests: Sequence[Request], paths: Sequence[OraclePath], names: Sequence[str]
 ) -> Iterator[tuple[list[int], list[str]]]:
     """Yield the indices of requests, shortest first, with the names of the probes to run on them.
 
     In a task about length, probes that act on each token alone run only on the short prompts.
+    Probes are faults of the decoder, so beside plain text they do not run on images.
     """
     by_length = sorted(range(len(paths)), key=lambda index: len(paths[index].prompt))
     short_count = sum(len(path.prompt) <= _SHORT_PROMPT_TOKENS for path in paths)
@@ -195,6 +196,9 @@ def _probe_batches(
     on_short = []
     if task.of_length and short != by_length:
         on_short = [name for name in names if name in _PER_TOKEN_PROBES]
+    text = [index for index in by_length if not requests[index].images]
+    if text and text != by_length:
+        short, on_short = text, [name for name in names if name in PROBES]
     on_all = [name for name in names if name not in on_short]
     if on_all:
         yield by_length, on_all

@@ -80,7 +80,7 @@ class Similarity(prompted.Prompted):
         """
         if all(row.expected is not None for row in self.rows):
             return None
-        identity = oracle_paths.identity_of(self.requests)
+        identity = {**oracle_paths.identity_of(self.requests), **self.processor_identity}
         if self.contents:
             has_one_adapter = len(set(self.contents)) == 1
             identity["adapter"] = self.contents[0] if has_one_adapter else self.contents

@@ -158,11 +158,11 @@ class InputRounding:
 
 
 class Layer(NamedTuple):
-    """A layer that text passes through, with its `place` and `number` as a Part gives them."""
+    """A layer of the model, with its `place` and `number` as a Part gives them."""
 
     module: Any
     place: str
-    number: int
+    number: int | None
 
     def part(self, kind: str, name: str) -> Part:
         """Return the part of this kind and name in this layer."""
@@ -191,19 +191,40 @@ def text_layers(model: Any) -> list[Layer]:
 
 def gain_sites(model: Any) -> Iterator[Site]:
     """Yield the sites of the gains on each layer's attention heads, matrices and experts."""
-    heads = model.config.get_text_config().num_attention_heads
+    yield from _vision_sites(model)
     for layer in text_layers(model):
-        projections = anatomy.attention_outputs(layer.module)
-        if projections and anatomy.matrix(projections[0]).shape[1] % heads == 0:
-            parts = [layer.part(HEAD, f"head {head}") for head in range(heads)]
-            yield HeadGains(parts, projections[0])
-        for name, module in layer.matrices():
-            yield OutputGain([layer.part(MATRIX, name)], module)
+        yield from _dense_sites(layer, model.config.get_text_config().num_attention_heads)
         for name, module in layer.module.named_modules():
             if name.rpartition(".")[2] == "experts":
                 yield from _expert_sites(layer, name, module)
             elif name.endswith("moe.output_linear") and hasattr(module, "num_experts"):
                 yield SortedExpertGains(layer.experts(module.num_experts), module)
+
+
+def _dense_sites(layer: Layer, heads: int | None) -> Iterator[Site]:
+    """Yield the sites of the gains on a layer's `heads`, if their number is known, and matrices."""
+    projections = anatomy.attention_outputs(layer.module)
+    if heads and projections and anatomy.matrix(projections[0]).shape[1] % heads == 0:
+        parts = [layer.part(HEAD, f"head {head}") for head in range(heads)]
+        yield HeadGains(parts, projections[0])
+    for name, module in layer.matrices():
+        yield OutputGain([layer.part(MATRIX, name)], module)
+
+
+def _vision_sites(model: Any) -> Iterator[Site]:
+    """Yield the sites of the gains in a vision tower and its connector, if the model has them.
+
+    Their parts have no layer's number, as those count the layers that text passes through.
+    """
+    heads = getattr(getattr(model.config, "vision_config", None), "num_attention_heads", None)
+    layers = anatomy.vision_layers(model)
+    for index, module in enumerate(layers):
+        yield from _dense_sites(Layer(module, f"vision layer {index}", None), heads)
+    if layers and (module := anatomy.connector(model)):
+        connector = Layer(module, "connector", None)
+        yield from _dense_sites(connector, None)
+        if not anatomy.linears(module):
+            yield OutputGain([connector.part(MATRIX, "output")], module)
 
 
 def _expert_sites(layer: Layer, name: str, experts: Any) -> Iterator[Site]:
