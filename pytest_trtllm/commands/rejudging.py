@@ -14,7 +14,7 @@ from ..core.statistics.findings import VerdictFindings
 from ..core.statistics.record import UNUSABLE_STATISTICS, DamagedStatistics
 from ..core.verdict import INCONCLUSIVE, PASSED, RECORDED, REGRESSION, Finding, Result, Verdict
 from ..gates import paired
-from ..gates.rules import decide
+from ..gates.rules import decide, headline
 from ..report import run_status
 from ..report.results import RunResults
 from ..tasks.benchmarks import scored
@@ -168,6 +168,12 @@ def _decide_from_stored(result: Result, limits: Mapping[str, Any]) -> Verdict | 
         Finding(stored.summary, kind=stored.kind, rule=stored.rule, part=stored.part)
         for stored in VerdictFindings.from_data(result.data).findings
         if stored.rule not in _REAPPLIED_RULES[gate]
+    ]
+    # A rule that decided the first verdict, and is not applied again, keeps its row.
+    texts = run_status.report_texts(result)
+    unaffected_findings = [
+        replace(finding, shown=texts.shown) if headline(finding) == result.summary else finding
+        for finding in unaffected_findings
     ]
     stored_data = Finding("", data=result.data)
     return decide(gate, [stored_data, *unaffected_findings, *new_findings])

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..core import validation as check
+from ..core.check_names import task_label
 from ..core.verdict import PASSED, REGRESSION
 from ..report.escapes import one_line
-from ..report.run_status import task_label
 from ..report.wording import first_line
 from ..runner.cases import Case
 from ..runner.checker import Checker

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from .probes import KNOWN_FAULTS, Probe
-from .statistics.drift import DriftDiagnosis, FaultSize
+from .probes import KNOWN_FAULTS, Probe, digits_to_distinguish, rounded_text
+from .statistics.drift import DriftDiagnosis, FaultSize, ValueRange
 
 # A fault is named if it explains this share of the error that rounding does not.
 _NAMING_SHARE = 0.85
@@ -26,6 +26,7 @@ class FaultFit:
         margin: Half the width of the size's confidence interval.
         share: The share of the error's variance that it explains, or None if that is unknown.
         variant: For a discrete fault that takes several forms, a phrase on the one that fits.
+        limit: The size, of either sign, above which the check fails, if it has such a limit.
     """
 
     name: str
@@ -34,6 +35,7 @@ class FaultFit:
     margin: float
     share: float | None = None
     variant: str = ""
+    limit: float | None = None
 
     @property
     def probe(self) -> Probe:
@@ -48,9 +50,31 @@ class FaultFit:
     @property
     def interval(self) -> tuple[float, float]:
         """The ends of the confidence interval of `value`. The upper one may be infinite."""
+        return self._values_within(self.size, self.margin)
+
+    @property
+    def allowed(self) -> tuple[float, float] | None:
+        """The lowest and the highest `value` that pass the check, or None without a `limit`."""
+        return None if self.limit is None else self._values_within(0.0, self.limit)
+
+    def _values_within(self, size: float, margin: float) -> tuple[float, float]:
+        """Return the lowest and the highest `value` of the sizes within `margin` of `size`."""
         if self.probe.fault:
-            return self.size - self.margin, self.size + self.margin
-        return self.probe.interval(self.original, self.size, self.margin)
+            return size - margin, size + margin
+        return self.probe.interval(self.original, size, margin)
+
+    def table_cells(self) -> tuple[str, str] | None:
+        """Return the estimate and its allowed range for a verdict's row, or None without one."""
+        if self.allowed is None:
+            return None
+        if self.probe.fault:
+            return (
+                f"fit to {self.probe.title} {self.size:+.2f}",
+                f"-{self.limit:.2f} to {self.limit:.2f}",
+            )
+        digits = digits_to_distinguish(self.value, self.original)
+        low, high = (rounded_text(end, digits) for end in self.allowed)
+        return f"{self.probe.title} {rounded_text(self.value, digits)}", f"{low} to {high}"
 
     def sentence(self) -> str | None:
         """Return the sentence that reports the fault, or None if no such fault has this size."""
@@ -64,10 +88,15 @@ class FaultFit:
 
     def diagnosis(self) -> DriftDiagnosis:
         """Return the record in which a verdict stores the fault's name and size."""
-        value, low, high = (
-            number if math.isfinite(number) else None for number in (self.value, *self.interval)
+        low, high = map(_finite, self.interval)
+        size = FaultSize(
+            value=_finite(self.value),
+            low=low,
+            high=high,
+            share=self.share,
+            expected=0.0 if self.probe.fault else self.original,
+            allowed=ValueRange(*map(_finite, self.allowed)) if self.allowed else None,
         )
-        size = FaultSize(value=value, low=low, high=high, share=self.share)
         return DriftDiagnosis(fault=self.name, fault_size=size)
 
     def explains(self, rounding_share: float = 0.0) -> bool:
@@ -80,3 +109,8 @@ class FaultFit:
         if not self.probe.partial:
             needed = max(needed, _NAMING_SHARE * (1 - rounding_share))
         return self.share is not None and self.share >= needed and self.sentence() is not None
+
+
+def _finite(number: float) -> float | None:
+    """Return the number, or None in place of infinity, which JSON cannot store."""
+    return number if math.isfinite(number) else None

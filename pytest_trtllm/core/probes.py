@@ -80,10 +80,10 @@ class Probe:
         interval = f"{CONFIDENCE:.0%} interval"
         if not self.fault:
             implied = self.implied_value(original, size)
-            digits = 4 if math.isclose(implied, original, rel_tol=0.05) else 3
-            actual, expected = _format(implied, digits), _format(original, digits)
+            digits = digits_to_distinguish(implied, original)
+            actual, expected = rounded_text(implied, digits), rounded_text(original, digits)
             low, high = self.interval(original, size, margin)
-            ends = f"{_format(low, digits, math.floor)} to {_format(high, digits, math.ceil)}"
+            ends = range_text(low, high, digits)
             return f"the {self.title} acts like {actual}, not {expected} ({interval} {ends})"
         if not self.counts_tokens:
             return self.fault if 0 < size < 2 else None
@@ -102,13 +102,23 @@ class Probe:
         if self.fault:
             return self.title if size <= 1 and not self.partial else None
         error = abs(self.implied_value(1.0, size) - 1)
-        return f"{self.title} {_format(100 * error, 2)}%" if error < 100 else None
+        return f"{self.title} {rounded_text(100 * error, 2)}%" if error < 100 else None
 
 
-def _format(value: float, digits: int, rounding: Callable[[float], int] = round) -> str:
+def digits_to_distinguish(value: float, original: float) -> int:
+    """Return the significant digits with which to print a value beside the model's own."""
+    return 4 if math.isclose(value, original, rel_tol=0.05) else 3
+
+
+def range_text(low: float, high: float, digits: int) -> str:
+    """Return a range as "9,340 to 10,800", with its ends rounded outwards to so many digits."""
+    return f"{rounded_text(low, digits, math.floor)} to {rounded_text(high, digits, math.ceil)}"
+
+
+def rounded_text(value: float, digits: int, rounding: Callable[[float], int] = round) -> str:
     """Return a number rounded to so many significant digits, with commas between thousands."""
-    if 0 < value < math.inf:
-        last_digit = 10.0 ** (math.floor(math.log10(value)) + 1 - digits)
+    if 0 < abs(value) < math.inf:
+        last_digit = 10.0 ** (math.floor(math.log10(abs(value))) + 1 - digits)
         # The inner rounding keeps a float's last bit from moving an exact value by a whole digit.
         value = rounding(round(value / last_digit, 6)) * last_digit
     return f"{value:,.12g}"

@@ -21,7 +21,7 @@ ROUTING_FLIP_MARGIN = 2.0
 MOE_REQUESTS = 4
 ACCEPT_OUTLIER = '--trtllm-accept --trtllm-accept-reason "rounding picks another expert"'
 # With few requests the limit lies far above the margin. A run at this many margins does not pass.
-_UNRESOLVED_MARGINS = 2.0
+UNRESOLVED_MARGINS = 2.0
 
 
 def failing_ratio(ratios: Collection[float], is_moe: bool) -> float:
@@ -75,7 +75,7 @@ def describe_insignificant_drift(ratio: float, margin: float, limit: float) -> s
     `ratio`, `margin` and the significance `limit` are multiples of a healthy run's drift. Return
     None for a drift that is lower, or that is over the limit.
     """
-    if not _UNRESOLVED_MARGINS * margin < ratio <= limit:
+    if not UNRESOLVED_MARGINS * margin < ratio <= limit:
         return None
     return (
         f"the drift is {ratio:.2f}x that of a healthy run, far above the margin of {margin:g}x, "

@@ -75,6 +75,11 @@ def apply(rules: Iterable[Rule[Subject]], subject: Subject) -> list[Finding]:
     return findings
 
 
+def with_cells(summary: str | None, measured: str, limit: str) -> Finding | None:
+    """Return a finding whose row shows this measurement and limit, or None without a summary."""
+    return Finding(summary, shown=(measured, limit)) if summary else None
+
+
 def note(*lines: str, **data: Any) -> Finding:
     """Return a finding that adds detail lines and data to a verdict without affecting its status.
 
@@ -129,8 +134,15 @@ def decide(gate: str, findings: Sequence[Finding], *, new_reference: bool = Fals
     for finding in with_data:
         data.update(finding.data)
     data.update(_findings_record(findings).to_data())
-    shown = _table_cells(decisive, with_figures)
-    data.update(ReportTexts(notices=notices or None, shown=shown).to_data())
+    is_objection = decisive.kind not in (PASSED, ACCEPTED)
+    rule = decisive.rule if is_objection else ""
+    shown = with_figures.shown
+    if is_objection and with_figures is not decisive and with_figures.limit is not None:
+        # Another rule's figures may lie within their limit, and would contradict the verdict.
+        shown = ("-", "-")
+    # Data that is judged again may name the rule of its first verdict.
+    data.pop("rule", None)
+    data.update(ReportTexts(notices=notices or None, shown=shown, rule=rule or None).to_data())
 
     summary, details = describe(findings)
     is_recorded = new_reference and decisive.kind == PASSED
@@ -197,16 +209,3 @@ def _has_figures(finding: Finding) -> bool:
 def _has_numbers(finding: Finding) -> bool:
     """Return whether the finding has a measured value or a limit as a number."""
     return finding.measured is not None or finding.limit is not None
-
-
-def _table_cells(decisive: Finding, with_figures: Finding) -> Sequence[str]:
-    """Return the measured value and the limit that the verdict's row shows.
-
-    A rule that fires without figures of its own is shown by name. Another rule's figures may lie
-    within their limit, and would seem to contradict the verdict.
-    """
-    is_other_test = with_figures is not decisive and with_figures.limit is not None
-    is_objection = decisive.kind in (HARD_FAILURE, REGRESSION, INCONCLUSIVE)
-    if is_other_test and is_objection and decisive.rule:
-        return f"rule {decisive.rule}", "-"
-    return with_figures.shown

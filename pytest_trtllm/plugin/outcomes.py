@@ -13,8 +13,9 @@ from ..core.errors import Inconclusive, Regression, TrtllmError, Unavailable
 from ..core.frozen import plain
 from ..core.verdict import RAN, Result
 from ..report import junit
-from ..report.escapes import for_log
+from ..report.escapes import for_log, one_line
 from ..report.results import NON_FAILING_STATUSES
+from ..report.run_status import check_name
 from .fixtures import calls_llm
 from .message import Message
 from .next_steps import with_whole_commands
@@ -80,6 +81,9 @@ class Outcomes:
         planned.results[sent:] = results
         item.stash[_SENT] = len(planned.results)
         self._hide_secrets(report, error)
+        if report.failed and results and "::" not in planned.name:
+            # pytest heads a failure with this. A test's id has only a digest of its options.
+            report.location = (*report.location[:2], one_line(check_name(results[-1])))
         if call.when == "teardown":
             if self.state.settings.accept and any(result.gate for result in planned.results):
                 self.state.checker.layouts.checked(planned.case)

@@ -12,27 +12,23 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import cycle
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..core.probes import PROBES
-from ..core.statistics.audit import AuditStats
-from ..core.statistics.drift import DriftStats, LocateStats, ProbeStats, RequestTokens, TokenDrift
-from ..core.statistics.record import DamagedStatistics, Record
+from ..core.statistics.drift import DriftStats, ProbeStats, RequestTokens, TokenDrift
+from ..core.statistics.record import intact_record
 from ..core.statistics.scores import PairedStats
 from ..core.statistics.similarity import SimilarityStats, TextPair
 
 # The bottom of the drift chart. The drift gate also treats less than this as noise.
 _NEGLIGIBLE_DRIFT = 1e-4
 _MAX_POINTS = 120
-_MAX_LAYERS = 1000
 _MAX_TEXTS = 8
 _MAX_STEPS = 400
 _MAX_TEXT_LENGTH = 2000
 _MAX_NAME_LENGTH = 300
 # A word, or a single character, which is the unit in the scripts that have no spaces.
 _WORD_OR_CHARACTER = re.compile(r"[^\W\u2e80-\ud7ff]+|.", re.S)
-
-_RecordT = TypeVar("_RecordT", bound=Record)
 
 
 @dataclass(frozen=True)
@@ -103,7 +99,7 @@ class TextDiff:
 
 def drift_chart(data: Mapping[str, Any]) -> DriftChart | None:
     """Return the chart of drift by output position, or None if the verdict has no such figures."""
-    stats = _intact_record(DriftStats, data)
+    stats = intact_record(DriftStats, data)
     if not stats or not stats.positions:
         return None
     points = sorted(stats.positions)
@@ -129,25 +125,12 @@ def _polyline(x_values: Sequence[float], drifts: Sequence[float]) -> str:
     return " ".join(f"{x:.3f},{y:.3f}" for x, y in zip(x_values, cycle(y_values)))
 
 
-def layer_t_values(data: Mapping[str, Any]) -> list[float]:
-    """Return the highest t value that `locate` found in each layer, or [] if it has not run."""
-    stats = _intact_record(LocateStats, data)
-    return [max(value, 0) for value in stats.located.layers[:_MAX_LAYERS]] if stats else []
-
-
-def layer_shares(data: Mapping[str, Any]) -> list[float]:
-    """Return, for each layer, the percentage of an audit's errors that its best part explains."""
-    stats = _intact_record(AuditStats, data)
-    shares = stats.audit.layers[:_MAX_LAYERS] if stats else ()
-    return [100 * min(max(share, 0), 1) for share in shares]
-
-
 def bias_bars(data: Mapping[str, Any]) -> list[BiasBar]:
     """Return the fit of each known fault, the largest first, or [] if all are within their limits.
 
     Such a failure may lie under the noise floor, where the chart of drift does not show it.
     """
-    stats = _intact_record(ProbeStats, data)
+    stats = intact_record(ProbeStats, data)
     bars = []
     for name, fit in stats.probes.items() if stats else ():
         if name not in PROBES or fit.limit <= 0:
@@ -162,7 +145,7 @@ def bias_bars(data: Mapping[str, Any]) -> list[BiasBar]:
 
 def score_chart(data: Mapping[str, Any]) -> ScoreChart | None:
     """Return the chart of each sample's change in score, or None if the verdict has no scores."""
-    stats = _intact_record(PairedStats, data)
+    stats = intact_record(PairedStats, data)
     if not stats or not stats.after:
         return None
     changes = [
@@ -182,7 +165,7 @@ def score_chart(data: Mapping[str, Any]) -> ScoreChart | None:
 
 def token_views(data: Mapping[str, Any]) -> list[TokenView]:
     """Return the token-by-token view of each of the worst requests that a drift verdict kept."""
-    stats = _intact_record(DriftStats, data)
+    stats = intact_record(DriftStats, data)
     requests = stats.texts[:_MAX_TEXTS] if stats else ()
     return [_token_view(request) for request in requests if request.steps]
 
@@ -198,6 +181,8 @@ def _token_view(request: RequestTokens) -> TokenView:
     worst_index = ratios.index(max(ratios))
     start = max(min(worst_index - _MAX_STEPS // 2, len(steps) - _MAX_STEPS), 0)
     title = request.name[:_MAX_NAME_LENGTH]
+    if request.loops:
+        title += ", on which the model repeats itself in float32 too"
     if len(steps) > _MAX_STEPS:
         title += f", {_MAX_STEPS} of its {len(steps):,} steps, around the worst"
     return TokenView(title, list(zip(steps, ratios, strict=True))[start : start + _MAX_STEPS])
@@ -208,7 +193,7 @@ def text_diffs(data: Mapping[str, Any]) -> list[TextDiff]:
 
     If none differs, the first pair is returned as an example.
     """
-    stats = _intact_record(SimilarityStats, data)
+    stats = intact_record(SimilarityStats, data)
     pairs = stats.samples[:_MAX_TEXTS] if stats else ()
     differing = [pair for pair in pairs if pair.expected != pair.actual]
     return [_text_diff(pair) for pair in differing or pairs[:1]]
@@ -227,11 +212,3 @@ def _text_diff(pair: TextPair) -> TextDiff:
     if pair.similarity is not None:
         title += f": similarity {pair.similarity:.2f}"
     return TextDiff(title, pieces)
-
-
-def _intact_record(record_type: type[_RecordT], data: Mapping[str, Any]) -> _RecordT | None:
-    """Return the record parsed from a verdict's data, or None if it is absent or damaged."""
-    try:
-        return record_type.find(data)
-    except DamagedStatistics:
-        return None

@@ -12,7 +12,7 @@ import jinja2
 
 from ..core.frozen import plain
 from ..core.verdict import Result
-from . import evidence, run_status
+from . import blind_spots, estimates, evidence, run_status
 from .escapes import visible
 from .results import RunResults
 from .wording import truncate
@@ -46,9 +46,8 @@ def page(run: RunResults) -> str:
     """Return the run's report as an HTML page, with the worst checks first."""
     results = run_status.worst_first(run.results)
     checks = [_describe_check(number, result) for number, result in enumerate(results)]
-    return render_template(
-        "page.html", run=run, status=run_status.overall_status(run), checks=checks
-    )
+    status, unseen = run_status.overall_status(run), blind_spots.lines(run)
+    return render_template("page.html", run=run, status=status, checks=checks, unseen=unseen)
 
 
 def _describe_check(number: int, result: Result) -> _Check:
@@ -92,7 +91,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"run_status": run_status, "evidence": evidence}
+_TEMPLATES.globals |= {"run_status": run_status, "evidence": evidence, "estimates": estimates}
 _TEMPLATES.globals["signs"] = {"good": "✓", "bad": "✗", "neutral": "○"}
 _TEMPLATES.filters["cut"] = truncate
 _TEMPLATES.filters["json"] = lambda value: json.dumps(plain(value), indent=1, ensure_ascii=False)

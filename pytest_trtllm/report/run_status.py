@@ -7,15 +7,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..core.check_names import task_label
 from ..core.statistics.findings import ReportTexts
 from ..core.statistics.record import DamagedStatistics
 from ..core.verdict import NO_TOKENS, OWN_ASSERTIONS, PASSED, RAN, RECORDED, REGRESSION, Result
 from .results import NON_FAILING_STATUSES, RunResults
 from .wording import counted, truncate
 
+_HEADINGS = ("verdict", "model", "configuration", "task", "rule", "measured", "limit")
 _MAX_FIGURE_LENGTH = 60
-# The drift suite's bundled prompts are stored under the task name "short".
-_SUITE_OF_TASK = {"short": "drift"}
 # Any other status is an error or is inconclusive, and has the rank 1.
 _RANKS = {REGRESSION: 0, "waived": 2, "skipped": 3, RECORDED: 4, PASSED: 5, RAN: 6}
 
@@ -141,11 +141,11 @@ def evidence_warning(result: Result) -> str:
 
 
 def notices(run: RunResults) -> list[str]:
-    """Return each distinct notice of the run, after the test's name if only one test gave it."""
+    """Return each distinct notice of the run, after the check's name if only one gave it."""
     tests_by_notice: dict[str, set[str]] = {}
     for result in in_order(run.results):
         for notice in report_texts(result).notices or ():
-            tests_by_notice.setdefault(notice, set()).add(result.case or result.test)
+            tests_by_notice.setdefault(notice, set()).add(check_name(result))
     return [
         notice if len(tests) > 1 else f"{min(tests)}: {notice}"
         for notice, tests in tests_by_notice.items()
@@ -204,9 +204,19 @@ def measured_and_limit(result: Result) -> list[str]:
     return ["-" if value is None else f"{value:.2f}" for value in (result.measured, result.limit)]
 
 
-def task_label(task: str) -> str:
-    """Return the name under which reports print a task: "drift" for "short", or else its own."""
-    return _SUITE_OF_TASK.get(task, task)
+def rule_text(result: Result) -> str:
+    """Return the name of the rule that kept a check from passing, or "" if there is none."""
+    return truncate(report_texts(result).rule or "", _MAX_FIGURE_LENGTH)
+
+
+def check_name(result: Result) -> str:
+    """Return what a sentence calls a result: the model, configuration and task of its row.
+
+    A test that has no task, or no engine, goes by its own name.
+    """
+    if not result.model or not result.task:
+        return result.case or result.test
+    return " ".join(filter(None, row_names(result)))
 
 
 def row_names(result: Result) -> tuple[str, str, str]:
@@ -219,6 +229,19 @@ def row_names(result: Result) -> tuple[str, str, str]:
     if test_name:
         task = f"{test_name} ({task})" if task else test_name
     return result.model or result.test, result.configuration, task
+
+
+def headings(results: Iterable[Result]) -> list[str]:
+    """Return the columns of a table of these results. It has one for rules only if any objected."""
+    if any(map(rule_text, results)):
+        return list(_HEADINGS)
+    return [heading for heading in _HEADINGS if heading != "rule"]
+
+
+def cells(result: Result) -> dict[str, str]:
+    """Return the text of a result's row in each column that `headings` may name."""
+    texts = status_text(result), *row_names(result), rule_text(result), *measured_and_limit(result)
+    return dict(zip(_HEADINGS, texts, strict=True))
 
 
 def engine_text(result: Result) -> str:

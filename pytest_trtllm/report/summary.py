@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from ..core.verdict import Result
-from . import run_status
+from . import blind_spots, run_status
 from .escapes import one_line
 from .results import NON_FAILING_STATUSES, RunResults
 from .wording import short_list, truncate
@@ -20,9 +20,6 @@ _BOT_COMMAND = re.compile(r"(?<![\w/.-])@(?=\w)|\$(?=\{\{)")
 # Words and numbers, which Markdown leaves alone. A metric's name can be anything else.
 _PLAIN_FIGURE = re.compile(r"(?:[A-Za-z0-9 ,%+()-]|\.(?=\d))+")
 _MAX_REASON_LINES = 24
-_TABLE_HEADING = (
-    "| Verdict | Model | Configuration | Task | Measured | Limit |\n|---|---|---|---|---|--:|"
-)
 
 
 def summary(run: RunResults) -> str:
@@ -34,6 +31,9 @@ def summary(run: RunResults) -> str:
     )
     notices = [f"- {code_span(notice, 2_000)}" for notice in run_status.notices(run)]
     notes = [f"- {code_span(note, 600)}" for note in run.notes]
+    unseen = [f"- {code_span(line, 1_000)}" for line in blind_spots.lines(run)]
+    headings = run_status.headings(results)
+    rows = [_table_row(result, headings) for result in results]
     overview = [
         f"- {label}: {code_span(text, 400)}"
         for label, text in run_status.overview(run).items()
@@ -45,7 +45,8 @@ def summary(run: RunResults) -> str:
         + section("### What went wrong\n\n", list(map(_failure_block, failures)), 22_000)
         + section("### Notices\n\n", notices, 10_000)
         + section("### Notes\n\n", notes, 6_000)
-        + section(f"### Checks\n\n{_TABLE_HEADING}\n", list(map(_table_row, results)), 20_000)
+        + section(f"### Checks\n\n{_table_heading(headings)}\n", rows, 18_000)
+        + section("### What could have passed unseen\n\n", unseen, 2_000)
         + section("", overview, 4_000)
     )
 
@@ -108,17 +109,23 @@ def _failure_block(group: Sequence[Result]) -> str:
     if rerun_command:
         lines.append(truncate(f"To run it again: {rerun_command}", 2_000))
     block = "".join(f"    {_escape_for_bots(line)}\n" for line in lines)
-    names = short_list([result.case or result.test for result in group], 3)
+    names = short_list(list(map(run_status.check_name, group)), 3)
     return f"**{_status_markdown(first)}** in {code_span(names, 400)}\n\n{block}"
 
 
-def _table_row(result: Result) -> str:
-    """Return one result's row in the Markdown table of checks."""
-    verdict = f"{ICONS[run_status.tone(result.status)]} {_status_markdown(result)}"
-    figures = [
-        text if _PLAIN_FIGURE.fullmatch(text) else code_span(text)
-        for text in run_status.measured_and_limit(result)
-    ]
-    cells = (verdict, *map(code_span, run_status.row_names(result)), *figures)
+def _table_heading(headings: Sequence[str]) -> str:
+    """Return the first two lines of the Markdown table of checks, whose last column is a number."""
+    titles = " | ".join(heading.capitalize() for heading in headings)
+    return f"| {titles} |\n|{'---|' * (len(headings) - 1)}--:|"
+
+
+def _table_row(result: Result, headings: Sequence[str]) -> str:
+    """Return one result's row in the Markdown table of checks, which has these columns."""
+    texts = run_status.cells(result)
+    cells = {heading: code_span(text) for heading, text in texts.items()}
+    cells["verdict"] = f"{ICONS[run_status.tone(result.status)]} {_status_markdown(result)}"
+    for heading in ("measured", "limit"):
+        if _PLAIN_FIGURE.fullmatch(texts[heading]):
+            cells[heading] = texts[heading]
     # A pipe ends a table's cell even in a code span.
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+    return "| " + " | ".join(cells[heading].replace("|", r"\|") for heading in headings) + " |"

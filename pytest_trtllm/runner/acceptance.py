@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..core.check_names import task_label
 from ..core.frozen import thaw
 from ..core.llm import LLM
 from ..core.verdict import ACCEPTED, NOTICE, Finding
@@ -95,5 +96,5 @@ def _replacement_notices(name: str, run: CheckRun) -> list[Finding]:
     else:
         comparison = "which was of another recording of the reference"
     date = replaced.provenance.get("date", "an unknown date")
-    notice = f"{run.task.name} replaced the baseline {name} of {date}, {comparison}"
+    notice = f"{task_label(run.task.name)} replaced the baseline {name} of {date}, {comparison}"
     return [Finding(notice, kind=NOTICE)]

@@ -21,6 +21,7 @@ from ..tasks.task import JudgeInputs, Task
 from . import acceptance, export_references
 from .auditing import with_high_floor_audited
 from .baselines import Layouts, engine_baseline_names, find_baseline
+from .blind_spots import blind_spots_note
 from .check import Check
 from .checkpoint.components import component_findings
 from .checkpoint.faults import file_faults
@@ -117,6 +118,7 @@ class Checker:
         # 5. Add what users should know, and decide the verdict from all the findings.
         findings += self._remarks_on_reference(check, findings)
         findings = with_disclosures([*findings, *components, *changes], info, llm.spec)
+        findings.append(blind_spots_note(check.task, llm.deployment, info, findings))
         just_recorded = check.key is not None and check.key.stem in session.recorded
         verdict = decide(check.task.gate, findings, new_reference=just_recorded)
         return verdict, _result(

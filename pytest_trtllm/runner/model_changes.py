@@ -42,7 +42,7 @@ class ModelChange:
 
     def notice(self) -> str:
         """Return what a run must say after it has recorded the changed model."""
-        notice = f"{self}, so {self.key.task} was recorded anew, which does not test that change"
+        notice = f"{self}, so {self.key.check} was recorded anew, which does not test that change"
         if baselines := baselines_of(self.reference):
             notice += f". These baselines no longer apply: {', '.join(baselines)}"
         return notice
@@ -62,7 +62,7 @@ def model_change(
         if not _changed_parts(model, other)
         or all(_changed_parts(namesake, other) for namesake in namesakes)
     }
-    of_task = {path: other for path, other in stored.items() if other.task == key.task}
+    of_task = {path: other for path, other in stored.items() if other.task == key.check}
     changes = [
         ModelChange(key, path, _changed_parts(model, other))
         for path, other in (of_task or stored).items()

@@ -98,15 +98,32 @@ def describe_changes(what: str, then: Mapping[str, Any], now: Mapping[str, Any])
 
     `what` is the word "reference" or "baseline", for the one that `then` is the provenance of.
     """
-    lines = changes(then, now)
     title = f"{what} of {then['date']}" if "date" in then else what
     if then.get("oracle") == "transformers":
-        # The oracle is not an earlier run of the engine, so these are nothing to undo.
+        # The oracle is not an earlier run of the engine, so these are nothing to undo. Nor is it
+        # news that the engine is another program, on another device.
+        lines = changes(
+            _options_and_shared_versions(then, now), _options_and_shared_versions(now, then)
+        )
         heading = f"this engine differs from the oracle that recorded the {title} in:"
         return [redacted(heading), *(f"  {line}" for line in lines)] if lines else []
+    lines = changes(then, now)
     if not lines:
         return [redacted(f"nothing recorded has changed since the {title}")]
     return [redacted(f"changed since the {title}:"), *(f"  {line}" for line in lines)]
+
+
+def _options_and_shared_versions(
+    record: Mapping[str, Any], other: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return a record's options, and its versions of the packages that `other` has too."""
+    versions, other_versions = record.get("versions"), other.get("versions")
+    comparable = {name: record[name] for name in ("oracle", "options") if name in record}
+    if isinstance(versions, Mapping) and isinstance(other_versions, Mapping):
+        comparable["versions"] = {
+            name: versions[name] for name in versions if name in other_versions
+        }
+    return comparable
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

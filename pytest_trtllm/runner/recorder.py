@@ -59,14 +59,14 @@ class Recorder:
         session, key, spec = self.session, need.key, need.deployment.spec
         stored = session.references.find(key)
         notices = [] if stored else self._permit_new_reference(need)
-        print(f"\nrecording {key.model} {key.task}", file=session.progress, flush=True)
+        print(f"\nrecording {key.model} {key.check}", file=session.progress, flush=True)
         if spec.oracle == "engine":
             source = {"run": session.run, "spec": spec.key}
             provenance = session.provenance(oracle.info, spec) | source
         else:
             provenance = session.provenance(oracle.info)
         journal = session.journal([key.stem, oracle.info.device, oracle.info.versions])
-        with oracle.resuming(journal, session.progress, f"{key.task} ({position})"):
+        with oracle.resuming(journal, session.progress, f"{key.check} ({position})"):
             session.references.save(key, completed_reference(oracle, need, stored, provenance))
         session.recorded[key.stem] = notices
 
@@ -84,7 +84,7 @@ class Recorder:
                 for unmet in filter(self._lacks_original, self._needs_of_same_oracle(need)):
                     reference = session.references.find(unmet.key)
                     assert reference
-                    title = f"{unmet.key.model} {unmet.key.task} on the original model"
+                    title = f"{unmet.key.model} {unmet.key.check} on the original model"
                     print(f"\nrecording {title}", file=session.progress, flush=True)
                     complete = original_weights.record(oracle, unmet.task, reference)
                     session.references.save(unmet.key, complete)

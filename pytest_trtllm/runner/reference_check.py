@@ -33,14 +33,14 @@ def refuse_known_bug(
     self_checked = bool(reference.provenance.get("self-checked"))
     if bug := known_bug(recorded, Path(deployment.model_dir), self_checked=self_checked):
         raise StaleReference(
-            f"the reference of {key.model} for {key.task} was recorded with transformers "
+            f"the reference of {key.model} for {key.check} was recorded with transformers "
             f"{recorded}, which {bug.description}; {bug.fixed} fixed that. An engine with the "
             f"same bug would pass, and a healthy one fail.\n{_how_to_replace(session, key)}"
         )
     # Only an oracle that marks its references as self-checked is known to get LongRoPE right.
     if not self_checked and _reaches_long_factors(deployment, reference):
         raise StaleReference(
-            f"the reference of {key.model} for {key.task} is from an earlier pytest-trtllm, "
+            f"the reference of {key.model} for {key.check} is from an earlier pytest-trtllm, "
             "whose oracle could take the wrong LongRoPE factors in a task that goes beyond the "
             f"model's original context length.\n{_how_to_replace(session, key)}"
         )

@@ -5,13 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..core.deployment import Deployment
-from ..core.errors import Inconclusive, MissingReference, TrtllmError
+from ..core.errors import Inconclusive, MissingReference, StaleReference, TrtllmError
+from ..core.validation import listed
 from ..pool.conflicts import check_lengths
 from ..pool.handles import PooledLLM
-from ..store.references import Key, Reference
+from ..report.wording import counted
+from ..store.references import Key, Reference, References, baselines_of, read
 from ..tasks import logged_prompts
 from ..tasks.drift import floors, original_weights
 from ..tasks.precision import uncovered_precision
+from ..tasks.prompted import Prompted
 from ..tasks.task import Task
 from .checkpoint.faults import file_faults
 from .planning import required_lengths
@@ -21,6 +24,8 @@ from .reference_check import refuse_known_bug
 from .session import Session
 
 _NO_REFERENCE = Reference((), {}, {})
+# The entries of a fingerprint that have a value for each prompt, and so change with their number.
+_PER_PROMPT = {"prompts", "sampling", "adapters", "adapter"}
 
 
 @dataclass(frozen=True)
@@ -68,10 +73,10 @@ class ReferenceLookup:
                 need = replace(need, dtypes=[dtype])
             reference = self._record_what_is_lacking(need, reference)
         if not reference:
-            raise self._absence_error(deployment, key)
+            raise self._absence_error(deployment, task, key)
         if floors.missing_dtypes(reference, [dtype]):
             raise MissingReference(
-                f"the reference of {key.model} for {key.task} has no floor for {dtype} yet: "
+                f"the reference of {key.model} for {key.check} has no floor for {dtype} yet: "
                 "how far a healthy run drifts\n"
                 f"To add it, which keeps its baselines: {self.record_command}"
             )
@@ -93,9 +98,34 @@ class ReferenceLookup:
             stored = references.find(need.key)
         return stored
 
-    def _absence_error(self, deployment: Deployment, key: Key) -> TrtllmError:
+    def _absence_error(self, deployment: Deployment, task: Task, key: Key) -> TrtllmError:
         """Return the error that says why there is no reference for `key`, and what to do next."""
         if change := Recorder(self.session).model_change(deployment, key):
             return change.error()
-        absence = self.session.references.absence(key)
+        references = self.session.references
+        absence = _prompts_change(references, task, key) or references.absence(key)
         return type(absence)(f"{absence}\nTo record it: {self.record_command}")
+
+
+def _prompts_change(references: References, task: Task, key: Key) -> StaleReference | None:
+    """Return the error for a reference that differs from `key` only in its prompts, or None."""
+    paths = [
+        path
+        for path, changed in references.others(key).items()
+        if "prompts" in changed and _PER_PROMPT.issuperset(changed)
+    ]
+    if not paths or not isinstance(task, Prompted):
+        return None
+    count = len(task.requests)
+    # Earlier lists of prompts keep their references, and the last is likely the nearest in size.
+    sizes = {path: len(read(path).reference.rows) for path in paths}
+    path = min(sizes, key=lambda path: abs(sizes[path] - count))
+    change = (
+        f"it was recorded for {counted(sizes[path], 'prompt')}, and the check now has {count:,}"
+    )
+    if sizes[path] == count:
+        change = "the prompts changed since it was recorded"
+    message = f"{path} is stale: {change}. The model has not changed, so recording again is safe"
+    if baselines := baselines_of(path):
+        message += f". Afterwards, accept these baselines again: {listed(baselines)}"
+    return StaleReference(message)

@@ -17,6 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..core.check_names import task_label
 from ..core.errors import ConfigError, MissingReference, StaleReference
 from ..core.frozen import digest, thaw
 from ..core.precision import DTYPES
@@ -51,6 +52,11 @@ class Key:
     fingerprint: Mapping[str, str]
     secret: str = field(default="", compare=False, repr=False)
     logged: bool = field(default=False, compare=False)
+
+    @property
+    def check(self) -> str:
+        """Return the task's name as reports and messages show it."""
+        return task_label(self.task)
 
     @property
     def stem(self) -> str:
@@ -177,7 +183,7 @@ class References:
         differences = self.others(key)
         if not differences:
             places = " or ".join(map(str, self.folders))
-            return MissingReference(f"{key.model} has no reference for {key.task} in {places}")
+            return MissingReference(f"{key.model} has no reference for {key.check} in {places}")
         nearest = min(differences, key=lambda path: len(differences[path]))
         changed = listed(differences[nearest] or ["file's name"])
         return StaleReference(f"{nearest} is stale: the {changed} changed since it was recorded")

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 from pytest_trtllm.commands import rejudging
 from pytest_trtllm.commands.compare.command import compare
+from pytest_trtllm.core.fault_fit import FaultFit
 from pytest_trtllm.core.frozen import plain
 from pytest_trtllm.core.statistics.drift import DriftStats
 from pytest_trtllm.core.statistics.record import DamagedStatistics
 from pytest_trtllm.core.statistics.scores import PairedStats
 from pytest_trtllm.core.statistics.similarity import SimilarityStats
-from pytest_trtllm.report import evidence
+from pytest_trtllm.report import estimates, evidence
 from pytest_trtllm.report.page import page
 
 from .samples import drifted, result_of, run_of, scores, texts
@@ -74,10 +75,49 @@ def test_a_bias_is_drawn_against_its_limit_only_if_one_exceeds_it():
 
 def test_an_audit_has_a_map_by_layer():
     figures = {"level": "top-k", "requests": 24, "tokens": 96, "drift": 0.01, "floor": 0.01}
-    figures |= {"suspects": [], "layers": [0.001, 0.29, -0.01], "visible": {}}
-    result = replace(intact(DriftStats), data={"audit": figures})
-    assert evidence.layer_shares(result.data) == pytest.approx([0.1, 29, 0])
+    head = {"kind": "head", "place": "layer 1", "names": ["head 2"], "size": -0.5, "margin": 0.1}
+    head |= {"share": 0.29, "t": 11.0, "significant": True}
+    figures |= {"suspects": [head], "layers": [0.001, 0.29, -0.01], "visible": {}}
+    data = {"audit": figures, "rule": "wrong-part"}
+    result = replace(intact(DriftStats), status="regression", limit=0.015, data=data)
+    layers, plot = estimates.layer_shares(result), estimates.estimate_plot(data)
+    assert layers.values == pytest.approx([0.1, 29, 0])
+    assert (layers.limit, layers.has_culprit) == (1.5, True)
+    assert (plot.estimate.text, plot.interval.text) == ("0.5", "0.4 to 0.6")
     assert ">29.0%<" in page(run_of(result))
+    # That rule's limit is in noise floors.
+    by_size = replace(result, limit=0.9, data=data | {"rule": "over-margin"})
+    assert estimates.layer_shares(by_size).limit is None
+    assert estimates.estimate_plot(by_size.data) is None
+
+
+@pytest.mark.parametrize(
+    ("fit", "cells"),
+    [
+        (FaultFit("rope-base", 1e4, -1.0, 0.2, limit=0.5), ("RoPE base 9,090", "9,530 to 10,500")),
+        (
+            FaultFit("position", 0.0, -1.0, 0.1, limit=0.3),
+            ("fit to a position -1.00", "-0.30 to 0.30"),
+        ),
+        (FaultFit("logit-cap", 30.0, 2.0, 0.1, limit=0.5), ("logit soft-cap inf", "25.6 to 37.9")),
+    ],
+)
+def test_a_named_fault_is_drawn_outside_its_allowed_range(fit, cells):
+    assert fit.table_cells() == cells
+    data = fit.diagnosis().to_data()
+    plot = estimates.estimate_plot(data)
+    assert 0 < plot.allowed.start < plot.expected.start < plot.allowed.end < 1
+    assert plot.interval.start <= plot.estimate.start <= plot.interval.end <= 1
+    assert not plot.allowed.start <= plot.estimate.start <= plot.allowed.end
+    assert f"engine {plot.estimate.text}<" in page(run_of(replace(intact(DriftStats), data=data)))
+
+
+@given(choices=st.data())
+def test_a_damaged_fault_or_blind_spot_crashes_no_report(choices):
+    data = FaultFit("rope-base", 1e4, -1.0, 0.2, limit=0.5).diagnosis().to_data()
+    data = damaged(choices.draw, data | {"unseen": {"suites": [["a", "b"]]}, "rule": "x"})
+    result = replace(intact(DriftStats), data=data if isinstance(data, dict) else {})
+    assert result.summary in page(run_of(result))
 
 
 @pytest.mark.parametrize("record", VERDICTS)

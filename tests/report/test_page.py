@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_trtllm import cli
+from pytest_trtllm.core.fault_fit import FaultFit
 from pytest_trtllm.core.verdict import Result
 from pytest_trtllm.report.files import write_report
 from pytest_trtllm.report.page import page
@@ -128,6 +129,21 @@ def test_the_page_is_light_or_dark_as_the_reader_prefers(browser, show):
         ink = sum(colour(browser, "body", "color"))
         for ground in ("body", ".actual .h1"):
             assert sign * (sum(colour(browser, ground, "backgroundColor")) - ink) > 400
+
+
+def test_a_phone_shows_the_whole_page_with_legible_charts(browser, show):
+    verdict = drifted(3)
+    fault = FaultFit("rope-base", 5e5, -40.0, 0.5, limit=0.5).diagnosis().to_data()
+    phone = {"width": 360, "height": 800, "deviceScaleFactor": 1, "mobile": True}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    try:
+        show(run_of(result_of(verdict, data={**verdict.data, **fault})))
+        assert each(browser, "html", "e.scrollWidth") == [360]
+        boxes = each(browser, "svg text", "e.getBoundingClientRect().toJSON()")
+    finally:
+        browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    assert len(boxes) > 10
+    assert all(box["height"] >= 10 and box["left"] >= 0 and box["right"] <= 360 for box in boxes)
 
 
 def test_scores_and_texts_show_what_changed(browser, show):

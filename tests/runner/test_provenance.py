@@ -25,6 +25,15 @@ def test_the_references_own_precision_is_no_change():
     ]
 
 
+def test_a_server_is_not_listed_as_a_change_from_the_oracle():
+    oracle = {"oracle": "transformers", "backend": "transformers", "device": "cpu"}
+    oracle["versions"] = {"torch": "2.7", "transformers": "5.5.4"}
+    server = {"backend": "openai", "device": "vllm", "versions": {"vllm": "0.26.0"}, "options": {}}
+    assert describe_changes("reference", oracle, server) == []
+    embedded = server | {"versions": {"transformers": "5.6.0"}}
+    assert describe_changes("reference", oracle, embedded)[1:] == ["  transformers: 5.5.4 -> 5.6.0"]
+
+
 def test_versions_driver_gpu_and_options_are_listed():
     now = THEN | {
         "device": "NVIDIA H200",

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...core.check_names import task_label
 from ...core.statistics.record import DamagedStatistics
 from ...core.verdict import Result
 from ...report import run_status
@@ -83,7 +84,7 @@ def _history(results: Sequence[Result | None], alpha: float) -> CheckHistory:
     values = [figure.value if figure and figure.name == unit else None for figure in figures]
     result_by_run = {index: result for index, result in enumerate(results) if result}
     newest = result_by_run[max(result_by_run)]
-    name = f"{newest.model} {newest.configuration} {run_status.task_label(newest.task)}"
+    name = f"{newest.model} {newest.configuration} {task_label(newest.task)}"
 
     last_index = len(results) - 1
     last = results[last_index]

@@ -41,9 +41,13 @@ class TokenDrift(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RequestTokens(Record):
-    """One request with each of its steps, for the report's token-by-token view."""
+    """One request with each of its steps, for the report's token-by-token view.
+
+    `loops` is True if the oracle's own output repeats itself.
+    """
 
     name: str = ""
+    loops: bool | None = None
     steps: Sequence[TokenDrift]
 
 
@@ -150,6 +154,13 @@ class StepLocation(Record):
     phase: str
 
 
+class ValueRange(NamedTuple):
+    """The ends of a range of values. An upper end of None stands for infinity."""
+
+    low: float | None
+    high: float | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class FaultSize(Record):
     """The size of a named fault.
@@ -160,12 +171,16 @@ class FaultSize(Record):
         low: The lower end of that value's confidence interval, or None likewise.
         high: Its upper end, or None likewise.
         share: The share of the error that the fault explains, if the oracle has searched for it.
+        expected: The model's own value, which is 0 for a discrete fault.
+        allowed: The values at which the check passes, if it has a test for this very fault.
     """
 
     value: float | None = None
     low: float | None = None
     high: float | None = None
     share: float | None = None
+    expected: float | None = None
+    allowed: ValueRange | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +193,8 @@ class DriftDiagnosis(Record):
         fault: The name of the known fault that explains the drift.
         fault_size: The size of that fault.
     """
+
+    MARKER = "fault"
 
     worst: StepLocation | None = None
     pattern: str | None = None

@@ -43,11 +43,13 @@ class ReportTexts(Record):
     Attributes:
         notices: The lines that are shown even for a pass, or None if there are none.
         shown: The measured value and its limit as the table prints them, or empty.
+        rule: The name of the rule that kept the check from passing, or None.
         evidence: A drift check's level of evidence, as in `DriftStats`, or None for other checks.
         rerun: The command that runs a failed test again, or None.
     """
 
     notices: Sequence[str] | None = None
     shown: Sequence[str] = ()
+    rule: str | None = None
     evidence: str | None = None
     rerun: str | None = None

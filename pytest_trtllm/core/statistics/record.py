@@ -74,6 +74,14 @@ class Record:
         """
 
 
+def intact_record(record_type: type[_RecordT], data: Mapping[str, Any]) -> _RecordT | None:
+    """Return the record parsed from a verdict's data, or None if it is absent or damaged."""
+    try:
+        return record_type.find(data)
+    except DamagedStatistics:
+        return None
+
+
 def require_same_length(**columns: Sequence[object] | None) -> None:
     """Raise DamagedStatistics unless all the named lists that are not None are equally long."""
     lengths = {name: len(column) for name, column in columns.items() if column is not None}

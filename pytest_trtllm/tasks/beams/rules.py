@@ -16,7 +16,7 @@ from ...core.statistics.decoding import BeamStats, SearchStats
 from ...core.verdict import INCONCLUSIVE, NEEDS_BASELINE, NEEDS_REASON, PASSED, REGRESSION, Finding
 from ...gates import outliers
 from ...gates.intervals import confidence_half_width
-from ...gates.rules import Rule, apply
+from ...gates.rules import Rule, apply, with_cells
 from ..drift import resolution
 from ..drift.comparison import MARGINS_WITHOUT_DIRECTION
 
@@ -175,16 +175,22 @@ class _Batch:
         counts = f"{len(self.scored)} of {len(self.searches)}"
         return f"totals could be compared for only {counts} requests"
 
-    def with_worst_search(self, summary: str) -> Finding:
-        """Return a finding with this summary, whose details show the search that errs the most."""
+    def table_cells(self, subject: str, ratio: float, limit: float) -> tuple[str, str]:
+        """Return a ratio and its limit as the verdict table prints them: "drift 1.02x floor"."""
+        return f"{subject} {ratio:.2f}x {self.yardstick}", f"{limit:.2f}x"
+
+    def with_worst_search(self, summary: str, shown: tuple[str, str]) -> Finding:
+        """Return a finding with this summary and row, which quotes the search that errs most."""
         worst = max(self.scored, key=lambda search: search.ratio(self.error_floor))
-        return Finding(summary, (f"at {worst.name}: {worst.example}", self.describe_misses()))
+        details = f"at {worst.name}: {worst.example}", self.describe_misses()
+        return Finding(summary, details, shown=shown)
 
 
 def _over_margin(batch: _Batch) -> Finding | None:
     """Return a finding if the mean error of the beams' logprobs is significantly too high."""
     if batch.ratio > batch.ratio_limit:
-        return batch.with_worst_search(batch.describe_drift())
+        shown = batch.table_cells("drift", batch.ratio, batch.ratio_limit)
+        return batch.with_worst_search(batch.describe_drift(), shown)
     return None
 
 
@@ -198,7 +204,7 @@ def _outlier(batch: _Batch) -> Finding | None:
         summary = outliers.describe_drift_ratio(
             "one request's beams drift", ratio, batch.yardstick, OUTLIER
         )
-        return batch.with_worst_search(summary)
+        return batch.with_worst_search(summary, batch.table_cells("worst request", ratio, OUTLIER))
     return None
 
 
@@ -210,7 +216,10 @@ def _missed(batch: _Batch) -> Finding | None:
     if batch.missed <= batch.missed_limit and not is_improbable:
         return None
     worst = max(batch.searches, key=lambda search: search.missed - search.missed_floor)
-    return Finding(batch.describe_misses(), [f"at {worst.name}: {worst.example}"])
+    shown = f"{batch.missed:.0%} of beams missed", f"{batch.missed_limit:.0%}"
+    if batch.missed <= batch.missed_limit:
+        shown = f"{wholly_missed} searches wholly missed", "1"
+    return Finding(batch.describe_misses(), [f"at {worst.name}: {worst.example}"], shown=shown)
 
 
 def _few_requests(batch: _Batch) -> str | None:
@@ -223,13 +232,17 @@ def _some_outliers(batch: _Batch) -> Finding | None:
 
     Only a mixture of experts with too few outliers for a regression gets as far as this rule.
     """
-    summary = outliers.describe_unconfirmed_outlier(max(batch.outlier_ratios, default=1.0), OUTLIER)
-    return batch.with_worst_search(summary) if summary else None
+    worst = max(batch.outlier_ratios, default=1.0)
+    summary = outliers.describe_unconfirmed_outlier(worst, OUTLIER)
+    shown = batch.table_cells("worst request", worst, OUTLIER)
+    return batch.with_worst_search(summary, shown) if summary else None
 
 
-def _unresolved(batch: _Batch) -> str | None:
-    """Return a message if the mean error is far over the margin, but not significantly so."""
-    return outliers.describe_insignificant_drift(batch.ratio, batch.margin, batch.ratio_limit)
+def _unresolved(batch: _Batch) -> Finding | None:
+    """Return a finding if the mean error is far over the margin, but not significantly so."""
+    summary = outliers.describe_insignificant_drift(batch.ratio, batch.margin, batch.ratio_limit)
+    limit = outliers.UNRESOLVED_MARGINS * batch.margin
+    return with_cells(summary, *batch.table_cells("drift", batch.ratio, limit))
 
 
 def _high_floor(batch: _Batch) -> str | None:
@@ -315,5 +328,5 @@ def _statistics_note(batch: _Batch) -> Finding:
     ).to_data()
     if not batch.scored:
         return Finding("", data=data)
-    shown = f"drift {batch.ratio:.2f}x {batch.yardstick}", f"{batch.ratio_limit:.2f}x"
+    shown = batch.table_cells("drift", batch.ratio, batch.ratio_limit)
     return Finding("", measured=batch.ratio, limit=batch.ratio_limit, data=data, shown=shown)

@@ -81,6 +81,11 @@ class Ratios(DriftRatios):
         log_width = min(mean(self.whole) - max(tested), _LARGEST_LOG_WIDTH)
         return min(self.margin * math.exp(log_width), self.outlier)
 
+    @property
+    def failing_outlier(self) -> float:
+        """The ratio that the outlier rule tests: that of the worst requests, or the mean."""
+        return max(self.furthest, self.typical)
+
     def table_cells(self, subject: str, measured: float, limit: float) -> tuple[str, str]:
         """Return a ratio and its limit as the verdict table prints them: "drift 1.02x floor"."""
         return f"{subject} {measured:.2f}x {self.yardstick}", f"{limit:.2f}x"

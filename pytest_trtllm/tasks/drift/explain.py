@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from ...core.credentials import contains_token
 from ...core.statistics.drift import (
@@ -23,6 +23,8 @@ from .steps import PHASES, ComparedRequest, MeasuredStep, Step, grouped, mean, r
 
 # How many requests a failing verdict keeps token by token. A passing one keeps one.
 _REQUESTS_SHOWN_ON_FAILURE = 4
+# An output loops if a smaller share than this of its pairs of neighbouring tokens are distinct.
+_LEAST_DISTINCT_PAIRS = 0.7
 _EVIDENCE_NAMES = {"top-k": "the top 5 logprobs", "chosen": "one logprob", "tokens": "token ids"}
 # Some steps are only called healthy beside others if they are this many, and with this contrast.
 _MINIMUM_HEALTHY_STEPS = 12
@@ -114,7 +116,7 @@ def statistics_note(comparison: StageComparison, failed: bool) -> Finding:
     """
     ratios, requests = comparison.ratios, list(comparison.counted.values())
     by_position = sorted(grouped((step.position, step) for step in comparison.steps).items())
-    shown = list(comparison.outlier_ratios)[: _REQUESTS_SHOWN_ON_FAILURE if failed else 1]
+    shown = _most_telling_first(comparison)[: _REQUESTS_SHOWN_ON_FAILURE if failed else 1]
     stats = DriftStats(
         margin=ratios.margin,
         floor=ratios.floor,
@@ -139,6 +141,27 @@ def statistics_note(comparison: StageComparison, failed: bool) -> Finding:
         data=stats.to_data(),
         shown=ratios.table_cells("drift", ratios.typical, ratios.limit),
     )
+
+
+def _most_telling_first(comparison: StageComparison) -> list[int]:
+    """Return the requests' indices, by how far each drifts, but with looping outputs last.
+
+    A small model's greedy output often repeats itself, which looks like the engine's fault and is
+    not. An outlier may be the very evidence, so it keeps its place.
+    """
+
+    def is_distraction(index: int) -> bool:
+        """Return whether the oracle's own output for this request loops, and it is no outlier."""
+        is_outlier = comparison.outlier_ratios[index] > comparison.outlier_limit
+        return _loops(comparison.counted[index]) and not is_outlier
+
+    return sorted(comparison.outlier_ratios, key=is_distraction)
+
+
+def _loops(request: ComparedRequest) -> bool:
+    """Return whether the oracle's own output for a request repeats itself."""
+    pairs = list(pairwise(step.expected_token for step in request.steps))
+    return len(set(pairs)) < _LEAST_DISTINCT_PAIRS * len(pairs)
 
 
 def _mean_drift(steps: Sequence[Step]) -> RequestDrift:
@@ -175,7 +198,7 @@ def _request_tokens(comparison: StageComparison, request: ComparedRequest) -> Re
             step._replace(expected=".", actual="." if step.expected == step.actual else "x")
             for step in steps
         ]
-    return RequestTokens(name=request.name, steps=steps)
+    return RequestTokens(name=request.name, loops=_loops(request) or None, steps=steps)
 
 
 def failure_pattern(comparison: StageComparison) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from ...core.fault_fit import FaultFit
 from ...core.probes import CONFIDENCE, PROBES
@@ -37,7 +38,9 @@ def named_fault(comparison: StageComparison) -> Finding | None:
     name = next(iter(significant))
     fit = direction.fits[name]
     fits_best = fit.left == min(other.left for other in direction.fits.values())
-    fault = FaultFit(name, direction.model_values[name], float(fit.size), _margin(name, fit))
+    limit = float(_failing_sizes(comparison)[name])
+    original = direction.model_values[name]
+    fault = FaultFit(name, original, float(fit.size), _margin(name, fit), limit=limit)
     if not fits_best or not fault.sentence() or not direction.residuals.explains(fit):
         return None
     summary = summary_of(fault, comparison.has_baseline)
@@ -49,9 +52,14 @@ def summary_of(fault: FaultFit, has_baseline: bool) -> str:
     return f"{fault.sentence()}{', if the baseline was right' if has_baseline else ''}"
 
 
-def table_cells(fault: FaultFit | None) -> tuple[str, str]:
-    """Return the measured value and limit that the verdict table shows for a bias, named or not."""
-    return f"fault: {fault.probe.title}" if fault else "one-sided drift", "-"
+def bias_cells(probes: Mapping[str, ProbeFit]) -> tuple[str, str]:
+    """Return the measured value and limit that the verdict table shows for a bias with no name.
+
+    They are those of the probe that is furthest above its limit, in its standard errors.
+    """
+    fit = max(probes.values(), key=lambda fit: abs(fit.size) / fit.limit)
+    unit = fit.error or fit.limit
+    return f"bias {abs(fit.size) / unit:,.1f} standard errors", f"{fit.limit / unit:,.1f}"
 
 
 def _margin(name: str, fit: Fit) -> float:
@@ -83,12 +91,8 @@ def probe_notes(comparison: StageComparison, failed: bool) -> list[Finding]:
     direction = comparison.direction
     if not direction:
         return []
-    limits = _failing_sizes(comparison)
     stats = ProbeStats(
-        probes={
-            name: ProbeFit(*map(_four_digits, (fit.size, fit.error, limits[name])))
-            for name, fit in direction.fits.items()
-        },
+        probes=_probe_fits(comparison),
         residuals=PackedResiduals(
             values=[PackedValues(*packed(values)) for values in direction.residuals.values],
             dtype=comparison.precision.lowest,
@@ -97,9 +101,9 @@ def probe_notes(comparison: StageComparison, failed: bool) -> list[Finding]:
     )
     if failed:
         advice = [] if named_fault(comparison) else [Finding(LOCATE, kind=ADVICE)]
-        return [note(**stats.to_data()), *advice]
+        return [note(_why_size_passes(comparison), **stats.to_data()), *advice]
 
-    visible = {name: PROBES[name].seen(limit) for name, limit in limits.items()}
+    visible = {name: PROBES[name].seen(fit.limit) for name, fit in stats.probes.items()}
     lists = {
         "errors that would have been seen": [error for error in visible.values() if error],
         "could go unseen": [PROBES[name].title for name in visible if not visible[name]],
@@ -109,6 +113,28 @@ def probe_notes(comparison: StageComparison, failed: bool) -> list[Finding]:
     }
     lines = [f"{heading}: {', '.join(items)}" for heading, items in lists.items() if items]
     return [note(*lines, **stats.to_data())]
+
+
+def _why_size_passes(comparison: StageComparison) -> str:
+    """Return a line on why a biased stage fails although its drift is within the limit, or ""."""
+    ratios = comparison.ratios
+    if ratios.typical > ratios.limit or not _significant_probes(comparison):
+        return ""
+    return (
+        f"the drift's size is within its limit ({ratios.typical:.2f}x the {ratios.yardstick}, of "
+        f"{ratios.limit:.2f}x); its direction fails, as rounding does not push every request the "
+        "same way"
+    )
+
+
+def _probe_fits(comparison: StageComparison) -> dict[str, ProbeFit]:
+    """Return each probe's fitted size, standard error and limit by name, rounded for storing."""
+    fits = comparison.direction.fits if comparison.direction else {}
+    limits = _failing_sizes(comparison)
+    return {
+        name: ProbeFit(*map(_four_digits, (fit.size, fit.error, limits[name])))
+        for name, fit in fits.items()
+    }
 
 
 def _failing_sizes(comparison: StageComparison) -> dict[str, float]:
@@ -134,12 +160,13 @@ def _bias_finding(
 ) -> Finding:
     """Return a finding of systematic bias at this multiple of its limit, naming `fault` if given.
 
-    Where the size of the drift is within its limit, the verdict table shows the bias instead.
+    Where the size of the drift fails too, the verdict keeps its numbers, which `compare` follows.
     """
     data = fault.diagnosis().to_data() if fault else {}
+    shown = (fault and fault.table_cells()) or bias_cells(_probe_fits(comparison))
     if comparison.ratios.typical > comparison.ratios.limit:
-        return Finding(summary, data=data)
-    return Finding(summary, measured=multiple, limit=1.0, data=data, shown=table_cells(fault))
+        return Finding(summary, data=data, shown=shown)
+    return Finding(summary, measured=multiple, limit=1.0, data=data, shown=shown)
 
 
 def _four_digits(value: float) -> float:

@@ -8,6 +8,7 @@ or a quantised KV cache, and the drift of an accepted baseline.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ...gates.outliers import OUTLIER
 from .comparison import PRIOR_STEPS, StageComparison
@@ -34,6 +35,23 @@ _FAR_STEPS = 16
 _SAME_DRIFT = 1e-5
 
 
+class Departure(NamedTuple):
+    """A mean `distance` that is above its `limit`, over the steps that `scope` names."""
+
+    scope: str
+    distance: float
+    limit: float
+
+    def table_cells(self, origin: str) -> tuple[str, str]:
+        """Return the distance and its limit for a verdict's row. `origin` says what it is from."""
+        return f"{self.scope} {self.distance:.3g} {origin}", f"{self.limit:g}"
+
+
+def far_drift(floor: float) -> float:
+    """Return the drift from which a request with this noise floor is grossly above it."""
+    return max(FAR_RATIO * floor, floor + FAR_EXCESS)
+
+
 def far_request(comparison: StageComparison) -> ComparedRequest | None:
     """Return the first request whose drift is grossly above its noise floor, or None.
 
@@ -42,8 +60,7 @@ def far_request(comparison: StageComparison) -> ComparedRequest | None:
     for request in comparison.counted.values():
         floor = mean([step.floor for step in request.steps])
         drift = mean([max(step.drift - step.routing_allowance, 0.0) for step in request.steps])
-        is_far = drift > max(FAR_RATIO * floor, floor + FAR_EXCESS)
-        if is_far and len(request.steps) >= _FAR_STEPS:
+        if drift > far_drift(floor) and len(request.steps) >= _FAR_STEPS:
             return request
     return None
 
@@ -70,21 +87,31 @@ def change_from_baseline(comparison: StageComparison) -> float:
     return mean([_change(step) for step in comparison.steps])
 
 
-def reproduces_baseline(comparison: StageComparison) -> bool:
-    """Return whether the steps' drifts are close to the baseline's at the same steps.
+def departure_from_baseline(comparison: StageComparison) -> Departure | None:
+    """Return how the steps' drifts differ too much from the baseline's, or None if they do not.
 
     Their mean change is bounded, both over the whole run and over its worst stretch of steps.
     """
-    return (
-        change_from_baseline(comparison) <= REPRODUCED
-        and _worst_stretch(comparison, _change) <= HIGH_FLOOR
+    return _first_over_limit(
+        Departure("mean", change_from_baseline(comparison), REPRODUCED),
+        Departure("worst request", _worst_stretch(comparison, _change), HIGH_FLOOR),
     )
 
 
-def is_near_own_prefill(comparison: StageComparison) -> bool:
-    """Return whether a decode is too near to the engine's own prefill to hide a gross fault."""
+def departure_from_prefill(comparison: StageComparison) -> Departure | None:
+    """Return how a decode is far enough from the engine's prefill to hide a gross fault, if so."""
     worst = _worst_stretch(comparison, lambda step: step.drift)
-    return comparison.drift <= HIGH_FLOOR and worst <= BLIND_FLOOR
+    return _first_over_limit(
+        Departure("mean", comparison.drift, HIGH_FLOOR),
+        Departure("worst request", worst, BLIND_FLOOR),
+    )
+
+
+def _first_over_limit(*candidates: Departure) -> Departure | None:
+    """Return the first of these distances that is above its limit, or None."""
+    return next(
+        (candidate for candidate in candidates if candidate.distance > candidate.limit), None
+    )
 
 
 def _change(step: Step) -> float:

@@ -1,7 +1,7 @@
 """The drift rules. The table `RULES` at the end gives their names, kinds and order.
 
 Each function tests one condition on a stage. It returns a finding or its summary if the condition
-is met, and otherwise None.
+is met, and otherwise None. Those that doubt whether a fault could have been seen are in doubts.py.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ from ...core.verdict import (
 from ...gates import baseline_rules, outliers
 from ...gates.distance import EPSILON, TIE, is_finite, regret
 from ...gates.outliers import OUTLIER
-from ...gates.rules import Rule
-from . import naming, original, resolution
+from ...gates.rules import Rule, with_cells
+from . import doubts, naming, original
 from .comparison import Ratios, StageComparison
 from .explain import SAMPLER, finding_at_step
-from .resolution import BLIND_FLOOR, DIRECTION_FLOOR, GROSS_DRIFT, HIGH_FLOOR
-from .steps import Step, mean
+from .resolution import BLIND_FLOOR, HIGH_FLOOR
+from .steps import Step
 
 # A token is wrong if the oracle's best is likelier than it by this many noise floors.
 WRONG_TOKEN = 30.0
@@ -35,8 +35,6 @@ LEAST_STEPS = 32
 CROSSINGS = 3
 # In a mixture of experts, a token is wrong only beyond this many times the largest healthy step.
 _MOE_WRONG_TOKEN = 4
-_ACCEPT = "run a version that you trust once with --trtllm-accept"
-_RECORD = "run once with --trtllm-record, which adds them and keeps the baselines"
 _USE_MORE = "use more prompts or a larger max_new_tokens"
 
 
@@ -91,19 +89,25 @@ def _runs_original(comparison: StageComparison) -> Finding | None:
         ["check which checkpoint the engine has loaded, or that it quantises at load"],
         measured=nearness.ratio,
         limit=original.MARGIN,
-        shown=(f"{nearness.ratio:.2f}x nearer to the original", f"{original.MARGIN:.2f}x"),
+        shown=_nearness_cells(nearness),
     )
 
 
-def _near_original(comparison: StageComparison) -> str | None:
+def _near_original(comparison: StageComparison) -> Finding | None:
     """Report an engine that is nearer to an export's original, significantly or not."""
     nearness = original.nearer_to_original(comparison)
     if not nearness:
         return None
-    return (
+    summary = (
         f"the engine may not be running the export: {_describe_nearness(nearness)}. Check which "
         "checkpoint it has loaded; for a statistically significant result, use more prompts"
     )
+    return with_cells(summary, *_nearness_cells(nearness))
+
+
+def _nearness_cells(nearness: original.Nearness) -> tuple[str, str]:
+    """Return, for a verdict's row, how much nearer the engine is to the original, and the limit."""
+    return f"{nearness.ratio:.2f}x nearer to the original", f"{original.MARGIN:.2f}x"
 
 
 def _describe_nearness(nearness: original.Nearness) -> str:
@@ -119,15 +123,16 @@ def _no_steps(comparison: StageComparison) -> str | None:
     return None if comparison.steps else "no token could be compared with the reference"
 
 
-def _few_steps(comparison: StageComparison) -> str | None:
+def _few_steps(comparison: StageComparison) -> Finding | None:
     """Report a stage in which too few steps were compared for a pass."""
     count = len(comparison.steps)
     if count >= LEAST_STEPS:
         return None
-    return f"only {count} tokens were compared, of {LEAST_STEPS} needed; {_USE_MORE}"
+    summary = f"only {count} tokens were compared, of {LEAST_STEPS} needed; {_USE_MORE}"
+    return with_cells(summary, f"{count} tokens", f"at least {LEAST_STEPS}")
 
 
-def _few_crossings(comparison: StageComparison) -> str | None:
+def _few_crossings(comparison: StageComparison) -> Finding | str | None:
     """Report that too few decodes crossed a KV cache block, or that the block size is unknown."""
     needed = comparison.crossings_needed
     if needed and not comparison.block_size_known:
@@ -138,18 +143,21 @@ def _few_crossings(comparison: StageComparison) -> str | None:
     crossings = sum(request.crossings for request in comparison.counted.values())
     if crossings >= needed:
         return None
-    return (
+    summary = (
         f"{crossings} requests crossed a KV cache block as they decoded, of {needed} needed, "
         f"so a cache fault could hide; {_USE_MORE}"
     )
+    return with_cells(summary, f"{crossings} block crossings", f"at least {needed}")
 
 
-def _few_requests(comparison: StageComparison) -> str | None:
+def _few_requests(comparison: StageComparison) -> Finding | None:
     """Report a mixture of experts with too few requests to separate faults from routing flips.
 
     It applies only where the reference does not record what a routing flip can do to each step.
     """
-    return outliers.describe_too_few_requests(len(comparison.counted), comparison.is_moe)
+    count = len(comparison.counted)
+    summary = outliers.describe_too_few_requests(count, comparison.is_moe)
+    return with_cells(summary, f"{count} requests", f"at least {outliers.MOE_REQUESTS}")
 
 
 def _no_floor(comparison: StageComparison) -> Finding | None:
@@ -206,7 +214,7 @@ def _wrong_token(comparison: StageComparison) -> Finding | None:
 
 def _outlier(ratios: Ratios) -> Finding | None:
     """Report that a request, or enough of them in a mixture of experts, is far above its floor."""
-    measured, limit = max(ratios.furthest, ratios.typical), ratios.outlier
+    measured, limit = ratios.failing_outlier, ratios.outlier
     if measured <= limit:
         return None
     summary = outliers.describe_drift_ratio(
@@ -214,140 +222,6 @@ def _outlier(ratios: Ratios) -> Finding | None:
     )
     shown = ratios.table_cells("worst request", measured, limit)
     return Finding(summary, measured=measured, limit=limit, shown=shown)
-
-
-def _some_outliers(ratios: Ratios) -> str | None:
-    """Report a mixture of experts that has outliers, but too few of them for a regression."""
-    return (
-        None
-        if _outlier(ratios)
-        else outliers.describe_unconfirmed_outlier(ratios.worst, ratios.outlier)
-    )
-
-
-def _gross_request(comparison: StageComparison) -> str | None:
-    """Report a request with a gross drift that a high floor keeps from being an outlier."""
-    ratios, request = comparison.ratios, resolution.far_request(comparison)
-    if not request or ratios.worst > ratios.outlier or ratios.typical > ratios.limit:
-        return None
-    drift = mean([step.drift for step in request.steps])
-    floor = mean([step.floor for step in request.steps])
-    return (
-        f"{request.name} drifts by {drift:.2g} where a healthy run drifts by {floor:.2g}, as a "
-        "bad batch row would. If a version that you trust does the same, run that once with "
-        '--trtllm-accept --trtllm-accept-reason "this request rounds badly"'
-    )
-
-
-def _unresolved(ratios: Ratios) -> str | None:
-    """Report a drift of over twice the margin that is not statistically significant."""
-    return outliers.describe_insignificant_drift(ratios.typical, ratios.margin, ratios.limit)
-
-
-def _blind(comparison: StageComparison) -> str | None:
-    """Report a noise floor so high that even a skipped layer could pass."""
-    if comparison.noise <= BLIND_FLOOR:
-        return None
-    return (
-        f"rounding alone drifts so far ({comparison.noise:.2g}) that a skipped layer could pass; "
-        "use float16 or more bits"
-    )
-
-
-def _unfailable(ratios: Ratios) -> str | None:
-    """Report a limit that no drift could reach, since a total variation is at most 1."""
-    if ratios.limit * ratios.floor >= 1:
-        return (
-            f"a healthy run drifts too far ({ratios.floor:.2g}) for anything to fail; use more bits"
-        )
-    return None
-
-
-def _high_floor(comparison: StageComparison) -> str | None:
-    """Report a noise floor under which gross faults could pass, where there is no baseline."""
-    if comparison.has_baseline or comparison.against_own_prefill:
-        return None
-    # A wide limit, as with few requests, lets a gross drift pass over a lower floor too.
-    ratios = comparison.ratios
-    is_gross = comparison.drift > GROSS_DRIFT and ratios.typical <= ratios.limit
-    if comparison.noise <= HIGH_FLOOR and not is_gross:
-        return None
-    return (
-        f"the noise floor is so high ({comparison.noise:.2g}, with a drift of "
-        f"{comparison.drift:.2g}) that gross faults could pass; use a finer precision, or {_ACCEPT}"
-    )
-
-
-def _unlike_baseline(comparison: StageComparison) -> str | None:
-    """Report a run that does not reproduce a baseline whose drift could hide gross faults."""
-    if not comparison.has_baseline or comparison.against_own_prefill:
-        return None
-    accepted_drift = resolution.baseline_drift(comparison)
-    is_coarse = accepted_drift > HIGH_FLOOR or comparison.drift > GROSS_DRIFT
-    if not is_coarse or resolution.reproduces_baseline(comparison):
-        return None
-    change = resolution.change_from_baseline(comparison)
-    return (
-        f"the baseline drifts so far ({accepted_drift:.2g}) that gross faults could hide in it, "
-        "and this run does not reproduce it in every request (a step's drift changed by "
-        f"{change:.2g} on average). Either the engine has a fault or it now rounds differently; "
-        f"check it with a scored task, and then {_ACCEPT}"
-    )
-
-
-def _unlike_prefill(comparison: StageComparison) -> str | None:
-    """Report a decode that is far from the engine's own prefill, under a high noise floor."""
-    if not comparison.against_own_prefill:
-        return None
-    is_coarse = comparison.noise > HIGH_FLOOR or comparison.drift > GROSS_DRIFT
-    if not is_coarse or resolution.is_near_own_prefill(comparison):
-        return None
-    return (
-        f"decode and prefill differ by {comparison.drift:.2g} on average, and the noise floor is "
-        f"so high ({comparison.noise:.2g}) that this may be rounding or a gross fault; use a finer "
-        "precision"
-    )
-
-
-def _no_original(comparison: StageComparison) -> str | None:
-    """Report an export's reference that needs the original model's logprobs, and lacks them."""
-    if not comparison.gaps.original:
-        return None
-    return (
-        "the export's reference lacks the original model's logprobs, so an engine that runs the "
-        f"original would pass too; {_RECORD}"
-    )
-
-
-def _no_signatures(comparison: StageComparison) -> str | None:
-    """Report a reference without signatures, where a gross fault could pass for lack of them."""
-    ratios = comparison.ratios
-    if comparison.gaps.near_ties and ratios.worst > ratios.outlier:
-        return (
-            f"a request drifts {ratios.worst:.1f}x as far as a healthy one, and the reference "
-            f"lacks the router near-ties that separate a fault from a routing flip; {_RECORD}"
-        )
-    if comparison.gaps.signatures and comparison.noise > DIRECTION_FLOOR:
-        return (
-            f"the reference lacks the fault signatures, {_what_could_hide(comparison)}; {_RECORD}"
-        )
-    return None
-
-
-def _no_residuals(comparison: StageComparison) -> str | None:
-    """Report a baseline without signed errors, where a gross fault could pass for lack of them."""
-    if not comparison.gaps.baseline_residuals or comparison.noise <= DIRECTION_FLOOR:
-        return None
-    consequence = _what_could_hide(comparison)
-    return f"the baseline lacks the direction of its drift, {consequence}; {_ACCEPT}"
-
-
-def _what_could_hide(comparison: StageComparison) -> str:
-    """Return a clause that names the faults which only the direction shows under this floor."""
-    return (
-        f"without which a lost attention head or a wrong position could hide in a noise floor of "
-        f"{comparison.noise:.2g}"
-    )
 
 
 @dataclass(frozen=True)
@@ -392,32 +266,56 @@ RULES: tuple[Rule[StageComparison], ...] = (
     Rule(
         "near-original", INCONCLUSIVE, _near_original, "The run is nearer to an export's original"
     ),
-    Rule("no-original", INCONCLUSIVE, _no_original, "The original's logprobs are not recorded"),
-    Rule("no-signatures", INCONCLUSIVE, _no_signatures, "Signatures are needed and not recorded"),
-    Rule("no-residuals", NEEDS_BASELINE, _no_residuals, "The baseline lacks a direction it needs"),
+    Rule(
+        "no-original", INCONCLUSIVE, doubts.no_original, "The original's logprobs are not recorded"
+    ),
+    Rule(
+        "no-signatures",
+        INCONCLUSIVE,
+        doubts.no_signatures,
+        "Signatures are needed and not recorded",
+    ),
+    Rule(
+        "no-residuals",
+        NEEDS_BASELINE,
+        doubts.no_residuals,
+        "The baseline lacks a direction it needs",
+    ),
     Rule(
         "some-outliers",
         NEEDS_REASON,
-        _OnRatios(_some_outliers),
+        _OnRatios(doubts.some_outliers),
         "A mixture of experts has outliers, but too few to fail",
     ),
     Rule(
         "gross-request",
         NEEDS_REASON,
-        _gross_request,
+        doubts.gross_request,
         "A request drifts 2.8 times its floor, and 0.05 beyond it",
     ),
     Rule(
         "unresolved",
         NEEDS_REASON,
-        _OnRatios(_unresolved),
+        _OnRatios(doubts.unresolved),
         "The drift is twice the margin, but not statistically significant",
     ),
-    Rule("unfailable", INCONCLUSIVE, _OnRatios(_unfailable), "No drift could reach the limit"),
-    Rule("blind", INCONCLUSIVE, _blind, f"The noise floor is above {BLIND_FLOOR}"),
-    Rule("high-floor", NEEDS_BASELINE, _high_floor, f"The noise floor is above {HIGH_FLOOR}"),
-    Rule("unlike-baseline", NEEDS_BASELINE, _unlike_baseline, "A noisy baseline is not reproduced"),
-    Rule("unlike-prefill", INCONCLUSIVE, _unlike_prefill, "A noisy decode is far from its prefill"),
+    Rule(
+        "unfailable", INCONCLUSIVE, _OnRatios(doubts.unfailable), "No drift could reach the limit"
+    ),
+    Rule("blind", INCONCLUSIVE, doubts.blind, f"The noise floor is above {BLIND_FLOOR}"),
+    Rule("high-floor", NEEDS_BASELINE, doubts.high_floor, f"The noise floor is above {HIGH_FLOOR}"),
+    Rule(
+        "unlike-baseline",
+        NEEDS_BASELINE,
+        doubts.unlike_baseline,
+        "A noisy baseline is not reproduced",
+    ),
+    Rule(
+        "unlike-prefill",
+        INCONCLUSIVE,
+        doubts.unlike_prefill,
+        "A noisy decode is far from its prefill",
+    ),
     # This one always gives a finding, which decides only if no rule above gave any.
     Rule("within-limit", PASSED, _OnRatios(_typical_drift), "No rule above found anything"),
 )

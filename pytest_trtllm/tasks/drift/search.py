@@ -8,7 +8,7 @@ the residuals in the check's findings, so the engine is not asked again.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from ...core.generation import Logprobs, Request
 from ...core.llm import Oracle
 from ...core.precision import Precision
 from ...core.probes import PROBES
-from ...core.statistics.drift import DriftDiagnosis, DriftStats, ProbeStats
+from ...core.statistics.drift import DriftDiagnosis, DriftStats, ProbeFit, ProbeStats
 from ...core.verdict import ADVICE, CAUSE, REGRESSION, Finding
 from ...gates.distance import EPSILON
 from ...gates.rules import deciding_finding, note
@@ -42,7 +42,7 @@ class Failure:
 
     `residuals` are the engine's errors along the `paths` of the `requests`. If `has_baseline`,
     the baseline's errors have been subtracted from them. `rounding_share` is the share of their
-    variance that a healthy engine has too.
+    variance that a healthy engine has too. `probes` are the fits to the reference's signatures.
     """
 
     findings: Sequence[Finding]
@@ -51,6 +51,7 @@ class Failure:
     residuals: Residuals
     has_baseline: bool
     rounding_share: float
+    probes: Mapping[str, ProbeFit]
 
     @classmethod
     def to_search(
@@ -80,7 +81,9 @@ class Failure:
         by_floor = ((drift.floor + EPSILON) / (drift.drift + EPSILON)) ** 2
         rounding_share = min(residuals.rounding_share, by_floor)
         paths = oracle_paths.paths_of(reference.rows, requests)
-        return cls(findings, requests, paths, residuals, stored.runs > 1, rounding_share)
+        return cls(
+            findings, requests, paths, residuals, stored.runs > 1, rounding_share, stats.probes
+        )
 
     def searched(self, oracle: Oracle, precision: Precision, seconds: float) -> list[Finding]:
         """Have the oracle search, and return the findings with the fault that it names, if any.
@@ -103,14 +106,20 @@ class Failure:
     def _with_fault(self, fit: FaultFit) -> list[Finding]:
         """Return the findings headed by a named fault, without the guesses that it supersedes."""
         decisive = deciding_finding(self.findings)
+        signature = self.probes.get(fit.name)
+        if signature and abs(fit.size) > signature.limit:
+            fit = replace(fit, limit=signature.limit)
+        # A fault with no limit of its own leaves the row to the test that failed.
+        shown = decisive.shown
+        if decisive.rule in DIRECTION_RULES:
+            shown = naming.bias_cells(self.probes)
         named = replace(
             decisive,
             summary=naming.summary_of(fit, self.has_baseline),
             rule="known-fault",
             data={**decisive.data, **fit.diagnosis().to_data()},
+            shown=fit.table_cells() or shown,
         )
-        if decisive.rule in DIRECTION_RULES and decisive.shown:
-            named = replace(named, shown=naming.table_cells(fit))
         findings = [named]
         if fit.name in _DECLARATIONS:
             advice = f"if that is intended, declare it in the row with `{_DECLARATIONS[fit.name]}`"

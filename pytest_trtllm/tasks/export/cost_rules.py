@@ -16,7 +16,7 @@ from ...core.quantization import Stretch
 from ...core.statistics.export import ExportCostStats
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, REGRESSION, Finding
 from ...gates.intervals import confidence_half_width
-from ...gates.rules import Rule, apply
+from ...gates.rules import Rule, apply, with_cells
 
 # An export fails if its KL is significantly more than this many times that of plain rounding.
 MARGIN = 1.5
@@ -209,11 +209,12 @@ def _no_yardstick(cost: Cost) -> str | None:
     return f"our own rounding gives NaN or infinity, so only a budget can judge the cost: {cost}"
 
 
-def _over_budget(cost: Cost) -> str | None:
-    """Return a message if the user set a budget, and perplexity rises by more than that."""
+def _over_budget(cost: Cost) -> Finding | None:
+    """Return a finding if the user set a budget, and perplexity rises by more than that."""
     if cost.budget is None or cost.perplexity_rise <= cost.budget:
         return None
-    return f"quantisation costs more than the budget of {cost.budget:.3g}%: {cost}"
+    summary = f"quantisation costs more than the budget of {cost.budget:.3g}%: {cost}"
+    return with_cells(summary, *_table_cells(cost))
 
 
 def _over_rounding(cost: Cost) -> str | None:

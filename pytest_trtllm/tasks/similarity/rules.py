@@ -12,7 +12,7 @@ from typing import Any
 from ...core.credentials import contains_token
 from ...core.statistics.similarity import SimilarityStats, TextMeasure, TextPair
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, NEEDS_REASON, PASSED, REGRESSION, Finding
-from ...gates.rules import Rule, apply
+from ...gates.rules import Rule, apply, with_cells
 
 # Unrelated texts of one language score about 0.3.
 FAR_TEXT = 0.5
@@ -158,29 +158,38 @@ class _Matches:
         similarities = (match.similarity for match in self.matches)
         return min((value for value in similarities if value >= self.threshold), default=None)
 
+    @property
+    def table_cells(self) -> tuple[str, str]:
+        """Return the lowest similarity and the threshold, as the verdict table prints them."""
+        lowest = self.lowest_similarity
+        return "-" if lowest is None else f"similarity {lowest:.2f}", f"{self.threshold:.2f}"
+
     def heading(self, index: int) -> str:
         """Return a line that gives one sample's name and similarity."""
         return f"{self.names[index]}: similarity {self.matches[index].similarity:.2f}"
 
 
-def _dissimilar(run: _Matches) -> str | None:
-    """Return a message that counts the texts which do not match, if there are any."""
+def _dissimilar(run: _Matches) -> Finding | None:
+    """Return a finding that counts the texts which do not match, if there are any."""
     if not run.failed:
         return None
-    return (
+    summary = (
         f"{len(run.failed)} of {len(run.names)} texts differ from what is expected: their "
         f"similarity is under {run.threshold:g}"
     )
+    return with_cells(summary, *run.table_cells)
 
 
-def _little_compared(run: _Matches) -> str | None:
-    """Return a message if under half the expected text was compared, as after early near-ties."""
+def _little_compared(run: _Matches) -> Finding | None:
+    """Return a finding if under half the expected text was compared, as after early near-ties."""
     if run.compared_fraction >= _MIN_COMPARED:
         return None
-    return (
+    summary = (
         f"only {run.compared_fraction:.0%} of the reference text could be compared; use more "
         "prompts, or ones on which the model is more confident"
     )
+    compared = f"{run.compared_fraction:.0%} compared"
+    return with_cells(summary, compared, f"at least {_MIN_COMPARED:.0%}")
 
 
 def _similar(run: _Matches) -> str:
@@ -265,8 +274,7 @@ def _findings(run: _Matches, stats: SimilarityStats, failures: Sequence[str]) ->
     if not run.failed:
         named_matches = zip(run.names, run.matches, strict=True)
         details = [f"{name} {match.note}" for name, match in named_matches if match.note]
-    lowest = run.lowest_similarity
-    shown = "-" if lowest is None else f"similarity {lowest:.2f}", f"{run.threshold:.2f}"
+    lowest, shown = run.lowest_similarity, run.table_cells
     statistics_note = Finding(
         "", details, measured=lowest, limit=run.threshold, data=stats.to_data(), shown=shown
     )

@@ -1,0 +1,76 @@
+"""Working out what a check that passed could not have seen, and which suite would."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..core.deployment import Deployment
+from ..core.llm import EngineInfo
+from ..core.probes import PROBES
+from ..core.statistics.blind_spots import BlindSpot, BlindSpots
+from ..core.statistics.drift import ProbeStats
+from ..core.verdict import PASSED, Finding
+from ..gates.rules import deciding_finding, note
+from ..tasks.task import Task
+
+# For each suite, the faults that take its requests or its method to show. Suites for features that
+# an engine may not use, such as `lora`, are left out.
+_FAULTS_BY_SUITE = {
+    "drift": "a small numerical error",
+    "audit": "a slightly wrong head or matrix",
+    "long": "long-context faults",
+    "ragged": "padding faults",
+    "reuse": "prefix cache faults",
+    "sampler": "sampler faults",
+    "text": "stop word and tokenizer faults",
+}
+_SUITES_OF_ENCODER_DECODERS = ("drift", "audit")
+_NUMERICAL_GATES = ("drift", "audit")
+_FINER_DTYPE = "a finer dtype"
+
+
+def blind_spots_note(
+    task: Task, deployment: Deployment, info: EngineInfo, findings: Sequence[Finding]
+) -> Finding:
+    """Return a note whose data lists a check's blind spots. It is empty unless the check passes."""
+    if deciding_finding(findings).kind != PASSED:
+        return note()
+    groups = {}
+    if not task.model_kind:
+        groups["suites"] = _of_other_suites(task, deployment, info)
+    rounds = info.precision.lowest != "float32"
+    if task.model_kind or task.gate in _NUMERICAL_GATES:
+        rounding = BlindSpot("errors as small as rounding", _FINER_DTYPE)
+        groups["rounding"] = [rounding] if rounds else []
+    stages = [stats for finding in findings if (stats := ProbeStats.find(finding.data))]
+    if stages:
+        # A known fault that hides even in float32 has no effect on this model.
+        groups["probes"] = _of_probes(stages) if rounds else []
+    return note(**BlindSpots(unseen=groups).to_data())
+
+
+def _of_other_suites(task: Task, deployment: Deployment, info: EngineInfo) -> list[BlindSpot]:
+    """Return the faults that only other suites show, of those that can run on this model."""
+    left_out = {task.gate, task.name.partition("-")[0]}
+    if task.gate in _NUMERICAL_GATES:
+        left_out.add("drift")
+    if deployment.spec.oracle != "transformers" or "logprobs" not in info.features:
+        left_out.add("audit")
+    suites = _SUITES_OF_ENCODER_DECODERS if deployment.shape.encoder_decoder else _FAULTS_BY_SUITE
+    return [BlindSpot(_FAULTS_BY_SUITE[suite], suite) for suite in suites if suite not in left_out]
+
+
+def _of_probes(stages: Sequence[ProbeStats]) -> list[BlindSpot]:
+    """Return the known faults that move this model too little to have failed any of the stages.
+
+    Rounding to 8 bits is left out, as the drift's size shows it too, unless it is as small as the
+    engine's own rounding.
+    """
+    fits = [(name, fit) for stage in stages for name, fit in stage.probes.items()]
+    seen = {name for name, fit in fits if PROBES[name].seen(fit.limit)}
+    unseen = [PROBES[name] for name in dict(fits) if name not in seen]
+    return [
+        BlindSpot(probe.title if probe.fault else f"a wrong {probe.title}", _FINER_DTYPE)
+        for probe in unseen
+        if not probe.partial
+    ]

@@ -1,0 +1,70 @@
+"""A pass says what it could not have seen, and which suite would."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from pytest_trtllm import Audit, Drift
+from pytest_trtllm.core.precision import Precision
+from pytest_trtllm.core.spec import LLMSpec
+from pytest_trtllm.gates.rules import decide, note
+from pytest_trtllm.report import blind_spots
+from pytest_trtllm.runner.blind_spots import blind_spots_note
+from pytest_trtllm.tasks.text.task import Text
+from pytest_trtllm.tasks.workloads.long import Long
+from tests.support import drifts
+
+from .samples import result_of, run_of
+from .test_caveats import reports
+
+DRIFT, AUDIT = Drift(["a"]), Audit(["a"])
+
+
+def checked(task, model="m", ratio=1, dtype="float16", encoder_decoder=False, notes=()):
+    shape = SimpleNamespace(encoder_decoder=encoder_decoder)
+    deployment = SimpleNamespace(spec=LLMSpec(model), shape=shape)
+    info = SimpleNamespace(precision=Precision(dtype), features=["logprobs"])
+    findings = [*drifts.findings(drifts.noisy(ratio)), *notes]
+    findings.append(blind_spots_note(task, deployment, info, findings))
+    return result_of(decide(task.gate, findings), model)
+
+
+def remedies(*results):
+    [line] = blind_spots.lines(run_of(*results))
+    return [item.rpartition("(")[2].rstrip(").").removesuffix(" would") for item in line.split(";")]
+
+
+def test_every_report_has_the_line():
+    run = run_of(checked(DRIFT))
+    [line] = blind_spots.lines(run)
+    assert line.startswith("On m, this run could not have seen: a slightly wrong head or matrix (")
+    assert [text.count(line) for text in reports(run)] == [1, 1, 1]
+
+
+def test_only_suites_that_did_not_run_on_the_model_are_named():
+    rest = ["ragged", "reuse", "sampler"]
+    assert remedies(checked(DRIFT)) == ["audit", "long", *rest, "text", "a finer dtype"]
+    assert remedies(checked(Text())) == ["drift", "audit", "long", *rest]
+    assert remedies(*map(checked, (AUDIT, Long(), Text()))) == [*rest, "a finer dtype"]
+    assert remedies(checked(AUDIT), checked(Long(), dtype="float32")) == [*rest, "text"]
+    assert remedies(checked(DRIFT, encoder_decoder=True)) == ["audit", "a finer dtype"]
+
+
+def test_a_suite_that_reached_no_verdict_covers_nothing():
+    waived = replace(checked(AUDIT), status="waived")
+    assert remedies(checked(DRIFT), waived)[0] == "audit"
+
+
+@pytest.mark.parametrize(("limit", "is_listed"), [(0.5, False), (500.0, True)])
+def test_a_known_fault_that_is_too_faint_is_listed(limit, is_listed):
+    residuals = {"values": [], "dtype": "float16", "runs": 1}
+    probes = note(probes={"norm-epsilon": (0.0, 0.1, limit)}, residuals=residuals)
+    [line] = blind_spots.lines(run_of(checked(DRIFT, notes=[probes]), checked(Text())))
+    assert ("a wrong norm epsilon (a finer dtype)" in line) == is_listed
+
+
+def test_models_share_a_line_and_one_that_failed_has_none():
+    results = checked(DRIFT, "a"), checked(DRIFT, "b"), checked(DRIFT, "c", 3), checked(Text(), "c")
+    [line] = blind_spots.lines(run_of(*results))
+    assert line.startswith("On a, b, this run")
