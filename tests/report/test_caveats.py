@@ -29,7 +29,7 @@ def test_each_notice_is_shown_once(status):
     a = with_data(a, notices=["The weights changed.", "It replaced a baseline."])
     b = with_data(b, notices=["The weights changed."])
     for text in reports(run_of(a, b, notes=[f"note {n}" * 50 for n in range(100)])):
-        assert text.count("The weights changed.") == text.count("a: It replaced a baseline.") == 1
+        assert text.count("The weights changed.") == text.count("a float16 drift: It repl") == 1
     assert dict(junit.properties([a, b]))["trtllm2_notices"] == "The weights changed."
 
 
