@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import shutil
+from collections.abc import Callable
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -22,6 +24,14 @@ TYPES = {
 _KINDS = gguf.TokenType
 
 
+class Conversion(NamedTuple):
+    """How a model type is written: llama.cpp's names for it, and the function for its tensors."""
+
+    architecture: gguf.MODEL_ARCH
+    pre_tokenizer: str
+    convert: Callable
+
+
 def server_command(*extra, slots=4):
     """Slots of 1,024 tokens each, on one thread."""
     program = shutil.which("llama-server") or pytest.skip("llama-server is not on PATH")
@@ -30,24 +40,26 @@ def server_command(*extra, slots=4):
     return [program, *place, *sizes, *extra]
 
 
-def write_gguf(model_dir, path, kind, layers=None, wrong_rope=False):
-    """Convert a Llama or a GPT-NeoX. With `wrong_rope`, RoPE rotates the wrong pairs of rows."""
+def write_gguf(model_dir, path, kind, layers=None, wrong_rope=False, conversions=None):
+    """Convert a Llama, a GPT-NeoX, or a model whose type is a key of `conversions`.
+
+    With `wrong_rope`, RoPE rotates the wrong pairs of rows.
+    """
     config = json.loads((model_dir / "config.json").read_text())
     layers = layers or config["num_hidden_layers"]
-    is_llama = config["model_type"] == "llama"
-    architecture = gguf.MODEL_ARCH.LLAMA if is_llama else gguf.MODEL_ARCH.GPTNEOX
+    architecture, pre_tokenizer, convert = (conversions or _CONVERSIONS)[config["model_type"]]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_block_count(layers)
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
-    _add_tokenizer(writer, model_dir, config["vocab_size"], "smollm" if is_llama else "olmo")
+    _add_tokenizer(writer, model_dir, config["vocab_size"], pre_tokenizer)
 
-    convert = _convert_llama if is_llama else _convert_gpt_neox
     names = gguf.get_tensor_name_map(architecture, layers)
     for name, weight in convert(writer, config, _weights(model_dir), wrong_rope):
-        stored = TYPES[kind if weight.ndim == 2 else "float32"]
+        # llama.cpp takes vectors and convolutions only in float32.
+        stored = TYPES[kind if weight.ndim >= 2 and "conv1d" not in name else "float32"]
         # The layers that were cut off have no name.
         if target := names.get_name(name, try_suffixes=(".weight", ".bias")):
             writer.add_tensor(target, gguf.quantize(weight, stored), raw_dtype=stored)
@@ -57,7 +69,7 @@ def write_gguf(model_dir, path, kind, layers=None, wrong_rope=False):
     writer.close()
 
 
-def _convert_llama(writer, config, weights, wrong_rope):
+def convert_llama(writer, config, weights, wrong_rope):
     """Write a Llama's own settings, and yield its tensors in llama.cpp's layout."""
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
@@ -89,6 +101,12 @@ def _convert_gpt_neox(writer, config, weights, wrong_rope):
                 parts[:2, :, :rotated_rows] = parts[:2, :, order]
             weight = parts.reshape(weight.shape)
         yield name, weight
+
+
+_CONVERSIONS = {
+    "llama": Conversion(gguf.MODEL_ARCH.LLAMA, "smollm", convert_llama),
+    "gpt_neox": Conversion(gguf.MODEL_ARCH.GPTNEOX, "olmo", _convert_gpt_neox),
+}
 
 
 def _weights(model_dir):

@@ -1,0 +1,1 @@
+"""Real bugs of released engines: whether the default suites, and other methods, catch them."""
