@@ -62,8 +62,6 @@ def ask_completions(settings: dict[str, Any], request: dict[str, Any]) -> dict[s
 
     This serves vLLM, trtllm-serve and plain servers, of which the last give only the text.
     """
-    if "adapter" in request:
-        raise RuntimeError("this script cannot give a server the adapter that the failure needs")
     dialect = settings["dialect"]
     body = {
         "model": settings["served_model"],
@@ -142,5 +140,14 @@ def engine(settings: dict[str, Any]) -> Iterator[Any]:
         raise RuntimeError("start the server, and give its address as this script's argument")
     native_routes = {"llama.cpp": ask_llama_cpp, "sglang": ask_sglang}
     ask = partial(native_routes.get(settings["dialect"], ask_completions), settings)
-    with ThreadPoolExecutor(settings["concurrency"]) as threads:
-        yield lambda batch: list(threads.map(ask, batch))
+
+    def generate(batch: Any) -> list[dict[str, Any]]:
+        """Return the server's reply to each request of the batch."""
+        if any("adapter" in request for request in batch):
+            raise RuntimeError(
+                "this script cannot give a server the adapter that the failure needs"
+            )
+        with ThreadPoolExecutor(settings["concurrency"]) as threads:
+            return list(threads.map(ask, batch))
+
+    yield generate

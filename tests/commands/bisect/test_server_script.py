@@ -19,3 +19,13 @@ def test_it_gets_tokens_and_logprobs(smollm, kind, dialect, logprobs):
             [reply] = generate([{"prompt": [5, 6], "max_tokens": 3, "ignore_eos": True}])
     assert reply["tokens"] == app.script[:3]
     assert reply["logprobs"] == [app.top(at, logprobs) for at in range(3)]
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+def test_it_does_not_run_without_an_adapter_that_the_failure_needs(smollm, dialect):
+    with (
+        serving(SGLang(smollm)) as url,
+        engine({"url": url, "dialect": dialect}) as generate,
+        pytest.raises(RuntimeError, match="adapter"),
+    ):
+        generate([{"prompt": [5, 6], "adapter": "ferries"}])
