@@ -79,6 +79,7 @@ def compare(
         has_baseline=check.baseline is not None,
         against_own_prefill=task.against_own_prefill,
         envelope=task.envelope and check.baseline is None,
+        is_control=any(other.control == stage.name for other in check.stages),
         texts=texts,
         has_logged_prompts=task.request_log is not None,
         crossings_needed=crossings_needed,

@@ -20,6 +20,7 @@ from .steps import PHASES, ComparedRequest, Step, mean
 # In float32 the floor is nil, so the margin is in effect one EPSILON of drift.
 MARGINS_WITHOUT_DIRECTION = {"float32": 2.0, "float16": 1.25, "bfloat16": 1.5}
 # These apply where the direction is tested too, as it normally is in `drift`, `long` and `lora`.
+# They also apply to a workload's control, which takes the same plain path through the engine.
 MARGINS_WITH_DIRECTION = MARGINS_WITHOUT_DIRECTION | {"bfloat16": 1.25}
 # Where the engine's own noise is known, the margin is at most this many times that. A run that adds
 # rounding of its own, as large as all that the plainest path has, drifts 1.41 times as far.
@@ -154,6 +155,7 @@ class StageComparison:
         against_own_prefill: Whether the engine's own prefill stands in for the oracle. The floors
             are then estimates, which no baseline replaces step by step.
         envelope: Whether the floors are the worst of several healthy runs of the same steps.
+        is_control: Whether the stage is the engine's plainest path, by which others are judged.
         texts: The text of token ids, for messages.
         has_logged_prompts: Whether the prompts come from a request log, so that no output may be
             quoted in the results.
@@ -176,6 +178,7 @@ class StageComparison:
     has_baseline: bool = False
     against_own_prefill: bool = False
     envelope: bool = False
+    is_control: bool = False
     texts: Mapping[int, str] = field(default_factory=dict)
     has_logged_prompts: bool = False
     crossings_needed: int = 0
@@ -190,8 +193,14 @@ class StageComparison:
     @property
     def usual_margin(self) -> float:
         """How many times the noise floor any healthy engine may drift in this stage."""
-        margins = MARGINS_WITH_DIRECTION if self.direction else MARGINS_WITHOUT_DIRECTION
-        return margins[self.precision.lowest]
+        if self.direction or (self.is_control and self._has_steady_floors):
+            return MARGINS_WITH_DIRECTION[self.precision.lowest]
+        return MARGINS_WITHOUT_DIRECTION[self.precision.lowest]
+
+    @property
+    def _has_steady_floors(self) -> bool:
+        """Whether the floors are the worst of several healthy runs, and are of logprobs."""
+        return self.envelope and self.evidence_level != "tokens"
 
     @property
     def margin(self) -> float:
@@ -270,7 +279,7 @@ class StageComparison:
                     phases.setdefault(phase, []).append(self._log_ratio(phase_steps))
         if self.late_stretches:
             phases[LATE] = [self._log_ratio(steps) for steps in self.late_stretches]
-        is_envelope = self.envelope and self.evidence_level != "tokens"
+        allowed_share = _ALLOWED_SHARE_OVER_ENVELOPE if self._has_steady_floors else _ALLOWED_SHARE
         return Ratios(
             whole=[self._log_ratio(steps) for steps in steps_by_request],
             phases=phases,
@@ -280,7 +289,7 @@ class StageComparison:
             worst=max(self.outlier_ratios.values(), default=1.0),
             outlier=self.outlier_limit,
             yardstick="baseline" if self.has_baseline else "floor",
-            allowed_share=_ALLOWED_SHARE_OVER_ENVELOPE if is_envelope else _ALLOWED_SHARE,
+            allowed_share=allowed_share,
             margin=self.margin,
             floor=self.floor,
         )

@@ -57,6 +57,15 @@ def test_a_batch_that_rounds_afresh_and_a_little_more_passes(level):
         assert batched(noisy(1.15 * level, seed, count=8), alone).status == "passed"
 
 
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [({}, "regression"), ({"is_control": False}, "passed"), ({"envelope": False}, "passed")],
+)
+def test_a_control_has_the_margin_of_the_drift_suite(fields, status):
+    fields = BFLOAT16 | {"envelope": True, "is_control": True} | fields
+    assert verdict_on(comparison(noisy(1.42, spread=0.05), **fields)).status == status
+
+
 def test_a_batch_under_the_floor_fails_if_the_engine_is_far_quieter_alone():
     verdict = batched(noisy(0.9), noisy(0.3, seed=1))
     assert rules_of(verdict) == ["over-margin", "many-over"]

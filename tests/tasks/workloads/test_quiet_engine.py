@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_trtllm.core.precision import Precision
+from pytest_trtllm.core.statistics.drift import DriftStages
 from pytest_trtllm.store.references import Reference
 from pytest_trtllm.tasks.task import JudgeInputs
 from pytest_trtllm.tasks.workloads.pressure import Pressure
@@ -45,6 +46,11 @@ def test_a_path_that_loses_three_bits_fails(tmp_path_factory, task, stage):
     broken = with_stages(quiet, {stage: coarse.measured.output.stages[stage]}).verdict()
     assert (broken.status, broken.summary.partition(":")[0]) == ("regression", stage), broken
     assert "many-over" in rules_of(broken)
+
+    control = "alone" if stage == "together" else "cold"
+    healthy = coarse.verdict()
+    assert healthy.status == "passed", healthy
+    assert DriftStages.find(healthy.data).stages[control].margin == 1.25
 
 
 @pytest.mark.parametrize(
