@@ -111,6 +111,7 @@ class Checkpoint:
         with reporting_damage(folder):
             files = [safe_open(path, "pt") for path in safetensors_files(Path(folder))]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        self._is_quantised: dict[str | None, bool] = {}
         self.cache_scales: dict[tuple[str, str], str] = {}
         weights = defaultdict[str, dict[str, str]](dict)
         biases = {}
@@ -218,8 +219,11 @@ class Checkpoint:
 
     def is_quantised(self, entry: WeightEntry) -> bool:
         """Return whether the entry is stored as quantised codes, whatever the config says."""
-        plain = {"weight": self.tensor(entry.parts["weight"])} if "weight" in entry.parts else {}
-        return layouts.is_quantised(plain)
+        name = entry.parts.get("weight")
+        if name not in self._is_quantised:
+            plain = {"weight": self.tensor(name)} if name else {}
+            self._is_quantised[name] = layouts.is_quantised(plain)
+        return self._is_quantised[name]
 
     def recipe(self, entry: WeightEntry) -> Recipe | None:
         """Return the config's recipe for an entry that is stored quantised, or else None."""

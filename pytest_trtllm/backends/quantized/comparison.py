@@ -14,15 +14,33 @@ from .checkpoint import HEAD, Checkpoint
 from .layer_comparison import LayerComparison, layer_prefix
 
 
-@torch.no_grad()
 def compare(
-    original: Checkpoint, export: Checkpoint, shape: ModelShape, scope: Scope = "values"
+    original: Checkpoint,
+    export: Checkpoint,
+    shape: ModelShape,
+    scope: Scope = "values",
+    on_gpu: bool = False,
 ) -> tuple[int, list[TensorFault]]:
     """Compare an export with its original. Return the number of matrices checked, and the faults.
 
     The `scope` is every tensor's "values", only their "structure", or only the "components" outside
-    the text model, such as a vision tower.
+    the text model, such as a vision tower. With `on_gpu`, a GPU does the work if it has room.
     """
+    if on_gpu and torch.cuda.is_available():
+        try:
+            return _compare_on("cuda", original, export, shape, scope)
+        except RuntimeError as error:
+            # A running server may have taken nearly all of the GPU's memory.
+            if "out of memory" not in str(error):
+                raise
+    return _compare_on("cpu", original, export, shape, scope)
+
+
+@torch.no_grad()
+def _compare_on(
+    device: str, original: Checkpoint, export: Checkpoint, shape: ModelShape, scope: Scope
+) -> tuple[int, list[TensorFault]]:
+    """Return what `compare` does, from a comparison on this device."""
     components = _components(original, shape) | _components(export, shape)
     names = [
         name
@@ -40,7 +58,8 @@ def compare(
         # A rotation of the text model reaches what reads or writes its hidden states, not a tower.
         is_rotated = export.quantization.rotated and not (component or "").endswith("tower")
         by_value = scope != "structure" and not is_rotated
-        layer_faults = list(LayerComparison(original, export, shape, by_value).faults(members))
+        comparison = LayerComparison(original, export, shape, by_value, device)
+        layer_faults = list(comparison.faults(members))
         # An MTP head fuses two norms into one matrix, which `size_faults` would not follow.
         if is_rotated and scope != "structure" and not layer_faults and component != MTP_HEAD:
             layer_faults += rotation.size_faults(original, export, members)

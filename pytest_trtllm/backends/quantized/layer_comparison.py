@@ -69,13 +69,15 @@ class _Fold:
 class LayerComparison:
     """The comparison of one layer of an export with the original's. Use each only once.
 
-    Unless `by_value`, it checks only presence, shapes, scales, and for NaN or all zeros.
+    Unless `by_value`, it checks only presence, shapes, scales, and for NaN or all zeros. The
+    tensors are compared on `device`.
     """
 
     original: Checkpoint
     export: Checkpoint
     shape: ModelShape
     by_value: bool
+    device: str = "cpu"
     folds: list[_Fold] = field(default_factory=list)
     # The number of columns of each matrix that compensates for no fold, bar output projections.
     unscaled_widths: dict[str, int] = field(default_factory=dict)
@@ -126,6 +128,8 @@ class LayerComparison:
             return
         if exported.codes.shape != original.codes.shape:
             raise Damaged(f"has the shape {[*exported.codes.shape]}, not {[*original.codes.shape]}")
+        if self.device != "cpu":
+            exported, original = exported.to(self.device), original.to(self.device)
         if not self.by_value:
             _check_not_destroyed(exported, original)
         elif exported.codes.ndim == 2:

@@ -54,6 +54,11 @@ class Weight:
         scale_rows = None if self.scheme is None else self.scale_rows[rows]
         return replace(self, codes=self.codes[rows], scale_rows=scale_rows)
 
+    def to(self, device: str) -> Weight:
+        """Return this weight with all its tensors on the device."""
+        tensors = {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
+        return replace(self, **{name: tensor.to(device) for name, tensor in tensors.items()})
+
     def per_code(self, grid: Any) -> Any:
         """Expand a grid of per-block scales or zero points, to broadcast over the codes."""
         by_row = grid[self.scale_rows]
@@ -61,7 +66,7 @@ class Weight:
 
     def stored(self) -> Any:
         """Return the dequantised values in float32, without any `pre_quant_scale`."""
-        codes = self.codes.float()
+        codes = numbers.as_float32(self.codes)
         if self.scheme is None:
             return codes
         if self.zero is not None:

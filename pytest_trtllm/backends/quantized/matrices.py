@@ -35,6 +35,10 @@ _MAX_NOT_NEAREST_SHARE = 0.1
 _SAMPLE_VALUES = 1 << 16
 _MIN_SAMPLE_ROWS = 32
 _CHUNK_VALUES_PER_THREAD = 1 << 17
+# A GPU gains nothing from small chunks. This only bounds the memory that they take.
+_GPU_CHUNK_VALUES = 1 << 24
+# Rounding to nearest stays within 0.5 code spacings, and an exporter's arithmetic adds a little.
+_MAX_NEAREST_GAPS = 0.55
 _TINY = 1e-30
 
 
@@ -127,10 +131,31 @@ class Pair:
         return self[::odd_stride]
 
     def chunks(self) -> Iterator[Pair]:
-        """Yield this pair in consecutive groups of rows that fit in the CPU's cache."""
+        """Yield this pair in consecutive groups of rows that fit in a CPU's cache."""
         rows, columns = self.exported.codes.shape
-        size = max(1, _CHUNK_VALUES_PER_THREAD * torch.get_num_threads() // columns)
+        on_cpu = _CHUNK_VALUES_PER_THREAD * torch.get_num_threads()
+        size = max(1, (on_cpu if self.exported.codes.is_cpu else _GPU_CHUNK_VALUES) // columns)
         return (self[start : start + size] for start in range(0, rows, size))
+
+    def is_plain_fp8(self) -> bool:
+        """Return whether the export is the target rounded to the nearest FP8 codes, well scaled.
+
+        That is the commonest export, and this test is several times as quick as the general ones.
+        False says nothing, and leaves the matrix to those.
+        """
+        exported = self.exported
+        is_fp8 = exported.scheme and (exported.scheme.kind, exported.scheme.bits) == ("float", 8)
+        if not is_fp8 or exported.zero is not None or not numbers.use_their_range(exported.codes):
+            return False
+        return all(
+            numbers.are_near(
+                chunk.exported.codes,
+                chunk.target,
+                chunk.exported.per_code(exported.scale),
+                _MAX_NEAREST_GAPS,
+            )
+            for chunk in self.chunks()
+        )
 
     def not_nearest(self, max_gaps: float) -> Any:
         """Return a mask of the values whose code is over `max_gaps` code spacings from the target.
@@ -148,7 +173,8 @@ class Pair:
                 ideal_codes.add_(exported.per_code(exported.zero))
                 max_gaps += SLACK * high
             magnitudes = ideal_codes.clamp_(low, high).abs()
-            excess = ideal_codes.sub_(exported.codes.float()).abs_().sub_(magnitudes, alpha=SLACK)
+            excess = ideal_codes.sub_(numbers.as_float32(exported.codes)).abs_()
+            excess.sub_(magnitudes, alpha=SLACK)
             excess.sub_(numbers.spacing(magnitudes, exported.scheme), alpha=max_gaps)
         if excess.max() <= 0:
             return None
@@ -174,9 +200,12 @@ def check(pair: Pair, exact: bool) -> Any:
     Return None if it was rounded to nearest. Otherwise return each row's fitted scale, which the
     caller must explain. `exact` says that the pair's column scales are known rather than fitted.
     """
-    exported, sample = pair.exported, pair.sample
+    exported = pair.exported
     if exported.scheme and not (exported.scale.isfinite().all() and exported.scale.any()):
         raise Damaged("has a weight scale that is zero, NaN or infinite")
+    if exact and pair.is_plain_fp8():
+        return None
+    sample = pair.sample
     wrong = sample.not_nearest(0.5)
     is_nearest = exact and (wrong is None or wrong.any(1).float().mean() <= _MAX_NOT_NEAREST_SHARE)
     row_scales = []
@@ -186,14 +215,14 @@ def check(pair: Pair, exact: bool) -> Any:
     first_row = 0
     for chunk in pair.chunks():
         if is_nearest:
-            wrong = chunk.not_nearest(0.55)
+            wrong = chunk.not_nearest(_MAX_NEAREST_GAPS)
         else:
             row_scales.append(chunk.row_scales)
             wrong = chunk.in_far_tiles()
         if wrong is not None and wrong.any():
             outlier_rows += int(wrong.any(1).sum()) if chunk.stored.isfinite().all() else math.inf
             offset = torch.tensor([first_row, 0])
-            corners += [offset + corner for corner in wrong.nonzero().aminmax(dim=0)]
+            corners += [offset + corner.cpu() for corner in wrong.nonzero().aminmax(dim=0)]
         first_row += len(chunk.exported.codes)
     if exported.scheme and sample.error_ratio > _SUSPICIOUS_ERROR_RATIO:
         used = len(sample.exported.codes.float().unique())

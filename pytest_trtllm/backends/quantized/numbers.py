@@ -25,6 +25,9 @@ _E4M3_SMALLEST = 2**-9
 _E2M1_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _FLOAT32_EXPONENT_MASK = 0x7F800000
 _TINY = 1e-30
+# Shifted left by 7 bits, an E4M3 code is the float16 of its value times this, subnormals included.
+_E4M3_AS_HALF = 2.0**-8
+_E4M3_NAN = 0x7F
 
 
 def unpacked(words: Any, bits: int) -> Any:
@@ -47,6 +50,46 @@ def from_e2m1(packed: Any) -> Any:
     by_byte = by_code[unpacked(torch.arange(256, dtype=torch.uint8), 4).long()].view(torch.int16)
     pairs = by_byte.index_select(0, packed.flatten().int())
     return pairs.view(E4M3).view(*packed.shape[:-1], -1)
+
+
+def _half_bits(codes: Any) -> Any:
+    """Return E4M3 codes as the bits of the float16 values that are `_E4M3_AS_HALF` times theirs."""
+    # Widening extends the sign over two of the bits that the shift keeps, and one must stay clear.
+    return codes.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+
+
+def _magnitude_codes(codes: Any) -> Any:
+    """Return E4M3 codes without their signs, as integers, which have the order of the values."""
+    return codes.view(torch.uint8) & _E4M3_NAN
+
+
+def as_float32(codes: Any) -> Any:
+    """Return codes of any dtype in float32. On a CPU, torch converts E4M3 several times slower."""
+    if codes.dtype != E4M3 or not codes.is_cpu or not codes.numel():
+        return codes.float()
+    if _magnitude_codes(codes).max() == _E4M3_NAN:
+        return codes.float()
+    return _half_bits(codes).view(torch.float16).float().div_(_E4M3_AS_HALF)
+
+
+def are_near(codes: Any, values: Any, scale: Any, max_gaps: float) -> bool:
+    """Return whether each E4M3 code is within `max_gaps` codes of its value over its `scale`.
+
+    Floats of one sign are in the order of their bits, so this needs only a subtraction of integers.
+    """
+    ideal_bits = (values * (_E4M3_AS_HALF / scale)).half().view(torch.int16)
+    lowest, highest = torch.stack(ideal_bits.sub_(_half_bits(codes)).aminmax()).tolist()
+    return max(-lowest, highest) <= max_gaps * 2**7
+
+
+def use_their_range(codes: Any) -> bool:
+    """Return whether E4M3 codes have no NaN, and most rows reach 16, far above the subnormals.
+
+    Rounding to such codes has the format's usual relative error, whatever their exact scale is.
+    """
+    largest_by_row = _magnitude_codes(codes).amax(1)
+    code_of_16 = 0x58
+    return bool((largest_by_row.max() < _E4M3_NAN) & (largest_by_row.median() >= code_of_16))
 
 
 def limits(scheme: Scheme) -> tuple[float, float]:
