@@ -19,8 +19,9 @@ from .files import lock, write_atomically
 # These keys say where and how a config was saved, and nothing about the model.
 _IGNORED_CONFIG_KEYS = ("transformers_version", "_name_or_path", "_from_model_config")
 # A file that was just written could change again within one tick of its file system's clock, and
-# keep its timestamps. So its hash is cached only once it is this old.
-_SETTLED_SECONDS = 2
+# keep its timestamps. So its hash is cached only once it is this old. A tick is up to two seconds
+# where timestamps are whole seconds, and else a hundredth.
+_SETTLED_SECONDS, _FINE_SETTLED_SECONDS = 2, 0.2
 _HASHING_THREADS = 8
 
 
@@ -95,7 +96,8 @@ class Fingerprints:
         file_hash = sha256([path])
         if _FileVersion.of(path) != version:
             raise ConfigError(f"{path} changed while it was read; run again once it is written")
-        if started_ns - version.changed_ns > _SETTLED_SECONDS * 10**9:
+        settled_seconds = _FINE_SETTLED_SECONDS if version.changed_ns % 10**9 else _SETTLED_SECONDS
+        if started_ns - version.changed_ns > settled_seconds * 10**9:
             with suppress(ConfigError):
                 write_atomically(cache_file, file_hash)
         return file_hash

@@ -86,6 +86,7 @@ def test_weights_are_hashed_once_however_many_ask(tmp_path, monkeypatch, cache_i
         return real(*data)
 
     monkeypatch.setattr(fingerprints, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(fingerprints, "_FINE_SETTLED_SECONDS", -1)
     monkeypatch.setattr(hashlib, "sha256", sha256)
     with ThreadPoolExecutor(2) as threads:
         found = list(threads.map(fingerprints.Fingerprints(tmp_path / "cache").file, [weights] * 2))

@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from ...core.errors import Unsupported
 from . import anatomy, loading, recurrence
@@ -27,8 +29,11 @@ from .cutting import cut
 _LOGIT_STD = 4.0
 # The standard deviation of biases, norm weights and other vectors.
 _VECTOR_STD = 0.1
-# Random values are drawn this many at a time, to bound the memory that it takes.
-_CHUNK_VALUES = 1 << 24
+# Random values are drawn this many at a time, which stay in the CPU's cache. A multiple of four
+# wastes no draw, so the values do not depend on it.
+_CHUNK_VALUES = 1 << 18
+# Older releases of safetensors copy a shard in order to write it, so only so many are in progress.
+_WRITING_THREADS = 4
 # One token for each byte, and an end token.
 _MIN_VOCABULARY = 257
 
@@ -48,11 +53,28 @@ def synthesize(source: str, layers: int | None, trust_remote_code: bool, folder:
     config = loading.load_config(folder, trust_remote_code)
     model = _empty_model(config, trust_remote_code)
     _fill(model)
-    model.save_pretrained(folder, max_shard_size="5GB")
+    _save(model, folder)
     # Saving rewrote the config. An older transformers or engine can read the user's own spelling.
     (Path(folder) / "config.json").write_text(config_text)
     (Path(folder) / "generation_config.json").unlink(missing_ok=True)
     _write_tokenizer(folder, config.get_text_config())
+
+
+def _save(model: Any, folder: str) -> None:
+    """Save the model as transformers does, byte for byte, but write its shards side by side."""
+    writes = []
+
+    def write_later(tensors: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Start writing one shard in another thread."""
+        writes.append(threads.submit(save_file, dict(tensors), *args, **kwargs))
+
+    with (
+        ThreadPoolExecutor(_WRITING_THREADS) as threads,
+        patch("transformers.modeling_utils.safe_save_file", write_later, create=True),
+    ):
+        model.save_pretrained(folder, max_shard_size="5GB")
+    for write in writes:
+        write.result()
 
 
 def _empty_model(config: Any, trust_remote_code: bool) -> Any:
@@ -100,8 +122,7 @@ def _fill(model: Any) -> None:
         else:
             mean = neutral_weights.get(weight, 0.0 if "bias" in name else 1.0)
             draws.append((weight.data, name, mean, _VECTOR_STD))
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        list(threads.map(lambda arguments: _fill_uniform(*arguments), draws))
+    _fill_all(draws)
     recurrence.set_decay_rates(model)
     embeddings = model.get_input_embeddings()
     is_scaled = (
@@ -112,6 +133,19 @@ def _fill(model: Any) -> None:
     )
     if embeddings.weight is head and is_scaled:
         _negate_half_of_final_norm(model, neutral_weights)
+
+
+def _fill_all(draws: Sequence[tuple[Any, str, float, float]]) -> None:
+    """Call `_fill_uniform` with each tuple of arguments, on as many threads as torch may use."""
+    count = torch.get_num_threads()
+    largest_first = sorted(draws, key=lambda draw: -draw[0].numel())
+    # Otherwise each of these threads would start as many of torch's.
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(count) as threads:
+            list(threads.map(lambda arguments: _fill_uniform(*arguments), largest_first))
+    finally:
+        torch.set_num_threads(count)
 
 
 def _logit_gain(config: Any, hidden_size: int) -> float:
@@ -174,7 +208,10 @@ def _fill_uniform(weight: Any, name: str, mean: float, std: float) -> None:
     for chunk in weight.view(-1).split(_CHUNK_VALUES):
         # Each 64-bit draw gives four values.
         integers = generator.random_raw((len(chunk) + 3) // 4).view(np.int16)[: len(chunk)]
-        chunk.copy_(torch.from_numpy(integers.astype(np.float32) * step + np.float32(mean)))
+        values = integers.astype(np.float32)
+        values *= step
+        values += np.float32(mean)
+        chunk.copy_(torch.from_numpy(values))
 
 
 def _write_tokenizer(folder: str, config: Any) -> None:
