@@ -59,10 +59,12 @@ class ExportHandle(PooledLLM):
         )
 
         def compare() -> Any:
-            """Run the comparison in a worker without GPUs, and return its answer."""
-            with self._pool.cpu_worker() as process:
-                doing = "comparing tensors"
-                return process.call("compare_tensors", *arguments, doing=doing, phase="load")
+            """Run the comparison in a worker, on its GPU if it has one, and return the answer."""
+            with self._pool.file_worker(deployment.spec) as process:
+                on_gpu, doing = bool(process.gpus), "comparing tensors"
+                return process.call(
+                    "compare_tensors", *arguments, on_gpu, doing=doing, phase="load"
+                )
 
         inputs = {"tensors": _COMPARING, "scope": scope, "layers": shape.layers}
         matrices, faults = self._cached(inputs, compare)

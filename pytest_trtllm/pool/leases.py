@@ -100,6 +100,15 @@ def acquire(
                     break
 
 
+def acquire_if_free(candidates: Sequence[Gpu], count: int) -> Lease | None:
+    """Lease `count` of the `candidates` that nobody has or waits for, or else return None."""
+    folder = lease_folder()
+    # It belongs to no run, so it is behind every waiter.
+    waiter = _Waiter(time.monotonic_ns(), 0, count, [gpu.uuid for gpu in candidates])
+    with _lock_queue(folder):
+        return _take(folder, _unreserved(folder, waiter, candidates), count)
+
+
 def _lock_queue(folder: Path) -> Lock:
     """Lock the queue, and make the folder first if it is new or has been cleaned away."""
     with explaining_write_errors(folder), suppress(FileExistsError):

@@ -27,6 +27,7 @@ from ..store.engines import EngineCache
 from ..store.fingerprints import Fingerprints
 from . import known_bugs, leases, placement
 from .devices import visible_gpus
+from .idle import IdleWorker, StartedWorker
 from .launcher import may_leave_host, oracle_launcher
 from .process import WorkerProcess
 from .sizing import with_fitted_limits
@@ -67,6 +68,7 @@ class Pool:
         self.loads: list[EngineStart] = []
         self.seconds_waited = 0.0
         self._loaded: dict[str, LoadedWorker] = {}
+        self._idle = IdleWorker()
         self._failed: dict[str, TrtllmError] = {}
         self._backends: dict[tuple[str, ...], str] = {}
         self.oracle_launcher = oracle_launcher(settings)
@@ -92,7 +94,7 @@ class Pool:
             return chosen_backend(name)
         key = (name, *launcher)
         if key not in self._backends:
-            worker = self._worker_without_gpus(launcher)
+            worker = self._worker(_without_gpus(launcher), launcher)
             with self._failing_once(f"backend {key}"), worker as process:
                 chosen = process.call("chosen_backend", name, doing="starting", phase="load")
             self._backends[key] = chosen
@@ -119,41 +121,103 @@ class Pool:
 
     @contextmanager
     def _worker(
-        self, where: placement.Placement, launcher: Sequence[str]
+        self, where: placement.Placement, launcher: Sequence[str], *, waits: bool = True
     ) -> Iterator[WorkerProcess]:
-        """Start a worker through `launcher`, and keep it and its GPUs until the block ends."""
+        """Start a worker through `launcher`, and keep it and its GPUs until the block ends.
+
+        Unless it `waits`, a worker whose GPUs are not free starts without any.
+        """
+        if where.count != 0:
+            # It may have the GPUs that this one needs.
+            self._idle.stop()
         with ExitStack() as resources:
             if where.count is None:
                 # The launcher may well wait for the GPUs that it gave to our last engine.
                 self.release_gpus()
                 lease = None
-            else:
+            elif waits:
                 started, run = time.monotonic(), self.controller
                 lease = leases.acquire(where.candidates, where.count, self.release_gpus, run)
-                resources.callback(lease.release)
                 self.seconds_waited += time.monotonic() - started
+            else:
+                lease = leases.acquire_if_free(where.candidates, where.count) or leases.Lease()
+            if lease:
+                resources.callback(lease.release)
             settings = replace(self.settings, launcher=launcher)
             process = WorkerProcess(settings, lease, where.ranks, self.controller)
             resources.callback(process.stop)
             yield process
 
     def _engine_worker(self, spec: LLMSpec) -> AbstractContextManager[WorkerProcess]:
-        """Return a context that starts a worker through the engine's launcher, on its GPUs."""
-        return self._worker(self.place(spec), self.launcher(spec))
+        """Return a context that gives a worker under the engine's launcher, on its GPUs.
 
-    def _worker_without_gpus(
-        self, launcher: Sequence[str]
-    ) -> AbstractContextManager[WorkerProcess]:
-        """Return a context that starts a worker through `launcher`, and leases no GPU for it."""
-        return self._worker(placement.Placement(None if may_leave_host(launcher) else 0), launcher)
-
-    def cpu_worker(self) -> AbstractContextManager[WorkerProcess]:
-        """Return a context that starts a worker in the oracle's environment, with no GPU leased.
-
-        It makes random weights or compares files. The engine is judged by those results, so the
-        engine's libraries must not shape them.
+        The embedded engine needs the libraries that the oracle has imported, so it takes over the
+        idle worker if that suits it.
         """
-        return self._worker_without_gpus(self.oracle_launcher)
+        where, launcher = self.place(spec), self.launcher(spec)
+        shares_worker = Capabilities.of(spec).shares_worker()
+        worker = self._idle.take_if(
+            lambda idle: shares_worker and idle.serves(spec, launcher) and idle.is_at(where)
+        )
+        return worker.until_exit() if worker else self._worker(where, launcher)
+
+    @contextmanager
+    def _oracle_worker(
+        self, spec: LLMSpec, where: placement.Placement, launcher: Sequence[str], waits: bool
+    ) -> Iterator[WorkerProcess]:
+        """Give the idle worker if it suits, or else a new one, and leave it idle after the block.
+
+        A job that never `waits` for its GPUs can do without them, so it suits any placement.
+        """
+        worker = self._idle.take_if(
+            lambda idle: (
+                idle.serves(spec, launcher)
+                and not idle.ran_engine
+                and (idle.is_at(where) or not waits)
+            )
+        )
+        with ExitStack() as resources:
+            if worker:
+                process = resources.enter_context(worker.until_exit())
+            else:
+                process = resources.enter_context(self._worker(where, launcher, waits=waits))
+                process.call("become_oracle", doing="starting", phase="load")
+            yield process
+            self._idle.keep_if_unloaded(StartedWorker(process, resources.pop_all(), spec, launcher))
+
+    def file_worker(self, spec: LLMSpec) -> AbstractContextManager[WorkerProcess]:
+        """Return a context that gives a worker in the oracle's environment, with a GPU if free.
+
+        It makes the spec's random weights or compares its files. The engine is judged by those
+        results, so the engine's libraries must not shape them.
+        """
+        launcher = self.oracle_launcher
+        if spec.device == "cpu" or may_leave_host(launcher) or not self.gpus:
+            return self._oracle_worker(spec, _without_gpus(launcher), launcher, waits=True)
+        where = placement.for_oracle(spec, 0, self.gpus, may_leave_host=False)
+        return self._oracle_worker(spec, where, launcher, waits=False)
+
+    def start_oracle_ahead(self, deployment: Deployment) -> None:
+        """Start the oracle's worker on free GPUs of this host, to import while an engine generates.
+
+        Nothing happens if the engine needs GPUs too, or the oracle would wait or run elsewhere.
+        """
+        spec, launcher = deployment.spec, self._oracle_launcher_for(deployment.spec)
+        is_local = spec.device != "cpu" and not may_leave_host(launcher)
+        if not (placement.avoids_gpus(spec) and is_local and self.gpus) or self._idle.is_kept:
+            return
+        gib = weights_gib(Path(deployment.model_dir))
+        where = placement.for_oracle(spec, gib, self.gpus, may_leave_host=False)
+        # An error comes up again when the oracle is needed.
+        with suppress(TrtllmError), ExitStack() as resources:
+            process = resources.enter_context(self._worker(where, launcher, waits=False))
+            if process.gpus:
+                process.call("become_oracle", True, doing="starting", phase="load")
+                self._idle.keep(StartedWorker(process, resources.pop_all(), spec, launcher))
+
+    def _oracle_launcher_for(self, spec: LLMSpec) -> Sequence[str]:
+        """Return the launcher of a spec's oracle, which depends on that of its engine."""
+        return oracle_launcher(replace(self.settings, launcher=self.launcher(spec)))
 
     def running(self, spec: LLMSpec) -> LoadedWorker | None:
         """Return the spec's engine if it is loaded and alive, or else None."""
@@ -249,17 +313,18 @@ class Pool:
 
     @contextmanager
     def oracle(self, deployment: Deployment) -> Iterator[LoadedWorker]:
-        """Load the oracle in a worker of its own, check it, and keep it until the block ends."""
+        """Load the oracle in a worker, check it, and keep it loaded until the block ends."""
         spec = deployment.spec
         gib = weights_gib(Path(deployment.model_dir))
         gpus = () if spec.device == "cpu" else self.gpus
-        launcher = oracle_launcher(replace(self.settings, launcher=self.launcher(spec)))
+        launcher = self._oracle_launcher_for(spec)
         with ExitStack() as resources:
             with self._failing_once(f"oracle {spec.key}"):
                 if spec.device != "cpu" and not gpus and not launcher:
                     self._require_place_for_oracle(spec)
                 where = placement.for_oracle(spec, gib, gpus, may_leave_host(launcher))
-                process = resources.enter_context(self._worker(where, launcher))
+                worker = self._oracle_worker(spec, where, launcher, waits=True)
+                process = resources.enter_context(worker)
                 deployment = replace(deployment, scratch_dir=str(process.scratch))
                 memory = self.settings.oracle_memory
                 info = process.call(
@@ -281,19 +346,34 @@ class Pool:
 
     def release_gpus(self) -> None:
         """Unload every engine that may be using a GPU."""
-        on_cpu = [key for key, loaded in self._loaded.items() if not loaded.process.has_gpus]
-        self.release(keep=on_cpu)
-
-    def release(self, keep: Collection[str] = ()) -> None:
-        """Unload every engine whose spec's key is not in `keep`."""
-        for key in [key for key in self._loaded if key not in keep]:
+        for key in [key for key, loaded in self._loaded.items() if loaded.process.has_gpus]:
             self._unload(key)
 
-    def _unload(self, key: str) -> None:
-        """Shut down the engine that is loaded under `key`, stop its worker and free its GPUs."""
+    def release(self, keep: Collection[str] = ()) -> None:
+        """Unload every engine whose spec's key is not in `keep`. With no key, no worker is left."""
+        for key in [key for key in self._loaded if key not in keep]:
+            self._unload(key, may_idle=bool(keep))
+        if not keep:
+            self._idle.stop()
+
+    def _unload(self, key: str, may_idle: bool = False) -> None:
+        """Shut down the engine that is loaded under `key`, stop its worker and free its GPUs.
+
+        With `may_idle`, an embedded engine's worker is left for the model's next one.
+        """
         loaded = self._loaded.pop(key)
+        spec = loaded.deployment.spec
         with loaded.resources, suppress(TrtllmError):
             loaded.process.call("close", doing="shutting down", phase="close")
+            if may_idle and Capabilities.of(spec).shares_worker():
+                resources, launcher = loaded.resources.pop_all(), self.launcher(spec)
+                worker = StartedWorker(loaded.process, resources, spec, launcher, ran_engine=True)
+                self._idle.keep_if_unloaded(worker)
+
+
+def _without_gpus(launcher: Sequence[str]) -> placement.Placement:
+    """Return the placement of a worker that needs no GPU. A launcher may still give it some."""
+    return placement.Placement(None if may_leave_host(launcher) else 0)
 
 
 def _check_oracle(process: WorkerProcess, info: EngineInfo, deployment: Deployment) -> None:

@@ -77,7 +77,7 @@ class Resolver:
         def build(folder: Path) -> None:
             """Have a worker write the model with random weights into a new folder of the cache."""
             arguments = (str(source), spec.layers, spec.trust_remote_code, str(folder))
-            with self.pool.cpu_worker() as process:
+            with self.pool.file_worker(spec) as process:
                 process.remove_if_orphaned(folder)
                 process.call("synthesize", *arguments, doing="making weights", phase="load")
 

@@ -143,6 +143,9 @@ class Session:
     def llm(self, spec: LLMSpec) -> PooledLLM:
         """Return a handle to the engine of `spec`. The engine loads when it is first used."""
         deployment = self.resolver.deployment(spec)
+        is_first_use = spec.key not in self._resolved_keys
+        if is_first_use and any(task.loads_oracle for task in self.plan.tasks(spec)):
+            self.pool.start_oracle_ahead(deployment)
         self._resolved_keys[spec.key] = deployment.spec.key
         self.plan.add_alias(spec, deployment.spec)
         return PooledLLM(self.pool, deployment, lambda: self.plan.lengths(deployment))

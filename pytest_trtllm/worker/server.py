@@ -32,6 +32,8 @@ from .journal import Journal
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 # Importing an engine makes millions of objects that stay, and collecting them wastes seconds.
 _ALLOCATIONS_PER_COLLECTION = 200_000
+# A worker that keeps more than this with nothing loaded must exit to give it back.
+_IDLE_GPU_BYTES, _IDLE_HOST_BYTES = 1 << 30, 8 << 30
 
 
 class Service:
@@ -43,6 +45,7 @@ class Service:
 
     backend: Backend
     report: Callable[[int, int], None]
+    after_reply: Callable[[], None] | None = None
     chosen_backend = staticmethod(chosen_backend)
 
     def recipe(self, deployment: Deployment) -> Mapping[str, Any] | None:
@@ -88,16 +91,18 @@ class Service:
         export_quantization: Quantization,
         shape: ModelShape,
         scope: Scope = "values",
+        on_gpu: bool = False,
     ) -> tuple[int, list[TensorFault]]:
         """Compare the tensors in a quantised export's folder with those in the original model's.
 
-        Return how many matrices were checked, and the faults that were found.
+        Return how many matrices were checked, and the faults that were found. `on_gpu` says that a
+        GPU is leased for it.
         """
         from ..backends.quantized.checkpoint import Checkpoint
         from ..backends.quantized.comparison import compare
 
         original = Checkpoint(model, model_quantization)
-        return compare(original, Checkpoint(export, export_quantization), shape, scope)
+        return compare(original, Checkpoint(export, export_quantization), shape, scope, on_gpu)
 
     def load(self, deployment: Deployment) -> EngineInfo:
         """Load the deployment's engine in place of any earlier one, and return its description."""
@@ -107,18 +112,41 @@ class Service:
         self.backend = engine_class(deployment)(deployment)
         return self.backend.info
 
-    def load_oracle(self, deployment: Deployment, memory: float | None) -> EngineInfo:
-        """Load the oracle for a deployment as this worker's backend, and return its description.
+    def become_oracle(self, imports_ahead: bool = False) -> None:
+        """Set what torch and Triton read only once, before any job of the oracle imports them.
 
-        `memory` is the user's limit on its memory in GiB, or None if there is none.
+        With `imports_ahead` they are imported after the reply to this call, while pytest goes on.
         """
         # Layers of several sizes come and go, which would fragment the GPU's memory.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         # Triton kernels, which some recurrent layers use where installed, default to TF32.
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+        if imports_ahead:
+            self.after_reply = _import_oracle
+
+    def unload(self) -> bool:
+        """Drop the loaded backend, and return whether that gave back the worker's memory."""
+        import psutil
+
+        vars(self).pop("backend", None)
+        gc.collect()
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+            if torch.cuda.memory_reserved() > _IDLE_GPU_BYTES:
+                return False
+        return bool(psutil.Process().memory_info().rss < _IDLE_HOST_BYTES)
+
+    def load_oracle(self, deployment: Deployment, memory: float | None) -> EngineInfo:
+        """Load the oracle for a deployment as this worker's backend, and return its description.
+
+        `memory` is the user's limit on its memory in GiB, or None if there is none.
+        """
         from ..backends.oracle.backend import OracleBackend
         from ..backends.oracle.pooling import PoolingOracleBackend
 
+        # The libraries' objects stay for good, and each collection would take time to visit them.
+        gc.freeze()
         oracle_class = PoolingOracleBackend if deployment.pooling else OracleBackend
         self.backend = oracle_class(deployment, memory)
         return self.backend.info
@@ -150,6 +178,14 @@ class Service:
             return "EngineError", f"{type(error).__name__}: {error}"
 
 
+def _import_oracle() -> None:
+    """Import the oracle's libraries and start CUDA. An error comes up again when it is loaded."""
+    with suppress(Exception):
+        from ..backends.oracle.warm_up import warm_up
+
+        warm_up()
+
+
 def main(arguments: Sequence[str]) -> None:
     """Connect to pytest, and answer its calls one at a time until the connection closes.
 
@@ -173,6 +209,8 @@ def main(arguments: Sequence[str]) -> None:
     while True:
         name, call_arguments = calls.get()
         connection.sendall(messages.framed(service.answer(name, call_arguments)))
+        if after_reply := vars(service).pop("after_reply", None):
+            after_reply()
 
 
 def _receive_calls(connection: socket.socket, calls: queue.SimpleQueue[Any]) -> NoReturn:

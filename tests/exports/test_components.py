@@ -109,7 +109,7 @@ def test_the_comparison_is_cached_on_disk_by_content(pool, llava, tmp_path, monk
     assert expected[1]
     later = Pool(Settings(), io.StringIO())
     with monkeypatch.context() as patch:
-        patch.setattr(later, "cpu_worker", None)
+        patch.setattr(later, "file_worker", None)
         assert compared(later, shutil.copytree(folder, tmp_path / "moved")) == expected
     shutil.copy(llava / "model.safetensors", folder)
     assert not compared(pool, folder)[1]

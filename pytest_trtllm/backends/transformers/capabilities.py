@@ -39,9 +39,11 @@ class Embedded(LlmApiOptions):
     def shares_worker(self) -> bool:
         """Return whether another engine may load in the same worker process after this one.
 
-        It may if this one has a single rank and no quantisation.
+        It may if this one has a single rank and no quantisation, and leaves the number of threads
+        alone, which is the whole process's.
         """
-        return self.spec.world_size == 1 and not self.spec.quantization
+        spec = self.spec
+        return spec.world_size == 1 and not spec.quantization and "threads" not in spec.options
 
     def reuses_prefixes(self) -> bool:
         """Return whether the spec has a `kv_cache_config` that leaves block reuse on."""

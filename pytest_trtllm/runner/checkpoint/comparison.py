@@ -30,7 +30,7 @@ class CheckpointComparison:
         if key not in self._differences:
             with ExitStack() as stack:
                 # Both comparisons need transformers only at times, and then share one worker.
-                worker = cache(lambda: stack.enter_context(self._pool.cpu_worker()))
+                worker = cache(lambda: stack.enter_context(self._pool.file_worker(spec)))
                 findings = [
                     compare(worker, deployment) for compare in (text_difference, config_difference)
                 ]
