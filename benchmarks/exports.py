@@ -1,17 +1,13 @@
-"""Real exports of SmolLM2-135M-Instruct: first verdicts, damage, a misread scale, and speed.
+"""Real exports of SmolLM2-135M-Instruct: first verdicts, damage, and a misread scale.
 
-python -m benchmarks.exports sound damage widespread speed --text WIKITEXT.txt
+python -m benchmarks.exports sound damage widespread --text WIKITEXT.txt
 """
 
 import argparse
-import functools
-import os
 import tempfile
-import time
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 
 from pytest_trtllm import Drift
 from pytest_trtllm.tasks.export.cost_rules import Cost
@@ -113,39 +109,8 @@ def widespread(given):
                 )
 
 
-def _read(paths):
-    for path in paths:
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                file.get_tensor(name).clone()
-
-
-def _seconds(work, paths, cold):
-    for path in paths if cold else ():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    started = time.monotonic()
-    work()
-    return time.monotonic() - started
-
-
-def speed(given):
-    """The best of three, in this process: a worker's start is not counted."""
-    for recipe in given.recipes:
-        files = files_of(export := exported(recipe, given.text), given)
-        paths = [f / "model.safetensors" for f in (models.folder(models.SMOLLM), export)]
-        for cold in (True, False):
-            read, compared = (
-                min(_seconds(work, paths, cold) for _ in range(3))
-                for work in (functools.partial(_read, paths), files.tensors)
-            )
-            place = "disk" if cold else "memory"
-            print(f"{recipe} from {place}: {compared:.2f} s, {compared / read:.1f}x a read")
-
-
 if __name__ == "__main__":
-    parts = {"sound": sound, "damage": damaged, "widespread": widespread, "speed": speed}
+    parts = {"sound": sound, "damage": damaged, "widespread": widespread}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--recipes", nargs="+", default=RECIPES)

@@ -3,15 +3,25 @@
 import json
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from pytest_trtllm.runner.checker import Checker
 
+from ..provenance import append_row
 from ..setting import arguments, cases_of, session_for
+from ..whole_runs.timing import RESULTS
 
 
 def main():
-    """Audit the embedded engine through the product's own workers, and print a row of timings."""
-    options = arguments(__doc__, "llama-8b-random").parse_args()
+    """Audit an engine through the product's own workers, and store a row of timings."""
+    parser = arguments(__doc__, "llama-8b-random")
+    parser.add_argument("--url", help="a running server, in place of the embedded engine")
+    parser.add_argument("--folder", type=Path, help="the files of the server's model")
+    parser.add_argument("--results", type=Path, default=RESULTS / "whole-runs.jsonl")
+    options = parser.parse_args()
+    fields = {"dtype": "bfloat16"}
+    if options.url:
+        fields |= {"url": options.url, "model": str(options.folder.resolve()), "no_weights": False}
     seconds = {}
     with session_for(options) as session:
         load_oracle = session.pool.oracle
@@ -27,11 +37,13 @@ def main():
                 seconds["oracle in all"] = time.monotonic() - started
 
         session.pool.oracle = timed_oracle
-        [case] = cases_of(session, options, [("audit", {})], dtype="bfloat16")
+        [case] = cases_of(session, options, [("audit", {})], **fields)
         verdict, result = Checker(session, 1, "").check(session.llm(case.spec), case.task)
-    row = {"model": options.model, "device": result.device, "status": verdict.status}
+    row = {"work": "audit", "model": result.model, "status": verdict.status}
     row |= {"summary": verdict.summary, "tokens": result.tokens, "check": result.seconds}
-    print(json.dumps(row | {name: round(value, 1) for name, value in seconds.items()}))
+    row |= {name: round(value, 1) for name, value in seconds.items()}
+    append_row(options.results, row)
+    print(json.dumps(row))
 
 
 if __name__ == "__main__":

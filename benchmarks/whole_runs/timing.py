@@ -1,0 +1,61 @@
+"""Timing a command as a process of its own, and storing the figures."""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+RESULTS = Path(__file__).parents[1] / "results"
+# The two ways to start a run, as the arguments of Python.
+ENTRIES = {"pytest": ["-m", "pytest"], "pytest-trtllm": ["-m", "pytest_trtllm.cli", "run"]}
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A process's wall-clock and CPU seconds, with its descendants', its exit status and output."""
+
+    seconds: float
+    cpu_seconds: float
+    status: int
+    output: str
+
+
+def _cpu_seconds():
+    """Return the CPU time of all the descendants of this process that have ended."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def timed(arguments, folder, statuses=(0,)):
+    """Run Python with the arguments in `folder`, and return its timing.
+
+    The time of a run that broke off would mean nothing, so any exit status but `statuses` is fatal.
+    """
+    started, cpu_before = time.monotonic(), _cpu_seconds()
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_before
+    output = done.stdout + done.stderr
+    if done.returncode not in statuses:
+        sys.exit(f"{output}\n{' '.join(command)} ended with status {done.returncode}")
+    return Timing(round(seconds, 2), round(cpu_seconds, 2), done.returncode, output)
+
+
+def timed_run(folder, row, *flags, entry="pytest-trtllm"):
+    """Run one row of a config in `folder`, and return a result row with its times and verdicts.
+
+    Only what was stored in that folder before is there to use: it has its own cache and references.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "row.yaml").write_text(json.dumps({"models": [row]}, default=str))
+    places = [f"--trtllm-{name}={name}" for name in ("report", "cache", "references")]
+    # A check that reaches no pass has still done its work, and its status is stored with its time.
+    timing = timed([*ENTRIES[entry], "--trtllm-config=row.yaml", *places, *flags], folder, (0, 1))
+    results = json.loads((folder / "report" / "results.json").read_text())["results"]
+    if not results or any("error" in result["status"] for result in results):
+        sys.exit(timing.output)
+    checks = {result["task"]: [result["status"], result["seconds"]] for result in results}
+    return {"seconds": timing.seconds, "cpu seconds": timing.cpu_seconds, "checks": checks}
