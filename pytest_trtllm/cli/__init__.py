@@ -15,7 +15,7 @@ from ..core.errors import TrtllmError
 from ..report.redaction import redacted
 
 COMMANDS = {
-    "run": "run the bundled suites from any folder; takes pytest's arguments",
+    "run": "test an engine on the models of a config, or on one model",
     "doctor": "describe this machine for a bug report, and try a model's engine",
     "selfcheck": "plant faults in your model, and show which your suites would catch",
     "bisect": "find the features that a regression needs, and write a script that shows it",
@@ -34,6 +34,10 @@ _COMMANDS_BY_MODULE = {
     "results": ("report", "compare"),
     "matrix": ("matrix",),
 }
+_FIRST_STEP = """to try it on a small model, with no GPU and no engine of your own:
+  pytest-trtllm run --trtllm-model EleutherAI/pythia-14m --trtllm-backend transformers
+
+`pytest-trtllm COMMAND --help` lists a command's flags."""
 # The same exit status as pytest's.
 USAGE_ERROR = 4
 
@@ -44,13 +48,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     The arguments default to the process's own. An error of ours is printed without a traceback, and
     gives the status 4.
     """
+    commands = "\n".join(f"  {name:12}{text}" for name, text in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="pytest-trtllm",
-        description="\n".join(f"  {name:12}{text}" for name, text in COMMANDS.items()),
+        usage="%(prog)s COMMAND [FLAG ...]",
+        description=f"Check that an inference engine computes a model correctly.\n\n{commands}",
+        epilog=_FIRST_STEP,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", choices=COMMANDS)
+    parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if not words:
+        parser.print_help(sys.stderr)
+        return USAGE_ERROR
     name = parser.parse_args(words[:1]).command
     module = next(module for module, names in _COMMANDS_BY_MODULE.items() if name in names)
     subcommand = resolve_name(f"{__name__}.{module}:{name}")

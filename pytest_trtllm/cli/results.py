@@ -17,6 +17,7 @@ from ..report.files import RESULTS_FILE, read_run, start_report, write_report
 from ..report.history import RunComparison
 from ..report.merging import merge
 from ..report.results import RunResults
+from ..report.wording import counted
 from ..store.files import explaining_write_errors, write_atomically
 
 _COMPARISON_RENDERERS = {"compare.md": RunComparison.markdown, "compare.html": RunComparison.page}
@@ -74,7 +75,8 @@ def report(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     outcome = "FAILED" if run.failed else "passed"
     if run.limits:
         outcome += f" with {run_status.limits_text(run)}"
-    print(one_line(f"{outcome}: {len(jobs)} jobs, {len(run.planned)} planned tests"))
+    totals = f"{counted(len(jobs), 'job')}, {counted(len(run.planned), 'planned test')}"
+    print(one_line(f"{outcome}: {totals}"))
     return int(run.failed)
 
 

@@ -15,6 +15,7 @@ from ..report.redaction import redacted
 from ..report.wording import size_text
 from ..runner.cases import Case
 from ..runner.session import Session
+from ..store.bundled import bundled
 from .feature_checks import EffectNotObservable, FeatureChecks
 
 _PACKAGES = (
@@ -98,12 +99,14 @@ class Doctor:
             self.report_failure("models root", error)
         self._print("datasets", _folder_text(settings.datasets) if settings.datasets else "the hub")
         for folder in settings.references:
-            self._print("references", _folder_text(folder))
+            label = "bundled references" if folder == bundled("references") else "references"
+            self._print(label, _folder_text(folder))
         offline = ", offline" if constants.HF_HUB_OFFLINE else ""
         self._print("hub cache", _folder_text(Path(constants.HF_HUB_CACHE)) + offline)
         self._print("cache", _folder_text(settings.cache))
         sizes = [entry.size for entry in cache.entries()]
-        self._print("engines", f"{len(sizes)}, {size_text(sum(sizes))} of {size_text(cache.cap)}")
+        usage = f"{len(sizes)}, which take {size_text(sum(sizes))} of {size_text(cache.cap)}"
+        self._print("cache entries", usage)
 
     def try_engines(self, cases: Sequence[Case]) -> None:
         """Load each distinct engine of the cases and try its features.

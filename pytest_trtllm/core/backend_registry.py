@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from . import validation as check
+from .errors import ConfigError
 
 # Other packages register a Backend in the first entry point group and, if they like, a subclass of
 # Capabilities in the second.
@@ -25,6 +26,8 @@ BUILT_IN = {
 DEFAULT_BACKEND = "tensorrt-llm"
 EMBEDDED_BACKEND = "transformers"
 SERVER_BACKEND = "openai"
+# Users look for a backend under these engines' names, but all are reached by their URL.
+_SERVERS = ("vllm", "sglang", "llama.cpp", "llama-cpp", "llamacpp", "trtllm-serve")
 
 
 @cache
@@ -48,5 +51,13 @@ def takes_url(backend: str) -> bool:
 def check_backend(name: Any) -> None:
     """Raise ConfigError unless `name` is a built-in backend or one that a package registers."""
     # A list, as `name` comes from a user's file and may not be hashable.
-    if name not in list(BUILT_IN):
-        check.one_of("backend", name, {*BUILT_IN, *entry_points(group=BACKEND_GROUP).names})
+    if name in list(BUILT_IN):
+        return
+    backends = {*BUILT_IN, *entry_points(group=BACKEND_GROUP).names}
+    if str(name).lower() in _SERVERS and name not in backends:
+        raise ConfigError(
+            f"unknown backend {name!r}. That engine is tested as a server: start it, leave the "
+            "backend out, and give its address as a row's `url` or as in "
+            "--trtllm-url http://localhost:8000"
+        )
+    check.one_of("backend", name, backends)

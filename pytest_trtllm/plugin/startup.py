@@ -16,6 +16,9 @@ from . import distribution
 from .reporter import Reporter
 from .state import State, as_usage_error
 
+# The manual gives a project's config this name.
+_USUAL_CONFIG = "accuracy.yaml"
+
 
 def configure(config: pytest.Config) -> None:
     """Read the config, add the bundled suites to the test paths, and set up xdist and reports."""
@@ -46,6 +49,12 @@ def _add_suites(config: pytest.Config, state: State) -> None:
             raise pytest.UsageError(
                 f"`pytest-trtllm run` takes no test paths, but got {config.args[0]!r}; use pytest"
             )
+        if not names_models and (config.invocation_params.dir / _USUAL_CONFIG).is_file():
+            # The bundled config would pass, and be taken for a pass of the project's models.
+            raise pytest.UsageError(
+                f"no config was named, but this folder has {_USUAL_CONFIG}; to test its models, "
+                f"add --trtllm-config {_USUAL_CONFIG}"
+            )
         config.args[:] = [str(suites)]
     elif names_models and has_default_paths:
         paths = [(config.invocation_params.dir / path).resolve() for path in config.args]
@@ -54,14 +63,22 @@ def _add_suites(config: pytest.Config, state: State) -> None:
 
 
 def pytest_report_header(config: pytest.Config) -> str:
-    """Return the line of pytest's header that names the backends, devices and references."""
+    """Return our lines of pytest's header, which name the backends, devices and references."""
     state = State.of(config)
     names = {case.spec.backend for case in state.cases}
-    if not (state.option("config") or state.model or config.getoption("trtllm_bundled")):
+    names_models = state.option("config") or state.model
+    if not (names_models or config.getoption("trtllm_bundled")):
         names = {state.planner.backend or DEFAULT_BACKEND}
     backends = ", ".join(sorted({_describe_backend(state, name) for name in names}))
     references = state.settings.references[0]
-    return f"trtllm: backend {backends}, on {_describe_devices(state)}; references in {references}"
+    devices = _describe_devices(state)
+    header = f"trtllm: backend {backends}, on {devices}; references in {references}"
+    if config.getoption("trtllm_bundled") and not names_models:
+        header += (
+            "\ntrtllm: testing the small public models of the bundled quick.yaml, which takes "
+            "minutes; name your own with --trtllm-config or --trtllm-model"
+        )
+    return header
 
 
 def _describe_backend(state: State, name: str) -> str:

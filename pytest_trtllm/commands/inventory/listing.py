@@ -51,9 +51,10 @@ def list_references(
     folders = [*stock.folders, bundled("references")] if with_bundled else stock.folders[:1]
     lines = [line for folder in dict.fromkeys(folders) for line in _list_folder(folder, usage)]
     if other_users:
-        lines.append(f"? These may use more: {', '.join(other_users)}")
+        unread = ", ".join(other_users)
+        lines.append(f"? These configs and tests were not read, and may use such a file: {unread}")
     elif not stock.config:
-        lines.append("? No config is in force, so runs with other flags may use more.")
+        lines.append("? No config was named, so a run with other flags may use such a file.")
     return [*lines, *(f"? {model}: {error}" for model, error in errors_by_model.items())]
 
 
