@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ..core.audio import check_clip
+from ..core.backend_registry import takes_url
 from ..core.chat import ChatReply, ChatRequest
 from ..core.deployment import Deployment
 from ..core.errors import ConfigError, EngineError, Unsupported
@@ -130,6 +131,12 @@ class Backend(ABC):
         lacking = sorted(features_used(request) - set(info.features))
         if (request.output.logprobs or 0) > info.max_logprobs and "logprobs" not in lacking:
             lacking.append(f"logprobs={request.output.logprobs} (at most {info.max_logprobs})")
+        if "adapter" in lacking and not self.spec.lora and not takes_url(self.spec.backend):
+            raise Unsupported(
+                "the request has a LoRA adapter, but the engine was loaded with no room for any. "
+                "Add lora={} to the test's llm marker or llm_factory call, `lora: {}` to its row, "
+                "or enable_lora=True to its LLM call"
+            )
         if lacking:
             notes = "".join(f"{note}. " for note in info.notes)
             raise Unsupported(

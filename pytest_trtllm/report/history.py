@@ -11,6 +11,7 @@ from .escapes import one_line
 from .page import render_template
 from .run_status import RunStatus
 from .summary import ICONS, code_span, section
+from .wording import counted
 
 # How a check in the last run compares with an earlier run.
 WORSE = "WORSE"
@@ -94,7 +95,7 @@ class RunComparison:
         counts = Counter(check.status for check in self.checks)
         compared = counts[WORSE] + counts[SAME] + counts[BETTER]
         if compared:
-            text = f"Checks that are significantly worse: {counts[WORSE]:,} of {compared:,}."
+            text = f"{counts[WORSE]:,} of {counted(compared, 'check')} got significantly worse."
             if counts[UNKNOWN]:
                 text += f" {counts[UNKNOWN]:,} more could not be compared."
         else:

@@ -16,6 +16,8 @@ from .wording import counted, truncate
 
 _HEADINGS = ("verdict", "model", "configuration", "task", "rule", "measured", "limit")
 _MAX_FIGURE_LENGTH = 60
+# The endings of the statuses that are nouns, and so have a plural.
+_COUNTABLE = (REGRESSION, "error", "reference")
 # Any other status is an error or is inconclusive, and has the rank 1.
 _RANKS = {REGRESSION: 0, "waived": 2, "skipped": 3, RECORDED: 4, PASSED: 5, RAN: 6}
 
@@ -251,7 +253,10 @@ def engine_text(result: Result) -> str:
 
 def overview(run: RunResults) -> dict[str, str]:
     """Return the run's result counts, engines, cost, start time and new limits, by their labels."""
-    counts = ", ".join(f"{count:,} {status}" for status, count in sorted(run.counts.items()))
+    counts = ", ".join(
+        counted(count, status) if status.endswith(_COUNTABLE) else f"{count:,} {status}"
+        for status, count in sorted(run.counts.items())
+    )
     engines = sorted({engine_text(result) for result in run.results} - {""})
     tokens = sum(result.tokens for result in run.results)
     return {

@@ -1,5 +1,6 @@
 """Failed drift checks whose cause the oracle searches for."""
 
+import re
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -33,6 +34,9 @@ def test_a_run_names_undeclared_fp8_weights(project, tiny):
     assert result["data"]["fault"] == "fp8-weights"
     assert result["data"]["fault_size"]["share"] > 0.8
     assert result["measured"] > result["limit"]
+    # This fault has no limit of its own, so the row is that of the test that failed.
+    measured, limit = (re.search(r"\d[\d.]*", cell)[0] for cell in result["data"]["shown"])
+    assert float(measured) > float(limit)
     assert "rounded to FP8" in (project.folder / "report/summary.md").read_text()
     assert "`quantization: fp8`" in str(result["details"])
     assert "pytest-trtllm locate" not in str(result["details"])
@@ -83,6 +87,10 @@ def test_a_rope_base_that_no_signature_fits_is_named(bench, tmp_path):
     size = verdict.data["fault_size"]
     assert 190 < size["low"] < size["value"] < size["high"] < 210
     assert "likely cause" not in str(verdict)
+    # The row has the fault's own estimate, and the range in which it would have passed.
+    low, high = size["allowed"]
+    assert size["high"] < low < size["expected"] < high
+    assert verdict.data["shown"][0] == f"RoPE base {size['value']:.0f}"
 
 
 def test_against_a_baseline_only_what_has_changed_is_named(bench):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean, median
 
@@ -14,12 +14,12 @@ from ...core.verdict import ADVICE, HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSI
 from ...gates import outliers
 from ...gates.distance import EPSILON, TIE
 from ...gates.intervals import confidence_half_width, proportion_lower_bound
-from ...gates.rules import Rule, apply, fails, note
+from ...gates.rules import Rule, apply, fails, note, with_cells
 from ..drift.resolution import BLIND_FLOOR, FAR_EXCESS, FAR_RATIO
 from . import sensitivity, wording
 from .evidence import AuditRun, ScoredRequest
 from .sensitivity import percent
-from .suspects import LEAST_SHARE, Suspect
+from .suspects import LEAST_SHARE, SearchResult, Suspect
 
 # How many times the noise floor a healthy engine may drift. It is wider than in `drift`, because
 # this floor is one run of the oracle and not the worst of three.
@@ -153,7 +153,8 @@ def _known_fault(audited: Audited) -> Finding | None:
         fit = searched
     if not fit:
         return None
-    return _share_finding(str(fit.sentence()), fit.share or 0.0, LEAST_SHARE)
+    finding = _share_finding(str(fit.sentence()), fit.share or 0.0, LEAST_SHARE)
+    return replace(finding, data=fit.diagnosis().to_data())
 
 
 def _wrong_part(audited: Audited) -> Finding | None:
@@ -220,20 +221,26 @@ def _unlikely_tokens(audited: Audited) -> Finding | None:
     return None
 
 
-def _few_tokens(audited: Audited) -> str | None:
+def _few_tokens(audited: Audited) -> Finding | None:
     """Report too few requests or tokens for a pass."""
     requests = len(audited.run.requests)
     if requests >= LEAST_REQUESTS and audited.tokens >= LEAST_TOKENS:
         return None
-    return (
+    summary = (
         f"{requests} requests gave {audited.tokens} tokens, and a pass needs {LEAST_REQUESTS} and "
         f"{LEAST_TOKENS}; {_USE_MORE}"
     )
+    if requests < LEAST_REQUESTS:
+        return with_cells(summary, f"{requests} requests", f"at least {LEAST_REQUESTS}")
+    return with_cells(summary, f"{audited.tokens} tokens", f"at least {LEAST_TOKENS}")
 
 
-def _unresolved(audited: Audited) -> str | None:
+def _unresolved(audited: Audited) -> Finding | None:
     """Report a drift of over twice the margin that is not statistically significant."""
-    return outliers.describe_insignificant_drift(audited.ratio, audited.margin, audited.ratio_limit)
+    ratio, margin = audited.ratio, audited.margin
+    summary = outliers.describe_insignificant_drift(ratio, margin, audited.ratio_limit)
+    limit = outliers.UNRESOLVED_MARGINS * margin
+    return with_cells(summary, f"drift {ratio:.2f}x floor", f"{limit:.2f}x")
 
 
 def _blind(audited: Audited) -> str | None:
@@ -313,6 +320,19 @@ def _leads(audited: Audited, summary: str) -> list[str]:
     return lines + [f"also fits: {text}" for text in texts if text != summary][:2]
 
 
+def _shares_by_layer(search: SearchResult) -> list[float]:
+    """Return each layer's highest share of the error, as the report's map shows it.
+
+    Shares are estimates, but a fault's has been measured, and is the one that the verdict quotes.
+    """
+    shares = search.by_layer()
+    for suspect in search.suspects:
+        for part in suspect.parts if suspect.is_fault else ():
+            if part.layer is not None:
+                shares[part.layer] = max(shares[part.layer], suspect.share)
+    return shares
+
+
 def _figures(audited: Audited) -> AuditFigures:
     """Return the figures that an audit's verdict stores."""
     run, search = audited.run, audited.run.search
@@ -324,6 +344,6 @@ def _figures(audited: Audited) -> AuditFigures:
         drift=round(audited.drift, 6),
         floor=round(audited.floor, 6),
         suspects=[wording.to_record(suspect) for suspect in search.suspects] if search else [],
-        layers=[round(share, 5) for share in search.by_layer()] if search else [],
+        layers=[round(share, 5) for share in _shares_by_layer(search)] if search else [],
         visible={kind: round(median(errors), 5) for kind, errors in visible.items()},
     )

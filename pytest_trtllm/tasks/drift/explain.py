@@ -49,10 +49,10 @@ def finding_at_step(
     """Return a finding whose details quote one step of request `index`, with its tokens."""
     actual = _describe_token(comparison, step, step.token)
     if step.token == step.expected_token and step.actual:
-        tokens = f"the expected token {actual}"
+        tokens = f"the engine chose the expected token {actual}"
         most_moved = most_moved_token(step)
         if most_moved != step.token:
-            tokens += f", but {_describe_token(comparison, step, most_moved)}"
+            tokens += f", and is furthest off on {_describe_token(comparison, step, most_moved)}"
     else:
         tokens = f"expected {_describe_token(comparison, step, step.expected_token)}, got {actual}"
     where = f"at {comparison.requests[index].name}, position {step.position}, {step.phase}:"
@@ -64,10 +64,10 @@ def finding_at_step(
 def _describe_token(comparison: StageComparison, step: Step, token: int) -> str:
     """Return a token's text with its probability at this step, by the engine and by the oracle."""
     probabilities = []
-    for verb, logprobs in (("is", step.actual), ("should be", step.expected)):
+    for lead, logprobs in (("", step.actual), ("should be ", step.expected)):
         if logprobs:
             bound = "" if token in logprobs else "<= "
-            probabilities.append(f"{verb} {bound}{token_probability(logprobs, token):.3f}")
+            probabilities.append(f"{lead}{bound}{token_probability(logprobs, token):.3f}")
     return f"{comparison.texts.get(token, token)!r} (probability {', '.join(probabilities)})"
 
 
@@ -131,8 +131,9 @@ def statistics_note(comparison: StageComparison, failed: bool) -> Finding:
     )
     by_phase = ", ".join(f"{phase} {value:.2f}x" for phase, value in stats.phases.items())
     summary = (
-        f"{by_phase}; mean drift {stats.drift:.2g}, {ratios.yardstick} {stats.floor:.2g}, over "
-        f"{stats.steps} tokens of {len(requests)} requests, by {_EVIDENCE_NAMES[stats.evidence]}"
+        f"{by_phase} the {ratios.yardstick}; mean drift {stats.drift:.2g}, {ratios.yardstick} "
+        f"{stats.floor:.2g}, over {stats.steps} compared steps of {len(requests)} requests, by "
+        f"{_EVIDENCE_NAMES[stats.evidence]}"
     )
     return Finding(
         summary,

@@ -121,9 +121,8 @@ def _why_size_passes(comparison: StageComparison) -> str:
     if ratios.typical > ratios.limit or not _significant_probes(comparison):
         return ""
     return (
-        f"the drift's size is within its limit ({ratios.typical:.2f}x the {ratios.yardstick}, of "
-        f"{ratios.limit:.2f}x); its direction fails, as rounding does not push every request the "
-        "same way"
+        f"the drift is within its limit of {ratios.limit:.2f}x, so this fails by its direction: "
+        "rounding does not push every request the same way"
     )
 
 

@@ -245,7 +245,12 @@ RULES: tuple[Rule[StageComparison], ...] = (
     Rule("few-crossings", INCONCLUSIVE, _few_crossings, "Too few decodes crossed a cache block"),
     Rule("few-requests", INCONCLUSIVE, _few_requests, "A mixture of experts has under 4 requests"),
     Rule("no-floor", NEEDS_BASELINE, _no_floor, "The precision has no noise floor", final=True),
-    Rule("known-fault", REGRESSION, naming.named_fault, "One probe explains a significant bias"),
+    Rule(
+        "known-fault",
+        REGRESSION,
+        naming.named_fault,
+        "The error follows the signature of one known fault",
+    ),
     Rule(
         "over-margin",
         REGRESSION,
@@ -258,11 +263,24 @@ RULES: tuple[Rule[StageComparison], ...] = (
         _OnRatios(_many_over),
         "Significantly too many requests are above the margin",
     ),
-    Rule("wrong-token", REGRESSION, _wrong_token, f"One token loses over {WRONG_TOKEN:g} floors"),
     Rule(
-        "outlier", REGRESSION, _OnRatios(_outlier), f"A request is over {OUTLIER:g} floors, twice"
+        "wrong-token",
+        REGRESSION,
+        _wrong_token,
+        f"The engine's token is less likely than the oracle's best by over {WRONG_TOKEN:g} floors",
     ),
-    Rule("direction", REGRESSION, naming.unnamed_bias, "No probe explains a significant bias"),
+    Rule(
+        "outlier",
+        REGRESSION,
+        _OnRatios(_outlier),
+        f"A request is over {OUTLIER:g} floors, and again when it is repeated",
+    ),
+    Rule(
+        "direction",
+        REGRESSION,
+        naming.unnamed_bias,
+        "The error has a significant direction, but no known fault explains it",
+    ),
     Rule(
         "near-original", INCONCLUSIVE, _near_original, "The run is nearer to an export's original"
     ),
@@ -279,7 +297,7 @@ RULES: tuple[Rule[StageComparison], ...] = (
         "no-residuals",
         NEEDS_BASELINE,
         doubts.no_residuals,
-        "The baseline lacks a direction it needs",
+        "The baseline did not store the signs of its errors",
     ),
     Rule(
         "some-outliers",
@@ -300,7 +318,10 @@ RULES: tuple[Rule[StageComparison], ...] = (
         "The drift is twice the margin, but not statistically significant",
     ),
     Rule(
-        "unfailable", INCONCLUSIVE, _OnRatios(doubts.unfailable), "No drift could reach the limit"
+        "unfailable",
+        INCONCLUSIVE,
+        _OnRatios(doubts.unfailable),
+        "The limit is so wide that no drift could exceed it",
     ),
     Rule("blind", INCONCLUSIVE, doubts.blind, f"The noise floor is above {BLIND_FLOOR}"),
     Rule("high-floor", NEEDS_BASELINE, doubts.high_floor, f"The noise floor is above {HIGH_FLOOR}"),
@@ -308,13 +329,13 @@ RULES: tuple[Rule[StageComparison], ...] = (
         "unlike-baseline",
         NEEDS_BASELINE,
         doubts.unlike_baseline,
-        "A noisy baseline is not reproduced",
+        f"The baseline drifts by over {HIGH_FLOOR}, and this run does not reproduce it",
     ),
     Rule(
         "unlike-prefill",
         INCONCLUSIVE,
         doubts.unlike_prefill,
-        "A noisy decode is far from its prefill",
+        "Under a high noise floor, a long decode is far from its own prefill",
     ),
     # This one always gives a finding, which decides only if no rule above gave any.
     Rule("within-limit", PASSED, _OnRatios(_typical_drift), "No rule above found anything"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ...core.quantization import Stretch, TensorFault
 from ...core.statistics.export import DamagedTensors
 from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, Finding
-from ...gates.rules import Rule
+from ...gates.rules import Rule, with_cells
 
 _FAULTS_SHOWN = 20
 
@@ -81,13 +81,15 @@ def _incomparable(export: ExportInspection) -> str | None:
     )
 
 
-def _faithful(export: ExportInspection) -> str | None:
-    """Return the summary of an export that passes, or None if no matrix was compared."""
+def _faithful(export: ExportInspection) -> Finding | None:
+    """Return the finding on an export that passes, or None if no matrix was compared."""
     if not export.matrices:
         return None
+    matrices = f"{export.matrices:,} matrices"
     if export.alteration:
-        return f"its {export.matrices:,} matrices are intact, and it behaves like its original"
-    return f"its {export.matrices:,} matrices match the original's"
+        summary = f"its {matrices} are intact, and it behaves like its original"
+        return with_cells(summary, f"{matrices} intact", "-")
+    return with_cells(f"its {matrices} match the original's", f"{matrices} match", "-")
 
 
 RULES: tuple[Rule[ExportInspection], ...] = (

@@ -79,6 +79,7 @@ def test_a_wrong_scale_is_named_with_its_size(dense):
     assert_named(verdict, "layer 2", ["mlp.down_proj", "mlp.up_proj"], 1.0625)
     layers = verdict.data["audit"]["layers"]
     assert layers.index(max(layers)) == 2
+    assert max(layers) >= round(verdict.measured, 5)
     assert re.fullmatch(
         r"layer 2, down or up projection: acts like 1\.0\d+ times what it should be "
         r"\(1\.0\d+ to 1\.0\d+\), which explains \d+% of the error",

@@ -146,7 +146,7 @@ def test_beams_keep_their_adapter(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("lora", "message"),
     [
-        (None, "cannot honour adapter"),
+        (None, r"Add lora=\{\} to the test's llm marker"),
         ({"max_rank": 4}, "raise lora.max_rank to 8"),
         ({"targets": ["q_proj"]}, "add v_proj to lora.targets"),
         ({"source": "nemo"}, "set lora.source to 'hf'"),
