@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
 
 from ..core.audio import Sound, decoded
 from ..core.errors import ConfigError
-from ..core.media import Media
+from ..core.generation import Request
 
 
 class LowPass(NamedTuple):
@@ -45,7 +50,10 @@ def resampled(samples: Any, rate: int, new_rate: int, low_pass: LowPass = FFMPEG
 
 
 class Frontend:
-    """Turns clips into the input of a speech model's encoder, as the files in `folder` say."""
+    """Turns clips into the input of a speech model's encoder, as the files in `folder` say.
+
+    Planted faults override `waveform` and `batch`.
+    """
 
     low_pass = FFMPEG_FILTER
 
@@ -69,15 +77,38 @@ class Frontend:
         """Return the mean of the sound's channels, at the model's sample rate."""
         return resampled(sound.samples.mean(axis=1), sound.rate, self.rate, self.low_pass)
 
-    def features(self, clip: Media) -> Any:
-        """Return the clip's log-mel spectrogram, as a float32 tensor of [1, bins, frames].
+    def batch(self, requests: Sequence[Request]) -> Any:
+        """Return the log-mel spectrograms of the requests' clips, as [rows, bins, frames].
 
-        A clip that is longer than the model's window is a ConfigError, as it would be cut.
+        A request without a clip, such as the oracle sends to check itself, stands for silence.
         """
+        import torch
+
+        # Some releases of transformers let a batch's loudest clip set the level of all.
+        spectrograms = [
+            self.extractor(self._heard(request), sampling_rate=self.rate, return_tensors="pt")
+            for request in requests
+        ]
+        return torch.cat([spectrogram.input_features for spectrogram in spectrograms])
+
+    def _heard(self, request: Request) -> Any:
+        """Return the waveform of the request's clip. One that the model would cut is refused."""
+        if not request.audio:
+            return np.zeros(self.rate, np.float32)
+        [clip] = request.audio
         sound, seconds = decoded(clip), self.extractor.chunk_length
         if len(sound.samples) > seconds * sound.rate:
             raise ConfigError(
                 f"{clip.name} is longer than the {seconds} seconds that this model hears; cut it"
             )
-        waveform = self.waveform(sound)
-        return self.extractor(waveform, sampling_rate=self.rate, return_tensors="pt").input_features
+        return self.waveform(sound)
+
+    def needs_resampling(self, request: Request) -> bool:
+        """Return whether the request has a clip at another sample rate than the model's."""
+        return any(decoded(clip).rate != self.rate for clip in request.audio)
+
+    @contextmanager
+    def other_rounding(self) -> Iterator[None]:
+        """Within the block, resample with another good filter, as a healthy engine may."""
+        with patch.object(self, "low_pass", SOXR_FILTER):
+            yield

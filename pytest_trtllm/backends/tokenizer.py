@@ -19,6 +19,7 @@ from ..core.media import PROCESSOR_CONFIGS
 if TYPE_CHECKING:
     import tokenizers
 
+    from .speech import Frontend
     from .template_syntax import TemplateVariables
     from .vision import ImageProcessor
 
@@ -49,7 +50,7 @@ class Tokenizer:
     Attributes:
         raw: The transformers tokenizer itself.
         folder: The folder that it was loaded from.
-        model_folder: The model's own folder, whose image processor serves if `folder` has none.
+        model_folder: The model's own folder, whose processor serves if `folder` has none.
     """
 
     def __init__(
@@ -77,8 +78,20 @@ class Tokenizer:
         """Return the processor of requests with images, which is loaded on first use."""
         from .vision import ImageProcessor
 
+        return ImageProcessor(self._processor_folder, self)
+
+    @cached_property
+    def speech(self) -> Frontend:
+        """Return what turns clips into a speech model's input, which is loaded on first use."""
+        from .speech import Frontend
+
+        return Frontend(self._processor_folder)
+
+    @property
+    def _processor_folder(self) -> str:
+        """Return the folder whose files say how images or audio are prepared."""
         has_own = any(Path(self.folder, name).is_file() for name in PROCESSOR_CONFIGS)
-        return ImageProcessor(self.folder if has_own else self.model_folder, self)
+        return self.folder if has_own else self.model_folder
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         """Return the token ids of text, ids or chat messages, with the model's special tokens."""
@@ -93,6 +106,9 @@ class Tokenizer:
         if request.images:
             return self.vision.prompt_ids(request)
         prompt, limit = thaw(request.prompt), request.max_prompt_tokens
+        if request.audio and isinstance(prompt, str):
+            # Whisper's prompt spells its special tokens out, and must not get an end token.
+            return request.truncated(self.raw.encode(prompt, add_special_tokens=False))
         if isinstance(prompt, str):
             # The tokenizer truncates text itself, so that it keeps its special tokens.
             raw = copy.copy(self.raw)

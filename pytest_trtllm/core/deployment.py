@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .load_rounding import LoadRounding
-from .pooling import Pooling
+from .pooling import SPEECH, Pooling
 from .precision import DTYPES, Dtype, Precision
 from .quantization import ACTIVATIONS, CACHES, KV_CACHE, Quantization, Scheme
 from .spec import LLMSpec
@@ -215,7 +215,9 @@ class Deployment:
 
     @property
     def model_kind(self) -> str | None:
-        """Return "embedding" or "rerank" for such a model, and None for a language model."""
+        """Return "embedding", "rerank" or "speech" for such a model, or else None."""
+        if self.shape.takes_audio:
+            return SPEECH
         return self.pooling.kind if self.pooling else None
 
     @property

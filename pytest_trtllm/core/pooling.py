@@ -13,11 +13,19 @@ from .frozen import FrozenMap
 
 # The kinds of pooling model. Each is also the name of the suite that tests it.
 EMBEDDING, RERANK = "embedding", "rerank"
-# What messages call each kind of model. None is a model that generates text.
-KIND_NAMES = {None: "a language model", EMBEDDING: "an embedding model", RERANK: "a reranker"}
+# The kind of Whisper, which generates text from audio alone.
+SPEECH = "speech"
+# What messages call each kind of model. None is a model that generates text from text.
+KIND_NAMES = {
+    None: "a language model",
+    SPEECH: "a speech model",
+    EMBEDDING: "an embedding model",
+    RERANK: "a reranker",
+}
 # The default suite for each kind of model, and the call by which a test uses it.
 _USES = {
     None: ("drift", "llm.generate"),
+    SPEECH: ("drift", 'llm.generate([Request(audio="clip.wav")])'),
     EMBEDDING: (EMBEDDING, "llm.embed"),
     RERANK: (RERANK, "llm.score"),
 }

@@ -38,11 +38,13 @@ def read_pooling(name: str, folder: Path) -> Pooling | None:
         return read_reranker(name, folder)
     if (folder / SENTENCE_MODULES).is_file():
         return read_embedding(name, folder)
+    if architecture == "WhisperForConditionalGeneration":
+        return None
     if kind := _unsupported_kind(architecture, has_own_code="auto_map" in config):
         raise Unsupported(
             f"{name} is {kind}, of a kind that pytest-trtllm cannot test. Name a causal or an "
-            f"encoder-decoder language model, an embedding model that has {SENTENCE_MODULES}, or "
-            "a BERT-like cross-encoder with one label"
+            f"encoder-decoder language model, Whisper, an embedding model that has "
+            f"{SENTENCE_MODULES}, or a BERT-like cross-encoder with one label"
         )
     return None
 

@@ -19,6 +19,7 @@ from ..store.fingerprints import Fingerprints
 from ..store.references import Key, Reference, References
 from ..tasks import suites
 from ..tasks.drift.prompts import Drift
+from ..tasks.prompted import Prompted
 from ..tasks.task import Context, Task
 
 # The name of a reference's fact that has its `RequiredLengths`. It is part of the checksum.
@@ -153,9 +154,11 @@ class Plan:
 def _bind(context: Context, task: Task) -> BoundTask:
     """Prepare a copy of the task for the context's deployment, and compute its references' keys."""
     deployment, fingerprints = context.deployment, context.fingerprints
-    if task.is_default and deployment.model_kind:
+    if task.is_default and deployment.pooling:
         # The kind of a model on the hub was not known when its test was collected.
-        [task] = suites.tasks(deployment.model_kind, {}, Path())
+        [task] = suites.tasks(deployment.pooling.kind, {}, Path())
+    if deployment.shape.takes_audio and isinstance(task, Prompted) and task.on_clips:
+        task = task.on_clips()
     if task.model_kind != deployment.model_kind:
         raise wrong_kind(deployment.spec.name, deployment.model_kind, task.model_kind)
     bound = task.bind(context)

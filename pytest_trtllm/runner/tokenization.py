@@ -86,6 +86,9 @@ def _ids_read(
 
 def _engine_tokenizes(llm: LLM, request: Request) -> bool:
     """Return whether this request would test the engine's own tokenizer, and is worth sending."""
+    # A prompt with audio has just been sent as text, and is a few special tokens.
+    if request.audio:
+        return False
     # Adapters do not change the tokenizer, and loading one again would only cost time.
     if is_token_ids(request.prompt) or request.adapter:
         return False

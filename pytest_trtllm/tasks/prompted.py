@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.frozen import FrozenMap
 from ..core.generation import Prompt, Request
+from ..core.pooling import SPEECH
 from ..core.sampling import SamplingConfig
 from ..core.spec import LLMSpec
 from ..formats.prompts import PromptRow, read_prompts
@@ -34,12 +35,22 @@ class Prompted(Task):
     unused: Sequence[str] = ("expected", "keywords", "response_format")
     # The fingerprint of each request's adapter, once prepared. Empty if no request has one.
     contents: Sequence[str | None] = ()
-    # What a reference depends on beyond the requests, if they have images, once prepared.
+    # What a reference depends on beyond the requests, if they have files, once prepared.
     processor_identity: Mapping[str, Any] = FrozenMap()
+    # Whether a speech model can take this task, if its rows have clips.
+    takes_clips = False
+    # On the bundled texts, this makes the same task on the bundled clips.
+    on_clips: Callable[[], Prompted] | None = None
 
     def __init__(self, rows: Sequence[PromptRow], name: str, sampling: SamplingConfig) -> None:
         check.text("name", name)
         self.name, self.rows = name, rows
+        if any(row.audio for row in rows):
+            if not self.takes_clips:
+                raise ConfigError(
+                    f"{name} takes no audio; give clips to drift, audit or similarity"
+                )
+            self.model_kind = SPEECH
         self.request_log = next((row.logged.path for row in rows if row.logged), None)
         self.notices = notices(rows, *self.unused)
         self.requests = [
@@ -79,7 +90,7 @@ class Prompted(Task):
 
     def prepare(self, context: Context) -> None:
         """Fingerprint any adapters and image processor, whose change makes a reference stale."""
-        if any(request.images for request in self.requests):
+        if any(request.media for request in self.requests):
             self.processor_identity = {"processor": processor_hashes(context)}
         adapters = [request.adapter for request in self.requests]
         fingerprints = {
@@ -90,6 +101,12 @@ class Prompted(Task):
         self.contents = ()
         if fingerprints:
             self.contents = [fingerprints[adapter] if adapter else None for adapter in adapters]
+
+
+def bundled_clips(max_new_tokens: int | None) -> list[PromptRow]:
+    """Return the bundled clips' rows, each with enough tokens for it unless a number is given."""
+    rows = read_prompts(DATA / "clips.jsonl")
+    return [replace(row, max_new_tokens=max_new_tokens or row.max_new_tokens) for row in rows]
 
 
 def prompt_rows(prompts: Sequence[Prompt | PromptRow]) -> list[PromptRow]:

@@ -21,7 +21,7 @@ def write_config(folder, architecture, **keys):
         ("MPNetForMaskedLM", "a text encoder"),
         ("BertForSequenceClassification", "a reranker"),
         ("Qwen2ForRewardModel", "a reranker, classifier or reward model"),
-        ("WhisperForConditionalGeneration", "a speech model"),
+        ("Wav2Vec2ForCTC", "a speech model"),
         ("ViTForImageClassification", "an image model"),
     ],
 )

@@ -18,10 +18,23 @@ def tokenizer(folder):
     return transformers.AutoTokenizer.from_pretrained(folder, truncation_side="left")
 
 
+@functools.cache
+def processor(folder):
+    if transformers.AutoConfig.from_pretrained(folder).model_type == "whisper":
+        return transformers.AutoFeatureExtractor.from_pretrained(folder)
+    return transformers.AutoProcessor.from_pretrained(folder)
+
+
 @functools.lru_cache(maxsize=4)
 def _model(folder, dtype, _changed):
-    two_halves = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
-    kind = transformers.AutoModelForSeq2SeqLM if two_halves else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(folder)
+    kind = transformers.AutoModelForCausalLM
+    if config.model_type == "whisper":
+        kind = transformers.AutoModelForSpeechSeq2Seq
+    elif config.is_encoder_decoder:
+        kind = transformers.AutoModelForSeq2SeqLM
+    elif hasattr(config, "vision_config"):
+        kind = transformers.AutoModelForImageTextToText
     return kind.from_pretrained(folder, torch_dtype=getattr(torch, dtype)).eval()
 
 
@@ -40,6 +53,7 @@ class Sequence:
     end_id: int
     settings: dict
     source: list | None = None
+    media: dict | None = None
     stops: list = field(default_factory=list)
     script: list | None = None
     keep_context: bool = False
@@ -135,7 +149,8 @@ def decode(network, rows):
     renamed = "cache" in inspect.signature(type(network).forward).parameters
     keyword = "cache" if renamed else "past_key_values"
     if network.config.is_encoder_decoder:
-        encoded = network.get_encoder()(input_ids=torch.tensor([rows[0].source]))
+        source = rows[0].media or {"input_ids": torch.tensor([rows[0].source])}
+        encoded = network.get_encoder()(**source)
     while not all(row.reason for row in rows):
         if encoded:
             inputs = {"encoder_outputs": encoded, "decoder_input_ids": ids}
@@ -143,6 +158,8 @@ def decode(network, rows):
             positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
             inputs["logits_to_keep"] = 0 if any(row.keep_context for row in rows) else 1
+            if cache is None:
+                inputs |= rows[0].media or {}
         output = network(**inputs, **{keyword: cache}, use_cache=True)
         for row, logits in zip(rows, output.logits.float(), strict=True):
             if cache is None and row.keep_context:

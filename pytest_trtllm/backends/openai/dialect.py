@@ -86,6 +86,7 @@ class Dialect:
         max_logprobs: The largest k that `probe` found to work.
         max_scored_tokens: The longest prompt whose logprobs it can send, or None for any.
         is_disaggregated: Whether it is known to be a proxy for prefill and decode servers.
+        ignores_exif: Whether it is known not to turn an image by its EXIF orientation.
         flags: The server's command-line flags for each thing that a task may find missing.
         card: The model's entry in /v1/models.
         adapter_fields: For each LoRA adapter in use, the fields of a request that select it.
@@ -102,6 +103,7 @@ class Dialect:
     max_logprobs = 0
     max_scored_tokens: int | None = None
     is_disaggregated = False
+    ignores_exif = False
     flags: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, client: Client, card: Mapping[str, Any], backend: Backend) -> None:

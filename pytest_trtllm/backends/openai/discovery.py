@@ -145,6 +145,7 @@ def probe_server(deployment: Deployment, dialect: Dialect, options: ServerOption
         settings=FrozenMap(_provenance_settings(spec, dialect)),
         notes=dialect.notes if block_size_known else (_UNKNOWN_BLOCK_SIZE, *dialect.notes),
         flags=FrozenMap(dialect.flags),
+        ignores_exif=dialect.ignores_exif,
     )
     loaded_path = dialect.card.get("root") if isinstance(dialect, VLLM) else None
     return load_rounding.with_server_rounding(info, deployment, loaded_path)

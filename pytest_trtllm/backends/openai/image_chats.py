@@ -10,19 +10,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.content_parts import media_kind, parts_of
-from ...core.errors import Unsupported
 from ...core.frozen import thaw
 from ...core.generation import Request
 from .client import Client
 
 
 def post_as_chat(client: Client, request: Request, fields: Mapping[str, Any]) -> list[Any]:
-    """POST a completion's `fields` with the request's messages, and return a completion's events.
-
-    Raise Unsupported for a request that is to be truncated, as the server tokenises it itself.
-    """
-    if request.max_prompt_tokens:
-        raise Unsupported("a server cannot cut a prompt with images; leave max_prompt_tokens out")
+    """POST a completion's `fields` with the request's messages; return a completion's events."""
     body = {name: value for name, value in fields.items() if name != "prompt"}
     body |= {"messages": _messages(request), **request.template_flags}
     if "logprobs" in fields:

@@ -48,6 +48,7 @@ class TrtllmServe(Dialect):
     features = frozenset({"stop_words", "stream", "ignore_eos", "adapter"})
     # It defers a grammar with --reasoning_parser, and does not report whether it has one.
     defers_grammar = True
+    ignores_exif = True
     flags: ClassVar = {
         "cached_tokens": "kv_cache_config.enable_block_reuse in --extra_llm_api_options",
         "kv_cache_tokens": "kv_cache_config.max_tokens in --extra_llm_api_options",

@@ -5,8 +5,9 @@ from __future__ import annotations
 import gc
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -266,13 +267,26 @@ class OracleBackend(Backend):
     def _with_other_resizing(
         self, runs: Runs, rows: Sequence[Row], kind: str, from_cache: bool = False
     ) -> list[PathLogprobs]:
-        """Score the rows as `runs.score` does, with any images resized under another rounding."""
-        text_rows = [row for row in rows if not row.request.images]
-        image_rows = [row for row in rows if row.request.images]
-        of_text = iter(runs.score(kind, text_rows, from_cache))
-        with self.tokenizer.vision.other_rounding() if image_rows else nullcontext():
-            of_images = iter(runs.score(f"{kind}, resized", image_rows, from_cache))
-        return [next(of_images if row.request.images else of_text) for row in rows]
+        """Score the rows as `runs.score` does, with images resized or clips resampled otherwise."""
+        are_resized = list(map(self._is_resized, rows))
+        plain_rows = [
+            row for row, is_resized in zip(rows, are_resized, strict=True) if not is_resized
+        ]
+        resized_rows = list(compress(rows, are_resized))
+        of_plain = iter(runs.score(kind, plain_rows, from_cache))
+        with ExitStack() as patches:
+            if resized_rows:
+                takes_audio, tokenizer = self.deployment.shape.takes_audio, self.tokenizer
+                processor = tokenizer.speech if takes_audio else tokenizer.vision
+                patches.enter_context(processor.other_rounding())
+            of_resized = iter(runs.score(f"{kind}, resized", resized_rows, from_cache))
+        return [next(of_resized if is_resized else of_plain) for is_resized in are_resized]
+
+    def _is_resized(self, row: Row) -> bool:
+        """Return whether the row has images, or a clip that must be resampled."""
+        if row.request.audio:
+            return self.tokenizer.speech.needs_resampling(row.request)
+        return bool(row.request.images)
 
     def _roughest_rounding(self, without: Sequence[str]) -> ExitStack:
         """Round wherever some healthy engine does, until the returned stack closes.
@@ -303,9 +317,9 @@ class OracleBackend(Backend):
             tests_rounding = ACTIVATIONS not in self.deployment.run_time_roundings
             passes = PartPasses(probing, tests_rounding, self._loaded.offloaded.reserve / 3)
             self._scored_parts = requests, passes
-            # A vision tower reads many times the tokens that it passes on.
-            has_images = any(request.images for request in requests)
-            recompute = has_images or self._must_recompute(passes.largest_batch)
+            # A vision tower or an audio encoder reads many times the tokens that a row has.
+            has_media = any(request.media for request in requests)
+            recompute = has_media or self._must_recompute(passes.largest_batch)
             return passes.scores(weights, null_weights, recompute)
 
     def _must_recompute(self, tokens: int) -> bool:
@@ -367,8 +381,8 @@ class OracleBackend(Backend):
     def _resizing_variant(
         self, runs: Runs, rows: Sequence[Row], kind: str, from_cache: bool = False
     ) -> dict[str, list[PathLogprobs]]:
-        """Return the variant `kind` again with other resizing, or nothing if no row has images."""
-        if not any(row.request.images for row in rows):
+        """Return the variant `kind` again with other resizing, or nothing if no row has any."""
+        if not any(map(self._is_resized, rows)):
             return {}
         return {"other resizing": self._with_other_resizing(runs, rows, kind, from_cache)}
 

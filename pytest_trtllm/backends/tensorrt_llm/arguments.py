@@ -19,6 +19,7 @@ from ..llm_api_options import CACHE, REUSE
 from ..standalone.llm_api import model_folder_in_dtype
 from . import release
 from .adapters import lora_config
+from .media import ENCODER_POSITIONS
 from .precision import quant_algo_name
 
 # With any other value of these options, we would test something other than the spec. Each has its
@@ -134,6 +135,9 @@ def _required_options(deployment: Deployment) -> list[Adjustment]:
     if deployment.shape.encoder_decoder:
         reason = "an encoder-decoder model does not load without it"
         required.append(Adjustment(f"{CACHE}.cross_kv_cache_fraction", 0.5, reason))
+    if deployment.shape.takes_audio and not spec.max_input_len:
+        reason = "by default the cross-attention cache is too small for one clip"
+        required.append(Adjustment("max_input_len", ENCODER_POSITIONS, reason))
     return required
 
 

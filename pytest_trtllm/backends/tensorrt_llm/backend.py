@@ -29,6 +29,12 @@ def import_library_for(deployment: Deployment) -> None:
         )
     release.leave_mpi_job()
     release.llm_class(deployment.spec.flow)
+    is_pytorch = deployment.spec.flow == "pytorch"
+    if deployment.shape.takes_audio and (not is_pytorch or release.before("1.3.0.dev0")):
+        raise Unsupported(
+            f"the LLM API of {release.name()} cannot run Whisper in the {deployment.spec.flow} "
+            "flow; use the pytorch flow of 1.3 or later"
+        )
 
 
 class TensorRTLLMBackend(Backend):

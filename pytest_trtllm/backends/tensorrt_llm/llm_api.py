@@ -11,7 +11,7 @@ from ...core.errors import ConfigError, Unsupported
 from ...core.generation import Beam, GenerationOutput, Request
 from ...core.llm import EngineInfo, features_used
 from ..tokenizer import Tokenizer
-from . import arguments, forcing, parameters, precision, probing, release, results, samplers
+from . import arguments, forcing, media, parameters, precision, probing, release, results, samplers
 from .adapters import AdapterRegistry
 from .kv_cache import V2_OPTION, kv_cache_of
 
@@ -82,6 +82,10 @@ class LlmApi:
         if self._sampler.fuller_option:
             notes.append(f"Some sampling settings need the option {self._sampler.fuller_option}")
         end_ids = (self._tokenizer.raw.eos_token_id, *shape.end_ids)
+        max_seq_len = limits.max_seq_len or shape.max_positions
+        if shape.takes_audio:
+            # The library's own limit is the encoder's, which is the longer half.
+            max_seq_len = min(filter(None, (max_seq_len, shape.max_positions)), default=None)
         settings = {
             name: value
             for name, value in self._arguments.items()
@@ -96,7 +100,7 @@ class LlmApi:
             end_ids=tuple(dict.fromkeys(end for end in end_ids if end is not None)),
             tokens_per_block=self._cache.tokens_per_block,
             max_batch_size=spec.max_batch_size or limits.max_batch_size,
-            max_seq_len=limits.max_seq_len or shape.max_positions,
+            max_seq_len=max_seq_len,
             kv_cache_tokens=args.kv_cache_config.max_tokens,
             versions=release.versions(),
             settings={"flow": spec.flow, "sampler": self._sampler.name, **settings},
@@ -105,13 +109,14 @@ class LlmApi:
             pauses_requests=self._cache.pauses_requests,
             adjustments=self._adjustments(),
             default_features={"cache manager V2": V2_OPTION} if self._cache.may_be_v2 else {},
+            ignores_exif=True,
         )
 
     def _supported_features(self) -> set[str]:
         """Return the names of the request features that this engine and its sampler honour."""
         deployment, args = self._deployment, self._llm.args
         max_beam_width = deployment.spec.max_beam_width
-        features = _BASE_FEATURES | self._support.features
+        features = _BASE_FEATURES | self._support.features | media.features(deployment)
         # The PyTorch flow takes only the beam width that it was loaded for.
         if max_beam_width == 1 or self._built_engine:
             features |= {"stream", *self._sampler.settings}
@@ -271,7 +276,9 @@ class LlmApi:
         """
         ids = self._input_ids(request)
         is_unchanged = not request.prefix and len(ids) != request.max_prompt_tokens
-        prompt = request.prompt if is_unchanged and isinstance(request.prompt, str) else ids
+        prompt: Any = request.prompt if is_unchanged and isinstance(request.prompt, str) else ids
+        if request.media:
+            prompt = media.inputs_with_files(request, self._tokenizer, self._deployment.scratch_dir)
         bypasses_cache = params.return_context_logits and self._support.needs_salt
         salt = probing.fresh_salt() if bypasses_cache else {}
         try:
@@ -298,6 +305,8 @@ class LlmApi:
         chunks = [step.outputs[0].text_diff for step in future] if request.stream else []
         result, wanted = future.result(), request.output
         input_ids, vocab_size = list(result.prompt_token_ids), self._deployment.shape.vocab_size
+        if request.images:
+            input_ids = media.with_placeholder_ids(input_ids, self._input_ids(request), vocab_size)
         context_logits, prompt_logprobs = None, []
         if result.context_logits is not None and params.return_context_logits:
             matrix = results.logits_matrix(result.context_logits, vocab_size)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core.deployment import Deployment
-from . import release, samplers
+from . import media, release, samplers
 from .forcing import ForcingProcessor, original_logprobs
 
 _NEW_TOKENS = 2
@@ -43,6 +43,7 @@ class OutputSupport:
         # No workload starts with these tokens, so none finds them in the prefix cache.
         self._prompt = [shape.vocab_size // 2 + offset for offset in range(3)]
         self._cached_prompt = self._prompt
+        self._takes_audio = shape.takes_audio
         self.features: set[str] = set()
         self.notes: list[str] = []
         self.max_logprobs = 0
@@ -90,8 +91,8 @@ class OutputSupport:
             max_tokens=_NEW_TOKENS, ignore_eos=True, end_id=self._prompt[0], **beams, **params
         )
         salt = fresh_salt() if salted else {}
-        ids = list(prompt or self._prompt)
-        return self._llm.generate_async(ids, sampling_params=sampling_params, **salt).result()
+        inputs = media.silence() if self._takes_audio else list(prompt or self._prompt)
+        return self._llm.generate_async(inputs, sampling_params=sampling_params, **salt).result()
 
     def _try_generate(self, **params: Any) -> tuple[Any, str]:
         """Send a trial request, and return its result, or None if refused, and a failure reason.

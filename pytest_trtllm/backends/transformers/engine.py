@@ -18,6 +18,7 @@ from .batch import Batch, EncoderDecoderBatch, Row
 from .continuation import Continuation, advance, pack_logits, top_logprobs
 from .images import ImageInputs
 from .sampler import Sampler
+from .speech import SpeechBatch
 
 
 class Engine:
@@ -42,7 +43,10 @@ class Engine:
         self.adapters = adapters
         self.rope_switch = longrope.switch_length(model.config)
         self.batch_class: type[Batch] = Batch
-        if model.config.is_encoder_decoder:
+        self.takes_audio = model.config.model_type == "whisper"
+        if self.takes_audio:
+            self.batch_class = SpeechBatch
+        elif model.config.is_encoder_decoder:
             self.batch_class = EncoderDecoderBatch
         elif self.rope_switch:
             self.batch_class = longrope.LongRopeBatch
@@ -56,6 +60,8 @@ class Engine:
         batch = self.batch_class(self.model, rows, self.adapters)
         if rows[0].request.images:
             batch.images = ImageInputs(self.model, self.tokenizer.vision.inputs(rows[0].request))
+        if isinstance(batch, SpeechBatch):
+            batch.frontend = self.tokenizer.speech
         return batch
 
     def rope_regime(self, row: Row) -> longrope.Regime:
@@ -102,8 +108,10 @@ class Engine:
         by_key: dict[tuple[int | None, int, str], list[int]] = {}
         for index, row in enumerate(rows):
             lone_index = index if self.runs_alone(row) else None
-            prefix_length = len(row.request.prefix) if self.model.config.is_encoder_decoder else 0
-            by_key.setdefault((lone_index, prefix_length, self.rope_regime(row)), []).append(index)
+            # The decoder of an encoder-decoder model takes no padding.
+            decoder_input = row.tokens if self.takes_audio else row.request.prefix
+            length = len(decoder_input) if self.model.config.is_encoder_decoder else 0
+            by_key.setdefault((lone_index, length, self.rope_regime(row)), []).append(index)
         for indices in by_key.values():
             group: list[int] = []
             for index in indices:
@@ -120,6 +128,8 @@ class Engine:
         if self.adapters and len(adapters) > self.adapters.gpu_slots:
             return False
         padded_tokens = len(rows) * max(len(row.tokens) for row in rows)
+        if self.takes_audio:
+            padded_tokens += len(rows) * self.model.config.max_source_positions
         return len(rows) <= self.max_batch_size and padded_tokens <= self.max_num_tokens
 
     def run_batch(self, rows: Sequence[Row]) -> list[GenerationOutput]:

@@ -36,6 +36,8 @@ def pick_device(deployment: Deployment) -> str:
 
 def media_features(deployment: Deployment) -> set[str]:
     """Return the features of requests with files that the deployment's model has here."""
+    if deployment.shape.takes_audio:
+        return {"audio", "media_prefix"}
     return {"images", "media_prefix"} if deployment.shape.takes_images else set()
 
 
@@ -78,6 +80,8 @@ def model_class(config: Any, with_vision: bool = False) -> Any:
     """
     if with_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
+    if config.model_type == "whisper":
+        return transformers.AutoModelForSpeechSeq2Seq
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map"):

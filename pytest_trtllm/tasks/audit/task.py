@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from ...formats.prompts import PromptRow, read_prompts
 from ...store.references import Reference
 from .. import images as image_prompts
 from ..precision import covered_by_own_oracle, uncovered_precision
-from ..prompted import Prompted, Samples, prompt_rows, prompts_path
+from ..prompted import Prompted, Samples, bundled_clips, prompt_rows, prompts_path
 from ..task import DATA, Context, JudgeInputs, Measurements
 from . import rules
 from .evidence import AuditRun
@@ -42,6 +43,7 @@ class Audit(Prompted):
 
     gate = "audit"
     loads_oracle = True
+    takes_clips = True
     # Whether to use the bundled prompts with images. None uses them if the model takes images.
     images: bool | None = False
 
@@ -70,13 +72,21 @@ class Audit(Prompted):
         """Return the task on the 48 bundled prompts, or with fewer `requests` on the first ones.
 
         For a vision-language model, prompts with images take the place of the last quarter, unless
-        `images` is False.
+        `images` is False. A speech model gets the bundled clips instead.
         """
         image_prompts.check_setting(images)
         rows = read_prompts(DATA / _BUNDLED, "all")
         if requests is not None:
             rows = rows[: _checked_count(requests)]
         task = cls(rows, max_new_tokens=max_new_tokens, requests=requests)
+        task.images = images
+        task.on_clips = partial(cls._clips, max_new_tokens, requests, images)
+        return task
+
+    @classmethod
+    def _clips(cls, max_new_tokens: int, requests: int | None, images: bool | None) -> Audit:
+        """Return the task on the bundled clips. If `images` is True, binding it is an error."""
+        task = cls(bundled_clips(max_new_tokens)[:requests], requests=requests)
         task.images = images
         return task
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...core.generation import GenerationOutput, Request
-from ...core.llm import LLM, EngineInfo
+from ...core.llm import LLM, SEGMENTS, EngineInfo
 from ...core.sampling import OutputConfig
 from ...gates.distance import TOP_K, likeliest_token
 from .oracle_paths import OraclePath, with_supported_ignore_eos
@@ -188,7 +188,8 @@ def _with_output(
 
     broken = None
     missing_tokens = request.sampling.max_new_tokens - len(steps)
-    if missing_tokens > 0 and not may_stop:
+    # A transcript in segments shows no end token. `segments.py` judges where that ends.
+    if missing_tokens > 0 and not may_stop and SEGMENTS not in info.features:
         phase = "decode" if steps else "prefill"
         broken = (
             f"the output ends at position {start + len(steps)}, {phase}, with no end token, "
@@ -202,4 +203,9 @@ def _with_output(
     tokens_per_step = None
     if output.steps is not None:
         tokens_per_step = len(output.token_ids) / max(output.steps, 1)
-    return replace(extended, cached_tokens=output.cached_tokens, tokens_per_step=tokens_per_step)
+    return replace(
+        extended,
+        cached_tokens=output.cached_tokens,
+        tokens_per_step=tokens_per_step,
+        segments=output.beams[0].segments,
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...formats.prompts import PromptRow, read_prompts
 from ...store.references import Reference
 from .. import images as image_prompts
 from ..filler import Item
-from ..prompted import Prompted, Samples, name_of, prompt_rows, prompts_path
+from ..prompted import Prompted, Samples, bundled_clips, name_of, prompt_rows, prompts_path
 from ..task import DATA, Context, JudgeInputs, Recording
 from . import oracle_paths
 from .comparison import StageComparison
@@ -41,6 +42,7 @@ class Drift(Prompted, DriftTask):
 
     needs_crossings = True
     probed = True
+    takes_clips = True
     # Whether to add the bundled prompts with images. None adds them if the model takes images.
     images: bool | None = False
     # The requests that were added for those prompts, which come last.
@@ -56,15 +58,29 @@ class Drift(Prompted, DriftTask):
         sampling = SamplingConfig(max_new_tokens=max_new_tokens, ignore_eos=True)
         super().__init__(prompt_rows(prompts), name, sampling)
         self._sampling = sampling
+        if self.model_kind:
+            # A transcript is as long as its clip, and may rightly end within the first cache block.
+            self.needs_crossings = False
 
     @classmethod
     def short(cls, *, max_new_tokens: int = STEPS, images: bool | None = None) -> Drift:
         """Return the task on the bundled prompts: short ones, in several languages and code.
 
-        A vision-language model also gets prompts with images, unless `images` is False.
+        A vision-language model also gets prompts with images, unless `images` is False. A speech
+        model gets the bundled clips instead.
         """
         image_prompts.check_setting(images)
         task = cls(read_prompts(DATA / "short.jsonl"), max_new_tokens=max_new_tokens, name="short")
+        task.images = images
+        task.on_clips = partial(
+            cls._clips, None if max_new_tokens == STEPS else max_new_tokens, images
+        )
+        return task
+
+    @classmethod
+    def _clips(cls, max_new_tokens: int | None, images: bool | None) -> Drift:
+        """Return the task on the bundled clips. If `images` is True, binding it is an error."""
+        task = cls(bundled_clips(max_new_tokens), name="clips")
         task.images = images
         return task
 

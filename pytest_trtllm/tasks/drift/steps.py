@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TypeVar
 
-from ...core.generation import Logprobs
+from ...core.generation import Logprobs, Segment
 from ...gates.distance import EPSILON
 from .oracle_paths import OraclePath
 
@@ -42,7 +42,8 @@ class MeasuredRequest:
     `broken` says why the output is invalid, such as that it ended early, and is None if it is
     valid. `offset` tokens lie before the first step, and `cached_tokens` of them came from the
     prefix cache. `tokens_per_step` is what speculative decoding achieved in the first submission.
-    The last two are None if the engine does not report them.
+    The last two are None if the engine does not report them. `segments` are a transcript's, if the
+    engine gives logprobs only by those.
     """
 
     steps: Sequence[MeasuredStep] = ()
@@ -51,6 +52,7 @@ class MeasuredRequest:
     offset: int = 0
     cached_tokens: int | None = None
     tokens_per_step: float | None = None
+    segments: Sequence[Segment] = ()
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ...core.deployment import Deployment
-from ...core.llm import LLM, EngineInfo
+from ...core.llm import LLM, SEGMENTS, EngineInfo
 from ...core.verdict import Finding
 from ...gates import distance
 from ..task import BaselineCandidate, Context, JudgeInputs, Measurements, Rows, Task
-from . import identical, judging, own_noise, refitting
+from . import identical, judging, own_noise, refitting, segments
 from .check import DriftCheck, evidence_level
 from .compare import StepFloors, baseline_requests, compare, stored_floors
 from .comparison import StageComparison
@@ -75,6 +75,7 @@ class DriftTask(Task):
         """
         requests = self.planned(inputs.reference)
         alpha = inputs.alpha * self.drift_alpha_share
+        alpha -= segments.reserved_alpha(measured.info, alpha)
         return DriftCheck(
             task=self,
             info=measured.info,
@@ -100,6 +101,7 @@ class DriftTask(Task):
         """Compare the measured steps with the reference, and return the drift rules' findings."""
         check = self.set_up(measured, inputs)
         findings = judging.judge_run(check, measured.output)
+        findings = segments.with_segment_findings(check, measured.output, findings)
         return refitting.with_refitted_findings(check, measured.output, findings)
 
     def candidate(self, measured: Measurements, inputs: JudgeInputs) -> BaselineCandidate:
@@ -119,6 +121,9 @@ class DriftTask(Task):
         facts: dict[str, Any] = {"evidence": evidence_level(measured.info)}
         if facts["evidence"] != "tokens":
             facts[identical.FACT] = identical.checksums_of(last_tries)
+        if SEGMENTS in measured.info.features:
+            [requests] = last_tries.values()
+            facts[segments.FACT] = list(map(segments.errors_of, requests))
         return BaselineCandidate(rows, facts, objections)
 
     # The hooks.

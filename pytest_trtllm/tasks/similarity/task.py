@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core import validation as check
+from ...core.audio import FIRST_TIMESTAMP, NO_TIMESTAMPS
 from ...core.errors import ConfigError
 from ...core.generation import Adapter, GenerationOutput, Prompt, Request
 from ...core.llm import LLM, Oracle
@@ -47,6 +48,7 @@ class Similarity(prompted.Prompted):
     """
 
     gate = "similarity"
+    takes_clips = True
     unused = ("response_format",)
 
     def __init__(
@@ -222,6 +224,14 @@ def _with_column(rows: Sequence[PromptRow], field: str, values: Sequence[Any]) -
     return [replace(row, **{field: value}) for row, value in zip(rows, values, strict=True)]
 
 
+def _untimed_clips(max_new_tokens: int) -> list[PromptRow]:
+    """Return the bundled clips with prompts for no timestamps, as a plain server transcribes."""
+    rows = prompted.bundled_clips(None if max_new_tokens == TOKENS else max_new_tokens)
+    return [
+        replace(row, prompt=str(row.prompt).replace(FIRST_TIMESTAMP, NO_TIMESTAMPS)) for row in rows
+    ]
+
+
 def from_config(
     base: Path,
     *,
@@ -237,5 +247,7 @@ def from_config(
     settings: dict[str, Any] = {"threshold": threshold, "max_new_tokens": max_new_tokens}
     path = prompted.prompts_path(base, prompts, samples, "similarity.jsonl")
     if prompts is None:
-        return Similarity(read_prompts(path), **settings)
+        task = Similarity(read_prompts(path), **settings)
+        task.on_clips = lambda: Similarity(_untimed_clips(max_new_tokens), **settings)
+        return task
     return Similarity.from_file(path, samples, **settings)

@@ -141,7 +141,9 @@ def _rows(engine: Engine, shape: ModelShape, seed: int) -> list[Row]:
     steps = min(_STEPS, length // 2)
     vocabulary = engine.tokenizer.raw.encode(_TEXT, add_special_tokens=False)
     draw = partial(random.Random(seed).choices, vocabulary)
-    prompts = [tuple(draw(k=size)) for size in (length - steps, min(3, length - steps))]
+    # Whisper's prompts are never padded.
+    short_length = length - steps if shape.takes_audio else min(3, length - steps)
+    prompts = [tuple(draw(k=size)) for size in (length - steps, short_length)]
     return [
         reading.teacher_forced(engine.row(Request(prompt)), draw(k=steps)) for prompt in prompts
     ]

@@ -2,7 +2,7 @@
 
 Each public function or class defined in `batches`, `caches`, `decoding`, `layers` or `model`
 is a fault: `lost_head` is lost-head, and `BadRow` is bad-row. A function damages the model. A class
-is mixed into the part of the engine that it extends. `images` lists the faults of a vision model.
+is mixed into the part of the engine that it extends. `images` and `audio` each list their own.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from ..blocks import BlockPool
 from ..engine import Engine
 from ..lora.slots import AdapterCache
 from ..paging import PagedEngine
-from . import batches, caches, decoding, images, layers, model
+from . import audio, batches, caches, decoding, images, layers, model
 
 FAULTS = {
     re.sub(r"_|\B(?=[A-Z])", "-", name).lower(): fault
@@ -31,10 +31,11 @@ def plant(name: str, engine: Engine) -> None:
 
     Raise Unsupported if the engine or its model lacks the part that the fault is in.
     """
-    check.one_of("fault", name, {*FAULTS, *images.FAULTS})
-    if name in images.FAULTS:
-        images.plant(name, engine)
-        return
+    check.one_of("fault", name, {*FAULTS, *images.FAULTS, *audio.FAULTS})
+    for module in (images, audio):
+        if name in module.FAULTS:
+            module.plant(name, engine)
+            return
     fault = FAULTS[name]
     if isinstance(fault, type):
         mix_in(fault, engine)

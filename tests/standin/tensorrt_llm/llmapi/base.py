@@ -15,6 +15,7 @@ from .._kv_cache import KvCache
 from .._lora import DEFAULT_MODULES, FUSED_MODULES
 from .._release import RELEASE, VERSION
 from ..executor.result import RequestOutput, completion, top_logprobs
+from ..inputs.utils import processed
 
 _PENALTIES = "repetition_penalty presence_penalty frequency_penalty"
 _ALL = f"""{_PENALTIES} temperature top_k top_p min_tokens seed top_p_decay top_p_min
@@ -76,6 +77,11 @@ class BaseLLM:
     def _enqueue(self, inputs, sampling_params, lora_request, salt):
         if self.dead:
             raise RuntimeError(self.dead)
+        media = None
+        if isinstance(inputs, dict):
+            inputs, media = processed(self, inputs)
+        elif self.network.config.model_type == "whisper":
+            raise ValueError("Whisper requires multi_modal_data['audio']")
         params, text = sampling_params, inputs if isinstance(inputs, str) else None
         if text is None and type(inputs) is not list:
             raise TypeError(f"The inputs must be type str or list of int, but got {type(inputs)}")
@@ -83,6 +89,13 @@ class BaseLLM:
         ids = self.tokenizer.encode(text, truncation=bool(cut), max_length=cut) if text else inputs
         stops = self._set_up(params)
         future = RequestOutput(self, text, ids)
+        if media and "pixel_values" in media:
+            # As for Qwen2-VL, an image's places get an id beyond the vocabulary.
+            config = self.network.config
+            beyond = config.get_text_config().vocab_size + 1
+            future.prompt_token_ids = [
+                beyond if id_ == config.image_token_id else id_ for id_ in ids
+            ]
         future.error = self.check(len(ids), params)
         if lora_request and not self.args.lora_config:
             future.error = "LoRA is not enabled"
@@ -96,7 +109,7 @@ class BaseLLM:
             stops = []
         if not future.error:
             job = SimpleNamespace(future=future, params=params, stops=stops, lora=lora_request)
-            job.salt = salt
+            job.salt, job.ids, job.media = salt, ids, media
             self.pending.append(job)
         return future
 
@@ -115,7 +128,7 @@ class BaseLLM:
         return [*((token, [token]) for token in params.stop_token_ids or ()), *words]
 
     def _sequence(self, job):
-        params, ids = job.params, job.future.prompt_token_ids
+        params, ids = job.params, job.ids
         settings = {name: getattr(params, name) for name in _HONOURED[self.sampler].split()}
         settings = {name: value for name, value in settings.items() if value is not None}
         if self.sampler == "mixed" and "top_p" in settings:
@@ -127,6 +140,7 @@ class BaseLLM:
             limit=min(params.max_tokens, self.max_seq_len - len(ids)),
             end_id=-1 if params.ignore_eos else params.end_id,
             settings=settings,
+            media=job.media,
             stops=[tokens for _, tokens in job.stops],
             keep_context=params.return_context_logits or params.prompt_logprobs,
             skew=1.3 if is_wrong(self.args, self.cache) else 1.0,
@@ -145,7 +159,7 @@ class BaseLLM:
         if params.guided_decoding and self.args.guided_decoding_backend:
             answer = json.dumps(params.guided_decoding.json["const"])
             sequence.script = self.tokenizer.encode(answer, add_special_tokens=False)
-        if self.network.config.is_encoder_decoder:
+        if self.network.config.is_encoder_decoder and not job.media:
             config = self.network.generation_config
             forced = [] if config.forced_bos_token_id is None else [config.forced_bos_token_id]
             start = [config.decoder_start_token_id, *forced]
@@ -173,7 +187,10 @@ class BaseLLM:
             assert not any(job.params.logprobs for job in jobs), "beams with logprobs go alone"
         scored = [job.future.prompt_token_ids for job in jobs if job.params.return_context_logits]
         # In float32, for the batch and again for each request.
-        if 8 * self.network.config.vocab_size * sum(map(len, scored)) > _SPARE_MEMORY:
+        if (
+            8 * self.network.config.get_text_config().vocab_size * sum(map(len, scored))
+            > _SPARE_MEMORY
+        ):
             raise RuntimeError("CUDA out of memory")
 
     def work(self):
@@ -183,6 +200,7 @@ class BaseLLM:
         graphs = RELEASE < "1.3" and getattr(self.args, "cuda_graph_config", None) is not None
         for job in jobs:
             alone = job.params.use_beam_search or self.network.config.is_encoder_decoder
+            alone = alone or job.media
             batches[id(job) if alone else None, job.lora and job.lora.lora_int_id].append(job)
         for batch in batches.values():
             rows, params = [self._sequence(job) for job in batch], batch[0].params
@@ -217,7 +235,7 @@ class BaseLLM:
         future.outputs = [
             completion(each, params, job.stops, self.sampler, self.tokenizer) for each in sequences
         ]
-        for output in future.outputs if self.network.config.is_encoder_decoder else ():
+        for output in future.outputs if sequences[0].source else ():
             forced = sequences[0].prompt[1:]
             output.token_ids[:0] = forced
             certain = [{token: SimpleNamespace(logprob=0.0, rank=1)} for token in forced]

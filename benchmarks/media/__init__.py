@@ -1,0 +1,1 @@
+"""Healthy engines and planted faults, on models of images, audio, embeddings and scores."""
