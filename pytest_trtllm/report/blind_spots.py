@@ -27,7 +27,7 @@ def lines(run: RunResults) -> list[str]:
         if has_passed and (text := _text(_common_blind_spots(results))):
             models_by_text.setdefault(text, []).append(model)
     return [
-        f"On {short_list(models, 3)}, this run could not have seen: {text}."
+        f"On {short_list(models, 3)}, this run could have missed: {text}."
         for text, models in models_by_text.items()
     ]
 
@@ -50,5 +50,5 @@ def _text(spots: Sequence[BlindSpot]) -> str:
     items: list[str] = []
     for remedy, faults in faults_by_remedy.items():
         # The first bracket says what all of them mean.
-        items.append(f"{listed(faults, 'or')} ({remedy if items else f'{remedy} would'})")
+        items.append(f"{listed(faults, 'or')} ({remedy if items else f'{remedy} would see it'})")
     return "; ".join(items)

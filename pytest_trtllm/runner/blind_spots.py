@@ -39,13 +39,13 @@ def blind_spots_note(
     if not task.model_kind:
         groups["suites"] = _of_other_suites(task, deployment, info)
     rounds = info.precision.lowest != "float32"
-    if task.model_kind or task.gate in _NUMERICAL_GATES:
-        rounding = BlindSpot("errors as small as rounding", _FINER_DTYPE)
-        groups["rounding"] = [rounding] if rounds else []
     stages = [stats for finding in findings if (stats := ProbeStats.find(finding.data))]
     if stages:
         # A known fault that hides even in float32 has no effect on this model.
         groups["probes"] = _of_probes(stages) if rounds else []
+    if task.model_kind or task.gate in _NUMERICAL_GATES:
+        rounding = BlindSpot("errors as small as rounding", _FINER_DTYPE)
+        groups["rounding"] = [rounding] if rounds else []
     return note(**BlindSpots(unseen=groups).to_data())
 
 

@@ -32,13 +32,13 @@ def checked(task, model="m", ratio=1, dtype="float16", encoder_decoder=False, no
 
 def remedies(*results):
     [line] = blind_spots.lines(run_of(*results))
-    return [item.rpartition("(")[2].rstrip(").").removesuffix(" would") for item in line.split(";")]
+    return [item.rpartition("(")[2].rstrip(").").partition(" would")[0] for item in line.split(";")]
 
 
 def test_every_report_has_the_line():
     run = run_of(checked(DRIFT))
     [line] = blind_spots.lines(run)
-    assert line.startswith("On m, this run could not have seen: a slightly wrong head or matrix (")
+    assert line.startswith("On m, this run could have missed: a slightly wrong head or matrix (")
     assert [text.count(line) for text in reports(run)] == [1, 1, 1]
 
 
@@ -61,7 +61,7 @@ def test_a_known_fault_that_is_too_faint_is_listed(limit, is_listed):
     residuals = {"values": [], "dtype": "float16", "runs": 1}
     probes = note(probes={"norm-epsilon": (0.0, 0.1, limit)}, residuals=residuals)
     [line] = blind_spots.lines(run_of(checked(DRIFT, notes=[probes]), checked(Text())))
-    assert ("a wrong norm epsilon (a finer dtype)" in line) == is_listed
+    assert ("a wrong norm epsilon or errors as" in line) == is_listed
 
 
 def test_models_share_a_line_and_one_that_failed_has_none():
