@@ -12,6 +12,8 @@ from .results import NON_FAILING_STATUSES, RunResults
 from .run_status import in_order
 from .wording import short_list
 
+_LEAD = "this run could have missed these (in brackets, the suite that would see each)"
+
 
 def lines(run: RunResults) -> list[str]:
     """Return a line on each model that passed, with the faults that none of its checks would show.
@@ -27,8 +29,7 @@ def lines(run: RunResults) -> list[str]:
         if has_passed and (text := _text(_common_blind_spots(results))):
             models_by_text.setdefault(text, []).append(model)
     return [
-        f"On {short_list(models, 3)}, this run could have missed: {text}."
-        for text, models in models_by_text.items()
+        f"On {short_list(models, 3)}, {_LEAD}: {text}." for text, models in models_by_text.items()
     ]
 
 
@@ -47,8 +48,5 @@ def _text(spots: Sequence[BlindSpot]) -> str:
     faults_by_remedy: dict[str, list[str]] = {}
     for fault, remedy in spots:
         faults_by_remedy.setdefault(remedy, []).append(fault)
-    items: list[str] = []
-    for remedy, faults in faults_by_remedy.items():
-        # The first bracket says what all of them mean.
-        items.append(f"{listed(faults, 'or')} ({remedy if items else f'{remedy} would see it'})")
+    items = (f"{listed(faults, 'or')} ({remedy})" for remedy, faults in faults_by_remedy.items())
     return "; ".join(items)

@@ -26,7 +26,7 @@ _FAULTS_BY_SUITE = {
 }
 _SUITES_OF_ENCODER_DECODERS = ("drift", "audit")
 _NUMERICAL_GATES = ("drift", "audit")
-_FINER_DTYPE = "a finer dtype"
+_FINER_DTYPE = "the same, in a finer dtype"
 
 
 def blind_spots_note(
@@ -68,9 +68,14 @@ def _of_probes(stages: Sequence[ProbeStats]) -> list[BlindSpot]:
     """
     fits = [(name, fit) for stage in stages for name, fit in stage.probes.items()]
     seen = {name for name, fit in fits if PROBES[name].seen(fit.limit)}
-    unseen = [PROBES[name] for name in dict(fits) if name not in seen]
     return [
-        BlindSpot(probe.title if probe.fault else f"a wrong {probe.title}", _FINER_DTYPE)
-        for probe in unseen
-        if not probe.partial
+        BlindSpot(f"a wrong {_subject(name)}", _FINER_DTYPE)
+        for name in dict(fits)
+        if name not in seen and not PROBES[name].partial
     ]
+
+
+def _subject(probe_name: str) -> str:
+    """Return the part of the model that a probe changes, such as "RoPE base" or "router bias"."""
+    probe = PROBES[probe_name]
+    return probe_name.replace("-", " ") if probe.fault else probe.title

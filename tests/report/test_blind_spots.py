@@ -19,6 +19,7 @@ from .samples import result_of, run_of
 from .test_caveats import reports
 
 DRIFT, AUDIT = Drift(["a"]), Audit(["a"])
+FINER = "the same, in a finer dtype"
 
 
 def checked(task, model="m", ratio=1, dtype="float16", encoder_decoder=False, notes=()):
@@ -32,23 +33,24 @@ def checked(task, model="m", ratio=1, dtype="float16", encoder_decoder=False, no
 
 def remedies(*results):
     [line] = blind_spots.lines(run_of(*results))
-    return [item.rpartition("(")[2].rstrip(").").partition(" would")[0] for item in line.split(";")]
+    return [item.rpartition("(")[2].rstrip(").") for item in line.split(";")]
 
 
 def test_every_report_has_the_line():
     run = run_of(checked(DRIFT))
     [line] = blind_spots.lines(run)
-    assert line.startswith("On m, this run could have missed: a slightly wrong head or matrix (")
+    assert line.startswith("On m, ")
+    assert ": a slightly wrong head or matrix (audit); " in line
     assert [text.count(line) for text in reports(run)] == [1, 1, 1]
 
 
 def test_only_suites_that_did_not_run_on_the_model_are_named():
     rest = ["ragged", "reuse", "sampler"]
-    assert remedies(checked(DRIFT)) == ["audit", "long", *rest, "text", "a finer dtype"]
+    assert remedies(checked(DRIFT)) == ["audit", "long", *rest, "text", FINER]
     assert remedies(checked(Text())) == ["drift", "audit", "long", *rest]
-    assert remedies(*map(checked, (AUDIT, Long(), Text()))) == [*rest, "a finer dtype"]
+    assert remedies(*map(checked, (AUDIT, Long(), Text()))) == [*rest, FINER]
     assert remedies(checked(AUDIT), checked(Long(), dtype="float32")) == [*rest, "text"]
-    assert remedies(checked(DRIFT, encoder_decoder=True)) == ["audit", "a finer dtype"]
+    assert remedies(checked(DRIFT, encoder_decoder=True)) == ["audit", FINER]
 
 
 def test_a_suite_that_reached_no_verdict_covers_nothing():
