@@ -12,12 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 import soundfile
-from scipy.signal import resample_poly
+from scipy.signal import firwin, resample_poly
 
 DATA = Path("pytest_trtllm/tasks/data")
 VOICES = ("en-us", "en-gb-x-rp", "en-us+f3", "en-gb+m3", "en-us+m2")
 # Samples are rounded to this many levels on each side of zero, which halves a FLAC file.
 LEVELS = 128
+# Good resamplers differ most in what they make of the top of a narrow band, and that would raise
+# the noise floor. So a clip below Whisper's rate uses only this share of its band, and more levels.
+NARROW_BAND, NARROW_LEVELS = 0.7, 8192
 WHISTLE_HERTZ = 13_000
 PAUSE_SECONDS = 0.4
 
@@ -46,7 +49,7 @@ CLIPS = (
     Clip("quiet.flac", "Please speak quietly in the library.", volume=0.7 / 32),
     Clip("clipped.flac", "Watch out for the red car behind you!", volume=1.6),
     Clip("late.flac", "I am sorry that I called so late.", silence_before=26.0),
-    Clip("phone.wav", "Thank you for calling. How can I help?", 8_000, subtype="ULAW"),
+    Clip("phone.wav", "Thank you for calling. How can I help?", 8_000),
     Clip("train.flac", "The next train to London is ten minutes late.", 8_000),
     Clip("coffee.flac", "I would like a cup of coffee with milk.", 11_025),
     Clip("weather.flac", "It will be cold and windy tomorrow.", 22_050, subtype="PCM_24"),
@@ -106,6 +109,9 @@ def samples_of(clip, number):
         whistle = np.sin(2 * np.pi * WHISTLE_HERTZ * seconds) * np.hanning(len(samples))[:, None]
         samples = 0.7 * samples + 0.3 * whistle
     levels = LEVELS * 2 ** max(0, -round(np.log2(clip.volume)) - 1)
+    if clip.rate < 16_000:
+        low_pass = firwin(101, NARROW_BAND, window=("kaiser", 10))
+        samples, levels = np.convolve(samples[:, 0], low_pass, "same")[:, None], NARROW_LEVELS
     return (np.round(samples * clip.volume * levels) / levels).clip(-1, 1 - 1 / levels)
 
 

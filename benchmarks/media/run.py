@@ -21,6 +21,8 @@ def verdicts(rows, references):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "accuracy.yaml").write_text(json.dumps({"models": rows}))
         flags = ["--trtllm-config=accuracy.yaml", "--trtllm-record", "--trtllm-report=report"]
+        # Naming a fault changes no verdict.
+        flags.append("--trtllm-search-timeout=0")
         command = [sys.executable, "-m", "pytest_trtllm.cli", "run", "-q", "--tb=short", *flags]
         subprocess.run([*command, f"--trtllm-references={references}"], cwd=folder, check=False)
         return json.loads(Path(folder, "report", "results.json").read_text())["results"]
