@@ -54,6 +54,12 @@ def is_turned(file: Media) -> bool:
     return opened(file).getexif().get(_EXIF_ORIENTATION, 1) != 1
 
 
+def has_transparency(file: Media) -> bool:
+    """Return whether the image has an alpha channel, or a colour that stands for transparent."""
+    image = opened(file)
+    return "A" in image.getbands() or "transparency" in image.info
+
+
 @lru_cache(maxsize=64)
 def check_image(file: Media) -> None:
     """Raise a ConfigError if the image is damaged or too large. A success is cached."""

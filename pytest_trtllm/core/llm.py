@@ -80,6 +80,7 @@ class EngineInfo:
             to the dotted option that switches it off when set to `false`.
         rounding: How a server quantised the weights at load, if it did and we know how.
         ignores_exif: True if the engine is known not to turn an image by its EXIF orientation.
+        ignores_alpha: True if it is known to drop an alpha channel, and not put white behind it.
     """
 
     backend: str
@@ -105,6 +106,7 @@ class EngineInfo:
     default_features: Mapping[str, str] = field(default_factory=FrozenMap)
     rounding: LoadRounding | None = None
     ignores_exif: bool = False
+    ignores_alpha: bool = False
 
     def flag(self, need: str) -> str:
         """Return the server flags that provide `need`, as " (--flag)" to append to a message.

@@ -9,7 +9,7 @@ from ..core import validation as check
 from ..core.deployment import Deployment
 from ..core.errors import ConfigError
 from ..core.generation import Request
-from ..core.images import is_turned
+from ..core.images import has_transparency, is_turned
 from ..core.llm import EngineInfo
 from ..core.sampling import SamplingConfig
 from ..formats.prompts import read_prompts
@@ -17,8 +17,9 @@ from ..store import checkpoint_files
 from .task import DATA, Context
 
 EXIF_LEFT_OUT = (
-    "this engine is known to ignore EXIF orientation, so it shows the model many photographs on "
-    "their side; the bundled ones were left out, and the setting `images: true` sends them"
+    "this engine is known to ignore EXIF orientation, and perhaps transparency, so it shows the "
+    "model many photographs on their side; the bundled images that it would misread were left out, "
+    "and the setting `images: true` sends them"
 )
 
 
@@ -76,6 +77,8 @@ def is_known_to_fail(info: EngineInfo, request: Request) -> bool:
 
     Sent by default, such a request would fail each run and hide any new fault.
     """
+    if info.ignores_alpha and any(map(has_transparency, request.images)):
+        return True
     return info.ignores_exif and any(map(is_turned, request.images))
 
 

@@ -211,11 +211,10 @@ class OpenAIBackend(Backend):
         """Return the prompt for the server: the request's text, or else its `ids` and its prefix.
 
         Text is sent as text, to put the server's tokenizer under test, unless we truncate or
-        extend it. Raise Unsupported if ids are needed and the server takes none. With images, the
-        request's messages are sent in place of the ids.
+        extend it. Raise Unsupported if ids are needed and the server takes none.
         """
         if request.images:
-            return ids
+            return self._dialect.prompt_with_images(request, ids)
         may_be_truncated = request.max_prompt_tokens == len(ids)
         as_text = not (request.prefix or may_be_truncated or self._dialect.needs_ids_for(request))
         if isinstance(request.prompt, str) and as_text:

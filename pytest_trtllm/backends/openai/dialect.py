@@ -87,6 +87,7 @@ class Dialect:
         max_scored_tokens: The longest prompt whose logprobs it can send, or None for any.
         is_disaggregated: Whether it is known to be a proxy for prefill and decode servers.
         ignores_exif: Whether it is known not to turn an image by its EXIF orientation.
+        ignores_alpha: Whether it is known to drop the alpha channel of an image.
         flags: The server's command-line flags for each thing that a task may find missing.
         card: The model's entry in /v1/models.
         adapter_fields: For each LoRA adapter in use, the fields of a request that select it.
@@ -104,6 +105,7 @@ class Dialect:
     max_scored_tokens: int | None = None
     is_disaggregated = False
     ignores_exif = False
+    ignores_alpha = False
     flags: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, client: Client, card: Mapping[str, Any], backend: Backend) -> None:
@@ -207,6 +209,13 @@ class Dialect:
     def needs_ids_for(self, request: Request) -> bool:
         """Return whether this request's prompt must be sent as token ids, even if it is text."""
         return False
+
+    def prompt_with_images(self, request: Request, ids: Sequence[int]) -> Input:
+        """Return the prompt that `complete` gets for a request with images, which has these ids.
+
+        By default it is the ids, in whose place the chat route gets the request's messages.
+        """
+        return ids
 
     def complete(self, request: Request, prompt: Input) -> Completion:
         """Send one request to /v1/completions, and return its text, without ids or logprobs."""

@@ -146,6 +146,7 @@ def probe_server(deployment: Deployment, dialect: Dialect, options: ServerOption
         notes=dialect.notes if block_size_known else (_UNKNOWN_BLOCK_SIZE, *dialect.notes),
         flags=FrozenMap(dialect.flags),
         ignores_exif=dialect.ignores_exif,
+        ignores_alpha=dialect.ignores_alpha,
     )
     loaded_path = dialect.card.get("root") if isinstance(dialect, VLLM) else None
     return load_rounding.with_server_rounding(info, deployment, loaded_path)

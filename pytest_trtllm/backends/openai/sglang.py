@@ -50,7 +50,9 @@ class SGLang(Dialect):
         "ignore_eos",
         "json_schema",
         "prompt_logprobs",
+        "images",
     }
+    ignores_exif = ignores_alpha = True
     logprob_sizes = (20, 5)
     flags: ClassVar = {
         "adapter": "--enable-lora",
@@ -154,6 +156,14 @@ class SGLang(Dialect):
         reply = parse_chat_reply(events, script)
         return replace(reply, token_ids=[token for _, token, _ in scored])
 
+    def prompt_with_images(self, request: Request, ids: Sequence[int]) -> Input:
+        """Return the chat as text, whose placeholders SGLang expands as on its chat route."""
+        if request.output.prompt_logprobs is not None:
+            raise Unsupported(
+                "SGLang does not name the tokens of images; leave prompt_logprobs out"
+            )
+        return self.backend.tokenizer.vision.text(request)
+
     def complete(self, request: Request, prompt: Input) -> Completion:
         """Send one request to /generate, and return its text, token ids and logprobs.
 
@@ -227,6 +237,8 @@ class SGLang(Dialect):
         }
         if sampling.seed is not None and not sampling.greedy:
             body["sampling_params"]["sampling_seed"] = sampling.seed
+        if request.images:
+            body["image_data"] = [file.data_url for file in request.images]
         if isinstance(prompt, str):
             body["return_prompt_token_ids"] = True
         if output.prompt_logprobs is not None:

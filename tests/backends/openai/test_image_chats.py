@@ -3,12 +3,14 @@
 import base64
 import io
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
 from pytest_trtllm import OutputConfig, Request, SamplingConfig
 from pytest_trtllm.core.errors import Unsupported
+from pytest_trtllm.tasks.images import is_known_to_fail
 from tests.support import openai_servers as servers
 from tests.support.openai_fixtures import connect as connect
 
@@ -60,6 +62,16 @@ class SeeingTrtllm(Seeing, servers.Trtllm):
         return body.keys() & {"prompt", "detokenize", "return_context_logits"} and "extra inputs"
 
 
+class SeeingSglang(servers.SGLang):
+    def read(self, prompt):
+        return (EXPANDED, 0) if isinstance(prompt, str) else super().read(prompt)
+
+
+@pytest.fixture(autouse=True)
+def _with_a_vision_tower(monkeypatch):
+    monkeypatch.setattr("pytest_trtllm.formats.model_config.takes_images", lambda *_: True)
+
+
 def png(colour):
     file = io.BytesIO()
     Image.new("RGB", (4, 4), colour).save(file, "PNG")
@@ -102,6 +114,20 @@ def test_trtllm_serve_has_its_tokens_looked_up_by_their_text(connect, smollm):
     [sampled] = llm.generate([request_for(8, 0, temperature=1.0)])
     assert 2 <= len(sampled.token_ids) < 8
     assert list(sampled.token_ids) == app.script[: len(sampled.token_ids)]
+
+
+def test_sglang_gets_the_rendered_chat_and_the_files(connect, smollm):
+    app = SeeingSglang(smollm)
+    llm, request = connect(app), request_for(3, 5)
+    llm.tokenizer = SimpleNamespace(vision=SimpleNamespace(text=lambda _: "<image> or <image>"))
+    [output] = llm.generate([request])
+    assert app.bodies[-1]["text"] == "<image> or <image>"
+    assert app.bodies[-1]["image_data"] == [file.data_url for file in request.images]
+    assert [dict(step) for step in output.logprobs] == [app.top(step, 5) for step in range(3)]
+    clear = io.BytesIO()
+    Image.new("RGBA", (4, 4)).save(clear, "PNG")
+    assert is_known_to_fail(llm.info, Request("What is it?", images=clear.getvalue()))
+    assert not is_known_to_fail(llm.info, request)
 
 
 def test_a_prefix_after_images_is_refused(connect, smollm):
