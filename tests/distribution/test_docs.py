@@ -15,6 +15,7 @@ from benchmarks.direction import tables as direction
 from pytest_trtllm.gates import baseline_rules
 from pytest_trtllm.plugin import options
 from pytest_trtllm.tasks.audit import rules as audit
+from pytest_trtllm.tasks.drift import segments
 from pytest_trtllm.tasks.drift.rules import RULES
 from pytest_trtllm.tasks.similarity import rules as similarity
 from pytest_trtllm.tasks.speculation import rules as acceptance
@@ -113,6 +114,7 @@ def test_the_benchmarks_tables_are_those_of_the_stored_rows():
     [
         ("gates", RULES),
         ("audit", audit.RULES),
+        ("audio", segments.RULES),
         ("references", (*baseline_rules.OBJECTIONS, *similarity.OBJECTIONS)),
         ("servers", acceptance.RULES),
     ],
