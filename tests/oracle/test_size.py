@@ -150,6 +150,14 @@ def test_a_batch_is_padded_only_where_that_pays(deployment):
         assert lengths[:3] == [[30, 33], [600], [900]]
 
 
+@pytest.mark.parametrize(("room", "sizes"), [(0, [16] * 5), (30_000, [50, 30])])
+def test_decoding_batches_grow_to_the_room_for_their_whole_outputs(deployment, room, sizes):
+    engine = oracle_of(deployment)._loaded.engine
+    rows = list(map(engine.row, greedy(100, [[7] * 500] * 80)))
+    assert list(map(len, reading.batches(engine, rows, None, room))) == sizes
+    assert (engine.max_batch_size, engine.max_num_tokens) == (32, 8192)
+
+
 def test_a_path_that_circles_is_proposed_and_checked_in_one_pass(pythia, monkeypatch):
     oracle = oracle_of(models.deployment(pythia))
     requests = greedy(100, ["red green blue " * 9, "one two, " * 9])

@@ -44,6 +44,8 @@ _MIN_SKIPPED_LAYER_DRIFT = 0.03
 _MAX_STEPWISE_TOKENS = 64
 # For a backward pass, a layer keeps about this many times its hidden size for each token.
 _SAVED_HIDDEN_STATES = 80
+# Beyond this many tokens in a decoding batch, its attention masks could take gigabytes.
+_MAX_DECODING_TOKENS = 1 << 16
 _FLOAT32_BYTES = 4
 
 
@@ -149,6 +151,19 @@ class OracleBackend(Backend):
         values_per_token = cache_values + 4 * shape.hidden_size
         return int(self._loaded.offloaded.reserve / 3 / (_FLOAT32_BYTES * values_per_token))
 
+    @property
+    def _decoding_room(self) -> int:
+        """Return how many tokens one decoding batch may have, or 0 to keep the engine's limits.
+
+        On a GPU a step takes as long for a hundred rows as for ten, so larger batches record a
+        dataset several times as fast. The budget does not count encoders or recurrent layers.
+        """
+        offloaded, engine = self._loaded
+        is_plain = not (self.deployment.shape.encoder_decoder or anatomy.is_recurrent(engine.model))
+        if self.device != "cuda" or offloaded.streamed or not is_plain:
+            return 0
+        return min(self._token_budget, _MAX_DECODING_TOKENS)
+
     @contextmanager
     def _using_dtype(
         self, dtype: str, requests: Sequence[Request] = (), without: Sequence[str] = ()
@@ -169,7 +184,8 @@ class OracleBackend(Backend):
             if dtype != "float32":
                 patches.enter_context(simulation.simulate(engine.model, self.deployment, without))
             # Results are stored under this name, so each way to round has its own.
-            yield Runs(engine, self.jobs, " without ".join((dtype, *without)))
+            name = " without ".join((dtype, *without))
+            yield Runs(engine, self.jobs, name, self._decoding_room if dtype == "float32" else 0)
 
     def runs_in(self, dtype: str) -> bool:
         """Return whether the model can generate in `dtype`, by trying it on two tokens.

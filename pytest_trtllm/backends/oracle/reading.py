@@ -25,6 +25,7 @@ _PASS_OVERHEAD_TOKENS = {"cpu": 8, "cuda": 64}
 _MAX_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 # Rows decode together only if their numbers of steps fall in the same bucket of this width.
 _STEP_BUCKET = 64
+_MAX_DECODING_ROWS = 256
 
 
 def teacher_forced(row: Row, path: Sequence[int]) -> Row:
@@ -39,12 +40,19 @@ def padded_size(rows: Sequence[Row]) -> int:
     return len(rows) * max(len(row.tokens) + row.steps for row in rows)
 
 
-def batches(engine: Engine, rows: Sequence[Row], passes: int | None) -> list[list[Row]]:
+def batches(
+    engine: Engine, rows: Sequence[Row], passes: int | None, room: int = 0
+) -> list[list[Row]]:
     """Group the rows into batches, padding only where that is quicker than another batch.
 
     `passes` is the number of forward passes that each batch will take, or None for one each step.
-    With 0, no padding is allowed.
+    With 0, no padding is allowed. A decoding batch of up to `room` tokens, outputs included, may
+    exceed the engine's usual limits.
     """
+    usual_rows = engine.max_batch_size
+    if room > engine.max_num_tokens:
+        engine = copy.copy(engine)
+        engine.max_batch_size, engine.max_num_tokens = _MAX_DECODING_ROWS, room
     device = "cuda" if engine.model.device.type == "cuda" else "cpu"
     overhead = _PASS_OVERHEAD_TOKENS[device]
     vocabulary = engine.model.config.get_text_config().vocab_size
@@ -56,8 +64,9 @@ def batches(engine: Engine, rows: Sequence[Row], passes: int | None) -> list[lis
         steps = [row.steps for row in group]
         if passes is None:
             is_one_bucket = max(steps) // _STEP_BUCKET == min(steps) // _STEP_BUCKET
+            fits = len(group) <= usual_rows or padded_size(group) <= room
             # In a batch, a row's steps take about half as long or less.
-            return is_one_bucket and _padding(lengths) <= overhead * sum(steps) / 2
+            return fits and is_one_bucket and _padding(lengths) <= overhead * sum(steps) / 2
         return (
             padded_size(group) <= _MAX_BATCH_TOKENS[device]
             and len(group) * max(steps) <= logit_positions

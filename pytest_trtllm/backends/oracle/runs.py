@@ -38,12 +38,16 @@ PathLogprobs = Sequence[Logprobs]
 
 
 class Runs:
-    """Runs rows through the oracle's model, which is in `dtype`, and stores results in `jobs`."""
+    """Runs rows through the oracle's model, which is in `dtype`, and stores results in `jobs`.
 
-    def __init__(self, engine: Engine, jobs: Jobs, dtype: str) -> None:
+    `decoding_room` is the tokens that a decoding batch may have, if that is more than usual.
+    """
+
+    def __init__(self, engine: Engine, jobs: Jobs, dtype: str, decoding_room: int = 0) -> None:
         self.engine = engine
         self.jobs = jobs
         self.dtype = dtype
+        self.decoding_room = decoding_room
         # By the id() of a row, its output up to where its last proposal was wrong.
         self._accepted: dict[int, Continuation] = {}
 
@@ -96,7 +100,7 @@ class Runs:
 
         If `proposals` is above 0, a row that has begun to repeat itself may be cut short.
         """
-        batches = reading.batches(self.engine, rows, passes=None)
+        batches = reading.batches(self.engine, rows, passes=None, room=self.decoding_room)
         decode_batch = partial(self._decode_batch, proposals)
         return self._run_batches(f"decode {proposals}", rows, batches, decode_batch)
 
