@@ -8,6 +8,7 @@ release of another engine that is missing is left out, with a line that says how
 
 import argparse
 import json
+import os
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -92,6 +93,8 @@ def parse_options():
 def main():
     """Run every chosen release that is on this machine."""
     options = parse_options()
+    # From 5.26 on, transformers would otherwise replace its own code with kernels from the hub.
+    os.environ["USE_HUB_KERNELS"] = "0"
     references = [options.work / "references"]
     settings = Settings(references=references, datasets=options.datasets, record=True)
     with warm.serving(), closing(Session(settings, sys.stderr)) as session:

@@ -25,6 +25,8 @@ class ModelShape:
         experts: The number of experts in an MoE layer; 0 for a dense model.
         max_positions: The context length in tokens, or None if the config states none.
         original_max_positions: The context length before RoPE scaling, if the config states one.
+        recurrent_chunk: How many tokens of a prefill its Mamba or linear-attention layers take at a
+            time, or None if it has none that work in chunks.
         dtype: The dtype that the config names, if any.
         end_ids: The ids of the end-of-sequence tokens.
         forced_start: Tokens with which every output must begin, as BART's does. We treat them as
@@ -46,6 +48,7 @@ class ModelShape:
     max_positions: int | None = None
     original_max_positions: int | None = None
     sliding_window: int | None = None
+    recurrent_chunk: int | None = None
     encoder_decoder: bool = False
     dtype: str | None = None
     end_ids: Sequence[int] = ()

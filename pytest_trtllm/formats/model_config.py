@@ -39,6 +39,8 @@ _SIZE_KEYS = {
         "max_target_positions",
     ),
 }
+# The kernels of gated delta nets, such as Qwen3-Next's, have this chunk size. No config states it.
+_DELTA_NET_CHUNK = 64
 # A YaRN factor of this size or more is taken for nonsense, and ignored.
 _MAX_YARN_FACTOR = 1e6
 # A multimodal model's config leaves out those sizes of its text model that are at their defaults.
@@ -83,6 +85,9 @@ def read_shape(folder: Path) -> ModelShape:
         window = None
         if config.get("use_sliding_window", True):
             window = _first_size(config, ("sliding_window",))
+        chunk = _first_size(config, ("mamba_chunk_size", "chunk_size"))
+    if "linear_conv_kernel_dim" in config:
+        chunk = _DELTA_NET_CHUNK
     _fill_in_sizes(sizes, config, path)
     sizes["max_positions"] = _yarn_max_positions(sizes["max_positions"], original_positions, rope)
     is_encoder_decoder = bool(config.get("is_encoder_decoder"))
@@ -90,6 +95,7 @@ def read_shape(folder: Path) -> ModelShape:
         model_type=str(top_level.get("model_type", "")),
         original_max_positions=original_positions,
         sliding_window=window,
+        recurrent_chunk=chunk,
         encoder_decoder=is_encoder_decoder,
         dtype=_stated_dtype(config),
         forced_start=_forced_start(folder, top_level) if is_encoder_decoder else (),

@@ -9,7 +9,7 @@ One check passes through these modules, in this order:
 5. `compare` turns what was measured into a `StageComparison` for each stage.
 6. `judging` applies the table in `rules` to each, and adds the hints of `explain` and `naming`.
    `fitting_floor` first picks an export's floor, and `own_noise` may lower a stage's margin.
-7. `refitting` extends the check if the engine's KV cache blocks are larger than planned for.
+7. `refitting` extends the check to larger KV cache blocks, and to the chunks of recurrent layers.
 
 The runner then makes one verdict of the findings. `oracle_paths`, `floors`, `signatures`,
 `finer_floors` and `original_weights` record the reference beforehand.

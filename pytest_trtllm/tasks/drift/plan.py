@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -61,7 +62,8 @@ class BlockPlan:
     `block_size` is in tokens. Given a larger size, `workload_for` returns a new plan for it, and
     `advice_for` says how the user can record a reference for it. `coverage_rule` names the rule
     that finds the stored plan too short for such blocks. Unless `always_refit` is set, the new
-    plan is only run if that rule found something.
+    plan is only run if that rule found something. It is also run to cross a `recurrent_chunk` that
+    is longer than `block_size`.
     """
 
     block_size: int
@@ -69,3 +71,8 @@ class BlockPlan:
     advice_for: Callable[[int], str]
     coverage_rule: str
     always_refit: bool
+    recurrent_chunk: int = 0
+
+    def size_for(self, tokens_per_block: int) -> int:
+        """Return the length to plan for: one of the engine's blocks, or enough to hold a chunk."""
+        return tokens_per_block * max(1, math.ceil(self.recurrent_chunk / tokens_per_block))

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...core.capabilities import Capabilities
 from ...core.credentials import contains_token
 from ...core.generation import Prompt, Request
 from ...core.llm import EngineInfo, Oracle
@@ -47,6 +48,8 @@ class Drift(Prompted, DriftTask):
     images: bool | None = False
     # The requests that were added for those prompts, which come last.
     image_requests: Sequence[Request] = ()
+    # Whether the last text prompt gets a batch of its own.
+    sends_one_alone = False
 
     def __init__(
         self,
@@ -71,6 +74,7 @@ class Drift(Prompted, DriftTask):
         """
         image_prompts.check_setting(images)
         task = cls(read_prompts(DATA / "short.jsonl"), max_new_tokens=max_new_tokens, name="short")
+        task.sends_one_alone = True
         task.images = images
         task.on_clips = partial(
             cls._clips, None if max_new_tokens == STEPS else max_new_tokens, images
@@ -123,9 +127,9 @@ class Drift(Prompted, DriftTask):
         finished, when a cache that is keyed by text alone would answer it.
         """
         if not self.image_requests:
-            return super().stages(info, inputs)
+            return [Stage("", self._text_batches(len(self.requests)))]
         first_image = len(self.requests) - len(self.image_requests)
-        text = Stage("text", [range(first_image)])
+        text = Stage("text", self._text_batches(first_image))
         if self._reason_for_text_only(info, inputs.reference, inputs.baseline):
             return [text]
         prompts = [request.prompt for request in self.requests]
@@ -145,6 +149,17 @@ class Drift(Prompted, DriftTask):
         if self._reason_for_text_only(info, reference):
             count -= len(self.image_requests)
         return [index for index in range(count) if self.fits(info, index)]
+
+    def _text_batches(self, count: int) -> list[range]:
+        """Return the batches in which to send the first `count` requests, which are text.
+
+        A request that runs alone has no padding and takes other kernels, so a bug may show only
+        there. A server forms its own batches.
+        """
+        is_server = self.deployment and Capabilities.of(self.deployment.spec).is_server
+        if self.sends_one_alone and not is_server:
+            return [range(count - 1), range(count - 1, count)]
+        return [range(count)]
 
     def _reason_for_text_only(
         self, info: EngineInfo, reference: Reference, baseline: Reference | None = None
@@ -175,13 +190,18 @@ class Drift(Prompted, DriftTask):
         return name_of(index, self.requests[index]), ""
 
     def block_plan(self) -> BlockPlan:
-        """Return a plan that adds decodes across a larger KV cache block, if too few cross one."""
+        """Return a plan that adds decodes across a larger KV cache block, if too few cross one.
+
+        They are always added for a recurrent chunk, which short prompts do not reach.
+        """
+        chunk = self.deployment.shape.recurrent_chunk if self.deployment else None
         return BlockPlan(
             block_size=EngineInfo.tokens_per_block,
             workload_for=_BlockCrossings,
             advice_for=lambda size: f"Set max_new_tokens to more than {size}, and record again",
             coverage_rule="few-crossings",
             always_refit=False,
+            recurrent_chunk=chunk or 0,
         )
 
 

@@ -3,6 +3,9 @@
 The plan is then *refitted*: made again for the engine's block size. No reference has those prompts,
 so the engine's own cold prefill is their oracle. The stored plan has shown by then that its prefill
 is right, and how far rounding moves it.
+
+The same is done for a model whose recurrent layers take a prefill in longer chunks than that. A
+decode has no chunks, so it departs from a prefill that loses the state between them.
 """
 
 from __future__ import annotations
@@ -45,17 +48,17 @@ _SKIPPED_RULES = ("no-floor", "blind")
 
 
 def refitted_workload(task: DriftTask, info: EngineInfo) -> Workload | None:
-    """Return the task's plan, made again for the engine's larger KV cache blocks.
+    """Return the task's plan, made again for larger KV cache blocks or a recurrent chunk.
 
-    Return None if the blocks are no larger than planned for, if the engine cannot score a prefill,
+    Return None if those are no larger than planned for, if the engine cannot score a prefill,
     or if the new plan is too long for the engine or for MAX_TOKENS.
     """
     plan = task.block_plan()
-    if plan is None or info.tokens_per_block <= plan.block_size:
+    if plan is None or not (info.tokens_per_block > plan.block_size or _has_long_chunks(plan)):
         return None
     if not {"prompt_logprobs", "prefix"} <= set(info.features) or info.max_logprobs < TOP_K:
         return None
-    workload = plan.workload_for(info.tokens_per_block)
+    workload = plan.workload_for(plan.size_for(info.tokens_per_block))
     workload.rules = tuple(rule for rule in workload.rules if rule.name not in _SKIPPED_RULES)
     workload.envelope = False
     workload.against_own_prefill = True
@@ -81,7 +84,7 @@ def measure(llm: LLM, check: DriftCheck, run: DriftRun) -> list[RefittedRun]:
     if plan is None or workload is None:
         return []
     findings = judging.judge_run(check, run)
-    if not _is_refit_needed(plan, check.info, findings):
+    if not (_is_short_of_blocks(plan, check.info, findings) or _has_long_chunks(plan)):
         return []
     if fails(findings) or of_kind(_without_coverage(plan, findings), INCONCLUSIVE):
         return []
@@ -102,8 +105,10 @@ def with_refitted_findings(
     be judged, the finding stays, and a note says how to record a longer plan.
     """
     plan = check.task.block_plan()
-    if plan is None or not _is_refit_needed(plan, check.info, findings):
+    if plan is None:
         return findings
+    if not _is_short_of_blocks(plan, check.info, findings):
+        return _with_chunk_findings(check, run, plan, findings)
     others = _without_coverage(plan, findings)
     if fails(findings):
         return others
@@ -115,10 +120,31 @@ def with_refitted_findings(
     subject = f"{len(workload.items)} more requests for blocks of {size}, against its own prefill"
     if not run.refitted:
         return [*others, Finding(f"{subject}: not sent", kind=INCONCLUSIVE, rule="refitted")]
-    first, last = run.refitted[0], run.refitted[-1]
-    if not first.is_cold:
+    if not run.refitted[0].is_cold:
         return [*findings, note(f"Its prefill is never cold. {plan.advice_for(size)}")]
+    return [*others, _outcome(check, run, workload, subject)]
 
+
+def _with_chunk_findings(
+    check: DriftCheck, run: DriftRun, plan: BlockPlan, findings: list[Finding]
+) -> list[Finding]:
+    """Return the findings with the outcome of decoding across a recurrent chunk, if there is one.
+
+    If that could not be judged, a note says which suite tests such lengths.
+    """
+    if not _has_long_chunks(plan) or fails(findings):
+        return findings
+    chunk = f"the recurrent layers' chunk of {plan.recurrent_chunk} tokens"
+    workload = refitted_workload(check.task, check.info)
+    if workload is None or not run.refitted or not run.refitted[0].is_cold:
+        return [*findings, note(f"no request was added to cross {chunk}; the long suite does that")]
+    subject = f"{len(workload.items)} more requests across {chunk}, against its own prefill"
+    return [*findings, _outcome(check, run, workload, subject)]
+
+
+def _outcome(check: DriftCheck, run: DriftRun, workload: Workload, subject: str) -> Finding:
+    """Judge the attempts at a refitted plan, and return one finding that begins with `subject`."""
+    first, last = run.refitted[0], run.refitted[-1]
     refitted = judging.judge_run(_with_floors(check, run, workload, last), last.run)
     if not last.is_cold and not fails(refitted):
         # A retry that read its prefill from the cache cannot clear the first try's outlier.
@@ -126,11 +152,16 @@ def with_refitted_findings(
     summary, details = describe(refitted)
     kind = deciding_finding(refitted).kind
     if kind == PASSED:
-        return [*others, note(f"{subject}: {summary}", *details)]
-    return [*others, Finding(f"{subject}: {summary}", details, kind, "refitted")]
+        return note(f"{subject}: {summary}", *details)
+    return Finding(f"{subject}: {summary}", details, kind, "refitted")
 
 
-def _is_refit_needed(plan: BlockPlan, info: EngineInfo, findings: Sequence[Finding]) -> bool:
+def _has_long_chunks(plan: BlockPlan) -> bool:
+    """Return whether the model's recurrent chunk is longer than the stored plan was made for."""
+    return plan.recurrent_chunk > plan.block_size
+
+
+def _is_short_of_blocks(plan: BlockPlan, info: EngineInfo, findings: Sequence[Finding]) -> bool:
     """Return whether the stored plan, with these findings, is too short for the engine's blocks."""
     if info.tokens_per_block <= plan.block_size:
         return False

@@ -105,7 +105,7 @@ class DriftRun:
 
     `stages` has each stage's requests by the stage's name, and `retries` those of the stages that
     were sent a second time because of an outlier. `texts` has the text of each token id that a
-    message may name. `refitted` has up to two attempts at a plan for larger KV cache blocks.
+    message may name. `refitted` has up to two attempts at a plan for larger blocks or chunks.
     """
 
     stages: Mapping[str, Sequence[MeasuredRequest]]

@@ -90,8 +90,8 @@ class DriftTask(Task):
     def measure(self, llm: LLM, inputs: JudgeInputs) -> DriftRun:
         """Send every stage's requests to the engine, and return the steps that it generated.
 
-        A stage that fails only by an outlier is sent again. If the engine's KV cache blocks are
-        larger than the task was planned for, a plan for that size may be measured too.
+        A stage that fails only by an outlier is sent again. If KV cache blocks or recurrent chunks
+        are larger than the task was planned for, a plan for that size may be measured too.
         """
         check = self.set_up(Measurements.of(llm, inputs, None), inputs)
         run = measure_with_retries(llm, check)
