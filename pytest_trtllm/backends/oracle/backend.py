@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -24,9 +23,8 @@ from ...core.sampling import SamplingConfig
 from ..base import Backend
 from ..quantized import simulation
 from ..transformers import anatomy, loading
-from ..transformers.batch import Row
 from ..transformers.engine import Engine
-from . import blockwise, cost, reading, signatures
+from . import blockwise, cost, reading, resizing, signatures
 from . import model as oracle_model
 from .fault_search.search import best_fault
 from .fault_search.trials import ReportedRow
@@ -277,32 +275,8 @@ class OracleBackend(Backend):
                 patches.enter_context(self._roughest_rounding(without))
             from_cache = not anatomy.is_recurrent(model)
             if as_engine:
-                return self._with_other_resizing(runs, rows, "paths", from_cache)
+                return resizing.scores(runs, rows, "paths", from_cache)
             return runs.score("paths", rows, from_cache)
-
-    def _with_other_resizing(
-        self, runs: Runs, rows: Sequence[Row], kind: str, from_cache: bool = False
-    ) -> list[PathLogprobs]:
-        """Score the rows as `runs.score` does, with images resized or clips resampled otherwise."""
-        are_resized = list(map(self._is_resized, rows))
-        plain_rows = [
-            row for row, is_resized in zip(rows, are_resized, strict=True) if not is_resized
-        ]
-        resized_rows = list(compress(rows, are_resized))
-        of_plain = iter(runs.score(kind, plain_rows, from_cache))
-        with ExitStack() as patches:
-            if resized_rows:
-                takes_audio, tokenizer = self.deployment.shape.takes_audio, self.tokenizer
-                processor = tokenizer.speech if takes_audio else tokenizer.vision
-                patches.enter_context(processor.other_rounding())
-            of_resized = iter(runs.score(f"{kind}, resized", resized_rows, from_cache))
-        return [next(of_resized if is_resized else of_plain) for is_resized in are_resized]
-
-    def _is_resized(self, row: Row) -> bool:
-        """Return whether the row has images, or a clip that must be resampled."""
-        if row.request.audio:
-            return self.tokenizer.speech.needs_resampling(row.request)
-        return bool(row.request.images)
 
     def _roughest_rounding(self, without: Sequence[str]) -> ExitStack:
         """Round wherever some healthy engine does, until the returned stack closes.
@@ -381,7 +355,7 @@ class OracleBackend(Backend):
                 # Each way's effect is far below any drift that counts, so one run has them all.
                 with oracle_model.eager_attention(model), oracle_model.split_sums(model):
                     variants = {"all at once": runs.score("all at once", rows, from_cache=True)}
-                    return variants | self._resizing_variant(runs, rows, "all at once", True)
+                    return variants | resizing.variant(runs, rows, "all at once", True)
             if is_recurrent or not self._is_slow_to_decode(paths):
                 decoded = [output.logprobs for output in runs.decoded_outputs(rows)]
             else:
@@ -392,15 +366,7 @@ class OracleBackend(Backend):
                 variants["eager attention"] = runs.score("eager attention", rows)
             with self._roughest_rounding(without):
                 variants["split sums"] = runs.score("split sums", rows)
-                return variants | self._resizing_variant(runs, rows, "split sums")
-
-    def _resizing_variant(
-        self, runs: Runs, rows: Sequence[Row], kind: str, from_cache: bool = False
-    ) -> dict[str, list[PathLogprobs]]:
-        """Return the variant `kind` again with other resizing, or nothing if no row has any."""
-        if not any(map(self._is_resized, rows)):
-            return {}
-        return {"other resizing": self._with_other_resizing(runs, rows, kind, from_cache)}
+                return variants | resizing.variant(runs, rows, "split sums")
 
     def _is_slow_to_decode(self, paths: Sequence[Sequence[int]]) -> bool:
         """Return whether a pass for each token would be slow: with offloading, or a long path."""

@@ -320,7 +320,7 @@ class LlmApi:
         raw_beams = (self._raw_beam(output, params, chunks) for output in result.outputs)
         beams = [results.as_beam(request, raw, end_ids, self._tokenizer) for raw in raw_beams]
         if request.forced:
-            steps = _logprobs(result.outputs[0])
+            steps = results.step_logprobs(result.outputs[0])
             position = forcing.first_misplaced_step(steps, beams[0].token_ids, request.forced)
             if position is not None:
                 beams = [self._regenerate_from(request, beams[0], position)]
@@ -364,7 +364,7 @@ class LlmApi:
         steps = None
         # The logprobs that come with a beam's total have another form in each flow.
         if params.logprobs and not params.use_beam_search:
-            steps = _logprobs(output)[start_tokens:]
+            steps = results.step_logprobs(output)[start_tokens:]
         total = output.cumulative_logprob
         if steps and params.logits_processor:
             steps = [dict(forcing.original_logprobs(step)) for step in steps]
@@ -396,9 +396,3 @@ class LlmApi:
             return result.cached_tokens if "cached_tokens" in self.info.features else None
         reused = probing.reused_blocks(result) * self.info.tokens_per_block
         return min(reused, len(result.prompt_token_ids) - 1)
-
-
-def _logprobs(output: Any) -> list[dict[int, float]]:
-    """Return each step's logprobs by token id, from one of the library's CompletionOutputs."""
-    steps = output.logprobs or ()
-    return [{token: entry.logprob for token, entry in step.items()} for step in steps]

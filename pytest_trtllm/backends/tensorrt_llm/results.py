@@ -147,3 +147,9 @@ def _trimmed_chunks(chunks: Sequence[str], cut: int) -> list[str]:
     starts = accumulate(map(len, chunks), initial=0)
     pieces = [chunk[: max(length - start, 0)] for chunk, start in zip(chunks, starts, strict=False)]
     return [piece for piece in pieces if piece]
+
+
+def step_logprobs(output: Any) -> list[dict[int, float]]:
+    """Return each step's logprobs by token id, from one of the library's CompletionOutputs."""
+    steps = output.logprobs or ()
+    return [{token: entry.logprob for token, entry in step.items()} for step in steps]
