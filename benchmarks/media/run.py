@@ -1,81 +1,123 @@
-"""Check one model on the embedded engine or on a server, and store a row for each verdict.
+"""Check Whisper, an embedding model or a reranker, healthy and with planted faults.
 
-python -m benchmarks.media.run openai/whisper-tiny --dtype bfloat16 --faults none,aliasing
+python -m benchmarks.media.run openai/whisper-tiny --dtype float16
+
+It stores a row for each verdict. All runs in this process. With --url the engine is that vLLM
+server, which must have been started as `faulty_vllm` says.
 """
 
 import argparse
+import io
 import json
-import subprocess
-import sys
+import shutil
 import tempfile
+import time
+from contextlib import closing
 from pathlib import Path
+from urllib.parse import urlencode
+from urllib.request import urlopen
 
 from benchmarks.provenance import append_row
+from pytest_trtllm import Audit, Drift
+from pytest_trtllm.backends.transformers.faults import audio, pooling
+from pytest_trtllm.core.settings import Settings
+from pytest_trtllm.formats.model_kinds import read_pooling
+from pytest_trtllm.gates.rules import deciding_finding
+from pytest_trtllm.store.models import Models
+from tests.support import encoders
+from tests.support.bench import Bench
+
+from . import faulty_vllm
 
 RESULTS = Path(__file__).parent / "results"
 HEALTHY = "none"
 
 
-def verdicts(rows, references):
-    """Run a config of these rows as a user would, and return the results of its checks."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "accuracy.yaml").write_text(json.dumps({"models": rows}))
-        flags = ["--trtllm-config=accuracy.yaml", "--trtllm-record", "--trtllm-report=report"]
-        # Naming a fault changes no verdict.
-        flags.append("--trtllm-search-timeout=0")
-        command = [sys.executable, "-m", "pytest_trtllm.cli", "run", "-q", "--tb=short", *flags]
-        subprocess.run([*command, f"--trtllm-references={references}"], cwd=folder, check=False)
-        return json.loads(Path(folder, "report", "results.json").read_text())["results"]
+def bench_for(folder, arguments):
+    """Return the model's task with a reference that the oracle has just recorded."""
+    dtype, device = arguments.dtype, arguments.device
+    if read_pooling(folder.name, folder):
+        return encoders.PoolingBench(folder, dtypes=(dtype,), device=device)
+    task = Audit.bundled() if arguments.audit else Drift.short()
+    return Bench(folder, task.on_clips(), dtypes=(dtype,), dtype=dtype, device=device)
+
+
+def all_cases(suite, url):
+    """Return the names of the healthy runs and of the faults, for a suite on one of the engines."""
+    if not url:
+        return [HEALTHY, *pooling.FAULTS.get(suite, audio.FAULTS)]
+    variants = faulty_vllm.VARIANTS if suite == "drift" else ()
+    return [HEALTHY, *variants, *faulty_vllm.FAULTS[suite]]
+
+
+def with_prefix(folder, scratch):
+    """Return a copy of an embedding model that has a prompt for queries, as E5 and BGE have."""
+    copy = Path(shutil.copytree(folder, Path(scratch, "model")))
+    prompts = {"prompts": {"query": "query: "}}
+    (copy / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    return copy
+
+
+def plant(url, case):
+    """Have the server take this fault or variant in place of its last one."""
+    urlopen(f"{url}/fault?{urlencode({'name': case})}", data=b"").close()
+
+
+def examined(bench, case, arguments):
+    """Return the measurements of an engine that has the fault or the variant `case`."""
+    if arguments.url:
+        plant(arguments.url, case)
+        fields = {"backend": "openai", "url": arguments.url, "device": "auto"}
+    else:
+        fields = {"device": arguments.device, "options": {} if case == HEALTHY else {"fault": case}}
+    with closing(encoders.engine(bench.folder, dtype=arguments.dtype, **fields)) as engine:
+        return bench.examine(engine) if isinstance(bench, Bench) else bench.run(engine)
+
+
+def store(run, case, arguments):
+    """Add the row for a run's verdict to the results, and return the verdict."""
+    verdict, is_variant = run.verdict(), case in faulty_vllm.VARIANTS
+    row = {
+        "model": Path(arguments.model).name,
+        "engine": "vLLM" if arguments.url else "embedded",
+        "dtype": arguments.dtype,
+        "suite": run.task.gate,
+        "fault": None if is_variant or case == HEALTHY else case,
+        "variant": case if is_variant else None,
+        "status": verdict.status,
+        "rule": deciding_finding(run.findings).rule,
+        "summary": verdict.summary,
+        "named": verdict.data.get("fault"),
+    }
+    append_row(arguments.out, row, **run.measured.info.versions)
+    return verdict
 
 
 def main():
     """Run the checks that the command line asks for."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--dtype", required=True)
-    parser.add_argument("--suites", help="by default, the model's default suite")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--audit", action="store_true", help="run audit on Whisper, and not drift")
     parser.add_argument("--url", help="a vLLM server to check, in place of the embedded engine")
-    parser.add_argument(
-        "--faults",
-        default=HEALTHY,
-        help="the faults to plant in the embedded engine, or the one that the server has",
-    )
-    parser.add_argument("--references", type=Path, default=Path("media-references"))
-    parser.add_argument("--out", type=Path, default=RESULTS / "audio.jsonl")
+    parser.add_argument("--cases", help="faults, none or variants, with commas; by default all")
+    parser.add_argument("--out", type=Path, default=RESULTS / "audio-and-pooling.jsonl")
     arguments = parser.parse_args()
 
-    model = Path(arguments.model).absolute() if Path(arguments.model).is_dir() else arguments.model
-    base = {"model": str(model), "dtype": arguments.dtype}
-    if arguments.suites:
-        base["suites"] = arguments.suites.split(",")
-    faults = arguments.faults.split(",")
+    folder = Models(Settings(), io.StringIO()).locate(arguments.model)
+    bench = bench_for(folder, arguments)
+    cases = all_cases(bench.task.gate, arguments.url)
+    for case in arguments.cases.split(",") if arguments.cases else cases:
+        started = time.monotonic()
+        with tempfile.TemporaryDirectory() as scratch:
+            needs_prefix = case == "no-prefix"
+            used = bench_for(with_prefix(folder, scratch), arguments) if needs_prefix else bench
+            verdict = store(examined(used, case, arguments), case, arguments)
+        print(f"{case} ({time.monotonic() - started:.0f} s): {verdict.status}")
+        print(verdict.summary, *verdict.details, sep="\n  ", flush=True)
     if arguments.url:
-        rows = [base | {"url": arguments.url}]
-    else:
-        rows = [
-            base
-            | {"backend": "transformers", "options": {"fault": fault} if fault != HEALTHY else {}}
-            for fault in faults
-        ]
-    for result in verdicts(rows, arguments.references.absolute()):
-        fault = faults[0] if arguments.url else planted_in(result, faults)
-        versions = result["provenance"].get("versions", {})
-        row = {
-            "model": Path(arguments.model).name,
-            "engine": "vLLM" if arguments.url else "embedded",
-            "dtype": arguments.dtype,
-            "suite": result["gate"],
-            "fault": None if fault == HEALTHY else fault,
-            "status": "passed" if result["status"] == "recorded" else result["status"],
-            "rule": next((each["rule"] for each in result["data"].get("findings", ())), None),
-            "summary": result["summary"],
-        }
-        append_row(arguments.out, row, **versions)
-
-
-def planted_in(result, faults):
-    """Return the fault in the options of the engine that a result is about."""
-    return result["provenance"].get("options", {}).get("fault", HEALTHY)
+        plant(arguments.url, HEALTHY)
 
 
 if __name__ == "__main__":

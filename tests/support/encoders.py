@@ -77,10 +77,10 @@ def engine(folder, **fields):
 class PoolingBench:
     """A model's reference with the floors of `dtypes`, against which engines are examined."""
 
-    def __init__(self, folder, dtypes=("float32", "float16", "bfloat16")):
+    def __init__(self, folder, dtypes=("float32", "float16", "bfloat16"), **fields):
         from pytest_trtllm.backends.oracle.pooling import PoolingOracleBackend
 
-        self.folder, placed = folder, deployment(folder)
+        self.folder, placed = folder, deployment(folder, **fields)
         [task] = suites.tasks(placed.model_kind, {}, folder)
         self.task = task.bind(Context(placed, None, None, folder, io.StringIO()))
         oracle = PoolingOracleBackend(placed)
