@@ -1,5 +1,6 @@
 """The methods that judge one release on one bug's model: our suites, the top-5 rule and ROUGE."""
 
+from dataclasses import replace
 from functools import cache
 
 from pytest_trtllm.core.statistics.drift import DriftDiagnosis
@@ -46,7 +47,13 @@ class Judge:
         """Apply vLLM's rule to the engine's and the sound engine's outputs for `short`."""
         sound_outputs = self._sound_outputs(self._cases(bug, {})[0].spec)
         llm = self._llm(self._cases(bug, fields)[0])
-        outputs = llm.generate(rivals.text_requests())
+        # The rule stops where the sound output ends. Until then every row stays in the batch, as
+        # in transformers' own `generate`, since GLM-5 in 5.5.4 crashes if one leaves.
+        requests = [
+            replace(request, sampling=replace(request.sampling, ignore_eos=True))
+            for request in rivals.text_requests()
+        ]
+        outputs = llm.generate(requests)
         failures = sum(not passes for passes in map(rivals.top_five, sound_outputs, outputs))
         return {"alarm": failures > 0, "requests failed": failures, **self._origin(llm)}
 
