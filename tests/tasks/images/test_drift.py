@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.images.healthy import resize_with_torch
+from benchmarks.media.resizing import resize_with_torch
 from pytest_trtllm import Audit, Drift, Request
 from pytest_trtllm.backends.transformers.faults.images import FAULTS
 from pytest_trtllm.core.errors import ConfigError, Unsupported
