@@ -12,12 +12,20 @@ from .text import read_json_config
 
 # Patterns for the name of the model's class. The first that matches decides.
 _KINDS = {
-    "Whisper|Speech|ForCTC|Wav2Vec|Moonshine|ForAudio": "a speech model",
+    "Whisper|Speech|ForCTC|Wav2Vec|Moonshine|ForAudio|ForXVector|ForRNNT|ForTDT": "a speech model",
+    "ASR|Asr|Transcribe|Canary": "a speech model",
+    "TTS|Musicgen|Pop2Piano|VibeVoice|HiggsAudio|^(Dia|Csm)For|^Clvp": "a model of sound",
     "ForSequenceClassification|ForRanking|Reward": "a reranker, classifier or reward model",
     "ForTokenClassification|ForQuestionAnswering|ForMultipleChoice": "a model that labels text",
     "ForMaskedLM|ForPreTraining": "a text encoder",
     "ForImage(?!Text)|ForObjectDetection|Segmentation|ForDepth": "an image model",
+    "VisionEncoderDecoder|Backbone|ImageModeling": "an image model",
 }
+# A class is named for its task, as in ViTForImageClassification. Only some tasks generate text.
+_TASK = re.compile(r"For([A-Z]\w*)")
+_TEXT_TASK = re.compile("LM|Generation|ToText|2Text|2Seq|Chat")
+# These encoder-decoder language models are named like classes without an output head.
+_NAMED_LIKE_BARE_MODELS = ("MarianMTModel", "EncoderDecoderModel")
 # The classes that read a query and a document as a pair. A decoder would need a prompt template.
 _CROSS_ENCODER = re.compile(r"(bert|electra|mpnet)\w*ForSequenceClassification", re.IGNORECASE)
 
@@ -70,8 +78,13 @@ def _unsupported_kind(architecture: str, *, has_own_code: bool) -> str | None:
     for pattern, kind in _KINDS.items():
         if re.search(pattern, architecture) and not architecture.endswith("ForCausalLM"):
             return f"{kind} ({architecture})"
-    # A class such as BertModel has no output head. A model's own code may name its classes freely.
-    has_head = "LMHead" in architecture or "Chat" in architecture or has_own_code
-    if architecture.endswith("Model") and not has_head:
+    # A model's own code may name its classes freely.
+    if has_own_code or architecture in _NAMED_LIKE_BARE_MODELS:
+        return None
+    if (task := _TASK.search(architecture)) and not _TEXT_TASK.search(task[1]):
+        return f"a model for another task than generating text ({architecture})"
+    # A class such as BertModel has no output head.
+    has_head = "LMHead" in architecture or "Chat" in architecture
+    if architecture.endswith(("Model", "Encoder")) and not has_head:
         return f"an embedding model or another model without an output head ({architecture})"
     return None
