@@ -60,17 +60,26 @@ def with_text_of(seed):
     )
 
 
+def run_name(options, *parts):
+    """Return the name under which a reference or an engine's outputs are kept."""
+    return "-".join(map(str, (options.model, options.dtype, options.kv_cache_dtype, *parts)))
+
+
 def bench_of(options, workload, seed):
     """Return the workload on the model, with a reference for this seed's prompts."""
 
     def record():
         """Record the workload's reference on the oracle."""
         task, fields = WORKLOADS[workload](), {"dtypes": [options.dtype], "device": options.device}
+        folder = folder_of(options.model)
+        if options.kv_cache_dtype:
+            # With a checkpoint, a bench has the oracle that simulates the cache's rounding.
+            fields |= {"checkpoint": str(folder), "kv_cache_dtype": options.kv_cache_dtype}
         with with_text_of(seed):
-            return Bench(folder_of(options.model), task, **fields)
+            return Bench(folder, task, **fields)
 
     if workload != "long-decode" or seed == 0:
-        return kept(f"{options.model}-{options.dtype}-{workload}-{seed}", record, options.outputs)
+        return kept(run_name(options, workload, seed), record, options.outputs)
     return bench_of(options, workload, 0)
 
 
@@ -79,10 +88,11 @@ def measure(options, bench, url, seed):
 
     Return the reference's facts, the measurements, and what those were made with.
     """
+    precision = {"dtype": options.dtype, "kv_cache_dtype": options.kv_cache_dtype}
     if url == "embedded":
-        llm = bench.engine(dtype=options.dtype)
+        llm = bench.engine(**precision)
     else:
-        fields = {"backend": "openai", "dtype": options.dtype, "url": url}
+        fields = {"backend": "openai", "url": url, **precision}
         llm = OpenAIBackend(models.deployment(folder_of(options.model), **fields))
     with closing(llm), with_text_of(seed):
         facts = {**bench.reference.facts, "filler": thaw(filler.Filler.of(llm))}
@@ -93,7 +103,7 @@ def measure(options, bench, url, seed):
 def row_of(options, engine, url, workload, seed):
     """Return the verdict on one engine and seed, with each stage's drift, margin and limit."""
     bench = bench_of(options, workload, seed)
-    name = f"{options.model}-{options.dtype}-{workload}-{seed}-{engine}"
+    name = run_name(options, workload, seed, engine)
     run = partial(measure, options, bench, url, seed)
     facts, measured, origin = kept(name, run, options.outputs)
     inputs = JudgeInputs(replace(bench.reference, facts=facts), None, ALPHA)
@@ -157,6 +167,7 @@ def main():
     parser = arguments(__doc__, "SmolLM2-135M")
     parser.add_argument("--server", action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
+    parser.add_argument("--kv-cache-dtype", choices=["fp8"], help="as the servers were started")
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 5), metavar=("FROM", "TO"))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument(

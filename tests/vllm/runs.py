@@ -12,17 +12,17 @@ _PASSES = {"passed", "recorded"}
 
 
 class Runs:
-    """Runs suites in a project that has the bundled references and those in the folder `stored`.
+    """Runs suites in a project that has the bundled references and those of tests/vllm.
 
     Every run gets `flags`.
     """
 
-    def __init__(self, project, stored, *flags):
-        self.project, self.stored, self.flags = project, stored, flags
-        self.references = project.folder / "references" / _FOLDER
-        for folder in (bundled("references"), stored):
-            if (folder / _FOLDER).exists():
-                shutil.copytree(folder / _FOLDER, self.references, dirs_exist_ok=True)
+    def __init__(self, project, *flags):
+        self.project, self.flags = project, flags
+        self.references = project.folder / "references"
+        for folder in (bundled("references"), vllm.REFERENCES):
+            shutil.copytree(folder / _FOLDER, self.references / _FOLDER, dirs_exist_ok=True)
+        self._copied = {path: path.read_bytes() for path in self.references.rglob("*.json")}
 
     def __call__(self, url, suites, *flags, beside=(), **keys):
         """Run the suites, or with None the default ones, and return the results by task.
@@ -41,14 +41,13 @@ class Runs:
         assert (outcome.code == 0) == ({*outcome.statuses} <= _PASSES), outcome
         return {result["task"]: result for result in outcome.results}
 
-    def keep_references(self):
-        """Store the references that the runs so far have recorded or added to."""
-        for path in self.references.glob("*.json"):
-            shipped = bundled("references") / _FOLDER / path.name
-            is_shipped = shipped.exists() and shipped.read_bytes() == path.read_bytes()
-            if not is_shipped and not path.name.endswith(".baseline.json"):
-                (self.stored / _FOLDER).mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, self.stored / _FOLDER / path.name)
+    def new_references(self):
+        """Return the paths of the references that the runs so far have recorded or added to."""
+        return [
+            path
+            for path in self.references.rglob("*.json")
+            if path.read_bytes() != self._copied.get(path) and ".baseline" not in path.suffixes
+        ]
 
 
 def said(result):

@@ -30,7 +30,7 @@ OTHER_TEMPLATE = (
 @pytest.fixture
 def run(project):
     """`run(url, suites)` gives the results by task. Nothing is ever recorded."""
-    return Runs(project, vllm.REFERENCES)
+    return Runs(project)
 
 
 def test_it_passes_as_it_comes(run, smollm):
