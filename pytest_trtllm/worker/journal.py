@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..core import atomic
 from ..core.errors import EngineError
 from . import messages
 
@@ -34,8 +33,12 @@ class Journal(UserDict[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         content = messages.encoded(value)
         with suppress(OSError):
-            path = self.folder / f"{key}.piece"
-            atomic.write_bytes(path, _checksum(key, content) + b"\n" + content)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # The checksum shows what a crash has lost, so a thousand pieces need not each wait for
+            # the disk. The rename keeps an earlier piece of this key until the new one is whole.
+            partial = self.folder / f"{key}.partial"
+            partial.write_bytes(_checksum(key, content) + b"\n" + content)
+            partial.replace(self.folder / f"{key}.piece")
 
 
 def _checksum(key: str, content: bytes) -> bytes:
