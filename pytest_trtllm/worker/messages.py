@@ -59,6 +59,7 @@ ERRORS = {
 }
 _LENGTH_PREFIX = struct.Struct("!Q")
 _MAX_READ_BYTES = 1 << 20
+_SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
 def _tagged(value: Any) -> Any:
@@ -69,9 +70,12 @@ def _tagged(value: Any) -> Any:
     """
     if isinstance(value, str | int | float | None):
         return value
+    # Most values are in containers of numbers alone, which need no call for each.
     if isinstance(value, list | tuple):
-        return [_tagged(item) for item in value]
+        return value if _SCALARS.issuperset(map(type, value)) else list(map(_tagged, value))
     if isinstance(value, Mapping):
+        if _SCALARS.issuperset(map(type, value.values())):
+            return {"map": list(value.items())}
         return {"map": [[key, _tagged(item)] for key, item in value.items()]}
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
