@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 import psutil
@@ -107,6 +106,21 @@ def _cap_gpu_memory(gpu: int, limit: float | None) -> float:
     return free
 
 
+def _uploaded(stored: Any, gpu: int) -> Any:
+    """Return a copy on the GPU of a tensor in the host's memory.
+
+    Each piece goes through pinned memory, which all of torch's threads fill. The driver's own copy
+    from a mapped file would use one.
+    """
+    if not (stored.is_cpu and stored.is_contiguous()):
+        return stored.cuda(gpu)
+    uploaded = torch.empty_like(stored, device=torch.device("cuda", gpu))
+    sources = stored.view(-1).split(_TRANSFER_VALUES)
+    for target, source in zip(uploaded.view(-1).split(_TRANSFER_VALUES), sources, strict=True):
+        target.copy_(source.pin_memory())
+    return uploaded
+
+
 def _converted(stored: Any, device: str, dtype: Any) -> Any:
     """Return the tensor on `device` and in `dtype`.
 
@@ -189,7 +203,7 @@ class OffloadedModel:
                 on_host.append(layer)
             else:
                 room[gpu] -= sizes[layer]
-                self._move_stored(layer, methodcaller("cuda", gpu))
+                self._move_stored(layer, partial(_uploaded, gpu=gpu))
         # Pinned memory is copied several times faster, but cannot be paged out.
         if 3 * sum(sizes[layer] for layer in on_host) < host:
             for layer in on_host:
