@@ -9,7 +9,7 @@ from pytest_trtllm.runner.checker import Checker
 
 from ..provenance import append_row
 from ..setting import arguments, cases_of, session_for
-from ..whole_runs.timing import RESULTS
+from ..whole_runs.timing import RESULTS, server_version
 
 
 def main():
@@ -42,7 +42,7 @@ def main():
     row = {"work": "audit", "model": result.model, "status": verdict.status}
     row |= {"summary": verdict.summary, "tokens": result.tokens, "check": result.seconds}
     row |= {name: round(value, 1) for name, value in seconds.items()}
-    append_row(options.results, row)
+    append_row(options.results, row, **server_version(options.url))
     print(json.dumps(row))
 
 

@@ -16,11 +16,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import httpx
-
 from ..provenance import append_row
 from . import rivals
-from .timing import ENTRIES, RESULTS, timed_run
+from .timing import ENTRIES, RESULTS, server_version, timed_run
 
 WORKLOADS = [{"long": {"max_length": 8192}}, "ragged", "reuse", "pressure", "sampler"]
 ROUNDS = 3
@@ -143,9 +141,7 @@ def main():
     parser.add_argument("--flag", dest="flags", action="append", default=[], help="for our runs")
     parser.add_argument("--results", type=Path, default=RESULTS / "whole-runs.jsonl")
     options = parser.parse_args()
-    versions = {}
-    if options.url:
-        versions["vllm"] = httpx.get(f"{options.url}/version", trust_env=False).json()["version"]
+    versions = server_version(options.url)
     with tempfile.TemporaryDirectory() as folder:
         for figures in PARTS[options.part](options, Path(folder)):
             row = {"work": options.part, "model": options.model.name, **figures}

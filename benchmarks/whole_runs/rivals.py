@@ -21,13 +21,18 @@ def rouge(url, model, datasets, folder, limit):
     return timing.timed([script, url, model, articles, limit or ROUGE_SAMPLES], folder).seconds
 
 
-def gsm8k(url, model, datasets, folder, limit):
-    """Return the seconds of lm-eval's own GSM8K task, with its data read from local files."""
+def write_gsm8k_task(datasets, folder):
+    """Write lm-eval's own GSM8K task into the folder, with its data read from local files."""
     package = Path(find_spec("lm_eval").origin).parent
     files = {split: str(datasets / "gsm8k" / f"{split}.jsonl") for split in ("train", "test")}
     task = yaml.safe_load((package / "tasks" / "gsm8k" / "gsm8k.yaml").read_text())
     task |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
     (folder / "gsm8k.yaml").write_text(json.dumps(task))
+
+
+def gsm8k(url, model, datasets, folder, limit):
+    """Return the seconds of lm-eval's GSM8K task, on `limit` problems if that is given."""
+    write_gsm8k_task(datasets, folder)
     settings = {
         "model": httpx.get(f"{url}/v1/models", trust_env=False).json()["data"][0]["id"],
         "base_url": f"{url}/v1/completions",

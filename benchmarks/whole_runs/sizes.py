@@ -3,6 +3,9 @@
 A suite runs twice. Its first run goes through pytest and records the reference, and its second goes
 through `pytest-trtllm run`. Suites that a plain server can take run on the one at --url, if that is
 given, and the others on the embedded engine. The prompts are cut from the datasets.
+
+Some suites run only if --only names them. `export` needs --export, `parity` and `speculation` need
+--other-url, and `embedding` and `rerank` need a --model of their kind.
 """
 
 import argparse
@@ -12,18 +15,22 @@ import tempfile
 from pathlib import Path
 
 from ..provenance import append_row
-from .timing import RESULTS, timed, timed_run
+from .rivals import write_gsm8k_task
+from .timing import RESULTS, server_version, timed, timed_run
 
 # How many times the small input's samples, tokens or rows the large one has.
 SCALES = {"small": 1, "large": 8}
-EMBEDDED_ONLY = ("beams", "lora")
+EMBEDDED_ONLY = ("beams", "lora", "export")
+ONLY_IF_NAMED = ("export", "parity", "speculation", "embedding", "rerank")
+ONE_SIZE = ("reuse", "text", "chat", "aggregate")
 COMMAND = ["-m", "pytest_trtllm.cli"]
 
 
 def suite_settings(scale):
-    """Return each suite's settings for an input of this scale. Some suites have only one size."""
+    """Return each suite's settings for an input of this scale."""
     prompts = {"prompts": "prompts.jsonl", "samples": "all"}
     samples = {"samples": 32 * scale}
+    own_scores = {"select": {"dtype": "auto"}, "own_data": True}
     return {
         "drift": prompts,
         "audit": prompts,
@@ -35,6 +42,7 @@ def suite_settings(scale):
         "text": {},
         "sampler": {"draws": 48 * scale},
         "chat": {},
+        "summarization": {"file": "articles.jsonl"},
         "cnn_dailymail": samples,
         "mmlu": samples,
         "gsm8k": {**samples, "max_new_tokens": 64},
@@ -42,31 +50,65 @@ def suite_settings(scale):
         "json_schema": {"samples": 4 * scale, "max_new_tokens": 64},
         "perplexity": {"samples": 8 * scale},
         "custom": {"file": "prompts.jsonl", "max_new_tokens": 16},
+        "lm_eval": {"tasks": ["gsm8k"], "include_path": "tasks", "max_new_tokens": 64, **samples},
+        "aggregate": {"file": "cnn_dailymail.yaml", "model": "model", **own_scores},
         "beams": {"widths": [2], "searches": 6 * scale, "max_new_tokens": 12},
         "lora": {"variants": ["mixed"], **prompts},
+        "export": {"samples": 4 * scale, "file": "text.txt"},
+        "parity": prompts,
+        "speculation": prompts,
+        "embedding": prompts | {"prompts": "texts.jsonl"},
+        "rerank": prompts | {"prompts": "pairs.jsonl"},
     }
 
 
-def write_prompts(folder, datasets, count):
-    """Write so many of GSM8K's questions, with their answers, into the folder's prompts.jsonl."""
-    lines = (datasets / "gsm8k" / "test.jsonl").read_text().splitlines()[:count]
-    rows = [{"prompt": row["question"], "answer": row["answer"]} for row in map(json.loads, lines)]
-    folder.mkdir(parents=True)
-    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+def write_inputs(folder, datasets, count):
+    """Write the files that the suites' settings name, each with `count` rows or articles."""
+
+    def first_rows(dataset):
+        """Return the first rows of a dataset's test split."""
+        lines = (datasets / dataset / "test.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines[:count]]
+
+    problems, articles = first_rows("gsm8k"), first_rows("cnn_dailymail")
+    tables = {
+        "prompts": [{"prompt": row["question"], "answer": row["answer"]} for row in problems],
+        "texts": [{"text": row["question"]} for row in problems],
+        "pairs": [{"query": row["question"], "document": row["answer"]} for row in problems],
+        "articles": articles,
+    }
+    (folder / "tasks").mkdir(parents=True)
+    for name, rows in tables.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "text.txt").write_text("\n".join(row["article"] for row in articles))
+    (folder / "cnn_dailymail.yaml").write_text("model: [{accuracy: 10}]")
+
+
+def engine_of(options, suite):
+    """Return the keys of a config's row that say what a suite runs on."""
+    if suite == "speculation":
+        return {"url": options.other_url}
+    if options.url and suite not in EMBEDDED_ONLY:
+        return {"url": options.url}
+    checkpoint = {"checkpoint": options.export} if suite == "export" else {}
+    return {"backend": "transformers", **checkpoint}
 
 
 def suite_rows(options, suite, scale, folder):
     """Yield the timings of a suite's first and second run."""
     settings = suite_settings(scale)[suite]
-    if scale > 1 and not settings:
+    if scale > 1 and suite in ONE_SIZE:
         return
-    write_prompts(folder, options.datasets, 24 * scale)
+    write_inputs(folder, options.datasets, 24 * scale)
+    flags = ["--trtllm-record", f"--trtllm-datasets={options.datasets}"]
+    if suite == "parity":
+        flags.append(f"--trtllm-against={options.other_url}")
+    if suite == "lm_eval":
+        write_gsm8k_task(options.datasets, folder / "tasks")
     row = {"model": options.model, "dtype": "bfloat16", "suites": [{suite: settings}]}
-    is_served = options.url and suite not in EMBEDDED_ONLY
-    row |= {"url": options.url} if is_served else {"backend": "transformers"}
-    engine = "server" if is_served else "embedded"
+    row |= engine_of(options, suite)
+    engine = "server" if "url" in row else "embedded"
     for entry in ("pytest", "pytest-trtllm"):
-        flags = "--trtllm-record", f"--trtllm-datasets={options.datasets}"
         yield {"engine": engine, "entry": entry, **timed_run(folder, row, *flags, entry=entry)}
 
 
@@ -75,7 +117,7 @@ def command_rows(options, scale, folder):
 
     Those that load no model get 25 rows or reports for each unit of the scale.
     """
-    write_prompts(folder, options.datasets, 24 * scale)
+    write_inputs(folder, options.datasets, 24 * scale)
     row = {"model": str(options.model), "dtype": "bfloat16", "backend": "transformers"}
     row |= {"suites": [{"drift": suite_settings(scale)["drift"]}]}
     timed_run(folder, row | {"options": {"fault": "lost-head"}}, "--trtllm-record")
@@ -107,12 +149,16 @@ def main():
     """Time the named suites, or all and the commands, and store each row as it is measured."""
     names = [*suite_settings(1), "commands"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    usual_names = [name for name in names if name not in ONLY_IF_NAMED]
+    parser.add_argument("--only", nargs="+", choices=names, default=usual_names)
     for name in ("model", "datasets"):
         parser.add_argument(f"--{name}", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--url", help="a running server of the model")
+    parser.add_argument("--other-url", help="a second one, which decodes speculatively")
+    parser.add_argument("--export", type=lambda text: Path(text).resolve())
     parser.add_argument("--results", type=Path, default=RESULTS / "sizes.jsonl")
     options = parser.parse_args()
+    versions = server_version(options.url)
     for name in options.only:
         for size, scale in SCALES.items():
             with tempfile.TemporaryDirectory() as scratch:
@@ -123,7 +169,7 @@ def main():
                     rows = suite_rows(options, name, scale, folder)
                 for figures in rows:
                     row = {"name": name, "size": size, "model": options.model.name, **figures}
-                    append_row(options.results, row)
+                    append_row(options.results, row, **versions)
                     print(json.dumps(row), flush=True)
 
 

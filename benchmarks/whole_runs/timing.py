@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
+
 RESULTS = Path(__file__).parents[1] / "results"
 # The two ways to start a run, as the arguments of Python.
 ENTRIES = {"pytest": ["-m", "pytest"], "pytest-trtllm": ["-m", "pytest_trtllm.cli", "run"]}
@@ -21,6 +23,11 @@ class Timing:
     cpu_seconds: float
     status: int
     output: str
+
+
+def server_version(url):
+    """Return the version of the vLLM server at `url` for a stored row, or nothing with no URL."""
+    return {"vllm": httpx.get(f"{url}/version", trust_env=False).json()["version"]} if url else {}
 
 
 def _cpu_seconds():
