@@ -14,6 +14,8 @@ from unittest.mock import patch
 import numpy as np
 import soundfile
 
+from . import faulty_images
+
 _LOAD_AUDIO = "vllm.entrypoints.speech_to_text.base.serving.load_audio"
 _POOLER = "vllm.model_executor.layers.pooler"
 _RATE = 16_000
@@ -88,7 +90,8 @@ def _cls_pooling(_):
 
 
 # These are healthy, and must pass.
-VARIANTS = {"soxr resampling": lambda: _misreading(_by_soxr)}
+AUDIO_VARIANTS = {"soxr resampling": lambda: _misreading(_by_soxr)}
+VARIANTS = AUDIO_VARIANTS | faulty_images.VARIANTS
 _READING_FAULTS = {
     "wrong-sample-rate": lambda: _misreading(lambda samples, _: (samples, _RATE)),
     "aliasing": lambda: _misreading(_interpolated),
@@ -127,8 +130,9 @@ _RERANK_FAULTS = {
         "seqwise.heads.ClassifierPoolerHead.forward", lambda logits: logits.sigmoid()
     ),
 }
-_IN_SERVER = VARIANTS | _READING_FAULTS
+_IN_SERVER = VARIANTS | _READING_FAULTS | faulty_images.SERVER_FAULTS
 _IN_WORKER = _WHISPER_FAULTS | _BERT_FAULTS | _EMBEDDING_FAULTS | _RERANK_FAULTS
+_IN_WORKER |= faulty_images.WORKER_FAULTS
 # The names of the faults, by the suite that tests the model.
 FAULTS = {
     "drift": [*_READING_FAULTS, *_WHISPER_FAULTS],
@@ -160,6 +164,8 @@ async def planting(request, call_next):
     if name in _IN_SERVER:
         _planted.enter_context(_IN_SERVER[name]())
     await engine.collective_rpc("plant_fault", args=(name,))
-    # A clip's cached encoding would hide the fault, or outlast it.
+    # What is cached of a file would hide the fault, or outlast it.
+    await engine.reset_mm_cache()
+    await engine.reset_prefix_cache()
     await engine.reset_encoder_cache()
     return JSONResponse({})

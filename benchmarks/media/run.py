@@ -1,4 +1,4 @@
-"""Check Whisper, an embedding model or a reranker, healthy and with planted faults.
+"""Check a model of images or speech, an embedding model or a reranker, healthy and with faults.
 
 python -m benchmarks.media.run openai/whisper-tiny --dtype float16
 
@@ -19,15 +19,16 @@ from urllib.request import urlopen
 
 from benchmarks.provenance import append_row
 from pytest_trtllm import Audit, Drift
-from pytest_trtllm.backends.transformers.faults import audio, pooling
+from pytest_trtllm.backends.transformers.faults import audio, images, pooling
 from pytest_trtllm.core.settings import Settings
+from pytest_trtllm.formats.model_config import read_shape
 from pytest_trtllm.formats.model_kinds import read_pooling
 from pytest_trtllm.gates.rules import deciding_finding
 from pytest_trtllm.store.models import Models
 from tests.support import encoders
 from tests.support.bench import Bench
 
-from . import faulty_vllm
+from . import faulty_images, faulty_vllm
 
 RESULTS = Path(__file__).parent / "results"
 HEALTHY = "none"
@@ -39,14 +40,18 @@ def bench_for(folder, arguments):
     if read_pooling(folder.name, folder):
         return encoders.PoolingBench(folder, dtypes=(dtype,), device=device)
     task = Audit.bundled() if arguments.audit else Drift.short()
-    return Bench(folder, task.on_clips(), dtypes=(dtype,), dtype=dtype, device=device)
+    if read_shape(folder).takes_audio:
+        task = task.on_clips()
+    return Bench(folder, task, dtypes=(dtype,), dtype=dtype, device=device)
 
 
-def all_cases(suite, url):
+def all_cases(folder, suite, url):
     """Return the names of the healthy runs and of the faults, for a suite on one of the engines."""
+    if suite in ("drift", "audit") and read_shape(folder).takes_images:
+        return [HEALTHY, *(faulty_images.VARIANTS if url else ()), *images.FAULTS]
     if not url:
         return [HEALTHY, *pooling.FAULTS.get(suite, audio.FAULTS)]
-    variants = faulty_vllm.VARIANTS if suite == "drift" else ()
+    variants = faulty_vllm.AUDIO_VARIANTS if suite == "drift" else ()
     return [HEALTHY, *variants, *faulty_vllm.FAULTS[suite]]
 
 
@@ -89,6 +94,8 @@ def store(run, case, arguments):
         "summary": verdict.summary,
         "named": verdict.data.get("fault"),
     }
+    if stages := verdict.data.get("stages"):
+        row["drift by stage"] = {name: stage.get("measured") for name, stage in stages.items()}
     append_row(arguments.out, row, **run.measured.info.versions)
     return verdict
 
@@ -99,7 +106,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--audit", action="store_true", help="run audit on Whisper, and not drift")
+    parser.add_argument("--audit", action="store_true", help="run audit, and not drift")
     parser.add_argument("--url", help="a vLLM server to check, in place of the embedded engine")
     parser.add_argument("--cases", help="faults, none or variants, with commas; by default all")
     parser.add_argument("--out", type=Path, default=RESULTS / "audio-and-pooling.jsonl")
@@ -107,7 +114,7 @@ def main():
 
     folder = Models(Settings(), io.StringIO()).locate(arguments.model)
     bench = bench_for(folder, arguments)
-    cases = all_cases(bench.task.gate, arguments.url)
+    cases = all_cases(folder, bench.task.gate, arguments.url)
     for case in arguments.cases.split(",") if arguments.cases else cases:
         started = time.monotonic()
         with tempfile.TemporaryDirectory() as scratch:

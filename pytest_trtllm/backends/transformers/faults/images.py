@@ -86,6 +86,13 @@ def _nearest_resize(engine: Engine) -> None:
     engine.tokenizer.vision.raw.image_processor.resample = Image.Resampling.NEAREST
 
 
+def _other_resize_filter(engine: Engine) -> None:
+    """Resize with the bicubic filter, or with the bilinear one if that is the model's own."""
+    settings = engine.tokenizer.vision.raw.image_processor
+    is_bicubic = settings.resample == Image.Resampling.BICUBIC
+    settings.resample = Image.Resampling.BILINEAR if is_bicubic else Image.Resampling.BICUBIC
+
+
 def _vision_layer_at(engine: Engine, depth: float) -> Any:
     """Return the vision tower's layer at `depth`, a fraction from 0 to below 1."""
     layers = anatomy.vision_layers(engine.model)
@@ -103,6 +110,16 @@ def _scaled_vision_matrix(engine: Engine) -> None:
     """Make the last matrix of one layer of the tower 25% too large, as a wrong scale would."""
     for tensor in anatomy.linears(_vision_layer_at(engine, 0.3))[-1].parameters():
         tensor.data.mul_(1.25)
+
+
+def _lost_vision_head(engine: Engine) -> None:
+    """Remove the first attention head of the tower's middle layer."""
+    heads = getattr(engine.model.config.vision_config, "num_attention_heads", None)
+    projections = anatomy.attention_outputs(_vision_layer_at(engine, 0.5))
+    if not heads or not projections:
+        raise Unsupported("this fault needs a vision tower whose attention heads can be found")
+    weight = anatomy.matrix(projections[0])
+    weight[:, : weight.shape[1] // heads] = 0
 
 
 def _int4_vision_tower(engine: Engine) -> None:
@@ -130,6 +147,7 @@ FAULTS: dict[str, Any] = {
     "swapped-channels": _SwappedChannels,
     "other-normalisation": _other_normalisation,
     "nearest-resize": _nearest_resize,
+    "other-resize-filter": _other_resize_filter,
     "ignored-exif": _IgnoredExif,
     "black-background": _BlackBackground,
     "ignored-palette": _IgnoredPalette,
@@ -137,6 +155,7 @@ FAULTS: dict[str, Any] = {
     "stale-image-cache": _StaleImageCache,
     "skipped-vision-mlp": _skipped_vision_mlp,
     "scaled-vision-matrix": _scaled_vision_matrix,
+    "lost-vision-head": _lost_vision_head,
     "int4-vision-tower": _int4_vision_tower,
     "scaled-connector": _connector_fault(lambda vectors: 1.25 * vectors),
     "shifted-image-tokens": _connector_fault(lambda vectors: vectors.roll(1, -2)),
