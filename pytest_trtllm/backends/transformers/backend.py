@@ -148,6 +148,8 @@ def load_engine(deployment: Deployment, device: str) -> Engine:
         torch.set_num_threads(options["threads"])
     tf32 = options.get("tf32") and device == "cuda"
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    # By default cuDNN runs float32 convolutions, which read images and clips, in TF32.
+    torch.backends.cudnn.allow_tf32 = bool(tf32)
     load_options: dict[str, Any] = (
         rank_options(spec) if spec.world_size > 1 else {"device_map": device}
     )
