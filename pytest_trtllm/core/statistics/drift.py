@@ -39,6 +39,13 @@ class TokenDrift(NamedTuple):
     floor: float
 
 
+class Spread(NamedTuple):
+    """A standard deviation of requests' log ratios, and the degrees of freedom of that estimate."""
+
+    deviation: float
+    freedom: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class RequestTokens(Record):
     """One request with each of its steps, for the report's token-by-token view.
@@ -67,6 +74,7 @@ class DriftRatios(Record):
         outlier: The ratio above which a request is an outlier.
         yardstick: What the drift is divided by: "floor" or "baseline".
         allowed_share: The share of a healthy engine's requests that may be above the margin.
+        spread: The spread of the "decode" ratios in all stages, if the others add requests.
     """
 
     whole: Sequence[float]
@@ -78,6 +86,7 @@ class DriftRatios(Record):
     outlier: float
     yardstick: str
     allowed_share: float = field(metadata={"key": "strays"})
+    spread: Spread | None = None
 
     def validate(self) -> None:
         """Raise DamagedStatistics if ratios are missing, or a field is out of its range."""
@@ -86,6 +95,8 @@ class DriftRatios(Record):
             raise DamagedStatistics("the drift ratios cover no request")
         if not 0 <= self.allowed_share <= 1:
             raise DamagedStatistics(f"strays is {self.allowed_share}, and should be from 0 to 1")
+        if self.spread and (self.spread.deviation < 0 or self.spread.freedom < 1):
+            raise DamagedStatistics(f"spread is {list(self.spread)}, and should be positive")
         if self.yardstick not in ("floor", "baseline"):
             raise DamagedStatistics(
                 f"yardstick is {self.yardstick!r:.40}, and should be floor or baseline"

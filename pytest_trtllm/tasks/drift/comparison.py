@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 from ...core.precision import Precision
-from ...core.statistics.drift import DriftRatios
+from ...core.statistics.drift import DriftRatios, Spread
 from ...gates import outliers
 from ...gates.distance import EPSILON
-from ...gates.intervals import confidence_half_width, proportion_lower_bound
+from ...gates.intervals import confidence_half_width, proportion_lower_bound, t_critical_value
 from .direction import Direction
 from .steps import PHASES, ComparedRequest, Step, mean
 
@@ -36,7 +36,7 @@ LATE = "late"
 # outlier by luck.
 PRIOR_STEPS = 4
 # The tests that share a stage's alpha: one for each phase's mean, and one for the count. An
-# unbroken decode has no prefill, and tests its late stretches instead.
+# unbroken decode has no prefill, and tests its late stretches instead. A pooled spread adds one.
 _TESTS = len(PHASES) + 1
 # The share of a healthy engine's requests that may lie above the margin: against a floor that is
 # the worst of several runs, and against any other, which is as likely to be lucky as the engine.
@@ -75,7 +75,7 @@ class Ratios(DriftRatios):
     @property
     def limit(self) -> float:
         """The geometric mean ratio at which this stage would fail, if all its ratios grew alike."""
-        tested = [self._lower_bound(log_ratios) for log_ratios in self.phases.values()]
+        tested = [self._lower_bound(phase) for phase in self.phases]
         failing_count = self._failing_count()
         if failing_count <= len(self.whole):
             tested.append(sorted(self.stepwise)[-failing_count])
@@ -93,20 +93,29 @@ class Ratios(DriftRatios):
 
     def phases_over_margin(self) -> list[str]:
         """Return the phases in which the geometric mean ratio is significantly above the margin."""
-        return [
-            phase
-            for phase, log_ratios in self.phases.items()
-            if self._lower_bound(log_ratios) > math.log(self.margin)
-        ]
+        return [phase for phase in self.phases if self._lower_bound(phase) > math.log(self.margin)]
 
     def requests_over_margin(self) -> int:
         """Return how many requests are above the margin if significantly too many are, else 0."""
         count = sum(log_ratio > math.log(self.margin) for log_ratio in self.stepwise)
         return count if count >= self._failing_count() else 0
 
-    def _lower_bound(self, log_ratios: Sequence[float]) -> float:
-        """Return the lower confidence bound of the mean of these log ratios, by Student's t."""
-        return mean(log_ratios) - confidence_half_width(log_ratios, self.alpha / _TESTS)
+    @property
+    def _alpha_per_test(self) -> float:
+        """The false-alarm probability of each of the tests that share the stage's."""
+        return self.alpha / (_TESTS + 1 if self.spread else _TESTS)
+
+    def _lower_bound(self, phase: str) -> float:
+        """Return the lower confidence bound of the mean of a phase's log ratios, by Student's t.
+
+        A pooled spread never widens it, as that may include another stage's fault.
+        """
+        log_ratios = self.phases[phase]
+        width = confidence_half_width(log_ratios, self._alpha_per_test)
+        if self.spread and phase == "decode":
+            t = t_critical_value(self.spread.freedom, self._alpha_per_test)
+            width = min(width, t * self.spread.deviation / math.sqrt(len(log_ratios)))
+        return mean(log_ratios) - width
 
     def _failing_count(self) -> int:
         """Return the fewest requests above the margin that are significantly too many.
@@ -115,7 +124,7 @@ class Ratios(DriftRatios):
         """
         total = len(self.whole)
         for count in range(math.ceil(total * self.allowed_share), total + 1):
-            if proportion_lower_bound(count, total, self.alpha / _TESTS) > self.allowed_share:
+            if proportion_lower_bound(count, total, self._alpha_per_test) > self.allowed_share:
                 return count
         return total + 1
 
@@ -168,6 +177,7 @@ class StageComparison:
         gaps: What the stored files lack.
         own_noise: The engine's own noise, or None if no other run of it shows that.
         late_stretches: The late stretches of unbroken decodes, which are tested apart.
+        spread: How much the requests' decode ratios scatter, if other stages help to estimate it.
     """
 
     requests: Sequence[ComparedRequest]
@@ -189,16 +199,17 @@ class StageComparison:
     gaps: StoredGaps = StoredGaps()
     own_noise: OwnNoise | None = None
     late_stretches: Sequence[Sequence[Step]] = ()
+    spread: Spread | None = None
 
     @property
     def usual_margin(self) -> float:
         """How many times the noise floor any healthy engine may drift in this stage."""
-        if self.direction or (self.is_control and self._has_steady_floors):
+        if self.direction or (self.is_control and self.has_steady_floors):
             return MARGINS_WITH_DIRECTION[self.precision.lowest]
         return MARGINS_WITHOUT_DIRECTION[self.precision.lowest]
 
     @property
-    def _has_steady_floors(self) -> bool:
+    def has_steady_floors(self) -> bool:
         """Whether the floors are the worst of several healthy runs, and are of logprobs."""
         return self.envelope and self.evidence_level != "tokens"
 
@@ -272,14 +283,11 @@ class StageComparison:
     def ratios(self) -> Ratios:
         """The requests' ratios of drift to noise floor, which the statistical tests work on."""
         steps_by_request = [request.steps for request in self.counted.values()]
-        phases: dict[str, list[float]] = {}
-        for phase in PHASES:
-            for steps in steps_by_request:
-                if phase_steps := [step for step in steps if step.phase == phase]:
-                    phases.setdefault(phase, []).append(self._log_ratio(phase_steps))
+        by_phase = {phase: list(self.log_ratios(phase).values()) for phase in PHASES}
+        phases = {phase: log_ratios for phase, log_ratios in by_phase.items() if log_ratios}
         if self.late_stretches:
             phases[LATE] = [self._log_ratio(steps) for steps in self.late_stretches]
-        allowed_share = _ALLOWED_SHARE_OVER_ENVELOPE if self._has_steady_floors else _ALLOWED_SHARE
+        allowed_share = _ALLOWED_SHARE_OVER_ENVELOPE if self.has_steady_floors else _ALLOWED_SHARE
         return Ratios(
             whole=[self._log_ratio(steps) for steps in steps_by_request],
             phases=phases,
@@ -290,9 +298,18 @@ class StageComparison:
             outlier=self.outlier_limit,
             yardstick="baseline" if self.has_baseline else "floor",
             allowed_share=allowed_share,
+            spread=self.spread,
             margin=self.margin,
             floor=self.floor,
         )
+
+    def log_ratios(self, phase: str) -> dict[int, float]:
+        """Return the log ratio of each request's steps in a phase, by index, if it has any."""
+        return {
+            index: self._log_ratio(steps)
+            for index, request in self.counted.items()
+            if (steps := [step for step in request.steps if step.phase == phase])
+        }
 
     def _log_ratio(self, steps: Sequence[Step]) -> float:
         """Return the logarithm of the steps' mean drift divided by their mean noise floor."""

@@ -17,6 +17,7 @@ from .compare import compare
 from .comparison import Ratios, StageComparison
 from .fitting_floor import with_fitting_floor
 from .plan import Coverage, Stage
+from .pooled_spread import with_pooled_spread
 from .rules import DIRECTION_RULES, RATIO_RULES, RULES
 from .steps import DriftRun, mean, ratio
 
@@ -108,13 +109,24 @@ def _judge_stages(
     """Judge each stage's first try together with its retry, if any; return outcomes by name."""
     outcomes = {}
     for stage in check.stages:
-        first = check.task.with_own_noise(stage, first_tries[stage.name], first_tries)
+        first = _beside_others(check, stage, first_tries[stage.name], first_tries)
         retry = None
         if stage.name in run.retries:
             retry = compare(check, stage, run.retries[stage.name], run.texts)
-            retry = check.task.with_own_noise(stage, retry, first_tries)
+            retry = _beside_others(check, stage, retry, first_tries)
         outcomes[stage.name] = judge_stage(first, retry, check.task.rules)
     return outcomes
+
+
+def _beside_others(
+    check: DriftCheck,
+    stage: Stage,
+    comparison: StageComparison,
+    first_tries: Mapping[str, StageComparison],
+) -> StageComparison:
+    """Return a try of a stage with what the other stages show of the engine's noise and spread."""
+    comparison = check.task.with_own_noise(stage, comparison, first_tries)
+    return with_pooled_spread(comparison, stage, check.stages, first_tries)
 
 
 def judge_stage(
