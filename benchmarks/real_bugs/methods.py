@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
+from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.core.statistics.drift import DriftDiagnosis
 from pytest_trtllm.core.verdict import REGRESSION
 from pytest_trtllm.formats.config import ConfigRow
@@ -53,7 +54,11 @@ class Judge:
             replace(request, sampling=replace(request.sampling, ignore_eos=True))
             for request in rivals.text_requests()
         ]
-        outputs = llm.generate(requests)
+        try:
+            outputs = llm.generate(requests)
+        except ConfigError as error:
+            # A broken tokenizer can leave nothing of a prompt. That would fail vLLM's test too.
+            return {"alarm": True, "error": str(error), **self._origin(llm)}
         failures = sum(not passes for passes in map(rivals.top_five, sound_outputs, outputs))
         return {"alarm": failures > 0, "requests failed": failures, **self._origin(llm)}
 
