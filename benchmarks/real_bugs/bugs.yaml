@@ -76,6 +76,7 @@ glm5-rope-pairs:
   engine: transformers
   broken: 5.5.4
   fixed: 5.15.0
+  cause: rope-pairs
   config: &glm5
     {model_type: glm_moe_dsa, architectures: [GlmMoeDsaForCausalLM], num_key_value_heads: 4,
      kv_lora_rank: 32, q_lora_rank: 32, qk_nope_head_dim: 32, qk_rope_head_dim: 16, v_head_dim: 32,

@@ -157,6 +157,7 @@ _SEARCHED_ONLY = {
     "rope-layers": Probe(
         "one RoPE for all layers", 0.25, fault="all layers act as if they had the same RoPE"
     ),
+    "rope-pairs": Probe("other RoPE pairs", 0.25, fault="RoPE rotates the wrong pairs of channels"),
     "no-window": Probe("no window", 0.25, fault="the sliding window acts as if it were ignored"),
 }
 # Every fault that a verdict can name.

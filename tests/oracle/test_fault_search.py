@@ -87,6 +87,19 @@ def test_olmos_rope_of_one_layer_type_on_all_layers_is_named(shared, tmp_path, l
     assert (fit.name in names, fit.explains(), fit.share > 0.99) == (True, True, True), fit
 
 
+@pytest.mark.parametrize(
+    ("model_type", "read_as", "variant_word"),
+    [("llama", "helium", "neighbours"), ("helium", "llama", "half")],
+)
+def test_rope_on_the_wrong_pairs_is_named(tmp_path, model_type, read_as, variant_word):
+    """Helium is a Llama whose RoPE rotates neighbouring channels."""
+    config = LLAMA | {"model_type": model_type, "head_dim": 16, "rms_norm_eps": 1e-6}
+    folder = synthesized(tmp_path, config)
+    misread = {"model_type": read_as, "architectures": [f"{read_as.title()}ForCausalLM"]}
+    fit = search(folder, sampled(engine(variant(folder, tmp_path / "wrong", config=misread))))
+    assert (fit.name, variant_word in fit.variant, fit.share > 0.99) == ("rope-pairs", True, True)
+
+
 def test_an_ignored_sliding_window_is_named(tmp_path):
     folder = synthesized(tmp_path, LLAMA | {"model_type": "mistral", "sliding_window": 16})
     wrong = variant(folder, tmp_path / "wrong", config={"sliding_window": None})

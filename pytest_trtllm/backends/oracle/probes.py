@@ -19,6 +19,7 @@ import transformers
 from ...core.probes import KNOWN_FAULTS
 from ..transformers import anatomy
 from ..transformers.engine import Engine
+from . import rope_pairs
 
 _INT8_MAX = 127
 # A sliding window of this many tokens hides nothing.
@@ -183,6 +184,19 @@ class AppliedProbes(ExitStack):
             return {**settings, "rope_parameters": dict.fromkeys(by_type, by_type[layer_type])}
 
         return 1.0 if self._rebuild_rope(uniform) else None
+
+    def rope_pairs(self, pairs: str) -> float | None:
+        """Make RoPE rotate these pairs of channels, if the model's own rotates the other kind.
+
+        Return 1.0, or None if the model has no RoPE that can be changed so.
+        """
+        width = rope_pairs.rotated_width(self.model)
+        rotations = list(rope_pairs.rotations(self.model))
+        if not width or not rotations:
+            return None
+        for source, name in rotations:
+            self._patch(source, name, rope_pairs.with_pairs(getattr(source, name), pairs, width))
+        return 1.0
 
     def _rebuild_rope(self, change: Callable[[Mapping[str, Any]], dict[str, Any]]) -> bool:
         """Apply `change` to each rotary embedding's settings, and return whether any has changed.

@@ -8,6 +8,7 @@ import torch
 
 from ....core.precision import Precision
 from ..probes import Fp8Cache, Fp8Weights
+from ..rope_pairs import HALVES, NEIGHBOURS
 
 # For each number of the model, the multiples of it from which the search starts.
 STARTING_RATIOS = {
@@ -42,6 +43,8 @@ _STRUCTURAL = (
     Change("rope-unscaled"),
     Change("rope-layers", "full_attention", "that of the full-attention layers"),
     Change("rope-layers", "sliding_attention", "that of the sliding-window layers"),
+    Change("rope-pairs", NEIGHBOURS, "neighbours, as in GPT-J"),
+    Change("rope-pairs", HALVES, "one from each half, as in GPT-NeoX"),
 )
 # Rounding with another scale gives unrelated errors, so each common choice of scales is tried.
 _WEIGHTS = (
