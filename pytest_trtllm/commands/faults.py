@@ -7,6 +7,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..core.deployment import Deployment
+from ..core.pooling import EMBEDDING, RERANK, SPEECH
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -63,3 +66,34 @@ FAULTS = (
     *_faults("sampler", "sampler", "penalty-misses-output", "ignored-seed"),
     *_faults("sampler", "beams", "stale-beam-cache", needs=("beams",)),
 )
+IMAGE_FAULTS = (
+    *_faults("images", "drift", "swapped-channels", "other-normalisation", "nearest-resize"),
+    *_faults("images", "drift", "other-resize-filter", "ignored-exif", "black-background"),
+    *_faults("images", "drift", "ignored-palette", "swapped-images", "stale-image-cache"),
+    *_faults("vision tower", "drift", "skipped-vision-mlp", "scaled-vision-matrix"),
+    *_faults("vision tower", "drift", "lost-vision-head", "int4-vision-tower"),
+    *_faults("connector", "drift", "scaled-connector", "shifted-image-tokens"),
+)
+_ENCODER_FAULTS = ("attended-padding", "cut-left", "reordered", "scaled-matrix")
+# The faults of each kind of model that is no language model.
+FAULTS_BY_KIND = {
+    SPEECH: (
+        *_faults("audio", "drift", "wrong-sample-rate", "aliasing", "dropped-channel", "cut-audio"),
+        *_faults("audio", "drift", "swapped-clips", "stale-audio-cache", "batch-wide-maximum"),
+        *_faults("audio", "drift", "other-mel-normalisation", "other-mel-scale"),
+        *_faults("weights", "drift", "scaled-encoder-matrix", "lost-encoder-head"),
+        *_faults("weights", "drift", "lost-cross-attention-head"),
+    ),
+    EMBEDDING: (
+        *_faults("pooling", EMBEDDING, "wrong-pooling", "no-normalisation", "pooled-padding"),
+        *_faults("encoder", EMBEDDING, "no-prefix", *_ENCODER_FAULTS),
+    ),
+    RERANK: (*_faults("encoder", RERANK, "no-token-types", "wrong-activation", *_ENCODER_FAULTS),),
+}
+
+
+def faults_of(deployment: Deployment) -> tuple[Fault, ...]:
+    """Return the faults that are made for the deployment's kind of model."""
+    if deployment.model_kind:
+        return FAULTS_BY_KIND[deployment.model_kind]
+    return (*FAULTS, *IMAGE_FAULTS) if deployment.shape.takes_images else FAULTS

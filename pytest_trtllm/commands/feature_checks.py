@@ -12,7 +12,9 @@ from typing import Any
 from ..core.errors import Unsupported
 from ..core.generation import GenerationOutput, Logprobs, Request
 from ..core.llm import LLM
+from ..core.pooling import RERANK, SPEECH, TRUNCATION, PoolingBatch, Vector
 from ..core.sampling import OutputConfig, SamplingConfig
+from ..tasks.prompted import bundled_clips
 
 # Open-ended, so that no model is certain of the next token.
 _PROMPT = "Once upon a time, in a town by the sea, there was a"
@@ -35,6 +37,11 @@ class FeatureChecks:
 
     def by_feature(self) -> dict[str, Callable[[], bool]]:
         """Return, by feature name, a function that tries the feature and says whether it works."""
+        kind = self.llm.deployment.model_kind
+        if kind == SPEECH:
+            return {"audio": self._clips_are_heard}
+        if kind:
+            return {kind: self._texts_are_told_apart, TRUNCATION: self._long_texts_are_cut}
         return {
             "greedy": self._greedy_repeats,
             "token_ids": self._token_ids_match_text,
@@ -69,6 +76,28 @@ class FeatureChecks:
             "json_schema": self._json_schema_works,
             "cached_tokens": self._cached_tokens_rise,
         }
+
+    def _clips_are_heard(self) -> bool:
+        """Return whether two bundled clips get different transcripts, of which neither is empty."""
+        requests = [Request(row.prompt, audio=row.audio) for row in bundled_clips(None)[:2]]
+        first, second = (output.text for output in self.llm.generate(requests))
+        return bool(first and second) and first != second
+
+    def _vectors(self, *texts: str, max_tokens: int | None = None) -> Sequence[Vector]:
+        """Return the texts' embeddings, or their scores for one query."""
+        query = "Where?" if self.llm.deployment.model_kind == RERANK else None
+        return self.llm.pool(PoolingBatch(texts, query, max_tokens=max_tokens))
+
+    def _texts_are_told_apart(self) -> bool:
+        """Return whether two texts get different, finite outputs."""
+        return 0 < math.dist(*self._vectors(_PROMPT, "No.")) < math.inf
+
+    def _long_texts_are_cut(self) -> bool:
+        """Return whether two texts that differ only beyond `max_tokens` get the same output."""
+        if TRUNCATION not in self.llm.info.features:
+            raise Unsupported("it cannot be asked to cut an input")
+        texts = (f"{_PROMPT} {_PROMPT} cat", f"{_PROMPT} {_PROMPT} dog")
+        return self._vectors(texts[0], max_tokens=16) == self._vectors(texts[1], max_tokens=16)
 
     def _generate(self, output: OutputConfig | None = None, **sampling: Any) -> GenerationOutput:
         """Return the engine's output for the test prompt, under these sampling settings."""

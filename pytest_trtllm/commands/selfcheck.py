@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 
 from ..core import validation as check
 from ..core.check_names import task_label
+from ..core.pooling import EMBEDDING, RERANK
 from ..core.verdict import PASSED, REGRESSION
 from ..report.escapes import one_line
 from ..report.wording import first_line
 from ..runner.cases import Case
 from ..runner.checker import Checker
 from .fault_injection import ABSENT, FaultInjector, FaultTrial, embedded_spec, has_feature
-from .faults import FAULTS, Fault
+from .faults import FAULTS, FAULTS_BY_KIND, IMAGE_FAULTS, Fault, faults_of
 
 _CAUGHT = "caught"
 _MISSED = "MISSED"
 _NOT_APPLICABLE = "n/a"
-_NAME_WIDTH = max(len(fault.name) for fault in FAULTS)
+_ALL_FAULTS = {fault.name: fault for fault in chain(*FAULTS_BY_KIND.values(), IMAGE_FAULTS, FAULTS)}
+_NAME_WIDTH = max(map(len, _ALL_FAULTS))
 
 
 def run_selfcheck(checker: Checker, cases: Sequence[Case], fault_names: Sequence[str] = ()) -> int:
@@ -27,9 +30,7 @@ def run_selfcheck(checker: Checker, cases: Sequence[Case], fault_names: Sequence
     That is 1 if no fault could be tried on some model, if a healthy engine is called a regression,
     or if a fault that was named is not caught.
     """
-    faults_by_name = {fault.name: fault for fault in FAULTS}
-    check.known_keys(fault_names, faults_by_name, "fault")
-    faults = [faults_by_name[name] for name in dict.fromkeys(fault_names or faults_by_name)]
+    check.known_keys(fault_names, _ALL_FAULTS, "fault")
     # What a gate can see depends on the model and its precision, and not on the layout.
     cases_by_model: dict[str, list[Case]] = {}
     for case in cases:
@@ -41,17 +42,16 @@ def run_selfcheck(checker: Checker, cases: Sequence[Case], fault_names: Sequence
     succeeded = bool(cases_by_model)
     for model, model_cases in cases_by_model.items():
         _print(f"{model}, with faults planted in the transformers backend:")
-        if not _check_model(planter, model_cases, faults, must_catch_all=bool(fault_names)):
+        if not _check_model(planter, model_cases, fault_names):
             succeeded = False
     return 0 if succeeded else 1
 
 
-def _check_model(
-    planter: FaultInjector, cases: Sequence[Case], faults: Sequence[Fault], *, must_catch_all: bool
-) -> bool:
+def _check_model(planter: FaultInjector, cases: Sequence[Case], fault_names: Sequence[str]) -> bool:
     """Try each fault on one model's cases, print the outcomes, and return whether that succeeded.
 
-    It succeeds if some fault could be tried and no case calls the healthy engine a regression.
+    It succeeds if some fault could be tried, no case calls the healthy engine a regression, and
+    each of the `fault_names` is caught. With no names, all faults of the model's kind are tried.
     """
     # A suite that fails a healthy engine would catch every fault, and show nothing by it.
     controls = [planter.trial(case, embedded_spec(case, None)) for case in cases]
@@ -62,7 +62,10 @@ def _check_model(
 
     counts: Counter[str] = Counter()
     if usable_cases:
-        for fault in faults:
+        deployment = planter.session.resolver.deployment(embedded_spec(usable_cases[0], None))
+        of_model = {fault.name: fault for fault in faults_of(deployment)}
+        for name in dict.fromkeys(fault_names or of_model):
+            fault = of_model.get(name, _ALL_FAULTS[name])
             trials = list(planter.hunt(usable_cases, fault))
             outcome, reason = _classify(fault, usable_cases, trials)
             counts[outcome] += 1
@@ -71,7 +74,7 @@ def _check_model(
     _print(f"  {counts[_CAUGHT]} of {tried} faults caught; {counts[_NOT_APPLICABLE]} do not apply")
     if not tried or any(trial.status == REGRESSION for trial in controls):
         return False
-    return not must_catch_all or counts[_CAUGHT] == len(faults)
+    return not fault_names or counts[_CAUGHT] == len(set(fault_names))
 
 
 def _classify(fault: Fault, cases: Sequence[Case], trials: Sequence[FaultTrial]) -> tuple[str, str]:
@@ -91,7 +94,8 @@ def _classify(fault: Fault, cases: Sequence[Case], trials: Sequence[FaultTrial])
         if trial.status != PASSED:
             return _MISSED, f"but {_case_name(trial.case)} is {_trial_text(trial)}"
     for trial in possible:
-        if trial.case.suite == fault.suite:
+        # A model that pools has only one suite, which its case may call `drift`.
+        if fault.suite in (trial.case.suite, EMBEDDING, RERANK):
             return _MISSED, f"{_case_name(trial.case)}: {first_line(trial.summary)}"
     return _MISSED, f"add the suite {fault.suite}"
 

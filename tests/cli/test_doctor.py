@@ -1,12 +1,13 @@
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from pytest_trtllm.commands.feature_checks import FeatureChecks
 from pytest_trtllm.core.sampling import SamplingConfig
 from pytest_trtllm.report.redaction import redacted
-from tests.support import gpus, models
+from tests.support import encoders, gpus, models
 from tests.support.project import Project
 
 
@@ -48,6 +49,20 @@ def test_a_setting_that_is_claimed_but_dropped_is_noticed(pythia, setting):
     run, unset = engine.run, {setting: getattr(SamplingConfig(), setting)}
     engine.run = lambda sent: run([replace(r, sampling=replace(r.sampling, **unset)) for r in sent])
     assert not FeatureChecks(engine).by_feature()[setting]()
+
+
+@pytest.mark.parametrize("kind", ["embedding", "rerank"])
+def test_a_model_that_pools_is_sent_texts(tmp_path, kind):
+    engine = encoders.engine(encoders.write_model(tmp_path, kind), dtype="float32")
+
+    def outcomes(pool):
+        llm = SimpleNamespace(info=engine.info, deployment=engine.deployment, pool=pool)
+        return {name: works() for name, works in FeatureChecks(llm).by_feature().items()}
+
+    assert outcomes(engine.vectors) == {kind: True, "truncation": True}
+    assert not outcomes(lambda batch: [[1.0]] * len(batch.texts))[kind]
+    engine.tokenizer.raw.truncation_side = "left"
+    assert not outcomes(engine.vectors)["truncation"]
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,11 @@ import pytest
 
 from pytest_trtllm import LLMSpec
 from pytest_trtllm.backends.transformers import faults
+from pytest_trtllm.backends.transformers.faults import audio, images, pooling
 from pytest_trtllm.commands.fault_injection import has_feature
-from pytest_trtllm.commands.faults import FAULTS
+from pytest_trtllm.commands.faults import FAULTS, FAULTS_BY_KIND, IMAGE_FAULTS
 from pytest_trtllm.tasks.suites import SUITES
+from tests.support import encoders
 from tests.support.models import PYTHIA, REVISIONS
 
 pytestmark = pytest.mark.slow
@@ -24,6 +26,16 @@ def findings(outcome):
 def test_the_catalogue_is_every_fault_that_can_be_planted():
     assert sorted(fault.name for fault in FAULTS) == sorted(faults.FAULTS)
     assert {fault.suite for fault in FAULTS} <= set(SUITES)
+    assert {fault.name for fault in IMAGE_FAULTS} == set(images.FAULTS)
+    for kind, plantable in {"speech": audio.FAULTS, **pooling.FAULTS}.items():
+        assert {fault.name for fault in FAULTS_BY_KIND[kind]} == set(plantable)
+
+
+def test_a_reranker_gets_the_faults_of_its_kind(project):
+    encoders.write_model(project.folder / "m", "rerank")
+    flags = "--trtllm-model=m", "--trtllm-dtype=fp32", "--trtllm-record"
+    outcome = project.command("selfcheck", *flags)
+    assert (outcome.code, "6 of 6 faults caught" in outcome.text) == (0, True), outcome
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...core.capabilities import Capabilities
 from ...core.errors import ConfigError, TrtllmError, Unsupported
+from ...core.pooling import KIND_NAMES
 from ...core.validation import listed
 from ...report.redaction import redacted
 from ...report.wording import first_line
@@ -155,6 +156,8 @@ class Bisection:
         If the trial's own task gives a script nothing to check, the same prompts are run again as a
         drift check.
         """
+        if kind := self.runner.llm.deployment.model_kind:
+            raise Unsupported(f"a script drives only a language model, not {KIND_NAMES[kind]}")
         about = [f"{self.name}: {first_line(trial.message)}", *conclusion]
         if not trial.evidence:
             self._print("Looking for the failure in the logprobs of the same prompts.")
