@@ -3,6 +3,8 @@
 from ..detection.tables import read_rows, table
 from .run import RESULTS
 
+_HEADINGS = "Model", "Engine", "Precision", "Suite", "Healthy passed", "Faults caught", "Not caught"
+
 
 def by_setting():
     """Return the stored rows, grouped by the model, the engine, the precision and the suite."""
@@ -16,21 +18,23 @@ def by_setting():
 
 def verdicts():
     """Return the table of how many healthy runs passed, and how many faults were caught."""
-    lines = []
-    for setting, rows in by_setting().items():
-        healthy = [row for row in rows if not row["fault"]]
-        faulty = [row for row in rows if row["fault"]]
-        passed = sum(row["status"] == "passed" for row in healthy)
-        missed = [f"`{row['fault']}`" for row in faulty if row["status"] != "regression"]
-        counts = _out_of(passed, healthy), _out_of(len(faulty) - len(missed), faulty)
-        lines.append([*setting, *counts, ", ".join(missed) or "-"])
-    headings = "Model", "Engine", "Precision", "Suite", "Healthy passed", "Faults caught", "Missed"
-    return table(headings, lines)
+    groups = by_setting()
+    lines = [[*setting, *_counts(rows), _misses(rows)] for setting, rows in groups.items()]
+    all_rows = [row for rows in groups.values() for row in rows]
+    return table(_HEADINGS, [*lines, ["All", "-", "-", "-", *_counts(all_rows), "-"]])
 
 
-def _out_of(count, rows):
-    """Return a count of some of the rows, as in "3 of 5", or a dash for no rows."""
-    return f"{count} of {len(rows)}" if rows else "-"
+def _counts(rows):
+    """Return the cells for the healthy runs that passed, and for the faulty ones that failed."""
+    healthy = [row["status"] == "passed" for row in rows if not row["fault"]]
+    faulty = [row["status"] == "regression" for row in rows if row["fault"]]
+    return [f"{sum(runs)} of {len(runs)}" if runs else "-" for runs in (healthy, faulty)]
+
+
+def _misses(rows):
+    """Return the cell that names the faults whose verdict was not a regression."""
+    names = [f"`{row['fault']}`" for row in rows if row["fault"] and row["status"] != "regression"]
+    return ", ".join(names) or "-"
 
 
 if __name__ == "__main__":
