@@ -89,7 +89,6 @@ nemotron-h-chunks:
   engine: transformers
   broken: 5.5.4
   fixed: 5.15.0
-  otherwise: {suite: long, settings: {max_length: 640, decode: 0}}
   config: {model_type: nemotron_h, architectures: [NemotronHForCausalLM], hybrid_override_pattern: M*ME,
            num_key_value_heads: 2, head_dim: 32, mamba_num_heads: 4, mamba_head_dim: 32,
            ssm_state_size: 16, n_groups: 1, chunk_size: 128, expand: 1, use_mamba_kernels: false,
@@ -134,7 +133,6 @@ doge-not-causal:
   engine: transformers
   broken: 5.5.4
   fixed: 5.26.0
-  otherwise: {suite: ragged, settings: {max_length: 256}}
   config: {model_type: doge, architectures: [DogeForCausalLM], num_key_value_heads: 2}
 
 mamba2-norm-groups:
@@ -153,7 +151,6 @@ glm5-indexer:
   engine: transformers
   broken: 5.12.1
   fixed: 5.15.0
-  otherwise: {suite: long, settings: {max_length: 3072, decode: 0}}
   config: *glm5
 
 deepseek-v4-padding:

@@ -1,6 +1,5 @@
 """The methods that judge one release on one bug's model: our suites, the top-5 rule and ROUGE."""
 
-from dataclasses import replace
 from functools import cache
 
 from pytest_trtllm.core.errors import ConfigError
@@ -10,6 +9,7 @@ from pytest_trtllm.formats.config import ConfigRow
 from pytest_trtllm.runner.cases import Planner
 from pytest_trtllm.runner.checker import Checker
 from pytest_trtllm.runner.tokenization import RULE as TOKENIZATION
+from pytest_trtllm.tasks.drift.oracle_paths import with_supported_ignore_eos
 
 from ..detection import rivals
 from ..detection.experiment import WIDE
@@ -50,10 +50,7 @@ class Judge:
         llm = self._llm(self._cases(bug, fields)[0])
         # The rule stops where the sound output ends. Until then every row stays in the batch, as
         # in transformers' own `generate`, since GLM-5 in 5.5.4 crashes if one leaves.
-        requests = [
-            replace(request, sampling=replace(request.sampling, ignore_eos=True))
-            for request in rivals.text_requests()
-        ]
+        requests = with_supported_ignore_eos(llm.info, rivals.text_requests())
         try:
             outputs = llm.generate(requests)
         except ConfigError as error:

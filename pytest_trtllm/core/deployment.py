@@ -27,6 +27,8 @@ class ModelShape:
         original_max_positions: The context length before RoPE scaling, if the config states one.
         recurrent_chunk: How many tokens of a prefill its Mamba or linear-attention layers take at a
             time, or None if it has none that work in chunks.
+        indexer_budget: The most tokens of a context that the indexer of its sparse attention keeps,
+            or None if it has no indexer.
         dtype: The dtype that the config names, if any.
         end_ids: The ids of the end-of-sequence tokens.
         forced_start: Tokens with which every output must begin, as BART's does. We treat them as
@@ -49,6 +51,7 @@ class ModelShape:
     original_max_positions: int | None = None
     sliding_window: int | None = None
     recurrent_chunk: int | None = None
+    indexer_budget: int | None = None
     encoder_decoder: bool = False
     dtype: str | None = None
     end_ids: Sequence[int] = ()

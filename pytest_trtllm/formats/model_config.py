@@ -41,6 +41,8 @@ _SIZE_KEYS = {
 }
 # The kernels of gated delta nets, such as Qwen3-Next's, have this chunk size. No config states it.
 _DELTA_NET_CHUNK = 64
+# DeepSeek-V4's indexer picks entries that each stand for this many tokens.
+_TOKENS_PER_INDEXED_ENTRY = {"deepseek_v4": 4}
 # A YaRN factor of this size or more is taken for nonsense, and ignored.
 _MAX_YARN_FACTOR = 1e6
 # A multimodal model's config leaves out those sizes of its text model that are at their defaults.
@@ -86,6 +88,7 @@ def read_shape(folder: Path) -> ModelShape:
         if config.get("use_sliding_window", True):
             window = _first_size(config, ("sliding_window",))
         chunk = _first_size(config, ("mamba_chunk_size", "chunk_size"))
+        indexer_budget = _indexer_budget(config)
     if "linear_conv_kernel_dim" in config:
         chunk = _DELTA_NET_CHUNK
     _fill_in_sizes(sizes, config, path)
@@ -96,6 +99,7 @@ def read_shape(folder: Path) -> ModelShape:
         original_max_positions=original_positions,
         sliding_window=window,
         recurrent_chunk=chunk,
+        indexer_budget=indexer_budget,
         encoder_decoder=is_encoder_decoder,
         dtype=_stated_dtype(config),
         forced_start=_forced_start(folder, top_level) if is_encoder_decoder else (),
@@ -104,6 +108,16 @@ def read_shape(folder: Path) -> ModelShape:
         takes_images=takes_images(folder, top_level),
         **sizes,
     )
+
+
+def _indexer_budget(config: Mapping[str, Any]) -> int | None:
+    """Return how many tokens the indexer of a model's sparse attention keeps, if it has one."""
+    config = {**config, **_first_section(config, ("sparse_attention_config",))}
+    if blocks := _first_size(config, ("index_topk_blocks", "sparse_topk_blocks")):
+        return int(blocks * (_first_size(config, ("index_block_size", "sparse_block_size")) or 1))
+    if entries := _first_size(config, ("index_topk", "indexer_budget")):
+        return int(entries * _TOKENS_PER_INDEXED_ENTRY.get(str(config.get("model_type")), 1))
+    return None
 
 
 def _fill_in_sizes(sizes: dict[str, Any], config: Mapping[str, Any], path: Path) -> None:

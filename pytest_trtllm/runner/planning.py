@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -92,24 +91,21 @@ class Plan:
         if cache_key not in self._bound_tasks:
             context = self._context_for(deployment)
             bound = _bind(context, task)
-            self._bound_tasks[cache_key] = self._text_only_instead(context, task, bound) or bound
+            self._bound_tasks[cache_key] = self._smaller_instead(context, task, bound) or bound
         return self._bound_tasks[cache_key]
 
-    def _text_only_instead(
-        self, context: Context, task: Task, bound: BoundTask
-    ) -> BoundTask | None:
-        """Return the task bound without its default images, if only that has a stored reference.
+    def _smaller_instead(self, context: Context, task: Task, bound: BoundTask) -> BoundTask | None:
+        """Return the task bound without default images or long prompts, if only that is recorded.
 
-        A run that records gets the images, and any other says that no check ran the vision tower.
+        A run that records gets them all, and any other says what was not tested.
         """
         if not isinstance(bound.task, Drift) or not isinstance(task, Drift) or self._recording:
             return None
-        if task.images or not bound.task.image_requests or self._is_recorded(bound):
+        smaller_tasks = list(task.with_fewer_additions(bound.task))
+        if not smaller_tasks or self._is_recorded(bound):
             return None
-        text_task = copy.copy(task)
-        text_task.images = False
-        text_only = _bind(context, text_task)
-        return text_only if self._is_recorded(text_only) else None
+        candidates = (_bind(context, smaller) for smaller in smaller_tasks)
+        return next(filter(self._is_recorded, candidates), None)
 
     def _is_recorded(self, bound: BoundTask) -> bool:
         """Return whether any of a bound task's references is stored."""

@@ -92,6 +92,9 @@ def _engine_tokenizes(llm: LLM, request: Request) -> bool:
     # Adapters do not change the tokenizer, and loading one again would only cost time.
     if is_token_ids(request.prompt) or request.adapter:
         return False
+    # A prompt that we cut reaches the engine as our own token ids.
+    if request.max_prompt_tokens:
+        return False
     # With images, the engine's processor decides how many tokens each of them takes.
     if request.images:
         return True

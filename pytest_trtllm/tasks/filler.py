@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
+from typing import TypeVar
 
 from ..core.generation import Request
 from ..core.llm import LLM, Oracle
@@ -19,6 +20,7 @@ from .task import DATA, common_length
 KEPT_TOKENS = 1024
 # A prompt is a chain of spans of the text, each between these many tokens long.
 _SHORTEST_SPAN, _LONGEST_SPAN = 8, 32
+_Piece = TypeVar("_Piece", int, str)
 
 
 @dataclass(frozen=True)
@@ -73,22 +75,23 @@ class Filler:
 
     def request(self, item: Item) -> Request:
         """Return the item's greedy request, whose prompt has exactly `item.length` token ids."""
-        tokens = list(islice(self._token_stream(item.seed), item.length))
-        replacements = self._token_stream(f"{item.seed} {item.altered.start}")
+        tokens = list(islice(random_spans(self.tokens, item.seed), item.length))
+        replacements = random_spans(self.tokens, f"{item.seed} {item.altered.start}")
         for position in item.altered:
             tokens[position] = next(token for token in replacements if token != tokens[position])
         body = tokens[len(self.first) : max(0, item.length - len(self.last))]
         sampling = SamplingConfig(max_new_tokens=item.steps, ignore_eos=True)
         return Request((*self.first, *body, *self.last), sampling)
 
-    def _token_stream(self, seed: str) -> Iterator[int]:
-        """Yield token ids without end, from random spans of the text that the seed determines."""
-        # Of all its methods, Python promises to keep only `random` the same.
-        draw = random.Random(seed).random
-        while True:
-            length = _SHORTEST_SPAN + int(draw() * (_LONGEST_SPAN - _SHORTEST_SPAN))
-            start = int(draw() * (len(self.tokens) - length))
-            yield from self.tokens[start : start + length]
+
+def random_spans(pieces: Sequence[_Piece], seed: str) -> Iterator[_Piece]:
+    """Yield a text's tokens or words without end, from random spans that the seed determines."""
+    # Of all its methods, Python promises to keep only `random` the same.
+    draw = random.Random(seed).random
+    while True:
+        length = _SHORTEST_SPAN + int(draw() * (_LONGEST_SPAN - _SHORTEST_SPAN))
+        start = int(draw() * (len(pieces) - length))
+        yield from pieces[start : start + length]
 
 
 @cache

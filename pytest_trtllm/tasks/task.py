@@ -127,6 +127,8 @@ class Task(ABC):
     is_default = False
     # Whether its reference stores the signatures of the probes, by which a fault can be named.
     probed = False
+    # The indices of requests that the probes leave out, as they are judged by size alone.
+    unprobed: Sequence[int] = ()
     # Whether its long prompts are there for faults that only a long context shows.
     of_length = False
     # If False, no engine loads, and `measure` gets a handle to the checkpoint's files.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,15 @@ from ...core.sampling import SamplingConfig
 from ...formats.prompts import PromptRow, read_prompts
 from ...store.references import Reference
 from .. import images as image_prompts
+from .. import length_boundaries
 from ..filler import Item
 from ..prompted import Prompted, Samples, bundled_clips, name_of, prompt_rows, prompts_path
 from ..task import DATA, Context, JudgeInputs, Recording
-from . import oracle_paths
+from . import oracle_paths, sparse
 from .comparison import StageComparison
 from .plan import BlockPlan, Coverage, Stage
 from .task import DriftTask
-from .workload import Workload
+from .workload import Workload, has_room
 
 # A little more than a cache block, so that an unbroken decode always crosses one.
 STEPS = 36
@@ -48,6 +51,10 @@ class Drift(Prompted, DriftTask):
     images: bool | None = False
     # The requests that were added for those prompts, which come last.
     image_requests: Sequence[Request] = ()
+    # Whether to add long prompts for a model with sparse attention. None is for the user's prompts.
+    adds_long_prompts: bool | None = None
+    # The indices of the requests that were added so, which follow the short ones.
+    long_indices = range(0)
     # Whether the last text prompt gets a batch of its own.
     sends_one_alone = False
 
@@ -69,12 +76,12 @@ class Drift(Prompted, DriftTask):
     def short(cls, *, max_new_tokens: int = STEPS, images: bool | None = None) -> Drift:
         """Return the task on the bundled prompts: short ones, in several languages and code.
 
-        A vision-language model also gets prompts with images, unless `images` is False. A speech
-        model gets the bundled clips instead.
+        A vision-language model also gets prompts with images, unless `images` is False, and one
+        with sparse attention a few long ones. A speech model gets the bundled clips instead.
         """
         image_prompts.check_setting(images)
         task = cls(read_prompts(DATA / "short.jsonl"), max_new_tokens=max_new_tokens, name="short")
-        task.sends_one_alone = True
+        task.sends_one_alone = task.adds_long_prompts = True
         task.images = images
         task.on_clips = partial(
             cls._clips, None if max_new_tokens == STEPS else max_new_tokens, images
@@ -89,13 +96,33 @@ class Drift(Prompted, DriftTask):
         return task
 
     def prepare(self, context: Context) -> None:
-        """Add any bundled requests with images, and fingerprint what the reference depends on."""
-        deployment = context.deployment
+        """Add any bundled long prompts and images, and fingerprint what a reference depends on."""
+        deployment, short_count = context.deployment, len(self.requests)
+        if self.adds_long_prompts:
+            long_requests = sparse.long_requests(deployment.shape, self._sampling)
+            self.requests = [*self.requests, *long_requests]
+        self.unprobed = self.long_indices = range(short_count, len(self.requests))
         self.image_requests = image_prompts.bundled_requests(
             deployment, self.images, self._sampling
         )
         self.requests = [*self.requests, *self.image_requests]
         super().prepare(context)
+
+    def with_fewer_additions(self, bound: Drift) -> Iterator[Drift]:
+        """Yield copies of this task without some of what `bound`, its prepared copy, added unasked.
+
+        Those with the most requests come first. A stored reference may be for one of them.
+        """
+        image_settings = [self.images]
+        if bound.image_requests and not self.images:
+            image_settings.append(False)
+        long_settings = [self.adds_long_prompts]
+        if bound.long_indices:
+            long_settings.append(False)
+        for images, adds_long_prompts in list(product(image_settings, long_settings))[1:]:
+            task = copy.copy(self)
+            task.images, task.adds_long_prompts = images, adds_long_prompts
+            yield task
 
     def identity(self) -> Mapping[str, Any]:
         """Return what the reference depends on: prompts, sampling settings and any other files."""
@@ -121,22 +148,33 @@ class Drift(Prompted, DriftTask):
         return replace(recording, rows=rows)
 
     def stages(self, info: EngineInfo, inputs: JudgeInputs) -> list[Stage]:
-        """Return one stage, or one for the text and one for the bundled images.
+        """Return one stage, or one each for the short text, the long prompts and the images."""
+        short_batches = self._text_batches(self.long_indices.start or len(self.requests))
+        if not (self.long_indices or self.image_requests):
+            return [Stage("", short_batches)]
+        stages = [Stage("text", short_batches)]
+        if self.long_indices and not self._reason_for_short_only(info, inputs.baseline):
+            batches = [self.long_indices]
+            stages.append(
+                Stage(sparse.STAGE, batches, diagnosis=sparse.DIAGNOSIS, tests_decoder=False)
+            )
+        if self.image_requests and not self._reason_for_text_only(
+            info, inputs.reference, inputs.baseline
+        ):
+            stages.append(self._image_stage())
+        return stages
+
+    def _image_stage(self) -> Stage:
+        """Return the stage of the bundled images.
 
         A request that repeats an earlier one's text with other images is sent after that one has
         finished, when a cache that is keyed by text alone would answer it.
         """
-        if not self.image_requests:
-            return [Stage("", self._text_batches(len(self.requests)))]
-        first_image = len(self.requests) - len(self.image_requests)
-        text = Stage("text", self._text_batches(first_image))
-        if self._reason_for_text_only(info, inputs.reference, inputs.baseline):
-            return [text]
         prompts = [request.prompt for request in self.requests]
-        indices = range(first_image, len(prompts))
+        indices = range(len(prompts) - len(self.image_requests), len(prompts))
         repeats = [index for index in indices if prompts[index] in prompts[:index]]
         batches = [[index for index in indices if index not in repeats], repeats]
-        return [text, Stage(_IMAGES, batches, diagnosis=_IMAGES_DIAGNOSIS, tests_decoder=False)]
+        return Stage(_IMAGES, batches, diagnosis=_IMAGES_DIAGNOSIS, tests_decoder=False)
 
     def fits(self, info: EngineInfo, index: int) -> bool:
         """Return whether to send a request: not a default one that the engine is known to fail."""
@@ -161,6 +199,19 @@ class Drift(Prompted, DriftTask):
             return [range(count - 1), range(count - 1, count)]
         return [range(count)]
 
+    def _reason_for_short_only(self, info: EngineInfo, baseline: Reference | None) -> str | None:
+        """Return why a model with sparse attention gets no long prompts, or None if it does."""
+        if not self.long_indices:
+            return sparse.NOT_RECORDED if self.adds_long_prompts is False else None
+        request = self.requests[self.long_indices.start]
+        needed = (request.max_prompt_tokens or 0) + request.sampling.max_new_tokens
+        ceiling = length_boundaries.ceiling(self.deployment) if self.deployment else None
+        if not has_room(info, needed) or (ceiling and ceiling.tokens < needed):
+            return f"{sparse.UNTESTED}, as that needs a context of {needed} tokens"
+        if baseline and all(row.get("stage") != sparse.STAGE for row in baseline.rows):
+            return f"{sparse.UNTESTED}, as the baseline has no long prompts; accept a new one"
+        return None
+
     def _reason_for_text_only(
         self, info: EngineInfo, reference: Reference, baseline: Reference | None = None
     ) -> str | None:
@@ -178,12 +229,14 @@ class Drift(Prompted, DriftTask):
     def coverage(
         self, info: EngineInfo, comparisons: Mapping[str, StageComparison], inputs: JudgeInputs, /
     ) -> Coverage:
-        """Return which bundled images were left out. That is a miss if the user asked for them."""
+        """Return which bundled prompts were left out. That is a miss if the user asked for them."""
+        notes = list(filter(None, [self._reason_for_short_only(info, inputs.baseline)]))
         reason = self._reason_for_text_only(info, inputs.reference, inputs.baseline)
-        if not reason:
-            all_fit = all(self.fits(info, index) for index in range(len(self.requests)))
-            return Coverage() if all_fit else Coverage(notes=[image_prompts.EXIF_LEFT_OUT])
-        return Coverage(missed=reason) if self.images else Coverage(notes=[reason])
+        if reason:
+            return Coverage(notes, missed=reason) if self.images else Coverage([*notes, reason])
+        if not all(self.fits(info, index) for index in range(len(self.requests))):
+            notes.append(image_prompts.EXIF_LEFT_OUT)
+        return Coverage(notes)
 
     def labels(self, stage: Stage, index: int) -> tuple[str, str]:
         """Return a request's name, made of its index and its prompt or origin, and no group."""

@@ -188,7 +188,8 @@ def _probe_batches(
     """Yield the indices of requests, shortest first, with the names of the probes to run on them.
 
     In a task about length, probes that act on each token alone run only on the short prompts.
-    Probes are faults of the decoder, so beside plain text they do not run on images.
+    Probes are faults of the decoder, so beside plain text they do not run on images. Nor do they
+    run on the task's `unprobed` requests.
     """
     by_length = sorted(range(len(paths)), key=lambda index: len(paths[index].prompt))
     short_count = sum(len(path.prompt) <= _SHORT_PROMPT_TOKENS for path in paths)
@@ -196,7 +197,7 @@ def _probe_batches(
     on_short = []
     if task.of_length and short != by_length:
         on_short = [name for name in names if name in _PER_TOKEN_PROBES]
-    text = [index for index in by_length if not requests[index].images]
+    text = [index for index in by_length if not (requests[index].images or index in task.unprobed)]
     if text and text != by_length:
         short, on_short = text, [name for name in names if name in PROBES]
     on_all = [name for name in names if name not in on_short]

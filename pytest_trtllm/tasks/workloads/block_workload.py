@@ -7,11 +7,11 @@ from abc import abstractmethod
 
 from ...core.errors import Unavailable
 from ...core.llm import EngineInfo
+from .. import length_boundaries
 from ..drift.plan import BlockPlan
 from ..drift.workload import Workload
 from ..filler import Item
 from ..task import Context
-from . import length_boundaries
 
 
 class BlockWorkload(Workload):

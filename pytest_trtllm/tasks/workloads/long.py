@@ -11,14 +11,14 @@ from ...core import validation as check
 from ...core.errors import ConfigError
 from ...core.llm import EngineInfo
 from ...core.validation import Checked
+from .. import length_boundaries
 from ..drift.comparison import StageComparison
 from ..drift.plan import Coverage, Stage
 from ..drift.steps import ratio
 from ..drift.workload import Workload, has_room
 from ..filler import Item
+from ..length_boundaries import Limit
 from ..task import Context, JudgeInputs, Task, at_least
-from . import length_boundaries
-from .length_boundaries import Limit
 from .unbroken import UnbrokenDecode
 
 MAX_LENGTH = 32768

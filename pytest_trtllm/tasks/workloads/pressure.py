@@ -10,6 +10,7 @@ from ...core.capabilities import Capabilities
 from ...core.llm import EngineInfo
 from ...core.spec import LLMSpec
 from ...core.validation import Checked, Count
+from .. import length_boundaries
 from ..drift import refitting
 from ..drift.comparison import StageComparison
 from ..drift.plan import Coverage, Stage
@@ -18,7 +19,6 @@ from ..drift.reference import DriftBaseline
 from ..drift.workload import has_room
 from ..filler import Filler, Item
 from ..task import JudgeInputs
-from . import length_boundaries
 from .block_workload import BlockWorkload
 
 _REQUESTS = 16

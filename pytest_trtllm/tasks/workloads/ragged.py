@@ -12,12 +12,12 @@ from typing import Annotated
 
 from ...core.llm import EngineInfo
 from ...core.validation import Checked
+from .. import length_boundaries
 from ..drift.comparison import StageComparison
 from ..drift.plan import Coverage, Stage
 from ..drift.workload import Workload
 from ..filler import Item
 from ..task import Context, JudgeInputs, at_least
-from . import length_boundaries
 
 _USUAL_GRAPH_SIZES = (1, 2, 4, 8, 16)
 _SHORTEST_PROMPT = 2

@@ -20,6 +20,7 @@ from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.spec import LLMSpec, section
 from ...gates import distance
 from ...store.references import Reference
+from .. import length_boundaries
 from ..drift import own_noise
 from ..drift.check import DriftCheck, evidence_level
 from ..drift.compare import StepFloors
@@ -31,7 +32,6 @@ from ..drift.uncertainty import ROUNDED_SIDES, drift_rate, uncertainty
 from ..drift.workload import Workload
 from ..filler import Filler, Item
 from ..task import Context, JudgeInputs, Recording, Rows
-from . import length_boundaries
 
 _PROMPT_LENGTHS = (9, 14, 20, 27, 35, 44)
 _MINIMUM_STEPS = 64

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...core import validation as check
-from ...core.capabilities import Capabilities
-from ...core.deployment import Deployment
-from ...core.llm import EngineInfo
-from ...core.spec import LLMSpec, section
+from ..core import validation as check
+from ..core.capabilities import Capabilities
+from ..core.deployment import Deployment
+from ..core.llm import EngineInfo
+from ..core.spec import LLMSpec, section
 
 
 @dataclass(frozen=True)
