@@ -14,7 +14,7 @@ from ..core import validation as check
 from ..core.errors import ConfigError
 from ..core.statistics.checklist import ChecklistStats
 from ..core.verdict import INCONCLUSIVE, PASSED, REGRESSION, Finding
-from .rules import Rule, apply
+from .rules import Rule, apply, with_cells
 
 # The statuses of a sub-check, as results.json stores them: passed, failed, and not exercised.
 HELD = "held"
@@ -87,17 +87,24 @@ def _names_with_status(parts: Mapping[str, SubCheck], status: str) -> list[str]:
     return [name for name, part in parts.items() if part.status == status]
 
 
-def _broken(parts: Mapping[str, SubCheck]) -> str | None:
-    """Return a message that names the failed sub-checks and explains the first, if any failed."""
+def _broken(parts: Mapping[str, SubCheck]) -> Finding | None:
+    """Return a finding that names the failed sub-checks and explains the first, if any failed."""
     names = _names_with_status(parts, BROKEN)
-    return f"broken: {', '.join(names)}; {parts[names[0]].note}" if names else None
+    if not names:
+        return None
+    summary = f"broken: {', '.join(names)}; {parts[names[0]].note}"
+    return with_cells(summary, f"{len(names)} of {len(parts)} parts broken", "0")
 
 
-def _unchecked(parts: Mapping[str, SubCheck]) -> str | None:
-    """Return a message that names the required sub-checks that were not exercised, if any."""
-    names = ", ".join(name for name in _names_with_status(parts, UNCHECKED) if parts[name].required)
-    advice = f"to go without, give the suite the setting leave_out: [{names}]"
-    return f"not checked: {names}; {advice}" if names else None
+def _unchecked(parts: Mapping[str, SubCheck]) -> Finding | None:
+    """Return a finding that names the required sub-checks that were not exercised, if any."""
+    names = [name for name in _names_with_status(parts, UNCHECKED) if parts[name].required]
+    if not names:
+        return None
+    listed = ", ".join(names)
+    advice = f"to go without, give the suite the setting leave_out: [{listed}]"
+    measured = f"{len(names)} of {len(parts)} parts not checked"
+    return with_cells(f"not checked: {listed}; {advice}", measured, "0")
 
 
 def _passed(parts: Mapping[str, SubCheck]) -> str | None:

@@ -13,6 +13,7 @@ import pytest
 from ..core.errors import EngineError, TrtllmError
 from ..core.verdict import RAN, Result
 from ..report import run_status, terminal
+from ..report.escapes import one_line
 from ..report.files import write_report
 from ..report.results import RunResults
 from ..store import durations
@@ -180,7 +181,7 @@ class Reporter:
             result.gate or result.passed_own_assertions or result.test == "report"
             for result in self.run.results
         )
-        shows_table = self._must_compare or has_rows
+        shows_table = self._must_compare or has_rows or self._is_empty_shard
         if shows_table:
             terminalreporter.section("accuracy")
             already_shown = {report.nodeid for report in self._failures if shows_failures}
@@ -189,4 +190,13 @@ class Reporter:
         # pytest's short summary comes next, and would repeat each reason.
         if shows_table or shows_failures:
             for report in self._failures:
-                report.longrepr = None
+                report.longrepr = _configuration_hidden_in_id(report)
+
+
+def _configuration_hidden_in_id(report: Any) -> str | None:
+    """Return what the table calls a test's configuration, if its id has a digest in that place."""
+    message = Message.of(report)
+    if not message or not message.results:
+        return None
+    configuration = message.results[-1].configuration
+    return None if configuration in report.nodeid else one_line(configuration)

@@ -88,8 +88,8 @@ def select(state: State, items: list[pytest.Item]) -> None:
         staying = set(kept)
         state.config.hook.pytest_deselected(items=[item for item in items if item not in staying])
     if shard and state.planned and not kept:
-        name = f"shard {shard} is empty, so nothing was tested here"
-        nodeid = name.replace("/", " of ")
+        name = f"shard {shard} is empty, so nothing was tested here; the others have all the tests"
+        nodeid = "empty-shard"
         kept = [_EmptyShard.from_parent(items[0].session, name=name, nodeid=nodeid)]
         kept[0].stash[PLANNED] = PlannedTest("")
     items[:] = kept

@@ -109,10 +109,11 @@ class Pool:
     def _failing_once(self, key: str) -> Iterator[None]:
         """Remember an error of the block under `key`, and raise it at once on any later attempt.
 
-        A start that fails may have taken an hour to do so.
+        A start that fails may have taken an hour to do so. The message stays the same, so that
+        reports give it once for all the tests that it stopped.
         """
         if failure := self._failed.get(key):
-            raise type(failure)(f"not tried again, as it failed before: {failure}")
+            raise type(failure)(str(failure))
         try:
             yield
         except TrtllmError as error:

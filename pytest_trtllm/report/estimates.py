@@ -1,4 +1,4 @@
-"""Prepares report.html's plots of a fault's estimated size, and an audit's map by layer.
+"""Prepares report.html's plots of a fault's estimated size, and its charts by layer or request.
 
 The data may come from an edited file. If a record is damaged, its drawing is left out.
 """
@@ -13,7 +13,7 @@ from typing import Any
 from ..core.parts import GAINS
 from ..core.probes import KNOWN_FAULTS, digits_to_distinguish, range_text, rounded_text
 from ..core.statistics.audit import AuditStats
-from ..core.statistics.drift import DriftDiagnosis, FaultSize, LocateStats
+from ..core.statistics.drift import DriftDiagnosis, DriftStats, FaultSize, LocateStats
 from ..core.statistics.record import intact_record
 from ..core.verdict import PASSED, Result
 from .run_status import rule_text
@@ -22,7 +22,7 @@ from .run_status import rule_text
 _PADDING = 0.1
 # The audit's rules whose limit is a share of the error. So is that of a pass.
 _RULES_ON_SHARES = ("wrong-part", "known-fault", "systematic")
-_MAX_LAYERS = 1000
+_MAX_BARS = 1000
 _MAX_TITLE_LENGTH = 200
 
 
@@ -50,15 +50,15 @@ class EstimatePlot:
 
 
 @dataclass(frozen=True)
-class LayerMap:
-    """A value for each layer, and the `limit` above which one fails, if there is such a limit.
+class BarChart:
+    """A value for each layer or request, and the `limit` above which one fails, if there is one.
 
-    If it `has_culprit`, the layer with the highest value is marked as that.
+    `culprits` has the indices of the bars that are marked as the cause of the failure.
     """
 
     values: Sequence[float]
-    limit: float | None = None
-    has_culprit: bool = True
+    limit: float | None
+    culprits: Sequence[int]
 
 
 def estimate_plot(data: Mapping[str, Any]) -> EstimatePlot | None:
@@ -128,21 +128,39 @@ def _or_infinity(number: float | None) -> float:
     return math.inf if number is None else number
 
 
-def layer_t_values(data: Mapping[str, Any]) -> LayerMap | None:
+def request_ratios(data: Mapping[str, Any]) -> BarChart | None:
+    """Return each request's drift in noise floors, or None if no request is an outlier."""
+    stats = intact_record(DriftStats, data)
+    if not stats or not stats.outlier_ratios or stats.ratios.outlier <= 0:
+        return None
+    ratios, limit = [max(ratio, 0) for ratio in stats.outlier_ratios], stats.ratios.outlier
+    if len(ratios) > _MAX_BARS:
+        return None
+    return BarChart(ratios, limit, [index for index, ratio in enumerate(ratios) if ratio > limit])
+
+
+def layer_t_values(data: Mapping[str, Any]) -> BarChart | None:
     """Return the highest t value that `locate` found in each layer, or None if it has not run."""
     stats = intact_record(LocateStats, data)
     if not stats:
         return None
-    return LayerMap([max(value, 0) for value in stats.located.layers[:_MAX_LAYERS]])
+    t_values = [max(value, 0) for value in stats.located.layers[:_MAX_BARS]]
+    return BarChart(t_values, None, _highest(t_values))
 
 
-def layer_shares(result: Result) -> LayerMap | None:
+def layer_shares(result: Result) -> BarChart | None:
     """Return, for each layer, the percentage of an audit's errors that its best part explains."""
     stats = intact_record(AuditStats, result.data)
     if not stats:
         return None
     is_share = result.status == PASSED or rule_text(result) in _RULES_ON_SHARES
     limit = result.limit if is_share else None
-    percentages = [100 * min(max(share, 0), 1) for share in stats.audit.layers[:_MAX_LAYERS]]
+    percentages = [100 * min(max(share, 0), 1) for share in stats.audit.layers[:_MAX_BARS]]
     limit_percentage = 100 * limit if limit and 0 < limit <= 1 else None
-    return LayerMap(percentages, limit_percentage, rule_text(result) == "wrong-part")
+    culprits = _highest(percentages) if rule_text(result) == "wrong-part" else []
+    return BarChart(percentages, limit_percentage, culprits)
+
+
+def _highest(values: Sequence[float]) -> list[int]:
+    """Return the index of the highest value in a list, which is empty if there are no values."""
+    return [values.index(max(values))] if values else []

@@ -211,6 +211,22 @@ def rule_text(result: Result) -> str:
     return truncate(report_texts(result).rule or "", _MAX_FIGURE_LENGTH)
 
 
+def outcome_text(result: Result) -> str:
+    """Return the few words that follow a check's task where there is no room for its whole row.
+
+    They are the measurement of a check that gave a verdict, or else its rule or its status.
+    """
+    if result.status == RAN:
+        return status_text(result)
+    if not result.judged:
+        return result.status
+    measured, _ = measured_and_limit(result)
+    if measured == "-":
+        return rule_text(result) or result.status
+    # Otherwise the task `drift` would read "drift drift 0.91x floor".
+    return measured.removeprefix(f"{task_label(result.task).partition('-')[0]} ")
+
+
 def check_name(result: Result) -> str:
     """Return what a sentence calls a result: the model, configuration and task of its row.
 

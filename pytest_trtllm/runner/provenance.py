@@ -18,6 +18,7 @@ from ..core.spec import LIMITS, LLMSpec, short_name
 from ..formats.llm_options import SPELLINGS
 from ..report.redaction import redacted, without_secrets
 
+_PLUGIN = "pytest-trtllm"
 # The fields of a spec that are recorded among its options.
 _CONFIGURED = ("flow", "tp", "pp", "ep", "max_beam_width", "lora", "server", "warmup", *LIMITS)
 # The top-level entries of a record that are compared with another record's.
@@ -35,7 +36,7 @@ def provenance(
     """
     versions = dict(info.versions)
     with suppress(PackageNotFoundError):
-        versions["pytest-trtllm"] = version("pytest-trtllm")
+        versions[_PLUGIN] = version(_PLUGIN)
     record = {
         "date": datetime.now(timezone.utc).date().isoformat(),
         "backend": info.backend,
@@ -116,12 +117,15 @@ def describe_changes(what: str, then: Mapping[str, Any], now: Mapping[str, Any])
 def _options_and_shared_versions(
     record: Mapping[str, Any], other: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return a record's options, and its versions of the packages that `other` has too."""
+    """Return a record's options, and its versions of the packages that `other` has too.
+
+    This plugin's own version is left out, as it is no part of the engine.
+    """
     versions, other_versions = record.get("versions"), other.get("versions")
     comparable = {name: record[name] for name in ("oracle", "options") if name in record}
     if isinstance(versions, Mapping) and isinstance(other_versions, Mapping):
         comparable["versions"] = {
-            name: versions[name] for name in versions if name in other_versions
+            name: versions[name] for name in versions if name in other_versions and name != _PLUGIN
         }
     return comparable
 

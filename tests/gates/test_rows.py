@@ -5,7 +5,9 @@ import re
 import pytest
 
 from pytest_trtllm.core.verdict import NEEDS_BASELINE, PASSED, REGRESSION, Finding
+from pytest_trtllm.gates import checklist
 from pytest_trtllm.gates.rules import decide
+from tests.report.samples import texts
 from tests.support.drifts import judge, noisy, request
 
 STATISTICS = Finding("", measured=1.07, limit=1.47, shown=("drift 1.07x floor", "1.47x"))
@@ -45,3 +47,14 @@ def test_a_drift_row_that_does_not_pass_is_over_its_limit(rule, requests, fields
     verdict = judge(requests, **fields)
     measured, limit = (float(re.search(r"\d[\d.]*", cell)[0]) for cell in verdict.data["shown"])
     assert (verdict.data["rule"], measured > limit) == (rule, True), verdict.data["shown"]
+
+
+def test_a_checklists_row_counts_the_parts_that_its_rule_objects_to():
+    parts = {"a": checklist.SubCheck(checklist.HELD, ""), "b": checklist.SubCheck("broken", "")}
+    verdict = decide("checklist", checklist.judge(parts))
+    assert tuple(verdict.data["shown"]) == ("1 of 2 parts broken", "0")
+
+
+def test_a_similarity_just_under_the_threshold_does_not_read_as_equal_to_it():
+    verdict = texts("a" * 51, "a" * 51 + "b" * 26)
+    assert (verdict.status, *verdict.data["shown"]) == (REGRESSION, "similarity 0.79", "0.80")

@@ -1,5 +1,6 @@
 """What a run calls a check, and what it says when a user has changed or left out something."""
 
+import re
 from html import unescape
 
 ROW = {"model": "m", "oracle": "engine", "suites": ["similarity"], "prompts": "prompts.txt"}
@@ -23,6 +24,7 @@ def test_a_failure_has_one_name_everywhere_and_its_row_names_the_rule(inline):
         for name in ("summary.md", "report.html")
     )
     assert "_ m auto-broken similarity-prompts _" in outcome.text, outcome
+    assert re.search(r"^FAILED \S+ - auto-broken$", outcome.text, re.M), outcome
     assert "in `m auto-broken similarity-prompts`" in summary
     [row] = (line.split() for line in outcome.text.splitlines() if line.startswith("REGRESSION  "))
     assert row[1:6] == ["m", "auto-broken", "similarity-prompts", "dissimilar", "similarity"]

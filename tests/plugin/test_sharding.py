@@ -102,9 +102,10 @@ def test_shards_follow_the_given_durations_and_not_the_cache(own):
 
 @pytest.mark.parametrize("workers", SERIAL_AND_XDIST)
 def test_an_empty_shard_neither_fails_nor_counts(own, workers):
-    outcome = own.pytest("--trtllm-shard=4/4", *workers, "-rs")
+    outcome = own.pytest("--trtllm-shard=4/4", *workers)
     assert (outcome.code, outcome.statuses) == (0, ["skipped"])
     assert "shard 4/4 is empty, so nothing was tested here" in outcome.text
+    assert "NOT TESTED" in outcome.text
     assert "passed" not in outcome.text
     merged = own.command("report", (own.folder / "report").rename(own.folder / "fourth"))
     assert merged.code == 1

@@ -54,7 +54,7 @@ def test_what_failed_to_build_or_load_is_not_tried_again(make_node):
         first, second = (run.results[f"{step}{attempt}"] for attempt in (1, 2))
         assert first["status"] == second["status"] == "engine error"
         assert f"last words were {step}" in first["summary"]
-        assert second["summary"] == f"not tried again, as it failed before: {first['summary']}"
+        assert second["summary"] == first["summary"]
     assert [entry["name"] for entry in node.diary("load")] == ["l", "healthy"]
     assert len(node.diary("build")) == 1
     assert not list(node.cache.glob("engines/[!.]*"))

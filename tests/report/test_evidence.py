@@ -17,6 +17,8 @@ from pytest_trtllm.core.statistics.scores import PairedStats
 from pytest_trtllm.core.statistics.similarity import SimilarityStats
 from pytest_trtllm.report import estimates, evidence
 from pytest_trtllm.report.page import page
+from pytest_trtllm.tasks.drift.steps import ComparedRequest, Step
+from tests.support.drifts import judge, noisy, request
 
 from .samples import drifted, result_of, run_of, scores, texts
 
@@ -73,6 +75,31 @@ def test_a_bias_is_drawn_against_its_limit_only_if_one_exceeds_it():
     assert '<table class="biases"' not in page(run_of(result(0.4)))
 
 
+def test_one_bad_request_is_drawn_over_its_limit():
+    verdict = judge([*noisy(1), request(9)])
+    bars = estimates.request_ratios(verdict.data)
+    assert (bars.culprits, bars.limit) == ([len(bars.values) - 1], 4.0)
+    assert f"worst request {max(bars.values):.2f}x floor" == verdict.data["shown"][0]
+    assert "Drift by request" in page(run_of(result_of(verdict)))
+    assert "Drift by request" not in page(run_of(intact(DriftStats)))
+
+
+def test_outputs_that_loop_are_shown_only_if_no_other_can_be():
+    def shown(*periods):
+        def step(at, period):
+            token, logprobs = at % period, {at % period: -0.1}
+            return Step(at, "decode", token, token, logprobs, logprobs, 0.03, 0.01, 0.01)
+
+        requests = [
+            ComparedRequest([step(at, period) for at in range(36)], 1, name=f"period {period}")
+            for period in periods
+        ]
+        return [text["name"] for text in judge(requests).data["texts"]]
+
+    assert shown(*[2] * 10, 36, 36) == ["period 36"] * 2
+    assert shown(*[2] * 12) == ["period 2"]
+
+
 def test_an_audit_has_a_map_by_layer():
     figures = {"level": "top-k", "requests": 24, "tokens": 96, "drift": 0.01, "floor": 0.01}
     head = {"kind": "head", "place": "layer 1", "names": ["head 2"], "size": -0.5, "margin": 0.1}
@@ -82,7 +109,7 @@ def test_an_audit_has_a_map_by_layer():
     result = replace(intact(DriftStats), status="regression", limit=0.015, data=data)
     layers, plot = estimates.layer_shares(result), estimates.estimate_plot(data)
     assert layers.values == pytest.approx([0.1, 29, 0])
-    assert (layers.limit, layers.has_culprit) == (1.5, True)
+    assert (layers.limit, layers.culprits) == (1.5, [1])
     assert (plot.estimate.text, plot.interval.text) == ("0.5", "0.4 to 0.6")
     assert ">29.0%<" in page(run_of(result))
     # That rule's limit is in noise floors.

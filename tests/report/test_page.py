@@ -1,6 +1,7 @@
 """report.html in a real browser."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -57,10 +58,11 @@ def test_a_real_run_is_shown_and_judged_again(browser, show, project):
     show(folder=project.folder / "report")
     assert each(browser, "h1") == ["FAILED"]
     assert "transformers on cpu" in each(browser, "body > dl dd")
-    assert each(browser, "#grid td", "e.children.length") == [2, 1]
+    assert each(browser, "#grid td", "e.querySelectorAll('.chip').length") == [2, 1]
+    assert re.fullmatch(r"✗ drift \d+\.\d+x floor", each(browser, ".chip.bad", "e.innerText")[0])
     assert each(browser, "#grid small") == ["fault: fp8-weights"]
     heights = "e.points.length && [...e.points].reduce((sum, p) => sum - p.y, 0) / e.points.length"
-    floor, drift = each(browser, ".check.bad polyline", heights)
+    floor, drift = each(browser, ".check.bad polyline:not(.limit)", heights)
     assert drift > floor + 0.03  # of the drawing's height
     (failed,) = (result for result in outcome.results if result["status"] == "regression")
     steps = failed["data"]["texts"][0]["steps"]
@@ -137,8 +139,11 @@ def test_a_phone_shows_the_whole_page_with_legible_charts(browser, show):
     phone = {"width": 360, "height": 800, "deviceScaleFactor": 1, "mobile": True}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
     try:
-        show(run_of(result_of(verdict, data={**verdict.data, **fault})))
+        failed = result_of(verdict, data={**verdict.data, **fault})
+        show(run_of(*(replace(failed, configuration=f"float16-option={n}") for n in range(3))))
         assert each(browser, "html", "e.scrollWidth") == [360]
+        assert each(browser, ".scroll", "e.scrollWidth <= e.clientWidth") == [True]
+        assert seen(browser, ".column") == 3
         boxes = each(browser, "svg text", "e.getBoundingClientRect().toJSON()")
     finally:
         browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})

@@ -27,10 +27,10 @@ def test_the_references_own_precision_is_no_change():
 
 def test_a_server_is_not_listed_as_a_change_from_the_oracle():
     oracle = {"oracle": "transformers", "backend": "transformers", "device": "cpu"}
-    oracle["versions"] = {"torch": "2.7", "transformers": "5.5.4"}
+    oracle["versions"] = {"torch": "2.7", "transformers": "5.5.4", "pytest-trtllm": "0.1.0"}
     server = {"backend": "openai", "device": "vllm", "versions": {"vllm": "0.26.0"}, "options": {}}
     assert describe_changes("reference", oracle, server) == []
-    embedded = server | {"versions": {"transformers": "5.6.0"}}
+    embedded = server | {"versions": {"transformers": "5.6.0", "pytest-trtllm": "0.2.0"}}
     assert describe_changes("reference", oracle, embedded)[1:] == ["  transformers: 5.5.4 -> 5.6.0"]
 
 

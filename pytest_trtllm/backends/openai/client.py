@@ -187,6 +187,9 @@ class Client:
                 f"{url} did not finish its answer in {timeout:g} s; "
                 "if the server is only slow, raise the option timeout"
             ) from None
+        except httpx.ConnectError as error:
+            cause = self.redact(str(error))[:_EXCERPT_LENGTH]
+            raise Unreachable(f"cannot connect to {url} ({cause})") from None
         except (OSError, httpx.TransportError) as error:
             cause = self.redact(repr(error))[:_EXCERPT_LENGTH]
             raise Unreachable(f"{url} failed: {cause}") from None

@@ -115,6 +115,7 @@ class DriftStats(Record):
         steps: How many steps were compared.
         phases: For each phase, the geometric mean of the requests' ratios to their noise floors.
         texts: The requests that drift most, token by token.
+        outlier_ratios: Each request's ratio for the outlier rule, or None if none is an outlier.
     """
 
     MARKER = "requests"
@@ -129,6 +130,7 @@ class DriftStats(Record):
     requests: Sequence[RequestDrift]
     positions: Sequence[PositionDrift]
     texts: Sequence[RequestTokens]
+    outlier_ratios: Sequence[float] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -317,7 +317,8 @@ def _leads(audited: Audited, summary: str) -> list[str]:
     lines = [f"the drift is {audited.drift:.2g}, where rounding explains {audited.floor:.2g}"]
     suspects = audited.run.search.suspects if audited.run.search else ()
     texts = [wording.describe(suspect) for suspect in suspects if suspect.is_fault]
-    return lines + [f"also fits: {text}" for text in texts if text != summary][:2]
+    lead = "also fits" if summary in texts else "possible cause"
+    return lines + [f"{lead}: {text}" for text in texts if text != summary][:2]
 
 
 def _shares_by_layer(search: SearchResult) -> list[float]:

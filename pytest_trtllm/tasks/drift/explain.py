@@ -116,7 +116,7 @@ def statistics_note(comparison: StageComparison, failed: bool) -> Finding:
     """
     ratios, requests = comparison.ratios, list(comparison.counted.values())
     by_position = sorted(grouped((step.position, step) for step in comparison.steps).items())
-    shown = _most_telling_first(comparison)[: _REQUESTS_SHOWN_ON_FAILURE if failed else 1]
+    shown = _requests_to_show(comparison)[: _REQUESTS_SHOWN_ON_FAILURE if failed else 1]
     stats = DriftStats(
         margin=ratios.margin,
         floor=ratios.floor,
@@ -128,6 +128,7 @@ def statistics_note(comparison: StageComparison, failed: bool) -> Finding:
         requests=[_mean_drift(request.steps) for request in requests],
         positions=[PositionDrift(position, *_mean_drift(steps)) for position, steps in by_position],
         texts=[_request_tokens(comparison, comparison.counted[index]) for index in shown],
+        outlier_ratios=_outlier_ratios(comparison),
     )
     by_phase = ", ".join(f"{phase} {value:.2f}x" for phase, value in stats.phases.items())
     summary = (
@@ -144,11 +145,19 @@ def statistics_note(comparison: StageComparison, failed: bool) -> Finding:
     )
 
 
-def _most_telling_first(comparison: StageComparison) -> list[int]:
-    """Return the requests' indices, by how far each drifts, but with looping outputs last.
+def _outlier_ratios(comparison: StageComparison) -> list[float] | None:
+    """Return the outlier rule's ratio of each request in order, or None if none is an outlier."""
+    if not comparison.outliers:
+        return None
+    indices = range(len(comparison.requests))
+    return [round(comparison.outlier_ratios.get(index, 0.0), 2) for index in indices]
+
+
+def _requests_to_show(comparison: StageComparison) -> list[int]:
+    """Return the requests' indices, by how far each drifts, without those whose output loops.
 
     A small model's greedy output often repeats itself, which looks like the engine's fault and is
-    not. An outlier may be the very evidence, so it keeps its place.
+    not. An outlier may be the very evidence, so it is kept. If all loop, the worst is returned.
     """
 
     def is_distraction(index: int) -> bool:
@@ -156,7 +165,8 @@ def _most_telling_first(comparison: StageComparison) -> list[int]:
         is_outlier = comparison.outlier_ratios[index] > comparison.outlier_limit
         return _loops(comparison.counted[index]) and not is_outlier
 
-    return sorted(comparison.outlier_ratios, key=is_distraction)
+    worst_first = list(comparison.outlier_ratios)
+    return [index for index in worst_first if not is_distraction(index)] or worst_first[:1]
 
 
 def _loops(request: ComparedRequest) -> bool:

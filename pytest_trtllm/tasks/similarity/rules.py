@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -162,11 +163,18 @@ class _Matches:
     def table_cells(self) -> tuple[str, str]:
         """Return the lowest similarity and the threshold, as the verdict table prints them."""
         lowest = self.lowest_similarity
-        return "-" if lowest is None else f"similarity {lowest:.2f}", f"{self.threshold:.2f}"
+        measured = "-" if lowest is None else f"similarity {_rounded_down(lowest)}"
+        return measured, f"{self.threshold:.2f}"
 
     def heading(self, index: int) -> str:
         """Return a line that gives one sample's name and similarity."""
-        return f"{self.names[index]}: similarity {self.matches[index].similarity:.2f}"
+        return f"{self.names[index]}: similarity {_rounded_down(self.matches[index].similarity)}"
+
+
+def _rounded_down(similarity: float) -> str:
+    """Return a similarity to two decimals, so that one under a threshold never reads as equal."""
+    # The inner rounding keeps a float's last bit from moving an exact value by a whole digit.
+    return f"{math.floor(round(100 * similarity, 6)) / 100:.2f}"
 
 
 def _dissimilar(run: _Matches) -> Finding | None:
