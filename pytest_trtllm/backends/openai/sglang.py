@@ -48,6 +48,7 @@ class SGLang(Dialect):
         "top_k",
         "min_length",
         "ignore_eos",
+        "end_id",
         "json_schema",
         "prompt_logprobs",
         "images",
@@ -165,25 +166,37 @@ class SGLang(Dialect):
         return self.backend.tokenizer.vision.text(request)
 
     def complete(self, request: Request, prompt: Input) -> Completion:
-        """Send one request to /generate, and return its text, token ids and logprobs.
+        """Return the text, token ids and logprobs that /generate gives for a request.
 
-        Raise Unsupported for logprobs together with a setting that SGLang applies before them.
+        A request's `end_id` replaces the model's end tokens, but SGLang can only add it to them.
+        So if a reply stops at one of the model's, a further request continues it.
         """
-        sampling = request.sampling
-        k, prompt_k = request.output.logprobs, request.output.prompt_logprobs
-        changes_logprobs = (
-            temperature(sampling) not in (0, 1)
-            or sampling.min_length
-            or sampling.output_repetition_penalty != 1
-            or sampling.output_presence_penalty
-            or sampling.output_frequency_penalty
-            or sampling.json_schema is not None
-        )
-        if k is not None and changes_logprobs:
-            raise Unsupported(
-                "SGLang's logprobs come after temperature, penalties, min_length and json_schema, "
-                "and ours before; leave out logprobs or those settings"
+        _check_combination(request)
+        sampling, completion = request.sampling, self._generate(request, prompt)
+        if sampling.end_id is None:
+            return completion
+        prompt_ids = prompt
+        if isinstance(prompt_ids, str):
+            prompt_ids = completion.prompt_ids or self.backend.tokenizer.encode(prompt_ids)
+        replaced_ids = {*self.backend.deployment.shape.end_ids} - {sampling.end_id}
+        while completion.finish_reason == "stop" and completion.token_ids[-1] in replaced_ids:
+            tokens = completion.token_ids
+            if len(tokens) == sampling.max_new_tokens:
+                return replace(completion, finish_reason="length")
+            remaining = replace(
+                sampling,
+                max_new_tokens=sampling.max_new_tokens - len(tokens),
+                min_length=max(sampling.min_length - len(tokens), 0),
             )
+            output = replace(request.output, prompt_logprobs=None)
+            rest = replace(request, sampling=remaining, output=output)
+            context = [*prompt_ids, *tokens]
+            completion = _continued(completion, self._generate(rest, context))
+        return completion
+
+    def _generate(self, request: Request, prompt: Input) -> Completion:
+        """Send one request to /generate, and return its reply."""
+        k, prompt_k = request.output.logprobs, request.output.prompt_logprobs
         events = self.client.post("/generate", self._generate_body(request, prompt))
         meta = events[-1]["meta_info"]
         chunks = [event["text"] for event in events]
@@ -235,6 +248,8 @@ class SGLang(Dialect):
             "stream": request.stream,
             **self.adapter_fields[request.adapter],
         }
+        if sampling.end_id is not None:
+            body["sampling_params"]["stop_token_ids"] = [sampling.end_id]
         if sampling.seed is not None and not sampling.greedy:
             body["sampling_params"]["sampling_seed"] = sampling.seed
         if request.images:
@@ -245,6 +260,43 @@ class SGLang(Dialect):
             # The server then bypasses its prefix cache by itself.
             body["logprob_start_len"] = 0
         return body
+
+
+def _check_combination(request: Request) -> None:
+    """Raise Unsupported if SGLang has each of a request's settings, but not all of them at once."""
+    sampling = request.sampling
+    depends_on_output = (
+        sampling.output_repetition_penalty != 1
+        or sampling.output_presence_penalty
+        or sampling.output_frequency_penalty
+        or sampling.json_schema is not None
+    )
+    changes_logprobs = (
+        depends_on_output or sampling.min_length or temperature(sampling) not in (0, 1)
+    )
+    if request.output.logprobs is not None and changes_logprobs:
+        raise Unsupported(
+            "SGLang's logprobs come after temperature, penalties, min_length and json_schema, "
+            "and ours before; leave out logprobs or those settings"
+        )
+    if sampling.end_id is not None and (depends_on_output or request.images):
+        raise Unsupported(
+            "SGLang cannot go on past the model's end token with penalties, json_schema or "
+            "images; leave out end_id or those"
+        )
+
+
+def _continued(start: Completion, rest: Completion) -> Completion:
+    """Return one reply made of `start` and of the reply `rest` that continues it."""
+    return replace(
+        start,
+        text=start.text + rest.text,
+        finish_reason=rest.finish_reason,
+        token_ids=[*start.token_ids, *rest.token_ids],
+        logprobs=[*start.logprobs, *rest.logprobs],
+        chunks=[*start.chunks, *rest.chunks],
+        steps=start.steps + rest.steps if start.steps and rest.steps else None,
+    )
 
 
 def _joined(events: Sequence[Any], key: str) -> list[Any]:

@@ -6,7 +6,7 @@ from pytest_trtllm.core.errors import ConfigError, Unsupported
 from pytest_trtllm.core.generation import Request
 from pytest_trtllm.core.sampling import OutputConfig, SamplingConfig
 from tests.support.openai_fixtures import connect  # noqa: F401
-from tests.support.openai_servers import SCRIPT, SGLang
+from tests.support.openai_servers import END, SCRIPT, SGLang
 
 
 @pytest.fixture
@@ -73,3 +73,23 @@ def test_thousands_of_slots_are_filled_only_on_request(launched, declared, in_fl
 def test_weights_that_torchao_rounds_must_be_declared(launched):
     with pytest.raises(ConfigError, match="quantization is not set, but /server_info reports int8"):
         launched({"torchao_config": "int8wo"})
+
+
+@pytest.mark.parametrize("extra", [0, 2])
+def test_an_end_id_takes_the_place_of_the_models(launched, extra):
+    """The mock stops at the model's end token as SGLang does, and starts its script again."""
+    app, llm = launched({})
+    sampling = SamplingConfig(max_new_tokens=len(app.script) + extra, end_id=30)
+    [output] = llm.generate([Request("Say", sampling, OutputConfig(logprobs=1))])
+    assert app.script[-1] == END
+    assert output.token_ids == (*app.script, *app.script[:extra])
+    assert output.text == SCRIPT + app.text(extra)
+    assert (output.finish_reason, len(output.logprobs)) == ("length", len(output.token_ids))
+    assert app.bodies[-1]["sampling_params"]["stop_token_ids"] == [30]
+    assert app.seen[-1] == [*output.prompt_token_ids, *(app.script if extra else ())]
+
+
+def test_an_end_id_is_refused_where_a_reply_could_not_be_continued(launched):
+    _, llm = launched({"disable_overlap_schedule": True})
+    with pytest.raises(Unsupported, match="leave out end_id"):
+        llm.generate([[1]], SamplingConfig(end_id=30, output_presence_penalty=1))
