@@ -159,7 +159,7 @@ def tables(path: Path = RESULTS) -> list[str]:
         counts = (f"{row['alarms']} at {row['samples']:,} samples" for row in rows)
         promise = "none" if worst["stated"] is None else f"{worst['stated']:.1e}"
         lines.append([name, *counts, f"{bound:.1e}", promise])
-    headings = ["Population", "Alarms, small set", "Large set", "Upper bound", "Promised"]
+    headings = ["Population", "Alarms, small set", "Alarms, large set", "Bound", "Promised"]
     return [table(headings, lines)]
 
 

@@ -9,6 +9,7 @@ from string import Template
 import pytest
 
 import pytest_trtllm
+from benchmarks import false_alarms
 from benchmarks.audit import tables as audit_tables
 from benchmarks.detection import tables as detection
 from benchmarks.direction import tables as direction
@@ -106,7 +107,7 @@ def test_the_benchmarks_tables_are_those_of_the_stored_rows():
     assert of_detection
     assert of_direction
     tables = *of_detection, *of_direction, *audit_tables.tables()
-    assert [table for table in tables if table not in page] == []
+    assert [table for table in (*tables, *false_alarms.tables()) if table not in page] == []
 
 
 @pytest.mark.parametrize(
