@@ -37,6 +37,7 @@ _REQUESTS_PER_BAD_ROW = 8
 # A pattern has the form "where: likely causes".
 EVERYWHERE = "everywhere: the weights, quantisation, sharding or a kernel of every step"
 SAMPLER = "the tokens alone, as the probabilities are right: the sampler, or a penalty left on"
+MODEL_OR_SAMPLER = "in the probabilities too: the weights or a kernel, and only then the sampler"
 _CAUSES_BY_PHASE = {
     "decode": "the KV cache, positions, CUDA graphs or a decode kernel",
     "prefill": "chunked prefill or a context kernel",

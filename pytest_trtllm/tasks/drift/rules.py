@@ -24,7 +24,7 @@ from ...gates.outliers import OUTLIER
 from ...gates.rules import Rule, with_cells
 from . import doubts, naming, original
 from .comparison import Ratios, StageComparison
-from .explain import SAMPLER, finding_at_step
+from .explain import MODEL_OR_SAMPLER, SAMPLER, finding_at_step
 from .resolution import BLIND_FLOOR, HIGH_FLOOR
 from .steps import Step
 
@@ -67,8 +67,14 @@ def _not_greedy(comparison: StageComparison) -> Finding | None:
         """Return whether the engine gave another token a higher logprob than the one it chose."""
         return any(logprob > step.actual[step.token] + TIE for logprob in step.actual.values())
 
+    steps = (step for request in comparison.requests for step in request.steps)
+    if not any(has_likelier_token(step) for step in steps):
+        return None
+    # Some logprobs of llama.cpp come from a second pass, with which a broken model disagrees too.
+    is_drifting = comparison.steps and comparison.ratios.typical > comparison.ratios.limit
+    pattern = MODEL_OR_SAMPLER if is_drifting else SAMPLER
     summary = "greedy decoding chose a token that is not the engine's own likeliest"
-    return _first_wrong_step(comparison, has_likelier_token, summary, pattern=SAMPLER)
+    return _first_wrong_step(comparison, has_likelier_token, summary, pattern)
 
 
 def _cut_short(comparison: StageComparison) -> str | None:

@@ -66,3 +66,14 @@ def test_a_failure_names_its_pattern(ratio, pattern):
 def test_one_adapter_is_told_from_the_others():
     requests = shaped(lambda n, _: 9 if n % 3 == 1 else 1, group=lambda n: f"adapter {n % 3}")
     assert judge(requests).data["pattern"].startswith("adapter 1 only")
+
+
+@pytest.mark.parametrize(
+    ("ratio", "cause"), [(1, "the sampler, or a penalty"), (10, "the weights or a kernel")]
+)
+def test_a_token_that_is_not_greedy_is_put_down_to_the_sampler_only_without_drift(ratio, cause):
+    requests = [request(ratio) for _ in range(24)]
+    steps = [replace(requests[0].steps[0], token=2), *requests[0].steps[1:]]
+    verdict = judge([replace(requests[0], steps=steps), *requests[1:]])
+    assert verdict.status == "regression"
+    assert f"likely cause: {cause}" in str(verdict)
