@@ -6,6 +6,7 @@ the part `{"type": "image"}` or `{"type": "audio"}`, as transformers' chat templ
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ _KINDS = dict.fromkeys(("image", "image_url", "input_image"), IMAGE) | dict.from
     ("audio", "audio_url", "input_audio"), AUDIO
 )
 _SOURCE_KEYS = (*_KINDS, "source", "url", "path")
+# LLaVA's datasets, and the many in their format, mark an image's place in the text like this.
+_IMAGE_MARK = re.compile(r"\n?<image>\n?")
 
 
 def media_kind(part: Any) -> str | None:
@@ -75,6 +78,23 @@ def with_files(messages: Messages, kind: str, sources: Sequence[Any]) -> Message
         return {"type": kind, kind: next(remaining)}
 
     return _with_media_parts(with_placeholders(messages, kind, len(sources)), filled)
+
+
+def with_marks_as_placeholders(messages: Messages) -> Messages:
+    """Return the messages with a placeholder for each `<image>` in content that is plain text."""
+    turns = []
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, str) and _IMAGE_MARK.search(content):
+            parts = []
+            for index, text in enumerate(_IMAGE_MARK.split(content)):
+                if index:
+                    parts.append({"type": IMAGE})
+                if text:
+                    parts.append({"type": "text", "text": text})
+            message = {**message, "content": parts}
+        turns.append(message)
+    return turns
 
 
 def _with_media_parts(

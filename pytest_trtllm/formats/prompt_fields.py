@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import validation as check
-from ..core.content_parts import with_files
+from ..core.content_parts import with_files, with_marks_as_placeholders
 from ..core.conversation import check_messages
 from ..core.errors import ConfigError
 from ..core.generation import Adapter, Prompt, checked_prompt, is_chat, is_token_ids
@@ -172,6 +172,7 @@ def _with_images(prompt: Any, images: Sequence[Any]) -> Prompt:
     if is_token_ids(prompt):
         raise ConfigError("images need text or messages as the prompt, not token ids")
     messages = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
+    messages = with_marks_as_placeholders(messages)
     return checked_prompt(with_files(messages, IMAGE, list(map(_file_of, images))))
 
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
+from ..core.content_parts import media_kind, parts_of
 from ..core.frozen import freeze
 from ..core.generation import is_chat
 from .prompt_fields import PromptFields
@@ -43,14 +44,16 @@ def _template_kwargs(row: PromptFields) -> Mapping[str, Any]:
 def _features(row: PromptFields, switches: Collection[str]) -> set[Hashable]:
     """Return the traits of a row that may take it down another path of a server or chat template.
 
-    They are the kind of prompt, the adapter, the shapes of its messages, its template arguments and
-    its response format. Only for the arguments in `switches` does the value count too.
+    They are the kind of prompt, the adapter, the shapes of its messages, its images, its template
+    arguments and its response format. Only for the arguments in `switches` does the value count.
     """
     prompt: Any = row.prompt
     features: set[Hashable] = {type(prompt[0]).__name__, row.lora_request, *row.template}
     if is_chat(prompt):
         for message in prompt:
             features.add((str(message["role"]), type(message.get("content")), *sorted(message)))
+        if files := sum(bool(media_kind(part)) for turn in prompt for part in parts_of(turn)):
+            features.add("one file" if files == 1 else "several files")
     for name, value in _template_kwargs(row).items():
         features.add((name, repr(value) if name in switches else None))
     if isinstance(row.response_format, Mapping):

@@ -336,10 +336,10 @@ def _parse_if_json(value: Any, opening: str) -> Any:
 def _sharegpt_request(turns: list[Any], other_fields: JsonRow) -> JsonRow:
     """Return a ShareGPT conversation as a chat request, together with the row's `other_fields`.
 
-    A final answer of the assistant is taken out of the messages. A row with media is a ConfigError.
+    A final answer of the assistant is taken out of the messages. Video or audio is a ConfigError.
     """
-    if media := {"image", "images", "video", "videos", "audio", "audios"} & other_fields.keys():
-        raise ConfigError(f"it has {min(media)}, and only text can be tested; remove the row")
+    if media := {"video", "videos", "audio", "audios"} & other_fields.keys():
+        raise ConfigError(f"it has {min(media)}, which a chat cannot take here; remove the row")
     messages = list(map(_sharegpt_message, turns))
     if "system" in other_fields:
         messages.insert(0, {"role": "system", "content": other_fields.pop("system")})

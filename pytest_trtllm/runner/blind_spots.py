@@ -27,15 +27,25 @@ _FAULTS_BY_SUITE = {
 _SUITES_OF_ENCODER_DECODERS = ("drift", "audit")
 _NUMERICAL_GATES = ("drift", "audit")
 _FINER_DTYPE = "the same, in a finer dtype"
+_IMAGES = BlindSpot("any fault in reading images", "drift or audit, with images")
 
 
 def blind_spots_note(
-    task: Task, deployment: Deployment, info: EngineInfo, findings: Sequence[Finding]
+    task: Task,
+    deployment: Deployment,
+    info: EngineInfo,
+    findings: Sequence[Finding],
+    has_read_images: bool = False,
 ) -> Finding:
-    """Return a note whose data lists a check's blind spots. It is empty unless the check passes."""
+    """Return a note whose data lists a check's blind spots. It is empty unless the check passes.
+
+    `has_read_images` says whether the engine answered any request with images during the check.
+    """
     if deciding_finding(findings).kind != PASSED:
         return note()
-    groups = {}
+    groups: dict[str, list[BlindSpot]] = {}
+    if deployment.shape.takes_images:
+        groups["images"] = [] if has_read_images else [_IMAGES]
     if not task.model_kind:
         groups["suites"] = _of_other_suites(task, deployment, info)
     rounds = info.precision.lowest != "float32"

@@ -118,7 +118,9 @@ class Checker:
         # 5. Add what users should know, and decide the verdict from all the findings.
         findings += self._remarks_on_reference(check, findings)
         findings = with_disclosures([*findings, *components, *changes], info, llm.spec)
-        findings.append(blind_spots_note(check.task, llm.deployment, info, findings))
+        findings.append(
+            blind_spots_note(check.task, llm.deployment, info, findings, llm.has_read_images)
+        )
         just_recorded = check.key is not None and check.key.stem in session.recorded
         verdict = decide(check.task.gate, findings, new_reference=just_recorded)
         return verdict, _result(

@@ -37,8 +37,8 @@ class Prompted(Task):
     contents: Sequence[str | None] = ()
     # What a reference depends on beyond the requests, if they have files, once prepared.
     processor_identity: Mapping[str, Any] = FrozenMap()
-    # Whether a speech model can take this task, if its rows have clips.
-    takes_clips = False
+    # Whether the task's rows may have images or clips.
+    takes_files = False
     # On the bundled texts, this makes the same task on the bundled clips.
     on_clips: Callable[[], Prompted] | None = None
 
@@ -46,10 +46,6 @@ class Prompted(Task):
         check.text("name", name)
         self.name, self.rows = name, rows
         if any(row.audio for row in rows):
-            if not self.takes_clips:
-                raise ConfigError(
-                    f"{name} takes no audio; give clips to drift, audit or similarity"
-                )
             self.model_kind = SPEECH
         self.request_log = next((row.logged.path for row in rows if row.logged), None)
         self.notices = notices(rows, *self.unused)
@@ -64,6 +60,10 @@ class Prompted(Task):
             )
             for row in rows
         ]
+        if not self.takes_files and any(request.media for request in self.requests):
+            raise ConfigError(
+                f"{name} takes no images or audio; give such rows to drift, audit or similarity"
+            )
 
     @classmethod
     def from_file(

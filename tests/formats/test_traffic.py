@@ -121,7 +121,7 @@ def test_a_template_gets_messages_as_a_server_gives_them(write):
         ({"conversations": [{"from": "function_call", "value": "{}"}]}, "is not from human"),
         ({"conversations": said(("gpt", ANSWER))}, "no prompt"),
         ({"turns": [["nested"]]}, "no prompt"),
-        ({"image": "quay.png", "conversations": said(("human", ASKED))}, "only text can be"),
+        ({"video": "quay.mp4", "conversations": said(("human", ASKED))}, "it has video"),
         ({"doc_id": 0, "arguments": 3}, "lm-eval's log"),
         ({"prompt": "Hi", "response_format": "json"}, "response_format is 'json'; give a mapping"),
         ({"prompt": "Hi", "lora_request": {"lora_name": "a"}}, "no adapter at its lora_path"),

@@ -23,7 +23,7 @@ FINER = "the same, in a finer dtype"
 
 
 def checked(task, model="m", ratio=1, dtype="float16", encoder_decoder=False, notes=()):
-    shape = SimpleNamespace(encoder_decoder=encoder_decoder)
+    shape = SimpleNamespace(encoder_decoder=encoder_decoder, takes_images=False)
     deployment = SimpleNamespace(spec=LLMSpec(model), shape=shape)
     info = SimpleNamespace(precision=Precision(dtype), features=["logprobs"])
     findings = [*drifts.findings(drifts.noisy(ratio)), *notes]

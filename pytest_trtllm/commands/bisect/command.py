@@ -159,6 +159,8 @@ class Bisection:
         if kind := self.runner.llm.deployment.model_kind:
             raise Unsupported(f"a script drives only a language model, not {KIND_NAMES[kind]}")
         about = [f"{self.name}: {first_line(trial.message)}", *conclusion]
+        if not trial.evidence and trial.recording and trial.recording.has_read_images:
+            raise Unsupported("a script sends no images, and it does not stand out on text alone")
         if not trial.evidence:
             self._print("Looking for the failure in the logprobs of the same prompts.")
             trial = self.runner.run_as_drift(trial) or trial

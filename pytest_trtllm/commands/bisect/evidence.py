@@ -99,7 +99,8 @@ def collect_evidence(
     if not recording.calls:
         return None
     if isinstance(task, Similarity):
-        return _text_evidence(recording, task, inputs)
+        has_files = any(request.media for request in task.requests)
+        return None if has_files else _text_evidence(recording, task, inputs)
     if not isinstance(task, DriftTask) or not task.envelope:
         return None
     return _DriftEvidenceSearch(recording, task, inputs, verdict).run()

@@ -7,7 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ...core.components import MTP_HEAD, components_of, is_redundant, speculates_with_mtp
+from ...core.components import (
+    CONNECTOR,
+    MTP_HEAD,
+    VISION_TOWER,
+    components_of,
+    is_redundant,
+    speculates_with_mtp,
+)
 from ...core.deployment import Deployment, EngineConfig
 from ...core.shards import safetensors_files
 from ...core.verdict import HARD_FAILURE, NOTICE, Finding
@@ -44,6 +51,9 @@ def component_findings(pool: Pool, deployment: Deployment) -> list[Finding]:
             findings += _damage(pool, deployment)
     if speculates:
         untested.discard(MTP_HEAD)
+    if deployment.shape.takes_images:
+        # Some checks run these. If none does, the run lists them among its blind spots.
+        untested -= {VISION_TOWER, CONNECTOR}
     if untested:
         findings.append(_untested(sorted(untested), deployment, has_own_files))
     return findings
@@ -118,7 +128,9 @@ def _mtp_head_missing(checkpoint: Path, missing: list[str], speculates: bool) ->
 
 def _untested(components: list[str], deployment: Deployment, has_own_files: bool) -> Finding:
     """Return a notice that no check ran these components, and what was compared of them."""
-    notice = f"only text generation was tested; no check ran the {', the '.join(components)}"
+    notice = f"no check ran the {', the '.join(components)}"
+    if not deployment.shape.takes_images:
+        notice = f"only text generation was tested; {notice}"
     if has_own_files and not _compares_values(deployment):
         notice += ". Their tensors could not be compared with the model's either"
     elif has_own_files and deployment.weights.stored.unknown:

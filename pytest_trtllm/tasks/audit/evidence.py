@@ -108,6 +108,7 @@ class AuditRun:
         search: What the search for a faulty part found, or None if there were too few requests.
         known_fault: The known fault that fits best over its whole range of sizes, if the check
             fails and the oracle found one.
+        left_out: A sentence on the bundled images that were not sent, or "" if all were.
     """
 
     requests: Sequence[ScoredRequest] = ()
@@ -116,3 +117,4 @@ class AuditRun:
     not_rounded: Sequence[str] = ()
     search: SearchResult | None = None
     known_fault: FaultFit | None = None
+    left_out: str = ""

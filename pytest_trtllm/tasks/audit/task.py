@@ -17,6 +17,7 @@ from ...core.precision import Precision
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.verdict import Finding
 from ...formats.prompts import PromptRow, read_prompts
+from ...gates.rules import note
 from ...store.references import Reference
 from .. import images as image_prompts
 from ..precision import covered_by_own_oracle, uncovered_precision
@@ -43,7 +44,7 @@ class Audit(Prompted):
 
     gate = "audit"
     loads_oracle = True
-    takes_clips = True
+    takes_files = True
     # Whether to use the bundled prompts with images. None uses them if the model takes images.
     images: bool | None = False
 
@@ -98,21 +99,24 @@ class Audit(Prompted):
             context.deployment, self.images, sampling
         )
 
-    def _with_images(self, llm: LLM) -> Sequence[Request]:
-        """Return the requests, the last of them with the bundled images if the engine reads those.
+    def _images_for(self, llm: LLM) -> tuple[Sequence[Request], str]:
+        """Return the bundled requests with images that this engine gets, and why any are left out.
 
         If the user asked for images they are always sent, so that an engine refuses them.
         """
         info, bundled = llm.info, self._image_requests
-        if bundled and not self.images:
-            steps = bundled[0].sampling.max_new_tokens
-            lengths = (len(llm.prompt_ids(request)) + steps for request in bundled)
-            if image_prompts.reason_to_leave_out(info, lengths):
-                return self.requests
-            bundled = [
-                request for request in bundled if not image_prompts.is_known_to_fail(info, request)
-            ]
-        added = list(islice(cycle(bundled), len(self.requests) // _REQUESTS_PER_IMAGE))
+        if not bundled or self.images:
+            return bundled, ""
+        steps = bundled[0].sampling.max_new_tokens
+        lengths = (len(llm.prompt_ids(request)) + steps for request in bundled)
+        if reason := image_prompts.reason_to_leave_out(info, lengths):
+            return [], reason
+        kept = [request for request in bundled if not image_prompts.is_known_to_fail(info, request)]
+        return kept, image_prompts.EXIF_LEFT_OUT if len(kept) < len(bundled) else ""
+
+    def _ending_with(self, image_requests: Sequence[Request]) -> list[Request]:
+        """Return the task's requests, with these in the place of the last quarter."""
+        added = list(islice(cycle(image_requests), len(self.requests) // _REQUESTS_PER_IMAGE))
         return [*self.requests[: len(self.requests) - len(added)], *added]
 
     def obstacle(self, info: EngineInfo, inputs: JudgeInputs) -> str | None:
@@ -161,7 +165,8 @@ class Audit(Prompted):
         The engine is unloaded first if the oracle needs its GPU, so nothing uses it after that.
         """
         info, context = llm.info, self._context
-        requests = self.requests_for(info, self._with_images(llm))
+        image_requests, left_out = self._images_for(llm)
+        requests = self.requests_for(info, self._ending_with(image_requests))
         outputs = llm.generate(requests)
         replies = replies_of(requests, outputs)
         invalid = not_finite(replies) or cut_short(requests, outputs, info.end_ids)
@@ -178,13 +183,14 @@ class Audit(Prompted):
                 inputs.alpha,
                 context.search_seconds,
             )
-            return scoring.run(replies, is_greedy=requests[0].sampling.greedy)
+            run = scoring.run(replies, is_greedy=requests[0].sampling.greedy)
+        return replace(run, left_out=left_out)
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         """Return what the audit's rules find in the measurements."""
         dtype = _precision_beyond_oracle(self._context.deployment, measured.info.precision).lowest
         audited = rules.Audited(measured.output, dtype, measured.shape.is_moe, inputs.alpha)
-        return rules.judge(audited)
+        return [*rules.judge(audited), note(measured.output.left_out)]
 
 
 def _checked_count(requests: int) -> int:

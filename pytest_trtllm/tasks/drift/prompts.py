@@ -46,7 +46,7 @@ class Drift(Prompted, DriftTask):
 
     needs_crossings = True
     probed = True
-    takes_clips = True
+    takes_files = True
     # Whether to add the bundled prompts with images. None adds them if the model takes images.
     images: bool | None = False
     # The requests that were added for those prompts, which come last.

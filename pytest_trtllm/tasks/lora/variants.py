@@ -67,6 +67,8 @@ class AdapterDrift(Drift):
 
     # Faults of the KV cache's blocks are for other workloads.
     needs_crossings = False
+    # Naming a wrong adapter sends prompts as token ids.
+    takes_files = False
 
     def __init__(
         self, name: str, batches: Iterable[Iterable[AdapterPrompt]], slots: LoraSlots

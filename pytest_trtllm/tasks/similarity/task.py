@@ -48,7 +48,7 @@ class Similarity(prompted.Prompted):
     """
 
     gate = "similarity"
-    takes_clips = True
+    takes_files = True
     unused = ("response_format",)
 
     def __init__(

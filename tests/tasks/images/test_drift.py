@@ -123,6 +123,12 @@ def test_an_audit_passes_a_resize_that_differs_only_by_rounding(audit):
     assert audit.judge(llm).status == "passed"
 
 
+def test_an_audit_says_when_it_sends_no_images(model):
+    audit = Bench(model, Audit.bundled(max_new_tokens=2, requests=12))
+    verdict = audit.judge(limited(audit.engine(), without=["images"]))
+    assert any(line.startswith("no image was sent") for line in verdict.details)
+
+
 @pytest.mark.parametrize(
     ("fault", "place", "size"),
     [("scaled-vision-matrix", "vision layer 0", 0.25), ("scaled-connector", "connector", 0.25)],
