@@ -12,6 +12,7 @@ from pytest_trtllm.core.errors import ConfigError
 from pytest_trtllm.formats.prompts import read_prompts
 from pytest_trtllm.tasks import suites
 from tests.core.test_media import BLUE, RED
+from tests.support.models import ROOT
 
 ASK = {"type": "text", "text": "Why?"}
 URL_PART = {"type": "image_url", "image_url": {"url": RED.data_url, "detail": "low"}}
@@ -64,6 +65,15 @@ def requests_in(path):
 )
 def test_every_form_of_row_gives_the_same_request(prompts, row):
     assert requests_in(prompts(row)) == [EXPECTED]
+
+
+def test_the_manuals_rows_can_be_read(tmp_path):
+    (tmp_path / "scans").mkdir()
+    for name in ("receipt.jpg", "logo.png"):
+        (tmp_path / "scans" / name).write_bytes(RED.data)
+    page = (ROOT / "docs/images.md").read_text(encoding="utf-8")
+    (tmp_path / "rows.jsonl").write_text(page.partition("```json")[2].partition("```")[0])
+    assert [len(request.images) for request in requests_in(tmp_path / "rows.jsonl")] == [1, 2, 1]
 
 
 def test_tables_have_images_too(prompts, tmp_path):

@@ -1,6 +1,7 @@
 """`drift` and `audit` on a vision-language model, with faults planted in the embedded engine."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -51,6 +52,11 @@ def test_a_resize_that_differs_only_by_rounding_passes(bench):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_the_images_alone(bench, fault):
     assert statuses(bench.verdict(fault)) == {"text": "passed", "images": "regression"}
+
+
+def test_the_manual_lists_every_fault():
+    table = (models.ROOT / "docs/images.md").read_text(encoding="utf-8").partition("| Faults |")[2]
+    assert set(re.findall("`(.*?)`", table)) == set(FAULTS)
 
 
 def test_a_baseline_covers_the_images(bench):
