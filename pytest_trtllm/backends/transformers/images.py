@@ -66,6 +66,9 @@ class ImageInputs:
             arguments[_CROSS_MASK] = self._tensors[_CROSS_MASK][:, tokens].expand(
                 len(ids), -1, -1, -1
             )
+            # transformers 4 needs this to find the new tokens' rows of that mask.
+            if "cache_position" in inspect.signature(type(self._model).forward).parameters:
+                arguments["cache_position"] = torch.arange(length).to(ids)[-ids.shape[1] :]
 
         def restore_ids(_: Any, args: Any) -> Any:
             """Give the embedding table the generated tokens as they really are."""
