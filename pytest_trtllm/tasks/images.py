@@ -16,6 +16,10 @@ from ..formats.prompts import read_prompts
 from ..store import checkpoint_files
 from .task import DATA, Context
 
+RECORDED_WITHOUT = (
+    "the reference has no images, so none was sent and the vision tower did not run; record one "
+    "with images by --trtllm-record, and accept any baselines again"
+)
 EXIF_LEFT_OUT = (
     "this engine is known to ignore EXIF orientation, and perhaps transparency, so it shows the "
     "model many photographs on their side; the bundled images that it would misread were left out, "

@@ -108,6 +108,8 @@ class AuditRun:
         search: What the search for a faulty part found, or None if there were too few requests.
         known_fault: The known fault that fits best over its whole range of sizes, if the check
             fails and the oracle found one.
+        is_text_stage: Whether the fields above are of the requests without images alone.
+        image_stage: The run of those with images, if it is apart and was scored.
         left_out: A sentence on the bundled images that were not sent, or "" if all were.
     """
 
@@ -117,4 +119,6 @@ class AuditRun:
     not_rounded: Sequence[str] = ()
     search: SearchResult | None = None
     known_fault: FaultFit | None = None
+    is_text_stage: bool = False
+    image_stage: AuditRun | None = None
     left_out: str = ""

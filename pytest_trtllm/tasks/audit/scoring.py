@@ -96,6 +96,7 @@ class Scoring:
         logprobs: How many top logprobs the engine was asked for. 0 is the chosen token's alone.
         alpha: The check's allowed false-alarm probability.
         search_seconds: The longest that naming a large fault may take. 0 leaves that out.
+        tries_known_faults: Whether the known faults of a language model are among the suspects.
     """
 
     oracle: Oracle
@@ -105,6 +106,7 @@ class Scoring:
     logprobs: int
     alpha: float
     search_seconds: float
+    tries_known_faults: bool = True
 
     def run(self, replies: Sequence[Reply], is_greedy: bool) -> AuditRun:
         """Score the replies, search the errors for a fault, and return all the measurements."""
@@ -117,10 +119,11 @@ class Scoring:
             tokens = [[list(step) for step in request.watched] for request in scored]
             alpha = SEARCH_ALPHA * self.alpha
             search = Search(self.oracle, requests, tokens, *errors_of(scored), alpha, self.dtype)
-            run = replace(run, search=search.run(self._probes()))
+            run = replace(run, search=search.run(self._probes() if self.tries_known_faults else ()))
         audited = Audited(run, self.dtype, self.deployment.shape.is_moe, self.alpha)
         is_explained = audited.cause and audited.cause.kind in GAINS and audited.cause.explains
-        if self.search_seconds and not is_explained and fails(judge(audited)):
+        may_search = self.search_seconds and self.tries_known_faults
+        if may_search and not is_explained and fails(judge(audited)):
             paths = [reply.tokens for reply in replies]
             logprobs = [reply.logprobs for reply in replies]
             # The check fails with a name or without, so a search that fails must not hide that.

@@ -23,7 +23,7 @@ from .. import images as image_prompts
 from ..precision import covered_by_own_oracle, uncovered_precision
 from ..prompted import Prompted, Samples, bundled_clips, prompt_rows, prompts_path
 from ..task import DATA, Context, JudgeInputs, Measurements
-from . import rules
+from . import rules, stages
 from .evidence import AuditRun
 from .scoring import LOGPROBS, Scoring, cut_short, not_finite, replies_of
 
@@ -183,14 +183,14 @@ class Audit(Prompted):
                 inputs.alpha,
                 context.search_seconds,
             )
-            run = scoring.run(replies, is_greedy=requests[0].sampling.greedy)
+            run = stages.scored(scoring, replies, is_greedy=requests[0].sampling.greedy)
         return replace(run, left_out=left_out)
 
     def judge(self, measured: Measurements, inputs: JudgeInputs) -> list[Finding]:
         """Return what the audit's rules find in the measurements."""
         dtype = _precision_beyond_oracle(self._context.deployment, measured.info.precision).lowest
         audited = rules.Audited(measured.output, dtype, measured.shape.is_moe, inputs.alpha)
-        return [*rules.judge(audited), note(measured.output.left_out)]
+        return [*stages.judge(audited), note(measured.output.left_out)]
 
 
 def _checked_count(requests: int) -> int:

@@ -122,6 +122,8 @@ class Drift(Prompted, DriftTask):
         for images, adds_long_prompts in list(product(image_settings, long_settings))[1:]:
             task = copy.copy(self)
             task.images, task.adds_long_prompts = images, adds_long_prompts
+            if images != self.images:
+                task.notices = (*self.notices, image_prompts.RECORDED_WITHOUT)
             yield task
 
     def identity(self) -> Mapping[str, Any]:

@@ -20,6 +20,7 @@ from tests.support.bench import Bench, context_of, key_of
 from tests.tasks.audit.rigs import best, limited
 
 pytestmark = pytest.mark.slow
+STAGES = {"text", "images"}
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +119,7 @@ def test_a_model_without_a_tower_refuses_images(model):
 
 @pytest.fixture(scope="module")
 def audit(model):
-    return Bench(model, Audit.bundled(max_new_tokens=12))
+    return Bench(model, Audit.bundled(max_new_tokens=32))
 
 
 def test_an_audit_passes_a_resize_that_differs_only_by_rounding(audit):
@@ -126,7 +127,15 @@ def test_an_audit_passes_a_resize_that_differs_only_by_rounding(audit):
         llm = audit.engine()
         for request in audit.task._image_requests:
             llm.engine.tokenizer.prompt_ids(request)
-    assert audit.judge(llm).status == "passed"
+    verdict = audit.judge(llm)
+    assert verdict.status == "passed"
+    assert {line.partition(":")[0] for line in (verdict.summary, *verdict.details)} > STAGES
+    # In one pool with the text, which has no noise in float32, the tower's heads were invisible.
+    assert any("any one of 8 of the 8 heads" in line for line in verdict.details)
+
+
+def test_an_audit_blames_the_language_model_from_the_text(audit):
+    assert audit.verdict("lost-head").summary.startswith("text: layer")
 
 
 def test_an_audit_says_when_it_sends_no_images(model):
@@ -141,5 +150,6 @@ def test_an_audit_says_when_it_sends_no_images(model):
 )
 def test_an_audit_names_a_wrong_scale_in_the_tower_or_the_connector(audit, fault, place, size):
     verdict = audit.verdict(fault)
+    assert verdict.summary.startswith(f"images: {place}")
     assert (verdict.status, best(verdict)["place"]) == ("regression", place)
     assert best(verdict)["size"] == pytest.approx(size, rel=0.2)
