@@ -19,7 +19,7 @@ def scaled_matrix(model: Any) -> None:
 def swapped_heads(model: Any) -> None:
     """Exchange the first two heads in one layer's attention output projection."""
     weight = attention_output_at(model, 0.3)
-    width = weight.shape[1] // model.config.num_attention_heads
+    width = weight.shape[1] // model.config.get_text_config().num_attention_heads
     weight[:, : 2 * width] = weight[:, : 2 * width].roll(width, 1)
 
 

@@ -26,7 +26,7 @@ int4_weights = _weight_rounding_fault("int4")
 def lost_head(model: Any) -> None:
     """Zero the contribution of the middle layer's first attention head."""
     weight = attention_output_at(model, 0.5)
-    weight[:, : weight.shape[1] // model.config.num_attention_heads] = 0
+    weight[:, : weight.shape[1] // model.config.get_text_config().num_attention_heads] = 0
 
 
 def skipped_feed_forward(model: Any) -> None:
