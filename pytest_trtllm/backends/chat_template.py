@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date, timedelta
 from itertools import product
@@ -17,30 +17,45 @@ from .tokenizer import Tokenizer
 _THINK_TAG = "<think>"
 # The content of a sample reply, which is rendered to find the markup around the reasoning.
 _SAMPLE_CONTENT = "Two metres."
+# The keys that a server always writes for a function and after it, in order, with their defaults.
+_TOOL_DEFAULTS: Sequence[tuple[dict[str, Any], dict[str, Any]]] = (
+    # vLLM and trtllm-serve
+    ({"name": None, "description": None, "parameters": None}, {}),
+    # SGLang
+    (
+        {"description": None, "name": None, "parameters": None, "strict": False},
+        {"defer_loading": None},
+    ),
+)
 
 
 def acceptable_prompts(tokenizer: Tokenizer, asked: ChatRequest) -> list[Sequence[int]]:
     """Return the token ids of every prompt that a correct server may make of a chat request.
 
     There can be several. A server in another time zone prints another date, servers join a
-    message's content parts with different separators, and some reorder the keys of a tool.
+    message's content parts with different separators, and some fill in a tool's defaults.
     """
     days = [date.today() + timedelta(days=offset) for offset in (0, -1, 1)]
     chats = dict.fromkeys(for_template(asked.messages, separator) for separator in ("\n", "", " "))
     arguments = asked.request.template_arguments
     argument_forms = [arguments]
     if tools := arguments.get("tools"):
-        # vLLM and trtllm-serve write a function's keys in this order, and null for a missing one.
-        keys = dict.fromkeys(("name", "description", "parameters"))
-        reordered = [
-            {"type": "function", "function": keys | tool.get("function", {})} for tool in tools
-        ]
-        argument_forms.append(arguments | {"tools": reordered})
+        argument_forms += [arguments | {"tools": form} for form in _rewritten_tools(tools)]
     texts = [
         tokenizer.checked_text(messages, form, day)
         for messages, form, day in product(thaw([*chats]), argument_forms, days)
     ]
     return [tokenizer.raw.encode(text, add_special_tokens=False) for text in dict.fromkeys(texts)]
+
+
+def _rewritten_tools(tools: Sequence[Mapping[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """Yield the tools as each known server passes them to the template."""
+    for function_defaults, tool_defaults in _TOOL_DEFAULTS:
+        yield [
+            {"type": "function", "function": function_defaults | tool.get("function", {})}
+            | tool_defaults
+            for tool in tools
+        ]
 
 
 def reply_script(tokenizer: Tokenizer, asked: ChatRequest, end_ids: Sequence[int]) -> ReplyScript:

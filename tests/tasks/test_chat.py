@@ -130,7 +130,7 @@ def test_a_users_rows_go_as_written_and_servers_may_fairly_differ_on_them(model,
     assert [[*turn["content"]] for turn in asked.messages] == [pieces]
     tokenizer = Tokenizer(str(model))
     texts = [tokenizer.decode(ids) for ids in chat_template.acceptable_prompts(tokenizer, asked)]
-    assert len(texts) == 6
+    assert len(texts) == 9
     assert any('"description": null' in text and "How high?" in text for text in texts)
 
 

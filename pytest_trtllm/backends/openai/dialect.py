@@ -312,7 +312,7 @@ def parse_chat_reply(events: Sequence[Any], script: ReplyScript) -> ChatReply:
         read=next(filter(None, prompt_ids), None),
         content="".join(message.get("content") or "" for message in messages),
         reasoning="".join(thoughts),
-        calls=_tool_calls(messages),
+        calls=_tool_calls(parts),
         finish_reason=" and ".join(reasons) or None,
         raw="".join(token["token"] for token in scored) if scored else None,
         token_ids=[token for piece in ids for token in piece],
@@ -320,12 +320,14 @@ def parse_chat_reply(events: Sequence[Any], script: ReplyScript) -> ChatReply:
     )
 
 
-def _tool_calls(messages: Sequence[Any]) -> list[list[str]]:
-    """Return [name, arguments] for each tool call in a message, or in a stream's deltas joined."""
+def _tool_calls(parts: Sequence[Any]) -> list[list[str]]:
+    """Return [name, arguments] for each tool call in a whole reply, or in a stream's deltas."""
     calls: dict[int, list[str]] = {}
-    for message in messages:
-        for position, call in enumerate(message.get("tool_calls") or ()):
-            index = call.get("index") or position
+    for part in parts:
+        whole = part.get("message")
+        for position, call in enumerate((whole or part.get("delta") or {}).get("tool_calls") or ()):
+            # Only a delta's index says which call it is. In a whole reply SGLang gives the tool's.
+            index = position if whole else call.get("index") or position
             function = call.get("function") or {}
             name, arguments = calls.get(index, ("", ""))
             name += function.get("name") or ""
