@@ -81,6 +81,7 @@ class EngineInfo:
         rounding: How a server quantised the weights at load, if it did and we know how.
         ignores_exif: True if the engine is known not to turn an image by its EXIF orientation.
         ignores_alpha: True if it is known to drop an alpha channel, and not put white behind it.
+        max_images: The most images in a request, if it is known to take fewer than two.
     """
 
     backend: str
@@ -107,6 +108,7 @@ class EngineInfo:
     rounding: LoadRounding | None = None
     ignores_exif: bool = False
     ignores_alpha: bool = False
+    max_images: int | None = None
 
     def flag(self, need: str) -> str:
         """Return the server flags that provide `need`, as " (--flag)" to append to a message.

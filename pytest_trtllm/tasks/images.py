@@ -67,6 +67,8 @@ def reason_to_leave_out(info: EngineInfo, lengths: Iterable[int]) -> str | None:
     """
     if "images" not in info.features:
         return "no image was sent, as this engine does not take them from us"
+    if info.max_images == 0:
+        return "no image was sent, as the server was started to take none"
     longest = max(lengths)
     if info.max_seq_len and longest > info.max_seq_len:
         return (
@@ -77,13 +79,22 @@ def reason_to_leave_out(info: EngineInfo, lengths: Iterable[int]) -> str | None:
 
 
 def is_known_to_fail(info: EngineInfo, request: Request) -> bool:
-    """Return whether every release of this engine misreads one of the request's images.
+    """Return whether this engine takes fewer images, or every release of it misreads one of them.
 
     Sent by default, such a request would fail each run and hide any new fault.
     """
+    if info.max_images is not None and len(request.images) > info.max_images:
+        return True
     if info.ignores_alpha and any(map(has_transparency, request.images)):
         return True
     return info.ignores_exif and any(map(is_turned, request.images))
+
+
+def why_known_to_fail(info: EngineInfo) -> str:
+    """Return the sentence for a verdict from which such requests were left out."""
+    if info.max_images is None:
+        return EXIF_LEFT_OUT
+    return "the server takes one image in a request, so the requests with two were left out"
 
 
 def processor_hashes(context: Context) -> dict[str, str]:

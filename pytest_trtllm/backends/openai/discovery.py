@@ -15,6 +15,7 @@ from . import load_rounding
 from .client import Client, NotFound, Refused
 from .configuration import contradictions, precision_of
 from .dialect import Dialect, ServerLimits
+from .image_chats import image_limit
 from .llama_cpp import LlamaCpp
 from .options import ServerOptions
 from .sglang import SGLang
@@ -128,6 +129,7 @@ def probe_server(deployment: Deployment, dialect: Dialect, options: ServerOption
     # No batch can be larger than the number of requests that we have in flight.
     slots = min(limits.max_batch_size or _DEFAULT_CONCURRENCY, _MAX_SLOTS_FILLED)
     in_flight = options.concurrency or spec.max_batch_size or slots
+    may_limit_images = deployment.shape.takes_images and isinstance(dialect, VLLM)
     info = EngineInfo(
         backend="openai",
         device=f"{dialect.name} server" + (f" at {client.url}" if spec.url else ""),
@@ -147,6 +149,7 @@ def probe_server(deployment: Deployment, dialect: Dialect, options: ServerOption
         flags=FrozenMap(dialect.flags),
         ignores_exif=dialect.ignores_exif,
         ignores_alpha=dialect.ignores_alpha,
+        max_images=image_limit(client, dialect.card["id"]) if may_limit_images else None,
     )
     loaded_path = dialect.card.get("root") if isinstance(dialect, VLLM) else None
     return load_rounding.with_server_rounding(info, deployment, loaded_path)

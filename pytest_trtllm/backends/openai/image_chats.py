@@ -6,13 +6,18 @@ sets and reads them as it does any other.
 
 from __future__ import annotations
 
+import io
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ...core.content_parts import media_kind, parts_of
 from ...core.frozen import thaw
 from ...core.generation import Request
-from .client import Client
+from .client import Client, Refused
+
+# How vLLM refuses more images than --limit-mm-per-prompt or --language-model-only allow.
+_IMAGE_LIMIT = re.compile(r"At most (\d+) image\(s\)")
 
 
 def post_as_chat(client: Client, request: Request, fields: Mapping[str, Any]) -> list[Any]:
@@ -30,6 +35,23 @@ def post_as_chat(client: Client, request: Request, fields: Mapping[str, Any]) ->
         {**event, "choices": [_as_completion(choice, event) for choice in event["choices"]]}
         for event in client.post("/v1/chat/completions", body)
     ]
+
+
+def image_limit(client: Client, model: str) -> int | None:
+    """Send vLLM two small images, and return its limit on them if it refuses with one, or None.
+
+    Any other refusal is left for the checks to report.
+    """
+    from PIL import Image
+
+    Image.new("RGB", (256, 64), "grey").save(file := io.BytesIO(), "PNG")
+    request = Request("What?", images=[file.getvalue()] * 2)
+    try:
+        post_as_chat(client, request, {"model": model, "max_tokens": 1})
+    except Refused as refusal:
+        if limit := _IMAGE_LIMIT.search(str(refusal)):
+            return int(limit[1])
+    return None
 
 
 def _messages(request: Request) -> list[Any]:

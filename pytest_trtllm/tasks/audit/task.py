@@ -112,7 +112,7 @@ class Audit(Prompted):
         if reason := image_prompts.reason_to_leave_out(info, lengths):
             return [], reason
         kept = [request for request in bundled if not image_prompts.is_known_to_fail(info, request)]
-        return kept, image_prompts.EXIF_LEFT_OUT if len(kept) < len(bundled) else ""
+        return kept, image_prompts.why_known_to_fail(info) if len(kept) < len(bundled) else ""
 
     def _ending_with(self, image_requests: Sequence[Request]) -> list[Request]:
         """Return the task's requests, with these in the place of the last quarter."""

@@ -237,7 +237,7 @@ class Drift(Prompted, DriftTask):
         if reason:
             return Coverage(notes, missed=reason) if self.images else Coverage([*notes, reason])
         if not all(self.fits(info, index) for index in range(len(self.requests))):
-            notes.append(image_prompts.EXIF_LEFT_OUT)
+            notes.append(image_prompts.why_known_to_fail(info))
         return Coverage(notes)
 
     def labels(self, stage: Stage, index: int) -> tuple[str, str]:

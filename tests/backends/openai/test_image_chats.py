@@ -10,7 +10,7 @@ from PIL import Image
 
 from pytest_trtllm import OutputConfig, Request, SamplingConfig
 from pytest_trtllm.core.errors import Unsupported
-from pytest_trtllm.tasks.images import is_known_to_fail
+from pytest_trtllm.tasks.images import is_known_to_fail, reason_to_leave_out
 from tests.support import openai_servers as servers
 from tests.support.openai_fixtures import connect as connect
 
@@ -128,6 +128,25 @@ def test_sglang_gets_the_rendered_chat_and_the_files(connect, smollm):
     Image.new("RGBA", (4, 4)).save(clear, "PNG")
     assert is_known_to_fail(llm.info, Request("What is it?", images=clear.getvalue()))
     assert not is_known_to_fail(llm.info, request)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "limit"),
+    [
+        (None, None),
+        ("At most 0 image(s) may be provided in one prompt.", 0),
+        ("At most 1 image(s) may be provided in one prompt.", 1),
+        ("Failed to load image", None),
+    ],
+)
+def test_only_vllms_limit_on_images_excuses_it_from_them(connect, smollm, refusal, limit):
+    app = SeeingVllm(smollm)
+    app.chat_refusal = lambda _: refusal
+    llm = connect(app)
+    assert llm.info.max_images == limit
+    assert bool(reason_to_leave_out(llm.info, [1])) == (limit == 0)
+    assert is_known_to_fail(llm.info, request_for(1, 0)) == (limit is not None)
+    assert is_known_to_fail(llm.info, Request("What?", images=png("red"))) == (limit == 0)
 
 
 def test_a_prefix_after_images_is_refused(connect, smollm):
