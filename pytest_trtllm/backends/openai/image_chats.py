@@ -14,6 +14,7 @@ from typing import Any
 from ...core.content_parts import media_kind, parts_of
 from ...core.frozen import thaw
 from ...core.generation import Request
+from ...core.media import IMAGE, Media
 from .client import Client, Refused
 
 # How vLLM refuses more images than --limit-mm-per-prompt or --language-model-only allow.
@@ -45,7 +46,7 @@ def image_limit(client: Client, model: str) -> int | None:
     from PIL import Image
 
     Image.new("RGB", (256, 64), "grey").save(file := io.BytesIO(), "PNG")
-    request = Request("What?", images=[file.getvalue()] * 2)
+    request = Request("What?", images=[Media(IMAGE, file.getvalue())] * 2)
     try:
         post_as_chat(client, request, {"model": model, "max_tokens": 1})
     except Refused as refusal:
