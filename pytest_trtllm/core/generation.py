@@ -141,8 +141,10 @@ class Request(Checked):
     audio: AudioFiles = ()
 
     def __post_init__(self) -> None:
-        if self.audio and self.prompt == "":
-            object.__setattr__(self, "prompt", transcription_prompt())
+        if self.prompt == "":
+            # A field at its default is not validated, and this one is valid only with a clip.
+            default = transcription_prompt() if self.audio else checked_prompt(self.prompt)
+            object.__setattr__(self, "prompt", default)
         super().__post_init__()
         prompt: Any = self.prompt
         if self.images and is_token_ids(prompt):

@@ -162,8 +162,10 @@ def test_a_reply_past_a_limit_is_an_engine_error(capped, pythia, piece, count, m
 
 def test_the_manual_states_each_limit():
     page = (ROOT / "docs/limits.md").read_text(encoding="utf-8")
-    for name, value in vars(input_limits).items():
-        if name.isupper() and name != "MIB":
+    for name, limit in vars(input_limits).items():
+        if not name.isupper() or name == "MIB":
+            continue
+        for value in limit if isinstance(limit, tuple) else [limit]:
             forms = (f"{value:,}", f"{value / 2**20:g} MiB", f"{value / 2**30:g} GiB")
             assert any(re.search(rf"(?<![\d,]){form}(?![\d,]\d)", page) for form in forms), name
 
