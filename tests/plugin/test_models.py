@@ -101,7 +101,7 @@ class TestAModelThatWeShipNothingFor:
         project.write("prompts.txt", "Something else\n")
         outcome = project.run(*self.ARGUMENTS)
         assert (outcome.code, outcome.statuses) == (1, ["stale reference"])
-        assert "the prompts and sampling changed" in outcome.text
+        assert "it was recorded for 4 prompts, and the check now has 1" in outcome.text
         assert "To record it: " in outcome.text
         self.damage(project, "mine")
         outcome = project.run(*self.ARGUMENTS)
