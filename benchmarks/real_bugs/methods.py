@@ -12,8 +12,10 @@ from pytest_trtllm.runner.tokenization import RULE as TOKENIZATION
 from pytest_trtllm.tasks.drift.oracle_paths import with_supported_ignore_eos
 
 from ..detection import rivals
-from ..detection.experiment import WIDE
 from .models import model_folder
+
+# Twice the usual batch, which saves time and still fits a small GPU.
+_ROUGE_BATCH = {"max_batch_size": 64, "max_num_tokens": 64 * 1024}
 
 
 class Judge:
@@ -109,7 +111,7 @@ class Judge:
 
     def _rouge_1(self, bug, fields):
         """Return an engine's ROUGE-1 on CNN/DailyMail, and its device and versions."""
-        batch = {} if "backend" in fields else WIDE
+        batch = {} if "backend" in fields else _ROUGE_BATCH
         suites = [("cnn_dailymail", {"samples": rivals.ROUGE_SAMPLES})]
         [case] = self._cases(bug, fields | batch, suites)
         llm = self._llm(case)
