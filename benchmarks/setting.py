@@ -13,6 +13,8 @@ from pytest_trtllm.runner.session import Session
 from pytest_trtllm.store.bundled import bundled
 from tests.support.models import PYTHIA, REVISIONS, ROOT, SMOLLM
 
+from .provenance import KEY, made_with
+
 MODELS = {
     "pythia-14m": {"model": PYTHIA, "revision": REVISIONS[PYTHIA]},
     "SmolLM2-135M": {"model": SMOLLM, "revision": REVISIONS[SMOLLM]},
@@ -46,9 +48,16 @@ def arguments(description, model="pythia-14m"):
 
 
 @contextmanager
-def session_for(given, dtypes=DTYPES):
-    """References that we do not ship are recorded into the cache, once."""
-    references = [default_cache() / "benchmarks" / "-".join(dtypes), bundled("references")]
+def session_for(given, dtypes=DTYPES, *, uses_bundled=True):
+    """Give a session that records the references that it lacks into the cache, once.
+
+    Each commit has its own folder there, so that no row rests on an earlier oracle. Unless it
+    `uses_bundled` references, it records those too.
+    """
+    commit = made_with()[KEY]["commit"]
+    references = [default_cache() / "benchmarks" / "-".join(("references", commit, *dtypes))]
+    if uses_bundled:
+        references.append(bundled("references"))
     settings = Settings(references=references, datasets=given.datasets, record=True)
     session = Session(settings, sys.stderr)
     try:

@@ -32,7 +32,7 @@ def main():
     setting = {"model": options.model, "dtype": options.dtype, "device": options.device}
     faults = [fault for fault in FAULTS if fault.suite == "drift" or not options.short]
     part, parts = map(int, options.part.split("/"))
-    with session_for(options, [options.dtype]) as session:
+    with session_for(options, [options.dtype], uses_bundled=False) as session:
         experiment = (RougeExperiment if options.rouge else Experiment)(session, options)
         work = [
             ("healthy", "healthy", experiment.healthy),
