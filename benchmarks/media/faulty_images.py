@@ -59,12 +59,15 @@ def _stale_cache():
     return patch(_HASH, lambda image, **others: real_hash(size=image.size, **others))
 
 
-def _changed_weights(changes):
-    """Return a patch that gives each parameter the value that it is paired with."""
+def changed_weights(changes):
+    """Return a patch that gives each parameter the value that it is paired with.
+
+    Values are copied into place, because a CUDA graph keeps reading the same memory.
+    """
     undoing = ExitStack()
     for parameter, value in changes:
-        undoing.callback(setattr, parameter, "data", parameter.data)
-        parameter.data = value
+        undoing.callback(parameter.data.copy_, parameter.data.clone())
+        parameter.data.copy_(value)
     return undoing
 
 
@@ -76,7 +79,7 @@ def _vision_layer(model, depth):
 
 def _scaled(parameters, factor):
     """Return a patch that multiplies these parameters by `factor`."""
-    return _changed_weights([(parameter, factor * parameter.data) for parameter in parameters])
+    return changed_weights([(parameter, factor * parameter.data) for parameter in parameters])
 
 
 def _lost_head(model):
@@ -84,7 +87,7 @@ def _lost_head(model):
     weight = _vision_layer(model, 0.5).self_attn.out_proj.weight
     damaged = weight.data.clone()
     damaged[:, :_HEAD_WIDTH] = 0
-    return _changed_weights([(weight, damaged)])
+    return changed_weights([(weight, damaged)])
 
 
 def _int4_tower(model):
@@ -93,7 +96,7 @@ def _int4_tower(model):
     matrices = [
         weight for weight in model.model.vision_model.encoder.parameters() if weight.ndim == 2
     ]
-    return _changed_weights([(weight, rounded(weight.data, "int4")) for weight in matrices])
+    return changed_weights([(weight, rounded(weight.data, "int4")) for weight in matrices])
 
 
 def _shifted_tokens(model):

@@ -1,9 +1,10 @@
 """Faults to plant in a running vLLM, which `POST /fault?name=aliasing` switches between.
 
-vllm serve MODEL --enforce-eager --middleware benchmarks.media.faulty_vllm.planting
+vllm serve MODEL --middleware benchmarks.media.faulty_vllm.planting
   --worker-extension-cls benchmarks.media.faulty_vllm.Worker
 
 Each fault is a function that returns a patch. With the name `none`, the server is unchanged.
+An embedding model or a reranker also needs --enforce-eager, or vLLM may compile what is patched.
 """
 
 import io
@@ -13,6 +14,7 @@ from unittest.mock import patch
 
 import numpy as np
 import soundfile
+import torch
 
 from . import faulty_images
 
@@ -69,12 +71,9 @@ def _mel_filters(norm, scale):
 def _scaled(model, name, columns=None, factor=1.25):
     """Return a patch that scales the first `columns` of the weight whose name ends with `name`."""
     [weight] = [weight for path, weight in model.named_parameters() if path.endswith(name)]
-    original = weight.data
-    weight.data = original.clone()
-    weight.data[:, :columns] *= factor
-    undoing = ExitStack()
-    undoing.callback(setattr, weight, "data", original)
-    return undoing
+    damaged = weight.data.clone()
+    damaged[:, :columns] *= factor
+    return faulty_images.changed_weights([(weight, damaged)])
 
 
 def _changed_result(method, change):
@@ -146,9 +145,10 @@ class Worker:
 
     def plant_fault(self, name):
         """Undo the last fault in the model, and plant this one if it is the worker's."""
-        _planted.close()
-        if name in _IN_WORKER:
-            _planted.enter_context(_IN_WORKER[name](self.get_model()))
+        with torch.inference_mode():
+            _planted.close()
+            if name in _IN_WORKER:
+                _planted.enter_context(_IN_WORKER[name](self.get_model()))
 
 
 async def planting(request, call_next):
