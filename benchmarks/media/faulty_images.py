@@ -66,6 +66,8 @@ def changed_weights(changes):
     """
     undoing = ExitStack()
     for parameter, value in changes:
+        if not parameter.numel():
+            raise ValueError("vLLM has repacked this weight, as its CPU build does; use a GPU")
         undoing.callback(parameter.data.copy_, parameter.data.clone())
         parameter.data.copy_(value)
     return undoing
