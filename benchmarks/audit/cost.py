@@ -1,27 +1,27 @@
 """The time of one audit, and of the oracle's part in it: python -m benchmarks.audit.cost"""
 
-import json
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_trtllm.runner.checker import Checker
 
-from ..provenance import append_row
 from ..setting import arguments, cases_of, session_for
-from ..whole_runs.timing import RESULTS, server_version
+from ..whole_runs.timing import add_storing_arguments, store
 
 
 def main():
     """Audit an engine through the product's own workers, and store a row of timings."""
     parser = arguments(__doc__, "llama-8b-random")
     parser.add_argument("--url", help="a running server, in place of the embedded engine")
-    parser.add_argument("--folder", type=Path, help="the files of the server's model")
-    parser.add_argument("--results", type=Path, default=RESULTS / "whole-runs.jsonl")
+    parser.add_argument("--folder", type=Path, help="a model's files, in place of --model")
+    add_storing_arguments(parser, "whole-runs.jsonl")
     options = parser.parse_args()
     fields = {"dtype": "bfloat16"}
+    if options.folder:
+        fields |= {"model": str(options.folder.resolve()), "no_weights": False}
     if options.url:
-        fields |= {"url": options.url, "model": str(options.folder.resolve()), "no_weights": False}
+        fields["url"] = options.url
     seconds = {}
     with session_for(options) as session:
         load_oracle = session.pool.oracle
@@ -42,8 +42,7 @@ def main():
     row = {"work": "audit", "model": result.model, "status": verdict.status}
     row |= {"summary": verdict.summary, "tokens": result.tokens, "check": result.seconds}
     row |= {name: round(value, 1) for name, value in seconds.items()}
-    append_row(options.results, row, **server_version(options.url))
-    print(json.dumps(row))
+    store(options, row)
 
 
 if __name__ == "__main__":

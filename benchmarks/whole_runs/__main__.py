@@ -16,9 +16,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from ..provenance import append_row
 from . import rivals
-from .timing import ENTRIES, RESULTS, server_version, timed_run
+from .timing import ENTRIES, add_storing_arguments, store, timed_run
 
 WORKLOADS = [{"long": {"max_length": 8192}}, "ragged", "reuse", "pressure", "sampler"]
 ROUNDS = 3
@@ -139,14 +138,12 @@ def main():
     parser.add_argument("--layers", type=int, help="cut the model that `make` writes")
     parser.add_argument("--limit", type=int, help="cut ROUGE and GSM8K to so many samples")
     parser.add_argument("--flag", dest="flags", action="append", default=[], help="for our runs")
-    parser.add_argument("--results", type=Path, default=RESULTS / "whole-runs.jsonl")
+    add_storing_arguments(parser, "whole-runs.jsonl")
     options = parser.parse_args()
-    versions = server_version(options.url)
     with tempfile.TemporaryDirectory() as folder:
         for figures in PARTS[options.part](options, Path(folder)):
-            row = {"work": options.part, "model": options.model.name, **figures}
-            append_row(options.results, row, **versions)
-            print(json.dumps(row), flush=True)
+            row = {"work": options.part, "model": options.model.name, "flags": options.flags}
+            store(options, row | figures)
 
 
 if __name__ == "__main__":

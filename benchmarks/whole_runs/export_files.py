@@ -52,5 +52,5 @@ def rows(model, export):
         for source, evicted in (("disk", paths), ("memory", ())):
             pairs = [(_seconds(read, evicted), _seconds(check, evicted)) for _ in range(ROUNDS)]
             read_seconds, seconds = (round(min(times), 3) for times in zip(*pairs, strict=True))
-            place = {"device": device, "threads": torch.get_num_threads(), "from": source}
+            place = {"device": device, "from": source}
             yield {**place, "seconds": seconds, "read seconds": read_seconds}

@@ -14,9 +14,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from ..provenance import append_row
 from .rivals import write_gsm8k_task
-from .timing import RESULTS, server_version, timed, timed_run
+from .timing import add_storing_arguments, store, timed, timed_run
 
 # How many times the small input's samples, tokens or rows the large one has.
 SCALES = {"small": 1, "large": 8}
@@ -156,9 +155,8 @@ def main():
     parser.add_argument("--url", help="a running server of the model")
     parser.add_argument("--other-url", help="a second one, which decodes speculatively")
     parser.add_argument("--export", type=lambda text: Path(text).resolve())
-    parser.add_argument("--results", type=Path, default=RESULTS / "sizes.jsonl")
+    add_storing_arguments(parser, "sizes.jsonl")
     options = parser.parse_args()
-    versions = server_version(options.url)
     for name in options.only:
         for size, scale in SCALES.items():
             with tempfile.TemporaryDirectory() as scratch:
@@ -169,8 +167,7 @@ def main():
                     rows = suite_rows(options, name, scale, folder)
                 for figures in rows:
                     row = {"name": name, "size": size, "model": options.model.name, **figures}
-                    append_row(options.results, row, **versions)
-                    print(json.dumps(row), flush=True)
+                    store(options, row)
 
 
 if __name__ == "__main__":

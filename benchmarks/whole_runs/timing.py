@@ -1,6 +1,7 @@
 """Timing a command as a process of its own, and storing the figures."""
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -10,9 +11,13 @@ from pathlib import Path
 
 import httpx
 
+from ..provenance import append_row
+
 RESULTS = Path(__file__).parents[1] / "results"
 # The two ways to start a run, as the arguments of Python.
 ENTRIES = {"pytest": ["-m", "pytest"], "pytest-trtllm": ["-m", "pytest_trtllm.cli", "run"]}
+# What other jobs used while a row was measured.
+SHARING = ("nothing", "cores", "cores and GPU")
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,24 @@ class Timing:
     output: str
 
 
-def server_version(url):
+def add_storing_arguments(parser, file_name):
+    """Add the flags that `store` reads, for rows that go into this file by default."""
+    parser.add_argument("--results", type=Path, default=RESULTS / file_name)
+    parser.add_argument(
+        "--shared", choices=SHARING, required=True, help="what other jobs are using"
+    )
+
+
+def store(options, row):
+    """Store and print a row, with how busy the machine was and the version of any server."""
+    threads = int(os.environ.get("OMP_NUM_THREADS", os.cpu_count()))
+    load = {"shared": options.shared, "load average": round(os.getloadavg()[0], 1)}
+    row = {**row, "threads": threads, **load}
+    append_row(options.results, row, **_server_version(options.url))
+    print(json.dumps(row), flush=True)
+
+
+def _server_version(url):
     """Return the version of the vLLM server at `url` for a stored row, or nothing with no URL."""
     return {"vllm": httpx.get(f"{url}/version", trust_env=False).json()["version"]} if url else {}
 

@@ -1,0 +1,94 @@
+"""The tables of whole runs, from the stored rows: python -m benchmarks.whole_runs.tables"""
+
+from ..detection.tables import read_rows, table
+from .timing import RESULTS
+
+# By part of the benchmark: its work in words, and the seconds that it should take at most.
+TARGETS = {
+    "warm-server": ("`drift` on a running server of a 135M model", 2.5),
+    "sign-off": ("The first sign-off of its FP8 export on a server, with nothing recorded", 30),
+    "drift": ("Making random 8B weights, and recording and checking `drift`", 30),
+    "workloads": ("The same for `long` to 8,192, `ragged`, `reuse`, `pressure` and `sampler`", 100),
+    "audit": ("The oracle's part of an `audit` at 8B, from its process's start", 20),
+}
+# The most that comparing an export's tensors should take, in times reading both checkpoints.
+EXPORT_TARGET = 3
+# By method of ours, how many times as long the quicker of the other methods should take.
+LEAST_RATIOS = {"drift": 20, "drift and audit": 2}
+METHODS = {
+    "drift": "`drift`",
+    "drift and audit": "`drift` and `audit`",
+    "ROUGE": "TensorRT-LLM's ROUGE test: 512 articles",
+    "GSM8K": "lm-eval's GSM8K: 1,319 problems",
+}
+
+
+def _latest(rows, **keys):
+    """Return the last of the rows that has these values, or None if none has."""
+    return next((row for row in reversed(rows) if keys.items() <= row.items()), None)
+
+
+def _met(is_met):
+    """Return the word for a target that is met or missed."""
+    return "met" if is_met else "**missed**"
+
+
+def targets(rows):
+    """Return the table of the runs that have a target."""
+    lines = []
+    for work, (words, target) in TARGETS.items():
+        row = _latest(rows, work=work)
+        seconds = row.get("oracle in all") or row["seconds"]
+        lines.append([words, f"{seconds:.1f} s", f"{target:g} s: {_met(seconds <= target)}"])
+    for source in ("disk", "memory"):
+        row = _latest(rows, work="export", device="cuda", **{"from": source})
+        ratio = row["seconds"] / row["read seconds"]
+        words = f"Comparing that export's tensors, against reading both checkpoints from {source}"
+        figure = f"{ratio:.1f} times: {row['seconds']:.2f} s and {row['read seconds']:.2f} s"
+        lines.append([words, figure, f"{EXPORT_TARGET} times: {_met(ratio <= EXPORT_TARGET)}"])
+    return table(("Work", "Figure", "Target"), lines)
+
+
+def verdicts(rows):
+    """Return the table of each method's time to a verdict on one server."""
+    seconds = {name: _latest(rows, work="verdicts", method=name)["seconds"] for name in METHODS}
+    quicker = min(seconds["ROUGE"], seconds["GSM8K"])
+    lines = []
+    for name, words in METHODS.items():
+        ratio, target = quicker / seconds[name], LEAST_RATIOS.get(name)
+        judged = [f"{ratio:.1f}", f"{target}: {_met(ratio >= target)}"] if target else ["-", "-"]
+        lines.append([words, f"{seconds[name]:.1f} s", *judged])
+    return table(("Method", "Time", "Times as quick as the quicker other", "Target"), lines)
+
+
+def _cell(row):
+    """Return a run's wall-clock seconds with its CPU seconds, or a dash if there is no run."""
+    return f"{row['seconds']:.1f} ({row['cpu seconds']:.1f})" if row else "-"
+
+
+def sizes(rows):
+    """Return a table of the suites' runs and one of the commands', on each size of input."""
+    suites, commands = [], []
+    for name in sorted({row["name"] for row in rows}):
+        if engine := _latest(rows, name=name).get("engine"):
+            cells = [
+                _cell(_latest(rows, name=name, size=size, entry=entry))
+                for entry in ("pytest", "pytest-trtllm")
+                for size in ("small", "large")
+            ]
+            suites.append([f"`{name}`", engine, *cells])
+        else:
+            cells = [_cell(_latest(rows, name=name, size=size)) for size in ("small", "large")]
+            commands.append([f"`{name}`", *cells])
+    headings = "Suite", "Engine", "First run: small", "Large", "Second run: small", "Large"
+    return [table(headings, suites), table(("Command", "Small", "Large"), commands)]
+
+
+def tables():
+    """Return all the Markdown tables of whole runs."""
+    rows = read_rows(RESULTS / "whole-runs.jsonl")
+    return [targets(rows), verdicts(rows), *sizes(read_rows(RESULTS / "sizes.jsonl"))]
+
+
+if __name__ == "__main__":
+    print(*tables(), sep="\n\n")
