@@ -20,6 +20,7 @@ from . import rivals
 from .timing import ENTRIES, add_storing_arguments, store, timed_run
 
 WORKLOADS = [{"long": {"max_length": 8192}}, "ragged", "reuse", "pressure", "sampler"]
+METHODS = ("drift", "drift and audit", "ROUGE", "GSM8K")
 ROUNDS = 3
 
 
@@ -112,12 +113,19 @@ def record(options, _):
 def verdicts(options, folder):
     """Yield the time to each method's verdict, on one server, one after the other."""
     project = project_of(options)
-    yield {"method": "drift", **median_run(project, server_row(options, suites=["drift"]))}
-    both = server_row(options, suites=["drift", "audit"])
-    yield {"method": "drift and audit", **timed_run(project, both, *options.flags)}
     arguments = options.url, options.model, options.datasets, folder, options.limit
-    for method, run in (("ROUGE", rivals.rouge), ("GSM8K", rivals.gsm8k)):
-        yield {"method": method, "limit": options.limit, "seconds": run(*arguments)}
+    for method in options.methods:
+        if method == "drift":
+            figures = median_run(project, server_row(options, suites=["drift"]))
+        elif method == "drift and audit":
+            both = server_row(options, suites=["drift", "audit"])
+            figures = timed_run(project, both, *options.flags)
+        else:
+            rival = {"ROUGE": rivals.rouge, "GSM8K": rivals.gsm8k}[method]
+            timing = rival(*arguments)
+            figures = {"seconds": timing.seconds, "cpu seconds": timing.cpu_seconds}
+            figures["limit"] = options.limit
+        yield {"method": method, **figures}
 
 
 PARTS = {
@@ -136,6 +144,7 @@ def main():
         parser.add_argument(f"--{name}", type=lambda text: Path(text).resolve())
     parser.add_argument("--url", help="a running vLLM server")
     parser.add_argument("--layers", type=int, help="cut the model that `make` writes")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--limit", type=int, help="cut ROUGE and GSM8K to so many samples")
     parser.add_argument("--flag", dest="flags", action="append", default=[], help="for our runs")
     add_storing_arguments(parser, "whole-runs.jsonl")

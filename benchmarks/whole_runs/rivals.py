@@ -15,10 +15,10 @@ ROUGE_SAMPLES = 512
 
 
 def rouge(url, model, datasets, folder, limit):
-    """Return the seconds of TensorRT-LLM's ROUGE test, on `limit` articles if that is given."""
+    """Return the timing of TensorRT-LLM's ROUGE test, on `limit` articles if that is given."""
     script = Path(__file__).with_name("rouge_test.py")
     articles = datasets / "cnn_dailymail" / "test.jsonl"
-    return timing.timed([script, url, model, articles, limit or ROUGE_SAMPLES], folder).seconds
+    return timing.timed([script, url, model, articles, limit or ROUGE_SAMPLES], folder)
 
 
 def write_gsm8k_task(datasets, folder):
@@ -31,7 +31,7 @@ def write_gsm8k_task(datasets, folder):
 
 
 def gsm8k(url, model, datasets, folder, limit):
-    """Return the seconds of lm-eval's GSM8K task, on `limit` problems if that is given."""
+    """Return the timing of lm-eval's GSM8K task, on `limit` problems if that is given."""
     write_gsm8k_task(datasets, folder)
     settings = {
         "model": httpx.get(f"{url}/v1/models", trust_env=False).json()["data"][0]["id"],
@@ -44,4 +44,4 @@ def gsm8k(url, model, datasets, folder, limit):
     arguments += ["--tasks", folder / "gsm8k.yaml"]
     if limit:
         arguments += ["--limit", limit]
-    return timing.timed(arguments, folder).seconds
+    return timing.timed(arguments, folder)
