@@ -1,6 +1,6 @@
 """Time the runs that have a target, and store a row for each: python -m benchmarks.whole_runs
 
-warm-server  `drift` on a server of SmolLM2-135M-Instruct at --url, whose files are in --model.
+warm-server  `drift` on a server at --url. --model is its folder, named SmolLM2-135M-Instruct.
 export       The comparison of the tensors of --export with those of --model.
 sign-off     The default suites' first run on a server of --export, with nothing recorded or cached.
 drift        Making random weights for the config in --model, recording `drift` and checking it.
@@ -15,6 +15,8 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+
+from pytest_trtllm.store.bundled import bundled
 
 from . import rivals
 from .timing import ENTRIES, add_storing_arguments, store, timed_run
@@ -37,10 +39,9 @@ def median_run(folder, row, *flags, entry="pytest-trtllm"):
 
 def warm_server(options, folder):
     """Yield the time of `drift` through each entry, after a run that hashes the weights."""
-    # The bundled reference is found by the model's name.
-    model = folder / "SmolLM2-135M-Instruct"
-    model.symlink_to(options.model)
-    row = server_row(options, model=model, suites=["drift"])
+    name = options.model.name
+    shutil.copytree(bundled("references") / name, folder / "references" / name)
+    row = server_row(options, suites=["drift"])
     timed_run(folder, row)
     for entry in ENTRIES:
         yield {"entry": entry, **median_run(folder, row, entry=entry)}
@@ -141,7 +142,7 @@ def main():
     )
     parser.add_argument("part", choices=PARTS)
     for name in ("model", "export", "config", "tokenizer", "datasets"):
-        parser.add_argument(f"--{name}", type=lambda text: Path(text).resolve())
+        parser.add_argument(f"--{name}", type=lambda text: Path(text).absolute())
     parser.add_argument("--url", help="a running vLLM server")
     parser.add_argument("--layers", type=int, help="cut the model that `make` writes")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)

@@ -31,8 +31,8 @@ def main(url, folder, articles, samples):
         def summarise(prompt):
             """Return the server's greedy continuation of one prompt."""
             body = {"model": model, "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0}
-            reply = client.post("/v1/completions", json=body).raise_for_status()
-            return reply.json()["choices"][0]["text"]
+            reply = client.post("/v1/completions", json=body | {"stream": False})
+            return reply.raise_for_status().json()["choices"][0]["text"]
 
         with ThreadPoolExecutor(BATCH_SIZE) as threads:
             summaries = list(threads.map(summarise, prompts))

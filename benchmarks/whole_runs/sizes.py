@@ -151,10 +151,10 @@ def main():
     usual_names = [name for name in names if name not in ONLY_IF_NAMED]
     parser.add_argument("--only", nargs="+", choices=names, default=usual_names)
     for name in ("model", "datasets"):
-        parser.add_argument(f"--{name}", type=lambda text: Path(text).resolve(), required=True)
+        parser.add_argument(f"--{name}", type=lambda text: Path(text).absolute(), required=True)
     parser.add_argument("--url", help="a running server of the model")
     parser.add_argument("--other-url", help="a second one, which decodes speculatively")
-    parser.add_argument("--export", type=lambda text: Path(text).resolve())
+    parser.add_argument("--export", type=lambda text: Path(text).absolute())
     add_storing_arguments(parser, "sizes.jsonl")
     options = parser.parse_args()
     for name in options.only:

@@ -16,6 +16,8 @@ from ..provenance import append_row
 RESULTS = Path(__file__).parents[1] / "results"
 # The two ways to start a run, as the arguments of Python.
 ENTRIES = {"pytest": ["-m", "pytest"], "pytest-trtllm": ["-m", "pytest_trtllm.cli", "run"]}
+# With any other status, a check has left out some of its work.
+_VERDICTS = ("passed", "recorded", "regression", "inconclusive")
 # What other jobs used while a row was measured.
 SHARING = ("nothing", "cores", "cores and GPU")
 
@@ -84,7 +86,7 @@ def timed_run(folder, row, *flags, entry="pytest-trtllm"):
     # A check that reaches no pass has still done its work, and its status is stored with its time.
     timing = timed([*ENTRIES[entry], "--trtllm-config=row.yaml", *places, *flags], folder, (0, 1))
     results = json.loads((folder / "report" / "results.json").read_text())["results"]
-    if not results or any("error" in result["status"] for result in results):
+    if not results or any(result["status"] not in _VERDICTS for result in results):
         sys.exit(timing.output)
     checks = {result["task"]: [result["status"], result["seconds"]] for result in results}
     return {"seconds": timing.seconds, "cpu seconds": timing.cpu_seconds, "checks": checks}
