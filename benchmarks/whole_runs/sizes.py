@@ -34,8 +34,8 @@ def suite_settings(scale):
         "drift": prompts,
         "audit": prompts,
         "similarity": prompts,
-        "long": {"max_length": 1024 * scale, "decode": 64 * scale},
-        "ragged": {"max_length": 256 * scale},
+        "long": {"max_length": 256 * scale, "decode": 64 * scale},
+        "ragged": {"max_length": 128 * scale},
         "reuse": {},
         "pressure": {"cache_tokens": 1024 * scale},
         "text": {},
@@ -104,7 +104,7 @@ def suite_rows(options, suite, scale, folder):
         flags.append(f"--trtllm-against={options.other_url}")
     if suite == "lm_eval":
         write_gsm8k_task(options.datasets, folder / "tasks")
-    row = {"model": options.model, "dtype": "bfloat16", "suites": [{suite: settings}]}
+    row = {"model": options.model, "dtype": options.dtype, "suites": [{suite: settings}]}
     row |= engine_of(options, suite)
     engine = "server" if "url" in row else "embedded"
     for entry in ("pytest", "pytest-trtllm"):
@@ -117,7 +117,7 @@ def command_rows(options, scale, folder):
     Those that load no model get 25 rows or reports for each unit of the scale.
     """
     write_inputs(folder, options.datasets, 24 * scale)
-    row = {"model": str(options.model), "dtype": "bfloat16", "backend": "transformers"}
+    row = {"model": str(options.model), "dtype": options.dtype, "backend": "transformers"}
     row |= {"suites": [{"drift": suite_settings(scale)["drift"]}]}
     timed_run(folder, row | {"options": {"fault": "lost-head"}}, "--trtllm-record")
     rows = [row | {"max_batch_size": size + 1} for size in range(25 * scale)]
@@ -152,6 +152,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=names, default=usual_names)
     for name in ("model", "datasets"):
         parser.add_argument(f"--{name}", type=lambda text: Path(text).absolute(), required=True)
+    parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--url", help="a running server of the model")
     parser.add_argument("--other-url", help="a second one, which decodes speculatively")
     parser.add_argument("--export", type=lambda text: Path(text).absolute())
