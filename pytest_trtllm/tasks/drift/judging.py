@@ -47,6 +47,12 @@ class StageOutcome:
         """The status that this stage alone would give: passed, regression or inconclusive."""
         return STATUS[deciding_finding(self.findings).kind]
 
+    @property
+    def is_within_limits(self) -> bool:
+        """Whether this stage passed, or lacks nothing but decodes across a larger cache block."""
+        others = [finding for finding in self.findings if finding.rule != "few-crossings"]
+        return deciding_finding(others).kind == PASSED
+
     def statistics(self) -> StageStats:
         """Return this stage's status, its measured ratio and limit, and its ratios, for storing."""
         decisive = deciding_finding(self.findings)
@@ -257,7 +263,7 @@ def _likely_cause(
     decisive = DriftDiagnosis.from_data(deciding_finding(outcomes[name].findings).data)
     pattern = outcomes[name].pattern or decisive.pattern
     a_plain_stage_passed = any(
-        outcome.status == PASSED and not diagnoses[other] for other, outcome in outcomes.items()
+        outcome.is_within_limits and not diagnoses[other] for other, outcome in outcomes.items()
     )
     if diagnoses[name] and a_plain_stage_passed:
         pattern = diagnoses[name]

@@ -55,6 +55,14 @@ def test_a_planted_fault_fails_the_images_alone(bench, fault):
     assert statuses(bench.verdict(fault)) == {"text": "passed", "images": "regression"}
 
 
+def test_the_images_are_blamed_even_if_no_text_crossed_a_large_cache_block(bench):
+    llm = bench.engine("swapped-channels")
+    llm.info = replace(llm.info, tokens_per_block=128, block_size_known=True)
+    verdict = bench.judge(llm)
+    assert statuses(verdict)["text"] == "inconclusive"
+    assert verdict.data["pattern"].startswith("with images only")
+
+
 def test_the_manual_lists_every_fault():
     table = (models.ROOT / "docs/images.md").read_text(encoding="utf-8").partition("| Faults |")[2]
     assert set(re.findall("`(.*?)`", table)) == set(FAULTS)
