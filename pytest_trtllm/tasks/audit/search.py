@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,9 +32,11 @@ from .suspects import LEAST_SHARE, SearchResult, Suspect
 LEAST_GAIN_ERROR = {"bfloat16": 0.01, "float16": 0.00125, "float32": 0.0}
 # For the same reason, in bfloat16 a probe's size must be this many times its least in `drift`.
 _BFLOAT16_PROBE_MARGIN = 2
-# The confidence of a gain's interval. It is higher than a probe's, since a gain's effect can also
-# pick up a little of the systematic part of rounding.
+# The confidence of a gain's interval.
 GAIN_CONFIDENCE = 0.99
+# Rounding has a systematic part, which shifts a gain's estimate however many tokens there are. The
+# interval allows for a shift that explains this share of the errors, as seen with FP8 kernels.
+_ROUNDING_BIAS_SHARE = 0.0015
 # A fault must be this many times what the oracle's own half-precision run shows of it. Both round
 # weights that are stored with more bits, for example, and that is no fault.
 _HEALTHY_MARGIN = 1.5
@@ -242,13 +245,15 @@ class Search:
                 (new - old) / (size - tried_size)
                 for new, old in zip(new_effect, effect, strict=True)
             ]
-            fit = self.errors.minus(new_effect).fit(slope)
+            remaining = self.errors.minus(new_effect)
+            fit = remaining.fit(slope)
             if not fit:
                 break
+            bias = remaining.robust.size_for_share(slope, _ROUNDING_BIAS_SHARE)
             suspect = replace(
                 suspect,
                 size=float(size + fit.size),
-                margin=_margin(fit, GAIN_CONFIDENCE),
+                margin=math.hypot(_margin(fit, GAIN_CONFIDENCE), bias),
                 share=max(suspect.share, self.errors.robust.share(new_effect)),
                 explains=self.errors.explains(fit),
             )

@@ -128,7 +128,9 @@ def test_a_few_channels_with_the_wrong_scale_are_named(dense):
     )
 
 
-def test_more_top_logprobs_are_more_evidence(dense):
+def test_more_top_logprobs_are_more_evidence(dense, monkeypatch):
+    # No amount of evidence narrows that part of the interval.
+    monkeypatch.setattr("pytest_trtllm.tasks.audit.search._ROUNDING_BIAS_SHARE", 0.0)
     llm = changed(dense, UP, lambda weight: weight.mul_(1.0625))
     with_twenty = best(dense.judge(llm))["margin"]
     assert best(dense.judge(limited(llm, max_logprobs=5)))["margin"] > 1.2 * with_twenty

@@ -18,6 +18,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -38,6 +39,13 @@ _HALF_WEIGHT_T = 3.0
 _TINY = 1e-30
 
 
+@cache
+def _random_signs(channels: int, device: Any) -> Any:
+    """Return a seeded sign for each channel. They are kept, as a copy to a GPU waits for it."""
+    generator = torch.Generator().manual_seed(channels)
+    return (2.0 * torch.randint(2, (channels,), generator=generator) - 1).to(device)
+
+
 class _Folding:
     """A linear map from a tensor's channels to at most `width` buckets, fitted to a `sample`.
 
@@ -52,9 +60,8 @@ class _Folding:
         # Gradients can be so small that their squares would underflow.
         largest = sample.abs().max() + _TINY
         scales = (sample.reshape(-1, self._channels) / largest).square().mean(0).sqrt() * largest
-        generator = torch.Generator().manual_seed(self._channels)
-        signs = 2 * torch.randint(2, (self._channels,), generator=generator) - 1
-        self._factors = signs.to(scales) / (scales + _LEAST_SCALE * scales.mean() + _TINY)
+        signs = _random_signs(self._channels, scales.device)
+        self._factors = signs / (scales + _LEAST_SCALE * scales.mean() + _TINY)
 
     def fold(self, values: Any) -> Any:
         """Return the values as [tokens, buckets]."""
