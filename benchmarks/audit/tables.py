@@ -1,6 +1,10 @@
 """The audit's tables, from the stored rows: python -m benchmarks.audit.tables"""
 
+import math
 from pathlib import Path
+from statistics import median
+
+import numpy as np
 
 from pytest_trtllm.gates.intervals import proportion_lower_bound
 
@@ -8,8 +12,6 @@ from ..detection.tables import read_rows, table
 from ..direction.tables import COUNTS_FROM
 
 RESULTS = Path(__file__).parent / "results.jsonl"
-# A rival's limit is the highest score of an engine's healthy runs, if it has this many.
-_LEAST_HEALTHY_RUNS = 5
 
 
 def by_engine():
@@ -43,50 +45,58 @@ def _interval_holds(row):
     return abs(1 + suspect["size"] - row["fault"]["gain"]) <= suspect["margin"]
 
 
-def _count(rows, holds):
-    """Return for how many of the rows a condition holds, as in "3 of 5", or a dash for no rows."""
-    return f"{sum(map(holds, rows))} of {len(rows)}" if rows else "-"
+def _counted(rows):
+    """Return the rows of the faults that are large enough to count. In an export, all are."""
+    seeded = [row for row in rows if "layer" in row["fault"]]
+    return [row for row in seeded if row.get("in float32", COUNTS_FROM) >= COUNTS_FROM]
 
 
-def _caught_by_rival(faulty, healthy, score):
-    """Return how many faults have a higher `score` than every healthy run, or a dash."""
-    if len(healthy) < _LEAST_HEALTHY_RUNS:
-        return "-"
-    limit = max(row[score] for row in healthy)
-    return _count(faulty, lambda row: row[score] > limit)
+def _tallies(rows):
+    """Return, for each column of the table of faults, an engine's successes and attempts.
+
+    A rival method's limit is the highest score of the engine's healthy runs.
+    """
+    counted, healthy = _counted(rows), _healthy(rows)
+    caught = [row for row in counted if row["status"] == "regression"]
+    gains = [row for row in caught if row["fault"]["gain"] is not None]
+    tallies = [
+        (len(caught), len(counted)),
+        (sum(map(_is_named, caught)), len(caught)),
+        (sum(map(_interval_holds, gains)), len(gains)),
+    ]
+    for score in ("KL", "DiFR"):
+        limit = max(row[score] for row in healthy)
+        tallies.append((sum(row.get(score, math.inf) > limit for row in counted), len(counted)))
+    return tallies
 
 
 def faults():
     """Return the table of how many seeded faults were caught, named and sized."""
-    lines = []
-    for name, rows in by_engine().items():
-        seeded = [row for row in rows if "layer" in row["fault"]]
-        counted = [row for row in seeded if row.get("in float32", 1) >= COUNTS_FROM]
-        caught = [row for row in counted if row["status"] == "regression"]
-        gains = [row for row in caught if row["fault"]["gain"] is not None]
-        if counted:
-            rivals = [_caught_by_rival(counted, _healthy(rows), score) for score in ("KL", "DiFR")]
-            shares = _count(caught, _is_named), _count(gains, _interval_holds)
-            lines.append([name, f"{len(caught)} of {len(counted)}", *shares, *rivals])
+    tallies = {name: _tallies(rows) for name, rows in by_engine().items() if _counted(rows)}
+    tallies["All"] = np.sum(list(tallies.values()), axis=0)
+    lines = [
+        [name, *(f"{successes} of {attempts}" for successes, attempts in columns)]
+        for name, columns in tallies.items()
+    ]
     headings = "Engine", "Caught", "Part named", "Size in interval", "Mean KL", "Token-DiFR"
     return table(headings, lines)
 
 
 def alarms():
     """Return the table of the healthy runs, with an upper bound of the rate of false alarms."""
-    groups = {name: _healthy(rows) for name, rows in by_engine().items() if _healthy(rows)}
-    groups["All"] = [row for rows in groups.values() for row in rows]
     lines = []
-    for name, rows in groups.items():
-        passed = sum(row["status"] == "passed" for row in rows)
-        bound = 1 - proportion_lower_bound(passed, len(rows), 0.05)
-        highest = [max(row["estimated shares"][kind] for row in rows) for kind in (0, 1)]
-        ratio = max(row["drift"] / row["floor"] for row in rows)
-        figures = *(f"{share:.1%}" for share in highest), f"{ratio:.2f}"
-        bound_text = f"{bound:.0%}" if name == "All" else "-"
-        lines.append([name, f"{passed} of {len(rows)}", bound_text, *figures])
-    headings = "Engine", "Passed", "95% bound of alarms", "Highest share: a gain", "Damage", "Drift"
-    return table(headings, lines)
+    for name, rows in by_engine().items():
+        healthy = _healthy(rows)
+        passed = sum(row["status"] == "passed" for row in healthy)
+        ratio = max(row["drift"] / row["floor"] for row in healthy)
+        visible = median(row["visible"]["matrix"] for row in healthy)
+        lines.append([name, f"{passed} of {len(healthy)}", f"{ratio:.2f}", f"{visible:.1%}"])
+    statuses = [row["status"] for row in _healthy(read_rows(RESULTS))]
+    passed = statuses.count("passed")
+    bound = 1 - proportion_lower_bound(passed, len(statuses), 0.05)
+    total = f"{passed} of {len(statuses)} (false alarms under {bound:.2%}, with 95% confidence)"
+    lines.append(["All", total, "", ""])
+    return table(("Engine", "Passed", "Highest drift", "Smallest visible scale error"), lines)
 
 
 def tables():
