@@ -32,9 +32,10 @@ def some_outliers(ratios: Ratios) -> Finding | None:
 
 def gross_request(comparison: StageComparison) -> Finding | None:
     """Report a request with a gross drift that a high floor keeps from being an outlier."""
-    ratios, request = comparison.ratios, resolution.far_request(comparison)
-    if not request or ratios.worst > ratios.outlier or ratios.typical > ratios.limit:
+    ratios, far = comparison.ratios, resolution.far_request(comparison)
+    if not far or ratios.worst > ratios.outlier or ratios.typical > ratios.limit:
         return None
+    request = far.request
     drift = mean([step.drift for step in request.steps])
     floor = mean([step.floor for step in request.steps])
     summary = (
@@ -42,7 +43,7 @@ def gross_request(comparison: StageComparison) -> Finding | None:
         "bad batch row would. If a version that you trust does the same, run that once with "
         '--trtllm-accept --trtllm-accept-reason "this request rounds badly"'
     )
-    return with_cells(summary, f"worst request {drift:.2g}", f"{resolution.far_drift(floor):.2g}")
+    return with_cells(summary, f"worst request {drift:.2g}", f"{far.limit:.2g}")
 
 
 def unresolved(ratios: Ratios) -> Finding | None:

@@ -7,6 +7,8 @@ or a quantised KV cache, and the drift of an accepted baseline.
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,6 +31,9 @@ REPRODUCED = HIGH_FLOOR / OUTLIER
 # On vLLM, the ratios of healthy requests under such floors have a logarithm with a standard
 # deviation of 0.27 around 0.95, so this one is four standard deviations out.
 FAR_RATIO, FAR_EXCESS = 2.8, HIGH_FLOOR / 2
+# Beside at least this many other requests, it is enough to be this many of their standard
+# deviations out, and at this many floors.
+_STEADY_REQUESTS, _STEADY_DEVIATIONS, _STEADY_RATIO = 8, 6.0, 1.5
 # In fewer steps, one or two unlucky ones can reach those bounds.
 _FAR_STEPS = 16
 # Baselines store each drift rounded to a millionth.
@@ -47,22 +52,42 @@ class Departure(NamedTuple):
         return f"{self.scope} {self.distance:.3g} {origin}", f"{self.limit:g}"
 
 
-def far_drift(floor: float) -> float:
-    """Return the drift from which a request with this noise floor is grossly above it."""
-    return max(FAR_RATIO * floor, floor + FAR_EXCESS)
+class FarRequest(NamedTuple):
+    """A request whose mean drift is grossly above its noise floor, and so beyond `limit`."""
+
+    request: ComparedRequest
+    limit: float
 
 
-def far_request(comparison: StageComparison) -> ComparedRequest | None:
+def far_request(comparison: StageComparison) -> FarRequest | None:
     """Return the first request whose drift is grossly above its noise floor, or None.
 
     Under a high floor that may be only a few times the floor, and so no outlier.
     """
-    for request in comparison.counted.values():
+    for index, request in comparison.counted.items():
         floor = mean([step.floor for step in request.steps])
         drift = mean([max(step.drift - step.routing_allowance, 0.0) for step in request.steps])
-        if drift > far_drift(floor) and len(request.steps) >= _FAR_STEPS:
-            return request
+        if drift <= floor + FAR_EXCESS or len(request.steps) < _FAR_STEPS:
+            continue
+        limit = max(_far_ratio(comparison, index) * floor, floor + FAR_EXCESS)
+        if drift > limit:
+            return FarRequest(request, limit)
     return None
+
+
+def _far_ratio(comparison: StageComparison, index: int) -> float:
+    """Return the ratio of drift to noise floor from which a request stands out from the others.
+
+    FAR_RATIO allows for a server's uneven requests, and a bad batch row can stay just under it.
+    Where the other requests are steadier, as when they repeat a baseline, less is needed.
+    """
+    log_ratios = zip(comparison.counted, comparison.ratios.whole, strict=True)
+    others = [log_ratio for other, log_ratio in log_ratios if other != index]
+    # The other requests say nothing of how far one routing flip, or one other token, moves this.
+    if comparison.is_moe or comparison.evidence_level == "tokens" or len(others) < _STEADY_REQUESTS:
+        return FAR_RATIO
+    ratio = math.exp(mean(others) + _STEADY_DEVIATIONS * statistics.stdev(others))
+    return min(max(ratio, _STEADY_RATIO), FAR_RATIO)
 
 
 def baseline_drift(comparison: StageComparison) -> float:

@@ -315,7 +315,7 @@ RULES: tuple[Rule[StageComparison], ...] = (
         "gross-request",
         NEEDS_REASON,
         doubts.gross_request,
-        "A request drifts 2.8 times its floor, and 0.05 beyond it",
+        "A request drifts 0.05 beyond its floor, and stands out from the others",
     ),
     Rule(
         "unresolved",

@@ -31,7 +31,7 @@ def test_a_noisy_baseline_passes_only_a_run_that_reproduces_it(evidence_level):
     same = [request(1, floor=0.2)] * 24
     assert rules(same, **fields) == []
     assert rules([rerounded(0.2)] * 24, **fields) == ["unlike-baseline"]
-    assert rules([*same, request(1.8, floor=0.2)], **fields) == ["unlike-baseline"]
+    assert rules([*same, request(1.8, floor=0.2)], **fields)[-1:] == ["unlike-baseline"]
 
 
 def test_a_quiet_baseline_need_not_be_reproduced_even_under_a_high_simulated_floor():
@@ -48,6 +48,28 @@ def test_a_wide_limit_does_not_pass_a_gross_drift():
 @pytest.mark.parametrize(("floor", "expected"), [(0.045, ["gross-request"]), (0.005, [])])
 def test_a_request_at_three_floors_does_not_pass_if_that_is_a_gross_drift(floor, expected):
     assert rules([*[request(1, floor=floor)] * 23, request(3, floor=floor)]) == expected
+
+
+def test_one_worse_request_does_not_pass_against_a_baseline_just_under_the_high_floor():
+    requests = [*[request(1, floor=0.095)] * 23, request(1.8, floor=0.095)]
+    assert rules(requests, has_baseline=True) == ["gross-request"]
+
+
+@pytest.mark.parametrize(
+    ("spread", "count", "is_moe", "expected"),
+    [
+        (1.1, 12, False, ["gross-request"]),
+        (1.3, 12, False, []),
+        (1.1, 6, False, []),
+        (1.1, 12, True, []),
+    ],
+    ids=["steady", "uneven", "few", "experts"],
+)
+def test_a_request_under_three_floors_stands_out_only_from_steady_ones(
+    spread, count, is_moe, expected
+):
+    others = [request(0.9 * spread ** (-1) ** index, floor=0.047) for index in range(count)]
+    assert rules([*others, request(2.5, floor=0.047)], is_moe=is_moe) == expected
 
 
 @pytest.mark.parametrize(("ratio", "expected"), [(0.03, []), (0.4, []), (0.9, ["unlike-prefill"])])
