@@ -65,6 +65,9 @@ def run_release(judge, engine, release, runs, options):
             methods = methods_for(bug, role, options)
             if not methods:
                 continue
+            if ROUGE in methods:
+                # Afterwards the sound engine would have to share a GPU's memory with a server.
+                judge.sound_rouge(bug)
             with running(judge.folder(bug), bug.dtype) as fields:
                 for method in methods:
                     outcome = METHODS[method](judge, bug, fields)

@@ -8,9 +8,12 @@ from tests.support import llama_cpp, releases, vllm
 
 from .gguf_files import CONVERSIONS
 
-_VLLM_FLAGS = ("--max-model-len", 2048, "--enforce-eager")
-# The oracle runs on the same GPU.
-_SMALL_GPU_SHARE = ("--kv-cache-memory-bytes", 1 << 30, "--gpu-memory-utilization", 0.02)
+_VLLM_FLAGS = ("--max-model-len", 2048)
+# The oracle runs on the same GPU. CUDA graphs without torch.compile start and decode quickly.
+_CUDA_FLAGS = (
+    *("--kv-cache-memory-bytes", 1 << 29, "--gpu-memory-utilization", 0.02, "--max-num-seqs", 32),
+    *("--compilation-config", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}'),
+)
 
 
 class NotInstalled(Exception):
@@ -52,7 +55,7 @@ def _on_llama_cpp(program, folder, dtype):
 def _on_vllm(folder, dtype):
     """Serve the model with the vLLM that TRTLLM_VLLM names, and give the fields of a row for it."""
     if vllm.HAS_CUDA_BUILD:
-        server = vllm.started(folder, *_VLLM_FLAGS, *_SMALL_GPU_SHARE, "--dtype", dtype)
+        server = vllm.started(folder, *_VLLM_FLAGS, *_CUDA_FLAGS, "--dtype", dtype)
     else:
         server = vllm.server(None, folder, *_VLLM_FLAGS, dtype=dtype)
     with server as url:

@@ -14,8 +14,8 @@ from pytest_trtllm.tasks.drift.oracle_paths import with_supported_ignore_eos
 from ..detection import rivals
 from .models import model_folder
 
-# Twice the usual batch, which saves time and still fits a small GPU.
-_ROUGE_BATCH = {"max_batch_size": 64, "max_num_tokens": 64 * 1024}
+# Wider than the usual batch, which saves time and still fits a small GPU.
+_ROUGE_BATCH = {"max_batch_size": 48, "max_num_tokens": 48 * 1024}
 
 
 class Judge:
@@ -29,6 +29,7 @@ class Judge:
     def __init__(self, session, work, device):
         self.session, self.work, self.device = session, work, device
         self._sound_outputs = cache(self._generate_sound_outputs)
+        self._sound_scores = {}
 
     def folder(self, bug):
         """Return the folder of the bug's model."""
@@ -61,9 +62,16 @@ class Judge:
         failures = sum(not passes for passes in map(rivals.top_five, sound_outputs, outputs))
         return {"alarm": failures > 0, "requests failed": failures, **self._origin(llm)}
 
+    def sound_rouge(self, bug):
+        """Return the sound engine's ROUGE-1, which is measured once for each bug."""
+        if bug.name not in self._sound_scores:
+            self._sound_scores[bug.name], _ = self._rouge_1(bug, {})
+            self.session.release()
+        return self._sound_scores[bug.name]
+
     def rouge(self, bug, fields):
         """Apply TensorRT-LLM's test, which fails if ROUGE-1 falls well below the sound engine's."""
-        sound_score, _ = self._rouge_1(bug, {})
+        sound_score = self.sound_rouge(bug)
         score, origin = self._rouge_1(bug, fields)
         alarm = sound_score - score > rivals.ROUGE_DROP
         return {"alarm": alarm, "sound": sound_score, "score": score, **origin}
