@@ -36,7 +36,11 @@ class Sampler:
             return best
         if config.greedy or not scores.max().isfinite():
             return int(scores.argmax())
-        token = int(torch.multinomial(self.probabilities(scores.cpu()), 1, generator=self.random))
+        weights = self.probabilities(scores)
+        if weights.is_cpu:
+            token = int(torch.multinomial(weights, 1, generator=self.random))
+        else:
+            token = drawn_on_device(weights, self.random)
         if token == config.top_p_reset_ids:
             self.top_p = config.top_p
         elif self.top_p and config.top_p_decay:
@@ -81,8 +85,21 @@ class Sampler:
         probabilities = scores.softmax(0)
         if self.top_p is not None and self.top_p < 1:
             ranked, order = probabilities.sort(descending=True)
-            probabilities[order[ranked.cumsum(0) - ranked >= self.top_p]] = 0
+            # A GPU's order of summing varies, and every rank must cut at the same token.
+            totals = ranked.cumsum(0, dtype=torch.float64).to(ranked.dtype)
+            probabilities[order[totals - ranked >= self.top_p]] = 0
         return probabilities
+
+
+def drawn_on_device(weights: Any, generator: Any) -> int:
+    """Return an index that is drawn by its weight, with one number from the CPU's `generator`.
+
+    `torch.multinomial` would draw a number on the CPU for each token of the vocabulary. For a batch
+    that takes longer than an 8B model's step on a GPU.
+    """
+    totals = weights.cumsum(0, dtype=torch.float64)
+    share = float(torch.rand((), dtype=torch.float64, generator=generator))
+    return int(torch.searchsorted(totals, share * totals[-1], right=True))
 
 
 def _with_penalties(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pytest_trtllm.backends.transformers.sampler import Sampler
+from pytest_trtllm.backends.transformers.sampler import Sampler, drawn_on_device
 from pytest_trtllm.core.generation import Request
 from pytest_trtllm.core.sampling import OutputConfig, SamplingConfig
 from tests.support import models
@@ -146,3 +146,16 @@ def test_pad_id_fills_the_batch_and_changes_no_output(small):
         padded, _ = small.generate([Request("The", sampling), Request(CATS, sampling)])
     assert set(read[0][0, :-1].tolist()) == {77}
     assert padded.token_ids == run(small, "The", max_new_tokens=4).token_ids
+
+
+def test_a_gpus_way_to_draw_follows_the_weights_and_the_seed():
+    weights = torch.tensor([0.0, 0.1, 0.0, 0.3, 0.0])
+
+    def draws(seed):
+        generator = torch.Generator().manual_seed(seed)
+        return [drawn_on_device(weights, generator) for _ in range(2000)]
+
+    tokens = draws(0)
+    assert set(tokens) == {1, 3}
+    assert tokens.count(3) / len(tokens) == pytest.approx(0.75, abs=0.04)
+    assert draws(0) == tokens != draws(1)
