@@ -95,7 +95,8 @@ class RunComparison:
         counts = Counter(check.status for check in self.checks)
         compared = counts[WORSE] + counts[SAME] + counts[BETTER]
         if compared:
-            text = f"{counted(counts[WORSE], 'check')} got significantly worse, of {compared:,} compared."
+            worse = counted(counts[WORSE], "check")
+            text = f"{worse} got significantly worse, of {compared:,} compared."
             if counts[UNKNOWN]:
                 text += f" {counts[UNKNOWN]:,} more could not be compared."
         else:

@@ -35,8 +35,8 @@ def test_the_example_backend_passes_and_a_fault_in_it_does_not(project, pythia):
         ("clusters", f"generate-timeout` ({Settings.generate_timeout:g} s)"),
         ("clusters", f"the last {process._LOG_LINES} lines"),
         ("tensorrt-llm", f"at most {llm_api._LOGITS_BYTES >> 30} GiB"),
-        ("tensorrt-llm", f"than {sizing._LEAST_BATCH} requests"),
-        ("tensorrt-llm", f"`max_seq_len` as {sizing._LEAST_WINDOW:,}"),
+        ("tensorrt-llm", f"`max_batch_size` is {sizing._LEAST_BATCH}."),
+        ("tensorrt-llm", f"`max_seq_len` is {sizing._LEAST_WINDOW:,}"),
     ],
 )
 def test_a_stated_limit_is_the_constant(page, words):

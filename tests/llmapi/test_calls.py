@@ -291,7 +291,7 @@ def test_similar_has_the_threshold_of_four_fifths():
 
 def test_the_manual_says_who_applies_each_field():
     page = (models.ROOT / "docs/porting.md").read_text(encoding="utf-8")
-    honoured, _, refused = page.partition("| Who applies it")[2].partition("| Nobody")
+    honoured, _, refused = page.partition("| Who applies it")[2].partition("| Not supported")
     for name in SamplingParams.__dataclass_fields__:
         assert (f"`{name}`" in honoured) != (name in UNTRANSLATED), name
         assert f"`{name}`" not in refused.partition("\n")[0] or name in UNTRANSLATED

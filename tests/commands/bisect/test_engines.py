@@ -53,7 +53,9 @@ def test_the_command_finds_two_defaults_that_fail_together(project, pythia):
     assert outcome.code == 0, outcome
     assert "It fails with only CUDA graphs and the overlap scheduler on together." in outcome.text
     assert "off and the rest as configured, it passes." in outcome.text
-    assert "tensorrt_llm: unset -> 1.3.0" in outcome.text
+    # The oracle recorded the reference, so the engine's options are news and its package is not.
+    assert "enable_autotuner: unset -> false" in outcome.text
+    assert "tensorrt_llm: unset" not in outcome.text
     assert (project.folder / "report/summary.md").read_text() == "of the run that failed"
     [script] = project.folder.glob("reproduce-*.py")
     assert f"python {script.name}" in outcome.text
