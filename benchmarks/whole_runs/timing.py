@@ -85,7 +85,8 @@ def timed_run(folder, row, *flags, entry="pytest-trtllm"):
     places = [f"--trtllm-{name}={name}" for name in ("report", "cache", "references")]
     # A check that reaches no pass has still done its work, and its status is stored with its time.
     timing = timed([*ENTRIES[entry], "--trtllm-config=row.yaml", *places, *flags], folder, (0, 1))
-    results = json.loads((folder / "report" / "results.json").read_text())["results"]
+    report = folder / "report" / "results.json"
+    results = json.loads(report.read_text())["results"] if report.exists() else []
     if not results or any(result["status"] not in _VERDICTS for result in results):
         sys.exit(timing.output)
     checks = {result["task"]: [result["status"], result["seconds"]] for result in results}
