@@ -68,7 +68,6 @@ def test_the_scored_tasks_pass(run, smollm, project):
     suites = [
         "summarization",
         {"cnn_dailymail": {"samples": ARTICLES}},
-        {"mmlu": {"samples": 384}},
         {"passkey": {"lines": 8, "max_new_tokens": 8}},
         "perplexity",
         {"custom": {"file": "./counting.jsonl", "scorer": "starts_with", "max_new_tokens": 3}},
@@ -82,7 +81,7 @@ def test_the_scored_tasks_pass(run, smollm, project):
         project.write("cnn_dailymail.yaml", {models.SMOLLM: [entry]})
         aggregate = {"aggregate": {"file": "cnn_dailymail.yaml", "own_data": True}}
         results |= run(url, [aggregate], *DATASETS)
-    tasks = ["summarization", "cnn_dailymail", "mmlu", "passkey", "perplexity", "custom-counting"]
+    tasks = ["summarization", "cnn_dailymail", "passkey", "perplexity", "custom-counting"]
     tasks += ["lm_eval-next_choice", "lm_eval-next_text", "aggregate-cnn_dailymail"]
     assert_passed(results, *tasks)
 
@@ -105,6 +104,12 @@ def test_a_mixture_of_experts_passes(run, granite):
     stored_checkpoints.record(stored_checkpoints.MIXTURE, run, granite, GRANITE_MEMORY, **GRANITE)
     results = run(granite, ["drift", "audit"], GRANITE_MEMORY, **GRANITE)
     assert_passed(results, "short", "audit")
+
+
+def test_the_mixture_passes_mmlu(run, granite):
+    """SmolLM2 scores no better than chance here, so its check could not fail."""
+    suites = [{"mmlu": {"samples": 384, "shots": 1}}]
+    assert_passed(run(granite, suites, *DATASETS, GRANITE_MEMORY, **GRANITE), "mmlu")
 
 
 def test_the_mixture_passes_gsm8k(run, granite):
