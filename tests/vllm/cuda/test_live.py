@@ -108,7 +108,7 @@ def test_a_mixture_of_experts_passes(run, granite):
 
 def test_the_mixture_passes_mmlu(run, granite):
     """SmolLM2 scores no better than chance here, so its check could not fail."""
-    suites = [{"mmlu": {"samples": 384, "shots": 1}}]
+    suites = [{"mmlu": {"samples": 640}}]
     assert_passed(run(granite, suites, *DATASETS, GRANITE_MEMORY, **GRANITE), "mmlu")
 
 
