@@ -34,6 +34,7 @@ from pytest_trtllm.tasks.workloads.unbroken import UnbrokenDecode
 from tests.support import models
 from tests.support.bench import Bench
 
+from .detection.tables import read_rows, table
 from .direction.rig import folder_of, kept
 from .provenance import made_with
 from .setting import arguments
@@ -135,31 +136,31 @@ def rounded(*figures):
 
 def store(path, row):
     """Add a row to the results, in place of an earlier one for the same run."""
-    rows = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
     keys = "engine", "model", "dtype", "workload", "seed"
-    by_run = {tuple(stored[key] for key in keys): stored for stored in (*rows, row)}
+    by_run = {tuple(stored[key] for key in keys): stored for stored in (*read_rows(path), row)}
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(by_run[run]) + "\n" for run in sorted(by_run)))
 
 
-def print_table(path):
-    """Print a line for each engine and workload: its passes, drifts, limits and the target."""
-    groups = {}
-    for row in map(json.loads, path.read_text().splitlines()):
-        groups.setdefault((row["engine"], row["model"], row["workload"]), []).append(row)
-    print("| Engine | Model | Workload | Passed | Drift | Limit | On target |\n" + "|---" * 7 + "|")
+def limits(path=RESULTS):
+    """Return the table of each engine's and workload's passes, drifts and limits."""
+    groups, lines = {}, []
+    for row in read_rows(path):
+        groups.setdefault((row["engine"], f"`{row['workload']}`"), []).append(row)
     for names, rows in groups.items():
         judged = [row for row in rows if row["limit"] is not None]
         passed = sum(row["status"] == "passed" for row in rows)
         on_target = sum(row["limit"] <= max(2 * row["drift"], 0.5) for row in judged)
         spans = [span([row[key] for row in judged]) for key in ("drift", "limit")]
-        cells = *names, f"{passed} of {len(rows)}", *spans, f"{on_target} of {len(judged)}"
-        print(f"| {' | '.join(cells)} |")
+        lines.append([*names, f"{passed} of {len(rows)}", *spans, f"{on_target} of {len(judged)}"])
+    return table(("Engine", "Workload", "Passed", "Drift", "Limit", "Limit within the aim"), lines)
 
 
 def span(values):
     """Return the range of some ratios as text, or a dash if there are none."""
-    return f"{min(values):.2f} to {max(values):.2f}" if values else "-"
+    if not values:
+        return "-"
+    return " to ".join(dict.fromkeys(f"{value:.2f}" for value in (min(values), max(values))))
 
 
 def main():
@@ -182,7 +183,7 @@ def main():
                 row = row_of(options, engine, url, workload, seed)
                 store(options.results, row)
                 print(*row.values(), flush=True)
-    print_table(options.results)
+    print(limits(options.results))
 
 
 if __name__ == "__main__":

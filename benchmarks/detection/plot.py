@@ -9,7 +9,7 @@ from tests.support.models import ROOT
 
 from .tables import settings
 
-SHOWN = "pythia-14m, float16, GPU"
+SHOWN = "pythia-14m, float16, CPU"
 
 
 def our_curve(setting):
@@ -27,17 +27,18 @@ def our_curve(setting):
 def main():
     """Plot faults caught against tokens for each method, and write docs/detection.svg."""
     setting = next(stored for stored in settings() if stored.name == SHOWN)
-    faults, harmless = len(setting.of("fault")), len(setting.of("harmless"))
+    faults = len(setting.of("fault"))
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "detection", "font.size": 10}
     figure, axes = plt.subplots(figsize=(7.5, 4.2), layout="constrained")
 
     def label(method):
         """Return a method's legend entry, with its count of false alarms."""
-        return f"{method}: {len(setting.alarms('harmless', method))} of {harmless} false alarms"
+        alarms, tried = setting.alarms("harmless", method), setting.tried("harmless", method)
+        return f"{method}: {len(alarms)} of {len(tried)} false alarms"
 
     tokens, caught = our_curve(setting)
     axes.plot(tokens, caught, "o-", label=label("ours"))
-    for text, index in (("short", 0), ("all suites", -1)):
+    for text, index in (("drift", 0), ("all suites", -1)):
         axes.annotate(text, (tokens[index], caught[index]), (6, -12), textcoords="offset points")
     for method, marker in zip(setting.methods[1:], "s^vD", strict=False):
         place = setting.healthy[method]["tokens"], len(setting.alarms("fault", method))

@@ -37,14 +37,19 @@ class Setting:
             and not (kind == "harmless" and row["methods"]["ours"]["trials"][0][4] == _NAN)
         }
 
+    def tried(self, kind, method):
+        """Return the names of the cases of this kind on which a method was run."""
+        return [name for name, outcomes in self.of(kind).items() if method in outcomes]
+
     def alarms(self, kind, method):
         """Return the names of the cases of this kind on which a method raised an alarm."""
-        return [name for name, outcomes in self.of(kind).items() if outcomes[method]["alarm"]]
+        outcomes = self.of(kind)
+        return [name for name in self.tried(kind, method) if outcomes[name][method]["alarm"]]
 
     @property
     def methods(self):
-        """The methods that were run on every fault."""
-        return [m for m in METHODS if all(m in outcomes for outcomes in self.of("fault").values())]
+        """The methods that were run on some fault."""
+        return [method for method in METHODS if self.tried("fault", method)]
 
     @property
     def healthy(self):
@@ -66,11 +71,10 @@ def _with_rouge(rows, rouge_rows):
 
 def settings(folder=RESULTS):
     """Return the stored rows, grouped by model, precision and device."""
-    rows_by_name = {}
+    # The ROUGE test is too slow for a CPU, so the GPU's outcome serves for both devices.
+    rouge_rows, rows_by_name = read_rows(folder / "cuda-rouge.jsonl"), {}
     for device, word in (("cpu", "CPU"), ("cuda", "GPU")):
-        rows = _with_rouge(
-            read_rows(folder / f"{device}.jsonl"), read_rows(folder / f"{device}-rouge.jsonl")
-        )
+        rows = _with_rouge(read_rows(folder / f"{device}.jsonl"), rouge_rows)
         for row in sorted(rows, key=lambda r: ("random" in r["model"], r["model"].lower())):
             rows_by_name.setdefault(f"{row['model']}, {row['dtype']}, {word}", []).append(row)
     return [Setting(name, rows) for name, rows in rows_by_name.items()]
@@ -82,51 +86,16 @@ def table(headings, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def cost(tokens, seconds):
-    """Return a number of tokens and of seconds as one cell of a table."""
-    return f"{tokens:,}; {seconds:.1f} s"
-
-
-def detection(all_settings):
-    """Return the table of faults caught and false alarms, by setting and method."""
+def detection(setting):
+    """Return the table of each method's caught faults, false alarms and cost in one setting."""
     rows = []
-    for setting in all_settings:
-        cells = [
-            f"{len(setting.alarms('fault', m))} ({len(setting.alarms('harmless', m))})"
-            if m in setting.methods
-            else "-"
-            for m in METHODS
-        ]
-        rows.append(
-            [setting.name, f"{len(setting.of('fault'))} ({len(setting.of('harmless'))})", *cells]
+    for method in setting.methods:
+        shares = (
+            f"{len(setting.alarms(kind, method))} of {len(setting.tried(kind, method))}"
+            for kind in ("fault", "harmless")
         )
-    return table(["Model", "Faults (harmless)", *METHODS], rows)
-
-
-def costs(all_settings):
-    """Return the table of each method's tokens and seconds on a healthy engine.
-
-    The seconds are those of the quickest like run, as jobs shared a machine.
-    """
-    rows = []
-    for setting in all_settings:
-        runs = [*setting.of("fault").values(), *setting.of("harmless").values()]
-        passed = [trial for run in runs for trial in run["ours"]["trials"] if trial[1] == "passed"]
-        suites = [
-            (tokens, min([seconds, *(trial[3] for trial in passed if trial[0] == name)]))
-            for name, _, tokens, seconds, *_ in setting.healthy["ours"]["trials"]
-        ]
-        cells = [
-            cost(*suites[0]),
-            cost(*map(sum, zip(*suites, strict=True))) if len(suites) > 1 else "-",
-        ]
-        for method in ("top 5", "ROUGE"):
-            tokens = setting.healthy.get(method, {}).get("tokens")
-            alike = [run[method] for run in runs if tokens and "tokens" in run[method]]
-            times = [run["seconds"] for run in alike if run["tokens"] >= 0.9 * tokens]
-            cells.append(cost(tokens, min(times)) if tokens else "-")
-        rows.append([setting.name, *cells])
-    return table(["Model", "`short`", "All our suites", "Each text method", "ROUGE"], rows)
+        rows.append([method, *shares, f"{setting.healthy[method]['tokens']:,}"])
+    return table([setting.name, "Faults caught", "False alarms", "Tokens for a pass"], rows)
 
 
 def misses(all_settings):
@@ -158,7 +127,7 @@ def catalogue():
 def tables(folder=RESULTS):
     """Return all the Markdown tables of the detection benchmark."""
     stored = settings(folder)
-    return [detection(stored), costs(stored), misses(stored), catalogue()]
+    return [*map(detection, stored), misses(stored), catalogue()]
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ METHODS = {
     "ROUGE": "TensorRT-LLM's ROUGE test: 512 articles",
     "GSM8K": "lm-eval's GSM8K: 1,319 problems",
 }
+_NOT_MEASURED = "not measured"
 
 
 def _latest(rows, **keys):
@@ -37,13 +38,17 @@ def targets(rows):
     """Return the table of the runs that have a target."""
     lines = []
     for work, (words, target) in TARGETS.items():
-        row = _latest(rows, work=work)
-        seconds = row.get("oracle in all") or row["seconds"]
-        lines.append([words, f"{seconds:.1f} s", f"{target:g} s: {_met(seconds <= target)}"])
+        if row := _latest(rows, work=work):
+            seconds = row.get("oracle in all") or row["seconds"]
+            lines.append([words, f"{seconds:.1f} s", f"{target:g} s: {_met(seconds <= target)}"])
+        else:
+            lines.append([words, _NOT_MEASURED, f"{target:g} s"])
     for source in ("disk", "memory"):
         row = _latest(rows, work="export", device="cuda", **{"from": source})
+        if not row:
+            continue
         ratio = row["seconds"] / row["read seconds"]
-        words = f"Comparing that export's tensors, against reading both checkpoints from {source}"
+        words = f"Comparing the FP8 export's tensors, against reading both models from {source}"
         figure = f"{ratio:.1f} times: {row['seconds']:.2f} s and {row['read seconds']:.2f} s"
         lines.append([words, figure, f"{EXPORT_TARGET} times: {_met(ratio <= EXPORT_TARGET)}"])
     return table(("Work", "Figure", "Target"), lines)
@@ -51,14 +56,17 @@ def targets(rows):
 
 def verdicts(rows):
     """Return the table of each method's time to a verdict on one server."""
-    seconds = {name: _latest(rows, work="verdicts", method=name)["seconds"] for name in METHODS}
-    quicker = min(seconds["ROUGE"], seconds["GSM8K"])
+    seconds = {row["method"]: row["seconds"] for row in rows if row["work"] == "verdicts"}
+    quicker = min(time for name, time in seconds.items() if name not in LEAST_RATIOS)
     lines = []
     for name, words in METHODS.items():
+        if name not in seconds:
+            lines.append([words, _NOT_MEASURED, "-", "-"])
+            continue
         ratio, target = quicker / seconds[name], LEAST_RATIOS.get(name)
         judged = [f"{ratio:.1f}", f"{target}: {_met(ratio >= target)}"] if target else ["-", "-"]
         lines.append([words, f"{seconds[name]:.1f} s", *judged])
-    return table(("Method", "Time", "Times as quick as the quicker other", "Target"), lines)
+    return table(("Method", "Time", "Speed-up over the quicker task score", "Target"), lines)
 
 
 def _cell(row):
@@ -86,8 +94,8 @@ def sizes(rows):
 
 def tables():
     """Return all the Markdown tables of whole runs."""
-    rows = read_rows(RESULTS / "whole-runs.jsonl")
-    return [targets(rows), verdicts(rows), *sizes(read_rows(RESULTS / "sizes.jsonl"))]
+    rows, sized = read_rows(RESULTS / "whole-runs.jsonl"), read_rows(RESULTS / "sizes.jsonl")
+    return [targets(rows), verdicts(rows), *(sizes(sized) if sized else ())]
 
 
 if __name__ == "__main__":

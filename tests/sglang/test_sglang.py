@@ -149,23 +149,6 @@ def test_a_wrong_rope_base_and_another_template_are_named(run, replayed, smollm,
         assert audit["status"] == "regression"
 
 
-def test_adapters_pass_and_other_weights_under_a_name_fail(run, replayed, smollm, project):
-    right, wrong = (vllm.adapter_settings(project.folder, name) for name in ("ferries", "trains"))
-    flags = ["--enable-lora", "--max-loras-per-batch", 3, "--max-lora-rank", 64, "--lora-paths"]
-    flags += [f"{name}={project.folder / name}" for name in ("ferries", "trains")]
-    with started(smollm, *FEW_GRAPHS, *flags) as server:
-        with replayed("adapters", server) as url:
-            healthy = run(url, [{"lora": right}])
-            [swapped] = run(url, [{"lora": wrong}]).values()
-        if IS_LIVE:
-            loaded_for_the_run = run(server, ["lora"])
-    assert_passed(healthy, "lora-mixed")
-    assert swapped["status"] == "regression"
-    assert "adapter ferries" in swapped["data"]["pattern"]
-    if IS_LIVE:
-        assert_passed(loaded_for_the_run, "lora-mixed", "lora-switching", "lora-eviction")
-
-
 def test_its_tool_parser_passes_and_a_missing_reasoning_parser_is_named(run, replayed, tmp_path):
     model = chat_model.write(tmp_path / "model")
     with (
@@ -187,7 +170,21 @@ def test_both_parsers_pass(run, replayed, tmp_path):
     assert [*chat["data"]["parts"].values()] == ["held"] * 8, said(chat)
 
 
-if IS_LIVE:  # These have too many replies to keep.
+if IS_LIVE:  # No replies are kept for these.
+
+    def test_adapters_pass_and_other_weights_under_a_name_fail(run, smollm, project):
+        names = "ferries", "trains"
+        right, wrong = (vllm.adapter_settings(project.folder, name) for name in names)
+        flags = ["--enable-lora", "--max-loras-per-batch", 3, "--max-lora-rank", 64, "--lora-paths"]
+        flags += [f"{name}={project.folder / name}" for name in names]
+        with started(smollm, *FEW_GRAPHS, *flags) as url:
+            healthy = run(url, [{"lora": right}])
+            [swapped] = run(url, [{"lora": wrong}]).values()
+            loaded_for_the_run = run(url, ["lora"])
+        assert_passed(healthy, "lora-mixed")
+        assert swapped["status"] == "regression"
+        assert "adapter ferries" in swapped["data"]["pattern"]
+        assert_passed(loaded_for_the_run, "lora-mixed", "lora-switching", "lora-eviction")
 
     def test_speculation_keeps_the_output_and_reports_its_gain(run, smollm):
         with started(smollm, *FEW_GRAPHS, "--speculative-algorithm", "NGRAM") as url:

@@ -1,4 +1,4 @@
-"""What only the real CUDA build can show: exports, scored tasks and a mixture of experts."""
+"""What runs only on the real CUDA build: exports, adapters, scored tasks and a mixture."""
 
 import json
 from itertools import product
@@ -6,7 +6,7 @@ from statistics import fmean
 
 import pytest
 
-from tests.support import exports, models
+from tests.support import exports, models, vllm
 
 from ..runs import assert_passed
 from . import stored_checkpoints
@@ -27,6 +27,25 @@ def test_an_export_passes_its_default_suites_with_no_baseline(run, smollm, recip
         stored_checkpoints.record(recipe, run, url, checkpoint=str(export))
         results = run(url, None, checkpoint=str(export))
     assert_passed(results, "export", "export-cost", "short", "audit")
+
+
+def adapter_server(smollm, folder):
+    """Return a context that gives the URL of a server with the two adapters in `folder`."""
+    modules = [f"{name}={folder / name}" for name in ("ferries", "trains")]
+    flags = "--enable-lora", "--max-loras", 3, "--lora-modules", *modules
+    return running(command(smollm, *GRAPHS, *flags))
+
+
+def test_adapters_pass_and_other_weights_under_a_name_fail(run, smollm, project):
+    right, wrong = (vllm.adapter_settings(project.folder, name) for name in ("ferries", "trains"))
+    with adapter_server(smollm, project.folder) as [url]:
+        healthy = run(url, [{"lora": right}])
+        [swapped] = run(url, [{"lora": wrong}]).values()
+        loaded_for_the_run = run(url, ["lora"])
+    assert_passed(healthy, "lora-mixed")
+    assert swapped["status"] == "regression"
+    assert "adapter ferries" in swapped["data"]["pattern"]
+    assert_passed(loaded_for_the_run, "lora-mixed", "lora-switching", "lora-eviction")
 
 
 def write_harness_tasks(project):
@@ -68,6 +87,7 @@ def test_the_scored_tasks_pass(run, smollm, project):
     suites = [
         "summarization",
         {"cnn_dailymail": {"samples": ARTICLES}},
+        {"mmlu": {"samples": 384}},
         {"passkey": {"lines": 8, "max_new_tokens": 8}},
         "perplexity",
         {"custom": {"file": "./counting.jsonl", "scorer": "starts_with", "max_new_tokens": 3}},
@@ -81,6 +101,9 @@ def test_the_scored_tasks_pass(run, smollm, project):
         project.write("cnn_dailymail.yaml", {models.SMOLLM: [entry]})
         aggregate = {"aggregate": {"file": "cnn_dailymail.yaml", "own_data": True}}
         results |= run(url, [aggregate], *DATASETS)
+    # The model scores no better than chance on MMLU, so that check must not claim a pass.
+    mmlu = results.pop("mmlu")
+    assert [finding["rule"] for finding in mmlu["data"]["findings"]] == ["unfailable"]
     tasks = ["summarization", "cnn_dailymail", "passkey", "perplexity", "custom-counting"]
     tasks += ["lm_eval-next_choice", "lm_eval-next_text", "aggregate-cnn_dailymail"]
     assert_passed(results, *tasks)
@@ -104,12 +127,6 @@ def test_a_mixture_of_experts_passes(run, granite):
     stored_checkpoints.record(stored_checkpoints.MIXTURE, run, granite, GRANITE_MEMORY, **GRANITE)
     results = run(granite, ["drift", "audit"], GRANITE_MEMORY, **GRANITE)
     assert_passed(results, "short", "audit")
-
-
-def test_the_mixture_passes_mmlu(run, granite):
-    """SmolLM2 scores no better than chance here, so its check could not fail."""
-    suites = [{"mmlu": {"samples": 640}}]
-    assert_passed(run(granite, suites, *DATASETS, GRANITE_MEMORY, **GRANITE), "mmlu")
 
 
 def test_the_mixture_passes_gsm8k(run, granite):

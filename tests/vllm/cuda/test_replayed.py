@@ -8,7 +8,6 @@ import json
 
 import pytest
 
-from tests.support import vllm
 from tests.support.openai_servers import serving
 from tests.support.replies import Gateway
 
@@ -90,23 +89,6 @@ def test_fp8_at_load_passes_only_if_it_is_declared(run, replayed, smollm):
     if IS_LIVE:
         assert undeclared["data"]["fault"] == "fp8-weights"
         assert_passed(audit, "audit")
-
-
-def test_adapters_pass_and_other_weights_under_a_name_fail(run, replayed, smollm, project):
-    right, wrong = (vllm.adapter_settings(project.folder, name) for name in ("ferries", "trains"))
-    modules = [f"{name}={project.folder / name}" for name in ("ferries", "trains")]
-    flags = "--enable-lora", "--max-loras", 3, "--lora-modules", *modules
-    with running(command(smollm, *GRAPHS, *flags)) as [server]:
-        with replayed("adapters", server) as url:
-            healthy = run(url, [{"lora": right}])
-            [swapped] = run(url, [{"lora": wrong}]).values()
-        if IS_LIVE:
-            loaded_for_the_run = run(server, ["lora"])
-    assert_passed(healthy, "lora-mixed")
-    assert swapped["status"] == "regression"
-    assert "adapter ferries" in swapped["data"]["pattern"]
-    if IS_LIVE:
-        assert_passed(loaded_for_the_run, "lora-mixed", "lora-switching", "lora-eviction")
 
 
 def test_speculation_passes_until_it_loses_its_gain(run, replayed, smollm):
