@@ -22,8 +22,8 @@ class Bug:
         tokenizer: The model whose tokenizer goes with random weights.
         config: Changes to the model's config.json. None removes a key.
         tokenizer_config: The same for its tokenizer_config.json.
-        otherwise: A check that shows the bug if the default suites do not, as its `dtype`, or its
-            `suite` and `settings`. It proves that a missed bug was reproduced.
+        otherwise: Another check to try on a bug that the default suites miss, as its `dtype`, or
+            its `suite` and `settings`.
     """
 
     name: str

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..detection.tables import read_rows, table
-from .catalogue import BUGS
+from .catalogue import BUGS, RELEASES
 
 RESULTS = Path(__file__).parent / "results.jsonl"
 DEFAULT, OTHERWISE, TOP_FIVE, ROUGE = "default suites", "otherwise", "top 5", "ROUGE"
@@ -25,17 +25,15 @@ class Outcomes:
         """Return whether a method failed one of the releases, or None if it did not run."""
         return self.rows.get((release, method), {}).get("alarm")
 
-    def fixed_passes(self, method=DEFAULT):
-        """Return whether the fixed release passed a check of ours. An inconclusive one did not."""
-        return self.rows.get(("fixed", method), {}).get("status") == "passed"
+    @property
+    def fixed_passes(self):
+        """Whether the fixed release passed the default suites. An inconclusive check did not."""
+        return self.rows["fixed", DEFAULT]["status"] == "passed"
 
     @property
-    def is_reproduced(self):
-        """Whether some check of ours fails the broken release and passes the fixed one."""
-        return any(
-            self.alarm("broken", method) and self.fixed_passes(method)
-            for method in (DEFAULT, OTHERWISE)
-        )
+    def has_run(self):
+        """Whether the default suites have judged both releases."""
+        return all((release, DEFAULT) in self.rows for release in RELEASES)
 
     @property
     def naming(self):
@@ -46,10 +44,10 @@ class Outcomes:
         return "yes" if named == self.bug.cause else "wrongly"
 
 
-def reproduced():
-    """Return the outcomes of the bugs that the stored rows reproduce. No other bug is counted."""
+def judged():
+    """Return the outcomes of every bug that has run, whether or not any method caught it."""
     rows = read_rows(RESULTS)
-    return [bug for bug in (Outcomes(bug, rows) for bug in BUGS.values()) if bug.is_reproduced]
+    return [bug for bug in (Outcomes(bug, rows) for bug in BUGS.values()) if bug.has_run]
 
 
 def _count(alarms):
@@ -60,7 +58,7 @@ def _count(alarms):
 
 def totals():
     """Return the table of how many bugs each method caught and named, and of its false alarms."""
-    bugs = reproduced()
+    bugs = judged()
     lines = []
     for method in (DEFAULT, TOP_FIVE, ROUGE):
         caught = _count(bug.alarm("broken", method) for bug in bugs)
@@ -86,7 +84,7 @@ def _caught(outcomes, method):
 def by_bug():
     """Return the table of every bug, with its report, releases, model and each method's outcome."""
     lines = []
-    for outcomes in reproduced():
+    for outcomes in judged():
         bug = outcomes.bug
         rouge = _caught(outcomes, ROUGE)
         if row := outcomes.rows.get(("broken", ROUGE)):
@@ -98,7 +96,7 @@ def by_bug():
                 f"{bug.weights or 'random'}, {bug.dtype}",
                 _caught(outcomes, DEFAULT),
                 outcomes.naming,
-                "passes" if outcomes.fixed_passes() else "**does not pass**",
+                "passes" if outcomes.fixed_passes else "**does not pass**",
                 _caught(outcomes, TOP_FIVE),
                 rouge,
             ]
