@@ -9,10 +9,13 @@ from string import Template
 import pytest
 
 import pytest_trtllm
-from benchmarks import false_alarms
+from benchmarks import false_alarms, workloads
 from benchmarks.audit import tables as audit_tables
 from benchmarks.detection import tables as detection
 from benchmarks.direction import tables as direction
+from benchmarks.media import table as media
+from benchmarks.real_bugs import tables as real_bugs
+from benchmarks.whole_runs import tables as whole_runs
 from pytest_trtllm.gates import baseline_rules
 from pytest_trtllm.plugin import options
 from pytest_trtllm.tasks.audit import rules as audit
@@ -103,11 +106,11 @@ def test_links_and_flags_exist(page):
 
 def test_the_benchmarks_tables_are_those_of_the_stored_rows():
     page = "".join(one.read_text(encoding="utf-8") for one in (*PAGES, MORE_FIGURES))
-    of_detection, of_direction = list(detection.tables()), list(direction.tables())
-    assert of_detection
-    assert of_direction
-    tables = *of_detection, *of_direction, *audit_tables.tables()
-    assert [table for table in (*tables, *false_alarms.tables()) if table not in page] == []
+    tables = [media.verdicts(), workloads.limits()]
+    for benchmark in (detection, direction, audit_tables, real_bugs, whole_runs, false_alarms):
+        assert benchmark.tables()
+        tables += benchmark.tables()
+    assert [table for table in tables if table not in page] == []
 
 
 @pytest.mark.parametrize(
