@@ -12,8 +12,16 @@ import shutil
 import httpx
 import pytest
 
-from tests.support import chat_model, exports, vllm
-from tests.vllm.runs import Runs, assert_passed, broken, said, statuses
+from tests.support import chat_model, exports
+from tests.vllm.runs import (
+    Runs,
+    assert_adapters_are_judged,
+    assert_passed,
+    broken,
+    named_adapters,
+    said,
+    statuses,
+)
 
 from .servers import FEW_GRAPHS, HERE, IS_LIVE, IS_RECORDING, recorded, started
 
@@ -173,18 +181,9 @@ def test_both_parsers_pass(run, replayed, tmp_path):
 if IS_LIVE:  # No replies are kept for these.
 
     def test_adapters_pass_and_other_weights_under_a_name_fail(run, smollm, project):
-        names = "ferries", "trains"
-        right, wrong = (vllm.adapter_settings(project.folder, name) for name in names)
-        flags = ["--enable-lora", "--max-loras-per-batch", 3, "--max-lora-rank", 64, "--lora-paths"]
-        flags += [f"{name}={project.folder / name}" for name in names]
-        with started(smollm, *FEW_GRAPHS, *flags) as url:
-            healthy = run(url, [{"lora": right}])
-            [swapped] = run(url, [{"lora": wrong}]).values()
-            loaded_for_the_run = run(url, ["lora"])
-        assert_passed(healthy, "lora-mixed")
-        assert swapped["status"] == "regression"
-        assert "adapter ferries" in swapped["data"]["pattern"]
-        assert_passed(loaded_for_the_run, "lora-mixed", "lora-switching", "lora-eviction")
+        flags = "--enable-lora", "--max-loras-per-batch", 3, "--max-lora-rank", 64, "--lora-paths"
+        with started(smollm, *FEW_GRAPHS, *flags, *named_adapters(project.folder)) as url:
+            assert_adapters_are_judged(run, url)
 
     def test_speculation_keeps_the_output_and_reports_its_gain(run, smollm):
         with started(smollm, *FEW_GRAPHS, "--speculative-algorithm", "NGRAM") as url:

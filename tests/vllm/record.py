@@ -27,7 +27,10 @@ def main(scratch):
         deployment = replace(deployment, spec=task.spec_for(deployment.spec))
         key = key_of(model, name, task.bind(context_of(deployment)))
         if key and not references.find(key):
-            print(references.save(key, Bench(model, task, dtypes=[dtype]).reference), flush=True)
+            reference = Bench(model, task, dtypes=[dtype]).reference
+            # A reference that lists no floors counts as having tried all, and would gain none.
+            reference = replace(reference, provenance={"floors": [dtype]})
+            print(references.save(key, reference), flush=True)
 
 
 if __name__ == "__main__":

@@ -70,3 +70,23 @@ def assert_passed(results, *tasks):
     failures = [result for result in results.values() if result["status"] not in _PASSES]
     assert not failures, "\n\n".join(map(said, failures))
     assert sorted(results) == sorted(tasks), sorted(results)
+
+
+def named_adapters(folder):
+    """Write two adapters into the folder, and return them as NAME=PATH for a server's flags."""
+    vllm.adapter_settings(folder)
+    return [f"{name}={folder / name}" for name in ("ferries", "trains")]
+
+
+def assert_adapters_are_judged(run, url):
+    """Assert that a server of `named_adapters` passes, and fails if one is taken for the other."""
+    right, wrong = (
+        vllm.adapter_settings(run.project.folder, name) for name in ("ferries", "trains")
+    )
+    healthy = run(url, [{"lora": right}])
+    [swapped] = run(url, [{"lora": wrong}]).values()
+    loaded_for_the_run = run(url, ["lora"])
+    assert_passed(healthy, "lora-mixed")
+    assert swapped["status"] == "regression"
+    assert "adapter ferries" in swapped["data"]["pattern"]
+    assert_passed(loaded_for_the_run, "lora-mixed", "lora-switching", "lora-eviction")

@@ -6,9 +6,9 @@ from statistics import fmean
 
 import pytest
 
-from tests.support import exports, models, vllm
+from tests.support import exports, models
 
-from ..runs import assert_passed
+from ..runs import assert_adapters_are_judged, assert_passed, named_adapters
 from . import stored_checkpoints
 from .servers import GRAPHS, command, running
 from .stored_checkpoints import GRANITE
@@ -29,23 +29,10 @@ def test_an_export_passes_its_default_suites_with_no_baseline(run, smollm, recip
     assert_passed(results, "export", "export-cost", "short", "audit")
 
 
-def adapter_server(smollm, folder):
-    """Return a context that gives the URL of a server with the two adapters in `folder`."""
-    modules = [f"{name}={folder / name}" for name in ("ferries", "trains")]
-    flags = "--enable-lora", "--max-loras", 3, "--lora-modules", *modules
-    return running(command(smollm, *GRAPHS, *flags))
-
-
 def test_adapters_pass_and_other_weights_under_a_name_fail(run, smollm, project):
-    right, wrong = (vllm.adapter_settings(project.folder, name) for name in ("ferries", "trains"))
-    with adapter_server(smollm, project.folder) as [url]:
-        healthy = run(url, [{"lora": right}])
-        [swapped] = run(url, [{"lora": wrong}]).values()
-        loaded_for_the_run = run(url, ["lora"])
-    assert_passed(healthy, "lora-mixed")
-    assert swapped["status"] == "regression"
-    assert "adapter ferries" in swapped["data"]["pattern"]
-    assert_passed(loaded_for_the_run, "lora-mixed", "lora-switching", "lora-eviction")
+    flags = "--enable-lora", "--max-loras", 3, "--lora-modules", *named_adapters(project.folder)
+    with running(command(smollm, *GRAPHS, *flags)) as [url]:
+        assert_adapters_are_judged(run, url)
 
 
 def write_harness_tasks(project):
