@@ -47,8 +47,8 @@ def caught():
         right = sum(row["named"] == PROBE_OF.get(row["name"]) for row in named)
         shares = [_share(counted), *map(_share, kinds), _share(counted, "by size")]
         lines.append([name, *shares, f"{right} of {len(named)}"])
-    headings = ["Model", "Caught", "With a probe", "With none", "No signatures", "Named rightly"]
-    return table(headings, lines)
+    headings = ["Model", "Caught", "Kinds with a probe", "Other kinds", "By size alone"]
+    return table([*headings, "Named rightly"], lines)
 
 
 def missed():

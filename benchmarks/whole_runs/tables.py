@@ -48,10 +48,11 @@ def targets(rows):
         if not row:
             continue
         ratio = row["seconds"] / row["read seconds"]
-        words = f"Comparing the FP8 export's tensors, against reading both models from {source}"
-        figure = f"{ratio:.1f} times: {row['seconds']:.2f} s and {row['read seconds']:.2f} s"
-        lines.append([words, figure, f"{EXPORT_TARGET} times: {_met(ratio <= EXPORT_TARGET)}"])
-    return table(("Work", "Figure", "Target"), lines)
+        words = f"Comparing the FP8 export's tensors with the original's, from {source}"
+        most = f"{EXPORT_TARGET * row['read seconds']:.2f} s"
+        target = f"{most}, or {EXPORT_TARGET} times reading both: {_met(ratio <= EXPORT_TARGET)}"
+        lines.append([words, f"{row['seconds']:.2f} s", target])
+    return table(("Work", "Time", "Target"), lines)
 
 
 def verdicts(rows):
@@ -61,12 +62,14 @@ def verdicts(rows):
     lines = []
     for name, words in METHODS.items():
         if name not in seconds:
-            lines.append([words, _NOT_MEASURED, "-", "-"])
+            lines.append([words, _NOT_MEASURED, "-"])
             continue
-        ratio, target = quicker / seconds[name], LEAST_RATIOS.get(name)
-        judged = [f"{ratio:.1f}", f"{target}: {_met(ratio >= target)}"] if target else ["-", "-"]
-        lines.append([words, f"{seconds[name]:.1f} s", *judged])
-    return table(("Method", "Time", "Speed-up over the quicker task score", "Target"), lines)
+        target = "-"
+        if name in LEAST_RATIOS:
+            most = quicker / LEAST_RATIOS[name]
+            target = f"{most:.1f} s: {_met(seconds[name] <= most)}"
+        lines.append([words, f"{seconds[name]:.1f} s", target])
+    return table(("Method", "Time", "Target"), lines)
 
 
 def _cell(row):

@@ -75,7 +75,7 @@ def report(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     outcome = "FAILED" if run.failed else "passed"
     if run.limits:
         outcome += f" with {run_status.limits_text(run)}"
-    totals = f"{counted(len(jobs), 'job')}, {counted(len(run.planned), 'planned test')}"
+    totals = f"read {counted(len(jobs), 'job')} for {counted(len(run.planned), 'planned test')}"
     print(one_line(f"{outcome}: {totals}"))
     return int(run.failed)
 

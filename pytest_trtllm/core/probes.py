@@ -14,6 +14,9 @@ from dataclasses import dataclass
 _MAX_EXPONENT = 300
 # The confidence of the interval that is given with a fault's size.
 CONFIDENCE = 0.95
+# A fault that just reaches a check's limit on average fails only half of the time, and robust
+# weights understate it. This many times that size fails nearly always.
+POWER_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
@@ -93,14 +96,17 @@ class Probe:
         fewest, most = round(size - margin), round(size + margin)
         return sentence if fewest == most else f"{sentence} ({interval} {fewest:+d} to {most:+d})"
 
-    def seen(self, size: float) -> str | None:
+    def seen(self, limit: float) -> str | None:
         """Return words for the smallest such fault that a passed check would have detected.
 
-        `size` is the size at which it would have failed, and an example is "RoPE base 2%". None
+        `limit` is the fitted size above which it fails, and an example is "RoPE base 2%". None
         means that even a whole discrete fault, or a hundredfold error, might have gone unnoticed.
         """
+        size = POWER_MARGIN * limit
         if self.fault:
-            return self.title if size <= 1 and not self.partial else None
+            if size > 1 or self.partial:
+                return None
+            return f"a shift by {self.title}" if self.counts_tokens else self.title
         error = abs(self.implied_value(1.0, size) - 1)
         return f"{self.title} {rounded_text(100 * error, 2)}%" if error < 100 else None
 

@@ -141,5 +141,5 @@ def judge(all_parts: Mapping[str, SubCheck], leave_out: Sequence[str] = ()) -> l
     shown = _describe_count(parts), "-"
     if unchecked := len(_names_with_status(parts, UNCHECKED)):
         # "10 of 12 parts held" would read as two failures in a row that passed.
-        shown = f"{len(_names_with_status(parts, HELD))} held, {unchecked} not checked", "-"
+        shown = f"{len(_names_with_status(parts, HELD))} passed, {unchecked} not checked", "-"
     return [*apply(RULES, parts), Finding("", lines, data=stats.to_data(), shown=shown)]

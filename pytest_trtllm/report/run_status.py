@@ -77,11 +77,12 @@ def _basic_status(run: RunResults) -> RunStatus:
             "INCOMPLETE",
             "This run is still going, was cut short, or lacks some of its jobs. It is not a pass.",
         )
-    if run.empty:
+    if run.empty and not run.has_failing_result:
         return RunStatus(
             "bad",
             "NOTHING COMPARED",
-            "Accuracy tests were asked for, but none compared anything, so the run fails.",
+            "Accuracy tests were asked for, but none compared anything, so the run fails. "
+            "A check that is skipped or waived does not count.",
         )
     counts = run.counts
     sentences = []

@@ -92,7 +92,8 @@ def _replacement_notices(name: str, run: CheckRun) -> list[Finding]:
         return []
     if replaced.facts.get("reference") in run.inputs.reference.checksums:
         verdict = replace(run, inputs=replace(run.inputs, baseline=replaced)).verdict()
-        comparison = f"against which this run's verdict is {verdict.status}: {verdict.summary}"
+        comparison = f"by which this run would be judged as follows ({verdict.status}): "
+        comparison += verdict.summary
     else:
         comparison = "which was of another recording of the reference"
     date = replaced.provenance.get("date", "an unknown date")

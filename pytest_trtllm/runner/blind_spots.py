@@ -26,7 +26,7 @@ _FAULTS_BY_SUITE = {
 }
 _SUITES_OF_ENCODER_DECODERS = ("drift", "audit")
 _NUMERICAL_GATES = ("drift", "audit")
-_FINER_DTYPE = "the same, in a finer dtype"
+_FINER_DTYPE = "a run in a finer dtype"
 _IMAGES = BlindSpot("any fault in reading images", "drift or audit, with images")
 
 

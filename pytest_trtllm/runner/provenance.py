@@ -106,7 +106,7 @@ def describe_changes(what: str, then: Mapping[str, Any], now: Mapping[str, Any])
         lines = changes(
             _options_and_shared_versions(then, now), _options_and_shared_versions(now, then)
         )
-        heading = f"this engine differs from the oracle that recorded the {title} in:"
+        heading = f"differences from the oracle that recorded the {title}:"
         return [redacted(heading), *(f"  {line}" for line in lines)] if lines else []
     lines = changes(then, now)
     if not lines:

@@ -40,5 +40,8 @@ def test_the_tutorial_and_the_first_gate_go_as_their_pages_say(project, pythia):
         assert verdict in TUTORIAL
         run(command, code, verdict)
     assert (project.folder / "failed/report.html").exists()
+    # With so few prompts a RoPE base that is 10% off passes, so the pass must not claim to see one.
+    claim = re.search(r"RoPE base ([\d.]+)%", (project.folder / "report/results.json").read_text())
+    assert float(claim[1]) > 10
     run(selfcheck, 0, "1 of 1 faults caught")
     assert len(json.loads(run(matrix, 0, "include").text)["include"]) == 1

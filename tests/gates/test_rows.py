@@ -54,7 +54,7 @@ def test_a_checklists_row_counts_the_parts_that_its_rule_objects_to():
     verdict = decide("checklist", checklist.judge(parts))
     assert tuple(verdict.data["shown"]) == ("1 of 2 parts broken", "0")
     parts["b"] = checklist.SubCheck(checklist.UNCHECKED, "", required=False)
-    assert decide("checklist", checklist.judge(parts)).data["shown"][0] == "1 held, 1 not checked"
+    assert decide("checklist", checklist.judge(parts)).data["shown"][0] == "1 passed, 1 not checked"
 
 
 def test_a_similarity_just_under_the_threshold_does_not_read_as_equal_to_it():

@@ -19,7 +19,7 @@ from .samples import result_of, run_of
 from .test_caveats import reports
 
 DRIFT, AUDIT = Drift(["a"]), Audit(["a"])
-FINER = "the same, in a finer dtype"
+FINER = "a run in a finer dtype"
 
 
 def checked(task, model="m", ratio=1, dtype="float16", encoder_decoder=False, notes=()):

@@ -20,7 +20,7 @@ def test_the_references_own_precision_is_no_change():
     then = {"oracle": "transformers", "precision": "float32"}
     now = {"precision": "bfloat16", "driver": None, "options": {"tp": 2}}
     assert describe_changes("reference", then, now) == [
-        "this engine differs from the oracle that recorded the reference in:",
+        "differences from the oracle that recorded the reference:",
         "  tp: unset -> 2",
     ]
 

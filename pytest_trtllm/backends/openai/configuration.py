@@ -49,7 +49,7 @@ def contradictions(deployment: Deployment, report: ServerReport) -> list[str]:
         reported = report[setting]
         sentences.append(
             f"{setting} is {getattr(spec, setting) or 'not set'}, but {reported.route} "
-            f"reports {reported.value or 'none'}"
+            f"reports {reported.value or 'that it is not set'}"
         )
     return sentences
 

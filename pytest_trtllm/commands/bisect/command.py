@@ -160,13 +160,13 @@ class Bisection:
             raise Unsupported(f"a script drives only a language model, not {KIND_NAMES[kind]}")
         about = [f"{self.name}: {first_line(trial.message)}", *conclusion]
         if not trial.evidence and trial.recording and trial.recording.has_read_images:
-            raise Unsupported("a script sends no images, and it does not stand out on text alone")
+            raise Unsupported("a script sends no images, and the failure needs them")
         if not trial.evidence:
             self._print("Looking for the failure in the logprobs of the same prompts.")
             trial = self.runner.run_as_drift(trial) or trial
         if not trial.evidence or not trial.loaded:
             raise Unsupported(
-                "it does not stand out in plain greedy requests, which a script sends"
+                "a script sends plain greedy requests, and the failure does not stand out in those"
             )
         loaded, request_log = trial.loaded, self.runner.task.request_log
         return build_script(loaded.deployment, loaded.info, trial.evidence, about, request_log)

@@ -17,6 +17,9 @@ from ...core.spec import LLMSpec, short_name
 from ...formats.checkpoints import with_checkpoint
 from ...report.redaction import redacted
 
+# Without its checkpoint, a row runs the original model, which is not derived from anything.
+_NO_CHECKPOINT: dict[str, Any] = {"checkpoint": None, "derived": False}
+
 
 def with_only(spec: LLMSpec, features: Sequence[Feature], enabled: Collection[str]) -> LLMSpec:
     """Return a copy of the spec with each of the features off unless its name is in `enabled`."""
@@ -70,7 +73,7 @@ def features_of(
     name = f"the checkpoint {short_name(spec.checkpoint)}"
     if fixed:
         name += f" (with its {', '.join(fixed_names)})"
-    return [Feature(name, {**fixed_fields, "checkpoint": None}), *switchable], []
+    return [Feature(name, fixed_fields | _NO_CHECKPOINT), *switchable], []
 
 
 def _is_fixed_by_files(feature: Feature, deployment: Deployment) -> bool:
@@ -123,7 +126,7 @@ def _server_command_features(spec: LLMSpec) -> Iterator[Feature]:
     """
     command = " ".join(spec.server)
     if spec.checkpoint and "{checkpoint}" in command:
-        fields: dict[str, Any] = {"checkpoint": None}
+        fields = dict(_NO_CHECKPOINT)
         if "{quantization}" not in command:
             fields["quantization"] = None
         yield Feature(f"the checkpoint {short_name(spec.checkpoint)}", fields)

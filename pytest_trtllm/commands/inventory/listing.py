@@ -52,7 +52,7 @@ def list_references(
     lines = [line for folder in dict.fromkeys(folders) for line in _list_folder(folder, usage)]
     if other_users:
         unread = ", ".join(other_users)
-        lines.append(f"? These configs and tests were not read, and may use such a file: {unread}")
+        lines.append(f"? A file with this mark may be needed by {unread}, which you did not name.")
     elif not stock.config:
         lines.append("? No config was named, so a run with other flags may use such a file.")
     return [*lines, *(f"? {model}: {error}" for model, error in errors_by_model.items())]

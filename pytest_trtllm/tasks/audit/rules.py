@@ -270,7 +270,7 @@ def _nothing_found(audited: Audited) -> Finding | None:
     seen = sensitivity.describe(search)
     if nearest:
         return _share_finding(summary, nearest.share, nearest.least_share, seen)
-    shown = "no part stands out", percent(LEAST_SHARE)
+    shown = "no part stands out", f"{percent(LEAST_SHARE)} of the error"
     return Finding(summary, [seen], measured=0.0, limit=LEAST_SHARE, shown=shown)
 
 
@@ -286,7 +286,12 @@ RULES: tuple[Rule[Audited], ...] = (
     Rule("systematic", REGRESSION, _systematic, "The error has a direction, but no single cause"),
     Rule("unlikely-tokens", REGRESSION, _unlikely_tokens, "Too many tokens are very unlikely"),
     Rule("few-tokens", INCONCLUSIVE, _few_tokens, "There are too few requests or tokens"),
-    Rule("unresolved", INCONCLUSIVE, _unresolved, "The drift is twice the margin, but uncertain"),
+    Rule(
+        "unresolved",
+        INCONCLUSIVE,
+        _unresolved,
+        f"The drift is over {outliers.UNRESOLVED_MARGINS * MARGIN:g} floors, but uncertain",
+    ),
     Rule("blind", INCONCLUSIVE, _blind, "A grossly wrong matrix could have passed"),
     Rule("nothing-found", PASSED, _nothing_found, "No rule above found anything"),
 )

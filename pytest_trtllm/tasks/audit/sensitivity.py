@@ -7,12 +7,9 @@ import math
 import numpy as np
 
 from ...core.parts import EXPERT, GAINS, HEAD, MATRIX, Part
+from ...core.probes import POWER_MARGIN
 from ..drift.direction import NEGLIGIBLE
 from .suspects import LEAST_SHARE, SearchResult
-
-# A fault that just reaches a limit on average fails only half of the time, and the robust weights
-# understate it. This many times that size fails nearly always.
-_POWER_MARGIN = 1.5
 
 
 def visible_errors(search: SearchResult) -> dict[Part, float]:
@@ -24,7 +21,7 @@ def visible_errors(search: SearchResult) -> dict[Part, float]:
     needed = max(LEAST_SHARE * search.energy, NEGLIGIBLE**2 * search.total_weight)
     significant = search.critical_t**2 * search.chance
     return {
-        score.part: _POWER_MARGIN
+        score.part: POWER_MARGIN
         * max(
             math.sqrt(needed / score.information),
             search.least_gain_error + math.sqrt(significant / score.information),
@@ -54,11 +51,9 @@ def describe(search: SearchResult) -> str:
     for kind in (HEAD, EXPERT):
         if errors := by_kind.get(kind):
             seen = sum(error <= 1 for error in errors)
-            phrases.append(f"the loss of any one of {seen} of the {len(errors)} {kind}s")
+            phrases.append(f"a lost {kind}, for {seen} of the {len(errors)} {kind}s")
     for suspect in search.suspects:
-        if suspect.probe and (
-            seen_as := suspect.probe.probe.seen(_POWER_MARGIN * suspect.smallest)
-        ):
+        if suspect.probe and (seen_as := suspect.probe.probe.seen(suspect.smallest)):
             phrases.append(seen_as)
     return f"it would have seen: {'; '.join(phrases)}"
 

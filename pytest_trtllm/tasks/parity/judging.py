@@ -177,9 +177,7 @@ def _nearer_to_oracle(
     failing = [any(fails(rules.judge(stage)) for stage in stages) for stages in by_engine]
     if failing.count(True) == 1:
         wrong, nearer = names[failing.index(True)], names[failing.index(False)]
-        cause = (
-            f"{nearer} is nearer to the oracle, and only {wrong} differs from it beyond rounding"
-        )
+        cause = f"{wrong}, which differs from the oracle beyond rounding, while {nearer} does not"
         return nearer, [Finding(cause, kind=CAUSE), note(*lines)]
     closer = _significantly_nearer(*by_engine)
     if closer is None:

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from pytest_trtllm import Drift, Similarity
+from pytest_trtllm.commands.bisect.features import features_of, with_only
 from tests.standin import harness
 from tests.support import models
 
@@ -100,6 +101,13 @@ def test_what_passes_or_cannot_run_is_not_bisected(bisect, script):
     status, text = bisect(TASK, backend="transformers", tp=3)
     assert (status, "gives no verdict: config error" in text) == (1, True)
     assert not script.exists()
+
+
+def test_a_derived_checkpoint_can_be_switched_off(pythia, damaged):
+    deployment = models.deployment(pythia, checkpoint=str(damaged), derived=True)
+    switchable, _ = features_of(models.with_weights(deployment, damaged))
+    plain = with_only(deployment.spec, switchable, enabled=())
+    assert (plain.checkpoint, plain.derived) == (None, False)
 
 
 def test_a_damaged_checkpoint_is_named_and_shown_by_plain_transformers(
