@@ -32,16 +32,17 @@ def test_the_tutorial_and_the_first_gate_go_as_their_pages_say(project, pythia):
         assert verdict in outcome.text, outcome
         return outcome
 
+    outcomes = []
     for command, code, verdict in (
         (record, 0, "RECORDED: 1 check stored a new reference or baseline."),
         (check, 0, "PASSED: 1 check passed."),
         (check_broken, 1, "REGRESSION: the attention scale acts like 0.18"),
     ):
         assert verdict in TUTORIAL
-        run(command, code, verdict)
+        outcomes.append(run(command, code, verdict))
     assert (project.folder / "failed/report.html").exists()
     # With so few prompts a RoPE base that is 10% off passes, so the pass must not claim to see one.
-    claim = re.search(r"RoPE base ([\d.]+)%", (project.folder / "report/results.json").read_text())
+    claim = re.search(r"RoPE base ([\d.]+)%", str(outcomes[1].results[0]["details"]))
     assert float(claim[1]) > 10
     run(selfcheck, 0, "1 of 1 faults caught")
     assert len(json.loads(run(matrix, 0, "include").text)["include"]) == 1

@@ -25,7 +25,7 @@ def model(project):
 
 def test_the_pages_command_passes_and_stores_nothing(project, model):
     [line] = re.findall("^pytest-trtllm (.*)", (ROOT / "docs/audit.md").read_text(), re.M)
-    flags = "--trtllm-report=report", "--trtllm-references=references", "--trtllm-record"
+    flags = "--trtllm-references=references", "--trtllm-record"
     outcome = project.command(*shlex.split(line), *flags, LLM_MODELS_ROOT="models")
     assert (outcome.code, outcome.statuses) == (0, ["passed"]), outcome
     assert outcome.results[0]["tokens"] == 48 * 96
