@@ -50,7 +50,9 @@ def targets(rows):
         ratio = row["seconds"] / row["read seconds"]
         words = f"Comparing the FP8 export's tensors with the original's, from {source}"
         most = f"{EXPORT_TARGET * row['read seconds']:.2f} s"
-        target = f"{most}, or {EXPORT_TARGET} times reading both: {_met(ratio <= EXPORT_TARGET)}"
+        target = (
+            f"{most} ({EXPORT_TARGET} times the time to read both): {_met(ratio <= EXPORT_TARGET)}"
+        )
         lines.append([words, f"{row['seconds']:.2f} s", target])
     return table(("Work", "Time", "Target"), lines)
 

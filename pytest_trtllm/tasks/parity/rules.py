@@ -271,7 +271,7 @@ RULES: tuple[Rule[Stage], ...] = (
     Rule("other-precision", INCONCLUSIVE, _other_precision, "Quantisation may explain it", True),
     Rule("few-steps", INCONCLUSIVE, _few_steps, "Too little could be compared", True),
     Rule("high-drift", INCONCLUSIVE, _high_drift, "The drift is above 10%, or 0.1% in float32"),
-    Rule("unfailable", INCONCLUSIVE, _unfailable, "No systematic share could reach the limit"),
+    Rule("unfailable", INCONCLUSIVE, _unfailable, "The run is too uncertain to show any fault"),
     Rule("within-rounding", PASSED, _within_rounding, "No rule above found anything"),
 )
 

@@ -114,7 +114,9 @@ RULES: tuple[Rule[Acceptance], ...] = (
     ),
     Rule("none-accepted", INCONCLUSIVE, _none_accepted, "No draft is accepted", final=True),
     Rule("no-baseline", NEEDS_BASELINE, _no_baseline, "There is no baseline", final=True),
-    Rule("uneven", INCONCLUSIVE, _uneven, "No loss could reach the limit", final=True),
+    Rule(
+        "uneven", INCONCLUSIVE, _uneven, "Acceptance varies too much to show any loss", final=True
+    ),
     Rule("accepted-drafts", PASSED, _within_limit, "No rule above found anything"),
 )
 
