@@ -65,7 +65,8 @@ def test_a_true_declaration_is_verified_and_auto_takes_the_servers_dtype(connect
 
 
 def test_vllm_without_quantised_weights_is_not_taken_for_quantised(connect, smollm):
-    with pytest.raises(ConfigError, match="quantization is fp8, but /server_info reports that"):
+    message = "quantization is fp8, but /server_info reports that it is not set"
+    with pytest.raises(ConfigError, match=message):
         connect(vllm_with(smollm), quantization="fp8")
 
 

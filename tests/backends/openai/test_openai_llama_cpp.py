@@ -104,5 +104,6 @@ def test_the_size_of_the_weights_shows_whether_they_are_quantised(
     with pytest.raises(ConfigError, match="quantization is not set, but /v1/models"):
         OpenAIBackend(dataclasses.replace(llama_deployment, weights_dir=str(weights)))
     spec = dataclasses.replace(llama_deployment.spec, quantization="q8_0")
-    with pytest.raises(ConfigError, match="quantization is q8_0, but /v1/models reports that"):
+    message = "quantization is q8_0, but /v1/models reports that it is not set"
+    with pytest.raises(ConfigError, match=message):
         OpenAIBackend(dataclasses.replace(llama_deployment, spec=spec))

@@ -31,7 +31,10 @@ def test_a_noisy_baseline_passes_only_a_run_that_reproduces_it(evidence_level):
     same = [request(1, floor=0.2)] * 24
     assert rules(same, **fields) == []
     assert rules([rerounded(0.2)] * 24, **fields) == ["unlike-baseline"]
-    assert rules([*same, request(1.8, floor=0.2)], **fields)[-1:] == ["unlike-baseline"]
+    one_worse = [*same, request(1.8, floor=0.2)]
+    # With tokens alone, steady neighbours do not make a request stand out.
+    stands_out = [] if evidence_level == "tokens" else ["gross-request"]
+    assert rules(one_worse, **fields) == [*stands_out, "unlike-baseline"]
 
 
 def test_a_quiet_baseline_need_not_be_reproduced_even_under_a_high_simulated_floor():
