@@ -71,8 +71,9 @@ def _with_rouge(rows, rouge_rows):
 
 def settings(folder=RESULTS):
     """Return the stored rows, grouped by model, precision and device."""
-    # The ROUGE test is too slow for a CPU, so the GPU's outcome serves for both devices.
-    rouge_rows, rows_by_name = read_rows(folder / "cuda-rouge.jsonl"), {}
+    # The ROUGE test is very slow on a CPU, so its outcome on either device serves for both.
+    rouge_rows = [row for path in sorted(folder.glob("*-rouge.jsonl")) for row in read_rows(path)]
+    rows_by_name = {}
     for device, word in (("cpu", "CPU"), ("cuda", "GPU")):
         rows = _with_rouge(read_rows(folder / f"{device}.jsonl"), rouge_rows)
         for row in sorted(rows, key=lambda r: ("random" in r["model"], r["model"].lower())):

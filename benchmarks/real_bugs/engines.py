@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from tests.support import llama_cpp, releases, vllm
+from tests.vllm.cuda.servers import GRAPHS
 
 from .gguf_files import CONVERSIONS
 
@@ -12,7 +13,7 @@ _VLLM_FLAGS = ("--max-model-len", 2048)
 # The oracle runs on the same GPU. CUDA graphs without torch.compile start and decode quickly.
 _CUDA_FLAGS = (
     *("--kv-cache-memory-bytes", 1 << 29, "--gpu-memory-utilization", 0.02, "--max-num-seqs", 32),
-    *("--compilation-config", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}'),
+    *GRAPHS,
 )
 
 

@@ -99,8 +99,8 @@ def sizes(rows):
 
 def tables():
     """Return all the Markdown tables of whole runs."""
-    rows, sized = read_rows(RESULTS / "whole-runs.jsonl"), read_rows(RESULTS / "sizes.jsonl")
-    return [targets(rows), verdicts(rows), *(sizes(sized) if sized else ())]
+    rows = read_rows(RESULTS / "whole-runs.jsonl")
+    return [targets(rows), verdicts(rows), *sizes(read_rows(RESULTS / "sizes.jsonl"))]
 
 
 if __name__ == "__main__":
