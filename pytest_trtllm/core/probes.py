@@ -138,7 +138,7 @@ PROBES = {
     "rope-factor": Probe("RoPE scaling factor", 0.1, 0.5, -1),
     "norm-epsilon": Probe("norm epsilon", 0.15, 4, 1),
     # Behind a norm, larger embeddings and smaller outputs of the layers are the same thing.
-    "embedding-scale": Probe("embedding scale over the residual scale", 0.25, 1.02),
+    "embedding-scale": Probe("ratio of embedding scale to residual scale", 0.25, 1.02),
     "lora-scale": Probe("LoRA scale", 0.2, 1.05),
     "position": Probe("a position", 0.25, fault="decode positions are off by {}", decode=True),
     "window": Probe("a token of the window", 0.25, fault="the sliding window is off by {}"),

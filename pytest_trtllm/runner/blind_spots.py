@@ -88,4 +88,7 @@ def _of_probes(stages: Sequence[ProbeStats]) -> list[BlindSpot]:
 def _subject(probe_name: str) -> str:
     """Return the part of the model that a probe changes, such as "RoPE base" or "router bias"."""
     probe = PROBES[probe_name]
+    if probe_name == "activation":
+        # On its own, the word would be read as a value between two layers.
+        return "activation function"
     return probe_name.replace("-", " ") if probe.fault else probe.title
