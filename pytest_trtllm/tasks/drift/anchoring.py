@@ -198,8 +198,9 @@ def _with_output(
 
     extended = replace(earlier, steps=(*earlier.steps, *steps), crossings=crossings, broken=broken)
     if start:
-        return extended
-    # Only the first submission says how the prefix cache and speculation treat the request.
+        cached = (*earlier.cached_when_resumed, output.cached_tokens or 0)
+        return replace(extended, cached_when_resumed=cached)
+    # Only the first submission says how the prefix cache and speculation treat a new request.
     tokens_per_step = None
     if output.steps is not None:
         tokens_per_step = len(output.token_ids) / max(output.steps, 1)

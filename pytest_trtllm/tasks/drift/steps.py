@@ -42,8 +42,9 @@ class MeasuredRequest:
     `broken` says why the output is invalid, such as that it ended early, and is None if it is
     valid. `offset` tokens lie before the first step, and `cached_tokens` of them came from the
     prefix cache. `tokens_per_step` is what speculative decoding achieved in the first submission.
-    The last two are None if the engine does not report them. `segments` are a transcript's, if the
-    engine gives logprobs only by those.
+    The last two are None if the engine does not report them. `cached_when_resumed` has the cached
+    tokens of each later submission. `segments` are a transcript's, if the engine gives logprobs
+    only by those.
     """
 
     steps: Sequence[MeasuredStep] = ()
@@ -51,6 +52,7 @@ class MeasuredRequest:
     broken: str | None = None
     offset: int = 0
     cached_tokens: int | None = None
+    cached_when_resumed: Sequence[int] = ()
     tokens_per_step: float | None = None
     segments: Sequence[Segment] = ()
 

@@ -134,10 +134,7 @@ class Pressure(BlockWorkload, Checked):
             missed = "nothing forced the cache; raise the batch size" if batch_fits else None
             return Coverage(notes, missed)
 
-        resent = zip(self.items[::-1], comparisons["after eviction"].requests, strict=True)
-        lost_tokens = [
-            item.length - (request.cached_tokens or 0) for item, request in resent if request.steps
-        ]
+        lost_tokens = self._lost_tokens(comparisons)
         evicted = sum(tokens > info.tokens_per_block for tokens in lost_tokens)
         notes.append(
             f"{evicted} of {len(lost_tokens)} prompts had lost blocks when they came again"
@@ -154,6 +151,19 @@ class Pressure(BlockWorkload, Checked):
         if not capacity:
             advice = _UNKNOWN_SIZE.capitalize()
         return Coverage(notes, f"no prefix was evicted. {advice}")
+
+    def _lost_tokens(self, comparisons: Mapping[str, StageComparison]) -> list[int]:
+        """Return how many of each prompt's tokens were no longer cached when it was sent again.
+
+        A request that leaves the oracle's path is resumed within the crowded stage. That is when
+        it finds its blocks gone, and it has cached them anew before the last stage.
+        """
+        crowded, last = comparisons["crowded"].requests, comparisons["after eviction"].requests
+        return [
+            item.length - min((again.cached_tokens or 0, *first.cached_when_resumed))
+            for item, first, again in zip(self.items, crowded, last[::-1], strict=True)
+            if again.steps
+        ]
 
     def _capacity(self, info: EngineInfo) -> int | None:
         """Return the KV cache's size in tokens, from the engine or the setting; None if unknown."""

@@ -50,6 +50,14 @@ def test_a_background_load_overfills_a_larger_cache(tiny):
     assert " 0 of 16 prompts" not in str(verdict)
 
 
+def test_eviction_is_seen_in_requests_that_are_resumed_and_so_cached_again(tiny):
+    """A noisy engine, as one with an FP8 KV cache, leaves the oracle's path in most requests."""
+    llm = tiny.engine("int4-weights", options=cache(max_tokens=8192))
+    verdict = tiny.judge(told(llm, without=["forced"]))
+    # The load is half as large again as the cache. Only one of the eight is not resumed.
+    assert "8 of 16 prompts had lost blocks" in str(verdict)
+
+
 @pytest.mark.parametrize(("size", "status"), [(1024, "passed"), (8192, "inconclusive")])
 def test_a_cache_of_unreported_size_must_be_seen_to_evict(tiny, size, status):
     llm = told(tiny.engine(options=cache(max_tokens=size)), kv_cache_tokens=None)
