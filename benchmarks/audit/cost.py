@@ -11,17 +11,16 @@ from ..whole_runs.timing import add_storing_arguments, store
 
 
 def main():
-    """Audit an engine through the product's own workers, and store a row of timings."""
+    """Audit the embedded engine through the product's own workers, and store a row of timings."""
     parser = arguments(__doc__, "llama-8b-random")
-    parser.add_argument("--url", help="a running server, in place of the embedded engine")
+    # A server would generate while the oracle is loaded, which would count as the oracle's time.
+    parser.set_defaults(url=None)
     parser.add_argument("--folder", type=Path, help="a model's files, in place of --model")
     add_storing_arguments(parser, "whole-runs.jsonl")
     options = parser.parse_args()
     fields = {"dtype": "bfloat16"}
     if options.folder:
         fields |= {"model": str(options.folder.resolve()), "no_weights": False}
-    if options.url:
-        fields["url"] = options.url
     seconds = {}
     with session_for(options) as session:
         load_oracle = session.pool.oracle

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
@@ -160,22 +161,28 @@ class Audit(Prompted):
         return requests
 
     def measure(self, llm: LLM, inputs: JudgeInputs) -> AuditRun:
-        """Have the engine generate, and then load the oracle to score its tokens.
+        """Have the engine generate, and the oracle score its tokens.
 
-        The engine is unloaded first if the oracle needs its GPU, so nothing uses it after that.
+        Loading the oracle unloads an engine whose GPU it needs, so that comes last, unless the
+        engine is a server that runs on its own.
         """
         info, context = llm.info, self._context
         image_requests, left_out = self._images_for(llm)
         requests = self.requests_for(info, self._ending_with(image_requests))
-        outputs = llm.generate(requests)
-        replies = replies_of(requests, outputs)
-        invalid = not_finite(replies) or cut_short(requests, outputs, info.end_ids)
-        if invalid or not replies:
-            return AuditRun(invalid=invalid)
         assert context.load_oracle
-        with context.load_oracle() as oracle:
+        with ExitStack() as loaded:
+            oracle = None
+            if context.deployment.spec.url:
+                oracle = loaded.enter_context(context.load_oracle())
+                # This spares the server's client the import of transformers, which takes seconds.
+                requests = [replace(one, known_ids=oracle.prompt_ids(one)) for one in requests]
+            outputs = llm.generate(requests)
+            replies = replies_of(requests, outputs)
+            invalid = not_finite(replies) or cut_short(requests, outputs, info.end_ids)
+            if invalid or not replies:
+                return AuditRun(invalid=invalid)
             scoring = Scoring(
-                oracle,
+                oracle or loaded.enter_context(context.load_oracle()),
                 context.deployment,
                 info.precision,
                 _precision_beyond_oracle(context.deployment, info.precision).lowest,

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -48,6 +49,16 @@ def test_a_healthy_engine_passes_and_is_told_what_would_have_failed(dense):
     assert verdict.measured < verdict.limit
     assert "in half of the 28 matrices" in verdict.details[0]
     assert 0.002 < figures["visible"]["matrix"] < 0.05
+
+
+def test_a_running_server_gets_its_prompts_ids_from_the_oracle(dense):
+    """Its client would otherwise import transformers, which takes longer than it generates."""
+    served = Bench(dense.folder, task(), dtype="bfloat16", backend="openai", url="http://served")
+    llm = dense.engine()
+    with patch.object(llm, "generate", wraps=llm.generate) as generate:
+        assert served.judge(llm).status == "passed"
+    [requests] = generate.call_args.args
+    assert [tuple(request.known_ids) for request in requests] == list(map(llm.encode, PROMPTS))
 
 
 def test_an_error_that_a_pass_would_have_seen_does_fail(dense):
