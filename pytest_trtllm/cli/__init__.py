@@ -7,9 +7,11 @@ the exit status. Its docstring is its `--help` text.
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
+from typing import Any
 
 from ..core.errors import TrtllmError
 from ..report.redaction import redacted
@@ -42,6 +44,19 @@ _FIRST_STEP = """to try it on a small model, with no GPU and no engine of your o
 USAGE_ERROR = 4
 
 
+def _imported(name: str) -> Any:
+    """Import the function `name`, and spare its modules' objects from garbage collection.
+
+    They stay for good, and visiting them takes a twentieth of a quick run.
+    """
+    gc.disable()
+    try:
+        return resolve_name(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the subcommand that the arguments name, and return its exit status.
 
@@ -63,7 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return USAGE_ERROR
     name = parser.parse_args(words[:1]).command
     module = next(module for module, names in _COMMANDS_BY_MODULE.items() if name in names)
-    subcommand = resolve_name(f"{__name__}.{module}:{name}")
+    subcommand = _imported(f"{__name__}.{module}:{name}")
     # Most subcommands pass unknown flags on to pytest, so none may be taken for an abbreviation.
     subparser = argparse.ArgumentParser(
         f"pytest-trtllm {name}", description=subcommand.__doc__, allow_abbrev=False

@@ -17,6 +17,16 @@ def test_every_code_has_the_value_that_torch_gives_it(codes):
     )
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def test_values_are_rounded_as_torch_converts_them_even_halfway_between_two_codes(device):
+    codes = EVERY_CODE[:127].float()
+    halfway = (codes[1:] + codes[:-1]) / 2
+    values = torch.cat([codes, halfway, halfway * 1.001, halfway * 0.999, torch.tensor([1e9])])
+    values = torch.cat([values, -values])
+    rounded = numbers.nearest_code(values.to(device), Scheme("float", 8))
+    assert torch.equal(rounded.cpu(), values.clamp(-448, 448).to(numbers.E4M3).float())
+
+
 def pair_of(largest_code=448):
     original = torch.randn(64, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
     scale = original.float().abs().amax(1, keepdim=True) / largest_code

@@ -113,6 +113,11 @@ def spacing(magnitudes: Any, scheme: Scheme) -> Any:
 def nearest_code(x: Any, scheme: Scheme) -> Any:
     """Return each value clamped to the scheme's range and rounded to its nearest code, unscaled."""
     x = x.clamp(*limits(scheme))
+    if scheme.kind == "int":
+        return x.round()
+    if scheme.bits == 8 and x.is_cuda:
+        # This gives the same values in two kernels, and a GPU's time goes into starting them.
+        return x.to(E4M3).to(x.dtype)
     gap = spacing(x.abs(), scheme)
     return (x / gap).round() * gap
 
@@ -133,7 +138,8 @@ def rounded(x: Any, scheme: Scheme, scale: Any = None, zero: Any = 0) -> Any:
     matrix = x.float().reshape(-1, x.shape[-1])
     rows = scheme.block[0] or matrix.shape[0]
     columns = scheme.block[1] or matrix.shape[1]
-    padded = torch.nn.functional.pad(matrix, (0, -x.shape[-1] % columns, 0, -len(matrix) % rows))
+    padding = 0, -x.shape[-1] % columns, 0, -len(matrix) % rows
+    padded = torch.nn.functional.pad(matrix, padding) if any(padding) else matrix
     # Axes 1 and 3 run within a block.
     blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
     low, high = limits(scheme)

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
@@ -41,14 +41,26 @@ class Quantizer:
     scale: Any = None
     zero: Any = 0
     pre_quant_scale: Any = 1
+    _constants: dict[Any, Sequence[Any]] = field(default_factory=dict, init=False, compare=False)
 
     def __call__(self, x: Any) -> Any:
-        scale, zero, smoothing = (
-            value.to(x.device) if torch.is_tensor(value) else value
-            for value in (self.scale, self.zero, self.pre_quant_scale)
-        )
+        scale, zero, smoothing = self._constants_on(x.device)
+        if not torch.is_tensor(smoothing):
+            return numbers.rounded(x, self.scheme, scale, zero)
         rounded = numbers.rounded(x.float() * smoothing, self.scheme, scale, zero)
         return (rounded / smoothing).to(x.dtype)
+
+    def _constants_on(self, device: Any) -> Sequence[Any]:
+        """Return the scale, the zero point and the `pre_quant_scale`, on this device.
+
+        They are copied there only once, as each copy waits for the GPU.
+        """
+        if device not in self._constants:
+            self._constants[device] = [
+                value.to(device) if torch.is_tensor(value) else value
+                for value in (self.scale, self.zero, self.pre_quant_scale)
+            ]
+        return self._constants[device]
 
 
 # This takes a quantizer and an input, and returns what the module gets in the input's place.

@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, groupby
+from itertools import chain, cycle, groupby
 from statistics import fmean
 from typing import Any
 
 from ...core.capabilities import Capabilities
-from ...core.generation import Request
+from ...core.generation import GenerationOutput, Request
 from ...core.llm import EngineInfo, Oracle
 from ...core.sampling import OutputConfig, SamplingConfig
 from ...core.spec import LLMSpec, LoraSlots
@@ -97,11 +97,17 @@ class AdapterDrift(Drift):
     def record(self, oracle: Oracle) -> Recording:
         """Record a drift reference, adding how far the base model is from each adapter's output."""
         recording = super().record(oracle)
-        rows = []
-        for row, request in zip(recording.rows, self.requests, strict=True):
-            if request.adapter:
-                row = {**row, "effect": _adapter_effect(oracle, OraclePath.from_row(row, request))}
-            rows.append(row)
+        rows = list(recording.rows)
+        paths = {
+            index: OraclePath.from_row(rows[index], request)
+            for index, request in enumerate(self.requests)
+            if request.adapter
+        }
+        # One call lets the oracle batch them. Paths that begin alike have requests in common.
+        requests = list(dict.fromkeys(chain.from_iterable(map(_base_requests, paths.values()))))
+        base_outputs = dict(zip(requests, oracle.generate(requests), strict=True))
+        for index, path in paths.items():
+            rows[index] = {**rows[index], "effect": _adapter_effect(path, base_outputs)}
         return replace(recording, rows=rows)
 
     def labels(self, stage: Stage, index: int) -> tuple[str, str]:
@@ -173,21 +179,27 @@ class AdapterDrift(Drift):
         )
 
 
-def _adapter_effect(oracle: Oracle, path: OraclePath) -> dict[str, float]:
-    """Return the mean drift of the base model from an adapter's output, by level of evidence.
-
-    That is the drift of an engine that ignored the adapter. The base model is teacher-forced along
-    `path`, and compared at every few steps.
-    """
+def _base_requests(path: OraclePath) -> list[Request]:
+    """Return requests for the base model's next token, at every few steps of an adapter's path."""
     positions = range(0, len(path.tokens), _EFFECT_STRIDE)
     one_token, top_k = SamplingConfig(max_new_tokens=1), OutputConfig(logprobs=distance.TOP_K)
-    requests = [Request(path.prompt, one_token, top_k, prefix=path.tokens[:n]) for n in positions]
-    outputs = oracle.generate(requests)
+    return [Request(path.prompt, one_token, top_k, prefix=path.tokens[:n]) for n in positions]
+
+
+def _adapter_effect(
+    path: OraclePath, base_outputs: Mapping[Request, GenerationOutput]
+) -> dict[str, float]:
+    """Return the mean drift of the base model from an adapter's output, by level of evidence.
+
+    That is the drift of an engine that ignored the adapter. `base_outputs` has the output of each
+    of the path's `_base_requests`.
+    """
+    outputs = {len(request.prefix): base_outputs[request] for request in _base_requests(path)}
     effect = {}
     for level in distance.LEVELS:
         drifts = [
             distance.drift(path.expected[position], output.token_ids[0], output.logprobs[0], level)
-            for position, output in zip(positions, outputs, strict=True)
+            for position, output in outputs.items()
         ]
         effect[level] = round(fmean(drifts), 5)
     return effect
