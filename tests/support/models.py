@@ -25,9 +25,15 @@ REVISIONS = {
 _TOKENIZERS = {}
 
 
+def located(model, revision, weights=True):
+    """Return a model's folder, and download what it lacks, with or without the weights."""
+    store = Models(Settings(models_root=None), io.StringIO())
+    return store.locate(model, revision, weights=weights)
+
+
 @functools.cache
 def folder(model):
-    return Models(Settings(models_root=None), io.StringIO()).locate(model, REVISIONS[model])
+    return located(model, REVISIONS[model])
 
 
 def load_tokenizer(tokenizer, path, *arguments, _load=Tokenizer.__init__, **keywords):

@@ -3,12 +3,9 @@
 Each has a folder with its reference and the server's replies, and an export's has its config files.
 """
 
-import io
 import shutil
 from pathlib import Path
 
-from pytest_trtllm.core.settings import Settings
-from pytest_trtllm.store.models import Models
 from tests.support import vllm
 
 from .servers import HERE
@@ -26,12 +23,6 @@ GRANITE = {
 }
 FOLDER = HERE / "checkpoints"
 _CONFIG_FILES = "config.json", "hf_quant_config.json"
-
-
-def granite_folder(*, weights):
-    """Return the mixture's folder, and download what it lacks, with or without the weights."""
-    located = Models(Settings(models_root=None), io.StringIO())
-    return located.locate(*GRANITE.values(), weights=weights)
 
 
 def record(name, run, url, *flags, **keys):

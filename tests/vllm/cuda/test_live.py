@@ -17,6 +17,10 @@ from .stored_checkpoints import GRANITE
 _DATA = models.ROOT.parent / "shared" / "data"
 DATASETS = [f"--trtllm-datasets={_DATA}"] if _DATA.is_dir() else []
 GRANITE_MEMORY = "--trtllm-oracle-memory=9"
+DENSE_GRANITE = {
+    "model": "ibm-granite/granite-4.0-350m",
+    "revision": "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2",
+}
 ARTICLES = 64
 
 
@@ -96,6 +100,12 @@ def test_the_scored_tasks_pass(run, smollm, project):
     assert_passed(results, *tasks)
 
 
+def test_an_fp8_kv_cache_passes_under_pressure(run, smollm):
+    with running(command(smollm, *GRAPHS, "--kv-cache-dtype", "fp8")) as [url]:
+        results = run(url, ["pressure"], kv_cache_dtype="fp8")
+    assert_passed(results, "pressure")
+
+
 def test_fp8_with_a_scale_for_each_channel_passes_at_load(run, smollm):
     with running(command(smollm, *GRAPHS, "--quantization", "fp8_per_channel")) as [url]:
         results = run(url, ["drift", "audit"], quantization="fp8_per_channel")
@@ -105,7 +115,7 @@ def test_fp8_with_a_scale_for_each_channel_passes_at_load(run, smollm):
 @pytest.fixture(scope="module")
 def granite():
     """The URL of a server of the mixture of experts."""
-    folder = stored_checkpoints.granite_folder(weights=True)
+    folder = models.located(**GRANITE)
     with running(command(folder, *GRAPHS, cache_mib=1024)) as [url]:
         yield url
 
@@ -120,6 +130,13 @@ def test_the_mixture_passes_gsm8k(run, granite):
     """SmolLM2 gets too few of these samples right to show a drop."""
     suites = [{"gsm8k": {"samples": 256, "shots": 1, "max_new_tokens": 160}}]
     assert_passed(run(granite, suites, *DATASETS, GRANITE_MEMORY, **GRANITE), "gsm8k")
+
+
+def test_a_model_that_beats_chance_passes_mmlu(run):
+    folder = models.located(**DENSE_GRANITE)
+    with running(command(folder, *GRAPHS, cache_mib=1024)) as [url]:
+        results = run(url, [{"mmlu": {"shots": 1}}], *DATASETS, GRANITE_MEMORY, **DENSE_GRANITE)
+    assert_passed(results, "mmlu")
 
 
 def write_schemas(project):
@@ -149,7 +166,7 @@ def test_the_mixture_passes_json_schema_against_its_baseline(run, granite, proje
 
 
 def test_the_mixture_passes_with_fp8_at_load(run):
-    folder = stored_checkpoints.granite_folder(weights=True)
+    folder = models.located(**GRANITE)
     with running(command(folder, *GRAPHS, "--quantization", "fp8")) as [url]:
         results = run(url, ["drift", "audit"], GRANITE_MEMORY, quantization="fp8", **GRANITE)
     assert_passed(results, "short", "audit")

@@ -13,7 +13,7 @@ from pytest_trtllm.tasks.task import JudgeInputs
 from tests.support import models, vllm
 from tests.support.bench import ALPHA, context_of
 
-from .stored_checkpoints import FOLDER, MIXTURE, RECIPES, granite_folder
+from .stored_checkpoints import FOLDER, GRANITE, MIXTURE, RECIPES
 
 
 def verdict_on(name, tmp_path):
@@ -24,7 +24,7 @@ def verdict_on(name, tmp_path):
     with vllm.recorded(files / "replies.jsonl.gz", None) as url:
         fields = {"backend": "openai", "dtype": "bfloat16", "url": url}
         if name == MIXTURE:
-            deployment = models.deployment(granite_folder(weights=False), **fields)
+            deployment = models.deployment(models.located(**GRANITE, weights=False), **fields)
         else:
             plain = models.deployment(models.folder(models.SMOLLM), checkpoint=str(files), **fields)
             deployment = models.with_weights(plain, files)
