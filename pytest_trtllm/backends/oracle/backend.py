@@ -183,7 +183,7 @@ class OracleBackend(Backend):
                 patches.enter_context(simulation.simulate(engine.model, self.deployment, without))
             # Results are stored under this name, so each way to round has its own.
             name = " without ".join((dtype, *without))
-            yield Runs(engine, self.jobs, name, self._decoding_room if dtype == "float32" else 0)
+            yield Runs(engine, self.jobs, name)
 
     def runs_in(self, dtype: str) -> bool:
         """Return whether the model can generate in `dtype`, by trying it on two tokens.
@@ -213,6 +213,7 @@ class OracleBackend(Backend):
         In float32, the logprobs come from an unpadded pass over each generated sequence.
         """
         with self._using_dtype(self.dtype, requests) as runs:
+            runs.decoding_room = self._decoding_room
             rows = list(map(runs.engine.row, requests))
             if self.dtype == "float32":
                 return runs.verified_outputs(rows)

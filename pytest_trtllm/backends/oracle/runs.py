@@ -40,14 +40,14 @@ PathLogprobs = Sequence[Logprobs]
 class Runs:
     """Runs rows through the oracle's model, which is in `dtype`, and stores results in `jobs`.
 
-    `decoding_room` is the tokens that a decoding batch may have, if that is more than usual.
+    `decoding_room` may be set to the tokens that a decoding batch can have beyond the usual limit.
     """
 
-    def __init__(self, engine: Engine, jobs: Jobs, dtype: str, decoding_room: int = 0) -> None:
+    def __init__(self, engine: Engine, jobs: Jobs, dtype: str) -> None:
         self.engine = engine
         self.jobs = jobs
         self.dtype = dtype
-        self.decoding_room = decoding_room
+        self.decoding_room = 0
         # By the id() of a row, its output up to where its last proposal was wrong.
         self._accepted: dict[int, Continuation] = {}
 
