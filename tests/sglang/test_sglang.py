@@ -185,19 +185,21 @@ if IS_LIVE:  # No replies are kept for these.
         with started(smollm, *FEW_GRAPHS, *flags, *named_adapters(project.folder)) as url:
             assert_adapters_are_judged(run, url)
 
-    def test_speculation_keeps_the_output_and_reports_its_gain(run, smollm):
+    def test_speculation_passes_and_its_lost_stops_are_found(run, smollm):
+        """SGLang 0.5.16 looks for no stop in the draft tokens that reach `max_new_tokens`."""
         with started(smollm, *FEW_GRAPHS, "--speculative-algorithm", "NGRAM") as url:
             accepted = run(url, ["speculation"], "--trtllm-accept")
             again = run(url, ["speculation", "text"])
+        assert broken(again.pop("text")) == ["stop words", "end token", "end_id"]
         assert_passed(accepted, "speculation")
-        assert_passed(again, "speculation", "text")
+        assert_passed(again, "speculation")
 
     def test_an_fp8_kv_cache_in_pages_passes_only_if_it_is_declared(run, smollm):
         with started(smollm, *FEW_GRAPHS, "--kv-cache-dtype", "fp8_e4m3", "--page-size", 64) as url:
             declared = run(url, ["drift", "audit", "reuse"], kv_cache_dtype="fp8")
             [refused] = run(url, ["drift"]).values()
         assert_passed(declared, "short", "audit", "reuse")
-        assert "kv_cache_dtype is not set, but /server_info reports fp8_e4m3" in said(refused)
+        assert "no kv_cache_dtype, but /server_info reports fp8_e4m3" in said(refused)
 
     def test_float16_passes_and_is_not_taken_for_bfloat16(run, smollm):
         with started(smollm, *FEW_GRAPHS, "--dtype", "float16") as url:

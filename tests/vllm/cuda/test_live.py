@@ -133,9 +133,10 @@ def test_the_mixture_passes_gsm8k(run, granite):
 
 
 def test_a_model_that_beats_chance_passes_mmlu(run):
-    folder = models.located(**DENSE_GRANITE)
-    with running(command(folder, *GRAPHS, cache_mib=1024)) as [url]:
-        results = run(url, [{"mmlu": {"shots": 1}}], *DATASETS, GRANITE_MEMORY, **DENSE_GRANITE)
+    """On most subjects this model too is near chance, so that no drop could be shown."""
+    suites = [{"mmlu": {"shots": 1, "subjects": ["marketing", "world_religions"]}}]
+    with running(command(models.located(**DENSE_GRANITE), *GRAPHS, cache_mib=1024)) as [url]:
+        results = run(url, suites, *DATASETS, GRANITE_MEMORY, **DENSE_GRANITE)
     assert_passed(results, "mmlu")
 
 
@@ -167,6 +168,6 @@ def test_the_mixture_passes_json_schema_against_its_baseline(run, granite, proje
 
 def test_the_mixture_passes_with_fp8_at_load(run):
     folder = models.located(**GRANITE)
-    with running(command(folder, *GRAPHS, "--quantization", "fp8")) as [url]:
+    with running(command(folder, *GRAPHS, "--quantization", "fp8", cache_mib=1024)) as [url]:
         results = run(url, ["drift", "audit"], GRANITE_MEMORY, quantization="fp8", **GRANITE)
     assert_passed(results, "short", "audit")
