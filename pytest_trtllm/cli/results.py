@@ -75,8 +75,8 @@ def report(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     outcome = "FAILED" if run.failed else "passed"
     if run.limits:
         outcome += f" with {run_status.limits_text(run)}"
-    totals = f"read {counted(len(jobs), 'job')} for {counted(len(run.planned), 'planned test')}"
-    print(one_line(f"{outcome}: {totals}"))
+    totals = f"{counted(len(jobs), 'job')} for {counted(len(run.planned), 'planned test')}"
+    print(one_line(f"Merged {totals}. The whole run {outcome}."))
     return int(run.failed)
 
 

@@ -99,16 +99,16 @@ class Probe:
     def seen(self, limit: float) -> str | None:
         """Return words for the smallest such fault that a passed check would have detected.
 
-        `limit` is the fitted size above which it fails, and an example is "RoPE base 2%". None
-        means that even a whole discrete fault, or a hundredfold error, might have gone unnoticed.
+        `limit` is the fitted size above which it fails, and an example is "RoPE base 2% off".
+        None means that even a whole discrete fault, or a hundredfold error, might go unnoticed.
         """
         size = POWER_MARGIN * limit
         if self.fault:
             if size > 1 or self.partial:
                 return None
-            return f"a shift by {self.title}" if self.counts_tokens else self.title
+            return f"{self.title} by one token" if self.counts_tokens else self.title
         error = abs(self.implied_value(1.0, size) - 1)
-        return f"{self.title} {rounded_text(100 * error, 2)}%" if error < 100 else None
+        return f"{self.title} {rounded_text(100 * error, 2)}% off" if error < 100 else None
 
 
 def digits_to_distinguish(value: float, original: float) -> int:
@@ -140,9 +140,13 @@ PROBES = {
     # Behind a norm, larger embeddings and smaller outputs of the layers are the same thing.
     "embedding-scale": Probe("ratio of embedding scale to residual scale", 0.25, 1.02),
     "lora-scale": Probe("LoRA scale", 0.2, 1.05),
-    "position": Probe("a position", 0.25, fault="decode positions are off by {}", decode=True),
-    "window": Probe("a token of the window", 0.25, fault="the sliding window is off by {}"),
-    "activation": Probe("another activation", 0.25, fault="the activation acts like another one"),
+    "position": Probe(
+        "a shift of the decode positions", 0.25, fault="decode positions are off by {}", decode=True
+    ),
+    "window": Probe("a shift of the sliding window", 0.25, fault="the sliding window is off by {}"),
+    "activation": Probe(
+        "another activation function", 0.25, fault="the activation function acts like another one"
+    ),
     "fp8-kv": Probe(
         "an FP8 KV cache", 0.1, fault="the KV cache acts as if rounded to FP8", partial=True
     ),

@@ -20,6 +20,8 @@ from .rules import Rule, apply, with_cells
 HELD = "held"
 BROKEN = "broken"
 UNCHECKED = "not checked"
+# How reports say each.
+_WORDS = {HELD: "passed", BROKEN: "broken", UNCHECKED: "not checked"}
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def _passed(parts: Mapping[str, SubCheck]) -> str | None:
 
 def _describe_count(parts: Mapping[str, SubCheck]) -> str:
     """Return a phrase that says how many of the sub-checks passed."""
-    return f"{len(_names_with_status(parts, HELD))} of {len(parts)} parts held"
+    return f"{len(_names_with_status(parts, HELD))} of {len(parts)} parts passed"
 
 
 RULES = (
@@ -134,12 +136,12 @@ def judge(all_parts: Mapping[str, SubCheck], leave_out: Sequence[str] = ()) -> l
     # The summary already explains the first broken one.
     other_broken = _names_with_status(parts, BROKEN)[1:]
     listed = *other_broken, *_names_with_status(parts, UNCHECKED), *_names_with_status(parts, HELD)
-    lines = [f"{name} {parts[name].status}: {parts[name].note}" for name in listed]
+    lines = [f"{name} {_WORDS[parts[name].status]}: {parts[name].note}" for name in listed]
     if leave_out:
         lines.append(f"left out: {', '.join(leave_out)}")
     stats = ChecklistStats(parts={name: part.status for name, part in parts.items()})
     shown = _describe_count(parts), "-"
     if unchecked := len(_names_with_status(parts, UNCHECKED)):
-        # "10 of 12 parts held" would read as two failures in a row that passed.
+        # "10 of 12 parts passed" would read as two failures in a row that passed.
         shown = f"{len(_names_with_status(parts, HELD))} passed, {unchecked} not checked", "-"
     return [*apply(RULES, parts), Finding("", lines, data=stats.to_data(), shown=shown)]

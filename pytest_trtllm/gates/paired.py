@@ -257,10 +257,10 @@ def _dropped(look: Look) -> Finding | None:
     names = look.names or range(len(after))
     worst_first = sorted(range(len(after)), key=lambda index: after[index] - before[index])
     examples = [
-        f"sample {names[index]} ({spelled(before[index])} -> {spelled(after[index])})"
+        f"{names[index]} ({spelled(before[index])} -> {spelled(after[index])})"
         for index in worst_first[:_WORST_SAMPLES_SHOWN]
     ]
-    return look.finding("", f"worst: {', '.join(examples)}")
+    return look.finding("", f"ids of the worst samples: {', '.join(examples)}")
 
 
 def length_changed(look: Look) -> Finding | None:

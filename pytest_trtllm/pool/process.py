@@ -235,7 +235,8 @@ class WorkerProcess:
             start = max(0, os.fstat(log.fileno()).st_size - _LOG_BYTES)
             tail = os.pread(log.fileno(), _LOG_BYTES, start).decode(errors="replace")
         lines = [line for line in tail.splitlines() if line.strip()][-_LOG_LINES:]
-        ending = ["The end of its log:", *(f"  | {line}" for line in lines)] if lines else []
+        heading = "The last output of our process that runs or calls the engine:"
+        ending = [heading, *(f"  | {line}" for line in lines)] if lines else []
         raise EngineError("\n".join((reason, *ending))) from None
 
     def stop(self) -> None:

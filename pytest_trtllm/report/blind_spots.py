@@ -12,7 +12,7 @@ from .results import NON_FAILING_STATUSES, RunResults
 from .run_status import in_order
 from .wording import short_list
 
-_LEAD = "this run could have missed these (in brackets, the suite that would see each)"
+_LEAD = "this run could have missed these (in brackets, what would catch each)"
 
 
 def lines(run: RunResults) -> list[str]:

@@ -92,10 +92,11 @@ def _replacement_notices(name: str, run: CheckRun) -> list[Finding]:
         return []
     if replaced.facts.get("reference") in run.inputs.reference.checksums:
         verdict = replace(run, inputs=replace(run.inputs, baseline=replaced)).verdict()
-        comparison = f"by which this run would be judged as follows ({verdict.status}): "
+        comparison = f"Against the old one, its verdict would have been {verdict.status}: "
         comparison += verdict.summary
     else:
-        comparison = "which was of another recording of the reference"
+        comparison = "The old one belonged to another recording of the reference"
     date = replaced.provenance.get("date", "an unknown date")
-    notice = f"{task_label(run.task.name)} replaced the baseline {name} of {date}, {comparison}"
+    task = task_label(run.task.name)
+    notice = f"this run of {task} replaced the baseline {name} of {date}. {comparison}"
     return [Finding(notice, kind=NOTICE)]

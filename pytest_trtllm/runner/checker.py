@@ -33,12 +33,17 @@ from .provenance import describe_changes
 from .recorder import Recorder
 from .reference_check import with_reference_tested
 from .reference_lookup import ReferenceLookup
-from .session import Session
+from .session import CHECKPOINT_FILES, Session
 from .tokenization import tokenization_faults
 
 FALSE_ALARMS_PER_RUN = 0.01
 # The plugin completes a command that ends a line with the flags of the run.
 _BISECT = Finding("find the option at fault with: pytest-trtllm bisect", kind=ADVICE)
+_TRY_EARLIER_WEIGHTS = Finding(
+    "the checkpoint is not the baseline's, so run the baseline's checkpoint again to tell whether "
+    "the weights or the engine got worse",
+    kind=ADVICE,
+)
 _IF_INTENDED = Finding(
     "if the change is intended, pass --trtllm-accept and --trtllm-accept-reason", kind=ADVICE
 )
@@ -240,13 +245,17 @@ class Checker:
         earlier = (baseline or run.inputs.reference).provenance
         if not fails(run.findings) or not earlier:
             return list(run.findings)
+        next_step = _BISECT
         if baseline:
-            changes = describe_changes("baseline", earlier, self.session.provenance_with_files(llm))
+            now = self.session.provenance_with_files(llm)
+            changes = describe_changes("baseline", earlier, now)
+            if earlier.get(CHECKPOINT_FILES) != now.get(CHECKPOINT_FILES):
+                next_step = _TRY_EARLIER_WEIGHTS
         else:
             changes = describe_changes(
                 "reference", earlier, self.session.provenance(llm.info, llm.spec)
             )
-        advice = [_BISECT] if of_kind(run.findings, HARD_FAILURE) else [_BISECT, _IF_INTENDED]
+        advice = [next_step] if of_kind(run.findings, HARD_FAILURE) else [next_step, _IF_INTENDED]
         return [*run.findings, note(*changes), *advice]
 
 

@@ -76,9 +76,8 @@ class ReferenceLookup:
             raise self._absence_error(deployment, task, key)
         if floors.missing_dtypes(reference, [dtype]):
             raise MissingReference(
-                f"the reference of {key.model} for {key.check} has no floor for {dtype} yet: "
-                "how far a healthy run drifts\n"
-                f"To add it, which keeps its baselines: {self.record_command}"
+                f"the reference of {key.model} for {key.check} has no noise floor for {dtype} yet\n"
+                f"To add one (your baselines stay valid): {self.record_command}"
             )
         return reference
 

@@ -35,6 +35,8 @@ from .reference_agreement import Agreement
 
 # On CPUs, a larger model takes the oracle too long for work that nobody asked for.
 LARGEST_ON_CPU_GIB = 4
+# The key under which a provenance has the digest of the checkpoint's files.
+CHECKPOINT_FILES = "checkpoint files"
 
 
 class Session:
@@ -198,7 +200,7 @@ class Session:
         if llm.spec.checkpoint:
             path = Path(llm.deployment.weights_dir)
             fingerprint = fingerprints.model(path) if path.is_dir() else fingerprints.file(path)
-            record["checkpoint files"] = digest(fingerprint, 8)
+            record[CHECKPOINT_FILES] = digest(fingerprint, 8)
         return record
 
     def release(self, *keep: LLMSpec) -> None:

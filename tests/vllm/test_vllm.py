@@ -112,7 +112,7 @@ def test_a_lost_end_id_is_named(run, smollm, tmp_path):
 @pytest.mark.parametrize(
     ("name", "flags", "parts", "words"),
     [
-        ("parsers", [*HERMES, "--reasoning-parser", "qwen3"], [], "8 of 8 parts held"),
+        ("parsers", [*HERMES, "--reasoning-parser", "qwen3"], [], "8 of 8 parts passed"),
         ("no-parsers", [], ["tool parser", "reasoning parser"], "--tool-call-parser"),
         (
             "wrong-parser",

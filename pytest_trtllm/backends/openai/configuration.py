@@ -47,9 +47,10 @@ def contradictions(deployment: Deployment, report: ServerReport) -> list[str]:
     sentences = []
     for setting in _contradicted_settings(deployment, report):
         reported = report[setting]
+        declared = getattr(spec, setting)
+        declaration = f"{setting} {declared}" if declared else f"no {setting}"
         sentences.append(
-            f"{setting} is {getattr(spec, setting) or 'not set'}, but {reported.route} "
-            f"reports {reported.value or 'that it is not set'}"
+            f"you declare {declaration}, but {reported.route} reports {reported.value or 'none'}"
         )
     return sentences
 

@@ -197,7 +197,8 @@ def _check_supported(deployment: Deployment) -> None:
     if unsupported:
         raise Unsupported(
             f"the transformers backend cannot honour {', '.join(unsupported)}; its options are "
-            f"{', '.join(OPTIONS)}. Limit this row with `backends: [tensorrt-llm]`"
+            f"{', '.join(OPTIONS)}. Check the spelling. If the row is only for TensorRT-LLM, give "
+            "it `backends: [tensorrt-llm]`"
         )
     if spec.world_size > 1 and (deployment.weights.stored.recipes or deployment.cache):
         raise Unsupported(

@@ -35,7 +35,7 @@ def compare_results(old: Result, new: Result, alpha: float) -> Difference:
 
     Raises DamagedStatistics if both passed and the statistics of one cannot be read.
     """
-    statuses = f"{old.status}, then {new.status}"
+    statuses = f"the verdict was {old.status}, and is now {new.status}"
     if not old.judged or new.status == "waived":
         return Difference(None, statuses)
     if not new.judged:

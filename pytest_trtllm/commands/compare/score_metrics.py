@@ -142,7 +142,7 @@ def _passed_parts(result: Result) -> list[str]:
 
 def _checklist_figure(result: Result) -> Figure:
     """Return how many parts of a checklist were tested and found correct."""
-    return Figure("parts that held", len(_passed_parts(result)))
+    return Figure("parts that passed", len(_passed_parts(result)))
 
 
 def _compare_checklist(old: Result, new: Result, _alpha: float) -> Difference:
@@ -150,7 +150,7 @@ def _compare_checklist(old: Result, new: Result, _alpha: float) -> Difference:
     before, after = _passed_parts(old), _passed_parts(new)
     statuses = ChecklistStats.from_data(new.data).parts
     lost = {name: statuses.get(name, "left out") for name in before if name not in after}
-    text = f"{len(before)} -> {len(after)} parts held"
+    text = f"{len(before)} -> {len(after)} parts passed"
     text += "".join(f"; {name} is now {status}" for name, status in lost.items())
     return Difference(checklist.BROKEN in lost.values(), text)
 

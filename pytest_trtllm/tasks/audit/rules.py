@@ -121,7 +121,7 @@ class Audited:
 
 def _share_finding(summary: str, share: float, limit: float, *details: str) -> Finding:
     """Return a finding whose measurement is the share of the error that one suspect explains."""
-    shown = f"{percent(share)} of the error", percent(limit)
+    shown = f"one suspect explains {percent(share)} of the error", percent(limit)
     return Finding(summary, details, measured=share, limit=limit, shown=shown)
 
 
@@ -264,13 +264,13 @@ def _nothing_found(audited: Audited) -> Finding | None:
     significant = [suspect for suspect in search.suspects if suspect.is_significant]
     nearest = max(significant, key=lambda suspect: suspect.share, default=None)
     summary = (
-        f"no head, matrix or expert explains the error on {audited.tokens:,} tokens, which is "
-        f"{audited.ratio:.2f}x what rounding explains"
+        f"no faulty head, matrix or expert was found on {audited.tokens:,} tokens, and the engine "
+        f"drifts {audited.ratio:.2f}x as far as rounding explains"
     )
     seen = sensitivity.describe(search)
     if nearest:
         return _share_finding(summary, nearest.share, nearest.least_share, seen)
-    shown = "no part stands out", f"{percent(LEAST_SHARE)} of the error"
+    shown = "no faulty part found", "-"
     return Finding(summary, [seen], measured=0.0, limit=LEAST_SHARE, shown=shown)
 
 

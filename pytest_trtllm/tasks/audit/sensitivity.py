@@ -43,19 +43,19 @@ def describe(search: SearchResult) -> str:
     by_kind = visible_by_kind(search)
     phrases = []
     if errors := by_kind.get(MATRIX):
-        half, most = np.quantile(errors, (0.5, 0.9))
+        median, high = np.quantile(errors, (0.5, 0.9))
         phrases.append(
-            f"a scale that is {percent(half)} off in half of the {len(errors)} matrices, and "
-            f"{percent(most)} off in nine tenths of them"
+            f"one matrix whose scale is {percent(median)} off (the median of {len(errors)} "
+            f"matrices; the 90th percentile is {percent(high)})"
         )
     for kind in (HEAD, EXPERT):
         if errors := by_kind.get(kind):
             seen = sum(error <= 1 for error in errors)
-            phrases.append(f"a lost {kind}, for {seen} of the {len(errors)} {kind}s")
+            phrases.append(f"one lost {kind} (true of {seen} of the {len(errors)} {kind}s)")
     for suspect in search.suspects:
         if suspect.probe and (seen_as := suspect.probe.probe.seen(suspect.smallest)):
             phrases.append(seen_as)
-    return f"it would have seen: {'; '.join(phrases)}"
+    return f"the smallest faults that would have failed this check: {'; '.join(phrases)}"
 
 
 def percent(fraction: float) -> str:

@@ -344,9 +344,9 @@ class ScoredTask(Task):
             lines.append(", ".join(further_means))
         if scores.baseline:
             float32 = first.spelled(fmean(scores_of(scores.reference.samples, 0)))
-            lines.append(f"compared with the accepted baseline; the float32 model has {float32}")
+            lines.append(f"compared with the accepted baseline; the original model has {float32}")
         else:
-            lines.append("compared with the float32 model")
+            lines.append("compared with the original model in float32")
         if stats.tokens_after is None:
             lines.append("output lengths were not compared")
         return [*lines, self.source]

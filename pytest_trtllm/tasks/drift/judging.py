@@ -10,6 +10,7 @@ from ...core.statistics.drift import DriftDiagnosis, DriftRatios, DriftStages, S
 from ...core.statistics.record import DamagedStatistics, parse
 from ...core.verdict import CAUSE, HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, REGRESSION, Finding
 from ...gates import baseline_rules
+from ...gates.distance import is_finite
 from ...gates.rules import STATUS, Rule, apply, deciding_finding, fails, note, of_kind
 from . import explain, identical, naming, own_noise
 from .check import DriftCheck, evidence_level
@@ -207,8 +208,14 @@ def _baseline_notes(check: DriftCheck, run: DriftRun, stage: Stage) -> list[Find
     without_baseline = replace(check, baseline=None, inputs=replace(check.inputs, baseline=None))
     from_oracle = compare(without_baseline, stage, run.stages[stage.name], run.texts)
     line = "compared with the accepted baseline"
-    if from_oracle.has_floor:
-        line += f"; in all, {ratio(from_oracle.steps):.2f}x what {check.dtype} rounding explains"
+    # Steps with NaN are left out of the ratio, so the rest could make a broken engine look sound.
+    steps = (step for request in from_oracle.requests for step in request.steps)
+    has_nan = any(step.actual and not is_finite(step.actual, step.token) for step in steps)
+    if from_oracle.has_floor and not has_nan:
+        line += (
+            f"; from the float32 reference, the engine drifts {ratio(from_oracle.steps):.2f}x as "
+            f"far as {check.dtype} rounding explains"
+        )
     if check.evidence_level == "tokens" and from_oracle.evidence_level != "tokens":
         return [note(line), _BASELINE_WITHOUT_LOGPROBS]
     return [note(line)]

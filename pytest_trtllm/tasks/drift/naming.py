@@ -105,8 +105,10 @@ def probe_notes(comparison: StageComparison, failed: bool) -> list[Finding]:
 
     visible = {name: PROBES[name].seen(fit.limit) for name, fit in stats.probes.items()}
     lists = {
-        "errors that would have been seen": [error for error in visible.values() if error],
-        "could go unseen": [PROBES[name].title for name in visible if not visible[name]],
+        "the smallest faults that would have failed this check": [*filter(None, visible.values())],
+        "faults that could go unseen": [
+            PROBES[name].title for name in visible if not visible[name]
+        ],
         "not looked for, as healthy runs move that way too": [
             PROBES[name].title for name in direction.dropped
         ],

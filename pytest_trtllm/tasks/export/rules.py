@@ -39,7 +39,8 @@ def damage_finding(faults: Sequence[TensorFault], *advice: str) -> Finding:
         *advice,
     ]
     stats = DamagedTensors(tensors=[fault.tensor for fault in faults])
-    return Finding(summary, details, data=stats.to_data())
+    shown = f"damaged tensors: {len(faults):,}", "0"
+    return Finding(summary, details, data=stats.to_data(), shown=shown)
 
 
 def _damaged(export: ExportInspection) -> Finding | None:

@@ -170,7 +170,7 @@ def _nearer_to_oracle(
         return None, [note(run.no_oracle)]
     by_engine = [stages_of(run.pairs, (run.oracle, engine), shape, alpha) for engine in run.engines]
     lines = [
-        f"{engine.name} is {_drift_from_oracle(stages)} from the float32 oracle"
+        f"{engine.name} {_drift_from_oracle(stages)}"
         for engine, stages in zip(run.engines, by_engine, strict=True)
     ]
     names = [engine.name for engine in run.engines]
@@ -189,9 +189,10 @@ def _drift_from_oracle(stages: Sequence[Stage]) -> str:
     """Return an engine's mean drift from the oracle and its highest systematic share, in words."""
     drifts = [step.drift for step in steps_of(stages)]
     if not drifts:
-        return "at an unknown distance"
+        return "could not be compared with the float32 oracle"
     share = max(stage.comparison.share for stage in stages)
-    return f"{percent(fmean(drifts))} ({share:.0%} of it systematic)"
+    drift = percent(fmean(drifts))
+    return f"drifts {drift} from the float32 oracle, and {share:.0%} of that is systematic"
 
 
 def _significantly_nearer(first: Sequence[Stage], second: Sequence[Stage]) -> int | None:

@@ -89,7 +89,8 @@ class Stage:
     def figures(self, summary: str) -> Finding:
         """Return a finding that has the systematic share as its measured value."""
         share, limit = self.comparison.share, min(self.limit, 1.0)
-        shown = f"{share:.0%} systematic", f"{limit:.0%}"
+        measured = f"drift {percent(self.comparison.drift)}, {share:.0%} of it systematic"
+        shown = measured, f"{limit:.0%} systematic"
         return Finding(summary, measured=share, limit=limit, shown=shown)
 
 
@@ -265,10 +266,27 @@ RULES: tuple[Rule[Stage], ...] = (
         "An output ends early with no end token",
     ),
     Rule("far-apart", REGRESSION, _far_apart, "The drift is above 50%, or 0.5% in float32", True),
-    Rule("systematic", REGRESSION, _systematic, "Significantly too much of it recurs", True),
-    Rule("outlier", REGRESSION, _outlier, "A request is above 10% and 8 times the usual", True),
-    Rule("wrong-token", REGRESSION, _wrong_token, "A step is above 50% and 30 times the mean"),
-    Rule("other-precision", INCONCLUSIVE, _other_precision, "Quantisation may explain it", True),
+    Rule("systematic", REGRESSION, _systematic, "The systematic share is over its limit", True),
+    Rule(
+        "outlier",
+        REGRESSION,
+        _outlier,
+        "One request drifts over 10%, and 8 times as far as the median request",
+        True,
+    ),
+    Rule(
+        "wrong-token",
+        REGRESSION,
+        _wrong_token,
+        "One step drifts over 50%, and 30 times as far as the mean step",
+    ),
+    Rule(
+        "other-precision",
+        INCONCLUSIVE,
+        _other_precision,
+        "The difference is systematic, but the engines are quantised differently",
+        True,
+    ),
     Rule("few-steps", INCONCLUSIVE, _few_steps, "Too little could be compared", True),
     Rule("high-drift", INCONCLUSIVE, _high_drift, "The drift is above 10%, or 0.1% in float32"),
     Rule("unfailable", INCONCLUSIVE, _unfailable, "The run is too uncertain to show any fault"),

@@ -65,13 +65,13 @@ def test_a_true_declaration_is_verified_and_auto_takes_the_servers_dtype(connect
 
 
 def test_vllm_without_quantised_weights_is_not_taken_for_quantised(connect, smollm):
-    message = "quantization is fp8, but /server_info reports that it is not set"
+    message = "you declare quantization fp8, but /server_info reports none"
     with pytest.raises(ConfigError, match=message):
         connect(vllm_with(smollm), quantization="fp8")
 
 
 def test_a_real_vllms_metrics_contradict_a_declared_fp8_cache(connect):
-    with pytest.raises(ConfigError, match="kv_cache_dtype is fp8, but /metrics reports auto"):
+    with pytest.raises(ConfigError, match="kv_cache_dtype fp8, but /metrics reports auto"):
         connect(vllm.Replay(vllm.HERE / "replies/plain.jsonl.gz"), kv_cache_dtype="fp8")
 
 
@@ -85,7 +85,7 @@ def test_a_server_that_loaded_the_original_does_not_sign_off_an_export(connect, 
     app = VLLM(smollm)
     [card] = app.pages["/v1/models"]["data"]
     for card["root"] in (str(smollm), smollm.name):
-        with pytest.raises(ConfigError, match="checkpoint is /exports/fp8, but /v1/models"):
+        with pytest.raises(ConfigError, match="checkpoint /exports/fp8, but /v1/models"):
             connect(app, checkpoint="/exports/fp8")
     for card["root"] in ("/exports/fp8", f"/mounted/{smollm.name}"):
         connect(app, checkpoint="/exports/fp8")
@@ -100,5 +100,5 @@ def test_the_batch_size_is_the_one_that_the_server_can_run(connect, smollm):
 
 
 def test_sglangs_auto_is_the_checkpoints_own_half_precision(connect, smollm):
-    with pytest.raises(ConfigError, match="dtype is float16, but /server_info reports bfloat16"):
+    with pytest.raises(ConfigError, match="dtype float16, but /server_info reports bfloat16"):
         connect(SGLang(smollm), dtype="float16")

@@ -101,9 +101,9 @@ def test_the_size_of_the_weights_shows_whether_they_are_quantised(
     llama_deployment, smollm, tmp_path
 ):
     llama_cpp.write_gguf(smollm, weights := tmp_path / "q8.gguf", "q8_0", layers=1)
-    with pytest.raises(ConfigError, match="quantization is not set, but /v1/models"):
+    with pytest.raises(ConfigError, match="no quantization, but /v1/models"):
         OpenAIBackend(dataclasses.replace(llama_deployment, weights_dir=str(weights)))
     spec = dataclasses.replace(llama_deployment.spec, quantization="q8_0")
-    message = "quantization is q8_0, but /v1/models reports that it is not set"
+    message = "you declare quantization q8_0, but /v1/models reports none"
     with pytest.raises(ConfigError, match=message):
         OpenAIBackend(dataclasses.replace(llama_deployment, spec=spec))

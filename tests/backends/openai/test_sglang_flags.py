@@ -71,7 +71,7 @@ def test_thousands_of_slots_are_filled_only_on_request(launched, declared, in_fl
 
 
 def test_weights_that_torchao_rounds_must_be_declared(launched):
-    with pytest.raises(ConfigError, match="quantization is not set, but /server_info reports int8"):
+    with pytest.raises(ConfigError, match="no quantization, but /server_info reports int8"):
         launched({"torchao_config": "int8wo"})
 
 

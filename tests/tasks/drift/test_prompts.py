@@ -1,5 +1,6 @@
 """The drift and similarity gates on real models, against the references that we ship."""
 
+import math
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -118,6 +119,25 @@ def test_an_output_that_ends_early_is_a_regression(short, kept):
     assert f"ends at position {kept}" in verdict.summary
 
 
+def test_an_engine_with_nan_in_one_step_is_given_no_drift_that_looks_healthy(short):
+    baseline, _ = short.accept(short.engine())
+    llm = short.engine()
+    generate = llm.generate
+
+    def with_nan(requests):
+        outputs = generate(requests)
+        beam = outputs[0].beams[0]
+        last_step = dict.fromkeys(beam.logprobs[-1], math.nan)
+        beams = [replace(beam, logprobs=[*beam.logprobs[:-1], last_step])]
+        return [replace(outputs[0], beams=beams), *outputs[1:]]
+
+    assert "the engine drifts" in str(short.judge(llm, baseline))
+    llm.generate = with_nan
+    verdict = short.judge(llm, baseline)
+    assert rules_of(verdict) == ["not-finite"]
+    assert "the engine drifts" not in str(verdict)
+
+
 def test_a_baseline_is_the_floor_and_the_total_stays_visible(short):
     def quantized(fault):
         llm = short.engine(fault)
@@ -131,7 +151,7 @@ def test_a_baseline_is_the_floor_and_the_total_stays_visible(short):
 
     same = short.judge(quantized("int8-weights"), baseline)
     assert (same.status, same.measured) == ("passed", pytest.approx(1, abs=0.01))
-    assert float(re.search(r"in all, ([\d.]+)x what float32 rounding", str(same))[1]) > 50
+    assert float(re.search(r"engine drifts ([\d.]+)x as far as float32", str(same))[1]) > 50
 
     assert short.judge(quantized("int4-weights"), baseline).status == "regression"
     refused, worse = short.accept(quantized("int4-weights"))

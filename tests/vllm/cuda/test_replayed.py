@@ -70,7 +70,7 @@ def test_an_fp8_kv_cache_passes_only_if_it_is_declared(run, replayed, smollm):
         if IS_LIVE:
             audit = run(server, ["audit"], kv_cache_dtype="fp8")
     assert_passed(declared, "short")
-    assert "kv_cache_dtype is not set, but /metrics reports fp8" in said(refused)
+    assert "no kv_cache_dtype, but /metrics reports fp8" in said(refused)
     assert undeclared["status"] == "regression"
     if IS_LIVE:
         assert undeclared["data"]["fault"] == "fp8-kv"
