@@ -92,7 +92,7 @@ def _replacement_notices(name: str, run: CheckRun) -> list[Finding]:
         return []
     if replaced.facts.get("reference") in run.inputs.reference.checksums:
         verdict = replace(run, inputs=replace(run.inputs, baseline=replaced)).verdict()
-        comparison = f"Against the old one, its verdict would have been {verdict.status}: "
+        comparison = f"Against the old one, its verdict would have been '{verdict.status}': "
         comparison += verdict.summary
     else:
         comparison = "The old one belonged to another recording of the reference"

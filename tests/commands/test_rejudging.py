@@ -224,7 +224,7 @@ def test_the_command_tells_what_changed_and_marks_what_it_writes(project, capsys
         "Changed: a, from regression to passed.",
         "Not judged again: b is regression, as only a run can show",
         "No result is of the paired gate",
-        "FAILED with --margin 3.0 --budget 1%: read 1 job for 3 planned tests\nFalse",
+        "1 job for 3 planned tests. The whole run FAILED with --margin 3.0 --budget 1%.\nFalse",
     ):
         assert line in outcome.text
     written = project.folder / "report"

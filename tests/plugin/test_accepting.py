@@ -77,4 +77,4 @@ def test_accepting_says_what_it_replaced_and_how_far_this_run_is_from_it(project
     assert outcome.statuses == ["recorded"], outcome
     for text in (outcome.text, summary(project)):
         assert "replaced the baseline" in text
-        assert re.search(r"as follows \(regression\): \d+ of \d+ texts differ", text)
+        assert re.search(r"would have been .regression.: \d+ of \d+ texts differ", text)

@@ -124,7 +124,7 @@ def test_an_audit_has_a_map_by_layer():
         (FaultFit("rope-base", 1e4, -1.0, 0.2, limit=0.5), ("RoPE base 9,090", "9,530 to 10,500")),
         (
             FaultFit("position", 0.0, -1.0, 0.1, limit=0.3),
-            ("fit to a position -1.00", "-0.30 to 0.30"),
+            ("fit to a shift of the decode positions -1.00", "-0.30 to 0.30"),
         ),
         (FaultFit("logit-cap", 30.0, 2.0, 0.1, limit=0.5), ("logit soft-cap inf", "25.6 to 37.9")),
     ],

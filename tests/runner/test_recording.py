@@ -26,7 +26,7 @@ def test_a_floor_is_added_when_it_is_asked_for_and_baselines_hold(user):
     assert list(json.loads(path.read_text())["rows"][0]["floors"]) == ["float16"]
     lacking = user.run(*FLAGS, "--trtllm-dtype=float32")
     assert lacking.statuses == ["missing reference"], lacking
-    assert "no floor for float32 yet" in lacking.text
+    assert "no noise floor for float32 yet" in lacking.text
     both = user.run(*FLAGS, "--trtllm-dtype=float16,float32", "--trtllm-record")
     assert both.code == 0, both
     [half] = (result for result in both.results if result["configuration"] == "float16")

@@ -51,7 +51,7 @@ def sglang_with(model, dtype="bfloat16", quantization=None, cache="auto", tp=1, 
 )
 def test_a_contradicted_setting_is_refused(connect, smollm, server, running, declared, setting):
     app = server(smollm, **running)
-    with pytest.raises(ConfigError, match=f"configuration: {setting} is"):
+    with pytest.raises(ConfigError, match=f"configuration: you declare (no )?{setting}\\b"):
         connect(app, **declared)
     assert not app.bodies
 

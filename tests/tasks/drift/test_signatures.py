@@ -73,7 +73,7 @@ def test_an_engine_that_is_re_anchored_or_reports_one_logprob_is_judged_so_too(i
 def test_a_pass_compares_every_step_and_says_what_it_would_have_seen():
     verdict = short().verdict(dtype="float16")
     assert (verdict.status, verdict.data["steps"]) == ("passed", 24 * 36)
-    claim = r"would have been seen: .*attention scale ([\d.]+)%.* RoPE base \d"
+    claim = r"would have failed this check: .*attention scale ([\d.]+)%.* RoPE base \d"
     seen = re.search(claim, str(verdict))
     assert float(seen[1]) < 1.5
     assert re.search("could go unseen: .*INT8 KV cache", str(verdict))

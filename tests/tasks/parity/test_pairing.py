@@ -81,7 +81,8 @@ def test_the_flag_is_refused_where_no_test_uses_it(inline):
 def test_the_pages_two_versions_take_turns_on_one_gpu(inline, monkeypatch):
     gpus.install(monkeypatch, [gpus.H100])
     inline.model("Qwen/Qwen3-8B", "tide")
-    inline.write("accuracy.yaml", re.search("^```yaml\n(.*?)^```", PAGE, re.M | re.S)[1])
+    examples = re.findall("^```yaml\n(.*?)^```", PAGE, re.M | re.S)
+    inline.write("accuracy.yaml", next(text for text in examples if "launcher" in text))
     for version in ("old", "new"):
         venv.create(inline.folder / version, symlinks=True)
     outcome = inline.pytest(*ROWS[1:], "--trtllm-backend=fake")
