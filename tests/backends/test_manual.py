@@ -27,10 +27,10 @@ def test_the_example_backend_passes_and_a_fault_in_it_does_not(project, pythia):
 @pytest.mark.parametrize(
     ("page", "words"),
     [
-        ("servers", f"over {input_limits.REPLY_BYTES >> 20} MiB of unfinished replies"),
-        ("servers", f"is tried {len(client.RETRY_PAUSES) + 1} times"),
-        ("servers", f"`timeout` | {ServerOptions.timeout} |"),
-        ("servers", f"`startup_timeout` | {ServerOptions.startup_timeout} |"),
+        ("server-support", f"over {input_limits.REPLY_BYTES >> 20} MiB of unfinished replies"),
+        ("server-support", f"is tried {len(client.RETRY_PAUSES) + 1} times"),
+        ("server-support", f"`timeout` | {ServerOptions.timeout} |"),
+        ("server-support", f"`startup_timeout` | {ServerOptions.startup_timeout} |"),
         ("clusters", f"load-timeout` ({Settings.load_timeout:g} s)"),
         ("clusters", f"generate-timeout` ({Settings.generate_timeout:g} s)"),
         ("clusters", f"the last {process._LOG_LINES} lines"),

@@ -117,10 +117,10 @@ def test_the_benchmarks_tables_are_those_of_the_stored_rows():
     ("page", "rules"),
     [
         ("gates", RULES),
-        ("audit", audit.RULES),
+        ("audit-method", audit.RULES),
         ("audio", segments.RULES),
         ("references", (*baseline_rules.OBJECTIONS, *similarity.OBJECTIONS)),
-        ("servers", acceptance.RULES),
+        ("server-support", acceptance.RULES),
     ],
 )
 def test_the_tables_of_rules_are_those_of_the_code(page, rules):

@@ -15,7 +15,7 @@ from statistics import median
 from ...core.fault_fit import FaultFit
 from ...core.parts import CHANNELS, DAMAGE, FP8_INPUTS, GAINS, INT8_INPUTS, LEARNED, Part, PartScore
 
-# The least share of the errors' variance that a fault explains. docs/audit.md has healthy runs'.
+# The least share of the errors' variance that a fault explains.
 LEAST_SHARE = 0.015
 # A learned direction explains only a little of the damage that is there. The errors of a rounding
 # are like a fingerprint, which nothing in a healthy engine resembles.

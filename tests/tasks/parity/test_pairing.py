@@ -17,6 +17,7 @@ from tests.support.models import ROOT
 from tests.support.openai_servers import VLLM, Plain, serving
 
 PAGE = (ROOT / "docs/parity.md").read_text(encoding="utf-8")
+METHOD = (ROOT / "docs/parity-method.md").read_text(encoding="utf-8")
 SERVERS, ROWS = (shlex.split(line) for line in re.findall("^pytest-trtllm (.*)", PAGE, re.M))
 AGAINST_OLD = [{"parity": {"against": "old"}}]
 
@@ -118,10 +119,10 @@ def test_the_pages_servers_are_compared_on_a_model_that_transformers_lacks(proje
 
 
 def test_the_pages_table_of_rules_is_that_of_the_code():
-    assert "".join(f"| `{rule.name}` | {rule.kind} | {rule.when} |\n" for rule in RULES) in PAGE
+    assert "".join(f"| `{rule.name}` | {rule.kind} | {rule.when} |\n" for rule in RULES) in METHOD
 
 
 def test_the_published_rates_are_those_of_the_stored_rows():
     by_fault, by_pair = tables()
-    assert by_fault in PAGE
+    assert by_fault in METHOD
     assert by_pair in (ROOT / "benchmarks/README.md").read_text(encoding="utf-8")
