@@ -158,6 +158,19 @@ def test_decoding_batches_grow_to_the_room_for_their_whole_outputs(deployment, r
     assert (engine.max_batch_size, engine.max_num_tokens) == (32, 8192)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_generating_uses_that_room_and_a_noise_floor_does_not(deployment, monkeypatch, dtype):
+    """A scored task generates in each dtype. A floor stands for an engine's usual batches."""
+    monkeypatch.setattr(OracleBackend, "_decoding_room", 30_000)
+    oracle, decodes = oracle_of(deployment), counted(monkeypatch, runs, "decode")
+    requests = greedy(2, [[7, token] for token in range(40)])
+    outputs = oracle.generate(requests, dtype)
+    assert [len(live) for _, _, live, _ in decodes] == [40]
+    decodes.clear()
+    oracle.force_decode(requests, [output.token_ids for output in outputs], "bfloat16")
+    assert [len(live) for _, _, live, _ in decodes] == [32, 8]
+
+
 def test_a_path_that_circles_is_proposed_and_checked_in_one_pass(pythia, monkeypatch):
     oracle = oracle_of(models.deployment(pythia))
     requests = greedy(100, ["red green blue " * 9, "one two, " * 9])
