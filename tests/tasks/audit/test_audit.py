@@ -5,6 +5,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from pytest_trtllm import Audit, make_adapter
 from pytest_trtllm.core.errors import ConfigError
@@ -13,6 +14,7 @@ from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.formats.prompts import PromptRow
 from pytest_trtllm.tasks.audit.sensitivity import visible_errors
 from pytest_trtllm.tasks.audit.task import from_config
+from tests.backends.transformers.test_random_weights import synthesized
 from tests.support.bench import Bench
 
 from .rigs import DENSE, MIXTURE, PROMPTS, bench_of, best, changed, limited, rules, task
@@ -20,6 +22,7 @@ from .rigs import DENSE, MIXTURE, PROMPTS, bench_of, best, changed, limited, rul
 pytestmark = pytest.mark.slow
 
 UP = "model.layers.2.mlp.up_proj.weight"
+DOWN = "model.layers.2.mlp.down_proj.weight"
 OUTPUT = "model.layers.1.self_attn.o_proj.weight"
 
 
@@ -109,6 +112,19 @@ def test_a_lost_head_is_named_on_any_evidence(dense, limits):
 @pytest.mark.parametrize("limits", [{"max_logprobs": 0}, {"without": ("temperature",)}], ids=str)
 def test_a_healthy_engine_passes_on_any_evidence(dense, limits):
     assert dense.judge(limited(dense.engine(), **limits)).status == "passed"
+
+
+def test_a_wrong_scale_is_named_in_a_matrix_with_a_large_bias(tmp_path):
+    """The scale of a matrix does not apply to its bias."""
+    folder = synthesized(tmp_path, DENSE | {"mlp_bias": True})
+    weights = load_file(folder / "model.safetensors")
+    weights[DOWN.replace("weight", "bias")] *= 10
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    bench = Bench(folder, task(), dtype="bfloat16")
+    verdict = bench.judge(changed(bench, DOWN, lambda weight: weight.mul_(1.25)))
+    suspect = best(verdict)
+    assert (suspect["place"], "mlp.down_proj" in suspect["names"]) == ("layer 2", True), verdict
+    assert abs(suspect["size"] - 0.25) <= suspect["margin"] < 0.1, verdict
 
 
 def test_a_matrix_that_is_rounded_to_four_bits_is_named(dense):

@@ -49,7 +49,7 @@ def times_sizes(values: Any, sizes: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class OutputGain:
-    """A gain on all that `module` returns."""
+    """A gain on what `module` returns, apart from any bias, which a wrong scale leaves alone."""
 
     parts: Sequence[Part]
     module: Any
@@ -59,7 +59,12 @@ class OutputGain:
 
         def scale(_: Any, __: Any, output: Any) -> Any:
             """Return the output times the gain, or None to leave alone what is no tensor."""
-            return times_sizes(output, 1 + sizes) if torch.is_tensor(output) else None
+            if not torch.is_tensor(output):
+                return None
+            bias = getattr(self.module, "bias", None)
+            if not torch.is_tensor(bias):
+                return times_sizes(output, 1 + sizes)
+            return output + times_sizes(output - bias, sizes)
 
         return self.module.register_forward_hook(scale)
 
