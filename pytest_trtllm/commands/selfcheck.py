@@ -92,7 +92,10 @@ def _classify(fault: Fault, cases: Sequence[Case], trials: Sequence[FaultTrial])
         return _NOT_APPLICABLE, first_line(trials[0].summary)
     for trial in possible:
         if trial.status != PASSED:
-            return _MISSED, f"but {_case_name(trial.case)} is {_trial_text(trial)}"
+            return (
+                _MISSED,
+                f"{_case_name(trial.case)} found no regression, and is {_trial_text(trial)}",
+            )
     for trial in possible:
         # A model that pools has only one suite, which its case may call `drift`.
         if fault.suite in (trial.case.suite, EMBEDDING, RERANK):

@@ -12,8 +12,6 @@ from .results import NON_FAILING_STATUSES, RunResults
 from .run_status import in_order
 from .wording import short_list
 
-_LEAD = "this run could have missed these (in brackets, what would catch each)"
-
 
 def lines(run: RunResults) -> list[str]:
     """Return a line on each model that passed, with the faults that none of its checks would show.
@@ -28,9 +26,7 @@ def lines(run: RunResults) -> list[str]:
         has_passed = all(result.status in NON_FAILING_STATUSES for result in results)
         if has_passed and (text := _text(_common_blind_spots(results))):
             models_by_text.setdefault(text, []).append(model)
-    return [
-        f"On {short_list(models, 3)}, {_LEAD}: {text}." for text, models in models_by_text.items()
-    ]
+    return [f"On {short_list(models, 3)}, {text}" for text, models in models_by_text.items()]
 
 
 def _common_blind_spots(results: Iterable[Result]) -> list[BlindSpot]:
@@ -44,9 +40,21 @@ def _common_blind_spots(results: Iterable[Result]) -> list[BlindSpot]:
 
 
 def _text(spots: Sequence[BlindSpot]) -> str:
-    """Return the faults as a list in words, each with its remedy in brackets, or "" for none."""
+    """Return sentences on the faults and on what would catch them, or "" if there are none."""
+    fault_by_suite = {remedy: fault for fault, remedy in spots if remedy.isidentifier()}
     faults_by_remedy: dict[str, list[str]] = {}
     for fault, remedy in spots:
-        faults_by_remedy.setdefault(remedy, []).append(fault)
-    items = (f"{listed(faults, 'or')} ({remedy})" for remedy, faults in faults_by_remedy.items())
-    return "; ".join(items)
+        if remedy not in fault_by_suite:
+            faults_by_remedy.setdefault(remedy, []).append(fault)
+    sentences = []
+    if fault_by_suite:
+        suites = "the suites" if len(fault_by_suite) > 1 else "the suite"
+        sentences.append(
+            f"{listed(fault_by_suite.values(), 'or')}. For that, add {suites} "
+            f"{listed(fault_by_suite)}."
+        )
+    for remedy, faults in faults_by_remedy.items():
+        sentences.append(f"{listed(faults, 'or')}. That needs {remedy}.")
+    if not sentences:
+        return ""
+    return "this run could have missed " + " It could also have missed ".join(sentences)

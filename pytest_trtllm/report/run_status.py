@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..core.backend_registry import SERVER_BACKEND
 from ..core.check_names import task_label
 from ..core.statistics.findings import ReportTexts
 from ..core.statistics.record import DamagedStatistics
@@ -264,7 +265,12 @@ def cells(result: Result) -> dict[str, str]:
 
 
 def engine_text(result: Result) -> str:
-    """Return the result's backend and device, such as "transformers on cpu", or "" if none ran."""
+    """Return the result's backend and device, such as "transformers on cpu", or "" if none ran.
+
+    A server's device already says what it is, as in "vllm server at URL".
+    """
+    if result.backend == SERVER_BACKEND:
+        return result.device
     return f"{result.backend} on {result.device}" if result.device else ""
 
 
@@ -276,10 +282,14 @@ def overview(run: RunResults) -> dict[str, str]:
     )
     engines = sorted({engine_text(result) for result in run.results} - {""})
     tokens = sum(result.tokens for result in run.results)
+    cost = f"{tokens:,} tokens"
+    # Connecting to a server loads no model.
+    if {result.backend for result in run.results if result.device} != {SERVER_BACKEND}:
+        cost += f"; {counted(len(run.loads), 'model load')}"
     return {
         "Results": counts or "no results",
         "Engines": " and ".join(engines) or "no engine was judged",
-        "Cost": f"{tokens:,} tokens; {counted(len(run.loads), 'model load')}",
+        "Cost": cost,
         "Started": run.started,
         "Judged again with": limits_text(run),
     }

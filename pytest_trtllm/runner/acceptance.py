@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..core.check_names import task_label
 from ..core.frozen import thaw
 from ..core.llm import LLM
-from ..core.verdict import ACCEPTED, NOTICE, Finding
+from ..core.verdict import ACCEPTED, NOTICE, PASSED, Finding
 from ..gates import baseline_rules
 from ..gates.rules import deciding_finding, note
 from ..store.references import Reference
@@ -68,9 +68,11 @@ def accept(session: Session, layouts: Layouts, check: Check, alpha: float) -> li
             return list(outcome.findings)
         path = references.save(key, _as_baseline(session, check, outcome.candidate), name)
     summary = f"accepted as the baseline in {path}"
-    accepted = replace(
-        deciding_finding(outcome.findings), kind=ACCEPTED, rule="accepted", summary=summary
-    )
+    decisive = deciding_finding(outcome.findings)
+    accepted = replace(decisive, kind=ACCEPTED, rule="accepted", summary=summary)
+    if decisive.kind != PASSED and decisive.shown:
+        # A measurement over its limit would contradict the verdict.
+        accepted = replace(accepted, shown=(decisive.shown[0], "-"))
     return [accepted, *outcome.findings, *_replacement_notices(name, run)]
 
 

@@ -22,7 +22,7 @@ _FAULTS_BY_SUITE = {
     "ragged": "padding faults",
     "reuse": "prefix cache faults",
     "sampler": "sampler faults",
-    "text": "stop word and tokenizer faults",
+    "text": "tokenizer faults",
 }
 _SUITES_OF_ENCODER_DECODERS = ("drift", "audit")
 _NUMERICAL_GATES = ("drift", "audit")

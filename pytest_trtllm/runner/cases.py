@@ -13,7 +13,7 @@ from typing import Any
 from ..core.capabilities import DEFAULT_BACKEND, SERVER_BACKEND, capabilities_of, check_backend
 from ..core.errors import ConfigError, TrtllmError
 from ..core.frozen import digest
-from ..core.spec import LLMSpec
+from ..core.spec import LLMSpec, short_name
 from ..core.verdict import Finding
 from ..formats.checkpoints import with_checkpoint
 from ..formats.config import ConfigRow
@@ -83,10 +83,14 @@ class Case:
         """
         if self.row_name:
             return self.row_name
-        options_digest = self.spec.options_digest
+        label, options_digest = self.spec.label, self.spec.options_digest
+        if self.spec.checkpoint and self.task and not self.task.needs_engine:
+            # A check of the files has no dtype.
+            checkpoint = short_name(self.spec.checkpoint)
+            label = label.replace(f"{checkpoint}-auto", checkpoint, 1)
         if options_digest and self.options_name:
-            return self.spec.label.replace(options_digest, self.options_name)
-        return self.spec.label
+            return label.replace(options_digest, self.options_name)
+        return label
 
     @property
     def weights(self) -> str:
@@ -227,8 +231,8 @@ class Planner:
             if folder and not spec.no_weights:
                 spec = with_checkpoint(spec, folder)
             options = fields.get("options")
-            stem = Path(options).stem if isinstance(options, str | Path) else ""
-            return Case(spec, tuple(backends), server=server, row_name=row.name, options_name=stem)
+            file = Path(options).name if isinstance(options, str | Path) else ""
+            return Case(spec, tuple(backends), server=server, row_name=row.name, options_name=file)
 
     def on_own_backend(self, row: ConfigRow) -> Case:
         """Return the row's test as `case` does, but on its own backend if the run's will not do."""

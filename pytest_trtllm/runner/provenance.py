@@ -103,31 +103,31 @@ def describe_changes(what: str, then: Mapping[str, Any], now: Mapping[str, Any])
     if then.get("oracle") == "transformers":
         # The oracle is not an earlier run of the engine, so these are nothing to undo. Nor is it
         # news that the engine is another program, on another device.
-        lines = changes(
-            _options_and_shared_versions(then, now), _options_and_shared_versions(now, then)
-        )
-        heading = f"differences from the oracle that recorded the {title}:"
-        return [redacted(heading), *(f"  {line}" for line in lines)] if lines else []
+        lines = []
+        if isinstance(options := now.get("options"), dict) and options:
+            values = dict(flattened(options))
+            listing = ", ".join(f"{name}={_value_text(values, name)}" for name in values)
+            lines.append(redacted(f"the engine ran with these options: {listing}"))
+        if versions := changes(_shared_versions(then, now), _shared_versions(now, then)):
+            heading = f"versions that differ from those that recorded the {title}:"
+            lines += [redacted(heading), *(f"  {line}" for line in versions)]
+        return lines
     lines = changes(then, now)
     if not lines:
         return [redacted(f"nothing recorded has changed since the {title}")]
     return [redacted(f"changed since the {title}:"), *(f"  {line}" for line in lines)]
 
 
-def _options_and_shared_versions(
-    record: Mapping[str, Any], other: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return a record's options, and its versions of the packages that `other` has too.
+def _shared_versions(record: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a record with only its versions of the packages that `other` has too.
 
     This plugin's own version is left out, as it is no part of the engine.
     """
     versions, other_versions = record.get("versions"), other.get("versions")
-    comparable = {name: record[name] for name in ("oracle", "options") if name in record}
-    if isinstance(versions, Mapping) and isinstance(other_versions, Mapping):
-        comparable["versions"] = {
-            name: versions[name] for name in versions if name in other_versions and name != _PLUGIN
-        }
-    return comparable
+    if not (isinstance(versions, Mapping) and isinstance(other_versions, Mapping)):
+        return {}
+    shared = [name for name in versions if name in other_versions and name != _PLUGIN]
+    return {"versions": {name: versions[name] for name in shared}}
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -23,13 +23,13 @@ def test_a_failure_has_one_name_everywhere_and_its_row_names_the_rule(inline):
         unescape((inline.folder / "report" / name).read_text(encoding="utf-8"))
         for name in ("summary.md", "report.html")
     )
-    assert "_ m auto-broken similarity-prompts _" in outcome.text, outcome
-    assert re.search(r"^FAILED \S+ - auto-broken$", outcome.text, re.M), outcome
-    assert "in `m auto-broken similarity-prompts`" in summary
+    assert "_ m auto-broken.yaml similarity-prompts _" in outcome.text, outcome
+    assert re.search(r"^FAILED \S+ - auto-broken\.yaml$", outcome.text, re.M), outcome
+    assert "in `m auto-broken.yaml similarity-prompts`" in summary
     [row] = (line.split() for line in outcome.text.splitlines() if line.startswith("REGRESSION  "))
-    assert row[1:6] == ["m", "auto-broken", "similarity-prompts", "dissimilar", "similarity"]
+    assert row[1:6] == ["m", "auto-broken.yaml", "similarity-prompts", "dissimilar", "similarity"]
     assert float(row[6]) < float(row[7])
-    assert "| `auto-broken` | `similarity-prompts` | `dissimilar` |" in summary
+    assert "| `auto-broken.yaml` | `similarity-prompts` | `dissimilar` |" in summary
     assert "rule dissimilar" in page
 
 

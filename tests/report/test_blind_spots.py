@@ -1,5 +1,6 @@
 """A pass says what it could not have seen, and which suite would."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -33,14 +34,16 @@ def checked(task, model="m", ratio=1, dtype="float16", encoder_decoder=False, no
 
 def remedies(*results):
     [line] = blind_spots.lines(run_of(*results))
-    return [item.rpartition("(")[2].rstrip(").") for item in line.split(";")]
+    suites = re.findall(r"add the suites? ([^.]+)\.", line)
+    others = re.findall(r"That needs ([^.]+)\.", line)
+    return [*(name for names in suites for name in re.split(", | and ", names)), *others]
 
 
 def test_every_report_has_the_line():
     run = run_of(checked(DRIFT))
     [line] = blind_spots.lines(run)
     assert line.startswith("On m, ")
-    assert ": a slightly wrong head or matrix (audit); " in line
+    assert "missed a slightly wrong head or matrix, long-context faults, " in line
     assert [text.count(line) for text in reports(run)] == [1, 1, 1]
 
 

@@ -19,10 +19,7 @@ THEN = {
 def test_the_references_own_precision_is_no_change():
     then = {"oracle": "transformers", "precision": "float32"}
     now = {"precision": "bfloat16", "driver": None, "options": {"tp": 2}}
-    assert describe_changes("reference", then, now) == [
-        "differences from the oracle that recorded the reference:",
-        "  tp: unset -> 2",
-    ]
+    assert describe_changes("reference", then, now) == ["the engine ran with these options: tp=2"]
 
 
 def test_a_server_is_not_listed_as_a_change_from_the_oracle():

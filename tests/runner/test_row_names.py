@@ -17,7 +17,7 @@ def test_other_rows_are_told_by_their_options_and_keep_their_ids(project):
     project.write("latency.yaml", {"a": 1, "b": {"c": 3}})
     options = {"a": 1, "b": {"c": 2}}, "latency.yaml"
     found = planned(project, *({"options": one} for one in options))
-    assert [case.title for case in found] == ["float16-c=2", "float16-latency"]
+    assert [case.title for case in found] == ["float16-c=2", "float16-latency.yaml"]
     assert [case.name for case in found] == [f"m-{case.spec.label}" for case in found]
 
 

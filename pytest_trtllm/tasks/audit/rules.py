@@ -121,7 +121,7 @@ class Audited:
 
 def _share_finding(summary: str, share: float, limit: float, *details: str) -> Finding:
     """Return a finding whose measurement is the share of the error that one suspect explains."""
-    shown = f"one suspect explains {percent(share)} of the error", percent(limit)
+    shown = f"the likeliest fault explains {percent(share)} of the error", percent(limit)
     return Finding(summary, details, measured=share, limit=limit, shown=shown)
 
 
@@ -322,7 +322,7 @@ def _leads(audited: Audited, summary: str) -> list[str]:
     lines = [f"the drift is {audited.drift:.2g}, where rounding explains {audited.floor:.2g}"]
     suspects = audited.run.search.suspects if audited.run.search else ()
     texts = [wording.describe(suspect) for suspect in suspects if suspect.is_fault]
-    lead = "also fits" if summary in texts else "possible cause"
+    lead = "a less likely cause" if summary in texts else "possible cause"
     return lines + [f"{lead}: {text}" for text in texts if text != summary][:2]
 
 

@@ -51,7 +51,8 @@ def describe(search: SearchResult) -> str:
     for kind in (HEAD, EXPERT):
         if errors := by_kind.get(kind):
             seen = sum(error <= 1 for error in errors)
-            phrases.append(f"one lost {kind} (true of {seen} of the {len(errors)} {kind}s)")
+            which = f"{seen} of the" if seen < len(errors) else "the"
+            phrases.append(f"the loss of any one of {which} {len(errors)} {kind}s")
     for suspect in search.suspects:
         if suspect.probe and (seen_as := suspect.probe.probe.seen(suspect.smallest)):
             phrases.append(seen_as)

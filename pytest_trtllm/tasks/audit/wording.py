@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ...core.parts import CHANNELS, DAMAGE, GAINS, Part
 from ...core.statistics.audit import SuspectStats
+from .search import GAIN_CONFIDENCE
 from .sensitivity import percent
 from .suspects import Suspect
 
@@ -48,7 +49,7 @@ def describe(suspect: Suspect) -> str:
 
 
 def _gain_with_interval(suspect: Suspect) -> str:
-    """Return "1.22 times what it should be (1.19 to 1.25)", with the interval rounded outwards."""
+    """Return "1.22 times what it should be", with its interval, which is rounded outwards."""
     gain = 1 + suspect.size
     digits = 2 if abs(suspect.size) >= 0.05 else 3
     steps = 10**digits
@@ -56,7 +57,8 @@ def _gain_with_interval(suspect: Suspect) -> str:
     high = math.ceil((gain + suspect.margin) * steps) / steps
     # Adding zero turns the -0.0 of a lost head into 0.0.
     shown = round(gain, digits) + 0.0
-    return f"{shown:.{digits}f} times what it should be ({low:.{digits}f} to {high:.{digits}f})"
+    interval = f"{GAIN_CONFIDENCE:.0%} interval {low:.{digits}f} to {high:.{digits}f}"
+    return f"{shown:.{digits}f} times what it should be ({interval})"
 
 
 def to_record(suspect: Suspect) -> SuspectStats:

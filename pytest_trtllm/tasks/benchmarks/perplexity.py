@@ -59,7 +59,10 @@ class Perplexity(ScoredTask):
         else:
             name, text = _load_wikitext(datasets)
         tokens = self.max_prompt_tokens
-        description = f"{self.samples} passages of {name}, up to {tokens} tokens each"
+        description = (
+            f"{self.samples} passages of {name}, up to {tokens} tokens each; the one with the id N "
+            f"starts at character N x {_CHARACTERS_PER_TOKEN * tokens:,}"
+        )
         return description, passages_of(name, text, self.samples, tokens)
 
     def prepare(self, context: Context) -> None:

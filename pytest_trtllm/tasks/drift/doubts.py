@@ -58,7 +58,7 @@ def blind(comparison: StageComparison) -> Finding | None:
     if comparison.noise <= BLIND_FLOOR:
         return None
     summary = (
-        f"rounding alone drifts so far ({comparison.noise:.2g}) that a skipped layer could pass; "
+        f"the noise floor is so high ({comparison.noise:.2g}) that a skipped layer could pass; "
         "use float16 or more bits"
     )
     return _over_floor(summary, comparison, BLIND_FLOOR)
@@ -103,10 +103,12 @@ def unlike_baseline(comparison: StageComparison) -> Finding | None:
         return None
     change = resolution.change_from_baseline(comparison)
     summary = (
-        f"the baseline drifts so far ({accepted_drift:.2g}) that gross faults could hide in it, "
-        "and this run does not reproduce it in every request (a step's drift changed by "
-        f"{change:.2g} on average). Either the engine has a fault or it now rounds differently; "
-        f"check it with a scored task, and then {_ACCEPT}"
+        f"the baseline's drift is so high ({accepted_drift:.2g}) that gross faults could hide in "
+        "it, so a run passes only if it reproduces the baseline. This one does not: a step's drift "
+        f"changed by {change:.2g} on average. Either the engine has a fault or it rounds "
+        "differently. Use a finer precision, or check this engine with a scored task and then "
+        "accept it with --trtllm-accept. For another parallel layout, first give its row its own "
+        "`baseline` name"
     )
     return with_cells(summary, *excess.table_cells("from the baseline"))
 

@@ -82,6 +82,7 @@ def judge_run(check: DriftCheck, run: DriftRun) -> list[Finding]:
     if check.baseline:
         match = identical.match_with(check.baseline.checksums, run.stages)
         findings = identical.with_match(findings, match)
+    findings += own_noise.finer_dtype_notice(list(comparisons.values()), findings)
     if evidence_level(check.info) != "top-k":
         # The engine's notes say why its evidence is weak.
         findings.append(note(*check.info.notes))

@@ -109,7 +109,7 @@ def probe_notes(comparison: StageComparison, failed: bool) -> list[Finding]:
         "faults that could go unseen": [
             PROBES[name].title for name in visible if not visible[name]
         ],
-        "not looked for, as healthy runs move that way too": [
+        "faults that were not looked for, because rounding has a similar effect on this model": [
             PROBES[name].title for name in direction.dropped
         ],
     }

@@ -15,13 +15,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...core.generation import Logprobs
-from ...core.verdict import Finding
-from ...gates.rules import note
+from ...core.verdict import NOTICE, PASSED, Finding
+from ...gates.rules import deciding_finding, note
 from .comparison import OwnNoise, StageComparison
 from .steps import Step, grouped, ratio
 
 # Fewer requests than this say too little about how far the engine drifts.
 _LEAST_REQUESTS = 4
+# In bfloat16's noise floors, float16 drifts about an eighth, and vLLM in bfloat16 about 0.8.
+_AS_FLOAT16 = 0.2
 # A decode is cut into this many stretches. The first quarter is early, and the last half is late.
 _STRETCHES = 8
 _EARLY, _LATE = range(_STRETCHES // 4), range(_STRETCHES // 2, _STRETCHES)
@@ -78,6 +80,30 @@ def _mostly_differs(steps: Sequence[Step]) -> bool:
 def _top_logprob(logprobs: Logprobs) -> float:
     """Return the highest of a step's logprobs."""
     return max(logprobs.values())
+
+
+def finer_dtype_notice(
+    comparisons: Sequence[StageComparison], findings: Sequence[Finding]
+) -> list[Finding]:
+    """Return a notice if an engine passes as bfloat16, but is as exact as one in float16.
+
+    Most servers do not report their dtype, so only this shows a declaration that is too lenient.
+    """
+    if deciding_finding(findings).kind != PASSED:
+        return []
+    for comparison in comparisons:
+        if comparison.has_baseline or comparison.against_own_prefill:
+            return []
+        is_coarse = comparison.precision.lowest == "bfloat16" and not comparison.precision.quantized
+        if not is_coarse or comparison.evidence_level != "top-k" or not comparison.counted:
+            return []
+        if comparison.ratios.typical > _AS_FLOAT16:
+            return []
+    summary = (
+        "the engine is far more exact than bfloat16 can be. If it computes in another dtype, "
+        "declare that one, which makes this check stricter"
+    )
+    return [Finding(summary, kind=NOTICE)]
 
 
 def margin_note(comparison: StageComparison) -> Finding:

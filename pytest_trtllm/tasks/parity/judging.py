@@ -8,7 +8,7 @@ from statistics import fmean
 
 from ...core.deployment import ModelShape
 from ...core.statistics.parity import ParityStats, StageDistance
-from ...core.verdict import CAUSE, INCONCLUSIVE, NOTICE, PASSED, Finding
+from ...core.verdict import CAUSE, HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, Finding
 from ...gates.intervals import confidence_half_width
 from ...gates.rules import fails, note, of_kind
 from . import rules
@@ -60,7 +60,8 @@ def judge(run: ParityRun, shape: ModelShape, alpha: float) -> list[Finding]:
         findings = [_pass(run, steps, passes[-1], is_identical)]
     if is_identical:
         findings += _doubts_on_identity(run)
-    else:
+    elif not of_kind(findings, HARD_FAILURE):
+        # Invalid steps are not compared, so the rest would make the engines look alike.
         findings.append(note(*map(_stage_line, stages), _first_difference(run, steps)))
     nearer, oracle_findings = _nearer_to_oracle(run, shape, alpha)
     stats = ParityStats(
@@ -119,6 +120,8 @@ def _distance(comparison: Comparison) -> StageDistance:
 def _stage_line(stage: Stage) -> str:
     """Return a line that says how far apart the engines are in one stage."""
     distance = _distance(stage.comparison)
+    if not distance.tokens:
+        return f"{stage.comparison.stage}: no step could be compared"
     return (
         f"{stage.comparison.stage}: {percent(distance.drift)} apart, {distance.systematic:.0%} of "
         f"it systematic (limit {min(stage.limit, 1):.0%}); another token at "
@@ -188,7 +191,7 @@ def _nearer_to_oracle(
 def _drift_from_oracle(stages: Sequence[Stage]) -> str:
     """Return an engine's mean drift from the oracle and its highest systematic share, in words."""
     drifts = [step.drift for step in steps_of(stages)]
-    if not drifts:
+    if not drifts or any(of_kind(rules.judge(stage), HARD_FAILURE) for stage in stages):
         return "could not be compared with the float32 oracle"
     share = max(stage.comparison.share for stage in stages)
     drift = percent(fmean(drifts))

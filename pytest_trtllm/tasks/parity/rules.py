@@ -89,7 +89,8 @@ class Stage:
     def figures(self, summary: str) -> Finding:
         """Return a finding that has the systematic share as its measured value."""
         share, limit = self.comparison.share, min(self.limit, 1.0)
-        measured = f"drift {percent(self.comparison.drift)}, {share:.0%} of it systematic"
+        apart = f"{self.comparison.stage}: {percent(self.comparison.drift)} apart"
+        measured = f"{apart}, {share:.0%} of it systematic"
         shown = measured, f"{limit:.0%} systematic"
         return Finding(summary, measured=share, limit=limit, shown=shown)
 
@@ -149,7 +150,7 @@ def _far_apart(stage: Stage) -> Finding | None:
     if drift <= limit:
         return None
     summary = f"{stage.names} are {percent(drift)} apart, which is more than rounding explains"
-    shown = f"drift {percent(drift)}", percent(limit)
+    shown = f"{percent(drift)} apart", percent(limit)
     return Finding(summary, measured=drift, limit=limit, shown=shown)
 
 
@@ -160,7 +161,7 @@ def _systematic(stage: Stage) -> Finding | None:
     comparison = stage.comparison
     return stage.figures(
         f"{stage.names} differ systematically: they are {percent(comparison.drift)} apart, and "
-        f"{comparison.share:.0%} of that recurs when the rounding changes"
+        f"{comparison.share:.0%} of that stays the same when the prompts change slightly"
     )
 
 

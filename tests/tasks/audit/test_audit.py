@@ -96,7 +96,7 @@ def test_a_wrong_scale_is_named_with_its_size(dense):
     assert max(layers) >= round(verdict.measured, 5)
     assert re.fullmatch(
         r"layer 2, down or up projection: acts like 1\.0\d+ times what it should be "
-        r"\(1\.0\d+ to 1\.0\d+\), which explains \d+% of the error",
+        r"\(99% interval 1\.0\d+ to 1\.0\d+\), which explains \d+% of the error",
         verdict.summary,
     )
 

@@ -10,6 +10,7 @@ import pytest
 from pytest_trtllm import Drift, Similarity
 from pytest_trtllm.core.precision import Precision
 from pytest_trtllm.tasks.similarity import task as similarity
+from tests.backends.transformers.test_random_weights import NARROW, synthesized
 from tests.support.bench import Bench
 from tests.support.drifts import rules_of
 
@@ -136,6 +137,17 @@ def test_an_engine_with_nan_in_one_step_is_given_no_drift_that_looks_healthy(sho
     verdict = short.judge(llm, baseline)
     assert rules_of(verdict) == ["not-finite"]
     assert "the engine drifts" not in str(verdict)
+
+
+@pytest.mark.parametrize(("dtype", "is_noticed"), [("float32", True), ("bfloat16", False)])
+def test_an_engine_that_is_finer_than_it_declares_gets_a_notice(tmp_path, dtype, is_noticed):
+    folder = synthesized(tmp_path, {"model_type": "llama", "num_hidden_layers": 2, **NARROW})
+    bench = Bench(folder, Drift.short(), dtypes=("bfloat16",))
+    llm = bench.engine(dtype=dtype)
+    llm.info = replace(llm.info, precision=Precision("bfloat16"))
+    verdict = bench.judge(llm)
+    assert verdict.status == "passed", verdict
+    assert ("far more exact" in str(verdict.data.get("notices"))) == is_noticed, verdict
 
 
 def test_a_baseline_is_the_floor_and_the_total_stays_visible(short):

@@ -90,7 +90,7 @@ def test_probes_that_healthy_runs_follow_are_dropped_and_the_verdict_says_so():
     assert "attention-scale" in short().reference.signatures["dropped"]["bfloat16"]
     verdict = short().verdict(dtype="bfloat16")
     assert verdict.data["probes"] == {}
-    assert re.search("healthy runs move that way too: .*attention scale", str(verdict))
+    assert re.search("rounding has a similar effect on this model: .*attention scale", str(verdict))
 
 
 def test_a_quantised_run_is_measured_from_its_baseline():

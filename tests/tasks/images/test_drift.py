@@ -139,7 +139,7 @@ def test_an_audit_passes_a_resize_that_differs_only_by_rounding(audit):
     assert verdict.status == "passed"
     assert {line.partition(":")[0] for line in (verdict.summary, *verdict.details)} > STAGES
     # In one pool with the text, which has no noise in float32, the tower's heads were invisible.
-    assert any("one lost head (true of 8 of the 8 heads)" in line for line in verdict.details)
+    assert any("the loss of any one of the 8 heads" in line for line in verdict.details)
 
 
 def test_an_audit_blames_the_language_model_from_the_text(audit):

@@ -58,6 +58,8 @@ def test_other_rounding_passes(verdict_on, fields):
 def test_a_broken_engine_fails(verdict_on, fault, rule):
     verdict = verdict_on(dtype="bfloat16", options={"fault": fault})
     assert (verdict.status, rules(verdict)) == ("regression", {rule}), verdict
+    # The steps that are left after an invalid one would make the engines look alike.
+    assert ("of it systematic" in str(verdict.details)) == (rule == "outlier"), verdict
 
 
 def test_a_wrong_rope_base_fails_and_the_oracle_sides_with_the_other(project, tiny):
