@@ -73,6 +73,8 @@ def report(parser: ArgumentParser, arguments: Sequence[str]) -> int:
     if options.output:
         write_report(options.output, run)
     outcome = "FAILED" if run.failed else "passed"
+    if not run.complete:
+        outcome = "is incomplete, for the reasons above, and so FAILED"
     if run.limits:
         outcome += f" with {run_status.limits_text(run)}"
     totals = f"{counted(len(jobs), 'job')} for {counted(len(run.planned), 'planned test')}"

@@ -71,7 +71,8 @@ def _check_model(planter: FaultInjector, cases: Sequence[Case], fault_names: Seq
             counts[outcome] += 1
             _print(f"  {outcome:7} {fault.name:{_NAME_WIDTH}}  {reason}")
     tried = counts[_CAUGHT] + counts[_MISSED]
-    _print(f"  {counts[_CAUGHT]} of {tried} faults caught; {counts[_NOT_APPLICABLE]} do not apply")
+    skipped = f"; {counts[_NOT_APPLICABLE]} do not apply" if counts[_NOT_APPLICABLE] else ""
+    _print(f"  {counts[_CAUGHT]} of {tried} faults caught{skipped}")
     if not tried or any(trial.status == REGRESSION for trial in controls):
         return False
     return not fault_names or counts[_CAUGHT] == len(set(fault_names))

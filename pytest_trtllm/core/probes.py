@@ -137,8 +137,9 @@ PROBES = {
     "rope-base": Probe("RoPE base", 0.2, 1.1),
     "rope-factor": Probe("RoPE scaling factor", 0.1, 0.5, -1),
     "norm-epsilon": Probe("norm epsilon", 0.15, 4, 1),
-    # Behind a norm, larger embeddings and smaller outputs of the layers are the same thing.
-    "embedding-scale": Probe("ratio of embedding scale to residual scale", 0.25, 1.02),
+    # Behind a norm, larger embeddings and smaller outputs of the layers are the same thing, so
+    # a wrong scale of the residual branches is reported under this name too.
+    "embedding-scale": Probe("embedding scale", 0.25, 1.02),
     "lora-scale": Probe("LoRA scale", 0.2, 1.05),
     "position": Probe(
         "a shift of the decode positions", 0.25, fault="decode positions are off by {}", decode=True

@@ -82,7 +82,7 @@ def _basic_status(run: RunResults) -> RunStatus:
         return RunStatus(
             "bad",
             "NOTHING COMPARED",
-            "Accuracy tests were asked for, but none compared anything, so the run fails. "
+            "The run fails, because no accuracy check counted towards its verdict. "
             "A check that is skipped or waived does not count.",
         )
     counts = run.counts

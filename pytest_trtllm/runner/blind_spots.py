@@ -22,11 +22,11 @@ _FAULTS_BY_SUITE = {
     "ragged": "padding faults",
     "reuse": "prefix cache faults",
     "sampler": "sampler faults",
-    "text": "tokenizer faults",
+    "text": "faults in stopping and streaming",
 }
 _SUITES_OF_ENCODER_DECODERS = ("drift", "audit")
 _NUMERICAL_GATES = ("drift", "audit")
-_FINER_DTYPE = "a run in a finer dtype"
+_FINER_DTYPE = "a run in float32"
 _IMAGES = BlindSpot("any fault in reading images", "drift or audit, with images")
 
 

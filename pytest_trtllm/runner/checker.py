@@ -40,8 +40,8 @@ FALSE_ALARMS_PER_RUN = 0.01
 # The plugin completes a command that ends a line with the flags of the run.
 _BISECT = Finding("find the option at fault with: pytest-trtllm bisect", kind=ADVICE)
 _TRY_EARLIER_WEIGHTS = Finding(
-    "the checkpoint is not the baseline's, so run the baseline's checkpoint again to tell whether "
-    "the weights or the engine got worse",
+    "the weights have changed since the baseline. If the audit suite passes on them, the engine is "
+    "sound and the weights got worse",
     kind=ADVICE,
 )
 _IF_INTENDED = Finding(

@@ -84,7 +84,7 @@ class Recorder:
                 for unmet in filter(self._lacks_original, self._needs_of_same_oracle(need)):
                     reference = session.references.find(unmet.key)
                     assert reference
-                    title = f"{unmet.key.model} before quantisation, to tell it from the export"
+                    title = f"the unquantised {unmet.key.model}, to notice an engine that runs it"
                     print(f"\nrecording {title}", file=session.progress, flush=True)
                     complete = original_weights.record(oracle, unmet.task, reference)
                     session.references.save(unmet.key, complete)

@@ -214,7 +214,7 @@ def test_report_fails_unless_all_is_there_and_well(project, capsys, second, mess
 def test_report_fails_if_nothing_was_compared_or_found(project, capsys):
     path = project.write("results.json", job(a="skipped", b="waived"))
     assert cli.main(["report", str(path)]) == 1
-    assert "none compared anything" in capsys.readouterr().out
+    assert "no accuracy check counted" in capsys.readouterr().out
     project.write("results.json", job(a="passed", b="waived"))
     (project.folder / "empty").mkdir()
     for lost in ("absent", "empty"):

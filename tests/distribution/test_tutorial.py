@@ -6,8 +6,8 @@ import shlex
 
 from tests.support.models import ROOT
 
-TUTORIAL, START = (
-    (ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in ("tutorial", "start")
+TUTORIAL, START, CI = (
+    (ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in ("tutorial", "start", "ci")
 )
 
 
@@ -23,7 +23,8 @@ def test_the_tutorial_and_the_first_gate_go_as_their_pages_say(project, pythia):
     (project.folder / "models").mkdir()
     (project.folder / "models/pythia-14m").symlink_to(pythia)
     record, check, check_broken = commands(TUTORIAL)
-    *first_steps, selfcheck, matrix = commands(START)
+    *first_steps, selfcheck = commands(START)
+    [matrix] = (command for command in commands(CI) if command[0] == "matrix")
     assert first_steps == [record, check]
 
     def run(command, code, verdict):

@@ -290,7 +290,7 @@ def test_similar_has_the_threshold_of_four_fifths():
 
 
 def test_the_manual_says_who_applies_each_field():
-    page = (models.ROOT / "docs/porting.md").read_text(encoding="utf-8")
+    page = (models.ROOT / "docs/llm-api.md").read_text(encoding="utf-8")
     honoured, _, refused = page.partition("| Who applies it")[2].partition("| Not supported")
     for name in SamplingParams.__dataclass_fields__:
         assert (f"`{name}`" in honoured) != (name in UNTRANSLATED), name

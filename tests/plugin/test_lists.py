@@ -251,7 +251,7 @@ def test_an_expired_waiver_waives_no_more(own):
 def test_waiving_everything_fails(own):
     outcome = waived(own, "unit SKIP (all of it)")
     assert (outcome.code, set(outcome.statuses)) == (1, {"waived"})
-    assert "none compared anything" in outcome.text
+    assert "no accuracy check counted" in outcome.text
 
 
 def test_a_timeout_stops_one_test(project):

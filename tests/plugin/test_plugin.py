@@ -57,7 +57,7 @@ def test_a_run_that_compares_nothing_fails(project, body, parallel):
     project.write("test_it.py", f"import pytest\n{marks}\ndef test_it(llm, llm_reference): {body}")
     outcome = project.pytest(*EMBEDDED, *parallel)
     assert outcome.code == 1
-    assert "none compared anything" in outcome.text
+    assert "no accuracy check counted" in outcome.text
 
 
 def test_a_row_for_another_backend_skips_with_the_reason(project):

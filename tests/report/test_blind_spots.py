@@ -20,7 +20,7 @@ from .samples import result_of, run_of
 from .test_caveats import reports
 
 DRIFT, AUDIT = Drift(["a"]), Audit(["a"])
-FINER = "a run in a finer dtype"
+FINER = "a run in float32"
 
 
 def checked(task, model="m", ratio=1, dtype="float16", encoder_decoder=False, notes=()):

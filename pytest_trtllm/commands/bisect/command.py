@@ -69,7 +69,7 @@ class Bisection:
         except TrtllmError as error:
             self.first_trial = Trial(NO_VERDICT, f"{error.status}: {error}")
         outcome = self.first_trial.outcome
-        self._print(f"{self.name}, as configured, {outcome}: {self.first_trial.message}")
+        self._print(f"{self.name}, as configured, {outcome}:\n  {self.first_trial.message}")
         return outcome
 
     def narrow_and_write_script(self, script: Path | None) -> None:
@@ -96,7 +96,7 @@ class Bisection:
         try:
             source = self._script_source(self.trials[frozenset(smallest)], conclusion)
         except TrtllmError as error:
-            self._print(f"No script: {error}.")
+            self._print(f"No script was written to reproduce this without pytest-trtllm: {error}.")
             return
         finally:
             self.checker.session.release()

@@ -121,7 +121,7 @@ class Audited:
 
 def _share_finding(summary: str, share: float, limit: float, *details: str) -> Finding:
     """Return a finding whose measurement is the share of the error that one suspect explains."""
-    shown = f"the likeliest fault explains {percent(share)} of the error", percent(limit)
+    shown = f"{percent(share)} of the error is from one part", percent(limit)
     return Finding(summary, details, measured=share, limit=limit, shown=shown)
 
 

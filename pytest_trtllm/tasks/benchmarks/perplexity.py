@@ -60,8 +60,8 @@ class Perplexity(ScoredTask):
             name, text = _load_wikitext(datasets)
         tokens = self.max_prompt_tokens
         description = (
-            f"{self.samples} passages of {name}, up to {tokens} tokens each; the one with the id N "
-            f"starts at character N x {_CHARACTERS_PER_TOKEN * tokens:,}"
+            f"{self.samples} passages of {name}, up to {tokens} tokens each, picked at random from "
+            f"its numbered pieces of {_CHARACTERS_PER_TOKEN * tokens:,} characters"
         )
         return description, passages_of(name, text, self.samples, tokens)
 
