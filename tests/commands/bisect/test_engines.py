@@ -55,7 +55,7 @@ def test_the_command_finds_two_defaults_that_fail_together(project, pythia):
     assert "It fails with only CUDA graphs and the overlap scheduler on together." in outcome.text
     assert "off and the rest as configured, it passes." in outcome.text
     # The oracle recorded the reference, so the engine's options are news and its package is not.
-    assert "enable_autotuner: unset -> false" in outcome.text
+    assert "enable_autotuner=false" in outcome.text
     assert "tensorrt_llm: unset" not in outcome.text
     assert (project.folder / "report/summary.md").read_text() == "of the run that failed"
     [script] = project.folder.glob("reproduce-*.py")
@@ -99,7 +99,7 @@ def test_what_passes_or_cannot_run_is_not_bisected(bisect, script):
     status, text = bisect(TASK, backend="transformers")
     assert (status, "It does not fail here." in text) == (1, True)
     status, text = bisect(TASK, backend="transformers", tp=3)
-    assert (status, "gives no verdict: config error" in text) == (1, True)
+    assert (status, "gives no verdict:\n  config error" in text) == (1, True)
     assert not script.exists()
 
 
