@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..core.backend_registry import SERVER_BACKEND
+from ..core.backend_registry import registered_capabilities
 from ..core.check_names import task_label
 from ..core.statistics.findings import ReportTexts
 from ..core.statistics.record import DamagedStatistics
@@ -264,12 +264,18 @@ def cells(result: Result) -> dict[str, str]:
     return dict(zip(_HEADINGS, texts, strict=True))
 
 
+def _is_server(backend: str) -> bool:
+    """Return whether the named backend is known to reach its engine over HTTP."""
+    capabilities = registered_capabilities(backend)
+    return capabilities is not None and capabilities.is_server
+
+
 def engine_text(result: Result) -> str:
     """Return the result's backend and device, such as "transformers on cpu", or "" if none ran.
 
     A server's device already says what it is, as in "vllm server at URL".
     """
-    if result.backend == SERVER_BACKEND:
+    if _is_server(result.backend):
         return result.device
     return f"{result.backend} on {result.device}" if result.device else ""
 
@@ -284,7 +290,8 @@ def overview(run: RunResults) -> dict[str, str]:
     tokens = sum(result.tokens for result in run.results)
     cost = f"{tokens:,} tokens"
     # Connecting to a server loads no model.
-    if {result.backend for result in run.results if result.device} != {SERVER_BACKEND}:
+    backends = {result.backend for result in run.results if result.device}
+    if not (backends and all(map(_is_server, backends))):
         cost += f"; {counted(len(run.loads), 'model load')}"
     return {
         "Results": counts or "no results",
