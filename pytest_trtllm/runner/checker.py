@@ -39,7 +39,7 @@ from .tokenization import tokenization_faults
 FALSE_ALARMS_PER_RUN = 0.01
 # The plugin completes a command that ends a line with the flags of the run.
 _BISECT = Finding("find the option at fault with: pytest-trtllm bisect", kind=ADVICE)
-_TRY_EARLIER_WEIGHTS = Finding(
+_AUDIT_NEW_WEIGHTS = Finding(
     "the weights have changed since the baseline. If the audit suite passes on them, the engine is "
     "sound and the weights got worse",
     kind=ADVICE,
@@ -250,7 +250,7 @@ class Checker:
             now = self.session.provenance_with_files(llm)
             changes = describe_changes("baseline", earlier, now)
             if earlier.get(CHECKPOINT_FILES) != now.get(CHECKPOINT_FILES):
-                next_step = _TRY_EARLIER_WEIGHTS
+                next_step = _AUDIT_NEW_WEIGHTS
         else:
             changes = describe_changes(
                 "reference", earlier, self.session.provenance(llm.info, llm.spec)

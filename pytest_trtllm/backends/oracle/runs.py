@@ -40,7 +40,7 @@ PathLogprobs = Sequence[Logprobs]
 class Runs:
     """Runs rows through the oracle's model, which is in `dtype`, and stores results in `jobs`.
 
-    `decoding_room` may be set to the tokens that a decoding batch can have beyond the usual limit.
+    `decoding_room` is the most tokens in a decoding batch, or 0 to keep the engine's own limit.
     """
 
     def __init__(self, engine: Engine, jobs: Jobs, dtype: str) -> None:

@@ -175,7 +175,9 @@ class Audit(Prompted):
             if context.deployment.spec.url:
                 oracle = loaded.enter_context(context.load_oracle())
                 # This spares the server's client the import of transformers, which takes seconds.
-                requests = [replace(one, known_ids=oracle.prompt_ids(one)) for one in requests]
+                requests = [
+                    replace(request, known_ids=oracle.prompt_ids(request)) for request in requests
+                ]
             outputs = llm.generate(requests)
             replies = replies_of(requests, outputs)
             invalid = not_finite(replies) or cut_short(requests, outputs, info.end_ids)
