@@ -26,7 +26,7 @@ class Probe:
     The *size* of an engine's fault is its effect as a multiple of the probe's.
 
     Attributes:
-        title: What the probe changes, for messages.
+        title: For messages, the number that the probe changes, or the discrete change itself.
         least: The smallest size that matters.
         factor: What the model's number is multiplied by.
         power: The effect is linear in the number to this power, or in its logarithm if this is 0.
@@ -67,6 +67,11 @@ class Probe:
         """Return the lowest and highest implied value for sizes within `margin` of `size`."""
         ends = [self.implied_value(original, size + change) for change in (-margin, margin)]
         return min(ends), max(ends)
+
+    @property
+    def mistake(self) -> str:
+        """A few words for an engine's fault of this kind, such as "a wrong RoPE base"."""
+        return self.title if self.fault else f"a wrong {self.title}"
 
     @property
     def counts_tokens(self) -> bool:
@@ -146,7 +151,7 @@ PROBES = {
     ),
     "window": Probe("a shift of the sliding window", 0.25, fault="the sliding window is off by {}"),
     "activation": Probe(
-        "another activation function", 0.25, fault="the activation function acts like another one"
+        "a wrong activation function", 0.25, fault="the activation function acts like another one"
     ),
     "fp8-kv": Probe(
         "an FP8 KV cache", 0.1, fault="the KV cache acts as if rounded to FP8", partial=True
@@ -156,7 +161,7 @@ PROBES = {
     ),
     "router-bias": Probe("a lost router bias", 0.25, fault="the router acts as if it had no bias"),
     "router-norm": Probe(
-        "the router's normalisation", 0.25, fault="norm_topk_prob acts as if it were flipped"
+        "a flipped norm_topk_prob", 0.25, fault="norm_topk_prob acts as if it were flipped"
     ),
 }
 # These have no signature in a reference. Only the search after a failure tries them.

@@ -156,6 +156,7 @@ class Look:
         lengths: Two lists of each output's tokens, before and after. Empty if not compared.
         is_users_budget: Whether the user set the budget. A pass must then show that the drop is
             within it, and not merely fail to show the opposite.
+        compared_with: What messages call the scores `before`.
     """
 
     before: Sequence[float]
@@ -166,6 +167,7 @@ class Look:
     names: Sequence[str] = ()
     lengths: Sequence[Sequence[int]] = ()
     is_users_budget: bool = False
+    compared_with: str = "before"
 
     @property
     def drop(self) -> float:
@@ -222,9 +224,8 @@ class Look:
         """
         limit = self.budget if self.is_users_budget else self.limit
         metric, mean_before = self.metric, fmean(self.before)
-        change = (
-            f"{metric.title} {metric.spelled(mean_before)} -> {metric.spelled(fmean(self.after))}"
-        )
+        after, before = metric.spelled(fmean(self.after)), metric.spelled(mean_before)
+        change = f"{metric.title} {after} ({self.compared_with} {before})"
         summary = f"{change} on {len(self.after):,} samples"
         failing_score = "-"
         if limit is not None:
@@ -246,7 +247,7 @@ def _no_samples(look: Look) -> str | None:
     return None if look.before else "there are no samples"
 
 
-def _dropped(look: Look) -> Finding | None:
+def _worse(look: Look) -> Finding | None:
     """Return a finding if the mean score fell by significantly more than the budget, else None.
 
     The finding names the three samples that fell most.
@@ -285,7 +286,8 @@ def length_changed(look: Look) -> Finding | None:
         f"change of {LENGTH_TOLERANCE:.0%}"
     )
     change = (after - before) / max(before, 1)
-    shown = f"length {before:.1f} -> {after:.1f} tokens", f"{LENGTH_TOLERANCE:.0%}"
+    measured = f"length {after:.1f} tokens ({look.compared_with} {before:.1f})"
+    shown = measured, f"{LENGTH_TOLERANCE:.0%}"
     return Finding(summary, measured=change, limit=LENGTH_TOLERANCE, gate="length", shown=shown)
 
 
@@ -331,7 +333,7 @@ def _too_loose(look: Look) -> Finding | None:
 RULES: tuple[Rule[Look], ...] = (
     Rule("not-finite", HARD_FAILURE, _not_finite, "A score is missing, NaN or infinite"),
     Rule("no-samples", INCONCLUSIVE, _no_samples, "There are no samples", final=True),
-    Rule("dropped", REGRESSION, _dropped, "The drop is significantly over budget", final=True),
+    Rule("worse", REGRESSION, _worse, "The drop is significantly over budget", final=True),
     Rule(
         "length", REGRESSION, length_changed, "Lengths changed significantly over 10%", final=True
     ),

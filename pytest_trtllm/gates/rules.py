@@ -35,6 +35,8 @@ STATUS = {
     NEEDS_REASON: INCONCLUSIVE,
     PASSED: PASSED,
 }
+# The plugin completes a command that ends a line with the flags of the run.
+TRY_BISECT = Finding("to see which engine option causes it, run: pytest-trtllm bisect", kind=ADVICE)
 # A check passes only if a rule says so. The mere absence of failures is inconclusive.
 _NOTHING_COMPARED = Finding("nothing was compared", kind=INCONCLUSIVE, rule="nothing")
 

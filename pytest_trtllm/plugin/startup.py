@@ -65,14 +65,15 @@ def _add_suites(config: pytest.Config, state: State) -> None:
 def pytest_report_header(config: pytest.Config) -> str:
     """Return our lines of pytest's header, which name the backends, devices and references."""
     state = State.of(config)
-    names = {case.spec.backend for case in state.cases}
+    names = {case.spec.backend for case in state.cases if not case.task or case.task.needs_engine}
     names_models = state.option("config") or state.model
     if not (names_models or config.getoption("trtllm_bundled")):
         names = {state.planner.backend or DEFAULT_BACKEND}
     backends = ", ".join(sorted({_describe_backend(state, name) for name in names}))
     references = state.settings.references[0]
     devices = _describe_devices(state)
-    header = f"trtllm: backend {backends}, on {devices}; references in {references}"
+    engines = f"backend {backends}" if backends else "checking files with no engine"
+    header = f"trtllm: {engines}, on {devices}; references in {references}"
     if config.getoption("trtllm_bundled") and not names_models:
         header += (
             "\ntrtllm: testing the small public models of the bundled quick.yaml, which takes "

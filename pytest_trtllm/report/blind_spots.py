@@ -21,12 +21,12 @@ def lines(run: RunResults) -> list[str]:
     results_by_model: dict[str, list[Result]] = {}
     for result in in_order(run.results):
         results_by_model.setdefault(result.model, []).append(result)
-    models_by_text: dict[str, list[str]] = {}
+    models_by_spots: dict[tuple[BlindSpot, ...], list[str]] = {}
     for model, results in results_by_model.items():
         has_passed = all(result.status in NON_FAILING_STATUSES for result in results)
-        if has_passed and (text := _text(_common_blind_spots(results))):
-            models_by_text.setdefault(text, []).append(model)
-    return [f"On {short_list(models, 3)}, {text}" for text, models in models_by_text.items()]
+        if has_passed and (spots := _common_blind_spots(results)):
+            models_by_spots.setdefault(tuple(spots), []).append(model)
+    return [_text(short_list(models, 3), spots) for spots, models in models_by_spots.items()]
 
 
 def _common_blind_spots(results: Iterable[Result]) -> list[BlindSpot]:
@@ -39,22 +39,12 @@ def _common_blind_spots(results: Iterable[Result]) -> list[BlindSpot]:
     return [spot for spots in common.values() for spot in spots]
 
 
-def _text(spots: Sequence[BlindSpot]) -> str:
-    """Return sentences on the faults and on what would catch them, or "" if there are none."""
-    fault_by_suite = {remedy: fault for fault, remedy in spots if remedy.isidentifier()}
-    faults_by_remedy: dict[str, list[str]] = {}
-    for fault, remedy in spots:
-        if remedy not in fault_by_suite:
-            faults_by_remedy.setdefault(remedy, []).append(fault)
+def _text(models: str, spots: Sequence[BlindSpot]) -> str:
+    """Return a sentence on what other suites would test, and one on what rounding could hide."""
     sentences = []
-    if fault_by_suite:
-        suites = "the suites" if len(fault_by_suite) > 1 else "the suite"
-        sentences.append(
-            f"{listed(fault_by_suite.values(), 'or')}. For that, add {suites} "
-            f"{listed(fault_by_suite)}."
-        )
-    for remedy, faults in faults_by_remedy.items():
-        sentences.append(f"{listed(faults, 'or')}. That needs {remedy}.")
-    if not sentences:
-        return ""
-    return "this run could have missed " + " It could also have missed ".join(sentences)
+    if untested := [f"{subject} (suite {suite})" for subject, suite in spots if suite]:
+        sentences.append(f"Not tested on {models}: {', '.join(untested)}.")
+    if hidden := [subject for subject, suite in spots if not suite]:
+        start = "Rounding could also hide" if untested else f"On {models}, rounding could hide"
+        sentences.append(f"{start} {listed(hidden, 'or')}, unless the engine runs in float32.")
+    return " ".join(sentences)

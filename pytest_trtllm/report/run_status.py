@@ -295,7 +295,7 @@ def overview(run: RunResults) -> dict[str, str]:
         cost += f"; {counted(len(run.loads), 'model load')}"
     return {
         "Results": counts or "no results",
-        "Engines": " and ".join(engines) or "no engine was judged",
+        "Engines": " and ".join(engines) or "no engine ran",
         "Cost": cost,
         "Started": run.started,
         "Judged again with": limits_text(run),

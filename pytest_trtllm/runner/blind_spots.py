@@ -13,21 +13,20 @@ from ..core.verdict import PASSED, Finding
 from ..gates.rules import deciding_finding, note
 from ..tasks.task import Task
 
-# For each suite, the faults that take its requests or its method to show. Suites for features that
-# an engine may not use, such as `lora`, are left out.
-_FAULTS_BY_SUITE = {
-    "drift": "a small numerical error",
-    "audit": "a slightly wrong head or matrix",
-    "long": "long-context faults",
-    "ragged": "padding faults",
-    "reuse": "prefix cache faults",
-    "sampler": "sampler faults",
-    "text": "faults in stopping and streaming",
+# What each suite tests that no other does. Suites for features that an engine may not use, such as
+# `lora`, are left out.
+_SUBJECTS = {
+    "drift": "small numerical errors",
+    "audit": "small errors in one head or matrix",
+    "long": "long contexts",
+    "ragged": "padding",
+    "reuse": "prefix caching",
+    "sampler": "sampling",
+    "text": "stopping and streaming",
 }
 _SUITES_OF_ENCODER_DECODERS = ("drift", "audit")
 _NUMERICAL_GATES = ("drift", "audit")
-_FINER_DTYPE = "a run in float32"
-_IMAGES = BlindSpot("any fault in reading images", "drift or audit, with images")
+_IMAGES = BlindSpot("images", "drift or audit, with images")
 
 
 def blind_spots_note(
@@ -54,20 +53,19 @@ def blind_spots_note(
         # A known fault that hides even in float32 has no effect on this model.
         groups["probes"] = _of_probes(stages) if rounds else []
     if task.model_kind or task.gate in _NUMERICAL_GATES:
-        rounding = BlindSpot("errors as small as rounding", _FINER_DTYPE)
-        groups["rounding"] = [rounding] if rounds else []
+        groups["rounding"] = [BlindSpot("very small errors")] if rounds else []
     return note(**BlindSpots(unseen=groups).to_data())
 
 
 def _of_other_suites(task: Task, deployment: Deployment, info: EngineInfo) -> list[BlindSpot]:
-    """Return the faults that only other suites show, of those that can run on this model."""
+    """Return what only other suites test, of those that can run on this model."""
     left_out = {task.gate, task.name.partition("-")[0]}
     if task.gate in _NUMERICAL_GATES:
         left_out.add("drift")
     if deployment.spec.oracle != "transformers" or "logprobs" not in info.features:
         left_out.add("audit")
-    suites = _SUITES_OF_ENCODER_DECODERS if deployment.shape.encoder_decoder else _FAULTS_BY_SUITE
-    return [BlindSpot(_FAULTS_BY_SUITE[suite], suite) for suite in suites if suite not in left_out]
+    suites = _SUITES_OF_ENCODER_DECODERS if deployment.shape.encoder_decoder else _SUBJECTS
+    return [BlindSpot(_SUBJECTS[suite], suite) for suite in suites if suite not in left_out]
 
 
 def _of_probes(stages: Sequence[ProbeStats]) -> list[BlindSpot]:
@@ -79,16 +77,7 @@ def _of_probes(stages: Sequence[ProbeStats]) -> list[BlindSpot]:
     fits = [(name, fit) for stage in stages for name, fit in stage.probes.items()]
     seen = {name for name, fit in fits if PROBES[name].seen(fit.limit)}
     return [
-        BlindSpot(f"a wrong {_subject(name)}", _FINER_DTYPE)
+        BlindSpot(PROBES[name].mistake)
         for name in dict(fits)
         if name not in seen and not PROBES[name].partial
     ]
-
-
-def _subject(probe_name: str) -> str:
-    """Return the part of the model that a probe changes, such as "RoPE base" or "router bias"."""
-    probe = PROBES[probe_name]
-    if probe_name == "activation":
-        # On its own, the word would be read as a value between two layers.
-        return "activation function"
-    return probe_name.replace("-", " ") if probe.fault else probe.title

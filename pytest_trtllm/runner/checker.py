@@ -10,7 +10,7 @@ from typing import Any
 from ..core.errors import ConfigError
 from ..core.frozen import thaw
 from ..core.verdict import ADVICE, HARD_FAILURE, INCONCLUSIVE, NOTICE, Finding, Result, Verdict
-from ..gates.rules import decide, fails, note, of_kind
+from ..gates.rules import TRY_BISECT, decide, fails, note, of_kind
 from ..pool.exports import ExportHandle
 from ..pool.handles import PooledLLM
 from ..store.references import Key, Reference
@@ -37,8 +37,6 @@ from .session import CHECKPOINT_FILES, Session
 from .tokenization import tokenization_faults
 
 FALSE_ALARMS_PER_RUN = 0.01
-# The plugin completes a command that ends a line with the flags of the run.
-_BISECT = Finding("find the option at fault with: pytest-trtllm bisect", kind=ADVICE)
 _AUDIT_NEW_WEIGHTS = Finding(
     "the weights have changed since the baseline. If the audit suite passes on them, the engine is "
     "sound and the weights got worse",
@@ -245,7 +243,7 @@ class Checker:
         earlier = (baseline or run.inputs.reference).provenance
         if not fails(run.findings) or not earlier:
             return list(run.findings)
-        next_step = _BISECT
+        next_step = TRY_BISECT
         if baseline:
             now = self.session.provenance_with_files(llm)
             changes = describe_changes("baseline", earlier, now)

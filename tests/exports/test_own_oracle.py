@@ -71,6 +71,9 @@ def test_one_command_answers_all_three_questions(user, pythia, exported):
     row = {"checkpoint": str(export), "backends": ["openai"], "suites": [BRIEF, "export"]}
     alone = user(**row).run(*FLAGS)
     assert (alone.code, sorted(alone.statuses)) == (1, ["passed", "passed", "skipped"]), alone
+    files_only = user(checkpoint=str(export), suites=["export"]).run(*FLAGS)
+    assert "trtllm: checking files with no engine, on " in files_only.text
+    assert "2 passed; no engine ran" in files_only.text
 
 
 def test_an_fp8_cache_gets_a_first_verdict_and_its_old_baseline_still_counts(user, originals):

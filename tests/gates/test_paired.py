@@ -152,10 +152,10 @@ def test_a_limit_that_allows_a_gross_loss_is_inconclusive(scores, metric, budget
 
 def test_a_pass_has_its_scores_by_name_and_unit_before_and_after():
     verdict = judge(*flipped(2, 1, 97, 0), Metric("accuracy"), 0, ALPHA)
-    assert verdict.summary == "accuracy 99.0% -> 98.0% on 100 samples; the limit is 83.0%"
-    assert verdict.data["shown"] == ("accuracy 99.0% -> 98.0%", "83.0%")
+    assert verdict.summary == "accuracy 98.0% (before 99.0%) on 100 samples; the limit is 83.0%"
+    assert verdict.data["shown"] == ("accuracy 98.0% (before 99.0%)", "83.0%")
     smooth = judge([-300.0] * 40, [-300.5] * 40, Metric("log-likelihood", -900, True), 1, ALPHA)
-    assert smooth.summary == "perplexity 20.086 -> 20.186 on 40 samples; the limit is 20.287"
+    assert smooth.summary == "perplexity 20.186 (before 20.086) on 40 samples; the limit is 20.287"
 
 
 @pytest.mark.parametrize("after", [[30.0] * 29, [30.0] * 29 + [math.nan], [math.inf] * 30])

@@ -41,7 +41,7 @@ def test_running_again_leaves_the_whole_runs_files_alone(inline, night):
 
 def test_bisect_examines_the_test_that_failed(inline, night):
     for text in (night.text, (inline.folder / "report/summary.md").read_text()):
-        bisected = paste(inline, text, "at fault with")
+        bisected = paste(inline, text, "causes it, run")
         assert (
             "With the option word off and the rest as configured, it passes" in bisected.stdout
         ), bisected
@@ -49,5 +49,5 @@ def test_bisect_examines_the_test_that_failed(inline, night):
 
 
 def test_a_users_own_test_is_sent_to_no_command_that_would_not_find_it():
-    lines = ["the evidence", "next step: find the option at fault with: pytest-trtllm bisect"]
+    lines = ["the evidence", "next step: to see which engine option causes it, run: pytest-trtllm bisect"]
     assert with_whole_commands(lines, None, PlannedTest("test_own.py::test_it")) == lines[:1]

@@ -20,7 +20,7 @@ from .samples import result_of, run_of
 from .test_caveats import reports
 
 DRIFT, AUDIT = Drift(["a"]), Audit(["a"])
-FINER = "a run in float32"
+FINER = "unless the engine runs in float32"
 
 
 def checked(task, model="m", ratio=1, dtype="float16", encoder_decoder=False, notes=()):
@@ -34,16 +34,13 @@ def checked(task, model="m", ratio=1, dtype="float16", encoder_decoder=False, no
 
 def remedies(*results):
     [line] = blind_spots.lines(run_of(*results))
-    suites = re.findall(r"add the suites? ([^.]+)\.", line)
-    others = re.findall(r"That needs ([^.]+)\.", line)
-    return [*(name for names in suites for name in re.split(", | and ", names)), *others]
+    return [*re.findall(r"\(suite (\w+)\)", line), *re.findall(FINER, line)]
 
 
 def test_every_report_has_the_line():
     run = run_of(checked(DRIFT))
     [line] = blind_spots.lines(run)
-    assert line.startswith("On m, ")
-    assert "missed a slightly wrong head or matrix, long-context faults, " in line
+    assert line.startswith("Not tested on m: small errors in one head or matrix (suite audit), ")
     assert [text.count(line) for text in reports(run)] == [1, 1, 1]
 
 
@@ -66,10 +63,16 @@ def test_a_known_fault_that_is_too_faint_is_listed(limit, is_listed):
     residuals = {"values": [], "dtype": "float16", "runs": 1}
     probes = note(probes={"norm-epsilon": (0.0, 0.1, limit)}, residuals=residuals)
     [line] = blind_spots.lines(run_of(checked(DRIFT, notes=[probes]), checked(Text())))
-    assert ("a wrong norm epsilon or errors as" in line) == is_listed
+    assert ("a wrong norm epsilon or very small errors" in line) == is_listed
 
 
 def test_models_share_a_line_and_one_that_failed_has_none():
     results = checked(DRIFT, "a"), checked(DRIFT, "b"), checked(DRIFT, "c", 3), checked(Text(), "c")
     [line] = blind_spots.lines(run_of(*results))
-    assert line.startswith("On a, b, this run")
+    assert line.startswith("Not tested on a, b: ")
+
+
+def test_a_run_of_every_suite_still_names_what_rounding_hides():
+    results = [checked(task, encoder_decoder=True) for task in (DRIFT, AUDIT)]
+    [line] = blind_spots.lines(run_of(*results))
+    assert line == f"On m, rounding could hide very small errors, {FINER}."

@@ -77,7 +77,7 @@ def test_a_worse_model_and_a_broken_engine_each_fail_and_nothing_piles_up(projec
     assert run(gate, 2) == (1, {"audit": "passed", "paired": "regression"})
     report = (project.folder / "report" / "results.json").read_text()
     assert "the weights have changed since the baseline" in report
-    assert "find the option at fault" not in report
+    assert "pytest-trtllm bisect" not in report
     broken = {"fault": "lost-head"}
     assert run(gate, 3, "-m", "audit", options=broken) == (1, {"audit": "regression"})
     assert run(gate, 3, "-m", "not audit", baseline="other") == (1, {"paired": "inconclusive"})

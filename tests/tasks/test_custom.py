@@ -187,8 +187,8 @@ def test_any_of_several_metrics_can_fail_and_is_judged_again(pupil):
     assert (passed.status, passed.details[0]) == ("passed", "hashes 100.0%")
     verdict = bench.judge(Watched(bench.engine(), lambda beam: replace(beam, text=beam.text[4:])))
     assert verdict.status == "regression"
-    assert [finding["rule"] for finding in verdict.data["findings"]] == ["dropped"]
-    assert verdict.data["shown"][0] == "hashes 100.0% -> 0.0%"
+    assert [finding["rule"] for finding in verdict.data["findings"]] == ["worse"]
+    assert verdict.data["shown"][0] == "hashes 0.0% (original 100.0%)"
     assert verdict.data["others"][0]["after"] == (0,) * 48
     assert [one.kind for one in judge_again(verdict.data, 1)][-1] == "regression"
 

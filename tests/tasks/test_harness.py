@@ -154,8 +154,8 @@ def test_each_filter_gives_a_metric_and_a_broken_model_fails(pupil, own):
     assert bench.verdict().status == "passed"
     broken = bench.verdict("lost-head")
     assert broken.status == "regression"
-    assert [finding["rule"] for finding in broken.data["findings"]] == ["dropped"]
-    assert broken.data["shown"][0].startswith("exact_match,number 100.0% -> ")
+    assert [finding["rule"] for finding in broken.data["findings"]] == ["worse"]
+    assert re.fullmatch(r"exact_match,number \S+ \(original 100.0%\)", broken.data["shown"][0])
     assert "pears." not in json.dumps([bench.reference.rows, bench.reference.facts])
 
 
@@ -174,7 +174,8 @@ def test_through_a_worker_it_records_passes_and_fails(project, pythia, own):
     project.write("a.yaml", {"backend": "transformers", "models": [model]})
     outcome = project.run("--trtllm-config=a.yaml", "--trtllm-record", HF_DATASETS_OFFLINE=1)
     assert sorted(outcome.statuses) == ["recorded", "regression"], outcome
-    assert re.search(r"REGRESSION: word_perplexity [\d.]+ -> [\d.]+ on 24 samples", outcome.text)
+    summary = r"REGRESSION: word_perplexity [\d.]+ \(original [\d.]+\) on 24 samples"
+    assert re.search(summary, outcome.text)
 
 
 @pytest.mark.parametrize(

@@ -198,8 +198,8 @@ def _provenance_settings(spec: LLMSpec, dialect: Dialect) -> dict[str, Any]:
     settings["served_model"] = dialect.client.redact(dialect.card["id"])
     if dialect.is_disaggregated:
         settings["disaggregated"] = True
-    if verified := sorted(dialect.report.keys() - {"checkpoint"}):
-        settings["verified"] = ", ".join(verified)
+    if confirmed := sorted(dialect.report.keys() - {"checkpoint"}):
+        settings["confirmed_by_server"] = ", ".join(confirmed)
     if spec.lora:
         settings |= dialect.lora_settings()
     return settings

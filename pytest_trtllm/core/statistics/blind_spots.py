@@ -10,10 +10,13 @@ from .record import Record
 
 
 class BlindSpot(NamedTuple):
-    """A kind of `fault` that would have passed, and the `remedy` that would show it."""
+    """A `subject` in which a fault would have passed, and the `suite` that tests it.
 
-    fault: str
-    remedy: str
+    The suite is None for a fault that the engine's rounding hides, which no suite would show.
+    """
+
+    subject: str
+    suite: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

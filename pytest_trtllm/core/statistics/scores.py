@@ -39,6 +39,7 @@ class MetricScores(Record):
         score: The mean score before, over all samples.
         budget: The points by which the mean score may drop.
         is_users_budget: Whether the user set the budget, which makes it the limit of a pass.
+        compared_with: Whose scores `before` are: the "baseline" or the "original" model.
     """
 
     names: Sequence[str]
@@ -50,6 +51,7 @@ class MetricScores(Record):
     score: float
     budget: float
     is_users_budget: bool = False
+    compared_with: str = "before"
     looks: Sequence[PlannedLook]
     metric: MetricDefinition
 

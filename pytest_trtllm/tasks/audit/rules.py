@@ -10,11 +10,11 @@ from statistics import fmean, median
 from ...core.parts import MATRIX
 from ...core.statistics.audit import AuditFigures, AuditStats
 from ...core.validation import listed
-from ...core.verdict import ADVICE, HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
+from ...core.verdict import HARD_FAILURE, INCONCLUSIVE, PASSED, REGRESSION, Finding
 from ...gates import outliers
 from ...gates.distance import EPSILON, TIE
 from ...gates.intervals import confidence_half_width, proportion_lower_bound
-from ...gates.rules import Rule, apply, fails, note, with_cells
+from ...gates.rules import TRY_BISECT, Rule, apply, fails, note, with_cells
 from ..drift.resolution import BLIND_FLOOR, FAR_EXCESS, FAR_RATIO
 from . import sensitivity, wording
 from .evidence import AuditRun, ScoredRequest
@@ -313,7 +313,7 @@ def judge(audited: Audited) -> list[Finding]:
         )
     if fails(findings):
         lines += _leads(audited, findings[0].summary)
-        findings.append(Finding("find the option at fault with: pytest-trtllm bisect", kind=ADVICE))
+        findings.append(TRY_BISECT)
     return [*findings, note(*lines, **AuditStats(audit=_figures(audited)).to_data())]
 
 

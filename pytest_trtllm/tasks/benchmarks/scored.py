@@ -314,6 +314,7 @@ class ScoredTask(Task):
             score=expected_mean,
             budget=budget,
             is_users_budget=self.budget is not None,
+            compared_with="baseline" if scores.baseline else "original",
             looks=[PlannedLook(size, alpha / self.judged) for size, alpha in self.looks(inputs)],
             metric=MetricDefinition(name=metric.name, worst=metric.worst, smooth=metric.smooth),
         )

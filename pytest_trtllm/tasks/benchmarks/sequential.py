@@ -70,6 +70,7 @@ def _judge_metric(
         metric=metric,
         budget=scores.budget if budget is None else metric.allowed(budget, scores.score),
         is_users_budget=scores.is_users_budget or budget is not None,
+        compared_with=scores.compared_with,
         alpha=alpha,
         names=[scores.names[position] for position in seen],
         lengths=[[side[position] for position in seen] for side in token_counts],

@@ -303,7 +303,7 @@ def judge(cost: Cost) -> list[Finding]:
 
 def _table_cells(cost: Cost) -> tuple[str, str]:
     """Return the measured cost and its limit, in the words of the table of verdicts."""
-    measured = f"perplexity {cost.original_perplexity:.2f} -> {cost.export_perplexity:.2f}"
+    measured = f"perplexity {cost.export_perplexity:.2f} (original {cost.original_perplexity:.2f})"
     if cost.budget is not None:
         return measured, f"{cost.original_perplexity * (1 + cost.budget / 100):.2f}"
     if cost.is_only_rounded:

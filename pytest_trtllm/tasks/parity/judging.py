@@ -189,13 +189,15 @@ def _nearer_to_oracle(
 
 
 def _drift_from_oracle(stages: Sequence[Stage]) -> str:
-    """Return an engine's mean drift from the oracle and its highest systematic share, in words."""
+    """Return an engine's mean drift from the oracle, and its worst stage's systematic share."""
     drifts = [step.drift for step in steps_of(stages)]
     if not drifts or any(of_kind(rules.judge(stage), HARD_FAILURE) for stage in stages):
         return "could not be compared with the float32 oracle"
-    share = max(stage.comparison.share for stage in stages)
-    drift = percent(fmean(drifts))
-    return f"drifts {drift} from the float32 oracle, and {share:.0%} of that is systematic"
+    worst = max(stages, key=lambda stage: stage.comparison.share - stage.limit)
+    return (
+        f"is {percent(fmean(drifts))} from the float32 oracle, {worst.comparison.share:.0%} of it "
+        f"systematic (limit {min(worst.limit, 1):.0%})"
+    )
 
 
 def _significantly_nearer(first: Sequence[Stage], second: Sequence[Stage]) -> int | None:

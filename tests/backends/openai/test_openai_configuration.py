@@ -61,7 +61,7 @@ def test_a_true_declaration_is_verified_and_auto_takes_the_servers_dtype(connect
     app = server(smollm, "float16", "compressed-tensors", "fp8_e4m3", tp=3)
     info = connect(app, quantization="w4a16", kv_cache_dtype="fp8", tp=3).info
     assert info.precision == Precision("float16", "w4a16", "fp8")
-    assert info.settings["verified"] == "dtype, kv_cache_dtype, pp, quantization, tp"
+    assert info.settings["confirmed_by_server"] == "dtype, kv_cache_dtype, pp, quantization, tp"
 
 
 def test_vllm_without_quantised_weights_is_not_taken_for_quantised(connect, smollm):

@@ -9,7 +9,7 @@ from pytest_trtllm.tasks.task import DATA
 from tests.support import vision
 
 pytestmark = pytest.mark.slow
-UNSEEN = "any fault in reading images"
+UNSEEN = "images (suite drift or audit, with images)"
 
 
 def logged(file):
