@@ -20,7 +20,7 @@ from ..core.pooling import PoolingBatch, Vector
 from ..core.precision import DTYPES, Precision
 from ..core.sampling import OutputConfig, SamplingConfig
 from ..core.spec import LLMSpec
-from ..store.progress import progress_bar
+from ..store import progress
 from .pool import LoadedWorker, Pool
 
 
@@ -193,15 +193,7 @@ class WorkerOracle(_Remote):
 
     def _call(self, name: str, stage: str, *arguments: Any) -> Any:
         """Return the answer of the worker's method `name`, with a progress bar for `stage`."""
-        with progress_bar(self._progress_stream, f"{self._progress_title}, {stage}", 1) as bar:
-
-            def show(done: int, total: int) -> None:
-                """Move the progress bar to `done` of `total`."""
-                # Before the first batch has ended, there is no estimate.
-                if done:
-                    bar.total = total
-                    bar.update(done - bar.n)
-
+        with progress.passes(self._progress_stream, f"{self._progress_title}, {stage}") as show:
             call = self._worker.process.call
             return call(name, *arguments, doing="recording", phase="load", progress=show)
 

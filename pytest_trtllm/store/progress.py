@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import math
-from contextlib import AbstractContextManager, redirect_stderr
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -59,6 +60,27 @@ def progress_bar(stream: TextIO | None, title: str, total: int, done: int = 0) -
         position=0,
         **style,
     )
+
+
+@contextmanager
+def passes(stream: TextIO | None, title: str) -> Iterator[Callable[[int, int], None]]:
+    """Give a function `show(done, total)` for work that counts up to a total once in each pass.
+
+    Each pass gets a bar of its own, as the time of the earlier ones would spoil its estimate.
+    """
+    bars: list[tqdm[Any]] = []
+
+    def show(done: int, total: int) -> None:
+        """Move the bar of the present pass, or start the next one if the count has begun again."""
+        if bars and total == bars[-1].total and done > bars[-1].n:
+            bars[-1].update(done - bars[-1].n)
+            return
+        closing.close()
+        name = f"{title}, pass {len(bars) + 1}" if bars else title
+        bars.append(closing.enter_context(progress_bar(stream, name, total, done)))
+
+    with ExitStack() as closing:
+        yield show
 
 
 def downloading(stream: TextIO | None, name: str) -> AbstractContextManager[Any]:

@@ -49,5 +49,8 @@ def test_bisect_examines_the_test_that_failed(inline, night):
 
 
 def test_a_users_own_test_is_sent_to_no_command_that_would_not_find_it():
-    lines = ["the evidence", "next step: to see which engine option causes it, run: pytest-trtllm bisect"]
+    lines = [
+        "the evidence",
+        "next step: to see which engine option causes it, run: pytest-trtllm bisect",
+    ]
     assert with_whole_commands(lines, None, PlannedTest("test_own.py::test_it")) == lines[:1]

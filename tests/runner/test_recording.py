@@ -86,3 +86,12 @@ def test_a_log_gets_plain_lines(monkeypatch):
         bar.update(1)
     assert "\r" not in log.getvalue()
     assert log.getvalue().splitlines()[-1].startswith("long: 25% after 00:00, about ")
+
+
+def test_each_pass_of_a_call_counts_from_its_own_start(monkeypatch):
+    monkeypatch.setattr(progress, "LINE_SECONDS", 1e-9)
+    with progress.passes(log := io.StringIO(), "long") as show:
+        for counts in ((0, 4), (3, 4), (0, 4), (1, 4), (2, 10), (5, 10)):
+            show(*counts)
+    lines = [line.partition(" after")[0] for line in log.getvalue().splitlines()]
+    assert list(dict.fromkeys(lines)) == ["long: 75%", "long, pass 2: 25%", "long, pass 3: 50%"]

@@ -213,11 +213,10 @@ class OracleBackend(Backend):
         In float32, the logprobs come from an unpadded pass over each generated sequence.
         """
         with self._using_dtype(self.dtype, requests) as runs:
-            runs.decoding_room = self._decoding_room
             rows = list(map(runs.engine.row, requests))
             if self.dtype == "float32":
-                return runs.verified_outputs(rows)
-            return runs.decoded_outputs(rows)
+                return runs.verified_outputs(rows, self._decoding_room)
+            return runs.decoded_outputs(rows, self._decoding_room)
 
     def probe(
         self, requests: Sequence[Request], tokens: signatures.TopTokens, names: Sequence[str]

@@ -38,16 +38,12 @@ PathLogprobs = Sequence[Logprobs]
 
 
 class Runs:
-    """Runs rows through the oracle's model, which is in `dtype`, and stores results in `jobs`.
-
-    `decoding_room` is the most tokens in a decoding batch, or 0 to keep the engine's own limit.
-    """
+    """Runs rows through the oracle's model, which is in `dtype`, and stores results in `jobs`."""
 
     def __init__(self, engine: Engine, jobs: Jobs, dtype: str) -> None:
         self.engine = engine
         self.jobs = jobs
         self.dtype = dtype
-        self.decoding_room = 0
         # By the id() of a row, its output up to where its last proposal was wrong.
         self._accepted: dict[int, Continuation] = {}
 
@@ -95,12 +91,16 @@ class Runs:
         batches = reading.batches(self.engine, rows, passes=2 if from_cache else 0)
         return self._run_batches(kind, rows, batches, score_batch)
 
-    def decoded_outputs(self, rows: Sequence[Row], proposals: int = 0) -> list[GenerationOutput]:
+    def decoded_outputs(
+        self, rows: Sequence[Row], room: int = 0, proposals: int = 0
+    ) -> list[GenerationOutput]:
         """Decode the rows step by step in padded batches, and return each one's output.
+
+        `room` is the most tokens in a batch, or 0 to keep the engine's own limit.
 
         If `proposals` is above 0, a row that has begun to repeat itself may be cut short.
         """
-        batches = reading.batches(self.engine, rows, passes=None, room=self.decoding_room)
+        batches = reading.batches(self.engine, rows, passes=None, room=room)
         decode_batch = partial(self._decode_batch, proposals)
         return self._run_batches(f"decode {proposals}", rows, batches, decode_batch)
 
@@ -146,17 +146,18 @@ class Runs:
         return [output_of(row, [state]) for row, state in zip(rows, states, strict=True)]
 
     def verified_outputs(
-        self, rows: Sequence[Row], proposals: int = _MAX_PROPOSALS
+        self, rows: Sequence[Row], room: int = 0, proposals: int = _MAX_PROPOSALS
     ) -> list[GenerationOutput]:
         """Return each row's output, with logprobs that no padding has affected.
 
         Batched decoding only finds the tokens. One unpadded pass over them then checks the decode
-        and gives the logprobs. `proposals` is how many more times a repeating row may skip ahead.
+        and gives the logprobs. `room` limits a decoding batch, as in `decoded_outputs`, and
+        `proposals` is how many more times a repeating row may skip ahead.
         """
         if self.engine.model.config.is_encoder_decoder:
             # Such a decoder cannot resume rows of several lengths in one batch.
             proposals = 0
-        outputs = dict(enumerate(self.decoded_outputs(rows, proposals)))
+        outputs = dict(enumerate(self.decoded_outputs(rows, room, proposals)))
         forced_rows = {}
         for index, output in outputs.items():
             if output.logprobs and len(output.beams) == 1:
@@ -174,7 +175,8 @@ class Runs:
             else:
                 outputs[index] = replace(outputs[index], beams=[replace(beam, logprobs=logprobs)])
         if proposed:
-            resumed = self.verified_outputs([rows[index] for index in proposed], proposals - 1)
+            unfinished = [rows[index] for index in proposed]
+            resumed = self.verified_outputs(unfinished, room, proposals - 1)
             outputs.update(zip(proposed, resumed, strict=True))
         # One pass and a decode can rightly differ, as where RoPE depends on the length. The
         # reference is then a decode with no other rows.

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -148,13 +149,12 @@ class Batch:
     def padded(self, sequences: Sequence[Sequence[int]], left: bool) -> tuple[Any, Any]:
         """Pad each row's sequence on the left or the right, and return the ids and their mask."""
         width = max(map(len, sequences))
-        # Each position is a pair of its id and its mask.
-        rows = []
-        for row, tokens in zip(self.rows, sequences, strict=True):
-            content = [(token, 1) for token in tokens]
-            padding = [(row.request.sampling.pad_id or 0, 0)] * (width - len(content))
-            rows.append(padding + content if left else content + padding)
-        return torch.tensor(rows, device=self.model.device).permute(2, 0, 1).contiguous().unbind()
+        ids, mask = both = np.zeros((2, len(sequences), width), dtype=np.int64)
+        for index, (row, tokens) in enumerate(zip(self.rows, sequences, strict=True)):
+            content = slice(width - len(tokens), width) if left else slice(len(tokens))
+            ids[index] = row.request.sampling.pad_id or 0
+            ids[index, content], mask[index, content] = tokens, 1
+        return torch.from_numpy(both).to(self.model.device).unbind()
 
 
 class EncoderDecoderBatch(Batch):

@@ -148,12 +148,19 @@ def identity() -> Mapping[str, Any]:
 
 def record(oracle: Oracle, encoder_decoder: bool) -> SamplerReference:
     """Compute the oracle's distributions for every trial, with the noise of each of its dtypes."""
-    open_prompts = [_choose_open_prompt(oracle)]
+    open_prompt = _choose_open_prompt(oracle)
     repeating_prompts = [oracle.encode(prompt) for prompt in REPEATING_PROMPTS]
+    branches = _likeliest_branches(oracle, open_prompt)
     by_trial = {}
     for name, sampling in TRIALS.items():
-        prompts = repeating_prompts if sampling.greedy else open_prompts
-        by_trial[name] = [_record_prompt(oracle, ids, sampling, encoder_decoder) for ids in prompts]
+        prompts, prefixes = [open_prompt], [branches]
+        if sampling.greedy:
+            prompts = repeating_prompts
+            prefixes = _greedy_prefixes(oracle, prompts, sampling)
+        by_trial[name] = [
+            _record_prompt(oracle, prompt_ids, outputs, sampling, encoder_decoder)
+            for prompt_ids, outputs in zip(prompts, prefixes, strict=True)
+        ]
     return SamplerReference(by_trial)
 
 
@@ -173,10 +180,13 @@ def _choose_open_prompt(oracle: Oracle) -> Sequence[int]:
 
 
 def _record_prompt(
-    oracle: Oracle, prompt_ids: Sequence[int], sampling: SamplingConfig, encoder_decoder: bool
+    oracle: Oracle,
+    prompt_ids: Sequence[int],
+    prefixes: _Prefixes,
+    sampling: SamplingConfig,
+    encoder_decoder: bool,
 ) -> ExpectedPrompt:
-    """Compute the oracle's distributions for one prompt under one trial's settings."""
-    prefixes = _likely_prefixes(oracle, prompt_ids, sampling)
+    """Compute the oracle's distribution after each generated prefix, under one trial's settings."""
     # Penalties count the prompt's tokens only where the decoder reads them.
     penalised_prompt = () if encoder_decoder else prompt_ids
     histories = [(*penalised_prompt, *prefix) for prefix in prefixes]
@@ -199,22 +209,33 @@ def _record_prompt(
     return ExpectedPrompt(list(prompt_ids), steps, noise)
 
 
-def _likely_prefixes(
-    oracle: Oracle, prompt_ids: Sequence[int], sampling: SamplingConfig
-) -> _Prefixes:
-    """Return the outputs so far after which to store the oracle's next-token distribution.
-
-    For greedy settings they are the prefixes of the oracle's own output. Otherwise they are the
-    empty output, and each of the likeliest few first tokens.
-    """
+def _greedy_prefixes(
+    oracle: Oracle, prompts: Sequence[Sequence[int]], sampling: SamplingConfig
+) -> list[_Prefixes]:
+    """Return, for each prompt, the prefixes of the oracle's own greedy output."""
     end_ids = oracle.info.end_ids
-    if sampling.greedy:
-        path = oracle.generate([Request(prompt_ids, sampling)])[0].token_ids
-        # Some engines count the decoder's start token, which may be the end token, as seen.
-        return [path[:step] for step, token in enumerate(path) if step == 0 or token not in end_ids]
+    outputs = oracle.generate([Request(prompt_ids, sampling) for prompt_ids in prompts])
+    paths = [output.token_ids for output in outputs]
+    # Some engines count the decoder's start token, which may be the end token, as seen.
+    return [
+        [path[:step] for step, token in enumerate(path) if step == 0 or token not in end_ids]
+        for path in paths
+    ]
+
+
+def _likeliest_branches(oracle: Oracle, prompt_ids: Sequence[int]) -> _Prefixes:
+    """Return the empty output, and an output of each of the likeliest few first tokens."""
     first_logits = _next_logits(oracle, prompt_ids, [()], "float32")[0]
-    first_tokens = np.argsort(-first_logits)[:_BRANCHES]
-    return [(), *((int(token),) for token in first_tokens if token not in end_ids)]
+    first_tokens = _likeliest(first_logits, _BRANCHES)
+    return [(), *((int(token),) for token in first_tokens if token not in oracle.info.end_ids)]
+
+
+def _likeliest(scores: Any, count: int) -> Any:
+    """Return the ids with the `count` highest scores, best first. A tie goes to the lower id."""
+    # Sorting a whole vocabulary at every step would take seconds.
+    lowest_kept = np.partition(scores, -min(count, len(scores)))[-count:].min()
+    ids = np.flatnonzero(~(scores < lowest_kept))
+    return ids[np.argsort(-scores[ids], kind="stable")[:count]]
 
 
 def _next_logits(oracle: Oracle, prompt: Prompt, prefixes: _Prefixes, dtype: str) -> list[Any]:
@@ -238,7 +259,7 @@ def _expected_step(
 ) -> ExpectedStep:
     """Return a step's likeliest tokens, given its raw logits and its logprobs under `sampling`."""
     stored_count = GREEDY_TOP_TOKENS if sampling.greedy else max(CUTS)
-    ids = np.argsort(-logprobs, kind="stable")[:stored_count]
+    ids = _likeliest(logprobs, stored_count)
     raw_logprobs = special.log_softmax(logits)
     has_penalty = sampling.greedy and set(changed_fields(sampling)) != {"max_new_tokens"}
     if has_penalty or sampling.temperature == 1:
