@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -98,7 +99,10 @@ class PooledLLM(_Remote):
         `sampling` and `output` apply to each prompt that is not a whole request already.
         """
         requests = as_requests(prompts, sampling, output)
-        outputs = self._loaded().process.call("generate", requests, doing="generating")
+        # Judging needs SciPy, whose import would otherwise be a tenth of a check of a server.
+        importing = partial(import_module, "scipy.special")
+        process = self._loaded().process
+        outputs = process.call("generate", requests, doing="generating", meanwhile=importing)
         self.generated_tokens += sum(len(beam.token_ids) for out in outputs for beam in out.beams)
         self.has_read_images |= any(request.images for request in requests)
         return outputs

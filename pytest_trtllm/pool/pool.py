@@ -8,8 +8,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from importlib import import_module
+from functools import cached_property
 from pathlib import Path
 from typing import TextIO
 
@@ -291,11 +290,7 @@ class Pool:
         cache until `resources` is closed.
         """
         deployment = _placed(deployment, process)
-        # A check of a running server is so short that importing SciPy would be a tenth of it.
-        meanwhile = partial(import_module, "scipy.special") if deployment.spec.url else None
-        recipe = process.call(
-            "recipe", deployment, doing="starting", phase="load", meanwhile=meanwhile
-        )
+        recipe = process.call("recipe", deployment, doing="starting", phase="load")
         if recipe is None:
             return deployment, False
         source = self.fingerprints.model(Path(deployment.weights_dir))
