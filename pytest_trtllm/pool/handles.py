@@ -65,18 +65,24 @@ class PooledLLM(_Remote):
     The engine loads on first use, so a missing reference is reported before minutes are spent on
     it. It loads again if it had to make way or crashed in an earlier test. `lengths` returns the
     request lengths to size it for, and `generated_tokens` counts what this handle has generated,
-    or for an embedding model or a reranker what it has read. `has_read_images` says whether it has
-    answered a request with images.
+    or for an embedding model or a reranker what it has read. `scored_tokens` counts the tokens of
+    prompts whose logprobs it gave, and `has_read_images` says whether it has answered a request
+    with images.
     """
 
     def __init__(
         self, pool: Pool, deployment: Deployment, lengths: Callable[[], RequiredLengths | None]
     ) -> None:
         self.deployment = deployment
-        self.generated_tokens = 0
+        self.generated_tokens = self.scored_tokens = 0
         self.has_read_images = False
         self._pool = pool
         self._lengths = lengths
+
+    @property
+    def tokens(self) -> int:
+        """The tokens that this handle has generated or scored, as reports count them."""
+        return self.generated_tokens + self.scored_tokens
 
     @property
     def spec(self) -> LLMSpec:
@@ -104,6 +110,7 @@ class PooledLLM(_Remote):
         process = self._loaded().process
         outputs = process.call("generate", requests, doing="generating", meanwhile=importing)
         self.generated_tokens += sum(len(beam.token_ids) for out in outputs for beam in out.beams)
+        self.scored_tokens += sum(len(output.prompt_logprobs) for output in outputs)
         self.has_read_images |= any(request.images for request in requests)
         return outputs
 

@@ -16,8 +16,11 @@ from .wording import short_list
 def lines(run: RunResults) -> list[str]:
     """Return a line on each model that passed, with the faults that none of its checks would show.
 
-    Models with the same blind spots share a line. A model with a failure has none.
+    Models with the same blind spots share a line. A model with a failure has none. Nor has a part
+    of a run, such as a shard, as the other parts may test what it does not.
     """
+    if run.absent_tests:
+        return []
     results_by_model: dict[str, list[Result]] = {}
     for result in in_order(run.results):
         results_by_model.setdefault(result.model, []).append(result)

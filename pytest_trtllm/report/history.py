@@ -104,7 +104,7 @@ class RunComparison:
         if counts[DAMAGED]:
             text += f" Checks whose stored figures are damaged: {counts[DAMAGED]:,}."
         if self.last_run_problem:
-            text += f" The last run did not pass by itself. {self.last_run_problem.explanation}"
+            text += f" The last run's own verdict is {self.last_run_problem.headline}."
 
         if counts[WORSE]:
             return RunStatus("bad", WORSE, text)

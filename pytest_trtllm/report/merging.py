@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from .results import NOTHING_REQUIRED_NOTE, RunResults
+from .results import RunResults
 from .wording import short_list
 
 
@@ -23,7 +23,7 @@ def merge(jobs: Mapping[str, RunResults], unreadable: Sequence[str] = ()) -> Run
             result for result in job.results if result.case or result.status != "skipped"
         ]
         merged.loads += job.loads
-        merged.notes += [note for note in job.notes if note != NOTHING_REQUIRED_NOTE]
+        merged.notes += job.shown_notes
         for group, seconds in job.durations.items():
             merged.durations[group] = round(merged.durations.get(group, 0) + seconds, 3)
     merged.started = min(

@@ -17,7 +17,7 @@ from .upgrade import FORMAT, upgrade
 # The statuses that do not fail a run. A test "ran" if it made no accuracy check and its own
 # assertions passed.
 NON_FAILING_STATUSES = (PASSED, RECORDED, RAN, "skipped", "waived")
-# The note of a run that may succeed without comparing anything.
+# This note marks a stored run that may succeed without comparing anything, such as an empty shard.
 NOTHING_REQUIRED_NOTE = "Nothing was compared, and nothing had to be."
 _encode_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
@@ -80,6 +80,16 @@ class RunResults:
     def has_failing_result(self) -> bool:
         """Whether any result fails the run, as a regression, an error or an inconclusive check."""
         return any(result.status not in NON_FAILING_STATUSES for result in self.results)
+
+    @property
+    def shown_notes(self) -> list[str]:
+        """The notes that are meant for readers, and are no mere mark."""
+        return [note for note in self.notes if note != NOTHING_REQUIRED_NOTE]
+
+    @property
+    def absent_tests(self) -> set[str]:
+        """The planned tests that have no result here, as when other shards run them."""
+        return set(self.planned) - {result.case for result in self.results}
 
     @property
     def empty(self) -> bool:

@@ -111,8 +111,7 @@ def _basic_status(run: RunResults) -> RunStatus:
     if own_assertions:
         tests = counted(own_assertions, "test")
         sentences.append(f"{tests} passed with {OWN_ASSERTIONS}, and used no reference.")
-    absent = set(run.planned) - {result.case for result in run.results}
-    if absent:
+    if absent := run.absent_tests:
         sentences.append(
             f"{len(absent):,} of {len(run.planned):,} planned tests are not part of this run."
         )

@@ -30,7 +30,7 @@ def summary(run: RunResults) -> str:
         result for result in results if result.status not in NON_FAILING_STATUSES
     )
     notices = [f"- {code_span(notice, 2_000)}" for notice in run_status.notices(run)]
-    notes = [f"- {code_span(note, 600)}" for note in run.notes]
+    notes = [f"- {code_span(note, 600)}" for note in run.shown_notes]
     unseen = [f"- {code_span(line, 1_000)}" for line in blind_spots.lines(run)]
     headings = run_status.headings(results)
     rows = [_table_row(result, headings) for result in results]

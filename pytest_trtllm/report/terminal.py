@@ -36,7 +36,7 @@ def lines(run: RunResults, explained: Collection[str] = ()) -> Iterator[tuple[st
     for group in run_status.group_by_reason(unexplained):
         names = short_list(list(map(run_status.check_name, group)), 3)
         yield one_line(f"{group[0].status}: {names}: {first_line(group[0].summary)}"), None
-    for note in (*run_status.notices(run), *run.notes):
+    for note in (*run_status.notices(run), *run.shown_notes):
         yield one_line(note), "yellow"
     for line in blind_spots.lines(run):
         yield one_line(line), None
@@ -50,7 +50,7 @@ def lines(run: RunResults, explained: Collection[str] = ()) -> Iterator[tuple[st
 def _cells(result: Result, headings: Sequence[str]) -> Sequence[str]:
     """Return one result's cells under these headings, with "-" for those that are empty."""
     cells = run_status.cells(result) | {
-        "tokens": str(result.tokens) if result.gate or result.tokens else "",
+        "tokens": str(result.tokens or ""),
         "seconds": f"{result.seconds:.1f}" if result.gate else "",
     }
     return [one_line(cells[heading]) or "-" for heading in headings]

@@ -94,8 +94,9 @@ def _replacement_notices(name: str, run: CheckRun) -> list[Finding]:
         return []
     if replaced.facts.get("reference") in run.inputs.reference.checksums:
         verdict = replace(run, inputs=replace(run.inputs, baseline=replaced)).verdict()
-        comparison = f"Against the old one, its verdict would have been '{verdict.status}': "
-        comparison += verdict.summary
+        comparison = f"Against the old one, its verdict would have been '{verdict.status}'"
+        if verdict.status != PASSED:
+            comparison += f": {verdict.summary}"
     else:
         comparison = "The old one belonged to another recording of the reference"
     date = replaced.provenance.get("date", "an unknown date")

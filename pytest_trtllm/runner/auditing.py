@@ -61,13 +61,13 @@ def with_high_floor_audited(
     if not audit or reason_not_to_audit(session, llm, audit, alpha):
         return list(findings)
     bound, _ = session.bind(llm.deployment, audit)
-    tokens_before, started = llm.generated_tokens, time.monotonic()
+    tokens_before, started = llm.tokens, time.monotonic()
     try:
         run = examine(llm, bound, JudgeInputs(_NO_REFERENCE, None, alpha))
     except (Unsupported, Unavailable):
         # The audit's own test reports that.
         return list(findings)
-    tokens, seconds = llm.generated_tokens - tokens_before, time.monotonic() - started
+    tokens, seconds = llm.tokens - tokens_before, time.monotonic() - started
     session.early_runs[bound] = EarlyRun(run, tokens, seconds)
     if deciding_finding(run.findings).kind != PASSED:
         return list(findings)

@@ -47,6 +47,7 @@ class Case:
       or if it is an audit that cannot run.
     - `row_name` is the name that the user gave its row.
     - `options_name` is a readable stand-in for the digest of its options.
+    - `names_quantization` says that its row gave the quantisation, and not only the checkpoint.
     - `changes` say what the task changed in the row's own spec, for its verdict.
     """
 
@@ -59,6 +60,7 @@ class Case:
     implied: bool = False
     row_name: str | None = None
     options_name: str = ""
+    names_quantization: bool = False
     changes: Sequence[Finding] = ()
 
     @property
@@ -84,6 +86,9 @@ class Case:
         if self.row_name:
             return self.row_name
         label, options_digest = self.spec.label, self.spec.options_digest
+        if self.spec.checkpoint and not self.names_quantization:
+            # The checkpoint's name stands for its format, and mostly repeats it.
+            label = replace(self.spec, quantization=None).label
         if self.spec.checkpoint and self.task and not self.task.needs_engine:
             # A check of the files has no dtype.
             checkpoint = short_name(self.spec.checkpoint)
@@ -232,7 +237,14 @@ class Planner:
                 spec = with_checkpoint(spec, folder)
             options = fields.get("options")
             file = Path(options).name if isinstance(options, str | Path) else ""
-            return Case(spec, tuple(backends), server=server, row_name=row.name, options_name=file)
+            return Case(
+                spec,
+                tuple(backends),
+                server=server,
+                row_name=row.name,
+                options_name=file,
+                names_quantization=bool(fields.get("quantization")),
+            )
 
     def on_own_backend(self, row: ConfigRow) -> Case:
         """Return the row's test as `case` does, but on its own backend if the run's will not do."""

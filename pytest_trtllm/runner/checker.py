@@ -102,13 +102,13 @@ class Checker:
         # 2. Fit the task to the model, find or record its reference, and load the engine.
         check = self._prepare(llm, task)
         llm, info, provenance = check.llm, check.llm.info, self._provenance(check)
-        tokens_before, started = llm.generated_tokens, time.monotonic()
+        tokens_before, started = llm.tokens, time.monotonic()
         early = session.early_runs.get(check.task)
 
         # 3. Have the task measure the engine and judge it, or accept the run as a baseline.
         findings = self._measure_and_judge(check)
         findings = self._with_export_findings(check, task, findings)
-        tokens, seconds = llm.generated_tokens - tokens_before, time.monotonic() - started
+        tokens, seconds = llm.tokens - tokens_before, time.monotonic() - started
         if early:
             tokens, seconds = early.tokens, early.seconds
 

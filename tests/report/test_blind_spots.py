@@ -72,6 +72,12 @@ def test_models_share_a_line_and_one_that_failed_has_none():
     assert line.startswith("Not tested on a, b: ")
 
 
+def test_a_shard_does_not_speak_for_the_whole_run():
+    shard = run_of(checked(DRIFT))
+    shard.planned = [shard.results[0].case, "test_long[m]"]
+    assert not blind_spots.lines(shard)
+
+
 def test_a_run_of_every_suite_still_names_what_rounding_hides():
     results = [checked(task, encoder_decoder=True) for task in (DRIFT, AUDIT)]
     [line] = blind_spots.lines(run_of(*results))

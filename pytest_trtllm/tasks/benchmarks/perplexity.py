@@ -60,8 +60,8 @@ class Perplexity(ScoredTask):
             name, text = _load_wikitext(datasets)
         tokens = self.max_prompt_tokens
         description = (
-            f"{self.samples} passages of {name}, up to {tokens} tokens each, picked at random from "
-            f"its numbered pieces of {_CHARACTERS_PER_TOKEN * tokens:,} characters"
+            f"{self.samples} random passages of {name}, of up to {tokens} tokens each; the passage "
+            f"with id N starts at character {_CHARACTERS_PER_TOKEN * tokens:,} times N"
         )
         return description, passages_of(name, text, self.samples, tokens)
 

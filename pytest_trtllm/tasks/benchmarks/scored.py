@@ -21,7 +21,7 @@ from ...core.precision import Precision
 from ...core.spec import LLMSpec
 from ...core.statistics.record import DamagedStatistics
 from ...core.statistics.scores import MetricDefinition, MetricScores, PairedStats, PlannedLook
-from ...core.verdict import INCONCLUSIVE, NEEDS_REASON, REGRESSION, Finding
+from ...core.verdict import INCONCLUSIVE, NEEDS_REASON, NOTICE, REGRESSION, Finding
 from ...gates import baseline_rules, paired
 from ...gates.paired import Budget, Metric
 from ...gates.rules import deciding_finding, note, of_kind
@@ -276,7 +276,15 @@ class ScoredTask(Task):
             findings.append(baseline_rules.not_accepted(named_baseline, info.precision))
         remark = self.remark(info)
         findings = [replace(finding, summary=finding.summary + remark) for finding in findings]
+        if self._derived and scores.baseline:
+            # Each week's loss may be within the budget, and only this shows them add up.
+            findings.append(Finding(self._original_score(scores), kind=NOTICE))
         return [*findings, note(*self._details(scores, stats), **stats.to_data())]
+
+    def _original_score(self, scores: ScoresToJudge) -> str:
+        """Return a phrase with the original model's score in float32, by the first metric."""
+        metric, mean = self.metrics[0], fmean(scores_of(scores.reference.samples, 0))
+        return f"the original model has {metric.title} {metric.spelled(mean)}"
 
     def _statistics(
         self, scores: ScoresToJudge, info: EngineInfo, inputs: JudgeInputs
@@ -344,8 +352,7 @@ class ScoredTask(Task):
         if further_means:
             lines.append(", ".join(further_means))
         if scores.baseline:
-            float32 = first.spelled(fmean(scores_of(scores.reference.samples, 0)))
-            lines.append(f"compared with the accepted baseline; the original model has {float32}")
+            lines.append(f"compared with the accepted baseline; {self._original_score(scores)}")
         else:
             lines.append("compared with the original model in float32")
         if stats.tokens_after is None:

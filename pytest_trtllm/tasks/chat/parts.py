@@ -87,7 +87,8 @@ def check_all(info: EngineInfo, samples: Sequence[ChatSample]) -> dict[str, SubC
         if_unchecked += f": {refusal}"
     results = {}
     for name in NAMES:
-        part = tally(tests[name], samples, if_passed="in {} replies", if_unchecked=if_unchecked)
+        if_passed = "tested in {} of the replies"
+        part = tally(tests[name], samples, if_passed=if_passed, if_unchecked=if_unchecked)
         if part.status == BROKEN and info.flag(name):
             part = SubCheck(BROKEN, f"{part.note}. See the server's flags{info.flag(name)}")
         elif part.status == UNCHECKED and not template_supports.get(name, True):
