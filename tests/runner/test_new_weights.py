@@ -72,6 +72,7 @@ def test_a_worse_model_and_a_broken_engine_each_fail_and_nothing_piles_up(projec
     assert run(first, 1, "-m", "not audit") == (0, {"paired": "recorded"})
     files = stored_files()
     assert run(gate, 3) == (0, {"audit": "passed", "paired": "passed"})
+    assert "the original model has perplexity" in (project.folder / "report/summary.md").read_text()
     assert run(accept, 3) == (0, {"paired": "recorded"})
     # These weights are better than the model and the first baseline, but not than the last one.
     assert run(gate, 2) == (1, {"audit": "passed", "paired": "regression"})
