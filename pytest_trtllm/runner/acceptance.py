@@ -70,8 +70,8 @@ def accept(session: Session, layouts: Layouts, check: Check, alpha: float) -> li
     summary = f"accepted as the baseline in {path}"
     decisive = deciding_finding(outcome.findings)
     accepted = replace(decisive, kind=ACCEPTED, rule="accepted", summary=summary)
-    if decisive.kind != PASSED and decisive.shown:
-        # A measurement over its limit would contradict the verdict.
+    if decisive.shown and (decisive.kind != PASSED or session.settings.accept_reason):
+        # With a reason no limit applies, and a measurement over one would contradict the verdict.
         accepted = replace(accepted, shown=(decisive.shown[0], "-"))
     return [accepted, *outcome.findings, *_replacement_notices(name, run)]
 

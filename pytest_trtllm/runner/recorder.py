@@ -84,7 +84,9 @@ class Recorder:
                 for unmet in filter(self._lacks_original, self._needs_of_same_oracle(need)):
                     reference = session.references.find(unmet.key)
                     assert reference
-                    title = f"{unmet.key.model} unquantised, in case the engine loads it by mistake"
+                    title = (
+                        f"the original {unmet.key.model} too, to tell which weights the engine has"
+                    )
                     print(f"\nrecording {title}", file=session.progress, flush=True)
                     complete = original_weights.record(oracle, unmet.task, reference)
                     session.references.save(unmet.key, complete)

@@ -188,7 +188,7 @@ def _provenance_settings(spec: LLMSpec, dialect: Dialect) -> dict[str, Any]:
     """Return the settings that a result records of a server.
 
     They are the declared layout and limits, the kind of server and whether it is disaggregated, its
-    name for the model, the names of the settings that it confirmed, and with LoRA its number of
+    name for the model, the settings that it reported itself, and with LoRA its number of
     adapter slots.
     """
     settings = {
@@ -198,8 +198,9 @@ def _provenance_settings(spec: LLMSpec, dialect: Dialect) -> dict[str, Any]:
     settings["served_model"] = dialect.client.redact(dialect.card["id"])
     if dialect.is_disaggregated:
         settings["disaggregated"] = True
-    if confirmed := sorted(dialect.report.keys() - {"checkpoint"}):
-        settings["confirmed_by_server"] = ", ".join(confirmed)
+    if names := sorted(dialect.report.keys() - {"checkpoint"}):
+        values = (dialect.report[name].value or "none" for name in names)
+        settings["reported_by_server"] = dict(zip(names, values, strict=True))
     if spec.lora:
         settings |= dialect.lora_settings()
     return settings

@@ -322,7 +322,7 @@ def _leads(audited: Audited, summary: str) -> list[str]:
     lines = [f"the drift is {audited.drift:.2g}, where rounding explains {audited.floor:.2g}"]
     suspects = audited.run.search.suspects if audited.run.search else ()
     texts = [wording.describe(suspect) for suspect in suspects if suspect.is_fault]
-    lead = "a less likely cause" if summary in texts else "possible cause"
+    lead = "or instead, though less likely" if summary in texts else "possible cause"
     return lines + [f"{lead}: {text}" for text in texts if text != summary][:2]
 
 

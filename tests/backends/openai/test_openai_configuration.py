@@ -61,7 +61,9 @@ def test_a_true_declaration_is_verified_and_auto_takes_the_servers_dtype(connect
     app = server(smollm, "float16", "compressed-tensors", "fp8_e4m3", tp=3)
     info = connect(app, quantization="w4a16", kv_cache_dtype="fp8", tp=3).info
     assert info.precision == Precision("float16", "w4a16", "fp8")
-    assert info.settings["confirmed_by_server"] == "dtype, kv_cache_dtype, pp, quantization, tp"
+    reported = info.settings["reported_by_server"]
+    assert list(reported) == ["dtype", "kv_cache_dtype", "pp", "quantization", "tp"]
+    assert (reported["quantization"], reported["tp"]) == ("compressed-tensors", 3)
 
 
 def test_vllm_without_quantised_weights_is_not_taken_for_quantised(connect, smollm):
