@@ -258,10 +258,11 @@ def _worse(look: Look) -> Finding | None:
     names = look.names or range(len(after))
     worst_first = sorted(range(len(after)), key=lambda index: after[index] - before[index])
     examples = [
-        f"{names[index]} ({spelled(before[index])} -> {spelled(after[index])})"
+        f"id {names[index]} has {spelled(after[index])} "
+        f"({look.compared_with} {spelled(before[index])})"
         for index in worst_first[:_WORST_SAMPLES_SHOWN]
     ]
-    return look.finding("", f"ids of the worst samples: {', '.join(examples)}")
+    return look.finding("", f"{look.metric.title} of the worst samples: {', '.join(examples)}")
 
 
 def length_changed(look: Look) -> Finding | None:

@@ -104,7 +104,7 @@ def test_a_regression_names_its_worst_samples():
     before, after = [50.0] * 30, [40.0] * 29 + [1.0]
     verdict = judge(before, after, SCORE, 0, ALPHA, [f"q{i}" for i in range(30)])
     assert verdict.status == "regression"
-    assert verdict.details[0].startswith("ids of the worst samples: q29 (50.0% -> 1.0%)")
+    assert "of the worst samples: id q29 has 1.0% (before 50.0%), id " in verdict.details[0]
     assert verdict.measured > verdict.limit
 
 

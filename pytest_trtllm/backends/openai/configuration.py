@@ -41,6 +41,16 @@ def precision_of(deployment: Deployment, report: ServerReport) -> Precision:
     return declared
 
 
+def assumptions(deployment: Deployment, report: ServerReport) -> list[str]:
+    """Return a sentence on the dtype, if neither the user nor the server has said what it is."""
+    if deployment.spec.dtype != "auto" or "dtype" in report:
+        return []
+    return [
+        f"the server does not report its dtype, so the model's own, {deployment.dtype}, is "
+        "assumed; if it runs another, declare that with --trtllm-dtype or the row's `dtype`"
+    ]
+
+
 def contradictions(deployment: Deployment, report: ServerReport) -> list[str]:
     """Return a sentence for each declared setting that the server's report contradicts."""
     spec = deployment.spec

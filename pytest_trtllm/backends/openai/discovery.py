@@ -13,7 +13,7 @@ from ...core.llm import EngineInfo
 from ...core.spec import LIMITS, LLMSpec, section
 from . import load_rounding
 from .client import Client, NotFound, Refused
-from .configuration import contradictions, precision_of
+from .configuration import assumptions, contradictions, precision_of
 from .dialect import Dialect, ServerLimits
 from .image_chats import image_limit
 from .llama_cpp import LlamaCpp
@@ -146,6 +146,7 @@ def probe_server(deployment: Deployment, dialect: Dialect, options: ServerOption
         versions=FrozenMap({dialect.name: client.redact(str(dialect.version))}),
         settings=FrozenMap(_provenance_settings(spec, dialect)),
         notes=dialect.notes if block_size_known else (_UNKNOWN_BLOCK_SIZE, *dialect.notes),
+        adjustments=assumptions(deployment, dialect.report),
         flags=FrozenMap(dialect.flags),
         ignores_exif=dialect.ignores_exif,
         ignores_alpha=dialect.ignores_alpha,

@@ -269,9 +269,9 @@ def _nothing_found(audited: Audited) -> Finding | None:
     )
     seen = sensitivity.describe(search)
     if nearest:
-        return _share_finding(summary, nearest.share, nearest.least_share, seen)
+        return _share_finding(summary, nearest.share, nearest.least_share, *seen)
     shown = "no faulty part found", "-"
-    return Finding(summary, [seen], measured=0.0, limit=LEAST_SHARE, shown=shown)
+    return Finding(summary, seen, measured=0.0, limit=LEAST_SHARE, shown=shown)
 
 
 RULES: tuple[Rule[Audited], ...] = (

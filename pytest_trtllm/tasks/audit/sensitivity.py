@@ -38,15 +38,15 @@ def visible_by_kind(search: SearchResult) -> dict[str, list[float]]:
     return by_kind
 
 
-def describe(search: SearchResult) -> str:
-    """Return a sentence that says which faults would have failed an audit that passed."""
+def describe(search: SearchResult) -> list[str]:
+    """Return lines that say which faults would have failed an audit that passed."""
     by_kind = visible_by_kind(search)
-    phrases = []
+    lines, phrases = [], []
     if errors := by_kind.get(MATRIX):
         median, high = np.quantile(errors, (0.5, 0.9))
-        phrases.append(
-            f"one matrix whose scale is {percent(median)} off (the median of {len(errors)} "
-            f"matrices; the 90th percentile is {percent(high)})"
+        lines.append(
+            f"this check would have caught a scale that is {percent(median)} off in half of the "
+            f"{len(errors)} matrices, and one that is {percent(high)} off in 90% of them"
         )
     for kind in (HEAD, EXPERT):
         if errors := by_kind.get(kind):
@@ -56,7 +56,9 @@ def describe(search: SearchResult) -> str:
     for suspect in search.suspects:
         if suspect.probe and (seen_as := suspect.probe.probe.seen(suspect.smallest)):
             phrases.append(seen_as)
-    return f"the smallest faults that would have failed this check: {'; '.join(phrases)}"
+    if phrases:
+        lines.append(f"other faults that it would have caught: {', '.join(phrases)}")
+    return lines
 
 
 def percent(fraction: float) -> str:

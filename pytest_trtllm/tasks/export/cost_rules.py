@@ -308,5 +308,5 @@ def _table_cells(cost: Cost) -> tuple[str, str]:
         return measured, f"{cost.original_perplexity * (1 + cost.budget / 100):.2f}"
     if cost.is_only_rounded:
         limit = min(cost.kl_limit, max(cost.gross_kl - cost.kl_noise, 0))
-        return f"{measured}, KL {cost.kl:.3g}", f"KL {limit:.3g}"
+        return f"{measured}, KL {cost.kl:.3g}", f"KL up to {limit:.3g}"
     return measured, "-"

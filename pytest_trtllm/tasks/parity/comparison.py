@@ -148,6 +148,10 @@ class Comparison:
         """The typical size of the systematic part of the difference, in nats."""
         return math.sqrt(self.share * self._typical_square)
 
+    def share_with_bias(self, bias: float) -> float:
+        """Return the systematic share at which this difference would have that `bias`."""
+        return bias**2 / self._typical_square if self._typical_square else math.inf
+
 
 def _is_usable(choice: Choice) -> bool:
     """Return whether an engine gave finite logprobs at a step, with its own token's among them."""

@@ -157,7 +157,10 @@ def _describe(engine: EngineRun) -> str:
     """Return a line with what an engine reports of itself."""
     info = engine.info
     versions = ", ".join(f"{name} {version}" for name, version in info.versions.items())
-    line = f"{engine.name} is {info.backend} in {info.precision} on {info.device}"
+    what = f"{info.backend} on {info.device}"
+    if "server" in info.settings:
+        what = f"a {info.device}".removesuffix(f" at {engine.name}")
+    line = f"{engine.name} is {what}, judged as {info.precision}"
     return f"{line} ({versions})" if versions else line
 
 

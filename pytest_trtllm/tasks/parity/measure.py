@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -45,10 +45,13 @@ class EngineRun:
     traces: Sequence[tuple[Trace, Trace]]
 
 
-def lead(llm: LLM, name: str, pairs: Sequence[Twins]) -> tuple[list[Twins], EngineRun]:
+def lead(
+    llm: LLM, name: str, pairs: Sequence[Twins], halfway: Callable[[], object] = lambda: None
+) -> tuple[list[Twins], EngineRun]:
     """Decode each first twin greedily, and its second twin along the same tokens.
 
-    Return the pairs with those tokens as their paths, and the engine's run.
+    Return the pairs with those tokens as their paths, and the engine's run. `halfway` is called
+    between the first twins and the second.
     """
     # This is as many logprobs as an engine that follows a path is asked for.
     wanted = OutputConfig(logprobs=llm.info.best_logprobs(2 * TOP_K))
@@ -56,17 +59,22 @@ def lead(llm: LLM, name: str, pairs: Sequence[Twins]) -> tuple[list[Twins], Engi
     outputs = llm.generate(with_supported_ignore_eos(llm.info, requests))
     pairs = [replace(pair, path=out.token_ids) for pair, out in zip(pairs, outputs, strict=True)]
     first = [_free_trace(llm.info, *sent) for sent in zip(requests, outputs, strict=True)]
+    halfway()
     traces = list(zip(first, _along_paths(llm, pairs, 1), strict=True))
     return pairs, EngineRun(name, llm.info, traces)
 
 
-def follow(llm: LLM, name: str, pairs: Sequence[Twins]) -> EngineRun:
+def follow(
+    llm: LLM, name: str, pairs: Sequence[Twins], halfway: Callable[[], object] = lambda: None
+) -> EngineRun:
     """Decode both twins of each pair along its path, and return the engine's run.
 
     The batches are those of `lead`, so engines with the same arithmetic give identical logprobs.
+    `halfway` is as in `lead`.
     """
-    first, second = (_along_paths(llm, pairs, twin) for twin in (0, 1))
-    return EngineRun(name, llm.info, list(zip(first, second, strict=True)))
+    first = _along_paths(llm, pairs, 0)
+    halfway()
+    return EngineRun(name, llm.info, list(zip(first, _along_paths(llm, pairs, 1), strict=True)))
 
 
 def _free_trace(info: EngineInfo, request: Request, output: GenerationOutput) -> Trace:

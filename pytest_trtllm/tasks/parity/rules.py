@@ -58,8 +58,13 @@ class Stage:
         is_float32 = all(p.lowest == "float32" and not p.quantized for p in self.precisions)
         return drift * _FLOAT32_FACTOR if is_float32 else drift
 
-    @cached_property
+    @property
     def limit(self) -> float:
+        """The systematic share above which the difference is neither rounding nor negligible."""
+        return max(self.rounding_limit, self.comparison.share_with_bias(_NEGLIGIBLE_BIAS))
+
+    @cached_property
+    def rounding_limit(self) -> float:
         """The systematic share above which the difference is significantly more than rounding.
 
         Rounding has no direction. So if one engine is significantly surer of the tokens than the
@@ -79,7 +84,7 @@ class Stage:
     @property
     def is_systematic(self) -> bool:
         """Whether the engines differ systematically, by an amount that is not negligible."""
-        return self.comparison.share > self.limit and self.comparison.bias > _NEGLIGIBLE_BIAS
+        return self.comparison.share > self.limit
 
     @property
     def names(self) -> str:
@@ -233,7 +238,7 @@ def _high_drift(stage: Stage) -> str | None:
 def _unfailable(stage: Stage) -> str | None:
     """Report engines that differ, where no systematic share could have reached the limit."""
     comparison = stage.comparison
-    is_blind = stage.limit > _HIGHEST_LIMIT and comparison.bias > _NEGLIGIBLE_BIAS
+    is_blind = stage.rounding_limit > _HIGHEST_LIMIT and comparison.bias > _NEGLIGIBLE_BIAS
     if comparison.stage != COPYING or not is_blind:
         return None
     return (

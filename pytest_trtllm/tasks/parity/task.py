@@ -15,6 +15,7 @@ from ...core.sampling import SamplingConfig
 from ...core.spec import LLMSpec
 from ...core.verdict import Finding
 from ...formats.prompts import PromptRow, read_prompts
+from ...store.progress import progress_bar
 from ...store.references import Reference
 from ..filler import Filler
 from ..prompted import Prompted, Samples, prompts_path
@@ -84,10 +85,13 @@ class Parity(Prompted):
         other, shape = self._other, llm.deployment.shape
         maker = TwinMaker(llm, Filler.of(llm))
         pairs = maker.of_prompts(self.requests) + maker.of_lists(_max_length(llm, other))
-        pairs, first = measure.lead(llm, self.names[0], pairs)
-        if obstacle := _obstacle(self.names[1], other.info):
-            raise Inconclusive("\n".join((obstacle, *other.info.notes)))
-        run = ParityRun(pairs, (first, measure.follow(other, self.names[1], pairs)))
+        # Each of the two engines decodes the first twins, and then the second.
+        with progress_bar(self.progress, self.name, 4) as bar:
+            pairs, first = measure.lead(llm, self.names[0], pairs, bar.update)
+            bar.update()
+            if obstacle := _obstacle(self.names[1], other.info):
+                raise Inconclusive("\n".join((obstacle, *other.info.notes)))
+            run = ParityRun(pairs, (first, measure.follow(other, self.names[1], pairs, bar.update)))
 
         stages = judging.stages_of(pairs, run.engines, shape, inputs.alpha)
         if step := judging.first_difference(judging.steps_of(stages)):

@@ -66,6 +66,13 @@ def test_a_true_declaration_is_verified_and_auto_takes_the_servers_dtype(connect
     assert (reported["quantization"], reported["tp"]) == ("compressed-tensors", 3)
 
 
+def test_a_dtype_that_nobody_has_stated_is_called_an_assumption(connect, smollm):
+    [line] = connect(Trtllm(smollm), dtype="auto").info.adjustments
+    assert "the model's own, bfloat16, is assumed" in line
+    assert not connect(Trtllm(smollm), dtype="float16").info.adjustments
+    assert not connect(vllm_with(smollm, "float16"), dtype="auto").info.adjustments
+
+
 def test_vllm_without_quantised_weights_is_not_taken_for_quantised(connect, smollm):
     message = "you declare quantization fp8, but /server_info reports none"
     with pytest.raises(ConfigError, match=message):

@@ -50,7 +50,7 @@ def test_a_healthy_engine_passes_and_is_told_what_would_have_failed(dense):
         verdict
     )
     assert verdict.measured < verdict.limit
-    assert "the median of 28 matrices" in verdict.details[0]
+    assert "off in half of the 28 matrices" in verdict.details[0]
     assert 0.002 < figures["visible"]["matrix"] < 0.05
 
 
@@ -254,7 +254,7 @@ def test_rounding_weights_that_are_stored_in_float32_is_no_fault(tmp_path, dense
 
 def test_a_healthy_mixture_passes_and_a_weak_expert_is_named(mixture):
     verdict = mixture.verdict()
-    assert (verdict.status, "of the 24 experts" in verdict.details[0]) == ("passed", True), verdict
+    assert (verdict.status, "of the 24 experts" in verdict.details[1]) == ("passed", True), verdict
     llm = mixture.engine()
     layer = llm.engine.model.model.layers[1]
     [weight for weight in layer.parameters() if weight.ndim == 3][-1].data[5] *= 0.5

@@ -100,6 +100,14 @@ def test_a_shift_in_one_direction_takes_the_uncertainty_out_of_the_limit():
     assert healthy.limit > slight.limit == pytest.approx(0.25 + 0.5 / SHAPE.layers)
 
 
+def test_a_negligible_bias_passes_under_the_limit_that_is_shown():
+    old = engine("old", noise=0.001)
+    slight, larger = (verdict_on(engine("new", 0.001, bias), old) for bias in (0.002, 0.02))
+    assert (slight.status, larger.status) == ("passed", "regression")
+    assert 0.5 < slight.measured < slight.limit
+    assert larger.measured > larger.limit
+
+
 def test_identical_engines_say_so_with_a_notice_if_nothing_tells_them_apart():
     old = engine("old")
     twin = verdict_on(replace(old, name="new"))
