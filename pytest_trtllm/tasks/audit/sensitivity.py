@@ -45,8 +45,8 @@ def describe(search: SearchResult) -> list[str]:
     if errors := by_kind.get(MATRIX):
         median, high = np.quantile(errors, (0.5, 0.9))
         lines.append(
-            f"this check would have caught a scale that is {percent(median)} off in half of the "
-            f"{len(errors)} matrices, and one that is {percent(high)} off in 90% of them"
+            f"this check would have caught one matrix whose scale is {percent(median)} off. That "
+            f"is the median of {len(errors)} matrices, and the 90th percentile is {percent(high)}"
         )
     for kind in (HEAD, EXPERT):
         if errors := by_kind.get(kind):

@@ -40,7 +40,7 @@ def describe(suspect: Suspect) -> str:
     if suspect.kind in GAINS:
         effect = f"acts like {_gain_with_interval(suspect)}"
     elif suspect.kind == DAMAGE:
-        effect = "differs from the model's by more than a scale"
+        effect = "has wrong weights, and not just a wrong scale"
     elif suspect.kind == CHANNELS:
         effect = "some of its output channels are lost or have the wrong scale"
     else:

@@ -96,7 +96,7 @@ class Stage:
         share, limit = self.comparison.share, min(self.limit, 1.0)
         apart = f"{self.comparison.stage}: {percent(self.comparison.drift)} apart"
         measured = f"{apart}, {share:.0%} of it systematic"
-        shown = measured, f"{limit:.0%} systematic"
+        shown = measured, f"up to {limit:.0%}"
         return Finding(summary, measured=share, limit=limit, shown=shown)
 
 

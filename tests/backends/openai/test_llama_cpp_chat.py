@@ -41,7 +41,7 @@ def broken_parts(verdict):
 def test_a_healthy_server_passes(verdict):
     found = verdict()
     assert (found.status, [*found.data["parts"].values()]) == ("passed", ["held"] * 8), found
-    assert "tool parser passed: in 2 replies" in found.details
+    assert "tool parser passed: tested in 2 of the replies" in found.details
 
 
 def test_missing_parsers_are_a_regression(verdict):

@@ -50,7 +50,7 @@ def test_a_healthy_engine_passes_and_is_told_what_would_have_failed(dense):
         verdict
     )
     assert verdict.measured < verdict.limit
-    assert "off in half of the 28 matrices" in verdict.details[0]
+    assert "the median of 28 matrices" in verdict.details[0]
     assert 0.002 < figures["visible"]["matrix"] < 0.05
 
 
