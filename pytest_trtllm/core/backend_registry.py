@@ -48,6 +48,12 @@ def takes_url(backend: str) -> bool:
     return capabilities is None or capabilities.takes_url
 
 
+def is_server(backend: str) -> bool:
+    """Return whether the named backend is known to reach its engine over HTTP."""
+    capabilities = registered_capabilities(backend)
+    return capabilities is not None and capabilities.is_server
+
+
 def check_backend(name: Any) -> None:
     """Raise ConfigError unless `name` is a built-in backend or one that a package registers."""
     # A list, as `name` comes from a user's file and may not be hashable.

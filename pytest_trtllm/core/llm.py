@@ -72,8 +72,8 @@ class EngineInfo:
             engine may round it up or add a host tier.
         pauses_requests: False if the scheduler is known to keep requests waiting when the cache is
             full, instead of preempting running ones.
-        adjustments: Sentences that name each option that the backend set by itself. Every verdict
-            shows them.
+        adjustments: Sentences that name each option that the backend set or assumed by itself.
+            Every verdict shows them.
         known_issues: Sentences that name what is known to change this configuration's output, with
             the workaround. A failing verdict shows them.
         default_features: The features that only the loaded engine knows to be on. Each name maps

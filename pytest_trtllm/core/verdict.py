@@ -103,7 +103,8 @@ class Result:
         configuration: The short name of the engine's dtype, layout and options.
         task: The name under which the task's reference is stored.
         gate: The verdict's gate, or "" if the test reached no verdict.
-        tokens: How many tokens the engine generated or scored for the check or the user's test.
+        tokens: How many tokens the engine generated or scored for the check. For a test without a
+            check, it counts only those that were generated.
         provenance: The versions, options and hardware that the check ran with.
     """
 

@@ -83,7 +83,7 @@ class RunResults:
 
     @property
     def shown_notes(self) -> list[str]:
-        """The notes that are meant for readers, and are no mere mark."""
+        """The notes that reports print, which are all but `NOTHING_REQUIRED_NOTE`."""
         return [note for note in self.notes if note != NOTHING_REQUIRED_NOTE]
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..core.backend_registry import registered_capabilities
+from ..core.backend_registry import is_server
 from ..core.check_names import task_label
 from ..core.statistics.findings import ReportTexts
 from ..core.statistics.record import DamagedStatistics
@@ -263,18 +263,12 @@ def cells(result: Result) -> dict[str, str]:
     return dict(zip(_HEADINGS, texts, strict=True))
 
 
-def _is_server(backend: str) -> bool:
-    """Return whether the named backend is known to reach its engine over HTTP."""
-    capabilities = registered_capabilities(backend)
-    return capabilities is not None and capabilities.is_server
-
-
 def engine_text(result: Result) -> str:
     """Return the result's backend and device, such as "transformers on cpu", or "" if none ran.
 
     A server's device already says what it is, as in "vllm server at URL".
     """
-    if _is_server(result.backend):
+    if is_server(result.backend):
         return result.device
     return f"{result.backend} on {result.device}" if result.device else ""
 
@@ -290,7 +284,7 @@ def overview(run: RunResults) -> dict[str, str]:
     cost = f"{tokens:,} tokens"
     # Connecting to a server loads no model.
     backends = {result.backend for result in run.results if result.device}
-    if not (backends and all(map(_is_server, backends))):
+    if not (backends and all(map(is_server, backends))):
         cost += f"; {counted(len(run.loads), 'model load')}"
     return {
         "Results": counts or "no results",

@@ -143,13 +143,8 @@ class Comparison:
         """The share of the difference's variance that recurs in the twins, from 0 to 1."""
         return max(fmean(self.shares), 0.0) if self.shares else 0.0
 
-    @property
-    def bias(self) -> float:
-        """The typical size of the systematic part of the difference, in nats."""
-        return math.sqrt(self.share * self._typical_square)
-
     def share_with_bias(self, bias: float) -> float:
-        """Return the systematic share at which this difference would have that `bias`."""
+        """Return the share at which the systematic part would typically be `bias` nats large."""
         return bias**2 / self._typical_square if self._typical_square else math.inf
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
+from ...core.backend_registry import is_server
 from ...core.deployment import ModelShape
 from ...core.statistics.parity import ParityStats, StageDistance
 from ...core.verdict import CAUSE, HARD_FAILURE, INCONCLUSIVE, NOTICE, PASSED, Finding
@@ -158,7 +159,7 @@ def _describe(engine: EngineRun) -> str:
     info = engine.info
     versions = ", ".join(f"{name} {version}" for name, version in info.versions.items())
     what = f"{info.backend} on {info.device}"
-    if "server" in info.settings:
+    if is_server(info.backend):
         what = f"a {info.device}".removesuffix(f" at {engine.name}")
     line = f"{engine.name} is {what}, judged as {info.precision}"
     return f"{line} ({versions})" if versions else line

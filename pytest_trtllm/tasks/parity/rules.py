@@ -61,7 +61,12 @@ class Stage:
     @property
     def limit(self) -> float:
         """The systematic share above which the difference is neither rounding nor negligible."""
-        return max(self.rounding_limit, self.comparison.share_with_bias(_NEGLIGIBLE_BIAS))
+        return max(self.rounding_limit, self.negligible_share)
+
+    @property
+    def negligible_share(self) -> float:
+        """The systematic share up to which the logprobs move too little to matter."""
+        return self.comparison.share_with_bias(_NEGLIGIBLE_BIAS)
 
     @cached_property
     def rounding_limit(self) -> float:
@@ -238,7 +243,7 @@ def _high_drift(stage: Stage) -> str | None:
 def _unfailable(stage: Stage) -> str | None:
     """Report engines that differ, where no systematic share could have reached the limit."""
     comparison = stage.comparison
-    is_blind = stage.rounding_limit > _HIGHEST_LIMIT and comparison.bias > _NEGLIGIBLE_BIAS
+    is_blind = stage.rounding_limit > _HIGHEST_LIMIT and comparison.share > stage.negligible_share
     if comparison.stage != COPYING or not is_blind:
         return None
     return (

@@ -234,6 +234,7 @@ def _likeliest(scores: Any, count: int) -> Any:
     """Return the ids with the `count` highest scores, best first. A tie goes to the lower id."""
     # Sorting a whole vocabulary at every step would take seconds.
     lowest_kept = np.partition(scores, -min(count, len(scores)))[-count:].min()
+    # Unlike `>=`, this keeps every id if a score is NaN.
     ids = np.flatnonzero(~(scores < lowest_kept))
     return ids[np.argsort(-scores[ids], kind="stable")[:count]]
 
